@@ -1,0 +1,84 @@
+"""Run any Python function on any cluster, and finish."""
+
+import importlib as _importlib
+import typing as _typing
+
+from .errors import (
+    BackendError,
+    DependencyFailed,
+    FarcallError,
+    JournalError,
+    PackError,
+    ResourceError,
+    TaskTimeout,
+    UnpackError,
+    WorkerLost,
+)
+
+if _typing.TYPE_CHECKING:
+    from .packing.check import check
+    from .packing.install import install
+    from .packing.pickler import dumps, loads
+    from .packing.registry import register
+    from .packing.residents import per_worker, share
+    from .planning.expressions import index
+    from .running.arrays import Array
+    from .running.executor import Executor
+    from .running.waiting import wait
+    from .shipping.placement import locate
+    from .storage.reading import read_journal
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Array",
+    "BackendError",
+    "DependencyFailed",
+    "Executor",
+    "FarcallError",
+    "JournalError",
+    "PackError",
+    "ResourceError",
+    "TaskTimeout",
+    "UnpackError",
+    "WorkerLost",
+    "check",
+    "dumps",
+    "index",
+    "install",
+    "loads",
+    "locate",
+    "per_worker",
+    "read_journal",
+    "register",
+    "share",
+    "wait",
+]
+
+# Loaded on first use: a worker has only the lower layers, and none of the client's dependencies.
+_HOMES = {
+    "Array": "running.arrays",
+    "Executor": "running.executor",
+    "check": "packing.check",
+    "dumps": "packing.pickler",
+    "index": "planning.expressions",
+    "install": "packing.install",
+    "loads": "packing.pickler",
+    "locate": "shipping.placement",
+    "per_worker": "packing.residents",
+    "read_journal": "storage.reading",
+    "register": "packing.registry",
+    "share": "packing.residents",
+    "wait": "running.waiting",
+}
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(_importlib.import_module(f".{_HOMES[name]}", __name__), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""What may run, and in which batch. Pure: no I/O, clock or threads."""

@@ -1,0 +1,1 @@
+"""The objects that users hold, and the driver loop that joins the layers below."""

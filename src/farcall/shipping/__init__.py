@@ -1,0 +1,1 @@
+"""Gets the user's modules and files, and farcall itself, to workers that lack them."""
