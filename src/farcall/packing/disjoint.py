@@ -1,0 +1,118 @@
+"""Whether objects have nothing mutable in common, so that it cannot show if they share a pickle."""
+
+import collections
+import enum
+import gc
+import sys
+import types
+from collections.abc import Sequence
+from itertools import chain, compress
+from operator import attrgetter
+from typing import Any
+
+from . import nature
+
+
+class _Kind(enum.IntEnum):
+    LEAF = enum.auto()
+    FROZEN = enum.auto()  # Cannot change, but may hold something that can.
+    MUTABLE = enum.auto()
+    ARRAY = enum.auto()
+    CALLABLE = enum.auto()
+    UNKNOWN = enum.auto()
+
+
+_LEAVES = nature.ATOMS | {type}
+_BUILTIN_KINDS: dict[type, _Kind] = {
+    **dict.fromkeys((tuple, frozenset, slice), _Kind.FROZEN),
+    **dict.fromkeys((list, dict, set, bytearray, types.SimpleNamespace), _Kind.MUTABLE),
+    **dict.fromkeys((collections.deque, collections.OrderedDict), _Kind.MUTABLE),
+    **dict.fromkeys((collections.defaultdict, collections.Counter), _Kind.MUTABLE),
+    **dict.fromkeys((types.FunctionType, types.BuiltinFunctionType), _Kind.CALLABLE),
+}
+_holds_objects = attrgetter("dtype.hasobject")
+
+
+def are_disjoint(objects: Sequence[Any]) -> bool:
+    """True only if no mutable object is reachable from two of `objects`. False when that is not known."""
+    kinds = dict(_BUILTIN_KINDS)
+    reached = _reach(list(objects), kinds, stop_at_repeat=True)
+    if reached is not _REPEAT:
+        return reached is not None
+    # Something was met twice, perhaps within a single object: tell by walking them one at a time.
+    taken: set[int] = set()
+    for obj in objects:
+        reached = _reach([obj], kinds, stop_at_repeat=False)
+        if reached is None or not taken.isdisjoint(reached):
+            return False
+        taken |= reached
+    return True
+
+
+_REPEAT: set[int] = set()
+
+
+def _reach(level: list[Any], kinds: dict[type, _Kind], *, stop_at_repeat: bool) -> set[int] | None:
+    """The ids of the mutable objects under `level`; None if one is of an unknown kind."""
+    mutable: set[int] = set()
+    frozen: set[int] = set()
+    while level:
+        classes = list(map(type, level))
+        present = set(classes)
+        groups: dict[_Kind, set[type]] = {}
+        for cls in present - _LEAVES:
+            groups.setdefault(kinds.get(cls) or kinds.setdefault(cls, _kind_of(cls)), set()).add(cls)
+        groups.pop(_Kind.LEAF, None)
+        if _Kind.UNKNOWN in groups:
+            return None
+        parents: list[Any] = []
+        for kind, members in groups.items():
+            found = level if members == present else list(compress(level, map(members.__contains__, classes)))
+            if kind is _Kind.CALLABLE:
+                if not all(map(_is_only_a_name, set(found))):
+                    return None
+                continue
+            seen = frozen if kind is _Kind.FROZEN else mutable
+            ids = set(map(id, found))
+            if len(ids) < len(found) or not seen.isdisjoint(ids):
+                if stop_at_repeat and (seen is mutable or not _are_constants(found, seen, kinds)):
+                    return _REPEAT
+                found = list({id(obj): obj for obj in found if id(obj) not in seen}.values())
+            seen |= ids
+            if kind is not _Kind.ARRAY:
+                parents += found
+            elif any(map(_holds_objects, found)):
+                return None
+        level = _children(parents) if dict in present else gc.get_referents(*parents)
+    return mutable
+
+
+def _are_constants(found: list[Any], seen: set[int], kinds: dict[type, _Kind]) -> bool:
+    """Whether those of `found` that are held in several places have nothing mutable inside."""
+    counts = collections.Counter(map(id, found))
+    repeated = {id(obj): obj for obj in found if counts[id(obj)] > 1 or id(obj) in seen}
+    return _reach(list(repeated.values()), kinds, stop_at_repeat=False) == set()
+
+
+def _children(parents: list[Any]) -> list[Any]:
+    if sys.version_info >= (3, 13):  # The collector may not see the values of an instance's `__dict__`.
+        dicts = [parent for parent in parents if type(parent) is dict]
+        others = [parent for parent in parents if type(parent) is not dict]
+        return [*gc.get_referents(*others), *chain(*dicts), *chain.from_iterable(map(dict.values, dicts))]
+    return gc.get_referents(*parents)
+
+
+def _is_only_a_name(function: Any) -> bool:
+    if isinstance(function, types.FunctionType):
+        return not nature.travels_by_value(function)
+    return isinstance(function.__self__, types.ModuleType | type | None)
+
+
+def _kind_of(cls: type) -> _Kind:
+    if issubclass(cls, type | enum.Enum) or nature.is_immutable(cls) or nature.is_resident(cls):
+        return _Kind.LEAF
+    if (cls.__module__, cls.__name__) == ("numpy", "ndarray"):
+        return _Kind.ARRAY
+    if nature.is_named_tuple(cls):
+        return _Kind.FROZEN
+    return _Kind.MUTABLE if nature.is_plain(cls) else _Kind.UNKNOWN
