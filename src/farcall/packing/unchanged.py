@@ -44,7 +44,7 @@ class _Unwatchable(Exception):
 
 
 def watch(obj: object) -> Callable[[], bool] | None:
-    """A check that is true only while packing `obj` would give what it gives now, or None if none is cheap."""
+    """A check that is true only while `obj` would pack as it does now, or None if no check is cheap."""
     survey = _Survey()
     try:
         survey.cover(obj)
@@ -54,7 +54,7 @@ def watch(obj: object) -> Callable[[], bool] | None:
 
 
 class _Survey:
-    """Lists every place under an object that can be rebound. Nothing changed if each holds the same object."""
+    """Every place under an object that can be rebound. Nothing changed if each holds the same object."""
 
     def __init__(self) -> None:
         self.holders: list[Any] = []  # Read with gc.get_referents, which gives all their fields in one call.

@@ -1,0 +1,66 @@
+"""Imports shipped modules ahead of anything of the same name on the worker."""
+
+import importlib.util
+import os
+import sys
+import types
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+
+
+class _SnapshotLoader(SourceFileLoader):
+    """Runs the source that was sent, though the file be edited meanwhile or have stale bytecode beside it."""
+
+    def get_code(self, fullname: str) -> types.CodeType:
+        return compile(finder.sources[self.path], self.path, "exec", dont_inherit=True)
+
+
+class _Finder:
+    def __init__(self) -> None:
+        self.modules: dict[str, tuple[str | None, list[str]]] = {}
+        self.sources: dict[str, bytes] = {}
+        self._roots: set[str] = set()
+
+    def add(self, name: str, file: str | None, folders: list[str]) -> None:
+        if file is None:
+            folders = list(dict.fromkeys([*self.modules.get(name, (None, []))[1], *folders]))
+        self.modules[name] = file, folders
+        self._roots.add(name.partition(".")[0])
+        if name in sys.modules and getattr(sys.modules[name], "__file__", None) != file:
+            for stale in [loaded for loaded in sys.modules if f"{loaded}.".startswith(f"{name}.")]:
+                del sys.modules[stale]
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: types.ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if name in self.modules:
+            file, folders = self.modules[name]
+            if file is None:
+                return _namespace_spec(name, folders, sys.path if path is None else path)
+            spec = importlib.util.spec_from_file_location(
+                name, file, submodule_search_locations=list(folders) or None
+            )
+        elif name.partition(".")[0] in self._roots and path is not None:
+            spec = PathFinder.find_spec(name, path)
+        else:
+            return None
+        if spec and spec.origin and spec.origin in self.sources:
+            spec.loader = _SnapshotLoader(name, spec.origin)
+        return spec
+
+
+def _namespace_spec(name: str, folders: list[str], others: Sequence[str]) -> ModuleSpec:
+    """The worker may have other portions of the namespace installed, which must stay importable."""
+    ours = [os.path.dirname(folder) for folder in folders]
+    for search in [*ours, *others], ours:
+        spec = PathFinder.find_spec(name, search)
+        if spec and not spec.has_location:
+            return spec
+    spec = ModuleSpec(name, None, is_package=True)
+    spec.submodule_search_locations = list(folders)
+    return spec
+
+
+finder = _Finder()

@@ -1,0 +1,106 @@
+"""Puts a bundle to use on a worker, and finds the entries of `files=`."""
+
+import importlib
+import os
+import socket
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from ..errors import UnpackError
+from ..packing.relocation import relocate
+from . import bundles
+from .importing import finder
+
+# A name that `locate` accepts -> the places that it may mean.
+_listed: dict[str, list[str]] = {}
+
+
+def activate(bundle_data: bytes | memoryview, folder: str) -> None:
+    """Make a bundle's modules importable and its files findable. Other processes may share `folder`."""
+    layout, files = bundles.decode(bundle_data)
+    place: Callable[[str], str]
+    if all(map(_is_here, files)) and all(map(os.path.isdir, layout.folders)):
+        place = str
+    else:
+        place = _unpack(layout, files, os.path.join(os.path.abspath(folder), layout.tree))
+        for original in [*layout.folders, *(file.path for file in files)]:
+            relocate(original, place(original))
+        for alias, original in layout.aliases.items():
+            relocate(alias, place(original))
+    if layout.modules:
+        for path, content, _ in files:
+            if path.endswith(".py") and content is not None:
+                finder.sources[place(path)] = bytes(content)
+    for name, (file, folders) in layout.modules.items():
+        finder.add(name, file and place(file), list(map(place, folders)))
+    sys.path[:0] = map(place, layout.import_archives)
+    make_locatable({given: place(path) for given, path in layout.listed.items()})
+    importlib.invalidate_caches()
+
+
+def _is_here(file: bundles.File) -> bool:
+    if file.content is None:
+        if not os.access(file.path, os.R_OK):
+            raise UnpackError(f"{file.path} is too large to send, and {socket.gethostname()} cannot read it")
+        return True
+    try:
+        if not os.path.isfile(file.path) or os.path.getsize(file.path) != len(file.content):
+            return False
+        with open(file.path, "rb") as original:
+            return original.read() == bytes(file.content)
+    except OSError:
+        return False
+
+
+def _unpack(layout: bundles.Layout, files: list[bundles.File], root: str) -> Callable[[str], str]:
+    def place(path: str) -> str:
+        return os.path.join(root, path.lstrip(os.sep))
+
+    for folder in {*layout.folders, *(os.path.dirname(file.path) for file in files)}:
+        os.makedirs(place(folder), exist_ok=True)
+    # The draft lies outside the tree, where a task that lists a folder cannot see it.
+    draft = f"{root}.{os.urandom(8).hex()}"
+    for file in files:
+        if os.path.lexists(place(file.path)):
+            continue
+        if file.content is None:
+            _is_here(file)
+            os.symlink(file.path, draft)
+        else:
+            with open(draft, "wb") as copy:
+                copy.write(file.content)
+            os.chmod(draft, 0o700 if file.is_executable else 0o600)
+        os.replace(draft, place(file.path))
+    return place
+
+
+def make_locatable(listed: dict[str, str]) -> None:
+    """Let `locate` find each path of `listed` by its key, and by that key's base name."""
+    by_base_name: dict[str, list[str]] = {}
+    for path in dict.fromkeys(listed.values()):
+        by_base_name.setdefault(os.path.basename(path), []).append(path)
+    _listed.update(by_base_name)
+    _listed.update({os.path.normpath(given): [path] for given, path in listed.items()})
+
+
+def locate(name: str | os.PathLike[str]) -> Path:
+    """Where an entry of `Executor(files=...)` is in this process, or a path under a listed folder.
+
+    `name` is the entry as it was given, or its base name.
+    """
+    wanted = Path(os.path.normpath(name))
+    for entry in (wanted, *wanted.parents):
+        below = wanted.relative_to(entry)
+        places = [] if os.pardir in below.parts else _listed.get(str(entry), [])
+        found = [path for place in places if (path := Path(place, below)).exists()]
+        if len(found) == 1:
+            return found[0]
+        if found:
+            raise FileNotFoundError(
+                f"{os.fspath(name)!r} fits {len(found)} entries of files=; give its path as it was listed"
+            )
+    known = ", ".join(map(repr, sorted(_listed))) or "nothing"
+    raise FileNotFoundError(
+        f"{os.fspath(name)!r} is not in Executor(files=...), nor in a folder listed there. Listed: {known}"
+    )
