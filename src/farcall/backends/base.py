@@ -1,0 +1,125 @@
+"""What farcall needs of an engine. Dependencies, retries and batching live above this line."""
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..errors import BackendError
+
+
+class Settings(NamedTuple):
+    """What a back end is opened with."""
+
+    # The URL, or the client or cluster object, that the user gave.
+    target: Any
+    # Unique to this executor, and safe in file names and task keys.
+    run: str
+    # The client's scratch folder. It is removed after `close`.
+    folder: Path
+    # The size and the totals of a pool that the back end starts itself.
+    workers: int | None
+    resources: Mapping[str, float]
+    # The keywords of `Executor` that are meant for one engine, such as `secret`.
+    options: Mapping[str, Any]
+
+
+class Worker(NamedTuple):
+    name: str
+    # How many batches it runs at once, at most.
+    slots: int
+    # Its totals under farcall's names: "CPU", "memory" in bytes, "GPU" and custom ones.
+    resources: Mapping[str, float]
+
+
+class Batch(NamedTuple):
+    # Never used twice.
+    attempt: str
+    # For `Host.run`. At most 8 MiB.
+    payload: bytes
+    # Name -> reference, from `put` or from an earlier reply. Each must be in the host's folder before the run.
+    blobs: Mapping[str, Any]
+    # Always holds "CPU".
+    resources: Mapping[str, float]
+    # Takes what `Host.run` reports while it runs, from any thread. Reports may be lost, late or repeated.
+    report: Callable[[bytes], None]
+
+
+class Reply(NamedTuple):
+    # From `Host.run`. At most 32 MiB.
+    data: bytes
+    # Name -> reference, for each blob that the batch made. They stay on the engine until released.
+    blobs: Mapping[str, Any]
+
+
+class BatchLost(BackendError):
+    """The engine lost a batch, or the blobs named in `missing`. farcall sends the work again."""
+
+    def __init__(self, message: str, missing: Sequence[str] = (), worker: str = "") -> None:
+        super().__init__(message)
+        self.missing, self.worker = missing, worker
+
+
+class Disconnected(BackendError):
+    """The client lost the engine. farcall forgets every batch and reference, and calls `reconnect`."""
+
+
+class Backend(abc.ABC):
+    """An adapter for one engine.
+
+    Every call returns in bounded time, also when the network is down. `workers` and `fetch` may be called
+    from any thread; the rest from one thread at a time. A call or a future may fail with `BatchLost` or
+    `Disconnected`. Any other `BackendError` is final: it ends the run.
+    """
+
+    # Rough seconds that a batch costs beyond its tasks, and how long a batch of short tasks should run.
+    overhead = 0.005
+    box = 0.25
+    # Whether workers may still join. If not, a request that no worker meets is refused.
+    grows = True
+    # Whether the workers read the client's own files.
+    shares_disk = False
+    # What the engine cannot do, with the reason: "timeout", "fresh", "fractions" or a resource name are
+    # refused up front, as are all resources but "CPU" under "resources". "warm" says that no process outlives
+    # its batch, and "reports" that `Batch.report` is never called.
+    lacks: Mapping[str, str] = {}
+
+    @abc.abstractmethod
+    def __init__(self, settings: Settings) -> None:
+        """Connect, or raise `BackendError` with what to do."""
+
+    @abc.abstractmethod
+    def workers(self) -> Sequence[Worker]:
+        """The present workers. Polled about once a second, so it also serves to notice a lost engine."""
+
+    @abc.abstractmethod
+    def put(self, name: str, path: Path) -> Any:
+        """Offer a file of any size to the workers, and return a reference. The file outlives the reference."""
+
+    @abc.abstractmethod
+    def fetch(self, reference: Any, path: Path) -> None:
+        """Write a blob that a batch made to `path`."""
+
+    @abc.abstractmethod
+    def release(self, reference: Any) -> None:
+        """Free a blob, on the engine and on the workers' disks."""
+
+    @abc.abstractmethod
+    def submit(self, batch: Batch) -> "Future[Reply]":
+        """Have one worker call `Host.run`, once. The future always ends, unless the batch is cancelled."""
+
+    @abc.abstractmethod
+    def cancel(self, attempt: str) -> None:
+        """Drop the batch, and stop it if it runs."""
+
+    @abc.abstractmethod
+    def close(self) -> None:
+        """Close every `Host`, remove what the run left on the workers, and stop what was started here."""
+
+    def reconnect(self) -> None:
+        """Try once to reach the engine again; raise `Disconnected` if it is still away."""
+        raise Disconnected("this back end cannot reconnect")
+
+    def backlog(self, batches: int, seconds: float) -> None:  # noqa: B027
+        """Told about once a second of the ready work that is not yet submitted, for clusters that adapt."""

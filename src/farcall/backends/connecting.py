@@ -1,0 +1,61 @@
+"""From what the user named to an open back end."""
+
+import importlib
+import re
+
+from ..errors import BackendError
+from .base import Backend, Settings
+
+ENTRY_POINT_GROUP = "farcall.backends"
+
+# Scheme -> module here, class, and the extra that installs its engine.
+_BUILT_IN = {
+    "local": ("local", "LocalBackend", ""),
+    "dask": ("dask", "DaskBackend", "dask"),
+    "ray": ("ray", "RayBackend", "ray"),
+    "hq": ("hyperqueue", "HyperQueueBackend", "hyperqueue"),
+    "dispy": ("dispy", "DispyBackend", "dispy"),
+}
+_FORMS = (
+    '"local", "dask", "dask://host:port", a Dask client or cluster, "ray", "ray://host:port", '
+    '"hq:///server/dir" or "dispy://host1,host2"'
+)
+
+
+def scheme_of(target: object) -> str:
+    if isinstance(target, str):
+        match = re.fullmatch(r"([A-Za-z][\w+.-]*)(://.*)?", target)
+        if not match:
+            raise BackendError(f"the back end's URL is malformed. Use {_FORMS}.")
+        return match[1]
+    if any(base.__module__.startswith(("distributed.", "dask_")) for base in type(target).__mro__):
+        return "dask"
+    advice = " To size a local pool, pass workers=N." if isinstance(target, int) else ""
+    raise BackendError(f"a {type(target).__name__} is not a back end. Use {_FORMS}.{advice}")
+
+
+def open_backend(settings: Settings) -> Backend:
+    scheme = scheme_of(settings.target)
+    if scheme not in _BUILT_IN:
+        return _from_entry_point(scheme)(settings)
+    module, name, extra = _BUILT_IN[scheme]
+    try:
+        backend: Backend = getattr(importlib.import_module(f".{module}", __package__), name)(settings)
+    except ImportError as error:
+        raise BackendError(
+            f"the {scheme} back end needs a package that is not installed ({error}). "
+            f'Install farcall with its "{extra}" extra: pip install "farcall[{extra}]"'
+        ) from error
+    return backend
+
+
+def _from_entry_point(scheme: str) -> type[Backend]:
+    from importlib.metadata import entry_points  # Slow to import, and rarely needed.
+
+    for entry in entry_points(group=ENTRY_POINT_GROUP, name=scheme):
+        try:
+            found: type[Backend] = entry.load()
+        except Exception as error:
+            raise BackendError(f"the {scheme} back end ({entry.value}) failed to load: {error}") from error
+        return found
+    raise BackendError(f"there is no back end called {scheme!r}. Use {_FORMS}.")

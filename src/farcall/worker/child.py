@@ -1,0 +1,92 @@
+"""The main loop of the process in which tasks run."""
+
+import contextlib
+import ctypes
+import faulthandler
+import fcntl
+import io
+import mmap
+import os
+import pickle
+import resource
+import signal
+import sys
+import threading
+from typing import Any
+
+from ..packing.residents import close_all
+from .batches import Runner
+from .messages import ROW, ROW_MARK, encode, send, take_frame
+from .requests import Request
+
+
+class MarkedStream(io.TextIOWrapper):
+    """A standard stream that tells the host which task is printing."""
+
+    def __init__(self, fd: int, progress: Any) -> None:
+        buffer = open(fd, "wb", closefd=False)  # noqa: SIM115
+        super().__init__(buffer, encoding="utf-8", errors="backslashreplace", line_buffering=True)
+        self._progress = progress
+        self.marked: int | None = None
+
+    def write(self, text: str) -> int:
+        row = max(0, int(self._progress[ROW]))
+        if row != self.marked:
+            self.marked = row
+            super().write(ROW_MARK.format(row))
+        return super().write(text)
+
+
+def serve(config: dict[str, Any]) -> None:
+    requests, replies = config["requests"], config["replies"]
+    for name in ("requests", "replies", "lifeline"):
+        os.set_inheritable(config[name], False)
+    _die_with_host(config["lifeline"])
+    progress = memoryview(mmap.mmap(config["progress"], 16)).cast("d")
+    os.close(config["progress"])
+    streams = sys.stdout, sys.stderr = MarkedStream(1, progress), MarkedStream(2, progress)
+    faulthandler.enable(2, all_threads=False)
+    with contextlib.suppress(ValueError, OSError):
+        # Each mapped argument holds a descriptor.
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
+    flush_native_output = ctypes.CDLL(None).fflush
+    runner = Runner(config["folder"], progress, lambda results: send(replies, encode(results)))
+    received = bytearray()
+    pid = os.getpid()
+    while request := _receive(requests, received):
+        results = runner.run(Request(*pickle.loads(request)))
+        if os.getpid() != pid:
+            os._exit(0)  # A task forked, and the fork returned.
+        for stream in streams:
+            stream.marked = None
+            if not stream.closed:
+                stream.flush()
+        flush_native_output(None)
+        send(replies, encode(results))
+        del request, results
+    close_all()
+
+
+def _receive(fd: int, received: bytearray) -> bytearray | None:
+    while (frame := take_frame(received)) is None:
+        data = os.read(fd, 1 << 16)
+        if not data:
+            return None
+        received += data
+    return frame
+
+
+def _die_with_host(lifeline: int) -> None:
+    """End this process group when the host's end of the pipe closes."""
+    if hasattr(fcntl, "F_SETSIG"):
+        # The kernel sends the signal, so it works while native code holds the interpreter.
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+    def watch() -> None:
+        os.read(lifeline, 1)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, name="farcall-lifeline", daemon=True).start()

@@ -1,0 +1,175 @@
+"""Runs batches in supervised children, so that no task can crash, block or change the engine's own worker."""
+
+import collections
+import contextlib
+import os
+import pickle
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import cast
+
+from .messages import NOT_STARTED, Fault, Order, Report, Results, encode
+from .output import Output
+from .process import Process
+
+_THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "NUMBA_NUM_THREADS",
+)
+_REPORT_SECONDS = 0.5
+
+
+class Host:
+    """The far side of one executor in one of the engine's processes. Safe to use from many threads.
+
+    Blobs are the files in `folder`. The caller makes the folder, and removes it after `close`.
+    """
+
+    def __init__(self, folder: "str | os.PathLike[str]", name: str = "") -> None:
+        self.folder = os.fspath(folder)
+        self._name = name or socket.gethostname()
+        self._lock = threading.Condition()
+        self._idle: list[Process] = []
+        self._busy: dict[str, Process] = {}
+        self._most_busy = 1
+        self._cancelled: collections.deque[str] = collections.deque(maxlen=256)
+        self._closed = False
+
+    def path(self, blob: str) -> str:
+        return os.path.join(self.folder, blob)
+
+    def store(self, blob: str, parts: Iterable[bytes | memoryview]) -> None:
+        """Write a blob into the folder. `parts` is not read if the blob is there."""
+        if not os.path.exists(self.path(blob)):
+            draft = self.path(f"{blob}.{os.urandom(6).hex()}.part")
+            with open(draft, "wb") as file:
+                file.writelines(parts)
+            os.replace(draft, self.path(blob))
+
+    def warm_up(self, count: int) -> None:
+        """Start children for tasks of one CPU before the first batch comes."""
+        with self._lock:
+            self._most_busy = max(self._most_busy, count)
+            self._idle += [Process(self.folder, _thread_limits(1), sys.executable) for _ in range(count)]
+
+    def run(
+        self,
+        attempt: str,
+        payload: bytes,
+        *,
+        env: Mapping[str, str] | None = None,
+        report: Callable[[bytes], object] | None = None,
+    ) -> tuple[bytes, list[str]]:
+        """Run a batch to its end, and return the reply and the names of the blobs that it left in the folder.
+
+        `env` is set in the child, for example CUDA_VISIBLE_DEVICES. `report` is for `Batch.report`.
+        """
+        order: Order = pickle.loads(payload)
+        reply: Report = {"worker": self._name, "started": time.time(), "output": []}
+        if order["python"] != sys.version_info[:2]:
+            text = "it runs Python {}.{} and the client Python {}.{}. Use the same minor version on both."
+            text = text.format(*sys.version_info[:2], *order["python"])
+            return encode({**reply, "fault": {"kind": "broken", "row": NOT_STARTED, "text": text}}), []
+        request = order["request"]
+        if isinstance(request, str):
+            with open(self.path(request), "rb") as file:
+                request = file.read()
+        output = Output()
+        reported_at = time.monotonic()
+
+        def tick(early: Results | None) -> None:
+            nonlocal reported_at
+            if early:
+                reply["results"] = early
+            if report and (
+                early or (time.monotonic() > reported_at + _REPORT_SECONDS and output.has_lines())
+            ):
+                reported_at = time.monotonic()
+                report(encode({**reply, "output": output.take(final=False)}))
+
+        process = self._acquire(attempt, {**_thread_limits(order["threads"]), **(env or {})}, order["fresh"])
+        if process is None:
+            return encode({**reply, "fault": {"kind": "killed", "row": NOT_STARTED, "text": "cancelled"}}), []
+        reply["worker"] = f"{self._name} (pid {process.pid})"
+        healthy = False
+        try:
+            outcome = process.run(request, order["timeout"], output, tick)
+            healthy = "cells" in outcome
+        finally:
+            if order["fresh"] or not healthy:
+                process.close(output if healthy else None)
+            self._give_back(attempt, process if healthy and not order["fresh"] else None)
+        reply["output"] = output.take(final=True)
+        if not healthy:
+            return encode({**reply, "fault": cast(Fault, outcome)}), []
+        results = reply["results"] = cast(Results, outcome)
+        return encode(reply), [name for names in results["blobs"].values() for name in names]
+
+    def cancel(self, attempt: str) -> None:
+        with self._lock:
+            self._cancelled.append(attempt)
+            if process := self._busy.get(attempt):
+                process.cancel()
+
+    def close(self) -> None:
+        """Stop running batches, and let idle children close their `per_worker` objects and exit."""
+        with self._lock:
+            self._closed = True
+            for process in self._busy.values():
+                process.cancel()
+            self._lock.wait_for(lambda: not self._busy, timeout=10)
+            idle, self._idle = self._idle, []
+        _retire(idle)
+
+    def _acquire(self, attempt: str, env: Mapping[str, str], fresh: bool) -> Process | None:
+        with self._lock:
+            if self._closed or attempt in self._cancelled:
+                return None
+            # The latest first: a light load then stays on the child that is already warm.
+            for process in [] if fresh else self._idle[::-1]:
+                if process.env == env:
+                    self._idle.remove(process)
+                    if process.alive():
+                        break
+                    process.close()
+            else:
+                process = Process(self.folder, env, sys.executable)
+            self._busy[attempt] = process
+            self._most_busy = max(self._most_busy, len(self._busy))
+            return process
+
+    def _give_back(self, attempt: str, process: Process | None) -> None:
+        with self._lock:
+            self._busy.pop(attempt, None)
+            if process:
+                self._idle.append(process)
+            # Children differ by environment. Keep enough for stages that alternate, but not one of every kind.
+            surplus = self._idle[: -3 * self._most_busy]
+            del self._idle[: len(surplus)]
+            if self._closed:
+                self._lock.notify_all()
+        if surplus:
+            _retire(surplus)
+
+
+def _retire(processes: list[Process]) -> None:
+    for process in processes:
+        process.ask_to_stop()
+    for process in processes:
+        output = Output()
+        process.close(output)
+        for _, _, stream, text in output.take(final=True):
+            with contextlib.suppress(OSError, ValueError, AttributeError):
+                getattr(sys, stream).write(text)
+
+
+def _thread_limits(threads: int) -> dict[str, str]:
+    return dict.fromkeys(_THREAD_VARIABLES, str(threads))

@@ -1,0 +1,165 @@
+"""What the driver asks of a child, and how the child turns that into calls."""
+
+import collections
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from .cells import Cell, Decoder, Definition
+
+# An input is (ONE, cell), (MANY, cells), (PLAIN, values) or (EARLIER, position of a call in the same batch).
+# A column is (PLAIN, iterables), (CELLS, cells), (ROWS, [(cell of a sequence, start, stop)]),
+# (BOUND, [(cell, inputs)]) or (SLICES, (cells, plain, [slice])).
+ONE, MANY, PLAIN, EARLIER, CELLS, ROWS, BOUND, SLICES = range(8)
+Input = tuple[int, Any]
+Column = tuple[int, Any]
+
+# A position among the positional arguments, or a keyword.
+Slot = int | str
+# Positional and keyword arguments with gaps; cells of lists that fill gaps; gaps that inputs fill.
+Arguments = tuple[
+    tuple[Any, ...], dict[str, Any], Sequence[tuple[Sequence[Slot], Cell]], Sequence[tuple[Slot, int]]
+]
+# A function's cell, whether it must be rebuilt for each task, and the by-value classes within it.
+Function = tuple[Cell, bool, tuple[Definition, ...]]
+Call = tuple[Function, Arguments, Sequence[Input]]
+
+_FUNCTIONS_KEPT = 256
+
+
+class Request(NamedTuple):
+    bundles: Sequence[str]
+    # Seconds after which no further task starts.
+    box: float
+    timed: bool
+    # Results below this size travel in the reply, and others as blobs.
+    inline_limit: int
+    calls: Sequence[Call]
+    # For an array: its one call is made `count` times, with the columns in the given positions.
+    columns: Sequence[tuple[int, Column]] | None
+    count: int  # type: ignore[assignment]
+
+
+class NotLoaded(Exception):
+    """Its cause kept a task's function or arguments from being rebuilt."""
+
+
+class Loader:
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder = decoder
+        self._functions: collections.OrderedDict[Cell, tuple[Callable[..., Any], object]] = (
+            collections.OrderedDict()
+        )
+
+    def function(self, function: Function) -> Callable[..., Any]:
+        cell, single_use, classes = function
+        # Loading another version of a class changes it in place, under the functions that use it.
+        versions = [self._decoder.version(definition) for definition in classes] if classes else None
+        known = self._functions.get(cell)
+        if known and known[1] == versions:
+            self._functions.move_to_end(cell)
+            return known[0]
+        loaded: Callable[..., Any] = self._decoder.decode(cell)
+        if not single_use:
+            self._functions[cell] = loaded, versions
+            if len(self._functions) > _FUNCTIONS_KEPT:
+                self._functions.popitem(last=False)
+        return loaded
+
+    def bind(
+        self, call: Call, earlier: Sequence[Cell]
+    ) -> tuple[Callable[..., Any], Sequence[Any], dict[str, Any]]:
+        function, (args, kwargs, groups, direct), inputs = call
+        try:
+            loaded = self.function(function)
+            if not groups and not direct:
+                return loaded, args, kwargs
+            values = [self._input(source, earlier) for source in inputs]
+            filled = [(slot, values[position]) for slot, position in direct]
+            for slots, cell in groups:
+                filled += zip(slots, self._decoder.decode(cell, values), strict=True)
+        except BaseException as error:
+            raise NotLoaded from error
+        positional, keywords = list(args), dict(kwargs)
+        for slot, value in filled:
+            if isinstance(slot, int):
+                positional[slot] = value
+            else:
+                keywords[slot] = value
+        return loaded, positional, keywords
+
+    def _input(self, source: Input, earlier: Sequence[Cell]) -> Any:
+        kind, content = source
+        if kind == PLAIN:
+            return list(content)
+        if kind == MANY:
+            return [self._decoder.decode(cell) for cell in content]
+        return self._decoder.decode(earlier[content] if kind == EARLIER else content)
+
+    def array(
+        self, request: Request, unloadable: list[BaseException]
+    ) -> tuple[Callable[..., Any], list[Iterable[Any]]]:
+        """A function and the columns to map it over. A row that cannot be rebuilt leaves its error in `unloadable`."""
+        assert request.columns
+        call = request.calls[0]
+        (_, single_use, _), (args, kwargs, groups, direct), _ = call
+        slots = [slot for slot, _ in request.columns]
+        columns = [self._column(column, unloadable) for _, column in request.columns]
+        if not (single_use or groups or direct):
+            try:
+                function = self.function(call[0])
+            except BaseException as error:
+                failure = error
+
+                def refuse(*row: Any) -> Any:
+                    raise NotLoaded from failure
+
+                return refuse, columns
+            return functools.partial(function, **kwargs) if kwargs else function, columns
+
+        def with_own_arguments(*row: Any) -> Any:
+            function, positional, keywords = self.bind(call, ())
+            positional = list(positional)
+            for slot, value in zip(slots, row, strict=True):
+                positional[slot] = value
+            return function(*positional, **keywords)
+
+        return with_own_arguments, columns
+
+    def _column(self, column: Column, unloadable: list[BaseException]) -> Iterable[Any]:
+        kind, content = column
+        decode = self._decoder.decode
+        if kind == PLAIN:
+            return content[0] if len(content) == 1 else itertools.chain.from_iterable(content)
+        if kind == ROWS:
+            return itertools.chain.from_iterable(self._rows(*part, unloadable) for part in content)
+        if kind == CELLS:
+            return _guarded(decode, content, unloadable)
+        if kind == BOUND:
+            return _guarded(
+                lambda row: decode(row[0], [self._input(i, ()) for i in row[1]]), content, unloadable
+            )
+        cells, plain, windows = content
+        return _guarded(
+            lambda window: self._input((PLAIN if plain else MANY, cells[window]), ()), windows, unloadable
+        )
+
+    def _rows(self, cell: Cell, start: int, stop: int, unloadable: list[BaseException]) -> Iterable[Any]:
+        try:
+            rows: Iterable[Any] = self._decoder.decode(cell)[start:stop]
+        except BaseException as error:
+            return map(unloadable.append, itertools.repeat(error, stop - start))
+        return rows
+
+
+def _guarded(
+    load: Callable[[Any], Any], items: Iterable[Any], unloadable: list[BaseException]
+) -> Iterator[Any]:
+    for item in items:
+        try:
+            loaded = [load(item)]
+        except BaseException as error:
+            unloadable.append(error)
+            loaded = [None]
+        yield loaded.pop()  # No reference stays here while the next row loads.

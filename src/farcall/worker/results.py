@@ -1,0 +1,168 @@
+"""Gathers what the tasks of one batch return and raise. Each value is packed before the next task can change it."""
+
+import os
+import traceback
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from ..errors import FarcallError, PackError
+from ..packing.parts import pack
+from .cells import SHORT_TEXT, Cell, Definition, inline_size, is_atom, make_cell
+from .messages import FULL_REPLY, Failure, Results, encode
+from .requests import NotLoaded
+
+_MOST_TEXT = 20_000
+_LARGEST_EARLY_REPORT = 1 << 20
+
+_definitions: "weakref.WeakKeyDictionary[type, Definition]" = weakref.WeakKeyDictionary()
+
+
+class Collected:
+    def __init__(self, folder: str, inline_limit: int) -> None:
+        self.cells: list[Cell] = []
+        self.failures: dict[int, Failure] = {}
+        self.durations: list[float] = []
+        # Set from any thread: no task starts after the present one.
+        self.stop = False
+        self._folder, self._inline_limit = folder, inline_limit
+        self._blobs: dict[int, list[str]] = {}
+        self._plain = True
+        self._size = 0
+
+    def add(self, value: object) -> None:
+        if type(value) is str and len(value) <= SHORT_TEXT:
+            self.cells.append(value)
+            self._grow(len(value))
+            return
+        try:
+            cell = self._cell(value, "the result")
+        except BaseException as error:
+            self.add_failure(error, own=False)
+        else:
+            self._plain = False
+            self.cells.append(cell)
+
+    def add_failure(self, error: BaseException, *, own: bool) -> None:
+        if isinstance(error, NotLoaded) and error.__cause__:
+            error, own = error.__cause__, False
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals.get("__package__") == __package__:
+            frames = frames.tb_next
+        error.__traceback__ = frames
+        text = "".join(traceback.format_exception(error))[-_MOST_TEXT:]
+        kind, message = _describe(error)
+        try:
+            cell = self._cell(error, "the exception")
+        except BaseException as refusal:
+            cell = self._cell(_stand_in(error, refusal), "the exception")
+        cause = error.__cause__ or error
+        self.failures[len(self.cells)] = {
+            "cell": cell,
+            "type": kind,
+            "message": message,
+            "traceback": text,
+            "own": own,
+            "missing_module": cause.name if isinstance(cause, ModuleNotFoundError) else None,
+        }
+        self.cells.append(None)
+        self._grow(len(text) + len(message))
+
+    def early(self, seconds: float) -> Results:
+        """What is known while a slow task still runs. `stop` must be set, and then at most one more task ends."""
+        ended = len(self.cells)
+        count = min([ended, *list(self._blobs)]) if self._size < _LARGEST_EARLY_REPORT else 0
+        data = encode(self.cells[:count])
+        if len(data) > _LARGEST_EARLY_REPORT:
+            count, data = 0, encode([])
+        return {**self._results(data, count, seconds), "kept": ended + 1, "final": False}
+
+    def final(self, seconds: float) -> Results:
+        data = encode(self.cells)
+        if len(data) > self._size + 64 * len(self.cells) + _LARGEST_EARLY_REPORT:
+            # The fast path does not measure an int, and an int can be of any size.
+            cells, self.cells = self.cells, []
+            self._inline_limit = 0
+            for cell in cells:
+                if type(cell) is int and not is_atom(cell):
+                    self.add(cell)
+                else:
+                    self.cells.append(cell)
+            data = encode(self.cells)
+        return self._results(data, len(self.cells), seconds)
+
+    def _results(self, data: bytes, count: int, seconds: float) -> Results:
+        return {
+            "cells": data,
+            "count": count,
+            "plain": self._plain,
+            "failures": {row: failure for row, failure in list(self.failures.items()) if row < count},
+            "blobs": {row: names for row, names in list(self._blobs.items()) if row < count},
+            "size": max(self._size, len(data)),
+            "kept": count,
+            "final": True,
+            "seconds": seconds,
+            "durations": self.durations[:count],
+        }
+
+    def _cell(self, value: object, name: str) -> Cell:
+        packed = pack(value, leave_out_classes=True, roots=lambda: [(name, value)])
+        if packed.buffers and sum(buffer.raw().nbytes for buffer in packed.buffers) < self._inline_limit:
+            packed = pack(value, leave_out_classes=True, in_band=True)
+        externals = tuple([_definition(cls) for cls in packed.externals]) if packed.externals else ()
+        cell = make_cell(packed, externals, self._inline_limit, self._store)
+        self._grow(inline_size(cell))
+        return cell
+
+    def _store(self, parts: Sequence[Any]) -> str:
+        name = f"r{os.urandom(16).hex()}"
+        self._blobs.setdefault(len(self.cells), []).append(name)
+        with open(os.path.join(self._folder, name), "wb") as file:
+            file.writelines(parts)
+            self._grow(file.tell())
+        return name
+
+    def _grow(self, size: int) -> None:
+        self._size += size
+        if self._size > FULL_REPLY:
+            self.stop = True
+
+
+def _definition(cls: type) -> Definition:
+    if cls not in _definitions:
+        packed = pack(cls, in_band=True, roots=lambda: [(f"the result's class {cls.__qualname__}", cls)])
+        _definitions[cls] = cls.__module__, cls.__qualname__, b"".join(packed.pieces)
+    return _definitions[cls]
+
+
+def _describe(error: BaseException) -> tuple[str, str]:
+    try:
+        message = str(error)[:_MOST_TEXT]
+    except Exception:
+        message = "<unprintable>"
+    return type(error).__qualname__, message
+
+
+def _stand_in(error: BaseException, refusal: BaseException) -> BaseException:
+    """The exception without the attributes that cannot travel; failing that, an error that quotes it."""
+    kind, message = _describe(error)
+    try:
+        lighter = type(error).__new__(type(error))
+        lighter.args = error.args
+        vars(lighter).update({name: value for name, value in vars(error).items() if _travels(value)})
+        if _describe(lighter) == (kind, message) and _travels(lighter):
+            lighter.add_note(f"Part of this exception stayed on the worker: {refusal}")
+            return lighter.with_traceback(error.__traceback__)
+    except Exception:
+        pass
+    reason = f"the task raised {kind}: {message}\nThat exception cannot be sent back: {refusal}"
+    substitute = PackError(reason) if isinstance(refusal, PackError) else FarcallError(reason)
+    return substitute.with_traceback(error.__traceback__)
+
+
+def _travels(value: object) -> bool:
+    try:
+        pack(value)
+    except Exception:
+        return False
+    return True
