@@ -41,6 +41,11 @@ def travels_by_value(definition: Any) -> bool:
     return not cloudpickle._should_pickle_by_reference(definition)
 
 
+def module_of(obj: Any, name: str) -> str:
+    """The module in which pickle would look up `name` to find `obj`."""
+    return str(cloudpickle._whichmodule(obj, name) or "__main__")
+
+
 def library_of(cls: type) -> str:
     return str(cls.__module__).partition(".")[0]
 

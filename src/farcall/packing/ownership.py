@@ -30,7 +30,7 @@ def _is_own_file(path: str) -> bool:
 
 
 def _linked(library: str) -> list[str]:
-    """Reads the names and `$ORIGIN` search paths from the dynamic string table, near the start of the file."""
+    """Reads names and `$ORIGIN` search paths from the dynamic string table, near the start of the file."""
     try:
         with open(library, "rb") as file:
             head = file.read(8 << 20)

@@ -120,7 +120,7 @@ class Collector:
 
 
 def _importable(paths: Iterable[str]) -> list[str]:
-    """The top-level modules among `paths`. Listing is the way to send one that is imported by a computed name."""
+    """The top-level modules among `paths`. Listing is how to send one that has a computed name."""
     names = {path: os.path.basename(path).removesuffix(".py") for path in paths}
     return [
         name

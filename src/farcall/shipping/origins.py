@@ -19,7 +19,7 @@ class Origin(NamedTuple):
 
 
 def private_origins(module: str) -> list[Origin]:
-    """What importing `module` needs of the user's own: namespace packages, then a module or a whole package."""
+    """The private parts of `module`: namespace packages, then a single module or a whole package."""
     parts = module.split(".")
     if parts[0] in _NEVER_PRIVATE or parts[0] in sys.builtin_module_names or not all(parts):
         return []

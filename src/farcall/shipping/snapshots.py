@@ -63,9 +63,10 @@ class Snapshot:
 
     def refusal(self) -> PackError:
         largest = sorted(self.sizes, key=self.sizes.__getitem__, reverse=True)[:5]
+        total = sum(self.sizes.values()) / MIB
         names = ", ".join(f"{path} ({self.sizes[path] / MIB:.1f} MiB)" for path in largest)
         return PackError(
-            f"it holds {sum(self.sizes.values()) / MIB:.0f} MiB, and at most {SIZE_LIMIT // MIB} MiB are sent. "
+            f"it holds {total:.0f} MiB, and at most {SIZE_LIMIT // MIB} MiB are sent. "
             f"The largest files: {names}",
             "Keep large files where the workers can read them and pass their paths, or pass their content as "
             "farcall.share(data). Code that is installed with pip is not sent.",
