@@ -1,6 +1,9 @@
 """What a rule may tell the `pack` call that it is running under."""
 
+import operator
 import threading
+from collections.abc import Callable
+from typing import Any
 
 
 class Notes:
@@ -15,6 +18,9 @@ class _Current(threading.local):
 
 
 current = _Current()
+
+# Each is asked about every `int` that is packed, and raises PackError if it is an address. Normally empty.
+number_checks: list[Callable[[int], None]] = []
 
 
 def mark_single_use() -> None:
@@ -33,3 +39,15 @@ def needs_library(path: str) -> None:
     """The rebuild function opens the shared library at `path`, which may be one of the user's own."""
     if current.notes:
         current.notes.libraries.add(path)
+
+
+class Labelled:
+    """A part of a reduce tuple. It loads as just `value`, and an error's path calls it `label`."""
+
+    __slots__ = ("label", "value")
+
+    def __init__(self, label: str, value: object) -> None:
+        self.label, self.value = label, value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((self.value,), 0)

@@ -2,12 +2,16 @@
 
 import contextvars
 import pickle
+import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from . import context
-from .pickler import Pickler
+from ..errors import UnpackError
+from .context import Notes, current, number_checks
+from .pickler import SAFE_RECURSION_LIMIT, Pickler, Roots, c_dump, learn, reducers, unpack_error
+from .reducers import travels_by_value
+from .registry import notice_new_reducers
 
 LARGE_BUFFER = 64 * 1024
 
@@ -15,7 +19,7 @@ _externals: contextvars.ContextVar[Sequence[Any]] = contextvars.ContextVar("exte
 
 
 class Packed(NamedTuple):
-    # The pickle stream as the pickler wrote it. A large `bytes` or `bytearray` is a piece of its own, not copied.
+    # The pickle stream as the pickler wrote it. A large `bytes` or `bytearray` is its own piece, not copied.
     pieces: list[Any]
     # Out-of-band buffers of at least LARGE_BUFFER bytes. They are views of the caller's memory.
     buffers: list[pickle.PickleBuffer]
@@ -31,50 +35,114 @@ def external(position: int) -> Any:
     return _externals.get()[position]
 
 
+class _PartsPickler(Pickler):
+    def __init__(self) -> None:
+        self.pieces: list[Any] = []
+        self.buffers: list[pickle.PickleBuffer] = []
+        self.externals: list[Any] = []
+        self.leave_out: tuple[type, ...] = ()
+        self.leave_out_classes = False
+        self.held = None
+        self.notes = Notes()
+        self.all_in_band = False
+        self.in_band = self._is_in_band
+        super().__init__(types.SimpleNamespace(write=self.pieces.append), 5, self.in_band)
+
+    def _is_in_band(self, buffer: pickle.PickleBuffer) -> bool:
+        if self.all_in_band or buffer.raw().nbytes < LARGE_BUFFER:
+            return True
+        self.buffers.append(buffer)
+        return False
+
+    def reducer_override(self, obj: Any) -> Any:
+        cls = type(obj)
+        if issubclass(cls, self.leave_out) or (
+            issubclass(cls, type) and self.leave_out_classes and travels_by_value(obj)
+        ):
+            self.externals.append(obj)
+            return external, (len(self.externals) - 1,)
+        if obj is external:
+            return NotImplemented
+        try:
+            reducer = reducers[cls]
+        except KeyError:
+            reducer = learn(cls)
+        return NotImplemented if reducer is None else reducer(self, obj)
+
+    def start_again(self) -> None:
+        super().start_again()
+        self.pieces.clear()
+        self.buffers.clear()
+        self.externals.clear()
+
+
+# Making a pickler costs more than packing a small object. One that is in use is not in this list.
+_idle: list[_PartsPickler] = []
+_new_tuple = tuple.__new__
+
+
 def pack(
     obj: object,
     *,
     leave_out: tuple[type, ...] = (),
     leave_out_classes: bool = False,
-    roots: Callable[[], Sequence[tuple[str, object]]] | None = None,
+    roots: Roots | None = None,
+    in_band: bool = False,
 ) -> Packed:
     """Pack `obj` without instances of `leave_out`, nor (if asked) the classes that would travel by value.
 
-    `roots` is called only after a failure. It gives the parts of `obj` by the names that start an error's path.
+    `roots` is called only after a failure. It names the parts of `obj` that an error's path starts from.
+    With `in_band`, every buffer is in the pieces.
     """
-    pieces: list[Any] = []
-    buffers: list[pickle.PickleBuffer] = []
-    externals: list[Any] = []
-    notes = context.Notes()
-
-    class PartsPickler(Pickler):
-        def reducer_override(self, obj: Any) -> Any:
-            if isinstance(obj, leave_out) or (
-                leave_out_classes and isinstance(obj, type) and obj.__module__ == "__main__"
-            ):
-                externals.append(obj)
-                return external, (len(externals) - 1,)
-            if isinstance(obj, type | types.FunctionType):
-                notes.modules.add(obj.__module__)
-            return super().reducer_override(obj)
-
-    def in_band(buffer: pickle.PickleBuffer) -> bool:
-        if buffer.raw().nbytes < LARGE_BUFFER:
-            return True
-        buffers.append(buffer)
-        return False
-
-    outer, context.current.notes = context.current.notes, notes
+    notice_new_reducers()
     try:
-        PartsPickler(types.SimpleNamespace(write=pieces.append), protocol=5, buffer_callback=in_band).dump(obj)
+        pickler = _idle.pop()
+    except IndexError:
+        pickler = _PartsPickler()
+    pickler.leave_out = leave_out
+    pickler.leave_out_classes = leave_out_classes
+    pickler.all_in_band = in_band
+    outer = current.notes
+    notes = current.notes = pickler.notes
+    pieces, buffers, externals = pickler.pieces, pickler.buffers, pickler.externals
+    done = False
+    try:
+        failure = None
+        try:
+            if sys.getrecursionlimit() <= SAFE_RECURSION_LIMIT and not number_checks:
+                c_dump(pickler, obj)
+            else:
+                pickler.dump_guarded(obj)
+            done = True
+        except MemoryError:
+            raise
+        except Exception as error:
+            failure = type(error)
+        if failure and (stream := pickler.recover(obj, failure, roots)):
+            pieces.append(stream)
+        parts = (pieces[:], buffers[:], externals[:], notes.modules, notes.libraries, notes.single_use)
+        return _new_tuple(Packed, parts)
     finally:
-        context.current.notes = outer
-    return Packed(pieces, buffers, externals, notes.modules, notes.libraries, notes.single_use)
+        current.notes = outer
+        notes.modules, notes.libraries, notes.single_use = set(), set(), False
+        pickler.memo = {}
+        pieces.clear()
+        externals.clear()
+        if buffers or pickler.globals_ref:
+            pickler.start_again()
+        # A pickler whose dump failed may keep half a frame, so it is not used again.
+        if done:
+            _idle.append(pickler)
 
 
 def unpack(data: Any, buffers: Sequence[Any] = (), externals: Sequence[Any] = ()) -> Any:
-    token = _externals.set(externals)
+    token = _externals.set(externals) if externals else None
     try:
-        return pickle.loads(data, buffers=buffers)
+        return pickle.loads(data, buffers=buffers) if buffers else pickle.loads(data)
+    except (UnpackError, MemoryError):
+        raise
+    except Exception as error:
+        raise unpack_error(error) from error
     finally:
-        _externals.reset(token)
+        if token:
+            _externals.reset(token)

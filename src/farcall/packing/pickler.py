@@ -1,29 +1,180 @@
 """`dumps` and `loads`: cloudpickle's C pickler, with farcall's rules asked first."""
 
+import contextlib
+import copyreg
 import io
+import os
 import pickle
+import sys
+import threading
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 
 import cloudpickle
 
-from .registry import rule_for
+from ..errors import PackError, UnpackError
+from . import registry
+from .context import number_checks
+from .paths import PER_WORKER_ADVICE, describe
+from .reducers import Reducer, WeakReferenceFound, reducer_for
+from .tracer import Tracer, check_number
+
+Roots = Callable[[], Sequence[tuple[str, object]]]
+
+# Before 3.12, only the recursion limit keeps the C pickler from overflowing the stack.
+SAFE_RECURSION_LIMIT = 10_000 if sys.version_info < (3, 12) else sys.maxsize
+
+reducers: dict[type, Reducer | None] = registry.new_cache()
+c_dump = pickle.Pickler.dump
+
+
+def learn(cls: type) -> Reducer | None:
+    reducer = reducers[cls] = reducer_for(cls)
+    return reducer
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    # cloudpickle's own table is folded into `reducers`, which is much quicker to ask than its ChainMap.
+    dispatch_table = copyreg.dispatch_table
+    # The ids of what the payload holds strongly, which decides what its weak references must keep alive.
+    held: Container[int] | None = ()
+    surveying = False
+    in_band: Callable[[pickle.PickleBuffer], bool] | None = None
+
+    def __init__(self, file: Any, protocol: int = 5, buffer_callback: Any = None) -> None:
+        pickle.Pickler.__init__(self, file, protocol, buffer_callback=buffer_callback)
+        self.globals_ref: dict[int, Any] = {}
+        self.cells: dict[int, Any] = {}
+        self.proto = protocol
+
     def reducer_override(self, obj: Any) -> Any:
-        rule = rule_for(type(obj))
-        if rule is not None and (reduced := rule(obj)) is not NotImplemented:
-            return reduced
-        return super().reducer_override(obj)
+        try:
+            reducer = reducers[type(obj)]
+        except KeyError:
+            reducer = learn(type(obj))
+        return NotImplemented if reducer is None else reducer(self, obj)
+
+    def start_again(self) -> None:
+        """Forget the objects seen so far. A subclass also discards what it has written."""
+        self.memo: Any = {}
+        self.globals_ref.clear()
+        self.cells.clear()
+
+    def dump_guarded(self, obj: object) -> None:
+        if number_checks:
+            self.persistent_id = check_number
+        if sys.getrecursionlimit() <= SAFE_RECURSION_LIMIT:
+            c_dump(self, obj)
+        else:
+            with _lower_recursion_limit():
+                c_dump(self, obj)
+
+    def recover(self, obj: object, failure: type[Exception], roots: Roots | None) -> bytes | None:
+        """After a failed dump: dump `obj` after all and return None, or return its stream, or raise."""
+        if failure is WeakReferenceFound:
+            self.held = ()
+            with contextlib.suppress(Exception):
+                self.held = self._survey(obj)
+                self.start_again()
+                self.dump_guarded(obj)
+                return None
+        self.held = self.held or ()
+        self.start_again()
+        tracer = Tracer(self.reducer_override, self.in_band)
+        tracer.trace(obj)
+        if tracer.problems:
+            chain, error = tracer.problems[0]
+            cause = error.__cause__ if isinstance(error, PackError) else error
+            raise explain(chain, error, roots() if roots else ()) from cause
+        return bytes(tracer.data)
+
+    def _survey(self, obj: object) -> Container[int]:
+        self.start_again()
+        self.surveying = True
+        try:
+            self.dump_guarded(obj)
+            held: dict[int, Any] = self.memo.copy()
+            return held
+        finally:
+            self.surveying = False
+
+
+class _BytesPickler(Pickler):
+    held = None
+
+    def __init__(self) -> None:
+        self.out = io.BytesIO()
+        super().__init__(self.out)
+
+    def start_again(self) -> None:
+        super().start_again()
+        self.out.seek(0)
+        self.out.truncate()
+
+
+_limit_lock = threading.Lock()
+_limits_to_restore: list[int] = []
+
+
+@contextlib.contextmanager
+def _lower_recursion_limit() -> Iterator[None]:
+    with _limit_lock:
+        limit = max([sys.getrecursionlimit(), *_limits_to_restore])
+        sys.setrecursionlimit(SAFE_RECURSION_LIMIT)
+        _limits_to_restore.append(limit)
+    try:
+        yield
+    finally:
+        with _limit_lock:
+            _limits_to_restore.pop()
+            if not _limits_to_restore:
+                sys.setrecursionlimit(limit)
+
+
+def explain(chain: Sequence[Any], error: Exception, roots: Sequence[tuple[str, object]] = ()) -> PackError:
+    path = describe(chain, roots)
+    if isinstance(error, PackError):
+        # An error that has a path already comes from a rule that packed its parts itself.
+        path = f"{path} → {error.path}" if error.path else path
+        return PackError(error.reason, error.advice or PER_WORKER_ADVICE, path)
+    cls = type(chain[-1])
+    name = cls.__qualname__ if cls.__module__ == "builtins" else f"{cls.__module__}.{cls.__qualname__}"
+    return PackError(
+        f"this {name} cannot be copied ({type(error).__name__}: {error})", PER_WORKER_ADVICE, path
+    )
 
 
 def dumps(obj: object) -> bytes:
     """Pickle `obj` faithfully, or raise `PackError` with the path to what cannot travel."""
-    out = io.BytesIO()
-    Pickler(out, protocol=5).dump(obj)
-    return out.getvalue()
+    registry.notice_new_reducers()
+    pickler = _BytesPickler()
+    try:
+        pickler.dump_guarded(obj)
+        return pickler.out.getvalue()
+    except MemoryError:
+        raise
+    except Exception as error:
+        failure = type(error)
+    return pickler.recover(obj, failure, None) or pickler.out.getvalue()
 
 
 def loads(data: bytes) -> Any:
     """Rebuild what `dumps` made, or raise `UnpackError`."""
-    return pickle.loads(data)
+    try:
+        return pickle.loads(data)
+    except (UnpackError, MemoryError):
+        raise
+    except Exception as error:
+        raise unpack_error(error) from error
+
+
+def this_process() -> str:
+    import socket
+
+    return f"{socket.gethostname()} (pid {os.getpid()})"
+
+
+def unpack_error(error: Exception) -> UnpackError:
+    if isinstance(error, ModuleNotFoundError) and error.name:
+        return UnpackError(f"the module {error.name!r} is missing on {this_process()}")
+    return UnpackError(f"cannot rebuild the payload on {this_process()}: {type(error).__name__}: {error}")

@@ -1,0 +1,53 @@
+"""Every use of cloudpickle's private API."""
+
+import types
+from collections.abc import Callable
+from typing import Any
+
+from cloudpickle import cloudpickle as _cloudpickle
+
+# Reducers by exact type. Users add to it through `cloudpickle.Pickler.dispatch_table`.
+REDUCERS: dict[type, Callable[[Any], Any]] = _cloudpickle.Pickler._dispatch_table
+
+# Built-in types, such as that of functions, that cannot be imported under their own name.
+UNNAMED_TYPES = frozenset(_cloudpickle._BUILTIN_TYPE_NAMES)
+
+reduce_unnamed_type: Callable[[type], Any] = _cloudpickle._class_reduce
+is_importable: Callable[[Any], bool] = _cloudpickle._should_pickle_by_reference
+class_bases: Callable[[type], tuple[Any, ...]] = _cloudpickle._get_bases
+globals_used: Callable[[types.CodeType], dict[str, None]] = _cloudpickle._extract_code_globals
+
+# One table of by-value classes for both libraries, so that a class is itself whichever of them brought it.
+token_of_class: Callable[[type], str] = _cloudpickle._get_or_create_tracker_id
+class_of_token: Callable[[str], type | None] = _cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.get
+track_class: Callable[[str, type], type] = _cloudpickle._lookup_class_or_track
+
+
+def class_attributes(cls: type) -> dict[str, Any]:
+    """What `cls` itself defines. The virtual subclasses of an abstract class are under `_abc_impl`."""
+    attributes: dict[str, Any] = _cloudpickle._extract_class_dict(cls)
+    if "_abc_impl" in attributes:
+        registered = (ref() for ref in _cloudpickle.abc._get_dump(cls)[0])
+        attributes["_abc_impl"] = [subclass for subclass in registered if subclass is not None]
+    return attributes
+
+
+def reduce_function(
+    pickler: Any, function: types.FunctionType, cells: dict[int, Any], more_globals: tuple[str, ...]
+) -> tuple[Any, ...]:
+    """cloudpickle's recipe, except that functions which shared a closure variable still share it."""
+    make, args, state, _, _, set_state = pickler._dynamic_function_reduce(function)
+    if closure := function.__closure__:
+        # The original cell is kept too, so that its id is not used again.
+        shared = [cells.setdefault(id(old), (new, old))[0] for old, new in zip(closure, args[4], strict=True)]
+        args = (*args[:4], tuple(shared))
+    for name in more_globals:
+        if name in function.__globals__:
+            state[1]["__globals__"][name] = function.__globals__[name]
+    return make, args, state, None, None, set_state
+
+
+def reduce_code(code: types.CodeType) -> tuple[Any, ...]:
+    """cloudpickle's recipe with the real file name, without which a traceback shows no source."""
+    make, args = _cloudpickle._code_reduce(code)
+    return make, (*args[:10], code.co_filename, *args[11:])

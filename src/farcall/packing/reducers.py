@@ -1,0 +1,153 @@
+"""Decides, once for each type, how the pickler takes its instances apart."""
+
+import dis
+import functools
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+from ..errors import PackError
+from . import cloudpickle_internals as internals
+from . import context, singletons
+from .classes import reduce_class
+from .imports import imported_by
+from .paths import PER_WORKER_ADVICE
+from .registry import Rule, foreign_reducer, rule_for
+from .state import has_default
+from .tracer import whichmodule
+
+# Takes the pickler and the object, and answers as `reducer_override` does.
+Reducer = Callable[[Any, Any], Any]
+
+_HEAP_TYPE = 1 << 9
+_CO_OPTIMIZED = 1
+_DISPATCHER_CODE = functools.singledispatch(repr).__code__  # type: ignore[attr-defined]
+
+
+class WeakReferenceFound(Exception):
+    """The pickler must first learn which objects the payload holds strongly."""
+
+
+def reducer_for(cls: type) -> Reducer | None:
+    """None leaves the instances of `cls` to the C pickler."""
+    rule, standard = rule_for(cls), _standard_reducer(cls)
+    if rule is None:
+        return standard
+    if getattr(rule, "is_weak", False):
+        return functools.partial(_reduce_weak, rule)
+
+    def by_rule(pickler: Any, obj: Any) -> Any:
+        reduced = rule(obj)
+        if reduced is NotImplemented:
+            return standard(pickler, obj) if standard else NotImplemented
+        return _by_name(obj, reduced) if type(reduced) is str else reduced
+
+    return by_rule
+
+
+def _standard_reducer(cls: type) -> Reducer | None:
+    if issubclass(cls, type):
+        return _reduce_class
+    if cls is types.FunctionType:
+        return _reduce_function
+    if cls is types.CodeType:
+        return lambda _, code: internals.reduce_code(code)
+    if issubclass(cls, types.ModuleType) and cls.__reduce__ is object.__reduce__:
+        return _reduce_module
+    if reduce := internals.REDUCERS.get(cls) or foreign_reducer(cls):
+        return _calling(reduce)
+    if not has_default(cls, "__reduce_ex__", "__reduce__"):
+        return _reduce_by_its_own_method
+    rule = singletons.rule_for(cls)
+    return _calling(rule) if rule else None
+
+
+def _calling(reduce: Rule) -> Reducer:
+    def reducer(_: Any, obj: Any) -> Any:
+        reduced = reduce(obj)
+        return _by_name(obj, reduced) if type(reduced) is str else reduced
+
+    return reducer
+
+
+def _reduce_by_its_own_method(_: Any, obj: Any) -> Any:
+    reduced = obj.__reduce_ex__(5)
+    return _by_name(obj, reduced) if type(reduced) is str else reduced
+
+
+def _by_name(obj: Any, name: str) -> Any:
+    module = getattr(obj, "__module__", None)
+    if module in sys.modules and not singletons.is_imported_there(module):
+        return singletons.reduce_unimportable(obj, name)
+    if notes := context.current.notes:
+        notes.modules.add(module or whichmodule(obj, name))
+    return name
+
+
+def _reduce_weak(rule: Any, pickler: Any, obj: Any) -> Any:
+    if pickler.surveying:
+        return int, ()
+    if pickler.held is None:
+        raise WeakReferenceFound
+    return rule(obj, pickler.held)
+
+
+def travels_by_value(cls: type) -> bool:
+    if cls.__module__ == "__main__":
+        return True
+    return not internals.is_importable(cls) and cls not in internals.UNNAMED_TYPES
+
+
+def _reduce_class(_: Any, cls: type) -> Any:
+    if cls in internals.UNNAMED_TYPES:
+        return internals.reduce_unnamed_type(cls)
+    if internals.is_importable(cls):
+        if notes := context.current.notes:
+            notes.modules.add(cls.__module__)
+        return NotImplemented
+    if not cls.__flags__ & _HEAP_TYPE:
+        raise PackError(
+            f"{cls.__module__}.{cls.__qualname__} is a compiled type that cannot be imported by name",
+            PER_WORKER_ADVICE,
+        )
+    return reduce_class(cls)
+
+
+def _reduce_function(pickler: Any, function: types.FunctionType) -> Any:
+    notes = context.current.notes
+    if function.__module__ != "__main__" and internals.is_importable(function):
+        if notes:
+            notes.modules.add(function.__module__ or whichmodule(function, function.__qualname__))
+        return NotImplemented
+    code = function.__code__
+    if code is _DISPATCHER_CODE:
+        from .rules.functools import reduce_dispatcher
+
+        return reduce_dispatcher(function)
+    if notes:
+        notes.modules |= imported_by(code, function.__globals__.get("__package__"))
+    return internals.reduce_function(pickler, function, pickler.cells, globals_of_class_bodies(code))
+
+
+@functools.lru_cache(maxsize=4096)
+def globals_of_class_bodies(code: types.CodeType) -> tuple[str, ...]:
+    """A class statement inside a function reads globals by an instruction that cloudpickle overlooks."""
+    names: list[str] = []
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            names += globals_of_class_bodies(inner)
+    if not code.co_flags & _CO_OPTIMIZED:
+        stored = set()
+        for step in dis.get_instructions(code):
+            if step.opname == "STORE_NAME":
+                stored.add(step.argval)
+            elif step.opname == "LOAD_NAME" and step.argval not in stored and step.argval[:2] != "__":
+                names.append(step.argval)
+    return tuple(names)
+
+
+def _reduce_module(_: Any, module: types.ModuleType) -> Any:
+    if internals.is_importable(module):
+        context.needs_module(module.__name__)
+    return internals.REDUCERS[types.ModuleType](module)

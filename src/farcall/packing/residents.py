@@ -1,0 +1,198 @@
+"""Objects that belong to a worker rather than to a task: `per_worker` and `share`."""
+
+import atexit
+import hashlib
+import os
+import pickle
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any, SupportsIndex, TypeVar, cast
+
+from ..errors import PackError
+from . import context
+from .forwarding import Forwarding
+from .pickler import dumps, loads
+
+T = TypeVar("T")
+
+_set = object.__setattr__
+
+
+class _Built:
+    """The per-worker objects of one thread, in the order of their making."""
+
+    def __init__(self) -> None:
+        self.objects: dict[str, tuple[Any, Callable[[Any], object] | None]] = {}
+
+    def close(self) -> None:
+        while self.objects:
+            _, (obj, close) = self.objects.popitem()
+            try:
+                if close:
+                    close(obj)
+                elif callable(getattr(obj, "close", None)):
+                    obj.close()
+            except Exception as error:
+                message = f"closing the per_worker {type(obj).__name__} failed: {error!r}"
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
+
+
+class _ThreadEnd:
+    """Dropped as its thread ends, and in that thread, which is the only one that can close some objects."""
+
+    def __init__(self) -> None:
+        self.built = _Built()
+        self.pid = os.getpid()
+        _all_built.add(self.built)
+
+    def __del__(self, getpid: Callable[[], int] = os.getpid) -> None:
+        if self.pid == getpid() and _all_built:
+            _all_built.discard(self.built)
+            self.built.close()
+
+
+_thread = threading.local()
+_all_built: set[_Built] = set()
+_shared: dict[bytes, Any] = {}
+_loading = threading.RLock()
+_inherited: list[object] = []
+
+
+def _built_here() -> dict[str, tuple[Any, Any]]:
+    if not hasattr(_thread, "end"):
+        _thread.end = _ThreadEnd()
+    objects: dict[str, tuple[Any, Any]] = _thread.end.built.objects
+    return objects
+
+
+class PerWorker(Forwarding):
+    __slots__ = ("_farcall_received", "_farcall_recipe", "_farcall_token")
+
+    def __init__(self, token: str, recipe: tuple[Any, ...], received: bool = True) -> None:
+        _set(self, "_farcall_token", token)
+        _set(self, "_farcall_recipe", recipe)
+        _set(self, "_farcall_received", received)
+
+    def _farcall_target(self) -> Any:
+        built, token = _built_here(), self._farcall_token
+        if token not in built:
+            factory, args, keywords, close = self._farcall_recipe
+            built[token] = (factory(*args, **keywords), close)
+        return built[token][0]
+
+    def _farcall_is_dormant(self) -> bool:
+        """Libraries inspect what they are about to send, which must not build it in the sender."""
+        return not self._farcall_received and self._farcall_token not in _built_here()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return PerWorker if self._farcall_is_dormant() else _apparent_class(self)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") and not name.startswith("__array") and self._farcall_is_dormant():
+            raise AttributeError(name)
+        return getattr(self._farcall_target(), name)
+
+    def __repr__(self) -> str:
+        factory = self._farcall_recipe[0]
+        return f"per_worker({getattr(factory, '__qualname__', type(factory).__name__)})"
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        factory, args, keywords, close = self._farcall_recipe
+        label = context.Labelled
+        recipe = (label("factory", factory), label("arguments", args), label("keywords", keywords), close)
+        return PerWorker, (self._farcall_token, recipe)
+
+
+def _apparent_class(handle: Forwarding) -> type:
+    """`isinstance` sees the object's class, unless built in: code that saw `list` would copy the items."""
+    cls = type(handle._farcall_target())
+    return type(handle) if cls.__module__ == "builtins" else cls
+
+
+def per_worker(
+    factory: Callable[..., T], /, *args: Any, close: Callable[[T], object] | None = None, **keywords: Any
+) -> T:
+    """A handle that acts as `factory(*args, **keywords)`, built on first use wherever it is used.
+
+    Each thread that uses it has its own. At shutdown it is given to `close`, or else to its `close` method.
+    """
+    if not callable(factory):
+        raise TypeError(f"per_worker takes a function that builds the object, not a {type(factory).__name__}")
+    if close is not None and not callable(close):
+        raise TypeError(f"close must be a function that takes the object, not {close!r}")
+    return cast(T, PerWorker(os.urandom(16).hex(), (factory, args, keywords, close), received=False))
+
+
+class Shared(Forwarding):
+    __slots__ = ("_farcall_data", "_farcall_digest", "_farcall_notes", "_farcall_object")
+
+    def __init__(self, obj: object, data: bytes, notes: context.Notes) -> None:
+        _set(self, "_farcall_object", obj)
+        _set(self, "_farcall_data", data)
+        _set(self, "_farcall_digest", hashlib.sha256(data).digest())
+        _set(self, "_farcall_notes", notes)
+
+    def _farcall_target(self) -> Any:
+        return self._farcall_object
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return _apparent_class(self)
+
+    def __repr__(self) -> str:
+        return f"share({type(self._farcall_object).__name__}, {len(self._farcall_data)} bytes)"
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        if notes := context.current.notes:
+            notes.modules |= self._farcall_notes.modules
+            notes.libraries |= self._farcall_notes.libraries
+        data = self._farcall_data
+        return load_shared, (self._farcall_digest, pickle.PickleBuffer(data) if int(protocol) >= 5 else data)
+
+
+def share(obj: T) -> T:
+    """A handle for `obj` as it is now. Each worker rebuilds it once, and its tasks all get that object."""
+    if type(obj) in (Shared, PerWorker):
+        return obj
+    notes = context.Notes()
+    outer, context.current.notes = context.current.notes, notes
+    try:
+        data = dumps(obj)
+    finally:
+        context.current.notes = outer
+    if notes.single_use:
+        raise PackError(
+            "it holds a handle that can be used once only, so tasks cannot share it",
+            "Pass it as it is, and each task gets its own: ex.submit(run, state)",
+            f"share({type(obj).__name__})",
+        )
+    return cast(T, Shared(obj, data, notes))
+
+
+def load_shared(digest: bytes, data: Any) -> Any:
+    with _loading:
+        if digest not in _shared:
+            _shared[digest] = loads(data)
+        return _shared[digest]
+
+
+def close_all() -> None:
+    """Close and forget the per-worker objects of this process, and forget the shared ones."""
+    for built in list(_all_built):
+        built.close()
+    _shared.clear()
+
+
+def _disown() -> None:
+    """A forked child builds its own. It keeps its parent's alive, since even dropping one may close it."""
+    global _thread, _loading
+    _inherited.append((_thread, list(_all_built)))
+    _all_built.clear()
+    _thread, _loading = threading.local(), threading.RLock()
+
+
+atexit.register(close_all)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_disown)

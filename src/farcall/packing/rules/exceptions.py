@@ -1,0 +1,185 @@
+"""Exceptions with their links, and tracebacks without their frames' variables."""
+
+import contextlib
+import functools
+import threading
+import types
+from typing import Any
+
+from ...errors import PackError
+from .. import context
+from ..registry import Rule, foreign_reducer
+from ..state import attributes_of, has_default, native_base, padded, set_attributes, set_state
+
+# `obj` is whatever lacked an attribute, which can be anything at all. A group is made with its two fields.
+_FIELDS_LEFT_OUT = ("obj", "message", "exceptions", "__suppress_context__", "__weakref__")
+_PLAIN = frozenset({str, int, float, bool, bytes, type(None)})
+
+
+class _Probing(threading.local):
+    active = False
+
+
+_probing = _Probing()
+
+
+def rule_for(cls: type) -> Rule:
+    return _reduce_exception
+
+
+def installed_rule_for(cls: type) -> Rule | None:
+    has_own_constructor = any(
+        isinstance(getattr(cls, name), types.FunctionType) for name in ("__init__", "__new__")
+    )
+    return _reduce_if_constructor_misleads if has_own_constructor and not _has_own_recipe(cls) else None
+
+
+def _has_own_recipe(cls: type) -> bool:
+    owner = next(base for base in cls.__mro__ if "__reduce__" in vars(base))
+    return (
+        owner.__module__ != "builtins"
+        or not has_default(cls, "__reduce_ex__")
+        or native_base(cls).__module__ != "builtins"
+    )
+
+
+def _reduce_if_constructor_misleads(error: BaseException) -> Any:
+    with contextlib.suppress(Exception):
+        if type(error)(*error.__reduce__()[1]).args == error.args:
+            return NotImplemented
+    return _reduce_exception(error)
+
+
+def _reduce_exception(error: BaseException) -> Any:
+    cls = type(error)
+    if reduce := foreign_reducer(cls):
+        recipe = reduce(error)
+    else:
+        recipe = error.__reduce_ex__(5) if _has_own_recipe(cls) else _recipe_without_constructor(error)
+    if not isinstance(recipe, tuple) or _probing.active:
+        return recipe
+    make, args, state, items, pairs, setter = padded(recipe)
+    cause = _link(error.__cause__)
+    links = {
+        "__cause__": cause,
+        "__context__": cause if error.__context__ is error.__cause__ else _link(error.__context__),
+        "__suppress_context__": error.__suppress_context__,
+        "__traceback__": error.__traceback__,
+    }
+    return make, args, (setter, state, links, vars(error).get("__notes__")), items, pairs, link_exception
+
+
+def _recipe_without_constructor(error: Any) -> tuple[Any, ...]:
+    cls = type(error)
+    fields = {"args": error.args}
+    for name, field in _builtin_fields(cls).items():
+        with contextlib.suppress(AttributeError):
+            if (value := field.__get__(error)) is not None:
+                fields[name] = value
+    args = (error.message, error.exceptions) if isinstance(error, BaseExceptionGroup) else ()
+    says_its_state = isinstance(cls.__getstate__, types.FunctionType)
+    state = error.__getstate__() if says_its_state else attributes_of(error)
+    return make_exception, (cls, *args), (fields, state), None, None, fill_exception
+
+
+@functools.cache
+def _native_fields(native: type) -> dict[str, Any]:
+    return {
+        name: field
+        for base in native.__mro__[:-2]
+        for name, field in vars(base).items()
+        if isinstance(field, types.MemberDescriptorType | types.GetSetDescriptorType)
+        and name not in _FIELDS_LEFT_OUT
+    }
+
+
+def _builtin_fields(cls: type) -> dict[str, Any]:
+    return {
+        k: v for base in cls.__mro__ if base.__module__ == "builtins" for k, v in _native_fields(base).items()
+    }
+
+
+def make_exception(cls: type, *args: object) -> Any:
+    if args:
+        return BaseExceptionGroup.__new__(cls, *args)  # type: ignore[arg-type]
+    # Only the base that fixes the layout may allocate, and with several bases that need not be the first.
+    base: Any = cls
+    while not isinstance(vars(base).get("__new__"), types.BuiltinFunctionType):
+        base = base.__base__
+    return base.__new__(cls)
+
+
+def fill_exception(error: BaseException, parts: tuple[dict[str, Any], Any]) -> None:
+    fields, state = parts
+    descriptors = {**_builtin_fields(type(error)), "args": vars(BaseException)["args"]}
+    for name, value in fields.items():
+        descriptors[name].__set__(error, value)
+    if isinstance(type(error).__setstate__, types.FunctionType):
+        error.__setstate__(state)
+    elif state:
+        set_attributes(error, state)
+
+
+def link_exception(error: BaseException, parts: tuple[Any, Any, dict[str, Any], Any]) -> None:
+    setter, state, links, notes = parts
+    (setter or set_state)(error, state)
+    for name, value in links.items():
+        vars(BaseException)[name].__set__(error, value)
+    if notes is not None:
+        vars(error)["__notes__"] = notes
+
+
+def _link(error: BaseException | None) -> BaseException | None:
+    """An earlier exception that cannot travel is sent as its description, so that the later one still can."""
+    if error is None or (
+        type(error).__module__ == "builtins" and not vars(error) and _PLAIN.issuperset(map(type, error.args))
+    ):
+        return error
+    from ..pickler import dumps
+
+    notes, context.current.notes, _probing.active = context.current.notes, None, True
+    try:
+        dumps(error)
+        return error
+    except PackError as refusal:
+        import traceback
+
+        stand_in = PackError(refusal.reason, traceback.format_exception_only(error)[0].strip(), refusal.path)
+        stand_in.__cause__, stand_in.__context__ = error.__cause__, error.__context__
+        stand_in.__suppress_context__ = error.__suppress_context__
+        return stand_in.with_traceback(error.__traceback__)
+    finally:
+        context.current.notes, _probing.active = notes, False
+
+
+def reduce_traceback(trace: types.TracebackType | None) -> Any:
+    entries = []
+    while trace:
+        code, module = trace.tb_frame.f_code, trace.tb_frame.f_globals.get("__name__")
+        entries.append((code.co_filename, trace.tb_lineno or 0, code.co_name, code.co_qualname, str(module)))
+        trace = trace.tb_next
+    return make_traceback, (entries,)
+
+
+def _never_started() -> Any:
+    yield
+
+
+# One location entry for each code unit, saying "on the first line, with no columns".
+_NO_COLUMNS = b"\xe8\x00" * (len(_never_started.__code__.co_code) // 2)
+
+
+def make_traceback(entries: list[tuple[str, int, str, str, str]]) -> types.TracebackType | None:
+    trace = None
+    for filename, line, name, qualname, module in reversed(entries):
+        code = _never_started.__code__.replace(
+            co_filename=filename,
+            co_firstlineno=max(line, 0),
+            co_name=name,
+            co_qualname=qualname,
+            co_linetable=_NO_COLUMNS,
+        )
+        # A generator has a real frame that nothing has called, so it keeps none of this stack alive.
+        frame = types.FunctionType(code, {"__name__": module})().gi_frame
+        trace = types.TracebackType(trace, frame, 0, line)
+    return trace

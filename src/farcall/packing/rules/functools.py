@@ -1,0 +1,47 @@
+"""Cached functions and single-dispatch functions that cannot be imported. A cache arrives empty."""
+
+import functools
+import sys
+from typing import Any
+
+from ..registry import Rule
+from ..singletons import is_imported_there
+
+_CACHED = type(functools.cache(repr))
+_MADE_WITH_THE_DISPATCHER = ("register", "dispatch", "registry", "_clear_cache")
+_NAMES = ("__module__", "__name__", "__qualname__", "__doc__")
+
+
+def rule_for(cls: type) -> Rule | None:
+    return _reduce_cached if cls is _CACHED else None
+
+
+def _reduce_cached(cached: Any) -> Any:
+    module = getattr(cached, "__module__", None)
+    if is_imported_there(module):
+        found: Any = sys.modules[str(module)]
+        for part in getattr(cached, "__qualname__", "").split("."):
+            found = getattr(found, part, None)
+        if found is cached:
+            return NotImplemented
+    settings = cached.cache_parameters()
+    own = {name: value for name, value in vars(cached).items() if name != "cache_parameters"}
+    return make_cached, (cached.__wrapped__, settings["maxsize"], settings["typed"]), own
+
+
+def make_cached(function: Any, maxsize: int | None, typed: bool) -> Any:
+    return functools.lru_cache(maxsize, typed)(function)
+
+
+def reduce_dispatcher(dispatcher: Any) -> Any:
+    own = {name: value for name, value in vars(dispatcher).items() if name not in _MADE_WITH_THE_DISPATCHER}
+    own |= {name: getattr(dispatcher, name) for name in _NAMES}
+    state = (dict(dispatcher.registry), own)
+    return functools.singledispatch, (dispatcher.__wrapped__,), state, None, None, fill_dispatcher
+
+
+def fill_dispatcher(dispatcher: Any, state: tuple[dict[type, Any], dict[str, Any]]) -> None:
+    for cls, function in state[0].items():
+        dispatcher.register(cls, function)
+    for name, value in state[1].items():
+        setattr(dispatcher, name, value)

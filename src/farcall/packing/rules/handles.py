@@ -1,0 +1,108 @@
+"""Things of the standard library that stand for something outside the object, and so have no copy."""
+
+from typing import Any
+
+from ...errors import PackError
+from ..registry import Rule
+
+_CONNECT = "Connect on the worker instead: link = farcall.per_worker(socket.create_connection, address)"
+_TASKS = "Return values from tasks, and order tasks by passing futures: ex.submit(second, ex.submit(first))"
+_START = "Start it on the worker instead: helper = farcall.per_worker(start_helper)"
+_SHARED = "it works only between a process and the children that it starts"
+_SQLITE = 'db = farcall.per_worker(sqlite3.connect, "file.db")'
+
+# By name, so that none of these modules is imported for the sake of another.
+_REFUSALS = {
+    "_socket.socket": ("a socket is open in this process only", _CONNECT),
+    "_ssl._SSLContext": (
+        "an SSL context cannot be read back, and may hold a private key",
+        "Build it on the worker instead: context = farcall.per_worker(ssl.create_default_context)",
+    ),
+    "_asyncio.Future": ("it belongs to an event loop of this process", "Send its result: await future"),
+    "concurrent.futures._base.Executor": ("an executor's workers belong to this process", _START),
+    "mmap.mmap": (
+        "a memory map belongs to this process",
+        "Send its bytes, mapped[:], or map the file on the worker: farcall.per_worker(map_file, path)",
+    ),
+    "multiprocessing.connection._ConnectionBase": ("a pipe is open in this process only", _TASKS),
+    "multiprocessing.heap.Arena": (f"this is shared memory: {_SHARED}", _TASKS),
+    "multiprocessing.pool.Pool": ("a pool's workers belong to this process", _START),
+    "multiprocessing.process.BaseProcess": ("a child process belongs to its parent", _START),
+    "multiprocessing.queues.Queue": (f"this is a multiprocessing queue: {_SHARED}", _TASKS),
+    "multiprocessing.queues.SimpleQueue": (f"this is a multiprocessing queue: {_SHARED}", _TASKS),
+    "multiprocessing.sharedctypes.SynchronizedBase": (f"this is shared memory: {_SHARED}", _TASKS),
+    "multiprocessing.synchronize.Barrier": (f"this is a multiprocessing barrier: {_SHARED}", _TASKS),
+    "multiprocessing.synchronize.Condition": (f"this is a multiprocessing condition: {_SHARED}", _TASKS),
+    "multiprocessing.synchronize.Event": (f"this is a multiprocessing event: {_SHARED}", _TASKS),
+    "multiprocessing.synchronize.SemLock": (f"this is a multiprocessing lock: {_SHARED}", _TASKS),
+    "selectors.BaseSelector": ("a selector watches file descriptors of this process", _CONNECT),
+    "sqlite3.Cursor": (
+        "a cursor belongs to its connection",
+        f"Send cursor.fetchall(), or connect there: {_SQLITE}",
+    ),
+    "subprocess.Popen": ("a child process belongs to its parent", _START),
+}
+
+
+def rule_for(cls: type) -> Rule | None:
+    for base in cls.__mro__:
+        name = f"{base.__module__}.{base.__qualname__}"
+        if name in _REFUSALS:
+            return _refusing(*_REFUSALS[name])
+        if name in _RULES:
+            return _RULES[name]
+    return None
+
+
+def installed_rule_for(cls: type) -> Rule | None:
+    """Other picklers can hand over some of these. But only a lock kept them from copying the ones below."""
+    if any(base.__name__ in ("Popen", "Executor", "Future") for base in cls.__mro__):
+        return rule_for(cls)
+    return None
+
+
+def _refusing(reason: str, advice: str) -> Rule:
+    def refuse(obj: object) -> Any:
+        raise PackError(reason, advice)
+
+    return refuse
+
+
+def _refuse_database(db: Any) -> Any:
+    if db.in_transaction:
+        raise PackError(
+            "the SQLite connection has an open transaction, whose changes no other connection can see",
+            f"Call db.commit(), and connect on the worker: {_SQLITE}",
+        )
+    raise PackError("an SQLite connection is open in this process only", f"Connect on the worker: {_SQLITE}")
+
+
+def _reduce_future(future: Any) -> Any:
+    if not future.done():
+        raise PackError(
+            "the copy of an unfinished future would never finish", "Send future.result() instead."
+        )
+    if future.cancelled():
+        return make_future, (True, None, None)
+    error = future.exception()
+    return make_future, (False, error, future.result() if error is None else None)
+
+
+def make_future(cancelled: bool, error: BaseException | None, result: object) -> Any:
+    from concurrent.futures import Future
+
+    future: Future[object] = Future()
+    if cancelled:
+        future.cancel()
+        future.set_running_or_notify_cancel()
+    elif error is not None:
+        future.set_exception(error)
+    else:
+        future.set_result(result)
+    return future
+
+
+_RULES: dict[str, Rule] = {
+    "concurrent.futures._base.Future": _reduce_future,
+    "sqlite3.Connection": _refuse_database,
+}
