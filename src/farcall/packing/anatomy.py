@@ -1,8 +1,8 @@
 """The parts of an object that bear on its behaviour, as a fingerprint counts them."""
 
 import abc
-import copyreg
 import enum
+import functools
 import sys
 import types
 import typing
@@ -11,18 +11,23 @@ from typing import Any
 
 import cloudpickle
 
-from . import nature
-from .registry import rule_for
+from . import nature, singletons
+from .registry import new_cache, rule_for
+from .residents import PerWorker
 
 # Caches and positions, which come and go with no effect on behaviour.
 _NOT_BEHAVIOUR = frozenset(
     {"__dict__", "__weakref__", "__slotnames__", "__firstlineno__", "_abc_impl", "_value2member_map_"}
 )
 _SET_RECIPES: tuple[object, ...] = (set.__reduce__, frozenset.__reduce__)
+_DISPATCHER_CODE = functools.singledispatch(repr).__code__  # type: ignore[attr-defined]
+_sentinel_rules = new_cache()
 _ABSENT = ("absent",)
 
 
 def of_function(function: types.FunctionType) -> list[Any]:
+    if function.__code__ is _DISPATCHER_CODE:  # Its closure holds a cache.
+        return [dict(vars(function)["registry"]), function.__qualname__]
     space, names = function.__globals__, nature.global_names(function.__code__)
     cells = function.__closure__ or ()
     parts = [
@@ -98,27 +103,46 @@ def by_rule(obj: Any) -> Any:
     return NotImplemented if rule is None else rule(obj)
 
 
+def sentinel_rule(cls: Any) -> Any:
+    if cls not in _sentinel_rules:
+        is_default = cls.__reduce_ex__ is object.__reduce_ex__ and cls.__reduce__ is object.__reduce__
+        _sentinel_rules[cls] = singletons.rule_for(cls) if is_default else None
+    return _sentinel_rules[cls]
+
+
 def reduced(obj: Any) -> Any:
     """What the pickler makes of an object that is neither a function nor a class."""
+    cls = type(obj)
     recipe = by_rule(obj)
     if recipe is NotImplemented:
-        reducer = cloudpickle.Pickler.dispatch_table.get(type(obj))
-        recipe = reducer(obj) if reducer else obj.__reduce_ex__(5)
+        reducer = cloudpickle.Pickler.dispatch_table.get(cls) or sentinel_rule(cls)
+        recipe = reducer(obj) if reducer else NotImplemented
+    if recipe is NotImplemented:
+        recipe = obj.__reduce_ex__(5)
+    if type(recipe) is str and not singletons.is_imported_there(nature.module_of(obj, recipe)):
+        return singletons.reduce_unimportable(obj, recipe)
     return recipe
 
 
 def of_recipe(obj: Any, recipe: tuple[Any, ...]) -> list[Any]:
-    rebuild, arguments, state, items, pairs, set_state = (*recipe, None, None, None, None)[:6]
+    padded: tuple[Any, ...] = (*recipe, None, None, None, None)
+    rebuild, arguments, state, items, pairs, set_state = padded[:6]
     # These list their members in hash order. A subclass with its own recipe may mean the order.
-    if isinstance(obj, weakref.WeakSet) or type(obj).__reduce__ in _SET_RECIPES:
+    if issubclass(type(obj), weakref.WeakSet) or type(obj).__reduce__ in _SET_RECIPES:
         members = set(map(id, obj))
         arguments, state = (_unordered(part, members) for part in (arguments, state))
-    if rebuild is copyreg.__newobj__:  # type: ignore[attr-defined]
-        rebuild = None
+    # The first argument of these two is a random token.
+    if rebuild is singletons.singleton:
+        names = [name for name, value in vars(sys.modules["__main__"]).items() if value is obj]
+        arguments = (tuple(names[:1]), *arguments[1:])
+    elif rebuild is PerWorker:
+        arguments = arguments[1:]
     return [rebuild, arguments, items and list(items), pairs and list(pairs), state, set_state]
 
 
 def _unordered(part: Any, members: set[int]) -> Any:
+    if type(part) is dict:
+        return {key: _unordered(value, members) for key, value in part.items()}
     if type(part) is tuple:
         return tuple(_unordered(piece, members) for piece in part)
     return (

@@ -1,11 +1,10 @@
-"""What a code object does and imports, apart from where its source stands."""
+"""What a code object does, apart from where its source stands."""
 
 import dis
 import functools
 import hashlib
 import marshal
 import types
-from collections.abc import Iterator
 from typing import Any
 
 from .nature import nested_code
@@ -41,24 +40,13 @@ def _constant(value: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=4096)
-def imports_in(code: types.CodeType, package: str) -> tuple[str | None, ...]:
-    """The modules that `code` may import when it runs. None stands for a name that it computes."""
-    return tuple(dict.fromkeys(name for part in nested_code(code) for name in _imports(part, package)))
-
-
-def _imports(code: types.CodeType, package: str) -> Iterator[str | None]:
-    steps = [step for step in dis.get_instructions(code) if step.opname not in _FILLERS]
-    for position, step in enumerate(steps):
-        if step.opname == "IMPORT_NAME":
-            level, members = steps[position - 2].argval, steps[position - 1].argval
-            module = _absolute(step.argval, level, package)
-            yield module
-            yield from (f"{module}.{member}" for member in members or ())
-        elif step.opname.startswith("LOAD_") and step.opname != "LOAD_CONST" and step.argval in _IMPORTERS:
-            name, after = steps[position + 1], steps[min(position + 2, len(steps) - 1)]
+def computes_an_import(code: types.CodeType) -> bool:
+    """Whether `code` may import a module whose name it does not spell out."""
+    for part in nested_code(code):
+        steps = [step for step in dis.get_instructions(part) if step.opname not in _FILLERS]
+        for step, name, after in zip(steps, steps[1:], [*steps[2:], steps[-1]], strict=False):
+            is_load = step.opname.startswith("LOAD_") and step.opname != "LOAD_CONST"
             is_literal = name.opname == "LOAD_CONST" and after.opname in _AFTER_WHOLE_ARGUMENT
-            yield name.argval if is_literal and str(name.argval)[:1].isidentifier() else None
-
-
-def _absolute(name: str, level: int, package: str) -> str:
-    return ".".join(filter(None, [package.rsplit(".", level - 1)[0], name])) if level else name
+            if is_load and step.argval in _IMPORTERS and not is_literal:
+                return True
+    return False

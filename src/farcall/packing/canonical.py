@@ -3,7 +3,6 @@
 import enum
 import itertools
 import marshal
-import operator
 import pickle
 import types
 import typing
@@ -11,6 +10,9 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 from . import anatomy, bytecode, nature
+from .fingerprint import Incidental, Unstable
+from .imports import imported_by
+from .residents import Shared
 
 # Types that version 2 of marshal writes exactly, and with no regard to interning or identity.
 FLAT = frozenset({type(None), bool, int, float, complex, str})
@@ -19,24 +21,8 @@ _SORT_KEY_STEPS = 2000
 _SORT_KEY_NESTING = 4
 
 
-class Unstable(Exception):
-    """The object has no fingerprint that is the same in every process. The argument says why."""
-
-
-class Incidental:
-    """Pickles as `value` itself, and is left out of fingerprints. For tokens that differ in each process."""
-
-    __slots__ = ("value",)
-
-    def __init__(self, value: Any) -> None:
-        self.value = value
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return operator.getitem, ((self.value,), 0)
-
-
 class Summary(NamedTuple):
-    """A function, class or handle, walked by itself so that the result can be kept."""
+    """A function or class, walked by itself so that the result can be kept."""
 
     digest: bytes
     mutables: list[Any]
@@ -51,6 +37,7 @@ class Surroundings(Protocol):
     def module_digest(self, name: str) -> bytes: ...
     def buffer_digest(self, buffer: pickle.PickleBuffer) -> bytes: ...
     def summary(self, definition: Any) -> Summary: ...
+    def shared_digest(self, handle: Shared) -> bytes: ...
     def met_class(self, cls: type) -> None: ...
 
 
@@ -124,7 +111,7 @@ class Walk:
         elif nature.is_immutable(cls):
             self._immutable(obj)
         elif (cls is type or cls is types.FunctionType) and not nature.travels_by_value(obj):
-            self._definition(obj)
+            self._name(nature.module_of(obj, obj.__qualname__), obj.__qualname__)
             self.constants[id(obj)] = obj, self.out[-1]
         elif self.is_new(obj):
             self.is_in_pickle_order = False
@@ -197,8 +184,8 @@ class Walk:
             self.open("type variable", anatomy.of_type_variable(obj))
         elif issubclass(cls, enum.Enum):
             self.open("member", anatomy.of_enum_member(obj))
-        elif self.summarise and nature.is_resident(cls):
-            self._summary(obj)
+        elif cls is Shared:
+            self.write("share", self.around.shared_digest(obj))
         else:
             self._recipe(obj, anatomy.reduced(obj))
 
@@ -224,10 +211,11 @@ class Walk:
             self.around.met_class(obj)
             self.open("class", anatomy.of_class(obj))
             return
-        for name in bytecode.imports_in(obj.__code__, obj.__globals__.get("__package__") or ""):
-            if name is None:
-                raise Unstable(f"{obj.__qualname__} imports a module by a name that it computes")
-            self.write("import", self.around.module_digest(name))
+        if bytecode.computes_an_import(obj.__code__):
+            raise Unstable(f"{obj.__qualname__} imports a module by a name that it computes")
+        for name in sorted(imported_by(obj.__code__, obj.__globals__.get("__package__"))):
+            if digest := self.around.module_digest(name):
+                self.write("import", digest)
         self.open("function", anatomy.of_function(obj))
 
     def _summary(self, obj: Any) -> None:
@@ -277,4 +265,4 @@ class _Glance(Walk):
 def _is_constant(obj: Any) -> bool:
     if type(obj) in (tuple, frozenset):
         return all(map(_is_constant, obj))
-    return isinstance(obj, enum.Enum | type) or nature.is_immutable(type(obj))
+    return issubclass(type(obj), enum.Enum | type) or nature.is_immutable(type(obj))

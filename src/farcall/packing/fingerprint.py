@@ -1,196 +1,41 @@
 """Canonical fingerprints: equal in every process for equal behaviour, and different otherwise."""
 
-import marshal
-import pickle
+import operator
 from collections.abc import Callable, Sequence
-from operator import attrgetter
 from typing import Any
 
-from . import context, nature
-from .canonical import FLAT, Incidental, Summary, Unstable, Walk
-from .ownership import own_libraries
-from .unchanged import watch
 
-__all__ = ["Fingerprinter", "Incidental", "Unstable"]
+class Unstable(Exception):
+    """The object has no fingerprint that is the same in every process. The argument says why."""
 
-_KEPT_SUMMARIES = 1024
-_KEPT_BUFFERS = 16
-_LARGE_BUFFER = 64 * 1024
 
-# Gives the marshallable form of an instance whose attributes are all flat, or else None.
-_Reader = Callable[[Any], Any]
+class Incidental:
+    """Pickles as `value` itself, and is left out of fingerprints. For tokens that differ in each process."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((self.value,), 0)
 
 
 class Fingerprinter:
     """`module_digest` takes "module", or "module:name" where only that top-level name is used."""
 
     def __init__(self, module_digest: Callable[[str], bytes]) -> None:
-        import xxhash  # Workers import this module for Incidental, and may lack xxhash.
+        # Rules import this module for Incidental, and should not pay for the rest.
+        from .fingerprinting import Memory, Sitting
 
-        self.classes: dict[tuple[str, str], list[type]] = {}
-        self._hash = xxhash.xxh3_128_digest
-        self._module_digest = module_digest
-        self._summaries: dict[tuple[int, tuple[type, ...]], tuple[Any, Callable[[], bool], Summary]] = {}
-        self._libraries: dict[str, bytes] = {}
+        self._memory, self._sitting = Memory(module_digest), Sitting
+        # The by-value classes met so far, by module and qualified name.
+        self.classes = self._memory.classes
 
     def of(self, obj: object, leave_out: tuple[type, ...] = ()) -> bytes:
         """16 bytes. Instances of `leave_out` count only as their positions among `pack`'s externals."""
-        return _Sitting(self, leave_out).fingerprint(obj)
+        return self._sitting(self._memory, leave_out).fingerprint(obj)
 
     def of_each(self, rows: Sequence[Any]) -> list[bytes]:
         """`of` for each row, but much faster for many small ones."""
-        return list(map(_Sitting(self, ()).fingerprint, rows))
-
-
-class _Sitting:
-    """One call, during which nothing is taken to change."""
-
-    def __init__(self, owner: Fingerprinter, leave_out: tuple[type, ...]) -> None:
-        self.owner, self.leave_out = owner, leave_out
-        self.hash: Callable[[Any], bytes] = owner._hash
-        self._readers: dict[type, _Reader | None] = {}
-        self._summaries: dict[int, tuple[Any, Summary]] = {}
-        self._buffers: dict[int, tuple[Any, bytes]] = {}
-
-    def fingerprint(self, obj: Any) -> bytes:
-        try:
-            if (row := self._as_row(obj)) is not None:
-                return self.hash(b"row" + marshal.dumps(row, 2))
-            walk = Walk(self, summarise=True)
-            digest = self._run(walk, obj)
-            if len(walk.left_out) > 1 and not walk.is_in_pickle_order:
-                return self.hash(digest + marshal.dumps(self._external_positions(obj, walk.left_out), 2))
-            return digest
-        except Unstable:
-            raise
-        except Exception as error:
-            raise Unstable(f"it cannot be taken apart: {type(error).__name__}: {error}") from error
-
-    def _as_row(self, obj: Any) -> Any:
-        """The short way, for a flat value, a record of flat values, or a tuple of those."""
-        cls = type(obj)
-        if cls in FLAT:
-            return [obj]
-        if cls is not tuple:
-            return self._as_record(obj)
-        if FLAT.issuperset(map(type, obj)):
-            return obj
-        row, records = [], set()
-        for part in obj:
-            if type(part) not in FLAT:
-                if id(part) in records or (record := self._as_record(part)) is None:
-                    return None
-                if not isinstance(part, tuple):
-                    records.add(id(part))
-                part = record
-            row.append(part)
-        return tuple(row)
-
-    def _as_record(self, obj: Any) -> Any:
-        cls = type(obj)
-        if cls not in self._readers:
-            self._readers[cls] = self._reader(cls)
-        reader = self._readers[cls]
-        return reader and reader(obj)
-
-    def _reader(self, cls: type) -> _Reader | None:
-        is_tuple = nature.is_named_tuple(cls)
-        if issubclass(cls, (Incidental, *self.leave_out)) or not (is_tuple or nature.is_plain(cls)):
-            return None
-        slots = nature.slots_of(cls)
-        if slots and cls.__dictoffset__:
-            return None
-        walk = Walk(self, summarise=True)
-        digest = self._run(walk, cls)
-        # The class may hold one of its own instances, or something that is left out.
-        held = set(map(id, walk.mutables))
-        if walk.left_out:
-            return None
-        get_values: Callable[[Any], Any] = tuple if is_tuple else attrgetter(*slots, "__class__.__name__")
-
-        def read_fields(obj: Any) -> Any:
-            try:
-                values = get_values(obj)
-            except AttributeError:
-                return None
-            values = values if type(values) is tuple else ()
-            return [digest, values] if FLAT.issuperset(map(type, values)) and id(obj) not in held else None
-
-        def read_dict(obj: Any) -> Any:
-            state = obj.__dict__
-            is_flat = type(state) is dict and FLAT.issuperset(map(type, state.values()))
-            return [digest, state] if is_flat and id(obj) not in held else None
-
-        return read_dict if cls.__dictoffset__ else read_fields
-
-    def _run(self, walk: Walk, root: Any) -> bytes:
-        """Walks `root`, and adds the modules and libraries that rules said it needs."""
-        notes = context.Notes()
-        outer, context.current.notes = context.current.notes, notes
-        try:
-            digest = walk.run(root)
-        finally:
-            context.current.notes = outer
-        needs = [*map(self.module_digest, notes.modules), *map(self._library_digest, notes.libraries)]
-        needs = sorted(set(filter(None, needs)))
-        return self.hash(b"".join([digest, *needs])) if needs else digest
-
-    def _library_digest(self, library: str) -> bytes:
-        known = self.owner._libraries
-        if library not in known:
-            digests = []
-            for path in own_libraries(library):
-                with open(path, "rb") as file:
-                    digests.append(self.hash(file.read()))
-            known[library] = b"".join(digests)
-        return known[library]
-
-    def _external_positions(self, obj: Any, left_out: list[Any]) -> list[int]:
-        from .parts import pack
-
-        positions = {id(part): at for at, part in enumerate(pack(obj, leave_out=self.leave_out).externals)}
-        if positions.keys() != set(map(id, left_out)):
-            raise Unstable("it holds futures or handles in a place that has no fixed order")
-        return [positions[id(part)] for part in left_out]
-
-    def module_digest(self, name: str) -> bytes:
-        return self.owner._module_digest(name)
-
-    def buffer_digest(self, buffer: pickle.PickleBuffer) -> bytes:
-        """Many rows may hold the same large array."""
-        view = buffer.raw()
-        array = view.obj
-        if view.nbytes < _LARGE_BUFFER or getattr(array, "nbytes", None) != view.nbytes:
-            return self.hash(view)
-        if id(array) not in self._buffers:
-            if len(self._buffers) >= _KEPT_BUFFERS:
-                del self._buffers[next(iter(self._buffers))]
-            self._buffers[id(array)] = array, self.hash(view)
-        return self._buffers[id(array)][1]
-
-    def summary(self, definition: Any) -> Summary:
-        if id(definition) not in self._summaries:
-            if len(self._summaries) >= _KEPT_SUMMARIES:
-                self._summaries.clear()
-            self._summaries[id(definition)] = definition, self._current_summary(definition)
-        return self._summaries[id(definition)][1]
-
-    def _current_summary(self, definition: Any) -> Summary:
-        kept, key = self.owner._summaries, (id(definition), self.leave_out)
-        if (entry := kept.get(key)) and entry[1]():
-            return entry[2]
-        is_unchanged = watch(definition)
-        walk = Walk(self, summarise=False)
-        digest = self._run(walk, definition)
-        summary = Summary(digest, walk.mutables[1:], list(walk.numbers)[1:], walk.left_out)
-        kept.pop(key, None)
-        if is_unchanged:
-            if len(kept) >= _KEPT_SUMMARIES:
-                kept.clear()
-            kept[key] = definition, is_unchanged, summary
-        return summary
-
-    def met_class(self, cls: type) -> None:
-        known = self.owner.classes.setdefault((cls.__module__, cls.__qualname__), [])
-        if not any(other is cls for other in known):
-            known.append(cls)
+        return list(map(self._sitting(self._memory, ()).fingerprint, rows))

@@ -3,11 +3,11 @@
 import copyreg
 import dis
 import functools
+import pickle
 import types
 from typing import Any
 
-from cloudpickle import cloudpickle
-
+from . import cloudpickle_internals as internals
 from .registry import rule_for
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented)})
@@ -26,24 +26,22 @@ _IMMUTABLE = {
 _PICKLING_HOOKS = frozenset(
     {"__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs__", "__getnewargs_ex__"}
 )
+_STATE_HOOKS = _PICKLING_HOOKS - {"__getnewargs__"}
 _ATTRIBUTE_HOOKS = frozenset({"__getattr__", "__getattribute__"})
 _GLOBAL_OPERATIONS = frozenset({"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL"})
 _HEAP_TYPE = 1 << 9
-
-# The names of the modules given to `register_pickle_by_value`, as a live set.
-by_value_modules: set[str] = cloudpickle._PICKLE_BY_VALUE_MODULES
 
 
 def travels_by_value(definition: Any) -> bool:
     """Whether a function, class or module is sent whole, and not as its name."""
     if isinstance(definition, type) and not definition.__flags__ & _HEAP_TYPE:
         return False
-    return not cloudpickle._should_pickle_by_reference(definition)
+    return not internals.is_importable(definition)
 
 
 def module_of(obj: Any, name: str) -> str:
     """The module in which pickle would look up `name` to find `obj`."""
-    return str(cloudpickle._whichmodule(obj, name) or "__main__")
+    return str(getattr(obj, "__module__", None) or pickle.whichmodule(obj, name))  # type: ignore[attr-defined]
 
 
 def library_of(cls: type) -> str:
@@ -63,11 +61,11 @@ def is_immutable(cls: type) -> bool:
 
 def is_resident(cls: type) -> bool:
     """Whether instances are `share` or `per_worker` handles, which stand for one object for good."""
-    return any(base.__module__ == f"{__package__}.residents" for base in cls.__mro__)
+    return cls.__module__ == f"{__package__}.residents"
 
 
 def has_own_rule(cls: type) -> bool:
-    return cls in copyreg.dispatch_table or rule_for(cls) is not None
+    return cls in copyreg.dispatch_table or cls in internals.REDUCERS or rule_for(cls) is not None
 
 
 def is_plain(cls: type) -> bool:
@@ -95,9 +93,6 @@ def is_named_tuple(cls: type) -> bool:
         and all(getattr(cls, hook, None) is getattr(tuple, hook, None) for hook in _STATE_HOOKS)
         and not has_own_rule(cls)
     )
-
-
-_STATE_HOOKS = _PICKLING_HOOKS - {"__getnewargs__"}
 
 
 def slots_of(cls: type) -> list[str]:
@@ -132,5 +127,5 @@ def global_names(code: types.CodeType) -> tuple[str, ...]:
 
 def virtual_subclasses(cls: type) -> list[type]:
     """The classes given to `cls.register`."""
-    registered: list[type] = cloudpickle._class_getstate(cls)[0].get("_abc_impl", [])
+    registered: list[type] = internals.class_attributes(cls).get("_abc_impl", [])
     return registered

@@ -9,14 +9,19 @@ import sys
 import types
 from collections.abc import Callable, Iterable
 from itertools import chain, repeat
-from operator import is_
+from operator import call, is_
 from typing import Any
 
-from . import nature
+import cloudpickle
+
+from . import nature, registry
 
 # Beyond this many references, checking is no longer much cheaper than packing.
 _MOST_REFERENCES = 5000
 _ABSENT = object()
+# Emptied when a rule is registered.
+_rules_marker = registry.new_cache()
+_CACHED_FUNCTION = type(functools.cache(repr))
 _BOUNDARY = (_ABSENT,)
 _ALIAS_PARTS = ("__origin__", "__args__", "__metadata__", "__bound__", "__constraints__", "__supertype__")
 # Read-only wrappers and descriptors, with the attributes that lead on from them.
@@ -58,11 +63,12 @@ class _Survey:
 
     def __init__(self) -> None:
         self.holders: list[Any] = []  # Read with gc.get_referents, which gives all their fields in one call.
-        self.views: list[Iterable[Any]] = [nature.by_value_modules]
+        self.views: list[Iterable[Any]] = [_rules_marker.values()]
+        _rules_marker.setdefault(object, object())
         self.empty: list[Any] = []
         self.attributes: list[tuple[Any, str]] = []
         self.globals: list[tuple[dict[str, Any], str]] = []
-        self.counters: set[Callable[[], object]] = set()
+        self.counters: set[Callable[[], object]] = {cloudpickle.list_registry_pickle_by_value}
         self.pending: list[Any] = []
 
     def check(self) -> Callable[[], bool]:
@@ -91,7 +97,7 @@ class _Survey:
                 len(now) == len(before)
                 and all(map(is_, now, before))
                 and not any(empty)
-                and (not counters or counts == [counter() for counter in counters])
+                and counts == list(map(call, counters))
             )
 
         return is_unchanged
@@ -128,6 +134,8 @@ class _Survey:
         elif cls is functools.partial:
             self.holders.append(obj)
             self.pending += (obj.func, obj.args, obj.keywords, vars(obj))
+        elif cls is _CACHED_FUNCTION:  # Its cache does not travel.
+            self.pending.append(vars(obj))
         elif nature.is_immutable(cls) or nature.is_resident(cls) or _is_class_metadata(cls):
             pass
         elif cls.__module__ == "typing":

@@ -38,11 +38,9 @@ def contains(folder: str, path: str) -> bool:
 
 
 def is_working_folder(folder: str) -> bool:
-    """Whether `folder` holds a project or a run, with much besides what its code needs."""
+    """Whether the run takes place in or under `folder`, which then holds much besides what code needs."""
     real = os.path.realpath(folder)
-    if contains(real, os.getcwd()) or contains(real, os.path.realpath(os.path.expanduser("~"))):
-        return True
-    return any(os.path.exists(os.path.join(folder, mark)) for mark in (".git", "pyproject.toml", "setup.py"))
+    return contains(real, os.getcwd()) or contains(real, os.path.realpath(os.path.expanduser("~")))
 
 
 def may_send(path: str, anchor: str) -> bool:

@@ -1,0 +1,203 @@
+"""Takes fingerprints: the short way for small rows, and what is kept from one call to the next."""
+
+import marshal
+import pickle
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+from . import anatomy, context, nature
+from .canonical import FLAT, Summary, Walk
+from .fingerprint import Incidental, Unstable
+from .ownership import own_libraries
+from .parts import pack
+from .pickler import dumps
+from .residents import Shared
+from .unchanged import watch
+
+_KEPT_SUMMARIES = 1024
+_KEPT_BUFFERS = 16
+_LARGE_BUFFER = 64 * 1024
+
+# Gives the marshallable form of an instance whose attributes are all flat, or else None.
+_Reader = Callable[[Any], Any]
+
+
+class Memory:
+    def __init__(self, module_digest: Callable[[str], bytes]) -> None:
+        import xxhash  # This file is also sent to workers, which may lack xxhash.
+
+        self.hash: Callable[[Any], bytes] = xxhash.xxh3_128_digest
+        self.module_digest = module_digest
+        self.classes: dict[tuple[str, str], list[type]] = {}
+        self.summaries: dict[tuple[int, tuple[type, ...]], tuple[Any, Callable[[], bool], Summary]] = {}
+        self.libraries: dict[str, bytes] = {}
+        self.shared: dict[bytes, bytes] = {}
+
+
+class Sitting:
+    """One call, during which nothing is taken to change."""
+
+    def __init__(self, memory: Memory, leave_out: tuple[type, ...]) -> None:
+        self.memory, self.leave_out = memory, leave_out
+        self.hash: Callable[[Any], bytes] = memory.hash
+        self._readers: dict[type, _Reader | None] = {}
+        self._summaries: dict[int, tuple[Any, Summary]] = {}
+        self._buffers: dict[int, tuple[Any, bytes]] = {}
+
+    def fingerprint(self, obj: Any) -> bytes:
+        try:
+            if (row := self._as_row(obj)) is not None:
+                return self.hash(b"row" + marshal.dumps(row, 2))
+            walk = Walk(self, summarise=True)
+            digest = self._run(walk, obj)
+            if len(walk.left_out) > 1 and not walk.is_in_pickle_order:
+                return self.hash(digest + marshal.dumps(self._external_positions(obj, walk.left_out), 2))
+            return digest
+        except Unstable:
+            raise
+        except Exception as error:
+            raise Unstable(f"it cannot be taken apart: {type(error).__name__}: {error}") from error
+
+    def _as_row(self, obj: Any) -> Any:
+        """The short way, for a flat value, a record of flat values, or a tuple of those."""
+        cls = type(obj)
+        if cls in FLAT:
+            return [obj]
+        if cls is not tuple:
+            return self._as_record(obj)
+        if FLAT.issuperset(map(type, obj)):
+            return obj
+        row, records = [], set()
+        for part in obj:
+            if type(part) not in FLAT:
+                if id(part) in records or (record := self._as_record(part)) is None:
+                    return None
+                if not isinstance(part, tuple):
+                    records.add(id(part))
+                part = record
+            row.append(part)
+        return tuple(row)
+
+    def _as_record(self, obj: Any) -> Any:
+        cls = type(obj)
+        if cls not in self._readers:
+            self._readers[cls] = self._reader(cls)
+        reader = self._readers[cls]
+        return reader and reader(obj)
+
+    def _reader(self, cls: type) -> _Reader | None:
+        is_tuple = nature.is_named_tuple(cls)
+        if issubclass(cls, (Incidental, *self.leave_out)) or not (is_tuple or nature.is_plain(cls)):
+            return None
+        slots = nature.slots_of(cls)
+        if (slots and cls.__dictoffset__) or anatomy.sentinel_rule(cls):
+            return None
+        walk = Walk(self, summarise=True)
+        digest = self._run(walk, cls)
+        # The class may hold one of its own instances, or something that is left out.
+        held = set(map(id, walk.mutables))
+        if walk.left_out:
+            return None
+        get_values: Callable[[Any], Any] = tuple if is_tuple else attrgetter(*slots, "__class__.__name__")
+
+        def read_fields(obj: Any) -> Any:
+            try:
+                values = get_values(obj)
+            except AttributeError:
+                return None
+            values = values if type(values) is tuple else ()
+            return [digest, values] if FLAT.issuperset(map(type, values)) and id(obj) not in held else None
+
+        def read_dict(obj: Any) -> Any:
+            state = obj.__dict__
+            is_flat = type(state) is dict and FLAT.issuperset(map(type, state.values()))
+            return [digest, state] if is_flat and id(obj) not in held else None
+
+        return read_dict if cls.__dictoffset__ else read_fields
+
+    def _run(self, walk: Walk, root: Any) -> bytes:
+        """Walks `root`, and adds the modules and libraries that rules said it needs."""
+        notes = context.Notes()
+        outer, context.current.notes = context.current.notes, notes
+        try:
+            digest = walk.run(root)
+        finally:
+            context.current.notes = outer
+        return self._with_needs(digest, notes)
+
+    def _with_needs(self, digest: bytes, notes: context.Notes) -> bytes:
+        needs = [*map(self.module_digest, notes.modules), *map(self._library_digest, notes.libraries)]
+        needs = sorted(set(filter(None, needs)))
+        return self.hash(b"".join([digest, *needs])) if needs else digest
+
+    def _library_digest(self, library: str) -> bytes:
+        known = self.memory.libraries
+        if library not in known:
+            digests = []
+            for path in own_libraries(library):
+                with open(path, "rb") as file:
+                    digests.append(self.hash(file.read()))
+            known[library] = b"".join(digests)
+        return known[library]
+
+    def _external_positions(self, obj: Any, left_out: list[Any]) -> list[int]:
+        positions = {id(part): at for at, part in enumerate(pack(obj, leave_out=self.leave_out).externals)}
+        if positions.keys() != set(map(id, left_out)):
+            raise Unstable("it holds futures or handles in a place that has no fixed order")
+        return [positions[id(part)] for part in left_out]
+
+    def module_digest(self, name: str) -> bytes:
+        return self.memory.module_digest(name)
+
+    def buffer_digest(self, buffer: pickle.PickleBuffer) -> bytes:
+        """Many rows may hold the same large array."""
+        view = buffer.raw()
+        array = view.obj
+        if view.nbytes < _LARGE_BUFFER or getattr(array, "nbytes", None) != view.nbytes:
+            return self.hash(view)
+        if id(array) not in self._buffers:
+            if len(self._buffers) >= _KEPT_BUFFERS:
+                del self._buffers[next(iter(self._buffers))]
+            self._buffers[id(array)] = array, self.hash(view)
+        return self._buffers[id(array)][1]
+
+    def summary(self, definition: Any) -> Summary:
+        if id(definition) not in self._summaries:
+            if len(self._summaries) >= _KEPT_SUMMARIES:
+                self._summaries.clear()
+            self._summaries[id(definition)] = definition, self._current_summary(definition)
+        return self._summaries[id(definition)][1]
+
+    def _current_summary(self, definition: Any) -> Summary:
+        kept, key = self.memory.summaries, (id(definition), self.leave_out)
+        if (entry := kept.get(key)) and entry[1]():
+            return entry[2]
+        is_unchanged = watch(definition)
+        walk = Walk(self, summarise=False)
+        digest = self._run(walk, definition)
+        summary = Summary(digest, walk.mutables[1:], list(walk.numbers)[1:], walk.left_out)
+        kept.pop(key, None)
+        if is_unchanged:
+            if len(kept) >= _KEPT_SUMMARIES:
+                kept.clear()
+            kept[key] = definition, is_unchanged, summary
+        return summary
+
+    def shared_digest(self, handle: Shared) -> bytes:
+        """Workers get the object as it was when shared. If it has changed since, its pickle must do."""
+        known, key = self.memory.shared, handle._farcall_digest
+        if key not in known:
+            obj = handle._farcall_object
+            is_same = dumps(obj) == handle._farcall_data
+            notes = handle._farcall_notes
+            content = Sitting(self.memory, ()).fingerprint(obj) if is_same else self._with_needs(key, notes)
+            if len(known) >= _KEPT_SUMMARIES:
+                known.clear()
+            known[key] = content
+        return known[key]
+
+    def met_class(self, cls: type) -> None:
+        known = self.memory.classes.setdefault((cls.__module__, cls.__qualname__), [])
+        if not any(other is cls for other in known):
+            known.append(cls)

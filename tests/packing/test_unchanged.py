@@ -1,0 +1,103 @@
+import sys
+import types
+
+import pytest
+
+from farcall.packing.unchanged import watch
+
+SOURCE = """
+import abc, dataclasses, enum, functools, json, pathlib, typing
+K, TABLE, EMPTY, PATH = 1, {"a": [1], "b": []}, [], pathlib.Path("x")
+class Colour(enum.Enum):
+    RED = 1
+class Base(abc.ABC):
+    limit = 1
+class Pair(typing.NamedTuple):
+    a: int
+@dataclasses.dataclass
+class Row(Base):
+    a: typing.Optional[Pair] = None
+    b: list[int] = dataclasses.field(default_factory=list)
+    def method(self): return helper()
+    @property
+    def size(self): return LATER
+class Slotted:
+    __slots__ = ("a", "b")
+class Other: pass
+def helper(x=1, *, y=2): return K, TABLE, EMPTY, PATH, json, Colour
+def outer():
+    cell = 1
+    def inner(): return cell, row, slotted
+    return inner
+row, slotted, inner = Row(), Slotted(), outer()
+task = functools.partial(row.method, inner, key=1)
+"""
+
+
+@pytest.fixture
+def space():
+    module = types.ModuleType("__main__")
+    exec(SOURCE, vars(module))
+    return vars(module)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "K = 1.0",
+        "K = True",
+        "del K",
+        "LATER = 1",
+        "TABLE['a'].append(1)",
+        "TABLE['b'].append(TABLE['a'].pop())",
+        "TABLE['c'] = TABLE.pop('b')",
+        "EMPTY.append(0)",
+        "helper.__code__ = outer.__code__",
+        "helper.__defaults__ = (2,)",
+        "helper.__kwdefaults__['y'] = 3",
+        "helper.tag = 1",
+        "helper.__name__ = 'other'",
+        "helper = outer",
+        "inner.__closure__[0].cell_contents = 2",
+        "del inner.__closure__[0].cell_contents",
+        "Base.limit = 2",
+        "Base.register(Other)",
+        "Row.extra = 1",
+        "Row.__qualname__ = 'Renamed'",
+        "Pair.extra = 1",
+        "Colour.RED.note = 1",
+        "row.a = 1",
+        "row.b.append(1)",
+        "row.__dict__ = {}",
+        "row.__class__ = type('Other', (Row,), {})",
+        "slotted.b = 1",
+        "task.keywords['key'] = 2",
+    ],
+)
+def test_every_change_is_seen(space, change):
+    is_unchanged = watch(space["task"])
+    exec("UNUSED = 1; Other.limit = 3; Row(1)", space)
+    assert is_unchanged()
+    exec(change, space)
+    assert not is_unchanged()
+
+
+@pytest.mark.parametrize("value", [bytearray(1), iter([1]), list(range(10_000)), types.ModuleType("dynamic")])
+def test_what_cannot_be_checked_gives_none(value):
+    assert watch(lambda: value) is None
+
+
+def test_state_behind_custom_pickling_gives_none():
+    class Custom:
+        def __getstate__(self):
+            return object()
+
+    assert watch(Custom()) is None
+
+
+def test_a_newly_imported_submodule_is_seen(monkeypatch):
+    import xml
+
+    is_unchanged = watch(lambda: xml.later)
+    monkeypatch.setitem(sys.modules, "xml.later", types.ModuleType("xml.later"))
+    assert not is_unchanged()

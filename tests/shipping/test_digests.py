@@ -1,0 +1,94 @@
+import importlib
+import itertools
+
+import pytest
+
+from farcall.packing.fingerprint import Fingerprinter
+from farcall.shipping.collecting import Collector
+
+from support.processes import write_script
+
+STAGES = """
+import logging
+log = logging.getLogger(__name__)
+SCALE = 2
+def helper(x): return x * SCALE
+def first(x):
+    import tools
+    return helper(x)
+def second(x): return x + 100
+"""
+FILES = {"stages.py": STAGES, "tools/__init__.py": "V = 1", "tools/table.txt": "1", "unrelated.py": "V = 1"}
+
+
+@pytest.fixture
+def collector_for(tmp_path, monkeypatch):
+    folders = (tmp_path / str(number) for number in itertools.count())
+
+    def make(changes, files=()):
+        folder = next(folders)
+        for name, text in {**FILES, **changes}.items():
+            write_script(folder, text, name)
+        monkeypatch.syspath_prepend(folder)
+        monkeypatch.chdir(folder)
+        importlib.invalidate_caches()
+        return Collector(files, workers_share_disk=False)
+
+    return make
+
+
+@pytest.mark.parametrize(
+    ("changes", "module_differs", "function_differs"),
+    [
+        ({}, False, False),
+        ({"unrelated.py": "V = 2"}, False, False),
+        ({"stages.py": "# A comment\n\n" + STAGES}, False, False),
+        ({"stages.py": STAGES.replace("100", "101")}, True, False),
+        ({"stages.py": STAGES.replace("x * SCALE", "x / SCALE")}, True, True),
+        ({"stages.py": STAGES.replace("= 2", "= 2.0")}, True, True),
+        ({"tools/__init__.py": "V = 2"}, True, True),
+        ({"tools/table.txt": "2"}, True, True),
+    ],
+)
+def test_what_an_edit_changes(collector_for, changes, module_differs, function_differs):
+    def digests(changes):
+        collector = collector_for(changes)
+        return collector.digest_of("stages"), collector.digest_of("stages:first")
+
+    before, after = digests({}), digests(changes)
+    assert (before[0] != after[0], before[1] != after[1]) == (module_differs, function_differs)
+
+
+@pytest.mark.parametrize(
+    ("addition", "tools"),
+    [
+        ("def helper(x): return globals()['sec' + 'ond'](x)", ""),
+        ("TABLE = [second]", ""),
+        ("second = None\n@register\ndef third(): return 100", ""),
+        ("def third(x=change_state(100)): pass", ""),
+        ("discover(__name__)", ""),
+        ("", "import stages; run_all(stages)"),
+        ("", "from stages import second as other; other(1)"),
+    ],
+)
+def test_a_function_that_might_be_reached_counts(collector_for, addition, tools):
+    def digest(text):
+        return collector_for({"stages.py": text, "tools/__init__.py": tools}).digest_of("stages:first")
+
+    assert digest(STAGES + addition) != digest((STAGES + addition).replace("100", "101"))
+
+
+def test_an_import_inside_a_function_counts(collector_for):
+    def task():
+        from tools import V
+
+        return V
+
+    edits = {}, {}, {"tools/table.txt": "2"}
+    first, same, edited = (Fingerprinter(collector_for(edit).digest_of).of(task) for edit in edits)
+    assert first == same != edited
+
+
+def test_listed_files_count_by_content(collector_for):
+    first, same, edited = (collector_for({"in/a": text}, ["in"]).files_digest() for text in "112")
+    assert first == same != edited
