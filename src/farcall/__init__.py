@@ -14,10 +14,11 @@ from .errors import (
     UnpackError,
     WorkerLost,
 )
+from .packing.import_hooks import when_imported as _when_imported
 
 if _typing.TYPE_CHECKING:
+    from .integrations.install import install
     from .packing.check import check
-    from .packing.install import install
     from .packing.pickler import dumps, loads
     from .packing.registry import register
     from .packing.residents import per_worker, share
@@ -62,7 +63,7 @@ _HOMES = {
     "check": "packing.check",
     "dumps": "packing.pickler",
     "index": "planning.expressions",
-    "install": "packing.install",
+    "install": "integrations.install",
     "loads": "packing.pickler",
     "locate": "shipping.placement",
     "per_worker": "packing.residents",
@@ -71,6 +72,11 @@ _HOMES = {
     "share": "packing.residents",
     "wait": "running.waiting",
 }
+
+# An EnergyPlus state can travel only if farcall saw it being made.
+_when_imported(
+    "pyenergyplus.api", lambda: _importlib.import_module(".packing.rules.energyplus_strays", __name__).watch()
+)
 
 if not _typing.TYPE_CHECKING:
 
