@@ -41,16 +41,17 @@ def make_cell(
         if not externals and not packed.buffers:
             return data
         stream: list[bytes | str] = [data]
-    elif sum(memoryview(piece).nbytes for piece in pieces) < inline_limit:
+    elif size_of(pieces) < inline_limit:
         stream = [b"".join(pieces)]
     else:
-        stream = [
-            store(group)
-            if sum(memoryview(piece).nbytes for piece in group) >= _LARGE_PIECE
-            else b"".join(group)
-            for group in _grouped(pieces, inline_limit)
-        ]
+        smallest = max(1, min(inline_limit, _LARGE_PIECE))
+        groups = _grouped(pieces, inline_limit)
+        stream = [store(group) if size_of(group) >= smallest else b"".join(group) for group in groups]
     return tuple(stream), tuple([store([buffer.raw()]) for buffer in packed.buffers]), externals
+
+
+def size_of(buffers: Sequence[Any]) -> int:
+    return sum([memoryview(buffer).nbytes for buffer in buffers])
 
 
 def _grouped(pieces: Sequence[Any], alone_from: int) -> Iterator[list[Any]]:

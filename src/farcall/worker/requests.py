@@ -1,6 +1,7 @@
 """What the driver asks of a child, and how the child turns that into calls."""
 
 import collections
+import copy
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,12 +9,13 @@ from typing import Any, NamedTuple
 
 from .cells import Cell, Decoder, Definition
 
-# An input is (ONE, cell), (MANY, cells), (PLAIN, values) or (EARLIER, position of a call in the same batch).
-# A column is (PLAIN, iterables), (CELLS, cells), (ROWS, [(cell of a sequence, start, stop)]),
-# (BOUND, [(cell, inputs)]) or (SLICES, (cells, plain, [slice])).
-ONE, MANY, PLAIN, EARLIER, CELLS, ROWS, BOUND, SLICES = range(8)
+ONE, MANY, PLAIN, EARLIER, CELLS, ROWS, BOUND, SLICES, ITEMS = range(9)
+# (ONE, cell), (MANY, cells), (PLAIN, values) or (EARLIER, position of a call in the same batch).
 Input = tuple[int, Any]
-Column = tuple[int, Any]
+# (PLAIN, values), (CELLS, cells), (BOUND, [(cell, inputs)]), (SLICES, (cells, plain, [slice])),
+# (ROWS, (cell of a list, [(start, stop)])) or (ITEMS, (cell of a lazy sequence, indices)).
+Part = tuple[int, Any]
+Column = Sequence[Part]
 
 # A position among the positional arguments, or a keyword.
 Slot = int | str
@@ -128,29 +130,36 @@ class Loader:
         return with_own_arguments, columns
 
     def _column(self, column: Column, unloadable: list[BaseException]) -> Iterable[Any]:
-        kind, content = column
+        return itertools.chain.from_iterable(self._part(part, unloadable) for part in column)
+
+    def _part(self, part: Part, unloadable: list[BaseException]) -> Iterable[Any]:
+        kind, content = part
         decode = self._decoder.decode
-        if kind == PLAIN:
-            return content[0] if len(content) == 1 else itertools.chain.from_iterable(content)
-        if kind == ROWS:
-            return itertools.chain.from_iterable(self._rows(*part, unloadable) for part in content)
+        values: Iterable[Any] = content
         if kind == CELLS:
-            return _guarded(decode, content, unloadable)
-        if kind == BOUND:
-            return _guarded(
+            values = _guarded(decode, content, unloadable)
+        elif kind == BOUND:
+            values = _guarded(
                 lambda row: decode(row[0], [self._input(i, ()) for i in row[1]]), content, unloadable
             )
-        cells, plain, windows = content
-        return _guarded(
-            lambda window: self._input((PLAIN if plain else MANY, cells[window]), ()), windows, unloadable
-        )
-
-    def _rows(self, cell: Cell, start: int, stop: int, unloadable: list[BaseException]) -> Iterable[Any]:
-        try:
-            rows: Iterable[Any] = self._decoder.decode(cell)[start:stop]
-        except BaseException as error:
-            return map(unloadable.append, itertools.repeat(error, stop - start))
-        return rows
+        elif kind == SLICES:
+            cells, plain, windows = content
+            values = _guarded(
+                lambda rows: self._input((PLAIN if plain else MANY, cells[rows]), ()), windows, unloadable
+            )
+        elif kind == ITEMS:
+            sequence = functools.cache(lambda: decode(content[0]))
+            values = _guarded(lambda index: copy.deepcopy(sequence()[index]), content[1], unloadable)
+        elif kind == ROWS:
+            cell, runs = content
+            try:
+                rows = decode(cell)
+            except BaseException as error:
+                return map(
+                    unloadable.append, itertools.repeat(error, sum(stop - start for start, stop in runs))
+                )
+            values = itertools.chain.from_iterable([rows[start:stop] for start, stop in runs])
+        return values
 
 
 def _guarded(

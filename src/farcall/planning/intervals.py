@@ -1,0 +1,139 @@
+"""Sets and maps of integers, kept as runs so that their cost does not depend on their size."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+# From the first up to, but without, the second.
+Run = tuple[int, int]
+
+
+class IndexSet:
+    __slots__ = ("_edges", "size")
+
+    def __init__(self, start: int = 0, stop: int = 0) -> None:
+        # Runs start at the even positions and stop at the odd ones.
+        self._edges = [start, stop] if start < stop else []
+        self.size = max(0, stop - start)
+
+    def __bool__(self) -> bool:
+        return bool(self._edges)
+
+    def __contains__(self, index: int) -> bool:
+        return bool(bisect_right(self._edges, index) % 2)
+
+    def __iter__(self) -> Iterator[Run]:
+        return zip(self._edges[::2], self._edges[1::2], strict=True)
+
+    def __repr__(self) -> str:
+        return f"IndexSet({list(self)})"
+
+    @property
+    def run_count(self) -> int:
+        return len(self._edges) // 2
+
+    def first(self) -> Run:
+        return self._edges[0], self._edges[1]
+
+    def add(self, start: int, stop: int) -> None:
+        self._paint(start, stop, 0)
+
+    def remove(self, start: int, stop: int) -> None:
+        self._paint(start, stop, 1)
+
+    def _paint(self, start: int, stop: int, parity: int) -> None:
+        if start >= stop:
+            return
+        edges = self._edges
+        low, high = bisect_left(edges, start), bisect_right(edges, stop)
+        inside = edges[low:high]
+        if low % 2:
+            inside.insert(0, start)
+        if high % 2:
+            inside.append(stop)
+        self.size += (0 if parity else stop - start) - (sum(inside[1::2]) - sum(inside[::2]))
+        edges[low:high] = [start] * (low % 2 == parity) + [stop] * (high % 2 == parity)
+
+    def covers(self, start: int, stop: int) -> bool:
+        return start >= stop or self.next_gap(start) >= stop
+
+    def meets(self, start: int, stop: int) -> bool:
+        position = bisect_right(self._edges, start)
+        return start < stop and bool(
+            position % 2 or (position < len(self._edges) and self._edges[position] < stop)
+        )
+
+    def next_gap(self, index: int) -> int:
+        """The first integer from `index` on that is not in the set."""
+        position = bisect_right(self._edges, index)
+        return self._edges[position] if position % 2 else index
+
+    def within(self, start: int, stop: int, most: int | None = None) -> list[Run]:
+        edges = self._edges
+        low, high = bisect_right(edges, start) & ~1, bisect_left(edges, stop)
+        if start >= stop:
+            return []
+        if most is not None:
+            high = min(high, low + 2 * most)
+        return [(max(start, edges[at]), min(stop, edges[at + 1])) for at in range(low, high, 2)]
+
+    def take(self, count: int, start: int, stop: int, most_runs: int) -> list[Run]:
+        """Remove and return the first `count` members between `start` and `stop`."""
+        taken: list[Run] = []
+        for low, high in self.within(start, stop, min(count, most_runs)):
+            taken.append((low, min(high, low + count)))
+            count -= high - low
+            if count <= 0:
+                break
+        if taken:
+            self.remove(taken[0][0], taken[-1][1])
+        return taken
+
+
+class RunMap(Generic[T]):
+    """A value for each of some runs that do not overlap."""
+
+    __slots__ = ("_entries", "_starts")
+
+    def __init__(self) -> None:
+        self._starts: list[int] = []
+        self._entries: list[tuple[int, int, T]] = []
+
+    def __iter__(self) -> Iterator[tuple[int, int, T]]:
+        return iter(self._entries)
+
+    def __bool__(self) -> bool:
+        return bool(self._entries)
+
+    def put(self, start: int, stop: int, value: T) -> None:
+        if self._entries and start < self._entries[-1][1]:
+            self.remove(start, stop)
+        position = bisect_left(self._starts, start)
+        self._starts.insert(position, start)
+        self._entries.insert(position, (start, stop, value))
+
+    def remove(self, start: int, stop: int) -> None:
+        low, high = self._positions(start, stop)
+        if low < high:
+            first, last = self._entries[low], self._entries[high - 1]
+            rest = [
+                entry for entry in ((first[0], start, first[2]), (stop, *last[1:])) if entry[0] < entry[1]
+            ]
+            self._entries[low:high] = rest
+            self._starts[low:high] = [entry[0] for entry in rest]
+
+    def at(self, index: int) -> tuple[int, int, T] | None:
+        position = bisect_right(self._starts, index) - 1
+        return self._entries[position] if position >= 0 and index < self._entries[position][1] else None
+
+    def overlapping(self, start: int, stop: int) -> list[tuple[int, int, T]]:
+        low, high = self._positions(start, stop)
+        return self._entries[low:high]
+
+    def _positions(self, start: int, stop: int) -> Run:
+        low = bisect_right(self._starts, start) - 1
+        if low < 0 or self._entries[low][1] <= start:
+            low += 1
+        return low, bisect_left(self._starts, stop) if start < stop else low

@@ -1,0 +1,77 @@
+"""Resource requests: reading them, and matching them against what workers offer."""
+
+import math
+import numbers
+import re
+from collections.abc import Iterable, Mapping
+
+from ..errors import ResourceError
+
+Offer = tuple[int, Mapping[str, float]]
+
+_SLACK = 1e-9
+
+
+def parse(resources: Mapping[str, object]) -> dict[str, float]:
+    if not isinstance(resources, Mapping):
+        raise ResourceError(f'resources must be a mapping such as {{"GPU": 1}}, not {resources!r}')
+    amounts = {}
+    for name, given in resources.items():
+        if not isinstance(name, str) or not name.strip():
+            raise ResourceError(f"a resource's name must be a non-empty string, not {name!r}")
+        amount = parse_bytes(given) if name == "memory" and isinstance(given, str) else given
+        if (
+            isinstance(amount, bool)
+            or not isinstance(amount, numbers.Real)
+            or not 0 <= float(amount) < math.inf
+        ):
+            raise ResourceError(f"the amount of {name} must be a finite number, zero or more, not {given!r}")
+        amounts[name] = float(amount)
+    return amounts
+
+
+def parse_request(resources: Mapping[str, object]) -> tuple[tuple[str, float], ...]:
+    amounts = {"CPU": 1.0, **parse(resources)}
+    if amounts.get("GPU", 0) > 1 and amounts["GPU"] % 1:
+        raise ResourceError(f"ask for a fraction of one GPU or for whole GPUs, not {amounts['GPU']:g}")
+    return tuple(sorted((name, amount) for name, amount in amounts.items() if amount or name == "CPU"))
+
+
+def parse_bytes(text: str) -> float:
+    match = re.fullmatch(r"\s*(\d+\.?\d*(?:e\d+)?|\.\d+)\s*(?:([kmgtp])(i?))?b?\s*", text, re.IGNORECASE)
+    if not match:
+        raise ResourceError(f'cannot read {text!r} as a size; write it like "4 GB" or "512 MiB"')
+    power = " kmgtp".index((match[2] or " ").lower())
+    return float(match[1]) * int((1024 if match[3] else 1000) ** power)
+
+
+def slots_for(request: Iterable[tuple[str, float]], offers: Iterable[Offer]) -> int:
+    """How many tasks of this request the workers can run at once."""
+    asked = [(name, amount) for name, amount in request if amount]
+    return sum(
+        min([slots, *(int(offer.get(name, 0) / amount + _SLACK) for name, amount in asked)])
+        for slots, offer in offers
+    )
+
+
+def describe(resources: Iterable[tuple[str, float]]) -> str:
+    return ", ".join(
+        f"memory: {amount / 1e9:.3g} GB" if name == "memory" else f"{name}: {amount:g}"
+        for name, amount in resources
+    )
+
+
+def explain_shortfall(request: Iterable[tuple[str, float]], offers: Iterable[Offer]) -> str:
+    import difflib
+
+    request, offered = list(request), [offer for _, offer in offers]
+    if not offered:
+        return f"the cluster has no workers yet; the tasks need {{{describe(request)}}}"
+    kinds = sorted({f"{{{describe(sorted(offer.items()))}}}" for offer in offered})
+    text = f"no worker offers {{{describe(request)}}}. The workers offer {' or '.join(kinds[:8])}"
+    known = {name for offer in offered for name in offer}
+    folded = {name.lower(): name for name in known}
+    for name, _ in request:
+        if name not in known and (near := difflib.get_close_matches(name.lower(), folded, 1, 0.7)):
+            text += f". Did you mean {folded[near[0]]!r} for {name!r}?"
+    return text

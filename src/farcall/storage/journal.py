@@ -1,0 +1,166 @@
+"""Writes a run to its journal. One process at a time may do so."""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import sqlite3
+import sys
+import threading
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ..errors import JournalError
+from . import schema
+from .records import Record, file_checksum, load_record
+from .tally import Tally
+
+_opening = threading.Lock()
+
+
+class Journal:
+    """Nothing that is added is durable, or visible to readers, before `commit`."""
+
+    def __init__(self, journal: "str | os.PathLike[str]", backend: str) -> None:
+        self.path = Path(journal).resolve()
+        self.values = schema.values_folder(self.path)
+        self._rows: dict[str, list[tuple[Any, ...]]] = {}
+        self._new_files = False
+        with _opening, schema.as_journal_error(self.path, "open"), contextlib.ExitStack() as undo:
+            self._take_lock(undo)
+            if not self._exists():
+                schema.create(self.path)
+                _sync(self.path.parent)
+            self._database = undo.enter_context(contextlib.closing(schema.connect(self.path, "rw")))
+            verdict = self._database.execute("PRAGMA quick_check(1)").fetchone()[0]
+            if verdict != "ok":
+                raise JournalError(
+                    f"{self.path} is damaged ({' '.join(verdict.split())}). It was left as it is."
+                )
+            self._database.execute("PRAGMA journal_mode = WAL")
+            self._database.execute("PRAGMA synchronous = FULL")
+            # Past every id that was ever given out, even if the last record is damaged or was deleted.
+            (self.first_new_id,) = self._database.execute(
+                "SELECT max(coalesce((SELECT max(id + count) FROM (SELECT * FROM calls ORDER BY id DESC LIMIT 1)), 0),"
+                " coalesce((SELECT max(result + count) FROM uses), 0))"
+            ).fetchone()
+            self._next_id: int = self.first_new_id
+            now, python = time.time(), "{}.{}".format(*sys.version_info)
+            self.run = self._database.execute(
+                "INSERT INTO runs VALUES (NULL, ?, ?, 'running', ?, ?, ?, ?, ?, '')",
+                (now, now, backend, socket.gethostname(), os.getpid(), python, _text("".join(sys.argv[:1]))),
+            ).lastrowid
+            self._database.commit()
+            self._closing = undo.pop_all()
+
+    def _exists(self) -> bool:
+        return self.path.exists() and (self.path.is_dir() or self.path.stat().st_size > 0)
+
+    def _take_lock(self, undo: contextlib.ExitStack) -> None:
+        import fcntl
+
+        in_use = (
+            f"{self.path} is in use by another run. Wait for it to end, or give this run another journal."
+        )
+        if self.path in schema.open_here:
+            raise JournalError(in_use)
+        if self._exists():
+            schema.check_header(self.path)
+        self.values.mkdir(parents=True, exist_ok=True)
+        lock = undo.enter_context(open(self.values / "lock", "ab"))  # noqa: SIM115
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise JournalError(in_use) from None
+        schema.open_here.add(self.path)
+        undo.callback(schema.open_here.discard, self.path)
+
+    def reserve_ids(self, count: int) -> int:
+        self._next_id += count
+        return self._next_id - count
+
+    def add_record(self, record: Record, name: str) -> None:
+        head, (plain, blobs, tags, cells) = record[:6], record[6:]
+        self._rows.setdefault("calls", []).append(
+            (*head, _text(name), plain, blobs, record.checksum(), tags, cells)
+        )
+
+    def add(self, table: str, *row: Any) -> None:
+        """Add a row of this run to `uses`, `failures`, `batches` or `output`."""
+        self._rows.setdefault(table, []).append((self.run, *[_text(v) if type(v) is str else v for v in row]))
+
+    def add_files(self, files: Mapping[str, Path]) -> str:
+        """Copy large values beside the journal, and give a record's `blobs`."""
+        checksums = {}
+        with schema.as_journal_error(self.path, "write a large value beside"):
+            for name, source in files.items():
+                target = self.values / name
+                try:
+                    os.link(source, target)
+                except OSError:
+                    try:
+                        shutil.copyfile(source, target)
+                    except OSError:
+                        target.unlink(missing_ok=True)
+                        raise
+                _sync(target)
+                checksums[name] = file_checksum(target)
+                self._new_files = True
+        return json.dumps(checksums)
+
+    def set_tallies(self, tallies: Iterable[Tally]) -> None:
+        for t in tallies:
+            upstream = json.dumps(sorted(t.upstream))
+            self.add(
+                "stages", t.id, t.name, upstream, t.total, t.done, t.reused, t.failed, t.cancelled, t.running
+            )
+
+    def commit(self, state: str = "running", waiting: str = "") -> None:
+        rows, self._rows = self._rows, {}
+        with schema.as_journal_error(self.path, "write to"), self._database as database:
+            if self._new_files:
+                _sync(self.values)
+                self._new_files = False
+            for table, added in rows.items():
+                database.executemany(f"REPLACE INTO {table} VALUES ({', '.join('?' * len(added[0]))})", added)
+            update = "UPDATE runs SET updated = ?, state = ?, waiting = ? WHERE id = ?"
+            database.execute(update, (time.time(), state, _text(waiting), self.run))
+
+    def earlier_records(self, family: bytes) -> list[tuple[int, int, int, int, int, int | None]]:
+        """The id, count, series, start, extent and `plain` (None after a failure) of each, oldest first."""
+        query = "SELECT id, count, series, start, extent, plain FROM calls WHERE family = ? AND id < ? ORDER BY id"
+        with schema.as_journal_error(self.path, "read"):
+            return self._database.execute(query, (family, self.first_new_id)).fetchall()
+
+    def knows_name(self, name: str) -> bool:
+        query = "SELECT 1 FROM calls WHERE name = ? AND id < ? AND plain IS NOT NULL LIMIT 1"
+        with schema.as_journal_error(self.path, "read"):
+            return bool(self._database.execute(query, (_text(name), self.first_new_id)).fetchone())
+
+    def load(self, result: int) -> Record | None:
+        with schema.as_journal_error(self.path, "read"):
+            return load_record(self._database, result)
+
+    def close(self) -> None:
+        with contextlib.suppress(sqlite3.Error):
+            # A finished journal is then one file, which readers can open without leaving a log beside it.
+            self._database.execute("PRAGMA busy_timeout = 0")
+            self._database.execute("PRAGMA journal_mode = DELETE")
+        with _opening:
+            self._closing.close()
+
+
+def _text(text: str) -> str:
+    """SQLite refuses the lone surrogates that file names and messages can hold."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def _sync(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)

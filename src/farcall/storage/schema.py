@@ -1,0 +1,125 @@
+"""The journal's format, and opening a file only if it is of that format."""
+
+import contextlib
+import os
+import sqlite3
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..errors import JournalError
+
+FORMAT = 1
+APPLICATION_ID = 0x46435231
+
+SCHEMA = """
+-- One per executor. `state` is running, finished, interrupted or failed; a killed run stays `running`.
+CREATE TABLE runs (
+    id INTEGER PRIMARY KEY, started REAL, updated REAL, state TEXT, backend TEXT, host TEXT, pid INTEGER,
+    python TEXT, script TEXT, waiting TEXT
+);
+-- `upstream` is a JSON list of stage ids. `done` includes `reused`.
+CREATE TABLE stages (
+    run INTEGER, id INTEGER, name TEXT, upstream TEXT, total INTEGER, done INTEGER, reused INTEGER,
+    failed INTEGER, cancelled INTEGER, running INTEGER, PRIMARY KEY (run, id)
+);
+-- `count` neighbouring calls that ended; their results have the ids from `id` on. A call's key is its `family`
+-- (code and shared arguments; NULL if it has no stable fingerprint) and its row of `tags` (a pickled list of
+-- columns: own arguments and the ids of upstream results). `series`, `start` and `extent` place it among
+-- identical calls. `cells` is a pickled list, or NULL if the calls failed. `blobs` is a JSON object from the
+-- names of files in the values folder to their checksums.
+CREATE TABLE calls (
+    id INTEGER PRIMARY KEY, count INTEGER, family BLOB, series INTEGER, start INTEGER, extent INTEGER,
+    name TEXT, plain INTEGER, blobs TEXT, checksum BLOB, tags BLOB, cells BLOB
+);
+CREATE INDEX calls_by_family ON calls (family, id, count, series, start, extent, plain);
+CREATE INDEX calls_by_name ON calls (name);
+-- Which results a run's tasks got, whether computed or reused.
+CREATE TABLE uses (run INTEGER, stage INTEGER, start INTEGER, count INTEGER, result INTEGER);
+CREATE INDEX uses_by_run ON uses (run);
+-- `root` names the task whose failure caused these, if they did not fail themselves.
+CREATE TABLE failures (
+    run INTEGER, stage INTEGER, start INTEGER, count INTEGER, type TEXT, message TEXT, traceback TEXT,
+    worker TEXT, root TEXT
+);
+-- `outcome` is done, lost, crash, killed or timeout. `count` tasks ended in it, and `retried` will run again.
+CREATE TABLE batches (
+    run INTEGER, stage INTEGER, worker TEXT, started REAL, seconds REAL, count INTEGER, failed INTEGER,
+    retried INTEGER, outcome TEXT, bytes_sent INTEGER, bytes_returned INTEGER
+);
+CREATE TABLE output (run INTEGER, stage INTEGER, task TEXT, stream TEXT, text TEXT);
+"""
+
+
+def values_folder(path: Path) -> Path:
+    return path.with_name(path.name + ".values")
+
+
+@contextlib.contextmanager
+def as_journal_error(path: Path, doing: str) -> Iterator[None]:
+    try:
+        yield
+    except (sqlite3.Error, OSError) as error:
+        raise JournalError(
+            f"cannot {doing} the journal {path}: {error}. What it held is untouched."
+        ) from error
+
+
+def check_header(path: Path) -> None:
+    """Refuse another kind of file before SQLite gets a chance to change it."""
+    with open(path, "rb") as file:
+        header = file.read(100)
+    version, application = struct.unpack_from(">i4xi", header.ljust(100), 60)
+    if not header.startswith(b"SQLite format 3\0") or application != APPLICATION_ID:
+        raise JournalError(f"{path} is not a farcall journal, or its start is damaged. It was left as it is.")
+    _check_version(path, version)
+
+
+def _check_version(path: Path, version: int) -> None:
+    if version > FORMAT:
+        raise JournalError(
+            f"{path} has format {version}, newer than this farcall's {FORMAT}. Upgrade farcall."
+        )
+    if version < 1:
+        raise JournalError(f"{path} is damaged: it names no format. It was left as it is.")
+
+
+def connect(path: Path, mode: str) -> sqlite3.Connection:
+    database = sqlite3.connect(f"{path.as_uri()}?mode={mode}", uri=True, timeout=30, check_same_thread=False)
+    try:
+        _check_version(path, database.execute("PRAGMA user_version").fetchone()[0])
+    except BaseException:
+        database.close()
+        raise
+    return database
+
+
+# Closing any descriptor of a file drops the process's locks on it, so an open journal's header is not read again.
+open_here: set[Path] = set()
+
+
+@contextlib.contextmanager
+def reading(journal: "str | os.PathLike[str]") -> Iterator[sqlite3.Connection]:
+    """A consistent, read-only view of a journal, live or not. Errors within become `JournalError`."""
+    path = Path(journal).resolve()
+    with as_journal_error(path, "read"):
+        if path not in open_here:
+            check_header(path)
+        # With no log beside it the file is whole. Saying so lets SQLite read it in a folder that it cannot write to.
+        settled = not os.access(path.parent, os.W_OK) and not os.path.exists(f"{path}-wal")
+        with contextlib.closing(connect(path, "ro&immutable=1" if settled else "ro")) as database:
+            database.execute("BEGIN")
+            yield database
+
+
+def create(path: Path) -> None:
+    draft = values_folder(path) / "draft"
+    draft.unlink(missing_ok=True)
+    with contextlib.closing(sqlite3.connect(draft)) as database:
+        database.executescript(
+            "PRAGMA page_size = 16384; PRAGMA journal_mode = OFF; BEGIN;"
+            f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT}; {SCHEMA} COMMIT;"
+        )
+    for leftover in ("-wal", "-shm"):
+        Path(f"{path}{leftover}").unlink(missing_ok=True)
+    os.replace(draft, path)

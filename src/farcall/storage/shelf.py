@@ -1,0 +1,123 @@
+"""Keeps bytes in memory up to a budget, and on disk beyond it, for as long as somebody refers to them."""
+
+import collections
+import functools
+import os
+import pickle
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+from ..worker.cells import Cell, inline_size
+from ..worker.messages import encode
+
+DEFAULT_BUDGET = 64 << 20
+_SEGMENT_SIZE = 256 << 20
+_WORTH_KEEPING = 1024
+_SMALL_LIST = 2 << 20
+
+
+class Segment:
+    """An open file that has no name, so that the system frees it when the last `Kept` in it goes."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd, self.size = fd, 0
+
+    def __del__(self, close: Any = os.close) -> None:
+        close(self.fd)
+
+
+class Kept:
+    __slots__ = ("_data", "_freed", "_offset", "_segment", "size")
+
+    def __init__(
+        self,
+        size: int,
+        data: bytes = b"",
+        freed: "collections.deque[int] | None" = None,
+        segment: Segment | None = None,
+        offset: int = 0,
+    ) -> None:
+        self.size, self._data, self._freed, self._segment, self._offset = size, data, freed, segment, offset
+
+    def read(self) -> bytes | bytearray:
+        if self._segment is None:
+            return self._data
+        data = bytearray(self.size)
+        rest = memoryview(data)
+        while rest:
+            count = os.preadv(self._segment.fd, [rest], self._offset + self.size - len(rest))
+            if not count:
+                raise OSError("a scratch file was cut short")
+            rest = rest[count:]
+        return data
+
+    def __del__(self) -> None:
+        # A queue, because a finalizer may run in a thread that holds the shelf's lock.
+        if self._freed is not None:
+            self._freed.append(self.size)
+
+
+class HeldCell:
+    __slots__ = ("is_parcel", "kept")
+
+    def __init__(self, kept: Kept, is_parcel: bool) -> None:
+        self.kept, self.is_parcel = kept, is_parcel
+
+
+class Shelf:
+    def __init__(self, budget: float, folder: Path) -> None:
+        self._room, self._folder = budget, folder
+        self._freed: collections.deque[int] = collections.deque()
+        self._lock = threading.Lock()
+        self._segment: Segment | None = None
+        self._small_lists = functools.lru_cache(16)(_load)
+        self._large_lists = functools.lru_cache(2)(_load)
+
+    def keep(self, data: bytes) -> Kept:
+        with self._lock:
+            while self._freed:
+                self._room += self._freed.pop()
+            if len(data) <= self._room:
+                self._room -= len(data)
+                return Kept(len(data), data, self._freed)
+        return self.spill(data)
+
+    def spill(self, data: bytes | bytearray) -> Kept:
+        with self._lock:
+            if self._segment is None or self._segment.size > _SEGMENT_SIZE:
+                with tempfile.TemporaryFile(dir=self._folder) as file:
+                    self._segment = Segment(os.dup(file.fileno()))
+            segment, offset = self._segment, self._segment.size
+            segment.size += len(data)
+        rest = memoryview(data)
+        while rest:
+            rest = rest[os.pwrite(segment.fd, rest, offset + len(data) - len(rest)) :]
+        return Kept(len(data), segment=segment, offset=offset)
+
+    def load_list(self, kept: Kept) -> list[Any]:
+        """The pickled list in `kept`, which the caller must not change."""
+        return (self._small_lists if kept.size < _SMALL_LIST else self._large_lists)(kept)
+
+    def hold(self, cell: Cell) -> Any:
+        """A cell in a form that counts against the budget. `unhold` undoes it."""
+        if inline_size(cell) < _WORTH_KEEPING:
+            return cell
+        return HeldCell(self.keep(encode(cell) if type(cell) is tuple else cell), type(cell) is tuple)
+
+    def close(self) -> None:
+        self._segment = None
+        self._small_lists.cache_clear()
+        self._large_lists.cache_clear()
+
+
+def unhold(held: Any) -> Cell:
+    if type(held) is not HeldCell:
+        return held
+    return pickle.loads(held.kept.read()) if held.is_parcel else bytes(held.kept.read())
+
+
+def _load(kept: Kept) -> list[Any]:
+    loaded: list[Any] = pickle.loads(kept.read())
+    return loaded

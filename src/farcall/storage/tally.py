@@ -1,0 +1,26 @@
+"""The counts of one stage, as progress bars and the journal show them."""
+
+import dataclasses
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class Tally:
+    """An array, a `map`, or all calls of `submit` under one name."""
+
+    id: int
+    name: str
+    # Grows while tasks are added.
+    total: int = 0
+    # `done` includes `reused`, which came from the journal.
+    done: int = 0
+    reused: int = 0
+    failed: int = 0
+    cancelled: int = 0
+    # In a batch that was handed to the engine.
+    running: int = 0
+    # The ids of the stages that it depends on.
+    upstream: set[int] = dataclasses.field(default_factory=set)
+
+    @property
+    def pending(self) -> int:
+        return self.total - self.done - self.failed - self.cancelled
