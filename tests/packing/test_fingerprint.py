@@ -1,7 +1,9 @@
 import collections
 import dataclasses
 import importlib
+import pathlib
 import pickle
+import random
 import threading
 
 import pytest
@@ -139,6 +141,21 @@ def test_values_that_behave_differently_differ(fingerprinter):
     assert len(set(prints)) == len(values)
     assert {len(fingerprint) for fingerprint in prints} == {16}
     assert fingerprinter.of_each(values) == prints
+
+
+def test_random_values_agree_exactly_when_they_are_equal(fingerprinter):
+    choose = random.Random(1)
+    makers = [list, tuple, lambda parts: dict(enumerate(parts)), lambda parts: Row(parts), Slotted]
+    makers += [lambda parts: Pair(*[*parts, 0, 0][:2]), collections.deque]
+
+    def make(depth):
+        if not depth or choose.random() < 0.3:
+            return choose.choice([0, 0.0, False, "list", "path", b"list", None, pathlib.Path("list")])
+        return choose.choice(makers)([make(depth - 1) for _ in range(choose.randrange(3))])
+
+    values = [make(choose.randrange(7)) for _ in range(3000)]
+    texts, prints = list(map(repr, values)), fingerprinter.of_each(values)
+    assert len(set(texts)) == len(set(prints)) == len(set(zip(texts, prints, strict=True)))
 
 
 def test_the_identity_of_immutables_does_not_count(fingerprinter):

@@ -114,7 +114,8 @@ def test_path_additions_editable_installs_namespaces_and_zips(tmp_path):
         {
             "extra/added.py": "V = 1",
             "site/project.pth": str(client / "src"),
-            "src/by_path/__init__.py": "V = 2",
+            "src/by_path/__init__.py": "from importlib.metadata import version; V = version('By.Path')",
+            "site/by_path-2.dist-info/METADATA": "Name: by-path\nVersion: 2\n",
             "odd/folder/__init__.py": "V = 3",
             "company/mine/tool.py": "V = 4",
             "company/unused.py": "",
@@ -255,14 +256,14 @@ def test_a_package_that_is_the_working_folder_sends_only_code(tmp_path):
 
 @pytest.mark.parametrize(("tree", "path"), [("t", "/../../out"), ("t", "../../out"), ("..", "/out")])
 def test_a_bundle_cannot_write_outside_its_folder(tmp_path, tree, path):
-    data = bundles.encode(bundles.Layout(tree, {}, [], [], {}, {}), [bundles.File(path, b"x")])
+    data = bundles.encode(bundles.Layout.empty(tree), [bundles.File(path, b"x")])
     with pytest.raises(UnpackError, match="a bundle names"):
         activate(data, str(tmp_path / "a" / "b"))
     assert not os.listdir(tmp_path)
 
 
 def test_a_truncated_bundle_is_refused(tmp_path):
-    data = bundles.encode(bundles.Layout("t", {}, [], [], {}, {}), [bundles.File("/file", b"content")])
+    data = bundles.encode(bundles.Layout.empty("t"), [bundles.File("/file", b"content")])
     for end in 3, 20, -1:
         with pytest.raises(UnpackError):
             activate(data[:end], str(tmp_path))

@@ -1,26 +1,23 @@
-"""Takes fingerprints: the short way for small rows, and what is kept from one call to the next."""
+"""Takes fingerprints, and keeps what it can from one call to the next."""
 
 import marshal
 import pickle
 from collections.abc import Callable
-from operator import attrgetter
 from typing import Any
 
-from . import anatomy, context, nature
-from .canonical import FLAT, Summary, Walk
-from .fingerprint import Incidental, Unstable
+from . import context
+from .canonical import Summary, Walk
+from .fingerprint import Unstable
 from .ownership import own_libraries
 from .parts import pack
 from .pickler import dumps
 from .residents import Shared
+from .rows import NotARow, Rows
 from .unchanged import watch
 
 _KEPT_SUMMARIES = 1024
 _KEPT_BUFFERS = 16
 _LARGE_BUFFER = 64 * 1024
-
-# Gives the marshallable form of an instance whose attributes are all flat, or else None.
-_Reader = Callable[[Any], Any]
 
 
 class Memory:
@@ -41,14 +38,16 @@ class Sitting:
     def __init__(self, memory: Memory, leave_out: tuple[type, ...]) -> None:
         self.memory, self.leave_out = memory, leave_out
         self.hash: Callable[[Any], bytes] = memory.hash
-        self._readers: dict[type, _Reader | None] = {}
+        self._rows = Rows(self._describe)
         self._summaries: dict[int, tuple[Any, Summary]] = {}
         self._buffers: dict[int, tuple[Any, bytes]] = {}
 
     def fingerprint(self, obj: Any) -> bytes:
         try:
-            if (row := self._as_row(obj)) is not None:
-                return self.hash(b"row" + marshal.dumps(row, 2))
+            try:
+                return self.hash(b"row" + marshal.dumps(self._rows.form(obj), 2))
+            except NotARow:
+                pass
             walk = Walk(self, summarise=True)
             digest = self._run(walk, obj)
             if len(walk.left_out) > 1 and not walk.is_in_pickle_order:
@@ -59,62 +58,12 @@ class Sitting:
         except Exception as error:
             raise Unstable(f"it cannot be taken apart: {type(error).__name__}: {error}") from error
 
-    def _as_row(self, obj: Any) -> Any:
-        """The short way, for a flat value, a record of flat values, or a tuple of those."""
-        cls = type(obj)
-        if cls in FLAT:
-            return [obj]
-        if cls is not tuple:
-            return self._as_record(obj)
-        if FLAT.issuperset(map(type, obj)):
-            return obj
-        row, records = [], set()
-        for part in obj:
-            if type(part) not in FLAT:
-                if id(part) in records or (record := self._as_record(part)) is None:
-                    return None
-                if not isinstance(part, tuple):
-                    records.add(id(part))
-                part = record
-            row.append(part)
-        return tuple(row)
-
-    def _as_record(self, obj: Any) -> Any:
-        cls = type(obj)
-        if cls not in self._readers:
-            self._readers[cls] = self._reader(cls)
-        reader = self._readers[cls]
-        return reader and reader(obj)
-
-    def _reader(self, cls: type) -> _Reader | None:
-        is_tuple = nature.is_named_tuple(cls)
-        if issubclass(cls, (Incidental, *self.leave_out)) or not (is_tuple or nature.is_plain(cls)):
-            return None
-        slots = nature.slots_of(cls)
-        if (slots and cls.__dictoffset__) or anatomy.sentinel_rule(cls):
+    def _describe(self, cls: type) -> tuple[bytes, frozenset[int]] | None:
+        if issubclass(cls, self.leave_out):
             return None
         walk = Walk(self, summarise=True)
         digest = self._run(walk, cls)
-        # The class may hold one of its own instances, or something that is left out.
-        held = set(map(id, walk.mutables))
-        if walk.left_out:
-            return None
-        get_values: Callable[[Any], Any] = tuple if is_tuple else attrgetter(*slots, "__class__.__name__")
-
-        def read_fields(obj: Any) -> Any:
-            try:
-                values = get_values(obj)
-            except AttributeError:
-                return None
-            values = values if type(values) is tuple else ()
-            return [digest, values] if FLAT.issuperset(map(type, values)) and id(obj) not in held else None
-
-        def read_dict(obj: Any) -> Any:
-            state = obj.__dict__
-            is_flat = type(state) is dict and FLAT.issuperset(map(type, state.values()))
-            return [digest, state] if is_flat and id(obj) not in held else None
-
-        return read_dict if cls.__dictoffset__ else read_fields
+        return None if walk.left_out else (digest, frozenset(walk.numbers))
 
     def _run(self, walk: Walk, root: Any) -> bytes:
         """Walks `root`, and adds the modules and libraries that rules said it needs."""

@@ -28,6 +28,12 @@ class Layout(NamedTuple):
     listed: dict[str, str]
     # Another path of a file or folder, through a link -> the path under which it is sent
     aliases: dict[str, str]
+    # The name of an editable install -> its metadata
+    distributions: dict[str, str]
+
+    @classmethod
+    def empty(cls, tree: str) -> "Layout":
+        return cls(tree, {}, [], [], {}, {}, {})
 
 
 def encode(layout: Layout, files: list[File]) -> bytes:

@@ -4,8 +4,9 @@ import importlib.util
 import os
 import sys
 import types
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from typing import Any
 
 
 class _SnapshotLoader(SourceFileLoader):
@@ -19,6 +20,7 @@ class _Finder:
     def __init__(self) -> None:
         self.modules: dict[str, tuple[str | None, list[str]]] = {}
         self.sources: dict[str, bytes] = {}
+        self.distributions: dict[str, str] = {}
         self._roots: set[str] = set()
 
     def add(self, name: str, file: str | None, folders: list[str]) -> None:
@@ -49,6 +51,12 @@ class _Finder:
         if spec and spec.origin and spec.origin in self.sources:
             spec.loader = _SnapshotLoader(name, spec.origin)
         return spec
+
+    def find_distributions(self, context: Any = None) -> Iterable[Any]:
+        """The hook of `importlib.metadata`."""
+        from .distributions import matching
+
+        return matching(self.distributions, getattr(context, "name", None) or "")
 
 
 def _namespace_spec(name: str, folders: list[str], others: Sequence[str]) -> ModuleSpec:

@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import socket
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -34,6 +33,7 @@ def activate(bundle_data: bytes | memoryview, folder: str) -> None:
                 finder.sources[place(path)] = bytes(content)
     for name, (file, folders) in layout.modules.items():
         finder.add(name, file and place(file), list(map(place, folders)))
+    finder.distributions.update(layout.distributions)
     sys.path[:0] = map(place, layout.import_archives)
     make_locatable({given: place(path) for given, path in layout.listed.items()})
     importlib.invalidate_caches()
@@ -42,7 +42,7 @@ def activate(bundle_data: bytes | memoryview, folder: str) -> None:
 def _is_here(file: bundles.File) -> bool:
     if file.content is None:
         if not os.access(file.path, os.R_OK):
-            raise UnpackError(f"{file.path} is too large to send, and {socket.gethostname()} cannot read it")
+            raise UnpackError(f"{file.path} is too large to send, and {os.uname().nodename} cannot read it")
         return True
     try:
         if not os.path.isfile(file.path) or os.path.getsize(file.path) != len(file.content):

@@ -3,6 +3,7 @@
 import itertools
 import logging
 import os
+import re
 import sys
 import types
 from collections.abc import Iterable
@@ -22,6 +23,8 @@ SIZE_LIMIT = 100 * MIB
 _MENTIONED_FOLDER_LIMIT = 10 * MIB
 _MENTIONED_FOLDER_FILES = 1000
 
+_USES_METADATA = re.compile(rb"importlib(\.| import |_)metadata")
+
 log = logging.getLogger("farcall")
 
 
@@ -30,7 +33,7 @@ class Snapshot:
 
     def __init__(self, title: str, base: str, tree: str) -> None:
         self.title, self.base = title, base
-        self.layout = Layout(tree, {}, [], [], {}, {})
+        self.layout = Layout.empty(tree)
         self.files: dict[str, File] = {}
         self.sizes: dict[str, int] = {}
         self.sources: list[Source] = []
@@ -121,6 +124,10 @@ def of_module(origin: Origin, tree: str) -> Snapshot:
     for source in snapshot.sources:
         for path in source.named_paths():
             _include_mentioned(snapshot, path)
+    if texts := [source.text for source in snapshot.sources if _USES_METADATA.search(source.text)]:
+        from .distributions import editable_metadata  # Slow to import
+
+        snapshot.layout.distributions.update(editable_metadata(name, texts))
     compiled = [path for path in snapshot.files if selection.is_code(path) and not path.endswith(".py")]
     snapshot.include(library for path in compiled for library in own_libraries(path))
     snapshot.add_aliases([*own_folders, *compiled])
