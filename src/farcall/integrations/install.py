@@ -1,0 +1,76 @@
+"""`install()`: hooks the picklers of this process, and of the workers that each engine starts for it."""
+
+import functools
+import multiprocessing
+import operator
+import pickle
+import sys
+import threading
+from typing import Any
+
+from ..packing.import_hooks import when_imported
+from ..packing.install import hook_picklers
+from ..packing.native.standins import Call
+
+_first_call = threading.Lock()
+
+
+def install(client: Any = None) -> None:
+    """Let Dask, Ray, joblib, multiprocessing and pickle send and return native handles.
+
+    Given a Dask client, also wait until its workers are hooked, and raise `BackendError` if they cannot be.
+    """
+    distributed = sys.modules.get("distributed")
+    if client is not None and not (distributed and isinstance(client, distributed.Client)):
+        raise TypeError(
+            f"install() takes a dask.distributed.Client or nothing, not a {type(client).__name__}"
+        )
+    hook_picklers()
+    if _first_call.acquire(blocking=False):
+        # Each child process gets a copy of these settings, pickled if it is not forked. loky's are no different.
+        multiprocessing.current_process()._config["farcall"] = _InheritedHooks()  # type: ignore[attr-defined]
+        when_imported("distributed", _hook_dask)
+        for module in "ray.remote_function", "ray._private.function_manager":
+            when_imported(module, functools.partial(_hook_ray_exports, module))
+    if client is not None:
+        from .install_dask import hook_cluster
+
+        hook_cluster(client)
+
+
+class _InheritedHooks:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return inherit_hooks, ()
+
+
+def inherit_hooks() -> _InheritedHooks:
+    install()
+    return _InheritedHooks()
+
+
+def _hook_dask() -> None:
+    from .install_dask import hook_clients
+
+    hook_clients()
+
+
+def before_loading(value: object) -> Call:
+    """Arrives as `value`, in a process that by then has this farcall and its hooks. It need not have had either."""
+    from ..shipping.runtime import installer
+
+    hooks = Call(exec, f"import {__name__} as module; module.install()", {})
+    return Call(operator.getitem, (installer(), hooks, value), 2)
+
+
+def _hook_ray_exports(module_name: str) -> None:
+    """A Ray worker loads a task's function, or an actor's class, before anything else of the user's."""
+    module: Any = sys.modules[module_name]
+    unhooked = module.pickle_dumps
+
+    @functools.wraps(unhooked)
+    def pickle_dumps(obj: Any, *args: Any, **kwargs: Any) -> bytes:
+        # Pickled apart, so that Ray's report on what cannot be pickled starts from the user's object.
+        payload = unhooked(obj, *args, **kwargs)
+        return pickle.dumps(before_loading(Call(pickle.loads, payload)))
+
+    module.pickle_dumps = pickle_dumps

@@ -1,0 +1,139 @@
+"""Hooks the rules into every pickler of this process: pickle, each copy of cloudpickle, and multiprocessing's."""
+
+import functools
+import importlib
+import pkgutil
+import sys
+import threading
+import warnings
+from typing import Any, TypeVar
+
+from ..errors import PackError
+from . import foreign, pickler, plain_pickle, registry, rules
+from .import_hooks import when_imported
+
+T = TypeVar("T")
+
+_CLOUDPICKLES = ("cloudpickle", "ray.cloudpickle", "numba.cloudpickle", "joblib.externals.cloudpickle")
+
+_first_call = threading.Lock()
+_rule_modules = [f"{rules.__name__}.{module.name}" for module in pkgutil.iter_modules(rules.__path__)]
+_loaded: set[str] = set()
+_due: dict[str, None] = {}
+
+
+def hook_picklers() -> None:
+    if not _first_call.acquire(blocking=False):
+        return
+    for package in _CLOUDPICKLES:
+        name = f"{package}.cloudpickle"
+        when_imported(name, functools.partial(_hook_cloudpickle, name))
+    when_imported("multiprocessing.reduction", _hook_multiprocessing)
+    registry.on_register.append(_hook_registered)
+    for cls in registry.registered():
+        _hook_registered(cls)
+    for name in _rule_modules:
+        when_imported(name, functools.partial(_rule_module_loaded, name))
+    for library, rule_file in registry.RULE_FILES.items():
+        when_imported(library, functools.partial(_library_loaded, rule_file))
+
+
+def after_hooks(value: T) -> T:
+    hook_picklers()
+    return value
+
+
+def _hook_registered(cls: type) -> None:
+    plain_pickle.hook_class(cls)
+    for subclass in type.__subclasses__(cls):
+        _hook_registered(subclass)
+
+
+def _library_loaded(rule_file: str) -> None:
+    _due[rule_file] = None
+    _hook_libraries()
+
+
+def _rule_module_loaded(name: str) -> None:
+    _loaded.add(name)
+    _hook_libraries()
+
+
+def _hook_libraries() -> None:
+    # A rule file that is half loaded may be what imported the library. This runs again when it is done.
+    if any(name in sys.modules and name not in _loaded for name in _rule_modules):
+        return
+    while _due:
+        rule_file, _ = _due.popitem()
+        try:
+            module = importlib.import_module(f"{rules.__name__}.{rule_file}")
+            getattr(module, "watch", lambda: None)()
+            for cls in getattr(module, "classes", list)():
+                plain_pickle.hook_class(cls)
+        except Exception as error:  # This runs inside the user's import, which must not fail for it.
+            warnings.warn(
+                f"farcall.install() cannot cover {rule_file}: {error!r}", RuntimeWarning, stacklevel=1
+            )
+
+
+def _reduce(kind: foreign.Kind, sender: Any, obj: Any) -> Any:
+    cls = type(obj)
+    if registry.installed_rule_for(cls) is None:
+        return NotImplemented
+    # The engine's own reducers come first: multiprocessing can pass on pipes, locks and shared memory.
+    entry = getattr(sender, "dispatch_table", {}).get(cls)
+    if entry and not plain_pickle.is_hook(entry) and not _shares_nothing(entry, obj):
+        return NotImplemented
+    return foreign.with_hooks(foreign.reduce_for(kind, obj))
+
+
+def _shares_nothing(reducer: object, obj: object) -> bool:
+    """One shared array makes multiprocessing take every array of its class for a shared one."""
+    return getattr(reducer, "__module__", None) == "multiprocessing.sharedctypes" and not hasattr(
+        obj, "_wrapper"
+    )
+
+
+def _hook_cloudpickle(module_name: str) -> None:
+    module = sys.modules[module_name]
+    cls = getattr(module, "Pickler", None) or module.CloudPickler
+    unhooked_override, unhooked_dump = cls.reducer_override, cls.dump
+
+    @functools.wraps(unhooked_override)
+    def reducer_override(self: Any, obj: Any) -> Any:
+        if not isinstance(self, pickler.Pickler):
+            reduced = _reduce("cloudpickle", self, obj)
+            if reduced is not NotImplemented:
+                return reduced
+        return unhooked_override(self, obj)
+
+    @functools.wraps(unhooked_dump)
+    def dump(self: Any, obj: Any) -> Any:
+        try:
+            return unhooked_dump(self, obj)
+        except PackError as error:
+            if error.path or isinstance(self, pickler.Pickler):
+                raise
+            raise _with_path(error, obj) from None
+
+    cls.reducer_override, cls.dump = reducer_override, dump
+
+
+def _with_path(error: PackError, obj: object) -> PackError:
+    from .check import check
+
+    try:
+        problems = foreign.run_as("cloudpickle", check, obj).problems
+    except Exception:
+        return error
+    path = next((problem.path for problem in problems if problem.reason == error.reason), "")
+    return PackError(error.reason, error.advice, path)
+
+
+def _hook_multiprocessing() -> None:
+    from multiprocessing.reduction import ForkingPickler
+
+    def reducer_override(self: Any, obj: Any) -> Any:
+        return _reduce("pickle", self, obj)
+
+    ForkingPickler.reducer_override = reducer_override  # type: ignore[method-assign]

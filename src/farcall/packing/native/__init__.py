@@ -1,0 +1,1 @@
+"""Names for addresses, shared by the rules for ctypes, cffi, SciPy and Numba."""

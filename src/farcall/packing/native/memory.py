@@ -1,0 +1,115 @@
+"""Names the address of data as an offset into the Python object that owns it."""
+
+import array
+import bisect
+import ctypes
+import gc
+import sys
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+from ...errors import UnpackError
+from .code import Place
+from .standins import Call, this_worker
+
+CData: Any = ctypes.Array.__base__
+
+
+class Block(NamedTuple):
+    start: int
+    size: int
+    owner: Any
+
+
+def block_of(obj: Any) -> Block | None:
+    """The memory of `obj`, if a copy of `obj` has the same bytes in the same order."""
+    cls = type(obj)
+    if issubclass(cls, CData):
+        return Block(ctypes.addressof(obj), ctypes.sizeof(obj), obj)
+    if cls is bytes:
+        return Block(ctypes.c_size_t.from_buffer(ctypes.c_char_p(obj)).value, len(obj) + 1, obj)
+    if cls is bytearray:
+        return Block(ctypes.addressof((ctypes.c_char * 0).from_buffer(obj)), len(obj), obj)
+    if cls is array.array:
+        return Block(obj.buffer_info()[0], len(obj) * obj.itemsize, obj)
+    if _is_array(obj):
+        if obj.flags.forc and obj.dtype.isnative and not obj.dtype.hasobject:
+            return Block(obj.__array_interface__["data"][0], obj.nbytes, obj)
+    elif cls.__module__ == "_cffi_backend" and cls.__name__ == "__CDataOwn":
+        from ..rules.cffi.data import owned_block
+
+        return owned_block(obj)
+    return None
+
+
+def _is_array(obj: object) -> bool:
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and issubclass(type(obj), numpy.ndarray)
+
+
+def _is_whole_buffer(obj: Any) -> bool:
+    """A view may show memory that a C library allocated, and whose extent is unknown."""
+    if isinstance(obj, CData):
+        return bool(obj._b_needsfree_)
+    if _is_array(obj) and not obj.flags.owndata:
+        return type(obj.base) is bytes  # As unpickling leaves it.
+    return True
+
+
+def _everything() -> Iterator[Any]:
+    """Every object in reach. The collector does not track buffers, so they are found through their holders."""
+    holders = gc.get_objects()
+    frame: FrameType | None = sys._getframe()
+    while frame := frame and frame.f_back:
+        if not frame.f_globals.get("__name__", "").startswith("farcall.packing.native"):
+            holders.append(list(frame.f_locals.values()))
+    yield from holders
+    while holders:
+        untracked = [obj for obj in gc.get_referents(*holders) if not gc.is_tracked(obj)]
+        yield from untracked
+        holders = list({id(obj): obj for obj in untracked if type(obj) in (dict, tuple)}.values())
+
+
+def _owners() -> Iterable[Block]:
+    numpy = sys.modules.get("numpy")
+    kinds = (CData, bytearray, array.array, *([numpy.ndarray] if numpy else []))
+    wanted: dict[int, bool] = {}
+    found = {}
+    for obj in _everything():
+        if (is_buffer := wanted.get(id(cls := type(obj)))) is None:
+            is_buffer = wanted[id(cls)] = issubclass(cls, kinds) or cls.__name__ == "__CDataOwn"
+        if is_buffer and id(obj) not in found and _is_whole_buffer(obj):
+            found[id(obj)] = block_of(obj)
+    return filter(None, found.values())
+
+
+class Heap:
+    """Finds the owner of an address that nothing links to its owner. Searches once, and only when asked."""
+
+    def __init__(self) -> None:
+        self._blocks: list[Block] | None = None
+
+    def block_at(self, address: int, size: int = 1) -> Block | None:
+        if self._blocks is None:
+            self._blocks = sorted(_owners(), key=lambda block: (block.start, block.size))
+        after = bisect.bisect_right(self._blocks, address, key=lambda block: block.start)
+        for block in reversed(self._blocks[max(after - 4, 0) : after]):
+            if address + size <= block.start + block.size:
+                return block
+        return None
+
+
+def name_data(block: Block, address: int) -> Call:
+    writable = _is_array(block.owner) and block.owner.flags.writeable
+    return Call(inside, block.owner, address - block.start, writable)
+
+
+def inside(owner: Any, offset: int, writable: bool) -> Place:
+    # Engines hand out read-only views of memory that other tasks share.
+    if writable and _is_array(owner) and not owner.flags.writeable:
+        owner = owner.copy(order="K")
+    block = block_of(owner)
+    if block is None:
+        raise UnpackError(f"a pointer's {type(owner).__name__} arrived on {this_worker()} in another layout")
+    return Place(block.start + offset, owner)

@@ -1,0 +1,138 @@
+"""`FFI` objects, which replay their `cdef` calls or are imported, and the C types that they declare."""
+
+import contextlib
+import gc
+import sys
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import _cffi_backend as backend
+
+from ....errors import PackError, UnpackError
+from ...native import naming, tokens
+from ...native.standins import BUILD_IT_THERE, Call, this_worker
+
+_declarers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+def reduce_ffi(ffi: Any) -> Any:
+    steps = [step for step, _ in _steps(ffi)]
+    packing = {path: record.packed for path, record in _records(ffi) if record.packed}
+    return rebuild_ffi, (tokens.token_of(ffi), type(ffi), steps, packing)
+
+
+def _steps(ffi: Any) -> Iterator[tuple[Any, int]]:
+    """Each `cdef` source or included FFI. The sources of an included one are listed between brackets."""
+    included, depth = iter(ffi._included_ffis), 0
+    for position, source in enumerate(ffi._cdefsources):
+        if depth == 0:
+            yield (next(included) if source == "[" else source), position
+        depth += (source == "[") - (source == "]")
+
+
+def _records(ffi: Any) -> Iterator[tuple[str, Any]]:
+    """Each declared structure and union. Only they remember a `cdef(packed=True)`."""
+    seen = set()
+    pending = sorted(((key, model) for key, (model, _) in ffi._parser._declarations.items()), reverse=True)
+    while pending:
+        path, model = pending.pop(0)
+        if id(model) in seen:
+            continue
+        seen.add(id(model))
+        if hasattr(model, "fldtypes"):
+            yield path, model
+            pending += ((f"{path}.{k}", field) for k, field in enumerate(model.fldtypes or ()))
+        pending += ((f"{path}*", getattr(model, link)) for link in ("totype", "item") if hasattr(model, link))
+
+
+def rebuild_ffi(token: str, cls: Any, steps: list[Any], packing: dict[str, int]) -> Any:
+    ffi = tokens.once(token, lambda: _blank_ffi(cls))
+    with tokens.lock():
+        for step in steps[len(list(_steps(ffi))) :]:
+            if isinstance(step, str):
+                ffi.cdef(step, override=True)
+            else:
+                ffi.include(step)
+        for path, record in _records(ffi) if packing else ():
+            record.packed = packing.get(path, record.packed)
+    return ffi
+
+
+def _blank_ffi(cls: Any) -> Any:
+    ffi = object.__new__(cls)
+    naming.find("cffi", "FFI").__init__(ffi)
+    return ffi
+
+
+def reduce_compiled_ffi(ffi: Any) -> Any:
+    for module, namespace in naming.namespaces():
+        if namespace.get("ffi") is ffi and _is_generated(namespace):
+            return naming.by_name(namespace.get("__name__", module), "ffi")
+    if not any(ffi.list_types()):
+        return backend.FFI, ()
+    raise PackError("this FFI belongs to no imported cffi module", BUILD_IT_THERE)
+
+
+def _is_generated(namespace: dict[str, Any]) -> bool:
+    """Other modules hold the same `ffi`, having imported it."""
+    library = namespace.get("lib")
+    if type(library) is backend.Lib and library_name(library) == namespace.get("__name__"):
+        return True
+    return {name for name in namespace if not name.startswith(("__", "_ffi"))} == {"_cffi_backend", "ffi"}
+
+
+def library_name(library: Any) -> str:
+    return repr(library).partition("'")[2].rpartition("'")[0]
+
+
+def reduce_type(ctype: Any) -> Any:
+    match ctype.kind:
+        case "void":
+            return backend.new_void_type, ()
+        case "primitive":
+            return backend.new_primitive_type, (ctype.cname,)
+        case "pointer":
+            return backend.new_pointer_type, (ctype.item,)
+        case "array":
+            return backend.new_array_type, (Call(backend.new_pointer_type, ctype.item), ctype.length)
+        case "function":
+            return backend.new_function_type, (ctype.args, ctype.result, ctype.ellipsis, ctype.abi)
+    ffi = _declarers.get(ctype, lambda: None)() or next(_declarers_of(ctype), None)
+    if ffi is None:
+        raise PackError(
+            f"no living FFI object can name the C type `{ctype.cname}`",
+            "Keep the FFI that declared it in a variable, and give the type a name with typedef.",
+        )
+    with contextlib.suppress(TypeError):
+        _declarers[ctype] = weakref.ref(ffi)
+    return declared_type, (ffi, ctype.cname, _size(ctype))
+
+
+def _size(ctype: Any) -> int | None:
+    try:
+        return int(backend.sizeof(ctype))
+    except ValueError:
+        return None
+
+
+def _declarers_of(ctype: Any) -> Iterator[Any]:
+    if "$" in ctype.cname:
+        return
+    for _, namespace in naming.namespaces():
+        if type(ffi := namespace.get("ffi")) is backend.FFI:
+            with contextlib.suppress(ffi.error):
+                if ffi.typeof(ctype.cname) is ctype:
+                    yield ffi
+    if api := sys.modules.get("cffi.api"):
+        for ffi in gc.get_objects():
+            # Asking an FFI for a structure that it does not know would declare it.
+            if issubclass(type(ffi), api.FFI) and ctype in ffi._cached_btypes.values():
+                yield ffi
+
+
+def declared_type(ffi: Any, name: str, size: int | None) -> Any:
+    ctype = ffi.typeof(name)
+    if size is not None and _size(ctype) != size:
+        raise UnpackError(f"`{name}` has {_size(ctype)} bytes on {this_worker()}, and {size} at the sender")
+    return ctype

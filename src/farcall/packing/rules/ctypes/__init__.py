@@ -1,0 +1,31 @@
+"""ctypes: libraries, function pointers, data, and the classes of all three."""
+
+import ctypes
+
+from ...native.memory import CData
+from ...plain_pickle import hook_family
+from ...registry import Rule
+from . import data, functions, libraries, types
+
+_REFERENCE = type(ctypes.byref(ctypes.c_int()))
+
+
+def rule_for(cls: type) -> Rule | None:
+    if issubclass(cls, types.METACLASSES):
+        return types.reduce_class
+    if issubclass(cls, functions.FunctionPointer):
+        return functions.reduce_function
+    if issubclass(cls, CData):
+        return data.reduce_data
+    if issubclass(cls, ctypes.CDLL):
+        return libraries.reduce_library
+    return data.reduce_reference if cls is _REFERENCE else None
+
+
+def classes() -> list[type]:
+    return [_REFERENCE, *types.METACLASSES]
+
+
+def watch() -> None:
+    hook_family(CData)
+    hook_family(ctypes.CDLL)

@@ -1,0 +1,140 @@
+"""Compiled objects may refer to each other in cycles, so each is built on an empty function that is filled later."""
+
+import contextlib
+import threading
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from numba import extending
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.typing.templates import builtin_registry
+
+from ... import foreign, ownership
+from ...native import naming, tokens
+from ...native.standins import Call
+from . import captures
+
+_MODULE_KEYS = ("__name__", "__package__", "__file__", "__path__")
+
+# Each function that is still empty, and the compilations that wait for it.
+_empty: weakref.WeakKeyDictionary[Any, list[tuple[Any, Callable[[], None]]]] = weakref.WeakKeyDictionary()
+_states: dict[int, Any] = {}
+_snapshot_lock = threading.Lock()
+
+
+class Filling(NamedTuple):
+    carriers: list[Any]
+    overloads: list[tuple[Any, Any, dict[str, Any]]]
+
+
+def elsewhere(obj: Any, function: Any, *, numba_pickles_it: bool) -> Any:
+    """The reduction of an object that need not or cannot be taken apart here, or else None."""
+    module, name = function.__module__, function.__qualname__
+    if naming.has_name(obj, module, name):
+        # Under install() no module is shipped, and Numba's own pickling does not need the user's on the worker.
+        path = getattr(function, "__code__", None) and function.__code__.co_filename
+        if foreign.current.kind == "farcall" or not numba_pickles_it or ownership.is_installed(path or ""):
+            return naming.by_name(module, name)
+    return foreign.sealed(obj) if foreign.current.kind == "pickle" else None
+
+
+def token_of(obj: Any, *settings: Any) -> Any:
+    """Changes with what `obj` captures, so that a worker does not go on using an older compilation."""
+    state = captures.snapshot(obj), settings
+    with _snapshot_lock:
+        if id(obj) not in _states:
+            weakref.finalize(obj, _states.pop, id(obj), None).atexit = False
+        elif _states[id(obj)] != state:
+            tokens.renew(obj)
+        _states[id(obj)] = state
+        return tokens.token_of(obj)
+
+
+def shell_of(function: Any) -> Call:
+    module = {key: function.__globals__[key] for key in _MODULE_KEYS if key in function.__globals__}
+    names = {key: getattr(function, key) for key in ("__name__", "__qualname__", "__module__", "__doc__")}
+    return Call(new_shell, function.__code__, module, names, function.__defaults__, function.__kwdefaults__)
+
+
+def new_shell(code: Any, module: dict[str, Any], names: dict[str, Any], defaults: Any, keywords: Any) -> Any:
+    cells = tuple(types.CellType() for _ in code.co_freevars)
+    shell = types.FunctionType(code, {**module, "__builtins__": __builtins__}, None, defaults, cells)
+    shell.__kwdefaults__ = keywords
+    for key, value in names.items():
+        setattr(shell, key, value)
+    _empty[shell] = []
+    return shell
+
+
+def filling_of(functions: list[Any]) -> Filling:
+    return Filling([_carrier(function) for function in functions], _overloads(functions))
+
+
+def _carrier(function: Any) -> Any:
+    """A copy that nothing else refers to, so it is whole by the time that it is needed, and goes by value."""
+    carrier = types.FunctionType(
+        function.__code__, dict(function.__globals__), None, None, function.__closure__
+    )
+    carrier.__qualname__, carrier.__module__ = function.__qualname__, function.__module__
+    return carrier
+
+
+def _overloads(functions: list[Any]) -> list[tuple[Any, Any, dict[str, Any]]]:
+    """`@overload` and `@register_jitable` of functions that travel by value: no import will repeat them."""
+    plain = {
+        id(value)
+        for part in captures.reachable(functions)
+        if isinstance(part, types.FunctionType)
+        for value in captures.captured(part).values()
+        if isinstance(value, types.FunctionType)
+        and not naming.has_name(value, value.__module__, value.__qualname__)
+    }
+    return [
+        (function, template._overload_func, _overload_options(template))
+        for function, kind in (builtin_registry.globals if plain else ())
+        if id(function) in plain
+        for template in getattr(kind, "templates", ())
+        if hasattr(template, "_overload_func")
+    ]
+
+
+def _overload_options(template: Any) -> dict[str, Any]:
+    return {
+        "jit_options": template._jit_options,
+        "strict": template._strict,
+        "inline": template._inline.value,
+        "prefer_literal": template.prefer_literal,
+        **template.metadata,
+    }
+
+
+def fill(obj: Any, shells: list[Any], filling: Filling, compile_it: Callable[[], None]) -> None:
+    """Does nothing to an object that was already here. Compiles as soon as all that `obj` calls is filled."""
+    with global_compiler_lock:
+        if not any(shell in _empty for shell in shells):
+            return
+        for function, implementation, options in filling.overloads:
+            if not any(known is function for known, _ in builtin_registry.globals):
+                extending.overload(function, **options)(implementation)
+        waiting = [(obj, compile_it)]
+        for shell, carrier in zip(shells, filling.carriers, strict=True):
+            shell.__globals__.update(carrier.__globals__)
+            for cell, source in zip(shell.__closure__ or (), carrier.__closure__ or (), strict=True):
+                with contextlib.suppress(ValueError):
+                    cell.cell_contents = source.cell_contents
+            waiting[:0] = _empty.pop(shell, ())
+        for waiter, action in waiting:
+            parts = captures.reachable([waiter])
+            blocker = next(
+                (part for part in parts if isinstance(part, types.FunctionType) and part in _empty), None
+            )
+            if blocker:
+                _empty[blocker].append((waiter, action))
+                continue
+            try:
+                action()
+            except Exception:
+                tokens.renew(waiter)  # Or the next load would find it half built.
+                raise
