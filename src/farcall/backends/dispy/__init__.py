@@ -1,0 +1,5 @@
+"""Stock dispy nodes."""
+
+from .backend import DispyBackend
+
+__all__ = ["DispyBackend"]

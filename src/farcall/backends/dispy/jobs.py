@@ -1,0 +1,51 @@
+"""The client's records of dispy jobs, and of the files that they need."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, InvalidStateError
+from pathlib import Path
+from typing import Any
+
+from .wire import new_id
+
+
+@dataclasses.dataclass(eq=False)
+class Blob:
+    """A reference. Every blob is on the client, so none is lost with a node."""
+
+    name: str
+    path: Path
+    size: int
+    released: bool = False
+
+
+@dataclasses.dataclass(eq=False)
+class Job:
+    """It holds one of a node's CPUs from its placement until the node lets go, which is after its end."""
+
+    # For the keeper. Its "kind" is "start", "batch", "tidy" or "stop".
+    order: dict[str, Any]
+    blobs: Mapping[str, Blob] = dataclasses.field(default_factory=dict)
+    resources: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    report: Callable[[bytes], None] = lambda data: None
+    uid: int = dataclasses.field(default_factory=new_id)
+    future: "Future[Any]" = dataclasses.field(default_factory=Future)
+    # When the node took it, or may have.
+    sent_at: float | None = None
+    # Whether its end is decided, and whether that end is the keeper's answer.
+    over: bool = False
+    answered: bool = False
+    # The result files that have arrived.
+    arrivals: dict[str, Blob] = dataclasses.field(default_factory=dict)
+    # Signs of trouble in a row: pulses that did not name it, and rounds in which it and the node disagreed.
+    missed_pulses: int = 0
+    odd_rounds: int = 0
+
+    def settle(self, outcome: object) -> None:
+        self.order, self.blobs = {}, {}
+        with contextlib.suppress(InvalidStateError):
+            if isinstance(outcome, BaseException):
+                self.future.set_exception(outcome)
+            else:
+                self.future.set_result(outcome)
