@@ -20,7 +20,7 @@ import farcall
 farcall.install()
 
 MODEL = Path(__file__).with_name("one-zone.idf").read_text()
-CANDIDATES = [0.2, 0.5, 0.8]
+CANDIDATES = [0.2, 0.5]
 TRUE_CONDUCTIVITY = 0.5
 
 

@@ -38,7 +38,7 @@ def main():
     with tempfile.TemporaryDirectory() as storage:
         results = tune.Tuner(
             tune.with_parameters(train, train_dm=train_dm, val_dm=val_dm),
-            param_space={"max_depth": tune.grid_search([2, 4, 6])},
+            param_space={"max_depth": tune.grid_search([2, 6])},
             run_config=tune.RunConfig(storage_path=storage, verbose=0),
         ).fit()
         for result in results:

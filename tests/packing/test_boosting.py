@@ -5,6 +5,7 @@ import cloudpickle
 import pytest
 
 import farcall
+from farcall.packing.fingerprint import Fingerprinter
 
 np = pytest.importorskip("numpy")
 pd = pytest.importorskip("pandas")
@@ -210,7 +211,8 @@ def test_what_already_pickles_is_left_alone():
 
 def test_a_copied_dataset_can_be_cross_validated_and_binned_again(capfd):
     train, _ = dataset_pair(free_raw_data=False)
-    copy = copy_of(train)
+    with ThreadPoolExecutor(1) as pool:
+        copy = pool.submit(copy_of, train).result()
     assert capfd.readouterr().out == ""
     assert lightgbm.cv(LGB, copy, 3, stratified=False) == lightgbm.cv(LGB, train, 3, stratified=False)
     models = [lightgbm.train({**LGB, "max_bin": 7}, data, 3).model_to_string() for data in (copy, train)]
@@ -246,3 +248,14 @@ def test_install_covers_data_that_is_older_than_it(tmp_path):
     assert (
         run_script(tmp_path, source, env={"PYTHONPATH": str(ROOT / "tests")}).stdout.split() == ["True"] * 3
     )
+
+
+def test_fingerprints_follow_content_and_not_lineage():
+    def fingerprint(obj):
+        return Fingerprinter(str.encode).of(obj)
+
+    for make in (quantile_pair, dataset_pair, lambda: [xgboost.DMatrix(X, Y)]):
+        first, second = make(), make()
+        assert fingerprint(first) == fingerprint(second)
+        second[0].set_label(-Y)
+        assert fingerprint(first) != fingerprint(second)

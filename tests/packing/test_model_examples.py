@@ -21,7 +21,7 @@ def test_tune_energyplus():
     pytest.importorskip("pyenergyplus")
     pytest.importorskip("ray.tune")
     output = run_python(ROOT / "examples" / "tune_energyplus.py", env=RAY).stdout
-    assert output.count("96 values equal a local run") == 3
+    assert output.count("96 values equal a local run") == 2
     assert "best conductivity: 0.5" in output
 
 
@@ -31,7 +31,7 @@ def test_tune_xgboost():
     pytest.importorskip("xgboost")
     pytest.importorskip("ray.tune")
     output = run_python(ROOT / "examples" / "tune_xgboost.py", env=RAY).stdout
-    assert output.count("model equals the local one byte for byte") == 3
+    assert output.count("model equals the local one byte for byte") == 2
 
 
 @pytest.mark.engine

@@ -44,6 +44,8 @@ class _OtherThreadsLogger:
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
     """Drops LightGBM's messages about our temporary file. Setting `verbosity` would outlast the call."""
+    # The C library's log hook is per thread. Without it, messages go straight to standard output.
+    lightgbm.basic._LIB.LGBM_RegisterLogCallback(lightgbm.basic._LIB.callback)
     with _logger_lock:
         logger = lightgbm.basic._LOGGER
         lightgbm.basic._LOGGER = _OtherThreadsLogger(logger)
