@@ -1,0 +1,5 @@
+"""HyperQueue: a batch is a job of one task, and all data goes through a shared folder."""
+
+from .backend import HyperQueueBackend
+
+__all__ = ["HyperQueueBackend"]

@@ -1,0 +1,106 @@
+"""The client's side of the run's shared folder. `worker/hyperqueue_task.py` gives the layout."""
+
+import contextlib
+import io
+import os
+import shutil
+import time
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from ...errors import BackendError
+from ...shipping import runtime
+from ...worker.hyperqueue_task import publish, remove, shows
+from ...worker.messages import encode
+from ..base import Batch, BatchLost
+
+
+class RunFolder:
+    def __init__(self, path: Path, file_wait: float) -> None:
+        self.path, self._file_wait = path, file_wait
+
+    def create(self) -> None:
+        with self._writing():
+            self.path.mkdir(0o700, parents=True)
+            for name in "blobs", "orders", "replies":
+                (self.path / name).mkdir()
+            with zipfile.ZipFile(io.BytesIO(runtime.archive())) as archive:
+                archive.extractall(self.path / "runtime.part")
+            (self.path / "runtime.part").rename(self.path / "runtime")
+
+    def put(self, name: str, path: Path) -> None:
+        with self._writing():
+            _place(path, self.path / "blobs" / name)
+
+    def fetch(self, name: str, path: Path) -> None:
+        blob = self.path / "blobs" / name
+        if not shows(str(blob), within=self._file_wait):
+            raise BatchLost(f"{blob} did not show within {self._file_wait:g} s", missing=[name])
+        try:
+            _place(blob, path)
+        except OSError as error:
+            if not blob.exists():
+                raise BatchLost(f"{blob} was removed", missing=[name]) from error
+            raise BackendError(f"cannot copy a result to {path}: {error}") from error
+
+    def release(self, name: str) -> None:
+        remove(f"{self.path}/blobs/{name}")
+
+    def order(self, key: str, batch: Batch) -> None:
+        with self._writing():
+            publish(f"{self.path}/orders/{key}", encode((batch.payload, list(batch.blobs))))
+
+    def cancel(self, key: str) -> None:
+        with contextlib.suppress(OSError):
+            (self.path / "orders" / f"{key}.cancelled").touch()
+        remove(f"{self.path}/orders/{key}")
+
+    def forget(self, key: str) -> None:
+        remove(f"{self.path}/orders/{key}")
+        remove(f"{self.path}/orders/{key}.cancelled")
+
+    def take_replies(self) -> Iterator[tuple[str, str, bytes]]:
+        """Each file that tasks have left, as key, kind and content. A batch's reply follows its reports."""
+        try:
+            names = [name for name in os.listdir(self.path / "replies") if not name.endswith(".part")]
+        except OSError as error:
+            raise BackendError(f"cannot read the run's shared folder: {error}") from error
+        for name in sorted(names, key=lambda name: (name.endswith(".reply"), name)):
+            path = self.path / "replies" / name
+            try:
+                data = path.read_bytes()
+            except OSError:
+                continue  # Listed, but not yet readable from here.
+            remove(str(path))
+            yield name.partition(".")[0], name.rpartition(".")[2], data
+
+    def remove(self) -> None:
+        # A task that is just stopping may still add a file.
+        for _ in range(10):
+            shutil.rmtree(self.path, ignore_errors=True)
+            if not self.path.exists():
+                break
+            time.sleep(0.1)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise BackendError(
+                f"cannot write to the shared folder {self.path.parent}: {error}. "
+                "Pass shared_folder= with a folder that the client and all workers can write."
+            ) from error
+
+
+def _place(source: Path, target: Path) -> None:
+    draft = target.with_name(f"{target.name}.{os.urandom(6).hex()}.part")
+    try:
+        try:
+            os.link(source.resolve(), draft)
+        except OSError:
+            shutil.copyfile(source, draft)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)

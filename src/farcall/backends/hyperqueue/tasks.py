@@ -1,0 +1,88 @@
+"""What HyperQueue is asked to run for a batch: the command and its resources."""
+
+import math
+import os
+import re
+import shlex
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from ...worker.hyperqueue_task import UNFIT, UNFIT_MARK
+
+# HyperQueue counts in ten-thousandths, and a request that rounds to none ends its server.
+_STEPS = 10_000
+_LARGEST_AMOUNT = 2**31
+_NAMES = {"CPU": "cpus", "GPU": "gpus/nvidia", "memory": "mem"}
+
+# HyperQueue hands the client what a failed task wrote to HQ_ERROR_FILENAME, which needs no shared folder.
+_SHELL = """\
+exec 2>"$HQ_ERROR_FILENAME"
+{tries}
+echo {mark}"the worker $(uname -n) has no "{names}". Pass python= with the workers' interpreter." >&2
+exit {unfit}
+"""
+# Any Python 3 must be able to run this far.
+_BOOT = """\
+import os, sys, time
+folder, attempt, version, cwd, file_wait, made_at = sys.argv[1:]
+def unfit(text):
+    sys.stderr.write({mark!r} + "the worker %s %s" % (os.uname()[1], text))
+    sys.exit({unfit})
+if "%d.%d" % sys.version_info[:2] != version:
+    unfit("runs Python %d.%d and the client Python %s. Pass python= with an interpreter of that version."
+          % (sys.version_info[:2] + (version,)))
+deadline = min(time.time(), float(made_at)) + float(file_wait)
+while not os.path.isdir(folder + "/runtime"):
+    if time.time() > deadline:
+        unfit("cannot see the shared folder %s. Pass shared_folder= with a folder that the client and "
+              "all workers have under the same path." % os.path.dirname(folder))
+    for known in (os.path.dirname(folder), folder):
+        try: os.listdir(known)
+        except OSError: pass
+    time.sleep(0.1)
+if os.path.exists("%s/orders/%s.cancelled" % (folder, attempt)):
+    sys.exit()
+sys.path[:] = [folder + "/runtime"] + [entry for entry in sys.path if entry]
+from farcall.worker.hyperqueue_task import main
+del sys.path[0]
+try: os.chdir(cwd)
+except OSError: os.chdir(os.environ.get("HQ_TASK_DIR", "/"))
+main(folder, attempt, float(file_wait))
+os._exit(0)
+"""
+
+
+class Commands:
+    def __init__(self, folder: Path, python: Sequence[str] | None, file_wait: float) -> None:
+        version = "{}.{}".format(*sys.version_info)
+        choices = [python] if python else [[sys.executable], [f"python{version}"], ["python3"]]
+        tries = [
+            f'command -v {shlex.quote(words[0])} >/dev/null && exec {shlex.join(words)} "$@"'
+            for words in choices
+        ]
+        names = shlex.quote(" or ".join(words[0] for words in choices))
+        shell = _SHELL.format(tries="\n".join(tries), names=names, mark=repr(UNFIT_MARK), unfit=UNFIT)
+        boot = _BOOT.format(mark=UNFIT_MARK, unfit=UNFIT)
+        self._head = ["/bin/sh", "-c", shell, "farcall", "-c", boot, str(folder)]
+        self._tail = [version, os.getcwd(), str(file_wait), str(time.time())]
+
+    def of(self, attempt: str) -> list[str]:
+        return [*self._head, attempt, *self._tail]
+
+
+def why_unfit(error: str) -> str | None:
+    """From a failed task's error: why its worker can run no batch at all, if that is the case."""
+    found = re.search(f"^{UNFIT_MARK}(.*)", error, re.MULTILINE)
+    return found[1] if found else None
+
+
+def amounts(resources: Mapping[str, float]) -> dict[str, str]:
+    """A request under HyperQueue's names and in its units, rounded up."""
+    steps = {"cpus": 1}
+    for name, amount in resources.items():
+        if amount > 0:
+            units = math.ceil(amount / 2**20) if name == "memory" else amount
+            steps[_NAMES.get(name, name)] = max(1, math.ceil(round(min(units, _LARGEST_AMOUNT) * _STEPS, 3)))
+    return {name: f"{count / _STEPS:.4f}".removesuffix(".0000") for name, count in steps.items()}

@@ -1,0 +1,91 @@
+"""Keeps an eye on the cluster: its nodes, the reports of running batches, and whether it still answers."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
+
+import ray
+
+from ..base import Disconnected
+from .connection import in_background
+
+T = TypeVar("T")
+
+_NODES_SECONDS = 1.0
+_REPORT_SECONDS = 0.1
+_LEAST_PATIENCE = 5
+
+
+class Watch:
+    """Ray's calls have no time limit, so a thread makes them, and silence counts as a lost connection."""
+
+    def __init__(self, collect_reports: Callable[[], None]) -> None:
+        self._collect_reports = collect_reports
+        self._patience = max(int(os.environ.get("RAY_CLIENT_RECONNECT_GRACE_PERIOD", 30)), _LEAST_PATIENCE)
+        self._asked_at: float | None = time.monotonic()
+        self._stopped = threading.Event()
+        self.lost: str | None = None
+        self.nodes: list[dict[str, Any]] = self.call(_live_nodes)
+        self._asked_at = None
+        self._thread = threading.Thread(target=self._watch, name="farcall-ray-watch", daemon=True)
+        self._thread.start()
+
+    def check(self) -> None:
+        asked_at = self._asked_at
+        if not self.lost and asked_at and time.monotonic() > asked_at + self._patience:
+            self.lost = f"Ray has not answered for {self._patience} s"
+        if self.lost:
+            raise Disconnected(self.lost)
+
+    def call(self, call: Callable[[], T]) -> T:
+        """Make a call that may be slow, and give it up if the connection is lost."""
+        self.check()
+        return self.result(in_background(call))
+
+    def result(self, future: "Future[T]") -> T:
+        while not wait([future], 0.2).done:
+            self.check()
+        try:
+            return future.result()
+        except (ray.exceptions.RayError, OSError) as error:
+            if not isinstance(error, ConnectionError):
+                raise
+            raise self.disconnected(error) from error
+        except Exception as error:
+            raise self.disconnected(error) from error
+
+    def disconnected(self, error: BaseException) -> Disconnected:
+        self.lost = self.lost or f"the connection to Ray failed: {error}"
+        return Disconnected(self.lost)
+
+    def stop(self) -> None:
+        self._stopped.set()
+        if not self.lost:
+            self._thread.join(5)
+
+    def _watch(self) -> None:
+        listed_at = time.monotonic()
+        while not self._stopped.wait(_REPORT_SECONDS):
+            self._asked_at = time.monotonic()
+            try:
+                self._collect_reports()
+                if time.monotonic() > listed_at + _NODES_SECONDS:
+                    self.nodes, listed_at = _live_nodes(), time.monotonic()
+            except Exception as error:
+                self.disconnected(error)
+                return
+            self._asked_at = None
+
+
+def require_ray() -> None:
+    """Many of Ray's calls would start a new instance."""
+    if not ray.is_initialized():
+        raise ConnectionError("Ray was shut down, or its connection was closed")
+
+
+def _live_nodes() -> list[dict[str, Any]]:
+    require_ray()
+    return [node for node in ray.nodes() if node["Alive"]]

@@ -1,0 +1,97 @@
+"""One Ray task: run a batch on this worker's host, with its blobs in the object store."""
+
+import concurrent.futures
+import contextlib
+import functools
+import itertools
+import os
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from . import resident
+
+# Reports wait for the client in Ray's key-value store, under "RUN/ATTEMPT/NUMBER".
+REPORTS = b"farcall"
+PART_SECONDS = 120
+_SURVEY_SECONDS = 5
+# Ray names a task's devices in these.
+_DEVICE_VARIABLES = (
+    "CUDA_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "ONEAPI_DEVICE_SELECTOR",
+    "NEURON_RT_VISIBLE_CORES",
+    "TPU_VISIBLE_CHIPS",
+    "HABANA_VISIBLE_MODULES",
+    "ASCEND_RT_VISIBLE_DEVICES",
+)
+
+# Ray lends a task's CPUs to another while the main thread waits for an object, so this thread waits instead.
+_getter = concurrent.futures.ThreadPoolExecutor(1, "farcall-objects")
+
+
+class _Missing(Exception):
+    pass
+
+
+def run_batch(
+    run: str, attempt: str, payload: bytes, blobs: Mapping[str, Sequence[Any]]
+) -> tuple[str, bytes | None, Any]:
+    """Return the node, the reply and the parts of each new blob; or the node, None and the missing blobs."""
+    import ray
+
+    numbers = itertools.count()
+
+    def report(data: bytes) -> None:
+        from ray.experimental.internal_kv import _internal_kv_put
+
+        with contextlib.suppress(Exception):
+            _internal_kv_put(f"{run}/{attempt}/{next(numbers):09}".encode(), data, namespace=REPORTS)
+
+    try:
+        data, made = resident.run_batch(
+            run,
+            attempt,
+            payload,
+            {name: functools.partial(_parts, name, references) for name, references in blobs.items()},
+            lambda _, parts: [ray.put(part) for part in parts],
+            env={name: os.environ[name] for name in _DEVICE_VARIABLES if name in os.environ},
+            report=report,
+        )
+    except _Missing as missing:
+        return _node(), None, sorted({*missing.args, *_getter.submit(_lost, blobs).result()})
+    return _node(), data, made
+
+
+@functools.cache
+def _node() -> str:
+    import ray
+
+    return str(ray.get_runtime_context().get_node_id())
+
+
+def _parts(name: str, references: Sequence[Any]) -> Iterator[bytes]:
+    import ray
+
+    for reference in references:
+        try:
+            yield _getter.submit(ray.get, reference, timeout=PART_SECONDS).result()
+        except (ray.exceptions.ObjectLostError, ray.exceptions.GetTimeoutError) as error:
+            raise _Missing(name) from error
+
+
+def _lost(blobs: Mapping[str, Sequence[Any]]) -> list[str]:
+    """Blobs are lost together, with their worker. Naming them all saves a failed batch for each."""
+    import ray
+
+    lost = []
+    deadline = time.monotonic() + _SURVEY_SECONDS
+    for name, references in blobs.items():
+        try:
+            ray.get(references[-1], timeout=max(0, deadline - time.monotonic()))
+        except ray.exceptions.ObjectLostError:
+            lost.append(name)
+        except ray.exceptions.GetTimeoutError:
+            pass
+    return lost
