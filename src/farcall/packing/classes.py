@@ -45,7 +45,9 @@ def reduce_class(cls: type) -> tuple[Any, ...]:
     if "__slots__" in vars(cls) and (slots or "__dict__" not in vars(cls)):
         extras = [name for name in ("__dict__", "__weakref__") if name in vars(cls) and name not in namespace]
         namespace["__slots__"] = (*slots, *extras)
-    args = (internals.token_of_class(cls), type(cls), cls.__name__, internals.class_bases(cls), namespace)
+    if "__orig_bases__" in vars(cls):
+        namespace["__orig_bases__"] = vars(cls)["__orig_bases__"]
+    args = (internals.token_of_class(cls), type(cls), cls.__name__, cls.__bases__, namespace)
     if issubclass(cls, enum.Enum):
         return _reduce_enum(cls, args, attributes)
     return make_class, args, (attributes, {}), None, None, fill_class
@@ -121,7 +123,11 @@ def _make(
     if (known := internals.class_of_token(token)) is not None:
         return known
     with _making, _without_subclass_hooks(bases):
-        cls = types.new_class(name, bases, options, fill)
+        if options["metaclass"].__name__ == "_TypedDictMeta":
+            # It rejects the very bases that it gives its classes.
+            cls: type = type.__new__(options["metaclass"], name, bases, body)
+        else:
+            cls = types.new_class(name, bases, options, fill)
         _copies[cls] = frozenset()
         return internals.track_class(token, cls)
 
@@ -131,7 +137,7 @@ def _without_subclass_hooks(bases: tuple[Any, ...]) -> Iterator[None]:
     """A copied base arrives with what its `__init_subclass__` did, and the hook's keywords are gone."""
     hooks = {
         ancestor: vars(ancestor)["__init_subclass__"]
-        for base in types.resolve_bases(bases)
+        for base in bases
         for ancestor in base.__mro__
         if "__init_subclass__" in vars(ancestor) and ancestor in _copies
     }

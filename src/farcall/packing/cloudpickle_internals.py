@@ -14,8 +14,6 @@ UNNAMED_TYPES = frozenset(_cloudpickle._BUILTIN_TYPE_NAMES)
 
 reduce_unnamed_type: Callable[[type], Any] = _cloudpickle._class_reduce
 is_importable: Callable[[Any], bool] = _cloudpickle._should_pickle_by_reference
-class_bases: Callable[[type], tuple[Any, ...]] = _cloudpickle._get_bases
-globals_used: Callable[[types.CodeType], dict[str, None]] = _cloudpickle._extract_code_globals
 
 # One table of by-value classes for both libraries, so that a class is itself whichever of them brought it.
 token_of_class: Callable[[type], str] = _cloudpickle._get_or_create_tracker_id

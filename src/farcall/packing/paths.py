@@ -74,9 +74,12 @@ def _next_step(chain: Sequence[Any], at: int) -> tuple[str, int]:
                 best = (form.format(_short.repr(key) if form == "[{}]" else key), ahead[id(child)])
     if best[0]:
         return best
-    if type(chain[end]) is not Labelled and end - 1 > at and type(chain[end - 1]) is dict:
-        keys = (key for key, value in chain[end - 1].items() if value is chain[end] and type(key) is str)
-        return next((f".{key}" for key in keys), ""), end
+    # What `__getstate__` or a rule calls it is the next best name.
+    for position in range(at + 1, end):
+        if type(state := chain[position]) is dict and type(chain[end]) is not Labelled:
+            for key, value in state.items():
+                if value is chain[position + 1] and type(key) is str:
+                    return f".{key}", position + 1
     return "", end
 
 

@@ -28,11 +28,12 @@ RULE_FILES = {
 }
 
 _FILES_FOR_EVERYDAY_OBJECTS = {
+    "argparse": "argparse",
     "credentials": "azure boto3 botocore Crypto Cryptodome cryptography google nacl netrc os paramiko rsa",
     "files": "_io io",
     "functools": "functools",
     "h5py": "h5py",
-    "handles": "_asyncio _socket _ssl concurrent mmap multiprocessing selectors socket sqlite3 ssl subprocess",
+    "handles": "_asyncio _socket _ssl concurrent mmap multiprocessing selectors socket sqlite3 subprocess",
     "numpy": "numpy",
     "threads": "_queue _thread asyncio queue threading",
     "values": "_struct enum re",

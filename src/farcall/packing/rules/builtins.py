@@ -1,16 +1,20 @@
 """Types of the interpreter itself, and plain classes that pickle's defaults get wrong."""
 
+import contextlib
 import gc
+import operator
 import struct
 import types
+from collections.abc import Container
 from typing import Any
 
 from ...errors import PackError
 from ..cloudpickle_internals import REDUCERS
 from ..registry import Rule, foreign_reducer
-from ..state import attributes_of, has_default, padded, set_attributes, set_state
+from ..state import attributes_of, has_default, native_base, padded, set_attributes, set_state
 from . import subclasses
 
+_VIEWS = {type(getattr({}, name)()): name for name in ("keys", "values", "items")}
 _RUNNING = {
     types.GeneratorType: "generator",
     types.CoroutineType: "coroutine",
@@ -29,6 +33,8 @@ def rule_for(cls: type) -> Rule | None:
         return _refuse_running_code
     if cls is types.MappingProxyType:
         return _reduce_mapping_proxy
+    if cls in _VIEWS:
+        return _reduce_view
     if foreign_reducer(cls) or cls in REDUCERS or issubclass(cls, type | types.ModuleType):
         return None
     rule = subclasses.rule_for(cls)
@@ -36,6 +42,8 @@ def rule_for(cls: type) -> Rule | None:
         return rule
     if issubclass(cls, property):
         return _reduce_property
+    if isinstance(cls.__getattribute__, types.FunctionType) and native_base(cls) is object:
+        return _reduce_total_forwarder
     forwards = any("__getattr__" in vars(base) for base in cls.__mro__) and not hasattr(cls, "__setstate__")
     if forwards and not (rule and issubclass(cls, dict | list)):
         return _reduce_forwarder
@@ -56,6 +64,17 @@ def _reduce_mapping_proxy(proxy: Any) -> Any:
     """It stays a view of the dict, where cloudpickle would make it a view of a copy."""
     [mapping] = gc.get_referents(proxy)
     return (types.MappingProxyType, (mapping,)) if type(mapping) is dict else NotImplemented
+
+
+def _reduce_view(view: Any, held: Container[int] = ()) -> Any:
+    """It follows its dict if that travels too. Otherwise only what it shows is sent."""
+    [mapping] = gc.get_referents(view)
+    if id(mapping) in held and type(mapping) is dict:
+        return operator.methodcaller(_VIEWS[type(view)]), (mapping,)
+    return REDUCERS[type(view)](view)
+
+
+vars(_reduce_view)["is_weak"] = True
 
 
 def _refuse_running_code(obj: Any) -> Any:
@@ -115,6 +134,16 @@ def _reduce_forwarder(obj: Any) -> Any:
         # pickle would object to a `__class__` that also forwards.
         make = make_forwarder
     return make, args, state, items, pairs, set_state
+
+
+def _reduce_total_forwarder(obj: Any) -> Any:
+    """A `__getattribute__` that forwards pickle's own questions would have the object inside sent instead."""
+    with contextlib.suppress(AttributeError):
+        if obj.__reduce_ex__.__self__ is obj and obj.__getstate__.__self__ is obj:
+            return NotImplemented
+    if not has_default(type(obj), "__getstate__"):
+        return NotImplemented
+    return make_forwarder, (type(obj),), attributes_of(obj), None, None, set_attributes
 
 
 def make_forwarder(cls: Any, *args: object) -> Any:

@@ -1,6 +1,7 @@
 """Cached functions and single-dispatch functions that cannot be imported. A cache arrives empty."""
 
 import functools
+import gc
 import sys
 from typing import Any
 
@@ -8,12 +9,20 @@ from ..registry import Rule
 from ..singletons import is_imported_there
 
 _CACHED = type(functools.cache(repr))
+_SORT_KEY = type(functools.cmp_to_key(max))
 _MADE_WITH_THE_DISPATCHER = ("register", "dispatch", "registry", "_clear_cache")
 _NAMES = ("__module__", "__name__", "__qualname__", "__doc__")
 
 
 def rule_for(cls: type) -> Rule | None:
+    if cls is _SORT_KEY:
+        return _reduce_sort_key
     return _reduce_cached if cls is _CACHED else None
+
+
+def _reduce_sort_key(key: Any) -> Any:
+    compare, *wrapped = (part for part in gc.get_referents(key) if part is not _SORT_KEY)
+    return (functools.cmp_to_key(compare), (key.obj,)) if wrapped else (functools.cmp_to_key, (compare,))
 
 
 def _reduce_cached(cached: Any) -> Any:

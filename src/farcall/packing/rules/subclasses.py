@@ -12,7 +12,16 @@ from typing import Any
 from ..registry import Rule
 from ..state import attributes_of, native_base, set_attributes, with_attributes
 
-_CONTAINERS = (collections.defaultdict, collections.OrderedDict, collections.deque, dict, list, set)
+_CONTAINERS = (
+    collections.defaultdict,
+    collections.OrderedDict,
+    collections.deque,
+    dict,
+    list,
+    set,
+    bytearray,
+)
+_HOOKS = ("__getstate__", "__setstate__", "__getnewargs__", "__getnewargs_ex__")
 _FILLERS = ("__setitem__", "append", "extend")
 _IMMUTABLE = (int, float, complex, str, bytes, tuple)
 _BY_CONSTRUCTOR = {
@@ -37,13 +46,19 @@ def _owner(cls: type, name: str) -> type:
 
 
 def rule_for(cls: type) -> Rule | None:
+    if cls is not bytearray and _owner(cls, "__reduce_ex__") is _owner(cls, "__reduce__") is bytearray:
+        return _reduce_container if _in_python(cls, "__init__", "__new__") else None
     if _owner(cls, "__reduce_ex__").__module__ not in ("builtins", "datetime"):
         return None
     owner, native = _owner(cls, "__reduce__"), native_base(cls)
-    if owner is cls or _in_python(cls, "__getstate__", "__setstate__", "__getnewargs__", "__getnewargs_ex__"):
+    if owner is cls or any(_in_python(cls, hook) and _owner(cls, hook) is not owner for hook in _HOOKS):
         return None
     if f"{owner.__module__}.{owner.__name__}" in _BY_CONSTRUCTOR:
         return _reduce_value
+    if owner.__module__.startswith(("pathlib", "random")) and not cls.__module__.startswith("pathlib"):
+        return _keep_attributes
+    if owner is types.SimpleNamespace:
+        return _reduce_namespace
     if owner in (collections.Counter, collections.defaultdict):
         return _reduce_container
     if owner in _CONTAINERS:
@@ -115,6 +130,14 @@ def _reduce_value(obj: Any) -> Any:
 
 def make_value(cls: type, base: Any, args: tuple[Any, ...]) -> Any:
     return base.__new__(cls, *args)
+
+
+def _keep_attributes(obj: Any) -> Any:
+    return with_attributes(obj.__reduce__(), dict(getattr(obj, "__dict__", {})))
+
+
+def _reduce_namespace(obj: object) -> Any:
+    return make_value, (type(obj), types.SimpleNamespace, ()), attributes_of(obj), None, None, set_attributes
 
 
 def _reduce_container(obj: Any) -> Any:
