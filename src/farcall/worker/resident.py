@@ -13,7 +13,7 @@ import socket
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 from .host import Host
@@ -35,6 +35,7 @@ Parts = Iterable[bytes | memoryview]
 _lock = threading.Lock()
 _residents: dict[str, "_Resident"] = {}
 _closed_runs: collections.deque[str] = collections.deque(maxlen=256)
+_cancelled: collections.deque[tuple[str, str]] = collections.deque(maxlen=256)
 
 
 def run_batch(
@@ -47,10 +48,12 @@ def run_batch(
     env: Mapping[str, str] | None = None,
     report: Callable[[bytes], object] | None = None,
     name: str = "",
+    wanted: Container[str] = (),
 ) -> tuple[bytes, dict[str, Kept]]:
     """Run a batch. Return the reply, and what `keep(name, parts)` gave for each blob that the batch made.
 
     Each value of `blobs` gives that blob's parts. It is called only if the blob is not cached here.
+    Blobs in `wanted` stay cached however long they go unused; the caller may change it at any time.
     """
     with _lock:
         if run in _closed_runs:
@@ -58,6 +61,9 @@ def run_batch(
         if run not in _residents:
             _residents[run] = _Resident(run, name)
         resident = _residents[run]
+        resident.wanted = wanted
+        if (run, attempt) in _cancelled:
+            resident.host.cancel(attempt)
         resident.running[attempt] = time.time(), frozenset(blobs)
         writing = {blob: resident.writing.setdefault(blob, threading.Lock()) for blob in blobs}
     host = resident.host
@@ -86,6 +92,8 @@ def read_parts(path: "str | os.PathLike[str]", size: int = PART_SIZE) -> Iterato
 
 def cancel(run: str, attempt: str) -> None:
     """Stop a batch, whichever process of this node runs it."""
+    with _lock:
+        _cancelled.append((run, attempt))
     if resident := _residents.get(run):
         resident.host.cancel(attempt)
         if attempt in resident.running:
@@ -106,6 +114,7 @@ def close(run: str, seconds: float = 25) -> None:
     while _sweep(folder) and time.monotonic() < deadline:
         time.sleep(0.01)
     _remove_if_unused(folder)
+    _sweep_node()
 
 
 class _Resident:
@@ -117,15 +126,14 @@ class _Resident:
         self.running: dict[str, tuple[float, frozenset[str]]] = {}
         self.writing: dict[str, threading.Lock] = {}
         self.used_at: dict[str, float] = {}
+        self.wanted: Container[str] = ()
         self.active_at = time.monotonic()
         self.wake = threading.Event()
         threading.Thread(target=self._reap, name="farcall-reaper", daemon=True).start()
 
     def _reap(self) -> None:
         try:
-            for folder in glob.glob(os.path.join(glob.escape(_scratch()), "farcall-*", _node_prefix() + "*")):
-                if _remove_if_abandoned(folder):
-                    _remove_if_unused(os.path.dirname(folder))
+            _sweep_node()
             self._watch()
         finally:
             with _lock:
@@ -167,7 +175,7 @@ class _Resident:
                     os.unlink(self.host.path(blob))
 
     def _unused(self, blob: str) -> bool:
-        if any(blob in needed for _, needed in self.running.values()):
+        if blob in self.wanted or any(blob in needed for _, needed in self.running.values()):
             return False
         if blob in self.used_at:
             return time.monotonic() > self.used_at[blob] + CACHE_SECONDS
@@ -245,6 +253,13 @@ def _sweep(run_folder: str) -> bool:
                 if os.path.getmtime(path) < time.time() - _MARKER_SECONDS:
                     os.unlink(path)
     return alive
+
+
+def _sweep_node() -> None:
+    """Remove what killed processes left of any run."""
+    for folder in glob.glob(os.path.join(glob.escape(_scratch()), "farcall-*", _node_prefix() + "*")):
+        if _remove_if_abandoned(folder):
+            _remove_if_unused(os.path.dirname(folder))
 
 
 def _remove_if_unused(run_folder: str) -> None:

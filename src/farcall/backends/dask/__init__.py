@@ -1,0 +1,146 @@
+"""Dask: a batch is a Dask task, and a blob is a row of parts in the workers' memory."""
+
+import asyncio
+import importlib.util
+import itertools
+import threading
+from collections.abc import Coroutine, Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ...errors import BackendError
+from ..base import Backend, Batch, Disconnected, Reply, Settings, Worker
+from . import targets
+from .pool import Pool
+
+if TYPE_CHECKING:
+    from .link import Link
+
+_OPENING_SECONDS = 30
+
+
+class DaskBackend(Backend):
+    overhead = 0.005
+
+    def __init__(self, settings: Settings) -> None:
+        if settings.options:
+            raise TypeError(f"the dask back end has no option {next(iter(settings.options))!r}")
+        if not importlib.util.find_spec("distributed"):
+            raise ImportError("No module named 'distributed'")
+        self._target = targets.find(settings.target)
+        if self._target and (settings.workers or settings.resources):
+            raise BackendError(
+                f"workers= and resources= size a pool that farcall starts, but the Dask cluster at "
+                f"{self._target.address} is already there. Leave them out, and scale that cluster."
+            )
+        self._pool = None if self._target else Pool(settings)
+        self._run, self._numbers = settings.run, itertools.count()
+        self._link: Link | None = None
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="farcall-dask", daemon=True)
+        self._thread.start()
+        try:
+            self._connect()
+        except BaseException as error:
+            self.close()
+            if isinstance(error, Disconnected):
+                raise BackendError(
+                    f"{error}. Check the address, and that the scheduler is running."
+                ) from error
+            raise
+
+    @property
+    def grows(self) -> bool:  # type: ignore[override]
+        present = len(self._link.workers) if self._link else 0
+        return self._target is not None and not targets.is_fixed(self._target.cluster, present)
+
+    def workers(self) -> Sequence[Worker]:
+        return self._live().workers
+
+    def put(self, name: str, path: Path) -> Any:
+        link = self._live()
+        blob = link.new_blob(name)
+        self._loop.call_soon_threadsafe(link.put, blob, path)
+        return blob
+
+    def fetch(self, reference: Any, path: Path) -> None:
+        link = self._live()
+        with open(path, "wb") as file:
+            for part in range(reference.parts):
+                file.write(self._wait(link.get(reference, part)))
+
+    def release(self, reference: Any) -> None:
+        if self._link:
+            self._loop.call_soon_threadsafe(self._link.release, reference)
+
+    def submit(self, batch: Batch) -> "Future[Reply]":
+        reply: Future[Reply] = Future()
+        self._loop.call_soon_threadsafe(self._live().submit, batch, reply)
+        return reply
+
+    def cancel(self, attempt: str) -> None:
+        if self._link:
+            self._loop.call_soon_threadsafe(self._link.cancel, attempt)
+
+    def backlog(self, batches: int, seconds: float) -> None:
+        if self._link:
+            self._link.backlog = batches, seconds
+
+    def reconnect(self) -> None:
+        self._drop_link()
+        if self._target and targets.is_closed(self._target.cluster):
+            raise BackendError("the Dask cluster was closed while the executor still had work for it")
+        self._connect()
+
+    def close(self) -> None:
+        if self._loop.is_closed():
+            return
+        try:
+            self._drop_link()
+        finally:
+            if self._pool:
+                self._pool.stop(0)
+            self._wait(_cancel_other_tasks())
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    def _connect(self) -> None:
+        if self._pool:
+            self._pool.start()
+        from .link import Link  # Importing Dask takes a second, in which the pool starts too.
+
+        target = self._target or targets.Target(self._pool.address() if self._pool else "")
+        link = Link(target, self._run, next(self._numbers), owned=bool(self._pool))
+        try:
+            self._wait(asyncio.wait_for(link.open(), _OPENING_SECONDS))
+        except BaseException as error:
+            link.broken = "it never connected"
+            self._wait(link.close())
+            if isinstance(error, BackendError) or not isinstance(error, Exception):
+                raise
+            reason = str(error.__cause__ or error) or "no Dask scheduler answers there"
+            raise Disconnected(f"cannot reach the Dask scheduler at {target.address}: {reason}") from error
+        self._link = link
+
+    def _drop_link(self) -> None:
+        link, self._link = self._link, None
+        if link:
+            self._wait(link.close())
+
+    def _live(self) -> "Link":
+        link = self._link
+        if link is None or link.broken:
+            raise link.disconnected() if link else Disconnected("not connected to the Dask scheduler")
+        return link
+
+    def _wait(self, work: Coroutine[Any, Any, Any]) -> Any:
+        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+
+
+async def _cancel_other_tasks() -> None:
+    if others := asyncio.all_tasks() - {asyncio.current_task()}:
+        for task in others:
+            task.cancel()
+        await asyncio.wait(others, timeout=1)

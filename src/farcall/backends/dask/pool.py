@@ -1,0 +1,91 @@
+"""The cluster that farcall starts when it is given none."""
+
+import json
+import math
+import os
+import select
+import subprocess
+import sys
+import tempfile
+
+from ...errors import BackendError
+from ..base import Settings
+
+_STARTING_SECONDS = 120
+# In a process of its own, and not through multiprocessing, which would run the user's script again.
+# One worker is enough, because tasks run in its children; and so it can offer the machine's totals.
+_MAIN = """\
+import json, logging, os, sys
+config = json.loads(sys.argv[1])
+sys.path[:] = config["path"]
+answer = os.dup(1)
+os.dup2(2, 1)
+import dask, distributed
+dask.config.set({"temporary-directory": config["folder"], "distributed.worker.profile.enabled": False})
+with distributed.LocalCluster(
+    n_workers=1, processes=False, threads_per_worker=config["slots"], resources=config["resources"],
+    memory_limit="auto", protocol="tcp://", host="127.0.0.1", dashboard_address=None,
+    scheduler_kwargs={"dashboard_address": "127.0.0.1:0"}, silence_logs=logging.CRITICAL,
+) as cluster:
+    os.write(answer, cluster.scheduler_address.encode())
+    sys.stdin.read()
+os._exit(0)
+"""
+
+
+class Pool:
+    def __init__(self, settings: Settings) -> None:
+        if os.name != "posix":
+            raise BackendError("farcall's worker processes need a POSIX system; on Windows, use WSL")
+        cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        slots = settings.workers or math.ceil(settings.resources.get("CPU", cpus))
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        totals = {"CPU": max(slots, cpus), "memory": memory, **_gpus_present(), **settings.resources}
+        self._slots, self._totals = slots, totals
+        self._folder = settings.folder
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def start(self) -> None:
+        self.stop(0)
+        config = {
+            "path": [entry or os.getcwd() for entry in sys.path if isinstance(entry, str)],
+            "folder": tempfile.mkdtemp(prefix="dask-", dir=self._folder),
+            "slots": self._slots,
+            "resources": self._totals,
+        }
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _MAIN, json.dumps(config)],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={**os.environ, "FARCALL_SCRATCH": str(config["folder"])},
+            start_new_session=True,  # Ctrl-C is for the client.
+        )
+
+    def address(self) -> str:
+        """Wait until the cluster that `start` began is up."""
+        assert self._process and self._process.stdout
+        poll = select.poll()
+        poll.register(self._process.stdout, select.POLLIN)
+        address = os.read(self._process.stdout.fileno(), 256) if poll.poll(_STARTING_SECONDS * 1000) else b""
+        if not address:
+            raise BackendError("the local Dask cluster did not start; its error, if any, is on stderr")
+        return address.decode()
+
+    def stop(self, seconds: float) -> None:
+        process, self._process = self._process, None
+        if process:
+            with process:
+                assert process.stdin
+                process.stdin.close()
+                try:
+                    process.wait(seconds)
+                except subprocess.TimeoutExpired:
+                    process.kill()
+
+
+def _gpus_present() -> dict[str, float]:
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        count = len([name for name in visible.split(",") if name])
+    else:
+        count = len(os.listdir(path)) if os.path.isdir(path := "/proc/driver/nvidia/gpus") else 0
+    return {"GPU": count} if count else {}

@@ -1,0 +1,65 @@
+"""From what the user named to a scheduler's address, and what is known of the cluster behind it."""
+
+import sys
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from ...errors import BackendError
+
+
+class Target(NamedTuple):
+    address: str
+    security: Any = None
+    cluster: Any = None
+
+
+def find(target: Any) -> Target | None:
+    """None means that farcall has to start a cluster."""
+    if target == "dask":
+        try:
+            return _of_client(sys.modules["distributed"].default_client())
+        except (KeyError, ValueError):
+            return None
+    if isinstance(target, str):
+        return Target(_of_url(target))
+    if hasattr(target, "scheduler_comm") and hasattr(target, "submit"):
+        return _of_client(target)
+    if is_closed(target):
+        raise BackendError(f"the {type(target).__name__} is closed; start another")
+    if not isinstance(address := getattr(target, "scheduler_address", None), str) or "://" not in address:
+        raise BackendError(f"a {type(target).__name__} is neither a Dask client nor a running cluster")
+    return Target(address, getattr(target, "security", None), target)
+
+
+def is_closed(cluster: Any) -> bool:
+    status = getattr(cluster, "status", None)
+    return getattr(status, "name", status) in ("closing", "closed")
+
+
+def is_fixed(cluster: Any, workers: int) -> bool:
+    """Whether `workers` are all that the cluster will have."""
+    from distributed import LocalCluster
+
+    if not isinstance(cluster, LocalCluster):
+        return False
+    adapts = getattr(getattr(cluster, "_adaptive", None), "state", "stopped") != "stopped"
+    return not adapts and 0 < len(cluster.worker_spec) <= workers
+
+
+def _of_client(client: Any) -> Target:
+    if client.status in ("closing", "closed") or client.scheduler is None:
+        raise BackendError("the Dask client is closed or not yet connected; pass one that is running")
+    return Target(client.scheduler.address, client.security, client.cluster)
+
+
+def _of_url(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+        if parts.hostname and parts.port and url.rstrip("/") == f"dask://{parts.netloc}" and "@" not in url:
+            return f"tcp://{parts.netloc}"
+    except ValueError:
+        pass
+    raise BackendError(
+        'the Dask URL is malformed. Write it as "dask://host:port", such as "dask://10.0.0.5:8786". '
+        "For TLS or a gateway, pass a Client or a cluster object."
+    )
