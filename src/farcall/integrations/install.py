@@ -18,7 +18,7 @@ _first_call = threading.Lock()
 def install(client: Any = None) -> None:
     """Let Dask, Ray, joblib, multiprocessing and pickle send and return native handles.
 
-    Given a Dask client, also wait until its workers are hooked, and raise `BackendError` if they cannot be.
+    Given a Dask client, raise `BackendError` if its cluster cannot be hooked, where otherwise it warns.
     """
     distributed = sys.modules.get("distributed")
     if client is not None and not (distributed and isinstance(client, distributed.Client)):
@@ -27,7 +27,7 @@ def install(client: Any = None) -> None:
         )
     hook_picklers()
     if _first_call.acquire(blocking=False):
-        # Each child process gets a copy of these settings, pickled if it is not forked. loky's are no different.
+        # Each child process, loky's too, gets a copy of these settings, pickled unless it is forked.
         multiprocessing.current_process()._config["farcall"] = _InheritedHooks()  # type: ignore[attr-defined]
         when_imported("distributed", _hook_dask)
         for module in "ray.remote_function", "ray._private.function_manager":
@@ -55,7 +55,7 @@ def _hook_dask() -> None:
 
 
 def before_loading(value: object) -> Call:
-    """Arrives as `value`, in a process that by then has this farcall and its hooks. It need not have had either."""
+    """Arrives as `value`, having first given the receiving process this farcall and its hooks."""
     from ..shipping.runtime import installer
 
     hooks = Call(exec, f"import {__name__} as module; module.install()", {})

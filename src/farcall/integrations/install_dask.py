@@ -1,4 +1,4 @@
-"""`install()` on a Dask cluster. The scheduler needs it too, since it unpickles each graph and pickles its tasks."""
+"""`install()` on a Dask cluster, scheduler included: it unpickles each graph and pickles the tasks."""
 
 import asyncio
 import functools
@@ -49,7 +49,7 @@ def _run(client: Any, register: Any) -> None:
 
 
 async def _register(client: Any) -> None:
-    # The plugins are Dask's own empty ones: loading them does the work, where farcall may not yet be importable.
+    # Dask's own empty plugins: loading them does the work, where farcall may not yet be importable.
     name = f"farcall-install-{digest()}"
     scheduler_plugin = pickle.dumps(before_loading(Call(distributed.SchedulerPlugin)))
     worker_plugin = pickle.dumps(before_loading(Call(distributed.WorkerPlugin)))

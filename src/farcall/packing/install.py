@@ -1,4 +1,4 @@
-"""Hooks the rules into every pickler of this process: pickle, each copy of cloudpickle, and multiprocessing's."""
+"""Hooks the rules into pickle, each copy of cloudpickle, and multiprocessing's pickler."""
 
 import functools
 import importlib
@@ -45,7 +45,8 @@ def after_hooks(value: T) -> T:
 
 def _hook_registered(cls: type) -> None:
     plain_pickle.hook_class(cls)
-    for subclass in type.__subclasses__(cls):
+    subclasses: list[type] = type.__subclasses__(cls)
+    for subclass in subclasses:
         _hook_registered(subclass)
 
 
@@ -82,7 +83,9 @@ def _reduce(kind: foreign.Kind, sender: Any, obj: Any) -> Any:
         return NotImplemented
     # The engine's own reducers come first: multiprocessing can pass on pipes, locks and shared memory.
     entry = getattr(sender, "dispatch_table", {}).get(cls)
-    if entry and not plain_pickle.is_hook(entry) and not _shares_nothing(entry, obj):
+    if _shares_nothing(entry, obj):
+        return obj.__reduce_ex__(4)
+    if entry and not plain_pickle.is_hook(entry):
         return NotImplemented
     return foreign.with_hooks(foreign.reduce_for(kind, obj))
 

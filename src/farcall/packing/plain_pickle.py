@@ -44,7 +44,7 @@ def hook_class(cls: type) -> None:
 
 
 def hook_family(base: type) -> None:
-    """Cover `base` and its subclasses, present and future: ctypes makes a class for each array and prototype."""
+    """Cover `base` and its subclasses, present and future: ctypes makes classes all the time."""
     if base in _families:
         return
     _families.add(base)
@@ -75,7 +75,7 @@ def _reduce_for_deepcopy(obj: Any, unhooked: Callable[[Any], Any]) -> Any:
         if (reduced := foreign.reduce_for("cloudpickle", obj)) is NotImplemented:
             raise
         return _copied(obj, reduced)
-    # Copying attribute by attribute is right unless an attribute is a handle, which both copies would then free.
+    # Copying each attribute is right unless one is a handle, which both copies would then free.
     holds_handle = any(isinstance(part, ctypes.c_void_p) for part in getattr(obj, "__dict__", {}).values())
     if holds_handle and (by_rule := foreign.reduce_for("cloudpickle", obj)) is not NotImplemented:
         return _copied(obj, by_rule)

@@ -20,6 +20,8 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 # Address -> module, key and C signature. Extension modules are never unloaded.
 _exports: dict[int, tuple[str, str, str]] = {}
+# The symbols that have arrived here. Some, such as those that the kernel provides, have no other name.
+_arrived: dict[int, tuple[Library | None, str]] = {}
 _cfuncs: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
@@ -39,7 +41,7 @@ def name_code(address: int, *, is_function: bool, symbol: str | None = None) -> 
     """A stand-in that arrives as the `Place` of the same code or constant, or None if it has no name."""
     found = loader.image_at(address)
     if found is not None:
-        # A library's variables start afresh on a worker, so a pointer to one would silently mean something else.
+        # A library's variables start afresh on a worker, so a pointer to one would change its meaning.
         mapping = loader.mapping_at(address)
         if mapping.writable if mapping else not is_function:
             return None
@@ -52,6 +54,10 @@ def name_code(address: int, *, is_function: bool, symbol: str | None = None) -> 
         return _name_cfunc(address)
     if named := _name_symbol(address, image, list(loader.exported_functions(image.path)[0])):
         return named
+    if address in _arrived:
+        if library := _arrived[address][0]:
+            context.needs_library(library.path)
+        return Call(at_symbol, *_arrived[address])
     if _is_interpreter(image) or not os.path.isfile(image.path):
         return None
     return Call(at_offset, libraries.describe(image, exact=True), address - image.base)
@@ -100,6 +106,7 @@ def at_symbol(library: Library | None, symbol: str) -> Place:
     if not address:
         where = library.path if library else "the running program"
         raise UnpackError(f"the symbol {symbol} is missing from {where} on {this_worker()}")
+    _arrived[address] = library, symbol
     return Place(address, None)
 
 

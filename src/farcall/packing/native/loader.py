@@ -92,7 +92,8 @@ def images() -> dict[int, Image] | None:
         ctypes.c_void_p(program()._handle), _RTLD_DI_LINKMAP, ctypes.byref(link)
     ):
         return None
-    found, handle = {}, link.value
+    found: dict[int, Image] = {}
+    handle = link.value
     while handle:
         entry = _LinkMap.from_address(handle)
         path = os.fsdecode(entry.name or b"") if found else ""
@@ -126,12 +127,9 @@ def already_open(path: str | None) -> int | None:
 
 
 def symbol_address(handle: int, symbol: str) -> int | None:
-    try:
-        function = ctypes.CDLL("", handle=handle)[symbol] if _dl("dlsym") is None else None
-    except AttributeError:
-        return None
-    if function is not None:
-        return ctypes.c_void_p.from_buffer(function).value
+    if _dl("dlsym") is None:
+        function = getattr(ctypes.CDLL("", handle=handle), symbol, None)
+        return function and ctypes.c_void_p.from_buffer(function).value
     address: int | None = _dlsym()(handle, os.fsencode(symbol))
     return address
 

@@ -5,7 +5,8 @@ import bisect
 import ctypes
 import gc
 import sys
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -20,6 +21,8 @@ class Block(NamedTuple):
     start: int
     size: int
     owner: Any
+    # Another object may own the same block, and then stands for both.
+    is_borrowed: bool = False
 
 
 def block_of(obj: Any) -> Block | None:
@@ -58,7 +61,7 @@ def _is_whole_buffer(obj: Any) -> bool:
 
 
 def _everything() -> Iterator[Any]:
-    """Every object in reach. The collector does not track buffers, so they are found through their holders."""
+    """Every object in reach. The collector does not track buffers, so their holders lead to them."""
     holders = gc.get_objects()
     frame: FrameType | None = sys._getframe()
     while frame := frame and frame.f_back:
@@ -84,18 +87,38 @@ def _owners() -> Iterable[Block]:
     return filter(None, found.values())
 
 
+# Start, and a way to the owner, for each block that the last search found. Sorted.
+_index: list[tuple[int, Callable[[], Any]]] = []
+
+
 class Heap:
-    """Finds the owner of an address that nothing links to its owner. Searches once, and only when asked."""
+    """Searches the process for the owner of an address. Use one for each object that is packed.
+
+    A search takes tenths of a second, so it is repeated only for an address that the last one missed.
+    """
 
     def __init__(self) -> None:
-        self._blocks: list[Block] | None = None
+        self._searched = False
+        self._bytearrays: list[bytearray] = []  # They take no weak references.
 
     def block_at(self, address: int, size: int = 1) -> Block | None:
-        if self._blocks is None:
-            self._blocks = sorted(_owners(), key=lambda block: (block.start, block.size))
-        after = bisect.bisect_right(self._blocks, address, key=lambda block: block.start)
-        for block in reversed(self._blocks[max(after - 4, 0) : after]):
-            if address + size <= block.start + block.size:
+        global _index
+        if (block := self._look_up(address, size)) or self._searched:
+            return block
+        blocks = sorted(_owners(), key=lambda each: (each.start, each.size, not each.is_borrowed))
+        self._searched = True
+        self._bytearrays = [each.owner for each in blocks if type(each.owner) is bytearray]
+        _index = [
+            (each.start, weakref.ref(each.owner)) for each in blocks if type(each.owner) is not bytearray
+        ]
+        return self._look_up(address, size)
+
+    def _look_up(self, address: int, size: int) -> Block | None:
+        index = _index
+        after = bisect.bisect_right(index, address, key=lambda entry: entry[0])
+        for owner in *(find() for _, find in reversed(index[max(after - 4, 0) : after])), *self._bytearrays:
+            block = block_of(owner)
+            if block and block.start <= address <= block.start + block.size - size:
                 return block
         return None
 

@@ -32,7 +32,7 @@ def has_name(obj: object, module: str, qualname: str) -> bool:
 
 
 def sendable(function: Any) -> Any:
-    """A decorator that makes a callback takes over the function's name, which is all that plain pickle sends."""
+    """A callback decorator takes over the function's name, which is all that plain pickle sends."""
     if foreign.current.kind != "pickle" or not isinstance(function, types.FunctionType):
         return function
     if has_name(function, function.__module__, function.__qualname__):

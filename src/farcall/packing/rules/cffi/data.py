@@ -27,10 +27,10 @@ def _address(cdata: Any) -> int:
     )
 
 
-def owned_block(cdata: Any) -> Block | None:
+def owned_block(cdata: Any) -> Block:
     """`ffi.new("struct s *")[0]` shares its memory with the pointer, which stands for both."""
     if _ffi.typeof(cdata).kind in _RECORDS:
-        return None
+        return Block(_address(cdata), _ffi.sizeof(cdata), cdata, is_borrowed=True)
     return Block(_address(cdata), len(_ffi.buffer(cdata)), cdata)
 
 
@@ -49,7 +49,7 @@ def reduce_data(cdata: Any) -> Any:
     address, heap = _address(cdata), memory.Heap()
     if ctype.kind in _RECORDS:
         size = _ffi.sizeof(cdata)
-        if block := heap.block_at(address, size):
+        if (block := heap.block_at(address, size)) and block.owner is not cdata:
             return record_at, (ctype, memory.name_data(block, address))
         return new_record, (ctype, size), _content(ctype, address, size, heap), None, None, fill
     if variety == "__CDataOwn":

@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import sys
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,21 +12,22 @@ from ....errors import PackError, UnpackError
 from ...native import naming, tokens
 from ...native.standins import BUILD_IT_THERE, Call, this_worker
 
-_declarers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+# Held for good, so that a type packs the same way each time.
+_declarers: dict[Any, Any] = {}
 
 
 def reduce_ffi(ffi: Any) -> Any:
-    steps = [step for step, _ in _steps(ffi)]
+    steps = list(_steps(ffi))
     packing = {path: record.packed for path, record in _records(ffi) if record.packed}
     return rebuild_ffi, (tokens.token_of(ffi), type(ffi), steps, packing)
 
 
-def _steps(ffi: Any) -> Iterator[tuple[Any, int]]:
+def _steps(ffi: Any) -> Iterator[Any]:
     """Each `cdef` source or included FFI. The sources of an included one are listed between brackets."""
     included, depth = iter(ffi._included_ffis), 0
-    for position, source in enumerate(ffi._cdefsources):
+    for source in ffi._cdefsources:
         if depth == 0:
-            yield (next(included) if source == "[" else source), position
+            yield next(included) if source == "[" else source
         depth += (source == "[") - (source == "]")
 
 
@@ -98,15 +98,45 @@ def reduce_type(ctype: Any) -> Any:
             return backend.new_array_type, (Call(backend.new_pointer_type, ctype.item), ctype.length)
         case "function":
             return backend.new_function_type, (ctype.args, ctype.result, ctype.ellipsis, ctype.abi)
-    ffi = _declarers.get(ctype, lambda: None)() or next(_declarers_of(ctype), None)
-    if ffi is None:
+    if ctype not in _declarers:
+        _declarers[ctype] = next(_declarers_of(ctype), None)
+    if _declarers[ctype] is not None:
+        return declared_type, (_declarers[ctype], ctype.cname, _size(ctype))
+    # The type has no name, or has outlived its FFI.
+    token = tokens.token_of(ctype)
+    if ctype.kind == "enum":
+        signed = int(backend.cast(ctype, -1)) < 0
+        return new_enum, (
+            token,
+            ctype.cname,
+            ctype.relements,
+            f"{'' if signed else 'u'}int{8 * backend.sizeof(ctype)}_t",
+        )
+    fields = [(name, field.type, field.bitsize, field.offset) for name, field in ctype.fields or ()]
+    if any(bits >= 0 for _, _, bits, _ in fields):
         raise PackError(
             f"no living FFI object can name the C type `{ctype.cname}`",
             "Keep the FFI that declared it in a variable, and give the type a name with typedef.",
         )
-    with contextlib.suppress(TypeError):
-        _declarers[ctype] = weakref.ref(ffi)
-    return declared_type, (ffi, ctype.cname, _size(ctype))
+    layout = (fields, None, _size(ctype), backend.alignof(ctype)) if fields else None
+    return new_record_type, (token, ctype.kind, ctype.cname), layout, None, None, lay_out
+
+
+def new_enum(token: str, name: str, members: dict[str, int], base: str) -> Any:
+    parts = name, tuple(members), tuple(members.values()), backend.new_primitive_type(base)
+    return tokens.once(token, lambda: backend.new_enum_type(*parts))
+
+
+def new_record_type(token: str, kind: str, name: str) -> Any:
+    ctype = tokens.once(token, lambda: getattr(backend, f"new_{kind}_type")(name))
+    _declarers.setdefault(ctype, None)
+    return ctype
+
+
+def lay_out(ctype: Any, layout: tuple[Any, ...]) -> None:
+    with tokens.lock():
+        if ctype.fields is None:
+            backend.complete_struct_or_union(ctype, *layout)
 
 
 def _size(ctype: Any) -> int | None:
@@ -120,7 +150,8 @@ def _declarers_of(ctype: Any) -> Iterator[Any]:
     if "$" in ctype.cname:
         return
     for _, namespace in naming.namespaces():
-        if type(ffi := namespace.get("ffi")) is backend.FFI:
+        ffi: Any = namespace.get("ffi")
+        if type(ffi) is backend.FFI:
             with contextlib.suppress(ffi.error):
                 if ffi.typeof(ctype.cname) is ctype:
                     yield ffi

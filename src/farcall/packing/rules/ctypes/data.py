@@ -53,7 +53,7 @@ def _block_to_share(obj: Any, targets: Targets) -> Block | None:
             f"this {type(obj).__name__} is shared memory, and a copy of it would not be shared",
             "Send its values instead: list(array), or value.value",
         )
-    block = targets.block_around(ctypes.addressof(obj), size)
+    block = targets.block_around(ctypes.addressof(obj), size, thorough=layout.holds_pointers(type(obj)))
     if block is None and size == 0:
         raise PackError(f"this {type(obj).__name__} is an opaque structure of a C library", BUILD_IT_THERE)
     if block is None or block.size > max(_LARGEST_BLOCK_SENT_FOR_A_PART, 2 * size):
@@ -95,7 +95,7 @@ def _refusal(obj: Any, slot: layout.Slot) -> Refusal:
 def new_data(cls: Any, class_size: int, size: int) -> Any:
     if class_size != ctypes.sizeof(cls):
         raise UnpackError(
-            f"{cls.__name__} has {ctypes.sizeof(cls)} bytes on {this_worker()}, and {class_size} at the sender"
+            f"{cls.__name__} has {ctypes.sizeof(cls)} bytes on {this_worker()}, not {class_size}"
         )
     obj = _blank(cls)
     if size > class_size:

@@ -24,7 +24,7 @@ def is_pointer(cls: Any) -> bool:
 
 
 def simple_code(cls: Any) -> str | None:
-    return cls._type_ if issubclass(cls, ctypes._SimpleCData) else None  # type: ignore[attr-defined]
+    return cls._type_ if issubclass(cls, ctypes._SimpleCData) else None
 
 
 def _fields(cls: type) -> Iterator[tuple[str, type, int]]:
@@ -36,7 +36,7 @@ def _fields(cls: type) -> Iterator[tuple[str, type, int]]:
             # A repeated name, or an attribute set later, has hidden a field: measure a twin instead.
             settings = {key: getattr(base, key) for key in ("_pack_", "_align_") if hasattr(base, key)}
             renamed = [(f"f{k}", *field[1:]) for k, field in enumerate(declared)]
-            base = type(base)("Twin", base.__bases__, {**settings, "_fields_": renamed})  # type: ignore[misc]
+            base = type(base)("Twin", base.__bases__, {**settings, "_fields_": renamed})
             declared = renamed
         for name, (key, kind, *_) in zip(names, declared, strict=True):
             yield name, kind, vars(base)[key].offset
@@ -45,7 +45,7 @@ def _fields(cls: type) -> Iterator[tuple[str, type, int]]:
 def holds_pointers(cls: Any) -> bool:
     if cls not in _holds_pointers:
         if issubclass(cls, ctypes.Array):
-            _holds_pointers[cls] = holds_pointers(cls._type_)  # type: ignore[attr-defined]
+            _holds_pointers[cls] = holds_pointers(cls._type_)
         else:
             _holds_pointers[cls] = is_pointer(cls) or any(holds_pointers(kind) for _, kind, _ in _fields(cls))
     return _holds_pointers[cls]

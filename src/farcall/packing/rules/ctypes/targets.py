@@ -63,7 +63,6 @@ def _is_owner(item: Any) -> bool:
 
 class Targets:
     def __init__(self, obj: Any) -> None:
-        self._obj = obj
         self._unread = kept_alive(obj)
         self._blocks: dict[int, Block] = {}
         self._thunks: dict[int, Any] = {}
@@ -99,8 +98,8 @@ class Targets:
             return next(filter(holds, self._blocks.values()), None)
         return None
 
-    def block_around(self, address: int, size: int) -> Block | None:
-        return self._search(address, size) or self._heap.block_at(address, size)
+    def block_around(self, address: int, size: int, *, thorough: bool) -> Block | None:
+        return self._search(address, size) or (self._heap.block_at(address, size) if thorough else None)
 
     def name(self, address: int, cls: type, symbol: str | None = None) -> Call | None:
         """A stand-in that arrives as the `Place` that a pointer of this class and value should have."""

@@ -138,7 +138,7 @@ class _Describer:
 
 
 class _Builder:
-    """Using a structure by value freezes its layout, so it gets its fields first. A pointer needs only its name."""
+    """Using a structure by value freezes its layout, so it gets its fields first. A pointer can wait."""
 
     def __init__(self, table: list[Definition]) -> None:
         self.table = table

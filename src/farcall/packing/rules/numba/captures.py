@@ -100,13 +100,17 @@ def _statements(blocks: Iterable[Any]) -> Iterator[Any]:
 
 
 def frozen_values(function: Any, result: Any) -> dict[str, Any]:
-    """The captured names that have been rebound since `result` was compiled, with the values that it froze."""
+    """The captured names rebound since `result` was compiled, with the values that it froze."""
     code, today, frozen = function.__code__, captured(function), {}
     names = {*global_names(code), *code.co_freevars}
     blocks = {} if result.objectmode else getattr(result.type_annotation, "blocks", {})
     for statement in _statements(blocks.values()):
         read = getattr(statement, "value", None)
-        if not isinstance(read, ir.Global | ir.FreeVar) or read.name not in names:
+        if (
+            not isinstance(read, ir.Global | ir.FreeVar)
+            or read.name not in names
+            or read.value is ir.UNDEFINED
+        ):
             continue
         if (
             isinstance(read, ir.FreeVar) != (read.name in code.co_freevars)

@@ -13,6 +13,7 @@ from ....errors import PackError
 from ... import context
 from ...native import code, tokens
 from ...native.standins import BUILD_IT_THERE, Call
+from ...state import has_default
 from . import captures, shells
 
 # A signature to compile on arrival, and the captured values that have changed since it was compiled.
@@ -110,7 +111,7 @@ def _refuse_changed_constants(cfunc: Any, settings: tuple[Any, ...]) -> None:
 
 def _constants(llvm: str) -> collections.Counter[str]:
     arrays = re.findall(r'^@\.const\.array\.data.*? x i8\] (\w+(?:"[^"]*")?)', llvm, re.MULTILINE)
-    # Instructions only, without names and metadata, and without the addresses that differ with each compilation.
+    # Instructions only, without the names, metadata and addresses that differ with each compilation.
     body = "\n".join(line for line in llvm.splitlines() if line.startswith("  "))
     body = re.sub(r'[%@!#](?:"[^"]*"|[\w.$-]+)|inttoptr \(i64 \d+', "", body)
     return collections.Counter(arrays + re.findall(r"(?<![\w.])-?\d[\w.+-]*", body))
@@ -133,7 +134,7 @@ def fill_cfunc(cfunc: Any, state: Any) -> None:
 def reduce_address_wrapper(wrapper: Any) -> Any:
     """The protocol invites keeping the address in a plain integer, but at least it tells which one."""
     cls = type(wrapper)
-    if cls.__reduce__ is not object.__reduce__ or cls.__getstate__ is not object.__getstate__:
+    if not has_default(cls, "__reduce__", "__getstate__"):
         return NotImplemented
     address, state = wrapper.__wrapper_address__(), copy.copy(getattr(wrapper, "__dict__", {}))
     held = [

@@ -1,4 +1,4 @@
-"""Numba makes a new Python object each time that native data is read, so sharing and cycles must be found by address."""
+"""Numba wraps native data anew each time that it is read, so sharing and cycles are found by address."""
 
 import weakref
 from collections.abc import Callable

@@ -47,10 +47,30 @@ def reduce_class(cls: Any) -> Any:
     }
     methods = [(name, role, shells.shell_of(each.py_func)) for name, role, each in members]
     steps = [steps_of(each.py_func, list(each.overloads.values()), always=False) for _, _, each in members]
-    # A class keeps its token when its globals change: its instances on a worker must stay of one type.
-    args = tokens.token_of(cls), cls.__name__, names, list(cls.class_type.struct.items()), methods
+    args = _token_of(cls, steps), cls.__name__, names, list(cls.class_type.struct.items()), methods
     state = shells.filling_of([each.py_func for _, _, each in members]), steps
     return new_class, args, state, None, None, fill_class
+
+
+def _token_of(cls: Any, steps: list[Any]) -> Any:
+    before, token = tokens.token_of(cls), shells.token_of(cls, sum(map(len, steps)))
+    if token.value != before.value:
+        # A worker has tied these to its older copy of the class.
+        for model in _deferred_models(cls.class_type.instance_type):
+            tokens.renew(model.fe_type)
+    return token
+
+
+def _deferred_models(kind: Any) -> list[Any]:
+    fields = cpu_target.target_context.data_model_manager[kind.get_data_type()]
+    return [model for model in fields.traverse_models() if isinstance(model.fe_type, types.DeferredType)]
+
+
+def _struct_of(kind: Any) -> Any:
+    """The LLVM type of an instance's fields. LLVM aborts if asked for its size before it is spelled out."""
+    for model in _deferred_models(kind):
+        model._define()
+    return cpu_target.target_context.get_data_type(kind.get_data_type())
 
 
 def new_class(token: str, name: str, names: dict[str, Any], fields: list[Any], methods: list[Any]) -> Any:
@@ -97,7 +117,7 @@ def _reduce_fields(instance: Any) -> Any:
 def _layout(kind: Any) -> list[tuple[str, int, int]]:
     target, offset, fields = cpu_target.target_context, 0, []
     with global_compiler_lock:
-        for name, part in zip(kind.struct, target.get_data_type(kind.get_data_type()).elements, strict=True):
+        for name, part in zip(kind.struct, _struct_of(kind).elements, strict=True):
             offset += -offset % target.get_abi_alignment(part)
             fields.append((name, offset, target.get_abi_sizeof(part)))
             offset += fields[-1][2]
@@ -109,7 +129,7 @@ def _allocator(kind: Any) -> Any:
     """Makes a zeroed instance without running `__init__`."""
 
     def generate(target: Any, builder: Any, *_: Any) -> Any:
-        layout = target.get_data_type(kind.get_data_type())
+        layout = _struct_of(kind)
         size = target.get_constant(types.uintp, target.get_abi_sizeof(layout))
         instance = target.make_helper(builder, kind)
         instance.meminfo = target.nrt.meminfo_alloc_dtor(

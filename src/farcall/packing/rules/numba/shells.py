@@ -1,17 +1,20 @@
-"""Compiled objects may refer to each other in cycles, so each is built on an empty function that is filled later."""
+"""Compiled objects may form cycles, so each is built on an empty function that is filled later."""
 
 import contextlib
+import sys
 import threading
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from numba import extending
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.typing import cffi_utils
 from numba.core.typing.templates import builtin_registry
 
-from ... import foreign, ownership
+from ... import context, foreign, ownership
+from ...fingerprint import Incidental
 from ...native import naming, tokens
 from ...native.standins import Call
 from . import captures
@@ -24,16 +27,15 @@ _states: dict[int, Any] = {}
 _snapshot_lock = threading.Lock()
 
 
-class Filling(NamedTuple):
-    carriers: list[Any]
-    overloads: list[tuple[Any, Any, dict[str, Any]]]
+# What fills the shells, the overloads to register, and the cffi modules to register.
+Filling = tuple[list[Any], list[tuple[Any, Any, dict[str, Any]]], list[Any]]
 
 
 def elsewhere(obj: Any, function: Any, *, numba_pickles_it: bool) -> Any:
     """The reduction of an object that need not or cannot be taken apart here, or else None."""
     module, name = function.__module__, function.__qualname__
     if naming.has_name(obj, module, name):
-        # Under install() no module is shipped, and Numba's own pickling does not need the user's on the worker.
+        # install() ships no module, and Numba's own pickling does not need the user's on the worker.
         path = getattr(function, "__code__", None) and function.__code__.co_filename
         if foreign.current.kind == "farcall" or not numba_pickles_it or ownership.is_installed(path or ""):
             return naming.by_name(module, name)
@@ -53,7 +55,9 @@ def token_of(obj: Any, *settings: Any) -> Any:
 
 
 def shell_of(function: Any) -> Call:
-    module = {key: function.__globals__[key] for key in _MODULE_KEYS if key in function.__globals__}
+    module = {
+        key: Incidental(function.__globals__[key]) for key in _MODULE_KEYS if key in function.__globals__
+    }
     names = {key: getattr(function, key) for key in ("__name__", "__qualname__", "__module__", "__doc__")}
     return Call(new_shell, function.__code__, module, names, function.__defaults__, function.__kwdefaults__)
 
@@ -69,7 +73,8 @@ def new_shell(code: Any, module: dict[str, Any], names: dict[str, Any], defaults
 
 
 def filling_of(functions: list[Any]) -> Filling:
-    return Filling([_carrier(function) for function in functions], _overloads(functions))
+    carriers = [context.Labelled(function.__name__, _carrier(function)) for function in functions]
+    return carriers, _overloads(functions), _cffi_modules(functions)
 
 
 def _carrier(function: Any) -> Any:
@@ -110,16 +115,31 @@ def _overload_options(template: Any) -> dict[str, Any]:
     }
 
 
+def _cffi_modules(functions: list[Any]) -> list[Any]:
+    """The compiled cffi modules that `functions` use, and that `register_module` made known to Numba."""
+    names = set()
+    for part in captures.reachable(functions) if cffi_utils._ffi_instances else ():
+        library: Any = vars(part).get("lib") if type(part) is types.ModuleType else part
+        if type(part) is types.BuiltinFunctionType:
+            library = part.__self__
+        if type(library).__name__ == "Lib" and type(library).__module__ == "_cffi_backend":
+            names.add(library.__name__.removesuffix(".lib"))
+    return [sys.modules[name] for name in sorted(names) if sys.modules[name].ffi in cffi_utils._ffi_instances]
+
+
 def fill(obj: Any, shells: list[Any], filling: Filling, compile_it: Callable[[], None]) -> None:
     """Does nothing to an object that was already here. Compiles as soon as all that `obj` calls is filled."""
+    carriers, overloads, cffi_modules = filling
     with global_compiler_lock:
         if not any(shell in _empty for shell in shells):
             return
-        for function, implementation, options in filling.overloads:
+        for function, implementation, options in overloads:
             if not any(known is function for known, _ in builtin_registry.globals):
                 extending.overload(function, **options)(implementation)
+        for module in cffi_modules:
+            cffi_utils.register_module(module)
         waiting = [(obj, compile_it)]
-        for shell, carrier in zip(shells, filling.carriers, strict=True):
+        for shell, carrier in zip(shells, carriers, strict=True):
             shell.__globals__.update(carrier.__globals__)
             for cell, source in zip(shell.__closure__ or (), carrier.__closure__ or (), strict=True):
                 with contextlib.suppress(ValueError):

@@ -1,6 +1,7 @@
 """Numba's type objects. Those that stand for a jitclass or a dispatcher are tied to this process."""
 
 import copyreg
+from collections.abc import Callable
 from typing import Any
 
 from numba.core import types
@@ -10,7 +11,7 @@ from ...native import tokens
 from .jitclasses import class_of
 
 # Each of these puts the names of its parts, which may hold an id, in its own name.
-_PARTS = {
+_PARTS: dict[type, Callable[[Any], tuple[Any, ...]]] = {
     types.ListType: lambda kind: (kind.item_type,),
     types.DictType: lambda kind: (kind.key_type, kind.value_type),
     types.Optional: lambda kind: (kind.type,),

@@ -25,7 +25,7 @@ def reduce_vectorized(ufunc: Any) -> Any:
     kernel = ufunc._dispatcher
     if reduced := shells.elsewhere(ufunc, kernel.py_func, numba_pickles_it=True):
         return reduced
-    # Which loops exist decides how arguments are cast, so even those compiled on demand are compiled on arrival.
+    # Which loops exist decides how arguments are cast, so even lazy ones are compiled on arrival.
     steps = steps_of(kernel.py_func, list(kernel.overloads.values()), always=True)
     identity = "reorderable" if ufunc.identity is None and ufunc.reorderable else ufunc.identity
     token = shells.token_of(ufunc, len(steps), ufunc._frozen)
@@ -78,13 +78,14 @@ def fill_ufunc(ufunc: Any, state: Any) -> None:
     def compile_it() -> None:
         replay(function, steps, ufunc.add)
         ufunc.build_ufunc()
-        ufunc._frozen = frozen
+        if frozen:
+            ufunc._frozen = True
 
     shells.fill(ufunc, [function], filling, compile_it)
 
 
 def remember_builders() -> None:
-    """With `target="parallel"` the result is a bare NumPy ufunc, which forgets the function that it came from."""
+    """With `target="parallel"` the result is a bare NumPy ufunc, which forgets its function."""
     for cls in parallel.ParallelUFuncBuilder, parallel.ParallelGUFuncBuilder:
         cls.build_ufunc = _remembering(cls.build_ufunc)
 
@@ -93,30 +94,20 @@ def _remembering(build: Any) -> Any:
     @functools.wraps(build)
     def build_ufunc(builder: Any) -> Any:
         ufunc = build(builder)
-        if (kept := _kept_by(ufunc)) is not None:
-            kept.append(builder)
+        getattr(ufunc, "__dict__", {})["_farcall_builder"] = builder
         return ufunc
 
     return build_ufunc
 
 
-def _kept_by(ufunc: Any) -> list[Any] | None:
-    """The list of compiled libraries that Numba attaches to each ufunc that it builds."""
-    for part in gc.get_referents(ufunc):
-        if type(part) is tuple and len(part) == 2 and type(part[0]).__name__ == "ufunc_cleaner":
-            return part[1] if type(part[1]) is list else []
-    return None
-
-
 def reduce_parallel(ufunc: Any) -> Any:
-    kept = _kept_by(ufunc)
-    if kept is None:
-        return NotImplemented
-    for module, namespace in naming.namespaces():
-        if namespace.get(ufunc.__name__) is ufunc and naming.has_name(ufunc, module, ufunc.__name__):
+    if not any(type(part).__name__ == "_UFuncCleaner" for part in gc.get_referents(ufunc)):
+        return NotImplemented  # Not one that Numba built.
+    for module, _ in naming.namespaces():
+        if naming.has_name(ufunc, module, ufunc.__name__):
             return naming.by_name(module, ufunc.__name__)
-    builder: Any = kept[-1] if kept else None
-    if not hasattr(builder, "py_func"):
+    builder = getattr(ufunc, "_farcall_builder", None)
+    if builder is None:
         raise PackError(
             f"Numba kept no record of the function behind the ufunc {ufunc.__name__}",
             f"Call farcall.install() before defining {ufunc.__name__}, or define it in a module.",
