@@ -1,0 +1,112 @@
+"""One unbroken spell of work: how fast each stage goes, and which stages deserve a row."""
+
+import heapq
+import itertools
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..storage.tally import Tally
+from . import text
+
+_SAMPLES = 30
+
+
+class Row(NamedTuple):
+    name: str
+    total: int
+    done: int
+    failed: int
+    cancelled: int
+    running: int
+    rate: str = ""
+    time: str = ""
+
+    @property
+    def ended(self) -> int:
+        return self.done + self.failed + self.cancelled
+
+    def cells(self) -> list[str]:
+        counts = {"running": self.running, "failed": self.failed, "cancelled": self.cancelled}
+        return [
+            f"{self.done:,}/{self.total:,} done",
+            *[f"{count:,} {word}" if count else "" for word, count in counts.items()],
+            self.rate,
+            self.time,
+        ]
+
+
+class _Stage:
+    def __init__(self, tally: Tally, since: float, earlier: int) -> None:
+        self.tally = tally
+        self.counts = (0, 0, 0, 0, 0)
+        self.first = self.last = (since, earlier)
+        self._samples = deque([self.first], _SAMPLES)
+
+    def observe(self, now: float) -> None:
+        computed = _computed(self.tally)
+        if computed != self.last[1]:
+            self.last = now, computed
+            if now - self._samples[-1][0] >= 1:
+                self._samples.append(self.last)
+        elif self.tally.pending and not self.tally.running and self.last is self.first:
+            # Time spent waiting for its turn says nothing of its speed.
+            self.first = self.last = self._samples[0] = (now, computed)
+
+    def row(self, now: float) -> Row:
+        pending = self.tally.pending
+        start, before = self._samples[0] if pending else self.first
+        seconds, computed = (now if pending else self.last[0]) - start, self.last[1] - before
+        row = Row(text.one_line(self.tally.name, 40), *self.counts)
+        if seconds <= 0 or computed <= 0:
+            return row
+        left = text.duration(max(1, round(pending * seconds / computed)))
+        time = f"{left} left" if pending else f"in {text.duration(round(seconds, 1) or 0.1)}"
+        return row._replace(rate=text.rate(computed / seconds), time=time)
+
+
+def _computed(tally: Tally) -> int:
+    return tally.done - tally.reused + tally.failed
+
+
+class Spell:
+    def __init__(self, now: float, earlier: dict[int, int]) -> None:
+        """`earlier` is what each stage had computed before this spell. It is kept up to date."""
+        self.started = self.last_busy = self._now = now
+        self._earlier = earlier
+        self._stages: dict[int, _Stage] = {}
+        self._unfinished: dict[int, _Stage] = {}
+        self._sums = [0] * 5
+
+    def observe(self, tallies: Sequence[Tally], now: float) -> None:
+        for t in tallies:
+            if t.id not in self._stages:
+                self._stages[t.id] = _Stage(t, self._now, self._earlier.get(t.id, 0))
+            stage, counts = self._stages[t.id], (t.total, t.done, t.failed, t.cancelled, t.running)
+            stage.observe(now)
+            if counts != stage.counts:
+                self._sums = [s + n - o for s, n, o in zip(self._sums, counts, stage.counts, strict=True)]
+                stage.counts, self.last_busy, self._earlier[t.id] = counts, now, _computed(t)
+            if t.pending:
+                self._unfinished[t.id] = stage
+            else:
+                self._unfinished.pop(t.id, None)
+        self._now = now
+        if self._unfinished:
+            self.last_busy = now
+
+    def rows(self, most: int) -> list[Row]:
+        """At most `most` rows. The last one sums up the stages that had to be left out."""
+        if len(self._stages) <= most:
+            return [self._stages[key].row(self._now) for key in sorted(self._stages)]
+        chosen = heapq.nsmallest(
+            most - 1, self._unfinished, key=lambda key: (not self._stages[key].tally.running, key)
+        )
+        finished = (key for key in reversed(self._stages) if key not in self._unfinished)
+        chosen += itertools.islice(finished, most - 1 - len(chosen))
+        rest = [s - sum(self._stages[key].counts[n] for key in chosen) for n, s in enumerate(self._sums)]
+        total, done, failed, cancelled, running = rest
+        others = Row(
+            f"{len(self._stages) - len(chosen):,} more stages", total, done, failed, cancelled, running
+        )
+        return [*[self._stages[key].row(self._now) for key in sorted(chosen)], others]

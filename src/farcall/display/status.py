@@ -1,0 +1,73 @@
+"""A run's summary as text and as JSON."""
+
+import dataclasses
+import json
+import textwrap
+import time
+
+from . import text
+from .summary import Cause, Stage, Summary
+
+_MOST_STAGES = 40
+_COLUMNS = "total", "done", "reused", "running", "failed", "cancelled", "pending"
+_WORTH_MENTIONING_SILENCE = 10
+
+
+def as_json(summary: Summary) -> str:
+    return json.dumps({**summary.counts(), **vars(summary)}, default=dataclasses.asdict)
+
+
+def as_text(summary: Summary) -> str:
+    counts = summary.counts()
+    stages = notable(summary.stages, _MOST_STAGES)
+    columns = [name for name in _COLUMNS if counts[name] or name in ("total", "done", "failed", "pending")]
+    rows = [[text.one_line(s.name, 40), *[f"{getattr(s, name):,}" for name in columns]] for s in stages]
+    if len(summary.stages) > 1:
+        rows.append([f"all {len(summary.stages):,} stages", *[f"{counts[name]:,}" for name in columns]])
+    script = text.one_line(summary.script, 200) or "A run"
+    lines = [
+        f"{script} on {text.one_line(summary.backend, 80)}: {outcome(summary)}",
+        *([text.one_line(summary.waiting, 1000)] if summary.waiting else []),
+        "",
+        *text.table([["stage", *columns], *rows]),
+    ]
+    if len(stages) < len(summary.stages):
+        lines.append(
+            f"{text.counted(len(summary.stages) - len(stages), 'stage')} not listed; --json has all."
+        )
+    for cause in summary.failures:
+        lines += ["", f"{text.counted(cause.count, 'task')} failed with {text.one_line(cause.type, 80)}"]
+        lines += [f"  {example(cause)}", textwrap.indent(detail(cause), "    ")]
+    if summary.other_failures:
+        lines += ["", f"{summary.other_failures:,} more failed for other causes."]
+    return text.harmless("\n".join(lines))
+
+
+def outcome(summary: Summary) -> str:
+    took = text.duration(summary.updated - summary.started)
+    if summary.state == "running":
+        silence = time.time() - summary.updated
+        note = f", but silent for the last {text.duration(silence)}" * (silence > _WORTH_MENTIONING_SILENCE)
+        return f"running for {took}{note}"
+    if summary.state == "finished":
+        return f"finished in {took}"
+    return f"{summary.state} after {took}. Run it again to resume."
+
+
+def example(cause: Cause) -> str:
+    spread = f"In {cause.stages:,} stages. " * (cause.stages > 1)
+    worker = f" on {text.one_line(cause.worker, 80)}" if cause.worker else ""
+    return f"{spread}{'First' if cause.count > 1 else 'Task'}: {text.one_line(cause.task, 120)}{worker}"
+
+
+def detail(cause: Cause) -> str:
+    """A dependent's traceback would only repeat its root's."""
+    if cause.traceback and not cause.root:
+        return cause.traceback.rstrip()
+    return cause.message.rstrip()
+
+
+def notable(stages: list[Stage], most: int) -> list[Stage]:
+    """In their own order. Of too many: those that failed, run or are unfinished, then the largest."""
+    ranked = sorted(stages, key=lambda s: (not s.failed, not s.running, not s.pending, -s.total))
+    return sorted(ranked[:most], key=lambda s: s.id)

@@ -1,0 +1,167 @@
+"""What a journal says of its latest run. Nothing here reads a column that holds a pickle."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import re
+import socket
+import sqlite3
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..errors import JournalError
+from ..storage import schema
+
+COUNTS = "total", "done", "reused", "failed", "cancelled", "running", "pending"
+
+_MOST_CAUSES = 20
+_MOST_MESSAGE, _MOST_TRACEBACK = 1000, 6000
+# A live run writes about once a second. The rest is for slow disks and clocks that differ.
+_SILENCE = 60.0
+_NUMBER = re.compile(r"\d+")
+
+
+@dataclasses.dataclass
+class Stage:
+    id: int
+    name: str
+    upstream: list[int]
+    total: int
+    done: int
+    reused: int
+    failed: int
+    cancelled: int
+    running: int
+    pending: int
+
+
+@dataclasses.dataclass
+class Cause:
+    """Failures of one type that were raised at one place. The other fields are those of the first."""
+
+    count: int
+    stages: int
+    type: str
+    message: str
+    task: str
+    worker: str
+    traceback: str
+    root: str | None
+
+
+@dataclasses.dataclass
+class Summary:
+    run: int
+    # running, finished, interrupted, failed or killed
+    state: str
+    started: float
+    updated: float
+    backend: str
+    python: str
+    script: str
+    waiting: str
+    stages: list[Stage]
+    failures: list[Cause]
+    # Failed tasks whose cause is too rare to be among `failures`.
+    other_failures: int
+
+    def counts(self) -> dict[str, int]:
+        return {name: sum(getattr(stage, name) for stage in self.stages) for name in COUNTS}
+
+
+@contextlib.contextmanager
+def latest_run(journal: "str | os.PathLike[str]") -> Iterator[tuple[Summary, sqlite3.Connection]]:
+    path = Path(journal).resolve()
+    # Asked before the read as well as after, since a run may start or finish in between.
+    was_locked = _is_locked(path)
+    with schema.reading(path) as database:
+        database.text_factory = lambda data: data.decode(errors="replace")
+        try:
+            yield _summarise(database, path, was_locked), database
+        except (TypeError, ValueError, AttributeError, OverflowError) as error:
+            raise JournalError(f"{path} is damaged: it holds a value of the wrong kind ({error})") from error
+
+
+def _summarise(database: sqlite3.Connection, path: Path, was_locked: bool) -> Summary:
+    row = database.execute(
+        "SELECT id, state, started, updated, backend, python, script, waiting, host FROM runs"
+        " ORDER BY id DESC LIMIT 1"
+    ).fetchone()
+    if not row:
+        raise JournalError(f"{path} holds no run yet")
+    run, state, started, updated, backend, python, script, waiting, host = row
+    if state == "running" and not (was_locked or _is_locked(path)):
+        # Another machine's lock may not show here.
+        state = state if host != socket.gethostname() and time.time() - updated < _SILENCE else "killed"
+    live = state == "running"
+    stages = _stages(database, run, live)
+    causes, others = _causes(database, run, {stage.id: stage.name for stage in stages})
+    waiting = waiting if live else ""
+    return Summary(run, state, started, updated, backend, python, script, waiting, stages, causes, others)
+
+
+def _is_locked(path: Path) -> bool:
+    """Tests the writer's lock without taking it."""
+    if path in schema.open_here:
+        return True
+    try:
+        with open(schema.values_folder(path) / "lock", "rb") as file:
+            try:
+                os.lockf(file.fileno(), os.F_TEST, 0)
+            except (BlockingIOError, PermissionError):
+                return True
+    except OSError:
+        pass
+    return False
+
+
+def _stages(database: sqlite3.Connection, run: int, live: bool) -> list[Stage]:
+    stages = []
+    repeats: dict[str, int] = {}
+    for key, name, upstream, *counts in database.execute(
+        "SELECT id, name, upstream, total, done, reused, failed, cancelled, running * ?,"
+        " total - done - failed - cancelled FROM stages WHERE run = ? ORDER BY id",
+        (live, run),
+    ):
+        repeats[name] = repeats.get(name, 0) + 1
+        unique = name if repeats[name] == 1 else f"{name} #{repeats[name]}"
+        stages.append(Stage(key, unique, json.loads(upstream), *counts))
+    return stages
+
+
+def _place(traceback: str, message: str) -> str:
+    """The line that raised, or without a traceback, the message less its numbers."""
+    start = traceback.rfind('  File "')
+    if start < 0:
+        return _NUMBER.sub("", message.partition("\n")[0])
+    return traceback[start : traceback.find("\n", start)][-80:]
+
+
+def _causes(database: sqlite3.Connection, run: int, names: dict[int, str]) -> tuple[list[Cause], int]:
+    database.create_function("place", 2, _place, deterministic=True)
+    groups = database.execute(
+        "SELECT sum(count), count(DISTINCT stage), min(rowid), sum(sum(count)) OVER () FROM failures"
+        " WHERE run = ? GROUP BY type, CASE WHEN root != '' THEN NULL"
+        " ELSE place(coalesce(traceback, ''), coalesce(substr(message, 1, 200), '')) END"
+        " ORDER BY coalesce(root, '') != '', 1 DESC, 3 LIMIT ?",
+        (run, _MOST_CAUSES),
+    ).fetchall()
+    causes = []
+    for count, stages, first, _ in groups:
+        stage, start, kind, message, traceback, worker, root = database.execute(
+            "SELECT stage, start, type, message, traceback, worker, root FROM failures WHERE rowid = ?",
+            (first,),
+        ).fetchone()
+        message, traceback = (
+            _abridged(message or "", _MOST_MESSAGE),
+            _abridged(traceback or "", _MOST_TRACEBACK),
+        )
+        task = f"{names.get(stage, 'task')}[{start}]"
+        causes.append(Cause(count, stages, kind, message, task, worker or "", traceback, root or None))
+    return causes, groups[0][3] - sum(cause.count for cause in causes) if groups else 0
+
+
+def _abridged(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]}\n[...]\n{text[-most // 2 :]}"

@@ -1,0 +1,141 @@
+"""Bars in a terminal.
+
+They are drawn below the cursor, which stays where the program left it. So a redraw can never erase what was
+printed, and a killed client leaves the terminal in its normal state.
+"""
+
+import contextlib
+import os
+import sys
+import textwrap
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from . import text
+from .spell import Row, Spell
+from .views import View, write
+
+_MOST_ROWS = 10
+_ERASE_BELOW, _DOWN_OR_SCROLL, _SAVE_CURSOR, _RESTORE_CURSOR = "\x1b[J", "\x1bD", "\x1b7", "\x1b8"
+
+
+class Terminal(View):
+    def show(self, spell: Spell, waiting: str, now: float) -> None:
+        columns, height = _size()
+        notes = textwrap.wrap(waiting, columns - 1, max_lines=3, placeholder=" ...")
+        _screen.draw(self, bars(spell.rows(max(2, min(_MOST_ROWS, height // 3))), columns - 1) + notes)
+
+    def end(self, spell: Spell) -> None:
+        _screen.leave(self, bars(spell.rows(_MOST_ROWS), _size()[0] - 1))
+
+    def close(self) -> None:
+        _screen.leave(self, [])
+
+
+def _size() -> tuple[int, int]:
+    try:
+        columns, height = os.get_terminal_size(sys.stderr.fileno())
+    except (AttributeError, OSError, ValueError):
+        columns = height = 0
+    return max(columns or 80, 10), height or 24
+
+
+def bars(rows: list[Row], width: int) -> list[str]:
+    from tqdm import tqdm  # Slow to import, and short runs show no bar.
+
+    figures = text.table([["", *row.cells()] for row in rows])
+    room = width - max(map(len, figures)) - 4
+    name_width = min(max(len(row.name) for row in rows), max(room - 8, 12))
+    bar_width = min(room - name_width, 40)
+    plain = "utf" not in (getattr(sys.stderr, "encoding", None) or "").lower()
+    lines = []
+    for row, figure in zip(rows, figures, strict=True):
+        bar = ""
+        if bar_width >= 4:
+            shape = f"|{{bar:{bar_width}}}| "
+            bar = tqdm.format_meter(row.ended, row.total or 1, 0, ascii=plain and " #", bar_format=shape)
+        lines.append(f"{text.one_line(row.name, max(name_width, 4)):{name_width}} {bar}{figure}"[:width])
+    return lines
+
+
+class _Screen:
+    """The bars of every executor in this process. The program's own writes erase them first."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._blocks: dict[object, list[str]] = {}
+        self._unhook = contextlib.ExitStack()
+        self._stream: Any = None
+        self._drawn = self._mid_line = False
+
+    def draw(self, owner: object, lines: list[str]) -> None:
+        with self._lock:
+            if not self._blocks:
+                self._stream, self._mid_line = sys.stderr, False
+                for stream in {sys.stdout, sys.stderr}:
+                    with contextlib.suppress(Exception):
+                        self._hook(stream)
+            self._blocks[owner] = lines
+            if _in_background(self._stream):
+                return
+            shown = [line for block in self._blocks.values() for line in block][: max(1, _size()[1] - 2)]
+            # Wrapping is off meanwhile, because wide characters can make a line longer than it counts.
+            body = "\x1b[?7l" + "".join(f"\r\n\x1b[K{line}" for line in shown) + "\x1b[?7h"
+            room = f"{_DOWN_OR_SCROLL * len(shown)}\x1b[{len(shown)}A"
+            self._send(f"{room}{_SAVE_CURSOR}\x1b[K{body}{_ERASE_BELOW}{_RESTORE_CURSOR}")
+            self._drawn = True
+
+    def leave(self, owner: object, last_lines: list[str]) -> None:
+        with self._lock:
+            if self._blocks.pop(owner, None) is None:
+                return
+            self._erase()
+            if not self._blocks:
+                self._unhook.close()
+            self._send("\n" * self._mid_line + "".join(f"{line}\n" for line in last_lines))
+            self._mid_line = False
+
+    def forget(self) -> None:
+        """A forked child has no driver thread, which may have held the lock."""
+        self._lock, self._blocks, self._drawn = threading.RLock(), {}, False
+        self._unhook.close()
+
+    def _send(self, codes: str) -> None:
+        mid_line = self._mid_line
+        self._drawn = False
+        write(self._stream, codes)
+        self._mid_line = mid_line
+
+    def _erase(self) -> None:
+        if self._drawn:
+            self._send(_ERASE_BELOW)
+
+    def _hook(self, stream: Any) -> None:
+        """On the stream itself, not on `sys`, because logging handlers hold the stream."""
+        if not stream.isatty() or "write" in vars(stream):
+            return
+        unhooked: Callable[[str], int] = stream.write
+
+        def write_above_bars(data: str) -> int:
+            with self._lock:
+                self._erase()
+                written = unhooked(data)
+                if data:
+                    self._mid_line = not data.endswith("\n")
+                return written
+
+        stream.write = write_above_bars
+        self._unhook.callback(vars(stream).pop, "write", None)
+
+
+def _in_background(stream: Any) -> bool:
+    try:
+        return os.tcgetpgrp(stream.fileno()) != os.getpgrp()
+    except (AttributeError, OSError, ValueError):
+        return False
+
+
+_screen = _Screen()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_screen.forget)
