@@ -78,6 +78,8 @@ class Backend(abc.ABC):
     box = 0.25
     # Whether workers may still join. If not, a request that no worker meets is refused.
     grows = True
+    # If not, `workers` only estimates the slots, and every request is passed on unchecked.
+    lists_workers = True
     # Whether the workers read the client's own files.
     shares_disk = False
     # What the engine cannot do, with the reason: "timeout", "fresh", "fractions" or a resource name are

@@ -31,6 +31,8 @@ class LocalBackend(Backend):
     def __init__(self, settings: Settings) -> None:
         if settings.target != "local":
             raise BackendError('the local back end takes no address: use "local", with workers=N')
+        if settings.options:
+            raise TypeError(f"Executor() got an unexpected keyword argument {next(iter(settings.options))!r}")
         if os.name != "posix":
             raise BackendError("farcall's worker processes need a POSIX system; on Windows, use WSL")
         cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

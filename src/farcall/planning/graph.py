@@ -33,6 +33,12 @@ class Graph:
         self._dirty: dict[Stage, None] = {}
         self._failing: collections.deque[Task] = collections.deque()
 
+    @property
+    def busy(self) -> bool:
+        """Whether there is something to settle or to drain."""
+        outboxes = self.ready_tasks or self.ready_stages or self.resolved or self.doomed
+        return bool(outboxes or self._dirty or self._failing)
+
     def add(self, waiter: Waiter) -> None:
         waiter.state, waiter.waiting = State.WAITING, 1
         for need in waiter.needs:
@@ -124,8 +130,8 @@ class Graph:
             if stage.blocked.meets(start, stop):
                 stack += [(link.upstream, *link.hull(start, stop)) for link in stage.links]
 
-    def settle(self) -> bool:
-        """Work out what follows from the news so far. True if there was too much for one call."""
+    def settle(self) -> None:
+        """Work out what follows from the news so far. One call does a bounded share of it."""
         steps = _STEPS_PER_SETTLE
         while self._failing or self._dirty:
             while self._failing:
@@ -135,12 +141,11 @@ class Graph:
                 for waiter in dependents:
                     self._doom(waiter, task.cause)
             if steps <= 0:
-                return True
+                return
             if self._dirty:
                 stage = next(iter(self._dirty))
                 del self._dirty[stage]
                 steps = self._scan(stage, steps)
-        return False
 
     def taken_from(self, stage: Stage) -> None:
         """Room was made among the ready rows."""

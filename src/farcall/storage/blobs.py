@@ -71,7 +71,7 @@ class BlobStore:
     def of_cell(self, cell: Cell) -> Sequence[Blob]:
         return [self._by_name[name] for name in blob_names(cell)] if type(cell) is tuple else ()
 
-    def add(self, parts: Sequence[Any]) -> tuple[Blob, bool]:
+    def add(self, parts: Sequence[Any], *, linger: bool = True) -> tuple[Blob, bool]:
         """The blob with this content, and whether it is new."""
         digest = self._digest(parts)
         with self._lock:
@@ -83,6 +83,8 @@ class BlobStore:
                     file.writelines(parts)
                 blob.size, blob.on_disk = size_of(parts), True
                 self._by_digest[digest] = blob
+            if not linger:
+                return blob, new
             self._recent[digest] = blob
             self._recent.move_to_end(digest)
             while len(self._recent) > _RECENT_COUNT or (

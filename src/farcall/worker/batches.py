@@ -27,7 +27,7 @@ class Runner:
 
     def run(self, request: Request) -> Results:
         self._progress[ROW] = 0
-        collected = self._current = Collected(self._folder, request.inline_limit)
+        collected = self._current = Collected(self._folder, request.attempt, request.inline_limit)
         try:
             for name in request.bundles:
                 if name not in self._active_bundles:

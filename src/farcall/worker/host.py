@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import glob
 import os
 import pickle
 import socket
@@ -11,7 +12,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import cast
 
-from .messages import NOT_STARTED, Fault, Order, Report, Results, encode
+from .messages import NOT_STARTED, Fault, Order, Report, Results, blob_prefix, encode
 from .output import Output
 from .process import Process
 
@@ -109,6 +110,9 @@ class Host:
             self._give_back(attempt, process if healthy and not order["fresh"] else None)
         reply["output"] = output.take(final=True)
         if not healthy:
+            for orphan in glob.glob(glob.escape(self.path(blob_prefix(order["attempt"], process.pid))) + "*"):
+                with contextlib.suppress(OSError):
+                    os.unlink(orphan)
             return encode({**reply, "fault": cast(Fault, outcome)}), []
         results = reply["results"] = cast(Results, outcome)
         return encode(reply), [name for names in results["blobs"].values() for name in names]

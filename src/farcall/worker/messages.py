@@ -24,6 +24,7 @@ ROW_MARK = "\0\1{}\2"
 class Order(TypedDict):
     """The payload of a batch."""
 
+    attempt: str
     python: tuple[int, int]
     timeout: float | None
     fresh: bool
@@ -79,6 +80,11 @@ class Report(TypedDict):
 
 
 _LENGTH = struct.Struct("<Q")
+
+
+def blob_prefix(attempt: str, pid: int) -> str:
+    """How the names of a batch's results start, so that its host can remove them if the child dies."""
+    return f"r{attempt}-{pid}-"
 
 
 def encode(message: object) -> bytes:

@@ -31,6 +31,7 @@ _FUNCTIONS_KEPT = 256
 
 
 class Request(NamedTuple):
+    attempt: str
     bundles: Sequence[str]
     # Seconds after which no further task starts.
     box: float

@@ -9,7 +9,7 @@ from typing import Any
 from ..errors import FarcallError, PackError
 from ..packing.parts import pack
 from .cells import SHORT_TEXT, Cell, Definition, inline_size, is_atom, make_cell
-from .messages import FULL_REPLY, Failure, Results, encode
+from .messages import FULL_REPLY, Failure, Results, blob_prefix, encode
 from .requests import NotLoaded
 
 _MOST_TEXT = 20_000
@@ -19,13 +19,13 @@ _definitions: "weakref.WeakKeyDictionary[type, Definition]" = weakref.WeakKeyDic
 
 
 class Collected:
-    def __init__(self, folder: str, inline_limit: int) -> None:
+    def __init__(self, folder: str, attempt: str, inline_limit: int) -> None:
         self.cells: list[Cell] = []
         self.failures: dict[int, Failure] = {}
         self.durations: list[float] = []
         # Set from any thread: no task starts after the present one.
         self.stop = False
-        self._folder, self._inline_limit = folder, inline_limit
+        self._folder, self._attempt, self._inline_limit = folder, attempt, inline_limit
         self._blobs: dict[int, list[str]] = {}
         self._plain = True
         self._size = 0
@@ -115,7 +115,7 @@ class Collected:
         return cell
 
     def _store(self, parts: Sequence[Any]) -> str:
-        name = f"r{os.urandom(16).hex()}"
+        name = blob_prefix(self._attempt, os.getpid()) + os.urandom(8).hex()
         self._blobs.setdefault(len(self.cells), []).append(name)
         with open(os.path.join(self._folder, name), "wb") as file:
             file.writelines(parts)

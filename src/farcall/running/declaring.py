@@ -1,0 +1,170 @@
+"""From the arguments of `array` and `map` to a stage of the graph."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Sequence, Sized
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from ..planning.expressions import Affine, Index
+from ..planning.nodes import Gate, Link, Policy, Rows, Stage, Task
+from .arrays import Array, Selection
+from .columns import Column, DataColumn, IndexColumn, LinkColumn, Piece
+from .driver import Driver
+from .results import Results
+from .rows import RowPacker, SingleUse
+from .work import StageWork
+
+
+class Options(NamedTuple):
+    policy: Policy = Policy()
+    name: str | None = None
+    # The futures, arrays and selections of `after=`.
+    after: tuple[Any, ...] = ()
+
+
+def declare(
+    driver: Driver,
+    options: Options,
+    fn: Callable[..., Any],
+    arguments: Sequence[Any],
+    keywords: dict[str, Any],
+    *,
+    shortest: bool = False,
+) -> Array[Any]:
+    """Make an array. With `shortest`, as for `map`, columns may differ in length."""
+    varying = {position: value for position, value in enumerate(arguments) if not _is_shared(value)}
+    size = _size(varying, shortest)
+    name = options.name or driver.packer.function(fn).name
+    columns: dict[int, Column] = {}
+    try:
+        if shortest and size is None and len(varying) > 1:
+            # Any of them may be endless, so they are read in step.
+            rows = list(zip(*varying.values(), strict=False))
+            varying = {position: [row[at] for row in rows] for at, position in enumerate(varying)}
+        for position, value in varying.items():
+            # One more than is needed shows that an iterator is too long, even if it is endless.
+            most = size if size is None or shortest else size + 1
+            column = columns[position] = _column(
+                driver, RowPacker(driver.packer, fn, position, name), value, most
+            )
+            if size is not None and column.size != size and not shortest:
+                found = f"more than {size}" if column.size > size else column.size
+                raise ValueError(
+                    f"columns of unequal length: column {position + 1} has {found} items, not {size}"
+                )
+            size = column.size if size is None else min(size, column.size)
+    except SingleUse:
+        if not all(type(value) in (list, tuple, range) for value in arguments):
+            raise
+        calls = [functools.partial(fn, *row, **keywords) for row in zip(*arguments, strict=False)]
+        whole = RowPacker(driver.packer, fn, 0, name)
+        whole.allows_single_use = True
+        fn, arguments, keywords, columns = operator.call, [calls], {}, {0: whole.column(calls, None)}
+    shared = [None if position in columns else value for position, value in enumerate(arguments)]
+    stage = make_stage(driver, options._replace(name=name), fn, shared, keywords, columns, size or 0)
+    pieces = [
+        piece
+        for column in columns.values()
+        if isinstance(column, DataColumn)
+        for _, _, piece in column.pieces
+    ]
+    driver.accept(driver.ledger.add_stage, stage, row_gates(stage, pieces, stage.size))
+    return Array(driver, stage)
+
+
+def make_stage(
+    driver: Driver,
+    options: Options,
+    fn: Callable[..., Any],
+    shared: Sequence[Any],
+    keywords: dict[str, Any],
+    columns: dict[int, Column],
+    size: int,
+    *,
+    keep_order: bool = True,
+) -> Stage:
+    call = driver.packer.call(fn, tuple(shared), keywords)
+    shift = len(call.arguments[0]) - len(shared)
+    links = [column.link for column in columns.values() if isinstance(column, LinkColumn)]
+    needs = [need for need, _ in call.inputs]
+    for item in options.after:
+        if isinstance(item, Selection) and item._rows is None:
+            links.append(_link(driver, item))
+            if links[-1].start.size != size:
+                raise ValueError(f"after={item!r} uses an index of size {links[-1].start.size}, not {size}")
+        else:
+            needs.append(driver.packer.input(item).need)
+    placed = [(position + shift, column) for position, column in columns.items()]
+    work = StageWork(
+        call, placed, options.name or call.function.name, Results(driver.shelf, keep_order=keep_order)
+    )
+    stage = Stage(size, options.policy, links, work)
+    if needs:
+        stage.gate = Gate(needs, stage, None)
+    return stage
+
+
+def row_gates(stage: Stage, pieces: Iterable[Piece], size: int) -> list[Gate]:
+    needs: dict[int, list[Task | Rows]] = {}
+    for piece in pieces:
+        if piece.inputs and piece.first < size:
+            needs.setdefault(piece.first, []).extend(need for need, _ in piece.inputs)
+    return [Gate(own, stage, row) for row, own in needs.items()]
+
+
+def _is_shared(value: object) -> bool:
+    """A future, or a slice with fixed bounds, is the same for every task wherever it stands."""
+    return issubclass(type(value), Future) or (type(value) is Selection and value._link is None)
+
+
+def _size(varying: dict[int, Any], shortest: bool) -> int | None:
+    """The length of the columns, if any of them tells."""
+    if not varying:
+        raise TypeError(
+            "no positional argument varies by task. A slice with fixed bounds goes whole to each task; "
+            "for one task per item, use a symbolic index: a[farcall.index(n) + start]"
+        )
+    sizes = {}
+    for position, value in varying.items():
+        if type(value) is Selection:
+            assert value._link
+            sizes[position] = value._link.start.size
+        elif isinstance(value, Index):
+            sizes[position] = value.size
+        elif not isinstance(value, Iterable) and not hasattr(type(value), "__getitem__"):
+            raise TypeError(
+                f"column {position + 1} is a {type(value).__name__}, not a sequence. Positional arguments vary by "
+                "task; pass a value that is the same for all as a keyword."
+            )
+        elif isinstance(value, Sized) and getattr(value, "columns", None) is None:
+            sizes[position] = len(value)
+    if len(set(sizes.values())) > 1 and not shortest:
+        what = (
+            "indices of different sizes"
+            if all(_is_symbolic(varying[at]) for at in sizes)
+            else "columns of unequal length"
+        )
+        raise ValueError(f"{what}: " + ", ".join(f"column {at + 1} has {size}" for at, size in sizes.items()))
+    return min(sizes.values(), default=None)
+
+
+def _is_symbolic(value: object) -> bool:
+    return isinstance(value, Index | Selection)
+
+
+def _link(driver: Driver, value: Selection[Any] | Array[Any]) -> Link:
+    array = value if isinstance(value, Array) else value._array
+    driver.packer.input(array)  # Refuses another executor's.
+    link = Link(array._stage, Affine(len(array), 1, 0)) if isinstance(value, Array) else value._link
+    assert link
+    return link
+
+
+def _column(driver: Driver, packer: RowPacker, value: Any, most: int | None) -> Column:
+    if type(value) in (Array, Selection):
+        return LinkColumn(_link(driver, value))
+    if type(value) is range:
+        value = value[:most]
+        return IndexColumn(Affine(len(value), value.step, value.start))
+    return IndexColumn(value) if isinstance(value, Index) else packer.column(value, most)

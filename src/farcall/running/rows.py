@@ -1,0 +1,192 @@
+"""Packs the values of a column: many to a pickle where no task could tell, and otherwise one by one."""
+
+import itertools
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+from ..errors import PackError
+from ..packing.arguments import may_be_meant_to_be_shared
+from ..packing.disjoint import are_disjoint
+from ..packing.parts import Packed
+from ..storage.shelf import Kept
+from ..worker import requests
+from ..worker.cells import LARGEST_INT, SCALARS, is_atom, size_of
+from ..worker.messages import encode
+from .columns import Column, DataColumn, LazyColumn, Piece
+from .packer import INLINE_ARGUMENT, Packer, Snapshot, argument_name, pack_arguments, refuse_shared_tools
+
+# A task that goes alone takes its whole piece along, so pieces are small.
+_PIECE_BYTES = 24 << 10
+_FIRST_ROWS, _MOST_ROWS = 16, 8192
+_TOO_LONG_TO_EXPAND = 2_000_000
+
+
+class SingleUse(PackError):
+    """A row must travel in one pickle with its function."""
+
+
+class RowPacker:
+    def __init__(self, packer: Packer, fn: Callable[..., Any], position: int, name: str) -> None:
+        self._packer, self._fn, self._position, self._name = packer, fn, position, name
+        self._shelf, self._prints = packer.driver.shelf, packer.driver.prints
+        self._next_row = 0
+        self._rows_per_piece = _FIRST_ROWS
+        self.allows_single_use = False
+
+    def column(self, values: Iterable[Any], most: int | None) -> Column:
+        """A column of the first `most` values, or of all."""
+        if _is_plain_array(values):
+            return DataColumn(self._shelf, self.pieces(values[:most]))  # type: ignore[index]
+        if type(values) in (list, tuple):
+            assert isinstance(values, Sequence)
+            return DataColumn(self._shelf, self.pieces(values[:most]))
+        if lazy := self._lazy(values):
+            return lazy
+        if (
+            isinstance(values, Collection)
+            and not isinstance(values, Iterator)
+            and len(values) < _TOO_LONG_TO_EXPAND
+        ):
+            return DataColumn(self._shelf, self.pieces(list(itertools.islice(values, most))))
+        groups = settled_groups(zip(itertools.islice(values, most)))
+        return DataColumn(
+            self._shelf, [piece for rows in groups for piece in self.pieces([row for (row,) in rows])]
+        )
+
+    def pieces(self, rows: Sequence[Any]) -> list[Piece]:
+        pieces: list[Piece] = []
+        position = 0
+        while position < len(rows):
+            some = rows[position : position + self._rows_per_piece]
+            made = self._together(some)
+            if made is None and len(some) > self._rows_per_piece:
+                continue
+            pieces += [made] if made else self._apart(some)
+            position += len(some)
+        return pieces
+
+    def _lazy(self, values: Any) -> Column | None:
+        if not isinstance(values, Sequence) or len(values) < _TOO_LONG_TO_EXPAND:
+            return None
+        packed = pack_arguments(values, lambda: [(argument_name(self._fn, self._position), values)])
+        if packed.buffers or size_of(packed.pieces) > len(values) // 10 or _has_dependencies(packed):
+            return None
+        snapshot = Snapshot(self._packer)
+        fingerprint = self._prints.of(values, self._name) if self._prints else b""
+        return LazyColumn(len(values), snapshot.cell(packed), snapshot.blobs, fingerprint)
+
+    def _together(self, rows: Sequence[Any]) -> Piece | None:
+        """None if the rows must go apart, or were too many."""
+        kinds = set() if _is_plain_array(rows) else set(map(type, rows))
+        scalars = bool(kinds) and kinds <= SCALARS
+        if any(map(may_be_meant_to_be_shared, kinds)) or not (scalars or not kinds or are_disjoint(rows)):
+            return None
+        packed = self._pack(rows, rows)
+        if _has_dependencies(packed):
+            return None
+        size = size_of([*packed.pieces, *packed.buffers])
+        fitting = max(1, min(_MOST_ROWS, len(rows) * _PIECE_BYTES // size))
+        if len(rows) >= min(self._rows_per_piece, _FIRST_ROWS) or fitting < len(rows):
+            self._rows_per_piece = fitting
+        if size >= INLINE_ARGUMENT and len(rows) > 1:
+            return None
+        snapshot = Snapshot(self._packer)
+        content = self._shelf.hold(snapshot.cell(packed))
+        return self._piece(len(rows), requests.ROWS, content, snapshot, self._tags(rows, kinds))
+
+    def _apart(self, rows: Sequence[Any]) -> list[Piece]:
+        pieces: list[Piece] = []
+        shared, cells = Snapshot(self._packer), []
+        pending: list[Any] = []
+
+        def flush() -> None:
+            nonlocal shared
+            if cells:
+                kept = self._shelf.keep(encode(cells))
+                tags = self._tags(pending, {object})
+                pieces.append(self._piece(len(cells), requests.CELLS, kept, shared, tags))
+                shared = Snapshot(self._packer)
+                cells.clear()
+                pending.clear()
+
+        for row in rows:
+            refuse_shared_tools(row, self._fn, self._position)
+            packed = None if is_atom(row) else self._pack(row, [row], len(cells))
+            if packed and _has_dependencies(packed):
+                flush()
+                own = Snapshot(self._packer)
+                content = self._shelf.hold(own.cell(packed)), own.inputs
+                tags = self._shelf.keep(encode([self._prints.of(row, self._name)])) if self._prints else None
+                pieces.append(self._piece(1, requests.BOUND, content, own, tags))
+                continue
+            cells.append(shared.cell(packed) if packed else row)
+            pending.append(row)
+            if shared.weight > 8 * _PIECE_BYTES:
+                flush()
+        flush()
+        self._rows_per_piece = max(self._rows_per_piece, min(256, 2 * len(rows)))
+        return pieces
+
+    def _pack(self, obj: object, rows: Sequence[Any], skipped: int = 0) -> Packed:
+        def roots() -> list[tuple[str, object]]:
+            name = argument_name(self._fn, self._position)
+            return [
+                (f"{name} of task {number}", row) for number, row in enumerate(rows, self._next_row + skipped)
+            ]
+
+        packed = pack_arguments(obj, roots)
+        if packed.single_use and not self.allows_single_use:
+            raise SingleUse(
+                "a single-use handle, such as a simulator's state, cannot be a column beside these other arguments",
+                "Submit each task by itself: ex.submit(fn, state)",
+                roots()[0][0],
+            )
+        return packed
+
+    def _piece(self, count: int, kind: int, content: Any, snapshot: Snapshot, tags: Kept | None) -> Piece:
+        first, self._next_row = self._next_row, self._next_row + count
+        return Piece(first, self._next_row, kind, content, snapshot.blobs, snapshot.weight / count, tags)
+
+    def _tags(self, rows: Sequence[Any], kinds: set[type]) -> Kept | None:
+        if not self._prints:
+            return None
+        # A row's tag must not depend on its neighbours. An int is its own, as in a range; 1.0 and True must differ.
+        if kinds == {int} and max(map(abs, rows)) < LARGEST_INT:
+            tags = list(rows)
+        else:
+            others = iter(self._prints.of_each([row for row in rows if not is_atom(row)], self._name))
+            tags = [
+                next(others) if not is_atom(row) else row if type(row) is int else repr(row) for row in rows
+            ]
+        return self._shelf.keep(encode(tags))
+
+
+def _has_dependencies(packed: Packed) -> bool:
+    return not all(isinstance(item, type) for item in packed.externals)
+
+
+def _is_plain_array(values: Any) -> bool:
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and type(values) is numpy.ndarray and not values.dtype.hasobject
+
+
+def settled_groups(rows: Iterator[tuple[Any, ...]]) -> Iterator[list[tuple[Any, ...]]]:
+    """Groups of rows that can wait to be packed together.
+
+    A generator may hand out one object again and again, changed. So a row that holds anything but atoms ends its
+    group, and is packed before the next is read.
+    """
+    group: list[tuple[Any, ...]] = []
+    try:
+        for row in rows:
+            group.append(row)
+            if len(group) == _MOST_ROWS or not all(map(is_atom, row)):
+                full, group = group, []
+                yield full
+    except Exception:
+        if group:
+            yield group
+        raise
+    if group:
+        yield group
