@@ -11,10 +11,11 @@ import farcall
 
 EnergyPlusAPI = pytest.importorskip("pyenergyplus.api").EnergyPlusAPI
 
-from support.processes import ROOT, run_script  # noqa: E402
+from support.processes import ROOT, run_script, write_script  # noqa: E402
 from support.simulation import MODEL, Simulation, run  # noqa: E402
 
 ENV = {"PYTHONPATH": str(ROOT / "tests")}
+REFUSALS = {"PackError", "UnpackError"}
 
 
 def copy_of(obj):
@@ -230,3 +231,42 @@ def test_executor_gives_each_task_a_state_wherever_it_sits(expected):
             *(executor.submit(with_state_argument, state) for _ in range(2)),
         ]
         assert [future.result() for future in futures] == [expected] * 6
+
+
+def test_executor_refuses_an_old_state_as_an_argument_and_a_module_s_state_twice(tmp_path, expected):
+    module = """
+        from support.simulation import Simulation
+        simulation = Simulation()
+        def simulate():
+            return simulation.run()
+    """
+    write_script(tmp_path, module, "plant.py")
+    source = """
+        import plant
+        from support.simulation import run
+        api, stray = plant.simulation.api, plant.simulation.state
+        import farcall
+
+        def use(state):
+            run(api, state)
+
+        def failure(call):
+            try:
+                call()
+            except farcall.FarcallError as error:
+                return error
+
+        with farcall.Executor("local", workers=1) as executor:
+            for call in (
+                lambda: executor.submit(use, stray).result(),
+                lambda: executor.submit(use, state=stray).result(),
+                lambda: list(executor.map(use, [stray])),
+                lambda: list(executor.array(use, [stray] * 20).results()),
+            ):
+                print(type(failure(call)).__name__)
+            print(executor.submit(plant.simulate).result())
+            print("already run" in str(failure(executor.submit(plant.simulate).result)))
+    """
+    *refusals, first, second = run_script(tmp_path, source, env=ENV).stdout.splitlines()
+    assert len(refusals) == 4 and set(refusals) <= REFUSALS
+    assert (first, second) == (str(expected), "True")
