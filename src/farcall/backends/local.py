@@ -57,9 +57,7 @@ class LocalBackend(Backend):
         self._host = Host(settings.folder)
         if not gpus:
             self._host.warm_up(min(slots, _STARTED_EARLY))
-        self._threads = [
-            threading.Thread(target=self._serve, name="farcall-local", daemon=True) for _ in range(slots)
-        ]
+        self._threads = [threading.Thread(target=self._serve, name="farcall-local", daemon=True) for _ in range(slots)]
         for thread in self._threads:
             thread.start()
 

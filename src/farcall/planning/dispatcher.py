@@ -63,9 +63,7 @@ class Dispatcher:
                 self.graph.taken_from(assignment.stage)
         return assignment
 
-    def accept(
-        self, attempt: int, count: int, kept: int, failures: Mapping[int, bool], final: bool
-    ) -> Accepted:
+    def accept(self, attempt: int, count: int, kept: int, failures: Mapping[int, bool], final: bool) -> Accepted:
         """The first `count` tasks ended, and those from `kept` on will not run. `failures` says which may be retried."""
         accepted = Accepted([], [], [])
         assignment = self.in_flight.get(attempt)

@@ -26,9 +26,7 @@ _SYMBOLS = {
 Operator = Callable[[int, int], int]
 
 
-def _arithmetic(
-    operation: Operator, *, reflected: bool = False
-) -> Callable[["Index", "Index | int"], "Index"]:
+def _arithmetic(operation: Operator, *, reflected: bool = False) -> Callable[["Index", "Index | int"], "Index"]:
     def method(self: "Index", other: Any) -> Any:
         if not isinstance(other, Index):
             if not hasattr(other, "__index__"):
@@ -98,9 +96,7 @@ class Index(abc.ABC):
                     return start
                 stack += [((start + stop) // 2, stop), (start, (start + stop) // 2)]
         if self.size > _MOST_TABULATED:
-            raise ValueError(
-                f"the index {self!r} is too intricate to check over {self.size} tasks; simplify it"
-            )
+            raise ValueError(f"the index {self!r} is too intricate to check over {self.size} tasks; simplify it")
         return next((i for i, value in enumerate(self.values(0, self.size)) if possible(value, value)), None)
 
 
@@ -152,9 +148,7 @@ class Table(Index):
         return sorted(range(self.size), key=self._entries.__getitem__)
 
     def preimage(self, low: int, high: int) -> list[Run]:
-        first, last = (
-            bisect_left(self._by_value, edge, key=self._entries.__getitem__) for edge in (low, high)
-        )
+        first, last = (bisect_left(self._by_value, edge, key=self._entries.__getitem__) for edge in (low, high))
         # Looking at everything is cheaper than so many single rows, and it cannot happen often.
         if last - first > max(64, self.size // 16):
             return [(0, self.size)]
@@ -167,9 +161,7 @@ class Operation(Index):
         self.direction = self._direction() if self.size else 0
 
     def __repr__(self) -> str:
-        left, right = (
-            f"({side!r})" if " " in repr(side) else repr(side) for side in (self._left, self._right)
-        )
+        left, right = (f"({side!r})" if " " in repr(side) else repr(side) for side in (self._left, self._right))
         return f"{left} {_SYMBOLS[self._operation]} {right}"
 
     def _direction(self) -> int | None:
@@ -212,13 +204,12 @@ class Operation(Index):
     def preimage(self, low: int, high: int) -> list[Run]:
         if (direction := self.direction) is not None:
             sign, edges = (-1, (1 - high, 1 - low)) if direction < 0 else (1, (low, high))
-            first, last = (
-                bisect_left(range(self.size), edge, key=lambda i: sign * self.at(i)) for edge in edges
-            )
+            first, last = (bisect_left(range(self.size), edge, key=lambda i: sign * self.at(i)) for edge in edges)
             return [(first, last)]
         if "_table" in vars(self):
             return self._table.preimage(low, high)
-        found, unsure = [], collections.deque([(0, self.size)])
+        found: list[Run] = []
+        unsure = collections.deque([(0, self.size)])
         for _ in range(_PREIMAGE_STEPS):
             if not unsure:
                 return found

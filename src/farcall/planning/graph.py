@@ -182,9 +182,7 @@ class Graph:
             return run
         if stage.ready.run_count + stage.unscreened.run_count > _MOST_READY_RUNS:
             return None
-        if stage.blocked.run_count > _MOST_BLOCKED_RUNS and not all(
-            link.upstream.finished for link in stage.links
-        ):
+        if stage.blocked.run_count > _MOST_BLOCKED_RUNS and not all(link.upstream.finished for link in stage.links):
             return None
         return stage.dirty.first()
 

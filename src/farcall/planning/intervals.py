@@ -61,9 +61,7 @@ class IndexSet:
 
     def meets(self, start: int, stop: int) -> bool:
         position = bisect_right(self._edges, start)
-        return start < stop and bool(
-            position % 2 or (position < len(self._edges) and self._edges[position] < stop)
-        )
+        return start < stop and bool(position % 2 or (position < len(self._edges) and self._edges[position] < stop))
 
     def next_gap(self, index: int) -> int:
         """The first integer from `index` on that is not in the set."""
@@ -118,9 +116,7 @@ class RunMap(Generic[T]):
         low, high = self._positions(start, stop)
         if low < high:
             first, last = self._entries[low], self._entries[high - 1]
-            rest = [
-                entry for entry in ((first[0], start, first[2]), (stop, *last[1:])) if entry[0] < entry[1]
-            ]
+            rest = [entry for entry in ((first[0], start, first[2]), (stop, *last[1:])) if entry[0] < entry[1]]
             self._entries[low:high] = rest
             self._starts[low:high] = [entry[0] for entry in rest]
 

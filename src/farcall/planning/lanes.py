@@ -95,9 +95,7 @@ class Lane:
         loads = [(waiting / len(sample), task.pace.seconds) for task in sample]
         loads += [(stage.ready.size, stage.pace.seconds) for stage in self.stages]
         batches = sum(count * min(1, seconds / box) for count, seconds in loads)
-        return math.ceil(batches), sum(
-            count * (seconds if seconds < math.inf else 10) for count, seconds in loads
-        )
+        return math.ceil(batches), sum(count * (seconds if seconds < math.inf else 10) for count, seconds in loads)
 
     def _take_tasks(self, box: float, longest: float) -> Assignment | None:
         queue = self.unblocked or self.independent
@@ -143,17 +141,13 @@ class Lane:
                     chosen = stage
                     break
                 # Downstream first, so that results are used and freed as they come.
-                if not chosen and not any(
-                    consumer.ready and consumer in self.stages for consumer in stage.consumers
-                ):
+                if not chosen and not any(consumer.ready and consumer in self.stages for consumer in stage.consumers):
                     chosen = stage
         if not chosen:
             return None
         available = window[1] - window[0] if window else chosen.ready.size
         count = chosen.pace.batch_size(available, max(1, self.slots), chosen.weight, box, overhead)
-        runs = chosen.ready.take(
-            1 if chosen.policy.fresh else count, *(window or (0, chosen.size)), _MOST_RUNS
-        )
+        runs = chosen.ready.take(1 if chosen.policy.fresh else count, *(window or (0, chosen.size)), _MOST_RUNS)
         del self.stages[chosen]
         if chosen.ready:
             self.stages[chosen] = None

@@ -182,9 +182,7 @@ class Stage:
             gap = self.done.next_gap(row)
             if gap == row:
                 return position
-            position += (
-                -((row - gap) // indices.step) if isinstance(indices, range) and indices.step > 0 else 1
-            )
+            position += -((row - gap) // indices.step) if isinstance(indices, range) and indices.step > 0 else 1
         return len(indices)
 
     def judge(self, indices: range) -> Verdict | Cause:

@@ -20,11 +20,7 @@ def parse(resources: Mapping[str, object]) -> dict[str, float]:
         if not isinstance(name, str) or not name.strip():
             raise ResourceError(f"a resource's name must be a non-empty string, not {name!r}")
         amount = parse_bytes(given) if name == "memory" and isinstance(given, str) else given
-        if (
-            isinstance(amount, bool)
-            or not isinstance(amount, numbers.Real)
-            or not 0 <= float(amount) < math.inf
-        ):
+        if isinstance(amount, bool) or not isinstance(amount, numbers.Real) or not 0 <= float(amount) < math.inf:
             raise ResourceError(f"the amount of {name} must be a finite number, zero or more, not {given!r}")
         amounts[name] = float(amount)
     return amounts
@@ -49,15 +45,13 @@ def slots_for(request: Iterable[tuple[str, float]], offers: Iterable[Offer]) -> 
     """How many tasks of this request the workers can run at once."""
     asked = [(name, amount) for name, amount in request if amount]
     return sum(
-        min([slots, *(int(offer.get(name, 0) / amount + _SLACK) for name, amount in asked)])
-        for slots, offer in offers
+        min([slots, *(int(offer.get(name, 0) / amount + _SLACK) for name, amount in asked)]) for slots, offer in offers
     )
 
 
 def describe(resources: Iterable[tuple[str, float]]) -> str:
     return ", ".join(
-        f"memory: {amount / 1e9:.3g} GB" if name == "memory" else f"{name}: {amount:g}"
-        for name, amount in resources
+        f"memory: {amount / 1e9:.3g} GB" if name == "memory" else f"{name}: {amount:g}" for name, amount in resources
     )
 
 

@@ -59,9 +59,7 @@ class Array(Generic[T]):
     def __repr__(self) -> str:
         tally = self._stage.work.tally
         counts = {"done": tally.done, "failed": tally.failed, "cancelled": tally.cancelled}
-        states = "".join(
-            f", {count:,} {state}" for state, count in counts.items() if count or state == "done"
-        )
+        states = "".join(f", {count:,} {state}" for state, count in counts.items() if count or state == "done")
         return f"<Array of {tally.name}: {len(self):,} tasks{states}>"
 
     __reduce__ = _refuse_to_pack
@@ -88,9 +86,7 @@ class Array(Generic[T]):
         if any(type(item).__name__ in ("bool", "bool_") for item in listed):
             raise TypeError("an array cannot be indexed by a mask; give the positions")
         rows = [self._row(item, f": the list gives it at i = {i}") for i, item in enumerate(listed)]
-        return Selection(
-            self, Rows(self._stage, rows), Link(self._stage, Table(rows)), f"{len(rows)} indices"
-        )
+        return Selection(self, Rows(self._stage, rows), Link(self._stage, Table(rows)), f"{len(rows)} indices")
 
     def results(self, timeout: float | None = None) -> Iterator[T]:
         """The values in order. A task's exception is raised at its place."""
@@ -150,9 +146,7 @@ class Array(Generic[T]):
 
     def _row(self, key: Any, where: str = "") -> int:
         if not hasattr(key, "__index__"):
-            raise TypeError(
-                f"array indices are integers, slices, lists or farcall.index, not {type(key).__name__}"
-            )
+            raise TypeError(f"array indices are integers, slices, lists or farcall.index, not {type(key).__name__}")
         row = operator.index(key)
         if not -len(self) <= row < len(self):
             raise IndexError(self._outside(row) + where)
@@ -181,9 +175,7 @@ class Array(Generic[T]):
             raise ValueError(f"the bounds of a slice use indices of different sizes, {sorted(sizes)}")
         step = 1 if key.step is None else operator.index(key.step)
         if step < 1:
-            raise ValueError(
-                "a slice with symbolic bounds needs a positive step; reverse the list in the task"
-            )
+            raise ValueError("a slice with symbolic bounds needs a positive step; reverse the list in the task")
         fixed = slice(*(None if isinstance(bound, Index) else bound for bound in (key.start, key.stop)))
         start, stop = (
             bound if isinstance(bound, Index) else Affine(max(sizes), 0, constant)

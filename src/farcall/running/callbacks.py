@@ -34,9 +34,7 @@ class Callbacks:
             try:
                 item[0](item[1])
             except BaseException:
-                logging.getLogger("concurrent.futures").exception(
-                    "exception calling callback for %r", item[1]
-                )
+                logging.getLogger("concurrent.futures").exception("exception calling callback for %r", item[1])
             del item
             self._finished += 1
             if self.idle:

@@ -100,9 +100,7 @@ class LinkColumn(Column):
         if link.stop is not None and self.size:
             low, high = link.hull(0, self.size)
             sliding = link.step == 1 and link.start.direction in (0, 1)
-            rows = max(
-                1, (high - low) / self.size if sliding else (link.stop - link.start).bounds(0, self.size)[1]
-            )
+            rows = max(1, (high - low) / self.size if sliding else (link.stop - link.start).bounds(0, self.size)[1])
         return rows * max(4.0, float(link.upstream.work.heaviest))
 
 
@@ -150,9 +148,7 @@ class DataColumn(Column):
                     parts.append((requests.CELLS, cells))
                 elif piece.kind == requests.BOUND:
                     gatherer.require(piece.blobs)
-                    parts.append(
-                        (requests.BOUND, [(unhold(piece.content[0]), gatherer.inputs(piece.inputs))])
-                    )
+                    parts.append((requests.BOUND, [(unhold(piece.content[0]), gatherer.inputs(piece.inputs))]))
                 elif piece is previous:
                     parts[-1][1][1].append((low, high))
                 else:
@@ -174,7 +170,4 @@ class DataColumn(Column):
 
     def _within(self, start: int, stop: int) -> list[tuple[Piece, int, int]]:
         found = self.pieces.overlapping(start, stop)
-        return [
-            (piece, max(low, start) - piece.first, min(high, stop) - piece.first)
-            for low, high, piece in found
-        ]
+        return [(piece, max(low, start) - piece.first, min(high, stop) - piece.first) for low, high, piece in found]

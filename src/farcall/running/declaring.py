@@ -45,14 +45,10 @@ def declare(
         for position, value in varying.items():
             # One more than is needed shows that an iterator is too long, even if it is endless.
             most = size if size is None or shortest else size + 1
-            column = columns[position] = _column(
-                driver, RowPacker(driver.packer, fn, position, name), value, most
-            )
+            column = columns[position] = _column(driver, RowPacker(driver.packer, fn, position, name), value, most)
             if size is not None and column.size != size and not shortest:
                 found = f"more than {size}" if column.size > size else column.size
-                raise ValueError(
-                    f"columns of unequal length: column {position + 1} has {found} items, not {size}"
-                )
+                raise ValueError(f"columns of unequal length: column {position + 1} has {found} items, not {size}")
             size = column.size if size is None else min(size, column.size)
     except SingleUse:
         if not all(type(value) in (list, tuple, range) for value in arguments):
@@ -63,12 +59,7 @@ def declare(
         fn, arguments, keywords, columns = operator.call, [calls], {}, {0: whole.column(calls, None)}
     shared = [None if position in columns else value for position, value in enumerate(arguments)]
     stage = make_stage(driver, options._replace(name=name), fn, shared, keywords, columns, size or 0)
-    pieces = [
-        piece
-        for column in columns.values()
-        if isinstance(column, DataColumn)
-        for _, _, piece in column.pieces
-    ]
+    pieces = [piece for column in columns.values() if isinstance(column, DataColumn) for _, _, piece in column.pieces]
     driver.accept(driver.ledger.add_stage, stage, row_gates(stage, pieces, stage.size))
     return Array(driver, stage)
 
@@ -96,9 +87,7 @@ def make_stage(
         else:
             needs.append(driver.packer.input(item).need)
     placed = [(position + shift, column) for position, column in columns.items()]
-    work = StageWork(
-        call, placed, options.name or call.function.name, Results(driver.shelf, keep_order=keep_order)
-    )
+    work = StageWork(call, placed, options.name or call.function.name, Results(driver.shelf, keep_order=keep_order))
     stage = Stage(size, options.policy, links, work)
     if needs:
         stage.gate = Gate(needs, stage, None)

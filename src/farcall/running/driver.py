@@ -62,13 +62,15 @@ class Driver:
         self._pid = os.getpid()
         self._inbox: SimpleQueue[tuple[Any, ...]] = SimpleQueue()
         self._thread = threading.Thread(target=self._main, name="farcall-driver", daemon=True)
-        self.events, self.graph, self.progress = EventLog(), Graph(), Progress(progress)
+        self.events, self.graph = EventLog(), Graph()
+        self.progress = Progress(progress, lambda then: self.post(self._show_progress, then))
         self.prints: Fingerprints | None = None
         self.recorder: Recorder | None = None
         self._resumer: Resumer | None = None
         name = scheme_of(target)
         budget = parse_bytes(os.environ.get("FARCALL_MEMORY_BUDGET") or str(DEFAULT_BUDGET))
         with contextlib.ExitStack() as undo:
+            undo.callback(self.progress.close)
             self.collector = Collector(files, workers_share_disk=name == "local")
             if journal is not None:
                 self._open_journal(journal, name, undo)
@@ -156,9 +158,7 @@ class Driver:
         self.post(self._restore, need, blob, generation, error, done.set)
         while not done.wait(TICK_SECONDS):
             if self.closed.is_set():
-                raise BackendError(
-                    f"the result was on the engine, and the executor has stopped: {error}"
-                ) from error
+                raise BackendError(f"the result was on the engine, and the executor has stopped: {error}") from error
 
     def _blob_freed(self, path: Path, reference: Any) -> None:
         self.post(self._free_blob, path, reference)
@@ -191,6 +191,10 @@ class Driver:
 
     def _free_blob(self, path: Path, reference: Any) -> None:
         self.engine.release(reference, path if path.parent == self.store.folder else None)
+
+    def _show_progress(self, then: Callable[[], None]) -> None:
+        self.status.tick(time.monotonic())
+        then()
 
     def _begin_closing(self, cancel_futures: bool) -> None:
         self.closing = True
@@ -269,13 +273,7 @@ class Driver:
         ledger = self.ledger
         for stage in [stage for stage in ledger.stages if stage.work.open and stage.finished]:
             ledger.discard(stage)
-        if (
-            ledger.tasks
-            or ledger.stages
-            or self.graph.busy
-            or not self.callbacks.idle
-            or not self._inbox.empty()
-        ):
+        if ledger.tasks or ledger.stages or self.graph.busy or not self.callbacks.idle or not self._inbox.empty():
             return False
         # Futures and arrays outlive the engine, so the results that they can still reach come home.
         for blob in self.store.all():
@@ -311,9 +309,7 @@ class Driver:
                 self.progress.update(list(self.ledger.tallies), "")
                 self.progress.close()
                 if self.recorder:
-                    self.recorder.commit(
-                        "failed" if self.error else "interrupted" if self._aborted else "finished"
-                    )
+                    self.recorder.commit("failed" if self.error else "interrupted" if self._aborted else "finished")
         except Exception as error:
             if type(error) is not type(self.error):
                 log.warning("the executor did not close cleanly: %s", error)

@@ -34,9 +34,7 @@ class Engine:
         self._monitor: threading.Thread | None = None
 
     def start_watching(self, driver: "Driver") -> None:
-        self._monitor = threading.Thread(
-            target=self._watch, args=(driver,), name="farcall-monitor", daemon=True
-        )
+        self._monitor = threading.Thread(target=self._watch, args=(driver,), name="farcall-monitor", daemon=True)
         self._monitor.start()
 
     def offers(self) -> list[resources.Offer]:
@@ -54,9 +52,7 @@ class Engine:
         for name, amount in policy.resources:
             features = [name, *["resources"] * (name != "CPU"), *["fractions"] * bool(amount % 1)]
             if reason := next((lacks[feature] for feature in features if feature in lacks), None):
-                raise ResourceError(
-                    f"the {self.name} back end cannot give a task {name}: {amount:g}: {reason}"
-                )
+                raise ResourceError(f"the {self.name} back end cannot give a task {name}: {amount:g}: {reason}")
         if self.backend.grows or self.slots_for(policy.resources):
             return
         with contextlib.suppress(Disconnected):
@@ -123,11 +119,7 @@ class Engine:
             except BatchLost:
                 continue
             except Exception as error:
-                fatal = (
-                    error
-                    if isinstance(error, BackendError)
-                    else BackendError(f"{self.name} failed: {error!r}")
-                )
+                fatal = error if isinstance(error, BackendError) else BackendError(f"{self.name} failed: {error!r}")
                 driver.post(driver.abort, fatal)
             else:
                 pause = _POLL_SECONDS

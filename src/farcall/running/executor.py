@@ -39,14 +39,10 @@ class Submitter(concurrent.futures.Executor):
     def __repr__(self) -> str:
         driver = self._driver
         pending = sum(tally.pending for tally in list(driver.ledger.tallies))
-        state = (
-            "shut down" if driver.closed.is_set() else f"{self._max_workers} slots, {pending:,} tasks pending"
-        )
+        state = "shut down" if driver.closed.is_set() else f"{self._max_workers} slots, {pending:,} tasks pending"
         policy = self._options.policy
         changed = [
-            f", {key}={value!r}"
-            for key, value in policy._asdict().items()
-            if value != policy._field_defaults[key]
+            f", {key}={value!r}" for key, value in policy._asdict().items() if value != policy._field_defaults[key]
         ]
         return f"<farcall.Executor on {driver.engine.name}: {state}{''.join(changed)}>"
 
@@ -92,9 +88,7 @@ class Submitter(concurrent.futures.Executor):
         if not iterables:
             return iter(())
         if buffersize is None:
-            return read_once(
-                declare(driver, self._options, fn, iterables, {}, shortest=True), ordered, deadline
-            )
+            return read_once(declare(driver, self._options, fn, iterables, {}, shortest=True), ordered, deadline)
         return Stream(driver, self._options, fn, iterables, buffersize, ordered).read(deadline)
 
     def options(
@@ -110,9 +104,7 @@ class Submitter(concurrent.futures.Executor):
         """This executor with other options for its tasks. Those that are not given stay as they are."""
         options, policy = self._options, self._options.policy
         if resources is not _KEEP:
-            policy = policy._replace(
-                resources=resource_requests.parse_request({} if resources is None else resources)
-            )
+            policy = policy._replace(resources=resource_requests.parse_request({} if resources is None else resources))
         if retries is not _KEEP:
             if operator.index(retries) < 0:
                 raise ValueError(f"retries must be zero or more, not {retries}")

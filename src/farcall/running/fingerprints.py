@@ -37,9 +37,7 @@ class Fingerprints:
         except Unstable as reason:
             if name not in self._explained:
                 self._explained.add(name)
-                log.warning(
-                    "%s has no stable fingerprint, so the journal cannot reuse its results: %s", name, reason
-                )
+                log.warning("%s has no stable fingerprint, so the journal cannot reuse its results: %s", name, reason)
             return os.urandom(16)
 
     def of_each(self, rows: Sequence[Any], name: str) -> list[bytes]:

@@ -92,9 +92,7 @@ class TaskFuture(Future[T]):
             return value
         value = self._driver.reader.read(self._need)
         recall: Callable[[], Any] | None = lambda: value  # noqa: E731
-        if self._driver.reader.blob_bytes(self._need) >= _LARGE or (
-            type(value) is bytes and len(value) > 4096
-        ):
+        if self._driver.reader.blob_bytes(self._need) >= _LARGE or (type(value) is bytes and len(value) > 4096):
             # Keeping every large value that was looked at would undo the memory budget.
             if type(value) in (bytes, str):
                 recall = None

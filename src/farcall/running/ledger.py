@@ -39,9 +39,7 @@ class Ledger:
 
     def add_task(self, task: Task) -> None:
         work = task.work
-        tally = self._by_name.get(work.name) or self._by_name.setdefault(
-            work.name, Tally(next(self._ids), work.name)
-        )
+        tally = self._by_name.get(work.name) or self._by_name.setdefault(work.name, Tally(next(self._ids), work.name))
         work.tally, work.number = tally, tally.total
         tally.total += 1
         self.tallies[tally] = self.tasks[task] = None
@@ -62,9 +60,7 @@ class Ledger:
         self._graph.add_stage(stage)
         self.grow_stage(stage, stage.size, (), gates)
 
-    def grow_stage(
-        self, stage: Stage, size: int, pieces: Sequence[Sequence[Piece]], gates: Sequence[Gate]
-    ) -> None:
+    def grow_stage(self, stage: Stage, size: int, pieces: Sequence[Sequence[Piece]], gates: Sequence[Gate]) -> None:
         work = stage.work
         for (_, column), new in zip(work.columns, pieces, strict=False):
             column.extend(new)
@@ -224,8 +220,8 @@ class Ledger:
         work = task.work
         del self.tasks[task]
         self._retention.task_ended(task)
-        future: TaskFuture[Any] | None
-        future, work.future = work.future, None
+        future: TaskFuture[Any] | None = work.future
+        work.future = None
         if future and not future._sent:
             with self._driver.lock:
                 future._sent = not future._cancelling

@@ -38,16 +38,12 @@ class Stream:
         self._items: Iterator[tuple[Any, ...]] | None = zip(*iterables, strict=False)
         self._error: Exception | None = None
         self._fed = self._read = 0
-        columns: dict[int, Column] = {
-            position: DataColumn(driver.shelf) for position in range(len(iterables))
-        }
+        columns: dict[int, Column] = {position: DataColumn(driver.shelf) for position in range(len(iterables))}
         self._stage: Stage = make_stage(
             driver, options, fn, [None] * len(columns), {}, columns, 0, keep_order=not ordered
         )
         self._stage.work.open = True
-        self._packers = [
-            RowPacker(driver.packer, fn, position, self._stage.work.name) for position in columns
-        ]
+        self._packers = [RowPacker(driver.packer, fn, position, self._stage.work.name) for position in columns]
         driver.accept(driver.ledger.add_stage, self._stage, [])
         self._array: Array[Any] = Array(driver, self._stage)
         self._feed()
@@ -86,8 +82,7 @@ class Stream:
         try:
             for rows in settled_groups(itertools.islice(self._items, room)):
                 made = [
-                    packer.pieces(values)
-                    for packer, values in zip(self._packers, zip(*rows, strict=True), strict=True)
+                    packer.pieces(values) for packer, values in zip(self._packers, zip(*rows, strict=True), strict=True)
                 ]
                 for column, new in zip(pieces, made, strict=True):
                     column += new

@@ -4,10 +4,11 @@ import functools
 import inspect
 import operator
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
+from ..packing import context
 from ..packing.arguments import may_be_meant_to_be_shared, refuse_if_meant_to_be_shared
 from ..packing.disjoint import are_disjoint
 from ..packing.parts import Packed, pack
@@ -89,6 +90,8 @@ class Packer:
     def call(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> PackedCall:
         """An array's columns are None in `args`. If the result has one more, the function became the first."""
         function = self.function(fn)
+        if context.number_checks:
+            check_numbers(fn, [*enumerate(args), *kwargs.items()])
         if all(map(is_atom, args)) and (not kwargs or all(map(is_atom, kwargs.values()))):
             fingerprint = repr((args, kwargs)) if self.driver.prints else None
             return PackedCall(function, (args, kwargs, (), ()), (), (), 16 * len(args), fingerprint)
@@ -107,6 +110,7 @@ class Packer:
         if not callable(fn):
             raise TypeError(f"a task needs a callable, not {type(fn).__name__}")
         name, kind = _identify(fn)
+        unchanged = watch(fn)  # First, so that a change by another thread meanwhile is noticed.
         snapshot = Snapshot(self)
         packed = pack(fn, leave_out_classes=True, roots=lambda: [(name, fn)])
         classes = tuple(map(snapshot._external, packed.externals))
@@ -117,10 +121,8 @@ class Packer:
         if (equal := self._functions.get(form)) is None:
             pace = self._paces.get(kind) or self._remember(self._paces, kind, Pace())
             fingerprint = self.driver.prints.of_function(fn, name) if self.driver.prints else b""
-            equal = self._remember(
-                self._functions, form, PackedFunction(form, snapshot.blobs, name, pace, fingerprint)
-            )
-        if unchanged := watch(fn):
+            equal = self._remember(self._functions, form, PackedFunction(form, snapshot.blobs, name, pace, fingerprint))
+        if unchanged:
             self._remember(self._watched, id(fn), (fn, unchanged, equal))
         return equal
 
@@ -129,13 +131,12 @@ class Packer:
         if known and known[1]():
             found: tuple[Definition, Sequence[Blob]] = known[2]
             return found
+        unchanged = watch(cls)
         snapshot = Snapshot(self)
         cell = snapshot.cell(pack(cls, roots=lambda: [(f"class {cls.__qualname__}", cls)]))
         definition = cls.__module__, cls.__qualname__, cell
-        definition = self._definitions.get(definition) or self._remember(
-            self._definitions, definition, definition
-        )
-        if unchanged := watch(cls):
+        definition = self._definitions.get(definition) or self._remember(self._definitions, definition, definition)
+        if unchanged:
             self._remember(self._watched_classes, id(cls), (cls, unchanged, (definition, snapshot.blobs)))
         return definition, snapshot.blobs
 
@@ -151,9 +152,7 @@ class Packer:
         if isinstance(dependency, Array):
             return Input(Rows(dependency._stage, range(len(dependency))), many=True)
         if dependency._rows is None:
-            raise TypeError(
-                f"{dependency!r} differs by task, so it can only be a positional argument of `array`"
-            )
+            raise TypeError(f"{dependency!r} differs by task, so it can only be a positional argument of `array`")
         return Input(dependency._rows, many=True)
 
     def forget(self) -> None:
@@ -197,9 +196,7 @@ class Packer:
             and are_disjoint(values)
         ):
             # Apart, one that stays the same from call to call is sent once.
-            groups = [
-                ([slot], pack_arguments([value], roots)) for slot, value in zip(slots, values, strict=True)
-            ]
+            groups = [([slot], pack_arguments([value], roots)) for slot, value in zip(slots, values, strict=True)]
         cells = [(group, self._hold(snapshot.cell(packed))) for group, packed in groups]
         arguments = tuple(positional), keywords, cells, direct
         fingerprint = None
@@ -230,6 +227,13 @@ class Packer:
 
 def pack_arguments(values: object, roots: Roots) -> Packed:
     return pack(values, leave_out=DEPENDENCIES, leave_out_classes=True, roots=roots)
+
+
+def check_numbers(fn: Callable[..., Any], arguments: Iterable[tuple[Slot, object]]) -> None:
+    """An int skips the pickler, which alone knows whether it is the address of a simulator's state."""
+    for slot, value in arguments:
+        if type(value) is int:
+            pack(value, roots=lambda: [(argument_name(fn, slot), value)])  # noqa: B023
 
 
 def refuse_shared_tools(value: object, fn: Callable[..., Any], slot: Slot) -> None:

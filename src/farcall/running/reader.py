@@ -18,9 +18,7 @@ _MOST_RESTORES = 5
 
 
 def error_of(work: StageWork, row: int, failed: Failed) -> BaseException:
-    error: BaseException = (
-        failed.cause.error.error if failed.own else dependency_failed(work.label(row), failed.cause)
-    )
+    error: BaseException = failed.cause.error.error if failed.own else dependency_failed(work.label(row), failed.cause)
     return error
 
 

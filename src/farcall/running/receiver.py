@@ -118,9 +118,7 @@ class Receiver:
         cells = pickle.loads(results["cells"]) if assignment.tasks else None
         assignment.work.failed += len(accepted.failed)
         assignment.work.retried += len(accepted.retried)
-        first_id = (
-            driver.recorder.record(assignment, accepted, report, results, made) if driver.recorder else 0
-        )
+        first_id = driver.recorder.record(assignment, accepted, report, results, made) if driver.recorder else 0
         # Only now that the journal has them may anybody see the results.
         if cells is None:
             self._end_rows(accepted, results, made, first_id)
@@ -134,12 +132,8 @@ class Receiver:
             )
         for span in accepted.failed:
             label, failure = span.node.work.label(span.start), failures[span.position]
-            driver.events.emit(
-                logging.INFO, "%s failed on %s with %s", label, report["worker"], failure["type"]
-            )
-            self._ledger.fail(
-                span, Cause(label, self._failure(failure, made.get(span.position, ()), report["worker"]))
-            )
+            driver.events.emit(logging.INFO, "%s failed on %s with %s", label, report["worker"], failure["type"])
+            self._ledger.fail(span, Cause(label, self._failure(failure, made.get(span.position, ()), report["worker"])))
 
     def _end_rows(
         self, accepted: Accepted, results: messages.Results, made: Mapping[int, Sequence[Blob]], first_id: int
@@ -161,11 +155,7 @@ class Receiver:
         size = results["size"] / max(1, count)
         if not results["final"]:
             # A slow task holds the batch up, and those that were handed back may be as slow.
-            slow = (
-                [assignment.stage]
-                if assignment.stage
-                else assignment.tasks[max(0, results["kept"] - 1) :][:1]
-            )
+            slow = [assignment.stage] if assignment.stage else assignment.tasks[max(0, results["kept"] - 1) :][:1]
             for node in slow:
                 node.pace.observe(results["seconds"], size)
         elif assignment.stage:
@@ -232,9 +222,7 @@ class Receiver:
         if culprit is not None:
             self._ledger.not_started(assignment.tasks[max(culprit + 1, assignment.settled) : assignment.kept])
         outlook = "giving up" if given_up else "it will run again"
-        driver.events.emit(
-            logging.WARNING, "%s on %s: %s; %s", name, worker, text.partition(". Its last")[0], outlook
-        )
+        driver.events.emit(logging.WARNING, "%s on %s: %s; %s", name, worker, text.partition(". Its last")[0], outlook)
         error: Exception | None = None
         if given_up and kind == "timeout":
             error = TaskTimeout(f"{name} on {worker}: {text}")

@@ -87,9 +87,7 @@ class Recorder:
         for span in accepted.failed:
             failure = results["failures"][span.position]
             self._add_calls([span], first_id + span.position, None, "{}", None)
-            self._add_failure(
-                span, failure["type"], failure["message"], failure["traceback"], report["worker"]
-            )
+            self._add_failure(span, failure["type"], failure["message"], failure["traceback"], report["worker"])
         if results["final"]:
             seconds = results["seconds"]
             self._add_batch(assignment, report["worker"], report["started"], seconds, "done", results["size"])
@@ -143,9 +141,7 @@ class Recorder:
         self.journal.add_record(record, work.name)
 
     def _add_failure(self, span: Span, kind: str, message: str, traceback: str, worker: str) -> None:
-        self.journal.add(
-            "failures", span.node.work.tally.id, _row(span), 1, kind, message, traceback, worker, None
-        )
+        self.journal.add("failures", span.node.work.tally.id, _row(span), 1, kind, message, traceback, worker, None)
 
     def _add_batch(
         self, assignment: Assignment, worker: str, started: float, seconds: float, outcome: str, size: int

@@ -73,9 +73,7 @@ class Results:
 
     def wait(self, condition: Any, deadline: float | None) -> None:
         with self.changed:
-            if not self.changed.wait_for(
-                condition, None if deadline is None else deadline - time.monotonic()
-            ):
+            if not self.changed.wait_for(condition, None if deadline is None else deadline - time.monotonic()):
                 raise TimeoutError
 
     def cells(self, start: int, stop: int, chunk: Chunk, step: int = 1) -> list[Cell]:

@@ -111,12 +111,8 @@ class Resumer:
                     missed.remove(low, high)
                     work.tally.reused += high - low
                     self._recorder.record_use(Span(0, stage, low, high), high - low, low + id_shift)
-                    row_bytes = (
-                        opened.page.kept.size + sum(b.size for b in opened.page.blobs)
-                    ) / hit.record.count
-                    self._driver.ledger.succeed_rows(
-                        stage, low, high, Chunk(opened.page, shift, id_shift), row_bytes
-                    )
+                    row_bytes = (opened.page.kept.size + sum(b.size for b in opened.page.blobs)) / hit.record.count
+                    self._driver.ledger.succeed_rows(stage, low, high, Chunk(opened.page, shift, id_shift), row_bytes)
             for run in missed:
                 graph.give_back_rows(stage, *run)
         graph.taken_from(stage)
@@ -148,9 +144,7 @@ class Resumer:
         for name in blob_names(cell):
             path = self._journal.values / name
             if file_checksum(path) != checksums[name]:
-                log.warning(
-                    "a result of %s in %s is damaged and will be computed again", node.work.name, path
-                )
+                log.warning("a result of %s in %s is damaged and will be computed again", node.work.name, path)
                 return None
             blob = driver.store.get(name) or driver.store.adopt(name, path)
             blob.size, blob.on_disk = path.stat().st_size, True

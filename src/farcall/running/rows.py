@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 from ..errors import PackError
+from ..packing import context
 from ..packing.arguments import may_be_meant_to_be_shared
 from ..packing.disjoint import are_disjoint
 from ..packing.parts import Packed
@@ -14,7 +15,7 @@ from ..worker import requests
 from ..worker.cells import LARGEST_INT, SCALARS, is_atom, size_of
 from ..worker.messages import encode
 from .columns import Column, DataColumn, LazyColumn, Piece
-from .packer import INLINE_ARGUMENT, Packer, Snapshot, argument_name, pack_arguments, refuse_shared_tools
+from .packer import INLINE_ARGUMENT, Packer, Snapshot, argument_name, check_numbers, pack_arguments, refuse_shared_tools
 
 # A task that goes alone takes its whole piece along, so pieces are small.
 _PIECE_BYTES = 24 << 10
@@ -43,16 +44,10 @@ class RowPacker:
             return DataColumn(self._shelf, self.pieces(values[:most]))
         if lazy := self._lazy(values):
             return lazy
-        if (
-            isinstance(values, Collection)
-            and not isinstance(values, Iterator)
-            and len(values) < _TOO_LONG_TO_EXPAND
-        ):
+        if isinstance(values, Collection) and not isinstance(values, Iterator) and len(values) < _TOO_LONG_TO_EXPAND:
             return DataColumn(self._shelf, self.pieces(list(itertools.islice(values, most))))
         groups = settled_groups(zip(itertools.islice(values, most)))
-        return DataColumn(
-            self._shelf, [piece for rows in groups for piece in self.pieces([row for (row,) in rows])]
-        )
+        return DataColumn(self._shelf, [piece for rows in groups for piece in self.pieces([row for (row,) in rows])])
 
     def pieces(self, rows: Sequence[Any]) -> list[Piece]:
         pieces: list[Piece] = []
@@ -97,7 +92,8 @@ class RowPacker:
 
     def _apart(self, rows: Sequence[Any]) -> list[Piece]:
         pieces: list[Piece] = []
-        shared, cells = Snapshot(self._packer), []
+        shared = Snapshot(self._packer)
+        cells: list[Any] = []
         pending: list[Any] = []
 
         def flush() -> None:
@@ -110,6 +106,8 @@ class RowPacker:
                 cells.clear()
                 pending.clear()
 
+        if context.number_checks:
+            check_numbers(self._fn, [(self._position, row) for row in rows])
         for row in rows:
             refuse_shared_tools(row, self._fn, self._position)
             packed = None if is_atom(row) else self._pack(row, [row], len(cells))
@@ -131,9 +129,7 @@ class RowPacker:
     def _pack(self, obj: object, rows: Sequence[Any], skipped: int = 0) -> Packed:
         def roots() -> list[tuple[str, object]]:
             name = argument_name(self._fn, self._position)
-            return [
-                (f"{name} of task {number}", row) for number, row in enumerate(rows, self._next_row + skipped)
-            ]
+            return [(f"{name} of task {number}", row) for number, row in enumerate(rows, self._next_row + skipped)]
 
         packed = pack_arguments(obj, roots)
         if packed.single_use and not self.allows_single_use:
@@ -156,9 +152,7 @@ class RowPacker:
             tags = list(rows)
         else:
             others = iter(self._prints.of_each([row for row in rows if not is_atom(row)], self._name))
-            tags = [
-                next(others) if not is_atom(row) else row if type(row) is int else repr(row) for row in rows
-            ]
+            tags = [next(others) if not is_atom(row) else row if type(row) is int else repr(row) for row in rows]
         return self._shelf.keep(encode(tags))
 
 

@@ -50,11 +50,7 @@ class Sender:
             if lane not in self._sized:
                 self._sized.add(lane)
                 lane.slots = self._engine.slots_for(lane.resources)
-            while (
-                lane.has_work
-                and self._engine.down_since is None
-                and (assignment := self._dispatcher.take(lane))
-            ):
+            while lane.has_work and self._engine.down_since is None and (assignment := self._dispatcher.take(lane)):
                 try:
                     self._send(assignment, now)
                 except (BatchLost, Disconnected) as error:
@@ -73,9 +69,7 @@ class Sender:
         engine = self._engine
         if generation != engine.generation or engine.down_since is not None:
             return
-        log.warning(
-            "lost %s (%s); reconnecting for up to %g s", engine.name, error, self._driver.reconnect_timeout
-        )
+        log.warning("lost %s (%s); reconnecting for up to %g s", engine.name, error, self._driver.reconnect_timeout)
         engine.mark_down(str(error))
         for attempt in list(self._dispatcher.in_flight):
             self._dispatcher.recall(attempt)
@@ -92,9 +86,7 @@ class Sender:
         columns = None
         if stage := assignment.stage:
             calls = [gatherer.call(stage.work.call, {})]
-            columns = [
-                (position, column.parts(assignment.runs, gatherer)) for position, column in stage.work.columns
-            ]
+            columns = [(position, column.parts(assignment.runs, gatherer)) for position, column in stage.work.columns]
         else:
             calls = self._calls(assignment, gatherer)
         if not gatherer.complete or not calls or not self._claim(assignment.tasks[: len(calls)]):

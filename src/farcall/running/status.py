@@ -43,9 +43,7 @@ class Status:
             if driver.engine.down_since is None:
                 loads = [lane.backlog(driver.dispatcher.box) for lane in driver.dispatcher.lanes.values()]
                 with contextlib.suppress(BackendError):
-                    driver.engine.backend.backlog(
-                        sum(load[0] for load in loads), sum(load[1] for load in loads)
-                    )
+                    driver.engine.backend.backlog(sum(load[0] for load in loads), sum(load[1] for load in loads))
 
     def count_running(self) -> None:
         for tally in self._driver.ledger.tallies:
@@ -64,9 +62,7 @@ class Status:
         if not oldest:
             self._warn_at.clear()
             return ""
-        reasons = [
-            reason for lane in driver.dispatcher.lanes.values() if (reason := self._shortfall(lane, now))
-        ]
+        reasons = [reason for lane in driver.dispatcher.lanes.values() if (reason := self._shortfall(lane, now))]
         if reasons:
             return "; ".join(reasons)
         waited = now - oldest.work.sent_at

@@ -37,9 +37,7 @@ class Journal:
             self._database = undo.enter_context(contextlib.closing(schema.connect(self.path, "rw")))
             verdict = self._database.execute("PRAGMA quick_check(1)").fetchone()[0]
             if verdict != "ok":
-                raise JournalError(
-                    f"{self.path} is damaged ({' '.join(verdict.split())}). It was left as it is."
-                )
+                raise JournalError(f"{self.path} is damaged ({' '.join(verdict.split())}). It was left as it is.")
             self._database.execute("PRAGMA journal_mode = WAL")
             self._database.execute("PRAGMA synchronous = FULL")
             # Past every id that was ever given out, even if the last record is damaged or was deleted.
@@ -62,9 +60,7 @@ class Journal:
     def _take_lock(self, undo: contextlib.ExitStack) -> None:
         import fcntl
 
-        in_use = (
-            f"{self.path} is in use by another run. Wait for it to end, or give this run another journal."
-        )
+        in_use = f"{self.path} is in use by another run. Wait for it to end, or give this run another journal."
         if self.path in schema.open_here:
             raise JournalError(in_use)
         if self._exists():
@@ -84,9 +80,7 @@ class Journal:
 
     def add_record(self, record: Record, name: str) -> None:
         head, (plain, blobs, tags, cells) = record[:6], record[6:]
-        self._rows.setdefault("calls", []).append(
-            (*head, _text(name), plain, blobs, record.checksum(), tags, cells)
-        )
+        self._rows.setdefault("calls", []).append((*head, _text(name), plain, blobs, record.checksum(), tags, cells))
 
     def add(self, table: str, *row: Any) -> None:
         """Add a row of this run to `uses`, `failures`, `batches` or `output`."""
@@ -114,9 +108,7 @@ class Journal:
     def set_tallies(self, tallies: Iterable[Tally]) -> None:
         for t in tallies:
             upstream = json.dumps(sorted(t.upstream))
-            self.add(
-                "stages", t.id, t.name, upstream, t.total, t.done, t.reused, t.failed, t.cancelled, t.running
-            )
+            self.add("stages", t.id, t.name, upstream, t.total, t.done, t.reused, t.failed, t.cancelled, t.running)
 
     def commit(self, state: str = "running", waiting: str = "") -> None:
         rows, self._rows = self._rows, {}

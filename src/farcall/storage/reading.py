@@ -39,9 +39,7 @@ class StageResults(Mapping[int, Any]):
         if not entry:
             raise KeyError(row)
         result = row + entry[2]
-        damaged = functools.partial(
-            JournalError, f"{self._name}[{row}] in {self._path} is damaged; run the job again"
-        )
+        damaged = functools.partial(JournalError, f"{self._name}[{row}] in {self._path} is damaged; run the job again")
         if not self._latest or not 0 <= result - self._latest[0].id < self._latest[0].count:
             with schema.reading(self._path) as database:
                 loaded = load_record(database, result)

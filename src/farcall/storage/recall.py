@@ -122,9 +122,7 @@ class Recall:
         if record and record.id == first:
             return record, pickle.loads(record.tags)
         if self._unclaimed.meets(first, last):
-            log.warning(
-                "%d results in %s are damaged and will be computed again", last - first, self._journal.path
-            )
+            log.warning("%d results in %s are damaged and will be computed again", last - first, self._journal.path)
             self._unclaimed.remove(first, last)
         return None
 

@@ -60,9 +60,7 @@ def as_journal_error(path: Path, doing: str) -> Iterator[None]:
     try:
         yield
     except (sqlite3.Error, OSError) as error:
-        raise JournalError(
-            f"cannot {doing} the journal {path}: {error}. What it held is untouched."
-        ) from error
+        raise JournalError(f"cannot {doing} the journal {path}: {error}. What it held is untouched.") from error
 
 
 def check_header(path: Path) -> None:
@@ -77,9 +75,7 @@ def check_header(path: Path) -> None:
 
 def _check_version(path: Path, version: int) -> None:
     if version > FORMAT:
-        raise JournalError(
-            f"{path} has format {version}, newer than this farcall's {FORMAT}. Upgrade farcall."
-        )
+        raise JournalError(f"{path} has format {version}, newer than this farcall's {FORMAT}. Upgrade farcall.")
     if version < 1:
         raise JournalError(f"{path} is damaged: it names no format. It was left as it is.")
 

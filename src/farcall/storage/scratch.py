@@ -15,13 +15,9 @@ _JANITOR = 'read line || { sleep 0.3; rm -rf -- "$0"; }'
 class Scratch:
     def __init__(self) -> None:
         try:
-            self.folder = Path(
-                tempfile.mkdtemp(prefix="farcall-", dir=os.environ.get("FARCALL_SCRATCH"))
-            ).resolve()
+            self.folder = Path(tempfile.mkdtemp(prefix="farcall-", dir=os.environ.get("FARCALL_SCRATCH"))).resolve()
         except OSError as error:
-            raise BackendError(
-                f"cannot make a scratch folder ({error}); set FARCALL_SCRATCH to one"
-            ) from error
+            raise BackendError(f"cannot make a scratch folder ({error}); set FARCALL_SCRATCH to one") from error
         self._janitor = None
         if os.path.exists("/bin/sh"):
             self._janitor = subprocess.Popen(

@@ -45,9 +45,7 @@ class Runner:
         if request.columns is None:
             self._run_calls(request, collected)
         else:
-            self._run_array(
-                self._timed(function) if request.timed else function, columns, collected, unloadable
-            )
+            self._run_array(self._timed(function) if request.timed else function, columns, collected, unloadable)
         ended = time.perf_counter()
         if request.count > 1:
             self._timer.put(None)

@@ -90,9 +90,7 @@ class Host:
             nonlocal reported_at
             if early:
                 reply["results"] = early
-            if report and (
-                early or (time.monotonic() > reported_at + _REPORT_SECONDS and output.has_lines())
-            ):
+            if report and (early or (time.monotonic() > reported_at + _REPORT_SECONDS and output.has_lines())):
                 reported_at = time.monotonic()
                 report(encode({**reply, "output": output.take(final=False)}))
 

@@ -20,9 +20,7 @@ Column = Sequence[Part]
 # A position among the positional arguments, or a keyword.
 Slot = int | str
 # Positional and keyword arguments with gaps; cells of lists that fill gaps; gaps that inputs fill.
-Arguments = tuple[
-    tuple[Any, ...], dict[str, Any], Sequence[tuple[Sequence[Slot], Cell]], Sequence[tuple[Slot, int]]
-]
+Arguments = tuple[tuple[Any, ...], dict[str, Any], Sequence[tuple[Sequence[Slot], Cell]], Sequence[tuple[Slot, int]]]
 # A function's cell, whether it must be rebuilt for each task, and the by-value classes within it.
 Function = tuple[Cell, bool, tuple[Definition, ...]]
 Call = tuple[Function, Arguments, Sequence[Input]]
@@ -51,9 +49,7 @@ class NotLoaded(Exception):
 class Loader:
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
-        self._functions: collections.OrderedDict[Cell, tuple[Callable[..., Any], object]] = (
-            collections.OrderedDict()
-        )
+        self._functions: collections.OrderedDict[Cell, tuple[Callable[..., Any], object]] = collections.OrderedDict()
 
     def function(self, function: Function) -> Callable[..., Any]:
         cell, single_use, classes = function
@@ -70,9 +66,7 @@ class Loader:
                 self._functions.popitem(last=False)
         return loaded
 
-    def bind(
-        self, call: Call, earlier: Sequence[Cell]
-    ) -> tuple[Callable[..., Any], Sequence[Any], dict[str, Any]]:
+    def bind(self, call: Call, earlier: Sequence[Cell]) -> tuple[Callable[..., Any], Sequence[Any], dict[str, Any]]:
         function, (args, kwargs, groups, direct), inputs = call
         try:
             loaded = self.function(function)
@@ -106,7 +100,7 @@ class Loader:
         """A function and the columns to map it over. A row that cannot be rebuilt leaves its error in `unloadable`."""
         assert request.columns
         call = request.calls[0]
-        (_, single_use, _), (args, kwargs, groups, direct), _ = call
+        (_, single_use, _), (_, kwargs, groups, direct), _ = call
         slots = [slot for slot, _ in request.columns]
         columns = [self._column(column, unloadable) for _, column in request.columns]
         if not (single_use or groups or direct):
@@ -140,9 +134,7 @@ class Loader:
         if kind == CELLS:
             values = _guarded(decode, content, unloadable)
         elif kind == BOUND:
-            values = _guarded(
-                lambda row: decode(row[0], [self._input(i, ()) for i in row[1]]), content, unloadable
-            )
+            values = _guarded(lambda row: decode(row[0], [self._input(i, ()) for i in row[1]]), content, unloadable)
         elif kind == SLICES:
             cells, plain, windows = content
             values = _guarded(
@@ -156,16 +148,12 @@ class Loader:
             try:
                 rows = decode(cell)
             except BaseException as error:
-                return map(
-                    unloadable.append, itertools.repeat(error, sum(stop - start for start, stop in runs))
-                )
+                return map(unloadable.append, itertools.repeat(error, sum(stop - start for start, stop in runs)))
             values = itertools.chain.from_iterable([rows[start:stop] for start, stop in runs])
         return values
 
 
-def _guarded(
-    load: Callable[[Any], Any], items: Iterable[Any], unloadable: list[BaseException]
-) -> Iterator[Any]:
+def _guarded(load: Callable[[Any], Any], items: Iterable[Any], unloadable: list[BaseException]) -> Iterator[Any]:
     for item in items:
         try:
             loaded = [load(item)]

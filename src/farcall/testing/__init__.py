@@ -1,0 +1,28 @@
+"""The conformance suite that every back end passes. It needs pytest.
+
+@pytest.fixture(scope="module")
+def backend():
+    with my_cluster(workers=2) as url:
+        yield url
+
+class TestMine(farcall.testing.Conformance):
+    pass
+"""
+
+import pytest
+
+pytest.register_assert_rewrite(*(f"{__name__}.{name}" for name in ("base", "faults", "jobs", "values")))
+
+from .faults import Faults  # noqa: E402
+from .jobs import Jobs  # noqa: E402
+from .values import Values  # noqa: E402
+
+__all__ = ["Conformance"]
+
+
+class Conformance(Values, Jobs, Faults):
+    """Subclass it, and define the fixture `backend`: the first argument of `Executor`.
+
+    The cluster needs two slots of one CPU each, on workers that see the test's temporary folder. A fixture
+    `executor_options` may give further keywords for `Executor`.
+    """

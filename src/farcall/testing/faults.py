@@ -1,0 +1,110 @@
+"""Conformance: tasks that fail, crash or hang, and what is left afterwards."""
+
+import ctypes
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import pytest
+
+from .. import BackendError, TaskTimeout, WorkerLost, per_worker
+from ..running.executor import Executor
+from .base import PATIENCE, Base, has_ended, lacks, wait_until
+
+
+class Faults(Base):
+    def test_retries_are_for_the_tasks_own_exceptions(self, ex: Executor, tmp_path: Path) -> None:
+        def third_time_lucky(counter: Path) -> int:
+            with counter.open("a") as file:
+                file.write("x")
+            if (runs := len(counter.read_text())) < 3:
+                raise OSError("not yet")
+            return runs
+
+        enough = ex.options(retries=2).submit(third_time_lucky, tmp_path / "a")
+        too_few = ex.options(retries=1).array(third_time_lucky, [tmp_path / "b"])
+        assert enough.result(PATIENCE) == 3
+        assert isinstance(too_few.failures(PATIENCE)[0], OSError)
+        assert (tmp_path / "b").read_text() == "xx"
+
+    def test_a_crashing_task_fails_alone(self, ex: Executor) -> None:
+        def crash_at_70(n: int) -> int:
+            if n == 70:
+                print("last words", file=sys.stderr)
+                ctypes.string_at(0)
+            return n
+
+        array = ex.array(crash_at_70, range(200))
+        failures = array.failures(PATIENCE)
+        assert list(failures) == [70]
+        assert isinstance(failures[70], WorkerLost)
+        assert "SIGSEGV" in str(failures[70])
+        assert "last words" in str(failures[70])
+        assert [array[n].result() for n in (69, 71)] == [69, 71]
+
+    def test_a_killed_task_runs_again_without_retries(self, ex: Executor, tmp_path: Path) -> None:
+        def die_once() -> str:
+            if not (tmp_path / "died").exists():
+                (tmp_path / "died").touch()
+                os.kill(os.getpid(), 9)
+            return "survived"
+
+        assert ex.submit(die_once).result(PATIENCE) == "survived"
+
+    def test_a_timeout_stops_native_code_and_child_processes(self, ex: Executor, tmp_path: Path) -> None:
+        def hang() -> None:
+            (tmp_path / "pid").write_text(str(subprocess.Popen(["sleep", "600"], start_new_session=True).pid))
+            ctypes.PyDLL(None).sleep(600)
+
+        if "timeout" in lacks(ex):
+            with pytest.raises(BackendError, match="timeout"):
+                ex.options(timeout=1).submit(hang)
+            return
+        limited = ex.options(timeout=1)
+        stuck, quick = limited.submit(hang), limited.submit(time.sleep, 0.01)
+        assert isinstance(stuck.exception(PATIENCE), TaskTimeout)
+        assert quick.result(PATIENCE) is None
+        wait_until(lambda: has_ended(int((tmp_path / "pid").read_text())))
+
+    def test_fresh_gives_each_task_a_new_process(self, ex: Executor) -> None:
+        if "fresh" in lacks(ex):
+            with pytest.raises(BackendError, match="fresh"):
+                ex.options(fresh=True).submit(os.getpid)
+            return
+        assert len(set(ex.options(fresh=True).map(lambda _: os.getpid(), range(3), timeout=PATIENCE))) == 3
+
+    def test_shutdown_leaves_results_and_nothing_else(
+        self, new_executor: Callable[..., Executor], tmp_path: Path
+    ) -> None:
+        def where(resident: list[int], _: bytes) -> tuple[int, str]:
+            import inspect
+
+            resident.append(1)
+            (serving,) = (frame.frame for frame in inspect.stack(0) if frame.function == "serve")
+            return os.getpid(), serving.f_locals["config"]["folder"]
+
+        resident: list[int] = per_worker(list, close=lambda _: (tmp_path / "closed").touch())
+        with new_executor() as ex:
+            place = ex.submit(where, resident, os.urandom(1 << 20))
+            large = ex.submit(bytes, 3 << 20)
+        pid, folder = place.result(0)
+        assert large.result(0) == bytes(3 << 20)
+        assert (tmp_path / "closed").exists()
+        assert not ex._driver.store.folder.exists()
+        wait_until(lambda: has_ended(pid) and not os.path.exists(folder))
+        with pytest.raises(RuntimeError, match="after shutdown"):
+            ex.submit(abs, 1)
+
+    def test_a_journal_resumes(self, new_executor: Callable[..., Executor], tmp_path: Path) -> None:
+        def run() -> list[bytes]:
+            with new_executor(journal=tmp_path / "run.farcall") as ex:
+                noise = ex.array(os.urandom, [8, 8, 2 << 20])
+                return [
+                    *noise.results(PATIENCE),
+                    ex.submit(lambda x: x[:4] + os.urandom(4), noise[2]).result(PATIENCE),
+                ]
+
+        assert run() == run()
