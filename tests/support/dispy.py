@@ -100,9 +100,7 @@ class Node:
         """All but what dispy keeps for itself: its settings, and an empty folder for each client address."""
         top = self.folder / "dispy" / "node"
         found = [Path(parent, name) for parent, folders, files in os.walk(top) for name in folders + files]
-        return [
-            path for path in found if path.parent != top or (path.is_file() and path.name != "config.pkl")
-        ]
+        return [path for path in found if path.parent != top or (path.is_file() and path.name != "config.pkl")]
 
     def is_clean(self):
         return not self.processes() and not self.files()

@@ -34,6 +34,7 @@ _KEEPER_SOCKET = "private/keeper"
 
 def farcall_job(uid: int, order: dict[str, Any]) -> tuple[str, str] | None:
     """The outcome goes as a provisional result, which is acknowledged. Only excuses are returned."""
+    _wait_until_registered(uid)
     try:
         _let_go_of_node_sockets()
         if order["kind"] == "start":
@@ -46,16 +47,16 @@ def farcall_job(uid: int, order: dict[str, Any]) -> tuple[str, str] | None:
             signal.signal(signal.SIGINT, lambda *_: _hang_up(keeper))
             keeper.connect(_KEEPER_SOCKET)
             keeper.sendall(pickle.dumps({**order, "uid": uid}))
-            return _relay(keeper)
+            _relay(keeper)
+            return None
     except (OSError, EOFError, pickle.UnpicklingError) as error:
         return "keeper", f"farcall's process on the node has ended ({error})"
     finally:
         # An interrupt while the reply is being queued would leave the node's reply queue locked.
         signal.signal(signal.SIGINT, signal.SIG_IGN)
-        _wait_until_registered(uid)
 
 
-def _relay(keeper: socket.socket) -> tuple[str, str] | None:
+def _relay(keeper: socket.socket) -> None:
     send, send_file, most_bytes = (
         globals()[name] for name in ("dispy_provisional_result", "dispy_send_file", "MaxFileSize")
     )
@@ -67,13 +68,13 @@ def _relay(keeper: socket.socket) -> tuple[str, str] | None:
     for name in message.get("made", ()):
         path = os.path.join("private", "blobs", name)
         if most_bytes and os.path.getsize(path) > most_bytes:
-            return "limit", f"a result of {os.path.getsize(path):,} bytes is over its --max_file_size"
+            message = {"limit": f"a result of {os.path.getsize(path):,} bytes is over its --max_file_size"}
+            break
         while send_file(path, timeout=30):
             _pause(keeper)
     while send(message, timeout=30):
         _pause(keeper)
     keeper.sendall(b"delivered")
-    return None
 
 
 def _pause(keeper: socket.socket) -> None:
@@ -113,9 +114,7 @@ def _start_keeper(archive: bytes, config: dict[str, Any]) -> None:
         )
         assert keeper.stdin
         with keeper.stdin:
-            pickle.dump(
-                {**config, "runtime": runtime, "door": door.fileno(), "node": os.getppid()}, keeper.stdin
-            )
+            pickle.dump({**config, "runtime": runtime, "door": door.fileno(), "node": os.getppid()}, keeper.stdin)
 
 
 def _let_go_of_node_sockets() -> None:

@@ -160,11 +160,12 @@ class Keeper:
                 node.sendall(request)
                 node.recv(16)
         shutil.rmtree(self._folder, ignore_errors=True)
-        # The node keeps its record of a computation if it ever failed to deliver a reply.
+        # The node keeps its records of a computation if it was killed, or ever failed to deliver a reply.
         records = glob.escape(os.path.dirname(os.path.dirname(self._folder)))
-        for record in glob.glob(os.path.join(records, f"{self._config['computation']}_*.pkl")):
-            with contextlib.suppress(OSError):
-                os.remove(record)
+        for pattern in f"{self._config['computation']}_*.pkl", f"job_{self._config['computation']}*.pkl":
+            for record in glob.glob(os.path.join(records, pattern)):
+                with contextlib.suppress(OSError):
+                    os.remove(record)
 
 
 def _keep_probing(client: socket.socket) -> None:

@@ -1,6 +1,5 @@
 """The back end: it places each batch, as one dispy job, on a node that has room for it."""
 
-import contextlib
 import logging
 import os
 import shutil
@@ -38,13 +37,11 @@ class DispyBackend(Backend):
     def __init__(self, settings: Settings) -> None:
         secret = _secret(settings)
         addresses = parse(settings.target)
-        self._folder = settings.folder / "dispy"
-        self._folder.mkdir(exist_ok=True)
         self._lock = threading.Condition()
         self._waiting: list[Job] = []
         self._placed: dict[str, tuple[Session, Job]] = {}
         self._served_at = time.monotonic()
-        self._nodes = [Node(address, secret, self._folder, self._place) for address in addresses]
+        self._nodes = [Node(address, secret, settings.folder, self._place) for address in addresses]
         try:
             for node in self._nodes:
                 node.start()
@@ -62,6 +59,10 @@ class DispyBackend(Backend):
         if sessions:
             self._served_at = time.monotonic()
         elif time.monotonic() > self._served_at + _TURNOVER_SECONDS:
+            with self._lock:
+                waiting, self._waiting = self._waiting, []
+            for job in waiting:
+                job.settle(Disconnected(self._troubles(self._nodes)))
             raise Disconnected(self._troubles(self._nodes))
         return [Worker(session.name, session.cpus, session.totals) for session in sessions]
 
@@ -69,18 +70,14 @@ class DispyBackend(Backend):
         return Blob(name, path, path.stat().st_size)
 
     def fetch(self, reference: Blob, path: Path) -> None:
-        try:
-            os.link(reference.path, path)
-        except OSError:
-            with contextlib.suppress(shutil.SameFileError):
-                shutil.copyfile(reference.path, path)
+        # Results are delivered into the scratch folder, where the driver finds them and later removes them.
+        if path != reference.path:
+            shutil.copyfile(reference.path, path)
 
     def release(self, reference: Blob) -> None:
         reference.released = True
         for session in self._sessions():
             session.release(reference)
-        if reference.path.parent == self._folder:
-            reference.path.unlink(missing_ok=True)
 
     def submit(self, batch: Batch) -> "Future[Reply]":
         order = {"kind": "batch", "attempt": batch.attempt, "payload": batch.payload}
@@ -105,6 +102,8 @@ class DispyBackend(Backend):
             attempts = list(self._placed)
         for attempt in attempts:
             self.cancel(attempt)
+        for session in self._sessions():
+            session.release_all()
         if not self._sessions():
             raise Disconnected(self._troubles(self._nodes))
 
@@ -142,10 +141,7 @@ class DispyBackend(Backend):
 
     @staticmethod
     def _troubles(nodes: list[Node]) -> str:
-        lines = [
-            f"cannot use dispy node {node.address}: {node.trouble or 'it has not answered yet'}"
-            for node in nodes
-        ]
+        lines = [f"cannot use dispy node {node.address}: {node.trouble or 'it has not answered yet'}" for node in nodes]
         lines = [line if line.endswith("?") else f"{line}." for line in lines]
         return "\n".join(lines if len(lines) <= 6 else [*lines[:5], f"Nor {len(lines) - 5} more nodes."])
 
@@ -160,16 +156,12 @@ class DispyBackend(Backend):
                 if not any(room["slots"] > 0 for room in rooms.values()):
                     break
                 able = [session for session in rooms if _fits(job, session.totals)]
-                free = [
-                    session for session in able if rooms[session]["slots"] > 0 and _fits(job, rooms[session])
-                ]
+                free = [session for session in able if rooms[session]["slots"] > 0 and _fits(job, rooms[session])]
                 if not free:
                     if able:
                         del rooms[able[0]]
                     continue
-                session = max(
-                    free, key=lambda one: (sum(map(one.holds, job.blobs.values())), rooms[one]["CPU"])
-                )
+                session = max(free, key=lambda one: (sum(map(one.holds, job.blobs.values())), rooms[one]["CPU"]))
                 attempt = job.order["attempt"]
                 self._placed[attempt] = session, job
                 if session.add(job):
@@ -181,10 +173,7 @@ class DispyBackend(Backend):
 
 def _room(session: Session) -> dict[str, float]:
     jobs = session.jobs()
-    room = {
-        name: total - sum(job.resources.get(name, 0) for job in jobs)
-        for name, total in session.totals.items()
-    }
+    room = {name: total - sum(job.resources.get(name, 0) for job in jobs) for name, total in session.totals.items()}
     return {**room, "slots": session.cpus - len(jobs)}
 
 

@@ -7,8 +7,6 @@ from concurrent.futures import Future, InvalidStateError
 from pathlib import Path
 from typing import Any
 
-from .wire import new_id
-
 
 @dataclasses.dataclass(eq=False)
 class Blob:
@@ -29,7 +27,8 @@ class Job:
     blobs: Mapping[str, Blob] = dataclasses.field(default_factory=dict)
     resources: Mapping[str, float] = dataclasses.field(default_factory=dict)
     report: Callable[[bytes], None] = lambda data: None
-    uid: int = dataclasses.field(default_factory=new_id)
+    # Given on placement.
+    uid: int = 0
     future: "Future[Any]" = dataclasses.field(default_factory=Future)
     # When the node took it, or may have.
     sent_at: float | None = None

@@ -19,6 +19,8 @@ from .session import Session
 
 logger = logging.getLogger(__name__)
 
+PYTHON = "{}.{}".format(*sys.version_info)
+
 # A node that is silent for this long is given up, with its batches. A shorter silence costs nothing.
 PATIENCE_SECONDS = 20.0
 _ROUND_SECONDS = 1.0
@@ -122,7 +124,7 @@ class Node:
             "client": (computation.local_host, port),
             "close": (computation.node, computation.close_request()),
         }
-        versions = {"Python": "{}.{}".format(*sys.version_info), "dispy": wire.VERSION}
+        versions = {"Python": PYTHON, "dispy": wire.VERSION}
         job = Job({"kind": "start", "versions": versions, "archive": runtime.archive(), "config": config})
         try:
             answer = _run(session, job, _START_SECONDS)

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import os
 import pickle
 import threading
 import time
@@ -24,9 +25,7 @@ _STARTING_SECONDS = 0.1
 class Session:
     """Safe from any thread. `changed` is called, with no lock held, when there may be room for a job."""
 
-    def __init__(
-        self, computation: wire.Computation, name: str, folder: Path, changed: Callable[[], None]
-    ) -> None:
+    def __init__(self, computation: wire.Computation, name: str, folder: Path, changed: Callable[[], None]) -> None:
         self.computation, self.name = computation, name
         self.cpus = 0
         self.totals: dict[str, float] = {}
@@ -55,6 +54,7 @@ class Session:
     def add(self, job: Job) -> bool:
         with self._lock:
             if not self.end:
+                job.uid = self.computation.new_job_id()
                 self._jobs[job.uid] = job
                 self._outbox.put(job)
             return not self.end
@@ -64,6 +64,11 @@ class Session:
             if self.holds(blob):
                 self._held.remove(blob.name)
                 self.released.append(blob.name)
+
+    def release_all(self) -> None:
+        with self._lock:
+            self.released += self._held
+            self._held = set()
 
     def lose(self, job: Job, reason: str) -> None:
         self._fail(job, BatchLost(f"dispy node {self.name}: {reason}", worker=self.name))
@@ -110,7 +115,7 @@ class Session:
         if job is None or job.over:
             return False
         # A transfer that the node gave up may still be under way here, beside its repetition.
-        draft = self._folder / f"{wire.new_id()}.part"
+        draft = self._folder / f"{os.urandom(8).hex()}.part"
         try:
             receive(draft)
             with self._lock:
@@ -145,14 +150,17 @@ class Session:
         return reply.final or job.answered or not job.over
 
     def _take_excuse(self, job: Job, kind: str, text: str) -> None:
-        if kind in ("mismatch", "limit"):
-            self._fail(job, BackendError(text if kind == "mismatch" else f"dispy node {self.name}: {text}"))
+        if kind == "mismatch":
+            self._fail(job, BackendError(text))
         elif kind == "keeper":
             self.finish(text)
         else:
             self.lose(job, text)
 
     def _take_answer(self, job: Job, message: dict[str, Any]) -> None:
+        if "limit" in message:
+            self._fail(job, BackendError(f"dispy node {self.name}: {message['limit']}"))
+            return
         if "error" in message:
             self.lose(job, f"it cannot run a worker process: {message['error']}")
             return

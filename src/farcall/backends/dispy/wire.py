@@ -6,6 +6,7 @@ reason for a node that it cannot use, and gets neither a lost job's CPU nor a ki
 
 import functools
 import io
+import itertools
 import os
 import pickle
 import re
@@ -115,7 +116,9 @@ class Computation:
 
     def __init__(self, address: Address, secret: str) -> None:
         """Find the node and prove the secret. Nothing is left on the node until `open`."""
-        self.id = new_id()
+        # A node needs it to differ among all of its clients, past ones too.
+        self.id = 10**18 + int.from_bytes(os.urandom(7))
+        self._serials = itertools.count()
         # Marks this computation's replies. Only the node learns it.
         self.token = f"farcall-{os.urandom(16).hex()}"
         self._own_auth = os.urandom(20).hex()
@@ -179,6 +182,10 @@ class Computation:
         if answer != b"ACK":
             raise Unusable(f"it could not set up: {answer.decode(errors='replace')}")
         return cpus
+
+    def new_job_id(self) -> int:
+        """It starts with the computation's, by which the keeper finds the node's records of jobs."""
+        return int(f"{self.id}{next(self._serials)}")
 
     def start_job(self, uid: int, order: dict[str, Any]) -> bool:
         """False if the node has no free CPU."""
@@ -246,11 +253,6 @@ class Computation:
         with self._connect(timeout) as channel:
             channel.send(request, self._auth)
             return channel.receive()
-
-
-def new_id() -> int:
-    """For a job or a computation. A node needs them to differ among all of its clients, past ones too."""
-    return int.from_bytes(os.urandom(8)) >> 1
 
 
 def load_reply(data: bytes) -> JobReply:
