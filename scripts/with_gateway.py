@@ -49,9 +49,7 @@ def main(command):
     api, proxy = free_ports(2)
     address = f"http://127.0.0.1:{proxy}"
     with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(
-            tempfile.TemporaryDirectory(prefix="gateway-", ignore_cleanup_errors=True)
-        )
+        folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="gateway-", ignore_cleanup_errors=True))
         config, log = Path(folder, "config.py"), Path(folder, "log")
         config.write_text(CONFIG.format(api=api, proxy=proxy, folder=folder, python=sys.executable))
         output = stack.enter_context(log.open("wb"))

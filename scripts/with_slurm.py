@@ -79,9 +79,7 @@ def main(command):
         (folder / "spool").mkdir()
         (folder / "munge.key").touch(0o600)
         (folder / "munge.key").write_bytes(os.urandom(128))
-        (folder / "slurm.conf").write_text(
-            CONFIG.format(host=socket.gethostname().split(".")[0], folder=folder)
-        )
+        (folder / "slurm.conf").write_text(CONFIG.format(host=socket.gethostname().split(".")[0], folder=folder))
         os.environ["SLURM_CONF"] = str(folder / "slurm.conf")
         os.environ["DASK_JOBQUEUE__SLURM__INTERFACE"] = "lo"
         files = [f"--{name}-file={folder}/munge.{name}" for name in ("key", "pid", "seed")]

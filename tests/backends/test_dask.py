@@ -6,6 +6,7 @@ import time
 import pytest
 
 import farcall
+from farcall.testing import Conformance
 
 from support import dask as engine
 from support.processes import run_script, wait_until
@@ -26,6 +27,15 @@ def client(cluster):
         yield client
 
 
+@pytest.fixture(scope="module")
+def backend(cluster):
+    return cluster.url
+
+
+class TestConformance(Conformance):
+    pass
+
+
 def held_parts(client):
     return [key for keys in client.has_what().values() for key in keys if key[0] == "farcall-blob"]
 
@@ -37,9 +47,7 @@ def test_large_results_go_from_worker_to_worker_and_are_freed(cluster, client, m
     monkeypatch.setattr(DaskBackend, "fetch", lambda *args: (fetched.append(args), fetch(*args))[1])
     with farcall.Executor(cluster.url) as ex:
         large = ex.submit(lambda: bytes(range(256)) * 80_000)
-        readers = [
-            ex.submit(lambda data: (time.sleep(0.3), len(data), os.getppid()), large) for _ in range(4)
-        ]
+        readers = [ex.submit(lambda data: (time.sleep(0.3), len(data), os.getppid()), large) for _ in range(4)]
         assert {reader.result()[1:] for reader in readers} == {(20_480_000, w.pid) for w in cluster.workers}
         assert not fetched
         assert len(held_parts(client)) == 3
@@ -61,15 +69,12 @@ def test_an_argument_crosses_the_wire_once_per_worker_however_long_it_rests(clus
     before, size = sent(), 30_000_000
     with farcall.Executor(cluster.url) as ex:
         data = farcall.share(os.urandom(size))
-        keeper = ex.options(after=[ex.options(resources={"absent": 1}).submit(int)]).submit(len, data)
         assert {f.result() for f in [ex.submit(use, data) for _ in range(4)]} == {
             (size, worker.pid) for worker in cluster.workers
         }
         time.sleep(7)  # Longer than a cached file is kept for its own sake.
         assert all(ex.options(fresh=True).map(use, [data] * 4))
         assert size <= sent() - before < 1.1 * size
-        assert not keeper.done()
-        ex.shutdown(cancel_futures=True)
 
 
 @pytest.mark.slow

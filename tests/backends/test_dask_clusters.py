@@ -135,9 +135,7 @@ def test_a_batch_does_not_wait_for_a_busy_gpu_while_another_is_free(tmp_path):
     with local_cluster(n_workers=0, threads_per_worker=4, resources={"GPU": 1}) as cluster:
         cluster.scale(1)
         with farcall.Executor(cluster) as ex:
-            both = [
-                ex.options(resources={"GPU": 1}, timeout=30).submit(meet, str(tmp_path)) for _ in range(2)
-            ]
+            both = [ex.options(resources={"GPU": 1}, timeout=30).submit(meet, str(tmp_path)) for _ in range(2)]
             wait_until(lambda: os.listdir(tmp_path))
             cluster.scale(2)
             assert [future.result() for future in both] == [None, None]

@@ -50,9 +50,7 @@ def jobs():
 
 def test_the_example():
     lines = run_python(ROOT / "examples" / "slurm_stages.py").stdout.splitlines()
-    found = [
-        re.fullmatch(r"seed (\d): simulated in job (\d+) on GPU 0, sorted in job (\d+)", x) for x in lines
-    ]
+    found = [re.fullmatch(r"seed (\d): simulated in job (\d+) on GPU 0, sorted in job (\d+)", x) for x in lines]
     assert [match[1] for match in found] == list("01234567")
     ((gpu_job, ssd_job),) = {match.group(2, 3) for match in found}
     assert gpu_job != ssd_job

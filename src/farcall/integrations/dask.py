@@ -62,9 +62,7 @@ def _requests_by_key(resources: Mapping[Any, Any], known: set[Any]) -> dict[Any,
             amounts = merged.setdefault(key, {})
             for name, amount in request.items():
                 if amounts.setdefault(name, amount) != amount:
-                    raise ResourceError(
-                        f"the task {key!r} is in two stages, with different amounts of {name}"
-                    )
+                    raise ResourceError(f"the task {key!r} is in two stages, with different amounts of {name}")
     return {
         key: tuple(sorted((name, amount) for name, amount in amounts.items() if amount))
         for key, amounts in merged.items()

@@ -158,9 +158,7 @@ class Session:
         """Make the client the owner of the parts that a batch has left on its worker."""
         scheduler, nbytes = self._scheduler, dict(sizes)
         if address in scheduler.workers:
-            scheduler.update_data(
-                who_has={key: [address] for key in nbytes}, nbytes=nbytes, client=self._client
-            )
+            scheduler.update_data(who_has={key: [address] for key in nbytes}, nbytes=nbytes, client=self._client)
             self._made[attempt] = list(nbytes)
             if (BATCH, self.name, attempt) not in scheduler.tasks:
                 self._on_drop(attempt)

@@ -57,9 +57,7 @@ class Member:
         self.farcall_run = f"{self.name.removeprefix('farcall-session-')}-{os.urandom(4).hex()}"
         state = worker.state
         offer = {"CPU": state.nthreads, "memory": worker.memory_manager.memory_limit or MEMORY_LIMIT}
-        offer |= {
-            name: total for name, total in state.total_resources.items() if not name.startswith("farcall-")
-        }
+        offer |= {name: total for name, total in state.total_resources.items() if not name.startswith("farcall-")}
         others = [other for other in sessions(worker.plugins) if other is not self]
         self.gpus: _Gpus = others[0].gpus if others else _Gpus(math.ceil(offer.get("GPU", 0)))
         # Every batch asks for the session's own resource, so none comes here before this plugin has.

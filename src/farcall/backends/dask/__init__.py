@@ -1,11 +1,12 @@
 """Dask: a batch is a Dask task, and a blob is a row of parts in the workers' memory."""
 
 import asyncio
+import contextlib
 import importlib.util
 import itertools
 import threading
 from collections.abc import Coroutine, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +38,7 @@ class DaskBackend(Backend):
         self._pool = None if self._target else Pool(settings)
         self._run, self._numbers = settings.run, itertools.count()
         self._link: Link | None = None
+        self._closed = False
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="farcall-dask", daemon=True)
         self._thread.start()
@@ -45,9 +47,7 @@ class DaskBackend(Backend):
         except BaseException as error:
             self.close()
             if isinstance(error, Disconnected):
-                raise BackendError(
-                    f"{error}. Check the address, and that the scheduler is running."
-                ) from error
+                raise BackendError(f"{error}. Check the address, and that the scheduler is running.") from error
             raise
 
     @property
@@ -94,8 +94,9 @@ class DaskBackend(Backend):
         self._connect()
 
     def close(self) -> None:
-        if self._loop.is_closed():
+        if self._closed:
             return
+        self._closed = True
         try:
             self._drop_link()
         finally:
@@ -107,6 +108,8 @@ class DaskBackend(Backend):
             self._loop.close()
 
     def _connect(self) -> None:
+        if self._closed:
+            raise Disconnected("the executor is closed")
         if self._pool:
             self._pool.start()
         from .link import Link  # Importing Dask takes a second, in which the pool starts too.
@@ -136,7 +139,14 @@ class DaskBackend(Backend):
         return link
 
     def _wait(self, work: Coroutine[Any, Any, Any]) -> Any:
-        return asyncio.run_coroutine_threadsafe(work, self._loop).result()
+        """Another thread may close the back end meanwhile."""
+        with contextlib.suppress(RuntimeError):
+            future = asyncio.run_coroutine_threadsafe(work, self._loop)
+            while not wait([future], 0.5).done and self._thread.is_alive():
+                pass
+        if not self._thread.is_alive():
+            raise Disconnected("the executor is closed")
+        return future.result()
 
 
 async def _cancel_other_tasks() -> None:

@@ -79,17 +79,13 @@ class Link:
         )
         await asyncio.wait_for(client, CONNECTING_SECONDS + 1)
         self._stream = client.scheduler_comm
-        self._stream.interval = (
-            0.001  # Dask holds messages back for 10 ms to batch them, and these are batches.
-        )
+        self._stream.interval = 0.001  # Dask holds messages back for 10 ms to batch them, and these are batches.
         for topic in ("print", "warn"):
             client.unsubscribe_topic(topic)
         member = pickle.dumps(_Plugin("dask_worker", self._name))
         session = pickle.dumps(_Plugin("dask_scheduler", self._run, self._name, client.id, member))
         try:
-            await client.scheduler.register_scheduler_plugin(
-                plugin=session, name=self._name, idempotent=False
-            )
+            await client.scheduler.register_scheduler_plugin(plugin=session, name=self._name, idempotent=False)
         except OSError:
             raise
         except Exception as error:
@@ -176,9 +172,7 @@ class Link:
         }
         self._held_back += 1
         try:
-            failed = [
-                name for name, b in batch.blobs.items() if b.upload and not await asyncio.shield(b.upload)
-            ]
+            failed = [name for name, b in batch.blobs.items() if b.upload and not await asyncio.shield(b.upload)]
         finally:
             self._held_back -= 1
         if failed:
@@ -233,9 +227,7 @@ class Link:
 
     async def _poll(self) -> None:
         batches, seconds = self.backlog
-        news = await self._ask(
-            "poll", batches=batches + self._held_back, seconds=seconds, request=self._request
-        )
+        news = await self._ask("poll", batches=batches + self._held_back, seconds=seconds, request=self._request)
         if news["workers"] is not None:
             self.workers = [Worker(*worker) for worker in news["workers"]]
         for attempt, data in news["reports"]:
