@@ -90,6 +90,20 @@ def test_what_pickled_or_copied_before_is_unchanged(tmp_path):
     assert printed(tmp_path, script) == ["9", "1"]
 
 
+def test_numba_function_without_handles_is_left_to_numba(tmp_path):
+    pytest.importorskip("numba")
+    script = """
+        import copy, pickle, cloudpickle, numba, farcall
+        step = 1
+        things = [numba.njit(lambda x: x + step), numba.vectorize(lambda x: x), numba.float64[:]]
+        before = pickle.dumps(things), cloudpickle.dumps(things)
+        farcall.install()
+        print(before == (pickle.dumps(things), cloudpickle.dumps(things)))
+        print(copy.deepcopy(things[0]) is things[0])
+    """
+    assert printed(tmp_path, script) == ["True", "True"]
+
+
 def test_registered_rules_and_paths_in_errors(tmp_path):
     script = """
         import ctypes, pickle, cloudpickle, farcall

@@ -8,9 +8,9 @@ import pytest
 from support.crossing import case_names, cross
 
 CASES = Path(__file__).parent / "native_cases"
-NEEDS = {"ctypes": ["scipy"], "cffi": ["cffi", "scipy"], "numba": ["numba", "scipy"]}
-# install() does not change how pointer-free data pickles, nor how deep a pickler can go.
-LEFT_TO_CLOUDPICKLE = {"shared_array", "views_still_alias_their_owner", "long_chain"}
+NEEDS = {"ctypes": ["scipy"], "cffi": ["cffi", "scipy"], "numba": ["numba", "scipy"], "numba_extras": ["cffi", "numba"]}
+# install() does not change how data without ctypes pointers pickles or fails, nor how deep a pickler goes.
+LEFT_TO_CLOUDPICKLE = {"shared_array", "views_still_alias_their_owner", "long_chain", "struct_reference"}
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +33,7 @@ def outcomes(tmp_path_factory):
         pytest.param(library, serializer, case, marks=[pytest.mark.slow] * slow)
         for library in NEEDS
         for serializer in ("farcall", "cloudpickle")
-        for slow in [(library, serializer) == ("numba", "cloudpickle")]
+        for slow in [library == "numba_extras" or (library, serializer) == ("numba", "cloudpickle")]
         for case in case_names(CASES / f"for_{library}.py")
         if serializer == "farcall" or case not in LEFT_TO_CLOUDPICKLE
     ],

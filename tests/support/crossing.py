@@ -84,9 +84,7 @@ def _outcome(step, *args):
 
 def send():
     dumps = _dumps()
-    Path(sys.argv[1]).write_bytes(
-        pickle.dumps({name: _outcome(_send, dumps, *c) for name, c in _cases.items()})
-    )
+    Path(sys.argv[1]).write_bytes(pickle.dumps({name: _outcome(_send, dumps, *c) for name, c in _cases.items()}))
 
 
 def receive():

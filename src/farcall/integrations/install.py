@@ -22,9 +22,7 @@ def install(client: Any = None) -> None:
     """
     distributed = sys.modules.get("distributed")
     if client is not None and not (distributed and isinstance(client, distributed.Client)):
-        raise TypeError(
-            f"install() takes a dask.distributed.Client or nothing, not a {type(client).__name__}"
-        )
+        raise TypeError(f"install() takes a dask.distributed.Client or nothing, not a {type(client).__name__}")
     hook_picklers()
     if _first_call.acquire(blocking=False):
         # Each child process, loky's too, gets a copy of these settings, pickled unless it is forked.

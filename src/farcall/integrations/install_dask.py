@@ -57,9 +57,7 @@ async def _register(client: Any) -> None:
         await client.scheduler.register_scheduler_plugin(plugin=scheduler_plugin, name=name, idempotent=True)
         await client.scheduler.register_worker_plugin(plugin=worker_plugin, name=name, idempotent=True)
     except Exception as error:
-        raise BackendError(
-            f"install() could not hook the cluster at {client.scheduler.address}: {error!r}"
-        ) from error
+        raise BackendError(f"install() could not hook the cluster at {client.scheduler.address}: {error!r}") from error
 
 
 async def _register_or_warn(client: Any) -> None:

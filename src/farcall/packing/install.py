@@ -72,9 +72,7 @@ def _hook_libraries() -> None:
             for cls in getattr(module, "classes", list)():
                 plain_pickle.hook_class(cls)
         except Exception as error:  # This runs inside the user's import, which must not fail for it.
-            warnings.warn(
-                f"farcall.install() cannot cover {rule_file}: {error!r}", RuntimeWarning, stacklevel=1
-            )
+            warnings.warn(f"farcall.install() cannot cover {rule_file}: {error!r}", RuntimeWarning, stacklevel=1)
 
 
 def _reduce(kind: foreign.Kind, sender: Any, obj: Any) -> Any:
@@ -92,9 +90,7 @@ def _reduce(kind: foreign.Kind, sender: Any, obj: Any) -> Any:
 
 def _shares_nothing(reducer: object, obj: object) -> bool:
     """One shared array makes multiprocessing take every array of its class for a shared one."""
-    return getattr(reducer, "__module__", None) == "multiprocessing.sharedctypes" and not hasattr(
-        obj, "_wrapper"
-    )
+    return getattr(reducer, "__module__", None) == "multiprocessing.sharedctypes" and not hasattr(obj, "_wrapper")
 
 
 def _hook_cloudpickle(module_name: str) -> None:

@@ -248,6 +248,18 @@ def pointers_into_numpy_and_array_buffers():
     return use
 
 
+@travels(7)
+def pointer_field_into_a_reshaped_array():
+    grid = np.zeros(4, np.intc).reshape(2, 2)
+    field = Either(pointer=grid.ctypes.data_as(INTS))
+
+    def use():
+        field.pointer[3] = 7
+        return grid[1, 1]
+
+    return use
+
+
 @travels(([0, 0], "ArgumentError"))
 def ndpointer_argument_types():
     memset = libc["memset"]

@@ -95,18 +95,11 @@ def reopen(library: Library | None) -> tuple[int, loader.Image]:
     different, failures = "", []
     for place in _places(library):
         # Checked before opening where it can be, since opening a library runs its code.
-        if (
-            library.digest
-            and os.path.isabs(place)
-            and os.path.isfile(place)
-            and _digest(place) != library.digest
-        ):
+        if library.digest and os.path.isabs(place) and os.path.isfile(place) and _digest(place) != library.digest:
             different = f"{place} is another build"
             continue
         try:
-            handle = ctypes.CDLL(
-                place, ctypes.RTLD_GLOBAL if library.is_global else ctypes.DEFAULT_MODE
-            )._handle
+            handle = ctypes.CDLL(place, ctypes.RTLD_GLOBAL if library.is_global else ctypes.DEFAULT_MODE)._handle
         except OSError as error:
             failures.append(str(error))
             continue

@@ -66,9 +66,7 @@ def mapping_at(address: int) -> Mapping | None:
                 start, end = span.split("-")
                 if int(start, 16) <= address < int(end, 16):
                     path = rest[3] if len(rest) > 3 else ""
-                    return Mapping(
-                        "w" in access, path.removesuffix(" (deleted)"), path.endswith(" (deleted)")
-                    )
+                    return Mapping("w" in access, path.removesuffix(" (deleted)"), path.endswith(" (deleted)"))
     except OSError:
         pass
     return None
@@ -88,9 +86,7 @@ def _absolute(path: str, inside: int) -> str:
 def images() -> dict[int, Image] | None:
     """Every open library, by its handle."""
     link = ctypes.c_size_t()
-    if not _dl("dlinfo") or _dl("dlinfo")(
-        ctypes.c_void_p(program()._handle), _RTLD_DI_LINKMAP, ctypes.byref(link)
-    ):
+    if not _dl("dlinfo") or _dl("dlinfo")(ctypes.c_void_p(program()._handle), _RTLD_DI_LINKMAP, ctypes.byref(link)):
         return None
     found: dict[int, Image] = {}
     handle = link.value
@@ -156,9 +152,7 @@ def exported_functions(path: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
                     continue
                 for name, info, section in struct.iter_unpack("=IBxH16x", data[start : start + size]):
                     is_indirect = info & 15 == _STT_GNU_IFUNC
-                    if section and (
-                        is_indirect or (info == _STB_GLOBAL << 4 | _STT_FUNC and len(ordinary) < 8)
-                    ):
+                    if section and (is_indirect or (info == _STB_GLOBAL << 4 | _STT_FUNC and len(ordinary) < 8)):
                         name += sections[strings][1]
                         text = os.fsdecode(data[name : data.find(b"\0", name)])
                         (indirect if is_indirect else ordinary).append(text)

@@ -51,13 +51,17 @@ def _is_array(obj: object) -> bool:
     return numpy is not None and issubclass(type(obj), numpy.ndarray)
 
 
-def _is_whole_buffer(obj: Any) -> bool:
+def _whole_block(obj: Any) -> Block | None:
     """A view may show memory that a C library allocated, and whose extent is unknown."""
-    if isinstance(obj, CData):
-        return bool(obj._b_needsfree_)
-    if _is_array(obj) and not obj.flags.owndata:
-        return type(obj.base) is bytes  # As unpickling leaves it.
-    return True
+    if isinstance(obj, CData) and not obj._b_needsfree_:
+        return None
+    if not _is_array(obj) or obj.flags.owndata or type(obj.base) is bytes:  # As unpickling leaves it.
+        return block_of(obj)
+    if not _is_array(obj.base) or not (whole := _whole_block(obj.base)):
+        return None
+    # After `reshape` the view is all that the user holds. Its base shows up itself if they hold that too.
+    view = block_of(obj)
+    return (view if view and view.size == whole.size else whole)._replace(is_borrowed=True)
 
 
 def _everything() -> Iterator[Any]:
@@ -82,9 +86,10 @@ def _owners() -> Iterable[Block]:
     for obj in _everything():
         if (is_buffer := wanted.get(id(cls := type(obj)))) is None:
             is_buffer = wanted[id(cls)] = issubclass(cls, kinds) or cls.__name__ == "__CDataOwn"
-        if is_buffer and id(obj) not in found and _is_whole_buffer(obj):
-            found[id(obj)] = block_of(obj)
-    return filter(None, found.values())
+        if is_buffer and id(obj) not in found:
+            found[id(obj)] = _whole_block(obj)
+    # Many slices of one array all lead to the same block.
+    return {(id(each.owner), each.is_borrowed): each for each in found.values() if each}.values()
 
 
 # Start, and a way to the owner, for each block that the last search found. Sorted.
@@ -99,7 +104,7 @@ class Heap:
 
     def __init__(self) -> None:
         self._searched = False
-        self._bytearrays: list[bytearray] = []  # They take no weak references.
+        self._unindexed: list[Any] = []  # Owners that take no weak references.
 
     def block_at(self, address: int, size: int = 1) -> Block | None:
         global _index
@@ -107,16 +112,14 @@ class Heap:
             return block
         blocks = sorted(_owners(), key=lambda each: (each.start, each.size, not each.is_borrowed))
         self._searched = True
-        self._bytearrays = [each.owner for each in blocks if type(each.owner) is bytearray]
-        _index = [
-            (each.start, weakref.ref(each.owner)) for each in blocks if type(each.owner) is not bytearray
-        ]
+        self._unindexed = [each.owner for each in blocks if not type(each.owner).__weakrefoffset__]
+        _index = [(each.start, weakref.ref(each.owner)) for each in blocks if type(each.owner).__weakrefoffset__]
         return self._look_up(address, size)
 
     def _look_up(self, address: int, size: int) -> Block | None:
         index = _index
         after = bisect.bisect_right(index, address, key=lambda entry: entry[0])
-        for owner in *(find() for _, find in reversed(index[max(after - 4, 0) : after])), *self._bytearrays:
+        for owner in *(find() for _, find in reversed(index[max(after - 4, 0) : after])), *self._unindexed:
             block = block_of(owner)
             if block and block.start <= address <= block.start + block.size - size:
                 return block

@@ -22,9 +22,7 @@ _RECORDS = ("struct", "union")
 
 
 def _address(cdata: Any) -> int:
-    return int(
-        _ffi.cast("uintptr_t", _ffi.addressof(cdata) if _ffi.typeof(cdata).kind in _RECORDS else cdata)
-    )
+    return int(_ffi.cast("uintptr_t", _ffi.addressof(cdata) if _ffi.typeof(cdata).kind in _RECORDS else cdata))
 
 
 def owned_block(cdata: Any) -> Block:
@@ -43,9 +41,7 @@ def reduce_data(cdata: Any) -> Any:
     if variety == "__CDataFromBuf":
         return from_buffer, (ctype, gc.get_referents(cdata)[-1])
     if variety == "__CDataGCP":
-        raise PackError(
-            f"this `{ctype.cname}` has a destructor, which a copy would run again", BUILD_IT_THERE
-        )
+        raise PackError(f"this `{ctype.cname}` has a destructor, which a copy would run again", BUILD_IT_THERE)
     address, heap = _address(cdata), memory.Heap()
     if ctype.kind in _RECORDS:
         size = _ffi.sizeof(cdata)
@@ -91,9 +87,7 @@ def _name(address: int, ctype: Any, heap: memory.Heap) -> Call | None:
     return None
 
 
-def _slots(
-    ctype: Any, offset: int, end: int, label: str, overlaid: bool
-) -> Iterator[tuple[int, str, Any, bool]]:
+def _slots(ctype: Any, offset: int, end: int, label: str, overlaid: bool) -> Iterator[tuple[int, str, Any, bool]]:
     if ctype.kind in ("pointer", "function"):
         yield offset, label, ctype, overlaid
     elif ctype.kind == "array":

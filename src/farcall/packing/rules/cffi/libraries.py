@@ -24,9 +24,7 @@ def reduce_library(library: Any) -> Any:
     try:
         opened.load_function(ffi.BVoidP, "")
     except ValueError:
-        raise PackError(
-            f"the shared library {library_name(opened)} has been closed", BUILD_IT_THERE
-        ) from None
+        raise PackError(f"the shared library {library_name(opened)} has been closed", BUILD_IT_THERE) from None
     except AttributeError:
         pass
     used = [name for name, value in vars(library).items() if isinstance(value, backend.FFI.CData)]

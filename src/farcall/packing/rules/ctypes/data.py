@@ -94,9 +94,7 @@ def _refusal(obj: Any, slot: layout.Slot) -> Refusal:
 
 def new_data(cls: Any, class_size: int, size: int) -> Any:
     if class_size != ctypes.sizeof(cls):
-        raise UnpackError(
-            f"{cls.__name__} has {ctypes.sizeof(cls)} bytes on {this_worker()}, not {class_size}"
-        )
+        raise UnpackError(f"{cls.__name__} has {ctypes.sizeof(cls)} bytes on {this_worker()}, not {class_size}")
     obj = _blank(cls)
     if size > class_size:
         ctypes.resize(obj, size)

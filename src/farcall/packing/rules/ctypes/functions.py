@@ -29,9 +29,7 @@ def reduce_function(function: Any) -> Any:
     settings = {name: getattr(function, name) for name in ("argtypes", "restype", "errcheck")}
     # A prototype's own values need no setting, and `argtypes` cannot be set beside parameter flags.
     settings = {
-        name: value
-        for name, value in settings.items()
-        if value is not getattr(type(function), f"_{name}_", None)
+        name: value for name, value in settings.items() if value is not getattr(type(function), f"_{name}_", None)
     }
     state = place, settings, getattr(function, "__dict__", {})
     return new_function, (type(function), _parameter_flags(function)), state, None, None, point_function

@@ -60,11 +60,7 @@ def slots(cls: Any, offset: int = 0, label: str = "", overlaid: bool = False) ->
         item, size = list(slots(cls._type_, overlaid=overlaid)), ctypes.sizeof(cls._type_)
         for k in range(cls._length_):
             for slot in item:
-                yield Slot(
-                    offset + k * size + slot.offset, f"{label}[{k}]{slot.label}", slot.cls, slot.overlaid
-                )
+                yield Slot(offset + k * size + slot.offset, f"{label}[{k}]{slot.label}", slot.cls, slot.overlaid)
     else:
         for name, kind, start in _fields(cls):
-            yield from slots(
-                kind, offset + start, f"{label}.{name}", overlaid or issubclass(cls, ctypes.Union)
-            )
+            yield from slots(kind, offset + start, f"{label}.{name}", overlaid or issubclass(cls, ctypes.Union))

@@ -116,15 +116,11 @@ class _Describer:
         position = self.positions[cls] = len(self.table)
         self.table.append(None)
         own = {**vars(cls), "__qualname__": cls.__qualname__}
-        described: dict[str, Any] = {
-            key: self.describe(own[key]) for key in ("_type_", "_restype_") if key in own
-        }
+        described: dict[str, Any] = {key: self.describe(own[key]) for key in ("_type_", "_restype_") if key in own}
         if "_argtypes_" in own:
             described["_argtypes_"] = [self.describe(each) for each in own["_argtypes_"]]
         if "_fields_" in own:
-            described["_fields_"] = [
-                (name, self.describe(kind), *bits) for name, kind, *bits in own["_fields_"]
-            ]
+            described["_fields_"] = [(name, self.describe(kind), *bits) for name, kind, *bits in own["_fields_"]]
         self.table[position] = Definition(
             tokens.token_of(cls),
             None if type(cls) in METACLASSES else type(cls),
@@ -173,9 +169,7 @@ class _Builder:
         if "_restype_" in described:
             namespace["_restype_"] = self.build(described["_restype_"], complete=False)
         if "_argtypes_" in described:
-            namespace["_argtypes_"] = tuple(
-                self.build(each, complete=False) for each in described["_argtypes_"]
-            )
+            namespace["_argtypes_"] = tuple(self.build(each, complete=False) for each in described["_argtypes_"])
         keywords = {"metaclass": definition.metaclass} if definition.metaclass else {}
         cls = types.new_class(definition.name, bases, keywords, lambda body: body.update(namespace))
         _copies.add(cls)
@@ -183,9 +177,7 @@ class _Builder:
 
     def _lay_out(self, cls: Any, definition: Definition) -> None:
         if "_fields_" not in vars(cls):
-            fields = [
-                (name, self.build(kind), *bits) for name, kind, *bits in definition.described["_fields_"]
-            ]
+            fields = [(name, self.build(kind), *bits) for name, kind, *bits in definition.described["_fields_"]]
             with tokens.lock():
                 if "_fields_" not in vars(cls):
                     if "_anonymous_" in definition.settings:

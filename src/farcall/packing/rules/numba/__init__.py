@@ -12,6 +12,7 @@ from numba.experimental.jitclass import _box
 from numba.experimental.jitclass.base import JitClassType
 from numba.np.ufunc.dufunc import DUFunc
 from numba.np.ufunc.gufunc import GUFunc
+from numba.stencils.stencil import StencilFunc
 
 from ... import foreign
 from ...plain_pickle import hook_family
@@ -21,6 +22,7 @@ from . import containers, functions, jitclasses, typings, ufuncs
 _RULES: dict[type, Rule] = {
     CPUDispatcher: functions.reduce_dispatcher,
     CFunc: functions.reduce_cfunc,
+    StencilFunc: functions.reduce_stencil,
     DUFunc: ufuncs.reduce_vectorized,
     GUFunc: ufuncs.reduce_guvectorized,
     numpy.ufunc: ufuncs.reduce_parallel,
@@ -32,7 +34,7 @@ _RULES: dict[type, Rule] = {
     types.Type: typings.reduce_type,
     # Numba would pickle what is inside with a pickler of its own, which knows no rules.
     serialize._CustomPickled: lambda wrapper: (
-        NotImplemented if foreign.current.kind == "pickle" else wrapper._reduce()
+        wrapper._reduce() if foreign.current.kind == "farcall" else NotImplemented
     ),
 }
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from numba import typed
 
+from .captures import refuse_function_values
 from .identities import reduce_shared
 
 KINDS = [getattr(typed, name) for name in ("List", "Dict", "Set") if hasattr(typed, name)]
@@ -12,6 +13,7 @@ KINDS = [getattr(typed, name) for name in ("List", "Dict", "Set") if hasattr(typ
 def reduce_container(container: Any) -> Any:
     if not container._typed:
         return type(container), ()
+    refuse_function_values(container._numba_type_, f"this typed {type(container).__name__}")
     return reduce_shared(container, container._opaque.data, _reduce_content)
 
 
@@ -31,9 +33,7 @@ def _reduce_content(container: Any) -> Any:
 def new_container(cls: Any, kind: Any) -> Any:
     if issubclass(cls, typed.List):
         return cls.empty_list(kind.item_type)
-    return (
-        cls.empty(kind.key_type, kind.value_type) if issubclass(cls, typed.Dict) else cls.empty(kind.key_type)
-    )
+    return cls.empty(kind.key_type, kind.value_type) if issubclass(cls, typed.Dict) else cls.empty(kind.key_type)
 
 
 def fill_container(container: Any, state: tuple[list[Any], bool]) -> None:

@@ -1,4 +1,4 @@
-"""`jit` dispatchers, `cfunc` callbacks, and objects that hand Numba an address."""
+"""`jit` dispatchers, `cfunc` callbacks, stencils, and objects that hand Numba an address."""
 
 import collections
 import copy
@@ -6,15 +6,16 @@ import copyreg
 import re
 from typing import Any
 
+import numba
 import numpy
 from numba.core.ccallback import CFunc
 
 from ....errors import PackError
-from ... import context
+from ... import context, foreign
 from ...native import code, tokens
 from ...native.standins import BUILD_IT_THERE, Call
 from ...state import has_default
-from . import captures, shells
+from . import captures, freezing, shells
 
 # A signature to compile on arrival, and the captured values that have changed since it was compiled.
 Step = tuple[Any, dict[str, Any]]
@@ -24,21 +25,34 @@ def steps_of(function: Any, results: list[Any], *, always: bool) -> list[Step]:
     """Unless something has changed, a function that compiles on demand is left to do so."""
     steps = []
     for result in results:
-        frozen = captures.frozen_values(function, result)
-        if not result.objectmode and hasattr(result.type_annotation, "blocks"):
-            captures.refuse_changed_arrays(function, result.library, frozen)
+        # Object mode freezes nothing, and a result from the disk cache has lost its blocks.
+        blocks = {} if result.objectmode else getattr(result.type_annotation, "blocks", {})
+        frozen = freezing.frozen_values(function, blocks)
+        if blocks:
+            freezing.refuse_changed_helpers(function, blocks)
+            freezing.refuse_changed_arrays(function, result.library, frozen)
         steps.append((result.signature, frozen))
     return steps if always or any(frozen for _, frozen in steps) else []
 
 
+def left_to_numba(obj: Any, kernel: Any) -> bool:
+    if foreign.current.kind == "farcall" or not shells.numba_sends_it_right(obj, kernel.py_func):
+        return False
+    if not getattr(obj, "_can_compile", True) and "jitclass" in str(obj.signatures):
+        return False
+    return not steps_of(kernel.py_func, list(kernel.overloads.values()), always=False)
+
+
 def replay(function: Any, steps: list[Step], compile_one: Any) -> None:
     for signature, frozen in steps:
-        with captures.as_it_was(function, frozen):
+        with freezing.as_it_was(function, frozen):
             compile_one(signature)
 
 
 def reduce_dispatcher(dispatcher: Any) -> Any:
     function = dispatcher.py_func
+    if left_to_numba(dispatcher, dispatcher):
+        return NotImplemented
     if reduced := shells.elsewhere(dispatcher, function, numba_pickles_it=True):
         return reduced
     steps = steps_of(function, list(dispatcher.overloads.values()), always=not dispatcher._can_compile)
@@ -131,20 +145,33 @@ def fill_cfunc(cfunc: Any, state: Any) -> None:
     shells.fill(cfunc, [cfunc._pyfunc], filling, compile_it)
 
 
+def reduce_stencil(stencil: Any) -> Any:
+    function = stencil.kernel_ir.func_id.func
+    if reduced := shells.elsewhere(stencil, function, numba_pickles_it=False):
+        return reduced
+    frozen = freezing.frozen_values(function, stencil.kernel_ir.blocks)
+    parts = shells.shell_of(function), shells.filling_of([function]), frozen, stencil.mode, stencil.options
+    return rebuild_stencil, (tokens.token_of(stencil), *parts)
+
+
+def rebuild_stencil(token: str, shell: Any, filling: Any, frozen: Any, mode: str, options: Any) -> Any:
+    def build() -> Any:
+        shells.fill(shell, [shell], filling, lambda: None)
+        with freezing.as_it_was(shell, frozen):
+            return numba.stencil(mode, **options)(shell)
+
+    return tokens.once(token, build)
+
+
 def reduce_address_wrapper(wrapper: Any) -> Any:
     """The protocol invites keeping the address in a plain integer, but at least it tells which one."""
     cls = type(wrapper)
     if not has_default(cls, "__reduce__", "__getstate__"):
         return NotImplemented
     address, state = wrapper.__wrapper_address__(), copy.copy(getattr(wrapper, "__dict__", {}))
-    held = [
-        key for key, value in state.items() if isinstance(value, int | numpy.integer) and value == address
-    ]
+    held = [key for key, value in state.items() if isinstance(value, int | numpy.integer) and value == address]
     shared = [
-        key
-        for base in cls.__mro__
-        for key, value in vars(base).items()
-        if type(value) is int and value == address
+        key for base in cls.__mro__ for key, value in vars(base).items() if type(value) is int and value == address
     ]
     if not held and not shared:
         return NotImplemented

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,6 +19,7 @@ from numba.extending import intrinsic
 from ... import context
 from ...native import tokens
 from . import shells
+from .captures import refuse_function_values
 from .functions import replay, steps_of
 from .identities import reduce_shared
 
@@ -76,6 +78,8 @@ def _struct_of(kind: Any) -> Any:
 def new_class(token: str, name: str, names: dict[str, Any], fields: list[Any], methods: list[Any]) -> Any:
     def build() -> Any:
         namespace = dict(names)
+        if sys.version_info >= (3, 13):  # Numba expects what a class statement would have left.
+            namespace |= {"__firstlineno__": 1, "__static_attributes__": ()}
         for key, role, shell in methods:
             if role in ("get", "set"):
                 accessor = namespace.get(key, property())
@@ -99,6 +103,7 @@ def fill_class(cls: Any, state: Any) -> None:
 
 
 def reduce_instance(instance: Any) -> Any:
+    refuse_function_values(instance._numba_type_, f"this {type(instance).__name__}")
     return reduce_shared(instance, _box.box_get_dataptr(instance), _reduce_fields)
 
 
@@ -132,12 +137,8 @@ def _allocator(kind: Any) -> Any:
         layout = _struct_of(kind)
         size = target.get_constant(types.uintp, target.get_abi_sizeof(layout))
         instance = target.make_helper(builder, kind)
-        instance.meminfo = target.nrt.meminfo_alloc_dtor(
-            builder, size, imp_dtor(target, builder.module, kind)
-        )
-        instance.data = builder.bitcast(
-            target.nrt.meminfo_data(builder, instance.meminfo), layout.as_pointer()
-        )
+        instance.meminfo = target.nrt.meminfo_alloc_dtor(builder, size, imp_dtor(target, builder.module, kind))
+        instance.data = builder.bitcast(target.nrt.meminfo_data(builder, instance.meminfo), layout.as_pointer())
         builder.store(cgutils.get_null_value(layout), instance.data)
         return instance._getvalue()
 

@@ -24,6 +24,7 @@ _MODULE_KEYS = ("__name__", "__package__", "__file__", "__path__")
 # Each function that is still empty, and the compilations that wait for it.
 _empty: weakref.WeakKeyDictionary[Any, list[tuple[Any, Callable[[], None]]]] = weakref.WeakKeyDictionary()
 _states: dict[int, Any] = {}
+_first_states: dict[int, Any] = {}
 _snapshot_lock = threading.Lock()
 
 
@@ -54,10 +55,26 @@ def token_of(obj: Any, *settings: Any) -> Any:
         return tokens.token_of(obj)
 
 
+def numba_sends_it_right(obj: Any, function: Any) -> bool:
+    """Whether Numba's own pickling, which install() then leaves alone, copes with all that `obj` captures."""
+    state = captures.snapshot(obj)
+    with _snapshot_lock:
+        if id(obj) not in _first_states:
+            _first_states[id(obj)] = state
+            weakref.finalize(obj, _first_states.pop, id(obj), None).atexit = False
+    parts = captures.reachable([function])
+    # Numba serves a worker's older copy for good, and compiles a recursive function before it is whole.
+    if _first_states[id(obj)] != state or (
+        any(part is obj for part in parts) and not getattr(obj, "_can_compile", False)
+    ):
+        return False
+    native = ("_ctypes", "_cffi_backend", "numba.core.ccallback", "numba.experimental", "numba.core.types.func")
+    bases = {base.__module__ for part in parts for base in type(part).__mro__}
+    return not any(base.startswith(native) for base in bases) and not _overloads([function])
+
+
 def shell_of(function: Any) -> Call:
-    module = {
-        key: Incidental(function.__globals__[key]) for key in _MODULE_KEYS if key in function.__globals__
-    }
+    module = {key: Incidental(function.__globals__[key]) for key in _MODULE_KEYS if key in function.__globals__}
     names = {key: getattr(function, key) for key in ("__name__", "__qualname__", "__module__", "__doc__")}
     return Call(new_shell, function.__code__, module, names, function.__defaults__, function.__kwdefaults__)
 
@@ -79,9 +96,7 @@ def filling_of(functions: list[Any]) -> Filling:
 
 def _carrier(function: Any) -> Any:
     """A copy that nothing else refers to, so it is whole by the time that it is needed, and goes by value."""
-    carrier = types.FunctionType(
-        function.__code__, dict(function.__globals__), None, None, function.__closure__
-    )
+    carrier = types.FunctionType(function.__code__, dict(function.__globals__), None, None, function.__closure__)
     carrier.__qualname__, carrier.__module__ = function.__qualname__, function.__module__
     return carrier
 
@@ -93,8 +108,7 @@ def _overloads(functions: list[Any]) -> list[tuple[Any, Any, dict[str, Any]]]:
         for part in captures.reachable(functions)
         if isinstance(part, types.FunctionType)
         for value in captures.captured(part).values()
-        if isinstance(value, types.FunctionType)
-        and not naming.has_name(value, value.__module__, value.__qualname__)
+        if isinstance(value, types.FunctionType) and not naming.has_name(value, value.__module__, value.__qualname__)
     }
     return [
         (function, template._overload_func, _overload_options(template))
@@ -147,9 +161,7 @@ def fill(obj: Any, shells: list[Any], filling: Filling, compile_it: Callable[[],
             waiting[:0] = _empty.pop(shell, ())
         for waiter, action in waiting:
             parts = captures.reachable([waiter])
-            blocker = next(
-                (part for part in parts if isinstance(part, types.FunctionType) and part in _empty), None
-            )
+            blocker = next((part for part in parts if isinstance(part, types.FunctionType) and part in _empty), None)
             if blocker:
                 _empty[blocker].append((waiter, action))
                 continue

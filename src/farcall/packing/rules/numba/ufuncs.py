@@ -11,7 +11,7 @@ from numba.np.ufunc.gufunc import GUFunc
 from ....errors import PackError
 from ...native import naming, tokens
 from . import shells
-from .functions import replay, steps_of
+from .functions import left_to_numba, replay, steps_of
 
 _IDENTITIES = {
     _internal.PyUFunc_Zero: 0,
@@ -23,6 +23,8 @@ _IDENTITIES = {
 
 def reduce_vectorized(ufunc: Any) -> Any:
     kernel = ufunc._dispatcher
+    if left_to_numba(ufunc, kernel) and not (ufunc.identity is None and ufunc.reorderable):
+        return NotImplemented
     if reduced := shells.elsewhere(ufunc, kernel.py_func, numba_pickles_it=True):
         return reduced
     # Which loops exist decides how arguments are cast, so even lazy ones are compiled on arrival.
@@ -52,6 +54,8 @@ def _builder_steps(builder: Any) -> list[Any]:
 
 def reduce_guvectorized(ufunc: Any) -> Any:
     builder = ufunc.gufunc_builder
+    if left_to_numba(ufunc, builder.nb_func):
+        return NotImplemented
     if reduced := shells.elsewhere(ufunc, builder.py_func, numba_pickles_it=True):
         return reduced
     steps = _builder_steps(builder)
