@@ -64,7 +64,7 @@ class Dispatcher:
         return assignment
 
     def accept(self, attempt: int, count: int, kept: int, failures: Mapping[int, bool], final: bool) -> Accepted:
-        """The first `count` tasks ended, and those from `kept` on will not run. `failures` says which may be retried."""
+        """The first `count` tasks ended, and those from `kept` on will not run. `failures` is true to retry."""
         accepted = Accepted([], [], [])
         assignment = self.in_flight.get(attempt)
         if not assignment:

@@ -1,8 +1,9 @@
 """From the arguments of `array` and `map` to a stage of the graph."""
 
 import functools
+import itertools
 import operator
-from collections.abc import Callable, Iterable, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from .arrays import Array, Selection
 from .columns import Column, DataColumn, IndexColumn, LinkColumn, Piece
 from .driver import Driver
 from .results import Results
-from .rows import RowPacker, SingleUse
+from .rows import RowPacker, SingleUse, pack_in_step
 from .work import StageWork
 
 
@@ -38,14 +39,23 @@ def declare(
     name = options.name or driver.packer.function(fn).name
     columns: dict[int, Column] = {}
     try:
-        if shortest and size is None and len(varying) > 1:
-            # Any of them may be endless, so they are read in step.
-            rows = list(zip(*varying.values(), strict=False))
-            varying = {position: [row[at] for row in rows] for at, position in enumerate(varying)}
+        # One more than is needed shows that an iterator is too long, even if it is endless.
+        most = size if size is None or shortest else size + 1
+        packers = {position: RowPacker(driver.packer, fn, position, name) for position in varying}
+        # Read in step, as `zip` would: any may be endless, and they may draw on one source.
+        iterators = {position: value for position, value in varying.items() if issubclass(type(value), Iterator)}
+        rows = itertools.islice(_zip(list(iterators.values()), shortest), most)
+        read: dict[int, list[Piece]] = {position: [] for position in iterators}
+        pack_in_step(rows, [packers[position] for position in iterators], list(read.values()))
+        if size is None and iterators:
+            size = most = DataColumn(driver.shelf, next(iter(read.values()))).size
+            most += not shortest
         for position, value in varying.items():
-            # One more than is needed shows that an iterator is too long, even if it is endless.
-            most = size if size is None or shortest else size + 1
-            column = columns[position] = _column(driver, RowPacker(driver.packer, fn, position, name), value, most)
+            column = columns[position] = (
+                DataColumn(driver.shelf, read[position])
+                if position in read
+                else _column(driver, packers[position], value, most)
+            )
             if size is not None and column.size != size and not shortest:
                 found = f"more than {size}" if column.size > size else column.size
                 raise ValueError(f"columns of unequal length: column {position + 1} has {found} items, not {size}")
@@ -100,6 +110,17 @@ def row_gates(stage: Stage, pieces: Iterable[Piece], size: int) -> list[Gate]:
         if piece.inputs and piece.first < size:
             needs.setdefault(piece.first, []).extend(need for need, _ in piece.inputs)
     return [Gate(own, stage, row) for row, own in needs.items()]
+
+
+def _zip(iterators: list[Iterator[Any]], shortest: bool) -> Iterator[tuple[Any, ...]]:
+    if shortest or len(iterators) < 2:
+        yield from zip(*iterators, strict=False)
+        return
+    end = object()
+    for count, row in enumerate(itertools.zip_longest(*iterators, fillvalue=end)):
+        if any(value is end for value in row):
+            raise ValueError(f"columns of unequal length: one iterator ends after {count} items, and another does not")
+        yield row
 
 
 def _is_shared(value: object) -> bool:

@@ -9,7 +9,7 @@ from .arrays import Array
 from .columns import Column, DataColumn, Piece
 from .declaring import Options, make_stage, row_gates
 from .driver import Driver
-from .rows import RowPacker, settled_groups
+from .rows import RowPacker, pack_in_step
 
 
 def read_once(array: Array[Any], ordered: bool, deadline: float | None) -> Iterator[Any]:
@@ -80,12 +80,7 @@ class Stream:
         room = self._buffersize - (self._fed - self._read)
         pieces: list[list[Piece]] = [[] for _ in self._packers]
         try:
-            for rows in settled_groups(itertools.islice(self._items, room)):
-                made = [
-                    packer.pieces(values) for packer, values in zip(self._packers, zip(*rows, strict=True), strict=True)
-                ]
-                for column, new in zip(pieces, made, strict=True):
-                    column += new
+            pack_in_step(itertools.islice(self._items, room), self._packers, pieces)
         except Exception as error:
             self._error = error
         size = pieces[0][-1].stop if pieces[0] else self._fed

@@ -42,16 +42,17 @@ class Resumer:
     def screen(self) -> bool:
         """True if there is more to do at once."""
         graph = self._driver.graph
-        to_run: list[Task] = []
-        while graph.ready_tasks:
-            tasks, graph.ready_tasks = graph.ready_tasks, []
-            to_run += [task for task in tasks if task.state is State.READY and not self._reuse_task(task)]
-        graph.ready_tasks = to_run
         progressed = False
         for stage in list(graph.unscreened_stages):
             progressed |= self._screen_stage(stage)
             if not stage.unscreened:
                 del graph.unscreened_stages[stage]
+        # After the stages, whose reused rows can make tasks ready.
+        to_run: list[Task] = []
+        while graph.ready_tasks:
+            tasks, graph.ready_tasks = graph.ready_tasks, []
+            to_run += [task for task in tasks if task.state is State.READY and not self._reuse_task(task)]
+        graph.ready_tasks = to_run
         return progressed
 
     def _recall(self, family: bytes, name: str) -> Recall | None:

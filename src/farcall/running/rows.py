@@ -46,8 +46,9 @@ class RowPacker:
             return lazy
         if isinstance(values, Collection) and not isinstance(values, Iterator) and len(values) < _TOO_LONG_TO_EXPAND:
             return DataColumn(self._shelf, self.pieces(list(itertools.islice(values, most))))
-        groups = settled_groups(zip(itertools.islice(values, most)))
-        return DataColumn(self._shelf, [piece for rows in groups for piece in self.pieces([row for (row,) in rows])])
+        pieces: list[Piece] = []
+        pack_in_step(zip(itertools.islice(values, most)), [self], [pieces])
+        return DataColumn(self._shelf, pieces)
 
     def pieces(self, rows: Sequence[Any]) -> list[Piece]:
         pieces: list[Piece] = []
@@ -165,7 +166,15 @@ def _is_plain_array(values: Any) -> bool:
     return numpy is not None and type(values) is numpy.ndarray and not values.dtype.hasobject
 
 
-def settled_groups(rows: Iterator[tuple[Any, ...]]) -> Iterator[list[tuple[Any, ...]]]:
+def pack_in_step(rows: Iterator[tuple[Any, ...]], packers: list[RowPacker], columns: list[list[Piece]]) -> None:
+    """Add the rows' values to their columns. After an error, the columns hold the whole rows before it."""
+    for group in _settled_groups(rows):
+        made = [packer.pieces(values) for packer, values in zip(packers, zip(*group, strict=True), strict=True)]
+        for column, pieces in zip(columns, made, strict=True):
+            column += pieces
+
+
+def _settled_groups(rows: Iterator[tuple[Any, ...]]) -> Iterator[list[tuple[Any, ...]]]:
     """Groups of rows that can wait to be packed together.
 
     A generator may hand out one object again and again, changed. So a row that holds anything but atoms ends its

@@ -144,17 +144,18 @@ def _describe(error: BaseException) -> tuple[str, str]:
 
 
 def _stand_in(error: BaseException, refusal: BaseException) -> BaseException:
-    """The exception without the attributes that cannot travel; failing that, an error that quotes it."""
+    """The exception without the parts that cannot travel; failing that, an error that quotes it."""
     kind, message = _describe(error)
-    try:
-        lighter = type(error).__new__(type(error))
-        lighter.args = error.args
-        vars(lighter).update({name: value for name, value in vars(error).items() if _travels(value)})
-        if _describe(lighter) == (kind, message) and _travels(lighter):
-            lighter.add_note(f"Part of this exception stayed on the worker: {refusal}")
-            return lighter.with_traceback(error.__traceback__)
-    except Exception:
-        pass
+    for name, value in list(vars(error).items()):
+        if not _travels(value):
+            del vars(error)[name]
+    for link in ("__cause__", "__context__"):
+        if not _travels(linked := getattr(error, link)):
+            setattr(error, link, None)
+            setattr(error, link, _stand_in(linked, refusal))
+    if _describe(error) == (kind, message) and _travels(error):
+        error.add_note(f"Part of this exception stayed on the worker: {refusal}")
+        return error
     reason = f"the task raised {kind}: {message}\nThat exception cannot be sent back: {refusal}"
     substitute = PackError(reason) if isinstance(refusal, PackError) else FarcallError(reason)
     return substitute.with_traceback(error.__traceback__)
