@@ -162,7 +162,7 @@ class DataColumn(Column):
         for piece, low, high in self._within(start, stop):
             assert piece.tags
             own = self._shelf.load_list(piece.tags)[low:high]
-            tags += [(own[0], *[result_ids(need) for need, _ in piece.inputs])] if piece.inputs else own
+            tags += [(own[0], *[(result_ids(need), many) for need, many in piece.inputs])] if piece.inputs else own
         return tags
 
     def weight(self) -> float:

@@ -1,7 +1,7 @@
 """The keys by which the journal knows calls again, made in the thread that submits them."""
 
+import inspect
 import os
-import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -23,6 +23,7 @@ class Fingerprints:
 
     def __init__(self, collector: Collector) -> None:
         self._fingerprinter = Fingerprinter(collector.digest_of)
+        self._digest_of = collector.digest_of
         self._files = collector.files_digest()
         self._lock = threading.RLock()
         self._explained: set[str] = set()
@@ -47,11 +48,32 @@ class Fingerprints:
         except Unstable:
             return [self.of(row, name) for row in rows]
 
+    def is_unstable(self, name: str) -> bool:
+        return name in self._explained
+
     def classes_named(self, module: str, qualname: str) -> list[type]:
-        """The classes of this run that a recorded instance of that name may belong to."""
-        with self._lock:
-            met = list(self._fingerprinter.classes.get((module, qualname), ()))
-        current: Any = sys.modules.get(module)
-        for part in qualname.split("."):
-            current = getattr(current, part, None)
-        return [current] if any(current is cls for cls in met) else met
+        """The by-value classes of that name which this run's calls have used."""
+        # Without the lock, which a submitting thread may hold for long.
+        return list(self._fingerprinter.classes.get((module, qualname), ()))
+
+    def counterparts(self, recorded: type, candidates: Sequence[type]) -> list[type]:
+        """Those of `candidates` that a class rebuilt from the journal may stand for."""
+        if any(recorded is cls for cls in candidates):
+            return [recorded]
+        alike = [cls for cls in candidates if _outline(cls) == _outline(recorded)]
+        if len(alike) < 2:
+            return alike
+        # Another fingerprinter, so that the rebuilt class does not become a candidate.
+        of = Fingerprinter(self._digest_of).of
+        try:
+            return [cls for cls in alike if of(cls) == of(recorded)] or alike
+        except Unstable:
+            return alike
+
+
+def _outline(cls: type) -> object:
+    """What tells classes of one name apart, and is not changed by use, as a counter or a cache would be."""
+    tables = [vars(cls).get(name) for name in ("_fields", "__dataclass_fields__", "_member_names_")]
+    fields = [[key for key in table if type(key) is str] for table in tables if type(table) in (tuple, list, dict)]
+    methods = sorted(name for name, value in vars(cls).items() if inspect.isfunction(value) and name[0] != "_")
+    return [base.__qualname__ for base in cls.__mro__], fields, methods

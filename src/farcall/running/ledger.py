@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import CancelledError
 from typing import TYPE_CHECKING, Any
 
+from ..planning.intervals import IndexSet
 from ..planning.lanes import Span
 from ..planning.nodes import Cause, Gate, Rows, Stage, State, Task, Waiter
 from ..storage.blobs import Blob
@@ -154,6 +155,8 @@ class Ledger:
                     assert waiter.cause
                     self._task_failed(waiter, dependency_failed(waiter.work.label(), waiter.cause))
                     self._record_doom(waiter.work.tally, waiter.work.number, 1, waiter.cause)
+                    if self._driver.recorder:
+                        self._driver.recorder.record_unrun(waiter)
                 else:
                     waiter.work()
 
@@ -208,7 +211,12 @@ class Ledger:
             self.fail(Span(0, task, 0, 1), stop or cancellation(task.work.label()))
         for stage in list(self.stages):
             self._driver.dispatcher.withdraw(stage)
-            self.end_waiting_rows(stage, stop or cancellation(stage.work.name))
+            # Not only the waiting rows: the error may have struck between taking some and ending them.
+            left = IndexSet(0, stage.size)
+            for run in (*stage.done, *stage.failed):
+                left.remove(*run)
+            for run in left:
+                self.fail(Span(0, stage, *run), stop or cancellation(stage.work.name))
 
     def _depend(self, tally: Tally, needs: Sequence[Task | Rows]) -> None:
         self._retention.pin(needs)

@@ -206,6 +206,8 @@ class Packer:
             fingerprint += repr(
                 [snapshot.position(e) for _, p in groups for e in p.externals if not isinstance(e, type)]
             ).encode()
+            # a[0] and a[:1] name the same result.
+            fingerprint += bytes([many for _, many in snapshot.inputs])
         call = PackedCall(function, arguments, snapshot.inputs, snapshot.blobs, snapshot.weight, fingerprint)
         return call, any(packed.single_use for _, packed in groups)
 

@@ -35,7 +35,8 @@ def stage_tags(stage: Stage, start: int, stop: int) -> Tags:
     ordering: Sequence[Link] = stage.links[passed:]
     tags = [column.tags(start, stop) for column in (*columns, *map(LinkColumn, ordering))]
     if stage.gate:
-        tags.append([digest(*map(result_ids, stage.gate.needs))] * (stop - start))
+        stage.work.gate_tag = stage.work.gate_tag or digest(*map(result_ids, stage.gate.needs))
+        tags.append([stage.work.gate_tag] * (stop - start))
     return tags
 
 
@@ -46,7 +47,7 @@ class Recorder:
         self._counts: collections.Counter[bytes] = collections.Counter()
 
     def add_task(self, task: Task) -> None:
-        family = task.work.call.function.fingerprint
+        family = task.work.family = task.work.call.function.fingerprint
         task.work.place = self._counts[family]
         self._counts[family] += 1
 
@@ -82,11 +83,11 @@ class Recorder:
                 cells = cells or pickle.loads(data)
                 data = encode(cells[first:last])
             files = {blob.name: blob.path for at, some in made.items() if first <= at < last for blob in some}
-            self._add_calls(spans, first_id + first, results["plain"], self.journal.add_files(files), data)
+            self._add_calls(spans, first_id + first, int(results["plain"]), self.journal.add_files(files), data)
             self.record_use(spans[0], last - first, first_id + first)
         for span in accepted.failed:
             failure = results["failures"][span.position]
-            self._add_calls([span], first_id + span.position, None, "{}", None)
+            self._add_failed_call(span, first_id + span.position)
             self._add_failure(span, failure["type"], failure["message"], failure["traceback"], report["worker"])
         if results["final"]:
             seconds = results["seconds"]
@@ -96,6 +97,17 @@ class Recorder:
 
     def record_use(self, span: Span, count: int, result: int) -> None:
         self.journal.add("uses", span.node.work.tally.id, _row(span), count, result)
+
+    def record_move(self, span: Span, result: int) -> None:
+        series, start, extent = self._place(span)
+        self.journal.add_move(span.node.work.family, series, start, span.stop - span.start, extent, result)
+
+    def has_family(self, family: bytes) -> bool:
+        return family in self._counts
+
+    def record_unrun(self, task: Task) -> None:
+        """A task whose dependency failed has no key, but its place must not look like one that a kill left open."""
+        self._add_record(Span(0, task, 0, 1), 1, self.journal.reserve_ids(1), None, "{}", [[None]], None)
 
     def record_loss(
         self,
@@ -107,6 +119,7 @@ class Recorder:
         error: Exception | None,
     ) -> None:
         if given_up:
+            self._add_failed_call(given_up, self.journal.reserve_ids(1))
             self._add_failure(given_up, type(error).__name__, str(error), "", worker)
         if assignment.work:
             assignment.work.failed += bool(given_up)
@@ -125,19 +138,27 @@ class Recorder:
         self.journal.set_tallies(self._driver.ledger.tallies)
         self.journal.commit(state, self._driver.status.waiting)
 
-    def _add_calls(
-        self, spans: Sequence[Span], first_id: int, plain: bool | None, blobs: str, cells: bytes | None
-    ) -> None:
+    def _place(self, span: Span) -> tuple[int, int, int]:
+        """The series, the position in it, and its length so far."""
+        work = span.node.work
+        if isinstance(span.node, Stage):
+            return work.series, span.start, span.node.size
+        return 0, work.place, self._counts[work.family]
+
+    def _add_calls(self, spans: Sequence[Span], first: int, plain: int | None, blobs: str, cells: bytes | None) -> None:
         _, node, start, stop = spans[0]
-        work = node.work
-        if isinstance(node, Stage):
-            place: tuple[Any, ...] = stop - start, work.family, work.series, start, node.size
-            tags = stage_tags(node, start, stop)
-        else:
-            family = work.call.function.fingerprint
-            place = len(spans), family, 0, work.place, self._counts[family]
-            tags = task_tags([span.node for span in spans])
-        record = Record(first_id, *place, None if plain is None else int(plain), blobs, encode(tags), cells)  # type: ignore[call-arg]
+        tags = stage_tags(node, start, stop) if isinstance(node, Stage) else task_tags([span.node for span in spans])
+        self._add_record(spans[0], len(tags[0]), first, plain, blobs, tags, cells)
+
+    def _add_failed_call(self, span: Span, first: int) -> None:
+        if span.node.work.call:
+            self._add_calls([span], first, None, "{}", None)
+
+    def _add_record(
+        self, span: Span, count: int, first: int, plain: int | None, blobs: str, tags: Tags, cells: bytes | None
+    ) -> None:
+        work = span.node.work
+        record = Record(first, count, work.family, *self._place(span), plain, blobs, encode(tags), cells)
         self.journal.add_record(record, work.name)
 
     def _add_failure(self, span: Span, kind: str, message: str, traceback: str, worker: str) -> None:
@@ -167,7 +188,7 @@ def _neighbours(spans: Sequence[Span]) -> list[list[Span]]:
         count, (position, task, _, _) = numbered
         work = task.work
         return (
-            work.call.function.fingerprint,
+            work.family,
             work.tally,
             position - count,
             work.place - count,

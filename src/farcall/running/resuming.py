@@ -1,18 +1,20 @@
 """Ends, without running them, the ready tasks whose results an earlier run recorded."""
 
+import functools
+import logging
 import pickle
 import weakref
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
+from ..errors import UnpackError
 from ..planning.graph import first_urgent
 from ..planning.intervals import IndexSet
 from ..planning.lanes import Span
 from ..planning.nodes import Stage, State, Task
 from ..storage.blobs import Blob
-from ..storage.recall import Recall
-from ..storage.records import Record, file_checksum
-from ..worker.cells import Cell, blob_names
+from ..storage.recall import Hit, Place, Recall
+from ..storage.records import file_checksum
+from ..worker.cells import Cell, Definition, blob_names
 from ..worker.messages import encode
 from .events import log
 from .recorder import Recorder, stage_tags, task_tags
@@ -25,19 +27,23 @@ _ROWS_AT_ONCE = 100_000
 _ENOUGH_READY = 400_000
 
 
-class Opened(NamedTuple):
-    record: Record
-    page: Page
-    # Positions whose values cannot be used.
-    spoiled: IndexSet
+class Opened:
+    """A record whose results are being handed out."""
+
+    def __init__(self, count: int, page: Page, spoiled: IndexSet) -> None:
+        self.page, self.unclaimed = page, count
+        self.row_bytes = (page.kept.size + sum(blob.size for blob in page.blobs)) / count
+        # Positions whose values cannot be used.
+        self.spoiled = spoiled
 
 
 class Resumer:
     def __init__(self, driver: "Driver", recorder: Recorder) -> None:
         self._driver, self._recorder, self._journal = driver, recorder, recorder.journal
-        self._recalls: dict[bytes, Recall] = {}
+        self._recalls: dict[bytes, Recall | None] = {}
         self._explained: set[str] = set()
         self._opened: dict[int, Opened] = {}
+        self._counterparts: dict[tuple[Definition, int], list[type]] = {}
 
     def screen(self) -> bool:
         """True if there is more to do at once."""
@@ -59,32 +65,58 @@ class Resumer:
         if not self._journal.first_new_id:
             return None
         if family not in self._recalls:
-            recall = self._recalls[family] = Recall(self._journal, family)
-            if not recall.known and name not in self._explained and self._journal.knows_name(name):
-                self._explained.add(name)
-                log.warning(
-                    "%s has changed since the journal recorded it (its code, a value, module or file that it uses, "
-                    "or a keyword). Its tasks and their dependents run again.",
-                    name,
-                )
-        return None if self._recalls[family].exhausted else self._recalls[family]
+            found = self._recalls[family] = Recall(self._journal, family)
+            if not found.known:
+                self._explain_change(name)
+        recall = self._recalls[family]
+        if recall and recall.exhausted:
+            recall = self._recalls[family] = None
+        return recall
+
+    def _explain_change(self, name: str) -> None:
+        assert self._driver.prints
+        if name in self._explained or self._driver.prints.is_unstable(name):
+            return
+        # If all that the journal knows by this name is still in use, this is an addition and not an edit.
+        if not all(map(self._recorder.has_family, self._journal.earlier_families(name))):
+            self._explained.add(name)
+            log.warning(
+                "%s has changed since the journal recorded it (its code, a value, module or file that it uses, "
+                "or a keyword). Its tasks and their dependents run again.",
+                name,
+            )
 
     def _reuse_task(self, task: Task) -> bool:
         work = task.work
         if work.screened:
             return False
         work.screened = True
-        recall = self._recall(work.call.function.fingerprint, work.name)
-        for hit in recall.claim(0, work.place, task_tags([task])) if recall else ():
-            opened, position = self._open(hit.record, task), hit.result - hit.record.id
-            if position not in opened.spoiled:
+        recall = self._recall(work.family, work.name)
+        if not recall:
+            return False
+        for hit in recall.claim(0, work.place, task_tags([task]), lambda _: False):
+            opened, position = self._open(recall, hit, task), hit.result - hit.record
+            if opened and position not in opened.spoiled:
                 cell = self._driver.shelf.load_list(opened.page.kept)[position]
                 work.result_id = hit.result
-                work.tally.reused += 1
-                self._recorder.record_use(Span(0, task, 0, 1), 1, hit.result)
+                self._note_reuse(Span(0, task, 0, 1), hit.result, hit.moved)
                 self._driver.ledger.succeed_task(task, cell, self._driver.store.of_cell(cell))
                 return True
         return False
+
+    def _note_reuse(self, span: Span, result: int, moved: bool) -> None:
+        span.node.work.tally.reused += span.stop - span.start
+        self._recorder.record_use(span, span.stop - span.start, result)
+        if moved:
+            self._recorder.record_move(span, result)
+
+    def _is_due(self, family: bytes, place: Place) -> bool:
+        series, row = place
+        return any(
+            (stage.work.family, stage.work.series) == (family, series)
+            and (row in stage.unscreened or row in stage.dirty)
+            for stage in self._driver.graph.unscreened_stages
+        )
 
     def _screen_stage(self, stage: Stage) -> bool:
         graph, work = self._driver.graph, stage.work
@@ -101,29 +133,31 @@ class Resumer:
             return False
         for start, stop in stage.unscreened.take(_ROWS_AT_ONCE, *(window or (0, stage.size)), 1000):
             missed = IndexSet(start, stop)
-            for hit in recall.claim(work.series, start, stage_tags(stage, start, stop)):
-                opened = self._open(hit.record, stage)
+            is_due = functools.partial(self._is_due, work.family)
+            for hit in recall.claim(work.series, start, stage_tags(stage, start, stop), is_due):
+                if not (opened := self._open(recall, hit, stage)):
+                    continue
                 id_shift = hit.result - start - hit.start
-                shift = id_shift - hit.record.id
+                shift = id_shift - hit.record
                 usable = IndexSet(start + hit.start, start + hit.stop)
                 for low, high in opened.spoiled:
                     usable.remove(low - shift, high - shift)
                 for low, high in usable:
                     missed.remove(low, high)
-                    work.tally.reused += high - low
-                    self._recorder.record_use(Span(0, stage, low, high), high - low, low + id_shift)
-                    row_bytes = (opened.page.kept.size + sum(b.size for b in opened.page.blobs)) / hit.record.count
-                    self._driver.ledger.succeed_rows(stage, low, high, Chunk(opened.page, shift, id_shift), row_bytes)
+                    self._note_reuse(Span(0, stage, low, high), low + id_shift, hit.moved)
+                    chunk = Chunk(opened.page, shift, id_shift)
+                    self._driver.ledger.succeed_rows(stage, low, high, chunk, opened.row_bytes)
             for run in missed:
                 graph.give_back_rows(stage, *run)
         graph.taken_from(stage)
         return True
 
-    def _open(self, record: Record, node: Task | Stage) -> Opened:
-        if record.id not in self._opened:
-            if len(self._opened) > 64:
-                del self._opened[next(iter(self._opened))]
-            assert record.cells is not None
+    def _open(self, recall: Recall, hit: Hit, node: Task | Stage) -> Opened | None:
+        opened = self._opened.pop(hit.record, None)
+        if not opened:
+            record = recall.record(hit.record)
+            if not record or record.cells is None:
+                return None
             data, spoiled = record.cells, IndexSet()
             blobs: list[Blob] = []
             if not record.plain:
@@ -135,17 +169,20 @@ class Resumer:
                             spoiled.add(position, position + 1)
                 data = encode(cells)
             page = Page(self._driver.shelf.keep(data), bool(record.plain), list(dict.fromkeys(blobs)))
-            self._opened[record.id] = Opened(record, page, spoiled)
-        return self._opened[record.id]
+            opened = Opened(record.count, page, spoiled)
+        opened.unclaimed -= hit.stop - hit.start
+        if opened.unclaimed:
+            self._opened[hit.record] = opened
+        return opened
 
     def _revive(self, cell: Cell, checksums: dict[str, str], blobs: list[Blob], node: Task | Stage) -> Cell:
         """The parcel with its files checked and its classes replaced by this run's; None if that cannot be."""
         driver = self._driver
-        assert driver.prints
         for name in blob_names(cell):
             path = self._journal.values / name
             if file_checksum(path) != checksums[name]:
-                log.warning("a result of %s in %s is damaged and will be computed again", node.work.name, path)
+                template = "a result of %s in %s is damaged and will be computed again"
+                driver.events.emit(logging.WARNING, template, node.work.name, path)
                 return None
             blob = driver.store.get(name) or driver.store.adopt(name, path)
             blob.size, blob.on_disk = path.stat().st_size, True
@@ -153,8 +190,12 @@ class Resumer:
         externals = []
         for definition in cell[2]:
             # Otherwise the value would be of a look-alike class, and unequal to the script's own instances.
-            classes: Sequence[type] = driver.prints.classes_named(*definition[:2])
+            classes = self._classes_for(definition)
             if len(classes) > 1:
+                if node.work.name not in self._explained:
+                    self._explained.add(node.work.name)
+                    template = "%s runs again: its results hold a %s, and several classes of that name look the same"
+                    log.warning(template, node.work.name, definition[1])
                 return None
             if classes:
                 definition, own = driver.packer.definition(classes[0])
@@ -163,3 +204,16 @@ class Resumer:
                 blobs += own
             externals.append(definition)
         return (*cell[:2], tuple(externals))
+
+    def _classes_for(self, definition: Definition) -> list[type]:
+        """The classes of this run that a recorded one may stand for. None, if the task itself made it."""
+        prints = self._driver.prints
+        assert prints
+        candidates = prints.classes_named(*definition[:2])
+        key = definition, len(candidates)
+        if candidates and key not in self._counterparts:
+            try:
+                self._counterparts[key] = prints.counterparts(self._driver.reader.decode(definition[2]), candidates)
+            except UnpackError:
+                self._counterparts[key] = candidates
+        return self._counterparts.get(key, [])

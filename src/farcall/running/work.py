@@ -89,7 +89,8 @@ class CallWork:
     # Unfinished tasks that need it, and whether its future is gone. Counted only where results stay on the engine.
     pins = 0
     abandoned = False
-    # For the journal: its place among the calls of its function, and its result's id.
+    # For the journal: its function's key, its place among the calls of its function, and its result's id.
+    family = b""
     place = 0
     result_id = 0
     screened = False
@@ -119,7 +120,7 @@ class StageWork:
         self.abandoned = False
         # Whether rows may still be added, and whether it is among the ledger's unfinished stages.
         self.open = False
-        self.family = b""
+        self.family = self.gate_tag = b""
         self.series = 0
 
     def label(self, row: int) -> str:

@@ -66,7 +66,7 @@ def files_under(folder: str, _above: tuple[str, ...] = ()) -> Iterator[str]:
     except OSError:
         return
     for entry in entries:
-        if _SKIPPED_NAME.fullmatch(entry.name):
+        if _SKIPPED_NAME.fullmatch(entry.name) or _is_of_a_journal(entry.path):
             continue
         if not (may_send(entry.path, folder) if entry.is_symlink() else _is_sendable(entry.path)):
             continue
@@ -74,6 +74,11 @@ def files_under(folder: str, _above: tuple[str, ...] = ()) -> Iterator[str]:
             yield entry.path
         elif not entry.is_symlink() or not _leads_up(os.path.realpath(entry.path), above):
             yield from files_under(entry.path, above)
+
+
+def _is_of_a_journal(path: str) -> bool:
+    """Whatever its name, a journal has a lock in the folder beside it."""
+    return os.path.exists(re.sub(r"(\.values|-wal|-shm|-journal)$", "", path) + ".values/lock")
 
 
 def _leads_up(target: str, above: tuple[str, ...]) -> bool:

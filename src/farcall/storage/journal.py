@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import socket
 import sqlite3
@@ -19,6 +20,9 @@ from .records import Record, file_checksum, load_record
 from .tally import Tally
 
 _opening = threading.Lock()
+
+_MOUNTS = Path("/proc/self/mounts")
+_NETWORK_FILESYSTEM = re.compile(r"nfs\d*|cifs|smb.*|lustre|gpfs|beegfs|ceph|panfs|wekafs|afs|9p|fuse\..*")
 
 
 class Journal:
@@ -38,7 +42,8 @@ class Journal:
             verdict = self._database.execute("PRAGMA quick_check(1)").fetchone()[0]
             if verdict != "ok":
                 raise JournalError(f"{self.path} is damaged ({' '.join(verdict.split())}). It was left as it is.")
-            self._database.execute("PRAGMA journal_mode = WAL")
+            # A write-ahead log needs shared memory, which a reader on another host would not share.
+            self._database.execute(f"PRAGMA journal_mode = {'TRUNCATE' if is_on_network(self.path) else 'WAL'}")
             self._database.execute("PRAGMA synchronous = FULL")
             # Past every id that was ever given out, even if the last record is damaged or was deleted.
             (self.first_new_id,) = self._database.execute(
@@ -55,7 +60,7 @@ class Journal:
             self._closing = undo.pop_all()
 
     def _exists(self) -> bool:
-        return self.path.exists() and (self.path.is_dir() or self.path.stat().st_size > 0)
+        return self.path.exists() and (not self.path.is_file() or self.path.stat().st_size > 0)
 
     def _take_lock(self, undo: contextlib.ExitStack) -> None:
         import fcntl
@@ -83,7 +88,7 @@ class Journal:
         self._rows.setdefault("calls", []).append((*head, _text(name), plain, blobs, record.checksum(), tags, cells))
 
     def add(self, table: str, *row: Any) -> None:
-        """Add a row of this run to `uses`, `failures`, `batches` or `output`."""
+        """Add a row of this run to `uses`, `moves`, `failures`, `batches` or `output`."""
         self._rows.setdefault(table, []).append((self.run, *[_text(v) if type(v) is str else v for v in row]))
 
     def add_files(self, files: Mapping[str, Path]) -> str:
@@ -121,16 +126,25 @@ class Journal:
             update = "UPDATE runs SET updated = ?, state = ?, waiting = ? WHERE id = ?"
             database.execute(update, (time.time(), state, _text(waiting), self.run))
 
-    def earlier_records(self, family: bytes) -> list[tuple[int, int, int, int, int, int | None]]:
-        """The id, count, series, start, extent and `plain` (None after a failure) of each, oldest first."""
-        query = "SELECT id, count, series, start, extent, plain FROM calls WHERE family = ? AND id < ? ORDER BY id"
-        with schema.as_journal_error(self.path, "read"):
-            return self._database.execute(query, (family, self.first_new_id)).fetchall()
+    def add_move(self, family: bytes, series: int, start: int, count: int, extent: int, result: int) -> None:
+        self.add("moves", family, self._next_id, series, start, count, extent, result)
 
-    def knows_name(self, name: str) -> bool:
-        query = "SELECT 1 FROM calls WHERE name = ? AND id < ? AND plain IS NOT NULL LIMIT 1"
+    def earlier_places(self, family: bytes) -> list[tuple[int, ...]]:
+        """Records and moves, oldest first: first id, count, series, start, extent, is a record, succeeded."""
+        query = (
+            "SELECT id, 1, 0, id, count, series, start, extent, 1, plain IS NOT NULL FROM calls"
+            " WHERE family = :family AND id < :id UNION ALL"
+            " SELECT before, 0, rowid, result, count, series, start, extent, 0, 1 FROM moves"
+            " WHERE family = :family AND run < :run ORDER BY 1, 2, 3"
+        )
         with schema.as_journal_error(self.path, "read"):
-            return bool(self._database.execute(query, (_text(name), self.first_new_id)).fetchone())
+            rows = self._database.execute(query, {"family": family, "id": self.first_new_id, "run": self.run})
+            return [row[3:] for row in rows if all(type(value) is int for value in row)]
+
+    def earlier_families(self, name: str) -> list[bytes]:
+        query = "SELECT DISTINCT family FROM calls WHERE name = ? AND id < ?"
+        with schema.as_journal_error(self.path, "read"):
+            return [family for (family,) in self._database.execute(query, (_text(name), self.first_new_id))]
 
     def load(self, result: int) -> Record | None:
         with schema.as_journal_error(self.path, "read"):
@@ -143,6 +157,16 @@ class Journal:
             self._database.execute("PRAGMA journal_mode = DELETE")
         with _opening:
             self._closing.close()
+
+
+def is_on_network(path: Path) -> bool:
+    try:
+        mounts = [line.split()[1:3] for line in _MOUNTS.read_text(errors="surrogateescape").splitlines()]
+    except OSError:
+        return False
+    kinds = {Path(folder.replace("\\040", " ")): kind for folder, kind in mounts}
+    kind = next((kinds[folder] for folder in path.parents if folder in kinds), "")
+    return _NETWORK_FILESYSTEM.fullmatch(kind) is not None
 
 
 def _text(text: str) -> str:

@@ -1,14 +1,15 @@
 """Finds the results that earlier runs recorded for a call.
 
-A recorded result is claimed by at most one task of a run, so identical calls stay separate tasks. A task looks
-first at its own place in its series, which costs nothing per task and keeps each of several identical calls with
-its own value. Only when that fails are the unclaimed results searched by content.
+A result is claimed only by a call with the same key, and by at most one in a run, so identical calls stay separate.
+While a script makes the calls that it made before, each takes the result at its own place in its series. That costs
+nothing per task, and keeps each of several identical calls with its own value. Once a place is found to hold another
+call, results are searched by key, and identical calls take theirs in order.
 """
 
 import functools
 import logging
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ..planning.intervals import IndexSet, RunMap
@@ -19,107 +20,165 @@ log = logging.getLogger("farcall")
 
 # Columns of equal length. A row of them, with the family, is a call's key.
 Tags = Sequence[Sequence[Any]]
+Key = tuple[Any, ...]
+# A series, and a position in it.
 Place = tuple[int, int]
 
 
 class Hit(NamedTuple):
-    # Rows, counted from the first that was asked for; the result's id for the first; and where it is kept.
+    # Rows, counted from the first that was asked for; the result's id for the first; and the id of its record.
     start: int
     stop: int
     result: int
-    record: Record
+    record: int
+    # Whether the journal has these results at other places.
+    moved: bool
 
 
 class Recall:
     def __init__(self, journal: Journal, family: bytes) -> None:
-        self._journal = journal
-        # Per series: place -> what to add to it to get the id of the latest call that ended there.
+        self._journal, self._family = journal, family
+        self._records: RunMap[None] = RunMap()
+        # Per series: position -> what to add to it to get the id of the latest call that ended there.
         self._places: dict[int, RunMap[int]] = {}
+        # The reverse: id -> its latest series, and what to subtract to get its position.
+        self._homes: RunMap[tuple[int, int]] = RunMap()
         self._extents: dict[int, int] = {}
         self._unclaimed = IndexSet()
-        self._by_content: dict[tuple[Any, ...], dict[int, Place]] | None = None
-        self._by_place: dict[tuple[Place, tuple[Any, ...]], int] = {}
-        self._load = functools.lru_cache(8)(self._load_record)
-        self._records: RunMap[None] = RunMap()
-        for first, count, series, start, extent, plain in journal.earlier_records(family):
-            self._records.put(first, first + count, None)
+        self._changed = False
+        # The results of identical calls are a list, with the one to take next at its end.
+        self._by_key: dict[Key, int | list[int]] | None = None
+        self._load = functools.lru_cache(4)(self._load_record)
+        for first, count, series, start, extent, is_record, succeeded in journal.earlier_places(family):
             self._places.setdefault(series, RunMap()).put(start, start + count, first - start)
+            self._homes.put(first, first + count, (series, first - start))
             self._extents[series] = extent
-            if plain is not None:
-                self._unclaimed.add(first, first + count)
+            if is_record:
+                self._records.put(first, first + count, None)
+                if succeeded:
+                    self._unclaimed.add(first, first + count)
         self.known = bool(self._records)
+        self._last_series = max(self._extents, default=0)
 
     @property
     def exhausted(self) -> bool:
         return not self._unclaimed
 
-    def claim(self, series: int, start: int, tags: Tags) -> list[Hit]:
-        hits: list[Hit] = []
-        missed, vacant = IndexSet(0, len(tags[0])), IndexSet(0, self._extents.get(series, 0) - start)
-        for low, high, shift in self._places.get(series, RunMap()).overlapping(start, start + missed.size):
-            low, high = max(low, start) - start, min(high - start, len(tags[0]))
-            result = start + low + shift
-            if loaded := self._find(result):
-                record, recorded = loaded
-                offset = result - record.id
-                pairs = zip(recorded, tags, strict=False)
-                same = all(_equal(old[offset : offset + high - low], new[low:high]) for old, new in pairs)
-                if same and self._unclaimed.covers(result, result + high - low):
-                    self._unclaimed.remove(result, result + high - low)
-                    hits.append(Hit(low, high, result, record))
-                    missed.remove(low, high)
-                elif not same or record.cells is not None:
-                    vacant.remove(low, high)
-        for low, high in missed:
-            rows = zip(*(column[low:high] for column in tags), strict=True) if self._unclaimed else ()
-            for row, key in enumerate(rows, low):
-                found = self._search(key, (series, start + row), row in vacant)
-                if found is not None and (loaded := self._find(found)):
-                    self._unclaimed.remove(found, found + 1)
-                    if hits and hits[-1].stop == row and hits[-1].record is loaded[0]:
-                        last = hits[-1]
-                        if last.result + row - last.start == found:
-                            hits[-1] = last._replace(stop=row + 1)
-                            continue
-                    hits.append(Hit(row, row + 1, found, loaded[0]))
+    def record(self, first: int) -> Record | None:
+        loaded = self._load(first)
+        return loaded[0] if loaded else None
+
+    def claim(self, series: int, start: int, tags: Tags, is_due: Callable[[Place], bool]) -> list[Hit]:
+        """`is_due` says whether the call at a place of this run is about to make its own claim."""
+        size = len(tags[0])
+        hits, unfinished = self._compare(series, start, tags)
+        missed = IndexSet(0, size)
+        if self._changed:
+            hits = []
+        else:
+            for hit in hits:
+                self._unclaimed.remove(hit.result, hit.result + hit.stop - hit.start)
+            for low, high, *_ in (*hits, *unfinished):
+                missed.remove(low, high)
+
+        def belongs_to_twin(result: int, row: int, key: Key) -> bool:
+            if not self._changed:
+                return is_due(self._home(result))
+            if row not in unfinished or (home := self._home(result)) <= (series, start + row):
+                return False
+            other = home[1] - start
+            return home[0] != series or other >= size or tuple(column[other] for column in tags) == key
+
+        for low, high in missed if self._unclaimed else ():
+            for row, key in enumerate(zip(*(column[low:high] for column in tags), strict=True), low):
+                found = self._next_with(key)
+                if found is not None and not belongs_to_twin(found, row, key):
+                    self._take(found, (series, start + row), row, hits)
         return hits
 
-    def _search(self, key: tuple[Any, ...], place: Place, vacant: bool) -> int | None:
-        candidates = self._index().get(key)
-        if not candidates:
-            return None
-        own = self._by_place.get((place, key))
-        if own is not None and own in self._unclaimed:
-            return own
-        while candidates:
-            result, where = next(iter(candidates.items()))
-            if result in self._unclaimed:
-                # An earlier run left this place unfinished, so a later result may be an identical call's.
-                return None if vacant and where > place else result
-            del candidates[result]
-        return None
+    def _compare(self, series: int, start: int, tags: Tags) -> tuple[list[Hit], IndexSet]:
+        """The rows whose own places hold their results, and the rows that an earlier run may have left unfinished."""
+        size = len(tags[0])
+        extent = self._extents.get(series, start + size if series < self._last_series else 0)
+        hits: list[Hit] = []
+        unfinished = IndexSet(0, min(size, extent - start))
+        for low, high, shift in self._places.get(series, RunMap()).overlapping(start, start + size):
+            low, high, shift = max(low, start) - start, min(high - start, size), shift + start
+            entry = self._records.at(low + shift)
+            if not entry or not (loaded := self._load(entry[0])):
+                continue
+            record, recorded = loaded
+            offset = shift - record.id
+            pairs = zip(recorded, tags, strict=True)
+            same = all(_equal(old[low + offset : high + offset], new[low:high]) for old, new in pairs)
+            if same:
+                free = self._unclaimed.within(low + shift, high + shift)
+                hits += [Hit(first - shift, last - shift, first, record.id, False) for first, last in free]
+            else:
+                self._changed = True
+            if not same or record.cells is not None:
+                unfinished.remove(low, high)
+        return hits, unfinished
 
-    def _index(self) -> dict[tuple[Any, ...], dict[int, Place]]:
-        if self._by_content is None:
-            self._by_content = {}
-            for first, last, _ in self._records:
-                if self._unclaimed.meets(first, last) and (loaded := self._find(first)):
-                    record, tags = loaded
-                    for offset, key in enumerate(zip(*tags, strict=True)):
-                        place = record.series, record.start + offset
-                        twins = self._by_content.setdefault(key, {})
-                        twins[first + offset] = place
-                        if len(twins) > 1:
-                            self._by_place[place, key] = first + offset
-        return self._by_content
-
-    def _find(self, result: int) -> tuple[Record, Tags] | None:
+    def _take(self, result: int, place: Place, row: int, hits: list[Hit]) -> None:
+        self._unclaimed.remove(result, result + 1)
         entry = self._records.at(result)
-        return self._load(*entry[:2]) if entry else None
+        assert entry
+        moved = self._result_at(place) != result
+        last = hits[-1] if hits else None
+        if last and last[1:] == (row, result - row + last.start, entry[0], moved):
+            hits[-1] = Hit(last.start, row + 1, *last[2:])
+        else:
+            hits.append(Hit(row, row + 1, result, entry[0], moved))
 
-    def _load_record(self, first: int, last: int) -> tuple[Record, Tags] | None:
-        record = self._journal.load(first)
-        if record and record.id == first:
+    def _next_with(self, key: Key) -> int | None:
+        if self._by_key is None:
+            self._by_key = self._index()
+        found = self._by_key.get(key)
+        if not isinstance(found, list):
+            return found if found is not None and found in self._unclaimed else None
+        while found and found[-1] not in self._unclaimed:
+            found.pop()
+        return found[-1] if found else None
+
+    def _index(self) -> dict[Key, int | list[int]]:
+        index: dict[Key, int | list[int]] = {}
+        all_twins = []
+        for first, last, _ in self._records:
+            if self._unclaimed.meets(first, last) and (loaded := self._load(first)):
+                for result, key in enumerate(zip(*loaded[1], strict=True), first):
+                    known = index.setdefault(key, result)
+                    if isinstance(known, list):
+                        known.append(result)
+                    elif known != result:
+                        index[key] = twins = [known, result]
+                        all_twins.append(twins)
+        for twins in all_twins:
+            twins.sort(key=self._precedence, reverse=True)
+        return index
+
+    def _precedence(self, result: int) -> tuple[bool, Place]:
+        """In order of place; but last if a later result took that place, as after damage."""
+        home = self._home(result)
+        return self._result_at(home) != result, home
+
+    def _home(self, result: int) -> Place:
+        entry = self._homes.at(result)
+        assert entry
+        return entry[2][0], result - entry[2][1]
+
+    def _result_at(self, place: Place) -> int | None:
+        entry = self._places[place[0]].at(place[1]) if place[0] in self._places else None
+        return place[1] + entry[2] if entry else None
+
+    def _load_record(self, first: int) -> tuple[Record, Tags] | None:
+        entry = self._records.at(first)
+        assert entry
+        last, record = entry[1], self._journal.load(first)
+        # What led here came from an index, which no checksum covers.
+        if record and record[:3] == (first, last - first, self._family):
+            if record.cells is None:
+                self._unclaimed.remove(first, last)
             return record, pickle.loads(record.tags)
         if self._unclaimed.meets(first, last):
             log.warning("%d results in %s are damaged and will be computed again", last - first, self._journal.path)

@@ -11,7 +11,7 @@ import xxhash
 class Record(NamedTuple):
     id: int
     count: int  # type: ignore[assignment]
-    family: bytes | None
+    family: bytes
     series: int
     start: int
     extent: int
@@ -45,11 +45,12 @@ def load_record(database: sqlite3.Connection, result: int) -> Record | None:
 
 
 def file_checksum(path: Path) -> str | None:
+    """None if the file cannot be read."""
     hasher = xxhash.xxh3_128()
     try:
         with open(path, "rb") as file:
             while block := file.read(4 << 20):
                 hasher.update(block)
-    except FileNotFoundError:
+    except OSError:
         return None
     return hasher.hexdigest()

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sqlite3
+import stat
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +12,7 @@ from ..errors import JournalError
 
 FORMAT = 1
 APPLICATION_ID = 0x46435231
+_LOGS = ("-wal", "-journal")
 
 SCHEMA = """
 -- One per executor. `state` is running, finished, interrupted or failed; a killed run stays `running`.
@@ -24,7 +26,7 @@ CREATE TABLE stages (
     failed INTEGER, cancelled INTEGER, running INTEGER, PRIMARY KEY (run, id)
 );
 -- `count` neighbouring calls that ended; their results have the ids from `id` on. A call's key is its `family`
--- (code and shared arguments; NULL if it has no stable fingerprint) and its row of `tags` (a pickled list of
+-- (code and shared arguments; random if they have no stable fingerprint) and its row of `tags` (a pickled list of
 -- columns: own arguments and the ids of upstream results). `series`, `start` and `extent` place it among
 -- identical calls. `cells` is a pickled list, or NULL if the calls failed. `blobs` is a JSON object from the
 -- names of files in the values folder to their checksums.
@@ -33,7 +35,13 @@ CREATE TABLE calls (
     name TEXT, plain INTEGER, blobs TEXT, checksum BLOB, tags BLOB, cells BLOB
 );
 CREATE INDEX calls_by_family ON calls (family, id, count, series, start, extent, plain);
-CREATE INDEX calls_by_name ON calls (name);
+CREATE INDEX calls_by_name ON calls (name, family);
+-- Results that a later run claimed at other places. `before` is the id that the next record was to get.
+CREATE TABLE moves (
+    run INTEGER, family BLOB, before INTEGER, series INTEGER, start INTEGER, count INTEGER, extent INTEGER,
+    result INTEGER
+);
+CREATE INDEX moves_by_family ON moves (family);
 -- Which results a run's tasks got, whether computed or reused.
 CREATE TABLE uses (run INTEGER, stage INTEGER, start INTEGER, count INTEGER, result INTEGER);
 CREATE INDEX uses_by_run ON uses (run);
@@ -65,6 +73,8 @@ def as_journal_error(path: Path, doing: str) -> Iterator[None]:
 
 def check_header(path: Path) -> None:
     """Refuse another kind of file before SQLite gets a chance to change it."""
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise JournalError(f"{path} is not a farcall journal: it is not a regular file. It was left as it is.")
     with open(path, "rb") as file:
         header = file.read(100)
     version, application = struct.unpack_from(">i4xi", header.ljust(100), 60)
@@ -82,6 +92,8 @@ def _check_version(path: Path, version: int) -> None:
 
 def connect(path: Path, mode: str) -> sqlite3.Connection:
     database = sqlite3.connect(f"{path.as_uri()}?mode={mode}", uri=True, timeout=30, check_same_thread=False)
+    # Damaged text then fails its record's checksum, and not the whole query.
+    database.text_factory = lambda data: data.decode(errors="replace")
     try:
         _check_version(path, database.execute("PRAGMA user_version").fetchone()[0])
     except BaseException:
@@ -102,7 +114,7 @@ def reading(journal: "str | os.PathLike[str]") -> Iterator[sqlite3.Connection]:
         if path not in open_here:
             check_header(path)
         # With no log beside it the file is whole. Saying so lets SQLite read it in a folder that it cannot write to.
-        settled = not os.access(path.parent, os.W_OK) and not os.path.exists(f"{path}-wal")
+        settled = not os.access(path.parent, os.W_OK) and not any(os.path.exists(f"{path}{log}") for log in _LOGS)
         with contextlib.closing(connect(path, "ro&immutable=1" if settled else "ro")) as database:
             database.execute("BEGIN")
             yield database
@@ -116,6 +128,6 @@ def create(path: Path) -> None:
             "PRAGMA page_size = 16384; PRAGMA journal_mode = OFF; BEGIN;"
             f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT}; {SCHEMA} COMMIT;"
         )
-    for leftover in ("-wal", "-shm"):
+    for leftover in (*_LOGS, "-shm"):
         Path(f"{path}{leftover}").unlink(missing_ok=True)
     os.replace(draft, path)
