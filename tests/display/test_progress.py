@@ -9,7 +9,7 @@ from farcall.display import text
 from farcall.display.progress import Progress
 from farcall.storage.tally import Tally
 
-from support.processes import write_script
+from support.processes import wait_until, write_script
 from support.terminals import Terminal
 
 
@@ -30,9 +30,7 @@ def work(progress, clock, tally, seconds, per_second=4, waiting=""):
         progress.update([tally], waiting)
 
 
-@pytest.mark.parametrize(
-    ("setting", "seconds", "shown"), [(None, 4, 0), (False, 100, 0), (True, 1, 2), (None, 6, 2)]
-)
+@pytest.mark.parametrize(("setting", "seconds", "shown"), [(None, 4, 0), (False, 100, 0), (True, 1, 2), (None, 6, 2)])
 def test_what_each_setting_shows(setting, seconds, shown, clock, capsys):
     progress = Progress(setting)
     work(progress, clock, Tally(0, "fit", total=4 * seconds), seconds)
@@ -73,14 +71,19 @@ def test_short_spells_on_an_old_executor_show_nothing(clock, capsys):
     assert capsys.readouterr() == ("", "")
 
 
+def test_a_finished_stage_is_shown_once(clock, capsys):
+    progress = Progress(True)
+    work(progress, clock, Tally(0, "fit", total=4, done=4), 5, per_second=0)
+    progress.close()
+    assert capsys.readouterr().err == "farcall: fit 4/4 done\n"
+
+
 def test_stages_that_are_left_out_are_summed(capsys):
     progress = Progress(True)
     tallies = [Tally(n, f"s{n}", total=3, done=1, failed=1, running=int(n == 7000)) for n in range(10_000)]
     progress.update(tallies, "")
     (line,) = capsys.readouterr().err.splitlines()
-    assert line.endswith(
-        "s7000 1/3 done, 1 running, 1 failed; 9,996 more stages 9,996/29,988 done, 9,996 failed"
-    )
+    assert line.endswith("s7000 1/3 done, 1 running, 1 failed; 9,996 more stages 9,996/29,988 done, 9,996 failed")
 
 
 def test_prints_are_named_and_harmless_whatever_the_setting(capsys):
@@ -162,3 +165,20 @@ def test_bars_in_a_terminal_never_mix_with_other_output(tmp_path, columns):
         "other",
         "the",
     ]
+
+
+def test_a_real_run_in_a_terminal_and_at_the_prompt(tmp_path):
+    source = """
+        import readline, time
+        import farcall
+
+        ex = farcall.Executor(workers=1, progress=True)
+        ex.submit(time.sleep, 1.5).result()
+    """
+    with Terminal("-i", write_script(tmp_path, source)) as terminal:
+        terminal.read_until("0/1 done  1 running")
+        terminal.read_until(">>>")
+        wait_until(lambda: terminal.read_some()[-1] == ">>>")
+        terminal.type("ex.submit(print, 'hi').result(); ex.shutdown(); exit()\n")
+        lines = terminal.read_until()
+    assert "[print#0] hi" in lines and lines[-1].startswith("print |█") and "1/1 done" in lines[-1]

@@ -43,6 +43,11 @@ class Terminal:
     def type(self, text):
         os.write(self._fd, text.encode())
 
+    def read_some(self):
+        if select.select([self._fd], [], [], 0)[0]:
+            self._stream.feed(os.read(self._fd, 1 << 16))
+        return self.lines()
+
     def read_until(self, wanted=None):
         """Until the text shows, or else until the program ends."""
         deadline = time.monotonic() + 60

@@ -3,50 +3,73 @@
 import contextlib
 import contextvars
 import html
+import threading
 import uuid
 from collections.abc import Callable
 from typing import Any
 
 from . import text
 from .spell import Row, Spell
-from .views import View
+from .views import InTurn, Place, View
 
 _MOST_ROWS = 12
 _SECONDS_BETWEEN_UPDATES = 0.5
 
 
-class Notebook(View):
+class Notebook(Place):
     """Context variables tell the kernel which cell an output belongs to, and the driver's thread has none.
 
-    So it borrows the context of a cell: for bars, the cell in which the work began; for prints, the latest.
+    So it borrows the context of a cell: for bars, the cell that submitted the work; for prints, the latest.
     """
 
-    def __init__(self, shell: Any) -> None:
-        self._shell = shell
-        self._latest_cell = contextvars.copy_context()
-        shell.events.register("pre_run_cell", self._note_cell)
+    def __init__(self, shell: Any, in_turn: InTurn) -> None:
+        super().__init__(lambda: _Bars(self, self.context))
+        self.shell, self._in_turn = shell, in_turn
+        self.context = contextvars.copy_context()
+        self.bars_showing: set[str] = set()
+        self._hooks = {"pre_run_cell": self._cell_starts, "post_run_cell": self._cell_ends}
+        for event, hook in self._hooks.items():
+            shell.events.register(event, hook)
 
-    def _note_cell(self, *_: object) -> None:
-        self._latest_cell = contextvars.copy_context()
+    def _cell_starts(self, *_: object) -> None:
+        context = contextvars.copy_context()
 
-    def begin(self) -> None:
-        self._cell, self._id, self._due = self._latest_cell, "", 0.0
+        def move_on() -> None:
+            self.cell, self.context = self.cell + 1, context
+
+        self._in_turn(move_on)
+
+    def _cell_ends(self, *_: object) -> None:
+        """A notebook that is run in a batch keeps only what was sent before its last cell ended."""
+        if self.bars_showing:
+            updated = threading.Event()
+            self._in_turn(updated.set)
+            updated.wait(1)
+
+    def run(self, action: Callable[[], None]) -> None:
+        self.context.run(action)
+
+    def close(self) -> None:
+        for event, hook in self._hooks.items():
+            with contextlib.suppress(ValueError):
+                self.shell.events.unregister(event, hook)
+
+
+class _Bars(View):
+    def __init__(self, notebook: Notebook, cell: contextvars.Context) -> None:
+        self._notebook, self._cell = notebook, cell
+        self._id, self._due = uuid.uuid4().hex, 0.0
         self._last_bundle: dict[str, str] = {}
 
     def show(self, spell: Spell, waiting: str, now: float) -> None:
-        if now >= self._due:
+        self._notebook.bars_showing.add(self._id)
+        if now >= self._due or not spell.unfinished:
             self._due = now + _SECONDS_BETWEEN_UPDATES
             self._publish(spell.rows(_MOST_ROWS), waiting)
 
     def end(self, spell: Spell) -> None:
+        self._notebook.bars_showing.discard(self._id)
         self._publish(spell.rows(_MOST_ROWS), "")
-
-    def in_place(self, action: Callable[[], None]) -> None:
-        self._latest_cell.run(action)
-
-    def close(self) -> None:
-        with contextlib.suppress(ValueError):
-            self._shell.events.unregister("pre_run_cell", self._note_cell)
 
     def _publish(self, rows: list[Row], waiting: str) -> None:
         plain = "\n".join([*text.table([[row.name, *row.cells()] for row in rows]), waiting]).rstrip()
@@ -54,10 +77,11 @@ class Notebook(View):
         bundle = {"text/plain": plain, "text/html": f"<table>{''.join(map(_html_row, rows))}</table>{note}"}
         if bundle == self._last_bundle:
             return
-        update, self._id, self._last_bundle = bool(self._id), self._id or uuid.uuid4().hex, bundle
-        self._cell.run(
-            self._shell.display_pub.publish, bundle, transient={"display_id": self._id}, update=update
-        )
+        update, self._last_bundle = bool(self._last_bundle), bundle
+        # An update finds its bars by their id, but some clients listen only to the cell that is running.
+        cell = self._notebook.context if update else self._cell
+        publish = self._notebook.shell.display_pub.publish
+        cell.run(publish, bundle, transient={"display_id": self._id}, update=update)
 
 
 def _html_row(row: Row) -> str:

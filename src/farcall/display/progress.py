@@ -1,73 +1,91 @@
 """Shows how a run is going: in a terminal, a notebook or a log."""
 
 import contextlib
+import dataclasses
 import os
 import sys
 import time
 from collections.abc import Sequence
 
 from ..storage.tally import Tally
-from .spell import Spell
+from .spell import Spell, is_news
 from .text import one_line, printed_lines
-from .views import Log, View, write
+from .views import InTurn, Log, Place, View, write
 
 # A pause shorter than this does not end a spell, so a loop of `submit(...).result()` gets one bar.
 _PAUSE = 0.5
 
 
+@dataclasses.dataclass
+class _Display:
+    spell: Spell
+    view: View
+    shown: bool = False
+
+
 class Progress:
     """Called from the driver's thread only, except for the constructor. It never raises."""
 
-    def __init__(self, setting: bool | None) -> None:
+    def __init__(self, setting: bool | None, in_turn: InTurn = lambda then: then()) -> None:
         self._setting = setting
-        self._view = _view_for_here()
-        self._spell: Spell | None = None
-        self._shown = False
+        self._place = _this_place(in_turn)
+        # By notebook cell; elsewhere there is at most one.
+        self._displays: dict[int, _Display] = {}
+        self._updated = time.monotonic()
         self._computed: dict[int, int] = {}
 
     def update(self, tallies: Sequence[Tally], waiting: str) -> None:
         """Called a few times a second with the stages that are unfinished or have changed."""
-        if self._setting is False or not (tallies or self._spell):
+        if self._setting is False:
             return
-        now = time.monotonic()
-        if not self._spell:
-            self._spell = Spell(now, self._computed)
-            self._view.begin()
-        spell = self._spell
-        spell.observe(tallies, now)
-        if now - spell.last_busy >= _PAUSE:
-            self._end_spell()
-        elif self._setting or spell.last_busy - spell.started >= self._view.delay:
-            self._shown = True
-            with contextlib.suppress(Exception):
-                self._view.show(spell, one_line(waiting, 400), now)
+        now, cell = time.monotonic(), self._place.cell
+        previous, self._updated = self._updated, now
+        for other, display in self._displays.items():
+            if other != cell:
+                its_own = [tally for tally in tallies if tally.id in display.spell.unfinished]
+                tallies = [tally for tally in tallies if tally.id not in display.spell.unfinished]
+                display.spell.observe(its_own, now)
+        if cell not in self._displays and any(is_news(tally, self._computed) for tally in tallies):
+            spell = Spell(max(previous, now - _PAUSE), self._computed)
+            self._displays[cell] = _Display(spell, self._place.new_view())
+        if cell in self._displays:
+            self._displays[cell].spell.observe(tallies, now)
+        for key, display in list(self._displays.items()):
+            spell = display.spell
+            if now - spell.last_busy >= _PAUSE:
+                self._end(key)
+            elif self._setting or spell.last_busy - spell.started >= display.view.delay:
+                display.shown = True
+                with contextlib.suppress(Exception):
+                    display.view.show(spell, one_line(waiting, 400) if spell.unfinished else "", now)
 
     def printed(self, task: str, stream: str, text: str) -> None:
         if text:
             name = one_line(task, 80)
             lines = "".join(f"[{name}] {line}\n" for line in printed_lines(text))
-            self._view.in_place(lambda: write(getattr(sys, stream), lines))
+            self._place.run(lambda: write(getattr(sys, stream), lines))
 
     def close(self) -> None:
-        self._end_spell()
-        self._view.close()
+        for key in list(self._displays):
+            self._end(key)
+        self._place.close()
 
-    def _end_spell(self) -> None:
-        if self._spell and self._shown:
+    def _end(self, key: int) -> None:
+        display = self._displays.pop(key)
+        if display.shown:
             with contextlib.suppress(Exception):
-                self._view.end(self._spell)
-        self._spell, self._shown = None, False
+                display.view.end(display.spell)
 
 
-def _view_for_here() -> View:
+def _this_place(in_turn: InTurn) -> Place:
     with contextlib.suppress(Exception):
         shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
         if getattr(shell, "kernel", None):
             from .notebook import Notebook
 
-            return Notebook(shell)
+            return Notebook(shell, in_turn)
         if sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
             from .terminal import Terminal
 
-            return Terminal()
-    return Log()
+            return Place(Terminal)
+    return Place(Log)

@@ -32,9 +32,7 @@ def as_text(summary: Summary) -> str:
         *text.table([["stage", *columns], *rows]),
     ]
     if len(stages) < len(summary.stages):
-        lines.append(
-            f"{text.counted(len(summary.stages) - len(stages), 'stage')} not listed; --json has all."
-        )
+        lines.append(f"{text.counted(len(summary.stages) - len(stages), 'stage')} not listed; --json has all.")
     for cause in summary.failures:
         lines += ["", f"{text.counted(cause.count, 'task')} failed with {text.one_line(cause.type, 80)}"]
         lines += [f"  {example(cause)}", textwrap.indent(detail(cause), "    ")]
@@ -57,7 +55,8 @@ def outcome(summary: Summary) -> str:
 def example(cause: Cause) -> str:
     spread = f"In {cause.stages:,} stages. " * (cause.stages > 1)
     worker = f" on {text.one_line(cause.worker, 80)}" if cause.worker else ""
-    return f"{spread}{'First' if cause.count > 1 else 'Task'}: {text.one_line(cause.task, 120)}{worker}"
+    root = f", because {text.one_line(cause.root, 120)} failed" if cause.root else ""
+    return f"{spread}{'First' if cause.count > 1 else 'Task'}: {text.one_line(cause.task, 120)}{worker}{root}"
 
 
 def detail(cause: Cause) -> str:

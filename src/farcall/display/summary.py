@@ -86,8 +86,7 @@ def latest_run(journal: "str | os.PathLike[str]") -> Iterator[tuple[Summary, sql
 
 def _summarise(database: sqlite3.Connection, path: Path, was_locked: bool) -> Summary:
     row = database.execute(
-        "SELECT id, state, started, updated, backend, python, script, waiting, host FROM runs"
-        " ORDER BY id DESC LIMIT 1"
+        "SELECT id, state, started, updated, backend, python, script, waiting, host FROM runs ORDER BY id DESC LIMIT 1"
     ).fetchone()
     if not row:
         raise JournalError(f"{path} holds no run yet")

@@ -7,6 +7,7 @@ printed, and a killed client leaves the terminal in its normal state.
 import contextlib
 import os
 import sys
+import termios
 import textwrap
 import threading
 from collections.abc import Callable
@@ -29,9 +30,6 @@ class Terminal(View):
     def end(self, spell: Spell) -> None:
         _screen.leave(self, bars(spell.rows(_MOST_ROWS), _size()[0] - 1))
 
-    def close(self) -> None:
-        _screen.leave(self, [])
-
 
 def _size() -> tuple[int, int]:
     try:
@@ -47,7 +45,7 @@ def bars(rows: list[Row], width: int) -> list[str]:
     figures = text.table([["", *row.cells()] for row in rows])
     room = width - max(map(len, figures)) - 4
     name_width = min(max(len(row.name) for row in rows), max(room - 8, 12))
-    bar_width = min(room - name_width, 40)
+    bar_width = min(room - name_width, 30)
     plain = "utf" not in (getattr(sys.stderr, "encoding", None) or "").lower()
     lines = []
     for row, figure in zip(rows, figures, strict=True):
@@ -77,7 +75,8 @@ class _Screen:
                     with contextlib.suppress(Exception):
                         self._hook(stream)
             self._blocks[owner] = lines
-            if _in_background(self._stream):
+            if _in_other_hands(self._stream):
+                self._erase()
                 return
             shown = [line for block in self._blocks.values() for line in block][: max(1, _size()[1] - 2)]
             # Wrapping is off meanwhile, because wide characters can make a line longer than it counts.
@@ -93,8 +92,9 @@ class _Screen:
             self._erase()
             if not self._blocks:
                 self._unhook.close()
-            self._send("\n" * self._mid_line + "".join(f"{line}\n" for line in last_lines))
-            self._mid_line = False
+            if not _in_other_hands(self._stream):
+                self._send("\n" * self._mid_line + "".join(f"{line}\n" for line in last_lines))
+                self._mid_line = False
 
     def forget(self) -> None:
         """A forked child has no driver thread, which may have held the lock."""
@@ -129,13 +129,13 @@ class _Screen:
         self._unhook.callback(vars(stream).pop, "write", None)
 
 
-def _in_background(stream: Any) -> bool:
-    try:
-        return os.tcgetpgrp(stream.fileno()) != os.getpgrp()
-    except (AttributeError, OSError, ValueError):
-        return False
+def _in_other_hands(stream: Any) -> bool:
+    """Whether a line editor or a pager has the terminal, or this is a background job."""
+    with contextlib.suppress(AttributeError, OSError, ValueError, termios.error):
+        fd = stream.fileno()
+        return not termios.tcgetattr(fd)[3] & termios.ICANON or os.tcgetpgrp(fd) != os.getpgrp()
+    return False
 
 
 _screen = _Screen()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_screen.forget)
+os.register_at_fork(after_in_child=_screen.forget)

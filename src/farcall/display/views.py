@@ -8,6 +8,9 @@ from typing import Any
 
 from .spell import Spell
 
+# Has the driver update the display with all that was submitted so far, and then make the call.
+InTurn = Callable[[Callable[[], None]], None]
+
 
 def write(stream: Any, text: str) -> None:
     """Write to a stream that may be missing, closed, broken or unable to encode the text."""
@@ -20,11 +23,10 @@ def write(stream: Any, text: str) -> None:
 
 
 class View(abc.ABC):
+    """Shows one spell of work."""
+
     # Seconds of work before anything is shown.
     delay = 2.0
-
-    def begin(self) -> None:  # noqa: B027
-        """A spell starts. It may end without ever being shown."""
 
     @abc.abstractmethod
     def show(self, spell: Spell, waiting: str, now: float) -> None: ...
@@ -33,12 +35,22 @@ class View(abc.ABC):
     def end(self, spell: Spell) -> None:
         """Leave the final counts of a spell that was shown."""
 
-    def in_place(self, action: Callable[[], None]) -> None:
-        """Call `action` so that what it prints lands where the user is looking."""
+
+class Place:
+    """Where the user is looking."""
+
+    # Only in a notebook does it change.
+    cell = 0
+
+    def __init__(self, new_view: Callable[[], View]) -> None:
+        self.new_view = new_view
+
+    def run(self, action: Callable[[], None]) -> None:
+        """Call `action` so that what it prints lands here."""
         action()
 
-    def close(self) -> None:  # noqa: B027
-        """Undo what the constructor did."""
+    def close(self) -> None:
+        pass
 
 
 class Log(View):
@@ -48,8 +60,8 @@ class Log(View):
     _LONGEST_GAP = 600.0
     _STAGES = 5
 
-    def begin(self) -> None:
-        self._due, self._gap, self._waited = 0.0, 10.0, False
+    def __init__(self) -> None:
+        self._due, self._gap, self._waited, self._last_line = 0.0, 10.0, False, ""
 
     def show(self, spell: Spell, waiting: str, now: float) -> None:
         # A stall is news, but only once between regular lines.
@@ -58,11 +70,13 @@ class Log(View):
         elif self._waited or not waiting:
             return
         self._waited = bool(waiting)
-        self._line(spell, waiting)
+        self._last_line = self._line(spell, waiting)
+        write(sys.stderr, self._last_line)
 
     def end(self, spell: Spell) -> None:
-        self._line(spell, "")
+        if (line := self._line(spell, "")) != self._last_line:
+            write(sys.stderr, line)
 
-    def _line(self, spell: Spell, waiting: str) -> None:
+    def _line(self, spell: Spell, waiting: str) -> str:
         stages = [f"{row.name} {', '.join(filter(None, row.cells()))}" for row in spell.rows(self._STAGES)]
-        write(sys.stderr, f"farcall: {'; '.join(filter(None, [*stages, waiting]))}\n")
+        return f"farcall: {'; '.join(filter(None, [*stages, waiting]))}\n"

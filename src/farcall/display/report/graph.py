@@ -16,9 +16,7 @@ def stage_graph(stages: list[Stage], colours: dict[int, int]) -> str:
     places = {key: (x * (_WIDTH + _GAP_X) + 1, y * (_HEIGHT + _GAP_Y) + 1) for key, (x, y) in cells.items()}
     width = max(x for x, _ in places.values()) + _WIDTH + 1
     height = max(y for _, y in places.values()) + _HEIGHT + _GAP_Y
-    edges = [
-        _edge(places[key], places[s.id]) for s in stages for key in needs[s.id][-_MOST_EDGES_INTO_A_STAGE:]
-    ]
+    edges = [_edge(places[key], places[s.id]) for s in stages for key in needs[s.id][-_MOST_EDGES_INTO_A_STAGE:]]
     return (
         f'<svg class="graph" role="img" aria-label="Stage graph" viewBox="0 0 {width} {height}"'
         f' style="max-width:{width}px;min-width:{width * 2 // 3}px">'
@@ -63,11 +61,7 @@ def _node(stage: Stage, x: int, y: int, colour: int) -> str:
     span = _WIDTH - 24
     done, failed = (span * count / max(stage.total, 1) for count in (stage.done, stage.failed))
     failed = max(failed, 3) if stage.failed else 0
-    note = (
-        f'<tspan class="bad"> · {stage.failed:,} failed</tspan>'
-        if 0 < stage.failed <= stage.total < 10**5
-        else ""
-    )
+    note = f'<tspan class="bad"> · {stage.failed:,} failed</tspan>' if 0 < stage.failed <= stage.total < 10**5 else ""
     return (
         f'<g class="c{colour}" transform="translate({x} {y})"><title>{line(stage.name)}</title>'
         f'<rect class="node" width="{_WIDTH}" height="{_HEIGHT}" rx="8"/>'

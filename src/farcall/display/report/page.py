@@ -58,11 +58,7 @@ def render(journal: "str | os.PathLike[str]") -> str:
 
 def _section(title: str, content: str, note: str = "") -> str:
     heading = f"<h2>{title}<small>{note}</small></h2>"
-    return (
-        f'<section id="{title.lower()}">{heading}<div class="wide">{content}</div></section>'
-        if content
-        else ""
-    )
+    return f'<section id="{title.lower()}">{heading}<div class="wide">{content}</div></section>' if content else ""
 
 
 def _table(headings: list[str], rows: list[list[str]], kind: str) -> str:
@@ -99,9 +95,7 @@ def _tiles(summary: Summary, work: list[Work], workers: int) -> str:
         (text.size(sum(w.sent for w in work)), "sent"),
         (text.size(sum(w.returned for w in work)), "returned"),
     ]
-    return (
-        f'<div class="tiles">{"".join(f"<div><b>{value}</b> {label}</div>" for value, label in tiles)}</div>'
-    )
+    return f'<div class="tiles">{"".join(f"<div><b>{value}</b> {label}</div>" for value, label in tiles)}</div>'
 
 
 def _left_out(shown: list[Stage], stages: list[Stage]) -> str:
@@ -188,18 +182,12 @@ def _retries(setbacks: list[Setback], stages: list[Stage]) -> str:
         ]
         for s in setbacks
     ]
-    return _section(
-        "Retries", _table(["Stage", "What happened", "Where", "Times", "Tasks run again"], rows, "")
-    )
+    return _section("Retries", _table(["Stage", "What happened", "Where", "Times", "Tasks run again"], rows, ""))
 
 
 def _output(database: sqlite3.Connection, run: int) -> str:
     lines = "\n".join(
-        (
-            f'<span class="{"bad" if stream == "stderr" else "task"}">[{line(task, 60)}]</span> '
-            if task
-            else ""
-        )
+        (f'<span class="{"bad" if stream == "stderr" else "task"}">[{line(task, 60)}]</span> ' if task else "")
         + block(printed)
         for task, stream, printed in measures.output(database, run)
     )

@@ -18,9 +18,7 @@ _TICKS = 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 4
 
 def worker_names(database: sqlite3.Connection, run: int) -> list[str]:
     names = database.execute("SELECT DISTINCT worker FROM batches WHERE run = ? AND worker != ''", (run,))
-    return sorted(
-        (name for (name,) in names), key=lambda name: re.sub(r"\d+", lambda found: found[0].zfill(12), name)
-    )
+    return sorted((name for (name,) in names), key=lambda name: re.sub(r"\d+", lambda found: found[0].zfill(12), name))
 
 
 def timeline(database: sqlite3.Connection, run: int, workers: list[str], colours: dict[int, int]) -> str:
@@ -42,7 +40,9 @@ def timeline(database: sqlite3.Connection, run: int, workers: list[str], colours
     for lane, names in enumerate(lanes):
         name = names[0] if len(names[0]) <= 24 else f"{names[0][:11]}…{names[0][-12:]}"
         label = line(name) if per_lane == 1 else f"{line(name, 16)} +{len(names) - 1:,}"
-        marks = "".join(f"M{column * _COLUMN_WIDTH} 0v20" for column in sorted(setbacks[lane]))
+        # Many marks would hide the work.
+        height = 20 if len(setbacks[lane]) <= 20 else 5
+        marks = "".join(f"M{column * _COLUMN_WIDTH} 0v{height}" for column in sorted(setbacks[lane]))
         parts.append(
             f'<g transform="translate({_LABELS} {lane * _LANE_HEIGHT})">'
             f'<text x="-10" y="14" text-anchor="end"><title>{line(names[0])}</title>{label}</text>'
@@ -65,9 +65,7 @@ def _grid(
 ) -> tuple[dict[int, list[list[float]]], dict[int, set[int]]]:
     """By lane: the mean number of batches of each colour in each column, and where any was cut short."""
     # Changes from one column to the next, so that a long batch costs no more than a short one.
-    steps: dict[int, list[list[float]]] = defaultdict(
-        lambda: [[0.0] * (_COLUMNS + 2) for _ in range(COLOURS)]
-    )
+    steps: dict[int, list[list[float]]] = defaultdict(lambda: [[0.0] * (_COLUMNS + 2) for _ in range(COLOURS)])
     setbacks: dict[int, set[int]] = defaultdict(set)
     for lane, colour, first, last, count, starts, stops, cut_short in database.execute(
         "SELECT lane(worker), coalesce(colour(stage), 0), CAST(a AS INTEGER), CAST(b AS INTEGER),"
@@ -84,9 +82,7 @@ def _grid(
             row[column + 1] += sign * late
         if cut_short:
             setbacks[lane].add(last)
-    load = {
-        lane: [list(itertools.accumulate(row))[:_COLUMNS] for row in rows] for lane, rows in steps.items()
-    }
+    load = {lane: [list(itertools.accumulate(row))[:_COLUMNS] for row in rows] for lane, rows in steps.items()}
     return defaultdict(list, load), setbacks
 
 

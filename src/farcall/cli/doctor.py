@@ -1,0 +1,167 @@
+"""`farcall doctor`: can this client run tasks on that back end?"""
+
+import concurrent.futures
+import contextlib
+import os
+import signal
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from .. import __version__
+from ..backends import Worker
+from ..display import text
+from ..errors import FarcallError
+from ..running.executor import Executor
+
+_MOST_LISTED, _MOST_PROBES = 20, 64
+
+Facts = dict[str, Any]
+
+
+class _OutOfTime(BaseException):
+    """Not an `Exception`, which an engine's own retry loop would swallow."""
+
+
+def doctor(backend: str | None, timeout: float) -> int:
+    # A check-up is no run to record, and a result from a journal would prove nothing.
+    os.environ.pop("FARCALL_JOURNAL", None)
+    here = _make_probe()(0)
+    _say("ok", f"client: farcall {__version__}, Python {here['python']}, {here['platform']}")
+    began = time.monotonic()
+    try:
+        with _at_most(timeout):
+            executor = Executor(backend, progress=False)
+    except _OutOfTime:
+        return _say("FAILED", f"no connection within {timeout:g} s. Check the address, or raise --timeout.")
+    except FarcallError as error:
+        return _say("FAILED", f"cannot connect: {error}")
+    _say("ok", f"connected in {text.duration(time.monotonic() - began)}")
+    try:
+        return _examine(executor, here, timeout)
+    except FarcallError as error:
+        return _say("FAILED", f"{type(error).__name__}: {error}")
+    finally:
+        executor._driver.stop()
+
+
+def _examine(executor: Executor, here: Facts, timeout: float) -> int:
+    began = time.monotonic()
+    probe = _make_probe()
+    first = executor.submit(probe, 0)
+    concurrent.futures.wait([first], timeout)
+    took = time.monotonic() - began
+    workers = executor._driver.engine.workers
+    _list(workers)
+    if not first.done():
+        advice = "They may all be busy." if workers else "Start a worker."
+        return _say("FAILED", f"no task ran within {timeout:g} s. {advice}")
+    probes = [first]
+    if not first.exception():
+        _say("ok", f"a task ran in {text.duration(took)}")
+        if len(workers) > 1:
+            # Placement is the engine's. Tasks that linger spread over its workers.
+            count = min(2 * sum(worker.slots for worker in workers), _MOST_PROBES)
+            probes += [executor.options(name=f"probe {n}").submit(probe, 0.3) for n in range(count)]
+    ended, late = concurrent.futures.wait(probes, max(timeout - took, 1))
+    if late:
+        _say("warning", f"{len(late)} of {len(probes)} tasks did not run in time; some workers went unchecked")
+    errors = sorted({f"{type(error).__name__}: {error}" for future in ended if (error := future.exception())})
+    for error_text in errors[:3]:
+        _say("FAILED", f"a task failed with {error_text}")
+    _compare(here, [future.result() for future in ended if not future.exception()])
+    return int(bool(errors))
+
+
+def _make_probe() -> Callable[[float], Facts]:
+    # Local, so that it travels by value: workers do not have this module.
+    def probe(linger: float) -> Any:
+        import importlib.metadata
+        import platform
+        import re
+        import socket
+        import time
+
+        packages: dict[str, str] = {}
+        for distribution in importlib.metadata.distributions():
+            metadata = distribution.metadata
+            if metadata and "Name" in metadata and "Version" in metadata:
+                packages.setdefault(re.sub(r"[-_.]+", "-", metadata["Name"]).lower(), metadata["Version"])
+        packages.pop("farcall", None)  # Workers get the client's.
+        time.sleep(linger)
+        return {
+            "host": socket.gethostname(),
+            "python": platform.python_version(),
+            "platform": f"{platform.system()} {platform.machine()}",
+            "packages": packages,
+        }
+
+    return probe
+
+
+def _list(workers: Sequence[Worker]) -> None:
+    slots = text.counted(sum(worker.slots for worker in workers), "slot")
+    rows = [[text.one_line(w.name, 60), _offer(w.resources)] for w in workers[:_MOST_LISTED]]
+    lines = [*text.table(rows, left=2), *_and_more(len(workers))]
+    _say(
+        "ok" if workers else "warning",
+        "\n".join([f"{text.counted(len(workers), 'worker')}, {slots}", *lines]),
+    )
+
+
+def _offer(resources: Mapping[str, float]) -> str:
+    return ", ".join(
+        f"{name} {text.size(amount) if name == 'memory' else format(amount, 'g')}" for name, amount in resources.items()
+    )
+
+
+def _compare(here: Facts, answers: list[Facts]) -> None:
+    hosts: dict[tuple[str, ...], set[str]] = defaultdict(set)
+    for there in answers:
+        hosts[tuple(differences(here, there))].add(there["host"])
+    for lines, names in sorted(hosts.items(), key=lambda item: item[0]):
+        where = text.one_line(", ".join(sorted(names)), 200)
+        if lines:
+            _say("warning", "\n".join([f"versions differ on {where}", *lines]))
+        else:
+            _say("ok", f"Python and {text.counted(len(here['packages']), 'package')} match on {where}")
+
+
+def differences(here: Facts, there: Facts) -> list[str]:
+    ours, theirs = (
+        {"Python": facts["python"], "platform": facts["platform"], **dict(sorted(facts["packages"].items()))}
+        for facts in (here, there)
+    )
+    changed = [
+        f"{name}: {ours[name]} here, {theirs[name]} there"
+        for name in ours
+        if theirs.get(name, ours[name]) != ours[name]
+    ]
+    missing = [name for name in ours if name not in theirs]
+    listed = " ".join([", ".join(missing[:_MOST_LISTED]), *_and_more(len(missing))])
+    return changed + [f"not installed there: {listed}"] * bool(missing)
+
+
+def _and_more(count: int) -> list[str]:
+    return [f"and {count - _MOST_LISTED:,} more"] * (count > _MOST_LISTED)
+
+
+def _say(verdict: str, message: str) -> int:
+    """Print a finding, and give the exit status that it calls for."""
+    print(f"{verdict:8} " + text.harmless(message).replace("\n", "\n" + " " * 11))
+    return int(verdict == "FAILED")
+
+
+@contextlib.contextmanager
+def _at_most(seconds: float) -> Iterator[None]:
+    def expire(*_: object) -> None:
+        raise _OutOfTime
+
+    previous = signal.signal(signal.SIGALRM, expire)
+    signal.setitimer(signal.ITIMER_REAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, previous)

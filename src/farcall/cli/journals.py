@@ -1,0 +1,78 @@
+"""`farcall status` and `farcall report`."""
+
+import os
+import shutil
+import sys
+import time
+from pathlib import Path
+
+from ..display import status as forms
+from ..display import text
+from ..display.report import render
+from ..display.summary import Summary, latest_run
+from ..errors import FarcallError
+
+_SECONDS_BETWEEN_READINGS, _SECONDS_BETWEEN_LOG_ENTRIES = 1.0, 10.0
+_OTHER_SCREEN, _USUAL_SCREEN, _CLEAR = "\x1b[?1049h", "\x1b[?1049l", "\x1b[H\x1b[J"
+
+
+def status(journal: str, *, watch: bool, as_json: bool) -> int:
+    summary = _read(journal)
+    if watch and summary.state == "running":
+        on_screen = not as_json and sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
+        try:
+            print(_OTHER_SCREEN * on_screen, end="")
+            summary = _watch(journal, as_json, on_screen)
+        finally:
+            print(_USUAL_SCREEN * on_screen, end="", flush=True)
+    print(forms.as_json(summary) if as_json else forms.as_text(summary))
+    return int(watch and (summary.state != "finished" or summary.counts()["failed"] > 0))
+
+
+def _read(journal: str) -> Summary:
+    with latest_run(journal) as (summary, _):
+        return summary
+
+
+def _watch(journal: str, as_json: bool, on_screen: bool) -> Summary:
+    due = 0.0
+    while True:
+        began = time.monotonic()
+        summary = _read(journal)
+        if summary.state != "running":
+            return summary
+        if as_json:
+            print(forms.as_json(summary))
+        elif on_screen:
+            columns, height = shutil.get_terminal_size()
+            lines = forms.as_text(summary).expandtabs().split("\n")[:height]
+            print(_CLEAR + "\n".join(line[:columns] for line in lines), end="", flush=True)
+        elif began >= due:
+            due = began + _SECONDS_BETWEEN_LOG_ENTRIES
+            print(forms.as_text(summary), end="\n\n")
+        # A huge journal is read less often, so that watching takes little from the run.
+        time.sleep(max(_SECONDS_BETWEEN_READINGS, 5 * (time.monotonic() - began)))
+
+
+def report(journal: str, output: str | None) -> int:
+    page = render(journal).encode()
+    if output == "-":
+        sys.stdout.buffer.write(page)
+        sys.stdout.flush()
+        return 0
+    target = Path(output or f"{journal}.html")
+    try:
+        if _holds_a_database(target):
+            raise FarcallError(f"{target} is a journal or another database. Name another file after -o.")
+        target.write_bytes(page)
+    except OSError as error:
+        raise FarcallError(f"cannot write {target}: {error.strerror}") from error
+    print(f"Wrote {target} ({text.size(len(page))})", file=sys.stderr)
+    return 0
+
+
+def _holds_a_database(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with open(path, "rb") as file:
+        return file.read(16) == b"SQLite format 3\0"

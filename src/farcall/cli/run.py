@@ -1,0 +1,56 @@
+"""`farcall run`: a script as the real `__main__`.
+
+`runpy.run_path` will not do: it takes the module away when the script's last line has run, while threads and
+exit handlers may still pickle its functions.
+"""
+
+import builtins
+import importlib.machinery
+import os
+import sys
+import types
+
+from ..integrations.install import install
+
+
+def run(script: str, arguments: list[str], backend: str | None, journal: str | None) -> int:
+    path = os.path.join(os.getcwd(), script)
+    try:
+        with open(path, "rb") as file:
+            source = file.read()
+    except OSError as error:
+        print(f"farcall: cannot open the script {script}: {error.strerror}", file=sys.stderr)
+        return 2
+    if backend:
+        os.environ["FARCALL_BACKEND"] = backend
+    if journal:
+        os.environ["FARCALL_JOURNAL"] = os.path.abspath(journal)
+    install()
+    sys.argv[:] = [script, *arguments]
+    if not sys.flags.safe_path:
+        sys.path[0] = os.path.dirname(os.path.realpath(path))
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
+    main.__loader__ = importlib.machinery.SourceFileLoader("__main__", path)
+    vars(main).update(__file__=path, __cached__=None, __builtins__=builtins)
+    if sys.version_info < (3, 14):
+        main.__annotations__ = {}
+    try:
+        exec(compile(source, path, "exec", dont_inherit=True), vars(main))
+    except SystemExit:
+        raise
+    except BaseException as error:
+        assert error.__traceback__
+        _report_from(error.__traceback__.tb_next)
+        raise
+    return 0
+
+
+def _report_from(scripts_frames: types.TracebackType | None) -> None:
+    """Keep the command's own frames out of the traceback that Python is about to print."""
+    hook = sys.excepthook
+
+    def report(kind: type[BaseException], error: BaseException, _: object) -> None:
+        sys.excepthook = hook
+        hook(kind, error.with_traceback(scripts_frames), scripts_frames)
+
+    sys.excepthook = report
