@@ -42,7 +42,8 @@ def _run(client: Any, register: Any) -> None:
         on_its_loop = asyncio.get_running_loop() is client.loop.asyncio_loop
     except RuntimeError:
         on_its_loop = False
-    if on_its_loop:
+    # An asynchronous client cannot be waited for here.
+    if on_its_loop or not client.loop.asyncio_loop.is_running():
         client.loop.add_callback(_register_or_warn, client)
     else:
         asyncio.run_coroutine_threadsafe(register(client), client.loop.asyncio_loop).result()

@@ -20,21 +20,31 @@ _MISSING = object()
 _LARGEST_FROZEN_ARRAY = 10**6
 
 
-def _statements(blocks: Iterable[Any]) -> Iterator[Any]:
+def statements_in(blocks: Iterable[Any]) -> Iterator[Any]:
     for block in blocks:
         for statement in block.body:
             yield statement
             if type(statement).__name__ == "Parfor":
-                yield from _statements([statement.init_block, *statement.loop_body.values()])
+                yield from statements_in([statement.init_block, *statement.loop_body.values()])
 
 
-def frozen_values(function: Any, blocks: dict[int, Any]) -> dict[str, Any]:
-    """The captured names rebound since `function` became these blocks, with the values that they froze."""
+def statements_of(result: Any) -> list[Any]:
+    """Empty in object mode, which freezes nothing, and for a result from the disk cache, which kept none."""
+    if result.objectmode or not hasattr(result.type_annotation, "blocks"):
+        return []
+    # What a parallel loop need not repeat has been moved out of it, and is in no block.
+    loops = getattr(result.metadata.get("parfor_diagnostics"), "hoist_info", {}).values()
+    hoisted = [statement for loop in loops for statement in loop.get("hoisted", ())]
+    return [*statements_in(result.type_annotation.blocks.values()), *hoisted]
+
+
+def frozen_values(function: Any, statements: list[Any]) -> dict[str, Any]:
+    """The captured names rebound since `function` became these statements, with the values that they froze."""
     code, today, frozen = function.__code__, captured(function), {}
     names = {*global_names(code), *code.co_freevars}
-    # The blocks also hold the bodies of other functions that were inlined.
+    # The statements also hold the bodies of other functions that were inlined.
     lines = {line for part in nested_code(code) for _, _, line in part.co_lines()}
-    for statement in _statements(blocks.values()):
+    for statement in statements:
         read: Any = statement.value if isinstance(statement, ir.Assign) else None
         if not isinstance(read, ir.Global | ir.FreeVar) or read.name not in names:
             continue
@@ -53,12 +63,12 @@ def _is_compilers_own(value: Any) -> bool:
     return home in ("builtins", "numba") and isinstance(value, type | types.FunctionType | types.BuiltinFunctionType)
 
 
-def refuse_changed_helpers(function: Any, blocks: dict[int, Any]) -> None:
+def refuse_changed_helpers(function: Any, statements: list[Any]) -> None:
     """An inlined or `register_jitable` function has no compilation of its own that could be replayed."""
     for helper in reachable([function])[1:]:
         if not isinstance(helper, types.FunctionType) or not python_functions(helper):
             continue
-        for each in blocks, *_overloaded_blocks(helper):
+        for each in statements, *_overloaded_statements(helper):
             for name in frozen_values(helper, each) if helper.__code__ is not function.__code__ else ():
                 raise PackError(
                     f"{name} was changed after {helper.__name__} was compiled into {function.__name__}, "
@@ -67,12 +77,12 @@ def refuse_changed_helpers(function: Any, blocks: dict[int, Any]) -> None:
                 )
 
 
-def _overloaded_blocks(function: Any) -> Iterator[dict[int, Any]]:
+def _overloaded_statements(function: Any) -> Iterator[list[Any]]:
     for known, kind in builtin_registry.globals:
         for template in getattr(kind, "templates", ()) if known is function else ():
             for dispatcher, _ in getattr(template, "_impl_cache", {}).values():
                 for result in getattr(dispatcher, "overloads", {}).values():
-                    yield getattr(result.type_annotation, "blocks", {})
+                    yield statements_of(result)
 
 
 def refuse_changed_arrays(function: Any, library: Any, frozen: dict[str, Any]) -> None:

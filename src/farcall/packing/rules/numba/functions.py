@@ -25,11 +25,10 @@ def steps_of(function: Any, results: list[Any], *, always: bool) -> list[Step]:
     """Unless something has changed, a function that compiles on demand is left to do so."""
     steps = []
     for result in results:
-        # Object mode freezes nothing, and a result from the disk cache has lost its blocks.
-        blocks = {} if result.objectmode else getattr(result.type_annotation, "blocks", {})
-        frozen = freezing.frozen_values(function, blocks)
-        if blocks:
-            freezing.refuse_changed_helpers(function, blocks)
+        statements = freezing.statements_of(result)
+        frozen = freezing.frozen_values(function, statements)
+        if statements:
+            freezing.refuse_changed_helpers(function, statements)
             freezing.refuse_changed_arrays(function, result.library, frozen)
         steps.append((result.signature, frozen))
     return steps if always or any(frozen for _, frozen in steps) else []
@@ -149,7 +148,7 @@ def reduce_stencil(stencil: Any) -> Any:
     function = stencil.kernel_ir.func_id.func
     if reduced := shells.elsewhere(stencil, function, numba_pickles_it=False):
         return reduced
-    frozen = freezing.frozen_values(function, stencil.kernel_ir.blocks)
+    frozen = freezing.frozen_values(function, list(freezing.statements_in(stencil.kernel_ir.blocks.values())))
     parts = shells.shell_of(function), shells.filling_of([function]), frozen, stencil.mode, stencil.options
     return rebuild_stencil, (tokens.token_of(stencil), *parts)
 
