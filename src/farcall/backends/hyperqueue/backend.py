@@ -28,9 +28,7 @@ class HyperQueueBackend(Backend):
     def __init__(self, settings: Settings) -> None:
         options = settings.options
         if unknown := sorted(options.keys() - _OPTIONS):
-            raise TypeError(
-                f"the HyperQueue back end has no option {unknown[0]!r}; it has {', '.join(_OPTIONS)}"
-            )
+            raise TypeError(f"the HyperQueue back end has no option {unknown[0]!r}; it has {', '.join(_OPTIONS)}")
         if settings.workers is not None or settings.resources:
             raise BackendError(
                 "workers= and resources= size a pool that farcall starts. HyperQueue's workers are started "
@@ -61,14 +59,13 @@ class HyperQueueBackend(Backend):
 
     def put(self, name: str, path: Path) -> Any:
         self._folder.put(name, path)
-        self._jobs.blobs.add(name)
         return name
 
     def fetch(self, reference: Any, path: Path) -> None:
         self._folder.fetch(reference, path)
 
     def release(self, reference: Any) -> None:
-        self._jobs.release(reference)
+        self._folder.release(reference)
 
     def submit(self, batch: Batch) -> "Future[Reply]":
         key = next(self._keys)
@@ -80,8 +77,7 @@ class HyperQueueBackend(Backend):
     def reconnect(self) -> None:
         server = Server(self._server_folder, self._folder.path)
         self._jobs.close(wait=False)
-        for name in list(self._jobs.blobs):
-            self._jobs.release(name)
+        self._folder.release_all()
         self._jobs = Jobs(server, self._folder, self._file_wait)
 
     def close(self) -> None:

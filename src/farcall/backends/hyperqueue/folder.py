@@ -1,5 +1,6 @@
 """The client's side of the run's shared folder. `worker/hyperqueue_task.py` gives the layout."""
 
+import collections
 import contextlib
 import io
 import os
@@ -19,6 +20,8 @@ from ..base import Batch, BatchLost
 class RunFolder:
     def __init__(self, path: Path, file_wait: float) -> None:
         self.path, self._file_wait = path, file_wait
+        # Equal content has one name, so a blob can be put again before its earlier reference is released.
+        self._references: collections.Counter[str] = collections.Counter()
 
     def create(self) -> None:
         with self._writing():
@@ -32,6 +35,10 @@ class RunFolder:
     def put(self, name: str, path: Path) -> None:
         with self._writing():
             _place(path, self.path / "blobs" / name)
+        self.adopt(name)
+
+    def adopt(self, name: str) -> None:
+        self._references[name] += 1
 
     def fetch(self, name: str, path: Path) -> None:
         blob = self.path / "blobs" / name
@@ -45,7 +52,14 @@ class RunFolder:
             raise BackendError(f"cannot copy a result to {path}: {error}") from error
 
     def release(self, name: str) -> None:
-        remove(f"{self.path}/blobs/{name}")
+        self._references[name] -= 1
+        if self._references[name] <= 0:
+            del self._references[name]
+            remove(f"{self.path}/blobs/{name}")
+
+    def release_all(self) -> None:
+        while self._references:
+            remove(f"{self.path}/blobs/{self._references.popitem()[0]}")
 
     def order(self, key: str, batch: Batch) -> None:
         with self._writing():

@@ -41,8 +41,6 @@ class Jobs:
         self._answered = self._stopped = False
         self._failure: BackendError | None = None
         self._wake = threading.Event()
-        # The names of all blobs that are in the folder on the driver's behalf.
-        self.blobs: set[str] = set()
         self._thread = threading.Thread(target=self._follow, name="farcall-hyperqueue", daemon=True)
         self._thread.start()
 
@@ -52,7 +50,8 @@ class Jobs:
             self._raise_failure()
             peak = self._peaks[0][1] if self._peaks else 0
             started = [job.started for job in self._jobs.values() if job.future]
-        return max(_FEWEST_SLOTS, 4 * peak if len(started) > _FEWEST_SLOTS and all(started) else peak)
+        room_for_more = len(started) >= max(_FEWEST_SLOTS, peak) and all(started)
+        return 4 * len(started) if room_for_more else max(_FEWEST_SLOTS, peak)
 
     def submit(self, key: str, batch: Batch, command: list[str], amounts: dict[str, str]) -> "Future[Reply]":
         future: Future[Reply] = Future()
@@ -144,18 +143,15 @@ class Jobs:
                     self._settle(job, BatchLost(f"a worker misses files in {self._folder.path}", names))
                 return
             self._answered = True
-            self.blobs.update(names)
+            for name in names:
+                self._folder.adopt(name)
             if not (job and self._settle(job, Reply(reply, {name: name for name in names}))):
                 for name in names:
-                    self.release(name)
+                    self._folder.release(name)
         elif job and kind == "started":
             job.started = True
         elif job and job.future:
             job.report(data)
-
-    def release(self, name: str) -> None:
-        self.blobs.discard(name)
-        self._folder.release(name)
 
     def _loss(self, error: str) -> BackendError:
         if not (unfit := why_unfit(error)):

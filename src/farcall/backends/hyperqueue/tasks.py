@@ -58,10 +58,7 @@ class Commands:
     def __init__(self, folder: Path, python: Sequence[str] | None, file_wait: float) -> None:
         version = "{}.{}".format(*sys.version_info)
         choices = [python] if python else [[sys.executable], [f"python{version}"], ["python3"]]
-        tries = [
-            f'command -v {shlex.quote(words[0])} >/dev/null && exec {shlex.join(words)} "$@"'
-            for words in choices
-        ]
+        tries = [f'command -v {shlex.quote(words[0])} >/dev/null && exec {shlex.join(words)} "$@"' for words in choices]
         names = shlex.quote(" or ".join(words[0] for words in choices))
         shell = _SHELL.format(tries="\n".join(tries), names=names, mark=repr(UNFIT_MARK), unfit=UNFIT)
         boot = _BOOT.format(mark=UNFIT_MARK, unfit=UNFIT)

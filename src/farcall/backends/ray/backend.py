@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -27,7 +27,8 @@ _QUIET_SECONDS = 0.05
 _CLOSING_SECONDS = 30
 
 
-class Stored(NamedTuple):
+@dataclasses.dataclass(eq=False)
+class _Stored:
     name: str
     # Ray frees each object when its last reference is dropped.
     parts: list[Any]
@@ -54,6 +55,7 @@ class RayBackend(Backend):
         size = instance_options(settings.workers, settings.resources) if sized else None
         self._run = settings.run
         self._flights: dict[str, _Flight] = {}
+        self._stored: set[_Stored] = set()
         # The nodes that hold files of the run; None once a batch has ended without saying where it ran.
         self._used_nodes: set[str] | None = set()
         self._connection = Connection.acquire(settings.target, size)
@@ -87,7 +89,7 @@ class RayBackend(Backend):
             return [ray.put(part) for part in read_parts(path)]
 
         try:
-            return Stored(name, self._watch.call(store))
+            return self._keep(name, self._watch.call(store))
         except (ray.exceptions.RayError, OSError) as error:
             raise BackendError(f"cannot put {path} in Ray's object store: {error}") from error
 
@@ -110,6 +112,7 @@ class RayBackend(Backend):
             raise BackendError(f"cannot write a result to {path}: {error}") from error
 
     def release(self, reference: Any) -> None:
+        self._stored.discard(reference)
         reference.parts.clear()
 
     def submit(self, batch: Batch) -> "Future[Reply]":
@@ -146,7 +149,14 @@ class RayBackend(Backend):
             self._detach()
             self._connection.release(lost=bool(self._watch.lost))
 
+    def _keep(self, name: str, parts: list[Any]) -> _Stored:
+        stored = _Stored(name, parts)
+        self._stored.add(stored)
+        return stored
+
     def _detach(self) -> None:
+        for stored in list(self._stored):
+            self.release(stored)
         self._watch.stop()
         if self._sender:
             self._sender.end()
@@ -184,9 +194,7 @@ class RayBackend(Backend):
         if data is None:
             flight.future.set_exception(BatchLost("Ray lost objects that a task needs", blobs))
         else:
-            flight.future.set_result(
-                Reply(data, {name: Stored(name, parts) for name, parts in blobs.items()})
-            )
+            flight.future.set_result(Reply(data, {name: self._keep(name, parts) for name, parts in blobs.items()}))
 
     def _loss(self, error: BaseException) -> BackendError:
         errors = ray.exceptions
@@ -211,9 +219,9 @@ class RayBackend(Backend):
         nodes = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
         function = _remote("resident", "close")
         tasks = [
-            function.options(
-                num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node, False)
-            ).remote(self._run)
+            function.options(num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node, False)).remote(
+                self._run
+            )
             for node in (nodes if self._used_nodes is None else nodes & self._used_nodes)
         ]
         if tasks:

@@ -179,9 +179,7 @@ def _connect(address: str, size: dict[str, Any]) -> None:
         ray.util.log_once("client_communication_overhead_warning")
         ray.util.log_once("ray_client_security_groups")
         server = address.removeprefix("ray://").rstrip("/")
-        ray.util.client.ray.connect(
-            server, connection_retries=1, ray_init_kwargs={"logging_level": logging.ERROR}
-        )
+        ray.util.client.ray.connect(server, connection_retries=1, ray_init_kwargs={"logging_level": logging.ERROR})
     elif address == "local":
         with _private_instance():
             ray.init("local", include_dashboard=False, logging_level=logging.ERROR, **size)

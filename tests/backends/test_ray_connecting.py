@@ -1,0 +1,94 @@
+import socket
+import time
+
+import pytest
+
+import farcall
+
+from support.processes import run_script
+
+ray = pytest.importorskip("ray")
+pytestmark = pytest.mark.engine
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "ray://",
+        "ray://host",
+        "ray://:1",
+        "ray://host:port",
+        "ray://host:70000",
+        "ray://host:1/x",
+        "ray://[:1",
+    ],
+)
+def test_a_malformed_url_is_named(url):
+    with pytest.raises(farcall.BackendError, match="malformed"):
+        farcall.Executor(url)
+
+
+def test_a_closed_port_is_named_at_once(monkeypatch):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        address = "{}:{}".format(*closed.getsockname())
+        monkeypatch.setenv("RAY_ADDRESS", address)
+        for target in f"ray://{address}", "ray":
+            with pytest.raises(farcall.BackendError, match=f"(?s)cannot reach Ray at .*{address}.*ray start"):
+                farcall.Executor(target)
+            with pytest.raises(farcall.BackendError, match="size a Ray instance that farcall starts"):
+                farcall.Executor(target, workers=2)
+    assert not ray.is_initialized()
+
+
+def test_an_unknown_option_is_refused():
+    with pytest.raises(TypeError, match="num_cpus"):
+        farcall.Executor("ray", num_cpus=2)
+
+
+@pytest.mark.slow
+def test_a_port_that_is_not_rays_is_named_within_seconds():
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        started = time.monotonic()
+        with pytest.raises(farcall.BackendError, match="client port"):
+            farcall.Executor(f"ray://127.0.0.1:{silent.getsockname()[1]}")
+    assert time.monotonic() < started + 15
+    assert not ray._private.client_mode_hook.is_client_mode_enabled
+
+
+@pytest.mark.slow
+def test_farcall_closes_only_what_it_started(tmp_path):
+    run_script(
+        tmp_path,
+        """
+        import signal, threading, farcall, psutil, pytest, ray
+
+        made = []
+        starter = threading.Thread(target=lambda: made.append(farcall.Executor("ray", workers=1)))
+        starter.start()
+        starter.join()
+        with made[0] as ex:
+            with farcall.Executor("ray") as second:
+                assert second.submit(pow, 2, 3).result() == 8
+            assert ex.submit(pow, 2, 4).result() == 16
+            started = psutil.Process().children(recursive=True)
+        assert not ray.is_initialized()
+        _, alive = psutil.wait_procs(started, 20)
+        assert not [process for process in alive if process.status() != "zombie"]
+
+        ray.init(num_cpus=1, include_dashboard=False)
+        with pytest.raises(farcall.BackendError, match="connected to"):
+            farcall.Executor("ray", workers=2)
+        with farcall.Executor("ray") as ex:
+            assert ex.submit(pow, 2, 5).result() == 32
+            with pytest.raises(farcall.ResourceError):
+                ex.options(resources={"GPU": 1}).submit(int).result(30)
+        assert ray.get(ray.remote(lambda: 7).remote()) == 7
+
+        with farcall.Executor("ray", reconnect_timeout=1) as ex:
+            ray.shutdown()
+            with pytest.raises(farcall.BackendError):
+                ex.submit(int).result(60)
+        assert not ray.is_initialized()
+        """,
+    )
