@@ -76,9 +76,7 @@ def _reduce_enum(cls: type[enum.Enum], args: tuple[Any, ...], attributes: dict[s
     return make_enum, (*args, members, boundary), (attributes, extras), None, None, fill_class
 
 
-def make_class(
-    token: str, metaclass: type, name: str, bases: tuple[Any, ...], namespace: dict[str, Any]
-) -> type:
+def make_class(token: str, metaclass: type, name: str, bases: tuple[Any, ...], namespace: dict[str, Any]) -> type:
     return _make(token, name, bases, {"metaclass": metaclass}, namespace)
 
 
@@ -112,9 +110,7 @@ def make_enum(
     return cls
 
 
-def _make(
-    token: str, name: str, bases: tuple[Any, ...], options: dict[str, Any], body: dict[str, Any]
-) -> type:
+def _make(token: str, name: str, bases: tuple[Any, ...], options: dict[str, Any], body: dict[str, Any]) -> type:
     def fill(namespace: dict[str, Any]) -> None:
         for key, value in body.items():
             namespace[key] = value
@@ -167,6 +163,11 @@ def fill_class(cls: Any, state: tuple[dict[str, Any], dict[str, dict[str, Any]]]
     _copies[cls] = frozenset(attributes)
     for name, own in members.items():
         set_attributes(cls[name], own)
+
+
+def last_filling(cls: type) -> object:
+    """An object that is replaced whenever a payload gives `cls` its attributes anew."""
+    return _copies.get(cls)
 
 
 def _setter(cls: type) -> Any:

@@ -11,6 +11,7 @@ class Notes:
         self.single_use = False
         self.modules: set[str] = set()
         self.libraries: set[str] = set()
+        self.callables: list[Any] = []
 
 
 class _Current(threading.local):

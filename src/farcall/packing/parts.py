@@ -29,6 +29,8 @@ class Packed(NamedTuple):
     modules: set[str]
     libraries: set[str]
     single_use: bool
+    # The functions that went by value, and the methods and partials that bind objects.
+    callables: list[Any]
 
 
 def external(position: int) -> Any:
@@ -120,11 +122,11 @@ def pack(
             failure = type(error)
         if failure and (stream := pickler.recover(obj, failure, roots)):
             pieces.append(stream)
-        parts = (pieces[:], buffers[:], externals[:], notes.modules, notes.libraries, notes.single_use)
+        parts = (pieces[:], buffers[:], externals[:], notes.modules, notes.libraries, notes.single_use, notes.callables)
         return _new_tuple(Packed, parts)
     finally:
         current.notes = outer
-        notes.modules, notes.libraries, notes.single_use = set(), set(), False
+        notes.modules, notes.libraries, notes.single_use, notes.callables = set(), set(), False, []
         pickler.memo = {}
         pieces.clear()
         externals.clear()

@@ -32,6 +32,8 @@ class WeakReferenceFound(Exception):
 def reducer_for(cls: type) -> Reducer | None:
     """None leaves the instances of `cls` to the C pickler."""
     rule, standard = rule_for(cls), _standard_reducer(cls)
+    if standard and cls in (types.MethodType, types.BuiltinMethodType, functools.partial):
+        standard = functools.partial(_reduce_binder, standard)
     if rule is None:
         return standard
     if getattr(rule, "is_weak", False):
@@ -85,6 +87,12 @@ def _by_name(obj: Any, name: str) -> Any:
     return name
 
 
+def _reduce_binder(reduce: Reducer, pickler: Any, obj: Any) -> Any:
+    if (notes := context.current.notes) and type(getattr(obj, "__self__", None)) not in (types.ModuleType, type):
+        notes.callables.append(obj)
+    return reduce(pickler, obj)
+
+
 def _reduce_weak(rule: Any, pickler: Any, obj: Any) -> Any:
     if pickler.surveying:
         return int, ()
@@ -126,6 +134,7 @@ def _reduce_function(pickler: Any, function: types.FunctionType) -> Any:
 
         return reduce_dispatcher(function)
     if notes:
+        notes.callables.append(function)
         notes.modules |= imported_by(code, function.__globals__.get("__package__"))
     return internals.reduce_function(pickler, function, pickler.cells, globals_of_class_bodies(code))
 

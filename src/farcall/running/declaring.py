@@ -3,7 +3,7 @@
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -42,6 +42,8 @@ def declare(
         # One more than is needed shows that an iterator is too long, even if it is endless.
         most = size if size is None or shortest else size + 1
         packers = {position: RowPacker(driver.packer, fn, position, name) for position in varying}
+        for packer in packers.values():
+            packer.can_start_again = all(map(_can_be_read_again, varying.values()))
         # Read in step, as `zip` would: any may be endless, and they may draw on one source.
         iterators = {position: value for position, value in varying.items() if issubclass(type(value), Iterator)}
         rows = itertools.islice(_zip(list(iterators.values()), shortest), most)
@@ -61,11 +63,12 @@ def declare(
                 raise ValueError(f"columns of unequal length: column {position + 1} has {found} items, not {size}")
             size = column.size if size is None else min(size, column.size)
     except SingleUse:
-        if not all(type(value) in (list, tuple, range) for value in arguments):
+        if not all(map(_can_be_read_again, varying.values())):
             raise
-        calls = [functools.partial(fn, *row, **keywords) for row in zip(*arguments, strict=False)]
+        sources = [itertools.repeat(value) if _is_shared(value) else value for value in arguments]
+        calls = [functools.partial(fn, *row, **keywords) for row in zip(*sources, strict=False)]
         whole = RowPacker(driver.packer, fn, 0, name)
-        whole.allows_single_use = True
+        whole.holds_calls = True
         fn, arguments, keywords, columns = operator.call, [calls], {}, {0: whole.column(calls, None)}
     shared = [None if position in columns else value for position, value in enumerate(arguments)]
     stage = make_stage(driver, options._replace(name=name), fn, shared, keywords, columns, size or 0)
@@ -157,6 +160,10 @@ def _size(varying: dict[int, Any], shortest: bool) -> int | None:
         )
         raise ValueError(f"{what}: " + ", ".join(f"column {at + 1} has {size}" for at, size in sizes.items()))
     return min(sizes.values(), default=None)
+
+
+def _can_be_read_again(value: object) -> bool:
+    return isinstance(value, Collection) and not isinstance(value, Iterator | Array | Index | Selection)
 
 
 def _is_symbolic(value: object) -> bool:

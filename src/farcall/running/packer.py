@@ -12,6 +12,7 @@ from ..packing import context
 from ..packing.arguments import may_be_meant_to_be_shared, refuse_if_meant_to_be_shared
 from ..packing.disjoint import are_disjoint
 from ..packing.parts import Packed, pack
+from ..packing.sharing import Reach, belong_together
 from ..packing.unchanged import watch
 from ..planning.nodes import Rows
 from ..planning.pacing import Pace
@@ -34,6 +35,8 @@ _WORTH_SPLITTING = 4 << 10
 _MOST_CACHED = 256
 
 Roots = Callable[[], Sequence[tuple[str, object]]]
+# What a function leads to, and the by-value classes that its pickle holds.
+FunctionReach = tuple[Reach, Sequence[type]]
 
 
 class Snapshot:
@@ -89,23 +92,36 @@ class Packer:
 
     def call(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> PackedCall:
         """An array's columns are None in `args`. If the result has one more, the function became the first."""
-        function = self.function(fn)
+        function, reach = self._function(fn)
         if context.number_checks:
             check_numbers(fn, [*enumerate(args), *kwargs.items()])
         if all(map(is_atom, args)) and (not kwargs or all(map(is_atom, kwargs.values()))):
             fingerprint = repr((args, kwargs)) if self.driver.prints else None
             return PackedCall(function, (args, kwargs, (), ()), (), (), 16 * len(args), fingerprint)
-        call, single_use = self._with_objects(function, fn, args, kwargs)
-        if single_use and fn is not operator.call:
-            # A simulator's state brings callbacks, which must share their globals with the function that reads them.
+        call = self._with_objects(function, fn, args, kwargs, reach)
+        if call is None:
+            # A callback, for one, must share its globals with the function that reads them.
             caller = self.function(operator.call)._replace(name=function.name, pace=function.pace)
-            return self._with_objects(caller, operator.call, (fn, *args), kwargs, together=True)[0]
+            call = self._with_objects(caller, operator.call, (fn, *args), kwargs, None)
+            assert call
         return call
 
     def function(self, fn: Callable[..., Any]) -> PackedFunction:
+        return self._function(fn)[0]
+
+    def reach(self, fn: Callable[..., Any]) -> FunctionReach:
+        return self._function(fn)[1]
+
+    def needs_function(self, reach: FunctionReach, packed: Packed, values: Sequence[Any]) -> bool:
+        """Whether `values`, which `packed` holds, are faithful only in one pickle with the function."""
+        own, held = reach
+        classes = {self._class(item)[2]: item in held for item in packed.externals if isinstance(item, type)}
+        return packed.single_use or belong_together(own, classes, packed, values)
+
+    def _function(self, fn: Callable[..., Any]) -> tuple[PackedFunction, FunctionReach]:
         known = self._watched.get(id(fn))
         if known and known[1]():
-            function: PackedFunction = known[2]
+            function: tuple[PackedFunction, FunctionReach] = known[2]
             return function
         if not callable(fn):
             raise TypeError(f"a task needs a callable, not {type(fn).__name__}")
@@ -114,31 +130,39 @@ class Packer:
         snapshot = Snapshot(self)
         packed = pack(fn, leave_out_classes=True, roots=lambda: [(name, fn)])
         classes = tuple(map(snapshot._external, packed.externals))
+        held, shares_with_classes = packed.externals, False
         if classes:
+            alone = Reach(packed, [fn])
+            shares_with_classes = any(alone.shares_variables_with(self._class(cls)[2]) for cls in held)
             # Whole, so that it and the methods of its classes share their globals.
             packed = pack(fn, roots=lambda: [(name, fn)])
-        form: Any = snapshot.cell(packed, _INLINE_FUNCTION), packed.single_use, classes
+        form: Any = snapshot.cell(packed, _INLINE_FUNCTION), packed.single_use, classes, shares_with_classes
+        reach = Reach(packed, [fn]), held
         if (equal := self._functions.get(form)) is None:
             pace = self._paces.get(kind) or self._remember(self._paces, kind, Pace())
             fingerprint = self.driver.prints.of_function(fn, name) if self.driver.prints else b""
             equal = self._remember(self._functions, form, PackedFunction(form, snapshot.blobs, name, pace, fingerprint))
         if unchanged:
-            self._remember(self._watched, id(fn), (fn, unchanged, equal))
-        return equal
+            self._remember(self._watched, id(fn), (fn, unchanged, (equal, reach)))
+        return equal, reach
 
     def definition(self, cls: type) -> tuple[Definition, Sequence[Blob]]:
+        return self._class(cls)[:2]
+
+    def _class(self, cls: type) -> tuple[Definition, Sequence[Blob], Reach]:
         known = self._watched_classes.get(id(cls))
         if known and known[1]():
-            found: tuple[Definition, Sequence[Blob]] = known[2]
+            found: tuple[Definition, Sequence[Blob], Reach] = known[2]
             return found
         unchanged = watch(cls)
         snapshot = Snapshot(self)
-        cell = snapshot.cell(pack(cls, roots=lambda: [(f"class {cls.__qualname__}", cls)]))
-        definition = cls.__module__, cls.__qualname__, cell
+        packed = pack(cls, roots=lambda: [(f"class {cls.__qualname__}", cls)])
+        definition = cls.__module__, cls.__qualname__, snapshot.cell(packed)
         definition = self._definitions.get(definition) or self._remember(self._definitions, definition, definition)
+        found = definition, snapshot.blobs, Reach.of_class(packed, cls)
         if unchanged:
-            self._remember(self._watched_classes, id(cls), (cls, unchanged, (definition, snapshot.blobs)))
-        return definition, snapshot.blobs
+            self._remember(self._watched_classes, id(cls), (cls, unchanged, found))
+        return found
 
     def input(self, dependency: Any) -> Input:
         array = dependency._array if isinstance(dependency, Selection) else dependency
@@ -165,8 +189,10 @@ class Packer:
         fn: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        together: bool = False,
-    ) -> tuple[PackedCall, bool]:
+        reach: FunctionReach | None,
+    ) -> PackedCall | None:
+        """None if the arguments need the function. With no `reach`, they and their classes are one pickle."""
+        together = reach is None
         snapshot = Snapshot(self)
         positional, keywords = list(args), dict(kwargs)
         direct: list[tuple[Slot, int]] = []
@@ -188,7 +214,9 @@ class Packer:
         def roots() -> list[tuple[str, object]]:
             return [(argument_name(fn, slot), value) for slot, value in zip(slots, values, strict=True)]
 
-        groups = [(slots, pack_arguments(values, roots))] if values else []
+        groups = [(slots, pack_arguments(values, roots, whole=together))] if values else []
+        if reach and values and self.needs_function(reach, groups[0][1], values):
+            return None
         if (
             len(values) > 1
             and not together
@@ -209,7 +237,7 @@ class Packer:
             # a[0] and a[:1] name the same result.
             fingerprint += bytes([many for _, many in snapshot.inputs])
         call = PackedCall(function, arguments, snapshot.inputs, snapshot.blobs, snapshot.weight, fingerprint)
-        return call, any(packed.single_use for _, packed in groups)
+        return call
 
     def _hold(self, cell: Cell) -> Any:
         held = self._held.get(cell)
@@ -227,8 +255,8 @@ class Packer:
         return value
 
 
-def pack_arguments(values: object, roots: Roots) -> Packed:
-    return pack(values, leave_out=DEPENDENCIES, leave_out_classes=True, roots=roots)
+def pack_arguments(values: object, roots: Roots, *, whole: bool = False) -> Packed:
+    return pack(values, leave_out=DEPENDENCIES, leave_out_classes=not whole, roots=roots)
 
 
 def check_numbers(fn: Callable[..., Any], arguments: Iterable[tuple[Slot, object]]) -> None:

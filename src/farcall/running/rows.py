@@ -1,7 +1,9 @@
 """Packs the values of a column: many to a pickle where no task could tell, and otherwise one by one."""
 
+import functools
 import itertools
 import sys
+import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -15,7 +17,16 @@ from ..worker import requests
 from ..worker.cells import LARGEST_INT, SCALARS, is_atom, size_of
 from ..worker.messages import encode
 from .columns import Column, DataColumn, LazyColumn, Piece
-from .packer import INLINE_ARGUMENT, Packer, Snapshot, argument_name, check_numbers, pack_arguments, refuse_shared_tools
+from .packer import (
+    INLINE_ARGUMENT,
+    FunctionReach,
+    Packer,
+    Snapshot,
+    argument_name,
+    check_numbers,
+    pack_arguments,
+    refuse_shared_tools,
+)
 
 # A task that goes alone takes its whole piece along, so pieces are small.
 _PIECE_BYTES = 24 << 10
@@ -33,7 +44,12 @@ class RowPacker:
         self._shelf, self._prints = packer.driver.shelf, packer.driver.prints
         self._next_row = 0
         self._rows_per_piece = _FIRST_ROWS
-        self.allows_single_use = False
+        # Whether each row is a whole call, and whether the caller can start again with such rows.
+        self.holds_calls = self.can_start_again = False
+
+    @functools.cached_property
+    def _reach(self) -> FunctionReach:
+        return self._packer.reach(self._fn)
 
     def column(self, values: Iterable[Any], most: int | None) -> Column:
         """A column of the first `most` values, or of all."""
@@ -132,13 +148,22 @@ class RowPacker:
             name = argument_name(self._fn, self._position)
             return [(f"{name} of task {number}", row) for number, row in enumerate(rows, self._next_row + skipped)]
 
-        packed = pack_arguments(obj, roots)
-        if packed.single_use and not self.allows_single_use:
+        packed = pack_arguments(obj, roots, whole=self.holds_calls)
+        is_plain = not (packed.externals or packed.callables or packed.single_use) and _is_plain_array(rows)
+        if self.holds_calls or is_plain or not self._packer.needs_function(self._reach, packed, rows):
+            return packed
+        if packed.single_use or self.can_start_again:
             raise SingleUse(
                 "a single-use handle, such as a simulator's state, cannot be a column beside these other arguments",
                 "Submit each task by itself: ex.submit(fn, state)",
                 roots()[0][0],
             )
+        warnings.warn(
+            f"{argument_name(self._fn, self._position)} shares variables or objects with the function, but beside "
+            "iterators, arrays, indices or buffersize it gets its own copy of them. Pass lists, or use submit.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
         return packed
 
     def _piece(self, count: int, kind: int, content: Any, snapshot: Snapshot, tags: Kept | None) -> Piece:

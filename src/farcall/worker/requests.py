@@ -4,9 +4,11 @@ import collections
 import copy
 import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from ..packing.classes import last_filling
 from .cells import Cell, Decoder, Definition
 
 ONE, MANY, PLAIN, EARLIER, CELLS, ROWS, BOUND, SLICES, ITEMS = range(9)
@@ -21,8 +23,9 @@ Column = Sequence[Part]
 Slot = int | str
 # Positional and keyword arguments with gaps; cells of lists that fill gaps; gaps that inputs fill.
 Arguments = tuple[tuple[Any, ...], dict[str, Any], Sequence[tuple[Sequence[Slot], Cell]], Sequence[tuple[Slot, int]]]
-# A function's cell, whether it must be rebuilt for each task, and the by-value classes within it.
-Function = tuple[Cell, bool, tuple[Definition, ...]]
+# A function's cell, whether it must be rebuilt for each task, the by-value classes within it,
+# and whether their methods share variables with it.
+Function = tuple[Cell, bool, tuple[Definition, ...], bool]
 Call = tuple[Function, Arguments, Sequence[Input]]
 
 _FUNCTIONS_KEPT = 256
@@ -49,22 +52,31 @@ class NotLoaded(Exception):
 class Loader:
     def __init__(self, decoder: Decoder) -> None:
         self._decoder = decoder
-        self._functions: collections.OrderedDict[Cell, tuple[Callable[..., Any], object]] = collections.OrderedDict()
+        self._functions: collections.OrderedDict[Cell, tuple[Callable[..., Any], object, list[object]]] = (
+            collections.OrderedDict()
+        )
 
     def function(self, function: Function) -> Callable[..., Any]:
-        cell, single_use, classes = function
+        cell, single_use, classes, shares_with_classes = function
         # Loading another version of a class changes it in place, under the functions that use it.
         versions = [self._decoder.version(definition) for definition in classes] if classes else None
         known = self._functions.get(cell)
-        if known and known[1] == versions:
+        if known and known[1] == versions and (not shares_with_classes or self._still_fills(classes, known[2])):
             self._functions.move_to_end(cell)
             return known[0]
         loaded: Callable[..., Any] = self._decoder.decode(cell)
         if not single_use:
-            self._functions[cell] = loaded, versions
+            self._functions[cell] = loaded, versions, self._fillings(classes)
             if len(self._functions) > _FUNCTIONS_KEPT:
                 self._functions.popitem(last=False)
         return loaded
+
+    def _fillings(self, classes: Sequence[Definition]) -> list[object]:
+        return [last_filling(self._decoder.define(definition)) for definition in classes]
+
+    def _still_fills(self, classes: Sequence[Definition], fillings: list[object]) -> bool:
+        """Another payload with one of the classes gives it methods that have that payload's globals."""
+        return all(map(operator.is_, self._fillings(classes), fillings))
 
     def bind(self, call: Call, earlier: Sequence[Cell]) -> tuple[Callable[..., Any], Sequence[Any], dict[str, Any]]:
         function, (args, kwargs, groups, direct), inputs = call
@@ -100,7 +112,7 @@ class Loader:
         """A function and the columns to map it over. A row that cannot be rebuilt leaves its error in `unloadable`."""
         assert request.columns
         call = request.calls[0]
-        (_, single_use, _), (_, kwargs, groups, direct), _ = call
+        (_, single_use, *_), (_, kwargs, groups, direct), _ = call
         slots = [slot for slot, _ in request.columns]
         columns = [self._column(column, unloadable) for _, column in request.columns]
         if not (single_use or groups or direct):
