@@ -49,6 +49,7 @@ class Receiver:
         assignment = self._dispatcher.in_flight.get(attempt)
         if not assignment:
             return
+        self._driver.sender.placed(assignment)
         report: messages.Report = pickle.loads(data)
         results, fault = report.get("results"), report.get("fault")
         if report["output"]:
@@ -78,7 +79,7 @@ class Receiver:
                 self.forget_reference(blob)
             worker = getattr(error, "worker", "") or "its worker"
             # A missing input is no fault of the task. It still counts a little, so that it cannot recur for ever.
-            weight = blame.LOSS / 10 if missing else blame.LOSS
+            weight = blame.LOSS / 10 if missing or getattr(error, "blameless", False) else blame.LOSS
             self._lose(assignment, "lost", weight, None, worker, str(error) or repr(error), time.time())
 
     def forget_reference(self, blob: Blob) -> None:
