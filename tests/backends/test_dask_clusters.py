@@ -156,6 +156,21 @@ def test_an_adaptive_cluster_follows_the_backlog():
         wait_until(lambda: not cluster.scheduler.workers)
 
 
+def test_a_retiring_worker_hands_its_results_on(tmp_path):
+    def make(i, folder):
+        time.sleep(0.1)
+        open(f"{folder}/{i}", "x").close()
+        return bytes([i]) * 3_000_000
+
+    with local_cluster(n_workers=2, threads_per_worker=1) as cluster, farcall.Executor(cluster) as ex:
+        made = ex.array(make, range(6), folder=str(tmp_path))
+        farcall.wait([made])
+        read = ex.array(lambda data: time.sleep(0.1) or data[-1], made)
+        cluster.scale(1)
+        wait_until(lambda: len(cluster.scheduler.workers) == 1)
+        assert list(read.results()) == [data[0] for data in made.results()] == list(range(6))
+
+
 def test_a_cluster_that_is_closed_under_the_executor():
     with local_cluster(n_workers=1) as cluster, farcall.Executor(cluster) as ex:
         future = ex.submit(time.sleep, 100)

@@ -70,7 +70,7 @@ def test_a_killed_child_then_a_killed_node(tmp_path, caplog):
             os.kill(job.pids()[0], signal.SIGKILL)
             wait_until(lambda: len(job.pids()) == 3)
             cluster.kill(cluster.workers[0])
-            wait_until(lambda: "Dask worker tcp://" in caplog.text)
+            wait_until(lambda: "the Dask worker was lost" in caplog.text)
             job.finish()
         assert engine.remains(client) == list(cluster.workers[1].scratch.iterdir()) == []
 
@@ -84,6 +84,20 @@ def test_dask_does_not_run_a_lost_batch_again(tmp_path):
         log = client.run_on_scheduler(lambda dask_scheduler: [t[:3] for t in dask_scheduler.transition_log])
         placed = [key for key, _, finish in log if finish == "processing"]
         assert len(placed) == len(set(placed)) >= 8
+
+
+@pytest.mark.slow
+def test_a_task_that_kills_every_worker_does_not_fail_the_one_queued_behind_it():
+    with engine.cluster(1) as cluster, farcall.Executor(cluster.url) as ex:
+        guilty = ex.submit(lambda: (time.sleep(0.5), os.kill(os.getppid(), signal.SIGKILL), time.sleep(60)))
+        wait_until(guilty.running)
+        innocent = ex.options(resources={"memory": 1}).submit(lambda: time.sleep(0.2) or "fine")
+        while not guilty.done():
+            cluster.workers[-1].wait(30)
+            cluster.add_worker()
+            cluster.wait_for_workers()
+        assert isinstance(guilty.exception(), farcall.WorkerLost)
+        assert innocent.result(30) == "fine"
 
 
 @pytest.mark.slow

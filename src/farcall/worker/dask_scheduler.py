@@ -39,11 +39,13 @@ class Session:
         # Address -> name, threads and resources, of each worker that is ready for batches.
         self._members: dict[str, tuple[str, int, dict[str, float]]] = {}
         self._members_changed = True
-        self._batches: set[Any] = set()
+        # In the order in which they reached their workers.
+        self._batches: dict[Any, None] = {}
         # Attempt -> the keys that it made, until the client shows that it has learnt of them.
         self._made: dict[str, Sequence[Any]] = {}
         self._reports: list[tuple[str, bytes]] = []
-        self._lost: dict[str, str] = {}
+        # Attempt -> the worker that it was lost with, and whether it was running there.
+        self._lost: dict[str, tuple[str, bool]] = {}
         self._news = asyncio.Event()
         self._backlog, self._backlog_seconds = 0, 0.0
         self._request: Mapping[str, float] = {}
@@ -65,19 +67,24 @@ class Session:
             return
         task = self._scheduler.tasks[key]
         if finish == "forgotten":
-            self._batches.discard(task)
+            self._batches.pop(task, None)
         elif start in ("processing", "memory") and finish == "released" and task.who_wants:
             task.worker_restrictions, task.loose_restrictions = {_NOWHERE}, False
-            self._lost[key[2]] = ""
+            self._lost[key[2]] = "", start == "processing"
             self._news.set()
-        else:
-            self._batches.add(task)
+        elif finish in ("processing", "no-worker"):
+            self._batches[task] = self._batches.pop(task, None)
 
     def remove_worker(self, scheduler: Any, worker: str, **kwargs: Any) -> None:
-        if self._members.pop(worker, None):
+        if member := self._members.pop(worker, None):
             self._members_changed = True
             self._news.set()
-        self._lost = {attempt: where or worker for attempt, where in self._lost.items()}
+            threads = member[1]
+            for attempt in [task.key[2] for task in self._batches]:
+                where, placed = self._lost.get(attempt, (worker, False))
+                if not where:
+                    self._lost[attempt] = worker, placed and threads > 0
+                    threads -= placed
 
     def remove_client(self, scheduler: Any, client: str) -> None:
         if client == self._client:

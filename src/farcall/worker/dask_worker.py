@@ -33,8 +33,13 @@ def plugin(name: str) -> Any:
 def run(session: str, attempt: str, payload: bytes, blobs: Blobs, gpus: float) -> dict[str, Any]:
     from distributed import get_worker
 
-    member: Member = get_worker().plugins[session]
-    return member.run(attempt, payload, blobs, gpus)
+    worker = get_worker()
+    member: Member | None = worker.plugins.get(session)
+    return member.run(attempt, payload, blobs, gpus) if member else _closing(worker.contact_address)
+
+
+def _closing(address: str) -> dict[str, Any]:
+    return {"worker": address, "lost": "the worker was closed", "blameless": True}
 
 
 class _Missing(Exception):
@@ -74,11 +79,10 @@ class Member:
         await asyncio.to_thread(resident.close, self.farcall_run)
         # Dask gives a task's resources back when its thread ends, and fails if their names are gone by then.
         deadline = time.monotonic() + 5
-        while any(self._owns(key) for key in worker.state.tasks):
-            if time.monotonic() > deadline or worker.status.name == "closing":
-                return
+        while time.monotonic() < deadline and any(self._owns(task.key) for task in worker.state.executing):
             await asyncio.sleep(0.01)
-        held = {name for task in worker.state.tasks.values() for name in task.resource_restrictions or ()}
+        unfinished = [task for task in worker.state.tasks.values() if task.state not in ("memory", "error")]
+        held = {name for task in unfinished for name in task.resource_restrictions or ()}
         for name in {self.name, *(() if sessions(worker.plugins) else IMPLIED.values())} - held:
             worker.state.total_resources.pop(name, None)
             worker.state.available_resources.pop(name, None)
@@ -132,13 +136,11 @@ class Member:
         except _Missing as error:
             return {"worker": address, "lost": "its input was lost with a worker", "missing": error.args}
         except (OSError, RuntimeError) as error:
-            return {"worker": address, "lost": f"{type(error).__name__}: {error}"}
+            return _closing(address) if stopped() else {"worker": address, "lost": repr(error)}
         finally:
             if sizes:
                 self._wait(self._ask("hold", attempt=attempt, address=address, sizes=sizes))
-        if stopped():
-            return {"worker": address, "lost": "the worker is closing"}
-        return {"worker": address, "data": data, "made": made}
+        return _closing(address) if stopped() else {"worker": address, "data": data, "made": made}
 
     def _owns(self, key: Any) -> bool:
         return type(key) is tuple and key[:2] == (BATCH, self.name)

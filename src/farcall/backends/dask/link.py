@@ -182,16 +182,17 @@ class Link:
         key = BATCH, self._name, batch.attempt
         future = self._client.submit(_RUN, *arguments, key=key, resources=request, retries=0)
         try:
-            outcome = await future.result()
-        except asyncio.CancelledError as error:
-            if future.cancelled():  # By Dask, as when the cluster is restarted.
-                raise BatchLost(f"Dask cancelled the batch: {error}") from None
-            raise
+            # Not `result()`, which would wait for a lost result to be computed again.
+            if error := await future.exception():
+                raise error
+            answer = await self._client.scheduler.gather(keys=[key]) if not future.cancelled() else {}
         finally:
             future.release()
+        if answer.get("status") != "OK":
+            raise BatchLost("Dask dropped the batch, as it does when a cluster is restarted", blameless=True)
+        outcome = answer["data"][key]
         if "lost" in outcome:
-            worker = outcome["worker"]
-            raise BatchLost(f"on {worker}, {outcome['lost']}", outcome.get("missing", ()), worker)
+            raise BatchLost(outcome.pop("lost"), **outcome)
         return outcome
 
     async def _upload(self, blob: Blob, path: Path) -> bool:
@@ -233,8 +234,8 @@ class Link:
         for attempt, data in news["reports"]:
             if attempt in self._batches:
                 self._batches[attempt][0](data)
-        for attempt, worker in news["lost"].items():
-            self.cancel(attempt, BatchLost(f"the Dask worker {worker or 'that had it'} was lost", (), worker))
+        for attempt, (worker, running) in news["lost"].items():
+            self.cancel(attempt, BatchLost("the Dask worker was lost", worker=worker, blameless=not running))
 
     async def _ask(self, action: str, **arguments: Any) -> Any:
         answer = await getattr(self._client.scheduler, self._name)(action=action, arguments=arguments)
