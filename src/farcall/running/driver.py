@@ -181,13 +181,15 @@ class Driver:
 
     def abort(self, error: BaseException | None) -> None:
         """End everything: with `error`, or else as cancelled."""
+        if error and not self._aborted:
+            # A script that never looks at its futures would otherwise seem to have finished.
+            log.error("the run has stopped: %s", error)
         with self.lock:
             if not self._aborted:
                 self.error = error
             self._aborted = self.closing = True
-        for attempt in list(self.dispatcher.in_flight):
-            self.dispatcher.recall(attempt)
-            self.engine.cancel(self.sender.attempt_name(attempt))
+        for assignment in list(self.dispatcher.in_flight.values()):
+            self.sender.withdraw(assignment)
 
     def _free_blob(self, path: Path, reference: Any) -> None:
         self.engine.release(reference, path if path.parent == self.store.folder else None)
@@ -252,6 +254,7 @@ class Driver:
     def _advance(self, now: float) -> float:
         """Start what can start. Returns when to look again, if no news comes first."""
         if self._cancel_unstarted:
+            self.sender.withdraw_stranded()
             self.ledger.cancel_unstarted()
         self.graph.settle()
         self.ledger.absorb()

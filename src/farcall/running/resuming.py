@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import math
 import pickle
 import weakref
 from typing import TYPE_CHECKING
@@ -94,7 +95,7 @@ class Resumer:
         recall = self._recall(work.family, work.name)
         if not recall:
             return False
-        for hit in recall.claim(0, work.place, task_tags([task]), lambda _: False):
+        for hit in recall.claim(0, work.place, task_tags([task])):
             opened, position = self._open(recall, hit, task), hit.result - hit.record
             if opened and position not in opened.spoiled:
                 cell = self._driver.shelf.load_list(opened.page.kept)[position]
@@ -131,10 +132,10 @@ class Resumer:
         window = first_urgent(stage, stage.unscreened)
         if not window and stage.ready.size > _ENOUGH_READY:
             return False
+        length, is_due = math.inf if work.open else stage.size, functools.partial(self._is_due, work.family)
         for start, stop in stage.unscreened.take(_ROWS_AT_ONCE, *(window or (0, stage.size)), 1000):
             missed = IndexSet(start, stop)
-            is_due = functools.partial(self._is_due, work.family)
-            for hit in recall.claim(work.series, start, stage_tags(stage, start, stop), is_due):
+            for hit in recall.claim(work.series, start, stage_tags(stage, start, stop), length, is_due):
                 if not (opened := self._open(recall, hit, stage)):
                     continue
                 id_shift = hit.result - start - hit.start

@@ -8,6 +8,7 @@ call, results are searched by key, and identical calls take theirs in order.
 
 import functools
 import logging
+import math
 import pickle
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -68,8 +69,16 @@ class Recall:
         loaded = self._load(first)
         return loaded[0] if loaded else None
 
-    def claim(self, series: int, start: int, tags: Tags, is_due: Callable[[Place], bool]) -> list[Hit]:
-        """`is_due` says whether the call at a place of this run is about to make its own claim."""
+    def claim(
+        self,
+        series: int,
+        start: int,
+        tags: Tags,
+        length: float = math.inf,
+        is_due: Callable[[Place], bool] = lambda _: False,
+    ) -> list[Hit]:
+        """`length` is that of the series, if known. `is_due` says if the call at a place is about to make its claim."""
+        self._changed |= length < self._extents.get(series, 0)
         size = len(tags[0])
         hits, unfinished = self._compare(series, start, tags)
         missed = IndexSet(0, size)
@@ -87,7 +96,9 @@ class Recall:
             if row not in unfinished or (home := self._home(result)) <= (series, start + row):
                 return False
             other = home[1] - start
-            return home[0] != series or other >= size or tuple(column[other] for column in tags) == key
+            if home[0] == series and other < size:
+                return tuple(column[other] for column in tags) == key
+            return home[0] != series or home[1] < length
 
         for low, high in missed if self._unclaimed else ():
             for row, key in enumerate(zip(*(column[low:high] for column in tags), strict=True), low):
