@@ -167,10 +167,13 @@ def test_files_that_show_late_are_waited_for(tmp_path):
     far.mkdir()
     seen, stop = {}, threading.Event()
 
+    def files(source):
+        return [path for part in ("blobs", "orders", "replies") for path in source.glob(f"*/{part}/*")]
+
     def lag():
         while not stop.wait(0.02):
             for source, target in (near, far), (far, near):
-                for path in sorted(source.glob("*/*")) + sorted(source.glob("*/[bor][lre][odp]*/*")):
+                for path in sorted(source.glob("*/*")) + sorted(files(source)):
                     name = path.relative_to(source)
                     due = seen.setdefault(name, time.monotonic() + (0.8 if "blobs" in name.parts[1:-1] else 0.4))
                     if due and time.monotonic() > due and path.suffix != ".part" and path.exists():
@@ -207,6 +210,23 @@ def test_a_result_that_never_shows_counts_as_lost(tmp_path):
     with pytest.raises(BatchLost) as caught:
         folder.fetch("absent", tmp_path / "copy")
     assert caught.value.missing == ["absent"]
+
+
+def test_a_task_takes_further_batches_only_with_the_same_request(cluster):
+    variable = "HQ_RESOURCE_REQUEST_cpus"
+
+    def look(_):
+        time.sleep(0.01)
+        return os.environ["HQ_JOB_ID"], os.environ[variable].split()[0]
+
+    with farcall.Executor(cluster.url) as ex:
+        arrays = {
+            cpus: ex.options(resources={"CPU": float(cpus)}, fresh=True).array(look, range(5)) for cpus in ("1", "0.75")
+        }
+        for cpus, array in arrays.items():
+            jobs, requests = zip(*array.results(), strict=True)
+            assert set(requests) == {cpus}
+            assert len(set(jobs)) < len(jobs)
 
 
 def test_the_window_grows_to_fill_the_workers(tmp_path):

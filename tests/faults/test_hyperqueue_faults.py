@@ -23,6 +23,7 @@ def cluster():
 def test_work_survives_a_killed_process(cluster, tmp_path, victim):
     gate = Gate(tmp_path)
     with farcall.Executor(cluster.url) as ex:
+        list(ex.map(abs, range(4)))  # The tasks of these batches go on to take the next.
         array = ex.array(gate.task, range(6))
         entries = gate.entries(2)
         if victim == "worker":

@@ -12,11 +12,11 @@ from pathlib import Path
 
 from .processes import wait_until
 
-# A dead node is noticed in about three seconds.
+# A dead node is noticed within eight seconds.
 _QUICK_TIMEOUTS = {
-    "health_check_initial_delay_ms": 0,
+    "health_check_initial_delay_ms": 5000,
     "health_check_period_ms": 500,
-    "health_check_timeout_ms": 1000,
+    "health_check_timeout_ms": 2000,
     "health_check_failure_threshold": 3,
 }
 
@@ -112,7 +112,10 @@ class Cluster:
             )
         self.nodes.append(Node(process, scratch))
         wait_until(lambda: "Ray runtime started" in log.read_text() or process.poll() is not None, 120)
-        assert process.returncode is None, log.read_text()
+        logs = [log, *self._scratch.glob("ray/session_latest/logs/raylet*")]
+        assert process.returncode is None, "\n".join(
+            path.read_text().partition("StackTrace")[0][-2000:] for path in logs
+        )
         return self.nodes[-1]
 
 

@@ -5,6 +5,8 @@ import contextlib
 import functools
 import itertools
 import os
+import subprocess
+import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -30,6 +32,14 @@ _DEVICE_VARIABLES = (
 # Ray lends a task's CPUs to another while the main thread waits for an object, so this thread waits instead.
 _getter = concurrent.futures.ThreadPoolExecutor(1, "farcall-objects")
 
+_SWEEP = """
+import sys
+package = sys.modules["worker"] = type(sys)("worker")
+package.__path__ = sys.argv[1:]
+from worker import resident
+resident._sweep_node()
+"""
+
 
 class _Missing(Exception):
     pass
@@ -41,6 +51,7 @@ def run_batch(
     """Return the node, the reply and the parts of each new blob; or the node, None and the missing blobs."""
     import ray
 
+    _sweep_at_death()
     numbers = itertools.count()
 
     def report(data: bytes) -> None:
@@ -62,6 +73,23 @@ def run_batch(
     except _Missing as missing:
         return _node(), None, sorted({*missing.args, *_getter.submit(_lost, blobs).result()})
     return _node(), data, made
+
+
+@functools.cache
+def _sweep_at_death() -> None:
+    """Ray kills the workers of a dead client, and their children. A detached shell outlasts them to clean up."""
+    ended, _held_for_life = os.pipe()
+    sweep = [sys.executable, "-I", "-S", "-B", "-c", _SWEEP, os.path.dirname(__file__)]
+    with contextlib.suppress(OSError):
+        subprocess.run(
+            ["/bin/sh", "-c", 'exec 3<&0; (read line <&3; exec "$@") &', "farcall-sweeper", *sweep],
+            stdin=ended,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            cwd="/",
+            start_new_session=True,
+        )
+    os.close(ended)
 
 
 @functools.cache

@@ -3,7 +3,7 @@
 import itertools
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -20,10 +20,9 @@ _FILE_WAIT = 20
 
 
 class HyperQueueBackend(Backend):
-    overhead = 0.12
-    box = 2.0
+    overhead = 0.03
+    box = 1.0
     lists_workers = False
-    lacks: Mapping[str, str] = {"warm": "each HyperQueue task is a new process"}
 
     def __init__(self, settings: Settings) -> None:
         options = settings.options
@@ -39,7 +38,8 @@ class HyperQueueBackend(Backend):
         python = _command(options.get("python"))
         shared = Path(options.get("shared_folder") or self._server_folder).expanduser().absolute()
         self._folder = RunFolder(shared / f"farcall-{settings.run}", self._file_wait)
-        self._keys = map(str, itertools.count())
+        self._numbers = itertools.count()
+        self._requests: dict[frozenset[tuple[str, str]], int] = {}
         try:
             server = Server(self._server_folder, self._folder.path)
         except Disconnected as error:
@@ -68,8 +68,10 @@ class HyperQueueBackend(Backend):
         self._folder.release(reference)
 
     def submit(self, batch: Batch) -> "Future[Reply]":
-        key = next(self._keys)
-        return self._jobs.submit(key, batch, self._commands.of(key), amounts(batch.resources))
+        request = amounts(batch.resources)
+        kind = self._requests.setdefault(frozenset(request.items()), len(self._requests))
+        key = f"{next(self._numbers):09}-{kind}"
+        return self._jobs.submit(key, batch, self._commands.of(key), request)
 
     def cancel(self, attempt: str) -> None:
         self._jobs.cancel(attempt)
@@ -82,6 +84,7 @@ class HyperQueueBackend(Backend):
 
     def close(self) -> None:
         try:
+            self._folder.stop_orders()
             self._jobs.close(wait=True)
         finally:
             self._folder.remove()

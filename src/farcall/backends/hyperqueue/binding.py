@@ -86,7 +86,7 @@ def serve(run_folder: str) -> None:
                 answer = kind, " ".join(str(error).partition("Stack backtrace")[0].split())
             answers.write(json.dumps(answer).encode() + b"\n")
     # A live client kills this process, so the client has died. Its tasks stop once their orders are gone.
-    for part in "orders", "", "":
+    for part in "orders", "running", "", "":
         shutil.rmtree(os.path.join(run_folder, part), ignore_errors=True)
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from ...errors import BackendError
 from ...shipping import runtime
-from ...worker.hyperqueue_task import publish, remove, shows
+from ...worker.hyperqueue_task import CLOSED, publish, remove, shows
 from ...worker.messages import encode
 from ..base import Batch, BatchLost
 
@@ -26,7 +26,7 @@ class RunFolder:
     def create(self) -> None:
         with self._writing():
             self.path.mkdir(0o700, parents=True)
-            for name in "blobs", "orders", "replies":
+            for name in "blobs", "claims", "orders", "replies", "running":
                 (self.path / name).mkdir()
             with zipfile.ZipFile(io.BytesIO(runtime.archive())) as archive:
                 archive.extractall(self.path / "runtime.part")
@@ -65,14 +65,24 @@ class RunFolder:
         with self._writing():
             publish(f"{self.path}/orders/{key}", encode((batch.payload, list(batch.blobs))))
 
-    def cancel(self, key: str) -> None:
-        with contextlib.suppress(OSError):
-            (self.path / "orders" / f"{key}.cancelled").touch()
-        remove(f"{self.path}/orders/{key}")
+    def claim(self, key: str) -> None:
+        """Have this batch's task end at once."""
+        self._touch(f"claims/{key}")
 
-    def forget(self, key: str) -> None:
+    def withdraw(self, key: str) -> None:
+        # In the direction in which a task moves the order.
         remove(f"{self.path}/orders/{key}")
-        remove(f"{self.path}/orders/{key}.cancelled")
+        remove(f"{self.path}/running/{key}")
+
+    def forget_claim(self, key: str) -> None:
+        remove(f"{self.path}/claims/{key}")
+
+    def stop_orders(self) -> None:
+        self._touch(f"orders/{CLOSED}")
+
+    def _touch(self, name: str) -> None:
+        with contextlib.suppress(OSError):
+            (self.path / name).touch()
 
     def take_replies(self) -> Iterator[tuple[str, str, bytes]]:
         """Each file that tasks have left, as key, kind and content. A batch's reply follows its reports."""

@@ -14,57 +14,63 @@ from .folder import RunFolder
 from .server import Server
 from .tasks import why_unfit
 
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.005, 0.5
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.003, 0.5
+_SERVER_PAUSE = 0.05
 _FEWEST_SLOTS = 2
 _PEAK_SECONDS = 30
 _STOPPING_SECONDS, _QUEUED_SECONDS = 12, 1
 
 
 @dataclasses.dataclass
-class _Job:
-    id: int
+class _Pending:
     attempt: str
     report: Callable[[bytes], None]
-    # None once the batch is answered or cancelled; the job is still followed to its end.
-    future: "Future[Reply] | None"
-    started: bool = False
-    ended_at: float | None = None
+    future: "Future[Reply]"
+    # The key of the job that runs it: its own, or an earlier one.
+    runner: str | None = None
 
 
 class Jobs:
+    """A batch and the job that was submitted for it have one key, but either may end first."""
+
     def __init__(self, server: Server, folder: RunFolder, file_wait: float) -> None:
         self._server, self._folder, self._file_wait = server, folder, file_wait
         self._lock = threading.RLock()
-        self._jobs: dict[str, _Job] = {}
-        self._changed_at = time.monotonic()
+        self._pending: dict[str, _Pending] = {}
+        # Jobs that have not ended, with their ids; those of them that took a batch; when and how others ended.
+        self._live: dict[str, int] = {}
+        self._runners: set[str] = set()
+        self._ended: collections.OrderedDict[str, tuple[float, str | None]] = collections.OrderedDict()
+        self._changed_at = self._ask_at = time.monotonic()
         self._peaks: collections.deque[tuple[float, int]] = collections.deque()
-        self._answered = self._stopped = False
+        self._any_started = self._stopped = False
         self._failure: BackendError | None = None
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._follow, name="farcall-hyperqueue", daemon=True)
         self._thread.start()
 
     def slots(self) -> int:
-        """The most batches that lately ran at once; more while none has had to wait, to find the limit."""
+        """The most batches that lately ran at once; more while none has to wait, to find the limit."""
         with self._lock:
             self._raise_failure()
-            peak = self._peaks[0][1] if self._peaks else 0
-            started = [job.started for job in self._jobs.values() if job.future]
-        room_for_more = len(started) >= max(_FEWEST_SLOTS, peak) and all(started)
-        return 4 * len(started) if room_for_more else max(_FEWEST_SLOTS, peak)
+            peak = max(_FEWEST_SLOTS, self._peaks[0][1] if self._peaks else 0)
+            room_for_more = len(self._pending) >= peak and all(batch.runner for batch in self._pending.values())
+            return 4 * len(self._pending) if room_for_more else peak
 
     def submit(self, key: str, batch: Batch, command: list[str], amounts: dict[str, str]) -> "Future[Reply]":
         future: Future[Reply] = Future()
-        job = _Job(0, batch.attempt, batch.report, future)
-        self._folder.order(key, batch)
         with self._lock:
-            self._jobs[key] = job  # Before it can start, so that its first file is known.
-        try:
             self._raise_failure()
-            job.id = self._server.submit("farcall", command, amounts)
+            # Before the order is written, because a running task may take it at once.
+            self._pending[key], self._live[key] = _Pending(batch.attempt, batch.report, future), 0
+        try:
+            self._folder.order(key, batch)
+            job = self._server.submit("farcall", command, amounts)
         except BackendError as error:
             self._fail(error)
             raise
+        with self._lock:
+            self._live[key] = job
         self._changed_at = time.monotonic()
         self._wake.set()
         return future
@@ -72,19 +78,15 @@ class Jobs:
     def cancel(self, attempt: str | None = None) -> None:
         """Cancel one batch, or all."""
         with self._lock:
-            for key, job in self._jobs.items():
-                if job.future and attempt in (None, job.attempt):
-                    job.future = None
-                    self._folder.cancel(key)
+            for key in [key for key, batch in self._pending.items() if attempt in (None, batch.attempt)]:
+                self._drop(key)
 
     def close(self, *, wait: bool) -> None:
         self.cancel()
         began = self._changed_at = time.monotonic()
         self._wake.set()
-        while wait and self._jobs and not self._failure and time.monotonic() < began + _STOPPING_SECONDS:
-            with self._lock:
-                running = any(job.started for job in self._jobs.values())
-            if not running and time.monotonic() > self._changed_at + _QUEUED_SECONDS:
+        while wait and self._live and not self._failure and time.monotonic() < began + _STOPPING_SECONDS:
+            if not self._runners and time.monotonic() > self._changed_at + _QUEUED_SECONDS:
                 break
             time.sleep(_SHORTEST_PAUSE)
         self._stopped = True
@@ -100,82 +102,100 @@ class Jobs:
         try:
             while not self._stopped:
                 self._wake.clear()
-                self._look()
-                quiet = time.monotonic() - self._changed_at if self._jobs else 60
+                # The server first: the replies of a job that it calls ended have been written.
+                if time.monotonic() > self._ask_at:
+                    self._ask_server()
+                for key, kind, data in self._folder.take_replies():
+                    self._receive(key, kind, data)
+                self._judge()
+                quiet = time.monotonic() - self._changed_at
                 self._wake.wait(min(max(quiet / 20, _SHORTEST_PAUSE), _LONGEST_PAUSE))
         except BackendError as error:
             self._fail(error)
         except Exception as error:
             self._fail(BackendError(f"cannot follow the jobs on HyperQueue: {error!r}"))
 
-    def _look(self) -> None:
+    def _ask_server(self) -> None:
+        began = time.monotonic()
         with self._lock:
-            ids = [job.id for job in self._jobs.values() if job.id and job.ended_at is None]
-        # The server first: the reply of a job that it calls ended has been written.
-        ended = self._server.ended(ids)
-        for key, kind, data in self._folder.take_replies():
-            self._receive(key, kind, data)
+            keys = {job: key for key, job in self._live.items() if job}
+        for job, error in self._server.ended(list(keys)).items():
+            key, self._changed_at = keys[job], time.monotonic()
+            with self._lock:
+                del self._live[key]
+                self._runners.discard(key)
+                self._ended[key] = self._changed_at, error
+            self._folder.forget_claim(key)
         now = time.monotonic()
-        with self._lock:
-            jobs = list(self._jobs.items())
-        for key, job in jobs:
-            if job.id in ended:
-                job.ended_at = self._changed_at = now
-                if error := ended[job.id]:
-                    self._settle(job, self._loss(error))
-            if job.ended_at is not None:
-                if now > job.ended_at + self._file_wait:
-                    text = f"its reply did not show in {self._folder.path} within {self._file_wait:g} s"
-                    self._settle(job, BatchLost(f"a HyperQueue task ended, but {text}"))
-                if not job.future:
-                    self._folder.forget(key)
-                    with self._lock:
-                        del self._jobs[key]
-        self._note_running(now, sum(job.started for _, job in jobs if job.future))
+        self._ask_at = now + min(max(_SERVER_PAUSE, 10 * (now - began)), 5)
 
     def _receive(self, key: str, kind: str, data: bytes) -> None:
-        job = self._jobs.get(key)
-        if kind == "reply":
+        batch = self._pending.get(key)
+        if kind == "started":
+            self._any_started, runner = True, data.decode()
+            if runner in self._live:
+                self._runners.add(runner)
+            if batch:
+                batch.runner = runner
+        elif kind == "reply":
             self._changed_at = time.monotonic()
             reply, names = pickle.loads(data)
             if reply is None:
-                if job:
-                    self._settle(job, BatchLost(f"a worker misses files in {self._folder.path}", names))
+                self._lose(key, BatchLost(f"a worker misses files in {self._folder.path}", names))
                 return
-            self._answered = True
             for name in names:
                 self._folder.adopt(name)
-            if not (job and self._settle(job, Reply(reply, {name: name for name in names}))):
+            with self._lock:
+                batch = self._pending.pop(key, None)
+            if batch:
+                batch.future.set_result(Reply(reply, {name: name for name in names}))
+            else:
                 for name in names:
                     self._folder.release(name)
-        elif job and kind == "started":
-            job.started = True
-        elif job and job.future:
-            job.report(data)
+            self._folder.withdraw(key)
+        elif batch:
+            batch.report(data)
+
+    def _judge(self) -> None:
+        """A batch is lost when the job that runs it has failed, or has ended and no reply shows."""
+        now = time.monotonic()
+        with self._lock:
+            pending = list(self._pending.items())
+        for key, batch in pending:
+            if (job := batch.runner or key) not in self._live:
+                ended_at, error = self._ended.get(job, (None, None))
+                if error:
+                    self._lose(key, self._loss(error))
+                elif ended_at is None or now > ended_at + self._file_wait:
+                    text = f"its reply did not show in {self._folder.path} within {self._file_wait:g} s"
+                    self._lose(key, BatchLost(f"a HyperQueue task ended, but {text}"))
+        while self._ended and next(iter(self._ended.values()))[0] < now - self._file_wait:
+            self._ended.popitem(last=False)
+        self._note_running(now, sum(bool(batch.runner) for _, batch in pending))
 
     def _loss(self, error: str) -> BackendError:
         if not (unfit := why_unfit(error)):
             return BatchLost(f"HyperQueue lost a task: {error.strip()}")
         # Where some workers are fit, the batch can run on one of them.
-        others_fit = self._answered or any(job.started for job in list(self._jobs.values()))
-        return BatchLost(unfit) if others_fit else BackendError(unfit)
+        return BatchLost(unfit) if self._any_started else BackendError(unfit)
 
-    def _settle(self, job: _Job, outcome: Reply | BackendError) -> bool:
+    def _drop(self, key: str) -> _Pending | None:
         with self._lock:
-            future, job.future = job.future, None
-        if future and isinstance(outcome, Reply):
-            future.set_result(outcome)
-        elif future and isinstance(outcome, BackendError):
-            future.set_exception(outcome)
-        return future is not None
+            if key in self._live:
+                self._folder.claim(key)
+            self._folder.withdraw(key)
+            return self._pending.pop(key, None)
+
+    def _lose(self, key: str, error: BackendError) -> None:
+        if batch := self._drop(key):
+            batch.future.set_exception(error)
 
     def _fail(self, error: BackendError) -> None:
         with self._lock:
             self._failure = self._failure or error
-            jobs = list(self._jobs.items())
-        for key, job in jobs:
-            if self._settle(job, self._failure):
-                self._folder.cancel(key)
+            keys = list(self._pending)
+        for key in keys:
+            self._lose(key, self._failure)
 
     def _note_running(self, now: float, count: int) -> None:
         """Keep the highest recent count at the front. An idle spell says nothing of the cluster's size."""

@@ -18,6 +18,7 @@ _NAMES = {"CPU": "cpus", "GPU": "gpus/nvidia", "memory": "mem"}
 
 # HyperQueue hands the client what a failed task wrote to HQ_ERROR_FILENAME, which needs no shared folder.
 _SHELL = """\
+test -e "$3/claims/$4" && exit
 exec 2>"$HQ_ERROR_FILENAME"
 {tries}
 echo {mark}"the worker $(uname -n) has no "{names}". Pass python= with the workers' interpreter." >&2
@@ -26,7 +27,7 @@ exit {unfit}
 # Any Python 3 must be able to run this far.
 _BOOT = """\
 import os, sys, time
-folder, attempt, version, cwd, file_wait, made_at = sys.argv[1:]
+folder, key, version, cwd, file_wait, made_at = sys.argv[1:]
 def unfit(text):
     sys.stderr.write({mark!r} + "the worker %s %s" % (os.uname()[1], text))
     sys.exit({unfit})
@@ -42,14 +43,12 @@ while not os.path.isdir(folder + "/runtime"):
         try: os.listdir(known)
         except OSError: pass
     time.sleep(0.1)
-if os.path.exists("%s/orders/%s.cancelled" % (folder, attempt)):
-    sys.exit()
 sys.path[:] = [folder + "/runtime"] + [entry for entry in sys.path if entry]
 from farcall.worker.hyperqueue_task import main
 del sys.path[0]
 try: os.chdir(cwd)
 except OSError: os.chdir(os.environ.get("HQ_TASK_DIR", "/"))
-main(folder, attempt, float(file_wait))
+main(folder, key, float(file_wait))
 os._exit(0)
 """
 
@@ -65,8 +64,8 @@ class Commands:
         self._head = ["/bin/sh", "-c", shell, "farcall", "-c", boot, str(folder)]
         self._tail = [version, os.getcwd(), str(file_wait), str(time.time())]
 
-    def of(self, attempt: str) -> list[str]:
-        return [*self._head, attempt, *self._tail]
+    def of(self, key: str) -> list[str]:
+        return [*self._head, key, *self._tail]
 
 
 def why_unfit(error: str) -> str | None:
