@@ -72,7 +72,6 @@ class Dispatcher:
         if kept < assignment.kept:
             self._hand_back(assignment, kept, assignment.kept)
             assignment.kept = kept
-        self.lane(assignment.policy).answered = True
         failed = sorted(failures)
         for position, node, start, stop in assignment.spans(assignment.settled, count):
             for at in failed[bisect_left(failed, position) : bisect_left(failed, position + stop - start)]:

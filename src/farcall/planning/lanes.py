@@ -63,6 +63,7 @@ class Lane:
         # How many of its batches the workers can run at once.
         self.slots = 1
         self.in_flight = 0
+        # Whether a worker has ever taken one of its batches.
         self.answered = False
         self.again: collections.deque[Assignment] = collections.deque()
         # Tasks that had to wait go first: finishing a chain frees its intermediate results.

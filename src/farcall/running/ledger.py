@@ -36,7 +36,7 @@ class Ledger:
         self._by_name: dict[str, Tally] = {}
         self._ids = itertools.count()
         # Stages of which no further row may start.
-        self._discarded: dict[Stage, None] = {}
+        self.discarded: dict[Stage, None] = {}
 
     def add_task(self, task: Task) -> None:
         work = task.work
@@ -127,7 +127,7 @@ class Ledger:
         """Cancel the rows that have not started, now and whenever a worker hands some back."""
         stage.work.open = False
         if stage in self.stages:
-            self._discarded[stage] = None
+            self.discarded[stage] = None
         self._check_finished(stage)
 
     def end_waiting_rows(self, stage: Stage, cause: Cause) -> None:
@@ -143,7 +143,7 @@ class Ledger:
     def absorb(self) -> None:
         """Pass on what the graph worked out."""
         graph = self._graph
-        for stage in list(self._discarded) if self._discarded else ():
+        for stage in list(self.discarded) if self.discarded else ():
             self.end_waiting_rows(stage, cancellation(stage.work.name))
         while graph.doomed or graph.resolved:
             doomed, graph.doomed, resolved, graph.resolved = graph.doomed, [], graph.resolved, []
@@ -266,7 +266,7 @@ class Ledger:
     def _check_finished(self, stage: Stage) -> None:
         if stage.finished and stage in self.stages and not stage.work.open:
             del self.stages[stage]
-            self._discarded.pop(stage, None)
+            self.discarded.pop(stage, None)
             self._retention.stage_ended(stage, _gate_needs(stage))
 
     def _record_doom(self, tally: Tally, start: int, count: int, cause: Cause) -> None:

@@ -4,6 +4,7 @@ import functools
 import logging
 import math
 import sys
+import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -20,6 +21,8 @@ from .gathering import Gatherer
 if TYPE_CHECKING:
     from .driver import Driver
 
+# An engine that cannot list its workers gets this long to start a batch, before it counts as unplaced.
+_TIME_TO_START = 3.0
 _INLINE_RESULT = 1 << 20
 _PYTHON = sys.version_info[:2]
 
@@ -40,12 +43,16 @@ class Sender:
         self._driver, self._engine, self._dispatcher = driver, driver.engine, driver.dispatcher
         self._bundles: list[Blob] = []
         self._sized: set[Lane] = set()
+        # Batches sent although no worker is known to fit, so that the cluster may grow. They can be taken back.
+        self._unplaced: dict[int, Assignment] = {}
 
     def attempt_name(self, attempt: int) -> str:
         return f"{self._driver.run}-{attempt}"
 
     def fill(self, now: float) -> None:
         """Send batches until every lane's window is full."""
+        if self._unplaced:
+            self._review_unplaced(now)
         for lane in list(self._dispatcher.lanes.values()):
             if lane not in self._sized:
                 self._sized.add(lane)
@@ -80,6 +87,38 @@ class Sender:
         log.warning("reconnected to %s", self._engine.name)
         self._engine.down_since = None
 
+    def placed(self, assignment: Assignment) -> None:
+        """A worker has the batch."""
+        self._dispatcher.lane(assignment.policy).answered = True
+        if self._unplaced.pop(assignment.attempt, None):
+            self._claim(assignment.tasks[: assignment.kept])
+
+    def withdraw(self, assignment: Assignment) -> None:
+        self._dispatcher.recall(assignment.attempt)
+        self._engine.cancel(self.attempt_name(assignment.attempt))
+
+    def withdraw_stranded(self) -> None:
+        """Take back the batches that no worker is known to be able to run."""
+        for assignment in list(self._dispatcher.in_flight.values()):
+            if not self._dispatcher.lane(assignment.policy).slots or assignment in self._overdue(time.monotonic()):
+                self._driver.ledger.not_started(assignment.tasks)
+                self.withdraw(assignment)
+
+    def _overdue(self, now: float) -> list[Assignment]:
+        return [
+            assignment
+            for assignment in self._unplaced.values()
+            if now > assignment.work.sent_at + _TIME_TO_START or not self._dispatcher.lane(assignment.policy).slots
+        ]
+
+    def _review_unplaced(self, now: float) -> None:
+        self._unplaced = {key: value for key, value in self._unplaced.items() if key in self._dispatcher.in_flight}
+        for assignment in self._overdue(now):
+            self._driver.ledger.not_started(assignment.tasks)
+            cancelled = any(task.state is State.FAILED for task in assignment.tasks)
+            if cancelled or assignment.stage in self._driver.ledger.discarded:
+                self.withdraw(assignment)
+
     def _send(self, assignment: Assignment, now: float) -> None:
         driver, policy = self._driver, assignment.policy
         gatherer = Gatherer(driver.store)
@@ -102,13 +141,15 @@ class Sender:
         timed = policy.timeout is not None
         box = 2 * self._dispatcher.box
         request = encode((attempt, names, box, timed, _INLINE_RESULT, calls, columns, assignment.kept))
-        resources = dict(policy.resources)
+        resources, lane = dict(policy.resources), self._dispatcher.lane(policy)
+        unplaced = not lane.slots or not (lane.answered or self._engine.backend.lists_workers)
         order: Order = {
             "attempt": attempt,
             "python": _PYTHON,
             "timeout": policy.timeout,
             "fresh": policy.fresh,
             "threads": max(1, math.floor(resources["CPU"])),
+            "announce": unplaced,
             "request": request,
         }
         if len(request) > MAX_PAYLOAD - 1024:
@@ -118,6 +159,10 @@ class Sender:
         blobs = list(gatherer.blobs.values())
         new_bytes = sum([blob.size for blob in blobs if blob.reference is NOWHERE])
         assignment.work = Flight(blobs, len(request) + new_bytes, now)
+        if unplaced:
+            self._unplaced[assignment.attempt] = assignment
+            if not lane.slots:
+                driver.ledger.not_started(assignment.tasks)
         references = {blob.name: self._engine.reference(blob) for blob in blobs}
         report = functools.partial(driver.post, driver.receiver.reported, assignment.attempt)
         future = self._engine.backend.submit(Batch(attempt, encode(order), references, resources, report))

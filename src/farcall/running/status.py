@@ -81,7 +81,7 @@ class Status:
             reason, patience = resources.explain_shortfall(lane.resources, engine.offers()), _WARN_AFTER
         elif lane.in_flight and not engine.backend.lists_workers and not lane.answered:
             request = resources.describe(lane.resources)
-            reason = f"no task that needs {{{request}}} has ended yet, and {engine.name} cannot tell if a worker fits"
+            reason = f"no task that needs {{{request}}} has started yet, and {engine.name} cannot tell if a worker fits"
             patience = _SILENT_TOO_LONG
         else:
             self._warn_at.pop(lane, None)

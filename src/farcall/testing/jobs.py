@@ -139,9 +139,11 @@ class Jobs(Base):
             return
         with caplog.at_level(logging.WARNING, "farcall"):
             started = time.time()
-            array = demanding.array(abs, [1])
+            future, array = demanding.submit(abs, 1), demanding.array(abs, [1])
             assert ex.submit(abs, -1).result(PATIENCE) == 1
             wait_until(lambda: "unobtainium" in caplog.text)
             assert next(r.created for r in caplog.records if "unobtainium" in r.message) < started + 10
             assert not array[0].done()
-            array.cancel()
+            assert future.cancel()
+            ex.shutdown(cancel_futures=True)
+            assert array[0].cancelled()

@@ -83,6 +83,8 @@ class Host:
         if isinstance(request, str):
             with open(self.path(request), "rb") as file:
                 request = file.read()
+        if report and order["announce"]:
+            report(encode(reply))
         output = Output()
         reported_at = time.monotonic()
 

@@ -29,6 +29,8 @@ class Order(TypedDict):
     timeout: float | None
     fresh: bool
     threads: int
+    # Whether to report as soon as the batch reaches a worker.
+    announce: bool
     # The pickled request for the child, or the name of the blob that holds it.
     request: bytes | str
 
