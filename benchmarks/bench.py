@@ -1,0 +1,37 @@
+"""farcall, untuned, beside the best that its peers can do by hand. Two workers each; every result is checked."""
+
+import argparse
+import os
+from pathlib import Path
+
+import client_costs
+import on_clusters
+import on_local
+from timing import Table
+
+GROUPS = {
+    "local": on_local.run,
+    "dask": on_clusters.on_dask,
+    "ray": on_clusters.on_ray,
+    "hyperqueue": on_clusters.on_hyperqueue,
+    "dispy": on_clusters.on_dispy,
+    "packing": client_costs.packing,
+    "starting": client_costs.starting,
+    "growth": client_costs.growth,
+    "feeding": client_costs.feeding,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)}; by default all")
+    parser.add_argument("--only", action="append", help="of local, dask and ray: the workloads that hold this word")
+    parser.add_argument("--runs", type=int, default=5, help="alternating runs to take the median of")
+    parser.add_argument("--scale", type=float, default=1, help="shrinks every workload, to check that it runs")
+    options = parser.parse_args()
+    if unknown := set(options.groups) - set(GROUPS):
+        parser.error(f"no such group: {', '.join(unknown)}")
+    # The engines' own workers import the tasks from here.
+    os.environ["PYTHONPATH"] = str(Path(__file__).resolve().parent)
+    table = Table(options.runs, options.scale, options.only)
+    for group in options.groups or GROUPS:
+        GROUPS[group](table)

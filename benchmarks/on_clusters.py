@@ -1,0 +1,142 @@
+"""Each engine through farcall, beside the same engine by hand."""
+
+import contextlib
+import functools
+import io
+import pickle
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import forms
+import tasks
+from timing import Contender, tuned
+
+import farcall
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+
+
+def _compare(table, engine, ex, submit, gather, submit_ratio):
+    """`submit(task, *args)` and `gather(futures)` are the engine's own."""
+    count = table.size(10**6)
+
+    def by_hand(size):
+        def run():
+            parts = gather([submit(tasks.by_hand, start, min(count, start + size)) for start in range(0, count, size)])
+            return [value for part in parts for value in pickle.loads(part)]
+
+        return Contender(run, forms.successors(count), count)
+
+    one_per_call = forms.submit_loop(submit, table.size(1500), gather)
+    if table.wants(workload := f"Array of 10^6 trivial tasks, {engine}"):
+        best = tuned(by_hand, [count // parts for parts in (20, 8, 2)])
+        peers = {"batched by hand, tuned": (best, 0.5), "one task per call": (one_per_call, None)}
+        table.compare(workload, forms.array(ex, count), peers)
+    if table.wants(workload := f"A loop of `submit`, {engine}"):
+        table.compare(
+            workload, forms.submit_loop(ex.submit, table.size(20_000)), {"its own": (one_per_call, submit_ratio)}
+        )
+    if table.wants(workload := f"Eight sets, 10^6 tasks, {engine}"):
+
+        def stage(*columns):
+            return [submit(tasks.step, *row) for row in zip(*columns, strict=True)]
+
+        graph = forms.eight_sets(stage, table.size(2000), gather)
+        table.compare(workload, forms.eight_arrays(ex, count), {"its own graph of 2,000": (graph, 100)})
+    forms.one_millisecond(table, ex, engine)
+    if table.wants(workload := f"One task at a time, {engine}"):
+        theirs = forms.one_at_a_time(submit, table.size(150), lambda future: gather([future])[0])
+        peers = {"its own": (theirs, lambda seconds: seconds / (1.25 * seconds + 0.001))}
+        table.compare(workload, forms.one_at_a_time(ex.submit, table.size(150)), peers, rates=False)
+
+
+def on_dask(table):
+    import distributed
+
+    with (
+        distributed.LocalCluster(
+            n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
+        ) as cluster,
+        distributed.Client(cluster) as client,
+        table.started("Dask", lambda: farcall.Executor(client, progress=False), tasks.trivial) as ex,
+    ):
+        _compare(table, "Dask", ex, lambda *call: client.submit(*call, pure=False), client.gather, 10)
+
+
+def on_ray(table):
+    import ray
+
+    ray.init(num_cpus=2, include_dashboard=False, logging_level="ERROR")
+    remote = {task: ray.remote(task) for task in (tasks.trivial, tasks.by_hand, tasks.step, tasks.sample)}
+    try:
+        with table.started("Ray", lambda: farcall.Executor("ray", progress=False), tasks.trivial) as ex:
+            _compare(table, "Ray", ex, lambda task, *args: remote[task].remote(*args), ray.get, 5)
+            if table.wants(workload := "20 tasks, one 80 MB array by `submit`, Ray"):
+
+                def through_farcall(data):
+                    return [future.result() for future in [ex.submit(tasks.sample, n, data) for n in range(20)]]
+
+                def plainly(data):
+                    return ray.get([remote[tasks.sample].remote(n, data) for n in range(20)])
+
+                peers = {"its plain form": (forms.given_an_array(table, plainly), 3)}
+                table.compare(workload, forms.given_an_array(table, through_farcall), peers, rates=False)
+    finally:
+        ray.shutdown()
+
+
+def on_hyperqueue(table):
+    from hyperqueue import Client, Job
+    from hyperqueue.task.function import PythonEnv
+
+    from support.hyperqueue import cluster
+
+    def write_successor(path, n):
+        Path(path).write_text(str(n + 1))
+
+    def one_per_call():
+        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
+            job = Job(default_workdir=folder)
+            for n in range(count):
+                job.function(write_successor, args=(f"{folder}/{n}", n), stdout=None, stderr=None)
+            client.wait_for_jobs([client.submit(job)])
+            return [int(Path(folder, str(n)).read_text()) for n in range(count)]
+
+    count = table.size(60)
+    with (
+        cluster() as hq,
+        table.started("HyperQueue", lambda: farcall.Executor(hq.url, progress=False), tasks.trivial) as ex,
+    ):
+        client = Client(hq.folder, python_env=PythonEnv(python_bin=sys.executable))
+        peers = {"one task per call": (Contender(one_per_call, forms.successors(count), count), 1000)}
+        table.compare("Array of 10^5 trivial tasks, HyperQueue", forms.array(ex, table.size(10**5)), peers)
+
+
+def on_dispy(table):
+    from support.dispy import SECRET, dispy_nodes
+
+    import dispy
+
+    # dispy loses a reply now and then, so it gets spare jobs, and is timed to the first `count` that end.
+    count, spare = table.size(200), 10
+
+    def one_per_call():
+        jobs = [cluster.submit(n) for n in range(count + spare)]
+        deadline = time.monotonic() + 60
+        while sum(job.finish.is_set() for job in jobs) < count and time.monotonic() < deadline:
+            time.sleep(0.005)
+        return [job.result - n for n, job in enumerate(jobs) if job.finish.is_set()][:count]
+
+    # dispy's client and farcall's cannot be open in one process at once, so these runs do not alternate.
+    with dispy_nodes() as nodes:
+        connect = functools.partial(farcall.Executor, nodes.url, secret=SECRET, progress=False)
+        with table.started("dispy", connect, tasks.trivial) as ex:
+            (ours,) = table.measure([forms.array(ex, table.size(10**5))])
+    with dispy_nodes() as nodes, tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        hosts = [node.host for node in nodes]
+        cluster = dispy.JobCluster(tasks.trivial, nodes=hosts, host="127.0.0.1", secret=SECRET, loglevel=40)
+        (theirs,) = table.measure([Contender(one_per_call, [1] * count, count)])
+        cluster.close(timeout=1, terminate=True)
+    table.show("Array of 10^5 trivial tasks, dispy", "one task per call", ours, theirs, 100, rates=True)

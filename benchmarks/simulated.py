@@ -1,0 +1,36 @@
+"""A back end with 10,000 workers that take no time, so that only the client is measured."""
+
+import pickle
+from concurrent.futures import Future
+
+from farcall.backends import Backend, Reply, Worker
+from farcall.worker.requests import Request
+
+
+class Simulated(Backend):
+    """Adds one to each row of a column, and claims that each took `task_seconds`."""
+
+    batches = 0
+
+    def __init__(self, settings):
+        self._task_seconds = settings.options["task_seconds"]
+        self._workers = [Worker(f"worker-{number}", 1, {"CPU": 1}) for number in range(10_000)]
+
+    def workers(self):
+        return self._workers
+
+    def submit(self, batch):
+        Simulated.batches += 1
+        request = Request(*pickle.loads(pickle.loads(batch.payload)["request"]))
+        values = [value + 1 for _, part in request.columns[0][1] for value in part]
+        cells, count = pickle.dumps(values), len(values)
+        results = {"cells": cells, "count": count, "kept": count, "size": len(cells), "plain": True, "final": True}
+        results |= {"failures": {}, "blobs": {}, "durations": [], "seconds": count * self._task_seconds}
+        future = Future()
+        future.set_result(Reply(pickle.dumps({"worker": "any", "started": 0, "output": [], "results": results}), {}))
+        return future
+
+    def _nothing(self, *_):
+        """Nothing is stored and nothing runs."""
+
+    put = fetch = release = cancel = close = _nothing

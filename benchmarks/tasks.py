@@ -1,0 +1,57 @@
+"""The work that every contender does. A module of its own, so that the standard pool can pickle it."""
+
+import dataclasses
+import pickle
+import time
+
+# Stage -> its upstream stage, and its share of twenty tasks.
+EIGHT_SETS = {1: (None, 1), 2: (1, 1), 3: (None, 3), 4: (3, 3), 5: (4, 3), 6: (5, 3), 7: (4, 3), 8: (7, 3)}
+
+
+@dataclasses.dataclass
+class Record:
+    key: int
+    weight: int
+
+
+def trivial(n):
+    return n + 1
+
+
+def spin(n, seconds=0.001):
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        pass
+    return n + 1
+
+
+def slow_tail(n, quick, seconds):
+    if n >= quick:
+        time.sleep(seconds)
+    return n + 1
+
+
+def step(record, previous=0):
+    return previous + record.key * record.weight
+
+
+def sample(n, data):
+    return float(data[n::1000].sum())
+
+
+def by_hand(start, stop):
+    """A hand-made batch that returns bytes, which engines move without looking inside."""
+    return pickle.dumps([trivial(n) for n in range(start, stop)])
+
+
+def eight_sets(total):
+    """The records of each stage, and the values that the last stages must give."""
+    records = {s: [Record(key, s) for key in range(total * share // 20)] for s, (_, share) in EIGHT_SETS.items()}
+    return records, run_eight_sets(records, lambda *columns: list(map(step, *columns)))
+
+
+def run_eight_sets(records, stage, collect=list):
+    made = {}
+    for number, (upstream, _) in EIGHT_SETS.items():
+        made[number] = stage(records[number], *([made[upstream]] if upstream else []))
+    return [collect(made[number]) for number in (2, 6, 8)]

@@ -1,0 +1,85 @@
+"""Runs contenders in turn, checks their results, and prints a row of the table."""
+
+import contextlib
+import gc
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+
+class Contender(NamedTuple):
+    run: Callable[[], Any]
+    expected: Any
+    # How many tasks one run does: slow peers get fewer, and are compared by rate.
+    tasks: int = 1
+
+
+def seconds_per_task(contender):
+    gc.collect()
+    start = time.perf_counter()
+    result = contender.run()
+    seconds = time.perf_counter() - start
+    if result != contender.expected:
+        raise SystemExit(f"wrong result: {str(result)[:200]}")
+    return seconds / contender.tasks
+
+
+def tuned(make, settings):
+    """The quickest of a peer's forms."""
+    forms = [make(setting) for setting in settings]
+    return min(forms, key=lambda form: min(seconds_per_task(form) for _ in range(2)))
+
+
+class Table:
+    def __init__(self, runs, scale, only):
+        self.runs, self.scale, self._only = runs, scale, only
+        print("| Workload | Against | farcall | Peer | Ratio | Target | Met |\n|---|---|---|---|---|---|---|")
+
+    def wants(self, workload):
+        return not self._only or any(word.lower() in workload.lower() for word in self._only)
+
+    def size(self, full):
+        return max(20, int(full * self.scale))
+
+    def measure(self, contenders):
+        """Median seconds per task, after a run to warm up."""
+        rounds = [[seconds_per_task(contender) for contender in contenders] for _ in range(self.runs + 1)]
+        return [statistics.median(column) for column in zip(*rounds[1:], strict=True)]
+
+    def compare(self, workload, ours, peers, *, rates=True):
+        """`peers` maps a name to a contender, or its ideal seconds per task, and the least speed ratio wanted."""
+        real = [peer for peer, _ in peers.values() if isinstance(peer, Contender)]
+        own, *others = self.measure([ours, *real])
+        for name, (peer, target) in peers.items():
+            theirs = others.pop(0) if isinstance(peer, Contender) else peer
+            self.show(workload, name, own, theirs, target(theirs) if callable(target) else target, rates=rates)
+
+    def show(self, workload, peer, own, theirs, least, *, rates):
+        figure, ratio = _rate if rates else _duration, theirs / own
+        judged = [] if least is None else [_times(least), "yes" if ratio >= least else "**no**"]
+        self.row(workload, peer, figure(own), figure(theirs), _times(ratio), *judged)
+
+    def row(self, *cells):
+        print("| " + " | ".join([*cells, *[""] * (7 - len(cells))]) + " |", flush=True)
+
+    @contextlib.contextmanager
+    def started(self, engine, make, first_task):
+        """Open an executor, and show how long its first result took."""
+        start = time.perf_counter()
+        with make() as executor:
+            executor.submit(first_task, 0).result()
+            self.row(f"Start-up on {engine}, to the first result", "", _duration(time.perf_counter() - start))
+            yield executor
+
+
+def _times(ratio):
+    return f"{ratio:.3g}x" if ratio < 100 else f"{ratio:,.0f}x"
+
+
+def _rate(seconds):
+    return f"{float(f'{1 / seconds:.3g}'):,.0f}/s"
+
+
+def _duration(seconds):
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
