@@ -165,9 +165,9 @@ def test_a_retiring_worker_hands_its_results_on(tmp_path):
     with local_cluster(n_workers=2, threads_per_worker=1) as cluster, farcall.Executor(cluster) as ex:
         made = ex.array(make, range(6), folder=str(tmp_path))
         farcall.wait([made])
-        read = ex.array(lambda data: time.sleep(0.1) or data[-1], made)
-        cluster.scale(1)
-        wait_until(lambda: len(cluster.scheduler.workers) == 1)
+        fullest = max(cluster.scheduler.workers.values(), key=lambda worker: worker.nbytes).address
+        assert cluster.sync(cluster.scheduler.retire_workers, [fullest], close_workers=True)
+        read = ex.array(lambda data: data[-1], made)
         assert list(read.results()) == [data[0] for data in made.results()] == list(range(6))
 
 

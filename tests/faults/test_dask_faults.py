@@ -87,17 +87,21 @@ def test_dask_does_not_run_a_lost_batch_again(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_task_that_kills_every_worker_does_not_fail_the_one_queued_behind_it():
-    with engine.cluster(1) as cluster, farcall.Executor(cluster.url) as ex:
-        guilty = ex.submit(lambda: (time.sleep(0.5), os.kill(os.getppid(), signal.SIGKILL), time.sleep(60)))
-        wait_until(guilty.running)
-        innocent = ex.options(resources={"memory": 1}).submit(lambda: time.sleep(0.2) or "fine")
-        while not guilty.done():
-            cluster.workers[-1].wait(30)
-            cluster.add_worker()
-            cluster.wait_for_workers()
-        assert isinstance(guilty.exception(), farcall.WorkerLost)
-        assert innocent.result(30) == "fine"
+def test_a_batch_that_only_waited_on_a_lost_worker_is_not_blamed(monkeypatch):
+    from farcall.backends.dask import DaskBackend
+
+    replies, submit = [], DaskBackend.submit
+    monkeypatch.setattr(DaskBackend, "submit", lambda *args: replies.append(submit(*args)) or replies[-1])
+    with engine.cluster(1) as cluster, cluster.client() as client, farcall.Executor(cluster.url) as ex:
+        arrays = []
+        for count in 1, 2:
+            arrays.append(ex.options(resources={"memory": count}).array(time.sleep, [100]))
+            wait_until(lambda count=count: sum(map(len, client.processing().values())) == count)
+        cluster.kill(cluster.workers[0])
+        blameless = [reply.exception(30).blameless for reply in replies[:2]]
+        for array in arrays:
+            array.cancel()
+    assert blameless == [False, True]
 
 
 @pytest.mark.slow

@@ -77,6 +77,8 @@ class Member:
         self._closed = True
         self._forgetting.cancel()
         await asyncio.to_thread(resident.close, self.farcall_run)
+        if worker.status.name == "closing":
+            return
         # Dask gives a task's resources back when its thread ends, and fails if their names are gone by then.
         deadline = time.monotonic() + 5
         while time.monotonic() < deadline and any(self._owns(task.key) for task in worker.state.executing):

@@ -101,7 +101,7 @@ class DaskBackend(Backend):
             self._drop_link()
         finally:
             if self._pool:
-                self._pool.stop(0)
+                self._pool.stop()
             self._wait(_cancel_other_tasks())
             self._loop.call_soon_threadsafe(self._loop.stop)
             self._thread.join()

@@ -46,7 +46,7 @@ class Pool:
         self._process: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
-        self.stop(0)
+        self.stop()
         config = {
             "path": [entry or os.getcwd() for entry in sys.path if isinstance(entry, str)],
             "folder": tempfile.mkdtemp(prefix="dask-", dir=self._folder),
@@ -71,16 +71,11 @@ class Pool:
             raise BackendError("the local Dask cluster did not start; its error, if any, is on stderr")
         return address.decode()
 
-    def stop(self, seconds: float) -> None:
+    def stop(self) -> None:
         process, self._process = self._process, None
         if process:
             with process:
-                assert process.stdin
-                process.stdin.close()
-                try:
-                    process.wait(seconds)
-                except subprocess.TimeoutExpired:
-                    process.kill()
+                process.kill()
 
 
 def _gpus_present() -> dict[str, float]:
