@@ -13,7 +13,7 @@ from ..planning.nodes import Cause, Link, Stage, Task
 from ..storage.blobs import Blob
 from ..storage.journal import Journal
 from ..storage.recall import Tags
-from ..storage.records import Record
+from ..storage.records import PYTHON, Record
 from ..storage.tally import Tally
 from ..worker import messages
 from ..worker.messages import encode
@@ -158,7 +158,7 @@ class Recorder:
         self, span: Span, count: int, first: int, plain: int | None, blobs: str, tags: Tags, cells: bytes | None
     ) -> None:
         work = span.node.work
-        record = Record(first, count, work.family, *self._place(span), plain, blobs, encode(tags), cells)
+        record = Record(first, count, work.family, *self._place(span), plain, PYTHON, blobs, encode(tags), cells)
         self.journal.add_record(record, work.name)
 
     def _add_failure(self, span: Span, kind: str, message: str, traceback: str, worker: str) -> None:

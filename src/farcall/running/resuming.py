@@ -14,7 +14,7 @@ from ..planning.lanes import Span
 from ..planning.nodes import Stage, State, Task
 from ..storage.blobs import Blob
 from ..storage.recall import Hit, Place, Recall
-from ..storage.records import file_checksum
+from ..storage.records import Record, file_checksum
 from ..worker.cells import Cell, Definition, blob_names
 from ..worker.messages import encode
 from .events import log
@@ -80,12 +80,16 @@ class Resumer:
             return
         # If all that the journal knows by this name is still in use, this is an addition and not an edit.
         if not all(map(self._recorder.has_family, self._journal.earlier_families(name))):
-            self._explained.add(name)
-            log.warning(
-                "%s has changed since the journal recorded it (its code, a value, module or file that it uses, "
-                "or a keyword). Its tasks and their dependents run again.",
+            self._explain(
                 name,
+                "has changed since the journal recorded it (its code, a value, module or file that it uses, "
+                "or a keyword). Its tasks and their dependents run again.",
             )
+
+    def _explain(self, name: str, news: str) -> None:
+        if name not in self._explained:
+            self._explained.add(name)
+            log.warning("%s %s", name, news)
 
     def _reuse_task(self, task: Task) -> bool:
         work = task.work
@@ -164,8 +168,8 @@ class Resumer:
             if not record.plain:
                 cells, checksums = pickle.loads(data), record.blob_checksums()
                 for position, cell in enumerate(cells):
-                    if type(cell) is tuple:
-                        cells[position] = self._revive(cell, checksums, blobs, node)
+                    if type(cell) in (bytes, tuple):
+                        cells[position] = self._revive(cell, record, checksums, blobs, node)
                         if cells[position] is None:
                             spoiled.add(position, position + 1)
                 data = encode(cells)
@@ -176,8 +180,10 @@ class Resumer:
             self._opened[hit.record] = opened
         return opened
 
-    def _revive(self, cell: Cell, checksums: dict[str, str], blobs: list[Blob], node: Task | Stage) -> Cell:
-        """The parcel with its files checked and its classes replaced by this run's; None if that cannot be."""
+    def _revive(
+        self, cell: Cell, record: Record, checksums: dict[str, str], blobs: list[Blob], node: Task | Stage
+    ) -> Cell:
+        """The cell with its files checked and its classes replaced by this run's; None if that cannot be."""
         driver = self._driver
         for name in blob_names(cell):
             path = self._journal.values / name
@@ -188,15 +194,17 @@ class Resumer:
             blob = driver.store.get(name) or driver.store.adopt(name, path)
             blob.size, blob.on_disk = path.stat().st_size, True
             blobs.append(blob)
+        if record.is_foreign_code(cell, self._journal.values):
+            self._explain(node.work.name, f"runs again: its results hold code of Python {record.python}")
+            return None
+        if type(cell) is bytes:
+            return cell
         externals = []
         for definition in cell[2]:
             # Otherwise the value would be of a look-alike class, and unequal to the script's own instances.
             classes = self._classes_for(definition)
             if len(classes) > 1:
-                if node.work.name not in self._explained:
-                    self._explained.add(node.work.name)
-                    template = "%s runs again: its results hold a %s, and several classes of that name look the same"
-                    log.warning(template, node.work.name, definition[1])
+                self._explain(node.work.name, f"runs again: several classes {definition[1]} could be its result's")
                 return None
             if classes:
                 definition, own = driver.packer.definition(classes[0])

@@ -16,7 +16,7 @@ from typing import Any
 
 from ..errors import JournalError
 from . import schema
-from .records import Record, file_checksum, load_record
+from .records import PYTHON, Record, file_checksum, load_record
 from .tally import Tally
 
 _opening = threading.Lock()
@@ -42,19 +42,19 @@ class Journal:
             verdict = self._database.execute("PRAGMA quick_check(1)").fetchone()[0]
             if verdict != "ok":
                 raise JournalError(f"{self.path} is damaged ({' '.join(verdict.split())}). It was left as it is.")
-            # A write-ahead log needs shared memory, which a reader on another host would not share.
-            self._database.execute(f"PRAGMA journal_mode = {'TRUNCATE' if is_on_network(self.path) else 'WAL'}")
-            self._database.execute("PRAGMA synchronous = FULL")
             # Past every id that was ever given out, even if the last record is damaged or was deleted.
             (self.first_new_id,) = self._database.execute(
                 "SELECT max(coalesce((SELECT max(id + count) FROM (SELECT * FROM calls ORDER BY id DESC LIMIT 1)), 0),"
                 " coalesce((SELECT max(result + count) FROM uses), 0))"
             ).fetchone()
             self._next_id: int = self.first_new_id
-            now, python = time.time(), "{}.{}".format(*sys.version_info)
+            # A write-ahead log needs shared memory, which a reader on another host would not share.
+            self._database.execute(f"PRAGMA journal_mode = {'TRUNCATE' if is_on_network(self.path) else 'WAL'}")
+            self._database.execute("PRAGMA synchronous = FULL")
+            now = time.time()
             self.run = self._database.execute(
                 "INSERT INTO runs VALUES (NULL, ?, ?, 'running', ?, ?, ?, ?, ?, '')",
-                (now, now, backend, socket.gethostname(), os.getpid(), python, _text("".join(sys.argv[:1]))),
+                (now, now, backend, socket.gethostname(), os.getpid(), PYTHON, _text("".join(sys.argv[:1]))),
             ).lastrowid
             self._database.commit()
             self._closing = undo.pop_all()
@@ -84,8 +84,8 @@ class Journal:
         return self._next_id - count
 
     def add_record(self, record: Record, name: str) -> None:
-        head, (plain, blobs, tags, cells) = record[:6], record[6:]
-        self._rows.setdefault("calls", []).append((*head, _text(name), plain, blobs, record.checksum(), tags, cells))
+        head, middle, tail = record[:6], record[6:-2], record[-2:]
+        self._rows.setdefault("calls", []).append((*head, _text(name), *middle, record.checksum(), *tail))
 
     def add(self, table: str, *row: Any) -> None:
         """Add a row of this run to `uses`, `moves`, `failures`, `batches` or `output`."""

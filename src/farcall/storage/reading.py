@@ -51,6 +51,10 @@ class StageResults(Mapping[int, Any]):
         for name in blob_names(cell):
             if file_checksum(schema.values_folder(self._path) / name) != record.blob_checksums()[name]:
                 raise damaged()
+        if record.is_foreign_code(cell, schema.values_folder(self._path)):
+            raise JournalError(
+                f"{self._name}[{row}] holds a function or class of Python {record.python}; read it there"
+            )
         return self._decoder.decode(cell)
 
 

@@ -1,11 +1,19 @@
 """One row of the journal's `calls` table, and its checksums."""
 
 import json
+import mmap
 import sqlite3
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
 import xxhash
+
+from ..worker.cells import Cell
+
+PYTHON = "{}.{}".format(*sys.version_info)
+# How a pickle names the type of a function's code.
+_BYTECODE = b"CodeType"
 
 
 class Record(NamedTuple):
@@ -16,6 +24,7 @@ class Record(NamedTuple):
     start: int
     extent: int
     plain: int | None
+    python: str
     blobs: str
     tags: bytes
     cells: bytes | None
@@ -29,6 +38,22 @@ class Record(NamedTuple):
     def blob_checksums(self) -> dict[str, str]:
         checksums: dict[str, str] = json.loads(self.blobs)
         return checksums
+
+    def is_foreign_code(self, cell: Cell, values: Path) -> bool:
+        """Whether one of its cells holds bytecode of another Python version, which could crash this one."""
+        if self.python == PYTHON or type(cell) not in (bytes, tuple):
+            return False
+        if type(cell) is bytes:
+            return _BYTECODE in cell
+        pieces, _, externals = cell
+        if any(_BYTECODE in piece if type(piece) is bytes else _has_bytecode(values / piece) for piece in pieces):
+            return True
+        return any(self.is_foreign_code(definition[2], values) for definition in externals)
+
+
+def _has_bytecode(path: Path) -> bool:
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return content.find(_BYTECODE) >= 0
 
 
 def load_record(database: sqlite3.Connection, result: int) -> Record | None:

@@ -32,7 +32,7 @@ CREATE TABLE stages (
 -- names of files in the values folder to their checksums.
 CREATE TABLE calls (
     id INTEGER PRIMARY KEY, count INTEGER, family BLOB, series INTEGER, start INTEGER, extent INTEGER,
-    name TEXT, plain INTEGER, blobs TEXT, checksum BLOB, tags BLOB, cells BLOB
+    name TEXT, plain INTEGER, python TEXT, blobs TEXT, checksum BLOB, tags BLOB, cells BLOB
 );
 CREATE INDEX calls_by_family ON calls (family, id, count, series, start, extent, plain);
 CREATE INDEX calls_by_name ON calls (name, family);

@@ -1,0 +1,77 @@
+"""Which recorded result each call gets when a script's arguments change. Every result is unique."""
+
+import collections
+import os
+import random
+
+import pytest
+
+import farcall
+
+WAYS = {
+    "submit": lambda ex, fn, xs: [future.result() for future in [ex.submit(fn, x) for x in xs]],
+    "array": lambda ex, fn, xs: list(ex.array(fn, xs).results()),
+    "stream": lambda ex, fn, xs: list(ex.map(fn, iter(xs), buffersize=3)),
+    "two arrays": lambda ex, fn, xs: [v for a in [ex.array(fn, xs[:4]), ex.array(fn, xs[4:])] for v in a.results()],
+}
+
+
+def runner(journal, way):
+    def draw(x):
+        return x, os.urandom(8)
+
+    def run(xs):
+        with farcall.Executor("local", workers=1, journal=journal) as ex:
+            return WAYS[way](ex, draw, xs)
+
+    return run
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_reordered_inserted_and_removed_arguments_keep_their_results(tmp_path, way):
+    run, rng = runner(tmp_path / "run.farcall", way), random.Random(way)
+    known = collections.defaultdict(set)
+    xs = [rng.randrange(6) for _ in range(12)]
+    edits = [list, lambda xs: [7, *xs, 1], lambda xs: rng.sample(xs, len(xs)), lambda xs: xs[5:] + xs[-2:]]
+    for edit in edits:
+        xs = edit(xs)
+        values = run(xs)
+        assert [x for x, _ in values] == xs
+        assert len(set(values)) == len(values)
+        for x in set(xs):
+            got = {value for value in values if value[0] == x}
+            assert len(got & known[x]) == min(len(got), len(known[x]))
+            known[x] |= got
+    assert run(xs) == values
+
+
+@pytest.mark.parametrize("way", ["submit", "array"])
+def test_identical_calls_keep_their_order_after_an_insertion(tmp_path, way):
+    run = runner(tmp_path / "run.farcall", way)
+    before = run([1, 1, 1])
+    assert run([0, 1, 1, 1, 1])[1:4] == before
+
+
+def test_results_that_moved_are_found_again(tmp_path):
+    before = runner(tmp_path / "run.farcall", "two arrays")(list(range(8)))
+    run = runner(tmp_path / "run.farcall", "array")
+    longer = run(range(12))
+    assert longer[:8] == before
+    assert run(range(12)) == longer
+
+
+def test_a_second_use_of_a_function_is_not_called_an_edit(tmp_path, caplog):
+    for bases in [10], [10, 16]:
+        with farcall.Executor("local", workers=1, journal=tmp_path / "run.farcall") as ex:
+            arrays = [ex.array(int, ["11"], base=base) for base in bases]
+    assert [array[0].result() for array in arrays] == [11, 17]
+    assert "has changed" not in caplog.text
+
+
+def test_a_large_shuffled_array_is_reused_whole(tmp_path):
+    xs = list(range(30_000))
+    results = []
+    for order in xs, random.Random(0).sample(xs, len(xs)):
+        with farcall.Executor("local", workers=1, journal=tmp_path / "run.farcall") as ex:
+            results.append(dict(zip(order, ex.map(lambda x: x + random.random(), order), strict=True)))
+    assert results[0] == results[1]

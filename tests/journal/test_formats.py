@@ -1,0 +1,64 @@
+"""A journal that an earlier version wrote must open whole, and resume, for good."""
+
+import contextlib
+import fractions
+import shutil
+import sqlite3
+import sys
+from pathlib import Path
+
+import pytest
+
+import farcall
+from farcall.storage import schema
+
+from support.processes import run_python
+
+FORMATS = Path(__file__).with_name("formats")
+VALUES = {
+    "int": {0: 3, 1: 1, 3: 1},
+    "pow": {0: 0, 1: 1, 2: 4, 3: 9, 4: 16, 5: 25},
+    "add": {0: 1, 1: 13},
+    "max": {0: 1, 1: 4},
+    "neg": {0: -3, 1: -1, 3: -1},
+    "sum": {0: 55},
+    "Fraction": {0: fractions.Fraction(11, 2)},
+    "sorted": {0: ["b", "a"]},
+    "dumps": {0: '{"k": [4, 1.5, null]}'},
+    "bytes": {0: bytes(3 << 20)},
+    "len": {0: 3 << 20},
+    "shifted": {0: 101, 1: 102},
+    "print": {0: None},
+}
+
+
+def unpacked(version, folder):
+    shutil.unpack_archive(FORMATS / f"format-{version}.zip", folder)
+    return folder / "run.farcall"
+
+
+def values(journal):
+    return {name: dict(results) for name, results in farcall.read_journal(journal).items()}
+
+
+def query(journal, text):
+    with contextlib.closing(sqlite3.connect(journal)) as database:
+        return database.execute(text).fetchall()
+
+
+@pytest.mark.parametrize("version", range(1, schema.FORMAT + 1))
+def test_a_kept_journal_opens_whole_and_resumes(tmp_path, version):
+    journal = unpacked(version, tmp_path)
+    assert values(journal) == VALUES
+    run_python(FORMATS / "job.py", journal)
+    assert values(journal) == VALUES
+    # The key of a script's function holds its bytecode.
+    same_python = query(journal, "SELECT python FROM runs")[0] == ("{}.{}".format(*sys.version_info),)
+    computed = query(journal, "SELECT name FROM stages WHERE run = 3 AND done > reused")
+    assert computed == ([] if same_python else [("shifted",)])
+
+
+def test_the_tables_do_not_change_without_a_new_version(tmp_path):
+    farcall.Executor("local", workers=1, journal=tmp_path / "new.farcall").shutdown()
+    layout = "SELECT sql FROM sqlite_master ORDER BY name"
+    assert query(tmp_path / "new.farcall", layout) == query(unpacked(schema.FORMAT, tmp_path), layout)
