@@ -72,8 +72,10 @@ class Session:
             task.worker_restrictions, task.loose_restrictions = {_NOWHERE}, False
             self._lost[key[2]] = "", start == "processing"
             self._news.set()
-        elif finish in ("processing", "no-worker"):
-            self._batches[task] = self._batches.pop(task, None)
+        else:
+            if finish == "processing":
+                self._batches.pop(task, None)
+            self._batches[task] = None
 
     def remove_worker(self, scheduler: Any, worker: str, **kwargs: Any) -> None:
         if member := self._members.pop(worker, None):
