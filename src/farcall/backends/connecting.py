@@ -16,6 +16,7 @@ _BUILT_IN = {
     "hq": ("hyperqueue", "HyperQueueBackend", "hyperqueue"),
     "dispy": ("dispy", "DispyBackend", "dispy"),
 }
+_REQUIREMENTS = {"dask": "dask[distributed]", "ray": "ray[client]"}
 _FORMS = (
     '"local", "dask", "dask://host:port", a Dask client or cluster, "ray", "ray://host:port", '
     '"hq:///server/dir" or "dispy://host1,host2"'
@@ -44,7 +45,7 @@ def open_backend(settings: Settings) -> Backend:
     except ImportError as error:
         raise BackendError(
             f"the {scheme} back end needs a package that is not installed ({error}). "
-            f'Install farcall with its "{extra}" extra: pip install "farcall[{extra}]"'
+            f'Install it, or farcall with its "{extra}" extra: pip install "{_REQUIREMENTS.get(extra, extra)}"'
         ) from error
     return backend
 

@@ -1,0 +1,78 @@
+"""The Python blocks of each page run, in order, as one script. Links lead somewhere."""
+
+import re
+import textwrap
+
+import pytest
+
+from support.processes import ROOT, run_script, write_script
+
+PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+
+# What a page takes for granted, and what to check after it.
+CONTEXT = {
+    "README": ("", "assert len(farcall.read_journal('run.farcall')['max']) == 500_000"),
+    "dask": (
+        """
+        import dask, distributed
+        def SLURMCluster(**_):
+            return distributed.LocalCluster(processes=False, dashboard_address=None, resources={"GPU": 1, "ssdGB": 100})
+        client = distributed.Client(SLURMCluster())
+        simulate, sort_on_disk = abs, str
+        """,
+        "assert client.gather(futures)[7] == '7'; client.shutdown()",
+    ),
+    "dispy": ("simulate, seeds = abs, [-1]", ""),
+    "hyperqueue": (
+        """
+        import functools
+        farcall.Executor = functools.partial(farcall.Executor, resources={"CPU": 4})
+        fit, score, samples = abs, str, [-1]
+        """,
+        "assert list(scores.results()) == ['1']",
+    ),
+    "native-handles": ("open_solver, close_solver = str, print", "assert solver.upper() == 'MODEL.CFG'"),
+    "ray": ("train, configs = abs, [-1]", "assert list(models.results()) == [1]"),
+    "what-travels": (
+        """
+        import sqlite3
+        sqlite3.connect("stock.db").executescript("create table crates(kind); insert into crates values ('a');")
+        job, big_model, batches, predict = [1], {"k": 2}, ["k"], dict.get
+        ex = farcall.Executor(workers=1)
+        class Handle: pass
+        """,
+        "assert (futures[0].result(), ex.submit(count, 'a').result()) == (2, 1)",
+    ),
+    "your-code": ("", "assert results[3] == ('9', 3)"),
+}
+MARKS = {"dask": [pytest.mark.engine], "ray": [pytest.mark.engine, pytest.mark.slow], "ecosystem": [pytest.mark.slow]}
+
+
+def blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=MARKS.get(n, ())) for n, page in PAGES.items() if blocks(page)])
+def test_the_examples_run(name, tmp_path):
+    write_script(tmp_path, "def fit(table, seed): return table, seed", "lab/model.py")
+    write_script(tmp_path, "9", "tables/prices.csv")
+    before, after = CONTEXT.get(name, ("", ""))
+    # The addresses in the docs are made up. Each engine's own tests connect to a real one.
+    body = re.sub(r'"(dask|ray|hq|dispy)://[^"]*"', '"local"', "\n".join(blocks(PAGES[name])))
+    done = run_script(tmp_path, "\n".join(["import farcall", textwrap.dedent(before), body, after]), check=False)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links_lead_somewhere(name):
+    for target, _, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(#([^)]*))?\)", PAGES[name].read_text()):
+        path = PAGES[name].parent / target if target else PAGES[name]
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES["README"].read_text()
+    assert [name for name in PAGES if name != "README" and f"docs/{name}.md" not in readme] == []
