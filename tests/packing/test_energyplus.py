@@ -15,7 +15,7 @@ from support.processes import ROOT, run_script, write_script  # noqa: E402
 from support.simulation import MODEL, Simulation, run  # noqa: E402
 
 ENV = {"PYTHONPATH": str(ROOT / "tests")}
-REFUSALS = {"PackError", "UnpackError"}
+REFUSALS = {"PackError"}
 
 
 def copy_of(obj):
@@ -88,9 +88,7 @@ def test_a_cached_copy_never_gives_the_previous_run(expected):
 def test_a_rebuilt_api_takes_no_plain_number_even_the_address_of_a_state():
     api = EnergyPlusAPI()
     state = api.state_manager.new_state()
-    rebuilt, ask, psychrometrics = copy_of(
-        (api, api.exchange.warmup_flag, api.functional.psychrometrics(state))
-    )
+    rebuilt, ask, psychrometrics = copy_of((api, api.exchange.warmup_flag, api.functional.psychrometrics(state)))
     for use in (
         functools.partial(run, rebuilt),
         rebuilt.state_manager.delete_state,

@@ -5,7 +5,7 @@ import pytest
 
 import farcall
 
-from support.processes import ROOT, run_python, run_script
+from support.processes import ROOT, run_python, run_script, write_script
 
 TRAVELLERS = ROOT / "tests/support/travellers.py"
 
@@ -179,5 +179,46 @@ def test_under_install_a_copied_lock_or_queue_warns_once_for_each_kind(tmp_path)
                 assert type(pickle.loads(cloudpickle.dumps(make()))) is type(make())
         kinds = [str(warning.message).split(":")[0].split()[-1] for warning in seen]
         assert kinds == ["queue", "threading.Event", "lock"], seen
+        """,
+    )
+
+
+def test_a_vectorized_function_travels_after_its_first_call():
+    np = pytest.importorskip("numpy")
+    double, total = np.vectorize(lambda x: 2 * x, otypes=[int]), np.frompyfunc(lambda a, b: a + b, 2, 1, identity=7)
+    double([1])
+    double, total = farcall.loads(farcall.dumps((double, total)))
+    assert (double([2]).tolist(), total(1, 2), total.identity) == ([4], 3, 7)
+
+
+def test_own_rules_and_imported_class_hooks_work_both_ways(tmp_path):
+    write_script(
+        tmp_path,
+        """
+        class Plugin:
+            def __init_subclass__(cls, *, key):
+                cls.key = key + cls.suffix
+        class Feed:
+            def __init__(self, n):
+                self.n, self.items = n, (i for i in range(n))
+        """,
+        "feeds.py",
+    )
+    run_script(
+        tmp_path,
+        """
+        import copyreg, farcall, feeds
+
+        class Mine(feeds.Plugin, key="a"):
+            suffix = "b"
+            __init__ = feeds.Feed.__init__
+
+        farcall.register(feeds.Feed, lambda feed: (feeds.Feed, (feed.n,)))
+        copyreg.pickle(Mine, lambda mine: (Mine, (mine.n,)))
+        with farcall.Executor("local", workers=1, progress=False) as ex:
+            assert list(ex.submit(feeds.Feed, 2).result().items) == [0, 1]
+            Mine.key = "edited"
+            mine = ex.submit(Mine, 1).result()
+            assert (type(mine), list(mine.items), ex.submit(lambda: Mine.key).result()) == (Mine, [0], "edited")
         """,
     )

@@ -171,9 +171,7 @@ def test_ambient_secrets_stay_out_of_payloads(monkeypatch):
     assert b"made-up" not in data
     assert farcall.loads(data)[0] is os.environ
     session = pytest.importorskip("boto3").Session()
-    key = pytest.importorskip(
-        "cryptography.hazmat.primitives.asymmetric.ed25519"
-    ).Ed25519PrivateKey.generate()
+    key = pytest.importorskip("cryptography.hazmat.primitives.asymmetric.ed25519").Ed25519PrivateKey.generate()
     for holder in (
         session,
         session.get_credentials(),
@@ -216,18 +214,55 @@ def test_a_trial_reports_a_failure_crash_or_hang(monkeypatch):
     assert farcall.check(Loads(int, ("x",))).ok
     assert "invalid literal" in farcall.check(Loads(int, ("x",)), trial=True).problems[0].reason
     assert (
-        "SIGKILL"
-        in farcall.check(Loads(exec, ("import os; os.kill(os.getpid(), 9)",)), trial=True).problems[0].reason
+        "SIGKILL" in farcall.check(Loads(exec, ("import os; os.kill(os.getpid(), 9)",)), trial=True).problems[0].reason
     )
     monkeypatch.setattr(check_module, "TRIAL_SECONDS", 0.5)
     assert "hung" in farcall.check(Loads(threading.Event().wait, ()), trial=True).problems[0].reason
 
 
 def test_a_load_failure_names_what_is_missing_and_where():
-    with pytest.raises(
-        farcall.UnpackError, match=rf"'no_such_module' is missing on .*{os.getpid()}"
-    ) as caught:
+    with pytest.raises(farcall.UnpackError, match=rf"'no_such_module' is missing on .*{os.getpid()}") as caught:
         farcall.loads(b"cno_such_module\nthing\n.")
     assert isinstance(caught.value.__cause__, ModuleNotFoundError)
     with pytest.raises(farcall.UnpackError, match="no_such_name"):
         farcall.loads(b"cjson\nno_such_name\n.")
+
+
+def test_the_path_goes_through_compiled_functions_and_classes():
+    numba = pytest.importorskip("numba")
+    items = (item for item in [1])
+    inner = numba.njit(lambda: items)
+
+    @numba.njit
+    def outer():
+        return inner()
+
+    @numba.vectorize
+    def each(x):
+        return items
+
+    @numba.experimental.jitclass([])
+    class Model:
+        def __init__(self):
+            pass
+
+        def step(self):
+            return items
+
+    paths = [problem.path for obj in (outer, {"k": each}, Model) for problem in farcall.check(obj).problems]
+    assert [path.partition(" → ")[2] for path in paths] == [
+        "outer → closure variable inner → <lambda> → closure variable items",
+        "each → closure variable items",
+        "step → closure variable items",
+    ]
+
+
+def test_a_mapped_class_that_cannot_be_imported_is_refused():
+    sqlalchemy, orm = pytest.importorskip("sqlalchemy"), pytest.importorskip("sqlalchemy.orm")
+
+    class User(orm.declarative_base()):
+        __tablename__ = "users"
+        id = sqlalchemy.Column(sqlalchemy.Integer, primary_key=True)
+
+    with pytest.raises(farcall.PackError, match="Define it in a module"):
+        farcall.dumps(User(id=1))

@@ -3,6 +3,7 @@ import types
 
 import pytest
 
+import farcall
 from farcall.packing.unchanged import watch
 
 SOURCE = """
@@ -100,4 +101,29 @@ def test_a_newly_imported_submodule_is_seen(monkeypatch):
 
     is_unchanged = watch(lambda: xml.later)
     monkeypatch.setitem(sys.modules, "xml.later", types.ModuleType("xml.later"))
+    assert not is_unchanged()
+
+
+NATIVE = """
+import ctypes, numba
+K, cos = 1, ctypes.CDLL("libm.so.6").cos
+cos.argtypes, cos.restype = [ctypes.c_double], ctypes.c_double
+@numba.njit
+def kernel(x): return K + cos(x)
+def task(x): return kernel(x)
+"""
+
+
+@pytest.mark.parametrize(
+    "change", ["K = 2", "cos.restype = ctypes.c_float", "cos.argtypes = None", "kernel.tag = 1", "kernel(0.0)"]
+)
+def test_compiled_functions_and_pointers_are_watched(change):
+    pytest.importorskip("numba")
+    space = vars(types.ModuleType("__main__"))
+    exec(NATIVE, space)
+    farcall.dumps(space["task"])  # The first imports the rules, and an import counts as a change.
+    is_unchanged = watch(space["task"])
+    farcall.dumps(space["task"])
+    assert is_unchanged()
+    exec(change, space)
     assert not is_unchanged()

@@ -1,9 +1,11 @@
 import importlib
 import itertools
+import sys
 
 import pytest
 
 from farcall.packing.fingerprint import Fingerprinter
+from farcall.packing.ownership import is_installed
 from farcall.shipping.collecting import Collector
 
 from support.processes import write_script
@@ -92,3 +94,25 @@ def test_an_import_inside_a_function_counts(collector_for):
 def test_listed_files_count_by_content(collector_for):
     first, same, edited = (collector_for({"in/a": text}, ["in"]).files_digest() for text in "112")
     assert first == same != edited
+
+
+@pytest.mark.parametrize(
+    ("body", "edited", "is_seen"),
+    [
+        ("importlib.import_module(x)", "unrelated.py", True),
+        ("__import__('un' + x)", "unrelated.py", True),
+        ("importlib.import_module(f'plugins.{x}')", "plugins/extra.py", True),
+        ("list(map(importlib.import_module, x))", "unrelated.py", True),
+        ("importlib.import_module('json')", "unrelated.py", False),
+        ("importlib.import_module(f'.{x}', __package__)", "unrelated.py", False),
+        ("importlib.import_module('tools.' + x)", "unrelated.py", False),
+    ],
+)
+def test_an_import_by_a_computed_name_may_mean_any_private_module(collector_for, monkeypatch, body, edited, is_seen):
+    def digest(text):
+        monkeypatch.setattr(sys, "path", [path for path in sys.path if is_installed(f"{path}/")])
+        files = {"tools/__init__.py": f"import importlib\ndef load(x): {body}", edited: text}
+        return collector_for(files).digest_of("stages:first")
+
+    assert digest("V = 1") == digest("V = 1")
+    assert (digest("V = 1") != digest("V = 2")) is is_seen

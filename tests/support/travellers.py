@@ -8,7 +8,9 @@ import argparse
 import array
 import bz2
 import collections
+import contextlib
 import copyreg
+import csv
 import dataclasses
 import datetime
 import decimal
@@ -18,9 +20,11 @@ import gzip
 import inspect
 import io
 import json
+import logging
 import lzma
 import os
 import queue
+import random
 import re
 import struct
 import subprocess
@@ -523,6 +527,62 @@ def case_the_users_own_recipes():
         isinstance(registered, Registered) or registered == "copyreg",
         getattr(stateful, "state", 5),
     )
+
+
+def case_metaclasses_with_keywords_and_registries():
+    class Meta(abc.ABCMeta):
+        names = []  # noqa: RUF012
+
+        def __new__(mcs, name, bases, body, *, tag):
+            Meta.names.append(name)
+            return super().__new__(mcs, name, bases, {**body, "label": tag + body["suffix"]})
+
+    class Tagged(metaclass=Meta, tag="a"):
+        suffix = "b"
+
+    return lambda: (Tagged().label, Meta.names, Meta("Later", (), {"suffix": "d"}, tag="c").label)
+
+
+def case_attribute_chosen_from_a_later_base():
+    first, second = type("First", (type("Root", (), {"v": 0}),), {}), type("Second", (), {"v": 1})
+    both = type("Both", (first, second), {"v": second.v})
+    above = super(both, both())
+    return lambda: (both.v, above.v)
+
+
+def case_modules_made_by_hand():
+    made, other = types.ModuleType("made_by_hand"), types.ModuleType("other")
+    sys.modules["made_by_hand"], made.other, other.made = made, other, made
+    exec("V = 1\ndef assign(v):\n    global V\n    V = v", vars(made))
+    return lambda: (made.assign(3), made.V, made.other.made is made)
+
+
+def case_tables():
+    Path("table.csv").write_text('a;b\n1;"x\ny"\n3;4\n')
+    rows, text = csv.DictReader(open("table.csv", newline=""), delimiter=";"), io.StringIO()  # noqa: SIM115
+    next(rows)
+    writer = csv.writer(text, dialect="excel-tab")
+    return lambda: (rows.reader.line_num, list(rows), rows.line_num, writer.writerow([1, 2]), text.getvalue())
+
+
+def case_closed_deleted_and_null_files():
+    with open("gone.txt", "w") as closed:
+        closed.write("one\ntwo\n")
+    deleted, null = open("gone.txt"), open(os.devnull, "w")  # noqa: SIM115
+    deleted.readline()
+    os.remove("gone.txt")
+    return lambda: (closed.closed, closed.name, closed.mode, deleted.read(), deleted.name, null.write("x"))
+
+
+def case_small_tools():
+    @contextlib.contextmanager
+    def quiet():
+        with contextlib.suppress(ZeroDivisionError):
+            yield
+
+    guarded, own = quiet()(lambda: 1 / 0), logging.Logger("own", logging.ERROR)
+    decoder, entropy = json.JSONDecoder(parse_int=float), random.SystemRandom()
+    return lambda: (guarded(), guarded(), own.level, decoder.decode("[1]"), entropy.random() < 1)
 
 
 def main():

@@ -1,11 +1,12 @@
 """Classes that travel by value: first an empty class, so that cycles can refer to it, then its attributes."""
 
 import contextlib
+import contextvars
 import enum
 import threading
 import types
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from . import cloudpickle_internals as internals
@@ -14,6 +15,7 @@ from .state import attributes_of, native_base, set_attributes
 # The classes that were rebuilt here, with the attributes last given to each. Any other class is an original.
 _copies: weakref.WeakKeyDictionary[type, frozenset[str]] = weakref.WeakKeyDictionary()
 _making = threading.RLock()
+_keeping = contextvars.ContextVar("keeping", default=False)
 
 _MADE_WITH_THE_CLASS = ("__dict__", "__weakref__", "__slotnames__", "__annotate_func__")
 _MADE_WITH_THE_ENUM = (
@@ -118,37 +120,57 @@ def _make(token: str, name: str, bases: tuple[Any, ...], options: dict[str, Any]
     # A known class is not made again: making one can enter it in its bases' registries.
     if (known := internals.class_of_token(token)) is not None:
         return known
-    with _making, _without_subclass_hooks(bases):
-        if options["metaclass"].__name__ == "_TypedDictMeta":
-            # It rejects the very bases that it gives its classes.
-            cls: type = type.__new__(options["metaclass"], name, bases, body)
-        else:
-            cls = types.new_class(name, bases, options, fill)
+    with _making:
+        try:
+            with _without_hooks(bases, options["metaclass"], _is_skipped_at_once):
+                cls = types.new_class(name, bases, options, fill)
+        except Exception:
+            # An imported hook needs the class's keywords or body. What it did to the class arrives as attributes.
+            with _without_hooks(bases, options["metaclass"], _may_be_skipped):
+                cls = types.new_class(name, bases, options, fill)
         _copies[cls] = frozenset()
         return internals.track_class(token, cls)
 
 
+def _is_skipped_at_once(owner: type) -> bool:
+    # That of TypedDict rejects the very bases that it gives its classes.
+    return owner in _copies or owner.__name__ == "_TypedDictMeta"
+
+
+def _may_be_skipped(owner: type) -> bool:
+    return owner.__module__ not in ("builtins", "abc", "enum")
+
+
 @contextlib.contextmanager
-def _without_subclass_hooks(bases: tuple[Any, ...]) -> Iterator[None]:
-    """A copied base arrives with what its `__init_subclass__` did, and the hook's keywords are gone."""
+def _without_hooks(bases: tuple[Any, ...], metaclass: type, skips: Callable[[type], bool]) -> Iterator[None]:
+    """A copied base or metaclass arrives with what its hooks did, and the keywords that they took are gone."""
+    places = [(ancestor, "__init_subclass__") for base in bases for ancestor in base.__mro__]
+    places += [(owner, name) for owner in metaclass.__mro__ for name in ("__prepare__", "__new__", "__init__")]
     hooks = {
-        ancestor: vars(ancestor)["__init_subclass__"]
-        for base in bases
-        for ancestor in base.__mro__
-        if "__init_subclass__" in vars(ancestor) and ancestor in _copies
+        (owner, name): hook
+        for owner, name in places
+        if isinstance(hook := vars(owner).get(name), types.FunctionType | classmethod | staticmethod) and skips(owner)
     }
-    for ancestor in hooks:
-        type.__delattr__(ancestor, "__init_subclass__")
+    for owner, name in hooks:
+        type.__setattr__(owner, name, _passing_on(owner, name))
     try:
         yield
     finally:
-        for ancestor, hook in hooks.items():
-            type.__setattr__(ancestor, "__init_subclass__", hook)
+        for (owner, name), hook in hooks.items():
+            type.__setattr__(owner, name, hook)
+
+
+def _passing_on(owner: type, name: str) -> Any:
+    def hook(first: Any, /, *args: Any, **keywords: Any) -> Any:
+        inherited = getattr(super(owner, first), name)
+        return inherited(first, *args, **keywords) if name == "__new__" else inherited(*args, **keywords)
+
+    return hook if name in ("__new__", "__init__") else classmethod(hook)
 
 
 def fill_class(cls: Any, state: tuple[dict[str, Any], dict[str, dict[str, Any]]]) -> None:
     earlier = _copies.get(cls)
-    if earlier is None:
+    if earlier is None or (earlier and _keeping.get()):
         return
     attributes, members = state
     for name, value in attributes.items():
@@ -163,6 +185,16 @@ def fill_class(cls: Any, state: tuple[dict[str, Any], dict[str, dict[str, Any]]]
     _copies[cls] = frozenset(attributes)
     for name, own in members.items():
         set_attributes(cls[name], own)
+
+
+@contextlib.contextmanager
+def keeping_known_classes() -> Iterator[None]:
+    """For loading a payload that may be older than the classes which are here."""
+    token = _keeping.set(True)
+    try:
+        yield
+    finally:
+        _keeping.reset(token)
 
 
 def last_filling(cls: type) -> object:

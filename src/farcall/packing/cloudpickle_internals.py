@@ -1,5 +1,6 @@
 """Every use of cloudpickle's private API."""
 
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,6 @@ REDUCERS: dict[type, Callable[[Any], Any]] = _cloudpickle.Pickler._dispatch_tabl
 UNNAMED_TYPES = frozenset(_cloudpickle._BUILTIN_TYPE_NAMES)
 
 reduce_unnamed_type: Callable[[type], Any] = _cloudpickle._class_reduce
-is_importable: Callable[[Any], bool] = _cloudpickle._should_pickle_by_reference
 
 # One table of by-value classes for both libraries, so that a class is itself whichever of them brought it.
 token_of_class: Callable[[type], str] = _cloudpickle._get_or_create_tracker_id
@@ -21,9 +21,35 @@ class_of_token: Callable[[str], type | None] = _cloudpickle._DYNAMIC_CLASS_TRACK
 track_class: Callable[[str, type], type] = _cloudpickle._lookup_class_or_track
 
 
+def is_importable(definition: Any) -> bool:
+    """Whether a function, class or module is sent as its name."""
+    if not _cloudpickle._should_pickle_by_reference(definition):
+        return False
+    is_module = issubclass(type(definition), types.ModuleType)
+    return not _was_made_by_hand(definition if is_module else sys.modules.get(definition.__module__))
+
+
+def _was_made_by_hand(module: Any) -> bool:
+    """Whether the program filled a new module and put it in `sys.modules`, where no import would find it."""
+    if type(module) is not types.ModuleType or module.__spec__ is not None:
+        return False
+    name, members = module.__name__, vars(module)
+    if "__file__" in members or "__path__" in members or "." in name or name.startswith("_"):
+        return False
+    return any(
+        type(member) is types.FunctionType and member.__globals__ is members for member in list(members.values())
+    )
+
+
+def share_globals(pickler: Any, namespace: dict[str, Any], stand_in: object) -> None:
+    """From now on, functions that have `namespace` as their globals get what `stand_in` loads as."""
+    pickler.globals_ref.setdefault(id(namespace), stand_in)
+
+
 def class_attributes(cls: type) -> dict[str, Any]:
     """What `cls` itself defines. The virtual subclasses of an abstract class are under `_abc_impl`."""
-    attributes: dict[str, Any] = _cloudpickle._extract_class_dict(cls)
+    # cloudpickle leaves out what any base has too, although another base may come first.
+    attributes: dict[str, Any] = {"".join(name): value for name, value in sorted(vars(cls).items())}
     if "_abc_impl" in attributes:
         registered = (ref() for ref in _cloudpickle.abc._get_dump(cls)[0])
         attributes["_abc_impl"] = [subclass for subclass in registered if subclass is not None]

@@ -29,14 +29,20 @@ _PICKLING_HOOKS = frozenset(
 _STATE_HOOKS = _PICKLING_HOOKS - {"__getnewargs__"}
 _ATTRIBUTE_HOOKS = frozenset({"__getattr__", "__getattribute__"})
 _GLOBAL_OPERATIONS = frozenset({"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL"})
-_HEAP_TYPE = 1 << 9
+_IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9
 
 
 def travels_by_value(definition: Any) -> bool:
     """Whether a function, class or module is sent whole, and not as its name."""
-    if isinstance(definition, type) and not definition.__flags__ & _HEAP_TYPE:
+    if isinstance(definition, type) and is_compiled(definition):
         return False
-    return not internals.is_importable(definition)
+    return getattr(definition, "__module__", None) == "__main__" or not internals.is_importable(definition)
+
+
+def is_compiled(cls: type) -> bool:
+    if cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE:
+        return True
+    return getattr(vars(cls).get("__new__"), "__self__", None) is cls
 
 
 def module_of(obj: Any, name: str) -> str:

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from ..errors import UnpackError
 from .context import Notes, current, number_checks
+from .nature import travels_by_value
 from .pickler import SAFE_RECURSION_LIMIT, Pickler, Roots, c_dump, learn, reducers, unpack_error
-from .reducers import travels_by_value
 from .registry import notice_new_reducers
 
 LARGE_BUFFER = 64 * 1024

@@ -138,10 +138,10 @@ def explain(chain: Sequence[Any], error: Exception, roots: Sequence[tuple[str, o
         path = f"{path} → {error.path}" if error.path else path
         return PackError(error.reason, error.advice or PER_WORKER_ADVICE, path)
     cls = type(chain[-1])
+    is_iterator = issubclass(cls, Iterator) and not issubclass(cls, io.IOBase)
+    advice = "Send its items: list(items)" if is_iterator else PER_WORKER_ADVICE
     name = cls.__qualname__ if cls.__module__ == "builtins" else f"{cls.__module__}.{cls.__qualname__}"
-    return PackError(
-        f"this {name} cannot be copied ({type(error).__name__}: {error})", PER_WORKER_ADVICE, path
-    )
+    return PackError(f"this {name} cannot be copied ({type(error).__name__}: {error})", advice, path)
 
 
 def dumps(obj: object) -> bytes:

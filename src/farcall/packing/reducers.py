@@ -12,15 +12,15 @@ from . import cloudpickle_internals as internals
 from . import context, singletons
 from .classes import reduce_class
 from .imports import imported_by
+from .nature import is_compiled
 from .paths import PER_WORKER_ADVICE
 from .registry import Rule, foreign_reducer, rule_for
-from .state import has_default
+from .state import has_default, set_attributes
 from .tracer import whichmodule
 
 # Takes the pickler and the object, and answers as `reducer_override` does.
 Reducer = Callable[[Any, Any], Any]
 
-_HEAP_TYPE = 1 << 9
 _CO_OPTIMIZED = 1
 _DISPATCHER_CODE = functools.singledispatch(repr).__code__  # type: ignore[attr-defined]
 
@@ -101,12 +101,6 @@ def _reduce_weak(rule: Any, pickler: Any, obj: Any) -> Any:
     return rule(obj, pickler.held)
 
 
-def travels_by_value(cls: type) -> bool:
-    if cls.__module__ == "__main__":
-        return True
-    return not internals.is_importable(cls) and cls not in internals.UNNAMED_TYPES
-
-
 def _reduce_class(_: Any, cls: type) -> Any:
     if cls in internals.UNNAMED_TYPES:
         return internals.reduce_unnamed_type(cls)
@@ -114,7 +108,11 @@ def _reduce_class(_: Any, cls: type) -> Any:
         if notes := context.current.notes:
             notes.modules.add(cls.__module__)
         return NotImplemented
-    if not cls.__flags__ & _HEAP_TYPE:
+    if is_compiled(cls):
+        module = sys.modules.get(cls.__module__)
+        for name, value in list(getattr(module, "__dict__", {}).items()):
+            if value is cls:
+                return getattr, (module, name)
         raise PackError(
             f"{cls.__module__}.{cls.__qualname__} is a compiled type that cannot be imported by name",
             PER_WORKER_ADVICE,
@@ -156,7 +154,21 @@ def globals_of_class_bodies(code: types.CodeType) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _reduce_module(_: Any, module: types.ModuleType) -> Any:
+def _reduce_module(pickler: Any, module: types.ModuleType) -> Any:
     if internals.is_importable(module):
         context.needs_module(module.__name__)
-    return internals.REDUCERS[types.ModuleType](module)
+        return internals.REDUCERS[types.ModuleType](module)
+    internals.share_globals(pickler, vars(module), _Namespace(module))
+    members = {name: value for name, value in vars(module).items() if name != "__builtins__"}
+    return types.ModuleType, (module.__name__,), members, None, None, set_attributes
+
+
+class _Namespace(dict[str, Any]):
+    """Loads as the very globals of a module that travels by value, so that it sees what its functions assign."""
+
+    def __init__(self, module: types.ModuleType) -> None:
+        super().__init__(__name__=module.__name__)
+        self.module = module
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return vars, (self.module,)

@@ -33,15 +33,14 @@ _FILES_FOR_EVERYDAY_OBJECTS = {
     "files": "_io io",
     "functools": "functools",
     "h5py": "h5py",
-    "handles": "_asyncio _socket _ssl concurrent mmap multiprocessing selectors socket sqlite3 subprocess",
+    "handles": "_asyncio _socket _ssl concurrent mmap multiprocessing selectors socket sqlalchemy sqlite3 subprocess",
     "numpy": "numpy",
     "threads": "_queue _thread asyncio queue threading",
+    "tools": "_csv _json contextlib logging random",
     "values": "_struct enum re",
     "weak": "_weakrefset weakref",
 }
-RULE_FILES |= {
-    module: name for name, modules in _FILES_FOR_EVERYDAY_OBJECTS.items() for module in modules.split()
-}
+RULE_FILES |= {module: name for name, modules in _FILES_FOR_EVERYDAY_OBJECTS.items() for module in modules.split()}
 
 _FILES_BY_TYPE_NAME = {
     "_ctypes.CArgObject": "ctypes",
@@ -51,7 +50,8 @@ _FILES_BY_TYPE_NAME = {
 
 _MOST_CACHED_TYPES = 4096
 
-_user_rules: dict[type, Rule] = {}
+user_rules: dict[type, Rule] = {}
+_rules_by_name: dict[tuple[str, str], Callable[[type], Rule | None]] = {}
 _caches: list[dict[type, Any]] = []
 _reducer_count = 0
 
@@ -80,14 +80,20 @@ def register(cls: type[T], reduce: Callable[[T], Any]) -> None:
         raise TypeError(f"register takes a class and a function, not {cls!r} and {reduce!r}")
     if cls in (type(None), bool, int, float, str, bytes, bytearray, tuple, list, dict, set, frozenset):
         raise ValueError(f"pickle writes {cls.__name__} itself and asks no rule; register a subclass")
-    _user_rules[cls] = reduce
+    user_rules[cls] = reduce
     _forget()
     for listener in on_register:
         listener(cls)
 
 
+def register_by_name(name: tuple[str, str], find: Callable[[type], Rule | None]) -> None:
+    """Ask `find` about each class that has, or whose base has, this module and qualified name."""
+    _rules_by_name[name] = find
+    _forget()
+
+
 def registered() -> list[type]:
-    return list(_user_rules)
+    return list(user_rules)
 
 
 def notice_new_reducers() -> None:
@@ -138,8 +144,10 @@ def _find(cls: type, question: str) -> Rule | None:
     if max(len(resolved), len(_installed)) > _MOST_CACHED_TYPES:
         _forget()
     for base in cls.__mro__:
-        if base in _user_rules:
-            return _user_rules[base]
+        if base in user_rules:
+            return user_rules[base]
+        if (find := _rules_by_name.get((str(base.__module__), base.__qualname__))) and (rule := find(cls)):
+            return rule
     for name in _candidate_files(cls):
         if rule := rule_in_file(name, cls, question):
             return rule

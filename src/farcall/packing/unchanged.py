@@ -145,6 +145,10 @@ class _Survey:
         elif issubclass(cls, enum.Enum):
             if nature.travels_by_value(cls):
                 self._instance(obj)
+        elif cls.__name__ == "CPUDispatcher" and nature.library_of(cls) == "numba":
+            self._dispatcher(obj)
+        elif any(base.__module__ == "_ctypes" and base.__name__ == "CFuncPtr" for base in cls.__mro__):
+            self._function_pointer(obj)
         elif nature.is_plain(cls):
             self._instance(obj)
         else:
@@ -186,6 +190,30 @@ class _Survey:
             if registered := nature.virtual_subclasses(cls):
                 self.pending += registered
 
+    def _dispatcher(self, dispatcher: Any) -> None:
+        function = dispatcher.py_func
+        # A plain function can be given an `@overload` later, which nothing here would show.
+        captured = [*map(function.__globals__.get, nature.global_names(function.__code__))]
+        captured += gc.get_referents(*function.__closure__ or ())
+        if any(type(value) is types.FunctionType and nature.travels_by_value(value) for value in captured):
+            raise _Unwatchable
+        members = vars(dispatcher)
+        self.views += (members, members.values(), dispatcher.overloads, _BOUNDARY)
+        self.attributes.append((dispatcher, "_can_compile"))
+        self.pending += (function, dispatcher.targetoptions)
+        self.pending += [value for name, value in members.items() if name[0] != "_" and name not in _NUMBAS_OWN]
+
+    def _function_pointer(self, pointer: Any) -> None:
+        if any(type(kept).__name__ == "CThunkObject" for kept in (pointer._objects or {}).values()):
+            raise _Unwatchable  # It calls back into Python.
+        self.attributes += [(pointer, name) for name in ("argtypes", "restype", "errcheck")]
+        self.counters.add(functools.partial(bytes, pointer))
+        self.pending += (vars(pointer), pointer.errcheck)
+        if not isinstance(pointer.restype, type):
+            self.pending.append(pointer.restype)
+        if type(pointer.argtypes) is list:
+            self.views += (pointer.argtypes, _BOUNDARY)
+
     def _instance(self, obj: Any) -> None:
         cls = type(obj)
         for name in ("__class__", "__dict__", *nature.slots_of(cls)):
@@ -193,6 +221,7 @@ class _Survey:
             self.pending.append(getattr(obj, name, None))
 
 
+_NUMBAS_OWN = frozenset({"doc", "func_code", "overloads", "targetctx", "typingctx"})
 _CLASS_BOOKKEEPING = frozenset({"_abc_impl", "__slotnames__"})
 
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from ..packing import context
 from ..packing.arguments import may_be_meant_to_be_shared, refuse_if_meant_to_be_shared
 from ..packing.disjoint import are_disjoint
+from ..packing.own_rules import with_own_rules
 from ..packing.parts import Packed, pack
 from ..packing.sharing import Reach, belong_together
 from ..packing.unchanged import watch
@@ -128,14 +129,15 @@ class Packer:
         name, kind = _identify(fn)
         unchanged = watch(fn)  # First, so that a change by another thread meanwhile is noticed.
         snapshot = Snapshot(self)
-        packed = pack(fn, leave_out_classes=True, roots=lambda: [(name, fn)])
+        sent = with_own_rules(fn)
+        packed = pack(sent, leave_out_classes=True, roots=lambda: [(name, fn)])
         classes = tuple(map(snapshot._external, packed.externals))
         held, shares_with_classes = packed.externals, False
         if classes:
             alone = Reach(packed, [fn])
             shares_with_classes = any(alone.shares_variables_with(self._class(cls)[2]) for cls in held)
             # Whole, so that it and the methods of its classes share their globals.
-            packed = pack(fn, roots=lambda: [(name, fn)])
+            packed = pack(sent, roots=lambda: [(name, fn)])
         form: Any = snapshot.cell(packed, _INLINE_FUNCTION), packed.single_use, classes, shares_with_classes
         reach = Reach(packed, [fn]), held
         if (equal := self._functions.get(form)) is None:

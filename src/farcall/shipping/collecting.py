@@ -6,16 +6,18 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..errors import PackError
+from ..packing.fingerprint import Unstable
 from ..packing.ownership import own_libraries
 from . import bundles, snapshots
 from .digests import Digests, digest
-from .origins import installed_version, private_origins
+from .origins import installed_version, private_modules, private_origins
 from .placement import make_locatable
 from .snapshots import Snapshot
 from .staleness import warn_if_edited
 
 # A library here that is too large to send is taken to be a vendor's, which the workers have too.
 _VENDOR_FOLDERS = ("/opt/", "/usr/")
+_MOST_CANDIDATES = 500
 
 
 class Bundle(NamedTuple):
@@ -71,7 +73,10 @@ class Collector:
         if module not in self._known_digests:
             name, _, function = module.partition(":")
             with self._lock:
-                found = [snapshot for snapshot in self._closure([name]) if snapshot.files]
+                found = self._closure([name])
+                if any(source.computes_an_import for snapshot in found for source in snapshot.sources):
+                    found = self._closure([name, *self._any_private_module(name)])
+                found = [snapshot for snapshot in found if snapshot.files]
                 self._known_digests[module] = self._digests.of(found, name, function) if found else b""
         return self._known_digests[module]
 
@@ -82,6 +87,12 @@ class Collector:
                 return b""
             names = map(os.fsencode, sorted(self._listed.layout.listed))
             return digest([*names, self._digests.of([self._listed, *self._listed_code])])
+
+    def _any_private_module(self, importer: str) -> list[str]:
+        names = private_modules()
+        if len(names) > _MOST_CANDIDATES:
+            raise Unstable(f"{importer} leads to an import by a computed name, which could mean {len(names)} modules")
+        return names
 
     def _closure(self, modules: Iterable[str]) -> list[Snapshot]:
         names = list(modules)

@@ -1,6 +1,7 @@
 """Finds where a module comes from, without importing it."""
 
 import functools
+import inspect
 import os
 import sys
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from typing import NamedTuple
 from ..packing.ownership import is_installed
 
 _NEVER_PRIVATE = frozenset({"__main__", "__mp_main__", "farcall", "cloudpickle"})
+_NAMESPACE_LEVELS = 2
 
 
 class Origin(NamedTuple):
@@ -33,11 +35,7 @@ def private_origins(module: str) -> list[Origin]:
             if not origin.folders or not all(is_installed(f"{folder}/") for folder in origin.folders):
                 found.append(origin)
         elif not is_installed(origin.file) and not _is_recorded(origin):
-            if (
-                found
-                and found[-1].file
-                and origin.file.startswith(tuple(f"{f}/" for f in found[-1].folders[:1]))
-            ):
+            if found and found[-1].file and origin.file.startswith(tuple(f"{f}/" for f in found[-1].folders[:1])):
                 break  # It travels with its package.
             found.append(origin)
         elif not origin.folders or all(is_installed(f"{folder}/") for folder in origin.folders):
@@ -47,6 +45,21 @@ def private_origins(module: str) -> list[Origin]:
     while found and found[-1].file is None and not found[-1].folders:
         found.pop()
     return found
+
+
+def private_modules() -> list[str]:
+    """Every private module that an import could find along `sys.path`, apart from the script."""
+    script = os.path.abspath(getattr(sys.modules["__main__"], "__file__", ""))
+    folders = [(path, "") for path in map(os.path.abspath, sys.path) if not is_installed(f"{path}/")]
+    names = set()
+    for folder, prefix in folders:
+        for entry in os.listdir(folder) if os.access(folder, os.R_OK) and os.path.isdir(folder) else ():
+            path, name = os.path.join(folder, entry), inspect.getmodulename(entry)
+            if (name and path != script) or os.path.isfile(os.path.join(path, "__init__.py")):
+                names.add(prefix + (name or entry))
+            elif entry.isidentifier() and entry != "__pycache__" and prefix.count(".") < _NAMESPACE_LEVELS:
+                folders.append((path, f"{prefix}{entry}."))
+    return sorted(names)
 
 
 def _origin(name: str, search: Sequence[str] | None) -> Origin | None:

@@ -7,9 +7,9 @@ from functools import cached_property
 
 from . import selection
 
-_SAME_PATH = frozenset(
-    {"Path", "PurePath", "str", "fspath", "abspath", "realpath", "normpath", "resolve", "absolute"}
-)
+_SAME_PATH = frozenset({"Path", "PurePath", "str", "fspath", "abspath", "realpath", "normpath", "resolve", "absolute"})
+_BY_NAME = ("import_module", "__import__")
+_IMPORTERS = (*_BY_NAME, "run_module", "resolve_name", "spec_from_file_location", "run_path")
 _WRITERS = frozenset({"mkdir", "makedirs", "write_text", "write_bytes", "touch", "FileHandler"})
 
 
@@ -39,11 +39,44 @@ class Source:
             elif isinstance(node, ast.ImportFrom):
                 base = self._absolute(node.module or "", node.level)
                 names.update([base, *(f"{base}.{alias.name}" for alias in node.names)])
-            elif isinstance(node, ast.Call) and _called(node) in ("import_module", "__import__"):
+            elif isinstance(node, ast.Call) and _called(node) in _BY_NAME:
                 for argument in node.args[:1]:
                     if isinstance(argument, ast.Constant) and isinstance(name := argument.value, str):
                         names.add(self._absolute(name.lstrip("."), len(name) - len(name.lstrip("."))))
         return names
+
+    @cached_property
+    def computes_an_import(self) -> bool:
+        """Whether it may import a module outside its own package by a name that it does not spell out."""
+        if not any(name.encode() in self.text for name in _IMPORTERS) or self.tree is None:
+            return False
+        nodes = list(ast.walk(self.tree))
+        calls = {node.func: node for node in nodes if isinstance(node, ast.Call)}
+        for node in nodes:
+            if isinstance(node, ast.alias) and node.name in _IMPORTERS and node.asname:
+                return True
+            if getattr(node, "attr", None) in _IMPORTERS or getattr(node, "id", None) in _IMPORTERS:
+                call = calls.get(node)  # type: ignore[call-overload]
+                if not (call and call.args and _called(call) in _BY_NAME and self._is_known(call)):
+                    return True
+        return False
+
+    def _is_known(self, call: ast.Call) -> bool:
+        """Whether the call imports a literal name, or something inside this package."""
+        start = call.args[0]
+        if isinstance(start, ast.Constant):
+            return True
+        while isinstance(start, ast.BinOp | ast.JoinedStr | ast.FormattedValue):
+            start = getattr(start, "left", None) or getattr(start, "value", None) or start.values[0]  # type: ignore[union-attr]
+        text = getattr(start, "value", None)
+        if isinstance(text, str) and text.startswith("."):
+            return any(map(self._is_in_package, [*call.args[1:], *(keyword.value for keyword in call.keywords)]))
+        return self._is_in_package(start)
+
+    def _is_in_package(self, name: ast.expr) -> bool:
+        top = self.package.partition(".")[0]
+        is_spelled = str(getattr(name, "value", "")).partition(".")[0] == top
+        return bool(top) and (is_spelled or getattr(name, "id", None) in ("__name__", "__package__"))
 
     def _absolute(self, name: str, level: int) -> str:
         if not level:
@@ -96,10 +129,7 @@ class _PathReader(ast.NodeVisitor):
 
     def visit(self, node: ast.AST) -> None:
         match node:
-            case (
-                ast.Assign(targets=[target], value=value)
-                | ast.AnnAssign(target=target, value=ast.expr() as value)
-            ):
+            case ast.Assign(targets=[target], value=value) | ast.AnnAssign(target=target, value=ast.expr() as value):
                 if isinstance(target, ast.Name | ast.Attribute) and (text := self._value(value)) is not None:
                     self.variables[getattr(target, "id", None) or getattr(target, "attr", "")] = text
             case ast.Call() if _is_write(node):
@@ -159,18 +189,11 @@ class _PathReader(ast.NodeVisitor):
         if name in ("with_name", "with_suffix"):
             path, last = self._value(owner), self._value(call.args[0])
             if path and last is not None:
-                return (
-                    f"{os.path.dirname(path)}/{last}"
-                    if name == "with_name"
-                    else os.path.splitext(path)[0] + last
-                )
+                return f"{os.path.dirname(path)}/{last}" if name == "with_name" else os.path.splitext(path)[0] + last
         return None
 
     def _is_own_package(self, node: ast.expr) -> bool:
-        return (
-            getattr(node, "id", None) in ("__package__", "__name__")
-            or self._value(node) == self.source.package
-        )
+        return getattr(node, "id", None) in ("__package__", "__name__") or self._value(node) == self.source.package
 
     def _joined(self, nodes: list[ast.expr]) -> str | None:
         parts = [text for node in nodes if (text := self._value(node)) is not None]
@@ -190,6 +213,4 @@ def _is_write(call: ast.Call) -> bool:
     if _called(call) != "open":
         return _called(call) in _WRITERS
     arguments = [*call.args, *(keyword.value for keyword in call.keywords)]
-    return any(
-        getattr(argument, "value", None) in ("w", "a", "x", "wb", "ab", "xb") for argument in arguments
-    )
+    return any(getattr(argument, "value", None) in ("w", "a", "x", "wb", "ab", "xb") for argument in arguments)

@@ -5,13 +5,14 @@ import gc
 import operator
 import struct
 import types
+import typing
 from collections.abc import Container
 from typing import Any
 
 from ...errors import PackError
 from ..cloudpickle_internals import REDUCERS
 from ..registry import Rule, foreign_reducer
-from ..state import attributes_of, has_default, native_base, padded, set_attributes, set_state
+from ..state import attributes_of, has_default, native_base, padded, set_attributes, set_state, with_attributes
 from . import subclasses
 
 _VIEWS = {type(getattr({}, name)()): name for name in ("keys", "values", "items")}
@@ -33,6 +34,10 @@ def rule_for(cls: type) -> Rule | None:
         return _refuse_running_code
     if cls is types.MappingProxyType:
         return _reduce_mapping_proxy
+    if cls is super:
+        return lambda proxy: (super, (proxy.__thisclass__, proxy.__self__))
+    if cls is typing.TypeVar:
+        return _reduce_type_variable
     if cls in _VIEWS:
         return _reduce_view
     if foreign_reducer(cls) or cls in REDUCERS or issubclass(cls, type | types.ModuleType):
@@ -54,10 +59,17 @@ def rule_for(cls: type) -> Rule | None:
 
 def installed_rule_for(cls: type) -> Rule | None:
     if cls is memoryview:
-        return lambda view: (
-            NotImplemented if view.format == "B" and view.ndim == 1 else _reduce_memoryview(view)
-        )
+        return lambda view: NotImplemented if view.format == "B" and view.ndim == 1 else _reduce_memoryview(view)
     return _reduce_forwarder_if_needed if rule_for(cls) is _reduce_forwarder else None
+
+
+def _reduce_type_variable(variable: Any) -> Any:
+    """cloudpickle drops a default, which `typing_extensions` keeps as an attribute."""
+    recipe = REDUCERS[typing.TypeVar](variable)
+    default = getattr(variable, "__dict__", {}).get("__default__", NotImplemented)
+    if default is NotImplemented or recipe[0] is getattr:
+        return NotImplemented
+    return with_attributes(recipe, {"__default__": default})
 
 
 def _reduce_mapping_proxy(proxy: Any) -> Any:

@@ -2,7 +2,10 @@
 
 import gc
 import io
+import os
+import stat
 import sys
+import tempfile
 from typing import Any
 
 from ...errors import PackError
@@ -13,12 +16,11 @@ _STREAMS = ("stdout", "stderr", "__stdout__", "__stderr__")
 # The attribute under which each keeps its compressed file.
 _DECOMPRESSORS = {"gzip.GzipFile": "fileobj", "bz2.BZ2File": "_fp", "lzma.LZMAFile": "_fp"}
 _CHUNK = 1 << 20
+_LARGEST_DELETED = 256 << 20
 
 
 def rule_for(cls: type) -> Rule | None:
-    return (
-        None if issubclass(cls, io.BytesIO | io.StringIO) or not issubclass(cls, io.IOBase) else _reduce_file
-    )
+    return None if issubclass(cls, io.BytesIO | io.StringIO) or not issubclass(cls, io.IOBase) else _reduce_file
 
 
 def installed_rule_for(cls: type) -> Rule | None:
@@ -34,18 +36,21 @@ def _reduce_file(file: Any) -> Any:
         if file is getattr(stream, "buffer", None):
             return getattr, (stream, "buffer")
     cls = type(file)
-    reduce = (
-        _reduce_decompressor if f"{cls.__module__}.{cls.__name__}" in _DECOMPRESSORS else _LAYERS.get(cls)
-    )
+    reduce = _reduce_decompressor if f"{cls.__module__}.{cls.__name__}" in _DECOMPRESSORS else _LAYERS.get(cls)
     if reduce is None:
         return NotImplemented
-    name = f"the file {file.name!r}" if not file.closed and hasattr(file, "name") else "the file"
     if file.closed:
-        raise PackError("the file is closed", "Send its path, or drop it first: del obj.file")
+        if cls not in _LAYERS:
+            raise PackError("the file is closed", "Send its path, or drop it first: del obj.file")
+        return open_closed, (getattr(file, "name", None), getattr(file, "mode", "rb"), *_layering(file))
+    if getattr(file, "name", None) == os.devnull and cls in _LAYERS:
+        return open_nothing, (getattr(file, "mode", "r"), *_layering(file))
+    name = f"the file {file.name!r}" if hasattr(file, "name") else "the file"
     if file.writable() and not isinstance(getattr(file, "buffer", None), io.BytesIO):
         raise PackError(
             f"{name} is open for writing, and two writers would overwrite each other",
-            'Return the data from the task, or open a file there: out = farcall.per_worker(open, path, "a")',
+            ('To read it, open it in mode "r". ' if file.readable() else "")
+            + 'Return the data from the task, or open a file there: out = farcall.per_worker(open, path, "a")',
         )
     if not file.seekable() or file is sys.stdin:
         raise PackError(
@@ -55,7 +60,25 @@ def _reduce_file(file: Any) -> Any:
     return reduce(file)
 
 
+def _layering(file: Any) -> tuple[int, str | None]:
+    return 0 if type(file) is io.FileIO else -1, getattr(file, "encoding", None)
+
+
+def open_nothing(mode: str, buffering: int, encoding: str | None) -> Any:
+    return open(os.devnull, mode.replace("x", "w"), buffering, encoding)
+
+
+def open_closed(name: Any, mode: str, buffering: int, encoding: str | None) -> Any:
+    with open_nothing(mode.replace("b", "") if encoding else mode, buffering, encoding) as file:
+        buffer = getattr(file, "buffer", file)
+        getattr(buffer, "raw", buffer).name = name
+    return file
+
+
 def _reduce_raw(file: io.FileIO) -> Any:
+    status = os.fstat(file.fileno())
+    if not status.st_nlink and stat.S_ISREG(status.st_mode) and status.st_size <= _LARGEST_DELETED:
+        return open_content, (os.pread(file.fileno(), status.st_size, 0), file.tell(), file.name)
     path = path_of(file.fileno(), file.name)
     return open_raw, (path, stamp(path), file.tell(), path if isinstance(file.name, int) else file.name)
 
@@ -63,6 +86,17 @@ def _reduce_raw(file: io.FileIO) -> Any:
 def open_raw(path: str, expected: Stamp, offset: int, name: Any) -> io.FileIO:
     require_same(path, expected)
     file = io.FileIO(path)
+    file.name = name
+    file.seek(offset)
+    return file
+
+
+def open_content(content: bytes, offset: int, name: Any) -> io.FileIO:
+    """A file that no path leads to, as the original is."""
+    with tempfile.NamedTemporaryFile() as copy:
+        copy.write(content)
+        copy.flush()
+        file = io.FileIO(copy.name)
     file.name = name
     file.seek(offset)
     return file
@@ -104,9 +138,7 @@ def _reduce_text(file: Any) -> Any:
     position = _text_position(file)
     # `newline=` has no attribute. With no text pending, it is the only line ending that the file refers to.
     file.seek(0)
-    endings = [
-        part for part in gc.get_referents(file) if type(part) is str and part in ("", "\n", "\r", "\r\n")
-    ]
+    endings = [part for part in gc.get_referents(file) if type(part) is str and part in ("", "\n", "\r", "\r\n")]
     file.seek(position)
     args = (file.buffer, file.encoding, file.errors, endings[0] if endings else None, position)
     return open_text, (*args, getattr(file, "mode", None))
@@ -131,9 +163,7 @@ def _characters_left(file: Any) -> int:
     return sum(map(len, iter(lambda: file.read(_CHUNK), "")))
 
 
-def open_text(
-    buffer: Any, encoding: str, errors: str, newline: str | None, position: int, mode: str | None
-) -> Any:
+def open_text(buffer: Any, encoding: str, errors: str, newline: str | None, position: int, mode: str | None) -> Any:
     file: Any = io.TextIOWrapper(buffer, encoding, errors, newline)
     if mode:
         file.mode = mode

@@ -10,6 +10,7 @@ _TASKS = "Return values from tasks, and order tasks by passing futures: ex.submi
 _START = "Start it on the worker instead: helper = farcall.per_worker(start_helper)"
 _SHARED = "it works only between a process and the children that it starts"
 _SQLITE = 'db = farcall.per_worker(sqlite3.connect, "file.db")'
+_MAPPED = ("a mapped class is tied to SQLAlchemy's registries", "Define it in a module: from tables import User")
 
 # By name, so that none of these modules is imported for the sake of another.
 _REFUSALS = {
@@ -36,6 +37,9 @@ _REFUSALS = {
     "multiprocessing.synchronize.Event": (f"this is a multiprocessing event: {_SHARED}", _TASKS),
     "multiprocessing.synchronize.SemLock": (f"this is a multiprocessing lock: {_SHARED}", _TASKS),
     "selectors.BaseSelector": ("a selector watches file descriptors of this process", _CONNECT),
+    "sqlalchemy.orm.decl_api.registry": _MAPPED,
+    "sqlalchemy.orm.instrumentation.ClassManager": _MAPPED,
+    "sqlalchemy.orm.mapper.Mapper": _MAPPED,
     "sqlite3.Cursor": (
         "a cursor belongs to its connection",
         f"Send cursor.fetchall(), or connect there: {_SQLITE}",
@@ -79,9 +83,7 @@ def _refuse_database(db: Any) -> Any:
 
 def _reduce_future(future: Any) -> Any:
     if not future.done():
-        raise PackError(
-            "the copy of an unfinished future would never finish", "Send future.result() instead."
-        )
+        raise PackError("the copy of an unfinished future would never finish", "Send future.result() instead.")
     if future.cancelled():
         return make_future, (True, None, None)
     error = future.exception()
