@@ -293,7 +293,7 @@ class Driver:
     def _wind_up(self) -> None:
         """Nothing that a user can wait for may stay pending, not even what was posted a moment ago."""
         while True:
-            with contextlib.suppress(FarcallError):
+            with contextlib.suppress(Exception):
                 self._take_events(0)
             self.ledger.end_all(self.error)
             while True:

@@ -84,14 +84,14 @@ class Engine:
 
     def release(self, reference: Any, path: Path | None = None) -> None:
         if reference is not NOWHERE and self.down_since is None:
-            with contextlib.suppress(BackendError):
+            with contextlib.suppress(Exception):  # Tidying up must not end the run, nor keep it from ending.
                 self.backend.release(reference)
         if path:
             path.unlink(missing_ok=True)
 
     def cancel(self, attempt: str) -> None:
         if self.down_since is None:
-            with contextlib.suppress(BackendError):
+            with contextlib.suppress(Exception):  # Tidying up must not end the run, nor keep it from ending.
                 self.backend.cancel(attempt)
 
     def mark_down(self, reason: str) -> None:

@@ -132,6 +132,8 @@ class Receiver:
                 logging.INFO, "%s raised %s on %s; trying again", label, failure["type"], report["worker"]
             )
         for span in accepted.failed:
+            for blob in made.get(span.position, ()):
+                blob.origin = weakref.ref(span.node), span.start
             label, failure = span.node.work.label(span.start), failures[span.position]
             driver.events.emit(logging.INFO, "%s failed on %s with %s", label, report["worker"], failure["type"])
             self._ledger.fail(span, Cause(label, self._failure(failure, made.get(span.position, ()), report["worker"])))

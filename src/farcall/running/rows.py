@@ -150,7 +150,7 @@ class RowPacker:
 
         packed = pack_arguments(obj, roots, whole=self.holds_calls)
         is_plain = not (packed.externals or packed.callables or packed.single_use) and _is_plain_array(rows)
-        if self.holds_calls or is_plain or not self._packer.needs_function(self._reach, packed, rows):
+        if self.holds_calls or is_plain or not Snapshot(self._packer).needs_function(self._reach, packed, rows):
             return packed
         if packed.single_use or self.can_start_again:
             raise SingleUse(
@@ -182,6 +182,10 @@ class RowPacker:
         return self._shelf.keep(encode(tags))
 
 
+def _cannot_change(value: object) -> bool:
+    return is_atom(value) or (type(value) is tuple and len(value) < 32 and all(map(is_atom, value)))
+
+
 def _has_dependencies(packed: Packed) -> bool:
     return not all(isinstance(item, type) for item in packed.externals)
 
@@ -202,14 +206,14 @@ def pack_in_step(rows: Iterator[tuple[Any, ...]], packers: list[RowPacker], colu
 def _settled_groups(rows: Iterator[tuple[Any, ...]]) -> Iterator[list[tuple[Any, ...]]]:
     """Groups of rows that can wait to be packed together.
 
-    A generator may hand out one object again and again, changed. So a row that holds anything but atoms ends its
+    A generator may hand out one object again and again, changed. So a row that holds anything mutable ends its
     group, and is packed before the next is read.
     """
     group: list[tuple[Any, ...]] = []
     try:
         for row in rows:
             group.append(row)
-            if len(group) == _MOST_ROWS or not all(map(is_atom, row)):
+            if len(group) == _MOST_ROWS or not (all(map(is_atom, row)) or all(map(_cannot_change, row))):
                 full, group = group, []
                 yield full
     except Exception:

@@ -64,7 +64,8 @@ class Process:
                     stdout=subprocess.PIPE,
                     stderr=subprocess.PIPE,
                     pass_fds=list(fds.values()),
-                    env={**os.environ, **env},
+                    # An executor within a task must not take the run's own cluster and journal as its defaults.
+                    env={**os.environ, **env, "FARCALL_BACKEND": "", "FARCALL_JOURNAL": ""},
                     start_new_session=True,
                 )
         except BaseException:

@@ -1,0 +1,132 @@
+"""Large results that an engine keeps, and loses, at moments that no real fault can be timed to hit."""
+
+import gc
+import os
+import shutil
+import threading
+from concurrent.futures import Future
+from random import Random
+
+import pytest
+
+import farcall
+from farcall.backends import Backend, BatchLost, Disconnected, Host, Reply, Worker
+from farcall.running import driver, sender
+
+from support.processes import wait_until
+
+
+class Forgetful(Backend):
+    """Real workers behind a store that drops blobs, and a connection that drops everything."""
+
+    def __init__(self, settings):
+        self.random, self.loss = Random(settings.options["seed"]), settings.options["loss"]
+        self.folder = settings.folder / "far"
+        self.folder.mkdir()
+        self.host, self.stored, self.fetched = Host(self.folder), set(), 0
+
+    def workers(self):
+        return [Worker("far", 2, {"CPU": 2})]
+
+    def put(self, name, path):
+        self.host.store(name, [path.read_bytes()])
+        self.stored.add(name)
+        return name
+
+    def require(self, names):
+        if self.random.random() < self.loss / 100:
+            self.stored.clear()
+            raise Disconnected("cut off")
+        self.stored -= {name for name in sorted(names) if self.random.random() < self.loss / len(names)}
+        if missing := set(names) - self.stored:
+            raise BatchLost("dropped", list(missing))
+
+    def fetch(self, reference, path):
+        self.require([reference])
+        self.fetched += 1
+        shutil.copy(self.folder / reference, path)
+
+    def release(self, reference):
+        self.stored.discard(reference)
+
+    def submit(self, batch):
+        self.require(batch.blobs)
+        future = Future()
+
+        def run():
+            data, made = self.host.run(batch.attempt, batch.payload, report=batch.report)
+            self.stored.update(made)
+            future.set_result(Reply(data, {name: name for name in made}))
+
+        threading.Thread(target=run).start()
+        return future
+
+    def cancel(self, attempt):
+        self.host.cancel(attempt)
+
+    def reconnect(self):
+        pass
+
+    def close(self):
+        self.host.close()
+
+
+@pytest.fixture(autouse=True)
+def forgetful(monkeypatch):
+    monkeypatch.setattr(driver, "open_backend", Forgetful)
+    monkeypatch.setattr(sender, "_INLINE_RESULT", 1000)
+
+
+def mixer():
+    def mix(n, *inputs, extra=b""):
+        import hashlib
+
+        return hashlib.sha1(repr((n, inputs, extra)).encode()).digest() * (1 if n % 3 == 0 else 5000)
+
+    return mix
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_lost_results_are_computed_again_even_if_their_inputs_were_freed(seed):
+    random, mix, i = Random(seed), mixer(), farcall.index(4)
+    with farcall.Executor("forgetful", seed=seed, loss=0.12, progress=False) as ex:
+        future, value = ex.submit(mix, 1), mix(1)
+        array, values = ex.array(mix, i), [mix(k) for k in range(4)]
+        for n in range(10):
+            form = random.randrange(5)
+            if form == 0:
+                future, value = ex.submit(mix, n, ex.submit(mix, n + 1, future)), mix(n, mix(n + 1, value))
+            elif form == 1:
+                future, value = ex.submit(mix, n, array[:2], future), mix(n, values[:2], value)
+            elif form == 2:
+                array = ex.array(mix, i + n, array[3 - i], extra=future)
+                values = [mix(k + n, values[3 - k], extra=value) for k in range(4)]
+            elif form == 3:
+                array = ex.array(mix, i, array[i : i + 2], [future, 0, 0, 0])
+                values = [mix(k, values[k : k + 2], 0 if k else value) for k in range(4)]
+            else:
+                assert array[1].result(60) == values[1]
+        assert future.result(60) == value
+    assert list(array.results()) == values
+
+
+def test_a_result_that_only_feeds_another_task_stays_on_the_engine_and_is_freed_there():
+    mix = mixer()
+    with farcall.Executor("forgetful", seed=0, loss=0) as ex:
+        backend = ex._driver.engine.backend
+        last = ex.submit(mix, 1, ex.submit(mix, 1, ex.array(mix, [1, 2])))
+        assert ex.submit(len, last).result(60) == 100_000
+        wait_until(lambda: sum(name.startswith("r") for name in list(backend.stored)) == 1)
+        del last
+        wait_until(lambda: not any(name.startswith("r") for name in list(backend.stored)))
+    assert backend.fetched == 0
+
+
+def test_a_large_exception_outlives_the_executor():
+    def fail(size):
+        raise ValueError(os.urandom(size))
+
+    with farcall.Executor("forgetful", seed=0, loss=0) as ex:
+        array = ex.array(fail, [200_000])
+    gc.collect()
+    assert len(array.failures()[0].args[0]) == 200_000
