@@ -73,11 +73,12 @@ class Dask(Local):
         return {self._cluster.scheduler.pid, first.pid, *(child.pid for child in first.children(recursive=True))}
 
     def folders(self):
-        return [worker.scratch for worker in self._cluster.workers]
+        return [worker.scratch for worker in self._cluster.workers[:2]]
 
     def restart_second(self):
         self._cluster.kill(self._cluster.workers[-1])
-        self._cluster.add_worker()
+        # As on the same machine, where the next worker removes what a killed one left.
+        self._cluster.add_worker(env={"FARCALL_SCRATCH": str(self._cluster.workers[1].scratch)})
 
 
 class Dispy(Local):

@@ -119,3 +119,14 @@ def test_an_argument_larger_than_a_workers_memory(tmp_path):
     """
     with engine.cluster(2, memory="1GB") as small:
         assert int(run_script(tmp_path, script, small.url).stdout) < 400e6
+
+
+def test_the_scheduler_keeps_nothing_for_each_batch(cluster, client):
+    def kept(dask_scheduler):
+        spans = dask_scheduler.extensions["spans"].spans.values()
+        return sum(1 + len(span.groups) + len((span.metadata or {}).get("collections", ())) for span in spans)
+
+    with farcall.Executor(cluster.url) as ex:
+        before = client.run_on_scheduler(kept)
+        assert [ex.submit(abs, -n).result() for n in range(20)] == list(range(20))
+        wait_until(lambda: client.run_on_scheduler(kept) <= before + 3, 10)

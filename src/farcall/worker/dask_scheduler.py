@@ -12,6 +12,8 @@ from typing import Any
 
 # Keys are (BATCH, session, attempt) and (BLOB, token, part).
 BATCH, BLOB = "farcall-batch", "farcall-blob"
+# Without a span of its own, each batch that finds the cluster idle gets a new one, which Dask keeps for good.
+SPAN = "farcall"
 # Dask's names for the resources that every worker has. All executors on a cluster share them.
 IMPLIED = {"CPU": "farcall-CPU", "memory": "farcall-memory"}
 
@@ -125,6 +127,7 @@ class Session:
             await asyncio.wait_for(self._news.wait(), 0 if self._members_changed else _POLL_SECONDS)
         self._news.clear()
         self._even_out()
+        self._trim_span()
         members = list(self._members.values()) if self._members_changed else None
         news = {"reports": self._reports, "lost": self._lost, "workers": members}
         self._reports, self._lost, self._members_changed = [], {}, False
@@ -203,6 +206,13 @@ class Session:
             if thief := next((worker for worker in free if _has_room(worker, request)), None):
                 stealing.move_task_request(task, victim, thief)
                 free.remove(thief)
+
+    def _trim_span(self) -> None:
+        """A span gains a note for each batch, and a group each time that the batches ran out."""
+        extension = self._scheduler.extensions.get("spans")
+        if span := extension and extension.spans.get(SPAN):
+            span.groups -= set(sorted(span.groups, key=lambda group: (not group.done, group.stop))[:-1])
+            span._metadata = None
 
     def _broadcast(self, **message: Any) -> "asyncio.Task[dict[str, Any]]":
         return asyncio.create_task(self._scheduler.broadcast(msg=message, on_error="return"))

@@ -11,6 +11,7 @@ from concurrent.futures import Future, InvalidStateError
 from pathlib import Path
 from typing import Any
 
+import dask
 import dask.config
 from dask.utils import parse_timedelta
 from distributed import Client
@@ -18,7 +19,7 @@ from distributed.protocol import to_serialize
 
 from ...errors import BackendError
 from ...shipping import runtime
-from ...worker.dask_scheduler import BATCH, BLOB, IMPLIED
+from ...worker.dask_scheduler import BATCH, BLOB, IMPLIED, SPAN
 from ..base import Batch, BatchLost, Disconnected, Reply, Worker
 from ..bootstrap import FarFunction, read_parts
 from .targets import Target
@@ -180,7 +181,8 @@ class Link:
         blobs = {name: (blob.token, blob.parts) for name, blob in batch.blobs.items()}
         arguments = None, self._name, batch.attempt, batch.payload, blobs, request.get("GPU", 0)
         key = BATCH, self._name, batch.attempt
-        future = self._client.submit(_RUN, *arguments, key=key, resources=request, retries=0)
+        with dask.annotate(span={"name": (SPAN,), "ids": (SPAN,)}):
+            future = self._client.submit(_RUN, *arguments, key=key, resources=request, retries=0)
         try:
             # Not `result()`, which would wait for a lost result to be computed again.
             if error := await future.exception():
