@@ -248,6 +248,21 @@ def test_a_client_that_is_stopped_for_long_loses_nothing(node, gate, tmp_path):
     assert len(gate.starts()) == 10
 
 
+@pytest.mark.large
+@pytest.mark.timeout(300)
+def test_the_nodes_zombie_sweep_harms_neither_an_idle_run_nor_a_long_task(gate):
+    with dispy_nodes(2, "--zombie_interval", 1, port=9801) as nodes:
+        with executor(nodes[0].url) as idle, executor(nodes[1].url) as busy:
+            pid = idle.submit(os.getpid).result(30)
+            future = busy.submit(gate.task, 1)
+            wait_until(lambda: "marked as zombie" in nodes[1].log.read_text(), 200)
+            gate.open()
+            assert (future.result(30), len(gate.starts())) == (1, 1)
+            assert busy.submit(abs, -2).result(30) == 2
+            assert idle.submit(os.getpid).result(30) == pid
+        wait_until(lambda: all(node.is_clean() for node in nodes))
+
+
 @contextlib.contextmanager
 def remote_nodes(folder, count):
     with hosts(count) as (here, *others), contextlib.ExitStack() as stack:

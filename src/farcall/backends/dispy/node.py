@@ -68,7 +68,9 @@ class Node:
 
     def _note(self, trouble: wire.Unusable) -> None:
         if str(trouble) != str(self.trouble):
-            logger.info("dispy node %s is not in use: %s", self.address, trouble)
+            # The first attempt's trouble is reported when connecting.
+            level = logging.WARNING if trouble.mistake and self.trouble else logging.INFO
+            logger.log(level, "dispy node %s is not in use: %s", self.address, trouble)
         self.trouble = trouble.with_traceback(None)
         self._changed()
 

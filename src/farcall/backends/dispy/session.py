@@ -71,7 +71,8 @@ class Session:
             self._held = set()
 
     def lose(self, job: Job, reason: str) -> None:
-        self._fail(job, BatchLost(f"dispy node {self.name}: {reason}", worker=self.name))
+        message = f"dispy node {self.name}: {reason}"
+        self._fail(job, BatchLost(message, worker=self.name, blameless=not job.sent_at))
 
     def cancel(self, job: Job) -> None:
         if not job.over:

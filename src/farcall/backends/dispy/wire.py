@@ -4,6 +4,7 @@
 reason for a node that it cannot use, and gets neither a lost job's CPU nor a killed client's node back.
 """
 
+import contextlib
 import functools
 import io
 import itertools
@@ -29,6 +30,8 @@ _LENGTH = struct.Struct(">L")
 _LONGEST_MESSAGE = 256 << 20
 # dispy acknowledges a file in pieces of exactly this size.
 _FILE_PIECE = 1_024_000
+# Sent ahead of the acknowledgements, so that a long round trip does not limit the rate.
+_FILE_WINDOW = 16 * _FILE_PIECE
 _FILE_TIMEOUT = 30.0
 _SIGN_LENGTH = 40
 # dispy accepts Python 3.7, which has no later one.
@@ -145,17 +148,17 @@ class Computation:
                 "It may be another program, another version, or a node that uses TLS"
             )
         self._auth: bytes = dispy.auth_code(secret, sign.decode())
-        try:
-            self._ask(b"NODE_STATUS:")
-            self.jobs()
-        except ConnectionError:
-            # A node that is going down hangs up too, but it does not answer again afterwards.
-            self._ask(b"NODE_STATUS:")
-            raise Unusable(
-                f"it refused {'the secret' if secret else 'a client without a secret'}. "
-                "Give the node's --secret as secret= or in FARCALL_DISPY_SECRET",
-                mistake=True,
-            ) from None
+        # A node hangs up on a wrong secret, but now and then also when it is busy, or going down.
+        for _ in range(2):
+            with contextlib.suppress(ConnectionError):
+                self.jobs()
+                return
+        self._ask(b"NODE_STATUS:")  # Answered whatever the secret.
+        raise Unusable(
+            f"it refused {'the secret' if secret else 'a client without a secret'}. "
+            "Give the node's --secret as secret= or in FARCALL_DISPY_SECRET",
+            mistake=True,
+        )
 
     def open(self, reply_port: int) -> int:
         """Claim the node, and return its number of CPUs."""
@@ -215,11 +218,12 @@ class Computation:
         with file, self._connect(_FILE_TIMEOUT) as channel:
             channel.send(b"FILEXFER:" + _dumps(transfer), self._auth)
             while 0 <= (received := load_plain(channel.receive())) < transfer.stat_buf.st_size:
-                if received != file.tell():
-                    raise ConnectionError("a piece of a file went missing")
-                if not wanted():
+                if file.tell() < transfer.stat_buf.st_size and not wanted():
                     return False
-                channel.write(file.read(_FILE_PIECE))
+                while file.tell() < min(received + _FILE_WINDOW, transfer.stat_buf.st_size):
+                    if not (piece := file.read(_FILE_PIECE)):
+                        raise Unreadable(f"{path} has shrunk")
+                    channel.write(piece)
         if received >= 0:
             return True
         # The answer is the same for an unknown computation, and an empty file tells the two apart.
