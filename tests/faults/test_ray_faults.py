@@ -66,7 +66,7 @@ def test_work_survives_a_partition_of_a_node_and_of_the_client(tmp_path_factory,
     monkeypatch.setenv("RAY_CLIENT_RECONNECT_GRACE_PERIOD", "5")
     with network.hosts(2) as (here, head, other), ray.cluster(1, host=head, quick_timeouts=True) as cluster:
         cluster.add_node(1, host=other)
-        with farcall.Executor(cluster.url) as ex:
+        with farcall.Executor(cluster.url, progress=False) as ex:
             gate = Gate(tmp_path_factory.mktemp("node"))
             array = ex.array(gate.task, range(6))
             gate.entries(2)

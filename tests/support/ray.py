@@ -1,6 +1,7 @@
 """A Ray cluster whose nodes are process trees of their own. Start it only in a loopback-only namespace."""
 
 import contextlib
+import ctypes
 import json
 import os
 import signal
@@ -19,6 +20,7 @@ _QUICK_TIMEOUTS = {
     "health_check_timeout_ms": 2000,
     "health_check_failure_threshold": 3,
 }
+_PR_SET_PDEATHSIG = 1
 
 
 class Node:
@@ -109,6 +111,7 @@ class Cluster:
                 cwd=scratch,
                 env={**os.environ, "FARCALL_SCRATCH": str(scratch), "PYTHONPATH": ""},
                 start_new_session=True,
+                preexec_fn=lambda: ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
             )
         self.nodes.append(Node(process, scratch))
         wait_until(lambda: "Ray runtime started" in log.read_text() or process.poll() is not None, 120)

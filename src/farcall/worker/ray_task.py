@@ -7,14 +7,17 @@ import itertools
 import os
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from . import resident
 
-# Reports wait for the client in Ray's key-value store, under "RUN/ATTEMPT/NUMBER".
-REPORTS = b"farcall"
+# Reports wait for the client in Ray's key-value store, under "RUN/ATTEMPT/NUMBER". A batch that lasts also says
+# where it runs, under "RUN/ATTEMPT/node".
+REPORTS, NODE = b"farcall", "node"
+ANNOUNCE_SECONDS = 0.5
 PART_SECONDS = 120
 _SURVEY_SECONDS = 5
 # Ray names a task's devices in these.
@@ -53,14 +56,9 @@ def run_batch(
 
     _sweep_at_death()
     numbers = itertools.count()
-
-    def report(data: bytes) -> None:
-        from ray.experimental.internal_kv import _internal_kv_put
-
-        with contextlib.suppress(Exception):
-            _internal_kv_put(f"{run}/{attempt}/{next(numbers):09}".encode(), data, namespace=REPORTS)
-
+    unannounced = _announcer()
     try:
+        unannounced[:] = [f"{run}/{attempt}/{NODE}"]
         data, made = resident.run_batch(
             run,
             attempt,
@@ -68,11 +66,39 @@ def run_batch(
             {name: functools.partial(_parts, name, references) for name, references in blobs.items()},
             lambda _, parts: [ray.put(part) for part in parts],
             env={name: os.environ[name] for name in _DEVICE_VARIABLES if name in os.environ},
-            report=report,
+            report=lambda data: _post(f"{run}/{attempt}/{next(numbers):09}", data),
         )
     except _Missing as missing:
         return _node(), None, sorted({*missing.args, *_getter.submit(_lost, blobs).result()})
+    finally:
+        unannounced.clear()
     return _node(), data, made
+
+
+def _post(key: str, data: bytes) -> None:
+    from ray.experimental.internal_kv import _internal_kv_put
+
+    with contextlib.suppress(Exception):
+        _internal_kv_put(key.encode(), data, namespace=REPORTS)
+
+
+@functools.cache
+def _announcer() -> list[str]:
+    """A list. A key that stays in it for a while is posted, with this node's id."""
+    keys: list[str] = []
+    node = _node().encode()
+
+    def announce() -> None:
+        posted: list[str] = []
+        while True:
+            before = list(keys)
+            time.sleep(ANNOUNCE_SECONDS)
+            if before and before == keys and before != posted:
+                _post(before[0], node)
+                posted = before
+
+    threading.Thread(target=announce, name="farcall-announcer", daemon=True).start()
+    return keys
 
 
 @functools.cache

@@ -114,7 +114,7 @@ class Connection:
     def renew(self, generation: int) -> None:
         """Replace a Ray Client connection that was made here, unless another executor has just done so."""
         with _lock:
-            if self.address and self.is_client and generation == self.generation:
+            if _current is self and self.address and self.is_client and generation == self.generation:
                 self._shut(lost=True)
                 try:
                     self._open()
@@ -160,12 +160,14 @@ class Connection:
             self._line.post(_disconnect).result(_STOP_SECONDS)
 
 
-def take_reports(run: str) -> Iterator[tuple[str, bytes]]:
+def take_reports(run: str) -> Iterator[tuple[str, str, bytes]]:
+    """What running batches have posted, as attempt, label and data."""
     for key in sorted(internal_kv._internal_kv_list(f"{run}/".encode(), namespace=REPORTS)):
         data = internal_kv._internal_kv_get(key, namespace=REPORTS)
         internal_kv._internal_kv_del(key, namespace=REPORTS)
         if data:
-            yield key.decode().removeprefix(f"{run}/").rpartition("/")[0], data
+            attempt, _, label = key.decode().removeprefix(f"{run}/").rpartition("/")
+            yield attempt, label, data
 
 
 def drop_reports(run: str) -> None:

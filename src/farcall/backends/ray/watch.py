@@ -4,7 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from typing import Any, TypeVar
 
 import ray
@@ -22,13 +22,17 @@ _LEAST_PATIENCE = 5
 class Watch:
     """Ray's calls have no time limit, so a thread makes them, and silence counts as a lost connection."""
 
-    def __init__(self, collect_reports: Callable[[], None]) -> None:
-        self._collect_reports = collect_reports
+    def __init__(self, look: Callable[[list[dict[str, Any]]], None]) -> None:
+        """`look` is called often, with the live nodes."""
+        self._look = look
         self._patience = max(int(os.environ.get("RAY_CLIENT_RECONNECT_GRACE_PERIOD", 30)), _LEAST_PATIENCE)
         self._asked_at: float | None = time.monotonic()
         self._stopped = threading.Event()
         self.lost: str | None = None
-        self.nodes: list[dict[str, Any]] = self.call(_live_nodes)
+        try:
+            self.nodes: list[dict[str, Any]] = self.call(_live_nodes)
+        except (ray.exceptions.RayError, OSError) as error:
+            raise self.disconnected(error) from error
         self._asked_at = None
         self._thread = threading.Thread(target=self._watch, name="farcall-ray-watch", daemon=True)
         self._thread.start()
@@ -43,9 +47,7 @@ class Watch:
     def call(self, call: Callable[[], T]) -> T:
         """Make a call that may be slow, and give it up if the connection is lost."""
         self.check()
-        return self.result(in_background(call))
-
-    def result(self, future: "Future[T]") -> T:
+        future = in_background(call)
         while not wait([future], 0.2).done:
             self.check()
         try:
@@ -71,7 +73,7 @@ class Watch:
         while not self._stopped.wait(_REPORT_SECONDS):
             self._asked_at = time.monotonic()
             try:
-                self._collect_reports()
+                self._look(self.nodes)
                 if time.monotonic() > listed_at + _NODES_SECONDS:
                     self.nodes, listed_at = _live_nodes(), time.monotonic()
             except Exception as error:
