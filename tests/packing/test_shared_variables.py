@@ -98,6 +98,10 @@ def test_tasks_give_what_a_plain_call_gives(tmp_path):
             assert list(ex.map(lambda body: BODIES.index(body), BODIES)) == [0, 1]
             assert ex.submit(lambda f: {note: "note"}[f], note).result() == "note"
             assert [ex.submit(f, x).result() for x in (1, 2) for f in (other, another)] == [1, -1, 2, -2]
+            for Probe.version in (1, 2, 1):
+                if Probe.version == 2:
+                    assert ex.submit(run, Probe()).result() == ([1], None)
+                assert Probe.version == 2 or ex.submit(getattr, Probe(), "version").result() == 1
             # What is only read in common leaves the function with the worker.
             assert [ex.submit(counted, Row(1)).result() for _ in range(2)] == [(1, 4), (2, 4)]
             with warnings.catch_warnings(record=True) as seen:

@@ -2,7 +2,6 @@
 
 import abc
 import enum
-import functools
 import sys
 import types
 import typing
@@ -20,13 +19,12 @@ _NOT_BEHAVIOUR = frozenset(
     {"__dict__", "__weakref__", "__slotnames__", "__firstlineno__", "_abc_impl", "_value2member_map_"}
 )
 _SET_RECIPES: tuple[object, ...] = (set.__reduce__, frozenset.__reduce__)
-_DISPATCHER_CODE = functools.singledispatch(repr).__code__  # type: ignore[attr-defined]
 _sentinel_rules = new_cache()
 _ABSENT = ("absent",)
 
 
 def of_function(function: types.FunctionType) -> list[Any]:
-    if function.__code__ is _DISPATCHER_CODE:  # Its closure holds a cache.
+    if function.__code__ is nature.DISPATCHER_CODE:  # Its closure holds a cache.
         return [dict(vars(function)["registry"]), function.__qualname__]
     space, names = function.__globals__, nature.global_names(function.__code__)
     cells = function.__closure__ or ()
@@ -40,9 +38,7 @@ def of_function(function: types.FunctionType) -> list[Any]:
         cells,
         _items({name: space[name] for name in names if name in space}),
     ]
-    return parts + _namespace_members(
-        function, [*map(space.get, names), *(of_cell(cell)[0] for cell in cells)]
-    )
+    return parts + _namespace_members(function, [*map(space.get, names), *(of_cell(cell)[0] for cell in cells)])
 
 
 def _namespace_members(function: types.FunctionType, values: list[Any]) -> list[types.ModuleType]:
@@ -145,8 +141,4 @@ def _unordered(part: Any, members: set[int]) -> Any:
         return {key: _unordered(value, members) for key, value in part.items()}
     if type(part) is tuple:
         return tuple(_unordered(piece, members) for piece in part)
-    return (
-        set(part)
-        if type(part) is list and len(part) == len(members) and set(map(id, part)) == members
-        else part
-    )
+    return set(part) if type(part) is list and len(part) == len(members) and set(map(id, part)) == members else part

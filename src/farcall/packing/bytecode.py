@@ -7,9 +7,9 @@ import marshal
 import types
 from typing import Any
 
+from .imports import IMPORTERS
 from .nature import nested_code
 
-_IMPORTERS = frozenset({"import_module", "__import__"})
 _FILLERS = frozenset({"EXTENDED_ARG", "PUSH_NULL", "NOP"})
 _AFTER_WHOLE_ARGUMENT = frozenset({"PRECALL", "CALL", "KW_NAMES", "LOAD_CONST"})
 
@@ -47,6 +47,6 @@ def computes_an_import(code: types.CodeType) -> bool:
         for step, name, after in zip(steps, steps[1:], [*steps[2:], steps[-1]], strict=False):
             is_load = step.opname.startswith("LOAD_") and step.opname != "LOAD_CONST"
             is_literal = name.opname == "LOAD_CONST" and after.opname in _AFTER_WHOLE_ARGUMENT
-            if is_load and step.argval in _IMPORTERS and not is_literal:
+            if is_load and step.argval in IMPORTERS and not is_literal:
                 return True
     return False

@@ -9,7 +9,7 @@ from . import context
 from .canonical import Summary, Walk
 from .fingerprint import Unstable
 from .ownership import own_libraries
-from .parts import pack
+from .parts import LARGE_BUFFER, pack
 from .pickler import dumps
 from .residents import Shared
 from .rows import NotARow, Rows
@@ -17,7 +17,6 @@ from .unchanged import watch
 
 _KEPT_SUMMARIES = 1024
 _KEPT_BUFFERS = 16
-_LARGE_BUFFER = 64 * 1024
 
 
 class Memory:
@@ -103,7 +102,7 @@ class Sitting:
         """Many rows may hold the same large array."""
         view = buffer.raw()
         array = view.obj
-        if view.nbytes < _LARGE_BUFFER or getattr(array, "nbytes", None) != view.nbytes:
+        if view.nbytes < LARGE_BUFFER or getattr(array, "nbytes", None) != view.nbytes:
             return self.hash(view)
         if id(array) not in self._buffers:
             if len(self._buffers) >= _KEPT_BUFFERS:

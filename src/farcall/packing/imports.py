@@ -8,7 +8,7 @@ import sys
 import types
 from collections.abc import Iterator
 
-_IMPORTERS = ("import_module", "__import__")
+IMPORTERS = ("import_module", "__import__")
 _NAME_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_ATTR", "LOAD_METHOD", "LOAD_FAST", "LOAD_DEREF")
 
 
@@ -39,7 +39,7 @@ def _imports(code: types.CodeType) -> Iterator[tuple[str, tuple[str, ...], str |
         if step.opname == "IMPORT_NAME":
             level, members = steps[at - 2].argval, steps[at - 1].argval
             yield "." * level + step.argval, members or (), None
-        elif step.opname in _NAME_LOADS and step.argval in _IMPORTERS:
+        elif step.opname in _NAME_LOADS and step.argval in IMPORTERS:
             name, anchor = (*map(_text, steps[at + 1 : at + 3]), None, None)[:2]
             if name and all(part.isidentifier() for part in name.lstrip(".").split(".")):
                 yield name, (), anchor

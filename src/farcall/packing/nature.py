@@ -9,8 +9,11 @@ from typing import Any
 
 from . import cloudpickle_internals as internals
 from .registry import rule_for
+from .state import slot_descriptors
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented)})
+
+DISPATCHER_CODE = functools.singledispatch(repr).__code__  # type: ignore[attr-defined]
 
 _IMMUTABLE = {
     "_struct": {"Struct"},
@@ -102,13 +105,7 @@ def is_named_tuple(cls: type) -> bool:
 
 
 def slots_of(cls: type) -> list[str]:
-    return [
-        name
-        for base in cls.__mro__
-        if "__slots__" in vars(base)
-        for name, member in vars(base).items()
-        if type(member) is types.MemberDescriptorType
-    ]
+    return [name for name, _ in slot_descriptors(cls)]
 
 
 def nested_code(code: types.CodeType) -> list[types.CodeType]:

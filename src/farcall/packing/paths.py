@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .context import Labelled
+from .nature import global_names
 from .state import attributes_of
 
 PER_WORKER_ADVICE = "Build it on the worker instead: thing = farcall.per_worker(make_thing, *args)"
@@ -100,9 +101,7 @@ def _children(owner: Any) -> Iterator[tuple[str, Any, Any]]:
     if cls not in _CONTAINERS:
         attributes = vars(owner) if issubclass(cls, type) else attributes_of(owner)
         yield from ((".{}", name, value) for name, value in attributes.items())
-    if issubclass(
-        cls, dict | types.MappingProxyType | weakref.WeakValueDictionary | weakref.WeakKeyDictionary
-    ):
+    if issubclass(cls, dict | types.MappingProxyType | weakref.WeakValueDictionary | weakref.WeakKeyDictionary):
         for key, value in owner.items():
             yield "[{}]", key, value
             yield "a key", "", key
@@ -121,13 +120,6 @@ def _parts_of_function(function: types.FunctionType) -> Iterator[tuple[str, Any,
     defaults = dict(zip(positional, reversed(function.__defaults__ or ()), strict=False))
     for name, value in (defaults | (function.__kwdefaults__ or {})).items():
         yield "default of {}", name, value
-    for name in _names_in(code):
+    for name in global_names(code):
         if name in function.__globals__:
             yield "global {}", name, function.__globals__[name]
-
-
-def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _names_in(inner)

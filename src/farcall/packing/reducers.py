@@ -12,7 +12,7 @@ from . import cloudpickle_internals as internals
 from . import context, singletons
 from .classes import reduce_class
 from .imports import imported_by
-from .nature import is_compiled
+from .nature import DISPATCHER_CODE, is_compiled
 from .paths import PER_WORKER_ADVICE
 from .registry import Rule, foreign_reducer, rule_for
 from .state import has_default, set_attributes
@@ -22,7 +22,6 @@ from .tracer import whichmodule
 Reducer = Callable[[Any, Any], Any]
 
 _CO_OPTIMIZED = 1
-_DISPATCHER_CODE = functools.singledispatch(repr).__code__  # type: ignore[attr-defined]
 
 
 class WeakReferenceFound(Exception):
@@ -127,7 +126,7 @@ def _reduce_function(pickler: Any, function: types.FunctionType) -> Any:
             notes.modules.add(function.__module__ or whichmodule(function, function.__qualname__))
         return NotImplemented
     code = function.__code__
-    if code is _DISPATCHER_CODE:
+    if code is DISPATCHER_CODE:
         from .rules.functools import reduce_dispatcher
 
         return reduce_dispatcher(function)

@@ -48,7 +48,7 @@ class Reach:
 
     def __init__(self, packed: Packed, roots: Iterable[Any]) -> None:
         self._callables, self._roots = packed.callables, list(roots)
-        self.size = sum(memoryview(part).nbytes for part in (*packed.pieces, *packed.buffers))
+        self.size = sum([memoryview(part).nbytes for part in (*packed.pieces, *packed.buffers)])
 
     @classmethod
     def of_class(cls, packed: Packed, defined: type) -> "Reach":
@@ -61,6 +61,11 @@ class Reach:
         state = _State([obj for obj in self._callables if type(obj) is types.FunctionType])
         state.hold(self._roots)
         return state
+
+    @functools.cached_property
+    def is_quiet(self) -> bool:
+        """Whether its code changes nothing, and it holds nothing that is known by identity."""
+        return not (self.state.written or self.state.lent or self.state.has_individuals)
 
     def has_any(self, packed: Packed) -> bool:
         """False if nothing here that is known by identity can be in `packed`."""
@@ -129,6 +134,9 @@ def belong_together(function: Reach, classes: dict[Reach, bool], packed: Packed,
 
     `classes` has each of those, with whether the function's own pickle holds it too.
     """
+    owners = [function, *classes]
+    if not packed.callables and all(owner.is_quiet for owner in owners):
+        return False
     apart = [reach for reach, is_in_function in classes.items() if not is_in_function]
     if any(map(function.shares_variables_with, apart)):
         return True
@@ -136,7 +144,6 @@ def belong_together(function: Reach, classes: dict[Reach, bool], packed: Packed,
         # The pickle of a class holds its bases, and the classes that its methods use.
         if first.state.functions.isdisjoint(second.state.functions) and first.shares_variables_with(second):
             return True
-    owners = [function, *classes]
     given: set[int] = set()
     if packed.callables:
         if any(map(Reach(packed, ()).shares_variables_with, owners)):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 
-def _slots(cls: type) -> Iterator[tuple[str, Any]]:
+def slot_descriptors(cls: type) -> Iterator[tuple[str, Any]]:
     for base in cls.__mro__:
         if "__slots__" in vars(base):
             for name, slot in vars(base).items():
@@ -20,14 +20,14 @@ def attributes_of(obj: object) -> dict[str, Any]:
         found = dict(object.__getattribute__(obj, "__dict__"))
     except (AttributeError, TypeError):
         found = {}
-    for name, slot in _slots(type(obj)):
+    for name, slot in slot_descriptors(type(obj)):
         with contextlib.suppress(AttributeError):
             found.setdefault(name, slot.__get__(obj))
     return found
 
 
 def set_attributes(obj: object, attributes: dict[str, Any]) -> None:
-    slots = dict(reversed(list(_slots(type(obj)))))
+    slots = dict(reversed(list(slot_descriptors(type(obj)))))
     for name, value in attributes.items():
         if name in slots:
             slots[name].__set__(obj, value)

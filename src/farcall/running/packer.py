@@ -38,6 +38,7 @@ _MOST_CACHED = 256
 Roots = Callable[[], Sequence[tuple[str, object]]]
 # What a function leads to, and the by-value classes that its pickle holds.
 FunctionReach = tuple[Reach, Sequence[type]]
+PackedClass = tuple[Definition, Sequence[Blob], Reach]
 
 
 class Snapshot:
@@ -49,6 +50,7 @@ class Snapshot:
         self.blobs: list[Blob] = []
         self.weight = 0
         self._positions: dict[int, int] = {}
+        self._classes: dict[int, PackedClass] = {}
 
     def position(self, dependency: Any) -> int:
         if id(dependency) not in self._positions:
@@ -64,10 +66,19 @@ class Snapshot:
         self.weight += inline_size(cell)
         return cell
 
+    def needs_function(self, reach: FunctionReach, packed: Packed, values: Sequence[Any]) -> bool:
+        """Whether `values`, which `packed` holds, are faithful only in one pickle with the function."""
+        own, held = reach
+        classes = {self._class(item)[2]: item in held for item in packed.externals if isinstance(item, type)}
+        return packed.single_use or belong_together(own, classes, packed, values)
+
+    def _class(self, cls: type) -> PackedClass:
+        return self._classes.get(id(cls)) or self._classes.setdefault(id(cls), self._packer.packed_class(cls))
+
     def _external(self, item: Any) -> Definition | int:
         if not isinstance(item, type):
             return self.position(item)
-        definition, blobs = self._packer.definition(item)
+        definition, blobs, _ = self._class(item)
         self.blobs += blobs
         return definition
 
@@ -113,12 +124,6 @@ class Packer:
     def reach(self, fn: Callable[..., Any]) -> FunctionReach:
         return self._function(fn)[1]
 
-    def needs_function(self, reach: FunctionReach, packed: Packed, values: Sequence[Any]) -> bool:
-        """Whether `values`, which `packed` holds, are faithful only in one pickle with the function."""
-        own, held = reach
-        classes = {self._class(item)[2]: item in held for item in packed.externals if isinstance(item, type)}
-        return packed.single_use or belong_together(own, classes, packed, values)
-
     def _function(self, fn: Callable[..., Any]) -> tuple[PackedFunction, FunctionReach]:
         known = self._watched.get(id(fn))
         if known and known[1]():
@@ -135,7 +140,7 @@ class Packer:
         held, shares_with_classes = packed.externals, False
         if classes:
             alone = Reach(packed, [fn])
-            shares_with_classes = any(alone.shares_variables_with(self._class(cls)[2]) for cls in held)
+            shares_with_classes = any(alone.shares_variables_with(snapshot._class(cls)[2]) for cls in held)
             # Whole, so that it and the methods of its classes share their globals.
             packed = pack(sent, roots=lambda: [(name, fn)])
         form: Any = snapshot.cell(packed, _INLINE_FUNCTION), packed.single_use, classes, shares_with_classes
@@ -149,12 +154,12 @@ class Packer:
         return equal, reach
 
     def definition(self, cls: type) -> tuple[Definition, Sequence[Blob]]:
-        return self._class(cls)[:2]
+        return self.packed_class(cls)[:2]
 
-    def _class(self, cls: type) -> tuple[Definition, Sequence[Blob], Reach]:
+    def packed_class(self, cls: type) -> PackedClass:
         known = self._watched_classes.get(id(cls))
         if known and known[1]():
-            found: tuple[Definition, Sequence[Blob], Reach] = known[2]
+            found: PackedClass = known[2]
             return found
         unchanged = watch(cls)
         snapshot = Snapshot(self)
@@ -217,7 +222,7 @@ class Packer:
             return [(argument_name(fn, slot), value) for slot, value in zip(slots, values, strict=True)]
 
         groups = [(slots, pack_arguments(values, roots, whole=together))] if values else []
-        if reach and values and self.needs_function(reach, groups[0][1], values):
+        if reach and values and snapshot.needs_function(reach, groups[0][1], values):
             return None
         if (
             len(values) > 1
@@ -258,7 +263,12 @@ class Packer:
 
 
 def pack_arguments(values: object, roots: Roots, *, whole: bool = False) -> Packed:
-    return pack(values, leave_out=DEPENDENCIES, leave_out_classes=not whole, roots=roots)
+    packed = pack(values, leave_out=DEPENDENCIES, leave_out_classes=True, roots=roots)
+    if whole and (classes := [item for item in packed.externals if isinstance(item, type)]):
+        packed = pack(values, leave_out=DEPENDENCIES, roots=roots)
+        # Still listed, so that the worker knows which version of each it has.
+        packed.externals.extend(classes)
+    return packed
 
 
 def check_numbers(fn: Callable[..., Any], arguments: Iterable[tuple[Slot, object]]) -> None:

@@ -2,7 +2,7 @@
 
 import gc
 import itertools
-import sys
+import random
 import types
 from typing import Any
 
@@ -96,7 +96,7 @@ def _reduce_context_manager(manager: Any) -> Any:
 
 
 def _reduce_system_random(source: Any) -> Any:
-    return (type(source), ()) if type(source) is sys.modules["random"].SystemRandom else NotImplemented
+    return (type(source), ()) if type(source) is random.SystemRandom else NotImplemented
 
 
 _RULES: dict[str, Rule] = {
