@@ -227,3 +227,57 @@ def test_failed_tasks_and_their_dependents_are_tried_again(tmp_path, how):
     assert job.run(source.replace("range(3)", "[0, 2]")) == ([0, 4] * 2, [], "")
     (tmp_path / "mended").touch()
     assert job.run(source) == ([0, 2, 4] * 2, ["1", "1", "double 1", "double 1"], "")
+
+
+def test_changes_inside_callables_and_numpy_columns_are_seen(tmp_path):
+    pytest.importorskip("numpy")
+    source = """
+        import functools, numpy
+
+        K = int(sys.argv[1])
+        STATE = {"k": 0}
+
+        class Scaler:
+            def __init__(self, k): self.k = k
+            def __call__(self, x): return self.k * x
+
+        def apply(f): return f(1), noise()
+        def state(x): return STATE["k"], noise()
+        def lookup(table): return table["k"], noise()
+        def show(x): return repr(x), noise()
+
+        with farcall.Executor(workers=1, journal="run.farcall") as ex:
+            callables = [lambda x: K, functools.partial(max, K), Scaler(K), Scaler(K).__call__]
+            futures = [*(ex.submit(apply, f) for f in callables), *ex.array(apply, callables)]
+            futures.append(ex.submit(lookup, farcall.per_worker(dict, k=K)))
+            for STATE["k"] in K, 10 * K:
+                futures += [ex.submit(state, 0), *ex.array(state, [0])]
+            for column in numpy.zeros(2, f"f{2 * K}"), numpy.zeros((2, K)), numpy.full(2, K, object):
+                futures += ex.array(show, column)
+        print([future.result() for future in futures])
+    """
+    job = Job(tmp_path)
+    first = job.run(source, 2)
+    assert job.run(source, 2) == first
+    changed = job.run(source, 4).value
+    assert [value for value, _ in changed[:13]] == [4] * 11 + [40] * 2
+    assert all(old[0] != new[0] for old, new in zip(first.value, changed, strict=True))
+
+
+@pytest.mark.slow
+@pytest.mark.engine
+def test_a_run_resumes_on_another_back_end(tmp_path):
+    pytest.importorskip("distributed")
+    source = """
+        import lab
+
+        def measure(made, attempt): return made[0], len(made[1]), attempt
+
+        if __name__ == "__main__":
+            with farcall.Executor(sys.argv[1], workers=1, journal="run.farcall") as ex:
+                print(list(ex.array(measure, ex.array(lab.make, [1, 3 << 20]), attempt=sys.argv[1]).results()))
+    """
+    (tmp_path / "lab.py").write_text("import os\n\ndef make(size):\n    return os.urandom(8), bytes(size)\n")
+    job = Job(tmp_path)
+    first = job.run(source, "local").value
+    assert job.run(source, "dask").value == [(drawn, size, "dask") for drawn, size, _ in first]

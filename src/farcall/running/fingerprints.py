@@ -73,7 +73,7 @@ class Fingerprints:
 
 def _outline(cls: type) -> object:
     """What tells classes of one name apart, and is not changed by use, as a counter or a cache would be."""
-    tables = [vars(cls).get(name) for name in ("_fields", "__dataclass_fields__", "_member_names_")]
+    tables: list[Any] = [vars(cls).get(name) for name in ("_fields", "__dataclass_fields__", "_member_names_")]
     fields = [[key for key in table if type(key) is str] for table in tables if type(table) in (tuple, list, dict)]
     methods = sorted(name for name, value in vars(cls).items() if inspect.isfunction(value) and name[0] != "_")
     return [base.__qualname__ for base in cls.__mro__], fields, methods

@@ -100,11 +100,18 @@ class Recall:
                 return tuple(column[other] for column in tags) == key
             return home[0] != series or home[1] < length
 
-        for low, high in missed if self._unclaimed else ():
-            for row, key in enumerate(zip(*(column[low:high] for column in tags), strict=True), low):
-                found = self._next_with(key)
-                if found is not None and not belongs_to_twin(found, row, key):
-                    self._take(found, (series, start + row), row, hits)
+        for row, high in missed if self._unclaimed else ():
+            keys, low = list(zip(*(column[row:high] for column in tags), strict=True)), row
+            while row < high:
+                found, count = self._next_with(keys[row - low]), 1
+                if found is not None and not belongs_to_twin(found, row, keys[row - low]):
+                    if self._changed:
+                        open_place = unfinished.within(row + 1, high, most=1)
+                        count = self._run_length(
+                            found, keys, row - low, (open_place[0][0] if open_place else high) - row
+                        )
+                    _append(hits, self._take(found, count, (series, start + row), row))
+                row += count
         return hits
 
     def _compare(self, series: int, start: int, tags: Tags) -> tuple[list[Hit], IndexSet]:
@@ -131,16 +138,21 @@ class Recall:
                 unfinished.remove(low, high)
         return hits, unfinished
 
-    def _take(self, result: int, place: Place, row: int, hits: list[Hit]) -> None:
-        self._unclaimed.remove(result, result + 1)
+    def _run_length(self, result: int, keys: Sequence[Key], first: int, most: int) -> int:
+        """How many keys from `first` on have the next results of one record. An insertion leaves long such runs."""
+        entry, index = self._records.at(result), self._by_key
+        assert entry
+        assert index
+        most = min(most, entry[1] - result, self._unclaimed.next_gap(result) - result)
+        return next((step for step in range(1, most) if index.get(keys[first + step]) != result + step), most)
+
+    def _take(self, result: int, count: int, place: Place, row: int) -> Hit:
+        self._unclaimed.remove(result, result + count)
         entry = self._records.at(result)
         assert entry
-        moved = self._result_at(place) != result
-        last = hits[-1] if hits else None
-        if last and last[1:] == (row, result - row + last.start, entry[0], moved):
-            hits[-1] = Hit(last.start, row + 1, *last[2:])
-        else:
-            hits.append(Hit(row, row + 1, result, entry[0], moved))
+        own = self._places[place[0]].at(place[1]) if place[0] in self._places else None
+        moved = not own or place[1] + own[2] != result or own[1] < place[1] + count
+        return Hit(row, row + count, result, entry[0], moved)
 
     def _next_with(self, key: Key) -> int | None:
         if self._by_key is None:
@@ -195,6 +207,14 @@ class Recall:
             log.warning("%d results in %s are damaged and will be computed again", last - first, self._journal.path)
             self._unclaimed.remove(first, last)
         return None
+
+
+def _append(hits: list[Hit], hit: Hit) -> None:
+    last = hits[-1] if hits else hit
+    if last[1:] == (hit.start, hit.result - hit.start + last.start, hit.record, hit.moved):
+        hits[-1] = last._replace(stop=hit.stop)
+    else:
+        hits.append(hit)
 
 
 def _equal(old: Sequence[Any], new: Sequence[Any]) -> bool:
