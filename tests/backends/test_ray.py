@@ -1,6 +1,7 @@
 import hashlib
 import ipaddress
 import os
+import signal
 import time
 
 import pytest
@@ -24,7 +25,12 @@ def scratch(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FARCALL_SCRATCH", str(folder))
         patch.delenv("RAY_ADDRESS", raising=False)
-        with farcall.Executor("ray", workers=2, resources={"GPU": 2, "licence": 1}):
+        usual = signal.signal(signal.SIGINT, signal.SIG_IGN)  # As under `nohup ... &`; the workers inherit it.
+        try:
+            first = farcall.Executor("ray", workers=2, resources={"GPU": 2, "licence": 1})
+        finally:
+            signal.signal(signal.SIGINT, usual)
+        with first:
             yield folder
 
 
@@ -90,7 +96,7 @@ def test_children_stay_warm_and_see_their_gpus(ex, tmp_path):
 
 def test_large_values_stay_in_the_store_until_nobody_needs_them(ex):
     wait_until(lambda: stored_bytes() < 1 << 20)
-    made = ex.submit(lambda data: data * 2, os.urandom(20 << 20))
+    made = ex.submit(lambda: os.urandom(20 << 20) * 2)
     assert ex.submit(lambda data: data[: 20 << 20] == data[20 << 20 :], made).result()
     assert stored_bytes() >= 40 << 20
     del made

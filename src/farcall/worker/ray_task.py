@@ -5,6 +5,7 @@ import contextlib
 import functools
 import itertools
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -55,6 +56,7 @@ def run_batch(
     import ray
 
     _sweep_at_death()
+    _allow_interrupts()
     numbers = itertools.count()
     unannounced = _announcer()
     try:
@@ -99,6 +101,13 @@ def _announcer() -> list[str]:
 
     threading.Thread(target=announce, name="farcall-announcer", daemon=True).start()
     return keys
+
+
+@functools.cache
+def _allow_interrupts() -> None:
+    """Ray cancels a task as if by SIGINT, which is ignored on a node that a script started in the background."""
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @functools.cache
