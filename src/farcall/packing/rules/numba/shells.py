@@ -76,7 +76,11 @@ def numba_sends_it_right(obj: Any, function: Any) -> bool:
 def shell_of(function: Any) -> Call:
     module = {key: Incidental(function.__globals__[key]) for key in _MODULE_KEYS if key in function.__globals__}
     names = {key: getattr(function, key) for key in ("__name__", "__qualname__", "__module__", "__doc__")}
-    return Call(new_shell, function.__code__, module, names, function.__defaults__, function.__kwdefaults__)
+    defaults = [
+        values and context.Labelled(f"defaults of {function.__name__}", values)
+        for values in (function.__defaults__, function.__kwdefaults__)
+    ]
+    return Call(new_shell, function.__code__, module, names, *defaults)
 
 
 def new_shell(code: Any, module: dict[str, Any], names: dict[str, Any], defaults: Any, keywords: Any) -> Any:
