@@ -32,6 +32,12 @@ LARGE_EVERY, LARGE_SIZE = 200, 3 * MIB // 2
 LONGEST_SILENCE = 120
 # How far the median of a figure may rise from the second quarter of the run to the last, by the figure's unit.
 ALLOWED = {"MiB": 8, "files": 8, "processes": 4}
+# Dask's profiles, logs and samples are bounded, but take up to an hour to fill, which looks like a leak.
+SHORT_HISTORIES = {
+    "DASK_DISTRIBUTED__ADMIN__LOW_LEVEL_LOG_LENGTH": "20",
+    "DASK_DISTRIBUTED__ADMIN__LOG_LENGTH": "20",
+    "DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__LOG_LENGTH": "20",
+}
 
 
 def payload(number):
@@ -65,7 +71,7 @@ class Dask(Local):
     def __init__(self, stack):
         from support.dask import cluster
 
-        self._cluster = stack.enter_context(cluster(2))
+        self._cluster = stack.enter_context(cluster(2, env=SHORT_HISTORIES))
         self.url, self.options = self._cluster.url, {}
 
     def spared(self, children):
