@@ -115,9 +115,9 @@ def on_hyperqueue(table):
 
 
 def on_dispy(table):
-    from support.dispy import SECRET, dispy_nodes
-
     import dispy
+
+    from support.dispy import SECRET, dispy_nodes
 
     # dispy loses a reply now and then, so it gets spare jobs, and is timed to the first `count` that end.
     count, spare = table.size(200), 10

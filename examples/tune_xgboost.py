@@ -21,9 +21,7 @@ farcall.install()
 def train(config, train_dm, val_dm):
     scores = {}
     params = {"objective": "binary:logistic", "nthread": 1, **config}
-    model = xgboost.train(
-        params, train_dm, 20, evals=[(val_dm, "val")], evals_result=scores, verbose_eval=False
-    )
+    model = xgboost.train(params, train_dm, 20, evals=[(val_dm, "val")], evals_result=scores, verbose_eval=False)
     return {"loss": scores["val"]["logloss"][-1], "model": model.save_raw().hex()}
 
 

@@ -31,6 +31,7 @@ CONTEXT = {
         """,
         "assert list(scores.results()) == ['1']",
     ),
+    "journal": ("candidates = range(20)\ndef score(n): return str(n)", "assert scores[17] == '17'"),
     "native-handles": ("open_solver, close_solver = str, print", "assert solver.upper() == 'MODEL.CFG'"),
     "ray": ("train, configs = abs, [-1]", "assert list(models.results()) == [1]"),
     "what-travels": (

@@ -68,9 +68,7 @@ def test_random_pairs_sent_separately_train_the_same_models_in_a_fresh_process(t
 )
 def test_extreme_values_keep_their_bins(x):
     train, valid = quantile_pair(x)
-    assert boosting.xgboost_outcome(XGB, *copy_of((train, valid))) == boosting.xgboost_outcome(
-        XGB, train, valid
-    )
+    assert boosting.xgboost_outcome(XGB, *copy_of((train, valid))) == boosting.xgboost_outcome(XGB, train, valid)
 
 
 def test_a_matrix_whose_cuts_cannot_be_matched_is_refused(monkeypatch):
@@ -179,9 +177,7 @@ def test_bytes_are_stable_copies_are_separate_and_later_changes_travel(make):
 def test_subclasses_keep_their_type_and_attributes_or_their_own_pickling():
     class Named(xgboost.QuantileDMatrix):
         def __init__(self, name):
-            super().__init__(
-                X, Y, label_lower_bound=Y - 1, label_upper_bound=Y + 1, feature_names=list("abc")
-            )
+            super().__init__(X, Y, label_lower_bound=Y - 1, label_upper_bound=Y + 1, feature_names=list("abc"))
             self.name, self.itself = name, self
 
     class Own(xgboost.DMatrix):
@@ -245,9 +241,7 @@ def test_install_covers_data_that_is_older_than_it(tmp_path):
             copies = [pickle.loads(pickle.dumps(data)) for data in pair]
             print(outcome(params, *copies) == outcome(params, *pair))
     """
-    assert (
-        run_script(tmp_path, source, env={"PYTHONPATH": str(ROOT / "tests")}).stdout.split() == ["True"] * 3
-    )
+    assert run_script(tmp_path, source, env={"PYTHONPATH": str(ROOT / "tests")}).stdout.split() == ["True"] * 3
 
 
 def test_fingerprints_follow_content_and_not_lineage():

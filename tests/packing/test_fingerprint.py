@@ -253,9 +253,7 @@ def test_a_shared_object_counts_as_it_was_when_shared(fingerprinter):
     first, second = [1], [2]
     handles = farcall.share(first), farcall.share(second)
     first[0] = 2
-    assert (
-        fingerprinter.of(handles[0]) != fingerprinter.of(handles[1]) == fingerprinter.of(farcall.share([2]))
-    )
+    assert fingerprinter.of(handles[0]) != fingerprinter.of(handles[1]) == fingerprinter.of(farcall.share([2]))
 
 
 def test_incidental_values_travel_but_do_not_count(fingerprinter):

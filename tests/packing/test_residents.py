@@ -46,9 +46,7 @@ def test_each_thread_has_its_own_and_closes_it_as_it_ends():
     with db:
         db.execute("create table mine(a)")
     tables = []
-    other = threading.Thread(
-        target=lambda: tables.append(db.execute("select * from sqlite_master").fetchall())
-    )
+    other = threading.Thread(target=lambda: tables.append(db.execute("select * from sqlite_master").fetchall()))
     other.start()
     other.join()
     assert (tables, closed) == ([[]], [None])

@@ -170,9 +170,7 @@ def test_an_own_library_travels_with_those_it_links_to(tmp_path):
     )
     compile_ = ["cc", "-shared", "-fPIC", "-o"]
     subprocess.run([*compile_, "deps/libb.so", "deps/b.c"], cwd=client, check=True)
-    subprocess.run(
-        [*compile_, "liba.so", "a.c", "-Ldeps", "-lb", "-Wl,-rpath,$ORIGIN/deps"], cwd=client, check=True
-    )
+    subprocess.run([*compile_, "liba.so", "a.c", "-Ldeps", "-lb", "-Wl,-rpath,$ORIGIN/deps"], cwd=client, check=True)
     collect(tmp_path, [], libraries=[str(client / "liba.so"), "libm.so.6"])
     source = f"""
 import ctypes

@@ -144,9 +144,7 @@ def test_compiled_code_travels_and_its_edits_reach_the_journal(tmp_path):
     def build(source, name):
         include = sysconfig.get_path("include")
         c_file = write_script(tmp_path / "code", source, "source.c")
-        subprocess.run(
-            ["cc", "-shared", "-fPIC", "-I", include, "-o", c_file.with_name(name), c_file], check=True
-        )
+        subprocess.run(["cc", "-shared", "-fPIC", "-I", include, "-o", c_file.with_name(name), c_file], check=True)
 
     build(EXTENSION, "compiled.so")
     for factor in 7, 8:

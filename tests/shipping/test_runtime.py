@@ -32,9 +32,7 @@ def payload(tmp_path):
 
 def load_without_packages(payload, before=""):
     env = {"TMPDIR": str(payload.parent / "temp"), "PYTHONPATH": ""}
-    return run_python(
-        "-S", "-c", LOAD.format(before=before), payload, env=env, cwd=payload.parent
-    ).stdout.strip()
+    return run_python("-S", "-c", LOAD.format(before=before), payload, env=env, cwd=payload.parent).stdout.strip()
 
 
 def test_archive_has_only_the_workers_side_and_no_timestamps():
@@ -47,9 +45,7 @@ def test_archive_has_only_the_workers_side_and_no_timestamps():
 
 def test_installer_names_nothing_but_exec():
     operations = pickletools.genops(pickle.dumps(runtime.installer(), 3))
-    assert [argument for operation, argument, _ in operations if operation.name == "GLOBAL"] == [
-        "builtins exec"
-    ]
+    assert [argument for operation, argument, _ in operations if operation.name == "GLOBAL"] == ["builtins exec"]
 
 
 def test_installer_does_nothing_where_farcall_is_identical(payload):

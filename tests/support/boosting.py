@@ -87,17 +87,13 @@ def xgboost_case(seed, quantile=True):
         if kind == "regression" and targets:
             fields["label"] = np.column_stack([fields["label"], -(fields["label"] ** 2)])
         if margins:
-            fields["base_margin"] = rng.normal(
-                size=(x.shape[0], 3) if kind == "classes" else fields["label"].shape
-            )
+            fields["base_margin"] = rng.normal(size=(x.shape[0], 3) if kind == "classes" else fields["label"].shape)
         if feature_weights:
             fields["feature_weights"] = np.arange(1.0, x.shape[1] + 1)
             params["colsample_bynode"] = 0.6
         if quantile:
             ref = matrices[0] if matrices else None
-            matrices.append(
-                xgboost.QuantileDMatrix(x, max_bin=params["max_bin"], ref=ref, **fields, **options)
-            )
+            matrices.append(xgboost.QuantileDMatrix(x, max_bin=params["max_bin"], ref=ref, **fields, **options))
         else:
             matrices.append(xgboost.DMatrix(x, **fields, **options))
         if isinstance(x, np.ndarray):
@@ -144,9 +140,7 @@ def lightgbm_case(seed):
         if positioned and kind == "ranking":
             fields["position"] = rng.integers(3, 9, size=x.shape[0])
         reference = datasets[0] if datasets else None
-        dataset = lightgbm.Dataset(
-            x, reference=reference, params=params, free_raw_data=not keeps_raw, **fields
-        )
+        dataset = lightgbm.Dataset(x, reference=reference, params=params, free_raw_data=not keeps_raw, **fields)
         datasets.append(dataset.construct())
         if isinstance(x, np.ndarray):
             x[:] = 0
@@ -159,9 +153,7 @@ def lightgbm_outcome(params, train, valid):
     import lightgbm
 
     scores = {}
-    model = lightgbm.train(
-        params, train, 4, valid_sets=[valid], callbacks=[lightgbm.record_evaluation(scores)]
-    )
+    model = lightgbm.train(params, train, 4, valid_sets=[valid], callbacks=[lightgbm.record_evaluation(scores)])
     return model.model_to_string(), repr(scores)
 
 

@@ -25,9 +25,7 @@ class Simulation:
     def record(self, state):
         exchange = self.api.exchange
         if exchange.api_data_fully_ready(state) and not exchange.warmup_flag(state):
-            self.temperatures.append(
-                exchange.get_variable_value(state, exchange.get_variable_handle(state, *VARIABLE))
-            )
+            self.temperatures.append(exchange.get_variable_value(state, exchange.get_variable_handle(state, *VARIABLE)))
 
     def run(self):
         run(self.api, self.state)

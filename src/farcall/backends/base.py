@@ -56,9 +56,7 @@ class Reply(NamedTuple):
 class BatchLost(BackendError):
     """The engine lost a batch, or the blobs named in `missing`. farcall sends the work again."""
 
-    def __init__(
-        self, message: str, missing: Sequence[str] = (), worker: str = "", *, blameless: bool = False
-    ) -> None:
+    def __init__(self, message: str, missing: Sequence[str] = (), worker: str = "", *, blameless: bool = False) -> None:
         super().__init__(message)
         # The batch cannot have caused the loss, for example because it had not started.
         self.blameless = blameless

@@ -61,8 +61,6 @@ def require_same(path: str, expected: Stamp) -> None:
     try:
         found = stamp(path)
     except OSError as error:
-        raise UnpackError(
-            f"the file {path} cannot be read on {this_process()}: {error.strerror}. {advice}"
-        ) from error
+        raise UnpackError(f"the file {path} cannot be read on {this_process()}: {error.strerror}. {advice}") from error
     if found != expected:
         raise UnpackError(f"the file {path} on {this_process()} differs from the one that was sent. {advice}")

@@ -21,9 +21,7 @@ _SENTINEL_WORDS = re.compile("sentinel|missing|unset|undefined|not_?(set|given)|
 
 def is_imported_there(module_name: object) -> bool:
     module = sys.modules.get(module_name) if isinstance(module_name, str) else None
-    return (
-        isinstance(module, types.ModuleType) and module_name != "__main__" and internals.is_importable(module)
-    )
+    return isinstance(module, types.ModuleType) and module_name != "__main__" and internals.is_importable(module)
 
 
 def _token(obj: object) -> str:
@@ -88,17 +86,14 @@ def rule_for(cls: type) -> Callable[[Any], Any] | None:
     names = {
         id(value): name
         for name, value in list(getattr(module, "__dict__", {}).items())
-        if type(value) is cls
-        and (says_so or ((name.isupper() or name[0] == "_") and not attributes_of(value)))
+        if type(value) is cls and (says_so or ((name.isupper() or name[0] == "_") and not attributes_of(value)))
     }
     if not names and not any(type(known) is cls for known in list(_by_token.values())):
         return None
 
     def reduce_sentinel(obj: object) -> Any:
         name = names.get(id(obj), "")
-        if (id(obj) not in _tokens and getattr(module, name, None) is not obj) or (
-            not says_so and attributes_of(obj)
-        ):
+        if (id(obj) not in _tokens and getattr(module, name, None) is not obj) or (not says_so and attributes_of(obj)):
             return NotImplemented
         if name and is_imported_there(cls.__module__):
             return getattr, (module, name)

@@ -193,10 +193,7 @@ class Tracer:
         if isinstance(recipe, str):
             return recipe
         if not (
-            isinstance(recipe, tuple)
-            and 2 <= len(recipe) <= 6
-            and callable(recipe[0])
-            and isinstance(recipe[1], tuple)
+            isinstance(recipe, tuple) and 2 <= len(recipe) <= 6 and callable(recipe[0]) and isinstance(recipe[1], tuple)
         ):
             raise PackError(
                 f"the rule or __reduce__ for {cls.__qualname__} returned something other than a recipe",

@@ -51,9 +51,7 @@ def decode(data: bytes | memoryview) -> tuple[Layout, list[File]]:
         fields, entries = json.loads(bytes(view[_LENGTH_SIZE:position]))
         layout = Layout(*fields)
         for path, size, is_executable in entries:
-            files.append(
-                File(path, None if size is None else view[position : position + size], is_executable)
-            )
+            files.append(File(path, None if size is None else view[position : position + size], is_executable))
             position += size or 0
     except (ValueError, TypeError) as error:
         raise UnpackError(f"a bundle of the user's files is damaged: {error}") from error

@@ -48,9 +48,7 @@ class Digests:
             if function and source.module == module and not any(map(_is_opaque, snapshots)):
                 others = [part for other in sources if other is not source for part in parts[other]]
                 parts[source] = _reachable(parts[source], function, module.rpartition(".")[2], others)
-        code = [
-            digest([source.module.encode(), *(part.digest for part in parts[source])]) for source in sources
-        ]
+        code = [digest([source.module.encode(), *(part.digest for part in parts[source])]) for source in sources]
         return digest(sorted([*code, *map(self._data_of, snapshots)]))
 
     def _data_of(self, snapshot: Snapshot) -> bytes:
@@ -105,9 +103,7 @@ def _harmless_uses_of_name(statement: ast.stmt) -> set[ast.AST]:
     found: set[ast.AST] = set()
     for node in ast.walk(statement):
         match node:
-            case ast.Compare(left=name) | ast.Call(
-                ast.Attribute(attr="getLogger") | ast.Name("getLogger"), [name]
-            ):
+            case ast.Compare(left=name) | ast.Call(ast.Attribute(attr="getLogger") | ast.Name("getLogger"), [name]):
                 found.add(name)
     return found
 

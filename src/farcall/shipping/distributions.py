@@ -26,9 +26,7 @@ def editable_metadata(module: str, texts: Iterable[bytes]) -> dict[str, str]:
             continue
         is_editable = re.search(r'"editable":\s*true', distribution.read_text("direct_url.json") or "")
         if is_editable or not is_installed(f"{distribution.locate_file('')}/"):
-            found[_normalised(name)] = (
-                distribution.read_text("METADATA") or distribution.read_text("PKG-INFO") or ""
-            )
+            found[_normalised(name)] = distribution.read_text("METADATA") or distribution.read_text("PKG-INFO") or ""
     return found
 
 

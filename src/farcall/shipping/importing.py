@@ -41,9 +41,7 @@ class _Finder:
             file, folders = self.modules[name]
             if file is None:
                 return _namespace_spec(name, folders, sys.path if path is None else path)
-            spec = importlib.util.spec_from_file_location(
-                name, file, submodule_search_locations=list(folders) or None
-            )
+            spec = importlib.util.spec_from_file_location(name, file, submodule_search_locations=list(folders) or None)
         elif name.partition(".")[0] in self._roots and path is not None:
             spec = PathFinder.find_spec(name, path)
         else:

@@ -69,8 +69,7 @@ class Snapshot:
         total = sum(self.sizes.values()) / MIB
         names = ", ".join(f"{path} ({self.sizes[path] / MIB:.1f} MiB)" for path in largest)
         return PackError(
-            f"it holds {total:.0f} MiB, and at most {SIZE_LIMIT // MIB} MiB are sent. "
-            f"The largest files: {names}",
+            f"it holds {total:.0f} MiB, and at most {SIZE_LIMIT // MIB} MiB are sent. The largest files: {names}",
             "Keep large files where the workers can read them and pass their paths, or pass their content as "
             "farcall.share(data). Code that is installed with pip is not sent.",
             self.title,
@@ -81,18 +80,14 @@ class Snapshot:
         names = {name for source in self.sources for name in source.imports()}
         for source in self.sources:  # What the module has already imported by a computed name.
             module = sys.modules.get(source.module)
-            if type(module) is types.ModuleType and (
-                b"import_module" in source.text or b"__import__" in source.text
-            ):
+            if type(module) is types.ModuleType and (b"import_module" in source.text or b"__import__" in source.text):
                 names.update(_modules_held(module))
         return sorted(names)
 
 
 def _modules_held(module: types.ModuleType) -> Iterable[str]:
     for value in list(vars(module).values()):
-        for held in list(
-            value.values() if type(value) is dict else value if type(value) is list else [value]
-        ):
+        for held in list(value.values() if type(value) is dict else value if type(value) is list else [value]):
             if type(held) is types.ModuleType:
                 yield held.__name__
             elif type(held) in (type, types.FunctionType):
@@ -207,8 +202,6 @@ def _checked(entry: str | os.PathLike[str]) -> str:
     elif not os.path.isfile(path):
         raise ValueError(f"files= lists {given!r}, which is neither a regular file nor a folder")
     elif selection.is_secret(path):
-        advice = (
-            "Put it on the workers by your cluster's own means, and open it there with farcall.per_worker."
-        )
+        advice = "Put it on the workers by your cluster's own means, and open it there with farcall.per_worker."
         raise PackError("it holds a private key or credentials", advice, f"{given} of files=")
     return path

@@ -51,9 +51,7 @@ def _reduce_environment(environment: object) -> Any:
 
 def _refuse(obj: Any) -> Any:
     cls = type(obj)
-    written_in_the_program = (
-        cls.__module__ == "botocore.credentials" and getattr(obj, "method", "") == "explicit"
-    )
+    written_in_the_program = cls.__module__ == "botocore.credentials" and getattr(obj, "method", "") == "explicit"
     if written_in_the_program or (hasattr(cls, "has_private") and not obj.has_private()):
         return NotImplemented
     raise PackError(

@@ -23,9 +23,7 @@ from .. import context
 Call = tuple[str, str, tuple[Any, ...], dict[str, Any]]
 
 NEW_STATE_ADVICE = "Make a state inside the task: state = api.state_manager.new_state()"
-IMPORT_ADVICE = (
-    "Put `import farcall` before `new_state()`, and send the state as it was returned. " + NEW_STATE_ADVICE
-)
+IMPORT_ADVICE = "Put `import farcall` before `new_state()`, and send the state as it was returned. " + NEW_STATE_ADVICE
 
 # Python's collector cannot see how much memory a state holds, and a state's callbacks usually make a cycle.
 _COPIES_BETWEEN_COLLECTIONS = 4
@@ -141,9 +139,7 @@ def _record_of(owner: Any, state: Any) -> Record | None:
     """The state's record, or None if it may be older than the watch. Raises for what is no state."""
     if type(state) is State:
         if state.record.deleted:
-            raise FarcallError(
-                f"this EnergyPlus state was deleted, perhaps by an earlier task\n{NEW_STATE_ADVICE}"
-            )
+            raise FarcallError(f"this EnergyPlus state was deleted, perhaps by an earlier task\n{NEW_STATE_ADVICE}")
         return state.record
     is_pointer = isinstance(state, ctypes.c_void_p)
     address = state.value if is_pointer else state

@@ -28,9 +28,7 @@ def rule_for(cls: type) -> Rule:
 
 
 def installed_rule_for(cls: type) -> Rule | None:
-    has_own_constructor = any(
-        isinstance(getattr(cls, name), types.FunctionType) for name in ("__init__", "__new__")
-    )
+    has_own_constructor = any(isinstance(getattr(cls, name), types.FunctionType) for name in ("__init__", "__new__"))
     return _reduce_if_constructor_misleads if has_own_constructor and not _has_own_recipe(cls) else None
 
 
@@ -88,15 +86,12 @@ def _native_fields(native: type) -> dict[str, Any]:
         name: field
         for base in native.__mro__[:-2]
         for name, field in vars(base).items()
-        if isinstance(field, types.MemberDescriptorType | types.GetSetDescriptorType)
-        and name not in _FIELDS_LEFT_OUT
+        if isinstance(field, types.MemberDescriptorType | types.GetSetDescriptorType) and name not in _FIELDS_LEFT_OUT
     }
 
 
 def _builtin_fields(cls: type) -> dict[str, Any]:
-    return {
-        k: v for base in cls.__mro__ if base.__module__ == "builtins" for k, v in _native_fields(base).items()
-    }
+    return {k: v for base in cls.__mro__ if base.__module__ == "builtins" for k, v in _native_fields(base).items()}
 
 
 def make_exception(cls: type, *args: object) -> Any:

@@ -14,9 +14,7 @@ from ..fingerprint import Incidental
 from ..registry import Rule
 from .model_data import Token, lineage, lineage_of, loaded_by, pickles_itself, saved_by, with_subclasses
 
-_ADVICE = (
-    "Send it before it is constructed, or build it where it is used: farcall.per_worker(make_dataset, X, y)"
-)
+_ADVICE = "Send it before it is constructed, or build it where it is used: farcall.per_worker(make_dataset, X, y)"
 _UNSAVED_FIELDS = ("init_score", "position")
 
 _logger_lock = threading.RLock()
@@ -36,9 +34,7 @@ class _OtherThreadsLogger:
         self._logger, self._thread = logger, threading.get_ident()
 
     def __getattr__(self, name: str) -> Any:
-        return (
-            (lambda message: None) if threading.get_ident() == self._thread else getattr(self._logger, name)
-        )
+        return (lambda message: None) if threading.get_ident() == self._thread else getattr(self._logger, name)
 
 
 @contextlib.contextmanager
@@ -91,9 +87,7 @@ def _checked_params() -> Any:
     )
 
 
-def rebuild_dataset(
-    cls: Any, binary: bytes, params: dict[str, Any], fields: dict[str, Any], token: Token
-) -> Any:
+def rebuild_dataset(cls: Any, binary: bytes, params: dict[str, Any], fields: dict[str, Any], token: Token) -> Any:
     try:
         with _quiet():
             loaded = _load(binary, params)

@@ -21,8 +21,7 @@ def lineage_of(data: object) -> Token:
 
 def pickles_itself(cls: type) -> bool:
     return any(
-        getattr(cls, name) is not getattr(object, name)
-        for name in ("__reduce__", "__reduce_ex__", "__getstate__")
+        getattr(cls, name) is not getattr(object, name) for name in ("__reduce__", "__reduce_ex__", "__getstate__")
     )
 
 

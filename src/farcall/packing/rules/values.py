@@ -64,9 +64,7 @@ def _reduce_match(match: re.Match[Any]) -> Any:
     for position, found in enumerate(match.re.finditer(*args[1:])):
         if _same(found, match):
             return find_match, (*args, position)
-    raise PackError(
-        "searching the text again does not give this match", "Send match.groups() and match.span()."
-    )
+    raise PackError("searching the text again does not give this match", "Send match.groups() and match.span().")
 
 
 def _same(found: re.Match[Any] | None, match: re.Match[Any]) -> bool:

@@ -105,9 +105,7 @@ def _proved_bins(matrix: Any) -> xgboost_bins.Bins:
         except (xgboost_bins.Mismatch, ValueError, IndexError) as error:
             reason = f"a copy of this QuantileDMatrix could train another model: {_first_line(error)}"
             unsorted = isinstance(error, xgboost_bins.Unsorted)
-            raise PackError(
-                reason, "Call X.sort_indices() before you build it." if unsorted else _ADVICE
-            ) from None
+            raise PackError(reason, "Call X.sort_indices() before you build it." if unsorted else _ADVICE) from None
         _proved[matrix] = bins
     return bins
 

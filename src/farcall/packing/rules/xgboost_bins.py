@@ -110,9 +110,7 @@ def _data_with_cuts(bins: Bins) -> Any:
     categorical = _categorical(bins["feature_types"], bins["shape"][1])
     columns = [
         cuts[-1:] if is_categorical else column_with_cuts(cuts)
-        for cuts, is_categorical in zip(
-            np.split(bins["cuts"], bins["cut_starts"][1:-1]), categorical, strict=True
-        )
+        for cuts, is_categorical in zip(np.split(bins["cuts"], bins["cut_starts"][1:-1]), categorical, strict=True)
     ]
     lengths = [len(column) for column in columns]
     rows = np.concatenate([np.arange(length) for length in lengths])
@@ -139,11 +137,7 @@ def _read_categories(matrix: Any) -> dict[int, Any]:
     if not hasattr(matrix, "get_categories"):
         return {}
     handle, text = ctypes.c_void_p(), ctypes.c_char_p()
-    _check_call(
-        _LIB.XGDMatrixGetCategoriesExportToArrow(
-            matrix.handle, None, ctypes.byref(handle), ctypes.byref(text)
-        )
-    )
+    _check_call(_LIB.XGDMatrixGetCategoriesExportToArrow(matrix.handle, None, ctypes.byref(handle), ctypes.byref(text)))
     if not handle.value:
         return {}
     try:
