@@ -160,6 +160,7 @@ def test_workers_that_cannot_see_the_folder_say_so(tmp_path):
     assert f"cannot see the shared folder {tmp_path}" in str(error)
 
 
+@pytest.mark.slow
 def test_files_that_show_late_are_waited_for(tmp_path):
     """The worker sees another folder, to which each file is copied late; and likewise on the way back."""
     near, far = tmp_path / "near", tmp_path / "far"
@@ -212,6 +213,7 @@ def test_a_result_that_never_shows_counts_as_lost(tmp_path):
     assert caught.value.missing == ["absent"]
 
 
+@pytest.mark.slow
 def test_a_task_takes_further_batches_only_with_the_same_request(cluster):
     variable = "HQ_RESOURCE_REQUEST_cpus"
 
@@ -229,6 +231,7 @@ def test_a_task_takes_further_batches_only_with_the_same_request(cluster):
             assert len(set(jobs)) < len(jobs)
 
 
+@pytest.mark.slow
 def test_the_window_grows_to_fill_the_workers(tmp_path):
     def meet(number):
         (tmp_path / str(number)).touch()

@@ -82,6 +82,7 @@ def test_the_instance_listens_on_loopback_and_has_no_dashboard(ex):
     assert all((getattr(address, "ipv4_mapped", None) or address).is_loopback for address in addresses)
 
 
+@pytest.mark.slow
 def test_children_stay_warm_and_see_their_gpus(ex, tmp_path):
     def look(_):
         (tmp_path / os.environ["CUDA_VISIBLE_DEVICES"]).touch()

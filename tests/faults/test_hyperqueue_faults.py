@@ -10,7 +10,7 @@ from support.interruptions import Gate, is_running, kill_client_and_resume
 from support.processes import wait_until
 
 pytest.importorskip("hyperqueue")
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
 
 @pytest.fixture

@@ -9,7 +9,10 @@ import json
 import os
 import shutil
 import sys
+import time
 from typing import Any
+
+_STOPPING_SECONDS = 5
 
 
 class _Seen(Exception):
@@ -17,6 +20,9 @@ class _Seen(Exception):
 
 
 class Binding:
+    def __init__(self) -> None:
+        self.live: set[int] = set()
+
     def connect(self, server_folder: str) -> None:
         import hyperqueue
 
@@ -45,7 +51,9 @@ class Binding:
             resources=ResourceRequest(cpus=amounts.pop("cpus"), resources=amounts),
             crash_limit=1,
         )
-        return int(self._client.submit(job).id)
+        number = int(self._client.submit(job).id)
+        self.live.add(number)
+        return number
 
     def ended(self, jobs: list[int]) -> list[tuple[int, str | None]]:
         """The jobs that have ended, each with its error if it had one. The server then forgets them."""
@@ -68,6 +76,7 @@ class Binding:
                 ended.append((job, None if states[job]["finished"] else error or "the job was cancelled"))
                 with contextlib.suppress(RuntimeError):
                     self._client.forget(job)
+        self.live -= {job for job, _ in ended}
         return ended
 
 
@@ -85,9 +94,24 @@ def serve(run_folder: str) -> None:
                 kind = "import" if isinstance(error, ImportError) else "error"
                 answer = kind, " ".join(str(error).partition("Stack backtrace")[0].split())
             answers.write(json.dumps(answer).encode() + b"\n")
-    # A live client kills this process, so the client has died. Its tasks stop once their orders are gone.
-    for part in "orders", "running", "", "":
-        shutil.rmtree(os.path.join(run_folder, part), ignore_errors=True)
+    # A live client kills this process, so the client has died.
+    _wind_up(binding, run_folder)
+
+
+def _wind_up(binding: Binding, run_folder: str) -> None:
+    """Cancel every batch. The folder goes last: a task that finds none holds its worker while it waits for it."""
+    with contextlib.suppress(OSError):
+        for key in os.listdir(f"{run_folder}/orders"):
+            with contextlib.suppress(OSError):
+                os.rename(f"{run_folder}/orders/{key}", f"{run_folder}/claims/{key}")
+    for part in "orders", "running":
+        shutil.rmtree(f"{run_folder}/{part}", ignore_errors=True)
+    deadline = time.monotonic() + _STOPPING_SECONDS
+    with contextlib.suppress(Exception):
+        while binding.live and time.monotonic() < deadline:
+            binding.ended(list(binding.live))
+            time.sleep(0.05)
+    shutil.rmtree(run_folder, ignore_errors=True)
 
 
 if __name__ == "__main__":
