@@ -30,7 +30,7 @@ def run(table):
             by_joblib = mapped(lambda size: with_joblib(tasks.trivial, range(count), batch_size=size))
             by_pool = mapped(lambda size: pool.map(tasks.trivial, range(count), chunksize=size))
             peers = {
-                "joblib, tuned": (tuned(by_joblib, ["auto", *chunk_sizes[:2]]), 3),
+                "joblib, tuned": (tuned(by_joblib, ["auto", chunk_sizes[0]]), 3),
                 "`ProcessPoolExecutor.map`, tuned": (tuned(by_pool, chunk_sizes), 0.8),
             }
             table.compare(workload, forms.array(ex, count), peers)

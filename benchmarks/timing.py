@@ -28,7 +28,12 @@ def seconds_per_task(contender):
 def tuned(make, settings):
     """The quickest of a peer's forms."""
     forms = [make(setting) for setting in settings]
-    return min(forms, key=lambda form: min(seconds_per_task(form) for _ in range(2)))
+    return min(forms, key=_best_of_a_few)
+
+
+def _best_of_a_few(form):
+    first = seconds_per_task(form)
+    return first if first * form.tasks > 1 else min(first, seconds_per_task(form), seconds_per_task(form))
 
 
 class Table:

@@ -1,5 +1,6 @@
 import dataclasses
 import operator
+import os
 import threading
 import time
 import tracemalloc
@@ -211,3 +212,40 @@ def test_a_failure_runs_down_a_long_chain(ex, tmp_path):
         last = ex.submit(abs, last)
     (tmp_path / "gate").touch()
     assert isinstance(last.exception(60).__cause__, ValueError)
+
+
+def test_a_crash_among_the_quickest_tasks_is_traced_to_its_own(ex):
+    array = ex.array(lambda n: n if n != 700_000 else os._exit(3), range(1_000_000))
+    assert {row: "status 3" in str(error) for row, error in array.failures(60).items()} == {700_000: True}
+    assert array[699_999].result() + array[700_001].result() == 1_400_000
+
+
+def test_many_simple_instances_arrive_as_they_were(ex):
+    @dataclasses.dataclass(frozen=True)
+    class Frozen:
+        key: int
+        label: str = "default"
+
+    class Guarded:
+        def __init__(self, key):
+            vars(self)["key"] = key
+
+        key = property(lambda self: vars(self)["key"], lambda self, value: 1 / 0)
+
+    class Loose:
+        def __init__(self, key):
+            self.key = key
+            if key == 30:
+                self.extra = self
+
+    def look(row):
+        return type(row).__name__, list(vars(row)), row.key, getattr(row, "extra", row) is row
+
+    def bump(row):
+        row.key += 1
+        return row.key
+
+    for kind in Frozen, Guarded, Loose:
+        rows = [kind(n) for n in range(100)]
+        assert list(ex.map(look, rows)) == list(map(look, rows))
+    assert list(ex.map(bump, [Loose(1)] * 100)) == [2] * 100

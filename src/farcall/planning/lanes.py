@@ -146,8 +146,11 @@ class Lane:
                     chosen = stage
         if not chosen:
             return None
-        available = window[1] - window[0] if window else chosen.ready.size
-        count = chosen.pace.batch_size(available, max(1, self.slots), chosen.weight, box, overhead)
+        # Rows that are still blocked count: splitting what is ready at each stage would end in crumbs.
+        available = window[1] - window[0] if window else chosen.ready.size + chosen.blocked.size
+        count = chosen.pace.batch_size(
+            min(available, chosen.ready.size), available, max(1, self.slots), chosen.weight, box, overhead
+        )
         runs = chosen.ready.take(1 if chosen.policy.fresh else count, *(window or (0, chosen.size)), _MOST_RUNS)
         del self.stages[chosen]
         if chosen.ready:

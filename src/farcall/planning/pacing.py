@@ -2,28 +2,32 @@
 
 import math
 
-MOST_TASKS = 200_000
+MOST_TASKS = 400_000
 # Bytes of inputs, and of results, that a batch aims to stay under.
 MOST_BYTES = 4 << 20
 _FASTEST = 1e-8
 
 
 class Pace:
-    __slots__ = ("bytes", "seconds")
+    __slots__ = ("bytes", "sample", "seconds")
 
     def __init__(self) -> None:
-        # Per task. Until one is measured, each goes alone.
+        # Per task, and how many tasks were last measured.
         self.seconds = math.inf
         self.bytes = 0.0
+        self.sample = 0
 
-    def observe(self, seconds: float, size: float) -> None:
-        """A slow-down counts at once. A speed-up counts by half, on a log scale, as it may be luck."""
+    def observe(self, seconds: float, size: float, sample: int = 1) -> None:
+        """A speed-up may be luck, so it counts by half, on a log scale, unless far more tasks showed it."""
         seconds = max(seconds, _FASTEST)
-        self.seconds = math.sqrt(seconds * self.seconds) if seconds < self.seconds < math.inf else seconds
-        self.bytes = size
+        doubtful = seconds < self.seconds and sample < 16 * self.sample
+        self.seconds = math.sqrt(seconds * self.seconds) if doubtful else seconds
+        self.bytes, self.sample = size, sample
 
-    def batch_size(self, available: int, slots: int, weight: float, box: float, overhead: float) -> int:
-        fitting = min(box / self.seconds, MOST_BYTES / max(1.0, weight, self.bytes), MOST_TASKS)
+    def batch_size(self, ready: int, available: int, slots: int, weight: float, box: float, overhead: float) -> int:
+        # Unmeasured tasks go alone, unless they are so many that a slow one holds back no noticeable share of them.
+        timely = box / self.seconds if self.sample else min(ready / slots / 1000, 256)
+        fitting = min(timely, MOST_BYTES / max(1.0, weight, self.bytes), MOST_TASKS)
         # The last tasks are spread over all slots, but not so thinly that the batches cost more than the tasks.
         share = max(available / slots, 4 * overhead / self.seconds)
         return max(1, min(int(fitting), math.ceil(share)))

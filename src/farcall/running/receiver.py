@@ -162,14 +162,16 @@ class Receiver:
             for node in slow:
                 node.pace.observe(results["seconds"], size)
         elif assignment.stage:
-            assignment.stage.pace.observe(max([results["seconds"] / max(1, count), *durations]), size)
+            assignment.stage.pace.observe(max([results["seconds"] / max(1, count), *durations]), size, max(1, count))
         elif durations:
             by_pace: dict[Pace, list[float]] = {}
             for task, seconds in zip(assignment.tasks, durations, strict=False):
                 by_pace.setdefault(task.pace, []).append(seconds)
             for pace, all_seconds in by_pace.items():
                 overran = count < assignment.count and pace is assignment.tasks[count - 1].pace
-                pace.observe(max(sum(all_seconds) / len(all_seconds), overran * all_seconds[-1]), size)
+                pace.observe(
+                    max(sum(all_seconds) / len(all_seconds), overran * all_seconds[-1]), size, len(all_seconds)
+                )
 
     def _failure(self, failure: messages.Failure, blobs: Sequence[Blob], worker: str) -> Failure:
         summary = f"{failure['type']}: {failure['message'][:500]}"

@@ -16,6 +16,7 @@ from ..storage.shelf import Kept
 from ..worker import requests
 from ..worker.cells import LARGEST_INT, SCALARS, is_atom, size_of
 from ..worker.messages import encode
+from ..worker.tables import as_table
 from .columns import Column, DataColumn, LazyColumn, Piece
 from .packer import (
     INLINE_ARGUMENT,
@@ -30,7 +31,7 @@ from .packer import (
 
 # A task that goes alone takes its whole piece along, so pieces are small.
 _PIECE_BYTES = 24 << 10
-_FIRST_ROWS, _MOST_ROWS = 16, 8192
+_FIRST_ROWS, _MOST_ROWS = 16, 2048
 _TOO_LONG_TO_EXPAND = 2_000_000
 
 
@@ -92,9 +93,12 @@ class RowPacker:
         """None if the rows must go apart, or were too many."""
         kinds = set() if _is_plain_array(rows) else set(map(type, rows))
         scalars = bool(kinds) and kinds <= SCALARS
-        if any(map(may_be_meant_to_be_shared, kinds)) or not (scalars or not kinds or are_disjoint(rows)):
+        if any(map(may_be_meant_to_be_shared, kinds)):
             return None
-        packed = self._pack(rows, rows)
+        table = as_table(rows, *kinds) if len(kinds) == 1 else None
+        if not (table or scalars or not kinds or are_disjoint(rows)):
+            return None
+        packed = self._pack(table or rows, rows)
         if _has_dependencies(packed):
             return None
         size = size_of([*packed.pieces, *packed.buffers])

@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 
 # An engine that cannot list its workers gets this long to start a batch, before it counts as unplaced.
 _TIME_TO_START = 3.0
+_WORTH_TRACKING = 2e-6
+# How far past its intended length a batch may run.
+_OVERRUN = 1.5
 _INLINE_RESULT = 1 << 20
 _PYTHON = sys.version_info[:2]
 
@@ -139,8 +142,10 @@ class Sender:
         gatherer.require(bundles)
         names = [bundle.name for bundle in bundles]
         timed = policy.timeout is not None
-        box = 2 * self._dispatcher.box
-        request = encode((attempt, names, box, timed, _INLINE_RESULT, calls, columns, assignment.kept))
+        # If an untracked batch crashes, its parts run again tracked, and so find the culprit.
+        tracked = timed or assignment.losses > 0 or not stage or stage.pace.seconds > _WORTH_TRACKING
+        box = _OVERRUN * self._dispatcher.box
+        request = encode((attempt, names, box, timed, tracked, _INLINE_RESULT, calls, columns, assignment.kept))
         resources, lane = dict(policy.resources), self._dispatcher.lane(policy)
         unplaced = not lane.slots or not (lane.answered or self._engine.backend.lists_workers)
         order: Order = {

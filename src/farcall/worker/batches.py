@@ -4,12 +4,12 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from ..shipping.placement import activate
 from .cells import SCALARS, Decoder, map_file, read_file
-from .messages import CALLED_AT, ROW, Results
+from .messages import CALLED_AT, ROW, UNTRACKED, Results
 from .requests import EARLIER, Loader, Request
 from .results import Collected
 
@@ -45,7 +45,14 @@ class Runner:
         if request.columns is None:
             self._run_calls(request, collected)
         else:
-            self._run_array(self._timed(function) if request.timed else function, columns, collected, unloadable)
+            rows = columns[0] if len(columns) == 1 else zip(*columns, strict=True)
+            if request.tracked:
+                rows = self._tracked(rows)
+            else:
+                self._progress[ROW] = UNTRACKED
+            _run_rows(
+                self._timed(function) if request.timed else function, rows, len(columns) == 1, collected, unloadable
+            )
         ended = time.perf_counter()
         if request.count > 1:
             self._timer.put(None)
@@ -55,34 +62,15 @@ class Runner:
             self._current = None
         return collected.final(ended - started)
 
-    def _run_array(
-        self,
-        function: Callable[..., Any],
-        columns: list[Any],
-        collected: Collected,
-        unloadable: list[BaseException],
-    ) -> None:
-        # Runs once per task of the largest jobs, so all that it touches is local.
-        progress, append, scalars = self._progress, collected.cells.append, SCALARS
-        single = len(columns) == 1
-        for ended, row in enumerate(columns[0] if single else zip(*columns, strict=True), 1):
-            if unloadable:
-                collected.add_failure(unloadable[0], own=False)
-                unloadable.clear()
-            else:
-                try:
-                    value = function(row) if single else function(*row)
-                except BaseException as error:
-                    collected.add_failure(error, own=True)
-                else:
-                    if type(value) in scalars:
-                        append(value)
-                    else:
-                        collected.add(value)
-                        del value
-            if collected.stop:
-                break
-            progress[0] = ended
+    def row(self) -> int:
+        """The position of the task that is running."""
+        current = self._current
+        return len(current.cells) if current else 0
+
+    def _tracked(self, rows: Iterable[Any]) -> Iterator[Any]:
+        for ended, row in enumerate(rows, 1):
+            yield row
+            self._progress[ROW] = ended
 
     def _run_calls(self, request: Request, collected: Collected) -> None:
         for row, call in enumerate(request.calls):
@@ -136,3 +124,31 @@ class Runner:
         except queue.Empty:
             return False
         return True
+
+
+def _run_rows(
+    function: Callable[..., Any],
+    rows: Iterable[Any],
+    single: bool,
+    collected: Collected,
+    unloadable: list[BaseException],
+) -> None:
+    # Runs once per task of the largest jobs, so all that it touches is local.
+    cells, scalars = collected.cells, SCALARS
+    for row in rows:
+        if unloadable:
+            collected.add_failure(unloadable[0], own=False)
+            unloadable.clear()
+        else:
+            try:
+                value = function(row) if single else function(*row)
+            except BaseException as error:
+                collected.add_failure(error, own=True)
+            else:
+                if type(value) in scalars:
+                    cells.append(value)
+                else:
+                    collected.add(value)
+                    del value
+        if collected.stop:
+            break

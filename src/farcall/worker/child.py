@@ -12,25 +12,26 @@ import resource
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from ..packing.residents import close_all
 from .batches import Runner
-from .messages import ROW, ROW_MARK, encode, send, take_frame
+from .messages import ROW_MARK, encode, send, take_frame
 from .requests import Request
 
 
 class MarkedStream(io.TextIOWrapper):
     """A standard stream that tells the host which task is printing."""
 
-    def __init__(self, fd: int, progress: Any) -> None:
+    def __init__(self, fd: int, row: Callable[[], int]) -> None:
         buffer = open(fd, "wb", closefd=False)  # noqa: SIM115
         super().__init__(buffer, encoding="utf-8", errors="backslashreplace", line_buffering=True)
-        self._progress = progress
+        self._row = row
         self.marked: int | None = None
 
     def write(self, text: str) -> int:
-        row = max(0, int(self._progress[ROW]))
+        row = self._row()
         if row != self.marked:
             self.marked = row
             super().write(ROW_MARK.format(row))
@@ -44,14 +45,14 @@ def serve(config: dict[str, Any]) -> None:
     _die_with_host(config["lifeline"])
     progress = memoryview(mmap.mmap(config["progress"], 16)).cast("d")
     os.close(config["progress"])
-    streams = sys.stdout, sys.stderr = MarkedStream(1, progress), MarkedStream(2, progress)
+    runner = Runner(config["folder"], progress, lambda results: send(replies, encode(results)))
+    streams = sys.stdout, sys.stderr = MarkedStream(1, runner.row), MarkedStream(2, runner.row)
     faulthandler.enable(2, all_threads=False)
     with contextlib.suppress(ValueError, OSError):
         # Each mapped argument holds a descriptor.
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
     flush_native_output = ctypes.CDLL(None).fflush
-    runner = Runner(config["folder"], progress, lambda results: send(replies, encode(results)))
     received = bytearray()
     pid = os.getpid()
     while request := _receive(requests, received):

@@ -15,7 +15,7 @@ FULL_REPLY = 16 << 20
 
 # Slots of the shared array in which a child shows its host where it is.
 ROW, CALLED_AT = 0, 1
-NOT_STARTED = -1
+NOT_STARTED, UNTRACKED = -1, -2
 
 # Written into the child's output when another task starts to print.
 ROW_MARK = "\0\1{}\2"

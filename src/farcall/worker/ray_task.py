@@ -65,7 +65,7 @@ def run_batch(
             run,
             attempt,
             payload,
-            {name: functools.partial(_parts, name, references) for name, references in blobs.items()},
+            {name: functools.partial(_source, name, references) for name, references in blobs.items()},
             lambda _, parts: [ray.put(part) for part in parts],
             env={name: os.environ[name] for name in _DEVICE_VARIABLES if name in os.environ},
             report=lambda data: _post(f"{run}/{attempt}/{next(numbers):09}", data),
@@ -134,6 +134,14 @@ def _node() -> str:
     return str(ray.get_runtime_context().get_node_id())
 
 
+def _source(name: str, references: Sequence[Any]) -> "Iterator[bytes] | str":
+    if not isinstance(references[0], str):
+        return _parts(name, references)
+    if not os.access(references[0], os.R_OK):
+        raise _Missing(name)
+    return references[0]
+
+
 def _parts(name: str, references: Sequence[Any]) -> Iterator[bytes]:
     import ray
 
@@ -152,7 +160,8 @@ def _lost(blobs: Mapping[str, Sequence[Any]]) -> list[str]:
     deadline = time.monotonic() + _SURVEY_SECONDS
     for name, references in blobs.items():
         try:
-            ray.get(references[-1], timeout=max(0, deadline - time.monotonic()))
+            if not isinstance(references[0], str):
+                ray.get(references[-1], timeout=max(0, deadline - time.monotonic()))
         except ray.exceptions.ObjectLostError:
             lost.append(name)
         except ray.exceptions.GetTimeoutError:

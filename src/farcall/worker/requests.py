@@ -37,6 +37,8 @@ class Request(NamedTuple):
     # Seconds after which no further task starts.
     box: float
     timed: bool
+    # Whether the host is shown each row of an array. For the quickest tasks, that would be a third of the work.
+    tracked: bool
     # Results below this size travel in the reply, and others as blobs.
     inline_limit: int
     calls: Sequence[Call]

@@ -42,7 +42,7 @@ def run_batch(
     run: str,
     attempt: str,
     payload: bytes,
-    blobs: Mapping[str, Callable[[], Parts]],
+    blobs: Mapping[str, Callable[[], Parts | str]],
     keep: Callable[[str, Iterator[bytes]], Kept],
     *,
     env: Mapping[str, str] | None = None,
@@ -52,7 +52,7 @@ def run_batch(
 ) -> tuple[bytes, dict[str, Kept]]:
     """Run a batch. Return the reply, and what `keep(name, parts)` gave for each blob that the batch made.
 
-    Each value of `blobs` gives that blob's parts. It is called only if the blob is not cached here.
+    Each value of `blobs` gives that blob's parts, or a file that holds it. It is called only if it is not cached.
     Blobs in `wanted` stay cached however long they go unused; the caller may change it at any time.
     """
     with _lock:
@@ -72,7 +72,11 @@ def run_batch(
         for blob, parts in blobs.items():
             with writing[blob]:
                 if not os.path.exists(host.path(blob)):
-                    host.store(blob, parts())
+                    source = parts()
+                    if isinstance(source, str):
+                        os.symlink(source, host.path(blob))
+                    else:
+                        host.store(blob, source)
         data, made = host.run(attempt, payload, env=env, report=report)
         return data, {blob: keep(blob, read_parts(host.path(blob))) for blob in made}
     finally:

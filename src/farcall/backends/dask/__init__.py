@@ -22,7 +22,8 @@ _OPENING_SECONDS = 30
 
 
 class DaskBackend(Backend):
-    overhead = 0.005
+    overhead = 0.015
+    box = 0.4
 
     def __init__(self, settings: Settings) -> None:
         if settings.options:

@@ -28,12 +28,12 @@ _CLOSING_SECONDS = 30
 @dataclasses.dataclass(eq=False)
 class _Stored:
     name: str
-    # Ray frees each object when its last reference is dropped.
+    # Ray frees each object when its last reference is dropped. On one machine, an argument is just its file's path.
     parts: list[Any]
 
 
 class RayBackend(Backend):
-    overhead = 0.003
+    overhead = 0.005
 
     def __init__(self, settings: Settings) -> None:
         if settings.options:
@@ -73,7 +73,14 @@ class RayBackend(Backend):
         self._watch.check()
         return [worker_of(node) for node in self._watch.nodes]
 
+    @property
+    def _is_on_this_machine(self) -> bool:
+        return self._connection.is_fixed and len(self._watch.nodes) == 1
+
     def put(self, name: str, path: Path) -> Any:
+        if self._is_on_this_machine:
+            return self._keep(name, [str(path)])
+
         def store() -> list[Any]:
             require_ray()
             return [ray.put(part) for part in read_parts(path)]
@@ -124,7 +131,7 @@ class RayBackend(Backend):
         try:
             self._flights.cancel_all()
             with contextlib.suppress(BackendError, ray.exceptions.RayError):
-                if self._connection.is_fixed and len(self._watch.nodes) == 1:
+                if self._is_on_this_machine:
                     resident.close(self._run)
                 else:
                     self._watch.call(self._close_nodes)
