@@ -28,7 +28,7 @@ def as_table(rows: Sequence[Any], cls: type) -> Table | None:
         return None
     if cls.__new__ is not object.__new__ or len(set(map(id, rows))) < len(rows):  # type: ignore[comparison-overlap]
         return None
-    attributes = list(map(vars, rows))
+    attributes: list[Any] = list(map(vars, rows))
     names, *others = set(map(tuple, attributes))
     if others or not names or not all(type(name) is str and not _is_intercepted(cls, name) for name in names):
         return None
