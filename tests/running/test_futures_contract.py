@@ -4,6 +4,8 @@ import concurrent.futures as cf
 import gc
 import itertools
 import operator
+import re
+import socket
 import threading
 import time
 
@@ -271,3 +273,24 @@ def test_importing_needs_no_engine_and_nothing_posix_only():
 def test_the_public_names():
     assert sorted(name for name in dir(farcall) if not name.startswith("_")) == sorted(farcall.__all__)
     assert all(getattr(farcall, name).__module__.startswith("farcall") for name in farcall.__all__)
+
+
+def test_a_package_that_a_worker_lacks_is_named_with_the_clients_version():
+    import xxhash
+
+    def import_inside():
+        import xxhash  # noqa: F401
+
+    with farcall.Executor(workers=1) as ex:
+        ex.submit(exec, "import sys; sys.modules['xxhash'] = None").result()
+        at_load, at_call = ex.submit(lambda: xxhash.VERSION).exception(), ex.submit(import_inside).exception()
+    expected = f"{socket.gethostname()} .* lacks xxhash; the client has xxhash {xxhash.VERSION}"
+    assert isinstance(at_load, farcall.UnpackError) and re.search(expected, str(at_load))
+    assert isinstance(at_call, ModuleNotFoundError) and re.search(expected, at_call.__notes__[0])
+
+
+def test_a_worker_with_another_python_is_reported_before_any_code_loads(monkeypatch, tmp_path):
+    monkeypatch.setattr("farcall.running.sender._PYTHON", (3, 99))
+    with farcall.Executor(workers=1) as ex, pytest.raises(farcall.BackendError, match=r"the client Python 3\.99"):
+        ex.submit((tmp_path / "ran").touch).result(30)
+    assert not (tmp_path / "ran").exists()
