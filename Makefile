@@ -4,7 +4,9 @@ PINS = -c requirements/constraints.txt
 READY = $(VENV)/.ready
 # Engines probe the network by default, so they run where there is only loopback.
 ISOLATED = $(VENV)/bin/python scripts/loopback_only.py
-PYTEST = $(ISOLATED) $(VENV)/bin/python -m pytest
+# Several test processes, each in a namespace of its own, because some engines use fixed ports.
+JOBS ?= 2
+PYTEST = $(VENV)/bin/python -m pytest --dist loadfile --tx "$(JOBS)*popen//python=$(abspath $(ISOLATED) $(VENV)/bin/python)"
 
 # Tests and benchmarks start thousands of interpreters, each of which would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -24,6 +26,8 @@ test: $(READY)
 test-slow: $(READY)
 	$(PYTEST) -m "slow and not root and not large" $(ARGS)
 
+# These mostly wait for time-outs.
+test-root: JOBS = 3
 test-root: $(READY)
 	$(PYTEST) -m "root and not large" $(ARGS)
 
