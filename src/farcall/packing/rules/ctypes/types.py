@@ -32,7 +32,15 @@ _SETTINGS = (
     *("_layout_", "_length_", "_pack_", "_swappedbytes_"),
 )
 _DESCRIBED = ("_type_", "_restype_", "_argtypes_", "_fields_")
-_GENERATED = ("__ctype_be__", "__ctype_le__", "__dict__", "__weakref__", "__slotnames__", "__pointer_type__")
+_GENERATED = (
+    "__ctype_be__",
+    "__ctype_le__",
+    "__dict__",
+    "__weakref__",
+    "__slotnames__",
+    "__firstlineno__",
+    "__pointer_type__",
+)
 
 _copies: weakref.WeakSet[type] = weakref.WeakSet()
 
