@@ -132,7 +132,7 @@ class Connection:
         if size and size != self.size:
             raise _cannot_size("the Ray cluster that this process is connected to")
 
-    def _open(self) -> None:
+    def _open(self, tries: int = 3) -> None:
         address = self.address
         assert address
         if address not in ("local", "auto"):
@@ -145,6 +145,10 @@ class Connection:
             self._shut(lost=True)
             if address == "local":
                 raise BackendError(f"cannot start Ray: {error!r}") from error
+            if tries > 1 and "Starting Ray client server failed" in str(error):
+                # The head starts a process for each client, and on a busy machine that can die at birth.
+                self._open(tries - 1)
+                return
             raise _unreachable(address, str(error) or "it did not answer") from error
         except BaseException:
             self._line.post(_disconnect)
