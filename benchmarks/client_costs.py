@@ -40,6 +40,7 @@ with farcall.Executor("local", workers=2, progress=False) as ex:
 DECLARE = """
 import farcall, tasks, time, tracemalloc
 with farcall.Executor("local", workers=2, progress=False) as ex:
+    list(ex.map(time.sleep, [0.2, 0.2]))
     held = ex.options(after=ex.submit(time.sleep, 0.5))
     for measure_memory in False, True:
         if measure_memory:

@@ -1,17 +1,17 @@
 """Each engine through farcall, beside the same engine by hand."""
 
 import contextlib
-import functools
 import io
 import pickle
+import statistics
+import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import forms
 import tasks
-from timing import Contender, tuned
+from timing import Contender, seconds_per_task, tuned
 
 import farcall
 
@@ -114,29 +114,37 @@ def on_hyperqueue(table):
         table.compare("Array of 10^5 trivial tasks, HyperQueue", forms.array(ex, table.size(10**5)), peers)
 
 
-def on_dispy(table):
-    import dispy
+# dispy loses replies, and can then hang, so it runs apart and is timed to its last good result.
+DISPY_BY_HAND = """
+import os, sys, time, dispy, tasks
+count, secret, *hosts = sys.argv[1:]
+cluster = dispy.JobCluster(tasks.trivial, nodes=hosts, host="127.0.0.1", secret=secret, loglevel=50)
+cluster.submit(0).finish.wait(10)
+start = last = time.monotonic()
+jobs, good = [cluster.submit(n) for n in range(int(count))], 0
+while good < len(jobs) and time.monotonic() < last + (1 if good else 15):
+    time.sleep(0.005)
+    now_good = sum(job.result == n + 1 for n, job in enumerate(jobs))
+    if now_good > good:
+        good, last = now_good, time.monotonic()
+print(good and (last - start) / good, flush=True)
+os._exit(0)
+"""
 
+
+def on_dispy(table):
     from support.dispy import SECRET, dispy_nodes
 
-    # dispy loses a reply now and then, so it gets spare jobs, and is timed to the first `count` that end.
-    count, spare = table.size(200), 10
-
-    def one_per_call():
-        jobs = [cluster.submit(n) for n in range(count + spare)]
-        deadline = time.monotonic() + 60
-        while sum(job.finish.is_set() for job in jobs) < count and time.monotonic() < deadline:
-            time.sleep(0.005)
-        return [job.result - n for n, job in enumerate(jobs) if job.finish.is_set()][:count]
-
-    # dispy's client and farcall's cannot be open in one process at once, so these runs do not alternate.
-    with dispy_nodes() as nodes:
-        connect = functools.partial(farcall.Executor, nodes.url, secret=SECRET, progress=False)
-        with table.started("dispy", connect, tasks.trivial) as ex:
-            (ours,) = table.measure([forms.array(ex, table.size(10**5))])
-    with dispy_nodes() as nodes, tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        hosts = [node.host for node in nodes]
-        cluster = dispy.JobCluster(tasks.trivial, nodes=hosts, host="127.0.0.1", secret=SECRET, loglevel=40)
-        (theirs,) = table.measure([Contender(one_per_call, [1] * count, count)])
-        cluster.close(timeout=1, terminate=True)
-    table.show("Array of 10^5 trivial tasks, dispy", "one task per call", ours, theirs, 100, rates=True)
+    ours, theirs = [], []
+    for _ in range(table.runs + 3):
+        with dispy_nodes() as nodes, farcall.Executor(nodes.url, secret=SECRET, progress=False) as ex:
+            form = forms.array(ex, table.size(10**5))
+            ours.append([seconds_per_task(form) for _ in range(2)][1])
+        with dispy_nodes() as nodes, tempfile.TemporaryDirectory() as folder:
+            command = [sys.executable, "-c", DISPY_BY_HAND, str(table.size(200)), SECRET, *(n.host for n in nodes)]
+            output = subprocess.run(command, cwd=folder, check=True, timeout=90, stdout=subprocess.PIPE).stdout
+        theirs += filter(None, [float(output.split()[-1])])
+        if len(theirs) == table.runs:
+            break
+    medians = statistics.median(ours), statistics.median(theirs)
+    table.show("Array of 10^5 trivial tasks, dispy", "one task per call", *medians, 100, rates=True)

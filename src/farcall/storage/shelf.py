@@ -15,7 +15,7 @@ from ..worker.messages import encode
 DEFAULT_BUDGET = 64 << 20
 _SEGMENT_SIZE = 256 << 20
 _WORTH_KEEPING = 1024
-_SMALL_LIST = 2 << 20
+_SMALL_LIST = 256 << 10
 
 
 class Segment:
@@ -73,7 +73,7 @@ class Shelf:
         self._lock = threading.Lock()
         self._segment: Segment | None = None
         self._small_lists = functools.lru_cache(16)(_load)
-        self._large_lists = functools.lru_cache(2)(_load)
+        self._large_lists = functools.lru_cache(4)(_load)
 
     def keep(self, data: bytes) -> Kept:
         with self._lock:
