@@ -222,3 +222,22 @@ def test_own_rules_and_imported_class_hooks_work_both_ways(tmp_path):
             assert (type(mine), list(mine.items), ex.submit(lambda: Mine.key).result()) == (Mine, [0], "edited")
         """,
     )
+
+
+def test_curried_functions_of_a_script_and_of_its_modules(tmp_path):
+    write_script(tmp_path, "import toolz\n\n@toolz.curry\ndef scale(by, x):\n    return by * x\n", "steps.py")
+    run_script(
+        tmp_path,
+        """
+        import farcall, steps, toolz
+
+        @toolz.curry
+        def power(base, n):
+            return base * power(base)(n - 1) if n else 1
+
+        with farcall.Executor("local", workers=1, progress=False) as ex:
+            assert ex.submit(power, 2, 5).result() == 32
+            assert list(ex.map(power(3), [1, 2])) == [3, 9]
+            assert ex.submit(toolz.pipe, 2, steps.scale(2), power(2)).result() == 16
+        """,
+    )

@@ -37,6 +37,7 @@ _FILES_FOR_EVERYDAY_OBJECTS = {
     "numpy": "numpy",
     "threads": "_queue _thread asyncio queue threading",
     "tools": "_csv _json contextlib logging random",
+    "toolz": "cytoolz toolz",
     "values": "_struct enum re",
     "weak": "_weakrefset weakref",
 }
