@@ -8,6 +8,7 @@ import time
 
 import pytest
 
+from farcall import Executor
 from farcall.cli import main
 from farcall.cli.arguments import parse
 from farcall.storage import schema
@@ -53,6 +54,14 @@ def test_status_of_the_latest_run(journal, farcall):
     assert code == 1 and out.replace("\n", "").isprintable()
     assert "5 tasks failed with KeyError\n  First: fit[0] on w\n    Traceback" in out
     assert "all 2 stages 60 10 38 1 11" in " ".join(out.split())
+
+
+def test_status_names_a_task_as_its_error_does(tmp_path, farcall):
+    with Executor("local", workers=1, journal=tmp_path / "run.farcall", progress=False) as ex:
+        ex.options(name="one").submit(int, "x")
+        ex.options(name="many").array(abs, [1, "x"])
+    failures = json.loads(farcall("status", tmp_path / "run.farcall", "--json")[1])["failures"]
+    assert {cause["task"] for cause in failures} == {"one#0", "many[1]"}
 
 
 def test_no_pickle_is_read_and_nothing_is_changed(journal, farcall, monkeypatch):

@@ -157,7 +157,8 @@ def _causes(database: sqlite3.Connection, run: int, names: dict[int, str]) -> tu
             _abridged(message or "", _MOST_MESSAGE),
             _abridged(traceback or "", _MOST_TRACEBACK),
         )
-        task = f"{names.get(stage, 'task')}[{start}]"
+        submitted = database.execute("SELECT 1 FROM stages WHERE run = ? AND id = ? AND submitted", (run, stage))
+        task = names.get(stage, "task") + (f"#{start}" if submitted.fetchone() else f"[{start}]")
         causes.append(Cause(count, stages, kind, message, task, worker or "", traceback, root or None))
     return causes, groups[0][3] - sum(cause.count for cause in causes) if groups else 0
 

@@ -40,7 +40,8 @@ class Ledger:
 
     def add_task(self, task: Task) -> None:
         work = task.work
-        tally = self._by_name.get(work.name) or self._by_name.setdefault(work.name, Tally(next(self._ids), work.name))
+        if (tally := self._by_name.get(work.name)) is None:
+            tally = self._by_name[work.name] = Tally(next(self._ids), work.name, submitted=True)
         work.tally, work.number = tally, tally.total
         tally.total += 1
         self.tallies[tally] = self.tasks[task] = None

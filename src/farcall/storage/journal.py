@@ -112,8 +112,8 @@ class Journal:
 
     def set_tallies(self, tallies: Iterable[Tally]) -> None:
         for t in tallies:
-            upstream = json.dumps(sorted(t.upstream))
-            self.add("stages", t.id, t.name, upstream, t.total, t.done, t.reused, t.failed, t.cancelled, t.running)
+            counts = t.total, t.done, t.reused, t.failed, t.cancelled, t.running
+            self.add("stages", t.id, t.name, json.dumps(sorted(t.upstream)), *counts, t.submitted)
 
     def commit(self, state: str = "running", waiting: str = "") -> None:
         rows, self._rows = self._rows, {}

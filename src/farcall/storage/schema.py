@@ -20,10 +20,10 @@ CREATE TABLE runs (
     id INTEGER PRIMARY KEY, started REAL, updated REAL, state TEXT, backend TEXT, host TEXT, pid INTEGER,
     python TEXT, script TEXT, waiting TEXT
 );
--- `upstream` is a JSON list of stage ids. `done` includes `reused`.
+-- `upstream` is a JSON list of stage ids. `done` includes `reused`. `submitted` is true for the calls of `submit`.
 CREATE TABLE stages (
     run INTEGER, id INTEGER, name TEXT, upstream TEXT, total INTEGER, done INTEGER, reused INTEGER,
-    failed INTEGER, cancelled INTEGER, running INTEGER, PRIMARY KEY (run, id)
+    failed INTEGER, cancelled INTEGER, running INTEGER, submitted INTEGER, PRIMARY KEY (run, id)
 );
 -- `count` neighbouring calls that ended; their results have the ids from `id` on. A call's key is its `family`
 -- (code and shared arguments; random if they have no stable fingerprint) and its row of `tags` (a pickled list of

@@ -9,6 +9,7 @@ class Tally:
 
     id: int
     name: str
+    submitted: bool = False
     # Grows while tasks are added.
     total: int = 0
     # `done` includes `reused`, which came from the journal.
