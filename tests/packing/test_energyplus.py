@@ -101,7 +101,8 @@ def test_a_rebuilt_api_takes_no_plain_number_even_the_address_of_a_state():
                 use(number)
 
 
-def test_parts_attributes_and_declarations_of_an_api_travel():
+def test_parts_attributes_and_declarations_of_an_api_travel(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # EnergyPlus writes its output files as soon as a glycol is made.
     api = EnergyPlusAPI()
     api.site = "Denver"
     api.api.strlen.restype = ctypes.c_size_t

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import textwrap
 import time
 
@@ -24,7 +25,7 @@ def as_text(summary: Summary) -> str:
     rows = [[text.one_line(s.name, 40), *[f"{getattr(s, name):,}" for name in columns]] for s in stages]
     if len(summary.stages) > 1:
         rows.append([f"all {len(summary.stages):,} stages", *[f"{counts[name]:,}" for name in columns]])
-    script = text.one_line(summary.script, 200) or "A run"
+    script = text.one_line(os.path.basename(summary.script), 40) or "A run"
     lines = [
         f"{script} on {text.one_line(summary.backend, 80)}: {outcome(summary)}",
         *([text.one_line(summary.waiting, 1000)] if summary.waiting else []),
