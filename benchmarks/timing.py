@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import psutil
+
 
 class Contender(NamedTuple):
     run: Callable[[], Any]
@@ -17,12 +19,20 @@ class Contender(NamedTuple):
 
 def seconds_per_task(contender):
     gc.collect()
+    _wait_for_quiet()
     start = time.perf_counter()
     result = contender.run()
     seconds = time.perf_counter() - start
     if result != contender.expected:
         raise SystemExit(f"wrong result: {str(result)[:200]}")
     return seconds / contender.tasks
+
+
+def _wait_for_quiet():
+    """An engine goes on freeing one contender's tasks for a while, which would count against the next."""
+    deadline = time.monotonic() + 2
+    while psutil.cpu_percent(0.05) > 25 and time.monotonic() < deadline:
+        pass
 
 
 def tuned(make, settings):

@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from ..worker.cells import Cell, blob_names, read_file, size_of
+from ..worker.slices import write_parts
+from .digests import digest_of
 from .shelf import Kept, Segment, Shelf
 
 NOWHERE: Any = object()
@@ -80,7 +80,7 @@ class BlobStore:
             if blob is None:
                 blob = self.adopt(f"a{digest}-{next(self._serials)}")
                 with open(blob.path, "wb") as file:
-                    file.writelines(parts)
+                    write_parts(file, parts)
                 blob.size, blob.on_disk = size_of(parts), True
                 self._by_digest[digest] = blob
             if not linger:
@@ -121,10 +121,7 @@ class BlobStore:
             whole = None
         known, digest = self._last_bytes
         if whole is None or whole is not known:
-            hasher = xxhash.xxh3_128()
-            for part in parts:
-                hasher.update(part)
-            digest = hasher.hexdigest()
+            digest = digest_of(parts)
             if whole is not None:
                 self._last_bytes = whole, digest
         return digest

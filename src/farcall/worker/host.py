@@ -15,6 +15,7 @@ from typing import cast
 from .messages import NOT_STARTED, Fault, Order, Report, Results, blob_prefix, encode
 from .output import Output
 from .process import Process
+from .slices import write_parts
 
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -52,7 +53,7 @@ class Host:
         if not os.path.exists(self.path(blob)):
             draft = self.path(f"{blob}.{os.urandom(6).hex()}.part")
             with open(draft, "wb") as file:
-                file.writelines(parts)
+                write_parts(file, parts)
             os.replace(draft, self.path(blob))
 
     def warm_up(self, count: int) -> None:

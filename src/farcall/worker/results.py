@@ -11,6 +11,7 @@ from ..packing.parts import pack
 from .cells import SHORT_TEXT, Cell, Definition, inline_size, is_atom, make_cell
 from .messages import FULL_REPLY, Failure, Results, blob_prefix, encode
 from .requests import NotLoaded
+from .slices import write_parts
 
 _MOST_TEXT = 20_000
 _LARGEST_EARLY_REPORT = 1 << 20
@@ -118,7 +119,7 @@ class Collected:
         name = blob_prefix(self._attempt, os.getpid()) + os.urandom(8).hex()
         self._blobs.setdefault(len(self.cells), []).append(name)
         with open(os.path.join(self._folder, name), "wb") as file:
-            file.writelines(parts)
+            write_parts(file, parts)
             self._grow(file.tell())
         return name
 

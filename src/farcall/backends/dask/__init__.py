@@ -23,7 +23,7 @@ _OPENING_SECONDS = 30
 
 class DaskBackend(Backend):
     overhead = 0.015
-    box = 0.4
+    box = 0.75
 
     def __init__(self, settings: Settings) -> None:
         if settings.options:
