@@ -5,6 +5,7 @@ import contextlib
 import functools
 import itertools
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -49,7 +50,14 @@ class _Missing(Exception):
     pass
 
 
-def run_batch(
+def run_batch(batch: bytes, blobs: Mapping[str, Sequence[Any]] | None = None) -> Any:
+    """Ray moves bytes much sooner than any other value, so all that holds no object reference is pickled here."""
+    run, attempt, payload = pickle.loads(batch)
+    outcome = _run_batch(run, attempt, payload, blobs or {})
+    return outcome if outcome[2] else pickle.dumps(outcome)
+
+
+def _run_batch(
     run: str, attempt: str, payload: bytes, blobs: Mapping[str, Sequence[Any]]
 ) -> tuple[str, bytes | None, Any]:
     """Return the node, the reply and the parts of each new blob; or the node, None and the missing blobs."""

@@ -172,9 +172,10 @@ def _remote(module: str, name: str) -> Any:
     # Travels by value, once to each worker: Ray demands one version of Python. It holds only plain data,
     # because Ray Client's server unpickles it and pickles it again.
     def farcall(*args: Any) -> Any:
-        if "load" not in loaded:
+        if "function" not in loaded:
             exec(source, loaded)
-        return getattr(loaded["load"](module, archive), name)(*args)
+            loaded["function"] = getattr(loaded["load"](module, archive), name)
+        return loaded["function"](*args)
 
     # Without max_calls, Ray ends a worker after each task that had a GPU.
     return ray.remote(max_retries=0, max_calls=0, name=f"farcall.{name}")(farcall)

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import math
+import pickle
 import threading
 import time
 from collections.abc import Callable
@@ -96,7 +97,8 @@ class Flights:
         try:
             require_ray()
             function = self._task_for(tuple(batch.resources.items()))
-            flight.task = function.remote(self._run, batch.attempt, batch.payload, blobs)
+            packed = pickle.dumps((self._run, batch.attempt, batch.payload))
+            flight.task = function.remote(packed, blobs) if blobs else function.remote(packed)
             flight.task.future().add_done_callback(functools.partial(self._land, flight))
         except Exception as error:
             if self._take(flight):
@@ -111,7 +113,8 @@ class Flights:
             self.used_nodes = None
             flight.future.set_exception(self._loss(error))
             return
-        node, data, blobs = done.result()
+        outcome = done.result()
+        node, data, blobs = pickle.loads(outcome) if isinstance(outcome, bytes) else outcome
         if (used := self.used_nodes) is not None:
             used.add(node)
         if data is None:
