@@ -73,10 +73,14 @@ _HOMES = {
     "wait": "running.waiting",
 }
 
-# An EnergyPlus state can travel only if farcall saw it being made.
-_when_imported(
-    "pyenergyplus.api", lambda: _importlib.import_module(".packing.rules.energyplus_strays", __name__).watch()
-)
+
+def _watch(library: str, rule_file: str) -> None:
+    _when_imported(library, lambda: _importlib.import_module(f".packing.rules.{rule_file}", __name__).watch())
+
+
+# Some handles can travel only if farcall saw them being made.
+_watch("pyenergyplus.api", "energyplus_strays")
+_watch("numba.core.ccallback", "numba_pointers")
 
 if not _typing.TYPE_CHECKING:
 

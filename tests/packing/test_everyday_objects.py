@@ -241,3 +241,36 @@ def test_curried_functions_of_a_script_and_of_its_modules(tmp_path):
             assert ex.submit(toolz.pipe, 2, steps.scale(2), power(2)).result() == 16
         """,
     )
+
+
+def test_arrays_keep_their_byte_order_and_stay_read_only(tmp_path):
+    pytest.importorskip("numpy")
+    run_script(
+        tmp_path,
+        """
+        import itertools, numpy as np, farcall
+
+        class Tagged(np.ndarray):
+            pass
+
+        def describe(a):
+            return type(a).__name__, a.dtype.str, a.shape, a.tobytes(), a.flags.writeable, getattr(a, "unit", None)
+
+        arrays = []
+        for dtype, size, cls, writable in itertools.product(
+            [">i4", "<f8", ">M8[s]", ">U9", [("a", ">i2"), ("b", "<f4")]], [6, 60_000], [np.ndarray, Tagged], [1, 0]
+        ):
+            whole = np.arange(size).astype(dtype).reshape(3, -1).view(cls)
+            for array in whole[:], whole.T, whole[:, ::2], whole[1, 1, ...]:
+                array.flags.writeable = writable
+                if cls is Tagged:
+                    array.unit = "m"
+                arrays.append(array)
+        np.arange(9, dtype=">i2").tofile("cells")
+        arrays.append(np.memmap("cells", ">i2", "r"))
+        expected = list(map(describe, arrays))
+        with farcall.Executor("local", workers=1, journal="run.farcall", progress=False) as ex:
+            assert list(ex.map(describe, arrays)) == expected
+            assert [describe(ex.submit(lambda a: a, array).result()) for array in arrays] == expected
+        """,
+    )

@@ -46,6 +46,7 @@ RULE_FILES |= {module: name for name, modules in _FILES_FOR_EVERYDAY_OBJECTS.ite
 _FILES_BY_TYPE_NAME = {
     "_ctypes.CArgObject": "ctypes",
     "builtins.CArgObject": "ctypes",
+    "builtins.fortran": "f2py",
     "numpy.ufunc": "numpy",
 }
 

@@ -369,4 +369,12 @@ def long_chain():
     return total
 
 
+@travels((11.0, [[2.0]]))
+def fortran_routines():
+    from scipy.linalg import blas, get_lapack_funcs
+
+    dot, (cholesky,) = blas.ddot, get_lapack_funcs(["potrf"], [np.eye(1)])
+    return lambda: (dot([1, 2], [3, 4]), cholesky([[4.0]])[0].tolist())
+
+
 send()

@@ -1,4 +1,5 @@
 import ctypes as c
+import gc
 
 import numba as nb
 import numpy as np
@@ -268,6 +269,24 @@ def inner(x):
 @nb.njit
 def outer(x):
     return inner(x)
+
+
+@travels((1.5, 6.0))
+def pointer_whose_cfunc_was_dropped():
+    def integrand(function):
+        compiled = nb.njit(function)
+        return nb.cfunc("float64(float64)")(lambda x: compiled(x)).ctypes
+
+    pointer = integrand(lambda x: 3 * x)
+    callback = scipy.LowLevelCallable(pointer)
+    gc.collect()
+
+    def use():
+        from scipy.integrate import quad
+
+        return round(quad(callback, 0, 1)[0], 9), nb.njit(lambda x: pointer(x))(2.0)
+
+    return use
 
 
 send()

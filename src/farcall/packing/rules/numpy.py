@@ -1,13 +1,15 @@
-"""Subclasses of ndarray, whose attributes NumPy leaves out, and memory maps."""
+"""What NumPy's own pickles change: byte order, being read-only, the attributes of subclasses, and memory maps."""
 
 import functools
 import gc
+import pickle
 import sys
 from typing import Any
 
 import numpy as np
 
 from ...errors import PackError
+from .. import foreign
 from ..registry import Rule, rule_in_file
 from ..state import attributes_of, with_attributes
 
@@ -18,7 +20,9 @@ _OF_THE_MAPPING = ("_mmap", "filename", "offset", "mode")
 def rule_for(cls: type) -> Rule | None:
     if cls is np.ufunc:
         return _reduce_ufunc
-    if cls is np.ndarray or not issubclass(cls, np.ndarray) or cls.__reduce_ex__ is not np.ndarray.__reduce_ex__:
+    if cls is np.ndarray:
+        return _reduce_array
+    if not issubclass(cls, np.ndarray) or cls.__reduce_ex__ is not np.ndarray.__reduce_ex__:
         return None
     masked = sys.modules.get("numpy.ma")
     if cls.__reduce__ is np.ndarray.__reduce__ or (masked and cls.__reduce__ is masked.MaskedArray.__reduce__):
@@ -43,6 +47,24 @@ def _reduce_ufunc(ufunc: Any) -> Any:
     return rule(ufunc) if rule else NotImplemented
 
 
+def _reduce_array(array: Any) -> Any:
+    sent_as_a_buffer = array.flags.forc and array.dtype.kind in "biufc"
+    return NotImplemented if sent_as_a_buffer else _as_it_is(array) or NotImplemented
+
+
+def _as_it_is(array: Any) -> Any:
+    """A recipe, if `ndarray.__setstate__` would swap this array's bytes or make it writable."""
+    dtype, flags = array.dtype, array.flags
+    if (dtype.isnative and flags.writeable) or dtype.hasobject or not array.nbytes:
+        return None
+    if type(array).__setstate__ is not np.ndarray.__setstate__:
+        return None
+    order: Any = "F" if flags.fnc else "C"
+    content = np.ndarray.tobytes(array, order)
+    buffer = pickle.PickleBuffer(bytearray(content) if flags.writeable else content)
+    return np.ndarray.__new__, (type(array), array.shape, dtype, buffer, 0, None, order)
+
+
 def _reduce_subclass(array: Any) -> Any:
     left_out: tuple[str, ...] = ()
     if isinstance(array, np.memmap):
@@ -56,4 +78,6 @@ def _reduce_subclass(array: Any) -> Any:
     elif type(array).__reduce__ is not np.ndarray.__reduce__:
         left_out = _IN_A_MASKED_ARRAYS_STATE
     attributes = {name: value for name, value in attributes_of(array).items() if name not in left_out}
-    return with_attributes(array.__reduce__(), attributes) if attributes else NotImplemented
+    # Another library's pickler may use a protocol that has no buffers.
+    recipe = _as_it_is(array) if foreign.current.kind == "farcall" else None
+    return with_attributes(recipe or array.__reduce__(), attributes) if attributes else recipe or NotImplemented

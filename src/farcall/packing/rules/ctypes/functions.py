@@ -23,7 +23,7 @@ def reduce_function(function: Any) -> Any:
         raise PackError(
             "this ctypes function pointer was made from an address that belongs to no library symbol, "
             "Cython export, Numba cfunc or callback that it holds",
-            "Send the callback or library itself, or make the pointer where it is used: "
+            "Keep the cfunc, callback or library in a variable and send that, or make the pointer where it is used: "
             "pointer = farcall.per_worker(make_pointer)",
         )
     settings = {name: getattr(function, name) for name in ("argtypes", "restype", "errcheck")}
