@@ -218,7 +218,13 @@ def test_a_class_changed_between_submits_is_seen_as_it_was(ex):
 
 @pytest.mark.parametrize(
     ("backend", "message"),
-    [("slurm", "no back end called"), ("dask:/x", "malformed"), (4, "workers=N"), ("local://x", "no address")],
+    [
+        ("dsak", "no back end called"),
+        ("tcp://127.0.0.1:1", 'write "dask://"'),
+        ("dask:/x", "malformed"),
+        (4, "workers=N"),
+        ("local://x", "no address"),
+    ],
 )
 def test_an_unknown_back_end_is_explained(backend, message):
     with pytest.raises(farcall.BackendError, match=message):

@@ -21,6 +21,11 @@ _FORMS = (
     '"local", "dask", "dask://host:port", a Dask client or cluster, "ray", "ray://host:port", '
     '"hq:///server/dir" or "dispy://host1,host2"'
 )
+_MEANT = {
+    "tcp": 'For a Dask scheduler, write "dask://" in place of "tcp://".',
+    "tls": "For a Dask scheduler with TLS, pass a Client that is connected to it.",
+    "slurm": "For SLURM, pass a dask_jobqueue.SLURMCluster.",
+}
 
 
 def scheme_of(target: object) -> str:
@@ -59,4 +64,4 @@ def _from_entry_point(scheme: str) -> type[Backend]:
         except Exception as error:
             raise BackendError(f"the {scheme} back end ({entry.value}) failed to load: {error}") from error
         return found
-    raise BackendError(f"there is no back end called {scheme!r}. Use {_FORMS}.")
+    raise BackendError(f"there is no back end called {scheme!r}. " + _MEANT.get(scheme, f"Use {_FORMS}."))
