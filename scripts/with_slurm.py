@@ -60,6 +60,15 @@ def cancel_jobs():
         becomes_true(lambda: not ask("squeue", "--noheader"), 15)
 
 
+def end_strays(configuration):
+    """Without cgroups SLURM loses track of a job's process once its parent has gone."""
+    marks = {f"SLURM_CONF={configuration}".encode(), b"SLURM_CLUSTER_NAME=throwaway"}
+    for path in Path("/proc").glob("[0-9]*/environ"):
+        with contextlib.suppress(OSError):
+            if marks <= set(path.read_bytes().split(b"\0")):
+                os.kill(int(path.parent.name), signal.SIGKILL)
+
+
 def main(command):
     # SLURM resolves names with AI_ADDRCONFIG, for which 127.0.0.1 alone does not count as having IPv4.
     subprocess.run(["ip", "address", "replace", "127.0.0.2/8", "dev", "lo"], check=True)
@@ -87,6 +96,7 @@ def main(command):
         start("munged", "--foreground", f"--socket={munge}", *files, ready=munge.exists)
         start("slurmctld", "-D")
         start("slurmd", "-D", ready=lambda: ask("sinfo", "--noheader", "--format=%T") == ["idle"])
+        stack.callback(end_strays, folder / "slurm.conf")
         stack.callback(cancel_jobs)
         return subprocess.call(command)
 

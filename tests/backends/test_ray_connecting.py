@@ -41,6 +41,18 @@ def test_a_closed_port_is_named_at_once(monkeypatch):
     assert not ray.is_initialized()
 
 
+def test_a_head_whose_forks_die_is_tried_again_and_then_explained(monkeypatch):
+    failures = ["Starting Ray client server failed", "psutil.ZombieProcess", "Starting Ray client server failed"]
+
+    def connect(*_, **__):
+        raise ConnectionAbortedError(failures.pop())
+
+    monkeypatch.setattr("ray.util.client.ray.connect", connect)
+    with socket.create_server(("127.0.0.1", 0)) as head, pytest.raises(farcall.BackendError, match="GRPC_ENABLE_FORK"):
+        farcall.Executor(f"ray://127.0.0.1:{head.getsockname()[1]}")
+    assert not failures
+
+
 def test_an_unknown_option_is_refused():
     with pytest.raises(TypeError, match="num_cpus"):
         farcall.Executor("ray", num_cpus=2)

@@ -22,6 +22,12 @@ def copy_of(obj):
     return farcall.loads(farcall.dumps(obj))
 
 
+@pytest.fixture(autouse=True)
+def away_from_the_checkout(tmp_path, monkeypatch):
+    """EnergyPlus's functional API writes output files into the working folder."""
+    monkeypatch.chdir(tmp_path)
+
+
 @pytest.fixture(scope="module")
 def expected():
     temperatures = Simulation().run()
@@ -101,8 +107,7 @@ def test_a_rebuilt_api_takes_no_plain_number_even_the_address_of_a_state():
                 use(number)
 
 
-def test_parts_attributes_and_declarations_of_an_api_travel(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)  # EnergyPlus writes its output files as soon as a glycol is made.
+def test_parts_attributes_and_declarations_of_an_api_travel():
     api = EnergyPlusAPI()
     api.site = "Denver"
     api.api.strlen.restype = ctypes.c_size_t

@@ -20,6 +20,8 @@ _QUICK_TIMEOUTS = {
     "health_check_timeout_ms": 2000,
     "health_check_failure_threshold": 3,
 }
+# Otherwise gRPC often kills the process that the head forks for a client.
+_RELIABLE_FORKS = {"GRPC_ENABLE_FORK_SUPPORT": "0"}
 _PR_SET_PDEATHSIG = 1
 
 
@@ -109,7 +111,7 @@ class Cluster:
                 stdout=output,
                 stderr=output,
                 cwd=scratch,
-                env={**os.environ, "FARCALL_SCRATCH": str(scratch), "PYTHONPATH": ""},
+                env={**os.environ, "FARCALL_SCRATCH": str(scratch), "PYTHONPATH": "", **_RELIABLE_FORKS},
                 start_new_session=True,
                 preexec_fn=lambda: ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
             )

@@ -24,6 +24,8 @@ T = TypeVar("T")
 _REACH_SECONDS = 5
 _START_SECONDS = 120
 _STOP_SECONDS = 30
+# The head forks a process for each client, which a race in gRPC can kill.
+_DIED_AT_BIRTH = ("Starting Ray client server failed", "ZombieProcess")
 
 _lock = threading.Lock()
 _current: "Connection | None" = None
@@ -145,11 +147,14 @@ class Connection:
             self._shut(lost=True)
             if address == "local":
                 raise BackendError(f"cannot start Ray: {error!r}") from error
-            if tries > 1 and "Starting Ray client server failed" in str(error):
-                # The head starts a process for each client, and on a busy machine that can die at birth.
-                self._open(tries - 1)
-                return
-            raise _unreachable(address, str(error) or "it did not answer") from error
+            if not any(sign in str(error) for sign in _DIED_AT_BIRTH):
+                raise _unreachable(address, str(error) or "it did not answer") from error
+            if tries == 1:
+                raise BackendError(
+                    f"the Ray head at {address} could not start a process for this client: {error}\n"
+                    "If its log is empty, start the head with GRPC_ENABLE_FORK_SUPPORT=0."
+                ) from error
+            self._open(tries - 1)
         except BaseException:
             self._line.post(_disconnect)
             raise
