@@ -109,13 +109,14 @@ def test_a_killed_client_leaves_nothing_and_its_journal_resumes(cluster, client,
 @pytest.mark.large
 def test_an_argument_larger_than_a_workers_memory(tmp_path):
     script = """
-        import resource, sys
+        import sys
         import numpy, farcall
 
         data = numpy.arange(2_500_000_000 // 8)
         with farcall.Executor(sys.argv[1]) as ex:
             assert ex.submit(numpy.sum, data).result() == data.sum()
-        print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - data.nbytes)
+        # Not ru_maxrss, which a process inherits from its parent.
+        print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024 - data.nbytes)
     """
     with engine.cluster(2, memory="1GB") as small:
         assert int(run_script(tmp_path, script, small.url).stdout) < 400e6
