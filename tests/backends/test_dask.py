@@ -9,7 +9,7 @@ import farcall
 from farcall.testing import Conformance
 
 from support import dask as engine
-from support.processes import run_script, wait_until
+from support.processes import PEAK_BYTES, run_script, wait_until
 
 pytest.importorskip("distributed")
 pytestmark = pytest.mark.engine
@@ -108,15 +108,14 @@ def test_a_killed_client_leaves_nothing_and_its_journal_resumes(cluster, client,
 
 @pytest.mark.large
 def test_an_argument_larger_than_a_workers_memory(tmp_path):
-    script = """
+    script = f"""
         import sys
         import numpy, farcall
 
         data = numpy.arange(2_500_000_000 // 8)
         with farcall.Executor(sys.argv[1]) as ex:
             assert ex.submit(numpy.sum, data).result() == data.sum()
-        # Not ru_maxrss, which a process inherits from its parent.
-        print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024 - data.nbytes)
+        print({PEAK_BYTES} - data.nbytes)
     """
     with engine.cluster(2, memory="1GB") as small:
         assert int(run_script(tmp_path, script, small.url).stdout) < 400e6

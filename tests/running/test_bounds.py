@@ -11,7 +11,7 @@ import farcall
 from farcall.backends.local import LocalBackend
 from farcall.worker.messages import MAX_PAYLOAD
 
-from support.processes import run_script, wait_until
+from support.processes import PEAK_BYTES, run_script, wait_until
 
 
 @pytest.fixture
@@ -97,10 +97,10 @@ def test_results_that_nobody_can_reach_are_freed(ex):
     assert set(lengths.results()) == {following.result()}
 
 
-MEMORY = """
+MEMORY = f"""
     import farcall, os, itertools
     def megabytes():
-        return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) / 1024
+        return {PEAK_BYTES} / 2**20
 """
 
 

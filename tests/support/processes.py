@@ -8,6 +8,8 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+# An expression for a script. Not ru_maxrss, which a process inherits from its parent.
+PEAK_BYTES = 'int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024'
 
 
 def write_script(folder, source, name="script.py"):

@@ -25,9 +25,8 @@ def as_text(summary: Summary) -> str:
     rows = [[text.one_line(s.name, 40), *[f"{getattr(s, name):,}" for name in columns]] for s in stages]
     if len(summary.stages) > 1:
         rows.append([f"all {len(summary.stages):,} stages", *[f"{counts[name]:,}" for name in columns]])
-    script = text.one_line(os.path.basename(summary.script), 40) or "A run"
     lines = [
-        f"{script} on {text.one_line(summary.backend, 80)}: {outcome(summary)}",
+        f"{title(summary, 40)} on {text.one_line(summary.backend, 80)}: {outcome(summary)}",
         *([text.one_line(summary.waiting, 1000)] if summary.waiting else []),
         "",
         *text.table([["stage", *columns], *rows]),
@@ -40,6 +39,10 @@ def as_text(summary: Summary) -> str:
     if summary.other_failures:
         lines += ["", f"{summary.other_failures:,} more failed for other causes."]
     return text.harmless("\n".join(lines))
+
+
+def title(summary: Summary, most: int) -> str:
+    return text.one_line(os.path.basename(summary.script), most) or "A run"
 
 
 def outcome(summary: Summary) -> str:

@@ -15,6 +15,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from . import resident
+from .messages import encode
 
 # Reports wait for the client in Ray's key-value store, under "RUN/ATTEMPT/NUMBER". A batch that lasts also says
 # where it runs, under "RUN/ATTEMPT/node".
@@ -54,7 +55,7 @@ def run_batch(batch: bytes, blobs: Mapping[str, Sequence[Any]] | None = None) ->
     """Ray moves bytes much sooner than any other value, so all that holds no object reference is pickled here."""
     run, attempt, payload = pickle.loads(batch)
     outcome = _run_batch(run, attempt, payload, blobs or {})
-    return outcome if outcome[2] else pickle.dumps(outcome)
+    return outcome if outcome[2] else encode(outcome)
 
 
 def _run_batch(

@@ -14,6 +14,7 @@ from typing import Any
 import ray
 
 from ...errors import BackendError
+from ...worker.messages import encode
 from ...worker.ray_task import ANNOUNCE_SECONDS, NODE
 from ..base import Batch, BatchLost, Disconnected, Reply
 from .connection import Line, take_reports
@@ -97,7 +98,7 @@ class Flights:
         try:
             require_ray()
             function = self._task_for(tuple(batch.resources.items()))
-            packed = pickle.dumps((self._run, batch.attempt, batch.payload))
+            packed = encode((self._run, batch.attempt, batch.payload))
             flight.task = function.remote(packed, blobs) if blobs else function.remote(packed)
             flight.task.future().add_done_callback(functools.partial(self._land, flight))
         except Exception as error:

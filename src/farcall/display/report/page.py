@@ -30,7 +30,7 @@ def render(journal: "str | os.PathLike[str]") -> str:
         colours = {stage.id: position % COLOURS for position, stage in enumerate(summary.stages)}
         work = measures.work_by_stage(database, summary.run)
         workers = worker_names(database, summary.run)
-        title = line(os.path.basename(summary.script)) or "A run"
+        title = line(status.title(summary, 120))
         body = [
             _header(summary, title),
             _tiles(summary, list(work.values()), len(workers)),

@@ -80,4 +80,6 @@ def _reduce_subclass(array: Any) -> Any:
     attributes = {name: value for name, value in attributes_of(array).items() if name not in left_out}
     # Another library's pickler may use a protocol that has no buffers.
     recipe = _as_it_is(array) if foreign.current.kind == "farcall" else None
-    return with_attributes(recipe or array.__reduce__(), attributes) if attributes else recipe or NotImplemented
+    if not attributes:
+        return recipe or NotImplemented
+    return with_attributes(recipe or array.__reduce__(), attributes)
