@@ -62,3 +62,27 @@ def test_the_tables_do_not_change_without_a_new_version(tmp_path):
     farcall.Executor("local", workers=1, journal=tmp_path / "new.farcall").shutdown()
     layout = "SELECT sql FROM sqlite_master ORDER BY name"
     assert query(tmp_path / "new.farcall", layout) == query(unpacked(schema.FORMAT, tmp_path), layout)
+
+
+def kept_for_this_python(pattern):
+    for library in "cffi", "numba":
+        pytest.importorskip(library)
+    path = FORMATS / pattern.format("python{}.{}".format(*sys.version_info))
+    if not path.exists():
+        pytest.skip("nothing is kept for this version of Python")
+    return path
+
+
+def test_calls_with_locks_classes_and_native_handles_resume_with_none_run_again(tmp_path):
+    shutil.unpack_archive(kept_for_this_python("handles-{}.zip"), tmp_path)
+    done = run_python(FORMATS / "handles.py", tmp_path / "run.farcall")
+    assert done.stdout == "[1.0, 0.0, 0.0, 1.0, 6, 7, 4, 3, 5, 2, 18] [[-0.654, 2.0, 2.0, 5.0], [5, 6, 7]]\n"
+    assert query(tmp_path / "run.farcall", "SELECT sum(total), sum(reused) FROM stages WHERE run = 2") == [(22, 22)]
+
+
+def test_a_stored_payload_finds_the_public_names_where_they_were():
+    source = "import pickle, sys; print(*pickle.load(open(sys.argv[1], 'rb'))())"
+    assert run_python("-c", source, kept_for_this_python("names-{}.pickle")).stdout == (
+        "Array Backend Batch BatchLost Disconnected Executor Host PackError Reply Settings Worker "
+        "check dumps index install loads locate read_journal wait\n"
+    )

@@ -1,0 +1,16 @@
+from pathlib import Path
+
+import pytest
+
+from farcall.testing import Conformance
+
+
+@pytest.fixture(scope="module")
+def backend():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(Path(__file__).with_name("third_party"))
+        yield "threads://here"
+
+
+class TestThirdParty(Conformance):
+    pass
