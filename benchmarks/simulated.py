@@ -4,13 +4,15 @@ import pickle
 from concurrent.futures import Future
 
 from farcall.backends import Backend, Reply, Worker
-from farcall.worker.requests import Request
+from farcall.protocol.batches import Order, Outcome, Report
+from farcall.protocol.requests import Request
 
 
 class Simulated(Backend):
     """Adds one to each row of a column, and claims that each took `task_seconds`."""
 
     batches = 0
+    submits_at_once = True
 
     def __init__(self, settings):
         self._task_seconds = settings.options["task_seconds"]
@@ -21,13 +23,12 @@ class Simulated(Backend):
 
     def submit(self, batch):
         Simulated.batches += 1
-        request = Request(*pickle.loads(pickle.loads(batch.payload)["request"]))
-        values = [value + 1 for _, part in request.columns[0][1] for value in part]
+        request = Request.decode(Order.decode(batch.payload).request)
+        values = [value + 1 for part in request.columns[0][1] for value in part.cells]
         cells, count = pickle.dumps(values), len(values)
-        results = {"cells": cells, "count": count, "kept": count, "size": len(cells), "plain": True, "final": True}
-        results |= {"failures": {}, "blobs": {}, "durations": [], "seconds": count * self._task_seconds}
+        outcome = Outcome(count, count, True, cells, True, {}, b"", {}, len(cells), count * self._task_seconds, [], [])
         future = Future()
-        future.set_result(Reply(pickle.dumps({"worker": "any", "started": 0, "output": [], "results": results}), {}))
+        future.set_result(Reply(Report("any", 0, outcome=outcome).encode(), {}))
         return future
 
     def _nothing(self, *_):

@@ -2,6 +2,9 @@ import os
 
 import pytest
 
+from farcall.driver import invariants
+from farcall.driver.loop import Driver
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("engine") and not os.environ.get("LOOPBACK_ONLY"):
@@ -14,3 +17,16 @@ def pytest_sessionfinish(session):
     if os.environ.get("CI") and reporter and reporter.stats.get("skipped"):
         reporter.write_line("\nskipped tests are failures in CI", red=True)
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+
+def pytest_configure():
+    """Every driver in this process checks its invariants after each event, while its state is small."""
+    handle = Driver.handle
+
+    def handle_and_check(driver, event):
+        handle(driver, event)
+        stages = driver.ledger.stages
+        if len(driver.ledger.tasks) + len(stages) < 100 and sum(s.done.run_count for s in stages) < 200:
+            invariants.check(driver)
+
+    Driver.handle = handle_and_check

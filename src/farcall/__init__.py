@@ -3,6 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
+from . import former_names as _former_names
 from .errors import (
     BackendError,
     DependencyFailed,
@@ -14,20 +15,20 @@ from .errors import (
     UnpackError,
     WorkerLost,
 )
-from .packing.import_hooks import when_imported as _when_imported
+from .packing.hooks.on_import import when_imported as _when_imported
 
 if _typing.TYPE_CHECKING:
+    from .api.arrays import Array
+    from .api.executor import Executor
+    from .api.waiting import wait
     from .integrations.install import install
+    from .journal.reading import read_journal
     from .packing.check import check
     from .packing.pickler import dumps, loads
     from .packing.registry import register
     from .packing.residents import per_worker, share
     from .planning.expressions import index
-    from .running.arrays import Array
-    from .running.executor import Executor
-    from .running.waiting import wait
     from .shipping.placement import locate
-    from .storage.reading import read_journal
 
 __version__ = "0.1.0"
 
@@ -58,8 +59,8 @@ __all__ = [
 
 # Loaded on first use: a worker has only the lower layers, and none of the client's dependencies.
 _HOMES = {
-    "Array": "running.arrays",
-    "Executor": "running.executor",
+    "Array": "api.arrays",
+    "Executor": "api.executor",
     "check": "packing.check",
     "dumps": "packing.pickler",
     "index": "planning.expressions",
@@ -67,16 +68,18 @@ _HOMES = {
     "loads": "packing.pickler",
     "locate": "shipping.placement",
     "per_worker": "packing.residents",
-    "read_journal": "storage.reading",
+    "read_journal": "journal.reading",
     "register": "packing.registry",
     "share": "packing.residents",
-    "wait": "running.waiting",
+    "wait": "api.waiting",
 }
 
 
 def _watch(library: str, rule_file: str) -> None:
     _when_imported(library, lambda: _importlib.import_module(f".packing.rules.{rule_file}", __name__).watch())
 
+
+_former_names.keep_importable()
 
 # Some handles can travel only if farcall saw them being made.
 _watch("pyenergyplus.api", "energyplus_strays")

@@ -41,7 +41,7 @@ def held_parts(client):
 
 
 def test_large_results_go_from_worker_to_worker_and_are_freed(cluster, client, monkeypatch):
-    from farcall.backends.dask import DaskBackend
+    from farcall.backends.dask.backend import DaskBackend
 
     fetched, fetch = [], DaskBackend.fetch
     monkeypatch.setattr(DaskBackend, "fetch", lambda *args: (fetched.append(args), fetch(*args))[1])

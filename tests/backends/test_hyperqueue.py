@@ -12,8 +12,8 @@ import pytest
 
 import farcall
 from farcall.backends import BatchLost
-from farcall.backends.hyperqueue.folder import RunFolder
-from farcall.backends.hyperqueue.tasks import amounts
+from farcall.backends.common.spool.client import Spool
+from farcall.backends.hyperqueue.resources import amounts
 from farcall.testing import Conformance
 
 from support import hyperqueue
@@ -206,7 +206,7 @@ def _copy_entry(source, target):
 
 
 def test_a_result_that_never_shows_counts_as_lost(tmp_path):
-    folder = RunFolder(tmp_path / "run", file_wait=0.05)
+    folder = Spool(tmp_path / "run", file_wait=0.05)
     folder.create()
     with pytest.raises(BatchLost) as caught:
         folder.fetch("absent", tmp_path / "copy")

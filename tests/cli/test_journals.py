@@ -11,8 +11,8 @@ import pytest
 from farcall import Executor
 from farcall.cli import main
 from farcall.cli.arguments import parse
-from farcall.storage import schema
-from farcall.storage.tally import Tally
+from farcall.journal import schema
+from farcall.work.tally import Tally
 
 from support.journals import edit, trace, write_journal
 from support.processes import wait_until, write_script

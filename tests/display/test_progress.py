@@ -7,7 +7,7 @@ import pytest
 from farcall.display import progress as progress_module
 from farcall.display import text
 from farcall.display.progress import Progress
-from farcall.storage.tally import Tally
+from farcall.work.tally import Tally
 
 from support.processes import wait_until, write_script
 from support.terminals import Terminal
@@ -129,7 +129,7 @@ def test_bars_in_a_terminal_never_mix_with_other_output(tmp_path, columns):
     source = """
         import logging, sys
         from farcall.display.progress import Progress
-        from farcall.storage.tally import Tally
+        from farcall.work.tally import Tally
 
         logging.basicConfig(format="%(message)s")
         progress, other = Progress(True), Progress(True)

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from farcall.display.report import render
-from farcall.storage.tally import Tally
+from farcall.work.tally import Tally
 
 from support.journals import edit, trace, write_journal
 

@@ -88,14 +88,14 @@ def test_dask_does_not_run_a_lost_batch_again(tmp_path):
 
 @pytest.mark.slow
 def test_a_batch_that_only_waited_on_a_lost_worker_is_not_blamed(monkeypatch):
-    from farcall.backends.dask import DaskBackend
+    from farcall.backends.dask.backend import DaskBackend
 
     replies, submit = [], DaskBackend.submit
     monkeypatch.setattr(DaskBackend, "submit", lambda *args: replies.append(submit(*args)) or replies[-1])
     with engine.cluster(1) as cluster, cluster.client() as client, farcall.Executor(cluster.url) as ex:
         arrays = []
         for count in 1, 2:
-            arrays.append(ex.options(resources={"memory": count}).array(time.sleep, [100]))
+            arrays.append(ex.options(resources={"memory": count - 1}).array(time.sleep, [100]))
             wait_until(lambda count=count: sum(map(len, client.processing().values())) == count)
         cluster.kill(cluster.workers[0])
         blameless = [reply.exception(30).blameless for reply in replies[:2]]

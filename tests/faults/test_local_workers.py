@@ -12,7 +12,7 @@ import time
 import pytest
 
 import farcall
-from farcall.running import events
+from farcall.system import event_log as events
 
 from support.interruptions import Gate
 

@@ -9,8 +9,8 @@ import subprocess
 import pytest
 
 import farcall
-from farcall.storage import journal as journal_module
-from farcall.storage import records
+from farcall.journal import database as journal_module
+from farcall.journal import records
 
 from support.journals import edit
 from support.processes import wait_until

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import farcall
-from farcall.storage import schema
+from farcall.journal import schema
 
 from support.processes import run_python
 

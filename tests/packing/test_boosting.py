@@ -5,7 +5,7 @@ import cloudpickle
 import pytest
 
 import farcall
-from farcall.packing.fingerprint import Fingerprinter
+from farcall.keys.objects import Fingerprinter
 
 np = pytest.importorskip("numpy")
 pd = pytest.importorskip("pandas")

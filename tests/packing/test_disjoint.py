@@ -7,7 +7,7 @@ import random
 
 import pytest
 
-from farcall.packing.disjoint import are_disjoint
+from farcall.packing.inspection.disjoint import are_disjoint
 
 Pair = collections.namedtuple("Pair", "a b")
 Colour = enum.Enum("Colour", "RED")

@@ -9,7 +9,9 @@ import threading
 import pytest
 
 import farcall
-from farcall.packing.fingerprint import Fingerprinter, Incidental, Unstable
+from farcall.keys.canonical import Unstable
+from farcall.keys.objects import Fingerprinter
+from farcall.packing.context import Incidental
 from farcall.packing.parts import pack
 
 from support.processes import run_python, write_script
@@ -38,7 +40,7 @@ def fingerprinter():
 
 
 REPORT = """
-from farcall.packing.fingerprint import Fingerprinter
+from farcall.keys.objects import Fingerprinter
 for number, value in enumerate(values()):
     print(number, Fingerprinter(lambda module: b"").of(value).hex())
 """

@@ -14,7 +14,7 @@ import pytest
 
 import farcall
 from farcall.packing import context
-from farcall.packing.imports import imported_by
+from farcall.packing.inspection.imports import imported_by
 from farcall.packing.parts import LARGE_BUFFER, pack, unpack
 
 

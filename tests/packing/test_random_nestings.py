@@ -15,7 +15,7 @@ import pytest
 
 import farcall
 from farcall.packing.pickler import Pickler
-from farcall.packing.tracer import Tracer
+from farcall.packing.refusals.tracer import Tracer
 
 
 class Plain:

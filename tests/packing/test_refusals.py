@@ -21,8 +21,8 @@ import pytest
 
 import farcall
 from farcall.packing import check as check_module
-from farcall.packing.arguments import may_be_meant_to_be_shared, refuse_if_meant_to_be_shared
 from farcall.packing.context import Labelled
+from farcall.packing.refusals.arguments import may_be_meant_to_be_shared, refuse_if_meant_to_be_shared
 
 
 def held(lock):

@@ -4,8 +4,8 @@ import types
 
 import pytest
 
+from farcall.packing.inspection.sharing import Reach, belong_together
 from farcall.packing.parts import pack
-from farcall.packing.sharing import Reach, belong_together
 
 from support.processes import run_script
 

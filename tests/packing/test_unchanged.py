@@ -4,7 +4,7 @@ import types
 import pytest
 
 import farcall
-from farcall.packing.unchanged import watch
+from farcall.packing.inspection.unchanged import watch
 
 SOURCE = """
 import abc, dataclasses, enum, functools, json, pathlib, typing

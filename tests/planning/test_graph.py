@@ -4,8 +4,9 @@ from random import Random
 
 import pytest
 
+from farcall.planning.causes import Cause
 from farcall.planning.graph import Graph
-from farcall.planning.nodes import Cause, Stage, State
+from farcall.planning.nodes import Stage, State
 
 from support.graphs import RandomGraph, members
 

@@ -2,14 +2,14 @@
 
 import collections
 import os
-import pickle
 import time
 
 import pytest
 
 import farcall
 from farcall.backends.local import LocalBackend
-from farcall.worker.messages import MAX_PAYLOAD
+from farcall.protocol.batches import MAX_PAYLOAD, Order
+from farcall.protocol.requests import Request
 
 from support.processes import PEAK_BYTES, run_script, wait_until
 
@@ -23,11 +23,11 @@ def batches(monkeypatch):
 
 
 def task_counts(batches):
-    return [pickle.loads(pickle.loads(batch.payload)["request"])[-1] for batch in batches]
+    return [Request.decode(Order.decode(batch.payload).request).size for batch in batches]
 
 
 def result_files(ex):
-    return [path for path in ex._driver.store.folder.iterdir() if path.name.startswith("r")]
+    return [path for path in ex._run.store.folder.iterdir() if path.name.startswith("r")]
 
 
 def test_small_tasks_are_batched_and_long_ones_go_alone(ex, batches):

@@ -1,6 +1,6 @@
 import threading
 
-from farcall.storage.digests import digest_of
+from farcall.blobs.digests import digest_of
 
 SIZE = (17 << 20) + 3
 

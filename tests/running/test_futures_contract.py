@@ -273,7 +273,7 @@ def test_importing_needs_no_engine_and_nothing_posix_only():
         print(*sys.modules)
     """
     loaded = set(run_python("-c", source).stdout.split())
-    assert "farcall.running.executor" in loaded
+    assert "farcall.api.executor" in loaded
     assert not loaded & {"numpy", "scipy", "numba", "dask", "distributed", "ray", "dispy", "hyperqueue", "tqdm"}
 
 
@@ -297,7 +297,7 @@ def test_a_package_that_a_worker_lacks_is_named_with_the_clients_version():
 
 
 def test_a_worker_with_another_python_is_reported_before_any_code_loads(monkeypatch, tmp_path):
-    monkeypatch.setattr("farcall.running.sender._PYTHON", (3, 99))
+    monkeypatch.setattr("farcall.driver.building._PYTHON", (3, 99))
     with farcall.Executor(workers=1) as ex, pytest.raises(farcall.BackendError, match=r"the client Python 3\.99"):
         ex.submit((tmp_path / "ran").touch).result(30)
     assert not (tmp_path / "ran").exists()

@@ -10,8 +10,9 @@ from random import Random
 import pytest
 
 import farcall
+from farcall.api import run
 from farcall.backends import Backend, BatchLost, Disconnected, Host, Reply, Worker
-from farcall.running import driver, sender
+from farcall.driver import building
 
 from support.processes import wait_until
 
@@ -53,12 +54,12 @@ class Forgetful(Backend):
         self.require(batch.blobs)
         future = Future()
 
-        def run():
+        def serve():
             data, made = self.host.run(batch.attempt, batch.payload, report=batch.report)
             self.stored.update(made)
             future.set_result(Reply(data, {name: name for name in made}))
 
-        threading.Thread(target=run).start()
+        threading.Thread(target=serve).start()
         return future
 
     def cancel(self, attempt):
@@ -73,8 +74,8 @@ class Forgetful(Backend):
 
 @pytest.fixture(autouse=True)
 def forgetful(monkeypatch):
-    monkeypatch.setattr(driver, "open_backend", Forgetful)
-    monkeypatch.setattr(sender, "_INLINE_RESULT", 1000)
+    monkeypatch.setattr(run, "open_backend", Forgetful)
+    monkeypatch.setattr(building, "_INLINE_RESULT", 1000)
 
 
 def mixer():
@@ -113,7 +114,7 @@ def test_lost_results_are_computed_again_even_if_their_inputs_were_freed(seed):
 def test_a_result_that_only_feeds_another_task_stays_on_the_engine_and_is_freed_there():
     mix = mixer()
     with farcall.Executor("forgetful", seed=0, loss=0) as ex:
-        backend = ex._driver.engine.backend
+        backend = ex._run.engine.backend
         last = ex.submit(mix, 1, ex.submit(mix, 1, ex.array(mix, [1, 2])))
         assert ex.submit(len, last).result(60) == 100_000
         wait_until(lambda: sum(name.startswith("r") for name in list(backend.stored)) == 1)

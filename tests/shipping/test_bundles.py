@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from farcall import PackError, UnpackError
+from farcall.keys.code import CodeDigests
 from farcall.shipping import bundles, snapshots
 from farcall.shipping.collecting import Collector
 from farcall.shipping.placement import activate, locate
@@ -271,6 +272,7 @@ def test_installed_modules_give_a_version_and_no_bundle():
     collector = Collector([], workers_share_disk=False)
     collector.add({"json", "pytest", "builtins", "os.path", "farcall.packing"}, {"libm.so.6"})
     assert collector.bundles == []
-    assert collector.digest_of("pytest") == collector.digest_of("json:loads") == b""
+    code = CodeDigests(collector)
+    assert code.of_module("pytest") == code.of_module("json:loads") == b""
     assert collector.version_of("_pytest.main") == f"pytest {pytest.__version__}"
     assert collector.version_of("no_such_module") is None

@@ -4,8 +4,9 @@ import sys
 
 import pytest
 
-from farcall.packing.fingerprint import Fingerprinter
-from farcall.packing.ownership import is_installed
+from farcall.keys.code import CodeDigests
+from farcall.keys.objects import Fingerprinter
+from farcall.packing.inspection.ownership import is_installed
 from farcall.shipping.collecting import Collector
 
 from support.processes import write_script
@@ -24,7 +25,7 @@ FILES = {"stages.py": STAGES, "tools/__init__.py": "V = 1", "tools/table.txt": "
 
 
 @pytest.fixture
-def collector_for(tmp_path, monkeypatch):
+def digests_for(tmp_path, monkeypatch):
     folders = (tmp_path / str(number) for number in itertools.count())
 
     def make(changes, files=()):
@@ -34,7 +35,7 @@ def collector_for(tmp_path, monkeypatch):
         monkeypatch.syspath_prepend(folder)
         monkeypatch.chdir(folder)
         importlib.invalidate_caches()
-        return Collector(files, workers_share_disk=False)
+        return CodeDigests(Collector(files, workers_share_disk=False))
 
     return make
 
@@ -52,10 +53,10 @@ def collector_for(tmp_path, monkeypatch):
         ({"tools/table.txt": "2"}, True, True),
     ],
 )
-def test_what_an_edit_changes(collector_for, changes, module_differs, function_differs):
+def test_what_an_edit_changes(digests_for, changes, module_differs, function_differs):
     def digests(changes):
-        collector = collector_for(changes)
-        return collector.digest_of("stages"), collector.digest_of("stages:first")
+        code = digests_for(changes)
+        return code.of_module("stages"), code.of_module("stages:first")
 
     before, after = digests({}), digests(changes)
     assert (before[0] != after[0], before[1] != after[1]) == (module_differs, function_differs)
@@ -73,26 +74,26 @@ def test_what_an_edit_changes(collector_for, changes, module_differs, function_d
         ("", "from stages import second as other; other(1)"),
     ],
 )
-def test_a_function_that_might_be_reached_counts(collector_for, addition, tools):
+def test_a_function_that_might_be_reached_counts(digests_for, addition, tools):
     def digest(text):
-        return collector_for({"stages.py": text, "tools/__init__.py": tools}).digest_of("stages:first")
+        return digests_for({"stages.py": text, "tools/__init__.py": tools}).of_module("stages:first")
 
     assert digest(STAGES + addition) != digest((STAGES + addition).replace("100", "101"))
 
 
-def test_an_import_inside_a_function_counts(collector_for):
+def test_an_import_inside_a_function_counts(digests_for):
     def task():
         from tools import V
 
         return V
 
     edits = {}, {}, {"tools/table.txt": "2"}
-    first, same, edited = (Fingerprinter(collector_for(edit).digest_of).of(task) for edit in edits)
+    first, same, edited = (Fingerprinter(digests_for(edit).of_module).of(task) for edit in edits)
     assert first == same != edited
 
 
-def test_listed_files_count_by_content(collector_for):
-    first, same, edited = (collector_for({"in/a": text}, ["in"]).files_digest() for text in "112")
+def test_listed_files_count_by_content(digests_for):
+    first, same, edited = (digests_for({"in/a": text}, ["in"]).of_listed_files() for text in "112")
     assert first == same != edited
 
 
@@ -108,11 +109,11 @@ def test_listed_files_count_by_content(collector_for):
         ("importlib.import_module('tools.' + x)", "unrelated.py", False),
     ],
 )
-def test_an_import_by_a_computed_name_may_mean_any_private_module(collector_for, monkeypatch, body, edited, is_seen):
+def test_an_import_by_a_computed_name_may_mean_any_private_module(digests_for, monkeypatch, body, edited, is_seen):
     def digest(text):
         monkeypatch.setattr(sys, "path", [path for path in sys.path if is_installed(f"{path}/")])
         files = {"tools/__init__.py": f"import importlib\ndef load(x): {body}", edited: text}
-        return collector_for(files).digest_of("stages:first")
+        return digests_for(files).of_module("stages:first")
 
     assert digest("V = 1") == digest("V = 1")
     assert (digest("V = 1") != digest("V = 2")) is is_seen

@@ -39,7 +39,7 @@ def test_archive_has_only_the_workers_side_and_no_timestamps():
     entries = zipfile.ZipFile(io.BytesIO(runtime.archive())).infolist()
     names = {entry.filename for entry in entries}
     assert {"farcall/errors.py", "farcall/shipping/placement.py", "cloudpickle/__init__.py"} <= names
-    assert not [name for name in names if "/running/" in name or not name.endswith(".py")]
+    assert not [name for name in names if "/driver/" in name or not name.endswith(".py")]
     assert {entry.date_time for entry in entries} == {(1980, 1, 1, 0, 0, 0)}
 
 

@@ -58,7 +58,7 @@ class RandomGraph:
             policy = Policy((("CPU", random.choice([1.0, 1.0, 2.0])),), retries)
             if random.random() < 0.45:
                 needs, keys = self._some_needs(random, 0.8)
-                node = Task(needs, policy, pace, work=number)
+                node = Task(needs, policy, pace, number)
                 self.needs[number, 0] = keys
             else:
                 node = self._stage(random, number, policy)

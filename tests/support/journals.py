@@ -3,12 +3,12 @@
 import contextlib
 import sqlite3
 
-from farcall.storage.journal import Journal
+from farcall.journal.database import Database
 
 
 def write_journal(path, tallies, *, state="finished", **tables):
     """Each keyword is a table, with rows that lack the `run` column."""
-    journal = Journal(path, "local")
+    journal = Database(path, "local")
     journal.set_tallies(tallies)
     for table, rows in tables.items():
         for row in rows:

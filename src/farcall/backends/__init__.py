@@ -1,6 +1,6 @@
 """Thin adapters, one per engine, and what another package needs in order to add its own."""
 
-from ..worker.host import Host
+from ..worker.supervisor.host import Host
 from .base import Backend, Batch, BatchLost, Disconnected, Reply, Settings, Worker
 
 __all__ = ["Backend", "Batch", "BatchLost", "Disconnected", "Host", "Reply", "Settings", "Worker"]

@@ -71,8 +71,8 @@ class Backend(abc.ABC):
     """An adapter for one engine.
 
     Every call returns in bounded time, also when the network is down. `workers` and `fetch` may be called
-    from any thread; the rest from one thread at a time. A call or a future may fail with `BatchLost` or
-    `Disconnected`. Any other `BackendError` is final: it ends the run.
+    from any thread; the rest from one thread at a time, unless the two flags below say otherwise. A call or a
+    future may fail with `BatchLost` or `Disconnected`. Any other `BackendError` is final: it ends the run.
     """
 
     # Rough seconds that a batch costs beyond its tasks, and how long a batch of short tasks should run.
@@ -84,6 +84,10 @@ class Backend(abc.ABC):
     lists_workers = True
     # Whether the workers read the client's own files.
     shares_disk = False
+    # Whether `put` is safe beside any call but `reconnect` and `close`. If not, an upload delays every batch.
+    puts_in_parallel = False
+    # Whether `submit` is safe beside those calls too, and waits for no disk or network. It then saves a thread's turn.
+    submits_at_once = False
     # What the engine cannot do, with the reason: "timeout", "fresh", "fractions" or a resource name are
     # refused up front, as are all resources but "CPU" under "resources". "warm" says that no process outlives
     # its batch, and "reports" that `Batch.report` is never called.

@@ -11,10 +11,10 @@ ENTRY_POINT_GROUP = "farcall.backends"
 # Scheme -> module here, class, and the extra that installs its engine.
 _BUILT_IN = {
     "local": ("local", "LocalBackend", ""),
-    "dask": ("dask", "DaskBackend", "dask"),
-    "ray": ("ray", "RayBackend", "ray"),
-    "hq": ("hyperqueue", "HyperQueueBackend", "hyperqueue"),
-    "dispy": ("dispy", "DispyBackend", "dispy"),
+    "dask": ("dask.backend", "DaskBackend", "dask"),
+    "ray": ("ray.backend", "RayBackend", "ray"),
+    "hq": ("hyperqueue.backend", "HyperQueueBackend", "hyperqueue"),
+    "dispy": ("dispy.backend", "DispyBackend", "dispy"),
 }
 _REQUIREMENTS = {"dask": "dask[distributed]", "ray": "ray[client]"}
 _FORMS = (

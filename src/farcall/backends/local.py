@@ -1,32 +1,33 @@
 """Processes on this machine."""
 
 import contextlib
-import math
+import functools
 import os
 import socket
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
-from queue import SimpleQueue
 from typing import Any
 
 from ..errors import BackendError
-from ..worker.host import Host
+from ..system.machine import pool_size
+from ..system.threads import Threads
+from ..worker.supervisor.host import Host
 from .base import Backend, Batch, Reply, Settings, Worker
+from .common.gpus import Gpus, Shares
 
 _SLACK = 1e-9
 _STARTED_EARLY = 8
 
-# What a running batch holds: amounts by name, and the share of each GPU by its position.
-Grant = tuple[dict[str, float], dict[int, float]]
-
 
 class LocalBackend(Backend):
+    """One `Host` in this process, with a thread for each batch that runs. Blobs are the client's own files."""
+
     overhead = 0.0005
     box = 0.05
     grows = False
-    shares_disk = True
+    shares_disk = puts_in_parallel = submits_at_once = True
 
     def __init__(self, settings: Settings) -> None:
         if settings.target != "local":
@@ -35,31 +36,16 @@ class LocalBackend(Backend):
             raise TypeError(f"Executor() got an unexpected keyword argument {next(iter(settings.options))!r}")
         if os.name != "posix":
             raise BackendError("farcall's worker processes need a POSIX system; on Windows, use WSL")
-        cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        slots = settings.workers or math.ceil(settings.resources.get("CPU", cpus))
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        devices = _devices_present() if visible is None else [name for name in visible.split(",") if name]
-        totals = {"CPU": max(slots, cpus), "memory": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")}
-        self._totals: dict[str, float] = {
-            **totals,
-            **({"GPU": len(devices)} if devices else {}),
-            **settings.resources,
-        }
-        gpus = math.ceil(self._totals.get("GPU", 0))
-        self._devices = devices[:gpus] if len(devices) >= gpus else [str(number) for number in range(gpus)]
-        self._free = dict(self._totals)
-        self._free_gpus = [1.0] * gpus
+        slots, self._totals = pool_size(settings.workers, settings.resources)
+        self._free, self._gpus = dict(self._totals), Gpus(self._totals.get("GPU", 0))
         self._slots = self._free_slots = slots
         self._folder = settings.folder
         self._lock = threading.Lock()
         self._waiting: list[tuple[Batch, Future[Reply]]] = []
-        self._granted: SimpleQueue[tuple[Batch, Future[Reply], Grant] | None] = SimpleQueue()
         self._host = Host(settings.folder)
-        if not gpus:
+        if not self._totals.get("GPU"):
             self._host.warm_up(min(slots, _STARTED_EARLY))
-        self._threads = [threading.Thread(target=self._serve, name="farcall-local", daemon=True) for _ in range(slots)]
-        for thread in self._threads:
-            thread.start()
+        self._threads = Threads("local", slots)
 
     def workers(self) -> Sequence[Worker]:
         return [Worker(socket.gethostname(), self._slots, self._totals)]
@@ -95,10 +81,8 @@ class LocalBackend(Backend):
         with self._lock:
             self._waiting.clear()
         self._host.close()
-        for _ in self._threads:
-            self._granted.put(None)
-        for thread in self._threads:
-            thread.join(10)
+        self._threads.wait_until_idle(10)
+        self._threads.end()
 
     def _admit(self) -> None:
         """Start what fits, in order. A batch may pass an earlier one unless it takes what that one is short of."""
@@ -108,54 +92,30 @@ class LocalBackend(Backend):
                 break
             request = entry[0].resources
             short = {name for name, amount in request.items() if amount > self._free.get(name, 0) + _SLACK}
-            gpus = self._pick_gpus(request.get("GPU", 0))
-            if gpus is None:
-                short.add("GPU")
-            if gpus is None or short or not reserved.isdisjoint(request):
+            if short or not reserved.isdisjoint(request):
                 reserved |= short
-                continue
-            grant = dict(request), gpus
-            self._book(grant, -1)
-            self._waiting.remove(entry)
-            self._granted.put((*entry, grant))
+            elif (shares := self._gpus.take(request["GPU"]) if "GPU" in request else {}) is None:
+                reserved.add("GPU")
+            else:
+                self._book(request, -1)
+                self._waiting.remove(entry)
+                self._threads.run(functools.partial(self._run, *entry, shares))
 
-    def _pick_gpus(self, amount: float) -> dict[int, float] | None:
-        if not amount:
-            return {}
-        share, count = min(amount, 1), math.ceil(amount)
-        # The fullest that fit, which keeps whole devices free.
-        fitting = sorted((free, gpu) for gpu, free in enumerate(self._free_gpus) if free + _SLACK >= share)
-        return {gpu: share for _, gpu in fitting[:count]} if len(fitting) >= count else None
-
-    def _book(self, grant: Grant, sign: int) -> None:
+    def _book(self, request: Mapping[str, float], sign: int) -> None:
         self._free_slots += sign
-        for name, amount in grant[0].items():
+        for name, amount in request.items():
             self._free[name] += sign * amount
-        for gpu, share in grant[1].items():
-            self._free_gpus[gpu] += sign * share
 
-    def _serve(self) -> None:
-        while granted := self._granted.get():
-            self._run(*granted)
-            del granted
-
-    def _run(self, batch: Batch, future: "Future[Reply]", grant: Grant) -> None:
-        visible = ",".join(self._devices[gpu] for gpu in sorted(grant[1]))
-        env = {"CUDA_VISIBLE_DEVICES": visible} if self._devices else None
+    def _run(self, batch: Batch, future: "Future[Reply]", shares: Shares) -> None:
         try:
-            data, made = self._host.run(batch.attempt, batch.payload, env=env, report=batch.report)
+            data, made = self._host.run(batch.attempt, batch.payload, env=self._gpus.env(shares), report=batch.report)
         except Exception as error:
             future.set_exception(BackendError(f"cannot run a worker process: {error}"))
             return
         finally:
+            if shares:
+                self._gpus.give_back(shares)
             with self._lock:
-                self._book(grant, +1)
+                self._book(batch.resources, +1)
                 self._admit()
         future.set_result(Reply(data, dict.fromkeys(made)))
-
-
-def _devices_present() -> list[str]:
-    try:
-        return [str(number) for number in range(len(os.listdir("/proc/driver/nvidia/gpus")))]
-    except OSError:
-        return []

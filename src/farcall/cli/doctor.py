@@ -10,10 +10,10 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from .. import __version__
+from ..api.executor import Executor
 from ..backends import Worker
 from ..display import text
 from ..errors import FarcallError
-from ..running.executor import Executor
 
 _MOST_LISTED, _MOST_PROBES = 20, 64
 
@@ -43,7 +43,7 @@ def doctor(backend: str | None, timeout: float) -> int:
     except FarcallError as error:
         return _say("FAILED", f"{type(error).__name__}: {error}")
     finally:
-        executor._driver.stop()
+        executor._run.stop()
 
 
 def _examine(executor: Executor, here: Facts, timeout: float) -> int:
@@ -52,7 +52,7 @@ def _examine(executor: Executor, here: Facts, timeout: float) -> int:
     first = executor.submit(probe, 0)
     concurrent.futures.wait([first], timeout)
     took = time.monotonic() - began
-    workers = executor._driver.engine.workers
+    workers = executor._run.engine.workers
     _list(workers)
     if not first.done():
         advice = "They may all be busy." if workers else "Start a worker."

@@ -9,14 +9,14 @@ from collections.abc import Callable
 from typing import Any
 
 from . import text
-from .spell import Row, Spell
-from .views import InTurn, Place, View
+from .busy_period import BusyPeriod, Row
+from .views import InTurn, Screen, View
 
 _MOST_ROWS = 12
 _SECONDS_BETWEEN_UPDATES = 0.5
 
 
-class Notebook(Place):
+class Notebook(Screen):
     """Context variables tell the kernel which cell an output belongs to, and the driver's thread has none.
 
     So it borrows the context of a cell: for bars, the cell that submitted the work; for prints, the latest.
@@ -61,15 +61,15 @@ class _Bars(View):
         self._id, self._due = uuid.uuid4().hex, 0.0
         self._last_bundle: dict[str, str] = {}
 
-    def show(self, spell: Spell, waiting: str, now: float) -> None:
+    def show(self, period: BusyPeriod, waiting: str, now: float) -> None:
         self._notebook.bars_showing.add(self._id)
-        if now >= self._due or not spell.unfinished:
+        if now >= self._due or not period.unfinished:
             self._due = now + _SECONDS_BETWEEN_UPDATES
-            self._publish(spell.rows(_MOST_ROWS), waiting)
+            self._publish(period.rows(_MOST_ROWS), waiting)
 
-    def end(self, spell: Spell) -> None:
+    def end(self, period: BusyPeriod) -> None:
         self._notebook.bars_showing.discard(self._id)
-        self._publish(spell.rows(_MOST_ROWS), "")
+        self._publish(period.rows(_MOST_ROWS), "")
 
     def _publish(self, rows: list[Row], waiting: str) -> None:
         plain = "\n".join([*text.table([[row.name, *row.cells()] for row in rows]), waiting]).rstrip()

@@ -7,18 +7,18 @@ import sys
 import time
 from collections.abc import Sequence
 
-from ..storage.tally import Tally
-from .spell import Spell, is_news
+from ..work.tally import Tally
+from .busy_period import BusyPeriod, is_news
 from .text import one_line, printed_lines
-from .views import InTurn, Log, Place, View, write
+from .views import InTurn, Log, Screen, View, write
 
-# A pause shorter than this does not end a spell, so a loop of `submit(...).result()` gets one bar.
+# A pause shorter than this does not end a period, so a loop of `submit(...).result()` gets one bar.
 _PAUSE = 0.5
 
 
 @dataclasses.dataclass
 class _Display:
-    spell: Spell
+    period: BusyPeriod
     view: View
     shown: bool = False
 
@@ -28,7 +28,7 @@ class Progress:
 
     def __init__(self, setting: bool | None, in_turn: InTurn = lambda then: then()) -> None:
         self._setting = setting
-        self._place = _this_place(in_turn)
+        self._screen = _this_screen(in_turn)
         # By notebook cell; elsewhere there is at most one.
         self._displays: dict[int, _Display] = {}
         self._updated = time.monotonic()
@@ -38,46 +38,46 @@ class Progress:
         """Called a few times a second with the stages that are unfinished or have changed."""
         if self._setting is False:
             return
-        now, cell = time.monotonic(), self._place.cell
+        now, cell = time.monotonic(), self._screen.cell
         previous, self._updated = self._updated, now
         for other, display in self._displays.items():
             if other != cell:
-                its_own = [tally for tally in tallies if tally.id in display.spell.unfinished]
-                tallies = [tally for tally in tallies if tally.id not in display.spell.unfinished]
-                display.spell.observe(its_own, now)
+                its_own = [tally for tally in tallies if tally.id in display.period.unfinished]
+                tallies = [tally for tally in tallies if tally.id not in display.period.unfinished]
+                display.period.observe(its_own, now)
         if cell not in self._displays and any(is_news(tally, self._computed) for tally in tallies):
-            spell = Spell(max(previous, now - _PAUSE), self._computed)
-            self._displays[cell] = _Display(spell, self._place.new_view())
+            period = BusyPeriod(max(previous, now - _PAUSE), self._computed)
+            self._displays[cell] = _Display(period, self._screen.new_view())
         if cell in self._displays:
-            self._displays[cell].spell.observe(tallies, now)
+            self._displays[cell].period.observe(tallies, now)
         for key, display in list(self._displays.items()):
-            spell = display.spell
-            if now - spell.last_busy >= _PAUSE:
+            period = display.period
+            if now - period.last_busy >= _PAUSE:
                 self._end(key)
-            elif self._setting or spell.last_busy - spell.started >= display.view.delay:
+            elif self._setting or period.last_busy - period.started >= display.view.delay:
                 display.shown = True
                 with contextlib.suppress(Exception):
-                    display.view.show(spell, one_line(waiting, 400) if spell.unfinished else "", now)
+                    display.view.show(period, one_line(waiting, 400) if period.unfinished else "", now)
 
     def printed(self, task: str, stream: str, text: str) -> None:
         if text:
             name = one_line(task, 80)
             lines = "".join(f"[{name}] {line}\n" for line in printed_lines(text))
-            self._place.run(lambda: write(getattr(sys, stream), lines))
+            self._screen.run(lambda: write(getattr(sys, stream), lines))
 
     def close(self) -> None:
         for key in list(self._displays):
             self._end(key)
-        self._place.close()
+        self._screen.close()
 
     def _end(self, key: int) -> None:
         display = self._displays.pop(key)
         if display.shown:
             with contextlib.suppress(Exception):
-                display.view.end(display.spell)
+                display.view.end(display.period)
 
 
-def _this_place(in_turn: InTurn) -> Place:
+def _this_screen(in_turn: InTurn) -> Screen:
     with contextlib.suppress(Exception):
         shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
         if getattr(shell, "kernel", None):
@@ -87,5 +87,5 @@ def _this_place(in_turn: InTurn) -> Place:
         if sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
             from .terminal import Terminal
 
-            return Place(Terminal)
-    return Place(Log)
+            return Screen(Terminal)
+    return Screen(Log)

@@ -7,7 +7,7 @@ import textwrap
 import time
 
 from . import text
-from .summary import Cause, Stage, Summary
+from .summary import FailureGroup, StageSummary, Summary
 
 _MOST_STAGES = 40
 _COLUMNS = "total", "done", "reused", "running", "failed", "cancelled", "pending"
@@ -56,21 +56,21 @@ def outcome(summary: Summary) -> str:
     return f"{summary.state} after {took}. Run it again to resume."
 
 
-def example(cause: Cause) -> str:
+def example(cause: FailureGroup) -> str:
     spread = f"In {cause.stages:,} stages. " * (cause.stages > 1)
     worker = f" on {text.one_line(cause.worker, 80)}" if cause.worker else ""
     root = f", because {text.one_line(cause.root, 120)} failed" if cause.root else ""
     return f"{spread}{'First' if cause.count > 1 else 'Task'}: {text.one_line(cause.task, 120)}{worker}{root}"
 
 
-def detail(cause: Cause) -> str:
+def detail(cause: FailureGroup) -> str:
     """A dependent's traceback would only repeat its root's."""
     if cause.traceback and not cause.root:
         return cause.traceback.rstrip()
     return cause.message.rstrip()
 
 
-def notable(stages: list[Stage], most: int) -> list[Stage]:
+def notable(stages: list[StageSummary], most: int) -> list[StageSummary]:
     """In their own order. Of too many: those that failed, run or are unfinished, then the largest."""
     ranked = sorted(stages, key=lambda s: (not s.failed, not s.running, not s.pending, -s.total))
     return sorted(ranked[:most], key=lambda s: s.id)

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import JournalError
-from ..storage import schema
+from ..journal import schema
 
 COUNTS = "total", "done", "reused", "failed", "cancelled", "running", "pending"
 
@@ -24,7 +24,7 @@ _NUMBER = re.compile(r"\d+")
 
 
 @dataclasses.dataclass
-class Stage:
+class StageSummary:
     id: int
     name: str
     upstream: list[int]
@@ -38,7 +38,7 @@ class Stage:
 
 
 @dataclasses.dataclass
-class Cause:
+class FailureGroup:
     """Failures of one type that were raised at one place. The other fields are those of the first."""
 
     count: int
@@ -62,8 +62,8 @@ class Summary:
     python: str
     script: str
     waiting: str
-    stages: list[Stage]
-    failures: list[Cause]
+    stages: list[StageSummary]
+    failures: list[FailureGroup]
     # Failed tasks whose cause is too rare to be among `failures`.
     other_failures: int
 
@@ -116,7 +116,7 @@ def _is_locked(path: Path) -> bool:
     return False
 
 
-def _stages(database: sqlite3.Connection, run: int, live: bool) -> list[Stage]:
+def _stages(database: sqlite3.Connection, run: int, live: bool) -> list[StageSummary]:
     stages = []
     repeats: dict[str, int] = {}
     for key, name, upstream, *counts in database.execute(
@@ -126,11 +126,11 @@ def _stages(database: sqlite3.Connection, run: int, live: bool) -> list[Stage]:
     ):
         repeats[name] = repeats.get(name, 0) + 1
         unique = name if repeats[name] == 1 else f"{name} #{repeats[name]}"
-        stages.append(Stage(key, unique, json.loads(upstream), *counts))
+        stages.append(StageSummary(key, unique, json.loads(upstream), *counts))
     return stages
 
 
-def _place(traceback: str, message: str) -> str:
+def _screen(traceback: str, message: str) -> str:
     """The line that raised, or without a traceback, the message less its numbers."""
     start = traceback.rfind('  File "')
     if start < 0:
@@ -138,8 +138,8 @@ def _place(traceback: str, message: str) -> str:
     return traceback[start : traceback.find("\n", start)][-80:]
 
 
-def _causes(database: sqlite3.Connection, run: int, names: dict[int, str]) -> tuple[list[Cause], int]:
-    database.create_function("place", 2, _place, deterministic=True)
+def _causes(database: sqlite3.Connection, run: int, names: dict[int, str]) -> tuple[list[FailureGroup], int]:
+    database.create_function("place", 2, _screen, deterministic=True)
     groups = database.execute(
         "SELECT sum(count), count(DISTINCT stage), min(rowid), sum(sum(count)) OVER () FROM failures"
         " WHERE run = ? GROUP BY type, CASE WHEN root != '' THEN NULL"
@@ -159,7 +159,7 @@ def _causes(database: sqlite3.Connection, run: int, names: dict[int, str]) -> tu
         )
         submitted = database.execute("SELECT 1 FROM stages WHERE run = ? AND id = ? AND submitted", (run, stage))
         task = names.get(stage, "task") + (f"#{start}" if submitted.fetchone() else f"[{start}]")
-        causes.append(Cause(count, stages, kind, message, task, worker or "", traceback, root or None))
+        causes.append(FailureGroup(count, stages, kind, message, task, worker or "", traceback, root or None))
     return causes, groups[0][3] - sum(cause.count for cause in causes) if groups else 0
 
 

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 
 from . import text
-from .spell import Row, Spell
+from .busy_period import BusyPeriod, Row
 from .views import View, write
 
 _MOST_ROWS = 10
@@ -22,13 +22,13 @@ _ERASE_BELOW, _DOWN_OR_SCROLL, _SAVE_CURSOR, _RESTORE_CURSOR = "\x1b[J", "\x1bD"
 
 
 class Terminal(View):
-    def show(self, spell: Spell, waiting: str, now: float) -> None:
+    def show(self, period: BusyPeriod, waiting: str, now: float) -> None:
         columns, height = _size()
         notes = textwrap.wrap(waiting, columns - 1, max_lines=3, placeholder=" ...")
-        _screen.draw(self, bars(spell.rows(max(2, min(_MOST_ROWS, height // 3))), columns - 1) + notes)
+        _screen.draw(self, bars(period.rows(max(2, min(_MOST_ROWS, height // 3))), columns - 1) + notes)
 
-    def end(self, spell: Spell) -> None:
-        _screen.leave(self, bars(spell.rows(_MOST_ROWS), _size()[0] - 1))
+    def end(self, period: BusyPeriod) -> None:
+        _screen.leave(self, bars(period.rows(_MOST_ROWS), _size()[0] - 1))
 
 
 def _size() -> tuple[int, int]:

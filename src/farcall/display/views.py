@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from .spell import Spell
+from .busy_period import BusyPeriod
 
 # Has the driver update the display with all that was submitted so far, and then make the call.
 InTurn = Callable[[Callable[[], None]], None]
@@ -23,20 +23,20 @@ def write(stream: Any, text: str) -> None:
 
 
 class View(abc.ABC):
-    """Shows one spell of work."""
+    """Shows one period of work."""
 
     # Seconds of work before anything is shown.
     delay = 2.0
 
     @abc.abstractmethod
-    def show(self, spell: Spell, waiting: str, now: float) -> None: ...
+    def show(self, period: BusyPeriod, waiting: str, now: float) -> None: ...
 
     @abc.abstractmethod
-    def end(self, spell: Spell) -> None:
-        """Leave the final counts of a spell that was shown."""
+    def end(self, period: BusyPeriod) -> None:
+        """Leave the final counts of a period that was shown."""
 
 
-class Place:
+class Screen:
     """Where the user is looking."""
 
     # Only in a notebook does it change.
@@ -63,20 +63,20 @@ class Log(View):
     def __init__(self) -> None:
         self._due, self._gap, self._waited, self._last_line = 0.0, 10.0, False, ""
 
-    def show(self, spell: Spell, waiting: str, now: float) -> None:
+    def show(self, period: BusyPeriod, waiting: str, now: float) -> None:
         # A stall is news, but only once between regular lines.
         if now >= self._due:
             self._due, self._gap = now + self._gap, min(2 * self._gap, self._LONGEST_GAP)
         elif self._waited or not waiting:
             return
         self._waited = bool(waiting)
-        self._last_line = self._line(spell, waiting)
+        self._last_line = self._line(period, waiting)
         write(sys.stderr, self._last_line)
 
-    def end(self, spell: Spell) -> None:
-        if (line := self._line(spell, "")) != self._last_line:
+    def end(self, period: BusyPeriod) -> None:
+        if (line := self._line(period, "")) != self._last_line:
             write(sys.stderr, line)
 
-    def _line(self, spell: Spell, waiting: str) -> str:
-        stages = [f"{row.name} {', '.join(filter(None, row.cells()))}" for row in spell.rows(self._STAGES)]
+    def _line(self, period: BusyPeriod, waiting: str) -> str:
+        stages = [f"{row.name} {', '.join(filter(None, row.cells()))}" for row in period.rows(self._STAGES)]
         return f"farcall: {'; '.join(filter(None, [*stages, waiting]))}\n"

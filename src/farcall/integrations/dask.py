@@ -11,10 +11,10 @@ from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import List, Task, TaskRef
 
-from ..backends.dask.link import on_grid
+from ..backends.dask.connection import on_grid
 from ..backends.dask.targets import is_fixed
 from ..errors import ResourceError
-from ..planning.resources import explain_shortfall, parse, slots_for
+from ..planning.resources import Capacity, parse
 
 __all__ = ["compute"]
 
@@ -87,9 +87,10 @@ def _check(client: Any, requests: set[_Request]) -> None:
         (1, {name: total for name, total in worker["resources"].items() if not name.startswith("farcall-")})
         for worker in workers
     ]
+    capacity = Capacity(offers)
     for request in sorted(requests):
-        if request and not slots_for(request, offers):
-            reason = explain_shortfall(request, offers)
+        if request and not capacity.slots_for(request):
+            reason = capacity.explain_shortfall(request)
             if is_fixed(client.cluster, len(workers)):
                 raise ResourceError(reason)
             warnings.warn(f"a stage has to wait: {reason}", RuntimeWarning, stacklevel=3)

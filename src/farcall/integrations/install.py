@@ -8,7 +8,7 @@ import sys
 import threading
 from typing import Any
 
-from ..packing.import_hooks import when_imported
+from ..packing.hooks.on_import import when_imported
 from ..packing.install import hook_picklers
 from ..packing.native.standins import Call
 
@@ -33,7 +33,7 @@ def install(client: Any = None) -> None:
     if client is not None:
         from .install_dask import hook_cluster
 
-        hook_cluster(client)
+        hook_cluster(client, before_loading)
 
 
 class _InheritedHooks:
@@ -49,7 +49,7 @@ def inherit_hooks() -> _InheritedHooks:
 def _hook_dask() -> None:
     from .install_dask import hook_clients
 
-    hook_clients()
+    hook_clients(before_loading)
 
 
 def before_loading(value: object) -> Call:

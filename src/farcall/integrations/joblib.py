@@ -14,11 +14,11 @@ from typing import Any
 import joblib
 from joblib._parallel_backends import AutoBatchingMixin, FallbackToBackend
 
-from ..running.executor import Executor
+from ..api.executor import Executor
 
 __all__: list[str] = []
 
-_TASK_PROCESS_MODULE = "farcall.worker.child"
+_TASK_PROCESS_MODULE = "farcall.worker.child.main"
 
 Callback = Callable[["Future[Any]"], None]
 
@@ -39,7 +39,7 @@ class _SharedExecutor:
         workers = max(n_jobs, joblib.cpu_count()) if target == "local" else 0
         with self._lock:
             if self._executor and not self._users and (target != self._target or workers > self._workers):
-                self._executor._driver.stop()
+                self._executor._run.stop()
                 self._executor = None
             if not self._executor:
                 self._executor = Executor(target, workers=workers or None, progress=False)
@@ -52,7 +52,7 @@ class _SharedExecutor:
         with self._lock:
             self._users -= 1
             if abandoned and self._executor and not self._users:
-                self._executor._driver.stop()
+                self._executor._run.stop()
                 self._executor = None
 
 
@@ -135,7 +135,7 @@ class _Backend(AutoBatchingMixin, joblib.ParallelBackendBase):  # type: ignore[m
             return 1
         executor = self._borrow(0)
         try:
-            slots = sum(worker.slots for worker in executor._driver.engine.workers)
+            slots = sum(worker.slots for worker in executor._run.engine.workers)
         finally:
             self._give_back()
         # With 1, joblib would run everything in this process.

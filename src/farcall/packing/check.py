@@ -10,9 +10,9 @@ import tempfile
 from typing import NamedTuple
 
 from ..errors import PackError
-from .paths import PER_WORKER_ADVICE, describe
 from .pickler import Pickler, dumps, explain
-from .tracer import Tracer
+from .refusals.paths import PER_WORKER_ADVICE, describe
+from .refusals.tracer import Tracer
 
 TRIAL_SECONDS = 60.0
 _MOST_PARTS = 5
@@ -44,7 +44,7 @@ class Part(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Report:
+class CheckReport:
     problems: list[Problem]
     # In bytes. When there are problems, this is about the size of the rest.
     size: int
@@ -67,7 +67,7 @@ class Report:
         return "\n".join(lines)
 
 
-def check(obj: object, trial: bool = False) -> Report:
+def check(obj: object, trial: bool = False) -> CheckReport:
     """List every part of `obj` that cannot travel. With `trial`, also load it in a fresh process."""
     try:
         data = dumps(obj)
@@ -87,7 +87,7 @@ def check(obj: object, trial: bool = False) -> Report:
     # The tracer spells small objects out at greater length than the C pickler does.
     scale = min(1, size / len(tracer.data))
     parts = [Part(path, round(part_size * scale)) for path, part_size in sizes.items()]
-    return Report(problems, size, sorted(parts, key=lambda part: -part.size)[:_MOST_PARTS])
+    return CheckReport(problems, size, sorted(parts, key=lambda part: -part.size)[:_MOST_PARTS])
 
 
 def _trace(obj: object, large: float) -> Tracer:

@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from .leases import Lease
+
 
 class Notes:
     def __init__(self) -> None:
@@ -12,6 +14,7 @@ class Notes:
         self.modules: set[str] = set()
         self.libraries: set[str] = set()
         self.callables: list[Any] = []
+        self.leases: set[Lease] = set()
 
 
 class _Current(threading.local):
@@ -49,6 +52,18 @@ class Labelled:
 
     def __init__(self, label: str, value: object) -> None:
         self.label, self.value = label, value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return operator.getitem, ((self.value,), 0)
+
+
+class Incidental:
+    """Pickles as `value` itself, and is left out of fingerprints. For tokens that differ in each process."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
 
     def __reduce__(self) -> tuple[Any, ...]:
         return operator.getitem, ((self.value,), 0)

@@ -6,11 +6,13 @@ import pkgutil
 import sys
 import threading
 import warnings
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ..errors import PackError
-from . import foreign, pickler, plain_pickle, registry, rules
-from .import_hooks import when_imported
+from . import pickler, registry, rules
+from .hooks import foreign, plain_pickle
+from .hooks.on_import import when_imported
 
 T = TypeVar("T")
 
@@ -25,6 +27,7 @@ _due: dict[str, None] = {}
 def hook_picklers() -> None:
     if not _first_call.acquire(blocking=False):
         return
+    plain_pickle.finish_with(_with_hooks)
     for package in _CLOUDPICKLES:
         name = f"{package}.cloudpickle"
         when_imported(name, functools.partial(_hook_cloudpickle, name))
@@ -41,6 +44,24 @@ def hook_picklers() -> None:
 def after_hooks(value: T) -> T:
     hook_picklers()
     return value
+
+
+def _with_hooks(reduced: Any) -> Any:
+    """Have the receiver install the hooks too, so that it can send the object back."""
+    if isinstance(reduced, tuple) and getattr(reduced[0], "__module__", None) not in ("copyreg", None):
+        return _AfterHooks(reduced[0]), *reduced[1:]
+    return reduced
+
+
+class _AfterHooks:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+
+    def __call__(self, *args: Any) -> Any:
+        return self.function(*args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return after_hooks, (self.function,)
 
 
 def _hook_registered(cls: type) -> None:
@@ -85,7 +106,7 @@ def _reduce(kind: foreign.Kind, sender: Any, obj: Any) -> Any:
         return obj.__reduce_ex__(4)
     if entry and not plain_pickle.is_hook(entry):
         return NotImplemented
-    return foreign.with_hooks(foreign.reduce_for(kind, obj))
+    return _with_hooks(foreign.reduce_for(kind, obj))
 
 
 def _shares_nothing(reducer: object, obj: object) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 from ..errors import PackError
 from . import context, registry
 from .classes import keeping_known_classes
-from .ownership import is_installed
+from .inspection.ownership import is_installed
 from .parts import Packed, pack
 
 Name = tuple[str, str]

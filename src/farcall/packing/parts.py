@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from ..errors import UnpackError
 from .context import Notes, current, number_checks
-from .nature import travels_by_value
+from .inspection.nature import travels_by_value
+from .leases import Lease
 from .pickler import SAFE_RECURSION_LIMIT, Pickler, Roots, c_dump, learn, reducers, unpack_error
 from .registry import notice_new_reducers
 
@@ -31,6 +32,8 @@ class Packed(NamedTuple):
     single_use: bool
     # The functions that went by value, and the methods and partials that bind objects.
     callables: list[Any]
+    # Of the `share` and `per_worker` objects within.
+    leases: Sequence[Lease]
 
 
 def external(position: int) -> Any:
@@ -122,11 +125,12 @@ def pack(
             failure = type(error)
         if failure and (stream := pickler.recover(obj, failure, roots)):
             pieces.append(stream)
-        parts = (pieces[:], buffers[:], externals[:], notes.modules, notes.libraries, notes.single_use, notes.callables)
-        return _new_tuple(Packed, parts)
+        noted = notes.modules, notes.libraries, notes.single_use, notes.callables, tuple(notes.leases)
+        return _new_tuple(Packed, (pieces[:], buffers[:], externals[:], *noted))
     finally:
         current.notes = outer
         notes.modules, notes.libraries, notes.single_use, notes.callables = set(), set(), False, []
+        notes.leases.clear()
         pickler.memo = {}
         pieces.clear()
         externals.clear()

@@ -15,9 +15,9 @@ import cloudpickle
 from ..errors import PackError, UnpackError
 from . import registry
 from .context import number_checks
-from .paths import PER_WORKER_ADVICE, describe
 from .reducers import Reducer, WeakReferenceFound, reducer_for
-from .tracer import Tracer, check_number
+from .refusals.paths import PER_WORKER_ADVICE, describe
+from .refusals.tracer import Tracer, check_number
 
 Roots = Callable[[], Sequence[tuple[str, object]]]
 

@@ -11,12 +11,12 @@ from ..errors import PackError
 from . import cloudpickle_internals as internals
 from . import context, singletons
 from .classes import reduce_class
-from .imports import imported_by
-from .nature import DISPATCHER_CODE, is_compiled
-from .paths import PER_WORKER_ADVICE
+from .inspection.imports import imported_by
+from .inspection.nature import DISPATCHER_CODE, is_compiled
+from .refusals.paths import PER_WORKER_ADVICE
+from .refusals.tracer import whichmodule
 from .registry import Rule, foreign_reducer, rule_for
 from .state import has_default, set_attributes
-from .tracer import whichmodule
 
 # Takes the pickler and the object, and answers as `reducer_override` does.
 Reducer = Callable[[Any, Any], Any]

@@ -12,6 +12,7 @@ from typing import Any, SupportsIndex, TypeVar, cast
 from ..errors import PackError
 from . import context
 from .forwarding import Forwarding
+from .leases import ResidentKey, lease
 from .pickler import dumps, loads
 
 T = TypeVar("T")
@@ -23,19 +24,21 @@ class _Built:
     """The per-worker objects of one thread, in the order of their making."""
 
     def __init__(self) -> None:
-        self.objects: dict[str, tuple[Any, Callable[[Any], object] | None]] = {}
+        self.objects: dict[ResidentKey, tuple[Any, Callable[[Any], object] | None]] = {}
 
     def close(self) -> None:
         while self.objects:
-            _, (obj, close) = self.objects.popitem()
-            try:
-                if close:
-                    close(obj)
-                elif callable(getattr(obj, "close", None)):
-                    obj.close()
-            except Exception as error:
-                message = f"closing the per_worker {type(obj).__name__} failed: {error!r}"
-                warnings.warn(message, RuntimeWarning, stacklevel=1)
+            _close(*self.objects.popitem()[1])
+
+
+def _close(obj: Any, close: Callable[[Any], object] | None) -> None:
+    try:
+        if close:
+            close(obj)
+        elif callable(getattr(obj, "close", None)):
+            obj.close()
+    except Exception as error:
+        warnings.warn(f"closing the per_worker {type(obj).__name__} failed: {error!r}", RuntimeWarning, stacklevel=1)
 
 
 class _ThreadEnd:
@@ -54,31 +57,36 @@ class _ThreadEnd:
 
 _thread = threading.local()
 _all_built: set[_Built] = set()
-_shared: dict[bytes, Any] = {}
+_shared: dict[ResidentKey, Any] = {}
+# The objects that were made here for another process's handles.
+_received: dict[ResidentKey, None] = {}
 _loading = threading.RLock()
 _inherited: list[object] = []
 
 
-def _built_here() -> dict[str, tuple[Any, Any]]:
+def _built_here() -> dict[ResidentKey, tuple[Any, Any]]:
     if not hasattr(_thread, "end"):
         _thread.end = _ThreadEnd()
-    objects: dict[str, tuple[Any, Any]] = _thread.end.built.objects
+    objects: dict[ResidentKey, tuple[Any, Any]] = _thread.end.built.objects
     return objects
 
 
 class PerWorker(Forwarding):
-    __slots__ = ("_farcall_received", "_farcall_recipe", "_farcall_token")
+    __slots__ = ("_farcall_lease", "_farcall_received", "_farcall_recipe", "_farcall_token")
 
     def __init__(self, token: str, recipe: tuple[Any, ...], received: bool = True) -> None:
         _set(self, "_farcall_token", token)
         _set(self, "_farcall_recipe", recipe)
         _set(self, "_farcall_received", received)
+        _set(self, "_farcall_lease", lease(token))
 
     def _farcall_target(self) -> Any:
         built, token = _built_here(), self._farcall_token
         if token not in built:
             factory, args, keywords, close = self._farcall_recipe
             built[token] = (factory(*args, **keywords), close)
+            if self._farcall_received:
+                _received[token] = None
         return built[token][0]
 
     def _farcall_is_dormant(self) -> bool:
@@ -100,6 +108,8 @@ class PerWorker(Forwarding):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         factory, args, keywords, close = self._farcall_recipe
+        if notes := context.current.notes:
+            notes.leases.add(self._farcall_lease)
         label = context.Labelled
         recipe = (label("factory", factory), label("arguments", args), label("keywords", keywords), close)
         return PerWorker, (self._farcall_token, recipe)
@@ -126,13 +136,14 @@ def per_worker(
 
 
 class Shared(Forwarding):
-    __slots__ = ("_farcall_data", "_farcall_digest", "_farcall_notes", "_farcall_object")
+    __slots__ = ("_farcall_data", "_farcall_digest", "_farcall_lease", "_farcall_notes", "_farcall_object")
 
     def __init__(self, obj: object, data: bytes, notes: context.Notes) -> None:
         _set(self, "_farcall_object", obj)
         _set(self, "_farcall_data", data)
         _set(self, "_farcall_digest", hashlib.sha256(data).digest())
         _set(self, "_farcall_notes", notes)
+        _set(self, "_farcall_lease", lease(self._farcall_digest))
 
     def _farcall_target(self) -> Any:
         return self._farcall_object
@@ -148,6 +159,7 @@ class Shared(Forwarding):
         if notes := context.current.notes:
             notes.modules |= self._farcall_notes.modules
             notes.libraries |= self._farcall_notes.libraries
+            notes.leases |= {self._farcall_lease, *self._farcall_notes.leases}
         data = self._farcall_data
         return load_shared, (self._farcall_digest, pickle.PickleBuffer(data) if int(protocol) >= 5 else data)
 
@@ -175,7 +187,27 @@ def load_shared(digest: bytes, data: Any) -> Any:
     with _loading:
         if digest not in _shared:
             _shared[digest] = loads(data)
+            _received[digest] = None
         return _shared[digest]
+
+
+def some_received(most: int) -> list[ResidentKey]:
+    """Keys of objects that are kept here for another process. Calls in a row go through all of them."""
+    keys = list(_received)[:most]
+    for key in keys:
+        _received[key] = _received.pop(key, None)
+    return keys
+
+
+def let_go(key: ResidentKey) -> bool:
+    """Forget a received object, and close it if it is this thread's. Returns whether there was one."""
+    if key not in _received:
+        return False
+    del _received[key]
+    _shared.pop(key, None)
+    if built := _built_here().pop(key, None):
+        _close(*built)
+    return True
 
 
 def close_all() -> None:
@@ -183,6 +215,7 @@ def close_all() -> None:
     for built in list(_all_built):
         built.close()
     _shared.clear()
+    _received.clear()
 
 
 def _disown() -> None:

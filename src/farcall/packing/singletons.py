@@ -10,8 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 from . import cloudpickle_internals as internals
+from .registry import new_cache
 from .state import attributes_of, native_base, set_attributes
 
+_sentinel_rules = new_cache()
 # Sentinels that no import can reach, kept for good so that each is itself in every payload.
 _by_token: dict[str, object] = {}
 _tokens: dict[int, str] = {}
@@ -100,3 +102,11 @@ def rule_for(cls: type) -> Callable[[Any], Any] | None:
         return reduce_unimportable(obj, name)
 
     return reduce_sentinel
+
+
+def sentinel_rule(cls: Any) -> Any:
+    """`rule_for`, for a class that does not say how it is pickled."""
+    if cls not in _sentinel_rules:
+        is_default = cls.__reduce_ex__ is object.__reduce_ex__ and cls.__reduce__ is object.__reduce__
+        _sentinel_rules[cls] = rule_for(cls) if is_default else None
+    return _sentinel_rules[cls]

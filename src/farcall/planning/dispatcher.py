@@ -1,107 +1,134 @@
 """Keeps the books on batches in flight, so that each task ends once whatever the engine loses or repeats."""
 
+import collections
 import heapq
 import itertools
+import math
 from bisect import bisect_left
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Collection, Iterator, Mapping
+from typing import Generic, NamedTuple
 
+from .assignments import Assignment, Span
 from .graph import Graph
-from .lanes import Assignment, Lane, Span
-from .nodes import Policy, Stage, State
+from .lanes import Lane
+from .nodes import S, Stage, State, T, Task
+from .windows import Windows
 
 # A task is given up when its blame reaches 1. A crash is its own doing; a kill or a lost worker seldom is.
-CRASH, LOSS, TIMEOUT = 1 / 3, 1 / 5, 1.0
+# A task that never started is not to blame at all, but that counts a little, so that it cannot recur for ever.
+CRASH, LOSS, TIMEOUT, MISHAP = 1 / 3, 1 / 5, 1.0, 1 / 50
 _SPLIT = 4
 _FIRST_DELAY, _LONGEST_DELAY = 0.05, 2.0
+# Work that was out this often when the connection broke may be what breaks it.
+_CUTS_OF_A_SUSPECT = 3
 
 
-class Accepted(NamedTuple):
-    succeeded: list[Span]
+class Accepted(NamedTuple, Generic[T, S]):
+    succeeded: list[Span[T, S]]
+    failed: list[Span[T, S]]
     # One row each.
-    failed: list[Span]
-    retried: list[Span]
+    retried: list[Span[T, S]]
 
 
-class Dispatcher:
-    """The caller ends the spans that it is given, by telling the graph."""
+class Dispatcher(Generic[T, S]):
+    """Hands out batches, and takes back what did not end.
 
-    def __init__(self, graph: Graph, box: float, overhead: float) -> None:
-        self.graph, self.box, self.overhead = graph, box, overhead
-        self.lanes: dict[tuple[tuple[str, float], ...], Lane] = {}
-        self.in_flight: dict[int, Assignment] = {}
+    The caller ends the spans that it is given, by telling the graph. After a final `accept` it also vacates the
+    batch's place in its window, once those ends are recorded.
+    """
+
+    def __init__(self, graph: Graph[T, S], windows: Windows[T, S]) -> None:
+        self._graph, self._windows = graph, windows
+        self.in_flight: dict[int, Assignment[T, S]] = {}
         self._attempts = itertools.count(1)
-        self._delayed: list[tuple[float, int, Assignment]] = []
+        self._delayed: list[tuple[float, int, Assignment[T, S]]] = []
+        # Suspects go first, and with ever fewer others beside them, until one is alone and can be blamed.
+        self._suspects: collections.deque[Assignment[T, S]] = collections.deque()
+        self._on_trial: set[int] = set()
+        self._company = math.inf
 
-    def lane(self, policy: Policy) -> Lane:
-        if policy.resources not in self.lanes:
-            self.lanes[policy.resources] = Lane(policy.resources)
-        return self.lanes[policy.resources]
+    @property
+    def next_due(self) -> float | None:
+        return self._delayed[0][0] if self._delayed else None
 
-    def collect(self, now: float) -> float | None:
-        """Move what is ready into the lanes. Returns when delayed work is next due."""
-        graph = self.graph
+    def collect(self, now: float) -> None:
+        """Move what is ready, or due again, into the lanes."""
+        graph, lane_of = self._graph, self._windows.lane_to_fill
         for task in graph.ready_tasks:
-            lane = self.lane(task.policy)
+            lane = lane_of(task.policy.resources)
             (lane.unblocked if task.needs else lane.independent).append(task)
         graph.ready_tasks.clear()
         for stage in graph.ready_stages:
-            self.lane(stage.policy).stages[stage] = None
+            lane_of(stage.policy.resources).add_stage(stage)
         graph.ready_stages.clear()
         while self._delayed and self._delayed[0][0] <= now:
-            assignment = heapq.heappop(self._delayed)[2]
-            self.lane(assignment.policy).again.append(assignment)
-        return self._delayed[0][0] if self._delayed else None
+            self._queue_again(heapq.heappop(self._delayed)[2])
 
-    def take(self, lane: Lane) -> Assignment | None:
-        assignment = lane.take(self.box, self.overhead)
-        if assignment:
-            assignment.attempt = next(self._attempts)
-            self.in_flight[assignment.attempt] = assignment
-            lane.in_flight += 1
-            if assignment.stage:
-                self.graph.taken_from(assignment.stage)
-        return assignment
+    def take(self) -> Assignment[T, S] | None:
+        if not self._on_trial:
+            self._company = math.inf
+        if len(self.in_flight) > self._company:
+            return None
+        if not self._suspects:
+            return self._start(self._windows.take())
+        if len(self.in_flight) > self._suspects[0].company:
+            return None
+        suspect = self._suspects.popleft()
+        self._start(suspect)
+        self._on_trial.add(suspect.attempt)
+        self._company = min(self._company, suspect.company)
+        return suspect
 
-    def accept(self, attempt: int, count: int, kept: int, failures: Mapping[int, bool], final: bool) -> Accepted:
-        """The first `count` tasks ended, and those from `kept` on will not run. `failures` is true to retry."""
-        accepted = Accepted([], [], [])
-        assignment = self.in_flight.get(attempt)
-        if not assignment:
-            return accepted
-        if kept < assignment.kept:
-            self._hand_back(assignment, kept, assignment.kept)
-            assignment.kept = kept
+    def take_beyond_window(self, lane: Lane[T, S], busy: int) -> Assignment[T, S] | None:
+        """As if only `busy` batches were out."""
+        return self._start(self._windows.take_from(lane, busy))
+
+    def accept(
+        self, assignment: Assignment[T, S], ended: int, kept: int, failures: Mapping[int, bool]
+    ) -> Accepted[T, S]:
+        """The first `ended` tasks ended, and those from `kept` on will not run. `failures` is true to retry."""
+        accepted: Accepted[T, S] = Accepted([], [], [])
+        self.keep_only(assignment, kept)
         failed = sorted(failures)
-        for position, node, start, stop in assignment.spans(assignment.settled, count):
+        for position, node, start, stop in assignment.spans(assignment.settled, ended):
             for at in failed[bisect_left(failed, position) : bisect_left(failed, position + stop - start)]:
                 row = start + at - position
                 if row > start:
                     accepted.succeeded.append(Span(position, node, start, row))
-                span = Span(at, node, row, row + 1)
-                (accepted.retried if failures[at] and self._retry(span) else accepted.failed).append(span)
+                if failures[at] and self._retry(node, row):
+                    accepted.retried.append(Span(at, node, row, row + 1))
+                elif accepted.failed and (last := accepted.failed[-1]).node is node and last.stop == row:
+                    accepted.failed[-1] = Span(last.position, node, last.start, row + 1)
+                else:
+                    accepted.failed.append(Span(at, node, row, row + 1))
                 position, start = at + 1, row + 1
             if start < stop:
                 accepted.succeeded.append(Span(position, node, start, stop))
-        assignment.settled = max(count, assignment.settled)
-        if final:
-            self._land(assignment)
+        assignment.settled = max(ended, assignment.settled)
         return accepted
 
-    def lose(self, attempt: int, now: float, blame: float, culprit: int | None = None) -> Span | None:
+    def keep_only(self, assignment: Assignment[T, S], kept: int) -> None:
+        if kept < assignment.kept:
+            self._hand_back(assignment, kept, assignment.kept)
+            assignment.kept = kept
+
+    def land(self, assignment: Assignment[T, S]) -> None:
+        """No further news of this batch counts."""
+        del self.in_flight[assignment.attempt]
+        self._on_trial.discard(assignment.attempt)
+
+    def lose(
+        self, assignment: Assignment[T, S], now: float, blame: float, culprit: int | None = None
+    ) -> Span[T, S] | None:
         """Send a lost batch's work again, in parts. Returns a task that has used up its chances."""
-        assignment = self.in_flight.get(attempt)
-        if not assignment:
-            return None
-        self._land(assignment)
+        self._take_back(assignment)
         first, last = assignment.settled, assignment.kept
         assignment.losses += 1
         if culprit is None or not first <= culprit < last:
             delay = min(_FIRST_DELAY * 2 ** min(assignment.losses, 20), _LONGEST_DELAY)
             if assignment.count > 1 or first == last:
-                step = max(1, -((first - last) // _SPLIT))
-                for start in range(first, last, step):
-                    self._delay(assignment.part(start, min(start + step, last)), now + delay)
+                for part in assignment.rest_in_parts(_SPLIT):
+                    self._delay(part, now + delay)
                 return None
             culprit = 0
         else:
@@ -113,60 +140,92 @@ class Dispatcher:
         alone = assignment.part(culprit, culprit + 1)
         alone.blame += blame
         if alone.blame > 0.999:
-            return next(assignment.spans(culprit, culprit + 1))
+            return assignment.span_at(culprit)
         self._delay(alone, now + delay)
         return None
 
-    def recall(self, attempt: int, *, recheck: bool = False) -> None:
-        """Take back a batch that never left, or went down with the connection. Nobody is to blame."""
-        if assignment := self.in_flight.get(attempt):
-            self._land(assignment)
-            self._hand_back(assignment, assignment.settled, assignment.kept, recheck=recheck)
+    def cut_off(self, sent: Collection[Assignment[T, S]], now: float) -> Span[T, S] | None:
+        """The connection broke with these batches out. Returns a task that has broken it too often."""
+        for assignment in sent:
+            was_alone_on_trial = len(sent) == assignment.count == 1 and assignment.attempt in self._on_trial
+            assignment.cuts += 1
+            assignment.company = len(sent) // _SPLIT
+            if was_alone_on_trial:
+                return self.lose(assignment, now, LOSS)
+            self._take_back(assignment)
+            for part in assignment.rest_in_parts(_SPLIT if assignment.cuts > 1 else 1):
+                self._queue_again(part)
+        return None
 
-    def withdraw(self, stage: Stage) -> list[int]:
-        """Return all of a stage's rows that were taken to the graph. Gives the attempts that should be stopped."""
-        attempts = [attempt for attempt, assignment in self.in_flight.items() if assignment.stage is stage]
-        for attempt in attempts:
-            self.recall(attempt)
-        again = self.lane(stage.policy).again
-        for assignment in [*again, *(entry[2] for entry in self._delayed)]:
+    def recall(self, assignment: Assignment[T, S], *, recheck: bool = False) -> None:
+        """Take back a batch that never left, or is no longer wanted. Nobody is to blame."""
+        self._take_back(assignment)
+        self._hand_back(assignment, assignment.settled, assignment.kept, recheck=recheck)
+
+    def postpone(self, assignment: Assignment[T, S], until: float) -> None:
+        """As `recall`, but the work stays together and keeps its history."""
+        self._take_back(assignment)
+        self._delay(assignment.part(assignment.settled, assignment.kept), until)
+
+    def withdraw(self, stage: Stage[T, S]) -> None:
+        """Return to the graph the stage's rows that wait to be sent again."""
+        lane = self._windows.lanes.get(stage.policy.resources)
+        for assignment in (*self._suspects, *(entry[2] for entry in self._delayed), *(lane.again if lane else ())):
             if assignment.stage is stage:
                 self._hand_back(assignment, 0, assignment.count)
-                if assignment in again:
-                    again.remove(assignment)
+        if lane:
+            lane.again = collections.deque(other for other in lane.again if other.stage is not stage)
+        self._suspects = collections.deque(other for other in self._suspects if other.stage is not stage)
         self._delayed = sorted(entry for entry in self._delayed if entry[2].stage is not stage)
-        return attempts
 
-    def _land(self, assignment: Assignment) -> None:
-        del self.in_flight[assignment.attempt]
-        self.lane(assignment.policy).in_flight -= 1
+    def waiting_again(self) -> Iterator[Assignment[T, S]]:
+        yield from self._suspects
+        yield from (entry[2] for entry in self._delayed)
+        yield from (assignment for lane in self._windows.lanes.values() for assignment in lane.again)
 
-    def _delay(self, assignment: Assignment, until: float) -> None:
+    def _start(self, assignment: Assignment[T, S] | None) -> Assignment[T, S] | None:
+        if assignment:
+            assignment.attempt = next(self._attempts)
+            self.in_flight[assignment.attempt] = assignment
+            self._windows.occupy(assignment)
+            if assignment.stage:
+                self._graph.taken_from(assignment.stage)
+        return assignment
+
+    def _take_back(self, assignment: Assignment[T, S]) -> None:
+        self.land(assignment)
+        self._windows.vacate(assignment)
+
+    def _queue_again(self, assignment: Assignment[T, S]) -> None:
+        if assignment.cuts >= _CUTS_OF_A_SUSPECT:
+            self._suspects.append(assignment)
+        else:
+            self._windows.lane_to_fill(assignment.policy.resources).again.append(assignment)
+
+    def _delay(self, assignment: Assignment[T, S], until: float) -> None:
         heapq.heappush(self._delayed, (until, next(self._attempts), assignment))
 
-    def _hand_back(self, assignment: Assignment, first: int, last: int, *, recheck: bool = False) -> None:
-        if assignment.stage:
-            give = self.graph.recheck_rows if recheck else self.graph.give_back_rows
-            for _, stage, start, stop in assignment.spans(first, last):
-                give(stage, start, stop)
-        lane = self.lane(assignment.policy)
+    def _hand_back(self, assignment: Assignment[T, S], first: int, last: int, *, recheck: bool = False) -> None:
+        if stage := assignment.stage:
+            give = self._graph.recheck_rows if recheck else self._graph.give_back_rows
+            for span in assignment.spans(first, last):
+                give(stage, span.start, span.stop)
         for task in reversed(assignment.tasks[first:last]):
             if task.needs or task.state is not State.RUNNING:
-                self.graph.give_back(task)
+                self._graph.give_back(task)
             else:
                 task.state = State.READY
-                lane.independent.appendleft(task)
+                self._windows.lane_to_fill(task.policy.resources).independent.appendleft(task)
 
-    def _retry(self, span: Span) -> bool:
-        node = span.node
+    def _retry(self, node: Task[T, S] | Stage[T, S], row: int) -> bool:
         if isinstance(node, Stage):
-            if node.retried.get(span.start, 0) >= node.policy.retries:
+            if node.retried.get(row, 0) >= node.policy.retries:
                 return False
-            node.retried[span.start] = node.retried.get(span.start, 0) + 1
-            self.graph.give_back_rows(node, span.start, span.stop)
+            node.retried[row] = node.retried.get(row, 0) + 1
+            self._graph.give_back_rows(node, row, row + 1)
         else:
             if node.retried >= node.policy.retries:
                 return False
             node.retried += 1
-            self.graph.give_back(node)
+            self._graph.give_back(node)
         return True

@@ -2,10 +2,11 @@
 
 import collections
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Generic, NamedTuple
 
+from .causes import Cause, Causes
 from .intervals import IndexSet, Run
-from .nodes import Cause, Gate, Rows, Stage, State, Task, Verdict, Waiter
+from .nodes import Gate, Rows, S, Stage, State, T, Task, Verdict, Waiter
 
 # Irregular indices can scatter a stage into single rows. Past this many runs it waits for its inputs to fill in.
 _MOST_READY_RUNS, _MOST_BLOCKED_RUNS = 4096, 50_000
@@ -13,25 +14,27 @@ _STEPS_PER_SETTLE = 2000
 _MOST_URGED = 4096
 
 
-class Doomed(NamedTuple):
-    stage: Stage
+class Doomed(NamedTuple, Generic[T, S]):
+    """Rows that can never run."""
+
+    stage: Stage[T, S]
     start: int
     stop: int
-    cause: Cause
+    causes: Causes
 
 
-class Graph:
+class Graph(Generic[T, S]):
     """The caller reports what happened, calls `settle`, and drains the outboxes."""
 
     def __init__(self) -> None:
-        self.ready_tasks: list[Task] = []
-        self.ready_stages: dict[Stage, None] = {}
-        self.unscreened_stages: dict[Stage, None] = {}
-        # Tasks that failed through a need, and plain waiters whose wait is over, for better or worse.
-        self.resolved: list[Waiter] = []
-        self.doomed: list[Doomed] = []
-        self._dirty: dict[Stage, None] = {}
-        self._failing: collections.deque[Task] = collections.deque()
+        self.ready_tasks: list[Task[T, S]] = []
+        self.ready_stages: dict[Stage[T, S], None] = {}
+        self.unscreened_stages: dict[Stage[T, S], None] = {}
+        # Tasks that failed through a need, and watches whose wait is over.
+        self.resolved: list[Waiter[T, S]] = []
+        self.doomed: list[Doomed[T, S]] = []
+        self._dirty: collections.OrderedDict[Stage[T, S], None] = collections.OrderedDict()
+        self._failing: collections.deque[Task[T, S]] = collections.deque()
 
     @property
     def busy(self) -> bool:
@@ -39,7 +42,7 @@ class Graph:
         outboxes = self.ready_tasks or self.ready_stages or self.resolved or self.doomed
         return bool(outboxes or self._dirty or self._failing)
 
-    def add(self, waiter: Waiter) -> None:
+    def add(self, waiter: Waiter[T, S]) -> None:
         waiter.state, waiter.waiting = State.WAITING, 1
         for need in waiter.needs:
             if isinstance(need, Rows):
@@ -53,13 +56,13 @@ class Graph:
                 need.dependents.append(waiter)
         self._release(waiter)
 
-    def add_stage(self, stage: Stage) -> None:
+    def add_stage(self, stage: Stage[T, S]) -> None:
         self._attach(stage)
         self._dirty[stage] = None
         if stage.gate:
             self.add(stage.gate)
 
-    def grow(self, stage: Stage, size: int, gates: Sequence[Gate] = ()) -> None:
+    def grow(self, stage: Stage[T, S], size: int, gates: Sequence[Gate[T, S]] = ()) -> None:
         """Lengthen a stage, and give some of its rows needs of their own."""
         stage.blocked.add(stage.size, size)
         self._touch(stage, stage.size, size)
@@ -69,29 +72,29 @@ class Graph:
             stage.row_gates[gate.row] = gate
             self._shut(gate)
 
-    def succeed(self, task: Task) -> None:
+    def succeed(self, task: Task[T, S]) -> None:
         task.state = State.DONE
         if task.dependents:
             dependents, task.dependents = task.dependents, []
             for waiter in dependents:
                 self._release(waiter)
 
-    def fail(self, task: Task, cause: Cause) -> None:
+    def fail(self, task: Task[T, S], cause: Cause) -> None:
         task.state, task.cause = State.FAILED, cause
         self._failing.append(task)
 
-    def succeed_rows(self, stage: Stage, start: int, stop: int) -> None:
+    def succeed_rows(self, stage: Stage[T, S], start: int, stop: int) -> None:
         stage.done.add(start, stop)
         self._rows_ended(stage, start, stop)
 
-    def fail_rows(self, stage: Stage, start: int, stop: int, cause: Cause) -> None:
+    def fail_rows(self, stage: Stage[T, S], start: int, stop: int, causes: Causes) -> None:
         for waiting in (stage.blocked, stage.dirty, stage.unscreened, stage.ready):
             waiting.remove(start, stop)
         stage.failed.add(start, stop)
-        stage.causes.put(start, stop, cause)
+        stage.causes.stretch(start, stop, causes)
         self._rows_ended(stage, start, stop)
 
-    def give_back(self, task: Task) -> None:
+    def give_back(self, task: Task[T, S]) -> None:
         """A task that was taken did not run, or must run again."""
         if task.state is State.RUNNING:
             if task.waiting:
@@ -99,11 +102,11 @@ class Graph:
             else:
                 self.add(task)
 
-    def give_back_rows(self, stage: Stage, start: int, stop: int) -> None:
+    def give_back_rows(self, stage: Stage[T, S], start: int, stop: int) -> None:
         stage.ready.add(start, stop)
         self.ready_stages[stage] = None
 
-    def recheck_rows(self, stage: Stage, start: int, stop: int) -> None:
+    def recheck_rows(self, stage: Stage[T, S], start: int, stop: int) -> None:
         """Rows that were taken, or done, wait for their inputs again, because one of those may be gone."""
         stage.done.remove(start, stop)
         stage.blocked.add(start, stop)
@@ -114,7 +117,7 @@ class Graph:
             if gate and gate.state is State.DONE:
                 self._shut(gate)
 
-    def urge(self, stage: Stage, start: int, stop: int) -> None:
+    def urge(self, stage: Stage[T, S], start: int, stop: int) -> None:
         """Put these rows, and all that they need, ahead of the rest of their stages."""
         stack = [(stage, start, stop)]
         while stack:
@@ -143,16 +146,15 @@ class Graph:
             if steps <= 0:
                 return
             if self._dirty:
-                stage = next(iter(self._dirty))
-                del self._dirty[stage]
+                stage, _ = self._dirty.popitem(last=False)
                 steps = self._scan(stage, steps)
 
-    def taken_from(self, stage: Stage) -> None:
+    def taken_from(self, stage: Stage[T, S]) -> None:
         """Room was made among the ready rows."""
         if stage.dirty:
             self._dirty[stage] = None
 
-    def _scan(self, stage: Stage, steps: int) -> int:
+    def _scan(self, stage: Stage[T, S], steps: int) -> int:
         while run := self._next_dirty(stage):
             stack = [run]
             while stack:
@@ -166,7 +168,7 @@ class Graph:
                     stack += [((start + stop) // 2, stop), (start, (start + stop) // 2)]
                     continue
                 stage.dirty.remove(start, stop)
-                if isinstance(verdict, Cause):
+                if not isinstance(verdict, Verdict):
                     self._doom_rows(stage, start, stop, verdict)
                 elif verdict is Verdict.READY:
                     stage.blocked.remove(start, stop)
@@ -175,7 +177,7 @@ class Graph:
         return steps
 
     @staticmethod
-    def _next_dirty(stage: Stage) -> Run | None:
+    def _next_dirty(stage: Stage[T, S]) -> Run | None:
         if not stage.dirty:
             return None
         if run := first_urgent(stage, stage.dirty):
@@ -187,7 +189,7 @@ class Graph:
         return stage.dirty.first()
 
     @staticmethod
-    def _judge(stage: Stage, start: int, stop: int) -> Verdict | Cause:
+    def _judge(stage: Stage[T, S], start: int, stop: int) -> Verdict | Causes:
         worst = Verdict.READY
         if stage.gate and stage.gate.state is not State.DONE:
             if stage.gate.cause:
@@ -197,24 +199,24 @@ class Graph:
             worst = Verdict.BLOCKED if stage.held.covers(start, stop) else Verdict.MIXED
         for link in stage.links:
             verdict = link.judge(start, stop)
-            if isinstance(verdict, Cause):
+            if not isinstance(verdict, Verdict):
                 return verdict
             if verdict.value > worst.value:
                 worst = verdict
         return worst
 
-    def _attach(self, stage: Stage) -> None:
+    def _attach(self, stage: Stage[T, S]) -> None:
         if not stage.finished:
             for link in stage.links:
                 link.upstream.consumers[stage] = None
 
-    def _touch(self, stage: Stage, start: int, stop: int) -> None:
+    def _touch(self, stage: Stage[T, S], start: int, stop: int) -> None:
         for run in stage.blocked.within(start, stop):
             stage.dirty.add(*run)
         if stage.dirty:
             self._dirty[stage] = None
 
-    def _rows_ended(self, stage: Stage, start: int, stop: int) -> None:
+    def _rows_ended(self, stage: Stage[T, S], start: int, stop: int) -> None:
         if stage.urgent:
             stage.urgent.remove(start, stop)
         for consumer in stage.consumers:
@@ -233,7 +235,7 @@ class Graph:
             for link in stage.links:
                 link.upstream.consumers.pop(stage, None)
 
-    def _park(self, waiter: Waiter, stage: Stage, indices: Sequence[int], position: int) -> None:
+    def _park(self, waiter: Waiter[T, S], stage: Stage[T, S], indices: Sequence[int], position: int) -> None:
         """Leave the waiter at the first of these rows that is not done, however many there are."""
         if waiter.state is State.FAILED:
             return
@@ -245,7 +247,7 @@ class Graph:
         else:
             stage.parked.setdefault(indices[position], []).append((waiter, indices, position))
 
-    def _urge_rows(self, need: Rows) -> None:
+    def _urge_rows(self, need: Rows[T, S]) -> None:
         stage, indices = need
         if isinstance(indices, range) and indices.step == 1:
             if len(indices) < stage.size:
@@ -254,12 +256,12 @@ class Graph:
             for row in indices:
                 self.urge(stage, row, row + 1)
 
-    def _shut(self, gate: Gate) -> None:
+    def _shut(self, gate: Gate[T, S]) -> None:
         if gate.row is not None:
             gate.stage.held.add(gate.row, gate.row + 1)
         self.add(gate)
 
-    def _release(self, waiter: Waiter) -> None:
+    def _release(self, waiter: Waiter[T, S]) -> None:
         waiter.waiting -= 1
         if waiter.waiting or waiter.state is not State.WAITING:
             return
@@ -276,7 +278,7 @@ class Graph:
             waiter.stage.held.remove(waiter.row, waiter.row + 1)
             self._touch(waiter.stage, waiter.row, waiter.row + 1)
 
-    def _doom(self, waiter: Waiter, cause: Cause) -> None:
+    def _doom(self, waiter: Waiter[T, S], cause: Cause) -> None:
         if waiter.state is State.FAILED or waiter.state is State.DONE:
             return
         waiter.state, waiter.cause = State.FAILED, cause
@@ -289,12 +291,12 @@ class Graph:
         elif waiter.row in waiter.stage.blocked:
             self._doom_rows(waiter.stage, waiter.row, waiter.row + 1, cause)
 
-    def _doom_rows(self, stage: Stage, start: int, stop: int, cause: Cause) -> None:
-        self.doomed.append(Doomed(stage, start, stop, cause))
-        self.fail_rows(stage, start, stop, cause)
+    def _doom_rows(self, stage: Stage[T, S], start: int, stop: int, causes: Causes) -> None:
+        self.doomed.append(Doomed(stage, start, stop, causes))
+        self.fail_rows(stage, start, stop, causes)
 
 
-def first_urgent(stage: Stage, among: IndexSet) -> Run | None:
+def first_urgent(stage: Stage[T, S], among: IndexSet) -> Run | None:
     if stage.urgent and among:
         position = 0
         # Leapfrog, so that neither set is read whole.

@@ -1,12 +1,17 @@
-"""The parts of a task graph. `work` is the caller's, and means nothing here."""
+"""The parts of a task graph. Their `work` means nothing here: it is a `T` for a task, and an `S` for a stage."""
 
 import enum
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Generic, NamedTuple, TypeVar
 
+from .causes import Cause, CauseByRow, Causes
 from .expressions import Index
 from .intervals import IndexSet, Run, RunMap
 from .pacing import Pace
+from .resources import Amounts
+
+T = TypeVar("T")
+S = TypeVar("S")
 
 _FAR = 1 << 100
 
@@ -14,60 +19,71 @@ _FAR = 1 << 100
 class Policy(NamedTuple):
     """How tasks are run. Only tasks of equal policy share a batch."""
 
-    resources: tuple[tuple[str, float], ...] = (("CPU", 1.0),)
+    resources: Amounts = (("CPU", 1.0),)
     retries: int = 0
     timeout: float | None = None
     fresh: bool = False
-
-
-class Cause(NamedTuple):
-    """The first failure behind a failed task: who failed, and with what."""
-
-    name: str
-    error: Any
 
 
 class State(enum.Enum):
     WAITING, READY, RUNNING, DONE, FAILED = range(5)
 
 
-class Rows(NamedTuple):
-    stage: "Stage"
+class Rows(NamedTuple, Generic[T, S]):
+    """Some rows of a stage, as the need of another task."""
+
+    stage: "Stage[T, S]"
     indices: Sequence[int]
 
+    @property
+    def work(self) -> S:
+        return self.stage.work
 
-class Waiter:
+
+class Waiter(Generic[T, S]):
     """Waits until all its needs are done, or one has failed."""
 
-    __slots__ = ("cause", "needs", "state", "waiting", "work")
+    __slots__ = ("cause", "needs", "state", "waiting")
 
-    def __init__(self, needs: "Sequence[Task | Rows]", work: Any = None) -> None:
-        self.needs, self.work = needs, work
+    def __init__(self, needs: "Sequence[Task[T, S] | Rows[T, S]]") -> None:
+        self.needs = needs
         self.waiting = 0
         self.state = State.WAITING
         self.cause: Cause | None = None
 
 
-class Task(Waiter):
-    __slots__ = ("__weakref__", "dependents", "pace", "policy", "retried", "weight")
+class Watch(Waiter[T, S]):
+    """Somebody outside the graph, who is called back when the wait is over, for better or worse."""
+
+    __slots__ = ("then",)
+
+    def __init__(self, needs: "Sequence[Task[T, S] | Rows[T, S]]", then: Callable[[], object]) -> None:
+        super().__init__(needs)
+        self.then = then
+
+
+class Task(Waiter[T, S]):
+    """One call. It is RUNNING from when it is put in a batch until its end is known and recorded."""
+
+    __slots__ = ("__weakref__", "dependents", "pace", "policy", "retried", "weight", "work")
 
     def __init__(
-        self, needs: "Sequence[Task | Rows]", policy: Policy, pace: Pace, weight: int = 0, work: Any = None
+        self, needs: "Sequence[Task[T, S] | Rows[T, S]]", policy: Policy, pace: Pace, work: T, weight: int = 0
     ) -> None:
-        Waiter.__init__(self, needs, work)
-        self.policy, self.pace = policy, pace
+        Waiter.__init__(self, needs)
+        self.policy, self.pace, self.work = policy, pace, work
         # Bytes of its own arguments.
         self.weight = weight
-        self.dependents: list[Waiter] = []
+        self.dependents: list[Waiter[T, S]] = []
         self.retried = 0
 
 
-class Gate(Waiter):
+class Gate(Waiter[T, S]):
     """What every row of a stage needs, or what one row does."""
 
     __slots__ = ("row", "stage")
 
-    def __init__(self, needs: "Sequence[Task | Rows]", stage: "Stage", row: int | None) -> None:
+    def __init__(self, needs: "Sequence[Task[T, S] | Rows[T, S]]", stage: "Stage[T, S]", row: int | None) -> None:
         super().__init__(needs)
         self.stage, self.row = stage, row
 
@@ -78,11 +94,15 @@ class Verdict(enum.Enum):
     READY, MIXED, BLOCKED, TAINTED = range(4)
 
 
-class Link:
+class Link(Generic[T, S]):
     """Row i needs `upstream[start(i)]` or, given `stop`, the slice between the two, clipped."""
 
-    def __init__(self, upstream: "Stage", start: Index, stop: Index | None = None, step: int = 1) -> None:
+    def __init__(self, upstream: "Stage[T, S]", start: Index, stop: Index | None = None, step: int = 1) -> None:
         self.upstream, self.start, self.stop, self.step = upstream, start, stop, step
+
+    @property
+    def size(self) -> int:
+        return self.start.size
 
     def hull(self, start: int, stop: int) -> Run:
         """Upstream rows that hold all that these rows need."""
@@ -105,7 +125,7 @@ class Link:
             begun.add(*run)
         return [run for reaching in self.stop.preimage(low + 1, _FAR) for run in begun.within(*reaching)]
 
-    def judge(self, start: int, stop: int) -> Verdict | Cause:
+    def judge(self, start: int, stop: int) -> Verdict | Causes:
         upstream = self.upstream
         low, high = self.hull(start, stop)
         if upstream.done.covers(low, high):
@@ -114,7 +134,9 @@ class Link:
         if self.stop is None:
             if tainted:
                 entry = upstream.causes.at(low)
-                return entry[2] if entry and high <= entry[1] else Verdict.TAINTED
+                if not (entry and high <= entry[1] and upstream.failed.covers(low, high)):
+                    return Verdict.TAINTED
+                return entry[2].through(self.start.at) if isinstance(entry[2], CauseByRow) else entry[2]
             return Verdict.MIXED if upstream.done.meets(low, high) else Verdict.BLOCKED
         if self.step > 1:
             if stop - start == 1:
@@ -143,27 +165,28 @@ class Link:
         )
 
 
-class Stage:
+class Stage(Generic[T, S]):
     """An array of tasks. Each row is blocked, unscreened, ready, done or failed; or else it is running."""
 
-    def __init__(self, size: int, policy: Policy, links: Sequence[Link] = (), work: Any = None) -> None:
+    def __init__(self, size: int, policy: Policy, links: Sequence[Link[T, S]], work: S) -> None:
         self.size, self.policy, self.links, self.work = size, policy, links, work
         self.pace = Pace()
         # Bytes of input that a row brings along, roughly.
         self.weight = 0.0
-        self.gate: Gate | None = None
-        self.row_gates: dict[int, Gate] = {}
+        self.gate: Gate[T, S] | None = None
+        self.row_gates: dict[int, Gate[T, S]] = {}
         # Whether rows that become ready are first offered to the caller, who may know their results.
         self.screening = False
         self.blocked = IndexSet(0, size)
         self.unscreened, self.ready, self.done, self.failed = IndexSet(), IndexSet(), IndexSet(), IndexSet()
-        self.causes: RunMap[Cause] = RunMap()
+        # An entry may also span rows that have not failed.
+        self.causes: RunMap[Causes] = RunMap()
         # Blocked rows that may no longer be; rows whose own gate is shut; rows that somebody waits for.
         self.dirty, self.held, self.urgent = IndexSet(0, size), IndexSet(), IndexSet()
         # Unfinished stages that link to this one.
-        self.consumers: dict[Stage, None] = {}
+        self.consumers: dict[Stage[T, S], None] = {}
         # By row: who waits for it, as the position in which of its needs.
-        self.parked: dict[int, list[tuple[Waiter, Sequence[int], int]]] = {}
+        self.parked: dict[int, list[tuple[Waiter[T, S], Sequence[int], int]]] = {}
         self.retried: dict[int, int] = {}
 
     @property
@@ -173,7 +196,7 @@ class Stage:
     def cause_at(self, row: int) -> Cause:
         entry = self.causes.at(row)
         assert entry
-        return entry[2]
+        return entry[2].at(row)
 
     def first_not_done(self, indices: Sequence[int], position: int = 0) -> int:
         """The first position, from `position` on, of an index that is not done; else the length."""

@@ -1,6 +1,7 @@
 """How many tasks fit in a batch, from what earlier ones took."""
 
 import math
+from typing import NamedTuple
 
 MOST_TASKS = 400_000
 # Bytes of inputs, and of results, that a batch aims to stay under.
@@ -8,7 +9,16 @@ MOST_BYTES = 4 << 20
 _FASTEST = 1e-8
 
 
+class Timing(NamedTuple):
+    """Of an engine: how long a batch of short tasks should run, and what it costs beyond its tasks."""
+
+    batch_seconds: float
+    overhead: float
+
+
 class Pace:
+    """What the tasks of one function or stage have lately taken."""
+
     __slots__ = ("bytes", "sample", "seconds")
 
     def __init__(self) -> None:
@@ -24,10 +34,10 @@ class Pace:
         self.seconds = math.sqrt(seconds * self.seconds) if doubtful else seconds
         self.bytes, self.sample = size, sample
 
-    def batch_size(self, ready: int, available: int, slots: int, weight: float, box: float, overhead: float) -> int:
+    def batch_size(self, ready: int, available: int, slots: int, weight: float, timing: Timing) -> int:
         # Unmeasured tasks go alone, unless they are so many that a slow one holds back no noticeable share of them.
-        timely = box / self.seconds if self.sample else min(ready / slots / 1000, 256)
+        timely = timing.batch_seconds / self.seconds if self.sample else min(ready / slots / 1000, 256)
         fitting = min(timely, MOST_BYTES / max(1.0, weight, self.bytes), MOST_TASKS)
         # The last tasks are spread over all slots, but not so thinly that the batches cost more than the tasks.
-        share = max(available / slots, 4 * overhead / self.seconds)
+        share = max(available / slots, 4 * timing.overhead / self.seconds)
         return max(1, min(int(fitting), math.ceil(share)))

@@ -1,5 +1,6 @@
 """Resource requests: reading them, and matching them against what workers offer."""
 
+import collections
 import math
 import numbers
 import re
@@ -7,7 +8,8 @@ from collections.abc import Iterable, Mapping
 
 from ..errors import ResourceError
 
-Offer = tuple[int, Mapping[str, float]]
+# Amounts by name, in order of the names.
+Amounts = tuple[tuple[str, float], ...]
 
 _SLACK = 1e-9
 
@@ -26,7 +28,7 @@ def parse(resources: Mapping[str, object]) -> dict[str, float]:
     return amounts
 
 
-def parse_request(resources: Mapping[str, object]) -> tuple[tuple[str, float], ...]:
+def parse_request(resources: Mapping[str, object]) -> Amounts:
     amounts = {"CPU": 1.0, **parse(resources)}
     if amounts.get("GPU", 0) > 1 and amounts["GPU"] % 1:
         raise ResourceError(f"ask for a fraction of one GPU or for whole GPUs, not {amounts['GPU']:g}")
@@ -41,31 +43,40 @@ def parse_bytes(text: str) -> float:
     return float(match[1]) * int((1024 if match[3] else 1000) ** power)
 
 
-def slots_for(request: Iterable[tuple[str, float]], offers: Iterable[Offer]) -> int:
-    """How many tasks of this request the workers can run at once."""
-    asked = [(name, amount) for name, amount in request if amount]
-    return sum(
-        min([slots, *(int(offer.get(name, 0) / amount + _SLACK) for name, amount in asked)]) for slots, offer in offers
-    )
-
-
 def describe(resources: Iterable[tuple[str, float]]) -> str:
     return ", ".join(
         f"memory: {amount / 1e9:.3g} GB" if name == "memory" else f"{name}: {amount:g}" for name, amount in resources
     )
 
 
-def explain_shortfall(request: Iterable[tuple[str, float]], offers: Iterable[Offer]) -> str:
-    import difflib
+class Capacity:
+    """What the workers offer at one moment: for each, its slots and its totals."""
 
-    request, offered = list(request), [offer for _, offer in offers]
-    if not offered:
-        return f"the cluster has no workers yet; the tasks need {{{describe(request)}}}"
-    kinds = sorted({f"{{{describe(sorted(offer.items()))}}}" for offer in offered})
-    text = f"no worker offers {{{describe(request)}}}. The workers offer {' or '.join(kinds[:8])}"
-    known = {name for offer in offered for name in offer}
-    folded = {name.lower(): name for name in known}
-    for name, _ in request:
-        if name not in known and (near := difflib.get_close_matches(name.lower(), folded, 1, 0.7)):
-            text += f". Did you mean {folded[near[0]]!r} for {name!r}?"
-    return text
+    def __init__(self, offers: Iterable[tuple[int, Mapping[str, float]]], *, is_known: bool = True) -> None:
+        """Unless the totals are known, any request is taken to fit every slot."""
+        self.is_known = is_known
+        alike = collections.Counter((slots, tuple(totals.items())) for slots, totals in offers)
+        self._kinds = [(count, slots, dict(totals)) for (slots, totals), count in alike.items()]
+
+    def slots_for(self, request: Amounts) -> int:
+        """How many tasks of this request the workers can run at once."""
+        asked = [(name, amount) for name, amount in request if amount and self.is_known]
+        return sum(
+            count * min([slots, *(int(totals.get(name, 0) / amount + _SLACK) for name, amount in asked)])
+            for count, slots, totals in self._kinds
+        )
+
+    def explain_shortfall(self, request: Amounts) -> str:
+        import difflib
+
+        offered = [totals for _, _, totals in self._kinds]
+        if not offered:
+            return f"the cluster has no workers yet; the tasks need {{{describe(request)}}}"
+        kinds = sorted({f"{{{describe(sorted(offer.items()))}}}" for offer in offered})
+        text = f"no worker offers {{{describe(request)}}}. The workers offer {' or '.join(kinds[:8])}"
+        known = {name for offer in offered for name in offer}
+        folded = {name.lower(): name for name in known}
+        for name, _ in request:
+            if name not in known and (near := difflib.get_close_matches(name.lower(), folded, 1, 0.7)):
+                text += f". Did you mean {folded[near[0]]!r} for {name!r}?"
+        return text

@@ -1,4 +1,7 @@
-"""Makes the client's farcall importable. It travels as source text, so it uses only the standard library."""
+"""The one way in which the client's farcall gets into another process.
+
+It travels as source text, so it uses only the standard library. A "home" is a folder that holds the package.
+"""
 
 import importlib
 import importlib.util
@@ -9,22 +12,56 @@ import stat
 import sys
 import tempfile
 import zipfile
+from typing import Any
+
+
+def unpack(archive: bytes, home: str) -> str:
+    """Make a home at a place of the caller's choosing, and return it."""
+    return _write(_files(archive), home)
+
+
+def find_home(archive: bytes, digest: str) -> str:
+    """That of an installed farcall, if it is the client's; else a copy among this user's temporary files."""
+    files = _files(archive)
+    own = {name: data for name, data in files.items() if name.startswith("farcall/")}
+    for home in map(os.path.dirname, _package_folders("farcall")):
+        if _holds(home, own) and _package_folders("cloudpickle"):
+            return str(home)
+    return _write(files, os.path.join(_private_folder(), digest))
+
+
+def load(home: str, module: str, package: str = "_farcall") -> Any:
+    """Import a module under another package name, so that the process's own farcall, if any, is left alone."""
+    if package not in sys.modules:
+        root = type(sys)(package)
+        root.__path__ = [os.path.join(home, "farcall")]
+        sys.modules.setdefault(package, root)
+    return importlib.import_module(f"{package}.{module}")
+
+
+def call(digest: str, module: str, function: str, archive: bytes | None, /, *args: Any) -> Any:
+    """Call a function of the client's farcall. Only a process's first call needs `archive`."""
+    package = f"_farcall_{digest}"
+    home = find_home(archive, digest) if archive and package not in sys.modules else ""
+    return getattr(load(home, module, package), function)(*args)
 
 
 def install(archive: bytes, digest: str) -> None:
-    with zipfile.ZipFile(io.BytesIO(archive)) as zipped:
-        files = {name: zipped.read(name) for name in zipped.namelist()}
-    own = {name: data for name, data in files.items() if name.startswith("farcall/")}
-    if any(_holds(os.path.dirname(folder), own) for folder in _package_folders("farcall")):
-        if not _package_folders("cloudpickle"):
-            sys.path.append(_unpacked(files, digest))
+    """Make the client's farcall the one that `import farcall` gives."""
+    home = find_home(archive, digest)
+    if os.path.join(home, "farcall") in _package_folders("farcall"):
         return
-    sys.path.insert(0, _unpacked(files, digest))
+    sys.path.insert(0, home)
     # A cloudpickle that is already loaded stays: the engine holds on to it.
     for name in list(sys.modules):
         if name.partition(".")[0] == "farcall":
             del sys.modules[name]
     importlib.invalidate_caches()
+
+
+def _files(archive: bytes) -> dict[str, bytes]:
+    with zipfile.ZipFile(io.BytesIO(archive)) as zipped:
+        return {name: zipped.read(name) for name in zipped.namelist()}
 
 
 def _package_folders(name: str) -> list[str]:
@@ -58,12 +95,10 @@ def _private_folder() -> str:
     return tempfile.mkdtemp(prefix="farcall-runtime-")
 
 
-def _unpacked(files: dict[str, bytes], digest: str) -> str:
-    parent = _private_folder()
-    folder = os.path.join(parent, digest)
+def _write(files: dict[str, bytes], folder: str) -> str:
     if _holds(folder, files):
         return folder
-    draft = tempfile.mkdtemp(prefix=f"{digest}-", dir=parent)
+    draft = tempfile.mkdtemp(prefix=f"{os.path.basename(folder)}-", dir=os.path.dirname(folder))
     for name, data in files.items():
         os.makedirs(os.path.dirname(os.path.join(draft, name)), exist_ok=True)
         with open(os.path.join(draft, name), "wb") as file:
@@ -75,3 +110,8 @@ def _unpacked(files: dict[str, bytes], digest: str) -> str:
             return draft
         shutil.rmtree(draft)
     return folder
+
+
+if __name__ == "__main__":
+    # From a home: `python -P bootstrap.py MODULE FUNCTION ARGUMENT...`
+    getattr(load(os.path.abspath(os.path.join(__file__, *[os.pardir] * 3)), sys.argv[1]), sys.argv[2])(*sys.argv[3:])

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from ..packing.ownership import is_installed
+from ..packing.inspection.ownership import is_installed
 
 _LOOKUP = re.compile(rb"""(?:version|metadata|distribution)\w*\(\s*["']([\w.-]+)["']""")
 

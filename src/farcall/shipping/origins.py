@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from typing import NamedTuple
 
-from ..packing.ownership import is_installed
+from ..packing.inspection.ownership import is_installed
 
 _NEVER_PRIVATE = frozenset({"__main__", "__mp_main__", "farcall", "cloudpickle"})
 _NAMESPACE_LEVELS = 2

@@ -13,6 +13,17 @@ _PACKAGE = Path(__file__).parents[1]
 _WORKER_SIDE = (
     "__init__.py",
     "errors.py",
+    "former_names.py",
+    "backends/__init__.py",
+    "backends/base.py",
+    "backends/common/**/*.py",
+    "backends/*/__init__.py",
+    "backends/dask/*_plugin.py",
+    "backends/dispy/keeper.py",
+    "backends/ray/internals.py",
+    "backends/ray/task.py",
+    "protocol/*.py",
+    "system/*.py",
     "packing/**/*.py",
     "shipping/**/*.py",
     "worker/**/*.py",
@@ -27,7 +38,7 @@ def archive() -> bytes:
     out = io.BytesIO()
     with zipfile.ZipFile(out, "w") as zipped:
         for folder, patterns in (_PACKAGE, _WORKER_SIDE), (Path(cloudpickle.__file__).parent, ("*.py",)):
-            for path in sorted(path for pattern in patterns for path in folder.glob(pattern)):
+            for path in sorted({path for pattern in patterns for path in folder.glob(pattern)}):
                 entry = zipfile.ZipInfo(path.relative_to(folder.parent).as_posix())
                 entry.external_attr = 0o644 << 16
                 zipped.writestr(entry, path.read_bytes(), zipfile.ZIP_DEFLATED, 1)
@@ -39,9 +50,41 @@ def digest() -> str:
     return hashlib.sha256(archive()).hexdigest()[:32]
 
 
+@functools.cache
+def bootstrap_source() -> str:
+    return (_PACKAGE / "shipping" / "bootstrap.py").read_text()
+
+
+# Run at each unpickling, so it is short, and compiles the bootstrap only once in a process.
+_FIND_CALL = (
+    "__import__('functools').partial((__import__('sys').modules.get(N)"
+    " or exec(S, vars(M := type(__import__('sys'))(N)))"
+    " or __import__('sys').modules.setdefault(N, M)).call, *A)"
+)
+
+
+class FarFunction:
+    """Unpickles as a function of the client's farcall, with `archive()` or None as an extra first argument.
+
+    It is only source text, so the two sides need not share a version of Python either.
+    """
+
+    def __init__(self, module: str, function: str) -> None:
+        self.__name__ = function
+        names = {"N": f"_farcall_bootstrap_{digest()}", "S": bootstrap_source(), "A": (digest(), module, function)}
+        # The arguments of `eval` that give it.
+        self.recipe = _FIND_CALL, names
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return eval, self.recipe
+
+    def __call__(self, *args: Any) -> Any:
+        return eval(self.recipe[0], dict(self.recipe[1]))(*args)
+
+
 class _Installer:
     def __reduce__(self) -> tuple[Any, ...]:
-        source = (_PACKAGE / "shipping" / "bootstrap.py").read_text() + "\ninstall(ARCHIVE, DIGEST)\n"
+        source = f"{bootstrap_source()}\ninstall(ARCHIVE, DIGEST)\n"
         return exec, (source, {"__name__": "farcall_bootstrap", "ARCHIVE": archive(), "DIGEST": digest()})
 
 

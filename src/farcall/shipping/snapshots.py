@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from ..errors import PackError
-from ..packing.ownership import is_installed, own_libraries
+from ..packing.inspection.ownership import is_installed, own_libraries
 from . import selection
 from .bundles import File, Layout
 from .origins import Origin

@@ -6,7 +6,7 @@ import time
 import types
 import warnings
 
-from ..packing.nature import nested_code
+from ..packing.inspection.nature import nested_code
 from .sources import Source
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from ..running.executor import Executor
+from ..api.executor import Executor
 
 PATIENCE = 120
 
@@ -27,7 +27,7 @@ def has_ended(pid: int) -> bool:
 
 
 def lacks(executor: Executor) -> Mapping[str, str]:
-    return executor._driver.engine.backend.lacks
+    return executor._run.engine.backend.lacks
 
 
 def gated(gate: Path) -> Callable[..., Any]:
@@ -72,8 +72,8 @@ class Base:
         if not _executors:
             _executors.append(_connect())
         yield _executors[0]
-        driver = _executors[0]._driver
-        if driver.closing or driver.dispatcher.in_flight:
+        run = _executors[0]._run
+        if run.mailbox.closing or run.driver.dispatcher.in_flight:
             _stop(_executors)
 
     @pytest.fixture
@@ -85,4 +85,4 @@ class Base:
 
 def _stop(executors: list[Executor]) -> None:
     while executors:
-        executors.pop()._driver.stop()
+        executors.pop()._run.stop()

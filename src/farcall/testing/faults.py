@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from .. import BackendError, TaskTimeout, WorkerLost, per_worker
-from ..running.executor import Executor
+from ..api.executor import Executor
 from .base import PATIENCE, Base, has_ended, lacks, wait_until
 
 
@@ -93,7 +93,7 @@ class Faults(Base):
         pid, folder = place.result(0)
         assert large.result(0) == bytes(3 << 20)
         assert (tmp_path / "closed").exists()
-        assert not ex._driver.store.folder.exists()
+        assert not ex._run.store.folder.exists()
         wait_until(lambda: has_ended(pid) and not os.path.exists(folder))
         with pytest.raises(RuntimeError, match="after shutdown"):
             ex.submit(abs, 1)

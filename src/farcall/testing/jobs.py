@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from .. import DependencyFailed, ResourceError, index, wait
-from ..running.executor import Executor
+from ..api.executor import Executor
 from .base import PATIENCE, Base, gated, has_ended, lacks, wait_until
 
 
@@ -133,7 +133,7 @@ class Jobs(Base):
         self, ex: Executor, caplog: pytest.LogCaptureFixture
     ) -> None:
         demanding = ex.options(resources={"unobtainium": 1})
-        if "resources" in lacks(ex) or not ex._driver.engine.backend.grows:
+        if "resources" in lacks(ex) or not ex._run.engine.backend.grows:
             with pytest.raises(ResourceError, match="unobtainium"):
                 demanding.array(abs, [1])
             return

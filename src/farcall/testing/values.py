@@ -17,7 +17,7 @@ from typing import Any
 import pytest
 
 from .. import PackError, locate, per_worker, share
-from ..running.executor import Executor
+from ..api.executor import Executor
 from .base import PATIENCE, Base, gated, lacks, wait_until
 
 

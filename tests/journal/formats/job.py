@@ -11,8 +11,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-import farcall
 from farcall.storage.schema import FORMAT
+
+import farcall
 
 OFFSET = 100
 

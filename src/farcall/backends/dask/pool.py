@@ -1,7 +1,6 @@
 """The cluster that farcall starts when it is given none."""
 
 import json
-import math
 import os
 import select
 import subprocess
@@ -9,6 +8,7 @@ import sys
 import tempfile
 
 from ...errors import BackendError
+from ...system.machine import pool_size
 from ..base import Settings
 
 _STARTING_SECONDS = 120
@@ -37,11 +37,7 @@ class Pool:
     def __init__(self, settings: Settings) -> None:
         if os.name != "posix":
             raise BackendError("farcall's worker processes need a POSIX system; on Windows, use WSL")
-        cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        slots = settings.workers or math.ceil(settings.resources.get("CPU", cpus))
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        totals = {"CPU": max(slots, cpus), "memory": memory, **_gpus_present(), **settings.resources}
-        self._slots, self._totals = slots, totals
+        self._slots, self._totals = pool_size(settings.workers, settings.resources)
         self._folder = settings.folder
         self._process: subprocess.Popen[bytes] | None = None
 
@@ -76,11 +72,3 @@ class Pool:
         if process:
             with process:
                 process.kill()
-
-
-def _gpus_present() -> dict[str, float]:
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        count = len([name for name in visible.split(",") if name])
-    else:
-        count = len(os.listdir(path)) if os.path.isdir(path := "/proc/driver/nvidia/gpus") else 0
-    return {"GPU": count} if count else {}

@@ -1,5 +1,1 @@
-"""Stock dispy nodes."""
-
-from .backend import DispyBackend
-
-__all__ = ["DispyBackend"]
+"""Stock dispy nodes: a batch is a job, and a blob is a file on the node."""

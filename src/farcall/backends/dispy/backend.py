@@ -13,7 +13,7 @@ from typing import Any
 from ...errors import BackendError
 from ..base import Backend, Batch, Disconnected, Reply, Settings, Worker
 from .addresses import parse
-from .jobs import Blob, Job
+from .jobs import FileReference, Job
 from .node import Node
 from .session import Session
 
@@ -31,7 +31,10 @@ _SLACK = 1e-9
 
 
 class DispyBackend(Backend):
+    """Keeps a `Node` for each address, and the batches that wait for room on one."""
+
     overhead = 0.01
+    puts_in_parallel = submits_at_once = True
     lacks = {"GPU": "dispy nodes offer only CPUs and memory"}  # noqa: RUF012
 
     def __init__(self, settings: Settings) -> None:
@@ -67,14 +70,14 @@ class DispyBackend(Backend):
         return [Worker(session.name, session.cpus, session.totals) for session in sessions]
 
     def put(self, name: str, path: Path) -> Any:
-        return Blob(name, path, path.stat().st_size)
+        return FileReference(name, path, path.stat().st_size)
 
-    def fetch(self, reference: Blob, path: Path) -> None:
+    def fetch(self, reference: FileReference, path: Path) -> None:
         # Results are delivered into the scratch folder, where the driver finds them and later removes them.
         if path != reference.path:
             shutil.copyfile(reference.path, path)
 
-    def release(self, reference: Blob) -> None:
+    def release(self, reference: FileReference) -> None:
         reference.released = True
         for session in self._sessions():
             session.release(reference)

@@ -9,7 +9,7 @@ from typing import Any
 
 
 @dataclasses.dataclass(eq=False)
-class Blob:
+class FileReference:
     """A reference. Every blob is on the client, so none is lost with a node."""
 
     name: str
@@ -24,7 +24,7 @@ class Job:
 
     # For the keeper. Its "kind" is "start", "batch", "tidy" or "stop".
     order: dict[str, Any]
-    blobs: Mapping[str, Blob] = dataclasses.field(default_factory=dict)
+    blobs: Mapping[str, FileReference] = dataclasses.field(default_factory=dict)
     resources: Mapping[str, float] = dataclasses.field(default_factory=dict)
     report: Callable[[bytes], None] = lambda data: None
     # Given on placement.
@@ -36,7 +36,7 @@ class Job:
     over: bool = False
     answered: bool = False
     # The result files that have arrived.
-    arrivals: dict[str, Blob] = dataclasses.field(default_factory=dict)
+    arrivals: dict[str, FileReference] = dataclasses.field(default_factory=dict)
     # Signs of trouble in a row: pulses that did not name it, and rounds in which it and the node disagreed.
     missed_pulses: int = 0
     odd_rounds: int = 0

@@ -127,7 +127,8 @@ class Node:
             "close": (computation.node, computation.close_request()),
         }
         versions = {"Python": PYTHON, "dispy": wire.VERSION}
-        job = Job({"kind": "start", "versions": versions, "archive": runtime.archive(), "config": config})
+        farcall = {"bootstrap": runtime.bootstrap_source(), "archive": runtime.archive()}
+        job = Job({"kind": "start", "versions": versions, "config": config, **farcall})
         try:
             answer = _run(session, job, _START_SECONDS)
         except BatchLost as error:

@@ -14,7 +14,7 @@ from typing import Any
 from ...errors import BackendError
 from ..base import BatchLost, Reply
 from . import wire
-from .jobs import Blob, Job
+from .jobs import FileReference, Job
 
 # A job that the keeper has not seen after so many pulses died before it got there.
 _MOST_MISSED_PULSES = 10
@@ -48,7 +48,7 @@ class Session:
         with self._lock:
             return list(self._jobs.values())
 
-    def holds(self, blob: Blob) -> bool:
+    def holds(self, blob: FileReference) -> bool:
         return blob.name in self._held
 
     def add(self, job: Job) -> bool:
@@ -59,7 +59,7 @@ class Session:
                 self._outbox.put(job)
             return not self.end
 
-    def release(self, blob: Blob) -> None:
+    def release(self, blob: FileReference) -> None:
         with self._lock:
             if self.holds(blob):
                 self._held.remove(blob.name)
@@ -123,7 +123,7 @@ class Session:
                 if job.over:
                     return False
                 path = draft.replace(self._folder / name)
-                job.arrivals[name] = Blob(name, path, path.stat().st_size)
+                job.arrivals[name] = FileReference(name, path, path.stat().st_size)
                 return True
         except OSError as error:
             if error.filename or error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
@@ -244,7 +244,7 @@ class Session:
             time.sleep(pause)
             pause = min(2 * pause, 0.2)
 
-    def _upload(self, job: Job, blob: Blob) -> None:
+    def _upload(self, job: Job, blob: FileReference) -> None:
         try:
             if not self.computation.send_file(blob.path, blob.name, lambda: not job.over):
                 return

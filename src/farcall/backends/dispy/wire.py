@@ -302,4 +302,4 @@ def _framed(message: bytes) -> bytes:
 
 @functools.cache
 def _job_source() -> str:
-    return (resources.files("farcall") / "worker" / "dispy_job.py").read_text(encoding="utf-8")
+    return (resources.files(__package__) / "job_body.py").read_text(encoding="utf-8")

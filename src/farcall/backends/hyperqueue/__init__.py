@@ -1,5 +1,1 @@
-"""HyperQueue: a batch is a job of one task, and all data goes through a shared folder."""
-
-from .backend import HyperQueueBackend
-
-__all__ = ["HyperQueueBackend"]
+"""HyperQueue: a batch is a job of one task, and all data goes through the spool in a shared folder."""

@@ -1,6 +1,5 @@
 """The adapter: options, and the parts joined."""
 
-import itertools
 import math
 import os
 from collections.abc import Sequence
@@ -10,19 +9,25 @@ from typing import Any
 
 from ...errors import BackendError
 from ..base import Backend, Batch, Disconnected, Reply, Settings, Worker
-from .folder import RunFolder
-from .jobs import Jobs
+from ..common.spool.client import Spool
+from ..common.spool.command import Commands
+from .jobs import JobTracker
+from .resources import amounts
 from .server import Server
-from .tasks import Commands, amounts
 
 _OPTIONS = ("shared_folder", "python", "file_wait")
 _FILE_WAIT = 20
+# HyperQueue hands the client what a failed task wrote to HQ_ERROR_FILENAME, which needs no shared folder.
+_SETUP = 'exec 2>"$HQ_ERROR_FILENAME"; cd "${HQ_TASK_DIR:-/}"'
 
 
 class HyperQueueBackend(Backend):
+    """Submits a job for each batch in the spool."""
+
     overhead = 0.03
     box = 1.0
     lists_workers = False
+    puts_in_parallel = True
 
     def __init__(self, settings: Settings) -> None:
         options = settings.options
@@ -37,57 +42,54 @@ class HyperQueueBackend(Backend):
         self._file_wait = _seconds(options.get("file_wait", _FILE_WAIT))
         python = _command(options.get("python"))
         shared = Path(options.get("shared_folder") or self._server_folder).expanduser().absolute()
-        self._folder = RunFolder(shared / f"farcall-{settings.run}", self._file_wait)
-        self._numbers = itertools.count()
-        self._requests: dict[frozenset[tuple[str, str]], int] = {}
+        self._spool = Spool(shared / f"farcall-{settings.run}", self._file_wait)
         try:
-            server = Server(self._server_folder, self._folder.path)
+            server = Server(self._server_folder, self._spool.path)
         except Disconnected as error:
             raise BackendError(str(error)) from None
         try:
-            self._folder.create()
-            self._commands = Commands(self._folder.path, python, self._file_wait)
+            self._spool.create()
+            self._commands = Commands(self._spool.path, python, self._file_wait, _SETUP)
         except BaseException:
             server.close()
-            self._folder.remove()
+            self._spool.remove()
             raise
-        self._jobs = Jobs(server, self._folder, self._file_wait)
+        self._jobs = JobTracker(server, self._spool, self._file_wait)
 
     def workers(self) -> Sequence[Worker]:
         slots = self._jobs.slots()
         return [Worker("HyperQueue", slots, {"CPU": slots})]
 
     def put(self, name: str, path: Path) -> Any:
-        self._folder.put(name, path)
+        self._spool.put(name, path)
         return name
 
     def fetch(self, reference: Any, path: Path) -> None:
-        self._folder.fetch(reference, path)
+        self._spool.fetch(reference, path)
 
     def release(self, reference: Any) -> None:
-        self._folder.release(reference)
+        self._spool.release(reference)
 
     def submit(self, batch: Batch) -> "Future[Reply]":
         request = amounts(batch.resources)
-        kind = self._requests.setdefault(frozenset(request.items()), len(self._requests))
-        key = f"{next(self._numbers):09}-{kind}"
+        key = self._spool.new_key(request)
         return self._jobs.submit(key, batch, self._commands.of(key), request)
 
     def cancel(self, attempt: str) -> None:
         self._jobs.cancel(attempt)
 
     def reconnect(self) -> None:
-        server = Server(self._server_folder, self._folder.path)
+        server = Server(self._server_folder, self._spool.path)
         self._jobs.close(wait=False)
-        self._folder.release_all()
-        self._jobs = Jobs(server, self._folder, self._file_wait)
+        self._spool.release_all()
+        self._jobs = JobTracker(server, self._spool, self._file_wait)
 
     def close(self) -> None:
         try:
-            self._folder.stop_orders()
+            self._spool.stop_orders()
             self._jobs.close(wait=True)
         finally:
-            self._folder.remove()
+            self._spool.remove()
 
 
 def _server_folder(target: str) -> Path:

@@ -10,9 +10,9 @@ from concurrent.futures import Future
 
 from ...errors import BackendError
 from ..base import Batch, BatchLost, Reply
-from .folder import RunFolder
+from ..common.spool.client import Spool
+from ..common.spool.command import why_unfit
 from .server import Server
-from .tasks import why_unfit
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.003, 0.5
 _SERVER_PAUSE = 0.05
@@ -30,14 +30,14 @@ class _Pending:
     runner: str | None = None
 
 
-class Jobs:
+class JobTracker:
     """A batch and the job that was submitted for it have one key, but either may end first."""
 
-    def __init__(self, server: Server, folder: RunFolder, file_wait: float) -> None:
-        self._server, self._folder, self._file_wait = server, folder, file_wait
+    def __init__(self, server: Server, spool: Spool, file_wait: float) -> None:
+        self._server, self._spool, self._file_wait = server, spool, file_wait
         self._lock = threading.RLock()
         self._pending: dict[str, _Pending] = {}
-        # Jobs that have not ended, with their ids; those of them that took a batch; when and how others ended.
+        # JobTracker that have not ended, with their ids; those of them that took a batch; when and how others ended.
         self._live: dict[str, int] = {}
         self._runners: set[str] = set()
         self._ended: collections.OrderedDict[str, tuple[float, str | None]] = collections.OrderedDict()
@@ -64,7 +64,7 @@ class Jobs:
             # Before the order is written, because a running task may take it at once.
             self._pending[key], self._live[key] = _Pending(batch.attempt, batch.report, future), 0
         try:
-            self._folder.order(key, batch)
+            self._spool.order(key, batch)
             job = self._server.submit("farcall", command, amounts)
         except BackendError as error:
             self._fail(error)
@@ -105,7 +105,7 @@ class Jobs:
                 # The server first: the replies of a job that it calls ended have been written.
                 if time.monotonic() > self._ask_at:
                     self._ask_server()
-                for key, kind, data in self._folder.take_replies():
+                for key, kind, data in self._spool.take_replies():
                     self._receive(key, kind, data)
                 self._judge()
                 quiet = time.monotonic() - self._changed_at
@@ -125,7 +125,7 @@ class Jobs:
                 del self._live[key]
                 self._runners.discard(key)
                 self._ended[key] = self._changed_at, error
-            self._folder.forget_claim(key)
+            self._spool.forget_claim(key)
         now = time.monotonic()
         self._ask_at = now + min(max(_SERVER_PAUSE, 10 * (now - began)), 5)
 
@@ -141,18 +141,18 @@ class Jobs:
             self._changed_at = time.monotonic()
             reply, names = pickle.loads(data)
             if reply is None:
-                self._lose(key, BatchLost(f"a worker misses files in {self._folder.path}", names))
+                self._lose(key, BatchLost(f"a worker misses files in {self._spool.path}", names))
                 return
             for name in names:
-                self._folder.adopt(name)
+                self._spool.adopt(name)
             with self._lock:
                 batch = self._pending.pop(key, None)
             if batch:
                 batch.future.set_result(Reply(reply, {name: name for name in names}))
             else:
                 for name in names:
-                    self._folder.release(name)
-            self._folder.withdraw(key)
+                    self._spool.release(name)
+            self._spool.withdraw(key)
         elif batch:
             batch.report(data)
 
@@ -167,7 +167,7 @@ class Jobs:
                 if error:
                     self._lose(key, self._loss(error))
                 elif ended_at is None or now > ended_at + self._file_wait:
-                    text = f"its reply did not show in {self._folder.path} within {self._file_wait:g} s"
+                    text = f"its reply did not show in {self._spool.path} within {self._file_wait:g} s"
                     self._lose(key, BatchLost(f"a HyperQueue task ended, but {text}"))
         while self._ended and next(iter(self._ended.values()))[0] < now - self._file_wait:
             self._ended.popitem(last=False)
@@ -182,8 +182,8 @@ class Jobs:
     def _drop(self, key: str) -> _Pending | None:
         with self._lock:
             if key in self._live:
-                self._folder.claim(key)
-            self._folder.withdraw(key)
+                self._spool.claim(key)
+            self._spool.withdraw(key)
             return self._pending.pop(key, None)
 
     def _lose(self, key: str, error: BackendError) -> None:

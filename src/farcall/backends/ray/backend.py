@@ -13,13 +13,14 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from ...errors import BackendError
 from ...shipping import runtime
-from ...worker import resident
-from ...worker.ray_task import PART_SECONDS
+from ...system.files import read_parts
 from ..base import Backend, Batch, BatchLost, Reply, Settings, Worker
-from ..bootstrap import loader_source, read_parts
-from .connection import Connection, drop_reports
-from .flights import Flights
+from ..common import hosts
+from .connection import RayConnection
+from .flights import RayTasks
+from .internals import drop_reports
 from .resources import SLOT, instance_options, task_options, worker_of
+from .task import PART_SECONDS
 from .watch import Watch, require_ray
 
 _CLOSING_SECONDS = 30
@@ -33,7 +34,10 @@ class _Stored:
 
 
 class RayBackend(Backend):
+    """Joins the process's connection, this run's tasks and a watch on the cluster."""
+
     overhead = 0.005
+    puts_in_parallel = submits_at_once = True
 
     def __init__(self, settings: Settings) -> None:
         if settings.options:
@@ -45,7 +49,7 @@ class RayBackend(Backend):
         size = instance_options(settings.workers, settings.resources) if sized else None
         self._run = settings.run
         self._stored: set[_Stored] = set()
-        self._connection = Connection.acquire(settings.target, size)
+        self._connection = RayConnection.acquire(settings.target, size)
         self.grows = not self._connection.is_fixed
         self._slot = {SLOT: 1} if SLOT in self._connection.size.get("resources", ()) else {}
         if self._connection.is_client:
@@ -58,11 +62,11 @@ class RayBackend(Backend):
 
     def _attach(self) -> None:
         self._generation = self._connection.generation
-        function = _remote("ray_task", "run_batch")
+        function = _remote("backends.ray.task", "run_batch")
         task_for = functools.lru_cache(256)(
             lambda request: function.options(**task_options(dict(request) | self._slot))
         )
-        flights = Flights(self._run, task_for, self._keep, is_client=self._connection.is_client)
+        flights = RayTasks(self._run, task_for, self._keep, is_client=self._connection.is_client)
         try:
             self._flights, self._watch = flights, Watch(flights.look)
         except BaseException:
@@ -132,7 +136,7 @@ class RayBackend(Backend):
             self._flights.cancel_all()
             with contextlib.suppress(BackendError, ray.exceptions.RayError):
                 if self._is_on_this_machine:
-                    resident.close(self._run)
+                    hosts.close(self._run)
                 else:
                     self._watch.call(self._close_nodes)
                 self._watch.call(lambda: drop_reports(self._run))
@@ -154,7 +158,7 @@ class RayBackend(Backend):
     def _close_nodes(self) -> None:
         require_ray()
         nodes = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
-        function = _remote("resident", "close")
+        function = _remote("backends.common.hosts", "close")
         tasks = [
             function.options(num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node, False)).remote(
                 self._run
@@ -166,16 +170,15 @@ class RayBackend(Backend):
 
 
 def _remote(module: str, name: str) -> Any:
-    source, archive = loader_source(), runtime.archive()
+    recipe, archive = runtime.FarFunction(module, name).recipe, runtime.archive()
     loaded: dict[str, Any] = {}
 
     # Travels by value, once to each worker: Ray demands one version of Python. It holds only plain data,
     # because Ray Client's server unpickles it and pickles it again.
     def farcall(*args: Any) -> Any:
         if "function" not in loaded:
-            exec(source, loaded)
-            loaded["function"] = getattr(loaded["load"](module, archive), name)
-        return loaded["function"](*args)
+            loaded["function"] = eval(*recipe)
+        return loaded["function"](archive, *args)
 
     # Without max_calls, Ray ends a worker after each task that had a GPU.
     return ray.remote(max_retries=0, max_calls=0, name=f"farcall.{name}")(farcall)

@@ -14,10 +14,11 @@ from typing import Any
 import ray
 
 from ...errors import BackendError
-from ...worker.messages import encode
-from ...worker.ray_task import ANNOUNCE_SECONDS, NODE
+from ...protocol.batches import encode
+from ...system.threads import Threads
 from ..base import Batch, BatchLost, Disconnected, Reply
-from .connection import Line, take_reports
+from .internals import take_reports
+from .task import ANNOUNCE_SECONDS, NODE
 from .watch import require_ray
 
 # No batch reports sooner than this.
@@ -26,7 +27,7 @@ _SHOW_SECONDS = 6 * ANNOUNCE_SECONDS
 
 
 @dataclasses.dataclass(slots=True)
-class _Flight:
+class _RayTask:
     batch: Batch
     blobs: dict[str, list[Any]]
     future: "Future[Reply]"
@@ -37,22 +38,22 @@ class _Flight:
     must_show_by: float = math.inf
 
 
-class Flights:
+class RayTasks:
     def __init__(
         self, run: str, task_for: Callable[[Any], Any], keep: Callable[[str, list[Any]], Any], *, is_client: bool
     ) -> None:
         """`task_for` gives the remote function for a request, and `keep` the reference for a new blob's parts."""
         self._run, self._task_for, self._keep = run, task_for, keep
         self._lock = threading.Lock()
-        self._flights: dict[str, _Flight] = {}
+        self._flights: dict[str, _RayTask] = {}
         self._alive: set[str] = set()
         # Through Ray Client even a submit waits for the network.
-        self._sender = Line() if is_client else None
+        self._sender = Threads("ray") if is_client else None
         # The nodes that hold files of the run; None once a batch has ended without saying where it ran.
         self.used_nodes: set[str] | None = set()
 
     def submit(self, batch: Batch, blobs: dict[str, list[Any]]) -> "Future[Reply]":
-        flight = self._flights[batch.attempt] = _Flight(batch, blobs, Future())
+        flight = self._flights[batch.attempt] = _RayTask(batch, blobs, Future())
         self._send(functools.partial(self._start, flight))
         return flight.future
 
@@ -72,11 +73,11 @@ class Flights:
 
     def _send(self, call: Callable[[], None]) -> None:
         if self._sender:
-            self._sender.post(call)
+            self._sender.run(call)
         else:
             call()
 
-    def _take(self, flight: _Flight, replacement: _Flight | None = None) -> bool:
+    def _take(self, flight: _RayTask, replacement: _RayTask | None = None) -> bool:
         """Whether the caller is the first to end this flight."""
         with self._lock:
             if self._flights.get(flight.batch.attempt) is not flight:
@@ -87,11 +88,11 @@ class Flights:
                 del self._flights[flight.batch.attempt]
             return True
 
-    def _abandon(self, flight: _Flight) -> None:
+    def _abandon(self, flight: _RayTask) -> None:
         self.used_nodes = None
         self._send(functools.partial(_interrupt, flight))
 
-    def _start(self, flight: _Flight) -> None:
+    def _start(self, flight: _RayTask) -> None:
         batch, blobs = flight.batch, flight.blobs
         if self._flights.get(batch.attempt) is not flight:
             return
@@ -107,7 +108,7 @@ class Flights:
                 invalid = isinstance(error, ValueError | TypeError)
                 flight.future.set_exception(refused if invalid else _disconnected(error))
 
-    def _land(self, flight: _Flight, done: "Future[Any]") -> None:
+    def _land(self, flight: _RayTask, done: "Future[Any]") -> None:
         if not self._take(flight):
             return
         if error := done.exception():
@@ -144,7 +145,7 @@ class Flights:
                     flight.batch.report(data)
         self._rescue(flights, {node["NodeID"] for node in nodes})
 
-    def _rescue(self, flights: list[_Flight], alive: set[str]) -> None:
+    def _rescue(self, flights: list[_RayTask], alive: set[str]) -> None:
         """Ray declares a node dead that is cut off, but goes on waiting for the tasks that it sent there."""
         now, died = time.monotonic(), self._alive - alive
         self._alive = alive
@@ -155,7 +156,7 @@ class Flights:
                 flight.must_show_by = math.inf
             elif now > flight.must_show_by:
                 # One that names no node may just be queued, so it is sent again without counting as lost.
-                again = None if flight.node else _Flight(flight.batch, flight.blobs, flight.future)
+                again = None if flight.node else _RayTask(flight.batch, flight.blobs, flight.future)
                 if not self._take(flight, again):
                     continue
                 self._abandon(flight)
@@ -165,7 +166,7 @@ class Flights:
                     flight.future.set_exception(BatchLost(f"the Ray node {flight.node} died or was cut off"))
 
 
-def _interrupt(flight: _Flight) -> None:
+def _interrupt(flight: _RayTask) -> None:
     """Ray raises KeyboardInterrupt in the task, and the host then kills the child."""
     with contextlib.suppress(Exception):
         if flight.task is not None:

@@ -2,14 +2,14 @@
 
 from collections import Counter
 
-from ..summary import Stage
+from ..summary import StageSummary
 from .markup import line
 
 _WIDTH, _HEIGHT, _GAP_X, _GAP_Y = 168, 56, 48, 16
 _MOST_EDGES_INTO_A_STAGE = 12
 
 
-def stage_graph(stages: list[Stage], colours: dict[int, int]) -> str:
+def stage_graph(stages: list[StageSummary], colours: dict[int, int]) -> str:
     shown = {stage.id for stage in stages}
     needs = {s.id: [key for key in s.upstream if key in shown and key != s.id] for s in stages}
     cells = _layout(needs)
@@ -57,7 +57,7 @@ def _edge(source: tuple[int, int], target: tuple[int, int]) -> str:
     return f'<path class="edge" d="M{x1} {y1}{course}" marker-end="url(#tip)"/>'
 
 
-def _node(stage: Stage, x: int, y: int, colour: int) -> str:
+def _node(stage: StageSummary, x: int, y: int, colour: int) -> str:
     span = _WIDTH - 24
     done, failed = (span * count / max(stage.total, 1) for count in (stage.done, stage.failed))
     failed = max(failed, 3) if stage.failed else 0

@@ -6,7 +6,7 @@ import os
 import sqlite3
 
 from .. import status, text
-from ..summary import Stage, Summary, latest_run
+from ..summary import StageSummary, Summary, latest_run
 from . import measures
 from .graph import stage_graph
 from .markup import COLOURS, block, line
@@ -98,18 +98,18 @@ def _tiles(summary: Summary, work: list[Work], workers: int) -> str:
     return f'<div class="tiles">{"".join(f"<div><b>{value}</b> {label}</div>" for value, label in tiles)}</div>'
 
 
-def _left_out(shown: list[Stage], stages: list[Stage]) -> str:
+def _left_out(shown: list[StageSummary], stages: list[StageSummary]) -> str:
     if len(shown) == len(stages):
         return ""
     return f"{len(shown)} of {len(stages):,} stages: the failed, the unfinished and the largest."
 
 
-def _graph(stages: list[Stage], colours: dict[int, int]) -> str:
+def _graph(stages: list[StageSummary], colours: dict[int, int]) -> str:
     shown = status.notable(stages, _MOST_IN_GRAPH)
     return _section("Stages", stage_graph(shown, colours) if shown else "No tasks.", _left_out(shown, stages))
 
 
-def _durations(stages: list[Stage], work: dict[int, Work], colours: dict[int, int]) -> str:
+def _durations(stages: list[StageSummary], work: dict[int, Work], colours: dict[int, int]) -> str:
     shown = status.notable(stages, _MOST_IN_TABLE)
     used = [position for stage in shown for position in work[stage.id].bins] or [0]
     rows = []
@@ -170,7 +170,7 @@ def _failures(summary: Summary) -> str:
     return _section("Failures", "".join(causes), "Grouped by type and by the line that raised.")
 
 
-def _retries(setbacks: list[Setback], stages: list[Stage]) -> str:
+def _retries(setbacks: list[Setback], stages: list[StageSummary]) -> str:
     names = {stage.id: stage.name for stage in stages}
     rows = [
         [

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ...errors import PackError, UnpackError
 from .. import context, relocation
-from ..ownership import is_installed
+from ..inspection.ownership import is_installed
 from . import loader
 from .standins import BUILD_IT_THERE, this_worker
 

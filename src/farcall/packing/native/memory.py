@@ -3,6 +3,7 @@
 import array
 import bisect
 import ctypes
+import functools
 import gc
 import sys
 import weakref
@@ -40,10 +41,21 @@ def block_of(obj: Any) -> Block | None:
         if obj.flags.forc and obj.dtype.isnative and not obj.dtype.hasobject:
             return Block(obj.__array_interface__["data"][0], obj.nbytes, obj)
     elif cls.__module__ == "_cffi_backend" and cls.__name__ == "__CDataOwn":
-        from ..rules.cffi.data import owned_block
-
-        return owned_block(obj)
+        return _cffi_block(obj)
     return None
+
+
+def _cffi_block(cdata: Any) -> Block:
+    """`ffi.new("struct s *")[0]` shares its memory with the pointer, which stands for both."""
+    ffi = _cffi()
+    if ffi.typeof(cdata).kind in ("struct", "union"):
+        return Block(int(ffi.cast("uintptr_t", ffi.addressof(cdata))), ffi.sizeof(cdata), cdata, is_borrowed=True)
+    return Block(int(ffi.cast("uintptr_t", cdata)), len(ffi.buffer(cdata)), cdata)
+
+
+@functools.cache
+def _cffi() -> Any:
+    return sys.modules["_cffi_backend"].FFI()
 
 
 def _is_array(obj: object) -> bool:

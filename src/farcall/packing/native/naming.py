@@ -10,7 +10,8 @@ from typing import Any
 import cloudpickle
 
 from ...errors import UnpackError
-from .. import context, foreign
+from .. import context
+from ..hooks import foreign
 from .standins import Call, this_worker
 
 

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-from ..fingerprint import Incidental
+from ..context import Incidental
 
 _lock = threading.RLock()
 _objects: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()

@@ -1,6 +1,6 @@
 """Watches EnergyPlus states, which pyenergyplus hands out as bare addresses.
 
-`new_state` is made to return a `State`, and every method that takes a state reports to that state's record.
+`new_state` is made to return a `SimulatorState`, and every method that takes a state reports to that state's record.
 A state that has not run travels as the list of calls that set it up. An address that is no state here never
 reaches C.
 """
@@ -29,7 +29,7 @@ IMPORT_ADVICE = "Put `import farcall` before `new_state()`, and send the state a
 _COPIES_BETWEEN_COLLECTIONS = 4
 
 
-class Record:
+class SetUpLog:
     def __init__(self) -> None:
         self.calls: list[Call] = []
         self.has_run = False
@@ -42,15 +42,15 @@ class Record:
         self.came_with_callbacks = False
 
 
-class State(int):
+class SimulatorState(int):
     """A state's address, with its record."""
 
-    record: Record
+    record: SetUpLog
 
-    def __copy__(self) -> "State":
+    def __copy__(self) -> "SimulatorState":
         return self
 
-    def __deepcopy__(self, memo: object) -> "State":
+    def __deepcopy__(self, memo: object) -> "SimulatorState":
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -74,10 +74,10 @@ class State(int):
 
 
 _lock = threading.RLock()
-_records: weakref.WeakValueDictionary[int, Record] = weakref.WeakValueDictionary()
+_records: weakref.WeakValueDictionary[int, SetUpLog] = weakref.WeakValueDictionary()
 # States that the program made live until it deletes them. Copies live while something refers to them.
-_kept: dict[int, Record] = {}
-_copies: weakref.WeakSet[Record] = weakref.WeakSet()
+_kept: dict[int, SetUpLog] = {}
+_copies: weakref.WeakSet[SetUpLog] = weakref.WeakSet()
 rebuilt_libraries: weakref.WeakSet[Any] = weakref.WeakSet()
 _watching = False
 # Whether the engine was loaded before the watch began, so that there may be states without a record.
@@ -105,11 +105,11 @@ def new_api(version: str, plugin: bool = False) -> Any:
     return api
 
 
-def rebuild_state(version: str) -> State:
+def rebuild_state(version: str) -> SimulatorState:
     api = new_api(version)
     if _copies and len(_copies) % _COPIES_BETWEEN_COLLECTIONS == 0:
         gc.collect()
-    state: State = api.state_manager.new_state()
+    state: SimulatorState = api.state_manager.new_state()
     _copies.add(_kept.pop(state))
     state.record.free = weakref.finalize(state.record, api.api.stateDelete, int(state))
     state.record.free.atexit = False
@@ -124,7 +124,7 @@ def _replaying_api() -> Any:
     return api
 
 
-def _engine_has_read_input(state: State) -> bool:
+def _engine_has_read_input(state: SimulatorState) -> bool:
     """Catches a run that was started through the C library itself."""
     exchange = _replaying_api().exchange
     ask = getattr(exchange, "get_input_file_path", None)
@@ -135,9 +135,9 @@ def _here() -> str:
     return f"process {os.getpid()} on {socket.gethostname()}"
 
 
-def _record_of(owner: Any, state: Any) -> Record | None:
+def _record_of(owner: Any, state: Any) -> SetUpLog | None:
     """The state's record, or None if it may be older than the watch. Raises for what is no state."""
-    if type(state) is State:
+    if type(state) is SimulatorState:
         if state.record.deleted:
             raise FarcallError(f"this EnergyPlus state was deleted, perhaps by an earlier task\n{NEW_STATE_ADVICE}")
         return state.record
@@ -157,17 +157,17 @@ def _record_of(owner: Any, state: Any) -> Record | None:
     )
 
 
-def _new_state(method: Callable[..., int]) -> Callable[..., State]:
-    def new_state(self: Any) -> State:
+def _new_state(method: Callable[..., int]) -> Callable[..., SimulatorState]:
+    def new_state(self: Any) -> SimulatorState:
         address = method(self)
-        state = State(address)
-        state.record = _records[address] = _kept[address] = Record()
+        state = SimulatorState(address)
+        state.record = _records[address] = _kept[address] = SetUpLog()
         return state
 
     return new_state
 
 
-def _before_run(record: Record) -> None:
+def _before_run(record: SetUpLog) -> None:
     if record.has_run:
         raise FarcallError(
             "this EnergyPlus state has already run, perhaps in an earlier task on this worker\n"
@@ -182,7 +182,7 @@ def _before_run(record: Record) -> None:
     record.calls = []
 
 
-def _register(record: Record, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _register(record: SetUpLog, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """pyenergyplus keeps callbacks in a global list, which would keep every copy and its task alive."""
     names = method.__globals__
     kept = names.get("all_callbacks", names.get("error_callbacks", []))
@@ -221,7 +221,7 @@ def _watched(part: str | None, name: str, method: Callable[..., Any]) -> Callabl
     return watched
 
 
-def _forget(record: Record, address: int) -> None:
+def _forget(record: SetUpLog, address: int) -> None:
     record.calls, record.thunks, record.deleted = [], [], True
     if record.free:
         record.free.detach()

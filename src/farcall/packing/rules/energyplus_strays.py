@@ -59,7 +59,7 @@ def _refuse_stray(number: int) -> None:
 
 def refuse_any_in_foreign_payload() -> None:
     """Another library's pickler shows us no numbers, so find what it was given and look through that."""
-    from .. import foreign
+    from ..hooks import foreign
     from ..parts import pack
 
     if not states.began_late or foreign.current.kind == "farcall":

@@ -10,7 +10,7 @@ import lightgbm
 from lightgbm.basic import LightGBMError
 
 from ...errors import PackError, UnpackError
-from ..fingerprint import Incidental
+from ..context import Incidental
 from ..registry import Rule
 from .model_data import Token, lineage, lineage_of, loaded_by, pickles_itself, saved_by, with_subclasses
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import PackError
-from .. import foreign
+from ..hooks import foreign
 from ..registry import Rule, rule_in_file
 from ..state import attributes_of, with_attributes
 

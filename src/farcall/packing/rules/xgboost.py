@@ -9,7 +9,7 @@ import xgboost
 from xgboost.core import XGBoostError
 
 from ...errors import PackError, UnpackError
-from ..fingerprint import Incidental
+from ..context import Incidental
 from ..registry import Rule
 from . import xgboost_bins
 from .model_data import Token, lineage, lineage_of, loaded_by, pickles_itself, saved_by, with_subclasses

@@ -6,8 +6,8 @@ from typing import Any
 
 import _cffi_backend as backend
 
-from ...import_hooks import when_imported
-from ...plain_pickle import hook_class
+from ...hooks.on_import import when_imported
+from ...hooks.plain_pickle import hook_class
 from ...registry import Rule
 from . import data, declarations, libraries
 

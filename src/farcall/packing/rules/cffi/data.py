@@ -12,7 +12,6 @@ from ....errors import PackError
 from ... import context
 from ...native import code, loader, memory
 from ...native.code import Place
-from ...native.memory import Block
 from ...native.naming import sendable
 from ...native.standins import BUILD_IT_THERE, Call, Refusal
 
@@ -23,13 +22,6 @@ _RECORDS = ("struct", "union")
 
 def _address(cdata: Any) -> int:
     return int(_ffi.cast("uintptr_t", _ffi.addressof(cdata) if _ffi.typeof(cdata).kind in _RECORDS else cdata))
-
-
-def owned_block(cdata: Any) -> Block:
-    """`ffi.new("struct s *")[0]` shares its memory with the pointer, which stands for both."""
-    if _ffi.typeof(cdata).kind in _RECORDS:
-        return Block(_address(cdata), _ffi.sizeof(cdata), cdata, is_borrowed=True)
-    return Block(_address(cdata), len(_ffi.buffer(cdata)), cdata)
 
 
 def reduce_data(cdata: Any) -> Any:

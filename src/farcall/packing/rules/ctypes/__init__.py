@@ -2,8 +2,8 @@
 
 import ctypes
 
+from ...hooks.plain_pickle import hook_family
 from ...native.memory import CData
-from ...plain_pickle import hook_family
 from ...registry import Rule
 from . import data, functions, libraries, types
 

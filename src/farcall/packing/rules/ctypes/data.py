@@ -5,7 +5,8 @@ import mmap
 from typing import Any
 
 from ....errors import PackError, UnpackError
-from ... import context, foreign
+from ... import context
+from ...hooks import foreign
 from ...native import loader, memory
 from ...native.code import Place
 from ...native.memory import Block, CData

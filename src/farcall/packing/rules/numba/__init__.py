@@ -14,8 +14,8 @@ from numba.np.ufunc.dufunc import DUFunc
 from numba.np.ufunc.gufunc import GUFunc
 from numba.stencils.stencil import StencilFunc
 
-from ... import foreign
-from ...plain_pickle import hook_family
+from ...hooks import foreign
+from ...hooks.plain_pickle import hook_family
 from ...registry import Rule
 from . import containers, functions, jitclasses, typings, ufuncs
 

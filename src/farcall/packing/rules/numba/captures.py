@@ -10,7 +10,7 @@ from typing import Any
 import numpy
 
 from ....errors import PackError
-from ...nature import global_names
+from ...inspection.nature import global_names
 
 _SCALARS = (bool, int, float, complex, str, bytes, type(None), numpy.generic)
 

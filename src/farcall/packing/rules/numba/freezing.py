@@ -12,7 +12,7 @@ from numba.core import ir
 from numba.core.typing.templates import builtin_registry
 
 from ....errors import PackError
-from ...nature import global_names, nested_code
+from ...inspection.nature import global_names, nested_code
 from .captures import captured, mark, python_functions, reachable
 
 _MISSING = object()

@@ -11,7 +11,8 @@ import numpy
 from numba.core.ccallback import CFunc
 
 from ....errors import PackError
-from ... import context, foreign
+from ... import context
+from ...hooks import foreign
 from ...native import code, tokens
 from ...native.standins import BUILD_IT_THERE, Call
 from ...state import has_default

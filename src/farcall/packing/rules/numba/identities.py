@@ -4,8 +4,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from ...hooks.plain_pickle import deepcopy_reduced
 from ...native.standins import same
-from ...plain_pickle import deepcopy_reduced
 
 
 class _Data:

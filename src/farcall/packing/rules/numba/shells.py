@@ -13,8 +13,10 @@ from numba.core.compiler_lock import global_compiler_lock
 from numba.core.typing import cffi_utils
 from numba.core.typing.templates import builtin_registry
 
-from ... import context, foreign, ownership
-from ...fingerprint import Incidental
+from ... import context
+from ...context import Incidental
+from ...hooks import foreign
+from ...inspection import ownership
 from ...native import naming, tokens
 from ...native.standins import Call
 from . import captures

@@ -9,7 +9,7 @@ from llvmlite import binding
 from numba.core import types
 from numba.core.types.abstract import _type_reconstructor
 
-from ... import foreign
+from ...hooks import foreign
 from ...native import code, tokens
 from ...native.standins import Refusal
 from .jitclasses import class_of

@@ -1,0 +1,188 @@
+"""From the arguments of `array` and `map` to a stage of the graph."""
+
+import functools
+import itertools
+import operator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Sized
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from ..driver.events import StageAdded
+from ..planning.expressions import Affine, Index
+from ..planning.nodes import Gate, Link, Policy, Stage
+from ..submitting.columns import RowPacker, SingleUse, pack_in_step
+from ..submitting.dependencies import require_own
+from ..work.nodes import Column, DataColumn, Need, Piece, StageNode, StageWork, WorkGate, WorkLink
+from ..work.results import RowResults
+from .arrays import Array, Selection
+from .run import Run
+
+
+class Options(NamedTuple):
+    """What `Executor.options` has set."""
+
+    policy: Policy = Policy()
+    name: str | None = None
+    # The futures, arrays and selections of `after=`.
+    after: tuple[Any, ...] = ()
+
+
+def declare(
+    run: Run,
+    options: Options,
+    fn: Callable[..., Any],
+    arguments: Sequence[Any],
+    keywords: dict[str, Any],
+    *,
+    shortest: bool = False,
+) -> Array[Any]:
+    """Make an array. With `shortest`, as for `map`, columns may differ in length."""
+    varying = {position: value for position, value in enumerate(arguments) if not _is_shared(value)}
+    size = _size(varying, shortest)
+    name = options.name or run.packer.function(fn).name
+    columns: dict[int, Column] = {}
+    try:
+        # One more than is needed shows that an iterator is too long, even if it is endless.
+        most = size if size is None or shortest else size + 1
+        packers = {position: RowPacker(run.packer, fn, position, name) for position in varying}
+        for packer in packers.values():
+            packer.can_start_again = all(map(_can_be_read_again, varying.values()))
+        # Read in step, as `zip` would: any may be endless, and they may draw on one source.
+        iterators = {position: value for position, value in varying.items() if issubclass(type(value), Iterator)}
+        rows = itertools.islice(_zip(list(iterators.values()), shortest), most)
+        read: dict[int, list[Piece]] = {position: [] for position in iterators}
+        pack_in_step(rows, [packers[position] for position in iterators], list(read.values()))
+        if size is None and iterators:
+            size = most = DataColumn(next(iter(read.values()))).size
+            most += not shortest
+        for position, value in varying.items():
+            column = columns[position] = (
+                DataColumn(read[position]) if position in read else _column(run, packers[position], value, most)
+            )
+            if size is not None and column.size != size and not shortest:
+                found = f"more than {size}" if column.size > size else column.size
+                raise ValueError(f"columns of unequal length: column {position + 1} has {found} items, not {size}")
+            size = column.size if size is None else min(size, column.size)
+    except SingleUse:
+        if not all(map(_can_be_read_again, varying.values())):
+            raise
+        sources = [itertools.repeat(value) if _is_shared(value) else value for value in arguments]
+        calls = [functools.partial(fn, *row, **keywords) for row in zip(*sources, strict=False)]
+        whole = RowPacker(run.packer, fn, 0, name)
+        whole.holds_calls = True
+        fn, arguments, keywords, columns = operator.call, [calls], {}, {0: whole.column(calls, None)}
+    shared = [None if position in columns else value for position, value in enumerate(arguments)]
+    stage = make_stage(run, options._replace(name=name), fn, shared, keywords, columns, size or 0)
+    pieces = [piece for column in columns.values() if isinstance(column, DataColumn) for _, _, piece in column.pieces]
+    run.mailbox.offer(StageAdded(stage, row_gates(stage, pieces, stage.size)))
+    return Array(run, stage)
+
+
+def make_stage(
+    run: Run,
+    options: Options,
+    fn: Callable[..., Any],
+    shared: Sequence[Any],
+    keywords: dict[str, Any],
+    columns: dict[int, Column],
+    size: int,
+    *,
+    keep_order: bool = True,
+) -> StageNode:
+    call = run.packer.call(fn, tuple(shared), keywords)
+    shift = len(call.args) - len(shared)
+    links = [column for column in columns.values() if isinstance(column, Link)]
+    needs = [need for need, _ in call.inputs]
+    for item in options.after:
+        if isinstance(item, Selection) and item._rows is None:
+            links.append(_link(run, item))
+            if links[-1].start.size != size:
+                raise ValueError(f"after={item!r} uses an index of size {links[-1].start.size}, not {size}")
+        else:
+            needs.append(run.packer.input(item).need)
+    placed = [(position + shift, column) for position, column in columns.items()]
+    work = StageWork(call, placed, options.name or call.function.name, RowResults(run.shelf, keep_order=keep_order))
+    stage = Stage(size, options.policy, links, work)
+    if needs:
+        stage.gate = Gate(needs, stage, None)
+    return stage
+
+
+def row_gates(stage: StageNode, pieces: Iterable[Piece], size: int) -> list[WorkGate]:
+    needs: dict[int, list[Need]] = {}
+    for piece in pieces:
+        if piece.inputs and piece.first < size:
+            needs.setdefault(piece.first, []).extend(need for need, _ in piece.inputs)
+    return [Gate(own, stage, row) for row, own in needs.items()]
+
+
+def _zip(iterators: list[Iterator[Any]], shortest: bool) -> Iterator[tuple[Any, ...]]:
+    if shortest or len(iterators) < 2:
+        yield from zip(*iterators, strict=False)
+        return
+    end = object()
+    for count, row in enumerate(itertools.zip_longest(*iterators, fillvalue=end)):
+        if any(value is end for value in row):
+            raise ValueError(f"columns of unequal length: one iterator ends after {count} items, and another does not")
+        yield row
+
+
+def _is_shared(value: object) -> bool:
+    """A future, or a slice with fixed bounds, is the same for every task wherever it stands."""
+    return issubclass(type(value), Future) or (type(value) is Selection and value._link is None)
+
+
+def _size(varying: dict[int, Any], shortest: bool) -> int | None:
+    """The length of the columns, if any of them tells."""
+    if not varying:
+        raise TypeError(
+            "no positional argument varies by task. A slice with fixed bounds goes whole to each task; "
+            "for one task per item, use a symbolic index: a[farcall.index(n) + start]"
+        )
+    sizes = {}
+    for position, value in varying.items():
+        if type(value) is Selection:
+            assert value._link
+            sizes[position] = value._link.start.size
+        elif isinstance(value, Index):
+            sizes[position] = value.size
+        elif not isinstance(value, Iterable) and not hasattr(type(value), "__getitem__"):
+            raise TypeError(
+                f"column {position + 1} is a {type(value).__name__}, not a sequence. Positional arguments vary by "
+                "task; pass a value that is the same for all as a keyword."
+            )
+        elif isinstance(value, Sized) and getattr(value, "columns", None) is None:
+            sizes[position] = len(value)
+    if len(set(sizes.values())) > 1 and not shortest:
+        what = (
+            "indices of different sizes"
+            if all(_is_symbolic(varying[at]) for at in sizes)
+            else "columns of unequal length"
+        )
+        raise ValueError(f"{what}: " + ", ".join(f"column {at + 1} has {size}" for at, size in sizes.items()))
+    return min(sizes.values(), default=None)
+
+
+def _can_be_read_again(value: object) -> bool:
+    return isinstance(value, Collection) and not isinstance(value, Iterator | Array | Index | Selection)
+
+
+def _is_symbolic(value: object) -> bool:
+    return isinstance(value, Index | Selection)
+
+
+def _link(run: Run, value: Selection[Any] | Array[Any]) -> WorkLink:
+    array = value if isinstance(value, Array) else value._array
+    require_own(array, run.id)
+    link = Link(array._stage, Affine(len(array), 1, 0)) if isinstance(value, Array) else value._link
+    assert link
+    return link
+
+
+def _column(run: Run, packer: RowPacker, value: Any, most: int | None) -> Column:
+    if type(value) in (Array, Selection):
+        return _link(run, value)
+    if type(value) is range:
+        value = value[:most]
+        return Affine(len(value), value.step, value.start)
+    return value if isinstance(value, Index) else packer.column(value, most)

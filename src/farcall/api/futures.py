@@ -1,0 +1,115 @@
+"""Real `concurrent.futures.Future`s whose values are unpacked, and fetched, when first asked for."""
+
+import contextlib
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, NoReturn, TypeVar
+
+from ..driver.events import Cancelled
+from ..errors import PackError
+from ..planning.nodes import Task
+from ..submitting.dependencies import Dependency
+from ..work.failures import Unbuilt
+from ..work.futures import PACKED, mark_cancelled
+from ..work.nodes import Input, Need
+from .run import Run
+
+T = TypeVar("T")
+
+_LARGE = 1 << 20
+
+
+class TaskFuture(Future[T], Dependency):
+    """The future of a call of `submit`, or of one row of an array."""
+
+    # Gives the value that was unpacked last, if it is still there; and whether it has ever been unpacked.
+    _recall: Callable[[], Any] | None = None
+    _was_unpacked = False
+    # For a row of an array: the array, which keeps the results.
+    _owner: object = None
+
+    def __init__(self, run: Run, need: Need) -> None:
+        super().__init__()
+        self._run, self._run_id, self._need = run, run.id, need
+
+    def __repr__(self) -> str:
+        need = self._need
+        name = need.work.name if isinstance(need, Task) else need.work.label(need.indices[0])
+        if not self.done():
+            state = "running" if self.running() else "pending"
+        elif self.cancelled():
+            state = "cancelled"
+        else:
+            error = self._failure(0)
+            state = "done" if error is None else f"raised {type(error).__name__}"
+        return f"<Future of {name}: {state}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise PackError(
+            "a future is a dependency only when it is among a task's arguments",
+            "Pass it as one, as in ex.submit(fn, future), or use its value: future.result()",
+        )
+
+    def running(self) -> bool:
+        return isinstance(self._need, Task) and self._need.work.sent and not self.done()
+
+    def cancel(self) -> bool:
+        task, mailbox = self._need, self._run.mailbox
+        if not isinstance(task, Task):
+            return self.cancelled()  # Rows are cancelled together, through their array.
+        with mailbox.lock:
+            if task.work.sent or task.work.cancelling:
+                return task.work.cancelling
+            task.work.cancelling = True
+        mailbox.post(Cancelled(task))
+        mark_cancelled(self)
+        return True
+
+    def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
+        super().add_done_callback(lambda future: self._run.callbacks.run(fn, future))
+
+    def result(self, timeout: float | None = None) -> T:
+        try:
+            try:
+                value: T = super().result(timeout)
+            except Unbuilt as unbuilt:
+                unbuilt.__traceback__ = unbuilt.__context__ = None
+            else:
+                return self._unpacked() if value is PACKED else value
+            raise self._failure(0)  # type: ignore[misc]
+        finally:
+            del self  # The traceback would otherwise tie this future and its exception in a cycle.
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        """What `result` would raise, which asyncio relies on. So it unpacks the value, if that was never done."""
+        error = self._failure(timeout)
+        if error is None and super().result() is PACKED and not self._was_unpacked:
+            try:
+                # `concurrent.futures.wait` asks with every future locked, and so the driver could not restore a loss.
+                if not (self._condition._is_owned() and self._run.reader.blob_bytes(self._need)):  # type: ignore[attr-defined]
+                    self._unpacked()
+            except Exception as unpacking:
+                return unpacking
+        return error
+
+    def _as_input(self) -> Input:
+        return Input(self._need)
+
+    def _failure(self, timeout: float | None) -> BaseException | None:
+        error = super().exception(timeout)
+        return error.error if isinstance(error, Unbuilt) else error
+
+    def _unpacked(self) -> Any:
+        if self._recall and (value := self._recall()) is not None:
+            return value
+        value = self._run.reader.read(self._need)
+        recall: Callable[[], Any] | None = lambda: value  # noqa: E731
+        if self._run.reader.blob_bytes(self._need) >= _LARGE or (type(value) is bytes and len(value) > 4096):
+            # Keeping every large value that was looked at would undo the memory budget.
+            if type(value) in (bytes, str):
+                recall = None
+            with contextlib.suppress(TypeError):
+                recall = weakref.ref(value)
+        self._recall, self._was_unpacked = recall, True
+        return value

@@ -1,0 +1,94 @@
+"""`map`: an array whose results are freed as they are read, and which may be fed as it goes."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from ..driver.events import RowsRead, StageAdded, StageDiscarded, StageGrown
+from ..submitting.columns import RowPacker, pack_in_step
+from ..work.nodes import Column, DataColumn, Piece
+from .arrays import Array
+from .declaring import Options, make_stage, row_gates
+from .run import Run
+
+
+def read_once(array: Array[Any], ordered: bool, deadline: float | None) -> Iterator[Any]:
+    run, stage = array._run, array._stage
+    try:
+        for start, stop, values in array._in_order(deadline) if ordered else array._as_ended(deadline):
+            yield from values
+            stage.work.results.drop(start, stop)
+    finally:
+        run.mailbox.post(StageDiscarded(stage))
+
+
+class Stream:
+    """Keeps at most `buffersize` items between the iterables and the reader."""
+
+    def __init__(
+        self,
+        run: Run,
+        options: Options,
+        fn: Callable[..., Any],
+        iterables: Sequence[Iterable[Any]],
+        buffersize: int,
+        ordered: bool,
+    ) -> None:
+        self._run, self._buffersize, self._ordered = run, buffersize, ordered
+        self._items: Iterator[tuple[Any, ...]] | None = zip(*iterables, strict=False)
+        self._error: Exception | None = None
+        self._fed = self._read = 0
+        columns: dict[int, Column] = {position: DataColumn() for position in range(len(iterables))}
+        self._stage = make_stage(run, options, fn, [None] * len(columns), {}, columns, 0, keep_order=not ordered)
+        self._stage.work.open = True
+        self._packers = [RowPacker(run.packer, fn, position, self._stage.work.name) for position in columns]
+        run.mailbox.offer(StageAdded(self._stage, []))
+        self._array: Array[Any] = Array(run, self._stage)
+        self._feed()
+        if self._error and not self._fed:
+            run.mailbox.post(StageDiscarded(self._stage))
+            raise self._error
+
+    def read(self, deadline: float | None) -> Iterator[Any]:
+        run, results = self._run, self._stage.work.results
+        try:
+            while self._read < self._fed:
+                if self._ordered:
+                    runs = [(self._read, *self._array._next_in_order(self._read, deadline))]
+                else:
+                    with results.changed:
+                        results.wait(lambda: results.order, deadline)
+                        start, stop = results.order[:2]
+                        del results.order[:2]
+                    runs = self._array._runs(start, stop)  # type: ignore[assignment]
+                for start, stop, values in runs:
+                    yield from values
+                    self._read += stop - start
+                    run.mailbox.post(RowsRead(self._stage, start, stop))
+                self._feed()
+            if self._error:
+                raise self._error
+        finally:
+            run.mailbox.post(StageDiscarded(self._stage))
+
+    def _feed(self) -> None:
+        """An error of the iterables, or of packing, is raised after the results that come before it."""
+        if self._items is None:
+            return
+        room = self._buffersize - (self._fed - self._read)
+        pieces: list[list[Piece]] = [[] for _ in self._packers]
+        try:
+            pack_in_step(itertools.islice(self._items, room), self._packers, pieces)
+        except Exception as error:
+            self._error = error
+        size = pieces[0][-1].stop if pieces[0] else self._fed
+        if size - self._fed < room:
+            self._items = None
+        if size > self._fed:
+            gates = row_gates(self._stage, itertools.chain(*pieces), size)
+            try:
+                self._run.mailbox.offer(StageGrown(self._stage, size, pieces, gates))
+            except RuntimeError as error:
+                self._items, self._error = None, error
+            else:
+                self._fed = size

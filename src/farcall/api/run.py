@@ -1,0 +1,200 @@
+"""One executor's run: its parts put together, the driver's thread, and closing it all."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from ..backends.base import Settings
+from ..backends.connecting import open_backend, scheme_of
+from ..blobs.scratch import Scratch
+from ..blobs.shelf import DEFAULT_BUDGET, Shelf
+from ..blobs.store import BlobStore
+from ..display.progress import Progress
+from ..driver import events
+from ..driver.callbacks import Callbacks
+from ..driver.engine import Engine
+from ..driver.mailbox import Mailbox
+from ..driver.wiring import make_driver
+from ..errors import FarcallError
+from ..journal.base import Journal
+from ..planning.resources import parse_bytes
+from ..protocol.cells import Decoder
+from ..shipping.collecting import Collector
+from ..submitting.dependencies import DEPENDENCIES
+from ..submitting.packer import Packer
+from ..system.event_log import log
+from ..system.threads import Threads
+from .reader import Reader
+
+_STOPPING_SECONDS = 15
+
+
+class RunSettings(NamedTuple):
+    """The arguments of `Executor`, checked, and with the environment's defaults filled in."""
+
+    target: object
+    workers: int | None
+    resources: Mapping[str, float]
+    files: Iterable[str | os.PathLike[str]]
+    journal: str | os.PathLike[str] | None
+    progress: bool | None
+    reconnect_timeout: float
+    backend_options: Mapping[str, Any]
+
+
+class Run:
+    """Users' threads pack with `packer`, post to `mailbox` and read with `reader`. All else is the driver's.
+
+    A simulation gives its own `threads` and `clock`, and turns the driver itself instead of calling `start`.
+    """
+
+    def __init__(
+        self, settings: RunSettings, threads: type[Threads] = Threads, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self.id, self._threads = os.urandom(6).hex(), threads
+        self._thread = threading.Thread(target=self._drive, name="farcall-driver", daemon=True)
+        # Why results were lost while closing, until `shutdown` has raised it.
+        self._closing_error: FarcallError | None = None
+        name = scheme_of(settings.target)
+        budget = parse_bytes(os.environ.get("FARCALL_MEMORY_BUDGET") or str(DEFAULT_BUDGET))
+        with contextlib.ExitStack() as undo:
+            self._undo = undo
+            mailbox = self.mailbox = Mailbox(lambda: self.callbacks.thread.is_current())
+            callback_thread = threads("callbacks", on_idle=self._wake_if_closing)
+            undo.callback(callback_thread.end)
+            self.callbacks = Callbacks(callback_thread, self._thread)
+            progress = Progress(settings.progress, lambda then: mailbox.post(events.ProgressAsked(then)))
+            undo.callback(progress.close)
+            collector = Collector(settings.files, workers_share_disk=name == "local")
+            scratch = Scratch()
+            undo.callback(scratch.close)
+            self.shelf = Shelf(budget, scratch.folder)
+            undo.callback(self.shelf.close)
+            store = self.store = BlobStore(scratch.folder, lambda *freed: mailbox.post(events.BlobFreed(*freed)))
+            undo.callback(self._keeping_results, store.close, self.shelf)
+            decode = Decoder(lambda blob: _writable(store[blob].read())).decode
+            self.packer = Packer(self.id, collector, store, self.shelf)
+            undo.callback(self.packer.close)
+            journal = Journal()
+            if settings.journal is not None:
+                journal = self._open_journal(settings.journal, name, collector, decode)
+            self.engine = self._open_engine(settings, name)
+            self.reader = Reader(mailbox, self.engine, store, decode)
+            self.driver = make_driver(
+                run=self.id,
+                mailbox=mailbox,
+                engine=self.engine,
+                journal=journal,
+                store=store,
+                shelf=self.shelf,
+                decode=decode,
+                bundles=self.packer.bundles,
+                let_go=self.packer.let_go,
+                progress=progress,
+                callbacks=callback_thread,
+                make_threads=self._make_threads,
+                clock=clock,
+            )
+            self._undo = undo.pop_all()
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def shutdown(self, wait: bool, cancel_futures: bool = False) -> None:
+        if self.mailbox.is_forked:
+            return
+        self.mailbox.shut(seal=False)
+        self.mailbox.post(events.ShutdownAsked(cancel_futures))
+        if wait and not self.callbacks.thread.is_current():
+            try:
+                self.mailbox.closed.wait()
+            except BaseException:
+                self.stop()
+                raise
+            error, self._closing_error = self._closing_error, None
+            if error:
+                raise error
+
+    def stop(self) -> None:
+        """End the run now, without waiting for its tasks."""
+        if not self.mailbox.is_forked:
+            self.mailbox.closing = True  # Without the lock, which an interrupted thread may have left held.
+            self.mailbox.post(events.Aborted(None))
+            self.mailbox.closed.wait(_STOPPING_SECONDS)
+
+    def close(self) -> None:
+        """After the driver's last turn."""
+        driver, mailbox = self.driver, self.mailbox
+        try:
+            with self._undo:
+                self._note_lost_results(driver.housekeeper.failure)
+                driver.status.end("failed" if mailbox.error else "interrupted" if driver.aborted else "finished")
+                self._keeping_results(driver.journal.flush)
+        except Exception as error:
+            log.warning("the executor did not close cleanly: %s", error)
+        finally:
+            mailbox.close()
+
+    def _drive(self) -> None:
+        try:
+            self.driver.run()
+        finally:
+            self.close()
+
+    def _make_threads(self, name: str, most: int) -> Threads:
+        threads = self._threads(name, most, lambda error: self.mailbox.post(events.Aborted(error)))
+        self._undo.callback(threads.end)
+        return threads
+
+    def _open_engine(self, settings: RunSettings, name: str) -> Engine:
+        given = settings.workers, settings.resources, settings.backend_options
+        backend = open_backend(Settings(settings.target, self.id, self.store.folder, *given))
+        try:
+            engine = Engine(backend, name, settings.reconnect_timeout, self.mailbox.post, self._make_threads)
+        except BaseException:
+            backend.close()
+            raise
+        self._undo.callback(engine.close)
+        return engine
+
+    def _open_journal(
+        self, path: str | os.PathLike[str], backend: str, collector: Collector, decode: Callable[[Any], Any]
+    ) -> Journal:
+        # Imported here because most runs have no journal, and start-up time counts.
+        from ..journal.database import Database
+        from ..journal.lookups import Lookups
+        from ..journal.recording import Recorder
+        from ..journal.resuming import Resumer
+        from ..keys.calls import CallKeys
+
+        database = Database(path, backend)
+        self._undo.callback(database.close)
+        keys = self.packer.keys = CallKeys(collector, DEPENDENCIES)
+        lookups = Lookups(database, keys, self.store, self.shelf, decode, self.packer.definition)
+        self._undo.callback(lookups.forget)
+        looking = self._make_threads("lookups", 1)
+        self._undo.callback(looking.wait_until_idle)
+        resumer = Resumer(lookups, keys, self.shelf, looking)
+        return Recorder(database, resumer, self.shelf, self._make_threads("journal", 1))
+
+    def _keeping_results(self, step: Callable[..., object], *args: object) -> None:
+        try:
+            step(*args)
+        except FarcallError as error:
+            self._note_lost_results(error)
+
+    def _note_lost_results(self, error: FarcallError | None) -> None:
+        if error and error is not self.mailbox.error:
+            log.error("%s", error)
+            self._closing_error = self._closing_error or error
+
+    def _wake_if_closing(self) -> None:
+        if self.mailbox.closing:
+            self.mailbox.post(events.Woken())
+
+
+def _writable(data: bytes | bytearray) -> bytearray:
+    return data if isinstance(data, bytearray) else bytearray(data)

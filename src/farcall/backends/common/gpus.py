@@ -1,0 +1,57 @@
+"""Which device each batch gets. Engines only add up the amounts."""
+
+import contextlib
+import math
+import threading
+from collections.abc import Iterator
+
+from ...system.machine import visible_gpus
+
+_SLACK = 1e-9
+
+# The share of each device, by its position.
+Shares = dict[int, float]
+
+
+class Gpus:
+    """The devices of one machine, and what is free of each. Safe from any thread."""
+
+    def __init__(self, total: float) -> None:
+        count, visible = math.ceil(total), visible_gpus()
+        self._devices = visible[:count] if len(visible) >= count else [str(number) for number in range(count)]
+        self._free = [1.0] * count
+        self._changed = threading.Condition()
+
+    def take(self, amount: float) -> Shares | None:
+        """None if it does not fit now. Fractions that add up may still not fit on any one device."""
+        share, count = min(amount, 1), math.ceil(amount)
+        with self._changed:
+            # The fullest that fit, which keeps whole devices free.
+            fitting = sorted((free, gpu) for gpu, free in enumerate(self._free) if free + _SLACK >= share)
+            if len(fitting) < count:
+                return None
+            for _, gpu in fitting[:count]:
+                self._free[gpu] -= share
+            return {gpu: share for _, gpu in fitting[:count]}
+
+    def give_back(self, shares: Shares) -> None:
+        with self._changed:
+            for gpu, share in shares.items():
+                self._free[gpu] += share
+            self._changed.notify_all()
+
+    def env(self, shares: Shares) -> dict[str, str]:
+        """The variables that show a process these devices and no others."""
+        visible = ",".join(self._devices[gpu] for gpu in sorted(shares))
+        return {"CUDA_VISIBLE_DEVICES": visible} if self._devices else {}
+
+    @contextlib.contextmanager
+    def holding(self, amount: float) -> Iterator[dict[str, str]]:
+        """Wait until `amount` fits, and give its `env`."""
+        with self._changed:
+            while (shares := self.take(amount)) is None:
+                self._changed.wait()
+        try:
+            yield self.env(shares)
+        finally:
+            self.give_back(shares)

@@ -1,0 +1,273 @@
+"""The far side for engines whose worker processes live long: one `Host` for each run in each process.
+
+A node keeps a run's files in `<FARCALL_SCRATCH or tmp>/farcall-<run>/`, with a folder for each process. The
+processes of one node signal to each other with marker files there, so one task can cancel or close for all.
+"""
+
+import collections
+import contextlib
+import glob
+import os
+import shutil
+import socket
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from typing import TypeVar
+
+from ...system.files import read_parts
+from ...worker.supervisor.host import Host
+
+# The engine holds every blob, so a file here is only a cache.
+CACHE_SECONDS = 5.0
+# With no batch for this long, the client may be dead. If it is not, its next batch gets a new host.
+IDLE_SECONDS = 600.0
+
+_TICK_SECONDS = 0.1
+_TIDY_SECONDS = 1.0
+_MARKER_SECONDS = 60.0
+_CLOSED, _CANCEL, _LOCK = "closed", "cancel-", ".lock"
+
+T = TypeVar("T")
+Parts = Iterable[bytes | memoryview]
+
+_lock = threading.Lock()
+_hosts: dict[str, "_RunHost"] = {}
+_closed_runs: collections.deque[str] = collections.deque(maxlen=256)
+_cancelled: collections.deque[tuple[str, str]] = collections.deque(maxlen=256)
+
+
+class BlobsMissing(Exception):
+    """Its arguments name blobs that the engine has lost."""
+
+
+def run_batch(
+    run: str,
+    attempt: str,
+    payload: bytes,
+    blobs: Mapping[str, Callable[[], Parts | str]],
+    keep: Callable[[str, Iterator[bytes]], T],
+    *,
+    env: Mapping[str, str] | None = None,
+    report: Callable[[bytes], object] | None = None,
+    name: str = "",
+    wanted: Container[str] = (),
+) -> tuple[bytes, dict[str, T]]:
+    """Run a batch. Return the reply, and what `keep(name, parts)` gave for each blob that the batch made.
+
+    Each value of `blobs` gives that blob's parts, or a file that holds it. It is called only if it is not cached.
+    Blobs in `wanted` stay cached however long they go unused; the caller may change it at any time.
+    """
+    with _lock:
+        if run in _closed_runs:
+            raise RuntimeError("the executor of this batch is closed")
+        if run not in _hosts:
+            _hosts[run] = _RunHost(run, name)
+        kept = _hosts[run]
+        kept.wanted = wanted
+        if (run, attempt) in _cancelled:
+            kept.host.cancel(attempt)
+        kept.running[attempt] = time.time(), frozenset(blobs)
+        writing = {blob: kept.writing.setdefault(blob, threading.Lock()) for blob in blobs}
+    host = kept.host
+    made: list[str] = []
+    try:
+        for blob, parts in blobs.items():
+            with writing[blob]:
+                if not os.path.exists(host.path(blob)):
+                    source = parts()
+                    if isinstance(source, str):
+                        os.symlink(source, host.path(blob))
+                    else:
+                        host.store(blob, source)
+        data, made = host.run(attempt, payload, env=env, report=report)
+        return data, {blob: keep(blob, read_parts(host.path(blob))) for blob in made}
+    finally:
+        with _lock:
+            del kept.running[attempt]
+            kept.active_at = time.monotonic()
+            kept.used_at.update(dict.fromkeys([*blobs, *made], kept.active_at))
+
+
+def cancel(run: str, attempt: str) -> None:
+    """Stop a batch, whichever process of this node runs it."""
+    with _lock:
+        _cancelled.append((run, attempt))
+    if kept := _hosts.get(run):
+        kept.host.cancel(attempt)
+        if attempt in kept.running:
+            return
+    _mark(run, _CANCEL + attempt)
+
+
+def close(run: str, seconds: float = 25) -> None:
+    """Close the run's hosts in every process of this node, wait for them, and remove the run's folder."""
+    with _lock:
+        _closed_runs.append(run)
+        kept = _hosts.get(run)
+    folder = _run_folder(run)
+    _mark(run, _CLOSED)
+    if kept:
+        kept.wake.set()
+    deadline = time.monotonic() + seconds
+    while _sweep(folder) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    _remove_if_unused(folder)
+    sweep_node()
+
+
+class _RunHost:
+    """A `Host`, its cached blobs, and the thread that closes it when its run ends or its client is gone."""
+
+    def __init__(self, run: str, name: str) -> None:
+        self._run, self._run_folder = run, _run_folder(run)
+        folder, self._claim = _claim_folder(self._run_folder)
+        self.host = Host(folder, name)
+        # Attempt -> when it started, and the blobs that it reads.
+        self.running: dict[str, tuple[float, frozenset[str]]] = {}
+        self.writing: dict[str, threading.Lock] = {}
+        self.used_at: dict[str, float] = {}
+        self.wanted: Container[str] = ()
+        self.active_at = time.monotonic()
+        self.wake = threading.Event()
+        threading.Thread(target=self._reap, name="farcall-reaper", daemon=True).start()
+
+    def _reap(self) -> None:
+        try:
+            sweep_node()
+            self._watch()
+        finally:
+            with _lock:
+                if _hosts.get(self._run) is self:
+                    del _hosts[self._run]
+            self.host.close()
+            os.close(self._claim)
+            shutil.rmtree(self.host.folder, ignore_errors=True)
+            _sweep(self._run_folder)
+            _remove_if_unused(self._run_folder)
+
+    def _watch(self) -> None:
+        tidied_at = time.monotonic()
+        while not self.wake.wait(_TICK_SECONDS):
+            names = _listing(self._run_folder)
+            if _CLOSED in names:
+                _closed_runs.append(self._run)
+                return
+            for attempt in list(self.running):
+                if _CANCEL + attempt in names:
+                    self.host.cancel(attempt)
+            now = time.monotonic()
+            with _lock:
+                gone = os.path.basename(self.host.folder) not in names
+                if not self.running and (gone or now > self.active_at + IDLE_SECONDS):
+                    del _hosts[self._run]
+                    return
+            if now > tidied_at + _TIDY_SECONDS:
+                tidied_at = now
+                self._evict()
+                _sweep(self._run_folder)
+
+    def _evict(self) -> None:
+        for blob in _listing(self.host.folder):
+            with _lock, contextlib.suppress(OSError):
+                if blob != _LOCK and self._unused(blob):
+                    self.used_at.pop(blob, None)
+                    self.writing.pop(blob, None)
+                    os.unlink(self.host.path(blob))
+
+    def _unused(self, blob: str) -> bool:
+        if blob in self.wanted or any(blob in needed for _, needed in self.running.values()):
+            return False
+        if blob in self.used_at:
+            return time.monotonic() > self.used_at[blob] + CACHE_SECONDS
+        # Either a running batch is writing it, or one that crashed left it.
+        oldest = min((started for started, _ in self.running.values()), default=time.time())
+        return os.path.getmtime(self.host.path(blob)) < oldest - _MARKER_SECONDS or not self.running
+
+
+def _scratch() -> str:
+    return os.path.abspath(os.environ.get("FARCALL_SCRATCH") or tempfile.gettempdir())
+
+
+def _run_folder(run: str) -> str:
+    return os.path.join(_scratch(), f"farcall-{run}")
+
+
+def _node_prefix() -> str:
+    # The scratch folder may be shared between nodes, and locks may not be.
+    return f"worker@{socket.gethostname()}@"
+
+
+def _listing(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
+
+
+def _mark(run: str, marker: str) -> None:
+    # Without the folder, no process here has anything of the run.
+    with contextlib.suppress(OSError):
+        open(os.path.join(_run_folder(run), marker), "wb").close()
+
+
+def _claim_folder(run_folder: str) -> tuple[str, int]:
+    """Make this process's folder. It holds a lock there for as long as it lives."""
+    import fcntl  # The client imports this module too, and need not be POSIX.
+
+    name = f"{_node_prefix()}{os.getpid()}-{os.urandom(4).hex()}"
+    draft, folder = os.path.join(run_folder, f".{name}"), os.path.join(run_folder, name)
+    while not os.path.isdir(draft):
+        os.makedirs(run_folder, 0o700, exist_ok=True)
+        with contextlib.suppress(FileNotFoundError):  # Another process removed the empty folder just now.
+            os.mkdir(draft, 0o700)
+    claim = os.open(os.path.join(draft, _LOCK), os.O_RDWR | os.O_CREAT, 0o600)
+    with contextlib.suppress(OSError):  # On a filesystem without locks, no folder counts as abandoned.
+        fcntl.flock(claim, fcntl.LOCK_EX)
+    os.rename(draft, folder)
+    return folder, claim
+
+
+def _remove_if_abandoned(folder: str) -> bool:
+    import fcntl
+
+    try:
+        with open(os.path.join(folder, _LOCK), "r+b") as claim:
+            fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        pass  # Its removal has begun.
+    except OSError:
+        return False
+    shutil.rmtree(folder, ignore_errors=True)
+    return True
+
+
+def _sweep(run_folder: str) -> bool:
+    """Remove old markers and the folders of killed processes. Return whether a live one is left."""
+    alive = False
+    for name in _listing(run_folder):
+        path = os.path.join(run_folder, name)
+        if name.startswith(_node_prefix()):
+            alive |= not _remove_if_abandoned(path)
+        elif name.startswith(_CANCEL):
+            with contextlib.suppress(OSError):
+                if os.path.getmtime(path) < time.time() - _MARKER_SECONDS:
+                    os.unlink(path)
+    return alive
+
+
+def sweep_node() -> None:
+    """Remove what killed processes left of any run."""
+    for folder in glob.glob(os.path.join(glob.escape(_scratch()), "farcall-*", _node_prefix() + "*")):
+        if _remove_if_abandoned(folder):
+            _remove_if_unused(os.path.dirname(folder))
+
+
+def _remove_if_unused(run_folder: str) -> None:
+    names = _listing(run_folder)
+    if all(name == _CLOSED or name.startswith(_CANCEL) for name in names):
+        with contextlib.suppress(OSError):
+            for name in names:
+                os.unlink(os.path.join(run_folder, name))
+            os.rmdir(run_folder)

@@ -1,0 +1,279 @@
+"""One connection to a Dask scheduler. All of it runs on one event loop."""
+
+import asyncio
+import contextlib
+import dataclasses
+import itertools
+import math
+import pickle
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from concurrent.futures import Future, InvalidStateError
+from pathlib import Path
+from typing import Any
+
+import dask
+import dask.config
+from dask.utils import parse_timedelta
+from distributed import Client
+from distributed.protocol import to_serialize
+
+from ...errors import BackendError
+from ...shipping import runtime
+from ...shipping.runtime import FarFunction
+from ...system.files import read_parts
+from ..base import Batch, BatchLost, Disconnected, Reply, Worker
+from .scheduler_plugin import BATCH, BLOB, IMPLIED, SPAN
+from .targets import Target
+
+CONNECTING_SECONDS = 5
+CLOSING_SECONDS = 25
+_PARTS_IN_FLIGHT = 3
+# Dask adds and subtracts amounts as floats. On this grid that is exact, so none leaks away.
+_GRID = 2.0**-20
+_RUN = FarFunction("backends.dask.worker_plugin", "run")
+
+
+@dataclasses.dataclass
+class PartsReference:
+    name: str
+    token: str
+    parts: int = 0
+    upload: "asyncio.Task[bool] | None" = None
+    released: bool = False
+
+
+class _Plugin:
+    """Unpickles as the plugin that a module of this folder defines."""
+
+    def __init__(self, module: str, *args: Any) -> None:
+        self._recipe = FarFunction(f"backends.dask.{module}", "plugin"), (runtime.archive(), *args)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._recipe
+
+
+class DaskConnection:
+    """A Dask client of its own and the two plugins. Once broken it stays so, and the back end makes another."""
+
+    def __init__(self, target: Target, run: str, number: int, *, owned: bool) -> None:
+        self.workers: Sequence[Worker] = ()
+        self.backlog: tuple[int, float] = (0, 0)
+        # Why the connection is of no more use.
+        self.broken = ""
+        self._target, self._run, self._owned = target, run, owned
+        self._name = f"farcall-session-{run}-{number}"
+        self._client: Any = None
+        self._batches: dict[str, tuple[Callable[[bytes], None], Future[Reply], asyncio.Task[None]]] = {}
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._uploading = asyncio.Semaphore(_PARTS_IN_FLIGHT)
+        self._held_back = 0
+        self._released: list[Any] = []
+        self._request: Mapping[str, float] = {}
+        self._numbers = itertools.count()
+
+    async def open(self) -> None:
+        # A client of its own: closing it frees all of the run, and the user's client is left as it was.
+        client = self._client = Client(
+            self._target.address,
+            security=self._target.security,
+            name="farcall",
+            asynchronous=True,
+            set_as_default=False,
+            timeout=CONNECTING_SECONDS,
+        )
+        await asyncio.wait_for(client, CONNECTING_SECONDS + 1)
+        self._stream = client.scheduler_comm
+        self._stream.interval = 0.001  # Dask holds messages back for 10 ms to batch them, and these are batches.
+        for topic in ("print", "warn"):
+            client.unsubscribe_topic(topic)
+        member = pickle.dumps(_Plugin("worker_plugin", self._name))
+        session = pickle.dumps(_Plugin("scheduler_plugin", self._run, self._name, client.id, member))
+        try:
+            await client.scheduler.register_scheduler_plugin(plugin=session, name=self._name, idempotent=False)
+        except OSError:
+            raise
+        except Exception as error:
+            raise BackendError(f"the Dask scheduler did not accept farcall's plugin: {error}") from error
+        if errors := await self._ask("welcome"):
+            raise BackendError(f"no Dask worker accepted farcall's plugin: {errors[0]}")
+        await self._poll()
+        self._spawn(self._watch())
+
+    async def close(self) -> None:
+        if not self.broken:
+            self._break("the executor is closed")
+            with contextlib.suppress(Exception):
+                await asyncio.wait_for(self._ask("close"), CLOSING_SECONDS)
+        if client := self._client:
+            with contextlib.suppress(Exception):
+                await asyncio.wait_for(client.close(), 2)
+            with contextlib.suppress(Exception):
+                await asyncio.wait_for(client.rpc.close(), 2)
+
+    def new_blob(self, name: str) -> PartsReference:
+        return PartsReference(name, f"{self._name}/{name}/{next(self._numbers)}")
+
+    def put(self, blob: PartsReference, path: Path) -> None:
+        blob.upload = self._spawn(self._upload(blob, path))
+
+    async def get(self, blob: PartsReference, part: int) -> Any:
+        key = BLOB, blob.token, part
+        try:
+            answer = await self._spawn(self._client.scheduler.gather(keys=[key]))
+        except (OSError, AttributeError, asyncio.CancelledError) as error:
+            self._break(repr(error))
+            raise self.disconnected() from None
+        if answer["status"] != "OK":
+            raise BatchLost("a result was lost with a Dask worker", missing=[blob.name])
+        return answer["data"][key]
+
+    def release(self, blob: PartsReference) -> None:
+        blob.released = True
+        if blob.upload and not blob.upload.done():
+            blob.upload.add_done_callback(lambda _: self.release(blob))
+        elif not self.broken:
+            if not self._released:
+                self._spawn(self._send_releases())
+            self._released += [(BLOB, blob.token, part) for part in range(blob.parts)]
+
+    def submit(self, batch: Batch, reply: "Future[Reply]") -> None:
+        if self.broken:
+            reply.set_exception(self.disconnected())
+        else:
+            self._batches[batch.attempt] = batch.report, reply, self._spawn(self._carry(batch))
+
+    def cancel(self, attempt: str, error: Exception | None = None) -> None:
+        if entry := self._batches.pop(attempt, None):
+            entry[2].cancel()
+            if not self.broken:
+                self._spawn(self._tell("drop", attempt=attempt))
+            if error:
+                with contextlib.suppress(InvalidStateError):
+                    entry[1].set_exception(error)
+
+    def disconnected(self) -> Disconnected:
+        return Disconnected(f"lost the Dask scheduler at {self._target.address} ({self.broken})")
+
+    async def _carry(self, batch: Batch) -> None:
+        try:
+            outcome = await self._compute(batch)
+        except Exception as error:
+            if self._client.scheduler_comm is not self._stream or self._stream.closed():
+                self._break("the connection closed")
+            lost = error if isinstance(error, BatchLost) else BatchLost(f"Dask lost the batch: {error!r}")
+            self.cancel(batch.attempt, lost)
+            return
+        made = {name: PartsReference(name, *where) for name, where in outcome["made"].items()}
+        if made:
+            self._spawn(self._tell("accept", attempt=batch.attempt))
+        with contextlib.suppress(InvalidStateError):
+            self._batches.pop(batch.attempt)[1].set_result(Reply(outcome["data"], made))
+
+    async def _compute(self, batch: Batch) -> Any:
+        request = self._request = {
+            self._name: 0,
+            **{IMPLIED.get(name, name): on_grid(amount) for name, amount in batch.resources.items()},
+        }
+        self._held_back += 1
+        try:
+            failed = [name for name, b in batch.blobs.items() if b.upload and not await asyncio.shield(b.upload)]
+        finally:
+            self._held_back -= 1
+        if failed:
+            raise BatchLost("no Dask worker took the batch's input", missing=failed)
+        blobs = {name: (blob.token, blob.parts) for name, blob in batch.blobs.items()}
+        arguments = None, self._name, batch.attempt, batch.payload, blobs, request.get("GPU", 0)
+        key = BATCH, self._name, batch.attempt
+        with dask.annotate(span={"name": (SPAN,), "ids": (SPAN,)}):
+            future = self._client.submit(_RUN, *arguments, key=key, resources=request, retries=0)
+        try:
+            # Not `result()`, which would wait for a lost result to be computed again.
+            if error := await future.exception():
+                raise error
+            answer = await self._client.scheduler.gather(keys=[key]) if not future.cancelled() else {}
+        finally:
+            future.release()
+        if answer.get("status") != "OK":
+            raise BatchLost("Dask dropped the batch, as it does when a cluster is restarted", blameless=True)
+        outcome = answer["data"][key]
+        if "lost" in outcome:
+            raise BatchLost(outcome.pop("lost"), **outcome)
+        return outcome
+
+    async def _upload(self, blob: PartsReference, path: Path) -> bool:
+        parts = read_parts(path)
+
+        async def send() -> bool:
+            while not blob.released:
+                async with self._uploading:
+                    if (part := next(parts, None)) is None:
+                        break
+                    key = BLOB, blob.token, blob.parts
+                    blob.parts += 1
+                    if not await self._tell("store", key=key, data=to_serialize(part)):
+                        return False
+            return True
+
+        sent = await asyncio.gather(*(send() for _ in range(_PARTS_IN_FLIGHT)), return_exceptions=True)
+        return not blob.released and all(outcome is True for outcome in sent)
+
+    async def _send_releases(self) -> None:
+        keys, self._released = self._released, []
+        await self._tell("release", keys=keys)
+
+    async def _watch(self) -> None:
+        # TCP's keep-alive notices a lost host. This is for a scheduler that is there but no longer answers.
+        patience = 4 * parse_timedelta(dask.config.get("distributed.comm.timeouts.tcp"))
+        try:
+            while self._client.scheduler_comm is self._stream and not self._stream.closed():
+                await asyncio.wait_for(self._poll(), patience)
+            self._break("the connection closed")
+        except Exception as error:
+            self._break(str(error) or "it does not answer")
+
+    async def _poll(self) -> None:
+        batches, seconds = self.backlog
+        news = await self._ask("poll", batches=batches + self._held_back, seconds=seconds, request=self._request)
+        if news["workers"] is not None:
+            self.workers = [Worker(*worker) for worker in news["workers"]]
+        for attempt, data in news["reports"]:
+            if attempt in self._batches:
+                self._batches[attempt][0](data)
+        for attempt, (worker, running) in news["lost"].items():
+            self.cancel(attempt, BatchLost("the Dask worker was lost", worker=worker, blameless=not running))
+
+    async def _ask(self, action: str, **arguments: Any) -> Any:
+        answer = await getattr(self._client.scheduler, self._name)(action=action, arguments=arguments)
+        if answer is None:
+            raise ConnectionError("it has forgotten this client")
+        return answer["value"]
+
+    async def _tell(self, action: str, **arguments: Any) -> Any:
+        try:
+            return await self._ask(action, **arguments)
+        except Exception as error:
+            self._break(repr(error))
+            return None
+
+    def _break(self, reason: str) -> None:
+        if not self.broken:
+            self.broken = reason
+            # A cluster of farcall's own can only have died, and one of these batches may be to blame.
+            error = BatchLost("the local Dask cluster died") if self._owned else self.disconnected()
+            for attempt in list(self._batches):
+                self.cancel(attempt, error)
+            for task in self._tasks:
+                task.cancel()
+
+    def _spawn(self, work: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
+        task = asyncio.ensure_future(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        if self.broken:
+            task.cancel()
+        return task
+
+
+def on_grid(amount: float) -> float:
+    grid = _GRID if amount < 2**20 else 1
+    return max(grid, math.floor(amount / grid) * grid) if amount else 0

@@ -1,0 +1,124 @@
+"""The body of every dispy job: it hands one order to the node's keeper, and relays what comes back.
+
+This file travels as source text, and dispynode runs it among its own globals, in a fork of itself. It must
+compile on any Python that a node may have, so that a node with the wrong one can say so.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import select
+import signal
+import socket
+import stat
+import subprocess
+import sys
+import time
+from typing import Any
+
+# Relative to the computation's folder, because a socket's path is limited to about 100 bytes.
+_KEEPER_SOCKET = "private/keeper"
+
+
+def farcall_job(uid: int, order: dict[str, Any]) -> tuple[str, str] | None:
+    """The outcome goes as a provisional result, which is acknowledged. Only excuses are returned."""
+    _wait_until_registered(uid)
+    try:
+        _let_go_of_node_sockets()
+        if order["kind"] == "start":
+            refusal = _mismatch(order)
+            if refusal:
+                return "mismatch", refusal
+            _start_keeper(order.pop("bootstrap"), order.pop("archive"), order.pop("config"))
+        with socket.socket(socket.AF_UNIX) as keeper:
+            # The node cancels a job with SIGINT. The keeper then sees this end close, and stops the batch.
+            signal.signal(signal.SIGINT, lambda *_: _hang_up(keeper))
+            keeper.connect(_KEEPER_SOCKET)
+            keeper.sendall(pickle.dumps({**order, "uid": uid}))
+            _relay(keeper)
+            return None
+    except (OSError, EOFError, pickle.UnpicklingError) as error:
+        return "keeper", f"farcall's process on the node has ended ({error})"
+    finally:
+        # An interrupt while the reply is being queued would leave the node's reply queue locked.
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+
+def _relay(keeper: socket.socket) -> None:
+    send, send_file, most_bytes = (
+        globals()[name] for name in ("dispy_provisional_result", "dispy_send_file", "MaxFileSize")
+    )
+    with keeper.makefile("rb") as stream:
+        message = pickle.load(stream)
+        while "report" in message:
+            send(message, timeout=5)
+            message = pickle.load(stream)
+    for name in message.get("made", ()):
+        path = os.path.join("private", "blobs", name)
+        if most_bytes and os.path.getsize(path) > most_bytes:
+            message = {"limit": f"a result of {os.path.getsize(path):,} bytes is over its --max_file_size"}
+            break
+        while send_file(path, timeout=30):
+            _pause(keeper)
+    while send(message, timeout=30):
+        _pause(keeper)
+    keeper.sendall(b"delivered")
+
+
+def _pause(keeper: socket.socket) -> None:
+    poll = select.poll()
+    poll.register(keeper, select.POLLIN)
+    if poll.poll(500):
+        raise EOFError("before the client took the result")
+
+
+def _hang_up(keeper: socket.socket) -> None:
+    with contextlib.suppress(OSError):
+        keeper.shutdown(socket.SHUT_RDWR)
+
+
+def _mismatch(order: dict[str, Any]) -> str:
+    python = "{}.{}".format(*sys.version_info)
+    for name, here in ("Python", python), ("dispy", sys.modules["dispy"].__version__):
+        wanted = order["versions"][name]
+        if here != wanted:
+            return f"it runs {name} {here} and the client {name} {wanted}. Use the same version on both"
+    return ""
+
+
+def _start_keeper(source: str, archive: bytes, config: dict[str, Any]) -> None:
+    os.mkdir("private", 0o700)
+    bootstrap: dict[str, Any] = {"__name__": "farcall_bootstrap"}
+    exec(source, bootstrap)
+    home = bootstrap["unpack"](archive, os.path.abspath("private/runtime"))
+    with socket.socket(socket.AF_UNIX) as door:
+        door.bind(_KEEPER_SOCKET)
+        door.listen(1024)
+        keeper = subprocess.Popen(
+            [sys.executable, "-P", f"{home}/farcall/shipping/bootstrap.py", "backends.dispy.keeper", "main"],
+            stdin=subprocess.PIPE,
+            pass_fds=[door.fileno()],
+            start_new_session=True,
+        )
+        assert keeper.stdin
+        with keeper.stdin:
+            pickle.dump({**config, "door": door.fileno(), "node": os.getppid()}, keeper.stdin)
+
+
+def _let_go_of_node_sockets() -> None:
+    """Or this fork would hold the node's connections open, and its port too after the node was killed."""
+    with open(os.devnull) as null:
+        for fd in map(int, os.listdir("/dev/fd")):
+            with contextlib.suppress(OSError):
+                if fd > 2 and stat.S_ISSOCK(os.fstat(fd).st_mode):
+                    os.dup2(null.fileno(), fd, inheritable=False)
+
+
+def _wait_until_registered(uid: int) -> None:
+    """A job that ends before the node has noted its start kills the node's reply thread, and so the node."""
+    note = os.path.join(globals()["dispy_job_path"], os.pardir, os.pardir, f"job_{uid}.pkl")
+    deadline = time.monotonic() + 5
+    while not os.path.exists(os.path.normpath(note)) and time.monotonic() < deadline:
+        time.sleep(0.001)

@@ -1,0 +1,196 @@
+"""The process that holds one run's `Host` on a dispy node, so that children stay warm from job to job.
+
+Jobs reach it through a Unix socket in the computation's folder, which is its working folder. It ends with the
+run, the node or the client, and takes that folder with it.
+"""
+
+import contextlib
+import glob
+import os
+import pickle
+import select
+import shutil
+import socket
+import struct
+import sys
+import threading
+import time
+from typing import Any
+
+from ...system.machine import memory_bytes
+from ...worker.supervisor.host import Host
+
+_PULSE_SECONDS = 1.0
+# How long a client that cannot be reached is waited for. For one that is merely stalled there is no limit.
+_PATIENCE_SECONDS = 60
+_STARTED_EARLY = 8
+
+
+def main() -> None:
+    Keeper(pickle.load(sys.stdin.buffer)).serve()
+
+
+class Keeper:
+    def __init__(self, config: dict[str, Any]) -> None:
+        self._config = config
+        self._folder = os.getcwd()
+        self._host = Host(os.path.join(self._folder, "private", "blobs"), config["name"])
+        self._door = socket.socket(fileno=config["door"])
+        self._lock = threading.Lock()
+        self._jobs: dict[int, socket.socket] = {}
+        self._broken_off: list[int] = []
+        self._pulse_now = threading.Event()
+        self._stopped = self._deserted = False
+
+    def serve(self) -> None:
+        try:
+            os.mkdir(self._host.folder)
+            self._host.warm_up(min(self._config["cpus"], _STARTED_EARLY))
+            threading.Thread(target=self._pulse, daemon=True).start()
+            self._accept()
+        finally:
+            self._retire()
+
+    def _accept(self) -> None:
+        poll = select.poll()
+        poll.register(self._door, select.POLLIN)
+        with contextlib.suppress(AttributeError, OSError):
+            # Unlike a signal, this also tells of a node that is dead but not yet reaped.
+            poll.register(os.pidfd_open(self._config["node"]), select.POLLIN)
+        while not self._deserted and os.path.isdir(self._host.folder) and _exists(self._config["node"]):
+            for fd, _ in poll.poll(10 if self._stopped else 250):
+                if fd != self._door.fileno():
+                    return
+                threading.Thread(target=self._attend, args=(self._door.accept()[0],), daemon=True).start()
+
+    def _attend(self, job: socket.socket) -> None:
+        with job, job.makefile("rb") as stream:
+            try:
+                order = pickle.load(stream)
+            except (OSError, EOFError, pickle.UnpicklingError):
+                return
+            with self._lock:
+                self._jobs[order["uid"]] = job
+            made: list[str] = []
+            runner = threading.Thread(target=self._answer, args=(job, order, made), daemon=True)
+            runner.start()
+            delivered = False
+            with contextlib.suppress(OSError):
+                delivered = bool(stream.read(1))
+            with self._lock:
+                del self._jobs[order["uid"]]
+                if not delivered:
+                    self._broken_off.append(order["uid"])
+            if not delivered:
+                self._pulse_now.set()
+                self._host.cancel(order.get("attempt", ""))
+            runner.join()
+            if not delivered:
+                self._release(made)
+
+    def _answer(self, job: socket.socket, order: dict[str, Any], made: list[str]) -> None:
+        def send(message: dict[str, Any]) -> None:
+            with contextlib.suppress(OSError):
+                job.sendall(pickle.dumps(message))
+
+        try:
+            self._release(order["released"])
+            if order["kind"] == "stop":
+                self._host.close()
+                self._stopped = True
+            if order["kind"] != "batch":
+                send({"memory": memory_bytes()})
+            elif absent := self._take_in(order["blobs"]):
+                send({"absent": absent})
+            else:
+                data, names = self._host.run(
+                    order["attempt"], order.pop("payload"), report=lambda data: send({"report": data})
+                )
+                made += names
+                send({"data": data, "made": names})
+        except Exception as error:
+            send({"error": f"{type(error).__name__}: {error}"})
+
+    def _take_in(self, sizes: dict[str, int]) -> list[str]:
+        """Move whole uploads to where children read them, and name the blobs that are not here."""
+        for name, size in sizes.items():
+            with contextlib.suppress(FileNotFoundError):
+                if os.path.getsize(name) == size:
+                    os.replace(name, self._host.path(name))
+        return [name for name in sizes if not os.path.exists(self._host.path(name))]
+
+    def _release(self, names: list[str]) -> None:
+        for path in [*names, *map(self._host.path, names)]:
+            with contextlib.suppress(FileNotFoundError):
+                os.remove(path)
+
+    def _pulse(self) -> None:
+        """Tell the client which jobs live, and learn whether it does."""
+        heard_at, denials = time.monotonic(), 0
+        while denials < 2 and time.monotonic() < heard_at + _PATIENCE_SECONDS:
+            self._pulse_now.wait(_PULSE_SECONDS)
+            self._pulse_now.clear()
+            with self._lock:
+                ended = list(self._broken_off)
+                news = {"token": self._config["token"], "living": list(self._jobs), "ended": ended}
+            message = b"PULSE:" + pickle.dumps(news)
+            try:
+                with socket.create_connection(self._config["client"], timeout=5) as client:
+                    _keep_probing(client)
+                    client.sendall(struct.pack(">L", len(message)) + message)
+                    with client.makefile("rb") as stream:
+                        known = stream.read(9).endswith(b"PULSE")
+            except ConnectionError:
+                known = False
+            except OSError:
+                continue
+            if known:
+                heard_at, denials = time.monotonic(), 0
+                with self._lock:
+                    del self._broken_off[: len(ended)]
+            else:
+                denials += 1
+        self._deserted = True
+
+    def _retire(self) -> None:
+        self._door.close()
+        with self._lock:
+            for job in self._jobs.values():
+                with contextlib.suppress(OSError):
+                    job.shutdown(socket.SHUT_RDWR)
+        self._host.close()
+        if self._deserted:
+            # Left alone, the node would turn other clients away for an hour or more.
+            address, request = self._config["close"]
+            with contextlib.suppress(OSError), socket.create_connection(address, timeout=15) as node:
+                node.sendall(request)
+                node.recv(16)
+        shutil.rmtree(self._folder, ignore_errors=True)
+        # The node keeps its records of a computation if it was killed, or ever failed to deliver a reply.
+        records = glob.escape(os.path.dirname(os.path.dirname(self._folder)))
+        for pattern in f"{self._config['computation']}_*.pkl", f"job_{self._config['computation']}*.pkl":
+            for record in glob.glob(os.path.join(records, pattern)):
+                with contextlib.suppress(OSError):
+                    os.remove(record)
+
+
+def _keep_probing(client: socket.socket) -> None:
+    """Wait while the client's machine answers, though the client may not: it can be stopped in a debugger."""
+    if not hasattr(socket, "TCP_USER_TIMEOUT"):
+        client.settimeout(_PATIENCE_SECONDS)
+        return
+    client.settimeout(None)
+    client.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    client.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 2)
+    client.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 1)
+    client.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 5000)
+
+
+def _exists(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return False
+    except PermissionError:
+        pass
+    return True

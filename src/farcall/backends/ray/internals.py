@@ -1,0 +1,79 @@
+"""Every use of Ray's private API."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+
+import ray
+from ray.experimental import internal_kv
+
+# The namespace in Ray's key-value store where reports wait for the client.
+_REPORTS = b"farcall"
+
+
+def post_report(key: str, data: bytes) -> None:
+    with contextlib.suppress(Exception):
+        internal_kv._internal_kv_put(key.encode(), data, namespace=_REPORTS)
+
+
+def take_reports(run: str) -> Iterator[tuple[str, str, bytes]]:
+    """What running batches have posted, as attempt, label and data."""
+    for key in sorted(internal_kv._internal_kv_list(f"{run}/".encode(), namespace=_REPORTS)):
+        data = internal_kv._internal_kv_get(key, namespace=_REPORTS)
+        internal_kv._internal_kv_del(key, namespace=_REPORTS)
+        if data:
+            attempt, _, label = key.decode().removeprefix(f"{run}/").rpartition("/")
+            yield attempt, label, data
+
+
+def drop_reports(run: str) -> None:
+    internal_kv._internal_kv_del(f"{run}/".encode(), del_by_prefix=True, namespace=_REPORTS)
+
+
+def started_the_head() -> bool:
+    node = ray._private.worker._global_node
+    return bool(node and node.is_head())
+
+
+def client_url() -> str | None:
+    client = ray.util.client.ray.get_context().client_worker
+    return f"ray://{client._conn_str}" if client else None
+
+
+def abandon_client() -> None:
+    """Or else disconnecting waits for the server to agree."""
+    client = ray.util.client.ray.get_context().client_worker
+    if client and client.channel:
+        client._in_shutdown = True
+        client.channel.close()
+
+
+def disconnect() -> None:
+    if ray._private.client_mode_hook.is_client_mode_enabled:
+        ray.util.client.ray.disconnect()
+    else:
+        ray.shutdown()
+
+
+@contextlib.contextmanager
+def private_instance() -> Iterator[None]:
+    """Keep a new instance to this machine, which Ray's options alone do not.
+
+    Ray swaps a loopback address for a public one unless clusters are off. Without a dashboard it still starts
+    that server for usage statistics, and the server asks for cloud metadata even when those are disabled.
+    """
+    constants, node = ray._private.ray_constants, ray._private.node.Node
+    wanted = {constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_USAGE_STATS_ENABLED": "0"}
+    before = {name: os.environ.get(name) for name in wanted}
+    usual = constants.ENABLE_RAY_CLUSTER, node.start_api_server
+    constants.ENABLE_RAY_CLUSTER, node.start_api_server = False, lambda *_, **__: None
+    os.environ.update(wanted)
+    try:
+        yield
+    finally:
+        constants.ENABLE_RAY_CLUSTER, node.start_api_server = usual
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

@@ -1,0 +1,37 @@
+"""The client's scratch folder, which goes away even if the client is killed."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+from ..errors import BackendError
+
+# A line on its input means that the client tidied up. The pause lets dying workers stop writing.
+_JANITOR = 'read line || { sleep 0.3; rm -rf -- "$0"; }'
+
+
+class Scratch:
+    """The folder, and a shell that waits to remove it."""
+
+    def __init__(self) -> None:
+        try:
+            self.folder = Path(tempfile.mkdtemp(prefix="farcall-", dir=os.environ.get("FARCALL_SCRATCH"))).resolve()
+        except OSError as error:
+            raise BackendError(f"cannot make a scratch folder ({error}); set FARCALL_SCRATCH to one") from error
+        self._janitor = None
+        with contextlib.suppress(OSError):  # Without a shell, or a process to spare, only a killed client leaves files.
+            self._janitor = subprocess.Popen(
+                ["/bin/sh", "-c", _JANITOR, self.folder],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+
+    def close(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
+        if self._janitor:
+            self._janitor.communicate(b"\n")

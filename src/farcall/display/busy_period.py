@@ -1,0 +1,116 @@
+"""One unbroken period of work: how fast each stage goes, and which stages deserve a row."""
+
+import heapq
+import itertools
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..work.tally import Tally
+from . import text
+
+_SAMPLES = 30
+# Updates come a few times a second, so a shorter time is not known.
+_LEAST_TIMED = 0.5
+
+
+class Row(NamedTuple):
+    name: str
+    total: int
+    done: int
+    failed: int
+    cancelled: int
+    running: int
+    rate: str = ""
+    time: str = ""
+
+    @property
+    def ended(self) -> int:
+        return self.done + self.failed + self.cancelled
+
+    def cells(self) -> list[str]:
+        counts = {"running": self.running, "failed": self.failed, "cancelled": self.cancelled}
+        return [
+            f"{self.done:,}/{self.total:,} done",
+            *[f"{count:,} {word}" if count else "" for word, count in counts.items()],
+            self.rate,
+            self.time,
+        ]
+
+
+class _Stage:
+    def __init__(self, tally: Tally, since: float, earlier: int) -> None:
+        self.tally = tally
+        self.counts = (0, 0, 0, 0, 0)
+        self.first = self.last = (since, earlier)
+        self._samples = deque([self.first], _SAMPLES)
+
+    def observe(self, now: float) -> None:
+        computed = _computed(self.tally)
+        if computed != self.last[1]:
+            self.last = now, computed
+            if now - self._samples[-1][0] >= 1:
+                self._samples.append(self.last)
+        elif self.tally.pending and not self.tally.running and self.last is self.first:
+            # Time spent waiting for its turn says nothing of its speed.
+            self.first = self.last = self._samples[0] = (now, computed)
+
+    def row(self, now: float) -> Row:
+        pending = self.tally.pending
+        start, before = self._samples[0] if pending else self.first
+        seconds, computed = (now if pending else self.last[0]) - start, self.last[1] - before
+        row = Row(text.one_line(self.tally.name, 40), *self.counts)
+        if seconds < _LEAST_TIMED or computed <= 0:
+            return row
+        left = text.duration(max(1, round(pending * seconds / computed)))
+        time = f"{left} left" if pending else f"in {text.duration(round(seconds, 1))}"
+        return row._replace(rate=text.rate(computed / seconds), time=time)
+
+
+def _computed(tally: Tally) -> int:
+    return tally.done - tally.reused + tally.failed
+
+
+def is_news(tally: Tally, earlier: dict[int, int]) -> bool:
+    return tally.pending > 0 or earlier.get(tally.id) != _computed(tally)
+
+
+class BusyPeriod:
+    def __init__(self, started: float, earlier: dict[int, int]) -> None:
+        """`earlier` is what each stage had computed before this period. It is kept up to date."""
+        self.started = self.last_busy = self._now = started
+        self._earlier = earlier
+        self._stages: dict[int, _Stage] = {}
+        self.unfinished: dict[int, _Stage] = {}
+        self._sums = [0] * 5
+
+    def observe(self, tallies: Sequence[Tally], now: float) -> None:
+        for t in tallies:
+            if t.id not in self._stages:
+                if not is_news(t, self._earlier):
+                    continue
+                self._stages[t.id] = _Stage(t, self._now, self._earlier.get(t.id, 0))
+            stage, counts = self._stages[t.id], (t.total, t.done, t.failed, t.cancelled, t.running)
+            stage.observe(now)
+            if counts != stage.counts:
+                self._sums = [s + n - o for s, n, o in zip(self._sums, counts, stage.counts, strict=True)]
+                stage.counts, self.last_busy, self._earlier[t.id] = counts, now, _computed(t)
+            if t.pending:
+                self.unfinished[t.id] = stage
+            else:
+                self.unfinished.pop(t.id, None)
+        self._now = now
+        if self.unfinished:
+            self.last_busy = now
+
+    def rows(self, most: int) -> list[Row]:
+        """At most `most` rows. The last one sums up the stages that had to be left out."""
+        if len(self._stages) <= most:
+            return [self._stages[key].row(self._now) for key in sorted(self._stages)]
+        chosen = heapq.nsmallest(most - 1, self.unfinished, key=lambda key: (not self._stages[key].tally.running, key))
+        finished = (key for key in reversed(self._stages) if key not in self.unfinished)
+        chosen += itertools.islice(finished, most - 1 - len(chosen))
+        rest = [s - sum(self._stages[key].counts[n] for key in chosen) for n, s in enumerate(self._sums)]
+        total, done, failed, cancelled, running = rest
+        others = Row(f"{len(self._stages) - len(chosen):,} more stages", total, done, failed, cancelled, running)
+        return [*[self._stages[key].row(self._now) for key in sorted(chosen)], others]

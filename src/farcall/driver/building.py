@@ -1,0 +1,68 @@
+"""From an assignment, and the readers of its inputs, to the payload of a batch."""
+
+import math
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..blobs.store import Blob, BlobStore
+from ..packing.leases import ResidentKey
+from ..planning.pacing import Timing
+from ..protocol.batches import MAX_PAYLOAD, Order
+from ..protocol.requests import Call, ColumnPart, Request
+from ..work.flights import Flight
+from .gathering import Read
+
+_WORTH_TRACKING = 2e-6
+# How far past its intended length a batch may run.
+_OVERRUN = 1.5
+_INLINE_RESULT = 1 << 20
+_PYTHON = sys.version_info[:2]
+
+
+class Contents(NamedTuple):
+    """What goes into a request."""
+
+    bundles: Sequence[Blob]
+    dropped: Sequence[ResidentKey]
+    calls: Sequence[Read[Call]]
+    columns: Sequence[tuple[int, Sequence[Read[ColumnPart]]]]
+
+
+def encode_request(flight: Flight, contents: Contents, timing: Timing) -> bytes:
+    assignment, stage = flight.assignment, flight.assignment.stage
+    timed = assignment.policy.timeout is not None
+    request = Request(
+        attempt=flight.name,
+        bundles=[bundle.name for bundle in contents.bundles],
+        time_limit=_OVERRUN * timing.batch_seconds,
+        timed=timed,
+        # If an untracked batch crashes, its parts run again tracked, and so find the culprit.
+        tracked=timed or assignment.losses > 0 or not stage or stage.pace.seconds > _WORTH_TRACKING,
+        inline_limit=_INLINE_RESULT,
+        dropped=contents.dropped,
+        size=assignment.kept,
+        calls=[read() for read in contents.calls],
+        columns=[(at, [read() for read in parts]) for at, parts in contents.columns],
+    )
+    return request.encode()
+
+
+def fits_in_order(request: bytes) -> bool:
+    return len(request) <= MAX_PAYLOAD - 1024
+
+
+def encode_order(flight: Flight, request: bytes, store: BlobStore) -> tuple[bytes, Blob | None]:
+    """A request that does not fit is written to a blob."""
+    policy = flight.assignment.policy
+    blob = None if fits_in_order(request) else store.add([request], linger=False)[0]
+    order = Order(
+        attempt=flight.name,
+        python=_PYTHON,
+        timeout=policy.timeout,
+        fresh=policy.fresh,
+        threads=max(1, math.floor(dict(policy.resources)["CPU"])),
+        announce=flight.unplaced,
+        request=blob.name if blob else request,
+    )
+    return order.encode(), blob

@@ -1,0 +1,227 @@
+"""What comes back from the engine: results and prints. They are accepted once, recorded, and only then shown."""
+
+import functools
+import logging
+import pickle
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError, Future
+from typing import Any
+
+from ..backends.base import BatchLost, Disconnected, Reply
+from ..blobs.shelf import Shelf
+from ..blobs.store import Blob, BlobStore
+from ..display.progress import Progress
+from ..journal.base import Journal
+from ..planning.causes import CauseByRow
+from ..planning.dispatcher import Dispatcher
+from ..planning.nodes import Stage, Task
+from ..planning.pacing import Pace
+from ..planning.windows import Windows
+from ..protocol.batches import Outcome, Report
+from ..protocol.cells import Cell
+from ..system.event_log import EventLog, log
+from ..system.threads import Threads
+from ..work.failures import FailurePage, Raised
+from ..work.flights import Ending, Flight
+from ..work.nodes import CallWork, Node, StageWork, WorkAssignment, WorkSpan
+from ..work.results import Chunk, Failed, Page
+from .engine import Engine
+from .events import BatchFailed, Committed, Post, ResultsBrought
+from .flights import Flights
+from .ledger import Ledger
+from .losses import Losses
+from .residents import HeldResidents
+
+
+class Receiver:
+    """`decode` rebuilds a cell. It is kept for the thread that asks for an exception."""
+
+    def __init__(
+        self,
+        *,
+        dispatcher: Dispatcher[CallWork, StageWork],
+        windows: Windows[CallWork, StageWork],
+        flights: Flights,
+        ledger: Ledger,
+        losses: Losses,
+        engine: Engine,
+        journal: Journal,
+        store: BlobStore,
+        shelf: Shelf,
+        decode: Callable[[Cell], Any],
+        residents: HeldResidents,
+        progress: Progress,
+        events: EventLog,
+        helpers: Threads,
+        post: Post,
+    ) -> None:
+        self._dispatcher, self._windows, self._flights, self._ledger = dispatcher, windows, flights, ledger
+        self._losses, self._engine, self._journal, self._store = losses, engine, journal, store
+        self._shelf, self._decode, self._residents, self._progress = shelf, decode, residents, progress
+        self._events, self._helpers, self._post = events, helpers, post
+        # What the journal has yet to commit, by id.
+        self.uncommitted: dict[int, Ending] = {}
+
+    def reported(self, attempt: int, data: bytes) -> None:
+        """News from a batch that still runs."""
+        if flight := self._flights.get(attempt):
+            self._take(flight, Report.decode(data), {}, {})
+
+    def landed(self, attempt: int, future: Future[Reply], now: float) -> None:
+        try:
+            reply = future.result()
+        except (Exception, CancelledError) as error:
+            self._losses.batch_failed(attempt, error, now)
+            return
+        # Adopted even if the reply is late or repeated, because dropping them is what frees them.
+        blobs = {name: self._store.adopt(name) for name in reply.blobs}
+        for name, reference in reply.blobs.items():
+            blobs[name].reference = reference
+        if not self._flights.get(attempt):
+            return
+        report = Report.decode(reply.data)
+        if blobs:
+            self._helpers.run(functools.partial(self._bring, attempt, report, blobs))
+        else:
+            self.brought(ResultsBrought(attempt, report, {}, {}), now)
+
+    def brought(self, news: ResultsBrought, now: float) -> None:
+        if flight := self._flights.get(news.attempt):
+            self._take(flight, news.report, news.blobs, news.checksums)
+            if news.report.fault:
+                self._losses.fault(flight, news.report, now)
+
+    def committed(self, ending: Ending) -> None:
+        del self.uncommitted[id(ending)]
+        accepted, outcome, assignment = ending.accepted, ending.outcome, ending.flight.assignment
+        if ending.blobs:
+            _note_origins(ending)
+        if assignment.stage and accepted.succeeded:
+            self._end_rows(ending, assignment.stage)
+        elif accepted.succeeded:
+            cells = pickle.loads(outcome.cells)
+            for position, _, _, _ in accepted.succeeded:
+                self._ledger.succeed_task(assignment.tasks[position], cells[position], ending.blobs.get(position, ()))
+        if outcome.failed:
+            self._end_failures(ending)
+        if outcome.final:
+            self._windows.vacate(assignment)
+
+    def _bring(self, attempt: int, report: Report, blobs: Mapping[str, Blob]) -> None:
+        """In a helper's thread. An exception always comes to the client, and with a journal every result does."""
+        assert report.outcome
+        kept: list[Blob] = []
+        try:
+            for position, names in report.outcome.blobs.items():
+                failed = position in report.outcome.failed
+                for blob in map(blobs.__getitem__, names):
+                    blob.look_on_disk()
+                    if failed or self._journal.keeps_results:
+                        self._engine.bring(blob)
+                    kept += [] if failed else [blob]
+        except (BatchLost, Disconnected) as error:
+            self._post(BatchFailed(attempt, error))
+        else:
+            self._post(ResultsBrought(attempt, report, blobs, self._journal.keep_files(kept)))
+
+    def _take(
+        self, flight: Flight, report: Report, blobs: Mapping[str, Blob], checksums: Mapping[str, str | None]
+    ) -> None:
+        self._flights.placed(flight)
+        if report.output:
+            self._show_output(flight, report)
+        if not (outcome := report.outcome):
+            return
+        assignment = flight.assignment
+        self._losses.workers_can_run = True
+        self._ledger.unclaim(assignment.tasks[outcome.kept : assignment.kept])
+        accepted = self._dispatcher.accept(assignment, outcome.ended, outcome.kept, outcome.failed)
+        if outcome.final:
+            self._flights.remove(flight)
+            self._dispatcher.land(assignment)
+        _observe(assignment, outcome)
+        if outcome.residents:
+            self._residents.note(outcome.residents, self._windows.lane(assignment.policy.resources).slots)
+        flight.failed += sum([span.stop - span.start for span in accepted.failed])
+        flight.retried += len(accepted.retried)
+        made = {position: [blobs[name] for name in names] for position, names in outcome.blobs.items()}
+        first_id = self._journal.reserve_ids(outcome.ended)
+        ending = Ending(flight, accepted, outcome, report.worker, report.started, made, checksums, first_id)
+        self.uncommitted[id(ending)] = ending
+        self._journal.record(ending, functools.partial(self._post, Committed(ending)))
+
+    def _end_rows(self, ending: Ending, stage: Stage[CallWork, StageWork]) -> None:
+        outcome = ending.outcome
+        page = Page(self._shelf.keep(outcome.cells, wait=False), outcome.plain, ending.blobs)
+        chunk = None
+        for position, _, start, stop in ending.accepted.succeeded:
+            if not chunk or chunk.shift != position - start:
+                chunk = Chunk(page, position - start, ending.first_id + position - start)
+            self._ledger.succeed_rows(stage, start, stop, chunk, outcome.size / outcome.ended)
+
+    def _end_failures(self, ending: Ending) -> None:
+        accepted, outcome = ending.accepted, ending.outcome
+        blobs = {position: some for position, some in ending.blobs.items() if position in outcome.failed}
+        kept = self._shelf.keep(outcome.failures, wait=False)
+        page = FailurePage(kept, blobs, ending.worker, self._shelf, self._decode, {})
+        if log.isEnabledFor(logging.INFO):
+            for label, kind in _kinds(accepted.retried, page):
+                self._events.emit(logging.INFO, "%s raised %s on %s; trying again", label, kind, ending.worker)
+            for label, kind in _kinds(accepted.failed, page):
+                self._events.emit(logging.INFO, "%s failed on %s with %s", label, ending.worker, kind)
+        by_shift: dict[int, Failed] = {}
+        for position, node, start, stop in accepted.failed:
+            if isinstance(node, Task):
+                self._ledger.fail_task(node, Raised(node.work.label(), page, position))
+                continue
+            if (shift := position - start) not in by_shift:
+                by_shift[shift] = Failed(CauseByRow(functools.partial(_raised, node.work.name, page, shift)), own=True)
+            self._ledger.fail_rows(node, start, stop, by_shift[shift])
+
+    def _show_output(self, flight: Flight, report: Report) -> None:
+        for printed in report.output:
+            if printed.number > flight.printed:
+                flight.printed, name = printed.number, flight.label(printed.row)
+                self._progress.printed(name, printed.stream, printed.text)
+                self._journal.record_output(flight.assignment.span_at(printed.row or 0).node.work, name, printed)
+
+
+def _kinds(spans: Sequence[WorkSpan], page: FailurePage) -> Iterator[tuple[str, str]]:
+    """Each task's label, and the type of its exception."""
+    for span in spans:
+        for row, position in enumerate(span.positions, span.start):
+            yield span.node.work.label(row), page.failure(position).type
+
+
+def _raised(stage_name: str, page: FailurePage, shift: int, row: int) -> Raised:
+    return Raised(f"{stage_name}[{row}]", page, row + shift)
+
+
+def _note_origins(ending: Ending) -> None:
+    for span in (*ending.accepted.succeeded, *ending.accepted.failed):
+        for position in ending.blobs.keys() & span.positions:
+            for blob in ending.blobs[position]:
+                blob.origin = weakref.ref(span.node), span.start + position - span.position
+
+
+def _observe(assignment: WorkAssignment, outcome: Outcome) -> None:
+    """Learn how long the tasks take, and how large their results are."""
+    count, durations = outcome.ended, outcome.durations
+    size = outcome.size / max(1, count)
+    if not outcome.final:
+        # A slow task holds the batch up, and those that were handed back may be as slow.
+        slow: Sequence[Node] = (
+            [assignment.stage] if assignment.stage else assignment.tasks[max(0, outcome.kept - 1) :][:1]
+        )
+        for node in slow:
+            node.pace.observe(outcome.seconds, size)
+    elif assignment.stage:
+        assignment.stage.pace.observe(max([outcome.seconds / max(1, count), *durations]), size, max(1, count))
+    elif durations:
+        by_pace: dict[Pace, list[float]] = {}
+        for task, seconds in zip(assignment.tasks, durations, strict=False):
+            by_pace.setdefault(task.pace, []).append(seconds)
+        for pace, all_seconds in by_pace.items():
+            overran = count < assignment.count and pace is assignment.tasks[count - 1].pace
+            pace.observe(max(sum(all_seconds) / len(all_seconds), overran * all_seconds[-1]), size, len(all_seconds))

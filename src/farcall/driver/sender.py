@@ -1,0 +1,166 @@
+"""Takes the planner's assignments to the engine: gathers, builds, uploads and submits."""
+
+import functools
+from collections.abc import Sequence
+
+from ..backends.base import Batch
+from ..blobs.shelf import Shelf
+from ..blobs.store import NOWHERE, Blob, BlobStore
+from ..planning.dispatcher import Dispatcher
+from ..planning.nodes import State
+from ..planning.windows import Window, Windows
+from ..system.threads import Threads
+from ..work.flights import Flight
+from ..work.nodes import CallWork, StageWork, WorkAssignment
+from .building import Contents, encode_order, encode_request, fits_in_order
+from .engine import Engine
+from .events import BatchBuilt, BatchFailed, BatchReported, Post, Uploaded
+from .flights import Flights
+from .gathering import Gatherer
+from .ledger import Ledger
+from .residents import HeldResidents
+
+# A batch keeps its turn for this long while it is built and uploaded. Then others may pass it.
+_TIME_TO_PREPARE = 0.1
+_FEWEST_PASSED = 8
+_POSTPONEMENT = 0.5
+
+
+class Sender:
+    """A batch that needs neither the disk nor an upload is submitted in the turn in which it is formed."""
+
+    def __init__(
+        self,
+        run: str,
+        dispatcher: Dispatcher[CallWork, StageWork],
+        windows: Windows[CallWork, StageWork],
+        flights: Flights,
+        ledger: Ledger,
+        engine: Engine,
+        store: BlobStore,
+        shelf: Shelf,
+        bundles: Sequence[Blob],
+        residents: HeldResidents,
+        helpers: Threads,
+        post: Post,
+    ) -> None:
+        """`bundles` has the user's code, and grows."""
+        self._run, self._dispatcher, self._windows, self._flights = run, dispatcher, windows, flights
+        self._ledger, self._engine, self._store, self._shelf = ledger, engine, store, shelf
+        self._bundles, self._residents, self._helpers, self._post = bundles, residents, helpers, post
+        # The blobs on their way to the engine, each with the batches that wait for it.
+        self._uploading: dict[Blob, list[Flight]] = {}
+
+    def fill(self, now: float) -> None:
+        """Form batches until every window is full."""
+        while self._engine.down_since is None and (assignment := self._dispatcher.take()):
+            self._form(assignment, now)
+
+    def let_others_pass(self, now: float) -> None:
+        """Keep batches that are slow to prepare, or that no worker takes, from holding up the rest of their window."""
+        preparing = [flight for flight in self._flights if not flight.submitted]
+        for count, flight in enumerate(preparing):
+            lane = self._windows.occupants.get(flight.assignment)
+            if lane and now > flight.since + _TIME_TO_PREPARE and count < max(_FEWEST_PASSED, 2 * lane.slots):
+                self._windows.vacate(flight.assignment)
+        stranded: dict[Window[CallWork, StageWork], list[Flight]] = {}
+        for flight in self._flights.stranded(now) if self._engine.down_since is None else ():
+            if lane := self._windows.occupants.get(flight.assignment):
+                stranded.setdefault(self._windows.window_of[lane], []).append(flight)
+        for window, flights in stranded.items():
+            least = min(window.lanes, key=lambda lane: lane.resources, default=None)
+            if least and all(least.resources < flight.assignment.policy.resources for flight in flights):
+                assignment = self._dispatcher.take_beyond_window(least, window.busy - len(flights))
+                if assignment:
+                    self._form(assignment, now)
+
+    def built(self, flight: Flight, payload: bytes, blob: Blob | None, now: float) -> None:
+        if flight in self._flights:
+            flight.payload, flight.bytes_sent = payload, len(payload)
+            flight.blobs += [blob] if blob else []
+            self._dispatch(flight, now)
+
+    def uploaded(self, news: Uploaded, now: float) -> None:
+        if news.generation != self._engine.generation:
+            return
+        news.blob.reference = news.reference
+        for flight in self._uploading.pop(news.blob):
+            if news.error:
+                self._post(BatchFailed(flight.assignment.attempt, news.error))
+                continue
+            flight.awaited.remove(news.blob)
+            if not flight.awaited and flight in self._flights:
+                self._dispatch(flight, now)
+
+    def forget_uploads(self) -> None:
+        self._uploading.clear()
+
+    def _form(self, assignment: WorkAssignment, now: float) -> None:
+        if any(task.state is not State.RUNNING for task in assignment.tasks):
+            self._dispatcher.recall(assignment)
+            return
+        gatherer, columns = Gatherer(self._shelf), []
+        if stage := assignment.stage:
+            assert stage.work.call
+            calls = [gatherer.call(stage.work.call)]
+            columns = [(position, gatherer.column(column, assignment.runs)) for position, column in stage.work.columns]
+        else:
+            calls = gatherer.tasks(assignment.tasks)
+            self._dispatcher.keep_only(assignment, len(calls))
+        if not gatherer.complete:
+            self._ledger.redo(gatherer.gone_tasks, gatherer.gone_rows)
+            # Each broken connection loses results, and work that may be the cause must not shed its history so.
+            if assignment.cuts and gatherer.can_be_completed:
+                self._dispatcher.postpone(assignment, now + _POSTPONEMENT)
+            else:
+                self._dispatcher.recall(assignment, recheck=True)
+            return
+        contents = Contents(list(self._bundles), self._residents.dropped(), calls, columns)
+        gatherer.require(contents.bundles)
+        lane = self._windows.lane(assignment.policy.resources)
+        unplaced = not lane.slots or not (lane.answered or self._windows.capacity.is_known)
+        flight = Flight(assignment, f"{self._run}-{assignment.attempt}", list(gatherer.blobs), now, unplaced)
+        self._flights.add(flight)
+        request = None if gatherer.reads_disk else encode_request(flight, contents, self._windows.timing)
+        if request and fits_in_order(request):
+            self.built(flight, *encode_order(flight, request, self._store), now)
+        else:
+            self._helpers.run(functools.partial(self._build, flight, contents, request))
+
+    def _build(self, flight: Flight, contents: Contents, request: bytes | None) -> None:
+        """In a helper's thread."""
+        request = request or encode_request(flight, contents, self._windows.timing)
+        self._post(BatchBuilt(flight, *encode_order(flight, request, self._store)))
+
+    def _dispatch(self, flight: Flight, now: float) -> None:
+        """Submit the batch, or else begin the uploads after which this is called again."""
+        assignment = flight.assignment
+        if absent := [blob for blob in flight.blobs if blob.reference is NOWHERE]:
+            if any(blob.lost for blob in absent):
+                self._flights.withdraw(flight, recheck=True)
+            else:
+                self._upload(flight, absent)
+            return
+        tasks = assignment.tasks[: assignment.kept]
+        if tasks and not self._ledger.claim(tasks):
+            self._flights.withdraw(flight)
+            return
+        if flight.unplaced and not self._windows.lane(assignment.policy.resources).slots:
+            self._ledger.unclaim(tasks)
+        payload, flight.payload, flight.submitted, flight.since = flight.payload, b"", True, now
+        references = {blob.name: blob.reference for blob in flight.blobs}
+        report = functools.partial(_report, self._post, assignment.attempt)
+        batch = Batch(flight.name, payload, references, dict(assignment.policy.resources), report)
+        self._engine.submit(assignment.attempt, batch)
+
+    def _upload(self, flight: Flight, blobs: Sequence[Blob]) -> None:
+        flight.awaited = set(blobs)
+        for blob in blobs:
+            if blob not in self._uploading:
+                flight.bytes_sent += blob.size
+                self._engine.upload(blob)
+            self._uploading.setdefault(blob, []).append(flight)
+
+
+def _report(post: Post, attempt: int, data: bytes) -> None:
+    post(BatchReported(attempt, data))

@@ -1,0 +1,80 @@
+"""What the driver asks of a journal."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from ..blobs.store import Blob
+from ..planning.causes import Cause, Causes
+from ..protocol.batches import Printed
+from ..protocol.cells import Cell
+from ..work.flights import Ending, Flight
+from ..work.nodes import CallNode, StageNode, Work, WorkGraph, WorkSpan
+from ..work.results import Chunk
+from ..work.tally import Tally
+
+
+class ReusedTask(NamedTuple):
+    task: CallNode
+    cell: Cell
+    blobs: Sequence[Blob]
+    # The result's id, and whether the journal has it at another place.
+    result: int
+    moved: bool
+
+
+class ReusedRows(NamedTuple):
+    stage: StageNode
+    start: int
+    stop: int
+    chunk: Chunk
+    row_bytes: float
+    moved: bool
+
+
+Reuse = ReusedTask | ReusedRows
+
+
+class Journal:
+    """The form for a run without one: it records nothing, and finds nothing.
+
+    Only the driver calls it, except for `keep_files`, and only `flush` waits for the disk.
+    """
+
+    # Whether every result must come to the client.
+    keeps_results = False
+
+    def add_task(self, task: CallNode) -> None: ...
+
+    def add_stage(self, stage: StageNode) -> None: ...
+
+    def screen(self, graph: WorkGraph, then: Callable[[list[Reuse]], object]) -> None:
+        """Hold back the ready work that an earlier run may have done. `then` is told, in any thread, what it did."""
+
+    def release(self, graph: WorkGraph, found: list[Reuse]) -> list[Reuse]:
+        """Let go of what was held back. Returns those of `found` that the caller must now end."""
+        return found
+
+    def keep_files(self, blobs: Iterable[Blob]) -> Mapping[str, str | None]:
+        """Copy large results, and give their checksums."""
+        return {}
+
+    def reserve_ids(self, count: int) -> int:
+        return 0
+
+    def record(self, ending: Ending, then: Callable[[], object]) -> None:
+        """`then` is called, in any thread, once it is committed. Those calls keep their order."""
+        then()
+
+    def record_loss(
+        self, flight: Flight, kind: str, worker: str, started: float, given_up: tuple[WorkSpan, Cause] | None
+    ) -> None: ...
+
+    def record_unrun(self, span: WorkSpan, causes: Causes) -> None:
+        """These did not run, because what they need has failed."""
+
+    def record_output(self, work: Work, name: str, printed: Printed) -> None: ...
+
+    def record_status(self, tallies: Iterable[Tally], waiting: str, state: str = "running") -> None: ...
+
+    def flush(self) -> None:
+        """Wait until all is committed. Raises `JournalError` if something could not be."""

@@ -1,0 +1,174 @@
+"""The journal's files, open for writing. One process at a time may have them."""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import socket
+import sqlite3
+import sys
+import threading
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ..errors import JournalError
+from ..work.tally import Tally
+from . import schema
+from .records import PYTHON, Record, file_checksum, load_record
+
+_opening = threading.Lock()
+
+_MOUNTS = Path("/proc/self/mounts")
+_NETWORK_FILESYSTEM = re.compile(r"nfs\d*|cifs|smb.*|lustre|gpfs|beegfs|ceph|panfs|wekafs|afs|9p|fuse\..*")
+
+
+class Database:
+    """One thread adds rows and commits, and nothing is durable or visible before that. Any may read, or add files."""
+
+    def __init__(self, journal: "str | os.PathLike[str]", backend: str) -> None:
+        self.path = Path(journal).resolve()
+        self.values = schema.values_folder(self.path)
+        self._rows: dict[str, list[tuple[Any, ...]]] = {}
+        self._in_use = threading.Lock()
+        with _opening, schema.as_journal_error(self.path, "open"), contextlib.ExitStack() as undo:
+            self._take_lock(undo)
+            if not self._exists():
+                schema.create(self.path)
+                _sync(self.path.parent)
+            self._connection = undo.enter_context(contextlib.closing(schema.connect(self.path, "rw")))
+            verdict = self._connection.execute("PRAGMA quick_check(1)").fetchone()[0]
+            if verdict != "ok":
+                raise JournalError(f"{self.path} is damaged ({' '.join(verdict.split())}). It was left as it is.")
+            # Past every id that was ever given out, even if the last record is damaged or was deleted.
+            (self.first_new_id,) = self._connection.execute(
+                "SELECT max(coalesce((SELECT max(id + count) FROM (SELECT * FROM calls ORDER BY id DESC LIMIT 1)), 0),"
+                " coalesce((SELECT max(result + count) FROM uses), 0))"
+            ).fetchone()
+            # A write-ahead log needs shared memory, which a reader on another host would not share.
+            self._connection.execute(f"PRAGMA journal_mode = {'TRUNCATE' if is_on_network(self.path) else 'WAL'}")
+            self._connection.execute("PRAGMA synchronous = FULL")
+            now = time.time()
+            self.run = self._connection.execute(
+                "INSERT INTO runs VALUES (NULL, ?, ?, 'running', ?, ?, ?, ?, ?, '')",
+                (now, now, backend, socket.gethostname(), os.getpid(), PYTHON, storable("".join(sys.argv[:1]))),
+            ).lastrowid
+            self._connection.commit()
+            self._closing = undo.pop_all()
+
+    def _exists(self) -> bool:
+        return self.path.exists() and (not self.path.is_file() or self.path.stat().st_size > 0)
+
+    def _take_lock(self, undo: contextlib.ExitStack) -> None:
+        import fcntl
+
+        in_use = f"{self.path} is in use by another run. Wait for it to end, or give this run another journal."
+        if self.path in schema.open_here:
+            raise JournalError(in_use)
+        if self._exists():
+            schema.check_header(self.path)
+        self.values.mkdir(parents=True, exist_ok=True)
+        lock = undo.enter_context(open(self.values / "lock", "ab"))  # noqa: SIM115
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise JournalError(in_use) from None
+        schema.open_here.add(self.path)
+        undo.callback(schema.open_here.discard, self.path)
+
+    def add_record(self, record: Record, name: str) -> None:
+        head, middle, tail = record[:6], record[6:-2], record[-2:]
+        self._rows.setdefault("calls", []).append((*head, storable(name), *middle, record.checksum(), *tail))
+
+    def add(self, table: str, *row: Any) -> None:
+        """Add a row of this run to `uses`, `moves`, `failures`, `batches` or `output`."""
+        self._rows.setdefault(table, []).append((self.run, *[storable(v) if type(v) is str else v for v in row]))
+
+    def add_files(self, files: Mapping[str, Path]) -> dict[str, str | None]:
+        """Copy large values beside the journal, and give their checksums."""
+        checksums = {}
+        with schema.as_journal_error(self.path, "write a large value beside"):
+            for name, source in files.items():
+                target = self.values / name
+                try:
+                    os.link(source, target)
+                except OSError:
+                    try:
+                        shutil.copyfile(source, target)
+                    except OSError:
+                        target.unlink(missing_ok=True)
+                        raise
+                _sync(target)
+                checksums[name] = file_checksum(target)
+            _sync(self.values)
+        return checksums
+
+    def set_tallies(self, tallies: Iterable[Tally]) -> None:
+        for t in tallies:
+            counts = t.total, t.done, t.reused, t.failed, t.cancelled, t.running
+            self.add("stages", t.id, t.name, json.dumps(sorted(t.upstream)), *counts, t.submitted)
+
+    def commit(self, state: str = "running", waiting: str = "") -> None:
+        rows, self._rows = self._rows, {}
+        with schema.as_journal_error(self.path, "write to"), self._in_use, self._connection as database:
+            for table, added in rows.items():
+                database.executemany(f"REPLACE INTO {table} VALUES ({', '.join('?' * len(added[0]))})", added)
+            update = "UPDATE runs SET updated = ?, state = ?, waiting = ? WHERE id = ?"
+            database.execute(update, (time.time(), state, storable(waiting), self.run))
+
+    def earlier_places(self, family: bytes) -> list[tuple[int, ...]]:
+        """Records and moves, oldest first: first id, count, series, start, extent, is a record, succeeded."""
+        query = (
+            "SELECT id, 1, 0, id, count, series, start, extent, 1, plain IS NOT NULL FROM calls"
+            " WHERE family = :family AND id < :id UNION ALL"
+            " SELECT before, 0, rowid, result, count, series, start, extent, 0, 1 FROM moves"
+            " WHERE family = :family AND run < :run ORDER BY 1, 2, 3"
+        )
+        with schema.as_journal_error(self.path, "read"), self._in_use:
+            rows = self._connection.execute(query, {"family": family, "id": self.first_new_id, "run": self.run})
+            return [row[3:] for row in rows if all(type(value) is int for value in row)]
+
+    def earlier_families(self) -> dict[str, set[bytes]]:
+        """By the name of their calls, as `storable` gives it."""
+        families: dict[str, set[bytes]] = {}
+        with schema.as_journal_error(self.path, "read"), self._in_use:
+            for name, family in self._connection.execute("SELECT DISTINCT name, family FROM calls"):
+                families.setdefault(name, set()).add(family)
+        return families
+
+    def load(self, result: int) -> Record | None:
+        with schema.as_journal_error(self.path, "read"), self._in_use:
+            return load_record(self._connection, result)
+
+    def close(self) -> None:
+        with contextlib.suppress(sqlite3.Error):
+            # A finished journal is then one file, which readers can open without leaving a log beside it.
+            self._connection.execute("PRAGMA busy_timeout = 0")
+            self._connection.execute("PRAGMA journal_mode = DELETE")
+        with _opening:
+            self._closing.close()
+
+
+def is_on_network(path: Path) -> bool:
+    try:
+        mounts = [line.split()[1:3] for line in _MOUNTS.read_text(errors="surrogateescape").splitlines()]
+    except OSError:
+        return False
+    kinds = {Path(folder.replace("\\040", " ")): kind for folder, kind in mounts}
+    kind = next((kinds[folder] for folder in path.parents if folder in kinds), "")
+    return _NETWORK_FILESYSTEM.fullmatch(kind) is not None
+
+
+def storable(text: str) -> str:
+    """SQLite refuses the lone surrogates that file names and messages can hold."""
+    return text if text.isascii() else text.encode(errors="backslashreplace").decode()
+
+
+def _sync(path: Path) -> None:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)

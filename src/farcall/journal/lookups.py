@@ -1,0 +1,209 @@
+"""Finds recorded results and checks their files, beside the driver."""
+
+import functools
+import logging
+import pickle
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ..blobs.shelf import Shelf
+from ..blobs.store import Blob, BlobStore
+from ..errors import UnpackError
+from ..keys.calls import CallKeys
+from ..planning.intervals import IndexSet
+from ..protocol.batches import encode
+from ..protocol.cells import Cell, Definition, blob_names
+from ..system.event_log import EventLog, log
+from ..work.nodes import CallNode, Node, StageNode
+from ..work.results import Chunk, Page
+from .base import Reuse, ReusedRows, ReusedTask
+from .database import Database
+from .recall import Hit, Recall, SeriesPlace, Tags
+from .records import Record, file_checksum
+
+
+class TaskQuery(NamedTuple):
+    task: CallNode
+    tags: Tags
+
+
+class RowsQuery(NamedTuple):
+    stage: StageNode
+    start: int
+    stop: int
+    tags: Callable[[], Tags]
+    # Of the stage; infinite while it may grow.
+    length: float
+
+
+class _OpenRecord:
+    """A record whose results are being handed out."""
+
+    def __init__(self, count: int, page: Page, spoiled: IndexSet) -> None:
+        self.page, self.unclaimed = page, count
+        blobs = {blob for some in page.blobs.values() for blob in some}
+        self.row_bytes = (page.kept.size + sum(blob.size for blob in blobs)) / count
+        # Positions whose values cannot be used.
+        self.spoiled = spoiled
+
+
+class Lookups:
+    """`decode` rebuilds a cell, and `define` packs one of this run's classes."""
+
+    def __init__(
+        self,
+        database: Database,
+        keys: CallKeys,
+        store: BlobStore,
+        shelf: Shelf,
+        decode: Callable[[Cell], Any],
+        define: Callable[[type], tuple[Definition, Sequence[Blob]]],
+    ) -> None:
+        self._database, self._keys, self._store, self._shelf = database, keys, store, shelf
+        self._decode, self._define = decode, define
+        self.families_by_name = database.earlier_families()
+        self.is_resuming = bool(self.families_by_name)
+        # This run's stages, by family and series.
+        self.stages: weakref.WeakValueDictionary[tuple[bytes, int], StageNode] = weakref.WeakValueDictionary()
+        # The families that may still have unclaimed results.
+        self._recalls: dict[bytes, Recall | None] = {
+            family: None for families in self.families_by_name.values() for family in families
+        }
+        self._explained: set[str] = set()
+        self._events = EventLog()
+        self._opened: dict[int, _OpenRecord] = {}
+        self._counterparts: dict[tuple[Definition, int], list[type]] = {}
+
+    def may_have(self, family: bytes) -> bool:
+        return family in self._recalls
+
+    def explain(self, name: str, news: str) -> None:
+        """Say once for each name why its results are not reused."""
+        if name not in self._explained:
+            self._explained.add(name)
+            log.warning("%s %s", name, news)
+
+    def answer(
+        self, tasks: Sequence[TaskQuery], rows: Sequence[RowsQuery], then: Callable[[list[Reuse]], object]
+    ) -> None:
+        found: list[Reuse] = []
+        asked: dict[StageNode, IndexSet] = {}
+        for query in rows:
+            asked.setdefault(query.stage, IndexSet()).add(query.start, query.stop)
+            found += self._find_rows(query, functools.partial(self._is_due, asked, query.stage.work.family))
+        found += filter(None, map(self._find_task, tasks))
+        then(found)
+
+    def forget(self) -> None:
+        for known in self._recalls, self._opened, self._counterparts, self.families_by_name:
+            known.clear()
+
+    def _recall(self, family: bytes) -> Recall | None:
+        if family not in self._recalls:
+            return None
+        recall = self._recalls[family] = self._recalls[family] or Recall(self._database, family)
+        if recall.exhausted:
+            del self._recalls[family]
+            return None
+        return recall
+
+    def _is_due(self, asked: dict[StageNode, IndexSet], family: bytes, place: SeriesPlace) -> bool:
+        """Whether the call at `place` is yet to make its claim, and soon will."""
+        series, row = place
+        stage = self.stages.get((family, series))
+        if stage is None or row in asked.get(stage, ()):
+            return False
+        return row in stage.unscreened or row in stage.dirty
+
+    def _find_task(self, query: TaskQuery) -> ReusedTask | None:
+        task, work = query.task, query.task.work
+        if recall := self._recall(work.family):
+            for hit in recall.claim(0, work.place, query.tags):
+                opened, position = self._open(recall, hit, task), hit.result - hit.record
+                if opened and position not in opened.spoiled:
+                    cell, blobs = self._shelf.load(opened.page.kept)[position], opened.page.blobs.get(position, ())
+                    return ReusedTask(task, cell, blobs, hit.result, hit.moved)
+        return None
+
+    def _find_rows(self, query: RowsQuery, is_due: Callable[[SeriesPlace], bool]) -> list[ReusedRows]:
+        stage, start = query.stage, query.start
+        if not (recall := self._recall(stage.work.family)):
+            return []
+        found = []
+        for hit in recall.claim(stage.work.place, start, query.tags(), query.length, is_due):
+            if opened := self._open(recall, hit, stage):
+                id_shift = hit.result - start - hit.start
+                chunk = Chunk(opened.page, id_shift - hit.record, id_shift)
+                usable = IndexSet(start + hit.start, start + hit.stop)
+                for low, high in opened.spoiled:
+                    usable.remove(low - chunk.shift, high - chunk.shift)
+                found += [ReusedRows(stage, low, high, chunk, opened.row_bytes, hit.moved) for low, high in usable]
+        return found
+
+    def _open(self, recall: Recall, hit: Hit, node: Node) -> _OpenRecord | None:
+        opened = self._opened.pop(hit.record, None)
+        if not opened:
+            record = recall.record(hit.record)
+            if not record or record.cells is None:
+                return None
+            data, spoiled = record.cells, IndexSet()
+            blobs: dict[int, list[Blob]] = {}
+            if not record.plain:
+                cells, checksums = pickle.loads(data), record.blob_checksums()
+                for position, cell in enumerate(cells):
+                    if type(cell) in (bytes, tuple):
+                        own: list[Blob] = []
+                        cells[position] = self._revive(cell, record, checksums, own, node)
+                        if cells[position] is None:
+                            spoiled.add(position, position + 1)
+                        elif own:
+                            blobs[position] = own
+                data = encode(cells)
+            opened = _OpenRecord(record.count, Page(self._shelf.keep(data), bool(record.plain), blobs), spoiled)
+        opened.unclaimed -= hit.stop - hit.start
+        if opened.unclaimed:
+            self._opened[hit.record] = opened
+        return opened
+
+    def _revive(self, cell: Cell, record: Record, checksums: dict[str, str], blobs: list[Blob], node: Node) -> Cell:
+        """The cell with its files checked and its classes replaced by this run's; None if that cannot be."""
+        for name in blob_names(cell):
+            path = self._database.values / name
+            if file_checksum(path) != checksums[name]:
+                template = "a result of %s in %s is damaged and will be computed again"
+                self._events.emit(logging.WARNING, template, node.work.name, path)
+                return None
+            blob = self._store.adopt(name, path)
+            blob.look_on_disk()
+            blobs.append(blob)
+        if record.is_foreign_code(cell, self._database.values):
+            self.explain(node.work.name, f"runs again: its results hold code of Python {record.python}")
+            return None
+        if type(cell) is bytes:
+            return cell
+        externals = []
+        for definition in cell[2]:
+            # Otherwise the value would be of a look-alike class, and unequal to the script's own instances.
+            classes = self._classes_for(definition)
+            if len(classes) > 1:
+                self.explain(node.work.name, f"runs again: several classes {definition[1]} could be its result's")
+                return None
+            if classes:
+                definition, own = self._define(classes[0])
+                for blob in own:
+                    blob.origin = blob.origin or (weakref.ref(node), 0)
+                blobs += own
+            externals.append(definition)
+        return (*cell[:2], tuple(externals))
+
+    def _classes_for(self, definition: Definition) -> list[type]:
+        """The classes of this run that a recorded one may stand for. None, if the task itself made it."""
+        candidates = self._keys.classes_named(*definition[:2])
+        key = definition, len(candidates)
+        if candidates and key not in self._counterparts:
+            try:
+                self._counterparts[key] = self._keys.counterparts(self._decode(definition[2]), candidates)
+            except UnpackError:
+                self._counterparts[key] = candidates
+        return self._counterparts.get(key, [])

@@ -1,0 +1,82 @@
+"""Results from a journal, without running anything."""
+
+import functools
+import os
+import pickle
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ..errors import JournalError
+from ..planning.intervals import RunMap
+from ..protocol.cells import Cell, Decoder, blob_names
+from ..system.files import read_file
+from . import schema
+from .records import Record, file_checksum, load_record
+
+
+class StageResults(Mapping[int, Any]):
+    def __init__(self, path: Path, name: str) -> None:
+        self._path, self._name = path, name
+        # Row -> what to add to it to get its result's id.
+        self.shifts: RunMap[int] = RunMap()
+        self._latest: tuple[Record, list[Cell]] | None = None
+        self._decoder = Decoder(lambda blob: read_file(schema.values_folder(path) / blob))
+
+    def __iter__(self) -> Iterator[int]:
+        return (row for start, stop, _ in self.shifts for row in range(start, stop))
+
+    def __len__(self) -> int:
+        return sum(stop - start for start, stop, _ in self.shifts)
+
+    def __contains__(self, row: object) -> bool:
+        return isinstance(row, int) and self.shifts.at(row) is not None
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} results of {self._name}>"
+
+    def __getitem__(self, row: int) -> Any:
+        entry = self.shifts.at(row) if isinstance(row, int) else None
+        if not entry:
+            raise KeyError(row)
+        result = row + entry[2]
+        damaged = functools.partial(JournalError, f"{self._name}[{row}] in {self._path} is damaged; run the job again")
+        if not self._latest or not 0 <= result - self._latest[0].id < self._latest[0].count:
+            with schema.reading(self._path) as database:
+                loaded = load_record(database, result)
+            if not loaded or loaded.cells is None:
+                raise damaged()
+            self._latest = loaded, pickle.loads(loaded.cells)
+        record, cells = self._latest
+        cell = cells[result - record.id]
+        for name in blob_names(cell):
+            if file_checksum(schema.values_folder(self._path) / name) != record.blob_checksums()[name]:
+                raise damaged()
+        if record.is_foreign_code(cell, schema.values_folder(self._path)):
+            raise JournalError(
+                f"{self._name}[{row}] holds a function or class of Python {record.python}; read it there"
+            )
+        return self._decoder.decode(cell)
+
+
+def read_journal(journal: "str | os.PathLike[str]") -> dict[str, Mapping[int, Any]]:
+    """The results of a journal's latest run: `{stage name: {index: value}}`, each loaded when it is asked for.
+
+    Calls of `submit` are numbered in order within their name. A name that recurs gets " #2", " #3" and so on.
+    Values are unpickled, so read only journals that you trust.
+    """
+    path = Path(journal).resolve()
+    stages: dict[str, Mapping[int, Any]] = {}
+    by_id = {}
+    with schema.reading(path) as database:
+        (run,) = database.execute("SELECT max(run) FROM stages").fetchone()
+        for stage, name in database.execute("SELECT id, name FROM stages WHERE run = ? ORDER BY id", (run,)):
+            unique, repeat = name, 1
+            while unique in stages:
+                repeat += 1
+                unique = f"{name} #{repeat}"
+            stages[unique] = by_id[stage] = StageResults(path, unique)
+        query = "SELECT stage, start, count, result FROM uses WHERE run = ? ORDER BY stage, start"
+        for stage, start, count, result in database.execute(query, (run,)):
+            by_id[stage].shifts.put(start, start + count, result - start)
+    return stages

@@ -1,0 +1,222 @@
+"""Finds the results that earlier runs recorded for a call.
+
+A result is claimed only by a call with the same key, and by at most one in a run, so identical calls stay separate.
+While a script makes the calls that it made before, each takes the result at its own place in its series. That costs
+nothing per task, and keeps each of several identical calls with its own value. Once a place is found to hold another
+call, results are searched by key, and identical calls take theirs in order.
+"""
+
+import functools
+import logging
+import math
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ..planning.intervals import IndexSet, RunMap
+from .database import Database
+from .records import Record
+
+log = logging.getLogger("farcall")
+
+# Columns of equal length. A row of them, with the family, is a call's key.
+Tags = Sequence[Sequence[Any]]
+Key = tuple[Any, ...]
+# A series, and a position in it.
+SeriesPlace = tuple[int, int]
+
+
+class Hit(NamedTuple):
+    # Rows, counted from the first that was asked for; the result's id for the first; and the id of its record.
+    start: int
+    stop: int
+    result: int
+    record: int
+    # Whether the journal has these results at other places.
+    moved: bool
+
+
+class Recall:
+    """The recorded results of one family of calls, and which of them are still unclaimed."""
+
+    def __init__(self, database: Database, family: bytes) -> None:
+        self._database, self._family = database, family
+        self._records: RunMap[None] = RunMap()
+        # Per series: position -> what to add to it to get the id of the latest call that ended there.
+        self._places: dict[int, RunMap[int]] = {}
+        # The reverse: id -> its latest series, and what to subtract to get its position.
+        self._homes: RunMap[tuple[int, int]] = RunMap()
+        self._extents: dict[int, int] = {}
+        self._unclaimed = IndexSet()
+        self._changed = False
+        # The results of identical calls are a list, with the one to take next at its end.
+        self._by_key: dict[Key, int | list[int]] | None = None
+        self._load = functools.lru_cache(4)(self._load_record)
+        for first, count, series, start, extent, is_record, succeeded in database.earlier_places(family):
+            self._places.setdefault(series, RunMap()).put(start, start + count, first - start)
+            self._homes.put(first, first + count, (series, first - start))
+            self._extents[series] = extent
+            if is_record:
+                self._records.put(first, first + count, None)
+                if succeeded:
+                    self._unclaimed.add(first, first + count)
+        self._last_series = max(self._extents, default=0)
+
+    @property
+    def exhausted(self) -> bool:
+        return not self._unclaimed
+
+    def record(self, first: int) -> Record | None:
+        loaded = self._load(first)
+        return loaded[0] if loaded else None
+
+    def claim(
+        self,
+        series: int,
+        start: int,
+        tags: Tags,
+        length: float = math.inf,
+        is_due: Callable[[SeriesPlace], bool] = lambda _: False,
+    ) -> list[Hit]:
+        """`length` is that of the series, if known. `is_due` says if the call at a place is about to make its claim."""
+        self._changed |= length < self._extents.get(series, 0)
+        size = len(tags[0])
+        hits, unfinished = self._compare(series, start, tags)
+        missed = IndexSet(0, size)
+        if self._changed:
+            hits = []
+        else:
+            for hit in hits:
+                self._unclaimed.remove(hit.result, hit.result + hit.stop - hit.start)
+            for low, high, *_ in (*hits, *unfinished):
+                missed.remove(low, high)
+
+        def belongs_to_twin(result: int, row: int, key: Key) -> bool:
+            if not self._changed:
+                return is_due(self._home(result))
+            if row not in unfinished or (home := self._home(result)) <= (series, start + row):
+                return False
+            other = home[1] - start
+            if home[0] == series and other < size:
+                return tuple(column[other] for column in tags) == key
+            return home[0] != series or home[1] < length
+
+        for row, high in missed if self._unclaimed else ():
+            keys, low = list(zip(*(column[row:high] for column in tags), strict=True)), row
+            while row < high:
+                found, count = self._next_with(keys[row - low]), 1
+                if found is not None and not belongs_to_twin(found, row, keys[row - low]):
+                    if self._changed:
+                        open_place = unfinished.within(row + 1, high, most=1)
+                        count = self._run_length(
+                            found, keys, row - low, (open_place[0][0] if open_place else high) - row
+                        )
+                    _append(hits, self._take(found, count, (series, start + row), row))
+                row += count
+        return hits
+
+    def _compare(self, series: int, start: int, tags: Tags) -> tuple[list[Hit], IndexSet]:
+        """The rows whose own places hold their results, and the rows that an earlier run may have left unfinished."""
+        size = len(tags[0])
+        extent = self._extents.get(series, start + size if series < self._last_series else 0)
+        hits: list[Hit] = []
+        unfinished = IndexSet(0, min(size, extent - start))
+        for low, high, shift in self._places.get(series, RunMap()).overlapping(start, start + size):
+            low, high, shift = max(low, start) - start, min(high - start, size), shift + start
+            entry = self._records.at(low + shift)
+            if not entry or not (loaded := self._load(entry[0])):
+                continue
+            record, recorded = loaded
+            offset = shift - record.id
+            pairs = zip(recorded, tags, strict=True)
+            same = all(_equal(old[low + offset : high + offset], new[low:high]) for old, new in pairs)
+            if same:
+                free = self._unclaimed.within(low + shift, high + shift)
+                hits += [Hit(first - shift, last - shift, first, record.id, False) for first, last in free]
+            else:
+                self._changed = True
+            if not same or record.cells is not None:
+                unfinished.remove(low, high)
+        return hits, unfinished
+
+    def _run_length(self, result: int, keys: Sequence[Key], first: int, most: int) -> int:
+        """How many keys from `first` on have the next results of one record. An insertion leaves long such runs."""
+        entry, index = self._records.at(result), self._by_key
+        assert entry
+        assert index
+        most = min(most, entry[1] - result, self._unclaimed.next_gap(result) - result)
+        return next((step for step in range(1, most) if index.get(keys[first + step]) != result + step), most)
+
+    def _take(self, result: int, count: int, place: SeriesPlace, row: int) -> Hit:
+        self._unclaimed.remove(result, result + count)
+        entry = self._records.at(result)
+        assert entry
+        own = self._places[place[0]].at(place[1]) if place[0] in self._places else None
+        moved = not own or place[1] + own[2] != result or own[1] < place[1] + count
+        return Hit(row, row + count, result, entry[0], moved)
+
+    def _next_with(self, key: Key) -> int | None:
+        if self._by_key is None:
+            self._by_key = self._index()
+        found = self._by_key.get(key)
+        if not isinstance(found, list):
+            return found if found is not None and found in self._unclaimed else None
+        while found and found[-1] not in self._unclaimed:
+            found.pop()
+        return found[-1] if found else None
+
+    def _index(self) -> dict[Key, int | list[int]]:
+        index: dict[Key, int | list[int]] = {}
+        all_twins = []
+        for first, last, _ in self._records:
+            if self._unclaimed.meets(first, last) and (loaded := self._load(first)):
+                for result, key in enumerate(zip(*loaded[1], strict=True), first):
+                    known = index.setdefault(key, result)
+                    if isinstance(known, list):
+                        known.append(result)
+                    elif known != result:
+                        index[key] = twins = [known, result]
+                        all_twins.append(twins)
+        for twins in all_twins:
+            twins.sort(key=self._precedence, reverse=True)
+        return index
+
+    def _precedence(self, result: int) -> tuple[bool, SeriesPlace]:
+        """In order of place; but last if a later result took that place, as after damage."""
+        home = self._home(result)
+        return self._result_at(home) != result, home
+
+    def _home(self, result: int) -> SeriesPlace:
+        entry = self._homes.at(result)
+        assert entry
+        return entry[2][0], result - entry[2][1]
+
+    def _result_at(self, place: SeriesPlace) -> int | None:
+        entry = self._places[place[0]].at(place[1]) if place[0] in self._places else None
+        return place[1] + entry[2] if entry else None
+
+    def _load_record(self, first: int) -> tuple[Record, Tags] | None:
+        entry = self._records.at(first)
+        assert entry
+        last, record = entry[1], self._database.load(first)
+        # What led here came from an index, which no checksum covers.
+        if record and record[:3] == (first, last - first, self._family):
+            if record.cells is None:
+                self._unclaimed.remove(first, last)
+            return record, pickle.loads(record.tags)
+        if self._unclaimed.meets(first, last):
+            log.warning("%d results in %s are damaged and will be computed again", last - first, self._database.path)
+            self._unclaimed.remove(first, last)
+        return None
+
+
+def _append(hits: list[Hit], hit: Hit) -> None:
+    last = hits[-1] if hits else hit
+    if last[1:] == (hit.start, hit.result - hit.start + last.start, hit.record, hit.moved):
+        hits[-1] = last._replace(stop=hit.stop)
+    else:
+        hits.append(hit)
+
+
+def _equal(old: Sequence[Any], new: Sequence[Any]) -> bool:
+    return old == new if type(old) is type(new) else list(old) == list(new)

@@ -1,0 +1,247 @@
+"""The journal of a run that has one. The driver says what to write, and a thread of its own writes it."""
+
+import collections
+import functools
+import itertools
+import json
+import pickle
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from ..blobs.shelf import Shelf
+from ..blobs.store import Blob
+from ..planning.assignments import Span
+from ..planning.causes import Cause, Causes
+from ..planning.nodes import Stage, Task
+from ..protocol.batches import Failure, Printed, encode
+from ..system.threads import Action, Threads
+from ..work.flights import Ending, Flight
+from ..work.nodes import CallNode, StageNode, Work, WorkGraph, WorkSpan
+from ..work.tally import Tally
+from .base import Journal, Reuse, ReusedTask
+from .database import Database
+from .recall import Tags
+from .records import PYTHON, Record
+from .resuming import Resumer
+from .tags import stage_family, stage_tags, task_tags
+
+
+class Recorder(Journal):
+    """All that waits when the writer's turn comes goes into one commit."""
+
+    keeps_results = True
+
+    def __init__(self, database: Database, resumer: Resumer, shelf: Shelf, writer: Threads) -> None:
+        self._database, self._resumer, self._shelf, self._writer = database, resumer, shelf, writer
+        self._next_id: int = database.first_new_id
+        # By family: how many calls of `submit`, or how many arrays, this run has had.
+        self._counts: collections.Counter[bytes] = collections.Counter()
+        self._changed: set[Tally] = set()
+        self._state, self._waiting = "running", ""
+        # What adds the rows of the next commit; and the commits that wait for the writer, each with whom to tell.
+        self._writes: list[Action] = []
+        self._commits: collections.deque[tuple[list[Action], Action | None]] = collections.deque()
+        self._failure: BaseException | None = None
+
+    def add_task(self, task: CallNode) -> None:
+        assert task.work.call
+        self._add(task.work, task.work.call.function.key)
+
+    def add_stage(self, stage: StageNode) -> None:
+        self._add(stage.work, stage_family(stage))
+        self._resumer.add_stage(stage)
+
+    def screen(self, graph: WorkGraph, then: Callable[[list[Reuse]], object]) -> None:
+        self._resumer.screen(graph, self._counts, then)
+
+    def release(self, graph: WorkGraph, found: list[Reuse]) -> list[Reuse]:
+        found = self._resumer.release(graph, found)
+        for reuse in found:
+            span: WorkSpan
+            if isinstance(reuse, ReusedTask):
+                span, result = Span(0, reuse.task, 0, 1), reuse.result
+                reuse.task.work.result_id = result
+            else:
+                span, result = Span(0, reuse.stage, reuse.start, reuse.stop), reuse.start + reuse.chunk.id_shift
+            work, count = span.node.work, span.stop - span.start
+            work.tally.reused += count
+            self._add_row("uses", work.tally.id, work.number(span.start), count, result)
+            if reuse.moved:
+                series, start, extent = self._place(span)
+                self._add_row("moves", work.family, self._next_id, series, start, count, extent, result)
+        return found
+
+    def keep_files(self, blobs: Iterable[Blob]) -> Mapping[str, str | None]:
+        return self._database.add_files({blob.name: blob.path for blob in blobs})
+
+    def reserve_ids(self, count: int) -> int:
+        self._next_id += count
+        return self._next_id - count
+
+    def record(self, ending: Ending, then: Callable[[], object]) -> None:
+        accepted, outcome, first_id = ending.accepted, ending.outcome, ending.first_id
+        for position, node, _, _ in accepted.succeeded:
+            if isinstance(node, Task):
+                node.work.result_id = first_id + position
+        cells = functools.cache(lambda: pickle.loads(outcome.cells))
+        for spans in _neighbours(accepted.succeeded):
+            first, work = spans[0], spans[0].node.work
+            positions = range(first.position, spans[-1].positions.stop)
+            content = functools.partial(_content, ending, positions, cells)
+            self._add_calls(spans, len(positions), first_id + first.position, content)
+            self._add_row("uses", work.tally.id, work.number(first.start), len(positions), first_id + first.position)
+            self._changed.add(work.tally)
+        for span in accepted.failed:
+            self._add_failed_calls(span, first_id + span.position)
+        if accepted.failed:
+            self._writes.append(functools.partial(self._write_failures, ending))
+        if outcome.final:
+            self._add_batch(ending.flight, ending.worker, ending.started, outcome.seconds, "done", outcome.size)
+        self._commit(then)
+
+    def record_loss(
+        self, flight: Flight, kind: str, worker: str, started: float, given_up: tuple[WorkSpan, Cause] | None
+    ) -> None:
+        if given_up:
+            span, cause = given_up
+            work, error = span.node.work, cause.error
+            self._add_failed_calls(span, self.reserve_ids(1))
+            row = work.tally.id, work.number(span.start), 1, type(error).__name__, str(error), "", worker, None
+            self._add_row("failures", *row)
+        flight.failed += bool(given_up)
+        flight.retried += flight.assignment.kept - flight.assignment.settled - bool(given_up)
+        self._add_batch(flight, worker, started, max(0, time.time() - started), kind, 0)
+
+    def record_unrun(self, span: WorkSpan, causes: Causes) -> None:
+        self._writes.append(functools.partial(self._write_unrun, span, causes))
+        if isinstance(span.node, Task):
+            # It has no key, but its place must not look like one that a kill left open.
+            self._add_record(span, 1, self.reserve_ids(1), lambda: [[None]], None)
+
+    def record_output(self, work: Work, name: str, printed: Printed) -> None:
+        self._add_row("output", work.tally.id, name, printed.stream, printed.text)
+
+    def record_status(self, tallies: Iterable[Tally], waiting: str, state: str = "running") -> None:
+        self._changed.update(tallies)
+        self._writes.append(functools.partial(self._set_state, state, waiting))
+        self._commit(None)
+
+    def flush(self) -> None:
+        self._writer.wait_until_idle()
+        if self._failure:
+            raise self._failure
+
+    def _add(self, work: Work, family: bytes) -> None:
+        work.family, work.place = family, self._counts[family]
+        self._counts[family] += 1
+        self._changed.add(work.tally)
+
+    def _place(self, span: WorkSpan) -> tuple[int, int, int]:
+        """The series, the position in it, and its length so far."""
+        work = span.node.work
+        if isinstance(span.node, Stage):
+            return work.place, span.start, span.node.size
+        return 0, work.place, self._counts[work.family]
+
+    def _add_calls(self, spans: Sequence[WorkSpan], count: int, first_id: int, content: "_Content | None") -> None:
+        _, node, start, stop = spans[0]
+        if isinstance(node, Stage):
+            self._add_record(spans[0], count, first_id, stage_tags(node, start, stop, self._shelf), content)
+        else:
+            tags = task_tags([span.node for span in spans if isinstance(span.node, Task)])
+            self._add_record(spans[0], count, first_id, lambda: tags, content)
+
+    def _add_failed_calls(self, span: WorkSpan, first_id: int) -> None:
+        if span.node.work.call:
+            self._add_calls([span], span.stop - span.start, first_id, None)
+
+    def _add_record(
+        self, span: WorkSpan, count: int, first_id: int, tags: Callable[[], Tags], content: "_Content | None"
+    ) -> None:
+        name, family, place = span.node.work.name, span.node.work.family, self._place(span)
+
+        def write() -> None:
+            plain, blobs, cells = content() if content else (None, "{}", None)
+            record = Record(first_id, count, family, *place, plain, PYTHON, blobs, encode(tags()), cells)
+            self._database.add_record(record, name)
+
+        self._writes.append(write)
+
+    def _add_batch(self, flight: Flight, worker: str, started: float, seconds: float, outcome: str, size: int) -> None:
+        stage = flight.assignment.span_at(0).node.work.tally.id
+        counts = flight.assignment.settled, flight.failed, flight.retried
+        self._add_row("batches", stage, worker, started, seconds, *counts, outcome, flight.bytes_sent, size)
+
+    def _add_row(self, table: str, *row: Any) -> None:
+        self._writes.append(functools.partial(self._database.add, table, *row))
+
+    def _commit(self, then: Action | None) -> None:
+        changed, self._changed = self._changed, set()
+        self._writes.append(functools.partial(self._database.set_tallies, changed))
+        self._commits.append((self._writes, then))
+        self._writes = []
+        self._writer.run(self._write_all)
+
+    # In the writer's thread
+
+    def _write_all(self) -> None:
+        commits = [self._commits.popleft() for _ in range(len(self._commits))]
+        if self._failure or not commits:
+            return
+        try:
+            for writes, _ in commits:
+                for write in writes:
+                    write()
+            self._database.commit(self._state, self._waiting)
+        except BaseException as error:
+            self._failure = error
+            raise
+        for _, then in commits:
+            if then:
+                then()
+
+    def _set_state(self, state: str, waiting: str) -> None:
+        self._state, self._waiting = state, waiting
+
+    def _write_failures(self, ending: Ending) -> None:
+        failures = pickle.loads(ending.outcome.failures)
+        for span in ending.accepted.failed:
+            work = span.node.work
+            for row, position in enumerate(span.positions, span.start):
+                failure = Failure._make(failures[position])
+                texts = failure.type, failure.message, failure.traceback
+                self._database.add("failures", work.tally.id, work.number(row), 1, *texts, ending.worker, None)
+
+    def _write_unrun(self, span: WorkSpan, causes: Causes) -> None:
+        work = span.node.work
+        step = span.stop - span.start if isinstance(causes, Cause) else 1
+        for row in range(span.start, span.stop, step):
+            cause = causes.at(row)
+            texts = "DependencyFailed", cause.summary, "", "", cause.name
+            self._database.add("failures", work.tally.id, work.number(row), step, *texts)
+
+
+# Gives a record's `plain`, `blobs` and `cells`.
+_Content = Callable[[], tuple[int, str, bytes]]
+
+
+def _content(ending: Ending, positions: range, cells: Callable[[], list[Any]]) -> tuple[int, str, bytes]:
+    outcome = ending.outcome
+    data = outcome.cells if len(positions) == outcome.ended else encode(cells()[positions.start : positions.stop])
+    names = (blob.name for position, blobs in ending.blobs.items() if position in positions for blob in blobs)
+    return int(outcome.plain), json.dumps({name: ending.checksums[name] for name in names}), data
+
+
+def _neighbours(spans: Sequence[WorkSpan]) -> list[list[WorkSpan]]:
+    """Groups that can share a record: one run of a stage, or calls of one function that followed each other."""
+    if spans and isinstance(spans[0].node, Stage):
+        return [[span] for span in spans]
+
+    def key(numbered: tuple[int, WorkSpan]) -> tuple[object, ...]:
+        count, (position, task, _, _) = numbered
+        work = task.work
+        return work.family, work.tally, position - count, work.place - count, work.number(0) - count
+
+    live = [span for span in spans if span.node.work.call]
+    return [[span for _, span in group] for _, group in itertools.groupby(enumerate(live), key)]

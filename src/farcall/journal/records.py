@@ -1,0 +1,81 @@
+"""One row of the journal's `calls` table, and its checksums."""
+
+import json
+import mmap
+import sqlite3
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import xxhash
+
+from ..protocol.cells import Cell
+
+PYTHON = "{}.{}".format(*sys.version_info)
+# How a pickle names the type of a function's code.
+_BYTECODE = b"CodeType"
+
+
+class Record(NamedTuple):
+    id: int
+    count: int  # type: ignore[assignment]
+    family: bytes
+    series: int
+    start: int
+    extent: int
+    plain: int | None
+    python: str
+    blobs: str
+    tags: bytes
+    cells: bytes | None
+
+    def checksum(self) -> bytes:
+        hasher = xxhash.xxh3_128(repr(self[:-2]).encode())
+        hasher.update(self.tags)
+        hasher.update(self.cells or b"")
+        return hasher.digest()
+
+    def blob_checksums(self) -> dict[str, str]:
+        checksums: dict[str, str] = json.loads(self.blobs)
+        return checksums
+
+    def is_foreign_code(self, cell: Cell, values: Path) -> bool:
+        """Whether one of its cells holds bytecode of another Python version, which could crash this one."""
+        if self.python == PYTHON or type(cell) not in (bytes, tuple):
+            return False
+        if type(cell) is bytes:
+            return _BYTECODE in cell
+        pieces, _, externals = cell
+        if any(_BYTECODE in piece if type(piece) is bytes else _has_bytecode(values / piece) for piece in pieces):
+            return True
+        return any(self.is_foreign_code(definition[2], values) for definition in externals)
+
+
+def _has_bytecode(path: Path) -> bool:
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return content.find(_BYTECODE) >= 0
+
+
+def load_record(database: sqlite3.Connection, result: int) -> Record | None:
+    """The record that holds this result, or None if it is damaged."""
+    query = f"SELECT checksum, {', '.join(Record._fields)} FROM calls WHERE id <= ? ORDER BY id DESC LIMIT 1"
+    row = database.execute(query, (result,)).fetchone()
+    if not row:
+        return None
+    record = Record(*row[1:])
+    try:
+        return record if record.checksum() == row[0] and result < record.id + record.count else None
+    except TypeError:
+        return None
+
+
+def file_checksum(path: Path) -> str | None:
+    """None if the file cannot be read."""
+    hasher = xxhash.xxh3_128()
+    try:
+        with open(path, "rb") as file:
+            while block := file.read(4 << 20):
+                hasher.update(block)
+    except OSError:
+        return None
+    return hasher.hexdigest()

@@ -1,0 +1,1 @@
+"""What makes two calls the same: fingerprints of objects, code and files."""

@@ -1,0 +1,52 @@
+"""What a code object does, apart from where its source stands."""
+
+import dis
+import functools
+import hashlib
+import marshal
+import types
+from typing import Any
+
+from ..packing.inspection.imports import IMPORTERS
+from ..packing.inspection.nature import nested_code
+
+_FILLERS = frozenset({"EXTENDED_ARG", "PUSH_NULL", "NOP"})
+_AFTER_WHOLE_ARGUMENT = frozenset({"PRECALL", "CALL", "KW_NAMES", "LOAD_CONST"})
+
+
+@functools.lru_cache(maxsize=4096)
+def code_digest(code: types.CodeType) -> bytes:
+    if "__firstlineno__" in code.co_names:  # A class body, which from Python 3.13 stores its line number.
+        steps = list(dis.get_instructions(code))
+        body: Any = [
+            (step.opname, _constant(step.argval))
+            for step, following in zip(steps, [*steps[1:], steps[-1]], strict=True)
+            if following.argval != "__firstlineno__"
+        ]
+    else:
+        body = code.co_code, _constant(code.co_consts)
+    signature = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags
+    names = code.co_name, code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
+    content = marshal.dumps((body, signature, names, code.co_exceptiontable), 2)
+    return hashlib.blake2b(content, digest_size=16).digest()
+
+
+def _constant(value: Any) -> Any:
+    if isinstance(value, types.CodeType):
+        return ["code", code_digest(value)]
+    if isinstance(value, frozenset):
+        return ["set", sorted(marshal.dumps(_constant(member), 2) for member in value)]
+    return tuple(map(_constant, value)) if isinstance(value, tuple) else value
+
+
+@functools.lru_cache(maxsize=4096)
+def computes_an_import(code: types.CodeType) -> bool:
+    """Whether `code` may import a module whose name it does not spell out."""
+    for part in nested_code(code):
+        steps = [step for step in dis.get_instructions(part) if step.opname not in _FILLERS]
+        for step, name, after in zip(steps, steps[1:], [*steps[2:], steps[-1]], strict=False):
+            is_load = step.opname.startswith("LOAD_") and step.opname != "LOAD_CONST"
+            is_literal = name.opname == "LOAD_CONST" and after.opname in _AFTER_WHOLE_ARGUMENT
+            if is_load and step.argval in IMPORTERS and not is_literal:
+                return True
+    return False

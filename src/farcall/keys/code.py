@@ -1,0 +1,167 @@
+"""Digests of the user's code that ignore comments, layout and where the files lie."""
+
+import ast
+import hashlib
+import os
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from ..shipping.collecting import Collector
+from ..shipping.origins import private_modules
+from ..shipping.snapshots import Snapshot
+from ..shipping.sources import Source
+from .canonical import Unstable
+
+# With one of these, code can reach a module's function without spelling out its name.
+_REFLECTION = frozenset(
+    {"globals", "locals", "vars", "eval", "exec", "modules", "import_module", "__import__", "__globals__"}
+    | {"f_globals", "getmodule", "getmembers", "getclosurevars", "resolve_name", "get_objects", "runpy"}
+    | {"__getattr__", "__name__ as a value"}
+)
+_MOST_CANDIDATES = 500
+_FunctionNode = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+class _Part(NamedTuple):
+    """A top-level statement."""
+
+    digest: bytes
+    mentions: frozenset[str]
+    # The name of the function that it defines, if running the statement does nothing else.
+    defines: str | None
+
+
+def digest(parts: Iterable[bytes]) -> bytes:
+    total = hashlib.blake2b(digest_size=16)
+    for part in parts:
+        total.update(len(part).to_bytes(8))
+        total.update(part)
+    return total.digest()
+
+
+class CodeDigests:
+    """Digests of the files as `collector` read them, which are those that the workers get."""
+
+    def __init__(self, collector: Collector) -> None:
+        self._collector = collector
+        self._known: dict[str, bytes] = {}
+        self._parts: dict[Source, list[_Part]] = {}
+        self._data: dict[Snapshot, bytes] = {}
+
+    def of_module(self, module: str) -> bytes:
+        """A digest of a private module and all that it can reach; empty for any other module.
+
+        As "module:function", it leaves out the module's functions which that one certainly does not use.
+        """
+        if module not in self._known:
+            name, _, function = module.partition(":")
+            found = self._collector.closure([name])
+            if any(source.computes_an_import for snapshot in found for source in snapshot.sources):
+                found = self._collector.closure([name, *_any_private_module(name)])
+            found = [snapshot for snapshot in found if snapshot.files]
+            self._known[module] = self._of(found, name, function) if found else b""
+        return self._known[module]
+
+    def of_listed_files(self) -> bytes:
+        """A digest of `files=`: the names by which tasks find them, and their content."""
+        listed = self._collector.listed
+        if not listed.layout.listed:
+            return b""
+        names = map(os.fsencode, sorted(listed.layout.listed))
+        return digest([*names, self._of([listed, *self._collector.listed_code])])
+
+    def _of(self, snapshots: list[Snapshot], module: str = "", function: str = "") -> bytes:
+        """With `function`, leaves out those functions of `module` that it certainly cannot reach."""
+        sources = [source for snapshot in snapshots for source in snapshot.sources]
+        parts = {source: self._parts_of(source) for source in sources}
+        for source in sources:
+            if function and source.module == module and not any(map(_is_opaque, snapshots)):
+                others = [part for other in sources if other is not source for part in parts[other]]
+                parts[source] = _reachable(parts[source], function, module.rpartition(".")[2], others)
+        code = [digest([source.module.encode(), *(part.digest for part in parts[source])]) for source in sources]
+        return digest(sorted([*code, *map(self._data_of, snapshots)]))
+
+    def _data_of(self, snapshot: Snapshot) -> bytes:
+        if snapshot not in self._data:
+            code = {source.path for source in snapshot.sources}
+            contents = {path: file.content for path, file in snapshot.files.items() if path not in code}
+            contents.update({path: repr(stamp).encode() for path, stamp in snapshot.stamps.items()})
+            self._data[snapshot] = digest(
+                part
+                for path in sorted(contents)
+                for part in (os.fsencode(os.path.relpath(path, snapshot.base)), bytes(contents[path] or b""))
+            )
+        return self._data[snapshot]
+
+    def _parts_of(self, source: Source) -> list[_Part]:
+        if source not in self._parts:
+            try:
+                parts = [_part(node) for node in source.tree.body] if source.tree else None
+            except RecursionError:
+                parts = None
+            self._parts[source] = [_Part(source.text, _REFLECTION, None)] if parts is None else parts
+        return self._parts[source]
+
+
+def _any_private_module(importer: str) -> list[str]:
+    names = private_modules()
+    if len(names) > _MOST_CANDIDATES:
+        raise Unstable(f"{importer} leads to an import by a computed name, which could mean {len(names)} modules")
+    return names
+
+
+def _is_opaque(snapshot: Snapshot) -> bool:
+    """Whether it has Python code that cannot be read, which might call anything."""
+    return bool(snapshot.layout.import_archives) or any(
+        path.endswith(".pyc") or ".cpython-" in path or ".abi3." in path for path in snapshot.files
+    )
+
+
+def _part(statement: ast.stmt) -> _Part:
+    mentions: set[str] = set()
+    harmless = _harmless_uses_of_name(statement)
+    for node in ast.walk(statement):
+        match node:
+            case ast.Name(id="__name__") if node not in harmless:
+                mentions.add("__name__ as a value")
+            case ast.Name(id=name) | ast.Attribute(attr=name):
+                mentions.add(name)
+            case ast.alias(name=name, asname=str()):
+                mentions.update(name.split("."))
+            case ast.Constant(value=str(text)):
+                mentions.update(text.replace(":", ".").split("."))
+    is_inert = isinstance(statement, _FunctionNode) and _is_inert(statement)
+    defines = getattr(statement, "name", None) if is_inert else None
+    return _Part(digest([ast.dump(statement).encode()]), frozenset(mentions), defines)
+
+
+def _harmless_uses_of_name(statement: ast.stmt) -> set[ast.AST]:
+    """As in `__name__ == "__main__"` and `getLogger(__name__)`. Other callees may look the module up."""
+    found: set[ast.AST] = set()
+    for node in ast.walk(statement):
+        match node:
+            case ast.Compare(left=name) | ast.Call(ast.Attribute(attr="getLogger") | ast.Name("getLogger"), [name]):
+                found.add(name)
+    return found
+
+
+def _is_inert(function: _FunctionNode) -> bool:
+    header = [function.args, *filter(None, [function.returns])]
+    acts = any(isinstance(node, ast.Call | ast.NamedExpr) for part in header for node in ast.walk(part))
+    return not (acts or function.decorator_list or function.name.startswith("__"))
+
+
+def _reachable(parts: list[_Part], function: str, module_name: str, others: list[_Part]) -> list[_Part]:
+    mentions = {function}.union(*(part.mentions for part in others))
+    kept: set[int] = set()
+    while new := [
+        position
+        for position, part in enumerate(parts)
+        if position not in kept and (part.defines is None or part.defines in mentions)
+    ]:
+        kept.update(new)
+        mentions.update(*(parts[position].mentions for position in new))
+    # Code that holds the module itself can go through all its functions.
+    if module_name in mentions or not mentions.isdisjoint(_REFLECTION):
+        return parts
+    return [parts[position] for position in sorted(kept)]

@@ -1,0 +1,1 @@
+"""Makes other libraries' picklers use farcall's rules."""

@@ -1,0 +1,1 @@
+"""Questions about objects and code that are answered without packing them."""

@@ -1,0 +1,234 @@
+"""A check, far cheaper than packing, that a function or class is still as it was when it was packed."""
+
+import abc
+import dataclasses
+import enum
+import functools
+import gc
+import sys
+import types
+from collections.abc import Callable, Iterable
+from itertools import chain, repeat
+from operator import call, is_
+from typing import Any
+
+import cloudpickle
+
+from .. import registry
+from . import nature
+
+# Beyond this many references, checking is no longer much cheaper than packing.
+_MOST_REFERENCES = 5000
+_ABSENT = object()
+# Emptied when a rule is registered.
+_rules_marker = registry.new_cache()
+_CACHED_FUNCTION = type(functools.cache(repr))
+_BOUNDARY = (_ABSENT,)
+_ALIAS_PARTS = ("__origin__", "__args__", "__metadata__", "__bound__", "__constraints__", "__supertype__")
+# Read-only wrappers and descriptors, with the attributes that lead on from them.
+_WRAPPERS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("__func__", "__self__"),
+    types.BuiltinFunctionType: ("__self__",),
+    types.MethodWrapperType: ("__self__",),
+    types.GetSetDescriptorType: ("__objclass__",),
+    types.MemberDescriptorType: ("__objclass__",),
+    types.CodeType: (),
+    types.GenericAlias: ("__origin__", "__args__"),
+    types.UnionType: ("__args__",),
+    classmethod: ("__func__",),
+    staticmethod: ("__func__",),
+    property: ("fget", "fset", "fdel"),
+    slice: ("start", "stop", "step"),
+    object: (),
+    dataclasses.Field: ("type", "default", "default_factory", "metadata"),
+    dataclasses.InitVar: ("type",),
+}
+
+
+class _Unwatchable(Exception):
+    pass
+
+
+def watch(obj: object) -> Callable[[], bool] | None:
+    """A check that is true only while `obj` would pack as it does now, or None if no check is cheap."""
+    survey = _Survey()
+    try:
+        survey.cover(obj)
+    except _Unwatchable:
+        return None
+    return survey.check()
+
+
+class _Survey:
+    """Every place under an object that can be rebound. Nothing changed if each holds the same object."""
+
+    def __init__(self) -> None:
+        self.holders: list[Any] = []  # Read with gc.get_referents, which gives all their fields in one call.
+        self.views: list[Iterable[Any]] = [_rules_marker.values()]
+        _rules_marker.setdefault(object, object())
+        self.empty: list[Any] = []
+        self.attributes: list[tuple[Any, str]] = []
+        self.globals: list[tuple[dict[str, Any], str]] = []
+        self.counters: set[Callable[[], object]] = {cloudpickle.list_registry_pickle_by_value}
+        self.pending: list[Any] = []
+
+    def check(self) -> Callable[[], bool]:
+        holders, views, empty, counters = tuple(self.holders), self.views, self.empty, tuple(self.counters)
+        owners, attributes = [pair[0] for pair in self.attributes], [pair[1] for pair in self.attributes]
+        spaces, names = [pair[0] for pair in self.globals], [pair[1] for pair in self.globals]
+        absent, flatten, referents = repeat(_ABSENT), chain.from_iterable, gc.get_referents
+
+        def read() -> list[Any]:
+            found = referents(*holders)
+            found += flatten(views)
+            if names:
+                found += map(dict.get, spaces, names, absent)
+            if owners:
+                found += map(getattr, owners, attributes, absent)
+            return found
+
+        before, counts = read(), [counter() for counter in counters]
+
+        def is_unchanged() -> bool:
+            try:
+                now = read()
+            except RuntimeError:  # Another thread is resizing a container.
+                return False
+            return (
+                len(now) == len(before)
+                and all(map(is_, now, before))
+                and not any(empty)
+                and counts == list(map(call, counters))
+            )
+
+        return is_unchanged
+
+    def cover(self, root: object) -> None:
+        seen: dict[int, object] = {}
+        self.pending.append(root)
+        for obj in self.pending:
+            if type(obj) not in nature.ATOMS and id(obj) not in seen:
+                seen[id(obj)] = obj
+                self._visit(obj)
+                if len(self.pending) > _MOST_REFERENCES:
+                    raise _Unwatchable
+
+    def _visit(self, obj: Any) -> None:
+        cls = type(obj)
+        if cls is types.FunctionType:
+            if nature.travels_by_value(obj):
+                self._function(obj)
+        elif issubclass(cls, type):
+            if nature.travels_by_value(obj):
+                self._class(obj)
+        elif cls is types.ModuleType:
+            if nature.travels_by_value(obj):
+                raise _Unwatchable
+            if "__path__" in vars(obj):  # A function takes along the submodules imported so far.
+                self.counters.add(_module_count)
+        elif cls in (tuple, frozenset, list, set, dict):
+            self._container(obj)
+        elif cls is types.MappingProxyType:
+            self.pending += gc.get_referents(obj)
+        elif cls in _WRAPPERS:
+            self.pending += [getattr(obj, name) for name in _WRAPPERS[cls]]
+        elif cls is functools.partial:
+            self.holders.append(obj)
+            self.pending += (obj.func, obj.args, obj.keywords, vars(obj))
+        elif cls is _CACHED_FUNCTION:  # Its cache does not travel.
+            self.pending.append(vars(obj))
+        elif nature.is_immutable(cls) or nature.is_resident(cls) or _is_class_metadata(cls):
+            pass
+        elif cls.__module__ == "typing":
+            self.pending += [getattr(obj, name, None) for name in _ALIAS_PARTS]
+        elif nature.is_named_tuple(cls):
+            self.pending += (cls, *obj)
+        elif issubclass(cls, enum.Enum):
+            if nature.travels_by_value(cls):
+                self._instance(obj)
+        elif cls.__name__ == "CPUDispatcher" and nature.library_of(cls) == "numba":
+            self._dispatcher(obj)
+        elif any(base.__module__ == "_ctypes" and base.__name__ == "CFuncPtr" for base in cls.__mro__):
+            self._function_pointer(obj)
+        elif nature.is_plain(cls):
+            self._instance(obj)
+        else:
+            raise _Unwatchable
+
+    def _container(self, obj: Any) -> None:
+        if len(obj) > _MOST_REFERENCES:
+            raise _Unwatchable
+        self.pending += obj
+        if isinstance(obj, tuple | frozenset):
+            return
+        if not obj:
+            self.empty.append(obj)
+        elif isinstance(obj, dict):
+            self.views += (obj, obj.values(), _BOUNDARY)
+            self.pending += obj.values()
+        else:
+            self.views += (obj, _BOUNDARY)
+
+    def _function(self, function: types.FunctionType) -> None:
+        self.holders.append(function)
+        self.pending += (function.__defaults__, function.__kwdefaults__, function.__annotations__)
+        self.pending += (vars(function), function.__doc__)
+        for cell in function.__closure__ or ():
+            self.holders += (cell, _BOUNDARY)
+            self.pending += gc.get_referents(cell)
+        for name in nature.global_names(function.__code__):
+            self.globals.append((function.__globals__, name))
+            self.pending.append(function.__globals__.get(name))
+
+    def _class(self, cls: type) -> None:
+        members = vars(cls)
+        self.views += (members.keys(), members.values(), _BOUNDARY)
+        self.attributes += [(cls, name) for name in ("__name__", "__qualname__", "__bases__")]
+        self.pending += (type(cls), *cls.__bases__)
+        self.pending += [value for name, value in members.items() if name not in _CLASS_BOOKKEEPING]
+        if isinstance(cls, abc.ABCMeta):
+            self.counters.add(abc.get_cache_token)
+            if registered := nature.virtual_subclasses(cls):
+                self.pending += registered
+
+    def _dispatcher(self, dispatcher: Any) -> None:
+        function = dispatcher.py_func
+        # A plain function can be given an `@overload` later, which nothing here would show.
+        captured = [*map(function.__globals__.get, nature.global_names(function.__code__))]
+        captured += gc.get_referents(*function.__closure__ or ())
+        if any(type(value) is types.FunctionType and nature.travels_by_value(value) for value in captured):
+            raise _Unwatchable
+        members = vars(dispatcher)
+        self.views += (members, members.values(), dispatcher.overloads, _BOUNDARY)
+        self.attributes.append((dispatcher, "_can_compile"))
+        self.pending += (function, dispatcher.targetoptions)
+        self.pending += [value for name, value in members.items() if name[0] != "_" and name not in _NUMBAS_OWN]
+
+    def _function_pointer(self, pointer: Any) -> None:
+        if any(type(kept).__name__ == "CThunkObject" for kept in (pointer._objects or {}).values()):
+            raise _Unwatchable  # It calls back into Python.
+        self.attributes += [(pointer, name) for name in ("argtypes", "restype", "errcheck")]
+        self.counters.add(functools.partial(bytes, pointer))
+        self.pending += (vars(pointer), pointer.errcheck)
+        if not isinstance(pointer.restype, type):
+            self.pending.append(pointer.restype)
+        if type(pointer.argtypes) is list:
+            self.views += (pointer.argtypes, _BOUNDARY)
+
+    def _instance(self, obj: Any) -> None:
+        cls = type(obj)
+        for name in ("__class__", "__dict__", *nature.slots_of(cls)):
+            self.attributes.append((obj, name))
+            self.pending.append(getattr(obj, name, None))
+
+
+_NUMBAS_OWN = frozenset({"doc", "func_code", "overloads", "targetctx", "typingctx"})
+_CLASS_BOOKKEEPING = frozenset({"_abc_impl", "__slotnames__"})
+
+
+def _module_count() -> int:
+    return len(sys.modules)
+
+
+def _is_class_metadata(cls: type) -> bool:
+    return cls.__module__ == "dataclasses" or cls.__name__ == "_tuplegetter"

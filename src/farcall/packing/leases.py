@@ -1,0 +1,26 @@
+"""Tells whether a `share` or `per_worker` object can still be used, so that workers can let go of it."""
+
+import weakref
+
+# The digest of a shared object, or the token of a per-worker one.
+ResidentKey = bytes | str
+
+
+class Lease:
+    """Held by the user's handle, and by each task that may still use the object."""
+
+    __slots__ = ("__weakref__", "key")
+
+    def __init__(self, key: ResidentKey) -> None:
+        self.key = key
+
+
+_leases: weakref.WeakValueDictionary[ResidentKey, Lease] = weakref.WeakValueDictionary()
+
+
+def lease(key: ResidentKey) -> Lease:
+    return _leases.setdefault(key, Lease(key))
+
+
+def is_leased(key: ResidentKey) -> bool:
+    return key in _leases

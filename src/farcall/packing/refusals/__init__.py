@@ -1,0 +1,1 @@
+"""Finds what cannot travel, and names the way to it."""

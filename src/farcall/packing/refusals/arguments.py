@@ -1,0 +1,43 @@
+"""What makes no sense as a task's own argument, although it can be copied."""
+
+import _thread
+import queue
+import sys
+import threading
+
+from ...errors import PackError
+
+_COORDINATORS = (
+    _thread.LockType,
+    type(threading.RLock()),
+    threading.Barrier,
+    threading.Condition,
+    threading.Event,
+    threading.Semaphore,
+    queue.Queue,
+    queue.SimpleQueue,
+)
+_ASYNCIO_COORDINATORS = ("Barrier", "Condition", "Event", "Lock", "Queue", "Semaphore")
+_answers: dict[type, bool] = {}
+
+
+def may_be_meant_to_be_shared(cls: type) -> bool:
+    answer = _answers.get(cls)
+    if answer is None:
+        if len(_answers) > 4096:
+            _answers.clear()
+        asyncio = sys.modules.get("asyncio")
+        asynchronous = tuple(getattr(asyncio, name, ()) for name in _ASYNCIO_COORDINATORS)
+        answer = _answers[cls] = issubclass(cls, (_COORDINATORS, asynchronous))
+    return answer
+
+
+def refuse_if_meant_to_be_shared(value: object, name: str) -> None:
+    """`name` is the path that the error shows, such as "argument guard"."""
+    if may_be_meant_to_be_shared(type(value)):
+        raise PackError(
+            f"the task would get a separate copy of this {type(value).__name__}, which coordinates nothing",
+            "Return values, and order tasks by passing futures: ex.submit(second, ex.submit(first)). "
+            "For one that is private to each worker, pass farcall.per_worker(threading.Lock) or the like.",
+            name,
+        )

@@ -1,0 +1,69 @@
+"""The work of one batch."""
+
+from collections.abc import Iterator, Sequence
+from typing import Generic, NamedTuple
+
+from .intervals import Run
+from .nodes import Policy, S, Stage, T, Task
+
+
+class Span(NamedTuple, Generic[T, S]):
+    """Consecutive rows of a stage, or one task, and where they sit in their batch."""
+
+    position: int
+    node: Task[T, S] | Stage[T, S]
+    start: int
+    stop: int
+
+    @property
+    def positions(self) -> range:
+        return range(self.position, self.position + self.stop - self.start)
+
+
+class Assignment(Generic[T, S]):
+    """Some tasks, or some runs of one stage."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        tasks: Sequence[Task[T, S]] = (),
+        stage: Stage[T, S] | None = None,
+        runs: Sequence[Run] = (),
+    ) -> None:
+        self.policy, self.tasks, self.stage, self.runs = policy, tasks, stage, runs
+        self.count = len(tasks) + sum([stop - start for start, stop in runs])
+        self.attempt = 0
+        # Positions before `settled` are accounted for, and those from `kept` on were handed back.
+        self.settled, self.kept = 0, self.count
+        # How often this work was lost, and how much of that counts against a task that was alone.
+        self.losses, self.blame = 0, 0.0
+        # How often the connection broke while this work was out, and how many batches may be out beside it.
+        self.cuts, self.company = 0, 0
+
+    def spans(self, first: int, last: int) -> Iterator[Span[T, S]]:
+        if self.stage is None:
+            for position in range(first, last):
+                yield Span(position, self.tasks[position], 0, 1)
+            return
+        position = 0
+        for start, stop in self.runs:
+            low, high = max(first, position), min(last, position + stop - start)
+            if low < high:
+                yield Span(low, self.stage, start + low - position, start + high - position)
+            position += stop - start
+
+    def span_at(self, position: int) -> Span[T, S]:
+        position = min(position, self.count - 1)
+        return next(self.spans(position, position + 1))
+
+    def part(self, first: int, last: int) -> "Assignment[T, S]":
+        runs = [(span.start, span.stop) for span in self.spans(first, last)] if self.stage else ()
+        part = Assignment(self.policy, self.tasks[first:last], self.stage, runs)
+        part.losses, part.blame = self.losses, self.blame if self.count == 1 else 0
+        part.cuts, part.company = self.cuts, self.company
+        return part
+
+    def rest_in_parts(self, count: int) -> "list[Assignment[T, S]]":
+        """What is neither settled nor handed back, in at most `count` parts."""
+        step = max(1, -((self.settled - self.kept) // count))
+        return [self.part(start, min(start + step, self.kept)) for start in range(self.settled, self.kept, step)]

@@ -1,0 +1,1 @@
+"""The records that cross between the client, a supervisor and its child."""

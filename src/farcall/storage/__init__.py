@@ -1,1 +1,0 @@
-"""Where the client keeps arguments and results: memory, scratch files and the journal."""

@@ -1,0 +1,1 @@
+"""Packs calls and columns, in the thread that submits them."""

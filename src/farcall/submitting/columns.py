@@ -1,0 +1,246 @@
+"""Packs the values of a column: many to a pickle where no task could tell, and otherwise one by one."""
+
+import functools
+import itertools
+import sys
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+from ..blobs.shelf import Kept
+from ..blobs.store import Blob
+from ..errors import PackError
+from ..packing import context
+from ..packing.inspection.disjoint import are_disjoint
+from ..packing.parts import Packed
+from ..packing.refusals.arguments import may_be_meant_to_be_shared
+from ..packing.tables import as_table
+from ..protocol.batches import encode
+from ..protocol.cells import LARGEST_INT, SCALARS, is_atom
+from ..system.files import size_of
+from ..work.nodes import Column, DataColumn, Form, LazyColumn, Piece
+from .packer import (
+    INLINE_ARGUMENT,
+    CellMaker,
+    FunctionReach,
+    Packer,
+    argument_name,
+    check_numbers,
+    pack_arguments,
+    refuse_shared_tools,
+)
+
+# A task that goes alone takes its whole piece along, so pieces are small.
+_PIECE_BYTES = 24 << 10
+_FIRST_ROWS, _MOST_ROWS = 16, 2048
+_TOO_LONG_TO_EXPAND = 2_000_000
+
+
+class SingleUse(PackError):
+    """A row must travel in one pickle with its function."""
+
+
+class RowPacker:
+    """Packs one column of one array, in order of its rows."""
+
+    def __init__(self, packer: Packer, fn: Callable[..., Any], position: int, name: str) -> None:
+        self._packer, self._fn, self._position, self._name = packer, fn, position, name
+        self._shelf, self._keys = packer.shelf, packer.keys
+        self._next_row = 0
+        self._rows_per_piece = _FIRST_ROWS
+        # Whether each row is a whole call, and whether the caller can start again with such rows.
+        self.holds_calls = self.can_start_again = False
+
+    @functools.cached_property
+    def _reach(self) -> FunctionReach:
+        return self._packer.reach(self._fn)
+
+    def column(self, values: Iterable[Any], most: int | None) -> Column:
+        """A column of the first `most` values, or of all."""
+        if _is_plain_array(values):
+            return DataColumn(self.pieces(values[:most]))  # type: ignore[index]
+        if type(values) in (list, tuple):
+            assert isinstance(values, Sequence)
+            return DataColumn(self.pieces(values[:most]))
+        if lazy := self._lazy(values):
+            return lazy
+        if isinstance(values, Collection) and not isinstance(values, Iterator) and len(values) < _TOO_LONG_TO_EXPAND:
+            return DataColumn(self.pieces(list(itertools.islice(values, most))))
+        pieces: list[Piece] = []
+        pack_in_step(zip(itertools.islice(values, most)), [self], [pieces])
+        return DataColumn(pieces)
+
+    def pieces(self, rows: Sequence[Any]) -> list[Piece]:
+        pieces: list[Piece] = []
+        position = 0
+        while position < len(rows):
+            some = rows[position : position + self._rows_per_piece]
+            made = self._together(some)
+            if made is None and len(some) > self._rows_per_piece:
+                continue
+            pieces += [made] if made else self._apart(some)
+            position += len(some)
+        return pieces
+
+    def _lazy(self, values: Any) -> Column | None:
+        if not isinstance(values, Sequence) or len(values) < _TOO_LONG_TO_EXPAND:
+            return None
+        packed = pack_arguments(values, lambda: [(argument_name(self._fn, self._position), values)])
+        if packed.buffers or size_of(packed.pieces) > len(values) // 10 or _has_dependencies(packed):
+            return None
+        maker = CellMaker(self._packer)
+        key = self._keys.of(values, self._name) if self._keys else b""
+        return LazyColumn(len(values), maker.cell(packed), maker.blobs, maker.leases, key)
+
+    def _together(self, rows: Sequence[Any]) -> Piece | None:
+        """None if the rows must go apart, or were too many."""
+        kinds = set() if _is_plain_array(rows) else set(map(type, rows))
+        scalars = bool(kinds) and kinds <= SCALARS
+        if any(map(may_be_meant_to_be_shared, kinds)):
+            return None
+        table = as_table(rows, *kinds) if len(kinds) == 1 else None
+        if not (table or scalars or not kinds or are_disjoint(rows)):
+            return None
+        packed = self._pack(table or rows, rows)
+        if _has_dependencies(packed):
+            return None
+        size = size_of([*packed.pieces, *packed.buffers])
+        fitting = max(1, min(_MOST_ROWS, len(rows) * _PIECE_BYTES // size))
+        if len(rows) >= min(self._rows_per_piece, _FIRST_ROWS) or fitting < len(rows):
+            self._rows_per_piece = fitting
+        if size >= INLINE_ARGUMENT and len(rows) > 1:
+            return None
+        maker = CellMaker(self._packer)
+        content = self._shelf.hold(maker.cell(packed))
+        return self._piece(len(rows), Form.TOGETHER, content, maker, self._tags(rows, kinds))
+
+    def _apart(self, rows: Sequence[Any]) -> list[Piece]:
+        pieces: list[Piece] = []
+        shared = CellMaker(self._packer)
+        cells: list[Any] = []
+        pending: list[Any] = []
+        row_blobs: list[Sequence[Blob]] = []
+
+        def flush() -> None:
+            nonlocal shared
+            if cells:
+                kept = self._shelf.keep(encode(cells))
+                tags = self._tags(pending, {object})
+                pieces.append(self._piece(len(cells), Form.APART, kept, shared, tags, row_blobs[:]))
+                shared = CellMaker(self._packer)
+                cells.clear()
+                pending.clear()
+                row_blobs.clear()
+
+        if context.number_checks:
+            check_numbers(self._fn, [(self._position, row) for row in rows])
+        for row in rows:
+            refuse_shared_tools(row, self._fn, self._position)
+            packed = None if is_atom(row) else self._pack(row, [row], len(cells))
+            if packed and _has_dependencies(packed):
+                flush()
+                own = CellMaker(self._packer)
+                content = self._shelf.hold(own.cell(packed))
+                tags = self._shelf.keep(encode([self._keys.of(row, self._name)])) if self._keys else None
+                pieces.append(self._piece(1, Form.BOUND, content, own, tags))
+                continue
+            before = len(shared.blobs)
+            cells.append(shared.cell(packed) if packed else row)
+            row_blobs.append(shared.blobs[before:] or ())
+            pending.append(row)
+            if shared.weight > 8 * _PIECE_BYTES:
+                flush()
+        flush()
+        self._rows_per_piece = max(self._rows_per_piece, min(256, 2 * len(rows)))
+        return pieces
+
+    def _pack(self, obj: object, rows: Sequence[Any], skipped: int = 0) -> Packed:
+        def roots() -> list[tuple[str, object]]:
+            name = argument_name(self._fn, self._position)
+            return [(f"{name} of task {number}", row) for number, row in enumerate(rows, self._next_row + skipped)]
+
+        packed = pack_arguments(obj, roots, whole=self.holds_calls)
+        is_plain = not (packed.externals or packed.callables or packed.single_use) and _is_plain_array(rows)
+        if self.holds_calls or is_plain or not CellMaker(self._packer).needs_function(self._reach, packed, rows):
+            return packed
+        if packed.single_use or self.can_start_again:
+            raise SingleUse(
+                "a single-use handle, such as a simulator's state, cannot be a column beside these other arguments",
+                "Submit each task by itself: ex.submit(fn, state)",
+                roots()[0][0],
+            )
+        warnings.warn(
+            f"{argument_name(self._fn, self._position)} shares variables or objects with the function, but beside "
+            "iterators, arrays, indices or buffersize it gets its own copy of them. Pass lists, or use submit.",
+            RuntimeWarning,
+            stacklevel=1,
+        )
+        return packed
+
+    def _piece(
+        self,
+        count: int,
+        form: Form,
+        content: Any,
+        maker: CellMaker,
+        tags: Kept | None,
+        row_blobs: Sequence[Sequence[Blob]] = (),
+    ) -> Piece:
+        first, self._next_row = self._next_row, self._next_row + count
+        blobs = (row_blobs or [maker.blobs]) if maker.blobs else ()
+        return Piece(
+            first, self._next_row, form, content, maker.inputs, blobs, maker.leases, maker.weight / count, tags
+        )
+
+    def _tags(self, rows: Sequence[Any], kinds: set[type]) -> Kept | None:
+        if not self._keys:
+            return None
+        # A row's tag must not depend on its neighbours. An int is its own, as in a range; 1.0 and True must differ.
+        if kinds == {int} and max(map(abs, rows)) < LARGEST_INT:
+            tags = list(rows)
+        else:
+            others = iter(self._keys.of_each([row for row in rows if not is_atom(row)], self._name))
+            tags = [next(others) if not is_atom(row) else row if type(row) is int else repr(row) for row in rows]
+        return self._shelf.keep(encode(tags))
+
+
+def _cannot_change(value: object) -> bool:
+    return is_atom(value) or (type(value) is tuple and len(value) < 32 and all(map(is_atom, value)))
+
+
+def _has_dependencies(packed: Packed) -> bool:
+    return not all(isinstance(item, type) for item in packed.externals)
+
+
+def _is_plain_array(values: Any) -> bool:
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and type(values) is numpy.ndarray and not values.dtype.hasobject
+
+
+def pack_in_step(rows: Iterator[tuple[Any, ...]], packers: list[RowPacker], columns: list[list[Piece]]) -> None:
+    """Add the rows' values to their columns. After an error, the columns hold the whole rows before it."""
+    for group in _settled_groups(rows):
+        made = [packer.pieces(values) for packer, values in zip(packers, zip(*group, strict=True), strict=True)]
+        for column, pieces in zip(columns, made, strict=True):
+            column += pieces
+
+
+def _settled_groups(rows: Iterator[tuple[Any, ...]]) -> Iterator[list[tuple[Any, ...]]]:
+    """Groups of rows that can wait to be packed together.
+
+    A generator may hand out one object again and again, changed. So a row that holds anything mutable ends its
+    group, and is packed before the next is read.
+    """
+    group: list[tuple[Any, ...]] = []
+    try:
+        for row in rows:
+            group.append(row)
+            if len(group) == _MOST_ROWS or not (all(map(is_atom, row)) or all(map(_cannot_change, row))):
+                full, group = group, []
+                yield full
+    except Exception:
+        if group:
+            yield group
+        raise
+    if group:
+        yield group

@@ -1,0 +1,1 @@
+"""Files, threads and the machine itself. It needs only the standard library."""

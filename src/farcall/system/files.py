@@ -1,0 +1,71 @@
+"""Reading and writing files, and large buffers a slice at a time."""
+
+import contextlib
+import mmap
+import os
+import pickle
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, BinaryIO
+
+# One huge write makes Linux cache the file in huge pages, which a virtual machine supplies several times more slowly.
+_WRITE = 256 << 10
+_WORTH_MAPPING = 2 << 20
+PART_SIZE = 8 << 20
+
+
+def size_of(buffers: Sequence[Any]) -> int:
+    return sum([memoryview(buffer).nbytes for buffer in buffers])
+
+
+def slices(parts: Iterable[Any], size: int) -> Iterator[memoryview]:
+    for part in parts:
+        view = pickle.PickleBuffer(part).raw()
+        for start in range(0, len(view), size):
+            yield view[start : start + size]
+
+
+def write_parts(file: BinaryIO, parts: Iterable[Any]) -> None:
+    file.writelines(slices(parts, _WRITE))
+
+
+def read_parts(path: "str | os.PathLike[str]", size: int = PART_SIZE) -> Iterator[bytes]:
+    """A file in parts of at most `size` bytes. An empty file has one, empty part."""
+    with open(path, "rb") as file:
+        yield file.read(size)
+        while part := file.read(size):
+            yield part
+
+
+def map_file(path: str) -> Any:
+    """A private, writable view of a file: pages are shared until they are changed."""
+    if os.path.getsize(path) >= _WORTH_MAPPING:
+        try:
+            with open(path, "rb") as file:
+                return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        except OSError:
+            pass  # Each map holds a descriptor, and they can run out.
+    return read_file(path)
+
+
+def read_file(path: "str | os.PathLike[str]") -> bytearray:
+    with open(path, "rb") as file:
+        data = bytearray(os.fstat(file.fileno()).st_size)
+        file.readinto(data)
+    return data
+
+
+def publish(path: str, parts: Iterable[Any]) -> None:
+    """Write a file so that nobody sees part of it."""
+    draft = f"{path}.{os.urandom(6).hex()}.part"
+    try:
+        with open(draft, "wb") as file:
+            write_parts(file, parts)
+        os.replace(draft, path)
+    except BaseException:
+        remove(draft)
+        raise
+
+
+def remove(path: "str | os.PathLike[str]") -> None:
+    with contextlib.suppress(OSError):
+        os.unlink(path)

@@ -1,0 +1,179 @@
+"""Gathers what the tasks of one batch return and raise. Each value is packed before the next task can change it."""
+
+import os
+import traceback
+import weakref
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from ...errors import FarcallError, PackError
+from ...packing.parts import pack
+from ...packing.residents import some_received
+from ...protocol.batches import FULL_REPLY, Failure, Outcome, blob_prefix, encode, encode_failures
+from ...protocol.cells import SHORT_TEXT, Cell, Definition, inline_size, is_atom, make_cell
+from ...system.files import write_parts
+from .loading import NotLoaded
+
+T = TypeVar("T")
+
+_MOST_TEXT = 20_000
+_MOST_RESIDENTS = 64
+_LARGEST_EARLY_REPORT = 1 << 20
+
+_definitions: "weakref.WeakKeyDictionary[type, Definition]" = weakref.WeakKeyDictionary()
+
+
+class Collected:
+    """The cells and failures of one batch, by position."""
+
+    def __init__(self, folder: str, attempt: str, inline_limit: int) -> None:
+        self.cells: list[Cell] = []
+        self.failures: dict[int, Failure] = {}
+        self._own: dict[int, bool] = {}
+        self.durations: list[float] = []
+        # Set from any thread: no task starts after the present one.
+        self.stop = False
+        self._folder, self._attempt, self._inline_limit = folder, attempt, inline_limit
+        self._blobs: dict[int, list[str]] = {}
+        self._plain = True
+        self._size = 0
+
+    def add(self, value: object) -> None:
+        if type(value) is str and len(value) <= SHORT_TEXT:
+            self.cells.append(value)
+            self._grow(len(value))
+            return
+        try:
+            cell = self._cell(value, "the result")
+        except BaseException as error:
+            self.add_failure(error, own=False)
+        else:
+            self._plain = False
+            self.cells.append(cell)
+
+    def add_failure(self, error: BaseException, *, own: bool) -> None:
+        if isinstance(error, NotLoaded) and error.__cause__:
+            error, own = error.__cause__, False
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals.get("__package__") == __package__:
+            frames = frames.tb_next
+        error.__traceback__ = frames
+        text = "".join(traceback.format_exception(error))[-_MOST_TEXT:]
+        kind, message = _describe(error)
+        try:
+            cell = self._cell(error, "the exception")
+        except BaseException as refusal:
+            cell = self._cell(_stand_in(error, refusal), "the exception")
+        cause = error.__cause__ or error
+        missing = cause.name if isinstance(cause, ModuleNotFoundError) else None
+        self._own[len(self.cells)] = own
+        self.failures[len(self.cells)] = Failure(cell, kind, message, text, missing)
+        self.cells.append(None)
+        self._grow(len(text) + len(message))
+
+    def early(self, seconds: float) -> Outcome:
+        """What is known while a slow task still runs. `stop` must be set, and then at most one more task ends."""
+        ended = len(self.cells)
+        count = min([ended, *list(self._blobs)]) if self._size < _LARGEST_EARLY_REPORT else 0
+        data = encode(self.cells[:count])
+        if len(data) > _LARGEST_EARLY_REPORT:
+            count, data = 0, encode([])
+        return self._outcome(data, count, seconds)._replace(kept=ended + 1, final=False)
+
+    def final(self, seconds: float) -> Outcome:
+        data = encode(self.cells)
+        if len(data) > self._size + 64 * len(self.cells) + _LARGEST_EARLY_REPORT:
+            # The fast path does not measure an int, and an int can be of any size.
+            cells, self.cells = self.cells, []
+            self._inline_limit = 0
+            for cell in cells:
+                if type(cell) is int and not is_atom(cell):
+                    self.add(cell)
+                else:
+                    self.cells.append(cell)
+            data = encode(self.cells)
+        return self._outcome(data, len(self.cells), seconds)
+
+    def _outcome(self, data: bytes, ended: int, seconds: float) -> Outcome:
+        return Outcome(
+            ended=ended,
+            kept=ended,
+            final=True,
+            cells=data,
+            plain=self._plain,
+            failed=_before(ended, self._own),
+            failures=encode_failures(_before(ended, self.failures)),
+            blobs=_before(ended, self._blobs),
+            size=max(self._size, len(data)),
+            seconds=seconds,
+            durations=self.durations[:ended],
+            residents=some_received(_MOST_RESIDENTS),
+        )
+
+    def _cell(self, value: object, name: str) -> Cell:
+        packed = pack(value, leave_out_classes=True, roots=lambda: [(name, value)])
+        if packed.buffers and sum(buffer.raw().nbytes for buffer in packed.buffers) < self._inline_limit:
+            packed = pack(value, leave_out_classes=True, in_band=True)
+        externals = tuple([_definition(cls) for cls in packed.externals]) if packed.externals else ()
+        cell = make_cell(packed, externals, self._inline_limit, self._store)
+        self._grow(inline_size(cell))
+        return cell
+
+    def _store(self, parts: Sequence[Any]) -> str:
+        name = blob_prefix(self._attempt, os.getpid()) + os.urandom(8).hex()
+        self._blobs.setdefault(len(self.cells), []).append(name)
+        with open(os.path.join(self._folder, name), "wb") as file:
+            write_parts(file, parts)
+            self._grow(file.tell())
+        return name
+
+    def _grow(self, size: int) -> None:
+        self._size += size
+        if self._size > FULL_REPLY:
+            self.stop = True
+
+
+def _before(position: int, by_position: dict[int, T]) -> dict[int, T]:
+    """From a copy, because another thread may be adding to it."""
+    return {at: value for at, value in list(by_position.items()) if at < position} if by_position else {}
+
+
+def _definition(cls: type) -> Definition:
+    if cls not in _definitions:
+        packed = pack(cls, in_band=True, roots=lambda: [(f"the result's class {cls.__qualname__}", cls)])
+        _definitions[cls] = cls.__module__, cls.__qualname__, b"".join(packed.pieces)
+    return _definitions[cls]
+
+
+def _describe(error: BaseException) -> tuple[str, str]:
+    try:
+        message = str(error)[:_MOST_TEXT]
+    except Exception:
+        message = "<unprintable>"
+    return type(error).__qualname__, message
+
+
+def _stand_in(error: BaseException, refusal: BaseException) -> BaseException:
+    """The exception without the parts that cannot travel; failing that, an error that quotes it."""
+    kind, message = _describe(error)
+    for name, value in list(vars(error).items()):
+        if not _travels(value):
+            del vars(error)[name]
+    for link in ("__cause__", "__context__"):
+        if not _travels(linked := getattr(error, link)):
+            setattr(error, link, None)
+            setattr(error, link, _stand_in(linked, refusal))
+    if _describe(error) == (kind, message) and _travels(error):
+        error.add_note(f"Part of this exception stayed on the worker: {refusal}")
+        return error
+    reason = f"the task raised {kind}: {message}\nThat exception cannot be sent back: {refusal}"
+    substitute = PackError(reason) if isinstance(refusal, PackError) else FarcallError(reason)
+    return substitute.with_traceback(error.__traceback__)
+
+
+def _travels(value: object) -> bool:
+    try:
+        pack(value)
+    except Exception:
+        return False
+    return True

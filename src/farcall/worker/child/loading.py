@@ -1,0 +1,162 @@
+"""Rebuilds the functions and arguments of a request."""
+
+import collections
+import copy
+import functools
+import gc
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+from ...packing import residents
+from ...packing.classes import last_filling
+from ...packing.leases import ResidentKey
+from ...protocol.cells import Cell, Decoder, Definition
+from ...protocol.requests import (
+    BoundRow,
+    Call,
+    Cells,
+    ColumnPart,
+    Earlier,
+    Function,
+    LazyRows,
+    PackedRows,
+    Request,
+    Slices,
+    Source,
+)
+
+_FUNCTIONS_KEPT = 256
+
+
+class NotLoaded(Exception):
+    """Its cause kept a task's function or arguments from being rebuilt."""
+
+
+class Loader:
+    """Keeps functions from batch to batch, and makes arguments anew for each task."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder = decoder
+        self._functions: collections.OrderedDict[Function, tuple[Callable[..., Any], object, list[object]]] = (
+            collections.OrderedDict()
+        )
+
+    def function(self, function: Function) -> Callable[..., Any]:
+        cell, single_use, classes, shares_with_classes, _ = function
+        # Loading another version of a class changes it in place, under the functions that use it.
+        versions = [self._decoder.version(definition) for definition in classes] if classes else None
+        known = self._functions.get(function)
+        if known and known[1] == versions and (not shares_with_classes or self._still_fills(classes, known[2])):
+            self._functions.move_to_end(function)
+            return known[0]
+        loaded: Callable[..., Any] = self._decoder.decode(cell)
+        if not single_use:
+            self._functions[function] = loaded, versions, self._fillings(classes)
+            if len(self._functions) > _FUNCTIONS_KEPT:
+                self._functions.popitem(last=False)
+        return loaded
+
+    def let_go(self, dropped: Sequence[ResidentKey]) -> None:
+        """Free these `share` and `per_worker` objects, and the functions that hold them."""
+        if freed := list(filter(residents.let_go, dropped)):
+            for function in [function for function in self._functions if not function.residents.isdisjoint(freed)]:
+                del self._functions[function]
+            gc.collect()
+
+    def _fillings(self, classes: Sequence[Definition]) -> list[object]:
+        return [last_filling(self._decoder.define(definition)) for definition in classes]
+
+    def _still_fills(self, classes: Sequence[Definition], fillings: list[object]) -> bool:
+        """Another payload with one of the classes gives it methods that have that payload's globals."""
+        return all(map(operator.is_, self._fillings(classes), fillings))
+
+    def bind(self, call: Call, earlier: Sequence[Cell]) -> tuple[Callable[..., Any], Sequence[Any], dict[str, Any]]:
+        function, args, kwargs, groups, direct, sources, _ = call
+        try:
+            loaded = self.function(function)
+            if not groups and not direct:
+                return loaded, args, kwargs
+            values = [self._value(source, earlier) for source in sources]
+            filled = [(slot, values[position]) for slot, position in direct]
+            for slots, cell in groups:
+                filled += zip(slots, self._decoder.decode(cell, values), strict=True)
+        except BaseException as error:
+            raise NotLoaded from error
+        positional, keywords = list(args), dict(kwargs)
+        for slot, value in filled:
+            if isinstance(slot, int):
+                positional[slot] = value
+            else:
+                keywords[slot] = value
+        return loaded, positional, keywords
+
+    def _value(self, source: Source, earlier: Sequence[Cell] = ()) -> Any:
+        if isinstance(source, Cells):
+            return list(source.cells if source.plain else map(self._decoder.decode, source.cells))
+        return self._decoder.decode(earlier[source.position] if isinstance(source, Earlier) else source.cell)
+
+    def array(
+        self, request: Request, unloadable: list[BaseException]
+    ) -> tuple[Callable[..., Any], list[Iterable[Any]]]:
+        """A function and the columns to map it over. A row that cannot be rebuilt leaves its error in `unloadable`."""
+        assert request.columns
+        call = request.calls[0]
+        slots = [slot for slot, _ in request.columns]
+        columns = [self._column(column, unloadable) for _, column in request.columns]
+        if not (call.function.single_use or call.groups or call.direct):
+            try:
+                function = self.function(call.function)
+            except BaseException as error:
+                failure = error
+
+                def refuse(*row: Any) -> Any:
+                    raise NotLoaded from failure
+
+                return refuse, columns
+            return functools.partial(function, **call.kwargs) if call.kwargs else function, columns
+
+        def with_own_arguments(*row: Any) -> Any:
+            function, positional, keywords = self.bind(call, ())
+            positional = list(positional)
+            for slot, value in zip(slots, row, strict=True):
+                positional[slot] = value
+            return function(*positional, **keywords)
+
+        return with_own_arguments, columns
+
+    def _column(self, column: Sequence[ColumnPart], unloadable: list[BaseException]) -> Iterable[Any]:
+        return itertools.chain.from_iterable(self._part(part, unloadable) for part in column)
+
+    def _part(self, part: ColumnPart, unloadable: list[BaseException]) -> Iterable[Any]:
+        decode = self._decoder.decode
+        match part:
+            case Cells(cells, plain):
+                return cells if plain else _guarded(decode, cells, unloadable)
+            case BoundRow(cell, sources):
+                return _guarded(lambda row: decode(row, list(map(self._value, sources))), [cell], unloadable)
+            case Slices(Cells(cells, plain), slices):
+                if plain:
+                    return map(cells.__getitem__, slices)
+                return _guarded(lambda rows: list(map(decode, cells[rows])), slices, unloadable)
+            case LazyRows(cell, indices):
+                sequence = functools.cache(lambda: decode(cell))
+                return _guarded(lambda index: copy.deepcopy(sequence()[index]), indices, unloadable)
+            case PackedRows(cell, runs):
+                try:
+                    rows = decode(cell)
+                except BaseException as error:
+                    return map(unloadable.append, itertools.repeat(error, sum(stop - start for start, stop in runs)))
+                return itertools.chain.from_iterable([rows[start:stop] for start, stop in runs])
+        raise AssertionError(part)
+
+
+def _guarded(load: Callable[[Any], Any], items: Iterable[Any], unloadable: list[BaseException]) -> Iterator[Any]:
+    for item in items:
+        try:
+            loaded = [load(item)]
+        except BaseException as error:
+            unloadable.append(error)
+            loaded = [None]
+        yield loaded.pop()  # No reference stays here while the next row loads.

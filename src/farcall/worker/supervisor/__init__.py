@@ -1,0 +1,1 @@
+"""Runs in the engine's process, and so imports neither cloudpickle nor any of the user's code."""
