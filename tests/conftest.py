@@ -1,9 +1,41 @@
+import importlib
 import os
+import tempfile
 
 import pytest
 
-from farcall.driver import invariants
-from farcall.driver.loop import Driver
+from support.processes import WATCHER
+
+_unpinned = tempfile.NamedTemporaryFile("r", prefix="unpinned-names-")  # noqa: SIM115
+
+
+def pytest_configure():
+    os.environ["UNPINNED_NAMES"] = _unpinned.name
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(WATCHER)]))
+    importlib.import_module("support.payload_names.sitecustomize")
+    _check_invariants_after_each_event()
+
+
+def _check_invariants_after_each_event():
+    """For every driver in this process, while its state is small."""
+    from farcall.driver import invariants
+    from farcall.driver.loop import Driver
+
+    handle = Driver.handle
+
+    def handle_and_check(driver, event):
+        handle(driver, event)
+        stages = driver.ledger.stages
+        if len(driver.ledger.tasks) + len(stages) < 100 and sum(stage.done.run_count for stage in stages) < 200:
+            invariants.check(driver)
+
+    Driver.handle = handle_and_check
+
+
+@pytest.fixture(autouse=True)
+def _payloads_name_only_what_is_pinned():
+    yield
+    assert not (names := _unpinned.read()), f"a payload holds a name that is not pinned: {names}"
 
 
 def pytest_runtest_setup(item):
@@ -17,16 +49,3 @@ def pytest_sessionfinish(session):
     if os.environ.get("CI") and reporter and reporter.stats.get("skipped"):
         reporter.write_line("\nskipped tests are failures in CI", red=True)
         session.exitstatus = pytest.ExitCode.TESTS_FAILED
-
-
-def pytest_configure():
-    """Every driver in this process checks its invariants after each event, while its state is small."""
-    handle = Driver.handle
-
-    def handle_and_check(driver, event):
-        handle(driver, event)
-        stages = driver.ledger.stages
-        if len(driver.ledger.tasks) + len(stages) < 100 and sum(s.done.run_count for s in stages) < 200:
-            invariants.check(driver)
-
-    Driver.handle = handle_and_check

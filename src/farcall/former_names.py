@@ -10,6 +10,7 @@ _NEW_HOMES = {
     "farcall.running.executor": "farcall.api.executor",
     "farcall.running.waiting": "farcall.api.waiting",
     "farcall.storage.reading": "farcall.journal.reading",
+    "farcall.storage.schema": "farcall.journal.schema",
     "farcall.worker.host": "farcall.worker.supervisor.host",
 }
 _FORMER_PACKAGES = ("farcall.running", "farcall.storage")

@@ -136,7 +136,7 @@ def test_workers_need_no_farcall_and_use_the_given_folder(cluster, tmp_path):
         executable, runtime, cwd = where.result()
         assert (executable, cwd) == (str(python), os.getcwd())
         assert runtime.startswith(str(shared))
-        assert list(shared.glob("*/runtime/farcall/worker/__pycache__/child.*"))
+        assert list(shared.glob("*/runtime/farcall/worker/child/__pycache__/main.*"))
         assert not cluster.leftovers()
     assert not list(shared.iterdir())
 

@@ -12,6 +12,7 @@ from farcall import PackError, UnpackError
 from farcall.keys.code import CodeDigests
 from farcall.shipping import bundles, snapshots
 from farcall.shipping.collecting import Collector
+from farcall.shipping.origins import installed_version
 from farcall.shipping.placement import activate, locate
 
 from support.processes import run_script, write_script
@@ -274,5 +275,5 @@ def test_installed_modules_give_a_version_and_no_bundle():
     assert collector.bundles == []
     code = CodeDigests(collector)
     assert code.of_module("pytest") == code.of_module("json:loads") == b""
-    assert collector.version_of("_pytest.main") == f"pytest {pytest.__version__}"
-    assert collector.version_of("no_such_module") is None
+    assert installed_version("_pytest.main") == f"pytest {pytest.__version__}"
+    assert installed_version("no_such_module") is None

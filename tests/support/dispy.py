@@ -89,7 +89,7 @@ class Node:
                     continue
                 if os.readlink(entry / "cwd").startswith(f"{self.folder}/dispy/node/"):
                     command = (entry / "cmdline").read_text()
-                    kind = "job" if "dispynode" in command else "keeper" if "Keeper" in command else "child"
+                    kind = "job" if "dispynode" in command else "keeper" if "dispy.keeper" in command else "child"
                     found[int(entry.name)] = kind
         return found
 

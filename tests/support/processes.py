@@ -8,6 +8,8 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+# On PYTHONPATH, it has a process note the names in its payloads that are not pinned.
+WATCHER = ROOT / "tests" / "support" / "payload_names"
 # An expression for a script. Not ru_maxrss, which a process inherits from its parent.
 PEAK_BYTES = 'int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024'
 
@@ -20,10 +22,13 @@ def write_script(folder, source, name="script.py"):
 
 
 def run_python(*args, cwd=None, env=None, timeout=150, check=True):
+    environment = {**os.environ, **(env or {})}
+    if env and env.get("PYTHONPATH"):
+        environment["PYTHONPATH"] += f"{os.pathsep}{WATCHER}"
     done = subprocess.run(
         [sys.executable, *map(str, args)],
         cwd=cwd,
-        env={**os.environ, **(env or {})},
+        env=environment,
         timeout=timeout,
         stdin=subprocess.DEVNULL,
         capture_output=True,

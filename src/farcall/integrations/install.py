@@ -10,7 +10,7 @@ from typing import Any
 
 from ..packing.hooks.on_import import when_imported
 from ..packing.install import hook_picklers
-from ..packing.native.standins import Call
+from ..packing.native.standins import CallOnArrival
 
 _first_call = threading.Lock()
 
@@ -52,12 +52,12 @@ def _hook_dask() -> None:
     hook_clients(before_loading)
 
 
-def before_loading(value: object) -> Call:
+def before_loading(value: object) -> CallOnArrival:
     """Arrives as `value`, having first given the receiving process this farcall and its hooks."""
     from ..shipping.runtime import installer
 
-    hooks = Call(exec, f"import {__name__} as module; module.install()", {})
-    return Call(operator.getitem, (installer(), hooks, value), 2)
+    hooks = CallOnArrival(exec, f"import {__name__} as module; module.install()", {})
+    return CallOnArrival(operator.getitem, (installer(), hooks, value), 2)
 
 
 def _hook_ray_exports(module_name: str) -> None:
@@ -69,6 +69,6 @@ def _hook_ray_exports(module_name: str) -> None:
     def pickle_dumps(obj: Any, *args: Any, **kwargs: Any) -> bytes:
         # Pickled apart, so that Ray's report on what cannot be pickled starts from the user's object.
         payload = unhooked(obj, *args, **kwargs)
-        return pickle.dumps(before_loading(Call(pickle.loads, payload)))
+        return pickle.dumps(before_loading(CallOnArrival(pickle.loads, payload)))
 
     module.pickle_dumps = pickle_dumps

@@ -10,7 +10,7 @@ from typing import Any
 import distributed
 
 from ..errors import BackendError
-from ..packing.native.standins import Call
+from ..packing.native.standins import CallOnArrival
 from ..shipping.runtime import digest
 
 # Gives something that arrives as its argument, having first hooked the receiving process.
@@ -55,8 +55,8 @@ def _run(client: Any, register: Any, carrier: Carrier) -> None:
 async def _register(client: Any, carrier: Carrier) -> None:
     # Dask's own empty plugins: loading them does the work, where farcall may not yet be importable.
     name = f"farcall-install-{digest()}"
-    scheduler_plugin = pickle.dumps(carrier(Call(distributed.SchedulerPlugin)))
-    worker_plugin = pickle.dumps(carrier(Call(distributed.WorkerPlugin)))
+    scheduler_plugin = pickle.dumps(carrier(CallOnArrival(distributed.SchedulerPlugin)))
+    worker_plugin = pickle.dumps(carrier(CallOnArrival(distributed.WorkerPlugin)))
     try:
         await client.scheduler.register_scheduler_plugin(plugin=scheduler_plugin, name=name, idempotent=True)
         await client.scheduler.register_worker_plugin(plugin=worker_plugin, name=name, idempotent=True)

@@ -36,7 +36,7 @@ class Walked(NamedTuple):
     left_out: list[Any]
 
 
-class Lookups(Protocol):
+class Digests(Protocol):
     leave_out: tuple[type, ...]
     hash: Callable[[Any], bytes]
 
@@ -56,7 +56,7 @@ class _TupleEnd(NamedTuple):
 class Walk:
     """Visits depth first, without recursion. A mutable object met again is written as its number."""
 
-    def __init__(self, around: Lookups, *, summarise: bool) -> None:
+    def __init__(self, around: Digests, *, summarise: bool) -> None:
         self.around, self.summarise = around, summarise
         self.out: list[bytes] = []
         self.stack: list[Any] = []
@@ -244,7 +244,7 @@ class Walk:
 class _Glance(Walk):
     """A bounded look at one member of a set, enough to sort it among the others."""
 
-    def __init__(self, around: Lookups, nesting: int) -> None:
+    def __init__(self, around: Digests, nesting: int) -> None:
         super().__init__(around, summarise=False)
         self.nesting, self.steps, self.is_partial = nesting, 0, False
 

@@ -22,6 +22,8 @@ from .state import has_default, set_attributes
 Reducer = Callable[[Any, Any], Any]
 
 _CO_OPTIMIZED = 1
+# farcall's own rebuild functions are in most payloads, and need to be looked up only once.
+_rebuilders: set[types.FunctionType] = set()
 
 
 class WeakReferenceFound(Exception):
@@ -120,9 +122,13 @@ def _reduce_class(_: Any, cls: type) -> Any:
 
 
 def _reduce_function(pickler: Any, function: types.FunctionType) -> Any:
+    if function in _rebuilders:
+        return NotImplemented
     notes = context.current.notes
     if function.__module__ != "__main__" and internals.is_importable(function):
-        if notes:
+        if str(function.__module__).startswith("farcall.packing."):
+            _rebuilders.add(function)
+        elif notes:
             notes.modules.add(function.__module__ or whichmodule(function, function.__qualname__))
         return NotImplemented
     code = function.__code__

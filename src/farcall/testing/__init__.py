@@ -14,13 +14,13 @@ import pytest
 pytest.register_assert_rewrite(*(f"{__name__}.{name}" for name in ("base", "faults", "jobs", "values")))
 
 from .faults import Faults  # noqa: E402
-from .jobs import Jobs  # noqa: E402
+from .jobs import Workloads  # noqa: E402
 from .values import Values  # noqa: E402
 
 __all__ = ["Conformance"]
 
 
-class Conformance(Values, Jobs, Faults):
+class Conformance(Values, Workloads, Faults):
     """Subclass it, and define the fixture `backend`: the first argument of `Executor`.
 
     The cluster needs two slots of one CPU each, on workers that see the test's temporary folder. A fixture

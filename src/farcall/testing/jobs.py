@@ -15,7 +15,7 @@ from ..api.executor import Executor
 from .base import PATIENCE, Base, gated, has_ended, lacks, wait_until
 
 
-class Jobs(Base):
+class Workloads(Base):
     def test_futures_are_dependencies_wherever_they_stand(self, ex: Executor) -> None:
         two = ex.submit(int, "2")
         five = ex.submit(operator.add, two, 3)
@@ -38,6 +38,14 @@ class Jobs(Base):
         assert isinstance(error.__cause__, ZeroDivisionError)
         assert list(doubled.failures(PATIENCE)) == [3]
         assert doubled[4].result() == 2
+
+    def test_a_task_does_not_run_after_one_that_failed(self, ex: Executor, tmp_path: Path) -> None:
+        for _ in range(3):  # Both become known as quick, and so would share a batch.
+            ex.submit(int, "1").result(PATIENCE)
+            ex.submit(os.makedirs, tmp_path, exist_ok=True).result(PATIENCE)
+        later = [ex.options(after=ex.submit(int, "x")).submit(os.makedirs, tmp_path / str(n)) for n in range(10)]
+        assert {type(future.exception(PATIENCE)) for future in later} == {DependencyFailed}
+        assert not os.listdir(tmp_path)
 
     def test_symbolic_indices(self, ex: Executor) -> None:
         a = ex.array(lambda n, scale: n * scale, range(100), scale=3)

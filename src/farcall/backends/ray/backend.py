@@ -21,7 +21,7 @@ from .flights import RayTasks
 from .internals import drop_reports
 from .resources import SLOT, instance_options, task_options, worker_of
 from .task import PART_SECONDS
-from .watch import Watch, require_ray
+from .watch import ClusterWatch, require_ray
 
 _CLOSING_SECONDS = 30
 
@@ -68,7 +68,7 @@ class RayBackend(Backend):
         )
         flights = RayTasks(self._run, task_for, self._keep, is_client=self._connection.is_client)
         try:
-            self._flights, self._watch = flights, Watch(flights.look)
+            self._flights, self._watch = flights, ClusterWatch(flights.look)
         except BaseException:
             flights.end()
             raise

@@ -19,7 +19,7 @@ _REPORT_SECONDS = 0.1
 _LEAST_PATIENCE = 5
 
 
-class Watch:
+class ClusterWatch:
     """Ray's calls have no time limit, so a thread makes them, and silence counts as a lost connection."""
 
     def __init__(self, look: Callable[[list[dict[str, Any]]], None]) -> None:

@@ -14,7 +14,7 @@ _OUTPUT_ROWS, _OUTPUT_CHARACTERS, _OUTPUT_LINES = 100, 1000, 12
 
 
 @dataclasses.dataclass
-class Work:
+class StageTimes:
     """What one stage's batches add up to."""
 
     seconds: float = 0
@@ -43,10 +43,10 @@ class Setback(NamedTuple):
     worker: str
 
 
-def work_by_stage(database: sqlite3.Connection, run: int) -> dict[int, Work]:
+def work_by_stage(database: sqlite3.Connection, run: int) -> dict[int, StageTimes]:
     # Not every build of SQLite has its own.
     database.create_function("log2", 1, math.log2, deterministic=True)
-    work: dict[int, Work] = defaultdict(Work)
+    work: dict[int, StageTimes] = defaultdict(StageTimes)
     for stage, position, tasks, seconds, retried, sent, returned in database.execute(
         "SELECT stage, CASE WHEN outcome = 'done' AND count + retried > 0 AND seconds >= 0"
         " THEN CAST(? * log2(max(1e7 * seconds / (count + retried), 1)) AS INTEGER) END,"

@@ -10,7 +10,7 @@ from ..summary import StageSummary, Summary, latest_run
 from . import measures
 from .graph import stage_graph
 from .markup import COLOURS, block, line
-from .measures import Setback, Work
+from .measures import Setback, StageTimes
 from .timeline import timeline, worker_names
 
 _MOST_IN_GRAPH, _MOST_IN_TABLE = 40, 100
@@ -84,7 +84,7 @@ def _header(summary: Summary, title: str) -> str:
     )
 
 
-def _tiles(summary: Summary, work: list[Work], workers: int) -> str:
+def _tiles(summary: Summary, work: list[StageTimes], workers: int) -> str:
     counts = summary.counts()
     tiles = [
         (f"{counts['done']:,}", f"of {text.counted(counts['total'], 'task')} done"),
@@ -109,7 +109,7 @@ def _graph(stages: list[StageSummary], colours: dict[int, int]) -> str:
     return _section("Stages", stage_graph(shown, colours) if shown else "No tasks.", _left_out(shown, stages))
 
 
-def _durations(stages: list[StageSummary], work: dict[int, Work], colours: dict[int, int]) -> str:
+def _durations(stages: list[StageSummary], work: dict[int, StageTimes], colours: dict[int, int]) -> str:
     shown = status.notable(stages, _MOST_IN_TABLE)
     used = [position for stage in shown for position in work[stage.id].bins] or [0]
     rows = []
@@ -144,7 +144,7 @@ def _durations(stages: list[StageSummary], work: dict[int, Work], colours: dict[
     return _section("Durations", _table(headings, rows, "figures"), note)
 
 
-def _histogram(work: Work, lowest: int, highest: int, colour: int) -> str:
+def _histogram(work: StageTimes, lowest: int, highest: int, colour: int) -> str:
     bars = [0] * min(_HISTOGRAM_BARS, highest - lowest + 1)
     for position, (count, _) in work.bins.items():
         bars[(position - lowest) * len(bars) // (highest - lowest + 1)] += count

@@ -45,7 +45,7 @@ class _NotifyingLoader:
             callback()
 
 
-class _Finder:
+class _ImportWatcher:
     def __init__(self) -> None:
         # Other post-import hooks search sys.meta_path in turn, which would lead back here.
         self._searching: set[tuple[int, str]] = set()
@@ -66,4 +66,4 @@ class _Finder:
             self._searching.discard(search)
 
 
-_finder = _Finder()
+_finder = _ImportWatcher()

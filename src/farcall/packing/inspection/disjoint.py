@@ -13,7 +13,7 @@ from typing import Any
 from . import nature
 
 
-class _Kind(enum.IntEnum):
+class _Holds(enum.IntEnum):
     LEAF = enum.auto()
     FROZEN = enum.auto()  # Cannot change, but may hold something that can.
     MUTABLE = enum.auto()
@@ -23,12 +23,12 @@ class _Kind(enum.IntEnum):
 
 
 _LEAVES = nature.ATOMS | {type}
-_BUILTIN_KINDS: dict[type, _Kind] = {
-    **dict.fromkeys((tuple, frozenset, slice), _Kind.FROZEN),
-    **dict.fromkeys((list, dict, set, bytearray, types.SimpleNamespace), _Kind.MUTABLE),
-    **dict.fromkeys((collections.deque, collections.OrderedDict), _Kind.MUTABLE),
-    **dict.fromkeys((collections.defaultdict, collections.Counter), _Kind.MUTABLE),
-    **dict.fromkeys((types.FunctionType, types.BuiltinFunctionType), _Kind.CALLABLE),
+_BUILTIN_KINDS: dict[type, _Holds] = {
+    **dict.fromkeys((tuple, frozenset, slice), _Holds.FROZEN),
+    **dict.fromkeys((list, dict, set, bytearray, types.SimpleNamespace), _Holds.MUTABLE),
+    **dict.fromkeys((collections.deque, collections.OrderedDict), _Holds.MUTABLE),
+    **dict.fromkeys((collections.defaultdict, collections.Counter), _Holds.MUTABLE),
+    **dict.fromkeys((types.FunctionType, types.BuiltinFunctionType), _Holds.CALLABLE),
 }
 _holds_objects = attrgetter("dtype.hasobject")
 
@@ -52,34 +52,34 @@ def are_disjoint(objects: Sequence[Any]) -> bool:
 _REPEAT: set[int] = set()
 
 
-def _reach(level: list[Any], kinds: dict[type, _Kind], *, stop_at_repeat: bool) -> set[int] | None:
+def _reach(level: list[Any], kinds: dict[type, _Holds], *, stop_at_repeat: bool) -> set[int] | None:
     """The ids of the mutable objects under `level`; None if one is of an unknown kind."""
     mutable: set[int] = set()
     frozen: set[int] = set()
     while level:
         classes = list(map(type, level))
         present = set(classes)
-        groups: dict[_Kind, set[type]] = {}
+        groups: dict[_Holds, set[type]] = {}
         for cls in present - _LEAVES:
             groups.setdefault(kinds.get(cls) or kinds.setdefault(cls, _kind_of(cls)), set()).add(cls)
-        groups.pop(_Kind.LEAF, None)
-        if _Kind.UNKNOWN in groups:
+        groups.pop(_Holds.LEAF, None)
+        if _Holds.UNKNOWN in groups:
             return None
         parents: list[Any] = []
         for kind, members in groups.items():
             found = level if members == present else list(compress(level, map(members.__contains__, classes)))
-            if kind is _Kind.CALLABLE:
+            if kind is _Holds.CALLABLE:
                 if not all(map(_is_only_a_name, set(found))):
                     return None
                 continue
-            seen = frozen if kind is _Kind.FROZEN else mutable
+            seen = frozen if kind is _Holds.FROZEN else mutable
             ids = set(map(id, found))
             if len(ids) < len(found) or not seen.isdisjoint(ids):
                 if stop_at_repeat and (seen is mutable or not _are_constants(found, seen, kinds)):
                     return _REPEAT
                 found = list({id(obj): obj for obj in found if id(obj) not in seen}.values())
             seen |= ids
-            if kind is not _Kind.ARRAY:
+            if kind is not _Holds.ARRAY:
                 parents += found
             elif any(map(_holds_objects, found)):
                 return None
@@ -87,7 +87,7 @@ def _reach(level: list[Any], kinds: dict[type, _Kind], *, stop_at_repeat: bool) 
     return mutable
 
 
-def _are_constants(found: list[Any], seen: set[int], kinds: dict[type, _Kind]) -> bool:
+def _are_constants(found: list[Any], seen: set[int], kinds: dict[type, _Holds]) -> bool:
     """Whether those of `found` that are held in several places have nothing mutable inside."""
     counts = collections.Counter(map(id, found))
     repeated = {id(obj): obj for obj in found if counts[id(obj)] > 1 or id(obj) in seen}
@@ -108,11 +108,11 @@ def _is_only_a_name(function: Any) -> bool:
     return isinstance(function.__self__, types.ModuleType | type | None)
 
 
-def _kind_of(cls: type) -> _Kind:
+def _kind_of(cls: type) -> _Holds:
     if issubclass(cls, type | enum.Enum) or nature.is_immutable(cls) or nature.is_resident(cls):
-        return _Kind.LEAF
+        return _Holds.LEAF
     if (cls.__module__, cls.__name__) == ("numpy", "ndarray"):
-        return _Kind.ARRAY
+        return _Holds.ARRAY
     if nature.is_named_tuple(cls):
-        return _Kind.FROZEN
-    return _Kind.MUTABLE if nature.is_plain(cls) else _Kind.UNKNOWN
+        return _Holds.FROZEN
+    return _Holds.MUTABLE if nature.is_plain(cls) else _Holds.UNKNOWN

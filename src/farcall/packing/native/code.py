@@ -11,7 +11,7 @@ from ...errors import UnpackError
 from .. import context
 from . import libraries, loader, naming
 from .libraries import Library
-from .standins import Call, this_worker
+from .standins import CallOnArrival, this_worker
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
@@ -37,7 +37,7 @@ def open_capsule(capsule: object) -> tuple[int, str]:
     return _capsule_pointer(capsule, name), (name or b"").decode(errors="replace")
 
 
-def name_code(address: int, *, is_function: bool, symbol: str | None = None) -> Call | None:
+def name_code(address: int, *, is_function: bool, symbol: str | None = None) -> CallOnArrival | None:
     """A stand-in that arrives as the `Place` of the same code or constant, or None if it has no name."""
     found = loader.image_at(address)
     if found is not None:
@@ -49,7 +49,7 @@ def name_code(address: int, *, is_function: bool, symbol: str | None = None) -> 
         if named := _name_symbol(address, image, [symbol, nearest]):
             return named
     if export := cython_export(address):
-        return Call(at_cython_export, *export)
+        return CallOnArrival(at_cython_export, *export)
     if found is None:
         return _name_cfunc(address)
     if named := _name_symbol(address, image, list(loader.exported_functions(image.path)[0])):
@@ -57,10 +57,10 @@ def name_code(address: int, *, is_function: bool, symbol: str | None = None) -> 
     if address in _arrived:
         if library := _arrived[address][0]:
             context.needs_library(library.path)
-        return Call(at_symbol, *_arrived[address])
+        return CallOnArrival(at_symbol, *_arrived[address])
     if _is_interpreter(image) or not os.path.isfile(image.path):
         return None
-    return Call(at_offset, libraries.describe(image, exact=True), address - image.base)
+    return CallOnArrival(at_offset, libraries.describe(image, exact=True), address - image.base)
 
 
 def _is_interpreter(image: loader.Image) -> bool:
@@ -68,12 +68,12 @@ def _is_interpreter(image: loader.Image) -> bool:
     return python is not None and python[0].base == image.base
 
 
-def _name_symbol(address: int, image: loader.Image, symbols: list[str | None]) -> Call | None:
+def _name_symbol(address: int, image: loader.Image, symbols: list[str | None]) -> CallOnArrival | None:
     in_program = _is_interpreter(image) or not os.path.isabs(image.path)
     handle = loader.already_open(None if in_program else image.path)
     for symbol in symbols:
         if handle and symbol and loader.symbol_address(handle, symbol) == address:
-            return Call(at_symbol, None if in_program else libraries.describe(image), symbol)
+            return CallOnArrival(at_symbol, None if in_program else libraries.describe(image), symbol)
     return None
 
 
@@ -91,14 +91,14 @@ def cython_export(address: int) -> tuple[str, str, str] | None:
     return export
 
 
-def _name_cfunc(address: int) -> Call | None:
+def _name_cfunc(address: int) -> CallOnArrival | None:
     module = sys.modules.get("numba.core.ccallback")
     if module and address not in _cfuncs:
         for obj in gc.get_objects():
             if issubclass(type(obj), module.CFunc) and vars(obj).get("_wrapper_address"):
                 _cfuncs[obj.address] = obj
     cfunc = _cfuncs.get(address)
-    return None if cfunc is None else Call(at_cfunc, cfunc)
+    return None if cfunc is None else CallOnArrival(at_cfunc, cfunc)
 
 
 def at_symbol(library: Library | None, symbol: str) -> Place:

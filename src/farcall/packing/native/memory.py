@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from ...errors import UnpackError
 from .code import Place
-from .standins import Call, this_worker
+from .standins import CallOnArrival, this_worker
 
 CData: Any = ctypes.Array.__base__
 
@@ -138,9 +138,9 @@ class Heap:
         return None
 
 
-def name_data(block: Block, address: int) -> Call:
+def name_data(block: Block, address: int) -> CallOnArrival:
     writable = _is_array(block.owner) and block.owner.flags.writeable
-    return Call(inside, block.owner, address - block.start, writable)
+    return CallOnArrival(inside, block.owner, address - block.start, writable)
 
 
 def inside(owner: Any, offset: int, writable: bool) -> Place:

@@ -12,7 +12,7 @@ import cloudpickle
 from ...errors import UnpackError
 from .. import context
 from ..hooks import foreign
-from .standins import Call, this_worker
+from .standins import CallOnArrival, this_worker
 
 
 def has_name(obj: object, module: str, qualname: str) -> bool:
@@ -39,7 +39,7 @@ def sendable(function: Any) -> Any:
     if has_name(function, function.__module__, function.__qualname__):
         return function
     load, payload = foreign.sealed(function)
-    return Call(load, *payload)
+    return CallOnArrival(load, *payload)
 
 
 def by_name(module: str, qualname: str) -> tuple[Any, ...]:

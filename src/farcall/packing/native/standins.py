@@ -10,7 +10,7 @@ from ...errors import PackError
 BUILD_IT_THERE = "Create it where it is used: handle = farcall.per_worker(make_handle)"
 
 
-class Call:
+class CallOnArrival:
     """Arrives as `function(*args)`."""
 
     __slots__ = ("args", "function")

@@ -6,7 +6,7 @@ import scipy
 
 from .. import context
 from ..native import code
-from ..native.standins import Call, Refusal
+from ..native.standins import CallOnArrival, Refusal
 from ..registry import Rule
 
 
@@ -30,7 +30,7 @@ def _portable(part: object) -> object:
         return part
     address, signature = code.open_capsule(part)
     if (export := code.cython_export(address)) and export[2] == signature:
-        return Call(code.cython_capsule, *export)
+        return CallOnArrival(code.cython_capsule, *export)
     return Refusal("this capsule holds an address that no imported Cython module exports")
 
 

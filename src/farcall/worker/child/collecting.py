@@ -3,7 +3,8 @@
 import os
 import traceback
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from types import FrameType, TracebackType
 from typing import Any, TypeVar
 
 from ...errors import FarcallError, PackError
@@ -17,9 +18,13 @@ from .loading import NotLoaded
 T = TypeVar("T")
 
 _MOST_TEXT = 20_000
-_MOST_RESIDENTS = 64
+_MOST_RESIDENTS = _STACKS_KEPT = 64
 _LARGEST_EARLY_REPORT = 1 << 20
 
+# Their text has more than their own frames and message: parts, or a guess at the name that was meant.
+_TOLD_FROM_FRAMES = (BaseExceptionGroup, NameError)
+
+_stacks: dict[object, str] = {}
 _definitions: "weakref.WeakKeyDictionary[type, Definition]" = weakref.WeakKeyDictionary()
 
 
@@ -58,7 +63,7 @@ class Collected:
         while frames and frames.tb_frame.f_globals.get("__package__") == __package__:
             frames = frames.tb_next
         error.__traceback__ = frames
-        text = "".join(traceback.format_exception(error))[-_MOST_TEXT:]
+        text = _traceback_text(error)[-_MOST_TEXT:]
         kind, message = _describe(error)
         try:
             cell = self._cell(error, "the exception")
@@ -143,6 +148,24 @@ def _definition(cls: type) -> Definition:
         packed = pack(cls, in_band=True, roots=lambda: [(f"the result's class {cls.__qualname__}", cls)])
         _definitions[cls] = cls.__module__, cls.__qualname__, b"".join(packed.pieces)
     return _definitions[cls]
+
+
+def _traceback_text(error: BaseException) -> str:
+    """When all of an array fails, it is in the same few places, and formatting those is most of the work."""
+    if error.__cause__ or error.__context__ or isinstance(error, _TOLD_FROM_FRAMES) or not error.__traceback__:
+        return "".join(traceback.format_exception(error))
+    places = tuple([(frame.f_code, frame.f_code.co_filename, at) for frame, at in _frames(error.__traceback__)])
+    if places not in _stacks:
+        if len(_stacks) >= _STACKS_KEPT:
+            _stacks.clear()
+        _stacks[places] = "".join(["Traceback (most recent call last):\n", *traceback.format_tb(error.__traceback__)])
+    return _stacks[places] + "".join(traceback.format_exception_only(error))
+
+
+def _frames(trace: TracebackType | None) -> Iterator[tuple[FrameType, int]]:
+    while trace:
+        yield trace.tb_frame, trace.tb_lasti
+        trace = trace.tb_next
 
 
 def _describe(error: BaseException) -> tuple[str, str]:

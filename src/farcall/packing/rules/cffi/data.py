@@ -13,7 +13,7 @@ from ... import context
 from ...native import code, loader, memory
 from ...native.code import Place
 from ...native.naming import sendable
-from ...native.standins import BUILD_IT_THERE, Call, Refusal
+from ...native.standins import BUILD_IT_THERE, CallOnArrival, Refusal
 
 _ffi = backend.FFI()
 _WORD = _ffi.sizeof("void *")
@@ -67,7 +67,7 @@ def _reduce_wrapper(cdata: Any, ctype: Any) -> Any:
     return callback, (ctype, sendable(function), error, sendable(on_error))
 
 
-def _name(address: int, ctype: Any, heap: memory.Heap) -> Call | None:
+def _name(address: int, ctype: Any, heap: memory.Heap) -> CallOnArrival | None:
     is_function = ctype.kind == "function"
     if named := code.name_code(address, is_function=is_function):
         return named
@@ -75,7 +75,7 @@ def _name(address: int, ctype: Any, heap: memory.Heap) -> Call | None:
         return memory.name_data(block, address)
     for wrapper in gc.get_objects():
         if type(wrapper).__name__ == "__CDataOwnGC" and _address(wrapper) == address:
-            return Call(at_wrapper, wrapper)
+            return CallOnArrival(at_wrapper, wrapper)
     return None
 
 

@@ -10,7 +10,7 @@ import _cffi_backend as backend
 
 from ....errors import PackError, UnpackError
 from ...native import naming, tokens
-from ...native.standins import BUILD_IT_THERE, Call, this_worker
+from ...native.standins import BUILD_IT_THERE, CallOnArrival, this_worker
 
 # Held for good, so that a type packs the same way each time.
 _declarers: dict[Any, Any] = {}
@@ -95,7 +95,7 @@ def reduce_type(ctype: Any) -> Any:
         case "pointer":
             return backend.new_pointer_type, (ctype.item,)
         case "array":
-            return backend.new_array_type, (Call(backend.new_pointer_type, ctype.item), ctype.length)
+            return backend.new_array_type, (CallOnArrival(backend.new_pointer_type, ctype.item), ctype.length)
         case "function":
             return backend.new_function_type, (ctype.args, ctype.result, ctype.ellipsis, ctype.abi)
     if ctype not in _declarers:

@@ -10,7 +10,7 @@ from ...hooks import foreign
 from ...native import loader, memory
 from ...native.code import Place
 from ...native.memory import Block, CData
-from ...native.standins import BUILD_IT_THERE, Call, Refusal, this_worker
+from ...native.standins import BUILD_IT_THERE, CallOnArrival, Refusal, this_worker
 from ...state import attributes_of, set_attributes
 from . import layout
 from .targets import WORD, Targets, keep, kept_alive, word_at
@@ -68,15 +68,15 @@ def _block_to_share(obj: Any, targets: Targets) -> Block | None:
     return None if any(isinstance(place, Refusal) for _, _, place in links) else block
 
 
-def _content(obj: Any, targets: Targets) -> tuple[bytes, list[tuple[int, str, Call | Refusal]]]:
+def _content(obj: Any, targets: Targets) -> tuple[bytes, list[tuple[int, str, CallOnArrival | Refusal]]]:
     start, size = ctypes.addressof(obj), ctypes.sizeof(obj)
     if not layout.holds_pointers(type(obj)):
         return bytes((ctypes.c_char * size).from_address(start)), []
     content = bytearray((ctypes.c_char * size).from_address(start))
-    links: dict[int, tuple[int, str, Call | Refusal]] = {}
+    links: dict[int, tuple[int, str, CallOnArrival | Refusal]] = {}
     for slot in layout.slots(type(obj)):
         address = word_at(start + slot.offset)
-        if not address or (slot.offset in links and isinstance(links[slot.offset][2], Call)):
+        if not address or (slot.offset in links and isinstance(links[slot.offset][2], Arrives)):
             continue
         if slot.overlaid and not loader.may_be_address(address):
             continue

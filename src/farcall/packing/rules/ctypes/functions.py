@@ -7,7 +7,7 @@ from typing import Any
 from ....errors import PackError
 from ...native import code, libraries, loader
 from ...native.code import Place
-from ...native.standins import Call
+from ...native.standins import CallOnArrival
 from . import targets
 from .types import FunctionPointer as FunctionPointer
 
@@ -35,7 +35,7 @@ def reduce_function(function: Any) -> Any:
     return new_function, (type(function), _parameter_flags(function)), state, None, None, point_function
 
 
-def _name_in_library(function: Any, address: int) -> Call | None:
+def _name_in_library(function: Any, address: int) -> CallOnArrival | None:
     """The name that the user looked up is the one most likely to exist in another build of the library."""
     kept, symbol = function._objects, getattr(function, "__name__", None)
     library = kept.get("0") if isinstance(kept, dict) else None
@@ -46,7 +46,7 @@ def _name_in_library(function: Any, address: int) -> Call | None:
         return None
     if described is None and (named := code.name_code(address, is_function=True, symbol=symbol)):
         return named  # The program may have the symbol only because a library was opened globally.
-    return Call(code.at_symbol, described, symbol)
+    return CallOnArrival(code.at_symbol, described, symbol)
 
 
 def _parameter_flags(function: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 from ...native import code, memory, naming
 from ...native.code import Place
 from ...native.memory import Block, CData
-from ...native.standins import Call
+from ...native.standins import CallOnArrival
 from . import layout
 from .types import FunctionPointer, prototype
 
@@ -101,17 +101,17 @@ class Targets:
     def block_around(self, address: int, size: int, *, thorough: bool) -> Block | None:
         return self._search(address, size) or (self._heap.block_at(address, size) if thorough else None)
 
-    def name(self, address: int, cls: type, symbol: str | None = None) -> Call | None:
+    def name(self, address: int, cls: type, symbol: str | None = None) -> CallOnArrival | None:
         """A stand-in that arrives as the `Place` that a pointer of this class and value should have."""
         kind, is_function = layout.simple_code(cls), issubclass(cls, FunctionPointer)
         if kind == "O":
             self._search(0, 1)
-            return Call(at_object, self._objects[address]) if address in self._objects else None
+            return CallOnArrival(at_object, self._objects[address]) if address in self._objects else None
         block = self._search(address, 1)
         if address in self._thunks:
             return self._name_callback(self._thunks[address], cls)
         if address in self._capsules and kind == "Z":
-            return Call(at_text, ctypes.wstring_at(address))
+            return CallOnArrival(at_text, ctypes.wstring_at(address))
         if block is None and (named := code.name_code(address, is_function=is_function, symbol=symbol)):
             return named
         if is_function:
@@ -120,9 +120,9 @@ class Targets:
         block = block or self._search(address, 0) or self._heap.block_at(address)
         return block and memory.name_data(block, address)
 
-    def _name_callback(self, thunk: object, cls: type) -> Call:
+    def _name_callback(self, thunk: object, cls: type) -> CallOnArrival:
         arguments, function, result = gc.get_referents(thunk)[-3:]
-        return Call(at_callback, naming.sendable(function), result, arguments, getattr(cls, "_flags_", 0))
+        return CallOnArrival(at_callback, naming.sendable(function), result, arguments, getattr(cls, "_flags_", 0))
 
 
 def at_object(obj: object) -> Place:

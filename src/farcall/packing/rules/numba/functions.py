@@ -14,7 +14,7 @@ from ....errors import PackError
 from ... import context
 from ...hooks import foreign
 from ...native import code, tokens
-from ...native.standins import BUILD_IT_THERE, Call
+from ...native.standins import BUILD_IT_THERE, CallOnArrival
 from ...state import has_default
 from . import captures, freezing, shells
 
@@ -182,5 +182,5 @@ def reduce_address_wrapper(wrapper: Any) -> Any:
             BUILD_IT_THERE,
         )
     for key in held:
-        state[key] = context.Labelled(f".{key}", Call(getattr, place, "address"))
+        state[key] = context.Labelled(f".{key}", CallOnArrival(getattr, place, "address"))
     return copyreg.__newobj__, (cls,), state  # type: ignore[attr-defined]

@@ -18,7 +18,7 @@ from ...context import Incidental
 from ...hooks import foreign
 from ...inspection import ownership
 from ...native import naming, tokens
-from ...native.standins import Call
+from ...native.standins import CallOnArrival
 from . import captures
 
 _MODULE_KEYS = ("__name__", "__package__", "__file__", "__path__")
@@ -75,14 +75,14 @@ def numba_sends_it_right(obj: Any, function: Any) -> bool:
     return not any(base.startswith(native) for base in bases) and not _overloads([function])
 
 
-def shell_of(function: Any) -> Call:
+def shell_of(function: Any) -> CallOnArrival:
     module = {key: Incidental(function.__globals__[key]) for key in _MODULE_KEYS if key in function.__globals__}
     names = {key: getattr(function, key) for key in ("__name__", "__qualname__", "__module__", "__doc__")}
     defaults = [
         values and context.Labelled(f"defaults of {function.__name__}", values)
         for values in (function.__defaults__, function.__kwdefaults__)
     ]
-    return Call(new_shell, function.__code__, module, names, *defaults)
+    return CallOnArrival(new_shell, function.__code__, module, names, *defaults)
 
 
 def new_shell(code: Any, module: dict[str, Any], names: dict[str, Any], defaults: Any, keywords: Any) -> Any:

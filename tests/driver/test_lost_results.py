@@ -2,37 +2,24 @@
 
 import gc
 import os
-import shutil
-import threading
-from concurrent.futures import Future
 from random import Random
 
 import pytest
 
 import farcall
-from farcall.api import run
-from farcall.backends import Backend, BatchLost, Disconnected, Host, Reply, Worker
+from farcall.backends import BatchLost, Disconnected
 from farcall.driver import building
 
+from support import remote
 from support.processes import wait_until
 
 
-class Forgetful(Backend):
-    """Real workers behind a store that drops blobs, and a connection that drops everything."""
+class Forgetful(remote.Remote):
+    """A store that drops blobs, and a connection that drops everything."""
 
     def __init__(self, settings):
-        self.random, self.loss = Random(settings.options["seed"]), settings.options["loss"]
-        self.folder = settings.folder / "far"
-        self.folder.mkdir()
-        self.host, self.stored, self.fetched = Host(self.folder), set(), 0
-
-    def workers(self):
-        return [Worker("far", 2, {"CPU": 2})]
-
-    def put(self, name, path):
-        self.host.store(name, [path.read_bytes()])
-        self.stored.add(name)
-        return name
+        super().__init__(settings._replace(workers=2))
+        self.random, self.loss, self.fetched = Random(settings.options["seed"]), settings.options["loss"], 0
 
     def require(self, names):
         if self.random.random() < self.loss / 100:
@@ -45,36 +32,16 @@ class Forgetful(Backend):
     def fetch(self, reference, path):
         self.require([reference])
         self.fetched += 1
-        shutil.copy(self.folder / reference, path)
-
-    def release(self, reference):
-        self.stored.discard(reference)
+        super().fetch(reference, path)
 
     def submit(self, batch):
         self.require(batch.blobs)
-        future = Future()
-
-        def serve():
-            data, made = self.host.run(batch.attempt, batch.payload, report=batch.report)
-            self.stored.update(made)
-            future.set_result(Reply(data, {name: name for name in made}))
-
-        threading.Thread(target=serve).start()
-        return future
-
-    def cancel(self, attempt):
-        self.host.cancel(attempt)
-
-    def reconnect(self):
-        pass
-
-    def close(self):
-        self.host.close()
+        return super().submit(batch)
 
 
 @pytest.fixture(autouse=True)
 def forgetful(monkeypatch):
-    monkeypatch.setattr(run, "open_backend", Forgetful)
+    remote.use(monkeypatch, Forgetful)
     monkeypatch.setattr(building, "_INLINE_RESULT", 1000)
 
 

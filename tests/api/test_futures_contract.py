@@ -1,5 +1,6 @@
 """`Executor` as a `concurrent.futures.Executor`."""
 
+import asyncio
 import concurrent.futures as cf
 import gc
 import itertools
@@ -301,3 +302,20 @@ def test_a_worker_with_another_python_is_reported_before_any_code_loads(monkeypa
     with farcall.Executor(workers=1) as ex, pytest.raises(farcall.BackendError, match=r"the client Python 3\.99"):
         ex.submit((tmp_path / "ran").touch).result(30)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("size", [10, 2 << 20])
+def test_awaiting_a_result_that_cannot_be_rebuilt_raises(ex, size):
+    class Unloadable:
+        def __reduce__(self):
+            return int, ("not a number",)
+
+    async def outcome(future):
+        await asyncio.wait_for(asyncio.wrap_future(future), 30)
+
+    for future in (
+        ex.submit(lambda: (bytes(size), Unloadable())),
+        ex.array(lambda n: (bytes(n), Unloadable()), [size])[0],
+    ):
+        with pytest.raises(farcall.UnpackError):
+            asyncio.run(outcome(future))
