@@ -76,7 +76,7 @@ def _content(obj: Any, targets: Targets) -> tuple[bytes, list[tuple[int, str, Ca
     links: dict[int, tuple[int, str, CallOnArrival | Refusal]] = {}
     for slot in layout.slots(type(obj)):
         address = word_at(start + slot.offset)
-        if not address or (slot.offset in links and isinstance(links[slot.offset][2], Arrives)):
+        if not address or (slot.offset in links and isinstance(links[slot.offset][2], CallOnArrival)):
             continue
         if slot.overlaid and not loader.may_be_address(address):
             continue
