@@ -148,7 +148,7 @@ class Gatherer:
             first = before + window.start - groups[-1].start
             slices.append(slice(first, first + len(window)))
         read = self._read_rows(link.upstream, groups)
-        return lambda: Slices(read(), slices)
+        return lambda: Slices(*read(), slices)
 
     def _pieces(self, column: DataColumn, runs: Sequence[Run]) -> list[Read[ColumnPart]]:
         parts: list[Read[ColumnPart]] = []
@@ -214,7 +214,7 @@ class _Once(Generic[T]):
 def _read_call(call: PackedCall, sources: Sequence[Read[Source]], after: Sequence[int]) -> Call:
     groups = call.groups and [(slots, unhold(held)) for slots, held in call.groups]
     found = [read() for read in sources] if sources else ()
-    return Call(call.function.function, call.args, call.kwargs, groups, call.direct, found, after)
+    return Call(call.function.function, call.args, call.kwargs, groups, call.direct, after, found)
 
 
 def _read_chunks(results: RowResults, found: Sequence[tuple[range, Chunk]]) -> Cells:

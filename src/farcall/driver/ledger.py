@@ -126,7 +126,7 @@ class Ledger:
             for consumer in stage.consumers:
                 _weigh(consumer)
         self._graph.succeed_rows(stage, start, stop)
-        with work.results.changed:
+        with work.results.changed:  # So that no reader gets ahead of the tally.
             work.tally.done += work.results.put(start, stop, chunk)
         self._rows_ended(stage, start, stop)
 

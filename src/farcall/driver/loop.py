@@ -96,7 +96,7 @@ class Driver:
             case events.BatchReported():
                 self.receiver.reported(event.attempt, event.data)
             case events.ResultsBrought():
-                self.receiver.brought(event, self.clock())
+                self.receiver.brought(event)
             case events.BatchBuilt():
                 self.sender.built(event.flight, event.payload, event.blob, self.clock())
             case events.Uploaded():

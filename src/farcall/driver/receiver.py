@@ -75,22 +75,23 @@ class Receiver:
             self._losses.batch_failed(attempt, error, now)
             return
         # Adopted even if the reply is late or repeated, because dropping them is what frees them.
-        blobs = {name: self._store.adopt(name) for name in reply.blobs}
+        blobs = {}
         for name, reference in reply.blobs.items():
+            blobs[name] = self._store.adopt(name)
             blobs[name].reference = reference
-        if not self._flights.get(attempt):
+        if not (flight := self._flights.get(attempt)):
             return
         report = Report.decode(reply.data)
         if blobs:
             self._helpers.run(functools.partial(self._bring, attempt, report, blobs))
-        else:
-            self.brought(ResultsBrought(attempt, report, {}, {}), now)
+            return
+        self._take(flight, report, {}, {})
+        if report.fault:
+            self._losses.fault(flight, report, now)
 
-    def brought(self, news: ResultsBrought, now: float) -> None:
+    def brought(self, news: ResultsBrought) -> None:
         if flight := self._flights.get(news.attempt):
             self._take(flight, news.report, news.blobs, news.checksums)
-            if news.report.fault:
-                self._losses.fault(flight, news.report, now)
 
     def committed(self, ending: Ending) -> None:
         del self.uncommitted[id(ending)]
@@ -135,7 +136,8 @@ class Receiver:
             return
         assignment = flight.assignment
         self._losses.workers_can_run = True
-        self._ledger.unclaim(assignment.tasks[outcome.kept : assignment.kept])
+        if outcome.kept < assignment.kept:
+            self._ledger.unclaim(assignment.tasks[outcome.kept : assignment.kept])
         accepted = self._dispatcher.accept(assignment, outcome.ended, outcome.kept, outcome.failed)
         if outcome.final:
             self._flights.remove(flight)
@@ -143,13 +145,17 @@ class Receiver:
         _observe(assignment, outcome)
         if outcome.residents:
             self._residents.note(outcome.residents, self._windows.lane(assignment.policy.resources).slots)
-        flight.failed += sum([span.stop - span.start for span in accepted.failed])
-        flight.retried += len(accepted.retried)
-        made = {position: [blobs[name] for name in names] for position, names in outcome.blobs.items()}
+        if outcome.failed:
+            flight.failed += sum([span.stop - span.start for span in accepted.failed])
+            flight.retried += len(accepted.retried)
+        made = {position: [blobs[name] for name in names] for position, names in outcome.blobs.items()} if blobs else {}
         first_id = self._journal.reserve_ids(outcome.ended)
         ending = Ending(flight, accepted, outcome, report.worker, report.started, made, checksums, first_id)
         self.uncommitted[id(ending)] = ending
-        self._journal.record(ending, functools.partial(self._post, Committed(ending)))
+        if self._journal.keeps_results:
+            self._journal.record(ending, functools.partial(self._post, Committed(ending)))
+        else:
+            self.committed(ending)
 
     def _end_rows(self, ending: Ending, stage: Stage[CallWork, StageWork]) -> None:
         outcome = ending.outcome

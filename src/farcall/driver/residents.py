@@ -21,6 +21,8 @@ class HeldResidents:
             del self._mentions[next(iter(self._mentions))]
 
     def dropped(self) -> list[ResidentKey]:
+        if not self._mentions:
+            return []
         keys = [key for key in self._mentions if not is_leased(key)]
         for key in keys:
             self._mentions[key] -= 1

@@ -63,7 +63,6 @@ class Journal:
 
     def record(self, ending: Ending, then: Callable[[], object]) -> None:
         """`then` is called, in any thread, once it is committed. Those calls keep their order."""
-        then()
 
     def record_loss(
         self, flight: Flight, kind: str, worker: str, started: float, given_up: tuple[WorkSpan, Cause] | None

@@ -89,6 +89,10 @@ class Dispatcher(Generic[T, S]):
         """The first `ended` tasks ended, and those from `kept` on will not run. `failures` is true to retry."""
         accepted: Accepted[T, S] = Accepted([], [], [])
         self.keep_only(assignment, kept)
+        if not failures:
+            accepted.succeeded.extend(assignment.spans(assignment.settled, ended))
+            assignment.settled = max(ended, assignment.settled)
+            return accepted
         failed = sorted(failures)
         for position, node, start, stop in assignment.spans(assignment.settled, ended):
             for at in failed[bisect_left(failed, position) : bisect_left(failed, position + stop - start)]:

@@ -114,12 +114,14 @@ class RunMap(Generic[T]):
 
     def stretch(self, start: int, stop: int, value: T) -> None:
         """As `put`; but if the run before holds this very value, that run is lengthened across the gap."""
-        self.remove(start, stop)
+        if self._entries and start < self._entries[-1][1]:
+            self.remove(start, stop)
         before = bisect_left(self._starts, start) - 1
         if before >= 0 and self._entries[before][2] is value:
             self._entries[before] = self._starts[before], stop, value
         else:
-            self.put(start, stop, value)
+            self._starts.insert(before + 1, start)
+            self._entries.insert(before + 1, (start, stop, value))
 
     def remove(self, start: int, stop: int) -> None:
         low, high = self._positions(start, stop)

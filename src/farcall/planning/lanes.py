@@ -111,11 +111,14 @@ class Lane(Generic[T, S]):
                 return stage, wanted
         for stage in itertools.islice(self.stages, _MOST_CANDIDATES):
             # Downstream first, so that results are used and freed as they come.
-            while later := next((other for other in stage.consumers if other.ready and other in self.stages), None):
+            while stage.consumers and (later := next(filter(self._has_ready, stage.consumers), None)):
                 stage = later
             if stage.ready and stage.pace.seconds <= longest:
                 return stage, None
         return None
+
+    def _has_ready(self, stage: Stage[T, S]) -> bool:
+        return stage in self.stages and bool(stage.ready)
 
     def _take_rows(self, timing: Timing, longest: float) -> Assignment[T, S] | None:
         if not (self.stages and (found := self._next_stage(longest))):

@@ -42,7 +42,8 @@ class BoundRow(NamedTuple):
 class Slices(NamedTuple):
     """Rows that are each a slice of `cells`."""
 
-    cells: Cells
+    cells: Sequence[Cell]
+    plain: bool
     slices: Sequence[slice]
 
 
@@ -83,9 +84,9 @@ class Call(NamedTuple):
     groups: Sequence[tuple[Sequence[Slot], Cell]]
     # Slots, each with the position of the source that fills it.
     direct: Sequence[tuple[Slot, int]]
-    sources: Sequence[Source]
     # The calls of the same batch that must have succeeded first, whether it takes their results or not.
     after: Sequence[int]
+    sources: Sequence[Source]
 
 
 class Request(NamedTuple):
@@ -102,15 +103,37 @@ class Request(NamedTuple):
     # `share` and `per_worker` objects that no task will use again.
     dropped: Sequence[ResidentKey]
     size: int
-    calls: Sequence[Call]
     # For an array: its one call is made `size` times, with the columns in the given positions.
     columns: Sequence[tuple[int, Sequence[ColumnPart]]]
+    calls: Sequence[Call]
 
     def encode(self) -> bytes:
-        # Plain tuples pickle several times faster, and there is a call for each task.
-        return encode(tuple(self._replace(calls=list(map(tuple, self.calls)))))  # type: ignore[arg-type]
+        """As plain tuples, which pickle several times faster than named ones."""
+        known: dict[int, tuple[Any, ...]] = {}
+
+        def flat(record: tuple[Any, ...]) -> tuple[Any, ...]:
+            """One tuple for one record, so that the pickle holds it once."""
+            return known.get(id(record)) or known.setdefault(id(record), (_NUMBERS[type(record)], *record))
+
+        columns = [(position, list(map(flat, parts))) for position, parts in self.columns]
+        calls = [
+            (flat(call.function), *call[1:-1], list(map(flat, call.sources)) if call.sources else ())
+            for call in self.calls
+        ]
+        return encode((*self[:-2], columns, calls))
 
     @classmethod
     def decode(cls, data: bytes | bytearray) -> "Request":
-        flat = cls._make(pickle.loads(data))
-        return flat._replace(calls=list(map(Call._make, flat.calls)))
+        *head, columns, calls = pickle.loads(data)
+        columns = [(position, list(map(_named, parts))) for position, parts in columns]
+        calls = [_new(Call, (_named(call[0]), *call[1:-1], call[-1] and list(map(_named, call[-1])))) for call in calls]
+        return _new(cls, (*head, columns, calls))
+
+
+_KINDS = OneCell, Cells, Earlier, BoundRow, Slices, PackedRows, LazyRows, Function
+_NUMBERS: dict[type, int] = {kind: number for number, kind in enumerate(_KINDS)}
+_new = tuple.__new__
+
+
+def _named(flat: tuple[Any, ...]) -> Any:
+    return _new(_KINDS[flat[0]], flat[1:])

@@ -22,11 +22,12 @@ class Threads:
         name: str,
         most: int = 1,
         on_error: Callable[[BaseException], object] = lambda error: None,
-        on_idle: Action = lambda: None,
+        on_idle: Action | None = None,
     ) -> None:
         self._name, self._most, self._on_error, self._on_idle = name, most, on_error, on_idle
         self._actions: SimpleQueue[Action | None] = SimpleQueue()
-        self._changed = threading.Condition()
+        self._lock = threading.Lock()
+        self._waiters: list[threading.Event] = []
         self._unfinished = 0
         self._threads: list[threading.Thread] = []
         self._add_thread()
@@ -40,9 +41,9 @@ class Threads:
         return threading.current_thread() in self._threads
 
     def run(self, action: Action) -> None:
-        with self._changed:
+        with self._lock:
             self._unfinished += 1
-            if len(self._threads) < min(self._unfinished, self._most):
+            if self._unfinished > len(self._threads) < self._most:
                 with contextlib.suppress(RuntimeError):  # No more threads are allowed, so the action waits its turn.
                     self._add_thread()
         self._actions.put(action)
@@ -60,8 +61,11 @@ class Threads:
         return future
 
     def wait_until_idle(self, seconds: float | None = None) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: self.idle, seconds)
+        with self._lock:
+            if self.idle:
+                return
+            self._waiters.append(became_idle := threading.Event())
+        became_idle.wait(seconds)
 
     def end(self) -> None:
         """Let the threads end after the actions so far."""
@@ -80,10 +84,11 @@ class Threads:
             except BaseException as error:
                 self._on_error(error)
             del action
-            with self._changed:
+            with self._lock:
                 self._unfinished -= 1
-                self._changed.notify_all()
-            if self.idle:
+                while self._waiters and self.idle:
+                    self._waiters.pop().set()
+            if self._on_idle and self.idle:
                 self._on_idle()
 
 

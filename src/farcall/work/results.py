@@ -38,7 +38,7 @@ class Failed(NamedTuple):
 
 
 class RowResults:
-    """Hold `changed` to read the attributes from another thread than the driver's."""
+    """Hold `changed` to `put`, and to read the attributes from another thread than the driver's."""
 
     def __init__(self, shelf: Shelf, *, keep_order: bool) -> None:
         self.changed = threading.Condition()
@@ -52,19 +52,18 @@ class RowResults:
 
     def put(self, start: int, stop: int, outcome: Chunk | Failed) -> int:
         """Returns how many of the rows ended for the first time; the others were made again after a loss."""
-        with self.changed:
-            if isinstance(outcome, Chunk):
-                self.chunks.stretch(start, stop, outcome)
-            else:
-                self._failures.stretch(start, stop, outcome)
-                self.failed.add(start, stop)
-            before = self.ended.size
-            if self._keep_order:
-                for low, high in self._gaps(start, stop):
-                    self.order.extend((low, high))
-            self.ended.add(start, stop)
-            self.changed.notify_all()
-            return self.ended.size - before
+        if isinstance(outcome, Chunk):
+            self.chunks.stretch(start, stop, outcome)
+        else:
+            self._failures.stretch(start, stop, outcome)
+            self.failed.add(start, stop)
+        before = self.ended.size
+        if self._keep_order:
+            for run in self._gaps(start, stop) if self.ended.meets(start, stop) else [(start, stop)]:
+                self.order.extend(run)
+        self.ended.add(start, stop)
+        self.changed.notify_all()
+        return self.ended.size - before
 
     def _gaps(self, start: int, stop: int) -> Iterator[Run]:
         for low, high in [*self.ended.within(start, stop), (stop, stop)]:

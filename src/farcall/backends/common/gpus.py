@@ -42,8 +42,9 @@ class Gpus:
 
     def env(self, shares: Shares) -> dict[str, str]:
         """The variables that show a process these devices and no others."""
-        visible = ",".join(self._devices[gpu] for gpu in sorted(shares))
-        return {"CUDA_VISIBLE_DEVICES": visible} if self._devices else {}
+        if not self._devices:
+            return {}
+        return {"CUDA_VISIBLE_DEVICES": ",".join(self._devices[gpu] for gpu in sorted(shares))}
 
     @contextlib.contextmanager
     def holding(self, amount: float) -> Iterator[dict[str, str]]:

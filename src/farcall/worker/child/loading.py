@@ -73,7 +73,7 @@ class Loader:
         return all(map(operator.is_, self._fillings(classes), fillings))
 
     def bind(self, call: Call, earlier: Sequence[Cell]) -> tuple[Callable[..., Any], Sequence[Any], dict[str, Any]]:
-        function, args, kwargs, groups, direct, sources, _ = call
+        function, args, kwargs, groups, direct, _, sources = call
         try:
             loaded = self.function(function)
             if not groups and not direct:
@@ -136,7 +136,7 @@ class Loader:
                 return cells if plain else _guarded(decode, cells, unloadable)
             case BoundRow(cell, sources):
                 return _guarded(lambda row: decode(row, list(map(self._value, sources))), [cell], unloadable)
-            case Slices(Cells(cells, plain), slices):
+            case Slices(cells, plain, slices):
                 if plain:
                     return map(cells.__getitem__, slices)
                 return _guarded(lambda rows: list(map(decode, cells[rows])), slices, unloadable)

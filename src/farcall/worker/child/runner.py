@@ -11,7 +11,6 @@ from ...protocol.batches import Outcome
 from ...protocol.cells import SCALARS, Decoder
 from ...protocol.pipes import CALLED_AT, ROW, UNTRACKED
 from ...protocol.requests import Request
-from ...shipping.placement import activate
 from ...system.files import map_file, read_file
 from .collecting import Collected
 from .loading import Loader
@@ -37,6 +36,8 @@ class Runner:
         try:
             for name in request.bundles:
                 if name not in self._active_bundles:
+                    from ...shipping.placement import activate  # Slow to import, and many scripts have no modules.
+
                     activate(bytes(read_file(os.path.join(self._folder, name))), self._folder)
                     self._active_bundles.add(name)
         except Exception as error:

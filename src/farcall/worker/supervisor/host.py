@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import glob
 import os
 import socket
@@ -118,7 +119,7 @@ class Host:
             return reply._replace(fault=Fault("unstarted", NOT_STARTED, f"no process could be started: {error}"))
         if process is None:
             return reply._replace(fault=Fault("killed", NOT_STARTED, "cancelled"))
-        reply = reply._replace(worker=f"{self._name} (pid {process.pid})")
+        reply = Report(f"{self._name} (pid {process.pid})", reply.started)
         output, reported_at = Output(), time.monotonic()
 
         def tick(early: Outcome | None) -> None:
@@ -185,5 +186,6 @@ def _retire(processes: list[Process]) -> None:
                 getattr(sys, printed.stream).write(printed.text)
 
 
-def _thread_limits(threads: int) -> dict[str, str]:
+@functools.cache
+def _thread_limits(threads: int) -> Mapping[str, str]:
     return dict.fromkeys(_THREAD_VARIABLES, str(threads))

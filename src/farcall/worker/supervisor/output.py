@@ -36,6 +36,8 @@ class Output:
     def take(self, *, final: bool) -> list[Printed]:
         """The new whole lines. At the end: the rest, after the latest reports again, which may still be under way."""
         entries: list[Printed] = []
+        if not self._unread:
+            return entries
         for stream, unread in self._unread.items():
             end = len(unread) if final else unread.rfind(b"\n") + 1
             for position, part in enumerate(_MARK.split(bytes(unread[:end]))):
