@@ -91,16 +91,18 @@ class Retention:
         if self._results_stay_remote and (not work.call or (not work.freed and _is_cheaper_to_keep(stage))):
             return
         for low, high, _ in work.results.chunks.overlapping(start, stop):
-            runs = (
-                (consumer, run)
-                for consumer in stage.consumers
-                for link in consumer.links
-                if link.upstream is stage
-                for run in link.affected(low, high)
-            )
-            if all(_all_ended(consumer, *run) for consumer, run in runs):
+            if _are_consumed(stage, low, high):
                 work.results.drop(low, high)
                 work.freed = True
+
+
+def _are_consumed(stage: StageNode, start: int, stop: int) -> bool:
+    for consumer in stage.consumers:
+        for link in consumer.links:
+            for run in link.affected(start, stop) if link.upstream is stage else ():
+                if not _all_ended(consumer, *run):
+                    return False
+    return True
 
 
 def _all_ended(stage: StageNode, start: int, stop: int) -> bool:

@@ -88,7 +88,7 @@ class Sender:
             if news.error:
                 self._post(BatchFailed(flight.assignment.attempt, news.error))
                 continue
-            flight.awaited.remove(news.blob)
+            flight.awaited -= 1
             if not flight.awaited and flight in self._flights:
                 self._dispatch(flight, now)
 
@@ -154,7 +154,7 @@ class Sender:
         self._engine.submit(assignment.attempt, batch)
 
     def _upload(self, flight: Flight, blobs: Sequence[Blob]) -> None:
-        flight.awaited = set(blobs)
+        flight.awaited = len(blobs)
         for blob in blobs:
             if blob not in self._uploading:
                 flight.bytes_sent += blob.size

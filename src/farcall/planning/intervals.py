@@ -38,10 +38,21 @@ class IndexSet:
         return self._edges[0], self._edges[1]
 
     def add(self, start: int, stop: int) -> None:
-        self._paint(start, stop, 0)
+        # Rows mostly end, and are taken, in order.
+        if self._edges and self._edges[-1] == start < stop:
+            self._edges[-1] = stop
+            self.size += stop - start
+        else:
+            self._paint(start, stop, 0)
 
     def remove(self, start: int, stop: int) -> None:
-        self._paint(start, stop, 1)
+        if not self._edges:
+            return
+        if self._edges[0] == start < stop < self._edges[1]:
+            self._edges[0] = stop
+            self.size -= stop - start
+        else:
+            self._paint(start, stop, 1)
 
     def _paint(self, start: int, stop: int, parity: int) -> None:
         if start >= stop:
@@ -79,6 +90,9 @@ class IndexSet:
 
     def take(self, count: int, start: int, stop: int, most_runs: int) -> list[Run]:
         """Remove and return the first `count` members between `start` and `stop`."""
+        if self._edges and start <= (first := self._edges[0]) and first + count <= min(stop, self._edges[1]):
+            self.remove(first, first + count)
+            return [(first, first + count)]
         taken: list[Run] = []
         for low, high in self.within(start, stop, min(count, most_runs)):
             taken.append((low, min(high, low + count)))

@@ -14,9 +14,9 @@ class Flight:
 
     def __init__(self, assignment: WorkAssignment, name: str, blobs: list[Blob], since: float, unplaced: bool) -> None:
         self.assignment, self.name = assignment, name
-        # Held so that they are not freed under it; and those that are still on their way to the engine.
+        # Held so that they are not freed under it; and how many are still on their way to the engine.
         self.blobs = blobs
-        self.awaited: set[Blob] = set()
+        self.awaited = 0
         self.payload = b""
         self.submitted = False
         # When it was formed, and later when it was submitted.
