@@ -80,7 +80,9 @@ class Driver:
         now = self.clock()
         if now >= self._next_tick:
             self._tick(now)
-        due = self._advance(now)
+        # A reader that was just woken gets the interpreter sooner if there is nothing to look through.
+        due = self._advance(now) if self._may_have_work() else None
+        self.housekeeper.catch_up()
         if self.mailbox.closing and self._drained():
             return None
         return 0 if self.graph.busy else max(0, min(self._next_tick, due or self._next_tick) - now)
@@ -161,6 +163,9 @@ class Driver:
         self.housekeeper.tick()
         self._next_tick = now + max(TICK_SECONDS, (self.clock() - now) / _TICKS_SHARE)
 
+    def _may_have_work(self) -> bool:
+        return bool(self.ledger.tasks or self.ledger.stages or self.graph.busy or self.dispatcher.in_flight)
+
     def _advance(self, now: float) -> float | None:
         """Start what can start. Returns when delayed work is next due."""
         if self._cancel_unstarted:
@@ -171,7 +176,6 @@ class Driver:
         self.ledger.absorb()
         self.journal.screen(self.graph, self._post_recalled)
         self.dispatcher.collect(now)
-        self.housekeeper.catch_up()
         if not self.housekeeper.is_behind:
             self.sender.fill(now)
         return self.dispatcher.next_due

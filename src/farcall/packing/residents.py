@@ -1,7 +1,6 @@
 """Objects that belong to a worker rather than to a task: `per_worker` and `share`."""
 
 import atexit
-import hashlib
 import os
 import pickle
 import threading
@@ -139,6 +138,8 @@ class Shared(Forwarding):
     __slots__ = ("_farcall_data", "_farcall_digest", "_farcall_lease", "_farcall_notes", "_farcall_object")
 
     def __init__(self, obj: object, data: bytes, notes: context.Notes) -> None:
+        import hashlib  # Slow to import, and every worker imports this module.
+
         _set(self, "_farcall_object", obj)
         _set(self, "_farcall_data", data)
         _set(self, "_farcall_digest", hashlib.sha256(data).digest())

@@ -4,12 +4,15 @@ import importlib
 import os
 import sys
 from collections.abc import Callable
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..errors import UnpackError
 from ..packing.relocation import relocate
 from . import bundles
 from .importing import finder
+
+if TYPE_CHECKING:
+    from pathlib import Path
 
 # A name that `locate` accepts -> the places that it may mean.
 _listed: dict[str, list[str]] = {}
@@ -84,11 +87,13 @@ def make_locatable(listed: dict[str, str]) -> None:
     _listed.update({os.path.normpath(given): [path] for given, path in listed.items()})
 
 
-def locate(name: str | os.PathLike[str]) -> Path:
+def locate(name: str | os.PathLike[str]) -> "Path":
     """Where an entry of `Executor(files=...)` is in this process, or a path under a listed folder.
 
     `name` is the entry as it was given, or its base name.
     """
+    from pathlib import Path  # Slow to import, and every worker imports this module.
+
     wanted = Path(os.path.normpath(name))
     for entry in (wanted, *wanted.parents):
         below = wanted.relative_to(entry)

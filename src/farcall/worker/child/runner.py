@@ -11,6 +11,7 @@ from ...protocol.batches import Outcome
 from ...protocol.cells import SCALARS, Decoder
 from ...protocol.pipes import CALLED_AT, ROW, UNTRACKED
 from ...protocol.requests import Request
+from ...shipping.placement import activate
 from ...system.files import map_file, read_file
 from .collecting import Collected
 from .loading import Loader
@@ -36,8 +37,6 @@ class Runner:
         try:
             for name in request.bundles:
                 if name not in self._active_bundles:
-                    from ...shipping.placement import activate  # Slow to import, and many scripts have no modules.
-
                     activate(bytes(read_file(os.path.join(self._folder, name))), self._folder)
                     self._active_bundles.add(name)
         except Exception as error:
