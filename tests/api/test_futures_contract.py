@@ -224,7 +224,7 @@ def test_a_class_changed_between_submits_is_seen_as_it_was(ex):
         ("slurm", "no back end called"),
         ("tcp://127.0.0.1:1", 'write "dask://"'),
         ("dask:/x", "malformed"),
-        (4, "workers=N"),
+        (4.0, "not a back end"),
         ("local://x", "no address"),
     ],
 )

@@ -98,3 +98,30 @@ def test_a_large_exception_outlives_the_executor():
         array = ex.array(fail, [200_000])
     gc.collect()
     assert len(array.failures()[0].args[0]) == 200_000
+
+
+@pytest.mark.parametrize("as_array", [False, True])
+@pytest.mark.parametrize("used", [False, True])
+def test_a_random_result_that_is_lost_keeps_one_value(used, as_array):
+    def head(data):
+        return data[:8]
+
+    with farcall.Executor("forgetful", seed=0, loss=0) as ex:
+        sample = ex.array(os.urandom, [200_000])[0] if as_array else ex.submit(os.urandom, 200_000)
+        for _ in range(5):  # Both become known as quick, and so could share a batch.
+            ex.submit(head, ex.submit(os.urandom, 8)).result()
+        farcall.wait(ex.submit(head, sample) if used else sample)
+        ex._run.engine.backend.stored.clear()
+        later = ex.submit(head, sample)
+        if used:
+            assert "journal" in str(later.exception(60)) and "journal" in str(sample.exception())
+        else:
+            assert later.result(60) == sample.result()[:8]
+
+
+def test_a_small_random_input_of_a_lost_result_is_not_drawn_again():
+    with farcall.Executor("forgetful", seed=0, loss=0) as ex:
+        large = ex.array(lambda seed: seed * 20_000, ex.array(os.urandom, [8] * 3))
+        heads = list(ex.map(lambda data: data[:8], large))
+        ex._run.engine.backend.stored.clear()
+        assert [data[:8] for data in large.results(60)] == heads

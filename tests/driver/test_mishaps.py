@@ -142,10 +142,10 @@ def test_a_request_that_no_worker_takes_does_not_hold_up_a_slightly_smaller_one(
         lists_workers = False
 
         def submit(self, batch):
-            return Future() if batch.resources["memory"] > 100 else super().submit(batch)
+            return Future() if batch.resources["memory"] > 10_000 else super().submit(batch)
 
     remote.use(monkeypatch, Unlisted)
     with farcall.Executor() as ex:
-        stuck = [ex.options(resources={"memory": 101 + n}).submit(abs, n) for n in range(5)]
-        assert ex.options(resources={"memory": 100}).submit(abs, -1).result(30) == 1
+        stuck = [ex.options(resources={"memory": 10_001 + n}).submit(abs, n) for n in range(5)]
+        assert ex.options(resources={"memory": 10_000}).submit(abs, -1).result(30) == 1
         wait_until(lambda: all([future.cancel() for future in stuck]))  # noqa: C419

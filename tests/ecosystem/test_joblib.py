@@ -130,3 +130,26 @@ def test_the_back_end_comes_from_the_environment(tmp_path):
             print("distributed" in sys.modules)
     """
     assert run_script(tmp_path, source, env={"FARCALL_BACKEND": "dask"}).stdout == "[0, 1, 2]\nTrue\n"
+
+
+def test_calls_in_one_batch_have_their_own_arguments(on_farcall):
+    class Clock:
+        now = 0
+
+        def advance(self, log):
+            self.now += 1
+            log.append(1)
+            return self.now, len(log)
+
+    clock, log = Clock(), []
+    assert set(Parallel(2, batch_size=5)(delayed(clock.advance)(log) for _ in range(20))) == {(1, 1)}
+
+
+def test_the_initializer_and_the_limit_on_threads(executor):
+    def look():
+        return os.environ.get("STATE"), os.environ["OMP_NUM_THREADS"]
+
+    with joblib.parallel_config(backend="farcall", executor=executor, inner_max_num_threads=3):
+        prepared = Parallel(2, initializer=lambda word: os.environ.update(STATE=word), initargs=("ready",))
+        assert set(prepared(delayed(look)() for _ in range(4))) == {("ready", "3")}
+    assert executor.submit(look).result() == (None, "1")

@@ -95,7 +95,7 @@ def test_a_registered_rule_covers_subclasses_and_outranks_their_own():
     assert farcall.loads(farcall.dumps(Special())) == "own"
     farcall.register(Handle, lambda handle: (str, (type(handle).__name__,)))
     assert farcall.loads(farcall.dumps(Special())) == "Special"
-    with pytest.raises(TypeError, match="takes a class"):
+    with pytest.raises(TypeError, match="cls must be a class"):
         farcall.register(Handle(), str)
 
 

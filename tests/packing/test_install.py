@@ -58,7 +58,7 @@ def test_imports_no_library_and_is_idempotent(tmp_path):
 
 def test_takes_only_a_dask_client(tmp_path):
     failed = run_script(tmp_path, "import farcall; farcall.install('dask')", check=False)
-    assert "TypeError: install() takes a dask.distributed.Client or nothing, not a str" in failed.stderr
+    assert "TypeError: client must be a dask.distributed.Client or None, not str" in failed.stderr
 
 
 def test_what_pickled_or_copied_before_is_unchanged(tmp_path):

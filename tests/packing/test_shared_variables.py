@@ -4,7 +4,7 @@ import types
 
 import pytest
 
-from farcall.packing.inspection.sharing import Reach, belong_together
+from farcall.packing.inspection.sharing import Reach, Tie, tie_between
 from farcall.packing.parts import pack
 
 from support.processes import run_script
@@ -31,19 +31,20 @@ def run(callback):
         ("GRID[1:] = x", True),
         ("BOX.n += 1", True),
         ("[LOG.append(y) for y in x]", True),
-        ("return TOTAL + FLAT['k'] * BOX.n", False),
-        ("return json.dumps(FLAT[x]), FLAT.get(x), len(FLAT), x in FLAT", False),
-        ("return np.dot(GRID, x), GRID.sum(), GRID[x]", False),
+        ("np.add(GRID, x, out=GRID)", True),
+        ("return FLAT.get(x)", True),
+        ("return GRID.sum()", True),
+        ("return TOTAL + np.sum(x) + len(json.dumps(x))", False),
         ("log.warning(x); LARGE.append(x)", False),
     ],
 )
-def test_a_callback_needs_the_function_only_if_it_may_change_what_that_sees(body, together):
+def test_a_callback_needs_the_function_only_if_both_use_something_changeable(body, together):
     pytest.importorskip("numpy")
     space = vars(types.ModuleType("__main__"))
     setting = SETTING.replace("LOG, TOTAL, FLAT[", "len(LOG), TOTAL, FLAT[").replace("RNG.random()", "RNG")
     exec(f"{setting}\ndef callback(x): {body}", space)
     run, arguments = space["run"], [space["callback"]]
-    assert belong_together(Reach(pack(run), [run]), {}, pack(arguments), arguments) is together
+    assert (tie_between(Reach(pack(run).callables), {}, pack(arguments), arguments) >= Tie.STATE) is together
 
 
 def test_tasks_give_what_a_plain_call_gives(tmp_path):
@@ -102,10 +103,18 @@ def test_tasks_give_what_a_plain_call_gives(tmp_path):
                 if Probe.version == 2:
                     assert ex.submit(run, Probe()).result() == ([1], None)
                 assert Probe.version == 2 or ex.submit(getattr, Probe(), "version").result() == 1
-            # What is only read in common leaves the function with the worker.
+            assert [ex.submit(counted, Row(1)).result() for _ in range(2)] == [(1, 4), (1, 4)]
+            # What is in common only through `share` leaves the function with the worker.
+            SETTINGS = farcall.share(SETTINGS)
             assert [ex.submit(counted, Row(1)).result() for _ in range(2)] == [(1, 4), (2, 4)]
+            for buffersize in None, 1:
+                logs = [log for log, _ in ex.map(run, iter([note, abs, note]), buffersize=buffersize)]
+                assert logs == [[1], [], [1]]
+            assert list(ex.array(run, [note] * 2, ex.array(int, "34")).results()) == [([3], None), ([4], None)]
+            LOG += range(100_000)
             with warnings.catch_warnings(record=True) as seen:
-                list(ex.map(run, iter([note])))
-            assert "run → argument callback shares" in str(seen[0].message)
+                warnings.simplefilter("always")
+                assert [len(ex.submit(run, note).result()[0]) for _ in range(2)] == [100_001] * 2
+            assert len(seen) == 1 and "each task of run" in str(seen[0].message) and "share" in str(seen[0].message)
         """,
     )

@@ -14,7 +14,7 @@ REBUILDERS = (WATCHER / "rebuilders.txt").read_text()
 
 @pytest.mark.parametrize("call", REBUILDERS.strip().splitlines())
 def test_a_rebuild_function_keeps_its_name_and_arguments(call):
-    for library in {"cffi", "h5py", "lightgbm", "numba", "scipy", "xgboost"} & set(call.split(".")):
+    for library in {"cffi", "h5py", "lightgbm", "mpmath", "numba", "pint", "scipy", "xgboost"} & set(call.split(".")):
         pytest.importorskip(library)
     module, _, name = call.partition("(")[0].rpartition(".")
     function = getattr(importlib.import_module(f"farcall.packing.{module}"), name)

@@ -81,7 +81,7 @@ class InlineChild:
     pid = os.getpid()
 
     def __init__(self, world, folder, env):
-        self.world, self.env, self.progress = world, env, [0, 0]
+        self.world, self.env, self.kind, self.progress = world, env, None, [0, 0]
         self.runner = runner.Runner(folder, self.progress, None)
 
     def run(self, request, timeout, output, tick):
@@ -90,10 +90,11 @@ class InlineChild:
         return outcome if self.crashed_at is None else Fault("crash", int(self.crashed_at), "it crashed")
 
     def crash(self):
-        self.runner._current.stop, self.crashed_at = True, self.progress[ROW]
+        self.runner._current.halt()
+        self.crashed_at = self.progress[ROW]
 
     def slow(self):
-        self.runner._current.stop = True
+        self.runner._current.halt()
         self.tick(self.runner._current.early(1.0))
 
     def alive(self):

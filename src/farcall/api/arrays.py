@@ -16,7 +16,8 @@ from ..planning.nodes import Link, Rows
 from ..submitting.dependencies import Dependency
 from ..work.failures import Unbuilt
 from ..work.futures import PACKED, mark_cancelled
-from ..work.nodes import Input, StageNode, StageWork, WorkLink, WorkRows
+from ..work.nodes import Input, StageNode, WorkLink, WorkRows
+from .arguments import seconds
 from .futures import TaskFuture
 from .reader import error_at
 from .run import Run
@@ -108,7 +109,7 @@ class Array(Dependency, Generic[T]):
     def failures(self, timeout: float | None = None) -> Mapping[int, BaseException]:
         """Wait for all tasks, and give the exception of each that failed or was cancelled."""
         self._wait(deadline_in(timeout))
-        failures = _Failures(self._stage.work)
+        failures = _Failures(self)
         return dict(failures) if len(failures) <= _LARGEST_DICT else failures
 
     def cancel(self) -> None:
@@ -207,20 +208,22 @@ class Array(Dependency, Generic[T]):
 class _Failures(Mapping[int, BaseException]):
     """A view, because a cancelled array can have more failures than fit in memory."""
 
-    def __init__(self, work: StageWork) -> None:
-        self._work = work
+    def __init__(self, array: Array[Any]) -> None:
+        self._array, self._work = array, array._stage.work
+        self._sets = self._work.results.failed, self._work.results.returned_exceptions
 
     def __len__(self) -> int:
-        return self._work.results.failed.size
+        return sum(rows.size for rows in self._sets)
 
     def __iter__(self) -> Iterator[int]:
-        return (row for run in self._work.results.failed for row in range(*run))
+        return (row for run in sorted(itertools.chain(*self._sets)) for row in range(*run))
 
     def __getitem__(self, row: int) -> BaseException:
-        if (error := error_at(self._work, row)) is None:
+        error = self._array[row].result() if row in self._sets[1] else error_at(self._work, row)
+        if error is None:
             raise KeyError(row)
         return error
 
 
 def deadline_in(timeout: float | None) -> float | None:
-    return None if timeout is None else time.monotonic() + timeout
+    return None if timeout is None else time.monotonic() + seconds("timeout", timeout)

@@ -10,9 +10,12 @@ from typing import Any, NamedTuple
 from ..driver.events import StageAdded
 from ..planning.expressions import Affine, Index
 from ..planning.nodes import Gate, Link, Policy, Stage
-from ..submitting.columns import RowPacker, SingleUse, pack_in_step
+from ..submitting.columns import NeedsWholeCalls, RowPacker, pack_in_step
 from ..submitting.dependencies import require_own
-from ..work.nodes import Column, DataColumn, Need, Piece, StageNode, StageWork, WorkGate, WorkLink
+from ..submitting.generators import SEVERAL
+from ..submitting.packer import identify
+from ..submitting.settings import SettingSource
+from ..work.nodes import Column, DataColumn, Need, PackedCall, Piece, StageNode, StageWork, WorkGate, WorkLink
 from ..work.results import RowResults
 from .arrays import Array, Selection
 from .run import Run
@@ -25,6 +28,8 @@ class Options(NamedTuple):
     name: str | None = None
     # The futures, arrays and selections of `after=`.
     after: tuple[Any, ...] = ()
+    # If not the executor's own.
+    settings: SettingSource | None = None
 
 
 def declare(
@@ -39,12 +44,15 @@ def declare(
     """Make an array. With `shortest`, as for `map`, columns may differ in length."""
     varying = {position: value for position, value in enumerate(arguments) if not _is_shared(value)}
     size = _size(varying, shortest)
-    name = options.name or run.packer.function(fn).name
+    name, setting = options.name or identify(fn)[0], (options.settings or run.settings).current()
+    shared = [None if position in varying else value for position, value in enumerate(arguments)]
+    call = run.packer.call(fn, tuple(shared), keywords, setting, SEVERAL if size is None else size)
+    bringers = function_bringers(call, shared)
     columns: dict[int, Column] = {}
     try:
         # One more than is needed shows that an iterator is too long, even if it is endless.
         most = size if size is None or shortest else size + 1
-        packers = {position: RowPacker(run.packer, fn, position, name) for position in varying}
+        packers = {position: RowPacker(run.packer, fn, position, name, setting, bringers) for position in varying}
         for packer in packers.values():
             packer.can_start_again = all(map(_can_be_read_again, varying.values()))
         # Read in step, as `zip` would: any may be endless, and they may draw on one source.
@@ -63,16 +71,16 @@ def declare(
                 found = f"more than {size}" if column.size > size else column.size
                 raise ValueError(f"columns of unequal length: column {position + 1} has {found} items, not {size}")
             size = column.size if size is None else min(size, column.size)
-    except SingleUse:
+    except NeedsWholeCalls:
         if not all(map(_can_be_read_again, varying.values())):
             raise
         sources = [itertools.repeat(value) if _is_shared(value) else value for value in arguments]
         calls = [functools.partial(fn, *row, **keywords) for row in zip(*sources, strict=False)]
-        whole = RowPacker(run.packer, fn, 0, name)
+        whole = RowPacker(run.packer, fn, 0, name, setting, bringers)
         whole.holds_calls = True
-        fn, arguments, keywords, columns = operator.call, [calls], {}, {0: whole.column(calls, None)}
-    shared = [None if position in columns else value for position, value in enumerate(arguments)]
-    stage = make_stage(run, options._replace(name=name), fn, shared, keywords, columns, size or 0)
+        shared, columns, size = [None], {0: whole.column(calls, None)}, len(calls)
+        call = run.packer.call(operator.call, (None,), {}, setting)
+    stage = make_stage(run, options._replace(name=name), call, len(call.args) - len(shared), columns, size or 0)
     pieces = [piece for column in columns.values() if isinstance(column, DataColumn) for _, _, piece in column.pieces]
     run.mailbox.offer(StageAdded(stage, row_gates(stage, pieces, stage.size)))
     return Array(run, stage)
@@ -81,16 +89,14 @@ def declare(
 def make_stage(
     run: Run,
     options: Options,
-    fn: Callable[..., Any],
-    shared: Sequence[Any],
-    keywords: dict[str, Any],
+    call: PackedCall,
+    shift: int,
     columns: dict[int, Column],
     size: int,
     *,
     keep_order: bool = True,
 ) -> StageNode:
-    call = run.packer.call(fn, tuple(shared), keywords)
-    shift = len(call.args) - len(shared)
+    """`shift` is 1 if the function has become the first argument."""
     links = [column for column in columns.values() if isinstance(column, Link)]
     needs = [need for need, _ in call.inputs]
     for item in options.after:
@@ -102,10 +108,15 @@ def make_stage(
             needs.append(run.packer.input(item).need)
     placed = [(position + shift, column) for position, column in columns.items()]
     work = StageWork(call, placed, options.name or call.function.name, RowResults(run.shelf, keep_order=keep_order))
-    stage = Stage(size, options.policy, links, work)
+    stage = Stage(size, options.policy._replace(group=call.function.setting), links, work)
     if needs:
         stage.gate = Gate(needs, stage, None)
     return stage
+
+
+def function_bringers(call: PackedCall, shared: Sequence[Any]) -> list[int | None]:
+    """For `RowPacker`. If the function has become an argument of `call`, no column may bring it."""
+    return [-1 if len(call.args) > len(shared) else None]
 
 
 def row_gates(stage: StageNode, pieces: Iterable[Piece], size: int) -> list[WorkGate]:

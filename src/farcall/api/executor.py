@@ -4,7 +4,6 @@ import atexit
 import concurrent.futures
 import contextlib
 import math
-import operator
 import os
 import sys
 import weakref
@@ -13,12 +12,17 @@ from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, Literal, TypeVar
 
+from ..backends.connecting import require_known, scheme_of
 from ..driver.events import ShutdownAsked, TaskAdded
-from ..errors import FarcallError, ResourceError
+from ..errors import BackendError, FarcallError, JournalError, ResourceError
+from ..packing.parts import pack
 from ..planning import resources as resource_requests
 from ..planning.nodes import Task
 from ..submitting.dependencies import DEPENDENCIES, require_own
+from ..submitting.settings import ProcessOptions, SettingSource
 from ..work.nodes import CallWork
+from . import arguments
+from .arguments import TimeSpan
 from .arrays import Array, Selection, deadline_in
 from .declaring import Options, declare
 from .futures import TaskFuture
@@ -36,7 +40,7 @@ class Submitter(concurrent.futures.Executor):
 
     def __init__(self, run: Run, options: Options, owner: object) -> None:
         self._run, self._options, self._owner = run, options, owner
-        self._checked = False
+        self._checked, self._policy = False, options.policy
 
     def __repr__(self) -> str:
         run = self._run
@@ -44,7 +48,9 @@ class Submitter(concurrent.futures.Executor):
         state = "shut down" if run.mailbox.closed.is_set() else f"{self._max_workers} slots, {pending:,} tasks pending"
         policy = self._options.policy
         changed = [
-            f", {key}={value!r}" for key, value in policy._asdict().items() if value != policy._field_defaults[key]
+            f", {key}={value!r}"
+            for key, value in policy._asdict().items()
+            if value != policy._field_defaults[key] and key != "retry_on"
         ]
         return f"<farcall.Executor on {run.engine.name}: {state}{''.join(changed)}>"
 
@@ -56,12 +62,15 @@ class Submitter(concurrent.futures.Executor):
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         """Run `fn(*args, **kwargs)` on a copy of the arguments as they are now. Futures among them are waited for."""
         run, options = self._ready(), self._options
-        call = run.packer.call(fn, args, kwargs)
+        setting = (options.settings or run.settings).current()
+        call = run.packer.call(fn, args, kwargs, setting)
+        if (policy := self._policy).group is not setting:
+            policy = self._policy = policy._replace(group=setting)
         needs = [need for need, _ in call.inputs] if call.inputs else ()
         if options.after:
             needs = [*needs, *(run.packer.input(item).need for item in options.after)]
         work = CallWork(call, options.name or call.function.name)
-        task = Task(needs, options.policy, call.function.pace, work, call.weight)
+        task = Task(needs, policy, call.function.pace, work, call.weight)
         future: TaskFuture[T] = TaskFuture(run, task)
         work.future = future
         run.mailbox.offer(TaskAdded(task))
@@ -85,8 +94,12 @@ class Submitter(concurrent.futures.Executor):
         `chunksize` is accepted and ignored: batches are sized by how long the tasks take.
         """
         run, deadline = self._ready(), deadline_in(timeout)
-        if buffersize is not None and operator.index(buffersize) < 1:
-            raise ValueError("buffersize must be None or at least 1")
+        if buffersize is not None:
+            buffersize = arguments.whole_number("buffersize", buffersize, 1)
+        ordered = arguments.flag("ordered", ordered)
+        for number, values in enumerate(iterables, 1) if buffersize else ():
+            if not isinstance(values, Iterable) and not hasattr(type(values), "__getitem__"):
+                raise TypeError(f"iterable {number} of map is a {type(values).__name__}, which has no items")
         if not iterables:
             return iter(())
         if buffersize is None:
@@ -98,7 +111,10 @@ class Submitter(concurrent.futures.Executor):
         *,
         resources: Mapping[str, float | str] | None = _KEEP,
         retries: int = _KEEP,
-        timeout: float | None = _KEEP,
+        retry_on: type[BaseException] | tuple[type[BaseException], ...] | None = _KEEP,
+        backoff: TimeSpan = _KEEP,
+        return_exceptions: bool = _KEEP,
+        timeout: TimeSpan | None = _KEEP,
         fresh: bool = _KEEP,
         name: str | None = _KEEP,
         after: Future[Any] | Array[Any] | Selection[Any] | Iterable[Any] = _KEEP,
@@ -107,16 +123,29 @@ class Submitter(concurrent.futures.Executor):
         options, policy = self._options, self._options.policy
         if resources is not _KEEP:
             policy = policy._replace(resources=resource_requests.parse_request({} if resources is None else resources))
+            if (
+                0 < dict(policy.resources).get("memory", 0) < 1024
+                and resources
+                and not isinstance(resources["memory"], str)
+            ):
+                arguments.warn(f'memory={resources["memory"]} asks for that many bytes. Write it like "4 GB".')
         if retries is not _KEEP:
-            if operator.index(retries) < 0:
-                raise ValueError(f"retries must be zero or more, not {retries}")
-            policy = policy._replace(retries=operator.index(retries))
+            policy = policy._replace(retries=arguments.whole_number("retries", retries, 0))
+        if retry_on is not _KEEP:
+            policy = policy._replace(retry_on=b"" if retry_on is None else self._pack_classes(retry_on))
+        if backoff is not _KEEP:
+            policy = policy._replace(backoff=arguments.pause("backoff", backoff))
+            if policy.backoff == math.inf:
+                raise ValueError("backoff must be a finite number of seconds")
+        if return_exceptions is not _KEEP:
+            policy = policy._replace(return_exceptions=arguments.flag("return_exceptions", return_exceptions))
         if timeout is not _KEEP:
-            if timeout is not None and not timeout > 0:
+            limit = math.inf if timeout is None else arguments.seconds("timeout", timeout)
+            if limit <= 0:
                 raise ValueError(f"timeout must be None or a positive number of seconds, not {timeout}")
-            policy = policy._replace(timeout=None if timeout in (None, math.inf) else float(timeout or 0))
+            policy = policy._replace(timeout=None if limit == math.inf else limit)
         if fresh is not _KEEP:
-            policy = policy._replace(fresh=bool(fresh))
+            policy = policy._replace(fresh=arguments.flag("fresh", fresh))
         if name is not _KEEP:
             if not isinstance(name, str | None):
                 raise TypeError(f"name must be a string, not {type(name).__name__}")
@@ -125,8 +154,23 @@ class Submitter(concurrent.futures.Executor):
             options = options._replace(after=self._dependencies(after))
         return Submitter(self._run, options._replace(policy=policy), self._owner or self)
 
+    def _with_processes(self, process: ProcessOptions) -> "Submitter":
+        """This executor, on worker processes that are set up in another way."""
+        settings = SettingSource(self._run.packer, process, workers_are_here=self._run.settings.workers_are_here)
+        return Submitter(self._run, self._options._replace(settings=settings), self._owner or self)
+
+    def _pack_classes(self, retry_on: Any) -> bytes:
+        classes = arguments.exception_classes("retry_on", retry_on)
+        packed = pack(classes, in_band=True, roots=lambda: [("retry_on", classes)])
+        self._run.packer.ship(packed)
+        return b"".join(packed.pieces)
+
     def _dependencies(self, after: Any) -> tuple[Any, ...]:
-        items = (after,) if isinstance(after, DEPENDENCIES) else tuple(after or ())
+        items = (
+            (after,)
+            if isinstance(after, DEPENDENCIES) or (after and not isinstance(after, Iterable))
+            else tuple(after or ())
+        )
         for item in items:
             if not isinstance(item, DEPENDENCIES):
                 raise TypeError(f"after= takes futures and arrays, not {type(item).__name__}")
@@ -150,7 +194,8 @@ class Executor(Submitter):
     "hq:///server/dir" or "dispy://host1,host2"; by default FARCALL_BACKEND, else "local". `workers` and `resources`
     size a pool that farcall starts. `files` are placed on the workers, where `farcall.locate` finds them. With
     `journal` (by default FARCALL_JOURNAL), a run records its results and does only what is missing. Further keywords
-    go to the back end.
+    go to the back end. `max_workers`, `initializer`, `initargs` and `max_tasks_per_child` are as in
+    `ProcessPoolExecutor`. `env` sets variables for tasks or, as a list of names, passes on the client's.
     """
 
     def __init__(
@@ -162,27 +207,43 @@ class Executor(Submitter):
         journal: str | os.PathLike[str] | None = None,
         progress: bool | None = None,
         *,
-        reconnect_timeout: float = 300,
+        max_workers: int | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        max_tasks_per_child: int | None = None,
+        env: Mapping[str, str] | Iterable[str] | None = None,
+        reconnect_timeout: TimeSpan = 300,
         **backend_options: Any,
     ) -> None:
-        if workers is not None and operator.index(workers) < 1:
-            raise ValueError(f"workers must be at least 1, not {workers}")
-        if not reconnect_timeout >= 0:
-            raise ValueError(f"reconnect_timeout must be zero or more seconds, not {reconnect_timeout}")
+        sizes = {"workers": workers, "max_workers": max_workers}
+        if isinstance(backend, int) and not isinstance(backend, bool):  # As in ProcessPoolExecutor(4).
+            sizes["the number of workers"], backend = backend, None
+        counts = {arguments.whole_number(name, size, 1) for name, size in sizes.items() if size is not None}
+        if len(counts) > 1:
+            raise ValueError("workers and max_workers mean the same; give only one number of workers")
+        backend_options.pop("mp_context", None)  # Workers are always new interpreters.
+        journal_is_default = journal is None
+        journal = os.environ.get("FARCALL_JOURNAL") or None if journal_is_default else journal
         totals = resource_requests.parse({} if resources is None else resources)
         if totals.get("CPU") == 0:
             raise ResourceError("a pool needs some CPU")
         settings = RunSettings(
-            os.environ.get("FARCALL_BACKEND") or "local" if backend is None else backend,
-            workers,
+            _default_backend() if backend is None else backend,
+            min(counts, default=None),
             totals,
             files,
-            os.environ.get("FARCALL_JOURNAL") or None if journal is None else journal,
-            progress,
-            reconnect_timeout,
+            None if journal is None else arguments.path("journal", journal),
+            None if progress is None else arguments.flag("progress", progress),
+            arguments.pause("reconnect_timeout", reconnect_timeout),
             backend_options,
+            arguments.process_options(initializer, initargs, max_tasks_per_child, env),
         )
-        run = Run(settings)
+        try:
+            run = Run(settings)
+        except JournalError as error:
+            if journal_is_default:
+                error.args = (f"FARCALL_JOURNAL: {error}",)
+            raise
         run.start()
         super().__init__(run, Options(), None)
         _running.add(run)
@@ -203,6 +264,15 @@ class Executor(Submitter):
         else:
             self.shutdown()
         return False
+
+
+def _default_backend() -> str:
+    target = os.environ.get("FARCALL_BACKEND") or "local"
+    try:
+        require_known(scheme_of(target))
+    except BackendError as error:
+        raise BackendError(f"FARCALL_BACKEND: {error}") from error.__cause__
+    return target
 
 
 def _finish_at_exit() -> None:

@@ -6,9 +6,10 @@ from typing import Any
 
 from ..driver.events import RowsRead, StageAdded, StageDiscarded, StageGrown
 from ..submitting.columns import RowPacker, pack_in_step
+from ..submitting.generators import SEVERAL
 from ..work.nodes import Column, DataColumn, Piece
 from .arrays import Array
-from .declaring import Options, make_stage, row_gates
+from .declaring import Options, function_bringers, make_stage, row_gates
 from .run import Run
 
 
@@ -39,9 +40,14 @@ class Stream:
         self._error: Exception | None = None
         self._fed = self._read = 0
         columns: dict[int, Column] = {position: DataColumn() for position in range(len(iterables))}
-        self._stage = make_stage(run, options, fn, [None] * len(columns), {}, columns, 0, keep_order=not ordered)
+        setting, shared = (options.settings or run.settings).current(), (None,) * len(columns)
+        call = run.packer.call(fn, shared, {}, setting, SEVERAL)
+        self._stage = make_stage(run, options, call, len(call.args) - len(shared), columns, 0, keep_order=not ordered)
+        bringers = function_bringers(call, shared)
         self._stage.work.open = True
-        self._packers = [RowPacker(run.packer, fn, position, self._stage.work.name) for position in columns]
+        self._packers = [
+            RowPacker(run.packer, fn, position, self._stage.work.name, setting, bringers) for position in columns
+        ]
         run.mailbox.offer(StageAdded(self._stage, []))
         self._array: Array[Any] = Array(run, self._stage)
         self._feed()

@@ -18,13 +18,14 @@ from ..driver.callbacks import Callbacks
 from ..driver.engine import Engine
 from ..driver.mailbox import Mailbox
 from ..driver.wiring import make_driver
-from ..errors import FarcallError
+from ..errors import FarcallError, ResourceError
 from ..journal.base import Journal
 from ..planning.resources import parse_bytes
 from ..protocol.cells import Decoder
 from ..shipping.collecting import Collector
 from ..submitting.dependencies import DEPENDENCIES
 from ..submitting.packer import Packer
+from ..submitting.settings import ProcessOptions, SettingSource
 from ..system.event_log import log
 from ..system.threads import Threads
 from .reader import Reader
@@ -43,6 +44,7 @@ class RunSettings(NamedTuple):
     progress: bool | None
     reconnect_timeout: float
     backend_options: Mapping[str, Any]
+    process: ProcessOptions = ProcessOptions()
 
 
 class Run:
@@ -59,7 +61,7 @@ class Run:
         # Why results were lost while closing, until `shutdown` has raised it.
         self._closing_error: FarcallError | None = None
         name = scheme_of(settings.target)
-        budget = parse_bytes(os.environ.get("FARCALL_MEMORY_BUDGET") or str(DEFAULT_BUDGET))
+        budget = _memory_budget()
         with contextlib.ExitStack() as undo:
             self._undo = undo
             mailbox = self.mailbox = Mailbox(lambda: self.callbacks.thread.is_current())
@@ -81,6 +83,7 @@ class Run:
             journal = Journal()
             if settings.journal is not None:
                 journal = self._open_journal(settings.journal, name, collector, decode)
+            self.settings = SettingSource(self.packer, settings.process, workers_are_here=name == "local")
             self.engine = self._open_engine(settings, name)
             self.reader = Reader(mailbox, self.engine, store, decode)
             self.driver = make_driver(
@@ -91,7 +94,6 @@ class Run:
                 store=store,
                 shelf=self.shelf,
                 decode=decode,
-                bundles=self.packer.bundles,
                 let_go=self.packer.let_go,
                 progress=progress,
                 callbacks=callback_thread,
@@ -194,6 +196,13 @@ class Run:
     def _wake_if_closing(self) -> None:
         if self.mailbox.closing:
             self.mailbox.post(events.Woken())
+
+
+def _memory_budget() -> float:
+    try:
+        return parse_bytes(os.environ.get("FARCALL_MEMORY_BUDGET") or str(DEFAULT_BUDGET))
+    except ResourceError as error:
+        raise ResourceError(f"FARCALL_MEMORY_BUDGET: {error}") from None
 
 
 def _writable(data: bytes | bytearray) -> bytearray:

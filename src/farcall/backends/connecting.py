@@ -36,8 +36,12 @@ def scheme_of(target: object) -> str:
         return match[1]
     if any(base.__module__.startswith(("distributed.", "dask_")) for base in type(target).__mro__):
         return "dask"
-    advice = " To size a local pool, pass workers=N." if isinstance(target, int) else ""
-    raise BackendError(f"a {type(target).__name__} is not a back end. Use {_FORMS}.{advice}")
+    raise BackendError(f"a {type(target).__name__} is not a back end. Use {_FORMS}.")
+
+
+def require_known(scheme: str) -> None:
+    if scheme not in _BUILT_IN:
+        _from_entry_point(scheme)
 
 
 def open_backend(settings: Settings) -> Backend:

@@ -17,8 +17,9 @@ class Scratch:
     """The folder, and a shell that waits to remove it."""
 
     def __init__(self) -> None:
+        parent = os.path.expanduser(os.environ.get("FARCALL_SCRATCH", "")) or None
         try:
-            self.folder = Path(tempfile.mkdtemp(prefix="farcall-", dir=os.environ.get("FARCALL_SCRATCH"))).resolve()
+            self.folder = Path(tempfile.mkdtemp(prefix="farcall-", dir=parent)).resolve()
         except OSError as error:
             raise BackendError(f"cannot make a scratch folder ({error}); set FARCALL_SCRATCH to one") from error
         self._janitor = None

@@ -2,6 +2,7 @@
 
 import argparse
 import textwrap
+from os.path import expanduser
 
 from .. import __version__
 
@@ -45,7 +46,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     )
     run.usage = "farcall run [-h] [--backend BACKEND] [--journal JOURNAL] SCRIPT [ARGS ...]"
     run.add_argument("--backend", help=f"for executors that name none: {_BACKENDS}")
-    run.add_argument("--journal", help="for executors that name none; the same command then resumes")
+    run.add_argument("--journal", type=expanduser, help="for executors that name none; the same command then resumes")
     run.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS ...]", help="as after `python`")
 
     status = command(
@@ -54,7 +55,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
         ["job.farcall", "job.farcall --watch", "job.farcall --json"],
         "0, or 2 if the journal cannot be read; with --watch, 1 if a task failed or the run stopped short",
     )
-    status.add_argument("journal", metavar="JOURNAL")
+    status.add_argument("journal", type=expanduser, metavar="JOURNAL")
     status.add_argument("--watch", action="store_true", help="keep showing it until the run ends")
     status.add_argument("--json", action="store_true", help="print one line of JSON for each reading")
 
@@ -64,8 +65,10 @@ def parse(argv: list[str]) -> argparse.Namespace:
         ["job.farcall -o job.html"],
         "0, or 2 if the journal cannot be read or the page cannot be written",
     )
-    report.add_argument("journal", metavar="JOURNAL")
-    report.add_argument("-o", "--output", metavar="FILE", help="default: JOURNAL.html; - is standard output")
+    report.add_argument("journal", type=expanduser, metavar="JOURNAL")
+    report.add_argument(
+        "-o", "--output", type=expanduser, metavar="FILE", help="default: JOURNAL.html; - is standard output"
+    )
 
     doctor = command(
         "doctor",

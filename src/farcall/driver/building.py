@@ -11,6 +11,7 @@ from ..planning.pacing import Timing
 from ..protocol.batches import MAX_PAYLOAD, Order
 from ..protocol.requests import Call, ColumnPart, Request
 from ..work.flights import Flight
+from ..work.setting import Setting
 from .gathering import Read
 
 _WORTH_TRACKING = 2e-6
@@ -23,7 +24,9 @@ _PYTHON = sys.version_info[:2]
 class Contents(NamedTuple):
     """What goes into a request."""
 
+    setting: Setting
     bundles: Sequence[Blob]
+    checksummed: bool
     dropped: Sequence[ResidentKey]
     calls: Sequence[Read[Call]]
     columns: Sequence[tuple[int, Sequence[Read[ColumnPart]]]]
@@ -35,6 +38,11 @@ def encode_request(flight: Flight, contents: Contents, timing: Timing) -> bytes:
     request = Request(
         attempt=flight.name,
         bundles=[bundle.name for bundle in contents.bundles],
+        surroundings=contents.setting.surroundings,
+        preparation=tuple(contents.setting.preparation),
+        retry_on=assignment.policy.retry_on,
+        return_exceptions=assignment.policy.return_exceptions,
+        checksummed=contents.checksummed,
         time_limit=_OVERRUN * timing.batch_seconds,
         timed=timed,
         # If an untracked batch crashes, its parts run again tracked, and so find the culprit.
@@ -52,7 +60,7 @@ def fits_in_order(request: bytes) -> bool:
     return len(request) <= MAX_PAYLOAD - 1024
 
 
-def encode_order(flight: Flight, request: bytes, store: BlobStore) -> tuple[bytes, Blob | None]:
+def encode_order(flight: Flight, setting: Setting, request: bytes, store: BlobStore) -> tuple[bytes, Blob | None]:
     """A request that does not fit is written to a blob."""
     policy = flight.assignment.policy
     blob = None if fits_in_order(request) else store.add([request], linger=False)[0]
@@ -62,6 +70,8 @@ def encode_order(flight: Flight, request: bytes, store: BlobStore) -> tuple[byte
         timeout=policy.timeout,
         fresh=policy.fresh,
         threads=max(1, math.floor(dict(policy.resources)["CPU"])),
+        env=setting.env,
+        kind=setting.kind,
         announce=flight.unplaced,
         request=blob.name if blob else request,
     )

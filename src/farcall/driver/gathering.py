@@ -27,7 +27,19 @@ from ..protocol.requests import (
     Slices,
     Source,
 )
-from ..work.nodes import CallNode, Column, DataColumn, Form, Input, LazyColumn, PackedCall, StageNode, WorkLink
+from ..work.nodes import (
+    CallNode,
+    Column,
+    DataColumn,
+    Form,
+    Input,
+    LazyColumn,
+    PackedCall,
+    Piece,
+    StageNode,
+    Work,
+    WorkLink,
+)
 from ..work.results import Chunk, RowResults
 
 T = TypeVar("T")
@@ -46,6 +58,8 @@ class Gatherer:
         self.gone_tasks: dict[CallNode, None] = {}
         self.gone_rows: dict[StageNode, IndexSet] = {}
         self.reads_disk = False
+        # Among the inputs, those that may one day be made again.
+        self.inputs_at_risk: list[tuple[Work, range]] = []
         # Bytes of upstream results so far, roughly.
         self._weight = 0.0
         self._tasks: dict[CallNode, Read[OneCell]] = {}
@@ -80,6 +94,7 @@ class Gatherer:
                     continue
                 if need in earlier:
                     after.append(earlier[need])
+                    self.inputs_at_risk.append((need.work, range(1)))
                 elif need.state is not State.DONE:
                     self.gone_tasks[need] = None
             if task.dependents:
@@ -124,6 +139,8 @@ class Gatherer:
             gone: Iterable[int] = rows
             if chunk:
                 found.append((rows, chunk))
+                if stage.work.checksums:
+                    self.inputs_at_risk.append((stage.work, rows))
                 self._note(chunk.page.kept)
                 blobs = chunk.page.blobs
                 gone = [row for row in rows if not self.require(blobs.get(row + chunk.shift, ()))] if blobs else ()
@@ -160,8 +177,8 @@ class Gatherer:
                 self.require(blobs)
             if piece.form is Form.APART:
                 parts.append(functools.partial(_read_cells, self._shelf, piece.content, slice(low, high)))
-            elif piece.form is Form.BOUND:
-                parts.append(functools.partial(_read_bound_row, piece.content, self.sources(piece.inputs)))
+            elif piece.form is not Form.TOGETHER:
+                parts.append(functools.partial(_read_bound_row, piece, self.sources(piece.inputs)))
             elif piece is previous:
                 wanted.append((low, high))
             else:
@@ -184,6 +201,8 @@ class Gatherer:
             work = task.work
             if task.state is not State.DONE or work.freed or not self.require(work.value_blobs):
                 self.gone_tasks[task] = None
+            if work.checksums:
+                self.inputs_at_risk.append((work, range(1)))
             held = work.value
             self._note(held)
             self._tasks[task] = _Once(lambda: OneCell(unhold(held)))
@@ -232,8 +251,8 @@ def _read_cells(shelf: Shelf, kept: Kept, rows: slice) -> Cells:
     return Cells(shelf.load(kept)[rows], False)
 
 
-def _read_bound_row(held: Held, sources: Sequence[Read[Source]]) -> BoundRow:
-    return BoundRow(unhold(held), [read() for read in sources])
+def _read_bound_row(piece: Piece, sources: Sequence[Read[Source]]) -> BoundRow:
+    return BoundRow(unhold(piece.content), [read() for read in sources], piece.form is Form.WITH_FUNCTION)
 
 
 def _read_packed_rows(held: Held, runs: Sequence[Run]) -> PackedRows:

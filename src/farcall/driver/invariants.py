@@ -2,6 +2,7 @@
 
 import collections
 
+from ..planning.assignments import Span
 from ..planning.intervals import IndexSet
 from ..planning.nodes import Stage, State
 from ..work.nodes import CallNode, StageNode, WorkSpan
@@ -33,6 +34,7 @@ def _check_owners(driver: Driver) -> None:
         out += assignment.spans(assignment.settled, assignment.kept)
     for ending in driver.receiver.uncommitted.values():
         out += (*ending.accepted.succeeded, *ending.accepted.failed)
+    out += [Span(0, node, start, stop) for node, start, stop, _ in driver.graph.excused]
     tasks: collections.Counter[CallNode] = collections.Counter()
     rows: dict[StageNode, list[tuple[int, int]]] = collections.defaultdict(list)
     for _, node, start, stop in out:
@@ -45,7 +47,9 @@ def _check_owners(driver: Driver) -> None:
     for task in driver.ledger.tasks:
         name = f"{task.work.label()} is {task.state.name}"
         assert task.state is not State.DONE and task.work.pins >= 0, name
-        assert task.state is State.FAILED or tasks[task] == (task.state is State.RUNNING), f"{name}: {tasks[task]} out"
+        assert task.state is State.FAILED or min(tasks[task], 1 if task.policy.return_exceptions else 2) == (
+            task.state is State.RUNNING
+        ), f"{name}: {tasks[task]} out"
         assert task.state is not State.READY or task in queued or task.work.screened, f"{name}, but in no queue"
         assert task.state is not State.WAITING or task.waiting > 0, f"{name} for nothing"
     for stage in driver.ledger.stages:

@@ -1,9 +1,11 @@
 """Begins and ends tasks: tells the graph, the user's futures and arrays, the tallies and the journal."""
 
+import functools
 import itertools
+import pickle
 import threading
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -11,14 +13,15 @@ from ..blobs.shelf import Shelf
 from ..blobs.store import Blob
 from ..journal.base import Journal, Reuse, ReusedTask
 from ..planning.assignments import Span
-from ..planning.causes import Cause
+from ..planning.causes import Cause, Causes
 from ..planning.intervals import IndexSet
 from ..planning.nodes import Link, Stage, State, Task, Watch
+from ..protocol.batches import encode
 from ..protocol.cells import Cell
-from ..work.failures import Cancellation, Unbuilt
+from ..work.failures import Cancellation, Unbuilt, dependency_failed
 from ..work.futures import PACKED, mark_cancelled
-from ..work.nodes import CallNode, Column, DataColumn, Need, Piece, StageNode, WorkGate, WorkGraph, WorkSpan
-from ..work.results import Chunk, Failed
+from ..work.nodes import CallNode, Column, DataColumn, Need, Node, Piece, StageNode, Work, WorkGate, WorkGraph, WorkSpan
+from ..work.results import Chunk, Failed, Page
 from ..work.tally import Tally
 from .events import Abandoned, Post
 from .retention import Retention, gate_needs
@@ -100,8 +103,9 @@ class Ledger:
             if task.work.future and not task.retried:
                 task.work.sent = False
 
-    def succeed_task(self, task: CallNode, cell: Cell, blobs: Sequence[Blob]) -> None:
-        if task.state is State.FAILED:
+    def succeed_task(self, task: CallNode, cell: Cell, blobs: Sequence[Blob], *, failed: bool = False) -> None:
+        """If it `failed`, its value is its exception."""
+        if task.state is State.FAILED or task.state is State.DONE:
             return
         work = task.work
         packed = type(cell) is bytes or type(cell) is tuple
@@ -114,12 +118,15 @@ class Ledger:
         work.freed = False
         self._graph.succeed(task)
         if future := self._end(task):
-            work.tally.done += 1
+            work.tally.done += not failed
+            work.tally.failed += failed
             if work.call:
                 weakref.finalize(future, self._post, Abandoned(weakref.ref(task))).atexit = False
             future.set_result(PACKED if packed else cell)
 
-    def succeed_rows(self, stage: StageNode, start: int, stop: int, chunk: Chunk, row_bytes: float) -> None:
+    def succeed_rows(
+        self, stage: StageNode, start: int, stop: int, chunk: Chunk, row_bytes: float, *, failed: bool = False
+    ) -> None:
         work = stage.work
         if row_bytes > work.heaviest:
             work.heaviest = row_bytes
@@ -127,7 +134,12 @@ class Ledger:
                 _weigh(consumer)
         self._graph.succeed_rows(stage, start, stop)
         with work.results.changed:  # So that no reader gets ahead of the tally.
-            work.tally.done += work.results.put(start, stop, chunk)
+            count = work.results.put(start, stop, chunk)
+            if failed:
+                work.results.returned_exceptions.add(start, stop)
+                work.tally.failed += count
+            else:
+                work.tally.done += count
         self._rows_ended(stage, start, stop)
 
     def reuse(self, found: Iterable[Reuse]) -> None:
@@ -137,8 +149,15 @@ class Ledger:
             else:
                 self.succeed_rows(reuse.stage, reuse.start, reuse.stop, reuse.chunk, reuse.row_bytes)
 
-    def fail(self, span: WorkSpan, cause: Cause) -> None:
-        if isinstance(span.node, Stage):
+    def note_remote_results(self, nodes: Iterable[Node]) -> None:
+        for node in dict.fromkeys(nodes):
+            self._retention.note_remote_results(node)
+
+    def fail(self, span: WorkSpan, cause: Cause, *, is_final: bool = False) -> None:
+        """Unless it `is_final`, the error may become the value."""
+        if span.node.policy.return_exceptions and not is_final:
+            self._return_error(span, lambda _: cause.error)
+        elif isinstance(span.node, Stage):
             self.fail_rows(span.node, span.start, span.stop, Failed(cause, own=True))
         else:
             self.fail_task(span.node, cause)
@@ -181,6 +200,10 @@ class Ledger:
         graph = self._graph
         for stage in list(self.discarded) if self.discarded else ():
             self.cancel_waiting_rows(stage)
+        while graph.excused:
+            node, start, stop, causes = graph.excused.pop()
+            self._journal.record_unrun(span := Span(0, node, start, stop), causes)
+            self._return_error(span, functools.partial(_dependency_failed, node.work, causes))
         while graph.doomed or graph.resolved:
             doomed, graph.doomed, resolved, graph.resolved = graph.doomed, [], graph.resolved, []
             for stage, start, stop, causes in doomed:
@@ -208,7 +231,7 @@ class Ledger:
         """Run again those whose results were found to be gone."""
         for task in tasks:
             if task.state is State.DONE:
-                self.tasks[task] = None
+                self.tasks[task], task.is_redone = None, True
                 self._retention.pin(task.needs)
                 self._graph.add(task)
         for stage, gone in rows.items():
@@ -229,7 +252,19 @@ class Ledger:
             for run in (*stage.done, *stage.failed):
                 left.remove(*run)
             for run in left:
-                self.fail(Span(0, stage, *run), stop or Cancellation(stage.work.name))
+                self.fail(Span(0, stage, *run), stop or Cancellation(stage.work.name), is_final=True)
+
+    def _return_error(self, span: WorkSpan, error_at: Callable[[int], BaseException]) -> None:
+        """It gets ids that no record has, so that a later run does not reuse what was made from it."""
+        _, node, start, stop = span
+        first_id = self._journal.reserve_ids(stop - start)
+        cells = [pickle.dumps(error_at(row)) for row in range(start, stop)]
+        if isinstance(node, Task):
+            node.work.result_id = first_id
+            self.succeed_task(node, cells[0], (), failed=True)
+        else:
+            page = Page(self._shelf.keep(encode(cells), wait=False), False, {})
+            self.succeed_rows(node, start, stop, Chunk(page, -start, first_id - start), len(cells[0]), failed=True)
 
     def _depend(self, tally: Tally, needs: Sequence[Need]) -> None:
         self._retention.pin(needs)
@@ -280,6 +315,10 @@ class Ledger:
             del self.stages[stage]
             self.discarded.pop(stage, None)
             self._retention.stage_ended(stage)
+
+
+def _dependency_failed(work: Work, causes: Causes, row: int) -> BaseException:
+    return dependency_failed(work.label(row), causes.at(row))
 
 
 def _weigh(stage: StageNode) -> None:

@@ -96,9 +96,9 @@ class Driver:
             case events.Committed():
                 self.receiver.committed(event.ending)
             case events.BatchReported():
-                self.receiver.reported(event.attempt, event.data)
+                self.receiver.reported(event.attempt, event.data, self.clock())
             case events.ResultsBrought():
-                self.receiver.brought(event)
+                self.receiver.brought(event, self.clock())
             case events.BatchBuilt():
                 self.sender.built(event.flight, event.payload, event.blob, self.clock())
             case events.Uploaded():

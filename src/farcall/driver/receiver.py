@@ -12,20 +12,23 @@ from ..backends.base import BatchLost, Disconnected, Reply
 from ..blobs.shelf import Shelf
 from ..blobs.store import Blob, BlobStore
 from ..display.progress import Progress
+from ..display.records import show_records
 from ..journal.base import Journal
 from ..planning.causes import CauseByRow
 from ..planning.dispatcher import Dispatcher
-from ..planning.nodes import Stage, Task
+from ..planning.nodes import Task
 from ..planning.pacing import Pace
 from ..planning.windows import Windows
 from ..protocol.batches import Outcome, Report
 from ..protocol.cells import Cell
+from ..protocol.pipes import LOG
 from ..system.event_log import EventLog, log
 from ..system.threads import Threads
 from ..work.failures import FailurePage, Raised
 from ..work.flights import Ending, Flight
-from ..work.nodes import CallWork, Node, StageWork, WorkAssignment, WorkSpan
+from ..work.nodes import CallWork, Node, StageNode, StageWork, WorkAssignment, WorkSpan
 from ..work.results import Chunk, Failed, Page
+from . import one_value
 from .engine import Engine
 from .events import BatchFailed, Committed, Post, ResultsBrought
 from .flights import Flights
@@ -63,10 +66,10 @@ class Receiver:
         # What the journal has yet to commit, by id.
         self.uncommitted: dict[int, Ending] = {}
 
-    def reported(self, attempt: int, data: bytes) -> None:
+    def reported(self, attempt: int, data: bytes, now: float) -> None:
         """News from a batch that still runs."""
         if flight := self._flights.get(attempt):
-            self._take(flight, Report.decode(data), {}, {})
+            self._take(flight, Report.decode(data), {}, {}, now)
 
     def landed(self, attempt: int, future: Future[Reply], now: float) -> None:
         try:
@@ -85,25 +88,34 @@ class Receiver:
         if blobs:
             self._helpers.run(functools.partial(self._bring, attempt, report, blobs))
             return
-        self._take(flight, report, {}, {})
+        self._take(flight, report, {}, {}, now)
         if report.fault:
             self._losses.fault(flight, report, now)
 
-    def brought(self, news: ResultsBrought) -> None:
+    def brought(self, news: ResultsBrought, now: float) -> None:
         if flight := self._flights.get(news.attempt):
-            self._take(flight, news.report, news.blobs, news.checksums)
+            self._take(flight, news.report, news.blobs, news.checksums, now)
 
     def committed(self, ending: Ending) -> None:
         del self.uncommitted[id(ending)]
         accepted, outcome, assignment = ending.accepted, ending.outcome, ending.flight.assignment
         if ending.blobs:
             _note_origins(ending)
-        if assignment.stage and accepted.succeeded:
-            self._end_rows(ending, assignment.stage)
-        elif accepted.succeeded:
+        succeeded, differing = one_value.compare(ending, self._flights)
+        if ending.flight.inputs_at_risk:
+            one_value.note_use(ending.flight)
+        for span in differing:
+            self._ledger.fail(span, one_value.two_values(span), is_final=True)
+        if outcome.checksums:
+            self._ledger.note_remote_results(span.node for span in succeeded)
+        returned = accepted.failed if assignment.policy.return_exceptions else []
+        if assignment.stage and (succeeded or returned):
+            self._end_rows(ending, assignment.stage, succeeded, returned)
+        elif succeeded or returned:
             cells = pickle.loads(outcome.cells)
-            for position, _, _, _ in accepted.succeeded:
-                self._ledger.succeed_task(assignment.tasks[position], cells[position], ending.blobs.get(position, ()))
+            for spans, failed in (succeeded, False), (returned, True):
+                for at, _, _, _ in spans:
+                    self._ledger.succeed_task(assignment.tasks[at], cells[at], ending.blobs.get(at, ()), failed=failed)
         if outcome.failed:
             self._end_failures(ending)
         if outcome.final:
@@ -127,7 +139,7 @@ class Receiver:
             self._post(ResultsBrought(attempt, report, blobs, self._journal.keep_files(kept)))
 
     def _take(
-        self, flight: Flight, report: Report, blobs: Mapping[str, Blob], checksums: Mapping[str, str | None]
+        self, flight: Flight, report: Report, blobs: Mapping[str, Blob], checksums: Mapping[str, str | None], now: float
     ) -> None:
         self._flights.placed(flight)
         if report.output:
@@ -138,7 +150,7 @@ class Receiver:
         self._losses.workers_can_run = True
         if outcome.kept < assignment.kept:
             self._ledger.unclaim(assignment.tasks[outcome.kept : assignment.kept])
-        accepted = self._dispatcher.accept(assignment, outcome.ended, outcome.kept, outcome.failed)
+        accepted = self._dispatcher.accept(assignment, outcome.ended, outcome.kept, outcome.failed, now)
         if outcome.final:
             self._flights.remove(flight)
             self._dispatcher.land(assignment)
@@ -157,14 +169,18 @@ class Receiver:
         else:
             self.committed(ending)
 
-    def _end_rows(self, ending: Ending, stage: Stage[CallWork, StageWork]) -> None:
+    def _end_rows(
+        self, ending: Ending, stage: StageNode, succeeded: Sequence[WorkSpan], returned: Sequence[WorkSpan]
+    ) -> None:
         outcome = ending.outcome
         page = Page(self._shelf.keep(outcome.cells, wait=False), outcome.plain, ending.blobs)
         chunk = None
-        for position, _, start, stop in ending.accepted.succeeded:
+        for position, _, start, stop in sorted([*succeeded, *returned]) if returned else succeeded:
             if not chunk or chunk.shift != position - start:
                 chunk = Chunk(page, position - start, ending.first_id + position - start)
-            self._ledger.succeed_rows(stage, start, stop, chunk, outcome.size / outcome.ended)
+            self._ledger.succeed_rows(
+                stage, start, stop, chunk, outcome.size / outcome.ended, failed=position in outcome.failed
+            )
 
     def _end_failures(self, ending: Ending) -> None:
         accepted, outcome = ending.accepted, ending.outcome
@@ -177,7 +193,7 @@ class Receiver:
             for label, kind in _kinds(accepted.failed, page):
                 self._events.emit(logging.INFO, "%s failed on %s with %s", label, ending.worker, kind)
         by_shift: dict[int, Failed] = {}
-        for position, node, start, stop in accepted.failed:
+        for position, node, start, stop in () if ending.flight.assignment.policy.return_exceptions else accepted.failed:
             if isinstance(node, Task):
                 self._ledger.fail_task(node, Raised(node.work.label(), page, position))
                 continue
@@ -189,8 +205,11 @@ class Receiver:
         for printed in report.output:
             if printed.number > flight.printed:
                 flight.printed, name = printed.number, flight.label(printed.row)
-                self._progress.printed(name, printed.stream, printed.text)
-                self._journal.record_output(flight.assignment.span_at(printed.row or 0).node.work, name, printed)
+                if printed.stream == LOG:
+                    printed = printed._replace(stream="stderr", text=show_records(name, printed.text))
+                if printed.text:
+                    self._progress.printed(name, printed.stream, printed.text)
+                    self._journal.record_output(flight.assignment.span_at(printed.row or 0).node.work, name, printed)
 
 
 def _kinds(spans: Sequence[WorkSpan], page: FailurePage) -> Iterator[tuple[str, str]]:

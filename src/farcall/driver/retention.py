@@ -32,6 +32,15 @@ class Retention:
         node.work.abandoned = True
         self._free(node)
 
+    def note_remote_results(self, node: Node) -> None:
+        """If those are lost, its inputs are needed again."""
+        if isinstance(node, Task):
+            inputs = [need.work for need in node.needs]
+        else:
+            inputs = [other.work for other in (*gate_needs(node), *(link.upstream for link in node.links))]
+        for work in inputs:
+            work.feeds_remote = True
+
     def task_ended(self, task: CallNode) -> None:
         needs = task.needs
         if self._results_stay_remote:
@@ -88,12 +97,13 @@ class Retention:
         work = stage.work
         if not work.abandoned or work.pins:
             return
-        if self._results_stay_remote and (not work.call or (not work.freed and _is_cheaper_to_keep(stage))):
+        # What may be needed again goes only if it is large, can be made again, and can then be compared.
+        if work.feeds_remote and (not work.call or (not work.freed and _is_cheaper_to_keep(stage))):
             return
-        for low, high, _ in work.results.chunks.overlapping(start, stop):
-            if _are_consumed(stage, low, high):
+        for low, high, chunk in work.results.chunks.overlapping(start, stop):
+            if (chunk.page.blobs or not work.feeds_remote) and _are_consumed(stage, low, high):
                 work.results.drop(low, high)
-                work.freed = True
+                work.freed |= work.feeds_remote
 
 
 def _are_consumed(stage: StageNode, start: int, stop: int) -> bool:

@@ -39,15 +39,15 @@ class Sender:
         engine: Engine,
         store: BlobStore,
         shelf: Shelf,
-        bundles: Sequence[Blob],
+        results_stay_remote: bool,
         residents: HeldResidents,
         helpers: Threads,
         post: Post,
     ) -> None:
-        """`bundles` has the user's code, and grows."""
         self._run, self._dispatcher, self._windows, self._flights = run, dispatcher, windows, flights
         self._ledger, self._engine, self._store, self._shelf = ledger, engine, store, shelf
-        self._bundles, self._residents, self._helpers, self._post = bundles, residents, helpers, post
+        self._results_stay_remote, self._residents = results_stay_remote, residents
+        self._helpers, self._post = helpers, post
         # The blobs on their way to the engine, each with the batches that wait for it.
         self._uploading: dict[Blob, list[Flight]] = {}
 
@@ -115,22 +115,26 @@ class Sender:
             else:
                 self._dispatcher.recall(assignment, recheck=True)
             return
-        contents = Contents(list(self._bundles), self._residents.dropped(), calls, columns)
-        gatherer.require(contents.bundles)
+        call = (stage or assignment.tasks[0]).work.call
+        assert call
+        setting, dropped = call.function.setting, self._residents.dropped()
+        contents = Contents(setting, list(setting.bundles), self._results_stay_remote, dropped, calls, columns)
+        gatherer.require((*contents.bundles, *setting.blobs))
         lane = self._windows.lane(assignment.policy.resources)
         unplaced = not lane.slots or not (lane.answered or self._windows.capacity.is_known)
         flight = Flight(assignment, f"{self._run}-{assignment.attempt}", list(gatherer.blobs), now, unplaced)
+        flight.inputs_at_risk = gatherer.inputs_at_risk if self._results_stay_remote else ()
         self._flights.add(flight)
         request = None if gatherer.reads_disk else encode_request(flight, contents, self._windows.timing)
         if request and fits_in_order(request):
-            self.built(flight, *encode_order(flight, request, self._store), now)
+            self.built(flight, *encode_order(flight, contents.setting, request, self._store), now)
         else:
             self._helpers.run(functools.partial(self._build, flight, contents, request))
 
     def _build(self, flight: Flight, contents: Contents, request: bytes | None) -> None:
         """In a helper's thread."""
         request = request or encode_request(flight, contents, self._windows.timing)
-        self._post(BatchBuilt(flight, *encode_order(flight, request, self._store)))
+        self._post(BatchBuilt(flight, *encode_order(flight, contents.setting, request, self._store)))
 
     def _dispatch(self, flight: Flight, now: float) -> None:
         """Submit the batch, or else begin the uploads after which this is called again."""

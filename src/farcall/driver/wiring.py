@@ -1,10 +1,10 @@
 """Makes the driver's parts, and gives each the others that it needs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from ..blobs.shelf import Shelf
-from ..blobs.store import Blob, BlobStore
+from ..blobs.store import BlobStore
 from ..display.progress import Progress
 from ..journal.base import Journal
 from ..planning.dispatcher import Dispatcher
@@ -40,7 +40,6 @@ def make_driver(
     store: BlobStore,
     shelf: Shelf,
     decode: Callable[[Cell], Any],
-    bundles: Sequence[Blob],
     let_go: Callable[[], object],
     progress: Progress,
     callbacks: Threads,
@@ -52,10 +51,11 @@ def make_driver(
     graph: WorkGraph = Graph()
     windows: Windows[CallWork, StageWork] = Windows(engine.capacity, Timing(backend.box, backend.overhead))
     dispatcher = Dispatcher(graph, windows)
-    retention = Retention(results_stay_remote=not (backend.shares_disk or journal.keeps_results))
+    remote = not (backend.shares_disk or journal.keeps_results)
+    retention = Retention(results_stay_remote=remote)
     ledger = Ledger(graph, retention, journal, shelf, mailbox.lock, post)
     flights = Flights(dispatcher, windows, engine, ledger)
-    sender = Sender(run, dispatcher, windows, flights, ledger, engine, store, shelf, bundles, residents, helpers, post)
+    sender = Sender(run, dispatcher, windows, flights, ledger, engine, store, shelf, remote, residents, helpers, post)
     losses = Losses(dispatcher, flights, ledger, sender, engine, journal, store, events)
     receiver = Receiver(
         dispatcher=dispatcher,

@@ -11,6 +11,7 @@ from typing import Any
 from ..packing.hooks.on_import import when_imported
 from ..packing.install import hook_picklers
 from ..packing.native.standins import CallOnArrival
+from ..system.given import wrong_type
 
 _first_call = threading.Lock()
 
@@ -22,7 +23,7 @@ def install(client: Any = None) -> None:
     """
     distributed = sys.modules.get("distributed")
     if client is not None and not (distributed and isinstance(client, distributed.Client)):
-        raise TypeError(f"install() takes a dask.distributed.Client or nothing, not a {type(client).__name__}")
+        raise wrong_type("client", "a dask.distributed.Client or None", client)
     hook_picklers()
     if _first_call.acquire(blocking=False):
         # Each child process, loky's too, gets a copy of these settings, pickled unless it is forked.

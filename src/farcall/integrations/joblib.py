@@ -14,7 +14,9 @@ from typing import Any
 import joblib
 from joblib._parallel_backends import AutoBatchingMixin, FallbackToBackend
 
-from ..api.executor import Executor
+from ..api.arguments import process_options
+from ..api.executor import Executor, Submitter
+from ..packing.copying import call_apart, calls_are_apart
 
 __all__: list[str] = []
 
@@ -62,7 +64,7 @@ class _Call:
     It has a thread of its own because joblib's callbacks run the user's generator, which may be slow.
     """
 
-    def __init__(self, executor: Executor, n_jobs: int) -> None:
+    def __init__(self, executor: Submitter, n_jobs: int) -> None:
         self._executor, self._n_jobs = executor, n_jobs
         self._waiting: deque[tuple[Any, Callback]] = deque()
         self._sent: set[Future[Any]] = set()
@@ -90,7 +92,9 @@ class _Call:
         future: Future[Any]
         try:
             name = getattr(batch.items[0][0], "__name__", "joblib")
-            future = self._executor.options(name=name).submit(operator.call, batch)
+            future = self._executor.options(name=name).submit(
+                operator.call if len(batch) < 2 or calls_are_apart(batch.items) else call_apart, batch
+            )
         except BaseException as error:
             future = Future()
             future.set_exception(error)
@@ -105,10 +109,10 @@ class _Call:
 
 class _Backend(AutoBatchingMixin, joblib.ParallelBackendBase):  # type: ignore[misc]
     default_n_jobs = -1
-    supports_retrieve_callback = True
+    supports_retrieve_callback = supports_inner_max_num_threads = True
 
-    def __init__(self, executor: Executor | None = None, nesting_level: int | None = None) -> None:
-        super().__init__(nesting_level=nesting_level)
+    def __init__(self, executor: Executor | None = None, nesting_level: int | None = None, **options: Any) -> None:
+        super().__init__(nesting_level=nesting_level, **options)
         if executor is not None and not isinstance(executor, Executor):
             raise TypeError(f"executor= takes a farcall.Executor, not a {type(executor).__name__}")
         self._given = executor
@@ -141,19 +145,31 @@ class _Backend(AutoBatchingMixin, joblib.ParallelBackendBase):  # type: ignore[m
         # With 1, joblib would run everything in this process.
         return max(slots + 1 + n_jobs, 2)
 
-    def configure(self, n_jobs: int = 1, parallel: Any = None, **_: Any) -> int:
+    def configure(self, n_jobs: int = 1, parallel: Any = None, **options: Any) -> int:
         if self._is_nested():
             raise FallbackToBackend(self.get_nested_backend()[0])
         if self.parallel is not parallel:
             # All the calls in a `parallel_config` get one back end, and they can overlap. Give each its own.
-            own = _Backend(self._given, self.nesting_level)
+            own = _Backend(self._given, self.nesting_level, **self.backend_kwargs)
+            own.inner_max_num_threads = self.inner_max_num_threads
             own.parallel = parallel
             raise FallbackToBackend(own)
+        self._options = {**self.backend_kwargs, **options}
         return self.effective_n_jobs(n_jobs)
 
     def start_call(self) -> None:
         n_jobs = self.effective_n_jobs(self.parallel.n_jobs)
-        self._call = _Call(self._borrow(self.parallel.n_jobs), n_jobs)
+        self._call = _Call(self._set_up(self._borrow(self.parallel.n_jobs)), n_jobs)
+
+    def _set_up(self, executor: Executor) -> Submitter:
+        initializer, threads = self._options.get("initializer"), self.inner_max_num_threads
+        process = executor._run.settings.options
+        if initializer:
+            given = process_options(initializer, self._options.get("initargs", ()), None, None)
+            process = process._replace(initializer=given.initializer, initargs=given.initargs)
+        if threads:
+            process = process._replace(env={**process.env, **dict.fromkeys(self.MAX_NUM_THREADS_VARS, str(threads))})
+        return executor._with_processes(process) if initializer or threads else executor
 
     def submit(self, func: Any, callback: Callback) -> None:
         self._call.add(func, callback)

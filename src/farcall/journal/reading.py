@@ -11,6 +11,7 @@ from ..errors import JournalError
 from ..planning.intervals import RunMap
 from ..protocol.cells import Cell, Decoder, blob_names
 from ..system.files import read_file
+from ..system.given import path_text
 from . import schema
 from .records import Record, file_checksum, load_record
 
@@ -65,7 +66,7 @@ def read_journal(journal: "str | os.PathLike[str]") -> dict[str, Mapping[int, An
     Calls of `submit` are numbered in order within their name. A name that recurs gets " #2", " #3" and so on.
     Values are unpickled, so read only journals that you trust.
     """
-    path = Path(journal).resolve()
+    path = Path(os.path.expanduser(path_text("journal", journal))).resolve()
     stages: dict[str, Mapping[int, Any]] = {}
     by_id = {}
     with schema.reading(path) as database:

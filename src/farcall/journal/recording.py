@@ -81,7 +81,7 @@ class Recorder(Journal):
 
     def record(self, ending: Ending, then: Callable[[], object]) -> None:
         accepted, outcome, first_id = ending.accepted, ending.outcome, ending.first_id
-        for position, node, _, _ in accepted.succeeded:
+        for position, node, _, _ in (*accepted.succeeded, *accepted.failed):
             if isinstance(node, Task):
                 node.work.result_id = first_id + position
         cells = functools.cache(lambda: pickle.loads(outcome.cells))

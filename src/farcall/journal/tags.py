@@ -22,7 +22,12 @@ def stage_family(stage: StageNode) -> bytes:
     """What all rows have in common."""
     call = stage.work.call
     assert call
-    shape = [(position, _kind(column)) for position, column in stage.work.columns], len(stage.links), bool(stage.gate)
+    columns = stage.work.columns
+    shape = (
+        [(position - call.shift_in_key, _kind(column)) for position, column in columns],
+        len(stage.links),
+        bool(stage.gate),
+    )
     return digest(call.function.key, call.key, shape)
 
 

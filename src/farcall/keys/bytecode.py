@@ -36,6 +36,8 @@ def _constant(value: Any) -> Any:
         return ["code", code_digest(value)]
     if isinstance(value, frozenset):
         return ["set", sorted(marshal.dumps(_constant(member), 2) for member in value)]
+    if isinstance(value, slice):  # A constant from Python 3.14.
+        return ["slice", _constant((value.start, value.stop, value.step))]
     return tuple(map(_constant, value)) if isinstance(value, tuple) else value
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import xxhash
 
+from ..packing.residents import as_in_keys
 from ..shipping.collecting import Collector
 from .canonical import Unstable
 from .code import CodeDigests
@@ -26,14 +27,19 @@ class CallKeys:
 
     def __init__(self, collector: Collector, dependencies: tuple[type, ...]) -> None:
         """An instance of `dependencies` counts only by where it stands."""
-        code = CodeDigests(collector)
-        self._fingerprinter, self._digest_of = Fingerprinter(code.of_module), code.of_module
-        self._files, self._dependencies = code.of_listed_files(), dependencies
+        self._dependencies = dependencies
         self._lock = threading.RLock()
         self._explained: set[str] = set()
+        self.use_code_of(collector)
 
-    def of_function(self, fn: Callable[..., Any], name: str) -> bytes:
-        return digest(self.of(fn, name), self._files)
+    def use_code_of(self, collector: Collector) -> None:
+        code = CodeDigests(collector)
+        self._fingerprinter, self._digest_of = Fingerprinter(code.of_module), code.of_module
+        self._files = code.of_listed_files()
+
+    def of_function(self, fn: Callable[..., Any], name: str, setting: bytes) -> bytes:
+        """`setting` stands for the initializer and the variables, if there are any."""
+        return digest(self.of(as_in_keys(fn), name), self._files, *([setting] if setting else []))
 
     def of(self, obj: object, name: str) -> bytes:
         try:

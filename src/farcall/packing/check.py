@@ -10,7 +10,9 @@ import tempfile
 from typing import NamedTuple
 
 from ..errors import PackError
+from ..system.given import wrong_type
 from .pickler import Pickler, dumps, explain
+from .refusals.advice import fitted
 from .refusals.paths import PER_WORKER_ADVICE, describe
 from .refusals.tracer import Tracer
 
@@ -70,6 +72,10 @@ class CheckReport:
 def check(obj: object, trial: bool = False) -> CheckReport:
     """List every part of `obj` that cannot travel. With `trial`, also load it in a fresh process."""
     try:
+        trial = bool(trial)
+    except (TypeError, ValueError):
+        raise wrong_type("trial", "True or False", trial) from None
+    try:
         data = dumps(obj)
         size = len(data)
     except PackError:
@@ -79,7 +85,7 @@ def check(obj: object, trial: bool = False) -> CheckReport:
     errors = [explain(chain, error) for chain, error in tracer.problems]
     problems = [Problem(error.path, error.reason, error.advice) for error in errors]
     if trial and data is not None and (reason := _try_loading(data)):
-        problems.append(Problem(describe([obj]), reason, PER_WORKER_ADVICE))
+        problems.append(Problem(describe([obj]), reason, fitted(PER_WORKER_ADVICE, [obj])))
     sizes: dict[str, int] = {}
     for chain, part_size in tracer.large_parts:
         path = describe(chain)

@@ -1,5 +1,6 @@
 """Every use of cloudpickle's private API."""
 
+import functools
 import sys
 import types
 from collections.abc import Callable
@@ -75,3 +76,15 @@ def reduce_code(code: types.CodeType) -> tuple[Any, ...]:
     """cloudpickle's recipe with the real file name, without which a traceback shows no source."""
     make, args = _cloudpickle._code_reduce(code)
     return make, (*args[:10], code.co_filename, *args[11:])
+
+
+def before_filling_functions(adjust: Callable[[dict[str, Any], dict[str, Any]], None]) -> None:
+    """For each function that is rebuilt, call `adjust(its namespace, the globals that it is about to get)`."""
+    fill = _cloudpickle._function_setstate
+
+    @functools.wraps(fill)
+    def adjust_and_fill(function: types.FunctionType, state: tuple[Any, dict[str, Any]]) -> None:
+        adjust(function.__globals__, state[1]["__globals__"])
+        fill(function, state)
+
+    _cloudpickle._function_setstate = adjust_and_fill

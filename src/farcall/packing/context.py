@@ -2,10 +2,19 @@
 
 import operator
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 from .leases import Lease
+
+
+class CopiedGenerator(NamedTuple):
+    """A random generator of the user's that is in a payload."""
+
+    generator: object
+    # Lives as long as the generator's state does, and is the same for all that draw from that state.
+    identity: object
+    state: Callable[[], Hashable]
 
 
 class Notes:
@@ -15,6 +24,7 @@ class Notes:
         self.libraries: set[str] = set()
         self.callables: list[Any] = []
         self.leases: set[Lease] = set()
+        self.generators: list[CopiedGenerator] = []
 
 
 class _Current(threading.local):
@@ -43,6 +53,11 @@ def needs_library(path: str) -> None:
     """The rebuild function opens the shared library at `path`, which may be one of the user's own."""
     if current.notes:
         current.notes.libraries.add(path)
+
+
+def note_generator(generator: object, identity: object, state: Callable[[], Hashable]) -> None:
+    if current.notes:
+        current.notes.generators.append(CopiedGenerator(generator, identity, state))
 
 
 class Labelled:

@@ -146,8 +146,7 @@ def _with_path(error: PackError, obj: object) -> PackError:
         problems = foreign.run_as("cloudpickle", check, obj).problems
     except Exception:
         return error
-    path = next((problem.path for problem in problems if problem.reason == error.reason), "")
-    return PackError(error.reason, error.advice, path)
+    return next((PackError(p.reason, p.advice, p.path) for p in problems if p.reason == error.reason), error)
 
 
 def _hook_multiprocessing() -> None:

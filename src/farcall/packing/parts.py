@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..errors import UnpackError
-from .context import Notes, current, number_checks
+from .context import CopiedGenerator, Notes, current, number_checks
 from .inspection.nature import travels_by_value
 from .leases import Lease
 from .pickler import SAFE_RECURSION_LIMIT, Pickler, Roots, c_dump, learn, reducers, unpack_error
@@ -34,6 +34,8 @@ class Packed(NamedTuple):
     callables: list[Any]
     # Of the `share` and `per_worker` objects within.
     leases: Sequence[Lease]
+    # The user's random generators, whose copies all draw the same numbers.
+    generators: Sequence[CopiedGenerator] = ()
 
 
 def external(position: int) -> Any:
@@ -126,11 +128,12 @@ def pack(
         if failure and (stream := pickler.recover(obj, failure, roots)):
             pieces.append(stream)
         noted = notes.modules, notes.libraries, notes.single_use, notes.callables, tuple(notes.leases)
-        return _new_tuple(Packed, (pieces[:], buffers[:], externals[:], *noted))
+        return _new_tuple(Packed, (pieces[:], buffers[:], externals[:], *noted, tuple(notes.generators)))
     finally:
         current.notes = outer
         notes.modules, notes.libraries, notes.single_use, notes.callables = set(), set(), False, []
         notes.leases.clear()
+        notes.generators.clear()
         pickler.memo = {}
         pieces.clear()
         externals.clear()

@@ -13,9 +13,11 @@ from typing import Any
 import cloudpickle
 
 from ..errors import PackError, UnpackError
+from ..system.given import wrong_type
 from . import registry
 from .context import number_checks
 from .reducers import Reducer, WeakReferenceFound, reducer_for
+from .refusals.advice import fitted
 from .refusals.paths import PER_WORKER_ADVICE, describe
 from .refusals.tracer import Tracer, check_number
 
@@ -136,10 +138,10 @@ def explain(chain: Sequence[Any], error: Exception, roots: Sequence[tuple[str, o
     if isinstance(error, PackError):
         # An error that has a path already comes from a rule that packed its parts itself.
         path = f"{path} → {error.path}" if error.path else path
-        return PackError(error.reason, error.advice or PER_WORKER_ADVICE, path)
+        return PackError(error.reason, fitted(error.advice or PER_WORKER_ADVICE, chain, roots), path)
     cls = type(chain[-1])
     is_iterator = issubclass(cls, Iterator) and not issubclass(cls, io.IOBase)
-    advice = "Send its items: list(items)" if is_iterator else PER_WORKER_ADVICE
+    advice = "Send its items: list(items)" if is_iterator else fitted(PER_WORKER_ADVICE, chain, roots)
     name = cls.__qualname__ if cls.__module__ == "builtins" else f"{cls.__module__}.{cls.__qualname__}"
     return PackError(f"this {name} cannot be copied ({type(error).__name__}: {error})", advice, path)
 
@@ -165,6 +167,10 @@ def loads(data: bytes) -> Any:
     except (UnpackError, MemoryError):
         raise
     except Exception as error:
+        try:
+            memoryview(data)
+        except TypeError:
+            raise UnpackError(str(wrong_type("data", "the bytes that dumps returned", data))) from None
         raise unpack_error(error) from error
 
 

@@ -11,11 +11,12 @@ from ..errors import PackError
 from . import cloudpickle_internals as internals
 from . import context, singletons
 from .classes import reduce_class
+from .inspection.compiled import home_of
 from .inspection.imports import imported_by
 from .inspection.nature import DISPATCHER_CODE, is_compiled
 from .refusals.paths import PER_WORKER_ADVICE
 from .refusals.tracer import whichmodule
-from .registry import Rule, foreign_reducer, rule_for
+from .registry import Rule, foreign_reducer, reduce_made_class, rule_for
 from .state import has_default, set_attributes
 
 # Takes the pickler and the object, and answers as `reducer_override` does.
@@ -114,11 +115,14 @@ def _reduce_class(_: Any, cls: type) -> Any:
         for name, value in list(getattr(module, "__dict__", {}).items()):
             if value is cls:
                 return getattr, (module, name)
+        if (home := home_of(cls)) and home[1] == cls.__name__:
+            return getattr, (sys.modules[home[0]], home[1])
         raise PackError(
             f"{cls.__module__}.{cls.__qualname__} is a compiled type that cannot be imported by name",
             PER_WORKER_ADVICE,
         )
-    return reduce_class(cls)
+    recipe = reduce_made_class(cls)
+    return reduce_class(cls) if recipe is NotImplemented else recipe
 
 
 def _reduce_function(pickler: Any, function: types.FunctionType) -> Any:

@@ -5,6 +5,7 @@ import importlib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+from ..system.given import wrong_type
 from .cloudpickle_internals import REDUCERS
 from .state import has_default
 
@@ -34,21 +35,33 @@ _FILES_FOR_EVERYDAY_OBJECTS = {
     "functools": "functools",
     "h5py": "h5py",
     "handles": "_asyncio _socket _ssl concurrent mmap multiprocessing selectors socket sqlalchemy sqlite3 subprocess",
+    "mpmath": "mpmath",
     "numpy": "numpy",
+    "pint": "pint",
+    "pyarrow": "pyarrow",
     "threads": "_queue _thread asyncio queue threading",
     "tools": "_csv _json contextlib logging random",
     "toolz": "cytoolz toolz",
     "values": "_struct enum re",
     "weak": "_weakrefset weakref",
+    "wrapt": "_wrappers wrapt",
 }
 RULE_FILES |= {module: name for name, modules in _FILES_FOR_EVERYDAY_OBJECTS.items() for module in modules.split()}
 
 _FILES_BY_TYPE_NAME = {
     "_ctypes.CArgObject": "ctypes",
+    "builtins.BoundFunctionWrapper": "wrapt",
     "builtins.CArgObject": "ctypes",
+    "builtins.FunctionWrapper": "wrapt",
     "builtins.fortran": "f2py",
     "numpy.ufunc": "numpy",
+    "pydantic._internal._validate_call.ValidateCallWrapper": "pydantic",
+    "torch.Generator": "torch",
+    "torch._C.Generator": "torch",
 }
+
+# These libraries make classes as they run, and their files also define `reduce_made_class(cls)`.
+_MAKERS_OF_CLASSES = ("mpmath", "pint")
 
 _MOST_CACHED_TYPES = 4096
 
@@ -78,10 +91,12 @@ def _forget() -> None:
 
 def register(cls: type[T], reduce: Callable[[T], Any]) -> None:
     """Send instances of `cls` and of its subclasses as `reduce(obj)` says, in the form of `__reduce__`."""
-    if not isinstance(cls, type) or not callable(reduce):
-        raise TypeError(f"register takes a class and a function, not {cls!r} and {reduce!r}")
+    if not issubclass(type(cls), type):
+        raise wrong_type("cls", "a class", cls)
+    if not callable(reduce):
+        raise wrong_type("reduce", "a function that takes an instance", reduce)
     if cls in (type(None), bool, int, float, str, bytes, bytearray, tuple, list, dict, set, frozenset):
-        raise ValueError(f"pickle writes {cls.__name__} itself and asks no rule; register a subclass")
+        raise ValueError(f"cls cannot be {cls.__name__}, which pickle writes itself with no rule; register a subclass")
     user_rules[cls] = reduce
     _forget()
     for listener in on_register:
@@ -162,6 +177,14 @@ def rule_in_file(name: str, cls: type, question: str = "rule_for") -> Rule | Non
     return rule
 
 
+def reduce_made_class(cls: type) -> Any:
+    """The recipe for a class that belongs to one of its library's objects, or NotImplemented."""
+    library = str(cls.__module__).partition(".")[0]
+    if library not in _MAKERS_OF_CLASSES:
+        return NotImplemented
+    return importlib.import_module(f".rules.{library}", __package__).reduce_made_class(cls)
+
+
 def _candidate_files(cls: type) -> Iterator[str]:
     if name := _FILES_BY_TYPE_NAME.get(f"{cls.__module__}.{cls.__name__}"):
         yield name
@@ -181,3 +204,5 @@ def _candidate_files(cls: type) -> Iterator[str]:
             # The subclass says how it is pickled, which outranks a rule for its base.
             break
     yield "builtins"
+    if "__call__" in vars(cls):
+        yield "compiled"

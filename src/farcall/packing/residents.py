@@ -4,11 +4,13 @@ import atexit
 import os
 import pickle
 import threading
+import types
 import warnings
 from collections.abc import Callable
 from typing import Any, SupportsIndex, TypeVar, cast
 
 from ..errors import PackError
+from ..system.given import wrong_type
 from . import context
 from .forwarding import Forwarding
 from .leases import ResidentKey, lease
@@ -99,7 +101,7 @@ class PerWorker(Forwarding):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") and not name.startswith("__array") and self._farcall_is_dormant():
             raise AttributeError(name)
-        return getattr(self._farcall_target(), name)
+        return getattr(self._farcall_target(), name) if self._farcall_received else _attribute(self, name)
 
     def __repr__(self) -> str:
         factory = self._farcall_recipe[0]
@@ -112,6 +114,29 @@ class PerWorker(Forwarding):
         label = context.Labelled
         recipe = (label("factory", factory), label("arguments", args), label("keywords", keywords), close)
         return PerWorker, (self._farcall_token, recipe)
+
+
+class ResidentMethod(Forwarding):
+    """`handle.method`. As a task's function it is the method of the worker's object, not of a copy."""
+
+    __slots__ = ("_farcall_handle", "_farcall_name")
+
+    def __init__(self, handle: Forwarding, name: str) -> None:
+        _set(self, "_farcall_handle", handle)
+        _set(self, "_farcall_name", name)
+
+    def _farcall_target(self) -> Any:
+        return getattr(self._farcall_handle._farcall_target(), self._farcall_name)
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        return getattr, (self._farcall_handle, self._farcall_name)
+
+
+def _attribute(handle: Forwarding, name: str) -> Any:
+    target = handle._farcall_target()
+    value = getattr(target, name)
+    is_method = type(value) in (types.MethodType, types.BuiltinMethodType) and value.__self__ is target
+    return ResidentMethod(handle, name) if is_method else value
 
 
 def _apparent_class(handle: Forwarding) -> type:
@@ -128,9 +153,9 @@ def per_worker(
     Each thread that uses it has its own. At shutdown it is given to `close`, or else to its `close` method.
     """
     if not callable(factory):
-        raise TypeError(f"per_worker takes a function that builds the object, not a {type(factory).__name__}")
+        raise wrong_type("factory", "a function that builds the object", factory)
     if close is not None and not callable(close):
-        raise TypeError(f"close must be a function that takes the object, not {close!r}")
+        raise wrong_type("close", "a function that takes the object", close)
     return cast(T, PerWorker(os.urandom(16).hex(), (factory, args, keywords, close), received=False))
 
 
@@ -153,6 +178,9 @@ class Shared(Forwarding):
     def __class__(self) -> type:
         return _apparent_class(self)
 
+    def __getattr__(self, name: str) -> Any:
+        return _attribute(self, name)
+
     def __repr__(self) -> str:
         return f"share({type(self._farcall_object).__name__}, {len(self._farcall_data)} bytes)"
 
@@ -160,6 +188,7 @@ class Shared(Forwarding):
         if notes := context.current.notes:
             notes.modules |= self._farcall_notes.modules
             notes.libraries |= self._farcall_notes.libraries
+            notes.generators += self._farcall_notes.generators
             notes.leases |= {self._farcall_lease, *self._farcall_notes.leases}
         data = self._farcall_data
         return load_shared, (self._farcall_digest, pickle.PickleBuffer(data) if int(protocol) >= 5 else data)
@@ -182,6 +211,13 @@ def share(obj: T) -> T:
             f"share({type(obj).__name__})",
         )
     return cast(T, Shared(obj, data, notes))
+
+
+def as_in_keys(fn: object) -> object:
+    """A shared object's method has the key of the plain method, as long as the object is as it was shared."""
+    if type(fn) is ResidentMethod and type(handle := fn._farcall_handle) is Shared:
+        return fn._farcall_target() if dumps(handle._farcall_object) == handle._farcall_data else fn
+    return fn
 
 
 def load_shared(digest: bytes, data: Any) -> Any:

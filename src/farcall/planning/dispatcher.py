@@ -11,7 +11,7 @@ from typing import Generic, NamedTuple
 from .assignments import Assignment, Span
 from .graph import Graph
 from .lanes import Lane
-from .nodes import S, Stage, State, T, Task
+from .nodes import S, Stage, State, T
 from .windows import Windows
 
 # A task is given up when its blame reaches 1. A crash is its own doing; a kill or a lost worker seldom is.
@@ -84,7 +84,7 @@ class Dispatcher(Generic[T, S]):
         return self._start(self._windows.take_from(lane, busy))
 
     def accept(
-        self, assignment: Assignment[T, S], ended: int, kept: int, failures: Mapping[int, bool]
+        self, assignment: Assignment[T, S], ended: int, kept: int, failures: Mapping[int, bool], now: float
     ) -> Accepted[T, S]:
         """The first `ended` tasks ended, and those from `kept` on will not run. `failures` is true to retry."""
         accepted: Accepted[T, S] = Accepted([], [], [])
@@ -99,7 +99,7 @@ class Dispatcher(Generic[T, S]):
                 row = start + at - position
                 if row > start:
                     accepted.succeeded.append(Span(position, node, start, row))
-                if failures[at] and self._retry(node, row):
+                if failures[at] and self._retry(assignment, Span(at, node, row, row + 1), now):
                     accepted.retried.append(Span(at, node, row, row + 1))
                 elif accepted.failed and (last := accepted.failed[-1]).node is node and last.stop == row:
                     accepted.failed[-1] = Span(last.position, node, last.start, row + 1)
@@ -221,15 +221,19 @@ class Dispatcher(Generic[T, S]):
                 task.state = State.READY
                 self._windows.lane_to_fill(task.policy.resources).independent.appendleft(task)
 
-    def _retry(self, node: Task[T, S] | Stage[T, S], row: int) -> bool:
+    def _retry(self, assignment: Assignment[T, S], span: Span[T, S], now: float) -> bool:
+        position, node, row, _ = span
+        retried = node.retried.get(row, 0) if isinstance(node, Stage) else node.retried
+        if retried >= node.policy.retries:
+            return False
         if isinstance(node, Stage):
-            if node.retried.get(row, 0) >= node.policy.retries:
-                return False
-            node.retried[row] = node.retried.get(row, 0) + 1
+            node.retried[row] = retried + 1
+        else:
+            node.retried += 1
+        if node.policy.backoff:
+            self._delay(assignment.part(position, position + 1), now + node.policy.backoff * 2 ** min(retried, 60))
+        elif isinstance(node, Stage):
             self._graph.give_back_rows(node, row, row + 1)
         else:
-            if node.retried >= node.policy.retries:
-                return False
-            node.retried += 1
             self._graph.give_back(node)
         return True

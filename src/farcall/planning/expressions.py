@@ -240,7 +240,9 @@ def _combine(operation: Operator, left: Index, right: Index) -> Index:
 
 def index(n: int) -> Index:
     """A symbolic index over `range(n)`: it selects from arrays, and is itself a column of `Executor.array`."""
+    if not hasattr(n, "__index__"):
+        raise TypeError("n, the size of an index, must be a whole number")
     n = operator.index(n)
     if not 0 <= n <= sys.maxsize:
-        raise ValueError(f"an index needs a size from 0 to {sys.maxsize}, not {n}")
+        raise ValueError(f"an index needs a size from 0 to {sys.maxsize}, not n={n}")
     return Affine(n, 1, 0)

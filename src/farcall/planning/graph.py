@@ -33,13 +33,15 @@ class Graph(Generic[T, S]):
         # Tasks that failed through a need, and watches whose wait is over.
         self.resolved: list[Waiter[T, S]] = []
         self.doomed: list[Doomed[T, S]] = []
+        # Those that cannot run either, but whose failure is to be their value. The caller makes them succeed.
+        self.excused: list[tuple[Task[T, S] | Stage[T, S], int, int, Causes]] = []
         self._dirty: collections.OrderedDict[Stage[T, S], None] = collections.OrderedDict()
         self._failing: collections.deque[Task[T, S]] = collections.deque()
 
     @property
     def busy(self) -> bool:
         """Whether there is something to settle or to drain."""
-        outboxes = self.ready_tasks or self.ready_stages or self.resolved or self.doomed
+        outboxes = self.ready_tasks or self.ready_stages or self.resolved or self.doomed or self.excused
         return bool(outboxes or self._dirty or self._failing)
 
     def add(self, waiter: Waiter[T, S]) -> None:
@@ -281,6 +283,10 @@ class Graph(Generic[T, S]):
     def _doom(self, waiter: Waiter[T, S], cause: Cause) -> None:
         if waiter.state is State.FAILED or waiter.state is State.DONE:
             return
+        if isinstance(waiter, Task) and _is_excused(waiter, cause):
+            self.excused.append((waiter, 0, 1, cause))
+            waiter.state = State.RUNNING
+            return
         waiter.state, waiter.cause = State.FAILED, cause
         if not isinstance(waiter, Gate):
             self.resolved.append(waiter)
@@ -292,8 +298,17 @@ class Graph(Generic[T, S]):
             self._doom_rows(waiter.stage, waiter.row, waiter.row + 1, cause)
 
     def _doom_rows(self, stage: Stage[T, S], start: int, stop: int, causes: Causes) -> None:
+        if _is_excused(stage, causes):
+            stage.blocked.remove(start, stop)
+            stage.dirty.remove(start, stop)
+            self.excused.append((stage, start, stop, causes))
+            return
         self.doomed.append(Doomed(stage, start, stop, causes))
         self.fail_rows(stage, start, stop, causes)
+
+
+def _is_excused(node: Task[T, S] | Stage[T, S], causes: Causes) -> bool:
+    return node.policy.return_exceptions and not (isinstance(causes, Cause) and causes.is_cancellation)
 
 
 def first_urgent(stage: Stage[T, S], among: IndexSet) -> Run | None:

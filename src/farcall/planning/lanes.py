@@ -140,7 +140,7 @@ class Lane(Generic[T, S]):
 
 def _only_follower(task: Task[T, S]) -> Task[T, S] | None:
     follower = task.dependents[0]
-    if len(task.dependents) > 1 or not isinstance(follower, Task) or task.policy.fresh:
+    if len(task.dependents) > 1 or not isinstance(follower, Task) or task.policy.fresh or task.is_redone:
         return None
     ready_after = follower.state is State.WAITING and follower.waiting == 1
     return follower if ready_after and follower.policy == task.policy else None

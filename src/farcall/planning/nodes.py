@@ -23,6 +23,12 @@ class Policy(NamedTuple):
     retries: int = 0
     timeout: float | None = None
     fresh: bool = False
+    # The pickled classes of the exceptions that `retries` covers, if not all; and the pause before the first retry.
+    retry_on: bytes = b""
+    backoff: float = 0
+    return_exceptions: bool = False
+    # Whatever else the caller needs to be the same throughout a batch.
+    group: object = None
 
 
 class State(enum.Enum):
@@ -65,7 +71,7 @@ class Watch(Waiter[T, S]):
 class Task(Waiter[T, S]):
     """One call. It is RUNNING from when it is put in a batch until its end is known and recorded."""
 
-    __slots__ = ("__weakref__", "dependents", "pace", "policy", "retried", "weight", "work")
+    __slots__ = ("__weakref__", "dependents", "is_redone", "pace", "policy", "retried", "weight", "work")
 
     def __init__(
         self, needs: "Sequence[Task[T, S] | Rows[T, S]]", policy: Policy, pace: Pace, work: T, weight: int = 0
@@ -76,6 +82,8 @@ class Task(Waiter[T, S]):
         self.weight = weight
         self.dependents: list[Waiter[T, S]] = []
         self.retried = 0
+        # Its result was lost. The new one must be checked before any other task gets it.
+        self.is_redone = False
 
 
 class Gate(Waiter[T, S]):

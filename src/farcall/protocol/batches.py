@@ -30,6 +30,9 @@ class Order(NamedTuple):
     timeout: float | None
     fresh: bool
     threads: int
+    # Variables that the child starts with. It serves only batches of one `kind`: their code and preparation.
+    env: Mapping[str, str]
+    kind: str
     # Whether to report as soon as the batch reaches a worker.
     announce: bool
     # The encoded `Request` for the child, or the name of the blob that holds it.
@@ -69,7 +72,7 @@ class Outcome(NamedTuple):
     # A pickled list with a cell for each task, and whether every cell is its own value.
     cells: bytes
     plain: bool
-    # By position: whether the task may be tried again, because it raised the exception itself.
+    # By position: whether the task may be tried again, because it raised one of those to retry.
     failed: Mapping[int, bool]
     # From `encode_failures`. Most are never looked at, so they stay encoded.
     failures: bytes
@@ -82,6 +85,10 @@ class Outcome(NamedTuple):
     durations: Sequence[float]
     # Keys of some `share` and `per_worker` objects that the child keeps.
     residents: Sequence[bytes | str]
+    # For each task, if they were asked for and the batch made a blob.
+    checksums: Sequence[int] = ()
+    # Whether the child has done all the tasks that it may.
+    is_last: bool = False
 
     def encode(self) -> bytes:
         return encode(tuple(self))

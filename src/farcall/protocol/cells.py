@@ -8,6 +8,8 @@ A cell is one of
   inputs, or a class that travels by value, as `(module, qualified name, cell)`.
 """
 
+import pickle
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -68,6 +70,11 @@ def blob_names(cell: Cell) -> Iterator[str]:
         for external in externals:
             if type(external) is tuple:
                 yield from blob_names(external[2])
+
+
+def checksum_of(cell: Cell) -> int:
+    """For a cell without blobs."""
+    return zlib.crc32(b"".join(cell[0]) if type(cell) is tuple else pickle.dumps(cell, 5))
 
 
 def inline_size(cell: Cell) -> int:

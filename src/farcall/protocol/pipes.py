@@ -10,6 +10,9 @@ NOT_STARTED, UNTRACKED = -1, -2
 # Written into the child's output when another task starts to print.
 ROW_MARK = "\0\1{}\2"
 
+# The stream on which a child sends log records, a line of JSON each.
+LOG = "log"
+
 _LENGTH = struct.Struct("<Q")
 
 

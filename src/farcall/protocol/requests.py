@@ -33,10 +33,11 @@ Source = OneCell | Cells | Earlier
 
 
 class BoundRow(NamedTuple):
-    """One row, with dependencies of its own."""
+    """One row, with dependencies of its own. If it `brings_function`, the cell holds that and then the value."""
 
     cell: Cell
     sources: Sequence[Source]
+    brings_function: bool
 
 
 class Slices(NamedTuple):
@@ -73,6 +74,8 @@ class Function(NamedTuple):
     classes: tuple[Definition, ...]
     shares_with_classes: bool
     residents: frozenset[ResidentKey]
+    # A method's object and a partial's values: the first arguments and the keywords, as a list of the two.
+    bound: Cell
 
 
 class Call(NamedTuple):
@@ -92,6 +95,14 @@ class Call(NamedTuple):
 class Request(NamedTuple):
     attempt: str
     bundles: Sequence[str]
+    # The pickled `Surroundings`, and the fields of a `Preparation`.
+    surroundings: bytes
+    preparation: tuple[Any, ...]
+    # The pickled classes of the exceptions to retry, if not all; and whether a failed task's exception is its value.
+    retry_on: bytes
+    return_exceptions: bool
+    # Whether to say what each result of a batch with blobs is like, so that a second run can be compared with it.
+    checksummed: bool
     # Seconds after which no further task starts.
     time_limit: float
     # Whether the supervisor is shown when each task starts, so that it can time it out.

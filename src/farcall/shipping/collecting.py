@@ -1,5 +1,6 @@
 """Gathers the user's own modules, libraries and listed files into bundles, as tasks come to need them."""
 
+import copy
 import os
 import threading
 from collections.abc import Iterable
@@ -11,7 +12,7 @@ from . import bundles, snapshots
 from .origins import private_origins
 from .placement import make_locatable
 from .snapshots import Snapshot
-from .staleness import warn_if_edited
+from .staleness import Reloads, warn_if_edited
 
 # A library here that is too large to send is taken to be a vendor's, which the workers have too.
 _VENDOR_FOLDERS = ("/opt/", "/usr/")
@@ -26,20 +27,37 @@ class Collector:
     """One executor's view of the user's code. Each file is read once, so bundles and digests agree."""
 
     def __init__(self, files: Iterable[str | os.PathLike[str]], *, workers_share_disk: bool) -> None:
-        self.bundles: list[Bundle] = []
         self._workers_share_disk = workers_share_disk
-        self._tree = os.urandom(6).hex()
+        self.tree = os.urandom(6).hex()
+        self._begin(snapshots.of_listed(files, self.tree), {})
+
+    def _begin(self, listed: Snapshot, kept: dict[str, Snapshot]) -> None:
+        self.bundles: list[Bundle] = []
+        self._reloads = Reloads()
         self._lock = threading.RLock()
         self._modules: set[str] = set()
         self._libraries: set[str] = set()
-        self._snapshots: dict[str, Snapshot] = {}
+        self._snapshots = kept
         self._needed: dict[str, list[Snapshot]] = {}
         self._bundled: set[Snapshot] = set()
-        self.listed = snapshots.of_listed(files, self._tree)
+        self.listed = listed
         self.listed_code = self.closure(_importable(self.listed.layout.listed.values()))
         if self.listed.layout.listed:
             self._bundle([self.listed, *self.listed_code])
             make_locatable(self.listed.layout.listed)
+
+    def renewed(self) -> "Collector":
+        """This one; or, once a module has been reloaded, another that has read it again."""
+        if not (reloaded := self._reloads.found()):
+            return self
+        with self._lock:
+            new = copy.copy(self)
+            new.tree = os.urandom(6).hex()
+            kept = {name: old for name, old in self._snapshots.items() if reloaded.isdisjoint(old.sources)}
+            new._begin(self.listed.in_tree(new.tree), {name: old.in_tree(new.tree) for name, old in kept.items()})
+            # Earlier results may be inputs of the tasks to come.
+            new.add(self._modules, self._libraries)
+        return new
 
     def add(self, modules: set[str], libraries: set[str]) -> None:
         """Append to `bundles` whatever is still missing for these modules and shared libraries."""
@@ -49,7 +67,7 @@ class Collector:
             found = self.closure(sorted(modules - self._modules))
             for library in sorted(libraries - self._libraries):
                 if paths := own_libraries(library):
-                    snapshot = snapshots.of_libraries(paths, self._tree)
+                    snapshot = snapshots.of_libraries(paths, self.tree)
                     if not (snapshot.is_oversized and library.startswith(_VENDOR_FOLDERS)):
                         found.append(snapshot)
             self._bundle(found)
@@ -74,11 +92,12 @@ class Collector:
             for origin in origins:
                 if origin.name not in self._snapshots:
                     try:
-                        self._snapshots[origin.name] = snapshots.of_module(origin, self._tree)
+                        self._snapshots[origin.name] = snapshots.of_module(origin, self.tree)
                     except OSError as error:
                         reason = f"its file {error.filename} cannot be read: {error.strerror}"
                         raise PackError(reason, "Restore the file.", f"the module {origin.name}") from error
             self._needed[module] = [self._snapshots[origin.name] for origin in origins]
+            self._reloads.watch(source for snapshot in self._needed[module] for source in snapshot.sources)
         return self._needed[module]
 
     def _bundle(self, found: list[Snapshot]) -> None:
@@ -90,7 +109,7 @@ class Collector:
                 warn_if_edited(source)
         for snapshot in found:
             data = bundles.encode(snapshot.layout, list(snapshot.files.values()))
-            self.bundles.append(Bundle(f"{self._tree}-{len(self.bundles)}", data))
+            self.bundles.append(Bundle(f"{self.tree}-{len(self.bundles)}", data))
             self._bundled.add(snapshot)
 
 

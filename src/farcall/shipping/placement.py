@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from ..errors import UnpackError
 from ..packing.relocation import relocate
+from ..system.given import path_text
 from . import bundles
 from .importing import finder
 
@@ -94,7 +95,7 @@ def locate(name: str | os.PathLike[str]) -> "Path":
     """
     from pathlib import Path  # Slow to import, and every worker imports this module.
 
-    wanted = Path(os.path.normpath(name))
+    wanted = Path(os.path.normpath(path_text("name", name)))
     for entry in (wanted, *wanted.parents):
         below = wanted.relative_to(entry)
         places = [] if os.pardir in below.parts else _listed.get(str(entry), [])

@@ -1,5 +1,6 @@
 """The user's files as they were when an executor first needed them."""
 
+import copy
 import itertools
 import logging
 import os
@@ -43,6 +44,11 @@ class Snapshot:
     @property
     def is_oversized(self) -> bool:
         return sum(self.sizes.values()) > SIZE_LIMIT
+
+    def in_tree(self, tree: str) -> "Snapshot":
+        moved = copy.copy(self)
+        moved.layout = self.layout._replace(tree=tree)
+        return moved
 
     def include(self, paths: Iterable[str]) -> None:
         self.sizes.update({path: os.path.getsize(path) for path in paths})

@@ -1,13 +1,67 @@
-"""Notices a module whose file was edited after this process imported it."""
+"""Notices when the code that this process runs and the code that was read for workers part ways."""
 
+import operator
 import os
 import sys
 import time
 import types
 import warnings
+from collections.abc import Iterable
+from itertools import repeat
+from pathlib import Path
 
 from ..packing.inspection.nature import nested_code
 from .sources import Source
+
+
+class Reloads:
+    """Finds the watched modules that were reloaded. It is asked at every call, so it mostly compares identities."""
+
+    def __init__(self) -> None:
+        # Each with its module's spec, which a reload replaces, and the code of its functions.
+        self._watched: dict[Source, tuple[object, list[types.CodeType]]] = {}
+        self._names_and_specs: tuple[list[str], list[object]] = [], []
+        self._cell: object = None
+
+    def watch(self, sources: Iterable[Source]) -> None:
+        if new := [source for source in sources if source not in self._watched]:
+            self._note(new)
+
+    def found(self) -> set[Source]:
+        names, specs = self._names_and_specs
+        if not names:
+            return set()
+        # IPython's autoreload may swap functions' code without a reload, and does so between cells.
+        cell = getattr(sys.modules["IPython"].get_ipython(), "execution_count", 0) if "IPython" in sys.modules else 0
+        if cell == self._cell and all(map(operator.is_, _specs(names), specs)):
+            return set()
+        reloaded = {source for source, known in list(self._watched.items()) if _has_changed(source, *known)}
+        if not reloaded:
+            self._cell = cell
+            self._note(list(self._watched))
+        return reloaded
+
+    def _note(self, sources: list[Source]) -> None:
+        specs = _specs([source.module for source in sources])
+        self._watched |= {source: (spec, _loaded_code(source)) for source, spec in zip(sources, specs, strict=True)}
+        known = list(self._watched.items())
+        self._names_and_specs = [source.module for source, _ in known], [spec for _, (spec, _) in known]
+
+
+def _specs(names: list[str]) -> Iterable[object]:
+    return map(getattr, map(sys.modules.get, names), repeat("__spec__"), repeat(None))
+
+
+def _has_changed(source: Source, spec: object, code: list[types.CodeType]) -> bool:
+    (now,) = _specs([source.module])
+    if now is None or (now is spec and _loaded_code(source) == code):
+        return False
+    if spec is not None and now is not spec:
+        return True
+    try:
+        return Path(source.path).read_bytes() != source.text
+    except OSError:
+        return False
 
 
 def warn_if_edited(source: Source) -> None:
@@ -23,15 +77,19 @@ def warn_if_edited(source: Source) -> None:
             on_disk = set(nested_code(compile(source.text, source.path, "exec", dont_inherit=True)))
     except (OSError, SyntaxError, ValueError, RecursionError):
         return
-    members = list(vars(module).values())
-    members += [member for cls in members if type(cls) is type for member in vars(cls).values()]
-    loaded = [member.__code__ for member in members if type(member) is types.FunctionType]
-    if any(code.co_filename == source.path and code not in on_disk for code in loaded):
+    if any(code.co_filename == source.path and code not in on_disk for code in _loaded_code(source)):
         warnings.warn(
             f"{source.path} was edited after it was imported. Workers run the file as it is now; "
             f"importlib.reload({source.module}) brings this process up to date.",
             stacklevel=2,
         )
+
+
+def _loaded_code(source: Source) -> list[types.CodeType]:
+    members = list(getattr(sys.modules.get(source.module), "__dict__", {}).values())
+    members += [member for cls in members if type(cls) is type for member in vars(cls).values()]
+    functions = [member for member in members if type(member) is types.FunctionType]
+    return [function.__code__ for function in functions if function.__globals__.get("__file__") == source.path]
 
 
 def _process_start() -> float:

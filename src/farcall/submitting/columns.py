@@ -3,7 +3,6 @@
 import functools
 import itertools
 import sys
-import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from ..blobs.store import Blob
 from ..errors import PackError
 from ..packing import context
 from ..packing.inspection.disjoint import are_disjoint
+from ..packing.inspection.sharing import Tie
 from ..packing.parts import Packed
 from ..packing.refusals.arguments import may_be_meant_to_be_shared
 from ..packing.tables import as_table
@@ -19,6 +19,7 @@ from ..protocol.batches import encode
 from ..protocol.cells import LARGEST_INT, SCALARS, is_atom
 from ..system.files import size_of
 from ..work.nodes import Column, DataColumn, Form, LazyColumn, Piece
+from ..work.setting import Setting
 from .packer import (
     INLINE_ARGUMENT,
     CellMaker,
@@ -26,6 +27,7 @@ from .packer import (
     Packer,
     argument_name,
     check_numbers,
+    has_dependencies,
     pack_arguments,
     refuse_shared_tools,
 )
@@ -36,14 +38,25 @@ _FIRST_ROWS, _MOST_ROWS = 16, 2048
 _TOO_LONG_TO_EXPAND = 2_000_000
 
 
-class SingleUse(PackError):
-    """A row must travel in one pickle with its function."""
+class NeedsWholeCalls(PackError):
+    """A row must travel in one pickle with its function and all its other arguments."""
 
 
 class RowPacker:
     """Packs one column of one array, in order of its rows."""
 
-    def __init__(self, packer: Packer, fn: Callable[..., Any], position: int, name: str) -> None:
+    def __init__(
+        self,
+        packer: Packer,
+        fn: Callable[..., Any],
+        position: int,
+        name: str,
+        setting: Setting,
+        bringers: list[int | None],
+    ) -> None:
+        """`bringers` has the one position whose rows may bring the function, and is shared by an array's columns."""
+        self._bringers = bringers
+        self._setting = setting
         self._packer, self._fn, self._position, self._name = packer, fn, position, name
         self._shelf, self._keys = packer.shelf, packer.keys
         self._next_row = 0
@@ -52,8 +65,8 @@ class RowPacker:
         self.holds_calls = self.can_start_again = False
 
     @functools.cached_property
-    def _reach(self) -> FunctionReach:
-        return self._packer.reach(self._fn)
+    def _reach(self) -> FunctionReach | None:
+        return self._packer.reach(self._fn, self._setting)
 
     def column(self, values: Iterable[Any], most: int | None) -> Column:
         """A column of the first `most` values, or of all."""
@@ -86,7 +99,7 @@ class RowPacker:
         if not isinstance(values, Sequence) or len(values) < _TOO_LONG_TO_EXPAND:
             return None
         packed = pack_arguments(values, lambda: [(argument_name(self._fn, self._position), values)])
-        if packed.buffers or size_of(packed.pieces) > len(values) // 10 or _has_dependencies(packed):
+        if packed.buffers or size_of(packed.pieces) > len(values) // 10 or has_dependencies(packed):
             return None
         maker = CellMaker(self._packer)
         key = self._keys.of(values, self._name) if self._keys else b""
@@ -101,8 +114,8 @@ class RowPacker:
         table = as_table(rows, *kinds) if len(kinds) == 1 else None
         if not (table or scalars or not kinds or are_disjoint(rows)):
             return None
-        packed = self._pack(table or rows, rows)
-        if _has_dependencies(packed):
+        packed, tie = self._pack(table or rows, rows)
+        if tie is not Tie.NONE or has_dependencies(packed):
             return None
         size = size_of([*packed.pieces, *packed.buffers])
         fitting = max(1, min(_MOST_ROWS, len(rows) * _PIECE_BYTES // size))
@@ -110,6 +123,7 @@ class RowPacker:
             self._rows_per_piece = fitting
         if size >= INLINE_ARGUMENT and len(rows) > 1:
             return None
+        self._note_draws(packed, table or rows, rows)
         maker = CellMaker(self._packer)
         content = self._shelf.hold(maker.cell(packed))
         return self._piece(len(rows), Form.TOGETHER, content, maker, self._tags(rows, kinds))
@@ -136,13 +150,20 @@ class RowPacker:
             check_numbers(self._fn, [(self._position, row) for row in rows])
         for row in rows:
             refuse_shared_tools(row, self._fn, self._position)
-            packed = None if is_atom(row) else self._pack(row, [row], len(cells))
-            if packed and _has_dependencies(packed):
+            packed, tie = (None, Tie.NONE) if is_atom(row) else self._pack(row, [row], len(cells))
+            if packed:
+                self._note_draws(packed, row, [row], len(cells))
+            if tie is Tie.CLASSES:
+                packed = pack_arguments(row, list, whole=True)
+            if needs_function := tie >= Tie.STATE:
+                packed = pack_arguments((self._fn, row), list, whole=True)
+                self._packer.warn_if_heavy(self._name, packed)
+            if packed and (needs_function or has_dependencies(packed)):
                 flush()
                 own = CellMaker(self._packer)
                 content = self._shelf.hold(own.cell(packed))
                 tags = self._shelf.keep(encode([self._keys.of(row, self._name)])) if self._keys else None
-                pieces.append(self._piece(1, Form.BOUND, content, own, tags))
+                pieces.append(self._piece(1, Form.WITH_FUNCTION if needs_function else Form.BOUND, content, own, tags))
                 continue
             before = len(shared.blobs)
             cells.append(shared.cell(packed) if packed else row)
@@ -154,28 +175,34 @@ class RowPacker:
         self._rows_per_piece = max(self._rows_per_piece, min(256, 2 * len(rows)))
         return pieces
 
-    def _pack(self, obj: object, rows: Sequence[Any], skipped: int = 0) -> Packed:
-        def roots() -> list[tuple[str, object]]:
-            name = argument_name(self._fn, self._position)
-            return [(f"{name} of task {number}", row) for number, row in enumerate(rows, self._next_row + skipped)]
+    def _roots(self, rows: Sequence[Any], skipped: int) -> list[tuple[str, object]]:
+        name = argument_name(self._fn, self._position)
+        return [(f"{name} of task {number}", row) for number, row in enumerate(rows, self._next_row + skipped)]
 
+    def _note_draws(self, packed: Packed, obj: object, rows: Sequence[Any], skipped: int = 0) -> None:
+        # Whole calls are a second reading of rows that may have been noted.
+        if packed.generators and not self.holds_calls:
+            self._packer.draws.note(packed, obj, functools.partial(self._roots, rows, skipped), 1)
+
+    def _pack(self, obj: object, rows: Sequence[Any], skipped: int = 0) -> tuple[Packed, Tie]:
+        roots = functools.partial(self._roots, rows, skipped)
         packed = pack_arguments(obj, roots, whole=self.holds_calls)
         is_plain = not (packed.externals or packed.callables or packed.single_use) and _is_plain_array(rows)
-        if self.holds_calls or is_plain or not CellMaker(self._packer).needs_function(self._reach, packed, rows):
-            return packed
-        if packed.single_use or self.can_start_again:
-            raise SingleUse(
-                "a single-use handle, such as a simulator's state, cannot be a column beside these other arguments",
-                "Submit each task by itself: ex.submit(fn, state)",
+        if self.holds_calls:
+            self._packer.warn_if_heavy(self._name, packed)
+        if self.holds_calls or is_plain or not self._reach:
+            return packed, Tie.NONE
+        if (tie := CellMaker(self._packer).tie(self._reach, packed, rows)) < Tie.STATE:
+            return packed, tie
+        # Only one of a task's arguments can bring the function.
+        if (tie is Tie.IDENTITY and self.can_start_again) or self._bringers[0] not in (None, self._position):
+            raise NeedsWholeCalls(
+                "it and another argument each have state in common with the function, and are packed apart",
+                "Pass both as lists, or submit each task by itself",
                 roots()[0][0],
             )
-        warnings.warn(
-            f"{argument_name(self._fn, self._position)} shares variables or objects with the function, but beside "
-            "iterators, arrays, indices or buffersize it gets its own copy of them. Pass lists, or use submit.",
-            RuntimeWarning,
-            stacklevel=1,
-        )
-        return packed
+        self._bringers[0] = self._position
+        return packed, tie
 
     def _piece(
         self,
@@ -206,10 +233,6 @@ class RowPacker:
 
 def _cannot_change(value: object) -> bool:
     return is_atom(value) or (type(value) is tuple and len(value) < 32 and all(map(is_atom, value)))
-
-
-def _has_dependencies(packed: Packed) -> bool:
-    return not all(isinstance(item, type) for item in packed.externals)
 
 
 def _is_plain_array(values: Any) -> bool:

@@ -4,27 +4,33 @@ import functools
 import inspect
 import operator
 import threading
-from collections.abc import Callable, Iterable, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..blobs.shelf import Held, HeldCell, Shelf
 from ..blobs.store import Blob, BlobStore
 from ..packing import context
+from ..packing.binding import unbind
 from ..packing.inspection.disjoint import are_disjoint
-from ..packing.inspection.sharing import Reach, belong_together
+from ..packing.inspection.sharing import Reach, Tie, tie_between
 from ..packing.inspection.unchanged import watch
 from ..packing.leases import Lease
+from ..packing.native.standins import CallOnArrival
 from ..packing.own_rules import with_own_rules
 from ..packing.parts import Packed, pack
 from ..packing.pickler import Roots
 from ..packing.refusals.arguments import may_be_meant_to_be_shared, refuse_if_meant_to_be_shared
+from ..packing.residents import ResidentMethod
 from ..planning.pacing import Pace
 from ..protocol.cells import Cell, Definition, inline_size, is_atom, make_cell
 from ..protocol.requests import Function, Slot
 from ..shipping.collecting import Collector
 from ..system.files import size_of
 from ..work.nodes import Input, PackedCall, PackedFunction
+from ..work.setting import Setting
 from .dependencies import DEPENDENCIES, require_own
+from .generators import RepeatedDraws, Sending
 from .recent import Recent
 
 if TYPE_CHECKING:
@@ -33,9 +39,18 @@ if TYPE_CHECKING:
 # Anything larger is a blob, and reaches each worker once.
 INLINE_ARGUMENT, _INLINE_FUNCTION = 64 << 10, 8 << 10
 _WORTH_SPLITTING = 4 << 10
+_MUCH_TO_CARRY = 256 << 10
 
 # What a function leads to, and the by-value classes that its pickle holds.
 FunctionReach = tuple[Reach, Sequence[type]]
+
+
+class KnownFunction(NamedTuple):
+    packed: PackedFunction
+    # None if it must always travel with its arguments, because futures are bound to it.
+    reach: FunctionReach | None
+    # Its pickles that hold random generators.
+    with_generators: Sequence[Sending]
 
 
 class PackedClass(NamedTuple):
@@ -71,11 +86,11 @@ class CellMaker:
         self.weight += inline_size(cell)
         return cell
 
-    def needs_function(self, reach: FunctionReach, packed: Packed, values: Sequence[Any]) -> bool:
-        """Whether `values`, which `packed` holds, are faithful only in one pickle with the function."""
+    def tie(self, reach: FunctionReach, packed: Packed, values: Sequence[Any]) -> Tie:
+        """Of a function and `values`, which `packed` holds."""
         own, held = reach
         classes = {self._class(item).reach: item in held for item in packed.externals if isinstance(item, type)}
-        return packed.single_use or belong_together(own, classes, packed, values)
+        return Tie.IDENTITY if packed.single_use else tie_between(own, classes, packed, values)
 
     def _class(self, cls: type) -> PackedClass:
         return self._classes.get(id(cls)) or self._classes.setdefault(id(cls), self._packer.packed_class(cls))
@@ -105,65 +120,120 @@ class Packer:
         self.keys: CallKeys | None = None
         # The user's code, as far as tasks have needed it.
         self.bundles: list[Blob] = []
-        self._bundling = threading.Lock()
+        self._bundling = threading.RLock()
+        self._warned: set[str] = set()
+        self.draws = RepeatedDraws()
         # By id: the object, a cheap check that it has not changed, and what it packed to.
-        self._watched: Recent[int, tuple[object, Callable[[], bool], tuple[PackedFunction, FunctionReach]]] = Recent()
+        self._watched: Recent[int, tuple[object, Callable[[], bool], KnownFunction]] = Recent()
         self._watched_classes: Recent[int, tuple[object, Callable[[], bool], PackedClass]] = Recent()
         # Equal content becomes one object, which a batch's pickle then holds once.
-        self._functions: Recent[Function, PackedFunction] = Recent()
+        self._functions: Recent[tuple[Function, Setting], PackedFunction] = Recent()
         self._definitions: Recent[Definition, Definition] = Recent()
         self._held: Recent[Cell, Held] = Recent(8)
         self._paces: Recent[object, Pace] = Recent()
 
-    def call(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> PackedCall:
+    def call(
+        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], setting: Setting, tasks: int = 1
+    ) -> PackedCall:
         """An array's columns are None in `args`. If the result has one more, the function became the first."""
-        function, reach = self._function(fn)
+        function, reach, with_generators = self._function(fn, setting)
         if context.number_checks:
             check_numbers(fn, [*enumerate(args), *kwargs.items()])
-        if all(map(is_atom, args)) and (not kwargs or all(map(is_atom, kwargs.values()))):
+        if reach and all(map(is_atom, args)) and (not kwargs or all(map(is_atom, kwargs.values()))):
+            if with_generators:
+                self._note_draws(with_generators, tasks)
             return PackedCall(function, args, kwargs, repr((args, kwargs)) if self.keys else "", 16 * len(args))
-        call = self._with_objects(function, fn, args, kwargs, reach)
-        if call is None:
-            # A callback, for one, must share its globals with the function that reads them.
-            caller = self.function(operator.call)._replace(name=function.name, pace=function.pace)
-            call = self._with_objects(caller, operator.call, (fn, *args), kwargs, None)
-            assert call
+        sent = list(with_generators)
+        call = self._with_objects(function, fn, args, kwargs, reach, sent) if reach else None
+        call = call or self._as_one(function, fn, args, kwargs, sent)
+        if sent:
+            self._note_draws(sent, tasks)
         return call
 
-    def function(self, fn: Callable[..., Any]) -> PackedFunction:
-        return self._function(fn)[0]
+    def _note_draws(self, sent: Iterable[Sending], tasks: int) -> None:
+        for packed, obj, roots in sent:
+            self.draws.note(packed, obj, roots, tasks)
 
-    def reach(self, fn: Callable[..., Any]) -> FunctionReach:
-        return self._function(fn)[1]
+    def _as_one(
+        self,
+        function: PackedFunction,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        sent: list[Sending],
+    ) -> PackedCall:
+        """With the function as a first argument. A callback, for one, must have the same globals as it has."""
+        caller = self._function(operator.call, function.setting).packed._replace(name=function.name, pace=function.pace)
+        sent.clear()
+        call = self._with_objects(caller, operator.call, (fn, *args), kwargs, None, sent)
+        assert call
+        return call
 
-    def _function(self, fn: Callable[..., Any]) -> tuple[PackedFunction, FunctionReach]:
+    def reach(self, fn: Callable[..., Any], setting: Setting) -> FunctionReach | None:
+        return self._function(fn, setting).reach
+
+    def _function(self, fn: Callable[..., Any], setting: Setting) -> KnownFunction:
         known = self._watched.get(id(fn))
-        if known and known[1]():
+        if known and known[2].packed.setting is setting and known[1]():
             return known[2]
         if not callable(fn):
             raise TypeError(f"a task needs a callable, not {type(fn).__name__}")
-        name, kind = _identify(fn)
+        name, kind = identify(fn)
         unchanged = watch(fn)  # First, so that a change by another thread meanwhile is noticed.
         maker = CellMaker(self)
-        sent = with_own_rules(fn)
-        packed = pack(sent, leave_out_classes=True, roots=lambda: [(name, fn)])
+        sent: list[Sending] = []
+        form, reach = self._pack_function(fn, name, maker, sent)
+        if (equal := self._functions.get((form, setting))) is None:
+            pace = self._paces.get(kind) or self._paces.put(kind, Pace())
+            key = self.keys.of_function(fn, name, setting.key) if self.keys else b""
+            equal = PackedFunction(form, maker.blobs, maker.leases, name, pace, setting, key)
+            self._functions.put((form, setting), equal)
+        found = KnownFunction(equal, reach, [sending for sending in sent if sending[0].generators])
+        if unchanged:
+            self._watched.put(id(fn), (fn, unchanged, found))
+        return found
+
+    def _pack_function(
+        self, fn: Callable[..., Any], name: str, maker: CellMaker, pickles: list[Sending]
+    ) -> tuple[Function, FunctionReach | None]:
+        def roots() -> list[tuple[str, object]]:
+            return [(name, fn)]
+
+        code, args, keywords, owner = unbind(fn)
+        sent = with_own_rules(CallOnArrival(operator.getitem, (code, owner), 0) if owner else code)
+        packed = pack(sent, leave_out_classes=True, roots=roots)
         classes = tuple(map(maker.definition, packed.externals))
         held, shares_with_classes = packed.externals, False
         if classes:
-            alone = Reach(packed, [fn])
-            shares_with_classes = any(alone.shares_variables_with(maker._class(cls).reach) for cls in held)
+            alone = Reach(packed.callables)
+            shares_with_classes = any(alone.has_state_in_common_with(maker._class(cls).reach) for cls in held)
+            if owner and owner in held:  # Its methods are the function.
+                own = maker._class(owner).reach
+                shares_with_classes |= own.has_state_in_common_with(own)
             # Whole, so that it and the methods of its classes share their globals.
-            packed = pack(sent, roots=lambda: [(name, fn)])
+            packed = pack(sent, roots=roots)
+        reach: FunctionReach | None = Reach(packed.callables, [code]), held
+        bound, single_use = None, packed.single_use
+        if args or keywords:
+            values = pack_arguments([args, keywords], roots)
+            assert reach
+            if has_dependencies(values):
+                reach = None
+            elif (tie := maker.tie(reach, values, [args, keywords])) >= Tie.STATE:
+                sent = with_own_rules(fn)
+                packed, single_use = pack(sent, roots=roots), True
+                self.warn_if_heavy(name, packed)
+                reach = Reach(packed.callables, [fn]), [*held, *values.externals]
+            else:
+                values = pack_arguments([args, keywords], roots, whole=True) if tie is Tie.CLASSES else values
+                self.warn_if_heavy(name, values)
+                bound = maker.cell(values, _INLINE_FUNCTION)
+                pickles.append((values, [args, keywords], roots))
+                reach = Reach([*packed.callables, *values.callables], [fn, code, args, keywords]), held
         cell = maker.cell(packed, _INLINE_FUNCTION)
-        form = Function(cell, packed.single_use, classes, shares_with_classes, frozenset([x.key for x in maker.leases]))
-        reach = Reach(packed, [fn]), held
-        if (equal := self._functions.get(form)) is None:
-            pace = self._paces.get(kind) or self._paces.put(kind, Pace())
-            key = self.keys.of_function(fn, name) if self.keys else b""
-            equal = self._functions.put(form, PackedFunction(form, maker.blobs, maker.leases, name, pace, key))
-        if unchanged:
-            self._watched.put(id(fn), (fn, unchanged, (equal, reach)))
-        return equal, reach
+        pickles.append((packed, sent, roots))
+        residents = frozenset([lease.key for lease in maker.leases])
+        return Function(cell, single_use, classes, shares_with_classes, residents, bound), reach
 
     def definition(self, cls: type) -> tuple[Definition, Sequence[Blob]]:
         return self.packed_class(cls)[:2]
@@ -184,6 +254,47 @@ class Packer:
 
     def input(self, dependency: object) -> Input:
         return require_own(dependency, self.run_id)._as_input()
+
+    @property
+    def code_id(self) -> str:
+        return self._collector.tree
+
+    def notice_reloads(self) -> None:
+        """Start afresh if the user has reloaded a module. Calls that were packed keep the code that they have."""
+        with self._bundling:
+            if (collector := self._collector.renewed()) is not self._collector:
+                self._collector, self.bundles = collector, []
+                self.let_go()
+                self.let_go()
+                if self.keys:
+                    self.keys.use_code_of(collector)
+
+    def initializer(
+        self, function: Callable[..., object] | None, args: tuple[Any, ...], env: Mapping[str, str]
+    ) -> tuple[Cell, CellMaker, bytes]:
+        """Its cell, what that needs, and what it and the variables add to journal keys."""
+        maker, cell = CellMaker(self), None
+        if function:
+            cell = maker.cell(
+                pack((function, args), roots=lambda: [("initializer", function), ("initargs", args)]), _INLINE_FUNCTION
+            )
+        key = (
+            self.keys.of((function, args, sorted(env.items())), "the initializer")
+            if self.keys and (function or env)
+            else b""
+        )
+        return cell, maker, key
+
+    def warn_if_heavy(self, name: str, packed: Packed) -> None:
+        """Each task of `name` rebuilds `packed`. Its large buffers are mapped, and do not count."""
+        if name not in self._warned and (size := size_of(packed.pieces)) > _MUCH_TO_CARRY:
+            self._warned.add(name)
+            warnings.warn(
+                f"each task of {name} rebuilds its own copy of {size / 1e6:.1f} MB, as a method's object or as state "
+                "that the function has in common with an argument. If tasks only read it, wrap it in farcall.share.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
 
     def ship(self, packed: Packed) -> None:
         """Have the workers get the user's modules and libraries that `packed` needs."""
@@ -212,8 +323,12 @@ class Packer:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         reach: FunctionReach | None,
+        sent: list[Sending],
     ) -> PackedCall | None:
-        """None if the arguments need the function. With no `reach`, they and their classes are one pickle."""
+        """None if the arguments need the function. With no `reach`, they and their classes are one pickle.
+
+        Its pickle is added to `sent`, if it holds a random generator.
+        """
         together = reach is None
         maker = CellMaker(self)
         positional, keywords = list(args), dict(kwargs)
@@ -237,17 +352,24 @@ class Packer:
             return [(argument_name(fn, slot), value) for slot, value in zip(slots, values, strict=True)]
 
         groups = [(slots, pack_arguments(values, roots, whole=together))] if values else []
-        if reach and values and maker.needs_function(reach, groups[0][1], values):
+        tie = maker.tie(reach, groups[0][1], values) if reach and values else Tie.NONE
+        if tie is Tie.IDENTITY:
             return None
+        if tie is Tie.CLASSES:
+            groups = [(slots, pack_arguments(values, roots, whole=True))]
+        if values and groups[0][1].generators:
+            sent.append((groups[0][1], values, roots))
+        if together:
+            self.warn_if_heavy(function.name, groups[0][1])
         if (
             len(values) > 1
             and not together
+            and tie is Tie.NONE
             and size_of(groups[0][1].pieces) > _WORTH_SPLITTING
             and are_disjoint(values)
         ):
             # Apart, one that stays the same from call to call is sent once.
             groups = [([slot], pack_arguments([value], roots)) for slot, value in zip(slots, values, strict=True)]
-        cells = [(group, self._hold(maker.cell(packed))) for group, packed in groups]
         key = b""
         if self.keys:
             key = self.keys.of((positional, keywords, slots, values, direct), function.name)
@@ -255,6 +377,11 @@ class Packer:
             key += repr([maker.position(e) for _, p in groups for e in p.externals if not isinstance(e, type)]).encode()
             # a[0] and a[:1] name the same result.
             key += bytes([many for _, many in maker.inputs])
+        if tie is Tie.STATE:
+            # Only the way in which it travels differs, so the key stays that of the function and the arguments.
+            whole = self._as_one(function, fn, args, kwargs, sent)
+            return whole._replace(function=whole.function._replace(key=function.key), key=key, shift_in_key=1)
+        cells = [(group, self._hold(maker.cell(packed))) for group, packed in groups]
         parts = cells, direct, maker.inputs, maker.blobs, maker.leases
         return PackedCall(function, tuple(positional), keywords, key, maker.weight, *parts)
 
@@ -274,6 +401,10 @@ def pack_arguments(values: object, roots: Roots, *, whole: bool = False) -> Pack
         # Still listed, so that the worker knows which version of each it has.
         packed.externals.extend(classes)
     return packed
+
+
+def has_dependencies(packed: Packed) -> bool:
+    return not all(isinstance(item, type) for item in packed.externals)
 
 
 def check_numbers(fn: Callable[..., Any], arguments: Iterable[tuple[Slot, object]]) -> None:
@@ -297,13 +428,15 @@ def argument_name(fn: Callable[..., Any], slot: Slot) -> str:
                 name = parameter.name
         except (TypeError, ValueError, IndexError):
             pass
-    return f"{_identify(fn)[0]} → argument {name}"
+    return f"{identify(fn)[0]} → argument {name}"
 
 
-def _identify(fn: Any) -> tuple[str, object]:
+def identify(fn: Any) -> tuple[str, object]:
     """A callable's name, and what it has in common with those that are likely to take as long."""
     while type(fn) is functools.partial:
         fn = fn.func
+    if type(fn) is ResidentMethod:
+        return fn._farcall_name, fn._farcall_name
     if type(fn).__module__.startswith("farcall."):
         return type(fn).__name__, id(fn)  # Asking a `per_worker` for its name would build it.
     name = getattr(fn, "__name__", None)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from .. import BackendError, TaskTimeout, WorkerLost, per_worker
+from .. import BackendError, DependencyFailed, TaskTimeout, WorkerLost, per_worker, wait
 from ..api.executor import Executor
 from .base import PATIENCE, Base, has_ended, lacks, wait_until
 
@@ -29,6 +29,26 @@ class Faults(Base):
         assert enough.result(PATIENCE) == 3
         assert isinstance(too_few.failures(PATIENCE)[0], OSError)
         assert (tmp_path / "b").read_text() == "xx"
+
+    def test_retries_can_be_for_some_exceptions_and_after_pauses(self, ex: Executor, tmp_path: Path) -> None:
+        def fail(kind: type[Exception]) -> None:
+            with (tmp_path / kind.__name__).open("a") as file:
+                print(time.time(), file=file)
+            raise kind
+
+        patient = ex.options(retries=2, retry_on=OSError, backoff="0.2s")
+        assert not wait([patient.submit(fail, ValueError), patient.array(fail, [TimeoutError])], PATIENCE).not_done
+        first, second, third = map(float, (tmp_path / "TimeoutError").read_text().split())
+        assert second - first >= 0.2 and third - second >= 0.4
+        assert len((tmp_path / "ValueError").read_text().split()) == 1
+
+    def test_exceptions_can_be_values(self, ex: Executor) -> None:
+        lenient = ex.options(return_exceptions=True)
+        numbers = lenient.array(lambda text: os._exit(1) if text == "!" else int(text), "1x!4")
+        kinds = ex.submit(lambda values: [type(value).__name__ for value in values], numbers)
+        assert kinds.result(PATIENCE) == ["int", "ValueError", "WorkerLost", "int"]
+        assert list(numbers.failures()) == [1, 2] and "2 failed" in repr(numbers)
+        assert isinstance(lenient.submit(abs, ex.submit(int, "x")).result(PATIENCE), DependencyFailed)
 
     def test_a_crashing_task_fails_alone(self, ex: Executor) -> None:
         def crash_at_70(n: int) -> int:

@@ -1,15 +1,20 @@
 """Conformance: what goes to a task and what comes back."""
 
+import asyncio
+import collections
 import ctypes
 import ctypes.util
 import dataclasses
+import functools
 import hashlib
 import importlib
+import logging
 import os
 import shutil
 import sys
 import threading
 import traceback
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -75,6 +80,77 @@ class Values(Base):
         changing.clear()
         assert [future.result(PATIENCE) for future in futures] == [2, 3, 4, 5, 6]
         assert set(array.results(PATIENCE)) == {12}
+
+    def test_a_methods_object_and_a_partials_values_are_arguments(self, ex: Executor) -> None:
+        class Clock:
+            def __init__(self) -> None:
+                self.ticks: list[int] = []
+
+            def tick(self, step: int) -> int:
+                self.ticks.append(step)
+                return len(self.ticks)
+
+            __call__ = tick
+
+        clock = Clock()
+        for task in clock, clock.tick, functools.partial(Clock.tick, clock):
+            assert set(ex.map(task, range(50), timeout=PATIENCE)) == {ex.submit(task, 1).result(PATIENCE)} == {1}
+        assert max(ex.map(share(clock).tick, range(50), timeout=PATIENCE)) > 1
+
+    def test_an_async_function_is_awaited(self, ex: Executor) -> None:
+        async def halve(n: int) -> float:
+            await asyncio.sleep(0)
+            return 2 / n
+
+        array: Any = ex.array(halve, [0, 4])
+        assert isinstance(array[0].exception(PATIENCE), ZeroDivisionError)
+        future: Any = ex.submit(halve, 4)
+        assert array[1].result(PATIENCE) == future.result(PATIENCE) == 0.5
+
+    def test_log_records_and_warning_filters(self, ex: Executor, caplog: pytest.LogCaptureFixture) -> None:
+        def chatter() -> None:
+            logging.getLogger("study").debug("detail")
+            logging.getLogger("study").info("step %d", 1)
+            warnings.warn("rough", FutureWarning, stacklevel=1)
+
+        with caplog.at_level(logging.INFO, "study"), warnings.catch_warnings():
+            warnings.simplefilter("error", FutureWarning)
+            assert isinstance(ex.submit(chatter).exception(PATIENCE), FutureWarning)
+        records = [vars(record) for record in caplog.records if record.name == "study"]
+        assert [(record["msg"], record["taskName"]) for record in records] == [("step 1", "chatter#0")]
+
+    def test_the_keywords_that_set_up_workers(
+        self, new_executor: Callable[..., Executor], monkeypatch: pytest.MonkeyPatch
+    ) -> None:
+        def prepare(word: str) -> None:
+            os.environ["PREPARED"] = word + os.environ["MODE"]
+
+        def look(_: int) -> tuple[int, str]:
+            return os.getpid(), os.environ["PREPARED"]
+
+        options = {"initializer": prepare, "initargs": ("very ",), "max_tasks_per_child": 3}
+        with new_executor(env={"MODE": "fast"}, **options) as ex:
+            seen = collections.Counter(ex.map(look, range(7), timeout=PATIENCE))
+        assert {word for _, word in seen} == {"very fast"}
+        assert max(seen.values()) <= 3
+        monkeypatch.setenv("MODE", "slow")
+        with new_executor(env=["MODE"]) as ex:
+            assert ex.submit(os.getenv, "MODE").result(PATIENCE) == "slow"
+
+    def test_a_reloaded_module_counts_from_the_next_call(
+        self, ex: Executor, tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+    ) -> None:
+        name = f"reloaded_{os.urandom(4).hex()}"
+        (tmp_path / f"{name}.py").write_text("def price(_): return 1")
+        monkeypatch.syspath_prepend(tmp_path)
+        module = importlib.import_module(name)
+        before = ex.submit(module.price, ex.submit(gated(tmp_path / "gate")))
+        (tmp_path / f"{name}.py").write_text("def price(_): return 200")
+        after = ex.submit(importlib.reload(module).price, None)
+        assert after.result(PATIENCE) == 200
+        (tmp_path / "gate").touch()
+        assert before.result(PATIENCE) == 1
+        del sys.modules[name]
 
     def test_a_lock_as_an_argument_is_refused_by_name(self, ex: Executor) -> None:
         with pytest.raises(PackError, match="argument guard"):

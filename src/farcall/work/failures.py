@@ -76,11 +76,15 @@ class Raised(Cause):
         return f"{failure.type}: {failure.message[:500]}"
 
 
+def dependency_failed(label: str, cause: Cause) -> DependencyFailed:
+    return DependencyFailed(f"{label} did not run, because {cause.name} failed: {cause.summary}")
+
+
 def error_of(label: str, cause: Cause, own: bool) -> BaseException:
     """What a task fails with. Unless `cause` is its `own`, it never ran."""
     if own:
         return cause.error
-    error = DependencyFailed(f"{label} did not run, because {cause.name} failed: {cause.summary}")
+    error = dependency_failed(label, cause)
     error.__cause__ = cause.error
     return error
 

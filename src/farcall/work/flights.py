@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ..blobs.store import Blob
 from ..planning.dispatcher import Accepted
 from ..protocol.batches import Outcome
-from .nodes import CallWork, StageWork, WorkAssignment
+from .nodes import CallWork, StageWork, Work, WorkAssignment
 
 
 class Flight:
@@ -18,6 +18,8 @@ class Flight:
         self.blobs = blobs
         self.awaited = 0
         self.payload = b""
+        # The results that it uses, of those that may one day be made again.
+        self.inputs_at_risk: Sequence[tuple[Work, range]] = ()
         self.submitted = False
         # When it was formed, and later when it was submitted.
         self.since = since

@@ -12,12 +12,13 @@ from ..packing.leases import Lease
 from ..planning.assignments import Assignment, Span
 from ..planning.expressions import Index
 from ..planning.graph import Graph
-from ..planning.intervals import RunMap
+from ..planning.intervals import IndexSet, RunMap
 from ..planning.nodes import Gate, Link, Rows, Stage, Task
 from ..planning.pacing import Pace
 from ..protocol.cells import Cell
 from ..protocol.requests import Function, Slot
 from .results import RowResults
+from .setting import Setting
 from .tally import Tally
 
 
@@ -34,6 +35,7 @@ class PackedFunction(NamedTuple):
     leases: Sequence[Lease]
     name: str
     pace: Pace
+    setting: Setting
     # Empty without a journal, as is a call's.
     key: bytes
 
@@ -52,12 +54,17 @@ class PackedCall(NamedTuple):
     inputs: Sequence[Input] = ()
     blobs: Sequence[Blob] = ()
     leases: Sequence[Lease] = ()
+    # 1 if the function has become the first argument, but does not count as one in the key.
+    shift_in_key: int = 0
 
 
 class Form(enum.Enum):
-    """What a `Piece` holds: one cell of a list, a kept list of cells, or the cell of one row that has inputs."""
+    """What a `Piece` holds: one cell of a list, a kept list of cells, or the cell of one row.
 
-    TOGETHER, APART, BOUND = range(3)
+    That row has inputs, or brings its own copy of the function.
+    """
+
+    TOGETHER, APART, BOUND, WITH_FUNCTION = range(4)
 
 
 class Piece(NamedTuple):
@@ -119,6 +126,11 @@ class Work(abc.ABC):
     # Whether results were freed that only its recipe can bring back, and the bytes that the recipe keeps alive.
     freed = False
     lineage = 0.0
+    # Whether a result that the engine could lose was made from it.
+    feeds_remote = False
+    # By row, for results that may have to be made again: what they were like; and those that a task has used.
+    checksums: dict[int, int] | None = None
+    used: IndexSet | None = None
     # For the journal: the part of its key that its rows share, and its place among the nodes that share it.
     family = b""
     place = 0

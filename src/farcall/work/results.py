@@ -43,6 +43,8 @@ class RowResults:
     def __init__(self, shelf: Shelf, *, keep_order: bool) -> None:
         self.changed = threading.Condition()
         self.ended, self.failed = IndexSet(), IndexSet()
+        # Rows that failed, and whose value is their exception.
+        self.returned_exceptions = IndexSet()
         # An entry of either map may also span other rows of its batch, so the sets are asked first.
         self.chunks: RunMap[Chunk] = RunMap()
         self._failures: RunMap[Failed] = RunMap()

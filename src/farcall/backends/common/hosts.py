@@ -187,7 +187,7 @@ class _RunHost:
 
 
 def _scratch() -> str:
-    return os.path.abspath(os.environ.get("FARCALL_SCRATCH") or tempfile.gettempdir())
+    return os.path.abspath(os.path.expanduser(os.environ.get("FARCALL_SCRATCH", "")) or tempfile.gettempdir())
 
 
 def _run_folder(run: str) -> str:

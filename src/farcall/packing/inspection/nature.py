@@ -45,7 +45,11 @@ def travels_by_value(definition: Any) -> bool:
 def is_compiled(cls: type) -> bool:
     if cls.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) != _HEAP_TYPE:
         return True
-    return getattr(vars(cls).get("__new__"), "__self__", None) is cls
+    members = vars(cls)
+    return getattr(members.get("__new__"), "__self__", None) is cls or any(
+        type(slot) is types.WrapperDescriptorType and slot.__objclass__ is cls
+        for slot in map(members.get, ("__init__", "__call__"))
+    )
 
 
 def module_of(obj: Any, name: str) -> str:
@@ -126,6 +130,23 @@ def global_names(code: types.CodeType) -> tuple[str, ...]:
         if step.opname in _GLOBAL_OPERATIONS or (step.opname == "LOAD_NAME" and step.argval != "__name__")
     )
     return tuple(dict.fromkeys(names))
+
+
+@functools.lru_cache(maxsize=4096)
+def assigned_names(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
+    """The globals, and the closure variables, that `code` assigns or deletes."""
+    steps = [(step.opname, step.argval) for part in nested_code(code) for step in dis.get_instructions(part)]
+    return (
+        frozenset(name for action, name in steps if action in ("STORE_GLOBAL", "DELETE_GLOBAL")),
+        frozenset(name for action, name in steps if action in ("STORE_DEREF", "DELETE_DEREF")),
+    )
+
+
+def is_native_code(cls: type) -> bool:
+    """Whether instances are compiled functions, or the libraries that they come from."""
+    if library_of(cls) in ("numba", "_cffi_backend") and any("__call__" in vars(base) for base in cls.__mro__):
+        return True
+    return any(base.__name__ in ("CFuncPtr", "CDLL") and "ctypes" in base.__module__ for base in cls.__mro__)
 
 
 def virtual_subclasses(cls: type) -> list[type]:

@@ -10,8 +10,9 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ...system.given import type_name
 from ..context import Labelled
-from ..inspection.nature import global_names
+from ..inspection.nature import global_names, is_resident
 from ..state import attributes_of
 
 PER_WORKER_ADVICE = "Build it on the worker instead: thing = farcall.per_worker(make_thing, *args)"
@@ -43,7 +44,9 @@ def describe(chain: Sequence[Any], roots: Sequence[tuple[str, object]] = ()) -> 
 def _title(obj: Any) -> str:
     if issubclass(type(obj), types.FunctionType | types.MethodType | type):
         return str(getattr(obj, "__qualname__", "method")).rpartition("<locals>.")[2]
-    return "" if type(obj) is Labelled else type(obj).__name__
+    if is_resident(type(obj)):  # "per_worker" here would read as advice.
+        return type(obj).__name__
+    return "" if type(obj) is Labelled else type_name(obj)
 
 
 def _shortened(steps: list[str]) -> list[str]:

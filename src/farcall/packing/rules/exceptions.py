@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import threading
 import types
 from typing import Any
@@ -13,6 +14,7 @@ from ..state import attributes_of, has_default, native_base, padded, set_attribu
 
 # `obj` is whatever lacked an attribute, which can be anything at all. A group is made with its two fields.
 _FIELDS_LEFT_OUT = ("obj", "message", "exceptions", "__suppress_context__", "__weakref__")
+_ARGS = vars(BaseException)["args"]
 _PLAIN = frozenset({str, int, float, bool, bytes, type(None)})
 
 
@@ -58,18 +60,22 @@ def _reduce_exception(error: BaseException) -> Any:
         return recipe
     make, args, state, items, pairs, setter = padded(recipe)
     cause = _link(error.__cause__)
-    links = {
+    links: dict[str, Any] = {
         "__cause__": cause,
         "__context__": cause if error.__context__ is error.__cause__ else _link(error.__context__),
         "__suppress_context__": error.__suppress_context__,
         "__traceback__": error.__traceback__,
     }
+    if getattr(make, "__name__", "") in ("__new__", "__newobj__") and len(args) == 1:
+        # The class's own recipe skips the constructor, and so loses the message. It may mean to drop what cannot go.
+        links["args"] = tuple(itertools.takewhile(lambda arg: not _refusal_of(arg), _ARGS.__get__(error)))
     return make, args, (setter, state, links, vars(error).get("__notes__")), items, pairs, link_exception
 
 
 def _recipe_without_constructor(error: Any) -> tuple[Any, ...]:
     cls = type(error)
-    fields = {"args": error.args}
+    # A class may put an `args` of its own in front of the real one.
+    fields = {"args": _ARGS.__get__(error)}
     for name, field in _builtin_fields(cls).items():
         with contextlib.suppress(AttributeError):
             if (value := field.__get__(error)) is not None:
@@ -106,7 +112,7 @@ def make_exception(cls: type, *args: object) -> Any:
 
 def fill_exception(error: BaseException, parts: tuple[dict[str, Any], Any]) -> None:
     fields, state = parts
-    descriptors = {**_builtin_fields(type(error)), "args": vars(BaseException)["args"]}
+    descriptors = {**_builtin_fields(type(error)), "args": _ARGS}
     for name, value in fields.items():
         descriptors[name].__set__(error, value)
     if isinstance(type(error).__setstate__, types.FunctionType):
@@ -127,22 +133,28 @@ def link_exception(error: BaseException, parts: tuple[Any, Any, dict[str, Any], 
 def _link(error: BaseException | None) -> BaseException | None:
     """An earlier exception that cannot travel is sent as its description, so that the later one still can."""
     if error is None or (
-        type(error).__module__ == "builtins" and not vars(error) and _PLAIN.issuperset(map(type, error.args))
+        type(error).__module__ == "builtins" and not vars(error) and _PLAIN.issuperset(map(type, _ARGS.__get__(error)))
     ):
         return error
+    if not (refusal := _refusal_of(error)):
+        return error
+    import traceback
+
+    stand_in = PackError(refusal.reason, traceback.format_exception_only(error)[0].strip(), refusal.path)
+    stand_in.__cause__, stand_in.__context__ = error.__cause__, error.__context__
+    stand_in.__suppress_context__ = error.__suppress_context__
+    return stand_in.with_traceback(error.__traceback__)
+
+
+def _refusal_of(obj: object) -> PackError | None:
     from ..pickler import dumps
 
     notes, context.current.notes, _probing.active = context.current.notes, None, True
     try:
-        dumps(error)
-        return error
+        dumps(obj)
+        return None
     except PackError as refusal:
-        import traceback
-
-        stand_in = PackError(refusal.reason, traceback.format_exception_only(error)[0].strip(), refusal.path)
-        stand_in.__cause__, stand_in.__context__ = error.__cause__, error.__context__
-        stand_in.__suppress_context__ = error.__suppress_context__
-        return stand_in.with_traceback(error.__traceback__)
+        return refusal
     finally:
         context.current.notes, _probing.active = notes, False
 

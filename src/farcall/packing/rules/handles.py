@@ -21,6 +21,10 @@ _REFUSALS = {
     ),
     "_asyncio.Future": ("it belongs to an event loop of this process", "Send its result: await future"),
     "concurrent.futures._base.Executor": ("an executor's workers belong to this process", _START),
+    "farcall.api.executor.Submitter": (
+        "a farcall executor works only in the process that made it, so a task cannot submit to it",
+        "Keep it out of what the task uses, and submit each step from the script: ex.submit(second, ex.submit(first))",
+    ),
     "mmap.mmap": (
         "a memory map belongs to this process",
         "Send its bytes, mapped[:], or map the file on the worker: farcall.per_worker(map_file, path)",

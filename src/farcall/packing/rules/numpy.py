@@ -1,4 +1,4 @@
-"""What NumPy's own pickles change: byte order, being read-only, the attributes of subclasses, and memory maps."""
+"""What NumPy's own pickles change: byte order, being read-only, the attributes of subclasses, maps and generators."""
 
 import functools
 import gc
@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 
 from ...errors import PackError
+from ..context import note_generator
 from ..hooks import foreign
+from ..native.naming import by_name
 from ..registry import Rule, rule_in_file
 from ..state import attributes_of, with_attributes
 
@@ -22,6 +24,9 @@ def rule_for(cls: type) -> Rule | None:
         return _reduce_ufunc
     if cls is np.ndarray:
         return _reduce_array
+    random = sys.modules.get("numpy.random")
+    if random and issubclass(cls, (random.Generator, random.RandomState, random.BitGenerator)):
+        return _reduce_generator
     if not issubclass(cls, np.ndarray) or cls.__reduce_ex__ is not np.ndarray.__reduce_ex__:
         return None
     masked = sys.modules.get("numpy.ma")
@@ -34,7 +39,22 @@ def installed_rule_for(cls: type) -> Rule | None:
     """NumPy's own subclasses are left alone: joblib, for one, has its own way with memory maps."""
     if cls is np.ufunc:
         return _reduce_ufunc
-    return None if cls.__module__.partition(".")[0] == "numpy" else rule_for(cls)
+    return None if cls.__module__.partition(".")[0] == "numpy" or not issubclass(cls, np.ndarray) else rule_for(cls)
+
+
+def _reduce_generator(generator: Any) -> Any:
+    """The one behind the functions of `numpy.random` belongs to the process, and SciPy's distributions hold it."""
+    hidden = np.random.mtrand._rand
+    if generator is hidden:
+        return by_name("numpy.random.mtrand", "_rand")
+    if generator is hidden._bit_generator:
+        return by_name("numpy.random.mtrand", "_rand._bit_generator")
+    bits = getattr(generator, "_bit_generator", generator)
+    if bits is not hidden._bit_generator:
+        # Unlike the generator, its lock can be held weakly. A RandomState may also have a normal value in hand.
+        state = generator.__getstate__ if isinstance(generator, np.random.RandomState) else lambda: bits.state
+        note_generator(generator, bits.lock, lambda: pickle.dumps(state()))
+    return NotImplemented
 
 
 def _reduce_ufunc(ufunc: Any) -> Any:

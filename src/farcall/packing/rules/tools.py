@@ -6,6 +6,8 @@ import random
 import types
 from typing import Any
 
+from ..context import note_generator
+from ..native.naming import by_name
 from ..registry import Rule
 from ..state import attributes_of, set_attributes
 
@@ -99,11 +101,20 @@ def _reduce_system_random(source: Any) -> Any:
     return (type(source), ()) if type(source) is random.SystemRandom else NotImplemented
 
 
+def _reduce_random(generator: Any) -> Any:
+    """The one behind the module's functions belongs to the process."""
+    if generator is vars(random)["_inst"]:
+        return by_name("random", "_inst")
+    note_generator(generator, generator, lambda: repr(generator.getstate()))
+    return NotImplemented
+
+
 _RULES: dict[str, Rule] = {
     "_csv.reader": _reduce_reader,
     "_csv.writer": _reduce_writer,
     "_json.Scanner": _reduce_scanner,
     "contextlib._GeneratorContextManagerBase": _reduce_context_manager,
     "logging.Logger": _reduce_logger,
+    "random.Random": _reduce_random,
     "random.SystemRandom": _reduce_system_random,
 }

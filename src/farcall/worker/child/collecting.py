@@ -1,17 +1,22 @@
 """Gathers what the tasks of one batch return and raise. Each value is packed before the next task can change it."""
 
+import functools
 import os
+import pickle
 import traceback
 import weakref
+import zlib
 from collections.abc import Iterator, Sequence
 from types import FrameType, TracebackType
 from typing import Any, TypeVar
 
 from ...errors import FarcallError, PackError
+from ...packing.classes import keeping_known_classes
 from ...packing.parts import pack
 from ...packing.residents import some_received
 from ...protocol.batches import FULL_REPLY, Failure, Outcome, blob_prefix, encode, encode_failures
-from ...protocol.cells import SHORT_TEXT, Cell, Definition, inline_size, is_atom, make_cell
+from ...protocol.cells import SHORT_TEXT, Cell, Definition, checksum_of, inline_size, is_atom, make_cell
+from ...protocol.requests import Request
 from ...system.files import write_parts
 from .loading import NotLoaded
 
@@ -31,17 +36,22 @@ _definitions: "weakref.WeakKeyDictionary[type, Definition]" = weakref.WeakKeyDic
 class Collected:
     """The cells and failures of one batch, by position."""
 
-    def __init__(self, folder: str, attempt: str, inline_limit: int) -> None:
+    def __init__(self, folder: str, request: Request) -> None:
         self.cells: list[Cell] = []
         self.failures: dict[int, Failure] = {}
         self._own: dict[int, bool] = {}
         self.durations: list[float] = []
-        # Set from any thread: no task starts after the present one.
-        self.stop = False
-        self._folder, self._attempt, self._inline_limit = folder, attempt, inline_limit
+        # Set from any thread: no task starts after the present one; the runner looks up from its loop after it.
+        self.stop = self.interrupted = False
+        self._folder, self._attempt, self._inline_limit = folder, request.attempt, request.inline_limit
+        self._request = request
+        self._checksums: dict[int, int] = {}
         self._blobs: dict[int, list[str]] = {}
         self._plain = True
         self._size = 0
+
+    def halt(self) -> None:
+        self.stop = self.interrupted = True
 
     def add(self, value: object) -> None:
         if type(value) is str and len(value) <= SHORT_TEXT:
@@ -71,9 +81,10 @@ class Collected:
             cell = self._cell(_stand_in(error, refusal), "the exception")
         cause = error.__cause__ or error
         missing = cause.name if isinstance(cause, ModuleNotFoundError) else None
-        self._own[len(self.cells)] = own
+        self._own[len(self.cells)] = own and isinstance(error, _classes(self._request.retry_on))
         self.failures[len(self.cells)] = Failure(cell, kind, message, text, missing)
-        self.cells.append(None)
+        self._plain &= not self._request.return_exceptions
+        self.cells.append(cell if self._request.return_exceptions else None)
         self._grow(len(text) + len(message))
 
     def early(self, seconds: float) -> Outcome:
@@ -113,7 +124,11 @@ class Collected:
             seconds=seconds,
             durations=self.durations[:ended],
             residents=some_received(_MOST_RESIDENTS),
+            checksums=list(map(self._checksum, range(ended))) if self._checksums else (),
         )
+
+    def _checksum(self, position: int) -> int:
+        return self._checksums[position] if position in self._checksums else checksum_of(self.cells[position])
 
     def _cell(self, value: object, name: str) -> Cell:
         packed = pack(value, leave_out_classes=True, roots=lambda: [(name, value)])
@@ -122,6 +137,9 @@ class Collected:
         externals = tuple([_definition(cls) for cls in packed.externals]) if packed.externals else ()
         cell = make_cell(packed, externals, self._inline_limit, self._store)
         self._grow(inline_size(cell))
+        if self._request.checksummed and len(self.cells) in self._blobs:
+            parts = *packed.pieces, *(buffer.raw() for buffer in packed.buffers)
+            self._checksums[len(self.cells)] = functools.reduce(lambda crc, part: zlib.crc32(part, crc), parts, 0)
         return cell
 
     def _store(self, parts: Sequence[Any]) -> str:
@@ -135,7 +153,13 @@ class Collected:
     def _grow(self, size: int) -> None:
         self._size += size
         if self._size > FULL_REPLY:
-            self.stop = True
+            self.halt()
+
+
+@functools.lru_cache(16)
+def _classes(retry_on: bytes) -> Any:
+    with keeping_known_classes():
+        return pickle.loads(retry_on) if retry_on else BaseException
 
 
 def _before(position: int, by_position: dict[int, T]) -> dict[int, T]:

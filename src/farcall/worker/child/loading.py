@@ -7,10 +7,11 @@ import gc
 import itertools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...packing import residents
 from ...packing.classes import last_filling
+from ...packing.copying import quick_copier
 from ...packing.leases import ResidentKey
 from ...protocol.cells import Cell, Decoder, Definition
 from ...protocol.requests import (
@@ -34,17 +35,36 @@ class NotLoaded(Exception):
     """Its cause kept a task's function or arguments from being rebuilt."""
 
 
+class _WithFunction(NamedTuple):
+    """A row that brings its own copy of the function."""
+
+    load: Callable[[], tuple[Callable[..., Any], Any]]
+
+
 class Loader:
     """Keeps functions from batch to batch, and makes arguments anew for each task."""
 
     def __init__(self, decoder: Decoder) -> None:
-        self._decoder = decoder
+        self._decoder, self.decode = decoder, decoder.decode
+        # Why no task can run here.
+        self.failure: BaseException | None = None
         self._functions: collections.OrderedDict[Function, tuple[Callable[..., Any], object, list[object]]] = (
             collections.OrderedDict()
         )
 
     def function(self, function: Function) -> Callable[..., Any]:
-        cell, single_use, classes, shares_with_classes, _ = function
+        """With its bound values, of which it makes a new copy for each call."""
+        if self.failure:
+            raise self.failure
+        if function.bound is None:
+            return self._code(function)
+        return _with_bound_values(self._code(function._replace(bound=None)), lambda: self.decode(function.bound))
+
+    def forget(self) -> None:
+        self._functions.clear()
+
+    def _code(self, function: Function) -> Callable[..., Any]:
+        cell, single_use, classes, shares_with_classes, *_ = function
         # Loading another version of a class changes it in place, under the functions that use it.
         versions = [self._decoder.version(definition) for definition in classes] if classes else None
         known = self._functions.get(function)
@@ -105,6 +125,8 @@ class Loader:
         call = request.calls[0]
         slots = [slot for slot, _ in request.columns]
         columns = [self._column(column, unloadable) for _, column in request.columns]
+        if any(type(part) is BoundRow and part.brings_function for _, parts in request.columns for part in parts):
+            return functools.partial(self._call_row, call, slots), columns
         if not (call.function.single_use or call.groups or call.direct):
             try:
                 function = self.function(call.function)
@@ -117,14 +139,19 @@ class Loader:
                 return refuse, columns
             return functools.partial(function, **call.kwargs) if call.kwargs else function, columns
 
-        def with_own_arguments(*row: Any) -> Any:
-            function, positional, keywords = self.bind(call, ())
-            positional = list(positional)
-            for slot, value in zip(slots, row, strict=True):
-                positional[slot] = value
-            return function(*positional, **keywords)
+        return functools.partial(self._call_row, call, slots), columns
 
-        return with_own_arguments, columns
+    def _call_row(self, call: Call, slots: Sequence[int], *row: Any) -> Any:
+        function, positional, keywords = self.bind(call, ())
+        positional = list(positional)
+        for slot, value in zip(slots, row, strict=True):
+            if type(value) is _WithFunction:
+                try:  # Last, because whatever is loaded later may give its classes other globals.
+                    function, value = value.load()
+                except BaseException as error:
+                    raise NotLoaded from error
+            positional[slot] = value
+        return function(*positional, **keywords)
 
     def _column(self, column: Sequence[ColumnPart], unloadable: list[BaseException]) -> Iterable[Any]:
         return itertools.chain.from_iterable(self._part(part, unloadable) for part in column)
@@ -134,8 +161,12 @@ class Loader:
         match part:
             case Cells(cells, plain):
                 return cells if plain else _guarded(decode, cells, unloadable)
-            case BoundRow(cell, sources):
-                return _guarded(lambda row: decode(row, list(map(self._value, sources))), [cell], unloadable)
+            case BoundRow(cell, sources, brings_function):
+
+                def load() -> Any:
+                    return decode(cell, list(map(self._value, sources)))
+
+                return [_WithFunction(load)] if brings_function else _guarded(operator.call, [load], unloadable)
             case Slices(cells, plain, slices):
                 if plain:
                     return map(cells.__getitem__, slices)
@@ -150,6 +181,26 @@ class Loader:
                     return map(unloadable.append, itertools.repeat(error, sum(stop - start for start, stop in runs)))
                 return itertools.chain.from_iterable([rows[start:stop] for start, stop in runs])
         raise AssertionError(part)
+
+
+def _with_bound_values(function: Callable[..., Any], load: Callable[[], Any]) -> Callable[..., Any]:
+    unused = [load()]
+    args, keywords = unused[0]
+    if len(args) == 1 and not keywords and (copy_self := quick_copier(args[0])):
+        if function is operator.call:
+            return lambda *given, **named: copy_self()(*given, **named)
+        return lambda *given, **named: function(copy_self(), *given, **named)
+    copy_values = quick_copier([list(args), keywords])
+    del args, keywords
+
+    def call(*given: Any, **named: Any) -> Any:
+        try:
+            args, keywords = copy_values() if copy_values else unused.pop() if unused else load()
+        except BaseException as error:
+            raise NotLoaded from error
+        return function(*args, *given, **{**keywords, **named})
+
+    return call
 
 
 def _guarded(load: Callable[[Any], Any], items: Iterable[Any], unloadable: list[BaseException]) -> Iterator[Any]:

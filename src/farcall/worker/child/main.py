@@ -1,52 +1,40 @@
 """The main loop of the process in which tasks run."""
 
+import atexit
 import contextlib
 import ctypes
 import faulthandler
 import fcntl
-import io
+import gc
 import mmap
 import os
 import resource
 import signal
-import sys
 import threading
-from collections.abc import Callable
 from typing import Any
 
+from ...packing.hooks.on_import import when_imported
 from ...packing.residents import close_all
-from ...protocol.pipes import ROW_MARK, send, take_frame
+from ...protocol.pipes import send, take_frame
 from ...protocol.requests import Request
 from .runner import Runner
-
-
-class MarkedStream(io.TextIOWrapper):
-    """A standard stream that tells the supervisor which task is printing."""
-
-    def __init__(self, fd: int, row: Callable[[], int]) -> None:
-        buffer = open(fd, "wb", closefd=False)  # noqa: SIM115
-        super().__init__(buffer, encoding="utf-8", errors="backslashreplace", line_buffering=True)
-        self._row = row
-        self.marked: int | None = None
-
-    def write(self, text: str) -> int:
-        row = self._row()
-        if row != self.marked:
-            self.marked = row
-            super().write(ROW_MARK.format(row))
-        return super().write(text)
+from .streams import Streams, flush_files
+from .upkeep import Upkeep
 
 
 def serve(config: dict[str, Any]) -> None:
     requests, replies = config["requests"], config["replies"]
-    for name in ("requests", "replies", "lifeline"):
+    for name in ("requests", "replies", "lifeline", "log"):
         os.set_inheritable(config[name], False)
     _die_with_supervisor(config["lifeline"])
     progress = memoryview(mmap.mmap(config["progress"], 16)).cast("d")
     os.close(config["progress"])
+    atexit.register(lambda: _finalize(runner))  # Before any task registers anything, so that it runs last.
     runner = Runner(config["folder"], progress, lambda outcome: send(replies, outcome.encode()))
+    streams = Streams(runner.row, config["log"])
+    upkeep = runner.upkeep = Upkeep(streams, config["own"], runner.interrupt)
+    when_imported("multiprocessing", lambda: _allow_nesting(config["folder"], runner.bundles))
     threading.Thread(target=runner.keep_time, name="farcall-time-limit", daemon=True).start()
-    streams = sys.stdout, sys.stderr = MarkedStream(1, runner.row), MarkedStream(2, runner.row)
     faulthandler.enable(2, all_threads=False)
     with contextlib.suppress(ValueError, OSError):
         # Each mapped argument holds a descriptor.
@@ -59,14 +47,25 @@ def serve(config: dict[str, Any]) -> None:
         outcome = runner.run(Request.decode(request))
         if os.getpid() != pid:
             os._exit(0)  # A task forked, and the fork returned.
-        for stream in streams:
-            stream.marked = None
-            if not stream.closed:
-                stream.flush()
+        streams.end_batch()
         flush_native_output(None)
         send(replies, outcome.encode())
         del request, outcome
+        upkeep.collect_garbage()
     close_all()
+
+
+def _finalize(runner: Runner) -> None:
+    """What tasks left in their globals ends as a module's would."""
+    flush_files()
+    runner.forget()
+    gc.collect()
+
+
+def _allow_nesting(folder: str, bundles: list[str]) -> None:
+    from . import nesting
+
+    nesting.hook(folder, bundles)
 
 
 def _receive(fd: int, received: bytearray) -> bytearray | None:

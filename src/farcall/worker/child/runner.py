@@ -1,20 +1,28 @@
 """Runs the tasks of a batch one after another, within its time limit."""
 
+import itertools
 import os
 import queue
+import sys
 import threading
 import time
+import types
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...protocol.batches import Outcome
 from ...protocol.cells import SCALARS, Decoder
 from ...protocol.pipes import CALLED_AT, ROW, UNTRACKED
 from ...protocol.requests import Request
+from ...protocol.surroundings import Preparation
 from ...shipping.placement import activate
 from ...system.files import map_file, read_file
 from .collecting import Collected
 from .loading import Loader
+from .upkeep import Upkeep
+
+if TYPE_CHECKING:
+    import asyncio
 
 
 class Runner:
@@ -23,7 +31,12 @@ class Runner:
     def __init__(self, folder: str, progress: Any, report: Callable[[Outcome], None]) -> None:
         self._folder, self._progress, self._report = folder, progress, report
         self._loader = Loader(Decoder(lambda name: map_file(os.path.join(folder, name))))
-        self._active_bundles: set[str] = set()
+        self.bundles: list[str] = []
+        # Set where this is a process of its own.
+        self.upkeep: Upkeep | None = None
+        self._is_prepared = False
+        self._tasks_left: int | None = None
+        self._event_loop: asyncio.Runner | None = None
         self._timer: queue.SimpleQueue[tuple[Collected, float, float] | None] = queue.SimpleQueue()
         self._reporting = threading.Lock()
         self._current: Collected | None = None
@@ -31,14 +44,11 @@ class Runner:
 
     def run(self, request: Request) -> Outcome:
         self._progress[ROW] = 0
-        collected = self._current = Collected(self._folder, request.attempt, request.inline_limit)
+        collected = self._current = Collected(self._folder, request)
         if request.dropped:
             self._loader.let_go(request.dropped)
         try:
-            for name in request.bundles:
-                if name not in self._active_bundles:
-                    activate(bytes(read_file(os.path.join(self._folder, name))), self._folder)
-                    self._active_bundles.add(name)
+            self._prepare(request)
         except Exception as error:
             collected.add_failure(error, own=False)
             return collected.final(0)
@@ -52,11 +62,13 @@ class Runner:
             self._run_calls(request, collected)
         else:
             rows = columns[0] if len(columns) == 1 else zip(*columns, strict=True)
+            if self._tasks_left is not None:
+                rows = itertools.islice(rows, self._tasks_left)
             if request.tracked:
                 rows = self._tracked(rows)
             else:
                 self._progress[ROW] = UNTRACKED
-            _run_rows(
+            self._run_rows(
                 self._timed(function) if request.timed else function, rows, len(columns) == 1, collected, unloadable
             )
         ended = time.perf_counter()
@@ -66,12 +78,58 @@ class Runner:
             collected.durations.append(ended - self._stopped_at)
         with self._reporting:
             self._current = None
-        return collected.final(ended - started)
+        outcome = collected.final(ended - started)
+        if self._tasks_left is None:
+            return outcome
+        self._tasks_left -= outcome.ended
+        return outcome._replace(is_last=self._tasks_left <= 0)
+
+    def interrupt(self) -> None:
+        """Have the running task followed by `Upkeep.restore`."""
+        if current := self._current:
+            current.interrupted = True
+
+    def forget(self) -> None:
+        self._loader.forget()
 
     def row(self) -> int:
         """The position of the task that is running."""
         current = self._current
         return len(current.cells) if current else 0
+
+    def _prepare(self, request: Request) -> None:
+        for name in request.bundles:
+            if name not in self.bundles:
+                activate(bytes(read_file(os.path.join(self._folder, name))), self._folder)
+                self.bundles.append(name)
+        if self.upkeep:
+            self.upkeep.enter(request.surroundings)
+        if self._is_prepared:
+            return
+        self._is_prepared = True
+        initializer, self._tasks_left = Preparation._make(request.preparation)
+        if initializer is not None and self.upkeep:
+            try:
+                self.upkeep.initialize(lambda: self._loader.decode(initializer))
+            except BaseException as error:
+                error.add_note("The executor's initializer raised this, so the task did not run.")
+                self._loader.failure = error
+
+    def _goes_on(self, collected: Collected) -> bool:
+        """After a task that may have disturbed the process, or been asked to be the last."""
+        if self.upkeep:
+            self.upkeep.restore()
+        collected.interrupted = False
+        return not collected.stop
+
+    def _awaited(self, value: Any) -> Any:
+        if type(value) is not types.CoroutineType:
+            return value
+        import asyncio
+
+        # One loop for all tasks, as a client that a `per_worker` holds needs.
+        self._event_loop = self._event_loop or asyncio.Runner()
+        return self._event_loop.run(value)
 
     def _tracked(self, rows: Iterable[Any]) -> Iterator[Any]:
         for ended, row in enumerate(rows, 1):
@@ -79,14 +137,14 @@ class Runner:
             self._progress[ROW] = ended
 
     def _run_calls(self, request: Request, collected: Collected) -> None:
-        for row, call in enumerate(request.calls):
-            if collected.stop or (call.after and not collected.failures.keys().isdisjoint(call.after)):
+        for row, call in enumerate(request.calls[: self._tasks_left]):
+            if call.after and not collected.failures.keys().isdisjoint(call.after):
                 break
             self._progress[ROW] = row
             started = time.perf_counter()
             try:
                 function, args, kwargs = self._loader.bind(call, collected.cells)
-                value = (self._timed(function) if request.timed else function)(*args, **kwargs)
+                value = self._awaited((self._timed(function) if request.timed else function)(*args, **kwargs))
             except BaseException as error:
                 collected.durations.append(time.perf_counter() - started)
                 collected.add_failure(error, own=True)
@@ -97,12 +155,42 @@ class Runner:
                 else:
                     collected.add(value)
             function = args = kwargs = value = None  # type: ignore[assignment]
+            if not self._goes_on(collected):
+                break
+
+    def _run_rows(
+        self,
+        function: Callable[..., Any],
+        rows: Iterable[Any],
+        single: bool,
+        collected: Collected,
+        unloadable: list[BaseException],
+    ) -> None:
+        # Runs once per task of the largest jobs, so all that it touches is local.
+        cells, scalars, system, out, err = collected.cells, SCALARS, sys, sys.stdout, sys.stderr
+        for row in rows:
+            if unloadable:
+                collected.add_failure(unloadable[0], own=False)
+                unloadable.clear()
+            else:
+                try:
+                    value = function(row) if single else function(*row)
+                    if type(value) in scalars:
+                        cells.append(value)
+                    else:
+                        collected.add(self._awaited(value))
+                        del value
+                except BaseException as error:
+                    collected.add_failure(error, own=True)
+            disturbed = collected.interrupted or system.stdout is not out or system.stderr is not err
+            if disturbed and not self._goes_on(collected):
+                break
 
     def _timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*args: Any, **kwargs: Any) -> Any:
             self._progress[CALLED_AT] = time.monotonic()
             try:
-                return function(*args, **kwargs)
+                return self._awaited(function(*args, **kwargs))
             finally:
                 self._progress[CALLED_AT] = 0
 
@@ -116,7 +204,8 @@ class Runner:
             collected, time_limit, started = armed
             del armed
             if not self._ends_within(time_limit):
-                collected.stop, self._stopped_at = True, time.perf_counter()
+                self._stopped_at = time.perf_counter()
+                collected.halt()
                 if not self._ends_within(time_limit / 4):
                     with self._reporting:
                         if self._current is collected:
@@ -130,31 +219,3 @@ class Runner:
         except queue.Empty:
             return False
         return True
-
-
-def _run_rows(
-    function: Callable[..., Any],
-    rows: Iterable[Any],
-    single: bool,
-    collected: Collected,
-    unloadable: list[BaseException],
-) -> None:
-    # Runs once per task of the largest jobs, so all that it touches is local.
-    cells, scalars = collected.cells, SCALARS
-    for row in rows:
-        if unloadable:
-            collected.add_failure(unloadable[0], own=False)
-            unloadable.clear()
-        else:
-            try:
-                value = function(row) if single else function(*row)
-            except BaseException as error:
-                collected.add_failure(error, own=True)
-            else:
-                if type(value) in scalars:
-                    cells.append(value)
-                else:
-                    collected.add(value)
-                    del value
-        if collected.stop:
-            break

@@ -114,7 +114,7 @@ class Host:
             with open(self.path(request), "rb") as file:
                 request = file.read()
         try:
-            process = self._acquire(attempt, {**_thread_limits(order.threads), **env}, order.fresh)
+            process = self._acquire(attempt, {**_thread_limits(order.threads), **order.env, **env}, order)
         except OSError as error:
             return reply._replace(fault=Fault("unstarted", NOT_STARTED, f"no process could be started: {error}"))
         if process is None:
@@ -130,34 +130,35 @@ class Host:
                 reported_at = time.monotonic()
                 report(reply._replace(output=output.take(final=False)).encode())
 
-        healthy = False
+        healthy = stays = False
         try:
             end = process.run(request, order.timeout, output, tick)
-            healthy = isinstance(end, Outcome)
+            if isinstance(end, Outcome):
+                healthy, stays = True, not (order.fresh or end.is_last)
         finally:
-            if order.fresh or not healthy:
+            if not stays:
                 process.close(output if healthy else None)
-            self._give_back(attempt, process if healthy and not order.fresh else None)
+            self._give_back(attempt, process if stays else None)
         if isinstance(end, Outcome):
             return Report(reply.worker, reply.started, output.take(final=True), end)
         for orphan in glob.glob(glob.escape(self.path(blob_prefix(order.attempt, process.pid))) + "*"):
             remove(orphan)
         return reply._replace(output=output.take(final=True), fault=end)
 
-    def _acquire(self, attempt: str, env: Mapping[str, str], fresh: bool) -> Process | None:
+    def _acquire(self, attempt: str, env: Mapping[str, str], order: Order) -> Process | None:
         with self._lock:
             if self._closed or attempt in self._cancelled:
                 return None
             # The latest first: a light load then stays on the child that is already warm.
-            for process in [] if fresh else self._idle[::-1]:
-                if process.env == env:
+            for process in [] if order.fresh else self._idle[::-1]:
+                if process.env == env and process.kind in (None, order.kind):
                     self._idle.remove(process)
                     if process.alive():
                         break
                     process.close()
             else:
                 process = Process(self.folder, env)
-            self._busy[attempt] = process
+            self._busy[attempt], process.kind = process, order.kind
             self._most_busy = max(self._most_busy, len(self._busy))
             return process
 

@@ -14,7 +14,7 @@ import time
 from collections.abc import Callable, Mapping
 
 from ...protocol.batches import Fault, Outcome
-from ...protocol.pipes import CALLED_AT, NOT_STARTED, ROW, send, take_frame
+from ...protocol.pipes import CALLED_AT, LOG, NOT_STARTED, ROW, send, take_frame
 from .output import Output
 
 _POLL_SECONDS = 0.05
@@ -22,6 +22,8 @@ _POLL_SECONDS = 0.05
 _LOADING_SECONDS = 120
 _CLOSING_SECONDS = 10
 _HOME = os.path.abspath(os.path.join(__file__, *[os.pardir] * 4))
+# An executor within a task must not take the run's own cluster and journal as its defaults.
+_NO_DEFAULTS = {"FARCALL_BACKEND": "", "FARCALL_JOURNAL": ""}
 _BOOT = """\
 import json, sys
 config = json.loads(sys.argv.pop())
@@ -38,11 +40,14 @@ class Process:
 
     def __init__(self, folder: str, env: Mapping[str, str]) -> None:
         self.env = env
+        # That of its first batch.
+        self.kind: str | None = None
         self._received = bytearray()
         self._cancelled = False
         requests, self._requests = os.pipe()
         self._replies, replies = os.pipe()
         lifeline, self._lifeline = os.pipe()
+        self._log, log = os.pipe()
         try:
             with tempfile.TemporaryFile(dir=folder) as shared:
                 shared.truncate(16)
@@ -51,6 +56,7 @@ class Process:
                     "requests": requests,
                     "replies": replies,
                     "lifeline": lifeline,
+                    "log": log,
                     "progress": shared.fileno(),
                 }
                 path = [entry or os.getcwd() for entry in sys.path if isinstance(entry, str)]
@@ -60,25 +66,26 @@ class Process:
                         "-P",
                         "-c",
                         _BOOT,
-                        json.dumps({"home": _HOME, "path": path, "folder": folder, **fds}),
+                        json.dumps(
+                            {"home": _HOME, "path": path, "folder": folder, "own": [*env, *_NO_DEFAULTS], **fds}
+                        ),
                     ],
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.PIPE,
                     stderr=subprocess.PIPE,
                     pass_fds=list(fds.values()),
-                    # An executor within a task must not take the run's own cluster and journal as its defaults.
-                    env={**os.environ, **env, "FARCALL_BACKEND": "", "FARCALL_JOURNAL": ""},
+                    env={**os.environ, **env, **_NO_DEFAULTS},
                     start_new_session=True,
                 )
         except BaseException:
             self._close_pipes()
             raise
         finally:
-            for fd in (requests, replies, lifeline):
+            for fd in (requests, replies, lifeline, log):
                 os.close(fd)
         assert self._child.stdout and self._child.stderr
         self.pid = self._child.pid
-        self._streams = {self._child.stdout.fileno(): "stdout", self._child.stderr.fileno(): "stderr"}
+        self._streams = {self._child.stdout.fileno(): "stdout", self._child.stderr.fileno(): "stderr", self._log: LOG}
         self._poll = select.poll()
         for fd in (self._replies, *self._streams):
             self._poll.register(fd, select.POLLIN)
@@ -139,7 +146,7 @@ class Process:
             stream.close()
 
     def _close_pipes(self) -> None:
-        for fd in (self._requests, self._replies, self._lifeline):
+        for fd in (self._requests, self._replies, self._lifeline, self._log):
             os.close(fd)
 
     def _read(self, output: Output, seconds: float) -> bool:

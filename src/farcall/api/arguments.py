@@ -1,0 +1,104 @@
+"""Checks what users give to `Executor` and its methods. Each error names the argument."""
+
+import datetime
+import math
+import numbers
+import os
+import re
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ..submitting.settings import ProcessOptions
+from ..system.given import path_text, type_name
+
+TimeSpan = float | datetime.timedelta | str
+
+_UNITS = {"ms": 0.001, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60}
+_UNITS |= {"h": 3600, "hr": 3600, "hour": 3600, "d": 86400, "day": 86400}
+_NUMBER = r"(\d+\.?\d*|\.\d+)"
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be a whole number, not {type_name(value)}")
+    if value < least:
+        raise ValueError(f"{name} must be {'zero or more' if least == 0 else f'at least {least}'}, not {value}")
+    return int(value)
+
+
+def flag(name: str, value: object) -> bool:
+    if isinstance(value, str):
+        warn(f"{name}={value!r} is text, and counts as {bool(value)}. Write {name}=True or {name}=False.")
+    return bool(value)
+
+
+def warn(text: str) -> None:
+    warnings.warn(text, UserWarning, stacklevel=4)
+
+
+def seconds(name: str, value: Any) -> float:
+    """Of any sign. `value` is seconds, a `timedelta`, or text such as "90s", "1h 30m" or "2-12:00:00"."""
+    if isinstance(value, datetime.timedelta):
+        return value.total_seconds()
+    if isinstance(value, str):
+        return _parse_span(name, value)
+    if not isinstance(value, numbers.Real) and not hasattr(value, "__float__"):
+        raise TypeError(f'{name} must be seconds, a timedelta or text such as "1h 30m", not {type_name(value)}')
+    if math.isnan(value):
+        raise ValueError(f"{name} must be a number of seconds, not nan")
+    return float(value)
+
+
+def pause(name: str, value: Any) -> float:
+    if (span := seconds(name, value)) < 0:
+        raise ValueError(f"{name} must be zero or more seconds, not {value}")
+    return span
+
+
+def _parse_span(name: str, given: str) -> float:
+    text = given.strip().lower()
+    if re.fullmatch(_NUMBER, text):
+        return float(text)
+    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text):
+        return sum(float(part or 0) * unit for part, unit in zip(clock.groups(), (86400, 3600, 60, 1), strict=True))
+    parts = re.findall(rf"{_NUMBER}\s*([a-z]+)", text)
+    units = [_UNITS.get(unit) or _UNITS.get(unit.removesuffix("s")) for _, unit in parts]
+    if not parts or not all(units) or re.sub(rf"{_NUMBER}\s*[a-z]+|[\s,]", "", text):
+        raise ValueError(f'cannot read {name}={given!r} as a time; write it like "90s", "1h 30m" or "2-12:00:00"')
+    return sum(float(amount) * (unit or 0) for (amount, _), unit in zip(parts, units, strict=True))
+
+
+def path(name: str, value: Any) -> str:
+    return os.path.expanduser(path_text(name, value))
+
+
+def exception_classes(name: str, value: Any) -> tuple[type[BaseException], ...]:
+    classes = tuple(value) if isinstance(value, tuple | list | set | frozenset) else (value,)
+    if not all(isinstance(cls, type) and issubclass(cls, BaseException) for cls in classes):
+        raise TypeError(f"{name} must be an exception class, or a tuple of them, not {value!r}")
+    return classes
+
+
+def process_options(initializer: Any, initargs: Any, max_tasks_per_child: Any, env: Any) -> ProcessOptions:
+    """No message shows the value of a variable, which may be a secret."""
+    if initializer is not None and not callable(initializer):
+        raise TypeError(f"initializer must be a callable, not {type_name(initializer)}")
+    if not isinstance(initargs, Iterable):
+        raise TypeError(f"initargs must be a tuple of arguments, not {type_name(initargs)}")
+    most = None if max_tasks_per_child is None else whole_number("max_tasks_per_child", max_tasks_per_child, 1)
+    if isinstance(env, str | bytes) or not isinstance(env, Iterable | None):
+        raise TypeError(f"env must be a mapping of names to values, or a list of names, not {type_name(env)}")
+    names = list(env or ())
+    for position, name in enumerate(names, 1):
+        if not isinstance(name, str) or not name or "=" in name or "\0" in name:
+            raise ValueError(f'entry {position} of env is not a name. For a value, write env={{"NAME": "value"}}')
+    if not isinstance(env, Mapping):
+        if unset := [name for name in names if name not in os.environ]:
+            warn(f"env= passes on {', '.join(unset)}, which the client has not set")
+        return ProcessOptions(initializer, tuple(initargs), most, {}, names)
+    values = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in env.items()}
+    for name, value in values.items():
+        if not isinstance(value, str) or "\0" in value:
+            raise TypeError(f"env[{name!r}] must be a string with no null character, not {type_name(value)}")
+    return ProcessOptions(initializer, tuple(initargs), most, values, ())

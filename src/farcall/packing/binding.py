@@ -1,0 +1,45 @@
+"""Splits a callable into its code, which stays with a worker, and the values bound to it, which are arguments."""
+
+import functools
+import inspect
+import operator
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from .inspection import nature
+
+
+class Unbound(NamedTuple):
+    """`function(*args, ..., **keywords)` does what the callable does."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    keywords: dict[str, Any]
+    # The class of `self`. It travels with `function`, so that all its methods have the same globals.
+    owner: type | None = None
+
+
+def unbind(fn: Any) -> Unbound:
+    cls = type(fn)
+    if cls is functools.partial:
+        inner = unbind(fn.func)
+        return inner._replace(args=(*inner.args, *fn.args), keywords={**inner.keywords, **fn.keywords})
+    if cls is types.MethodType:
+        if not isinstance(fn.__self__, type):
+            return Unbound(fn.__func__, (fn.__self__,), {}, type(fn.__self__))
+    elif cls in (types.BuiltinMethodType, types.MethodWrapperType):
+        # That of a compiled function is its module, or a record of the tool that made it.
+        if hasattr(type(fn.__self__), fn.__name__) and not isinstance(fn.__self__, types.ModuleType | type):
+            return Unbound(operator.call, (fn,), {}, type(fn.__self__))
+    elif not _is_only_code(fn):
+        return Unbound(operator.call, (fn,), {}, cls)
+    return Unbound(fn, (), {})
+
+
+def _is_only_code(fn: Any) -> bool:
+    """A function, also a decorated or a compiled one; a class; or a handle for an object of the worker's."""
+    cls = type(fn)
+    if nature.is_resident(cls) or nature.is_native_code(cls) or nature.is_immutable(cls) or isinstance(fn, type):
+        return True
+    return inspect.isroutine(fn) or "__wrapped__" in getattr(fn, "__dict__", ())

@@ -1,0 +1,35 @@
+"""What a task finds around it, as the client had it at the call."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from .cells import Cell
+
+
+class WarningFilter(NamedTuple):
+    action: str
+    # Patterns, with their flags; a module may also be a plain name.
+    message: tuple[str, int] | None
+    module: tuple[str, int] | str | None
+    # By module and name, so that the worker need not import it.
+    category: tuple[str, str]
+    line: int
+
+
+class Surroundings(NamedTuple):
+    # Only for workers on the client's machine.
+    folder: str | None
+    environ: Mapping[str, str] | None
+    authkey: bytes | None
+    # By logger, and the level that `logging.disable` was given.
+    log_levels: Mapping[str, int]
+    logging_disabled: int
+    warning_filters: Sequence[WarningFilter]
+
+
+class Preparation(NamedTuple):
+    """What a child does once. Tasks that differ in it get different children."""
+
+    # Of a function and its arguments, if there is one.
+    initializer: Cell
+    most_tasks: int | None

@@ -1,0 +1,99 @@
+"""Sends tasks' log records to the client, and applies the client's levels and warning filters."""
+
+import builtins
+import functools
+import inspect
+import json
+import logging
+import re
+import sys
+import warnings
+from collections.abc import Iterable, Mapping
+from types import FrameType
+from typing import Any, TextIO
+
+from ...packing.parts import unpack
+from ...protocol.surroundings import WarningFilter
+
+_MOST_TEXT = 50_000
+
+
+class _ToClient(logging.Handler):
+    def __init__(self, stream: TextIO) -> None:
+        super().__init__()
+        self._stream = stream
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            fields = {**vars(record), "msg": record.getMessage()[:_MOST_TEXT], "args": None, "exc_info": None}
+            if record.exc_info:
+                fields["exc_text"] = logging.Formatter().formatException(record.exc_info)[-_MOST_TEXT:]
+            self._stream.write(json.dumps([fields, _was_handled(record.name)], default=repr, skipkeys=True) + "\n")
+        except Exception:
+            self.handleError(record)
+
+
+def _was_handled(name: str) -> bool:
+    """Whether a module's own handler has had it. The client, having imported that module too, has the same one."""
+    logger = logging.getLogger(name)
+    while logger.parent:
+        if not all(isinstance(handler, logging.NullHandler) for handler in logger.handlers):
+            return True
+        logger = logger.parent
+    return False
+
+
+def forward_records(stream: TextIO) -> None:
+    handler, configure = _ToClient(stream), logging.basicConfig
+    logging.root.addHandler(handler)
+
+    @functools.wraps(configure)
+    def basic_config(**options: Any) -> None:
+        """It does nothing once there is a handler. A task may still want its own file, or its own level."""
+        if options.get("filename") or options.get("handlers"):
+            logging.root.removeHandler(handler)
+            try:
+                configure(**options)
+            finally:
+                logging.root.addHandler(handler)
+        elif options.get("level") is not None:
+            logging.root.setLevel(options["level"])
+
+    logging.basicConfig = basic_config
+
+
+def set_levels(levels: Mapping[str, int], disabled: int, before: Iterable[str]) -> None:
+    for name in {*before, *levels}:
+        logging.getLogger(name).setLevel(levels.get(name, logging.NOTSET))
+    logging.disable(disabled)
+
+
+class _ByName(type):
+    """A warning category that stands for another, which may not have been imported."""
+
+    def __subclasscheck__(cls, other: type) -> bool:
+        return any((base.__module__, base.__qualname__) == (cls.__module__, cls.__name__) for base in other.__mro__)
+
+
+class _UnlessLoading:
+    """The client imported a task's modules before it made warnings errors, so loading them must not raise here."""
+
+    def __init__(self, pattern: Any) -> None:
+        self._pattern = pattern
+
+    def match(self, text: str) -> bool:
+        frame: FrameType | None = sys._getframe()
+        while frame and frame.f_code is not inspect.unwrap(unpack).__code__:
+            frame = frame.f_back
+        return not frame and (self._pattern is None or bool(self._pattern.match(text)))
+
+
+def set_warning_filters(filters: Iterable[WarningFilter]) -> None:
+    rebuilt = []
+    for action, message, module, (home, name), line in filters:
+        category = getattr(builtins, name) if home == "builtins" else _ByName(name, (Warning,), {"__module__": home})
+        text = message and re.compile(*message)
+        where = re.compile(*module) if isinstance(module, tuple) else module
+        rebuilt.append((action, _UnlessLoading(text) if action == "error" else text, category, where, line))
+    warnings.resetwarnings()
+    warnings.filters[:] = rebuilt  # type: ignore[index]

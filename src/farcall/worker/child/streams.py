@@ -1,0 +1,92 @@
+"""The child's standard streams: they say which task is printing, and no task can spoil them for the next."""
+
+import contextlib
+import gc
+import io
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from ...protocol.pipes import ROW_MARK
+
+# The concrete base of all files. Asking the abstract one about every object would be slow.
+_FILE = io.IOBase.__mro__[1]
+
+
+class _Unclosable(io.BufferedWriter):
+    def close(self) -> None:
+        self.flush()
+
+
+class MarkedStream(io.TextIOWrapper):
+    def __init__(self, fd: int, row: Callable[[], int]) -> None:
+        buffer = _Unclosable(io.FileIO(fd, "wb", closefd=False))
+        super().__init__(buffer, encoding="utf-8", errors="backslashreplace", line_buffering=True)
+        self._row = row
+        self.marked: int | None = None
+
+    def write(self, text: str) -> int:
+        row = self._row()
+        if row != self.marked:
+            self.marked = row
+            super().write(ROW_MARK.format(row))
+        return super().write(text)
+
+    def detach(self) -> Any:
+        self.flush()
+        return self.buffer
+
+
+class Streams:
+    """`row` gives the position of the task that is running."""
+
+    def __init__(self, row: Callable[[], int], log_fd: int) -> None:
+        self.out, self.err, self.log = MarkedStream(1, row), MarkedStream(2, row), MarkedStream(log_fd, row)
+        self._originals = {fd: os.dup(fd) for fd in (1, 2)}
+        sys.stdout, sys.stderr = self.out, self.err
+
+    def restore(self, *, descriptors: bool) -> None:
+        if sys.stdout is not self.out or sys.stderr is not self.err:
+            for stream in sys.stdout, sys.stderr:
+                with contextlib.suppress(Exception):
+                    stream.flush()
+            sys.stdout, sys.stderr = self.out, self.err
+        for fd, original in self._originals.items() if descriptors else ():
+            os.dup2(original, fd)
+
+    def adopt(self) -> None:
+        """Leave what the initializer has put in place."""
+        self.out, self.err = sys.stdout, sys.stderr  # type: ignore[assignment]
+        self._originals = {fd: os.dup(fd) for fd in (1, 2)}
+
+    def mark(self) -> None:
+        """What another program prints from now on belongs to the running task."""
+        for stream in self.out, self.err:
+            with contextlib.suppress(OSError, ValueError):
+                stream.write("")
+                stream.flush()
+
+    def end_batch(self) -> None:
+        for stream in self.out, self.err, self.log:
+            if getattr(stream, "marked", 0) is not None:
+                with contextlib.suppress(OSError, ValueError, AttributeError):
+                    stream.flush()
+                    stream.marked = None
+
+
+def flush_files() -> None:
+    """Before a collection, which may close a file ahead of the wrapper that holds its last lines."""
+    for file in _open_for_writing():
+        with contextlib.suppress(Exception):
+            file.flush() if type(file).__module__ == "_io" else file.close()
+
+
+def _open_for_writing() -> list[io.IOBase]:
+    """The outermost first, as a `gzip` file must end before the file under it."""
+    files = []
+    for obj in [obj for obj in gc.get_objects() if issubclass(type(obj), _FILE)]:
+        with contextlib.suppress(Exception):
+            if obj.writable() and obj.fileno() > 2:
+                files.append(obj)
+    return sorted(files, key=lambda file: (not isinstance(file, io.TextIOBase), type(file).__module__ == "_io"))

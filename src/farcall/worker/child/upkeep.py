@@ -1,0 +1,137 @@
+"""Keeps the child's process as the client had it at the call, whatever earlier tasks did to it."""
+
+import contextlib
+import functools
+import gc
+import os
+import pickle
+import sys
+from collections.abc import Callable, Collection
+from typing import Any
+
+from ...packing import cloudpickle_internals as internals
+from ...packing.hooks.on_import import when_imported
+from ...packing.inspection.sharing import is_changeable
+from ...protocol.surroundings import Surroundings
+from . import logs
+from .streams import Streams
+
+# Growth of the process's memory, in pages, after which cyclic garbage is looked for.
+_GROWTH = 4096
+
+
+class Upkeep:
+    """`own` names the variables that the supervisor has set. `disturbed` is called when a task changes something."""
+
+    def __init__(self, streams: Streams, own: Collection[str], disturbed: Callable[[], object]) -> None:
+        self.streams, self._disturbed = streams, disturbed
+        self._applied, self._levels = b"", list[str]()
+        self._folder, self._environ = os.getcwd(), dict(os.environ)
+        # What holds whatever the client has: the supervisor's variables, and what the initializer has set.
+        self._fixed_environ: dict[str, str | None] = {name: os.environ.get(name) for name in own}
+        self._fixed_folder: str | None = None
+        self._is_disturbed = False
+        self._memory = os.open("/proc/self/statm", os.O_RDONLY) if os.path.exists("/proc/self/statm") else None
+        self._pages = self._resident_pages()
+        logs.forward_records(streams.log)
+        for name in "chdir", "fchdir", "putenv", "unsetenv":
+            _before(os, name, lambda *_, **__: self._note())
+        _before(os, "close", lambda fd=None, **_: self._note() if fd in (1, 2) else None)
+        _before(os, "dup2", lambda _=None, fd2=None, *__, **___: self._note() if fd2 in (1, 2) else None)
+        for name in "system", "posix_spawn", "posix_spawnp":
+            _before(os, name, self._mark)
+        when_imported("subprocess", lambda: _before(sys.modules["subprocess"].Popen, "__init__", self._mark))
+        os.register_at_fork(before=streams.mark)
+
+    def enter(self, encoded: bytes) -> None:
+        """Before a batch."""
+        if encoded == self._applied:
+            return
+        self._applied = b""
+        surroundings: Surroundings = pickle.loads(encoded)
+        self._folder = surroundings.folder or self._folder
+        self._environ = dict(surroundings.environ or self._environ)
+        self._is_disturbed = True
+        self.restore()
+        if self._fixed_folder is None and surroundings.folder:
+            os.chdir(surroundings.folder)  # Raises, if it is gone.
+        if key := surroundings.authkey:
+            when_imported("multiprocessing.process", functools.partial(_set_authkey, key))
+        logs.set_levels(surroundings.log_levels, surroundings.logging_disabled, self._levels)
+        logs.set_warning_filters(surroundings.warning_filters)
+        self._applied, self._levels, self._is_disturbed = encoded, list(surroundings.log_levels), False
+
+    def initialize(self, load: Callable[[], tuple[Callable[..., object], tuple[Any, ...]]]) -> None:
+        """Run the initializer. What it leaves in the process, and in its globals, is there for every task."""
+        spaces: list[dict[str, Any]] = []
+        left: dict[object, dict[str, Any]] = {}
+
+        def adjust(space: dict[str, Any], arriving: dict[str, Any]) -> None:
+            if loading:
+                spaces.append(space)
+            arriving.update(left.get(space.get("__name__"), ()))
+
+        loading = True
+        internals.before_filling_functions(adjust)
+        function, args = load()
+        loading = False
+        before = [(space, dict(space)) for space in {id(space): space for space in spaces}.values()]
+        folder, environ = os.getcwd(), dict(os.environ)
+        function(*args)
+        for space, old in before:
+            kept = {k: v for k, v in space.items() if k[:2] != "__" and (old.get(k, old) is not v or is_changeable(v))}
+            left.setdefault(space.get("__name__"), {}).update(kept)
+        changed = {name for name, _ in environ.items() ^ os.environ.items()}
+        self._fixed_environ.update({name: os.environ.get(name) for name in changed})
+        self._fixed_folder = None if os.getcwd() == folder else os.getcwd()
+        self.streams.adopt()
+
+    def restore(self) -> None:
+        """After a task."""
+        self.streams.restore(descriptors=self._is_disturbed)
+        if not self._is_disturbed:
+            return
+        with contextlib.suppress(OSError):
+            os.chdir(self._fixed_folder or self._folder)
+        wanted = {name: value for name, value in (self._environ | self._fixed_environ).items() if value is not None}
+        for name in os.environ.keys() - wanted.keys():
+            del os.environ[name]
+        os.environ.update(wanted.items() - os.environ.items())
+        self._is_disturbed = False
+
+    def collect_garbage(self) -> None:
+        """The collector counts objects, so a few large ones in cycles could wait for it for ever."""
+        if (pages := self._resident_pages()) > self._pages + max(_GROWTH, self._pages // 8):
+            gc.collect()
+            self._pages = self._resident_pages()
+        else:
+            self._pages = min(self._pages, pages)
+
+    def _resident_pages(self) -> int:
+        return int(os.pread(self._memory, 64, 0).split()[1]) if self._memory else 0
+
+    def _note(self) -> None:
+        self._is_disturbed = True
+        self._disturbed()
+
+    def _mark(self, *_: object, **__: object) -> None:
+        self.streams.mark()
+
+
+def _before(owner: object, name: str, notice: Callable[..., object]) -> None:
+    """Not an audit hook, which would slow every call of `id`."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def noticed(*args: Any, **keywords: Any) -> Any:
+        notice(*args, **keywords)
+        return original(*args, **keywords)
+
+    setattr(owner, name, noticed)
+    if owner is os:
+        setattr(sys.modules[os.name], name, noticed)  # Where a pickle finds it.
+
+
+def _set_authkey(key: bytes) -> None:
+    """A `Manager` of the client's answers only to processes that have its key."""
+    sys.modules["multiprocessing.process"].current_process().authkey = key
