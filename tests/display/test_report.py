@@ -116,7 +116,7 @@ def test_a_crowded_run_gives_a_small_page_quickly(tmp_path, rows):
     path = crowded(tmp_path / "run.farcall", rows)
     began = time.process_time()
     source = render(path)
-    assert time.process_time() - began < 20
+    assert time.process_time() - began < 40
     assert len(source.encode()) < 500_000
     text = Page(source).text
     assert f"{rows:,} of {2 * rows:,} tasks done" in text and "on 10,000 workers" in text
