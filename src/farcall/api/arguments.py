@@ -1,22 +1,12 @@
 """Checks what users give to `Executor` and its methods. Each error names the argument."""
 
-import datetime
-import math
-import numbers
 import os
-import re
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..submitting.settings import ProcessOptions
 from ..system.given import path_text, type_name
-
-TimeSpan = float | datetime.timedelta | str
-
-_UNITS = {"ms": 0.001, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60}
-_UNITS |= {"h": 3600, "hr": 3600, "hour": 3600, "d": 86400, "day": 86400}
-_NUMBER = r"(\d+\.?\d*|\.\d+)"
 
 
 def whole_number(name: str, value: Any, least: int) -> int:
@@ -35,38 +25,6 @@ def flag(name: str, value: object) -> bool:
 
 def warn(text: str) -> None:
     warnings.warn(text, UserWarning, stacklevel=4)
-
-
-def seconds(name: str, value: Any) -> float:
-    """Of any sign. `value` is seconds, a `timedelta`, or text such as "90s", "1h 30m" or "2-12:00:00"."""
-    if isinstance(value, datetime.timedelta):
-        return value.total_seconds()
-    if isinstance(value, str):
-        return _parse_span(name, value)
-    if not isinstance(value, numbers.Real) and not hasattr(value, "__float__"):
-        raise TypeError(f'{name} must be seconds, a timedelta or text such as "1h 30m", not {type_name(value)}')
-    if math.isnan(value):
-        raise ValueError(f"{name} must be a number of seconds, not nan")
-    return float(value)
-
-
-def pause(name: str, value: Any) -> float:
-    if (span := seconds(name, value)) < 0:
-        raise ValueError(f"{name} must be zero or more seconds, not {value}")
-    return span
-
-
-def _parse_span(name: str, given: str) -> float:
-    text = given.strip().lower()
-    if re.fullmatch(_NUMBER, text):
-        return float(text)
-    if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", text):
-        return sum(float(part or 0) * unit for part, unit in zip(clock.groups(), (86400, 3600, 60, 1), strict=True))
-    parts = re.findall(rf"{_NUMBER}\s*([a-z]+)", text)
-    units = [_UNITS.get(unit) or _UNITS.get(unit.removesuffix("s")) for _, unit in parts]
-    if not parts or not all(units) or re.sub(rf"{_NUMBER}\s*[a-z]+|[\s,]", "", text):
-        raise ValueError(f'cannot read {name}={given!r} as a time; write it like "90s", "1h 30m" or "2-12:00:00"')
-    return sum(float(amount) * (unit or 0) for (amount, _), unit in zip(parts, units, strict=True))
 
 
 def path(name: str, value: Any) -> str:

@@ -14,10 +14,10 @@ from ..errors import PackError
 from ..planning.expressions import Affine, Index, Table
 from ..planning.nodes import Link, Rows
 from ..submitting.dependencies import Dependency
+from ..system.time_spans import seconds
 from ..work.failures import Unbuilt
 from ..work.futures import PACKED, mark_cancelled
 from ..work.nodes import Input, StageNode, WorkLink, WorkRows
-from .arguments import seconds
 from .futures import TaskFuture
 from .reader import error_at
 from .run import Run

@@ -20,9 +20,10 @@ from ..planning import resources as resource_requests
 from ..planning.nodes import Task
 from ..submitting.dependencies import DEPENDENCIES, require_own
 from ..submitting.settings import ProcessOptions, SettingSource
+from ..system import time_spans
+from ..system.time_spans import TimeSpan
 from ..work.nodes import CallWork
 from . import arguments
-from .arguments import TimeSpan
 from .arrays import Array, Selection, deadline_in
 from .declaring import Options, declare
 from .futures import TaskFuture
@@ -115,6 +116,7 @@ class Submitter(concurrent.futures.Executor):
         backoff: TimeSpan = _KEEP,
         return_exceptions: bool = _KEEP,
         timeout: TimeSpan | None = _KEEP,
+        duration: TimeSpan | None = _KEEP,
         fresh: bool = _KEEP,
         name: str | None = _KEEP,
         after: Future[Any] | Array[Any] | Selection[Any] | Iterable[Any] = _KEEP,
@@ -134,16 +136,16 @@ class Submitter(concurrent.futures.Executor):
         if retry_on is not _KEEP:
             policy = policy._replace(retry_on=b"" if retry_on is None else self._pack_classes(retry_on))
         if backoff is not _KEEP:
-            policy = policy._replace(backoff=arguments.pause("backoff", backoff))
-            if policy.backoff == math.inf:
-                raise ValueError("backoff must be a finite number of seconds")
+            policy = policy._replace(backoff=time_spans.finite_pause("backoff", backoff))
         if return_exceptions is not _KEEP:
             policy = policy._replace(return_exceptions=arguments.flag("return_exceptions", return_exceptions))
         if timeout is not _KEEP:
-            limit = math.inf if timeout is None else arguments.seconds("timeout", timeout)
+            limit = math.inf if timeout is None else time_spans.seconds("timeout", timeout)
             if limit <= 0:
                 raise ValueError(f"timeout must be None or a positive number of seconds, not {timeout}")
             policy = policy._replace(timeout=None if limit == math.inf else limit)
+        if duration is not _KEEP:
+            policy = policy._replace(duration=0 if duration is None else time_spans.finite_pause("duration", duration))
         if fresh is not _KEEP:
             policy = policy._replace(fresh=arguments.flag("fresh", fresh))
         if name is not _KEEP:
@@ -234,7 +236,7 @@ class Executor(Submitter):
             files,
             None if journal is None else arguments.path("journal", journal),
             None if progress is None else arguments.flag("progress", progress),
-            arguments.pause("reconnect_timeout", reconnect_timeout),
+            time_spans.pause("reconnect_timeout", reconnect_timeout),
             backend_options,
             arguments.process_options(initializer, initargs, max_tasks_per_child, env),
         )

@@ -1,7 +1,7 @@
 """What farcall needs of an engine. Dependencies, retries and batching live above this line."""
 
 import abc
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,6 +26,7 @@ class Settings(NamedTuple):
 
 
 class Worker(NamedTuple):
+    # The name that its `Host` has, and that `BatchLost` gives.
     name: str
     # How many batches it runs at once, at most.
     slots: int
@@ -33,7 +34,7 @@ class Worker(NamedTuple):
     resources: Mapping[str, float]
 
 
-class Batch(NamedTuple):
+class _BatchFields(NamedTuple):
     # Never used twice.
     attempt: str
     # For `Host.run`. At most 8 MiB.
@@ -42,8 +43,29 @@ class Batch(NamedTuple):
     blobs: Mapping[str, Any]
     # Always holds "CPU".
     resources: Mapping[str, float]
-    # Takes what `Host.run` reports while it runs, from any thread. Reports may be lost, late or repeated.
+    # Takes what `Host.run` reports while it runs, from any thread. Each is at most 8 MiB. They may be lost, late or
+    # repeated, but checkpoints travel in them, so most should arrive within seconds.
     report: Callable[[bytes], None]
+
+
+class Batch(_BatchFields):
+    """Work for one worker. The attributes below are wishes: a `Host` that does not meet them hands the batch back."""
+
+    # Workers that it must not go to. They are named only while another worker meets its request.
+    avoid: Collection[str] = ()
+    # The seconds that a worker must have left, by `duration=`; and those that it is expected to take. 0 if unknown.
+    duration = expected = 0.0
+
+
+class Demand(NamedTuple):
+    """Ready work of one request that is not yet submitted."""
+
+    resources: Mapping[str, float]
+    batches: int
+    seconds: float
+    # As in `Batch`, for the longest of them.
+    duration: float
+    expected: float
 
 
 class Reply(NamedTuple):
@@ -56,10 +78,23 @@ class Reply(NamedTuple):
 class BatchLost(BackendError):
     """The engine lost a batch, or the blobs named in `missing`. farcall sends the work again."""
 
-    def __init__(self, message: str, missing: Sequence[str] = (), worker: str = "", *, blameless: bool = False) -> None:
+    def __init__(
+        self,
+        message: str,
+        missing: Sequence[str] = (),
+        worker: str = "",
+        *,
+        blameless: bool = False,
+        planned: bool = False,
+        lifetime: float | None = None,
+        out_of_memory: bool = False,
+    ) -> None:
         super().__init__(message)
         # The batch cannot have caused the loss, for example because it had not started.
         self.blameless = blameless
+        # Its worker was retired, drained or pre-empted; or it reached its time limit, of `lifetime` seconds.
+        self.planned, self.lifetime = planned or lifetime is not None, lifetime
+        self.out_of_memory = out_of_memory
         self.missing, self.worker = missing, worker
 
 
@@ -73,6 +108,7 @@ class Backend(abc.ABC):
     Every call returns in bounded time, also when the network is down. `workers` and `fetch` may be called
     from any thread; the rest from one thread at a time, unless the two flags below say otherwise. A call or a
     future may fail with `BatchLost` or `Disconnected`. Any other `BackendError` is final: it ends the run.
+    A future that fails with `ResourceError` fails only its own tasks.
     """
 
     # Rough seconds that a batch costs beyond its tasks, and how long a batch of short tasks should run.
@@ -131,3 +167,14 @@ class Backend(abc.ABC):
 
     def backlog(self, batches: int, seconds: float) -> None:  # noqa: B027
         """Told about once a second of the ready work that is not yet submitted, for clusters that adapt."""
+
+    def demand(self, demands: Sequence[Demand]) -> None:
+        """As `backlog`, for each request."""
+        self.backlog(sum(demand.batches for demand in demands), sum(demand.seconds for demand in demands))
+
+    def check(self, resources: Mapping[str, float], duration: float) -> None:  # noqa: B027
+        """Raise `ResourceError` if no worker can ever meet this. Called from any thread, before tasks are taken."""
+
+    def waiting_for(self) -> str:
+        """Why work does not start, in the engine's words, if it knows. Called from any thread, and must not wait."""
+        return ""

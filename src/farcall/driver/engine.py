@@ -3,15 +3,16 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..backends.base import Backend, Batch, BatchLost, Disconnected, Worker
+from ..backends.base import Backend, Batch, BatchLost, Demand, Disconnected, Worker
 from ..blobs.store import NOWHERE, Blob
 from ..errors import BackendError, ResourceError
+from ..planning.lanes import Backlog
 from ..planning.nodes import Policy
-from ..planning.resources import Capacity
+from ..planning.resources import Amounts, Capacity
 from ..system.event_log import log
 from ..system.threads import MakeThreads
 from .events import BatchFailed, BatchLanded, PollEnded, Post, Uploaded, WorkersListed
@@ -49,6 +50,7 @@ class Engine:
             features = [name, *["resources"] * (name != "CPU"), *["fractions"] * bool(amount % 1)]
             if reason := next((lacks[feature] for feature in features if feature in lacks), None):
                 raise ResourceError(f"the {self.name} back end cannot give a task {name}: {amount:g}: {reason}")
+        self.backend.check(dict(policy.resources), policy.duration)
         if self.backend.grows or self.capacity.slots_for(policy.resources):
             return
         listed = WorkersListed(self.workers, self.capacity)
@@ -93,8 +95,8 @@ class Engine:
         if path:
             self._calls.run(functools.partial(path.unlink, missing_ok=True))
 
-    def tell_backlog(self, batches: int, seconds: float) -> None:
-        self._tidy(self.backend.backlog, batches, seconds)
+    def tell_backlog(self, backlog: Mapping[Amounts, Backlog]) -> None:
+        self._tidy(self.backend.demand, [Demand(dict(request), *work) for request, work in backlog.items()])
 
     def mark_down(self, error: Exception, now: float) -> None:
         log.warning("lost %s (%s); reconnecting for up to %g s", self.name, error, self._patience)

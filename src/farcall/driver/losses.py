@@ -5,7 +5,7 @@ import time
 
 from ..backends.base import BatchLost, Disconnected
 from ..blobs.store import NOWHERE, Blob, BlobStore
-from ..errors import BackendError, TaskTimeout, WorkerLost
+from ..errors import BackendError, ResourceError, TaskTimeout, WorkerLost
 from ..journal.base import Journal
 from ..planning.causes import Cause
 from ..planning.dispatcher import CRASH, LOSS, MISHAP, TIMEOUT, Dispatcher
@@ -48,6 +48,9 @@ class Losses:
             return
         if isinstance(error, Disconnected):
             self.disconnected(self._engine.generation, error, now)
+            return
+        if isinstance(error, ResourceError):
+            self._refuse(flight, error)
             return
         if isinstance(error, BackendError) and not isinstance(error, BatchLost):
             raise error
@@ -92,6 +95,13 @@ class Losses:
     def forget_reference(self, blob: Blob) -> None:
         reference, blob.reference = blob.reference, NOWHERE
         self._engine.release(reference)
+
+    def _refuse(self, flight: Flight, error: ResourceError) -> None:
+        self._flights.remove(flight)
+        for span in self._dispatcher.give_up(flight.assignment):
+            cause = Cause(span.node.work.label(span.start), error)
+            self._journal.record_unrun(span, cause)
+            self._ledger.fail(span, cause)
 
     def _lose(
         self, flight: Flight, kind: str, blame: float, culprit: int | None, report: Report, text: str, now: float

@@ -155,6 +155,7 @@ class Sender:
         references = {blob.name: blob.reference for blob in flight.blobs}
         report = functools.partial(_report, self._post, assignment.attempt)
         batch = Batch(flight.name, payload, references, dict(assignment.policy.resources), report)
+        batch.duration, batch.expected = assignment.policy.duration, assignment.span_at(0).node.pace.longest
         self._engine.submit(assignment.attempt, batch)
 
     def _upload(self, flight: Flight, blobs: Sequence[Blob]) -> None:

@@ -49,7 +49,7 @@ class Status:
             self._journal.record_status(tallies, waiting)
             for tally in [tally for tally in tallies if not tally.pending]:
                 del tallies[tally]
-            self._engine.tell_backlog(*self._windows.backlog())
+            self._engine.tell_backlog(self._windows.backlog())
 
     def workers_changed(self, before: Sequence[Worker], after: Sequence[Worker]) -> None:
         old, new = {worker.name for worker in before}, {worker.name for worker in after}
@@ -78,6 +78,8 @@ class Status:
         engine = self._engine
         if engine.down_since is not None:
             return f"reconnecting to {engine.name} for {now - engine.down_since:.0f} s: {engine.down_because}"
+        if reason := engine.backend.waiting_for():
+            return reason
         lanes = dict.fromkeys(self._windows.occupants.values())
         reasons = {lane.resources: reason for lane in lanes if (reason := self._shortfall(lane, now))}
         self._warn_at = {request: when for request, when in self._warn_at.items() if request in reasons}

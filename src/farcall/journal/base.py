@@ -68,6 +68,9 @@ class Journal:
         self, flight: Flight, kind: str, worker: str, started: float, given_up: tuple[WorkSpan, Cause] | None
     ) -> None: ...
 
+    def record_checkpoint(self, span: WorkSpan, checkpoint: Blob) -> None:
+        """Keep this in place of the task's last one. A later run's `release` puts it in `Work.checkpoints`."""
+
     def record_unrun(self, span: WorkSpan, causes: Causes) -> None:
         """These did not run, because what they need has failed."""
 

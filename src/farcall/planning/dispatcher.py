@@ -166,6 +166,11 @@ class Dispatcher(Generic[T, S]):
         self._take_back(assignment)
         self._hand_back(assignment, assignment.settled, assignment.kept, recheck=recheck)
 
+    def give_up(self, assignment: Assignment[T, S]) -> list[Span[T, S]]:
+        """Take back a batch that can never run. The caller fails what is returned."""
+        self._take_back(assignment)
+        return list(assignment.spans(assignment.settled, assignment.kept))
+
     def postpone(self, assignment: Assignment[T, S], until: float) -> None:
         """As `recall`, but the work stays together and keeps its history."""
         self._take_back(assignment)

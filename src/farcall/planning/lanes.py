@@ -3,7 +3,7 @@
 import collections
 import itertools
 import math
-from typing import Generic
+from typing import Generic, NamedTuple
 
 from .assignments import Assignment
 from .graph import first_urgent
@@ -15,6 +15,15 @@ from .resources import Amounts
 _MOST_RUNS = 2048
 _MOST_CALLS = 5000
 _MOST_CANDIDATES = 16
+
+
+class Backlog(NamedTuple):
+    """Ready work: how much, and how long its longest task is said to take and has taken."""
+
+    batches: int
+    seconds: float
+    duration: float
+    expected: float
 
 
 class Lane(Generic[T, S]):
@@ -57,14 +66,17 @@ class Lane(Generic[T, S]):
             return self._take_tasks(busy, timing, longest) or self._take_rows(timing, longest)
         return self._take_rows(timing, longest) or self._take_tasks(busy, timing, longest)
 
-    def backlog(self, timing: Timing) -> tuple[int, float]:
-        """Batches and seconds of ready work. A task that was never measured counts as long."""
+    def backlog(self, timing: Timing) -> Backlog:
+        """A task that was never measured counts as long."""
         waiting = len(self.unblocked) + len(self.independent)
         sample = list(itertools.islice(itertools.chain(self.unblocked, self.independent), 100))
-        loads = [(waiting / len(sample), task.pace.seconds) for task in sample]
-        loads += [(stage.ready.size, stage.pace.seconds) for stage in self.stages]
-        batches = sum(count * min(1, seconds / timing.batch_seconds) for count, seconds in loads)
-        return math.ceil(batches), sum(count * (seconds if seconds < math.inf else 10) for count, seconds in loads)
+        loads: list[tuple[float, Task[T, S] | Stage[T, S]]] = [(waiting / len(sample), task) for task in sample]
+        loads += [(stage.ready.size, stage) for stage in self.stages if stage.ready]
+        loads += [(again.count, again.span_at(0).node) for again in self.again]
+        batches = sum(count * min(1, node.pace.seconds / timing.batch_seconds) for count, node in loads)
+        seconds = sum(n * (node.pace.seconds if node.pace.sample else node.policy.duration or 10) for n, node in loads)
+        duration = max((node.policy.duration for _, node in loads), default=0)
+        return Backlog(math.ceil(batches), seconds, duration, max((node.pace.longest for _, node in loads), default=0))
 
     def _take_tasks(self, busy: int, timing: Timing, longest: float) -> Assignment[T, S] | None:
         queue = self.unblocked or self.independent

@@ -27,6 +27,8 @@ class Policy(NamedTuple):
     retry_on: bytes = b""
     backoff: float = 0
     return_exceptions: bool = False
+    # The seconds that a task needs on one worker, if the user has said.
+    duration: float = 0
     # Whatever else the caller needs to be the same throughout a batch.
     group: object = None
 

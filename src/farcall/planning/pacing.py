@@ -19,12 +19,12 @@ class Timing(NamedTuple):
 class Pace:
     """What the tasks of one function or stage have lately taken."""
 
-    __slots__ = ("bytes", "sample", "seconds")
+    __slots__ = ("bytes", "longest", "sample", "seconds")
 
     def __init__(self) -> None:
         # Per task, and how many tasks were last measured.
         self.seconds = math.inf
-        self.bytes = 0.0
+        self.bytes = self.longest = 0.0
         self.sample = 0
 
     def observe(self, seconds: float, size: float, sample: int = 1) -> None:
@@ -32,7 +32,7 @@ class Pace:
         seconds = max(seconds, _FASTEST)
         doubtful = seconds < self.seconds and sample < 16 * self.sample
         self.seconds = math.sqrt(seconds * self.seconds) if doubtful else seconds
-        self.bytes, self.sample = size, sample
+        self.bytes, self.sample, self.longest = size, sample, max(self.longest, seconds)
 
     def batch_size(self, ready: int, available: int, slots: int, weight: float, timing: Timing) -> int:
         # Unmeasured tasks go alone, unless they are so many that a slow one holds back no noticeable share of them.

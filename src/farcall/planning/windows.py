@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Generic
 
 from .assignments import Assignment
-from .lanes import Lane
+from .lanes import Backlog, Lane
 from .nodes import S, T
 from .pacing import Timing
 from .resources import Amounts, Capacity
@@ -95,10 +95,8 @@ class Windows(Generic[T, S]):
         if len(self.lanes) > _MOST_IDLE_LANES and not (lane.in_window or lane in self.window_of[lane].lanes):
             del self.lanes[lane.resources], self.window_of[lane]
 
-    def backlog(self) -> tuple[int, float]:
-        """Batches and seconds of ready work."""
-        loads = [lane.backlog(self.timing) for window in self._windows.values() for lane in window.lanes]
-        return sum(batches for batches, _ in loads), sum(seconds for _, seconds in loads)
+    def backlog(self) -> dict[Amounts, Backlog]:
+        return {lane.resources: lane.backlog(self.timing) for window in self for lane in window.lanes}
 
     def __iter__(self) -> Iterator[Window[T, S]]:
         return iter(self._windows.values())

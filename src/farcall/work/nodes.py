@@ -131,6 +131,8 @@ class Work(abc.ABC):
     # By row, for results that may have to be made again: what they were like; and those that a task has used.
     checksums: dict[int, int] | None = None
     used: IndexSet | None = None
+    # By row, for tasks that have not succeeded: the latest checkpoint, on the client's disk.
+    checkpoints: dict[int, Blob] | None = None
     # For the journal: the part of its key that its rows share, and its place among the nodes that share it.
     family = b""
     place = 0

@@ -2,6 +2,8 @@
 
 import dataclasses
 
+from ..planning.resources import Amounts
+
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Tally:
@@ -19,6 +21,11 @@ class Tally:
     cancelled: int = 0
     # In a batch that was handed to the engine.
     running: int = 0
+    # What its tasks asked for; and the most seconds and bytes of memory that one has taken.
+    resources: Amounts = ()
+    duration: float = 0
+    longest: float = 0
+    peak_memory: int = 0
     # The ids of the stages that it depends on.
     upstream: set[int] = dataclasses.field(default_factory=set)
 

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import glob
+import math
 import os
 import socket
 import sys
@@ -44,6 +45,7 @@ class Host:
         self._most_busy = 1
         self._cancelled: collections.deque[str] = collections.deque(maxlen=256)
         self._closed = False
+        self._ends_at = self._lifetime = math.inf
 
     def path(self, blob: str) -> str:
         return os.path.join(self.folder, blob)
@@ -84,6 +86,13 @@ class Host:
         reply = self._supervise(attempt, order, env or {}, reply, report)
         made = reply.outcome.blobs.values() if reply.outcome else ()
         return reply.encode(), [name for names in made for name in names]
+
+    def limit_time(self, seconds_left: float, lifetime: float = math.inf) -> None:
+        """Say that this worker will end: by a time limit of `lifetime` seconds in all, or else for another reason.
+
+        Batches that do not fit are handed back. Near the end no task starts, and those that checkpoint save and move.
+        """
+        self._ends_at, self._lifetime = time.monotonic() + seconds_left, lifetime
 
     def cancel(self, attempt: str) -> None:
         with self._lock:
