@@ -4,6 +4,7 @@ import time
 import pytest
 
 import farcall
+from farcall.backends.common.gpus import Gpus
 from farcall.testing import Conformance
 
 
@@ -70,3 +71,14 @@ def test_an_impossible_request_shows_the_offer_and_a_near_match(pool):
 def test_malformed_resources_are_refused(pool, bad):
     with pytest.raises(farcall.ResourceError):
         pool.options(resources=bad)
+
+
+def test_a_device_that_the_client_cannot_see_is_never_handed_out(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    with farcall.Executor("local", workers=2, resources={"GPU": 2}) as ex:
+        spans = list(ex.options(resources={"GPU": 1}).map(busy, range(3)))
+        assert {span[2] for span in spans} == {"3"} and most_at_once(spans) == 1
+        with pytest.raises(farcall.ResourceError, match="GPU: 1"):
+            ex.options(resources={"GPU": 2}).submit(abs, 1)
+    with pytest.raises(farcall.ResourceError, match="only 1 of the 2"), Gpus(2).holding(2):
+        pass

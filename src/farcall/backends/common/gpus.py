@@ -5,7 +5,8 @@ import math
 import threading
 from collections.abc import Iterator
 
-from ...system.machine import visible_gpus
+from ...errors import ResourceError
+from ...system.machine import usable_gpus, visible_gpus
 
 _SLACK = 1e-9
 
@@ -16,9 +17,12 @@ Shares = dict[int, float]
 class Gpus:
     """The devices of one machine, and what is free of each. Safe from any thread."""
 
-    def __init__(self, total: float) -> None:
-        count, visible = math.ceil(total), visible_gpus()
-        self._devices = visible[:count] if len(visible) >= count else [str(number) for number in range(count)]
+    def __init__(self, declared: float) -> None:
+        self._declared = declared
+        # What may be offered to tasks. A device that this process cannot see may be another job's.
+        self.total = usable_gpus(declared)
+        count = math.ceil(self.total)
+        self._devices = (visible_gpus() or list(map(str, range(count))))[:count]
         self._free = [1.0] * count
         self._changed = threading.Condition()
 
@@ -42,13 +46,18 @@ class Gpus:
 
     def env(self, shares: Shares) -> dict[str, str]:
         """The variables that show a process these devices and no others."""
-        if not self._devices:
+        if not self._declared:
             return {}
         return {"CUDA_VISIBLE_DEVICES": ",".join(self._devices[gpu] for gpu in sorted(shares))}
 
     @contextlib.contextmanager
     def holding(self, amount: float) -> Iterator[dict[str, str]]:
         """Wait until `amount` fits, and give its `env`."""
+        if math.ceil(amount) > len(self._devices):
+            raise ResourceError(
+                f"a task needs GPU: {amount:g}, but its worker may use only {self.total:g} of the "
+                f"{self._declared:g} that it declares. Check the worker's CUDA_VISIBLE_DEVICES."
+            )
         with self._changed:
             while (shares := self.take(amount)) is None:
                 self._changed.wait()

@@ -7,6 +7,7 @@ processes of one node signal to each other with marker files there, so one task 
 import collections
 import contextlib
 import glob
+import math
 import os
 import shutil
 import socket
@@ -36,6 +37,8 @@ _lock = threading.Lock()
 _hosts: dict[str, "_RunHost"] = {}
 _closed_runs: collections.deque[str] = collections.deque(maxlen=256)
 _cancelled: collections.deque[tuple[str, str]] = collections.deque(maxlen=256)
+# When this process's worker ends, by `time.monotonic`, and how long it lives in all.
+_ends_at = _lifetime = math.inf
 
 
 class BlobsMissing(Exception):
@@ -90,6 +93,15 @@ def run_batch(
             kept.used_at.update(dict.fromkeys([*blobs, *made], kept.active_at))
 
 
+def limit_time(seconds_left: float, lifetime: float = math.inf) -> None:
+    """`Host.limit_time` for every host of this process, present and future. The latest call holds."""
+    global _ends_at, _lifetime
+    with _lock:
+        _ends_at, _lifetime = time.monotonic() + seconds_left, lifetime
+        for kept in _hosts.values():
+            kept.host.limit_time(seconds_left, lifetime)
+
+
 def cancel(run: str, attempt: str) -> None:
     """Stop a batch, whichever process of this node runs it."""
     with _lock:
@@ -124,6 +136,7 @@ class _RunHost:
         self._run, self._run_folder = run, _run_folder(run)
         folder, self._claim = _claim_folder(self._run_folder)
         self.host = Host(folder, name)
+        self.host.limit_time(_ends_at - time.monotonic(), _lifetime)
         # Attempt -> when it started, and the blobs that it reads.
         self.running: dict[str, tuple[float, frozenset[str]]] = {}
         self.writing: dict[str, threading.Lock] = {}
