@@ -6,7 +6,7 @@ from os.path import expanduser
 
 from .. import __version__
 
-_BACKENDS = "local, dask, dask://HOST:PORT, ray, ray://HOST:PORT, hq:///SERVER/DIR or dispy://HOST1,HOST2"
+_BACKENDS = "local, slurm, dask, dask://HOST:PORT, ray, ray://HOST:PORT, hq:///SERVER/DIR or dispy://HOST1,HOST2"
 
 
 def parse(argv: list[str]) -> argparse.Namespace:

@@ -18,7 +18,7 @@ _WORKER_SIDE = (
     "backends/base.py",
     "backends/common/**/*.py",
     "backends/*/__init__.py",
-    "backends/dask/*_plugin.py",
+    "backends/dask/*.py",
     "backends/dispy/keeper.py",
     "backends/ray/internals.py",
     "backends/ray/task.py",
