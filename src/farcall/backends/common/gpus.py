@@ -3,12 +3,13 @@
 import contextlib
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from ...errors import ResourceError
 from ...system.machine import usable_gpus, visible_gpus
 
 _SLACK = 1e-9
+_POLL_SECONDS = 0.1
 
 # The share of each device, by its position.
 Shares = dict[int, float]
@@ -51,8 +52,8 @@ class Gpus:
         return {"CUDA_VISIBLE_DEVICES": ",".join(self._devices[gpu] for gpu in sorted(shares))}
 
     @contextlib.contextmanager
-    def holding(self, amount: float) -> Iterator[dict[str, str]]:
-        """Wait until `amount` fits, and give its `env`."""
+    def holding(self, amount: float, stopped: Callable[[], bool] = bool) -> Iterator[dict[str, str]]:
+        """Wait until `amount` fits, and give its `env`. Raise `InterruptedError` if `stopped` says so first."""
         if math.ceil(amount) > len(self._devices):
             raise ResourceError(
                 f"a task needs GPU: {amount:g}, but its worker may use only {self.total:g} of the "
@@ -60,7 +61,9 @@ class Gpus:
             )
         with self._changed:
             while (shares := self.take(amount)) is None:
-                self._changed.wait()
+                if stopped():
+                    raise InterruptedError("the batch was stopped while it waited for a GPU")
+                self._changed.wait(_POLL_SECONDS)
         try:
             yield self.env(shares)
         finally:

@@ -37,8 +37,8 @@ _lock = threading.Lock()
 _hosts: dict[str, "_RunHost"] = {}
 _closed_runs: collections.deque[str] = collections.deque(maxlen=256)
 _cancelled: collections.deque[tuple[str, str]] = collections.deque(maxlen=256)
-# When this process's worker ends, by `time.monotonic`, and how long it lives in all.
-_ends_at = _lifetime = math.inf
+# Run, or None for all -> when its worker ends, by `time.monotonic`, and how long that lives in all.
+_ends: dict[str | None, tuple[float, float]] = {None: (math.inf, math.inf)}
 
 
 class BlobsMissing(Exception):
@@ -93,13 +93,12 @@ def run_batch(
             kept.used_at.update(dict.fromkeys([*blobs, *made], kept.active_at))
 
 
-def limit_time(seconds_left: float, lifetime: float = math.inf) -> None:
-    """`Host.limit_time` for every host of this process, present and future. The latest call holds."""
-    global _ends_at, _lifetime
+def limit_time(seconds_left: float, lifetime: float = math.inf, run: str | None = None) -> None:
+    """`Host.limit_time` for the present and future hosts of this process, or of one run. A later call replaces it."""
     with _lock:
-        _ends_at, _lifetime = time.monotonic() + seconds_left, lifetime
+        _ends[run] = time.monotonic() + seconds_left, lifetime
         for kept in _hosts.values():
-            kept.host.limit_time(seconds_left, lifetime)
+            kept.limit_time()
 
 
 def cancel(run: str, attempt: str) -> None:
@@ -117,6 +116,7 @@ def close(run: str, seconds: float = 25) -> None:
     """Close the run's hosts in every process of this node, wait for them, and remove the run's folder."""
     with _lock:
         _closed_runs.append(run)
+        _ends.pop(run, None)
         kept = _hosts.get(run)
     folder = _run_folder(run)
     _mark(run, _CLOSED)
@@ -136,7 +136,7 @@ class _RunHost:
         self._run, self._run_folder = run, _run_folder(run)
         folder, self._claim = _claim_folder(self._run_folder)
         self.host = Host(folder, name)
-        self.host.limit_time(_ends_at - time.monotonic(), _lifetime)
+        self.limit_time()
         # Attempt -> when it started, and the blobs that it reads.
         self.running: dict[str, tuple[float, frozenset[str]]] = {}
         self.writing: dict[str, threading.Lock] = {}
@@ -145,6 +145,10 @@ class _RunHost:
         self.active_at = time.monotonic()
         self.wake = threading.Event()
         threading.Thread(target=self._reap, name="farcall-reaper", daemon=True).start()
+
+    def limit_time(self) -> None:
+        ends_at, lifetime = min(_ends[None], _ends.get(self._run, _ends[None]))
+        self.host.limit_time(ends_at - time.monotonic(), lifetime)
 
     def _reap(self) -> None:
         try:
