@@ -1,7 +1,9 @@
 """From what the user named to an open back end."""
 
+import contextlib
 import importlib
 import re
+from collections.abc import Iterator
 
 from ..errors import BackendError
 from .base import Backend, Settings
@@ -19,7 +21,7 @@ _BUILT_IN = {
 _REQUIREMENTS = {"dask": "dask[distributed]", "ray": "ray[client]"}
 _FORMS = (
     '"local", "dask", "dask://host:port", a Dask client or cluster, "ray", "ray://host:port", '
-    '"hq:///server/dir" or "dispy://host1,host2"'
+    '"slurm", "hq:///server/dir", "dispy://host1,host2", or a list of these'
 )
 _MEANT = {
     "tcp": 'For a Dask scheduler, write "dask://" in place of "tcp://".',
@@ -44,19 +46,32 @@ def require_known(scheme: str) -> None:
         _from_entry_point(scheme)
 
 
+def backend_class(scheme: str) -> type[Backend]:
+    if scheme not in _BUILT_IN:
+        return _from_entry_point(scheme)
+    module, name, _ = _BUILT_IN[scheme]
+    with _naming_what_to_install(scheme):
+        found: type[Backend] = getattr(importlib.import_module(f".{module}", __package__), name)
+    return found
+
+
 def open_backend(settings: Settings) -> Backend:
     scheme = scheme_of(settings.target)
-    if scheme not in _BUILT_IN:
-        return _from_entry_point(scheme)(settings)
-    module, name, extra = _BUILT_IN[scheme]
+    with _naming_what_to_install(scheme):
+        return backend_class(scheme)(settings)
+
+
+@contextlib.contextmanager
+def _naming_what_to_install(scheme: str) -> Iterator[None]:
     try:
-        backend: Backend = getattr(importlib.import_module(f".{module}", __package__), name)(settings)
+        yield
     except ImportError as error:
+        if not (extra := scheme in _BUILT_IN and _BUILT_IN[scheme][2]):
+            raise
         raise BackendError(
             f"the {scheme} back end needs a package that is not installed ({error}). "
             f'Install it, or farcall with its "{extra}" extra: pip install "{_REQUIREMENTS.get(extra, extra)}"'
         ) from error
-    return backend
 
 
 def _from_entry_point(scheme: str) -> type[Backend]:

@@ -15,14 +15,14 @@ from ....protocol.batches import encode
 from ....shipping import bootstrap, runtime
 from ....system.files import publish, remove
 from ...base import Batch, BatchLost
-from .worker import CLOSED, shows
+from .messages import CLOSED, shows
 
 
 class Spool:
     """A run's shared folder. `file_wait` is how long a file may take to show on another machine."""
 
     def __init__(self, path: Path, file_wait: float) -> None:
-        self.path, self._file_wait = path, file_wait
+        self.path, self.file_wait = path, file_wait
         # Equal content has one name, so a blob can be put again before its earlier reference is released.
         self._references: collections.Counter[str] = collections.Counter()
         self._counting = threading.Lock()
@@ -30,14 +30,14 @@ class Spool:
         self._requests: dict[frozenset[tuple[str, str]], int] = {}
 
     def create(self) -> None:
-        with self._writing():
+        with self.writing():
             self.path.mkdir(0o700, parents=True)
             for name in "blobs", "claims", "orders", "replies", "running":
                 (self.path / name).mkdir()
             bootstrap.unpack(runtime.archive(), str(self.path / "runtime"))
 
     def put(self, name: str, path: Path) -> None:
-        with self._writing():
+        with self.writing():
             _place(path, self.path / "blobs" / name)
         self.adopt(name)
 
@@ -47,8 +47,8 @@ class Spool:
 
     def fetch(self, name: str, path: Path) -> None:
         blob = self.path / "blobs" / name
-        if not shows(str(blob), within=self._file_wait):
-            raise BatchLost(f"{blob} did not show within {self._file_wait:g} s", missing=[name])
+        if not shows(str(blob), within=self.file_wait):
+            raise BatchLost(f"{blob} did not show within {self.file_wait:g} s", missing=[name])
         try:
             _place(blob, path)
         except OSError as error:
@@ -74,7 +74,7 @@ class Spool:
         return f"{next(self._numbers):09}-{kind}"
 
     def order(self, key: str, batch: Batch) -> None:
-        with self._writing():
+        with self.writing():
             publish(f"{self.path}/orders/{key}", [encode((batch.payload, list(batch.blobs)))])
 
     def claim(self, key: str) -> None:
@@ -111,6 +111,22 @@ class Spool:
             remove(str(path))
             yield name.partition(".")[0], name.rpartition(".")[2], data
 
+    def take_messages(self) -> Iterator[tuple[str, str, bytes]]:
+        """Each file that jobs have left, as job, kind and content."""
+        try:
+            names = [name for name in os.listdir(self.path / "replies") if not name.endswith(".part")]
+        except OSError as error:
+            raise BackendError(f"cannot read the run's shared folder: {error}") from error
+        for name in sorted(names):
+            path = self.path / "replies" / name
+            try:
+                data = path.read_bytes()
+            except OSError:
+                continue  # Listed, but not yet readable from here.
+            remove(path)
+            job, _, kind = name.rsplit(".", 2)
+            yield job, kind, data
+
     def remove(self) -> None:
         # A job that is just stopping may still add a file.
         for _ in range(10):
@@ -120,7 +136,7 @@ class Spool:
             time.sleep(0.1)
 
     @contextlib.contextmanager
-    def _writing(self) -> Iterator[None]:
+    def writing(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
