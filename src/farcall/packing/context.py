@@ -25,6 +25,7 @@ class Notes:
         self.callables: list[Any] = []
         self.leases: set[Lease] = set()
         self.generators: list[CopiedGenerator] = []
+        self.paths: list[str] = []
 
 
 class _Current(threading.local):

@@ -36,6 +36,8 @@ class Packed(NamedTuple):
     leases: Sequence[Lease]
     # The user's random generators, whose copies all draw the same numbers.
     generators: Sequence[CopiedGenerator] = ()
+    # Each `pathlib.Path` within, as it is spelled.
+    paths: Sequence[str] = ()
 
 
 def external(position: int) -> Any:
@@ -62,14 +64,14 @@ class _PartsPickler(Pickler):
         return False
 
     def reducer_override(self, obj: Any) -> Any:
+        if obj is external:
+            return NotImplemented
         cls = type(obj)
         if issubclass(cls, self.leave_out) or (
             issubclass(cls, type) and self.leave_out_classes and travels_by_value(obj)
         ):
             self.externals.append(obj)
             return external, (len(self.externals) - 1,)
-        if obj is external:
-            return NotImplemented
         try:
             reducer = reducers[cls]
         except KeyError:
@@ -128,12 +130,14 @@ def pack(
         if failure and (stream := pickler.recover(obj, failure, roots)):
             pieces.append(stream)
         noted = notes.modules, notes.libraries, notes.single_use, notes.callables, tuple(notes.leases)
-        return _new_tuple(Packed, (pieces[:], buffers[:], externals[:], *noted, tuple(notes.generators)))
+        held = tuple(notes.generators), tuple(notes.paths)
+        return _new_tuple(Packed, (pieces[:], buffers[:], externals[:], *noted, *held))
     finally:
         current.notes = outer
         notes.modules, notes.libraries, notes.single_use, notes.callables = set(), set(), False, []
         notes.leases.clear()
         notes.generators.clear()
+        notes.paths.clear()
         pickler.memo = {}
         pieces.clear()
         externals.clear()

@@ -36,6 +36,9 @@ def reducer_for(cls: type) -> Reducer | None:
     rule, standard = rule_for(cls), _standard_reducer(cls)
     if standard and cls in (types.MethodType, types.BuiltinMethodType, functools.partial):
         standard = functools.partial(_reduce_binder, standard)
+    # Importing pathlib would slow every worker's start.
+    if standard and (pathlib := sys.modules.get("pathlib")) and issubclass(cls, getattr(pathlib, "Path", ())):
+        standard = functools.partial(_reduce_path, standard)
     if rule is None:
         return standard
     if getattr(rule, "is_weak", False):
@@ -93,6 +96,12 @@ def _reduce_binder(reduce: Reducer, pickler: Any, obj: Any) -> Any:
     if (notes := context.current.notes) and type(getattr(obj, "__self__", None)) not in (types.ModuleType, type):
         notes.callables.append(obj)
     return reduce(pickler, obj)
+
+
+def _reduce_path(reduce: Reducer, pickler: Any, path: Any) -> Any:
+    if notes := context.current.notes:
+        notes.paths.append(str(path))
+    return reduce(pickler, path)
 
 
 def _reduce_weak(rule: Any, pickler: Any, obj: Any) -> Any:

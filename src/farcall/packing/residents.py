@@ -189,6 +189,7 @@ class Shared(Forwarding):
             notes.modules |= self._farcall_notes.modules
             notes.libraries |= self._farcall_notes.libraries
             notes.generators += self._farcall_notes.generators
+            notes.paths += self._farcall_notes.paths
             notes.leases |= {self._farcall_lease, *self._farcall_notes.leases}
         data = self._farcall_data
         return load_shared, (self._farcall_digest, pickle.PickleBuffer(data) if int(protocol) >= 5 else data)

@@ -261,13 +261,18 @@ class Packer:
 
     def notice_reloads(self) -> None:
         """Start afresh if the user has reloaded a module. Calls that were packed keep the code that they have."""
+        collector = self._collector
+        if (renewed := collector.renewed()) is collector:
+            return
         with self._bundling:
-            if (collector := self._collector.renewed()) is not self._collector:
-                self._collector, self.bundles = collector, []
+            if self._collector is collector:
                 self.let_go()
                 self.let_go()
                 if self.keys:
-                    self.keys.use_code_of(collector)
+                    self.keys.use_code_of(renewed)
+                # The collector last: a thread that sees the new one does not wait for the lock.
+                self.bundles = []
+                self._collector = renewed
 
     def initializer(
         self, function: Callable[..., object] | None, args: tuple[Any, ...], env: Mapping[str, str]
