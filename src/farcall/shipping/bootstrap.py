@@ -27,7 +27,7 @@ def find_home(archive: bytes, digest: str) -> str:
     for home in map(os.path.dirname, _package_folders("farcall")):
         if _holds(home, own) and _package_folders("cloudpickle"):
             return str(home)
-    return _write(files, os.path.join(_private_folder(), digest))
+    return _write(files, os.path.join(private_folder(), digest))
 
 
 def load(home: str, module: str, package: str = "_farcall") -> Any:
@@ -82,7 +82,7 @@ def _holds(folder: str, files: dict[str, bytes]) -> bool:
     return True
 
 
-def _private_folder() -> str:
+def private_folder() -> str:
     """A folder that only this user can write. Anyone may have taken the usual name first."""
     folder = os.path.join(tempfile.gettempdir(), f"farcall-runtime-{os.getuid()}")
     try:

@@ -30,10 +30,12 @@ class Layout(NamedTuple):
     aliases: dict[str, str]
     # The name of an editable install -> its metadata
     distributions: dict[str, str]
+    # What `~` means, wherever a task runs.
+    home: str
 
     @classmethod
     def empty(cls, tree: str) -> "Layout":
-        return cls(tree, {}, [], [], {}, {}, {})
+        return cls(tree, {}, [], [], {}, {}, {}, os.path.expanduser("~"))
 
 
 def encode(layout: Layout, files: list[File]) -> bytes:

@@ -10,6 +10,8 @@ from ..errors import PackError
 from ..packing.inspection.ownership import own_libraries
 from . import bundles, snapshots
 from .origins import private_origins
+from .packages.needs import Needs
+from .packages.surveying import Choice, Survey
 from .placement import make_locatable
 from .snapshots import Snapshot
 from .staleness import Reloads, warn_if_edited
@@ -26,8 +28,10 @@ class Bundle(NamedTuple):
 class Collector:
     """One executor's view of the user's code. Each file is read once, so bundles and digests agree."""
 
-    def __init__(self, files: Iterable[str | os.PathLike[str]], *, workers_share_disk: bool) -> None:
-        self._workers_share_disk = workers_share_disk
+    def __init__(
+        self, files: Iterable[str | os.PathLike[str]], *, workers_share_disk: bool, packages: Choice = ()
+    ) -> None:
+        self._workers_share_disk, self._packages = workers_share_disk, packages
         self.tree = os.urandom(6).hex()
         self._begin(snapshots.of_listed(files, self.tree), {})
 
@@ -40,11 +44,15 @@ class Collector:
         self._snapshots = kept
         self._needed: dict[str, list[Snapshot]] = {}
         self._bundled: set[Snapshot] = set()
+        self._survey = Survey(self._packages, self.tree)
+        self._has_sent_tools = False
+        self._bundle_needs(self._survey.of_list())
         self.listed = listed
         self.listed_code = self.closure(_importable(self.listed.layout.listed.values()))
         if self.listed.layout.listed:
             self._bundle([self.listed, *self.listed_code])
-            make_locatable(self.listed.layout.listed)
+            self._bundle_packages((), self.listed_code)
+            make_locatable(self.listed.layout.listed, self.listed.layout.home)
 
     def renewed(self) -> "Collector":
         """This one; or, once a module has been reloaded, another that has read it again."""
@@ -71,6 +79,7 @@ class Collector:
                     if not (snapshot.is_oversized and library.startswith(_VENDOR_FOLDERS)):
                         found.append(snapshot)
             self._bundle(found)
+            self._bundle_packages(modules - self._modules, found)
             self._modules |= modules
             self._libraries |= libraries
 
@@ -108,9 +117,25 @@ class Collector:
             for source in snapshot.sources:
                 warn_if_edited(source)
         for snapshot in found:
-            data = bundles.encode(snapshot.layout, list(snapshot.files.values()))
-            self.bundles.append(Bundle(f"{self.tree}-{len(self.bundles)}", data))
+            self._append(bundles.encode(snapshot.layout, list(snapshot.files.values())))
             self._bundled.add(snapshot)
+
+    def _bundle_packages(self, modules: Iterable[str], own: list[Snapshot]) -> None:
+        if not self._workers_share_disk:  # Those that do are this very Python.
+            imported = {name for snapshot in own for name in snapshot.imports}
+            self._bundle_needs(self._survey.of_modules({*modules, *imported}))
+
+    def _bundle_needs(self, needs: Needs | None) -> None:
+        if needs and needs.mode != "compare" and not self._has_sent_tools:
+            from .packages.copying import tools  # Slow to import
+
+            self._append(tools())
+            self._has_sent_tools = True
+        if needs:
+            self._append(needs.encode())
+
+    def _append(self, data: bytes) -> None:
+        self.bundles.append(Bundle(f"{self.tree}-{len(self.bundles)}", data))
 
 
 def _importable(paths: Iterable[str]) -> list[str]:

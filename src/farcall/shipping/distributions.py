@@ -8,12 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from ..packing.inspection.ownership import is_installed
+from .packages.needs import normalised
 
 _LOOKUP = re.compile(rb"""(?:version|metadata|distribution)\w*\(\s*["']([\w.-]+)["']""")
-
-
-def _normalised(name: str) -> str:
-    return re.sub(r"[-_.]+", "-", name).lower()
 
 
 def editable_metadata(module: str, texts: Iterable[bytes]) -> dict[str, str]:
@@ -26,7 +23,7 @@ def editable_metadata(module: str, texts: Iterable[bytes]) -> dict[str, str]:
             continue
         is_editable = re.search(r'"editable":\s*true', distribution.read_text("direct_url.json") or "")
         if is_editable or not is_installed(f"{distribution.locate_file('')}/"):
-            found[_normalised(name)] = distribution.read_text("METADATA") or distribution.read_text("PKG-INFO") or ""
+            found[normalised(name)] = distribution.read_text("METADATA") or distribution.read_text("PKG-INFO") or ""
     return found
 
 
@@ -42,5 +39,5 @@ class _Sent(importlib.metadata.Distribution):
 
 
 def matching(metadata: dict[str, str], name: str) -> Iterator[importlib.metadata.Distribution]:
-    if _normalised(name) in metadata:
-        yield _Sent(metadata[_normalised(name)])
+    if normalised(name) in metadata:
+        yield _Sent(metadata[normalised(name)])

@@ -19,6 +19,14 @@ class Origin(NamedTuple):
     file: str | None  # None for a namespace package
     folders: tuple[str, ...]  # Empty unless it is a package
 
+    @property
+    def root(self) -> str:
+        """The entry of `sys.path` under which it lies."""
+        root = self.file or self.folders[0]
+        for _ in range(self.name.count(".") + 1 + bool(self.file and self.folders)):
+            root = os.path.dirname(root)
+        return root
+
 
 def private_origins(module: str) -> list[Origin]:
     """The private parts of `module`: namespace packages, then a single module or a whole package."""
@@ -45,6 +53,22 @@ def private_origins(module: str) -> list[Origin]:
     while found and found[-1].file is None and not found[-1].folders:
         found.pop()
     return found
+
+
+def installed_origin(module: str) -> Origin | None:
+    """The outermost part of `module` that is not a namespace package, if an installer put it there."""
+    parts = module.split(".")
+    if parts[0] in sys.stdlib_module_names or parts[0] in ("__main__", "__mp_main__") or not all(parts):
+        return None
+    search: Sequence[str] | None = None
+    for end in range(1, len(parts) + 1):
+        if not (origin := _origin(".".join(parts[:end]), search)):
+            break
+        if origin.file:
+            is_theirs = os.path.isfile(origin.file) and (is_installed(origin.file) or _is_recorded(origin))
+            return origin if is_theirs else None
+        search = origin.folders
+    return None
 
 
 def private_modules() -> list[str]:
@@ -107,10 +131,7 @@ def _find_spec(name: str, search: Sequence[str] | None) -> ModuleSpec | None:
 def _is_recorded(origin: Origin) -> bool:
     """Whether an installer put the module there, as `pip install --target` does."""
     assert origin.file
-    root = origin.file
-    for _ in range(origin.name.count(".") + 1 + bool(origin.folders)):
-        root = os.path.dirname(root)
-    return os.path.relpath(origin.file, root) in _recorded_files(root)
+    return os.path.relpath(origin.file, origin.root) in _recorded_files(origin.root)
 
 
 @functools.cache

@@ -39,7 +39,7 @@ def activate(bundle_data: bytes | memoryview, folder: str) -> None:
         finder.add(name, file and place(file), list(map(place, folders)))
     finder.distributions.update(layout.distributions)
     sys.path[:0] = map(place, layout.import_archives)
-    make_locatable({given: place(path) for given, path in layout.listed.items()})
+    make_locatable({given: place(path) for given, path in layout.listed.items()}, layout.home)
     importlib.invalidate_caches()
 
 
@@ -79,13 +79,17 @@ def _unpack(layout: bundles.Layout, files: list[bundles.File], root: str) -> Cal
     return place
 
 
-def make_locatable(listed: dict[str, str]) -> None:
-    """Let `locate` find each path of `listed` by its key, and by that key's base name."""
+def make_locatable(listed: dict[str, str], home: str) -> None:
+    """Let `locate` find each path of `listed` by its key, with `~` or `home`, and by that key's base name."""
     by_base_name: dict[str, list[str]] = {}
     for path in dict.fromkeys(listed.values()):
         by_base_name.setdefault(os.path.basename(path), []).append(path)
     _listed.update(by_base_name)
-    _listed.update({os.path.normpath(given): [path] for given, path in listed.items()})
+    for given, path in listed.items():
+        name, home = os.path.normpath(given), os.path.join(home, "")
+        whole = home + name[2:] if name.startswith(f"~{os.sep}") else name
+        short = f"~{os.sep}{whole.removeprefix(home)}" if whole.startswith(home) else name
+        _listed.update({spelling: [path] for spelling in (name, whole, short)})
 
 
 def locate(name: str | os.PathLike[str]) -> "Path":

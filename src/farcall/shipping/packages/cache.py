@@ -1,0 +1,85 @@
+"""farcall's own folder on a machine. Many processes use it at once, and any may be killed halfway."""
+
+import contextlib
+import glob
+import hashlib
+import json
+import os
+import platform
+import shutil
+import sys
+import sysconfig
+from collections.abc import Callable, Sequence
+
+from ...system.turns import turn_at
+from ..bootstrap import private_folder
+
+
+def cache_folder() -> str:
+    """Containers often have no home to write to."""
+    folder = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "farcall")
+    with contextlib.suppress(OSError):
+        if os.path.isabs(folder):
+            os.makedirs(folder, 0o700, exist_ok=True)
+    return folder if os.path.isabs(folder) and os.access(folder, os.W_OK) else private_folder()
+
+
+def platform_name() -> str:
+    """Unlike machines may share a home."""
+    python = f"{sys.implementation.cache_tag}{getattr(sys, 'abiflags', '')}"
+    return "-".join([python, sysconfig.get_platform(), *filter(None, platform.libc_ver())])
+
+
+def place(kind: str, name: str) -> str:
+    folder = os.path.join(cache_folder(), platform_name(), kind)
+    os.makedirs(folder, exist_ok=True)
+    return os.path.join(folder, name)
+
+
+def name_for(*content: object) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def make_once(folder: str, fill: Callable[[str], object]) -> str:
+    """`fill` makes a folder at the path that it is given. Nobody sees that until it is whole."""
+    if os.path.isdir(folder):
+        return folder
+    with turn_at(f"{folder}.lock") as is_alone:
+        for abandoned in glob.glob(f"{glob.escape(folder)}.draft-*") if is_alone else ():
+            shutil.rmtree(abandoned, ignore_errors=True)
+        if not os.path.isdir(folder):
+            draft = f"{folder}.draft-{os.urandom(6).hex()}"
+            try:
+                fill(draft)
+                os.rename(draft, folder)
+            except OSError:
+                if not os.path.isdir(folder):  # Where locks do not work, another may have been first.
+                    raise
+            finally:
+                shutil.rmtree(draft, ignore_errors=True)
+    return folder
+
+
+def joined(folders: Sequence[str]) -> str:
+    """One folder with the content of all. Packages reach each other's libraries by relative paths."""
+
+    def fill(draft: str) -> None:
+        for folder in folders:
+            shutil.copytree(folder, draft, ignore=_not_packages_of(folder), copy_function=_link, dirs_exist_ok=True)
+
+    return make_once(place("joined", name_for(sorted(map(os.path.basename, folders)))), fill)
+
+
+def _not_packages_of(top: str) -> Callable[[str, list[str]], list[str]]:
+    """The folder goes first on `sys.path`, where a backport would hide the standard library."""
+    unwanted = {"bin", *sys.stdlib_module_names}
+    return lambda folder, names: [name for name in names if folder == top and name.removesuffix(".py") in unwanted]
+
+
+def _link(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except FileExistsError:
+        pass
+    except OSError:
+        shutil.copy2(source, target)
