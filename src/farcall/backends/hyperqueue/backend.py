@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -55,6 +55,10 @@ class HyperQueueBackend(Backend):
             self._spool.remove()
             raise
         self._jobs = JobTracker(server, self._spool, self._file_wait)
+
+    @classmethod
+    def options_for(cls, target: Any) -> Collection[str]:
+        return _OPTIONS
 
     def workers(self) -> Sequence[Worker]:
         slots = self._jobs.slots()

@@ -1,0 +1,1 @@
+"""Several engines as one back end, built on what any adapter offers."""
