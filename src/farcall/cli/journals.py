@@ -55,12 +55,15 @@ def _watch(journal: str, as_json: bool, on_screen: bool) -> Summary:
 
 
 def report(journal: str, output: str | None) -> int:
-    page = render(journal).encode()
+    return write_page(render(journal).encode(), output or f"{journal}.html")
+
+
+def write_page(page: bytes, output: str) -> int:
     if output == "-":
         sys.stdout.buffer.write(page)
         sys.stdout.flush()
         return 0
-    target = Path(output or f"{journal}.html")
+    target = Path(output)
     try:
         if _holds_a_database(target):
             raise FarcallError(f"{target} is a journal or another database. Name another file after -o.")

@@ -10,7 +10,7 @@ import sqlite3
 import sys
 import threading
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,57 @@ _MOUNTS = Path("/proc/self/mounts")
 _NETWORK_FILESYSTEM = re.compile(r"nfs\d*|cifs|smb.*|lustre|gpfs|beegfs|ceph|panfs|wekafs|afs|9p|fuse\..*")
 
 
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[tuple[sqlite3.Connection, int]]:
+    """The journal, locked and in the present format, and the first id that no result has ever had."""
+    undo = contextlib.ExitStack()
+    try:
+        with _opening, schema.as_journal_error(path, "open"):
+            _take_lock(path, undo)
+            if not _exists(path):
+                schema.create(path)
+                _sync(path.parent)
+            connection = undo.enter_context(contextlib.closing(schema.connect(path, "rw")))
+            verdict = connection.execute("PRAGMA quick_check(1)").fetchone()[0]
+            if verdict != "ok":
+                raise JournalError(f"{path} is damaged ({' '.join(verdict.split())}). It was left as it is.")
+            # Past every id that was ever given out, even if the last record is damaged or was deleted.
+            (next_id,) = connection.execute(
+                "SELECT max(coalesce((SELECT max(id + count) FROM (SELECT * FROM calls ORDER BY id DESC LIMIT 1)), 0),"
+                " coalesce((SELECT max(result + count) FROM uses), 0))"
+            ).fetchone()
+            connection.execute("PRAGMA synchronous = FULL")
+            schema.upgrade(connection)
+            (spent,) = connection.execute("SELECT coalesce(max(spent_ids), 0) FROM runs").fetchone()
+        yield connection, max(next_id, spent)
+    finally:
+        with _opening:
+            undo.close()
+
+
+def _exists(path: Path) -> bool:
+    return path.exists() and (not path.is_file() or path.stat().st_size > 0)
+
+
+def _take_lock(path: Path, undo: contextlib.ExitStack) -> None:
+    import fcntl
+
+    in_use = f"{path} is in use by another run. Wait for it to end, or give this run another journal."
+    if path in schema.open_here:
+        raise JournalError(in_use)
+    if _exists(path):
+        schema.check_header(path)
+    values = schema.values_folder(path)
+    values.mkdir(parents=True, exist_ok=True)
+    lock = undo.enter_context(open(values / "lock", "ab"))  # noqa: SIM115
+    try:
+        fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        raise JournalError(in_use) from None
+    schema.open_here.add(path)
+    undo.callback(schema.open_here.discard, path)
+
+
 class Database:
     """One thread adds rows and commits, and nothing is durable or visible before that. Any may read, or add files."""
 
@@ -32,55 +83,37 @@ class Database:
         self.path = Path(journal).resolve()
         self.values = schema.values_folder(self.path)
         self._rows: dict[str, list[tuple[Any, ...]]] = {}
+        self._statements: list[tuple[str, tuple[Any, ...]]] = []
         self._in_use = threading.Lock()
-        with _opening, schema.as_journal_error(self.path, "open"), contextlib.ExitStack() as undo:
-            self._take_lock(undo)
-            if not self._exists():
-                schema.create(self.path)
-                _sync(self.path.parent)
-            self._connection = undo.enter_context(contextlib.closing(schema.connect(self.path, "rw")))
-            verdict = self._connection.execute("PRAGMA quick_check(1)").fetchone()[0]
-            if verdict != "ok":
-                raise JournalError(f"{self.path} is damaged ({' '.join(verdict.split())}). It was left as it is.")
-            # Past every id that was ever given out, even if the last record is damaged or was deleted.
-            (self.first_new_id,) = self._connection.execute(
-                "SELECT max(coalesce((SELECT max(id + count) FROM (SELECT * FROM calls ORDER BY id DESC LIMIT 1)), 0),"
-                " coalesce((SELECT max(result + count) FROM uses), 0))"
-            ).fetchone()
+        with schema.as_journal_error(self.path, "open"), contextlib.ExitStack() as undo:
+            self._connection, self.first_new_id = undo.enter_context(writing(self.path))
+            # Results with lower ids were recorded in format 1.
+            self.first_new_format_id: int = self.select("SELECT max(first_id) FROM upgrade")[0][0] or 0
             # A write-ahead log needs shared memory, which a reader on another host would not share.
             self._connection.execute(f"PRAGMA journal_mode = {'TRUNCATE' if is_on_network(self.path) else 'WAL'}")
             self._connection.execute("PRAGMA synchronous = FULL")
-            now = time.time()
+            now, script = time.time(), storable("".join(sys.argv[:1]))
             self.run = self._connection.execute(
-                "INSERT INTO runs VALUES (NULL, ?, ?, 'running', ?, ?, ?, ?, ?, '')",
-                (now, now, backend, socket.gethostname(), os.getpid(), PYTHON, storable("".join(sys.argv[:1]))),
+                "INSERT INTO runs VALUES (NULL, ?1, ?1, 'running', ?2, ?3, ?4, ?5, ?6, '', ?7, ?7, 0)",
+                (now, backend, socket.gethostname(), os.getpid(), PYTHON, script, self.first_new_id),
             ).lastrowid
             self._connection.commit()
             self._closing = undo.pop_all()
 
-    def _exists(self) -> bool:
-        return self.path.exists() and (not self.path.is_file() or self.path.stat().st_size > 0)
-
-    def _take_lock(self, undo: contextlib.ExitStack) -> None:
-        import fcntl
-
-        in_use = f"{self.path} is in use by another run. Wait for it to end, or give this run another journal."
-        if self.path in schema.open_here:
-            raise JournalError(in_use)
-        if self._exists():
-            schema.check_header(self.path)
-        self.values.mkdir(parents=True, exist_ok=True)
-        lock = undo.enter_context(open(self.values / "lock", "ab"))  # noqa: SIM115
-        try:
-            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            raise JournalError(in_use) from None
-        schema.open_here.add(self.path)
-        undo.callback(schema.open_here.discard, self.path)
-
     def add_record(self, record: Record, name: str) -> None:
-        head, middle, tail = record[:6], record[6:-2], record[-2:]
-        self._rows.setdefault("calls", []).append((*head, storable(name), *middle, record.checksum(), *tail))
+        self.put("calls", *record.as_row(storable(name)))
+
+    def put(self, table: str, *row: Any) -> None:
+        """Add a whole row, in place of any with its key."""
+        self._rows.setdefault(table, []).append(row)
+
+    def change(self, statement: str, *values: Any) -> None:
+        """Run this in the next commit, after its rows are added."""
+        self._statements.append((statement, values))
+
+    def select(self, query: str, *values: Any) -> list[Any]:
+        with schema.as_journal_error(self.path, "read"), self._in_use:
+            return self._connection.execute(query, values).fetchall()
 
     def add(self, table: str, *row: Any) -> None:
         """Add a row of this run to `uses`, `moves`, `failures`, `batches` or `output`."""
@@ -108,13 +141,17 @@ class Database:
     def set_tallies(self, tallies: Iterable[Tally]) -> None:
         for t in tallies:
             counts = t.total, t.done, t.reused, t.failed, t.cancelled, t.running
-            self.add("stages", t.id, t.name, json.dumps(sorted(t.upstream)), *counts, t.submitted)
+            usage = json.dumps(dict(t.resources)), t.duration, t.longest, t.peak_memory
+            self.add("stages", t.id, t.name, json.dumps(sorted(t.upstream)), *counts, t.submitted, *usage)
 
     def commit(self, state: str = "running", waiting: str = "") -> None:
         rows, self._rows = self._rows, {}
+        statements, self._statements = self._statements, []
         with schema.as_journal_error(self.path, "write to"), self._in_use, self._connection as database:
             for table, added in rows.items():
                 database.executemany(f"REPLACE INTO {table} VALUES ({', '.join('?' * len(added[0]))})", added)
+            for statement in statements:
+                database.execute(*statement)
             update = "UPDATE runs SET updated = ?, state = ?, waiting = ? WHERE id = ?"
             database.execute(update, (time.time(), state, storable(waiting), self.run))
 
@@ -147,8 +184,7 @@ class Database:
             # A finished journal is then one file, which readers can open without leaving a log beside it.
             self._connection.execute("PRAGMA busy_timeout = 0")
             self._connection.execute("PRAGMA journal_mode = DELETE")
-        with _opening:
-            self._closing.close()
+        self._closing.close()
 
 
 def is_on_network(path: Path) -> bool:

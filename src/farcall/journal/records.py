@@ -28,12 +28,17 @@ class Record(NamedTuple):
     blobs: str
     tags: bytes
     cells: bytes | None
+    files: bytes | None = None
 
     def checksum(self) -> bytes:
-        hasher = xxhash.xxh3_128(repr(self[:-2]).encode())
+        hasher = xxhash.xxh3_128(repr(self[:9]).encode())
         hasher.update(self.tags)
         hasher.update(self.cells or b"")
+        hasher.update(self.files or b"")
         return hasher.digest()
+
+    def as_row(self, name: str) -> tuple[object, ...]:
+        return (*self[:6], name, *self[6:9], self.checksum(), *self[9:])
 
     def blob_checksums(self) -> dict[str, str]:
         checksums: dict[str, str] = json.loads(self.blobs)
@@ -58,13 +63,12 @@ def _has_bytecode(path: Path) -> bool:
 
 def load_record(database: sqlite3.Connection, result: int) -> Record | None:
     """The record that holds this result, or None if it is damaged."""
-    query = f"SELECT checksum, {', '.join(Record._fields)} FROM calls WHERE id <= ? ORDER BY id DESC LIMIT 1"
-    row = database.execute(query, (result,)).fetchone()
+    row = database.execute("SELECT * FROM calls WHERE id <= ? ORDER BY id DESC LIMIT 1", (result,)).fetchone()
     if not row:
         return None
-    record = Record(*row[1:])
+    record = Record(*row[:6], *row[7:10], *row[11:])
     try:
-        return record if record.checksum() == row[0] and result < record.id + record.count else None
+        return record if record.checksum() == row[10] and result < record.id + record.count else None
     except TypeError:
         return None
 

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from ..errors import JournalError
 
-FORMAT = 1
+FORMAT = 2
 APPLICATION_ID = 0x46435231
 _LOGS = ("-wal", "-journal")
 
-SCHEMA = """
+_FORMAT_1 = """
 -- One per executor. `state` is running, finished, interrupted or failed; a killed run stays `running`.
 CREATE TABLE runs (
     id INTEGER PRIMARY KEY, started REAL, updated REAL, state TEXT, backend TEXT, host TEXT, pid INTEGER,
@@ -58,6 +58,53 @@ CREATE TABLE batches (
 CREATE TABLE output (run INTEGER, stage INTEGER, task TEXT, stream TEXT, text TEXT);
 """
 
+# It only adds, so whatever reads just the tables above reads both formats.
+_TO_FORMAT_2 = """
+-- `first_id` is the id of its first result, and NULL in format 1. No later run gives out an id below `spent_ids`,
+-- which outlasts the records. `cut_short` is true if the script ended in an exception.
+ALTER TABLE runs ADD COLUMN first_id INTEGER;
+ALTER TABLE runs ADD COLUMN spent_ids INTEGER;
+ALTER TABLE runs ADD COLUMN cut_short INTEGER;
+-- What its tasks asked for, as a JSON object and in seconds; and the most seconds and bytes that one has taken.
+ALTER TABLE stages ADD COLUMN resources TEXT;
+ALTER TABLE stages ADD COLUMN duration REAL;
+ALTER TABLE stages ADD COLUMN longest REAL;
+ALTER TABLE stages ADD COLUMN peak_memory INTEGER;
+-- The files that the calls depend on, as in evidence.py. NULL if there are none.
+ALTER TABLE calls ADD COLUMN files BLOB;
+-- One row. Results with lower ids were recorded in format 1, under its keys.
+CREATE TABLE upgrade (first_id INTEGER);
+INSERT INTO upgrade SELECT coalesce(max(id + count), 0) FROM calls;
+-- Files that a worker's process has read and may have kept. Calls depend on a log up to some position.
+CREATE TABLE kept_files (log BLOB, position INTEGER, file BLOB, PRIMARY KEY (log, position)) WITHOUT ROWID;
+-- The digest of a file when it last had this stamp, so that it is not read again.
+CREATE TABLE digests (path BLOB PRIMARY KEY, stamp TEXT, digest BLOB) WITHOUT ROWID;
+-- Paths that the tasks of a name write to. `shared` is true for a log or a folder that many of them write to.
+CREATE TABLE written (name TEXT, path BLOB, shared INTEGER, run INTEGER, PRIMARY KEY (name, path, shared));
+-- The client's versions of the distributions that the tasks of a name import.
+CREATE TABLE packages (name TEXT, distribution TEXT, version TEXT, PRIMARY KEY (name, distribution));
+-- Digests of the named parts of some calls, to say what differs when a key does.
+CREATE TABLE outlines (name TEXT, series INTEGER, position INTEGER, parts TEXT, PRIMARY KEY (name, series, position));
+-- The latest checkpoint of a call that has not succeeded: a file in the values folder. `tags` is a digest of its own.
+CREATE TABLE checkpoints (
+    family BLOB, tags BLOB, series INTEGER, position INTEGER, name TEXT, run INTEGER, python TEXT, file TEXT,
+    checksum TEXT, PRIMARY KEY (family, tags, series, position)
+);
+-- What it takes to make a failed call again. `request` is pickled, and `blobs` is as in `calls`.
+CREATE TABLE failed_calls (
+    run INTEGER, stage INTEGER, number INTEGER, python TEXT, blobs TEXT, checksum BLOB, request BLOB,
+    PRIMARY KEY (run, stage, number)
+);
+-- The tasks that workers were running at the run's last update.
+CREATE TABLE running (
+    run INTEGER, stage INTEGER, number INTEGER, worker TEXT, started REAL, PRIMARY KEY (run, stage, number)
+);
+-- Workers that got no tasks for a while. `ended` is NULL while that lasts.
+CREATE TABLE set_aside (
+    run INTEGER, worker TEXT, started REAL, ended REAL, cause TEXT, PRIMARY KEY (run, worker, started)
+);
+"""
+
 
 def values_folder(path: Path) -> Path:
     return path.with_name(path.name + ".values")
@@ -95,7 +142,7 @@ def connect(path: Path, mode: str) -> sqlite3.Connection:
     # Damaged text then fails its record's checksum, and not the whole query.
     database.text_factory = lambda data: data.decode(errors="replace")
     try:
-        _check_version(path, database.execute("PRAGMA user_version").fetchone()[0])
+        _check_version(path, format_of(database))
     except BaseException:
         database.close()
         raise
@@ -120,13 +167,24 @@ def reading(journal: "str | os.PathLike[str]") -> Iterator[sqlite3.Connection]:
             yield database
 
 
+def upgrade(database: sqlite3.Connection) -> None:
+    """In one transaction, so that a kill leaves one format or the other."""
+    if format_of(database) == 1:
+        database.executescript(f"BEGIN IMMEDIATE; {_TO_FORMAT_2} PRAGMA user_version = 2; COMMIT;")
+
+
+def format_of(database: sqlite3.Connection) -> int:
+    return int(database.execute("PRAGMA user_version").fetchone()[0])
+
+
 def create(path: Path) -> None:
     draft = values_folder(path) / "draft"
     draft.unlink(missing_ok=True)
     with contextlib.closing(sqlite3.connect(draft)) as database:
         database.executescript(
             "PRAGMA page_size = 16384; PRAGMA journal_mode = OFF; BEGIN;"
-            f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT}; {SCHEMA} COMMIT;"
+            f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT};"
+            f"{_FORMAT_1} {_TO_FORMAT_2} COMMIT;"
         )
     for leftover in (*_LOGS, "-shm"):
         Path(f"{path}{leftover}").unlink(missing_ok=True)

@@ -1,4 +1,4 @@
-"""job.py JOURNAL: the run that the kept journals hold. `job.py --make` wrote format-1.zip, which must never change."""
+"""job.py JOURNAL: the run that the kept journals hold. `job.py --make` wrote format-N.zip, which must never change."""
 
 import contextlib
 import fractions
