@@ -9,7 +9,6 @@ import dask
 from dask.core import flatten
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
-from dask.task_spec import List, Task, TaskRef
 
 from ..backends.dask.connection import on_grid
 from ..backends.dask.targets import is_fixed
@@ -115,9 +114,6 @@ def _result_key(collection: Any, finishers: dict[Any, Any]) -> Any:
         return collection.key
     finish, arguments = collection.__dask_postcompute__()
     key = f"finalize-{uuid.uuid4().hex}"
-    finishers[key] = Task(key, finish, _references(collection.__dask_keys__()), *arguments)
+    # A lambda travels by value, and keeps Dask from reading the other arguments as keys.
+    finishers[key] = (lambda chunks: finish(chunks, *arguments)), collection.__dask_keys__()
     return key
-
-
-def _references(keys: Any) -> Any:
-    return List(*map(_references, keys)) if isinstance(keys, list) else TaskRef(keys)

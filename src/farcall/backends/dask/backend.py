@@ -5,14 +5,14 @@ import contextlib
 import importlib.util
 import itertools
 import threading
-from collections.abc import Coroutine, Sequence
+from collections.abc import Collection, Coroutine, Sequence
 from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...errors import BackendError
 from ..base import Backend, Batch, Disconnected, Reply, Settings, Worker
-from . import targets
+from . import internals, targets
 from .pool import Pool
 
 if TYPE_CHECKING:
@@ -53,6 +53,10 @@ class DaskBackend(Backend):
             if isinstance(error, Disconnected):
                 raise BackendError(f"{error}. Check the address, and that the scheduler is running.") from error
             raise
+
+    @classmethod
+    def options_for(cls, target: Any) -> Collection[str]:
+        return ("workers", "resources") if target == "dask" and not targets.find(target) else ()
 
     @property
     def grows(self) -> bool:  # type: ignore[override]
@@ -116,7 +120,8 @@ class DaskBackend(Backend):
             raise Disconnected("the executor is closed")
         if self._pool:
             self._pool.start()
-        from .connection import DaskConnection  # Importing Dask takes a second, in which the pool starts too.
+        internals.check_version("client")  # Importing Dask takes a second, in which the pool starts too.
+        from .connection import DaskConnection
 
         target = self._target or targets.Target(self._pool.address() if self._pool else "")
         connection = DaskConnection(target, self._run, next(self._numbers), owned=bool(self._pool))

@@ -20,13 +20,18 @@ from distributed.protocol import to_serialize
 from ...errors import BackendError
 from ...shipping import runtime
 from ...shipping.runtime import FarFunction
+from ...system.event_log import log
 from ...system.files import read_parts
 from ..base import Batch, BatchLost, Disconnected, Reply, Worker
-from .scheduler_plugin import BATCH, BLOB, IMPLIED, SPAN
+from . import internals
+from .scheduler_plugin import BATCH, BLOB, IMPLIED, SPAN, WISHES
 from .targets import Target
+from .worker_plugin import FAREWELL_SECONDS
 
 CONNECTING_SECONDS = 5
 CLOSING_SECONDS = 25
+# A worker that is silent for this long gets no more work.
+SILENCE_SECONDS = 30
 _PARTS_IN_FLIGHT = 3
 # Dask adds and subtracts amounts as floats. On this grid that is exact, so none leaks away.
 _GRID = 2.0**-20
@@ -40,6 +45,16 @@ class PartsReference:
     parts: int = 0
     upload: "asyncio.Task[bool] | None" = None
     released: bool = False
+
+
+@dataclasses.dataclass
+class _Carried:
+    report: Callable[[bytes], None]
+    reply: "Future[Reply]"
+    task: "asyncio.Task[None]"
+    # How many have come; and what its worker answered, while that waits for more.
+    reports: int = 0
+    outcome: Any = None
 
 
 class _Plugin:
@@ -63,7 +78,7 @@ class DaskConnection:
         self._target, self._run, self._owned = target, run, owned
         self._name = f"farcall-session-{run}-{number}"
         self._client: Any = None
-        self._batches: dict[str, tuple[Callable[[bytes], None], Future[Reply], asyncio.Task[None]]] = {}
+        self._batches: dict[str, _Carried] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
         self._uploading = asyncio.Semaphore(_PARTS_IN_FLIGHT)
         self._held_back = 0
@@ -82,14 +97,14 @@ class DaskConnection:
             timeout=CONNECTING_SECONDS,
         )
         await asyncio.wait_for(client, CONNECTING_SECONDS + 1)
-        self._stream = client.scheduler_comm
-        self._stream.interval = 0.001  # Dask holds messages back for 10 ms to batch them, and these are batches.
+        internals.check_client(client)
+        self._is_open = internals.hasten_stream(client)
         for topic in ("print", "warn"):
             client.unsubscribe_topic(topic)
         member = pickle.dumps(_Plugin("worker_plugin", self._name))
-        session = pickle.dumps(_Plugin("scheduler_plugin", self._run, self._name, client.id, member))
+        session = pickle.dumps(_Plugin("scheduler_plugin", self._run, self._name, client.id, member, SILENCE_SECONDS))
         try:
-            await client.scheduler.register_scheduler_plugin(plugin=session, name=self._name, idempotent=False)
+            await internals.add_scheduler_plugin(client, self._name, session)
         except OSError:
             raise
         except Exception as error:
@@ -117,15 +132,14 @@ class DaskConnection:
         blob.upload = self._spawn(self._upload(blob, path))
 
     async def get(self, blob: PartsReference, part: int) -> Any:
-        key = BLOB, blob.token, part
         try:
-            answer = await self._spawn(self._client.scheduler.gather(keys=[key]))
+            data = await self._spawn(self._ask("fetch", key=(BLOB, blob.token, part)))
         except (OSError, AttributeError, asyncio.CancelledError) as error:
             self._break(repr(error))
             raise self.disconnected() from None
-        if answer["status"] != "OK":
+        if data is None:
             raise BatchLost("a result was lost with a Dask worker", missing=[blob.name])
-        return answer["data"][key]
+        return data
 
     def release(self, blob: PartsReference) -> None:
         blob.released = True
@@ -140,39 +154,54 @@ class DaskConnection:
         if self.broken:
             reply.set_exception(self.disconnected())
         else:
-            self._batches[batch.attempt] = batch.report, reply, self._spawn(self._carry(batch))
+            self._batches[batch.attempt] = _Carried(batch.report, reply, self._spawn(self._carry(batch)))
 
     def cancel(self, attempt: str, error: Exception | None = None) -> None:
-        if entry := self._batches.pop(attempt, None):
-            entry[2].cancel()
+        if carried := self._batches.pop(attempt, None):
+            carried.task.cancel()
             if not self.broken:
                 self._spawn(self._tell("drop", attempt=attempt))
             if error:
                 with contextlib.suppress(InvalidStateError):
-                    entry[1].set_exception(error)
+                    carried.reply.set_exception(error)
 
     def disconnected(self) -> Disconnected:
         return Disconnected(f"lost the Dask scheduler at {self._target.address} ({self.broken})")
 
     async def _carry(self, batch: Batch) -> None:
         try:
-            outcome = await self._compute(batch)
+            self._land(batch.attempt, await self._compute(batch))
         except Exception as error:
-            if self._client.scheduler_comm is not self._stream or self._stream.closed():
+            if not self._is_open():
                 self._break("the connection closed")
             lost = error if isinstance(error, BatchLost) else BatchLost(f"Dask lost the batch: {error!r}")
             self.cancel(batch.attempt, lost)
+
+    def _land(self, attempt: str, outcome: Any) -> None:
+        """End a batch, once the reports that its worker sent before this have come too."""
+        if not (carried := self._batches.get(attempt)):
             return
+        carried.outcome = outcome
+        if carried.reports < outcome.get("reports", 0):
+            return
+        if "lost" in outcome:
+            self.cancel(attempt, BatchLost(**outcome["lost"]))
+            return
+        del self._batches[attempt]
+        carried.task.cancel()
         made = {name: PartsReference(name, *where) for name, where in outcome["made"].items()}
         if made:
-            self._spawn(self._tell("accept", attempt=batch.attempt))
+            self._spawn(self._tell("accept", attempt=attempt))
         with contextlib.suppress(InvalidStateError):
-            self._batches.pop(batch.attempt)[1].set_result(Reply(outcome["data"], made))
+            carried.reply.set_result(Reply(outcome["data"], made))
 
     async def _compute(self, batch: Batch) -> Any:
+        amounts = {name: on_grid(amount) for name, amount in batch.resources.items()}
         request = self._request = {
             self._name: 0,
-            **{IMPLIED.get(name, name): on_grid(amount) for name, amount in batch.resources.items()},
+            **{IMPLIED.get(name, name): amount for name, amount in amounts.items()},
+            # Dask's own tasks count against the GPUs too.
+            **({"GPU": amounts["GPU"]} if "GPU" in amounts else {}),
         }
         self._held_back += 1
         try:
@@ -184,20 +213,17 @@ class DaskConnection:
         blobs = {name: (blob.token, blob.parts) for name, blob in batch.blobs.items()}
         arguments = None, self._name, batch.attempt, batch.payload, blobs, request.get("GPU", 0)
         key = BATCH, self._name, batch.attempt
-        with dask.annotate(span={"name": (SPAN,), "ids": (SPAN,)}):
+        wishes = {"avoid": list(batch.avoid), "duration": batch.duration}
+        with dask.annotate(span={"name": (SPAN,), "ids": (SPAN,)}, **{WISHES: wishes} if any(wishes.values()) else {}):
             future = self._client.submit(_RUN, *arguments, key=key, resources=request, retries=0)
         try:
-            # Not `result()`, which would wait for a lost result to be computed again.
             if error := await future.exception():
                 raise error
-            answer = await self._client.scheduler.gather(keys=[key]) if not future.cancelled() else {}
+            outcome = None if future.cancelled() else await internals.result_if_kept(self._client, key)
         finally:
             future.release()
-        if answer.get("status") != "OK":
+        if outcome is None:
             raise BatchLost("Dask dropped the batch, as it does when a cluster is restarted", blameless=True)
-        outcome = answer["data"][key]
-        if "lost" in outcome:
-            raise BatchLost(outcome.pop("lost"), **outcome)
         return outcome
 
     async def _upload(self, blob: PartsReference, path: Path) -> bool:
@@ -223,30 +249,50 @@ class DaskConnection:
 
     async def _watch(self) -> None:
         # TCP's keep-alive notices a lost host. This is for a scheduler that is there but no longer answers.
-        patience = 4 * parse_timedelta(dask.config.get("distributed.comm.timeouts.tcp"))
+        # One that others share may only be busy with their graphs.
+        tcp_seconds = parse_timedelta(dask.config.get("distributed.comm.timeouts.tcp"))
+        patience = SILENCE_SECONDS if self._owned else 4 * tcp_seconds
         try:
-            while self._client.scheduler_comm is self._stream and not self._stream.closed():
-                await asyncio.wait_for(self._poll(), patience)
+            while self._is_open():
+                polling, waited = self._spawn(self._poll()), 0
+                # Counted, since time in which this process stood still says nothing about the scheduler.
+                while not (await asyncio.wait([polling], timeout=1))[0]:
+                    waited += 1
+                    if waited >= patience:
+                        self._break(f"it has not answered for {waited} s", frozen=True)
+                        return
+                    if waited == SILENCE_SECONDS:
+                        log.warning("the Dask scheduler at %s has not answered for %d s", self._target.address, waited)
+                polling.result()
             self._break("the connection closed")
         except Exception as error:
-            self._break(str(error) or "it does not answer")
+            self._break(str(error) or repr(error))
 
     async def _poll(self) -> None:
         batches, seconds = self.backlog
         news = await self._ask("poll", batches=batches + self._held_back, seconds=seconds, request=self._request)
-        if news["workers"] is not None:
+        for text in news.get("warnings", ()):
+            log.warning("%s", text)
+        if "workers" in news:
             self.workers = [Worker(*worker) for worker in news["workers"]]
-        for attempt, data in news["reports"]:
-            if attempt in self._batches:
-                self._batches[attempt][0](data)
-        for attempt, (worker, running) in news["lost"].items():
-            self.cancel(attempt, BatchLost("the Dask worker was lost", worker=worker, blameless=not running))
+        for attempt, data in news.get("reports", ()):
+            if carried := self._batches.get(attempt):
+                carried.reports += 1
+                carried.report(data)
+                if carried.outcome:
+                    self._land(attempt, carried.outcome)
+        for attempt, outcome in news.get("answers", ()):
+            self._land(attempt, outcome)
+        for attempt, loss in news.get("lost", ()):
+            lost = BatchLost(**loss)
+            if lost.planned and not lost.blameless:
+                # The scheduler lets a retired worker go before that has had its tasks save.
+                asyncio.get_running_loop().call_later(FAREWELL_SECONDS + 1, self.cancel, attempt, lost)
+            else:
+                self.cancel(attempt, lost)
 
     async def _ask(self, action: str, **arguments: Any) -> Any:
-        answer = await getattr(self._client.scheduler, self._name)(action=action, arguments=arguments)
-        if answer is None:
-            raise ConnectionError("it has forgotten this client")
-        return answer["value"]
+        return await internals.ask_plugin(self._client, self._name, action, arguments)
 
     async def _tell(self, action: str, **arguments: Any) -> Any:
         try:
@@ -255,11 +301,12 @@ class DaskConnection:
             self._break(repr(error))
             return None
 
-    def _break(self, reason: str) -> None:
+    def _break(self, reason: str, *, frozen: bool = False) -> None:
         if not self.broken:
             self.broken = reason
             # A cluster of farcall's own can only have died, and one of these batches may be to blame.
-            error = BatchLost("the local Dask cluster died") if self._owned else self.disconnected()
+            lost = BatchLost(f"the local Dask cluster {'froze' if frozen else 'died'}", blameless=frozen)
+            error = lost if self._owned else self.disconnected()
             for attempt in list(self._batches):
                 self.cancel(attempt, error)
             for task in self._tasks:

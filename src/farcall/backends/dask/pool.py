@@ -8,7 +8,7 @@ import sys
 import tempfile
 
 from ...errors import BackendError
-from ...system.machine import pool_size
+from ...system.machine import memory_bytes, pool_size
 from ..base import Settings
 
 _STARTING_SECONDS = 120
@@ -24,7 +24,7 @@ import dask, distributed
 dask.config.set({"temporary-directory": config["folder"], "distributed.worker.profile.enabled": False})
 with distributed.LocalCluster(
     n_workers=1, processes=False, threads_per_worker=config["slots"], resources=config["resources"],
-    memory_limit="auto", protocol="tcp://", host="127.0.0.1", dashboard_address=None,
+    memory_limit=config["memory"], protocol="tcp://", host="127.0.0.1", dashboard_address=None,
     scheduler_kwargs={"dashboard_address": "127.0.0.1:0"}, silence_logs=logging.CRITICAL,
 ) as cluster:
     os.write(answer, cluster.scheduler_address.encode())
@@ -48,6 +48,7 @@ class Pool:
             "folder": tempfile.mkdtemp(prefix="dask-", dir=self._folder),
             "slots": self._slots,
             "resources": self._totals,
+            "memory": memory_bytes(),
         }
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", _MAIN, json.dumps(config)],

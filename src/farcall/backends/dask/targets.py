@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from ...errors import BackendError
+from . import internals
 
 
 class Target(NamedTuple):
@@ -42,8 +43,7 @@ def is_fixed(cluster: Any, workers: int) -> bool:
 
     if not isinstance(cluster, LocalCluster):
         return False
-    adapts = getattr(getattr(cluster, "_adaptive", None), "state", "stopped") != "stopped"
-    return not adapts and 0 < len(cluster.worker_spec) <= workers
+    return not internals.adapts(cluster) and 0 < len(cluster.worker_spec) <= workers
 
 
 def _of_client(client: Any) -> Target:

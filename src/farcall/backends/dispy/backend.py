@@ -5,7 +5,7 @@ import os
 import shutil
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -52,6 +52,10 @@ class DispyBackend(Backend):
         except BaseException:
             self.close()
             raise
+
+    @classmethod
+    def options_for(cls, target: Any) -> Collection[str]:
+        return ("secret",)
 
     @property
     def grows(self) -> bool:  # type: ignore[override]
