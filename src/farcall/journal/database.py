@@ -18,6 +18,7 @@ from ..errors import JournalError
 from ..work.tally import Tally
 from . import schema
 from .records import PYTHON, Record, file_checksum, load_record
+from .roots import project_root
 
 _opening = threading.Lock()
 
@@ -82,6 +83,7 @@ class Database:
     def __init__(self, journal: "str | os.PathLike[str]", backend: str) -> None:
         self.path = Path(journal).resolve()
         self.values = schema.values_folder(self.path)
+        self.root = project_root(self.path)
         self._rows: dict[str, list[tuple[Any, ...]]] = {}
         self._statements: list[tuple[str, tuple[Any, ...]]] = []
         self._in_use = threading.Lock()

@@ -3,6 +3,7 @@
 import functools
 import os
 import pickle
+import sqlite3
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -60,6 +61,19 @@ class StageResults(Mapping[int, Any]):
         return self._decoder.decode(cell)
 
 
+def stage_names(database: sqlite3.Connection, run: int) -> dict[int, str]:
+    """By id. A name that recurs is numbered."""
+    ids: dict[str, int] = {}
+    repeats: dict[str, int] = {}
+    for stage, name in database.execute("SELECT id, name FROM stages WHERE run = ? ORDER BY id", (run,)):
+        unique = name
+        while unique in ids:
+            repeats[name] = repeats.get(name, 1) + 1
+            unique = f"{name} #{repeats[name]}"
+        ids[unique] = stage
+    return {stage: unique for unique, stage in ids.items()}
+
+
 def read_journal(journal: "str | os.PathLike[str]") -> dict[str, Mapping[int, Any]]:
     """The results of a journal's latest run: `{stage name: {index: value}}`, each loaded when it is asked for.
 
@@ -71,11 +85,7 @@ def read_journal(journal: "str | os.PathLike[str]") -> dict[str, Mapping[int, An
     by_id = {}
     with schema.reading(path) as database:
         (run,) = database.execute("SELECT max(run) FROM stages").fetchone()
-        for stage, name in database.execute("SELECT id, name FROM stages WHERE run = ? ORDER BY id", (run,)):
-            unique, repeat = name, 1
-            while unique in stages:
-                repeat += 1
-                unique = f"{name} #{repeat}"
+        for stage, unique in stage_names(database, run).items():
             stages[unique] = by_id[stage] = StageResults(path, unique)
         query = "SELECT stage, start, count, result FROM uses WHERE run = ? ORDER BY stage, start"
         for stage, start, count, result in database.execute(query, (run,)):

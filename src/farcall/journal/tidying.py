@@ -1,0 +1,164 @@
+"""Takes results out of a journal. Rows go in one transaction, and files only after it, so a kill loses nothing else."""
+
+import contextlib
+import json
+import os
+import pickle
+import sqlite3
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from ..errors import JournalError
+from ..planning.intervals import IndexSet, Run
+from ..protocol.batches import encode
+from ..protocol.cells import blob_names
+from . import schema
+from .database import storable, writing
+from .evidence import Evidence
+from .reading import stage_names
+from .records import Record, load_record
+
+_TABLES_BY_RUN = "stages", "uses", "failures", "batches", "output", "failed_calls", "running", "set_aside"
+
+
+class Pruned(NamedTuple):
+    results: int
+    bytes: int
+
+
+def forget(journal: "str | os.PathLike[str]", stage: str) -> int:
+    """Drop a stage's results, old ones too, and return how many. Its dependents' keys then match no result."""
+    path = Path(journal).resolve()
+    with _changing(path) as database:
+        (run,) = database.execute("SELECT max(run) FROM stages").fetchone()
+        names = stage_names(database, run)
+        chosen = next((key for key, unique in names.items() if unique == storable(stage)), None)
+        query = "SELECT name FROM stages WHERE run = ? AND id = ?"
+        (name,) = database.execute(query, (run, chosen)).fetchone() or [storable(stage)]
+        doomed = _ids(database.execute("SELECT id, count FROM calls WHERE name = ?", (name,)))
+        if chosen is None and not doomed:
+            known = ", ".join(list(names.values())[:30]) or "none"
+            raise JournalError(f"{path} has no stage {stage!r}. Those of its latest run are: {known}")
+        for key, first, count in database.execute("SELECT stage, result, count FROM uses WHERE run = ?", (run,)):
+            (doomed.add if key == chosen else doomed.remove)(first, first + count)
+        database.execute("DELETE FROM checkpoints WHERE name = ?", (name,))
+        return _drop(database, doomed)
+
+
+def prune(journal: "str | os.PathLike[str]") -> Pruned:
+    path = Path(journal).resolve()
+    size = _size(path)
+    with _changing(path) as database:
+        query = "SELECT id, state, cut_short, first_id FROM runs ORDER BY id DESC LIMIT 1"
+        run, state, cut_short, first_id = database.execute(query).fetchone() or (None,) * 4
+        if state != "finished" or cut_short:
+            raise JournalError(f"the latest run of {path} did not finish, so it may still need more. Run it again.")
+        if not database.execute("SELECT 1 FROM stages WHERE run = ?", (run,)).fetchone():
+            raise JournalError(f"the latest run of {path} had no tasks. To drop everything, delete the journal.")
+        # Its failed calls stay, since they keep identical calls in their places.
+        query = "SELECT id, count FROM calls WHERE cells IS NOT NULL OR id < coalesce(?, id + 1)"
+        doomed = _ids(database.execute(query, (first_id,)))
+        for first, count in database.execute("SELECT result, count FROM uses WHERE run = ?", (run,)):
+            doomed.remove(first, first + count)
+        for table in (*_TABLES_BY_RUN, "checkpoints"):
+            database.execute(f"DELETE FROM {table} WHERE run != ?", (run,))
+        database.execute("DELETE FROM runs WHERE id != ?", (run,))
+        dropped = _drop(database, doomed)
+        _drop_unused_evidence(database)
+    return Pruned(dropped, max(0, size - _size(path)))
+
+
+@contextlib.contextmanager
+def _changing(path: Path) -> Iterator[sqlite3.Connection]:
+    with schema.as_journal_error(path, "change"):
+        if path not in schema.open_here:
+            schema.check_header(path)
+        with writing(path) as (database, next_id):
+            with database:
+                # Keys hold the ids of upstream results, so the id of a dropped one must never be given out again.
+                database.execute("UPDATE runs SET spent_ids = ? WHERE id = (SELECT max(id) FROM runs)", (next_id,))
+                yield database
+            query = "SELECT blobs FROM calls UNION ALL SELECT blobs FROM failed_calls"
+            needed = {name for (blobs,) in database.execute(query) for name in json.loads(blobs)}
+            needed.update(name for (name,) in database.execute("SELECT file FROM checkpoints"))
+            for file in schema.values_folder(path).iterdir():
+                if file.name not in needed and file.name != "lock" and file.is_file():
+                    file.unlink()
+            # It only makes room, and may not have the room for that.
+            with contextlib.suppress(sqlite3.OperationalError):
+                database.execute("VACUUM")
+                database.execute("PRAGMA journal_mode = DELETE")
+
+
+def _drop(database: sqlite3.Connection, doomed: IndexSet) -> int:
+    dropped = 0
+    for first, count, name, succeeded in database.execute(
+        "SELECT id, count, name, plain NOTNULL FROM calls"
+    ).fetchall():
+        if doomed.meets(first, first + count):
+            left = _rest(first, count, doomed)
+            record = load_record(database, first) if left else None
+            database.execute("DELETE FROM calls WHERE id = ?", (first,))
+            for row in [_part(record, *run).as_row(name) for run in left] if record else ():
+                database.execute(f"INSERT INTO calls VALUES ({', '.join('?' * len(row))})", row)
+            dropped += succeeded * (count - sum(stop - start for start, stop in left))
+    for table, others in ("uses", "run, stage"), ("moves", "run, family, before, series, extent"):
+        rows = database.execute(f"SELECT start, count, result, {others} FROM {table} ORDER BY rowid").fetchall()
+        # All of them, because their order counts.
+        database.execute(f"DELETE FROM {table}")
+        database.executemany(
+            f"INSERT INTO {table} (start, count, result, {others}) VALUES (?, ?, ?, ?{', ?' * others.count(',')})",
+            [
+                (start + low - first, high - low, low, *rest)
+                for start, count, first, *rest in rows
+                for low, high in _rest(first, count, doomed)
+            ],
+        )
+    return dropped
+
+
+def _part(record: Record, first: int, stop: int) -> Record:
+    """A record of the results with these ids."""
+    rows = slice(first - record.id, stop - record.id)
+    tags = [column[rows] for column in pickle.loads(record.tags)]
+    part = record._replace(id=first, count=stop - first, start=record.start + rows.start, tags=encode(tags))
+    if record.cells is None:
+        return part
+    cells, checksums = pickle.loads(record.cells)[rows], record.blob_checksums()
+    blobs = {name: checksums[name] for cell in cells for name in blob_names(cell)}
+    files = record.files and Evidence.decode(record.files).part(rows.start, rows.stop).encode()
+    return part._replace(cells=encode(cells), blobs=json.dumps(blobs), files=files)
+
+
+def _drop_unused_evidence(database: sqlite3.Connection) -> None:
+    logs: set[bytes] = set()
+    for (first,) in database.execute("SELECT id FROM calls WHERE files NOTNULL").fetchall():
+        if (record := load_record(database, first)) and record.files:
+            logs.update(Evidence.decode(record.files).logs())
+    unused = {log for (log,) in database.execute("SELECT DISTINCT log FROM kept_files")} - logs
+    database.executemany("DELETE FROM kept_files WHERE log = ?", [(log,) for log in unused])
+    database.execute("DELETE FROM digests")
+    for table in "written", "packages", "outlines":
+        database.execute(
+            f"DELETE FROM {table} WHERE name NOT IN (SELECT name FROM stages UNION SELECT name FROM calls)"
+        )
+
+
+def _ids(runs: Iterable[tuple[int, int]]) -> IndexSet:
+    ids = IndexSet()
+    for first, count in runs:
+        ids.add(first, first + count)
+    return ids
+
+
+def _rest(first: int, count: int, doomed: IndexSet) -> list[Run]:
+    left = IndexSet(first, first + count)
+    for run in doomed.within(first, first + count):
+        left.remove(*run)
+    return list(left)
+
+
+def _size(path: Path) -> int:
+    files = [path, Path(f"{path}-wal"), *schema.values_folder(path).glob("*")]
+    return sum(file.stat().st_size for file in files if file.is_file())
