@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ..backends.base import Settings
-from ..backends.connecting import open_backend, scheme_of
+from ..backends.connecting import open_backend
+from ..backends.several.backend import Several, name_of, only_member
 from ..blobs.scratch import Scratch
 from ..blobs.shelf import DEFAULT_BUDGET, Shelf
 from ..blobs.store import BlobStore
@@ -60,7 +61,8 @@ class Run:
         self._thread = threading.Thread(target=self._drive, name="farcall-driver", daemon=True)
         # Why results were lost while closing, until `shutdown` has raised it.
         self._closing_error: FarcallError | None = None
-        name = scheme_of(settings.target)
+        settings = settings._replace(target=only_member(settings.target))
+        name = name_of(settings.target)
         budget = _memory_budget()
         with contextlib.ExitStack() as undo:
             self._undo = undo
@@ -153,7 +155,9 @@ class Run:
 
     def _open_engine(self, settings: RunSettings, name: str) -> Engine:
         given = settings.workers, settings.resources, settings.backend_options
-        backend = open_backend(Settings(settings.target, self.id, self.store.folder, *given))
+        opening = Settings(settings.target, self.id, self.store.folder, *given)
+        is_list = isinstance(settings.target, list | tuple)
+        backend = Several(opening, settings.reconnect_timeout) if is_list else open_backend(opening)
         try:
             engine = Engine(backend, name, settings.reconnect_timeout, self.mailbox.post, self._make_threads)
         except BaseException:

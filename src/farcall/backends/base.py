@@ -133,6 +133,14 @@ class Backend(abc.ABC):
     def __init__(self, settings: Settings) -> None:
         """Connect, or raise `BackendError` with what to do."""
 
+    @classmethod
+    def options_for(cls, target: Any) -> Collection[str] | None:
+        """The keywords that it takes, "workers" and "resources" among them. In a list of back ends it gets only those.
+
+        With None, it gets those that no other member names.
+        """
+        return None
+
     @abc.abstractmethod
     def workers(self) -> Sequence[Worker]:
         """The present workers. Polled about once a second, so it also serves to notice a lost engine."""
