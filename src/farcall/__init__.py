@@ -20,7 +20,7 @@ from .packing.hooks.on_import import when_imported as _when_imported
 if _typing.TYPE_CHECKING:
     from .api.arrays import Array
     from .api.executor import Executor
-    from .api.waiting import wait
+    from .api.waiting import cancel, wait
     from .integrations.install import install
     from .journal.reading import read_journal
     from .packing.check import check
@@ -29,6 +29,7 @@ if _typing.TYPE_CHECKING:
     from .packing.residents import per_worker, share
     from .planning.expressions import index
     from .shipping.placement import locate
+    from .worker.checkpoints import checkpoint, restore
 
 __version__ = "0.1.0"
 
@@ -44,7 +45,9 @@ __all__ = [
     "TaskTimeout",
     "UnpackError",
     "WorkerLost",
+    "cancel",
     "check",
+    "checkpoint",
     "dumps",
     "index",
     "install",
@@ -53,6 +56,7 @@ __all__ = [
     "per_worker",
     "read_journal",
     "register",
+    "restore",
     "share",
     "wait",
 ]
@@ -61,6 +65,9 @@ __all__ = [
 _HOMES = {
     "Array": "api.arrays",
     "Executor": "api.executor",
+    "cancel": "api.waiting",
+    "checkpoint": "worker.checkpoints",
+    "restore": "worker.checkpoints",
     "check": "packing.check",
     "dumps": "packing.pickler",
     "index": "planning.expressions",

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from farcall.api import run
 from farcall.backends import Backend, BatchLost, Disconnected, Host, Reply, Worker
 from farcall.driver import building
-from farcall.protocol.batches import Fault, Outcome
+from farcall.protocol.batches import Fault, decode_news, encode_news
 from farcall.protocol.pipes import ROW
 from farcall.protocol.requests import Request
 from farcall.worker.child import runner
@@ -81,12 +81,13 @@ class InlineChild:
     pid = os.getpid()
 
     def __init__(self, world, folder, env):
-        self.world, self.env, self.kind, self.progress = world, env, None, [0, 0]
+        self.world, self.env, self.kind, self.progress = world, env, None, [0] * 5
+        self.meter, self.was_terminated = types.SimpleNamespace(peak=0), False
         self.runner = runner.Runner(folder, self.progress, None)
 
     def run(self, request, timeout, output, tick):
         self.world.child, self.tick, self.crashed_at = self, tick, None
-        outcome = Outcome.decode(self.runner.run(Request.decode(request)).encode())
+        outcome = decode_news(encode_news(self.runner.run(Request.decode(request))))
         return outcome if self.crashed_at is None else Fault("crash", int(self.crashed_at), "it crashed")
 
     def crash(self):

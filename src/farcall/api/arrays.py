@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, Generic, NoReturn, SupportsIndex, TypeVar, overload
 
-from ..driver.events import Abandoned, Cancelled, RowsWanted, RowsWatched
+from ..driver.events import Abandoned, RowsWanted, RowsWatched
 from ..errors import PackError
 from ..planning.expressions import Affine, Index, Table
 from ..planning.nodes import Link, Rows
@@ -114,7 +114,7 @@ class Array(Dependency, Generic[T]):
 
     def cancel(self) -> None:
         """Cancel the tasks that have not ended, and stop those that run. Results so far are kept."""
-        self._run.mailbox.post(Cancelled(self._stage))
+        self._run.cancel([self._stage])
         self._wait(None)
 
     def _as_input(self) -> Input:

@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from ..driver.events import RowsRead, StageAdded, StageDiscarded, StageGrown
+from ..driver.events import RowsRead, StageAdded, StageDiscarded, StageGrown, StopAsked
 from ..submitting.columns import RowPacker, pack_in_step
 from ..submitting.generators import SEVERAL
 from ..work.nodes import Column, DataColumn, Piece
@@ -19,6 +19,9 @@ def read_once(array: Array[Any], ordered: bool, deadline: float | None) -> Itera
         for start, stop, values in array._in_order(deadline) if ordered else array._as_ended(deadline):
             yield from values
             stage.work.results.drop(start, stop)
+    except KeyboardInterrupt:
+        run.mailbox.post(StopAsked([stage], lambda: None))
+        raise
     finally:
         run.mailbox.post(StageDiscarded(stage))
 
@@ -74,6 +77,9 @@ class Stream:
                 self._feed()
             if self._error:
                 raise self._error
+        except KeyboardInterrupt:
+            run.mailbox.post(StopAsked([self._stage], lambda: None))
+            raise
         finally:
             run.mailbox.post(StageDiscarded(self._stage))
 

@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..backends.base import Settings
@@ -29,6 +29,7 @@ from ..submitting.packer import Packer
 from ..submitting.settings import ProcessOptions, SettingSource
 from ..system.event_log import log
 from ..system.threads import Threads
+from ..work.nodes import Node, WorkRows
 from .reader import Reader
 
 _STOPPING_SECONDS = 15
@@ -128,6 +129,13 @@ class Run:
             self.mailbox.closing = True  # Without the lock, which an interrupted thread may have left held.
             self.mailbox.post(events.Aborted(None))
             self.mailbox.closed.wait(_STOPPING_SECONDS)
+
+    def cancel(self, targets: Sequence[Node | WorkRows] | None) -> None:
+        """Stop these tasks, or with None all, and wait until they count as cancelled."""
+        done = threading.Event()
+        self.mailbox.post(events.StopAsked(targets, done.set))
+        while not (self.mailbox.is_forked or self.mailbox.closed.is_set() or done.wait(0.1)):
+            pass
 
     def close(self) -> None:
         """After the driver's last turn."""

@@ -183,6 +183,10 @@ class Backend(abc.ABC):
     def check(self, resources: Mapping[str, float], duration: float) -> None:  # noqa: B027
         """Raise `ResourceError` if no worker can ever meet this. Called from any thread, before tasks are taken."""
 
+    def most_memory(self, resources: Mapping[str, float]) -> float:
+        """The bytes that a worker which is yet to be started could give such a request. It must not wait."""
+        return 0
+
     def waiting_for(self) -> str:
         """Why work does not start, in the engine's words, if it knows. Called from any thread, and must not wait."""
         return ""

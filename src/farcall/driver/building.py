@@ -49,6 +49,7 @@ def encode_request(flight: Flight, contents: Contents, timing: Timing) -> bytes:
         tracked=timed or assignment.losses > 0 or not stage or stage.pace.seconds > _WORTH_TRACKING,
         inline_limit=_INLINE_RESULT,
         dropped=contents.dropped,
+        checkpoints=flight.checkpoints,
         size=assignment.kept,
         calls=[read() for read in contents.calls],
         columns=[(at, [read() for read in parts]) for at, parts in contents.columns],
@@ -57,7 +58,7 @@ def encode_request(flight: Flight, contents: Contents, timing: Timing) -> bytes:
 
 
 def fits_in_order(request: bytes) -> bool:
-    return len(request) <= MAX_PAYLOAD - 1024
+    return len(request) <= MAX_PAYLOAD - (256 << 10)
 
 
 def encode_order(flight: Flight, setting: Setting, request: bytes, store: BlobStore) -> tuple[bytes, Blob | None]:
@@ -69,10 +70,14 @@ def encode_order(flight: Flight, setting: Setting, request: bytes, store: BlobSt
         python=_PYTHON,
         timeout=policy.timeout,
         fresh=policy.fresh,
-        threads=max(1, math.floor(dict(policy.resources)["CPU"])),
+        threads=policy.threads or max(1, math.floor(dict(policy.resources)["CPU"])),
         env=setting.env,
         kind=setting.kind,
         announce=flight.unplaced,
         request=blob.name if blob else request,
+        avoid=list(flight.avoid),
+        duration=policy.duration,
+        expected=flight.expected,
+        client_folder=str(store.folder),
     )
     return order.encode(), blob

@@ -1,5 +1,6 @@
 """The driver's side of a back end: its workers, its blobs, and whether it can be reached."""
 
+import collections
 import contextlib
 import functools
 import os
@@ -31,6 +32,8 @@ class Engine:
         """`patience` is how many seconds the engine may be away."""
         self.backend, self.name, self._patience, self._post = backend, name, patience, post
         self.workers, self.capacity = self._listed(backend.workers())
+        # The last few that left, since news of a batch can come after that of its worker.
+        self.departed: collections.deque[Worker] = collections.deque(maxlen=64)
         # Goes up with each loss of the connection, so that late news of the same loss can be told.
         self.generation = 0
         self.down_since: float | None = None
@@ -46,10 +49,8 @@ class Engine:
         for feature, used in ("timeout", policy.timeout is not None), ("fresh", policy.fresh):
             if used and feature in lacks:
                 raise BackendError(f"the {self.name} back end does not support {feature}=: {lacks[feature]}")
-        for name, amount in policy.resources:
-            features = [name, *["resources"] * (name != "CPU"), *["fractions"] * bool(amount % 1)]
-            if reason := next((lacks[feature] for feature in features if feature in lacks), None):
-                raise ResourceError(f"the {self.name} back end cannot give a task {name}: {amount:g}: {reason}")
+        if lacking := self._lacking(policy.resources):
+            raise ResourceError(f"the {self.name} back end cannot give a task {lacking}")
         self.backend.check(dict(policy.resources), policy.duration)
         if self.backend.grows or self.capacity.slots_for(policy.resources):
             return
@@ -59,6 +60,14 @@ class Engine:
         # With no worker at all, the pool is between a death and a restart.
         if listed.workers and not listed.capacity.slots_for(policy.resources):
             raise ResourceError(listed.capacity.explain_shortfall(policy.resources))
+
+    def can_give(self, request: Amounts) -> bool:
+        return not self._lacking(request)
+
+    def set_workers(self, listed: WorkersListed) -> None:
+        names = {worker.name for worker in listed.workers}
+        self.departed.extend(worker for worker in self.workers if worker.name not in names)
+        self.workers, self.capacity = listed
 
     def bring(self, blob: Blob) -> None:
         """Get a blob onto the client's disk, and wait for that."""
@@ -114,6 +123,11 @@ class Engine:
             self._polling = True
             self._polls.run(functools.partial(self._ask, self.generation, self.down_since is not None))
 
+    def poll_soon(self, now: float) -> None:
+        if self.down_since is None and self.backend.grows:
+            self._polled_at = now - self._pause
+            self.poll(now)
+
     def poll_ended(self, reconnected: bool, now: float) -> None:
         if reconnected:
             log.warning("reconnected to %s", self.name)
@@ -128,6 +142,14 @@ class Engine:
         self._uploads.wait_until_idle()
         self._calls.wait_until_idle()
         self.backend.close()
+
+    def _lacking(self, request: Amounts) -> str:
+        lacks = self.backend.lacks
+        for name, amount in request:
+            features = [name, *["resources"] * (name != "CPU"), *["fractions"] * bool(amount % 1)]
+            if reason := next((lacks[feature] for feature in features if feature in lacks), None):
+                return f"{name}: {amount:g}: {reason}"
+        return ""
 
     def _listed(self, workers: Sequence[Worker]) -> WorkersListed:
         offers = ((worker.slots, worker.resources) for worker in workers)

@@ -11,7 +11,7 @@ from ..blobs.store import Blob
 from ..errors import BackendError
 from ..journal.base import Reuse
 from ..planning.resources import Capacity
-from ..protocol.batches import Report
+from ..protocol.batches import Report, Saved
 from ..work.flights import Ending, Flight
 from ..work.nodes import CallNode, Need, Node, Piece, StageNode, WorkGate, WorkRows
 
@@ -36,9 +36,16 @@ class StageGrown(NamedTuple):
 
 
 class Cancelled(NamedTuple):
-    """A task that was not sent, or all that has not ended of a stage."""
+    """A task that was not sent."""
 
-    node: Node
+    task: CallNode
+
+
+class StopAsked(NamedTuple):
+    """Cancel these, or with None everything, even if they run. `then` is called when that is done."""
+
+    targets: Sequence[Node | WorkRows] | None
+    then: Callable[[], object]
 
 
 class StageDiscarded(NamedTuple):
@@ -153,6 +160,12 @@ class ResultsBrought(NamedTuple):
     checksums: Mapping[str, str | None]
 
 
+class CheckpointArrived(NamedTuple):
+    flight: Flight
+    saved: Saved
+    blob: Blob
+
+
 class Committed(NamedTuple):
     ending: Ending
 
@@ -177,9 +190,9 @@ class Woken(NamedTuple):
 
 
 NewWork = TaskAdded | StageAdded | StageGrown
-UserEvent = Cancelled | StageDiscarded | Abandoned | RowsWanted | RowsWatched | RowsRead | ResultLost
+UserEvent = Cancelled | StopAsked | StageDiscarded | Abandoned | RowsWanted | RowsWatched | RowsRead | ResultLost
 RunEvent = ProgressAsked | ShutdownAsked | Aborted | Woken
 EngineEvent = BatchReported | BatchLanded | BatchFailed | WorkersListed | PollEnded | Uploaded
-HelperEvent = BatchBuilt | ResultsBrought | Committed | Recalled | BroughtHome | BlobFreed
+HelperEvent = BatchBuilt | ResultsBrought | CheckpointArrived | Committed | Recalled | BroughtHome | BlobFreed
 Event = NewWork | UserEvent | RunEvent | EngineEvent | HelperEvent
 Post = Callable[[Event], None]

@@ -6,7 +6,7 @@ from ..planning.dispatcher import Dispatcher
 from ..planning.nodes import State
 from ..planning.windows import Windows
 from ..work.flights import Flight
-from ..work.nodes import CallWork, StageNode, StageWork
+from ..work.nodes import CallWork, StageWork
 from .engine import Engine
 from .ledger import Ledger
 
@@ -57,17 +57,15 @@ class Flights:
             del self._unplaced[flight]
             self._ledger.claim(assignment.tasks[: assignment.kept])
 
-    def withdraw(self, flight: Flight, *, recheck: bool = False) -> None:
+    def withdraw(self, flight: Flight, *, recheck: bool = False, until: float | None = None) -> None:
+        """With `until`, its work keeps its history, and is sent again then."""
         self.remove(flight)
-        self._dispatcher.recall(flight.assignment, recheck=recheck)
+        if until is None:
+            self._dispatcher.recall(flight.assignment, recheck=recheck)
+        else:
+            self._dispatcher.postpone(flight.assignment, until)
         if flight.submitted:
             self._engine.cancel(flight.name)
-
-    def withdraw_stage(self, stage: StageNode) -> None:
-        for flight in self:
-            if flight.assignment.stage is stage:
-                self.withdraw(flight)
-        self._dispatcher.withdraw(stage)
 
     def stranded(self, now: float) -> list[Flight]:
         """Those that no worker is known to be able to run."""

@@ -14,7 +14,7 @@ from ..blobs.store import Blob
 from ..journal.base import Journal, Reuse, ReusedTask
 from ..planning.assignments import Span
 from ..planning.causes import Cause, Causes
-from ..planning.intervals import IndexSet
+from ..planning.intervals import IndexSet, Run
 from ..planning.nodes import Link, Stage, State, Task, Watch
 from ..protocol.batches import encode
 from ..protocol.cells import Cell
@@ -50,6 +50,7 @@ class Ledger:
         work = task.work
         if (tally := self._by_name.get(work.name)) is None:
             tally = self._by_name[work.name] = Tally(next(self._ids), work.name, submitted=True)
+            tally.resources, tally.duration = task.policy.resources, task.policy.duration
         work.tally, work.serial = tally, tally.total
         tally.total += 1
         self.tallies[tally] = self.tasks[task] = None
@@ -60,7 +61,7 @@ class Ledger:
 
     def add_stage(self, stage: StageNode, gates: Sequence[WorkGate]) -> None:
         tally = stage.work.tally
-        tally.id = next(self._ids)
+        tally.id, tally.resources, tally.duration = next(self._ids), stage.policy.resources, stage.policy.duration
         tally.upstream.update(link.upstream.work.tally.id for link in stage.links)
         if stage.gate:
             self._depend(tally, stage.gate.needs)
@@ -175,8 +176,9 @@ class Ledger:
         if task in self.tasks:
             self.fail_task(task, Cancellation(task.work.label()))
 
-    def cancel_waiting_rows(self, stage: StageNode) -> None:
-        if runs := [*stage.blocked, *stage.unscreened, *stage.ready]:
+    def cancel_waiting_rows(self, stage: StageNode, among: Iterable[Run] | None = None) -> None:
+        waiting = stage.blocked, stage.unscreened, stage.ready
+        if runs := [run for part in among or [(0, stage.size)] for rows in waiting for run in rows.within(*part)]:
             failed = Failed(Cancellation(stage.work.name), own=True)
             for start, stop in runs:
                 self.fail_rows(stage, start, stop, failed)
@@ -274,6 +276,8 @@ class Ledger:
         """The task's future, if it is still to be completed."""
         work = task.work
         del self.tasks[task]
+        if work.checkpoints:
+            work.checkpoints = None
         self._retention.task_ended(task)
         future, work.future = work.future, None
         if future and not work.sent:
@@ -307,6 +311,9 @@ class Ledger:
         self._rows_ended(stage, start, stop)
 
     def _rows_ended(self, stage: StageNode, start: int, stop: int) -> None:
+        if saved := stage.work.checkpoints:
+            for row in [row for row in saved if start <= row < stop]:
+                del saved[row]
         self._retention.rows_ended(stage, start, stop)
         self._check_finished(stage)
 

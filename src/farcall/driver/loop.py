@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import assert_never
 
 from ..backends.base import Disconnected
@@ -11,12 +11,13 @@ from ..blobs.store import BlobStore
 from ..errors import BackendError, FarcallError
 from ..journal.base import Journal, Reuse
 from ..planning.dispatcher import Dispatcher
-from ..planning.nodes import Task, Watch
+from ..planning.nodes import Watch
 from ..planning.windows import Windows
 from ..system.event_log import log
 from ..system.threads import Threads
-from ..work.nodes import CallWork, Input, Node, StageWork, WorkGraph
+from ..work.nodes import CallWork, Input, Node, StageWork, WorkGraph, WorkRows
 from . import events
+from .checkpoints import Checkpoints
 from .engine import Engine
 from .flights import Flights
 from .gathering import Gatherer
@@ -28,6 +29,8 @@ from .receiver import Receiver
 from .retention import Retention
 from .sender import Sender
 from .status import Status
+from .steering import Steering
+from .stopping import stop
 
 TICK_SECONDS = 0.2
 # A tick looks at every live stage. With very many, ticks become rarer, and so stay a small share of the time.
@@ -48,6 +51,8 @@ class Driver:
     sender: Sender
     receiver: Receiver
     losses: Losses
+    steering: Steering
+    checkpoints: Checkpoints
     housekeeper: Housekeeper
     status: Status
     engine: Engine
@@ -119,7 +124,13 @@ class Driver:
             case events.RowsRead():
                 self.ledger.forget_rows(event.stage, event.start, event.stop)
             case events.Cancelled():
-                self._cancel(event.node)
+                self.ledger.cancel_task(event.task)
+            case events.StopAsked():
+                self._stop(event.targets)
+                # Through the graph, so that the futures of rows, and of dependents, have ended by then.
+                self.graph.add(Watch([], event.then))
+            case events.CheckpointArrived():
+                self.checkpoints.arrived(*event)
             case events.StageDiscarded():
                 self.ledger.discard(event.stage)
             case events.Abandoned():
@@ -133,8 +144,10 @@ class Driver:
                 self.housekeeper.brought_home(event.nodes)
             case events.WorkersListed():
                 self.status.workers_changed(self.engine.workers, event.workers)
-                self.engine.workers, self.engine.capacity = event
+                self.engine.set_workers(event)
                 self.windows.resize(event.capacity)
+                self.sender.review_avoided(self.clock())
+                self.steering.health.forget_silent(self.clock())
             case events.PollEnded():
                 self.engine.poll_ended(event.reconnected, self.clock())
                 if event.error:
@@ -183,12 +196,9 @@ class Driver:
     def _post_recalled(self, found: list[Reuse]) -> None:
         self.mailbox.post(events.Recalled(found))
 
-    def _cancel(self, node: Node) -> None:
-        if isinstance(node, Task):
-            self.ledger.cancel_task(node)
-        elif node in self.ledger.stages:
-            self.flights.withdraw_stage(node)
-            self.ledger.cancel_waiting_rows(node)
+    def _stop(self, targets: Sequence[Node | WorkRows] | None) -> None:
+        ledger = self.ledger
+        stop([*ledger.tasks, *ledger.stages] if targets is None else targets, self.flights, self.dispatcher, ledger)
 
     def _restore(self, lost: events.ResultLost) -> None:
         if isinstance(lost.error, Disconnected):

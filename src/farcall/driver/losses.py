@@ -1,6 +1,8 @@
 """What does not come back: crashes, time-outs, lost workers and a lost connection."""
 
 import logging
+import math
+import re
 import time
 
 from ..backends.base import BatchLost, Disconnected
@@ -9,6 +11,8 @@ from ..errors import BackendError, ResourceError, TaskTimeout, WorkerLost
 from ..journal.base import Journal
 from ..planning.causes import Cause
 from ..planning.dispatcher import CRASH, LOSS, MISHAP, TIMEOUT, Dispatcher
+from ..planning.memory import larger_request
+from ..planning.resources import describe, describe_bytes, meets
 from ..protocol.batches import Report
 from ..system.event_log import EventLog
 from ..work.flights import Flight
@@ -17,8 +21,18 @@ from .engine import Engine
 from .flights import Flights
 from .ledger import Ledger
 from .sender import Sender
+from .steering import MOST_DECLINES, Steering
 
-_BLAME = {"crash": CRASH, "timeout": TIMEOUT, "unstarted": MISHAP}
+_BLAME = {"crash": CRASH, "timeout": TIMEOUT, "unstarted": MISHAP, "mishap": MISHAP, "frozen": MISHAP}
+# Another program may have held memory the first time.
+_WITH_ALL_MEMORY = 1 / 2
+_RECORDED_AS_THEY_ARE = "crash", "killed", "timeout", "broken"
+_MOST_TRIES_TO_LOAD = 8
+_MOST_OF_A_LIFE = 0.6
+_TOO_LONG = (
+    "Give it workers with a longer time limit, and say what it needs with options(duration=...); "
+    "or have it call farcall.checkpoint and farcall.restore, so that it can go on from one worker to the next."
+)
 # One child that ends before its first task may have been short of something for a moment.
 _MOST_BROKEN_STARTS = 3
 
@@ -32,6 +46,7 @@ class Losses:
         flights: Flights,
         ledger: Ledger,
         sender: Sender,
+        steering: Steering,
         engine: Engine,
         journal: Journal,
         store: BlobStore,
@@ -39,6 +54,7 @@ class Losses:
     ) -> None:
         self._dispatcher, self._flights, self._ledger, self._sender = dispatcher, flights, ledger, sender
         self._engine, self._journal, self._store, self._events = engine, journal, store, events
+        self._steering = steering
         # Whether any child has ever answered.
         self.workers_can_run = False
         self._broken_starts = 0
@@ -57,20 +73,51 @@ class Losses:
         lost = error if isinstance(error, BatchLost) else BatchLost(repr(error))
         for blob in filter(None, map(self._store.get, lost.missing)):
             self.forget_reference(blob)
-        blame = MISHAP if lost.missing or lost.blameless else LOSS
-        report = Report(lost.worker or "its worker", time.time())
-        self._lose(flight, "lost", blame, None, report, str(error) or repr(error), now)
+        history = flight.assignment.history
+        if flight.avoid and lost.blameless and not lost.worker:  # The engine has no other worker.
+            flight.assignment.history = history._replace(declines=MOST_DECLINES)
+        kind = "memory" if lost.out_of_memory else "moved" if lost.planned else "lost"
+        report = flight.report or Report("its worker", time.time())
+        ran = report.seconds + now - flight.reported_at if flight.report else 0
+        report = report._replace(worker=lost.worker or report.worker, host=lost.worker or report.host, seconds=ran)
+        report = report._replace(lifetime=lost.lifetime or report.lifetime)
+        is_mishap = kind == "lost" and (lost.missing or lost.blameless)
+        self._lose(flight, "mishap" if is_mishap else kind, None, report, str(error) or repr(error), now)
 
     def fault(self, flight: Flight, report: Report, now: float) -> None:
         assert report.fault
-        kind, row, text = report.fault
-        self._broken_starts += kind == "broken"
-        if self._broken_starts >= _MOST_BROKEN_STARTS and not self.workers_can_run:
-            raise BackendError(f"worker {report.worker} cannot run tasks: {text}")
-        if kind == "timeout":
-            text = f"it ran longer than its timeout of {flight.assignment.policy.timeout:g} s and was stopped"
-        outcome = "lost" if kind == "unstarted" else kind
-        self._lose(flight, outcome, _BLAME.get(kind, LOSS), row if row >= 0 else None, report, text, now)
+        kind, row, text, stack = report.fault
+        if kind == "killed" and "SIGKILL" in text and report.peak > self._share_of_memory(flight, report.host):
+            kind, text = "memory", "its process was killed while it held more than its share of memory"
+        elif kind == "timeout":
+            text += " and was stopped"
+        text += f"\nIt was here (most recent call last):\n{stack}" if stack else ""
+        self._lose(flight, kind, row if row >= 0 else None, report, text, now)
+
+    def declined(self, flight: Flight, report: Report, now: float) -> None:
+        assignment, history = flight.assignment, flight.assignment.history
+        declined_by, declines = history.declined_by | {report.host}, history.declines + 1
+        duration = assignment.policy.duration
+        if duration > report.lifetime and declines >= 3 and declined_by >= self._steering.eligible(assignment):
+            text = f"duration= asks for {duration:g} s, but workers end after {report.lifetime:g} s. {_TOO_LONG}"
+            self._refuse(flight, ResourceError(text))
+            return
+        assignment.history = history._replace(declined_by=declined_by, declines=declines)
+        self._ledger.unclaim(assignment.tasks)
+        self._send_again(flight, now + min(0.1 * history.declines, 2))
+
+    def try_elsewhere(self, flight: Flight, now: float) -> bool:
+        """For a batch that could not be loaded. No task of it has begun, so that needs no `retries`."""
+        assignment = flight.assignment
+        tried = assignment.history.troubles
+        is_first = len(tried) == 1 and bool(self._steering.eligible(assignment) - tried.keys())
+        if assignment.settled or assignment.history.declines >= MOST_DECLINES:
+            return False
+        if assignment.losses >= _MOST_TRIES_TO_LOAD or not (is_first or self._steering.may_be_innocent(assignment)):
+            return False
+        assignment.losses += 1
+        self._send_again(flight, now)
+        return True
 
     def disconnected(self, generation: int, error: Exception, now: float) -> None:
         engine = self._engine
@@ -103,24 +150,95 @@ class Losses:
             self._journal.record_unrun(span, cause)
             self._ledger.fail(span, cause)
 
-    def _lose(
-        self, flight: Flight, kind: str, blame: float, culprit: int | None, report: Report, text: str, now: float
-    ) -> None:
-        assignment, name, worker = flight.assignment, flight.label(culprit), report.worker
+    def _send_again(self, flight: Flight, when: float) -> None:
         self._flights.remove(flight)
-        given_up = self._dispatcher.lose(assignment, now, blame, culprit)
+        self._dispatcher.postpone(flight.assignment, when)
+
+    def _lose(self, flight: Flight, kind: str, culprit: int | None, report: Report, text: str, now: float) -> None:
+        assignment, name, worker = flight.assignment, flight.label(culprit), report.worker
+        assignment.history = assignment.history._replace(
+            declined_by=frozenset(), declines=assignment.history.declines * (kind == "mishap")
+        )
+        if flight.saved:  # It has made progress.
+            assignment.blame = assignment.losses = 0
+            assignment.history = assignment.history._replace(lifetime=0, cut_after=0)
+        blame, advice = _BLAME.get(kind, LOSS), ""
+        if kind == "memory":
+            blame, text, advice = self._after_memory_kill(flight, culprit, report, text)
+        elif kind == "moved":
+            blame, advice = _after_departure(flight, report)
+        elif report.host and kind != "mishap":
+            self._steering.health.failed(
+                report.host, assignment, text.partition("\n")[0].removesuffix(". Its last stderr:"), now
+            )
+        spare = kind not in ("memory", "moved", "timeout") and self._steering.may_be_innocent(assignment)
+        self._broken_starts += kind == "broken"
+        if self._broken_starts >= _MOST_BROKEN_STARTS and kind == "broken" and not (self.workers_can_run or spare):
+            raise BackendError(f"worker {worker} cannot run tasks: {text}")
+        self._flights.remove(flight)
+        given_up = self._dispatcher.lose(
+            assignment, now, blame, culprit, spare=spare and assignment.losses < _MOST_TRIES_TO_LOAD
+        )
         if culprit is not None:
             self._ledger.unclaim(assignment.tasks[max(culprit + 1, assignment.settled) : assignment.kept])
-        outlook = "giving up" if given_up else "it will run again"
-        self._events.emit(logging.WARNING, "%s on %s: %s; %s", name, worker, text.partition(". Its last")[0], outlook)
+        outlook = (
+            "giving up" if given_up else "it will go on from its checkpoint" if flight.saved else "it will run again"
+        )
+        level = logging.INFO if kind == "moved" and flight.saved else logging.WARNING
+        self._events.emit(level, "%s on %s: %s; %s", name, worker, re.split(r"\. Its last|\n", text)[0], outlook)
+        recorded = kind if kind in _RECORDED_AS_THEY_ARE else "killed" if kind == "memory" else "lost"
         if not given_up:
-            self._journal.record_loss(flight, kind, worker, report.started, None)
-        elif kind == "timeout":
-            self._give_up(flight, kind, report, given_up, Cause(name, TaskTimeout(f"{name} on {worker}: {text}")))
-        else:
-            error = WorkerLost(f"{name} was lost {assignment.losses} times, last on {worker}: {text}")
-            self._give_up(flight, kind, report, given_up, Cause(name, error))
+            self._journal.record_loss(flight, recorded, worker, report.started, None)
+            return
+        error: Exception = WorkerLost(f"{name} was lost {assignment.losses} times, last on {worker}: {text}{advice}")
+        if kind == "timeout":
+            error = TaskTimeout(f"{name} on {worker}: {text}")
+        self._give_up(flight, recorded, report, given_up, Cause(name, error))
+
+    def _share_of_memory(self, flight: Flight, host: str) -> float:
+        """What it asked for, or else a slot's part of its worker's."""
+        asked = dict(flight.assignment.policy.resources).get("memory")
+        workers = [worker for worker in (*self._engine.workers, *self._engine.departed) if worker.name == host]
+        return asked or (workers and workers[0].resources.get("memory", 0) / max(1, workers[0].slots)) or math.inf
+
+    def _after_memory_kill(
+        self, flight: Flight, culprit: int | None, report: Report, text: str
+    ) -> tuple[float, str, str]:
+        """Has the task, and the rest of its stage, ask for more. Returns the blame, the text and the advice."""
+        request, engine = flight.assignment.policy.resources, self._engine
+        share = self._share_of_memory(flight, report.host)
+        # One that held little was killed for a neighbour, or grew between two measurements.
+        peak = (
+            report.peak if report.peak and "memory" in dict(request) else max(report.peak, share * (share < math.inf))
+        )
+        offers = [
+            worker.resources for worker in (*engine.workers, *engine.departed) if meets(worker.resources, request)
+        ]
+        larger = larger_request(request, peak, offers, engine.backend.most_memory(dict(request)))
+        text += f" (it had reached {describe_bytes(report.peak)})" if report.peak else ""
+        if larger and engine.can_give(larger):
+            self._dispatcher.enlarge(flight.assignment.span_at(culprit or 0).node.pace, request, larger)
+            return 0, f"{text}; it and its stage now ask for {{{describe(larger)}}}", ""
+        return (
+            _WITH_ALL_MEMORY,
+            text,
+            f". It ran out of memory with {{{describe(request)}}}, and no worker offers more.",
+        )
 
     def _give_up(self, flight: Flight, kind: str, report: Report, span: WorkSpan, cause: Cause) -> None:
         self._journal.record_loss(flight, kind, report.worker, report.started, (span, cause))
         self._ledger.fail(span, cause)
+
+
+def _after_departure(flight: Flight, report: Report) -> tuple[float, str]:
+    """Nobody is to blame, unless it is the second time that all of a worker's life was too short."""
+    history, lifetime = flight.assignment.history, report.lifetime
+    advice = f". No worker stays long enough for it, so it can never finish. {_TOO_LONG}"
+    if flight.saved or not report.seconds:
+        return 0, advice
+    if lifetime == math.inf:
+        return MISHAP, advice
+    had_its_chance = report.seconds >= _MOST_OF_A_LIFE * lifetime
+    longest = max(history.lifetime, lifetime * had_its_chance)
+    flight.assignment.history = history._replace(lifetime=longest, cut_after=max(history.cut_after, report.seconds))
+    return 1 if had_its_chance and lifetime <= history.lifetime else MISHAP, advice

@@ -29,12 +29,14 @@ from ..work.flights import Ending, Flight
 from ..work.nodes import CallWork, Node, StageNode, StageWork, WorkAssignment, WorkSpan
 from ..work.results import Chunk, Failed, Page
 from . import one_value
+from .checkpoints import Checkpoints
 from .engine import Engine
 from .events import BatchFailed, Committed, Post, ResultsBrought
 from .flights import Flights
 from .ledger import Ledger
 from .losses import Losses
 from .residents import HeldResidents
+from .steering import Steering
 
 
 class Receiver:
@@ -48,6 +50,8 @@ class Receiver:
         flights: Flights,
         ledger: Ledger,
         losses: Losses,
+        steering: Steering,
+        checkpoints: Checkpoints,
         engine: Engine,
         journal: Journal,
         store: BlobStore,
@@ -63,13 +67,17 @@ class Receiver:
         self._losses, self._engine, self._journal, self._store = losses, engine, journal, store
         self._shelf, self._decode, self._residents, self._progress = shelf, decode, residents, progress
         self._events, self._helpers, self._post = events, helpers, post
+        self._steering, self._checkpoints = steering, checkpoints
         # What the journal has yet to commit, by id.
         self.uncommitted: dict[int, Ending] = {}
 
     def reported(self, attempt: int, data: bytes, now: float) -> None:
         """News from a batch that still runs."""
-        if flight := self._flights.get(attempt):
-            self._take(flight, Report.decode(data), {}, {}, now)
+        flight, report = self._flights.get(attempt), Report.decode(data)
+        if report.saved:
+            self._checkpoints.reported(flight, report.saved)
+        if flight:
+            self._take(flight, report._replace(saved=None), {}, {}, now)
 
     def landed(self, attempt: int, future: Future[Reply], now: float) -> None:
         try:
@@ -87,10 +95,8 @@ class Receiver:
         report = Report.decode(reply.data)
         if blobs:
             self._helpers.run(functools.partial(self._bring, attempt, report, blobs))
-            return
-        self._take(flight, report, {}, {}, now)
-        if report.fault:
-            self._losses.fault(flight, report, now)
+        else:
+            self._take(flight, report, {}, {}, now)
 
     def brought(self, news: ResultsBrought, now: float) -> None:
         if flight := self._flights.get(news.attempt):
@@ -123,11 +129,12 @@ class Receiver:
 
     def _bring(self, attempt: int, report: Report, blobs: Mapping[str, Blob]) -> None:
         """In a helper's thread. An exception always comes to the client, and with a journal every result does."""
-        assert report.outcome
+        if report.saved and not self._checkpoints.bring(blobs[report.saved.blob]):
+            report = report._replace(saved=None)
         kept: list[Blob] = []
         try:
-            for position, names in report.outcome.blobs.items():
-                failed = position in report.outcome.failed
+            for position, names in report.outcome.blobs.items() if report.outcome else ():
+                failed = bool(report.outcome and position in report.outcome.failed)
                 for blob in map(blobs.__getitem__, names):
                     blob.look_on_disk()
                     if failed or self._journal.keeps_results:
@@ -141,13 +148,39 @@ class Receiver:
     def _take(
         self, flight: Flight, report: Report, blobs: Mapping[str, Blob], checksums: Mapping[str, str | None], now: float
     ) -> None:
+        self._steering.heard(report, now)
+        if report.fault and report.fault.kind == "declined":
+            self._losses.declined(flight, report, now)
+            return
         self._flights.placed(flight)
+        if not flight.report or report.seconds >= flight.report.seconds:
+            flight.report, flight.reported_at = report, now
         if report.output:
             self._show_output(flight, report)
-        if not (outcome := report.outcome):
-            return
+        if report.saved:
+            self._checkpoints.arrived(flight, report.saved, blobs[report.saved.blob])
+        if report.peak:
+            _note_usage(flight.assignment, report)
+        if report.outcome:
+            self._accept(flight, report, report.outcome, blobs, checksums, now)
+        if report.fault:
+            self._losses.fault(flight, report, now)
+
+    def _accept(
+        self,
+        flight: Flight,
+        report: Report,
+        outcome: Outcome,
+        blobs: Mapping[str, Blob],
+        checksums: Mapping[str, str | None],
+        now: float,
+    ) -> None:
         assignment = flight.assignment
         self._losses.workers_can_run = True
+        if outcome.ended > assignment.settled:
+            self._steering.ended(assignment, report.host, outcome, now)
+            if outcome.none_loaded and outcome.final and self._losses.try_elsewhere(flight, now):
+                return
         if outcome.kept < assignment.kept:
             self._ledger.unclaim(assignment.tasks[outcome.kept : assignment.kept])
         accepted = self._dispatcher.accept(assignment, outcome.ended, outcome.kept, outcome.failed, now)
@@ -230,6 +263,16 @@ def _note_origins(ending: Ending) -> None:
                 blob.origin = weakref.ref(span.node), span.start + position - span.position
 
 
+def _note_usage(assignment: WorkAssignment, report: Report) -> None:
+    """Short tasks are measured together, and a task that has not ended counts with what it has taken so far."""
+    is_alone = assignment.kept - assignment.settled == 1 and not assignment.settled
+    for node in [assignment.stage] if assignment.stage else assignment.tasks[assignment.settled : assignment.kept]:
+        tally = node.work.tally
+        tally.peak_memory = max(tally.peak_memory, report.peak)
+        if is_alone and not report.outcome:
+            tally.longest = max(tally.longest, report.seconds)
+
+
 def _observe(assignment: WorkAssignment, outcome: Outcome) -> None:
     """Learn how long the tasks take, and how large their results are."""
     count, durations = outcome.ended, outcome.durations
@@ -242,11 +285,15 @@ def _observe(assignment: WorkAssignment, outcome: Outcome) -> None:
         for node in slow:
             node.pace.observe(outcome.seconds, size)
     elif assignment.stage:
-        assignment.stage.pace.observe(max([outcome.seconds / max(1, count), *durations]), size, max(1, count))
+        pace, tally = assignment.stage.pace, assignment.stage.work.tally
+        pace.observe(max([outcome.seconds / max(1, count), *durations]), size, max(1, count))
+        tally.longest = max(tally.longest, pace.longest)
     elif durations:
         by_pace: dict[Pace, list[float]] = {}
         for task, seconds in zip(assignment.tasks, durations, strict=False):
             by_pace.setdefault(task.pace, []).append(seconds)
+            if seconds > task.work.tally.longest:
+                task.work.tally.longest = seconds
         for pace, all_seconds in by_pace.items():
             overran = count < assignment.count and pace is assignment.tasks[count - 1].pace
             pace.observe(max(sum(all_seconds) / len(all_seconds), overran * all_seconds[-1]), size, len(all_seconds))

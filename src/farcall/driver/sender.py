@@ -1,6 +1,7 @@
 """Takes the planner's assignments to the engine: gathers, builds, uploads and submits."""
 
 import functools
+import itertools
 from collections.abc import Sequence
 
 from ..backends.base import Batch
@@ -19,6 +20,7 @@ from .flights import Flights
 from .gathering import Gatherer
 from .ledger import Ledger
 from .residents import HeldResidents
+from .steering import MOST_DECLINES, Steering
 
 # A batch keeps its turn for this long while it is built and uploaded. Then others may pass it.
 _TIME_TO_PREPARE = 0.1
@@ -41,13 +43,14 @@ class Sender:
         shelf: Shelf,
         results_stay_remote: bool,
         residents: HeldResidents,
+        steering: Steering,
         helpers: Threads,
         post: Post,
     ) -> None:
         self._run, self._dispatcher, self._windows, self._flights = run, dispatcher, windows, flights
         self._ledger, self._engine, self._store, self._shelf = ledger, engine, store, shelf
         self._results_stay_remote, self._residents = results_stay_remote, residents
-        self._helpers, self._post = helpers, post
+        self._steering, self._helpers, self._post = steering, helpers, post
         # The blobs on their way to the engine, each with the batches that wait for it.
         self._uploading: dict[Blob, list[Flight]] = {}
 
@@ -73,6 +76,12 @@ class Sender:
                 assignment = self._dispatcher.take_beyond_window(least, window.busy - len(flights))
                 if assignment:
                     self._form(assignment, now)
+
+    def review_avoided(self, now: float) -> None:
+        """After a change of workers, take back the batches that avoid all that are left."""
+        for flight in self._flights if self._windows.capacity.is_known else ():
+            if flight.avoid and not flight.report and self._steering.eligible(flight.assignment) <= {*flight.avoid}:
+                self._flights.withdraw(flight, until=now)
 
     def built(self, flight: Flight, payload: bytes, blob: Blob | None, now: float) -> None:
         if flight in self._flights:
@@ -122,8 +131,16 @@ class Sender:
         gatherer.require((*contents.bundles, *setting.blobs))
         lane = self._windows.lane(assignment.policy.resources)
         unplaced = not lane.slots or not (lane.answered or self._windows.capacity.is_known)
+        checkpoints = _checkpoints(assignment)
+        gatherer.require(checkpoints.values())
         flight = Flight(assignment, f"{self._run}-{assignment.attempt}", list(gatherer.blobs), now, unplaced)
         flight.inputs_at_risk = gatherer.inputs_at_risk if self._results_stay_remote else ()
+        flight.avoid, history = self._steering.to_avoid(assignment, now), assignment.history
+        if checkpoints:  # A task that can go on makes good use of any time that a worker has left.
+            flight.checkpoints = {position: blob.name for position, blob in checkpoints.items()}
+        if history.cut_after or not checkpoints:
+            longest = max((stage or assignment.tasks[0]).pace.longest, 2 * history.cut_after)
+            flight.expected = longest if history.declines < MOST_DECLINES else 0
         self._flights.add(flight)
         request = None if gatherer.reads_disk else encode_request(flight, contents, self._windows.timing)
         if request and fits_in_order(request):
@@ -155,7 +172,7 @@ class Sender:
         references = {blob.name: blob.reference for blob in flight.blobs}
         report = functools.partial(_report, self._post, assignment.attempt)
         batch = Batch(flight.name, payload, references, dict(assignment.policy.resources), report)
-        batch.duration, batch.expected = assignment.policy.duration, assignment.span_at(0).node.pace.longest
+        batch.avoid, batch.duration, batch.expected = flight.avoid, assignment.policy.duration, flight.expected
         self._engine.submit(assignment.attempt, batch)
 
     def _upload(self, flight: Flight, blobs: Sequence[Blob]) -> None:
@@ -165,6 +182,17 @@ class Sender:
                 flight.bytes_sent += blob.size
                 self._engine.upload(blob)
             self._uploading.setdefault(blob, []).append(flight)
+
+
+def _checkpoints(assignment: WorkAssignment) -> dict[int, Blob]:
+    """By position."""
+    if not (stage := assignment.stage):
+        tasks = enumerate(assignment.tasks[: assignment.kept])
+        return {position: task.work.checkpoints[0] for position, task in tasks if task.work.checkpoints}
+    if not (saved := stage.work.checkpoints):
+        return {}
+    rows = (zip(span.positions, itertools.count(span.start)) for span in assignment.spans(0, assignment.kept))
+    return {position: saved[row] for position, row in itertools.chain.from_iterable(rows) if row in saved}
 
 
 def _report(post: Post, attempt: int, data: bytes) -> None:

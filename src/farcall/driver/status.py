@@ -1,7 +1,7 @@
 """Says, a few times a second, how the run is going and what it waits for."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ..backends.base import Worker
 from ..display.progress import Progress
@@ -39,6 +39,7 @@ class Status:
         self._journal, self._progress, self._events = journal, progress, events
         self._warn_at: dict[resources.Amounts, float] = {}
         self._next_slow_tick = self._next_long_wait_line = 0.0
+        self._has_backlog = False
 
     def tick(self, now: float) -> None:
         tallies, waiting = self._tallies, self._explain(now)
@@ -49,7 +50,9 @@ class Status:
             self._journal.record_status(tallies, waiting)
             for tally in [tally for tally in tallies if not tally.pending]:
                 del tallies[tally]
-            self._engine.tell_backlog(self._windows.backlog())
+            self._tell_backlog()
+        elif not self._has_backlog:
+            self._tell_backlog(if_any=True)
 
     def workers_changed(self, before: Sequence[Worker], after: Sequence[Worker]) -> None:
         old, new = {worker.name for worker in before}, {worker.name for worker in after}
@@ -63,6 +66,12 @@ class Status:
         self._progress.update(list(self._tallies), "")
         self._progress.close()
         self._journal.record_status(self._tallies, "", state)
+
+    def _tell_backlog(self, *, if_any: bool = False) -> None:
+        backlog = self._windows.backlog()
+        self._has_backlog = bool(backlog)
+        if backlog or not if_any:
+            self._engine.tell_backlog(backlog)
 
     def _count_running(self) -> None:
         for tally in self._tallies:
@@ -78,7 +87,8 @@ class Status:
         engine = self._engine
         if engine.down_since is not None:
             return f"reconnecting to {engine.name} for {now - engine.down_since:.0f} s: {engine.down_because}"
-        if reason := engine.backend.waiting_for():
+        if reason := engine.backend.waiting_for() or next(self._notes(), ""):
+            self._warn_now_and_then((), reason, _WARN_AFTER, now)
             return reason
         lanes = dict.fromkeys(self._windows.occupants.values())
         reasons = {lane.resources: reason for lane in lanes if (reason := self._shortfall(lane, now))}
@@ -103,7 +113,13 @@ class Status:
             patience = _SILENT_TOO_LONG
         else:
             return ""
-        if now >= self._warn_at.setdefault(lane.resources, now + patience):
-            self._warn_at[lane.resources] = now + _WARN_AGAIN
-            log.warning("waiting for a worker: %s", reason)
-        return f"waiting for a worker: {reason}"
+        self._warn_now_and_then(lane.resources, reason := f"waiting for a worker: {reason}", patience, now)
+        return reason
+
+    def _notes(self) -> Iterator[str]:
+        return (flight.report.note for flight in self._flights if flight.report and flight.report.note)
+
+    def _warn_now_and_then(self, request: resources.Amounts, text: str, patience: float, now: float) -> None:
+        if now >= self._warn_at.setdefault(request, now + patience):
+            self._warn_at[request] = now + _WARN_AGAIN
+            log.warning("%s", text)

@@ -15,6 +15,7 @@ from ..protocol.cells import Cell
 from ..system.event_log import EventLog
 from ..system.threads import MakeThreads, Threads
 from ..work.nodes import CallWork, StageWork, WorkGraph
+from .checkpoints import Checkpoints
 from .engine import Engine
 from .flights import Flights
 from .housekeeping import Housekeeper
@@ -27,6 +28,7 @@ from .residents import HeldResidents
 from .retention import Retention
 from .sender import Sender
 from .status import Status
+from .steering import Steering
 
 _MOST_HELPERS = 16
 
@@ -55,14 +57,20 @@ def make_driver(
     retention = Retention(results_stay_remote=remote)
     ledger = Ledger(graph, retention, journal, shelf, mailbox.lock, post)
     flights = Flights(dispatcher, windows, engine, ledger)
-    sender = Sender(run, dispatcher, windows, flights, ledger, engine, store, shelf, remote, residents, helpers, post)
-    losses = Losses(dispatcher, flights, ledger, sender, engine, journal, store, events)
+    steering = Steering(engine, events)
+    checkpoints = Checkpoints(flights, engine, journal, store, make_threads("checkpoints", 1), post)
+    sender = Sender(
+        run, dispatcher, windows, flights, ledger, engine, store, shelf, remote, residents, steering, helpers, post
+    )
+    losses = Losses(dispatcher, flights, ledger, sender, steering, engine, journal, store, events)
     receiver = Receiver(
         dispatcher=dispatcher,
         windows=windows,
         flights=flights,
         ledger=ledger,
         losses=losses,
+        steering=steering,
+        checkpoints=checkpoints,
         engine=engine,
         journal=journal,
         store=store,
@@ -85,6 +93,8 @@ def make_driver(
         sender=sender,
         receiver=receiver,
         losses=losses,
+        steering=steering,
+        checkpoints=checkpoints,
         housekeeper=Housekeeper(engine, retention, store, shelf, let_go, helpers, post),
         status=Status(ledger.tallies, flights, windows, engine, journal, progress, events),
         engine=engine,

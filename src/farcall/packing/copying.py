@@ -56,7 +56,12 @@ def _copier(obj: Any, seen: set[int]) -> Callable[[], Any] | None:
         set_attribute(duplicate, "__dict__", copy_attributes())
         return duplicate
 
-    return copy_instance
+    def copy_ordinary_instance() -> Any:
+        duplicate = new(cls)
+        duplicate.__dict__ = copy_attributes()
+        return duplicate
+
+    return copy_ordinary_instance if cls.__setattr__ is set_attribute else copy_instance
 
 
 def call_apart(batch: Any) -> Any:

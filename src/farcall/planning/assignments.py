@@ -1,6 +1,6 @@
 """The work of one batch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple
 
 from .intervals import Run
@@ -20,8 +20,30 @@ class Span(NamedTuple, Generic[T, S]):
         return range(self.position, self.position + self.stop - self.start)
 
 
+class Trouble(NamedTuple):
+    """The first time that some work failed on a worker."""
+
+    when: float
+    attempt: int
+    cause: str
+
+
+class History(NamedTuple):
+    """What workers have made of some work."""
+
+    troubles: Mapping[str, Trouble] = {}
+    # Those that would not start it since it last ran, and how often that happened.
+    declined_by: frozenset[str] = frozenset()
+    declines: int = 0
+    # The longest time limit that has cut it short since it last made progress, and how long it had then run.
+    lifetime: float = 0
+    cut_after: float = 0
+
+
 class Assignment(Generic[T, S]):
     """Some tasks, or some runs of one stage."""
+
+    history = History()
 
     def __init__(
         self,
@@ -57,10 +79,13 @@ class Assignment(Generic[T, S]):
         return next(self.spans(position, position + 1))
 
     def part(self, first: int, last: int) -> "Assignment[T, S]":
-        runs = [(span.start, span.stop) for span in self.spans(first, last)] if self.stage else ()
-        part = Assignment(self.policy, self.tasks[first:last], self.stage, runs)
+        return self.only(list(self.spans(first, last)))
+
+    def only(self, spans: Sequence[Span[T, S]]) -> "Assignment[T, S]":
+        tasks = [span.node for span in spans if isinstance(span.node, Task)]
+        part = Assignment(self.policy, tasks, self.stage, [span[2:] for span in spans] if self.stage else ())
         part.losses, part.blame = self.losses, self.blame if self.count == 1 else 0
-        part.cuts, part.company = self.cuts, self.company
+        part.cuts, part.company, part.history = self.cuts, self.company, self.history
         return part
 
     def rest_in_parts(self, count: int) -> "list[Assignment[T, S]]":

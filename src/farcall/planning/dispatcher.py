@@ -11,7 +11,9 @@ from typing import Generic, NamedTuple
 from .assignments import Assignment, Span
 from .graph import Graph
 from .lanes import Lane
-from .nodes import S, Stage, State, T
+from .nodes import S, Stage, State, T, Task
+from .pacing import Pace
+from .resources import Amounts
 from .windows import Windows
 
 # A task is given up when its blame reaches 1. A crash is its own doing; a kill or a lost worker seldom is.
@@ -53,13 +55,13 @@ class Dispatcher(Generic[T, S]):
 
     def collect(self, now: float) -> None:
         """Move what is ready, or due again, into the lanes."""
-        graph, lane_of = self._graph, self._windows.lane_to_fill
+        graph, lane_of = self._graph, self._lane_to_fill
         for task in graph.ready_tasks:
-            lane = lane_of(task.policy.resources)
+            lane = lane_of(task)
             (lane.unblocked if task.needs else lane.independent).append(task)
         graph.ready_tasks.clear()
         for stage in graph.ready_stages:
-            lane_of(stage.policy.resources).add_stage(stage)
+            lane_of(stage).add_stage(stage)
         graph.ready_stages.clear()
         while self._delayed and self._delayed[0][0] <= now:
             self._queue_again(heapq.heappop(self._delayed)[2])
@@ -108,6 +110,9 @@ class Dispatcher(Generic[T, S]):
                 position, start = at + 1, row + 1
             if start < stop:
                 accepted.succeeded.append(Span(position, node, start, stop))
+        if accepted.retried and assignment.history.troubles and not assignment.policy.backoff:
+            # Together and with their history, so that they go to another worker.
+            self._queue_again(assignment.only(accepted.retried))
         assignment.settled = max(ended, assignment.settled)
         return accepted
 
@@ -122,9 +127,9 @@ class Dispatcher(Generic[T, S]):
         self._on_trial.discard(assignment.attempt)
 
     def lose(
-        self, assignment: Assignment[T, S], now: float, blame: float, culprit: int | None = None
+        self, assignment: Assignment[T, S], now: float, blame: float, culprit: int | None = None, *, spare: bool = False
     ) -> Span[T, S] | None:
-        """Send a lost batch's work again, in parts. Returns a task that has used up its chances."""
+        """Send a lost batch's work again, in parts. Returns a task that has used up its chances, if not spared."""
         self._take_back(assignment)
         first, last = assignment.settled, assignment.kept
         assignment.losses += 1
@@ -143,7 +148,7 @@ class Dispatcher(Generic[T, S]):
                 self._delay(assignment.part(first, culprit), now)
         alone = assignment.part(culprit, culprit + 1)
         alone.blame += blame
-        if alone.blame > 0.999:
+        if alone.blame > 0.999 and not spare:
             return assignment.span_at(culprit)
         self._delay(alone, now + delay)
         return None
@@ -174,7 +179,8 @@ class Dispatcher(Generic[T, S]):
     def postpone(self, assignment: Assignment[T, S], until: float) -> None:
         """As `recall`, but the work stays together and keeps its history."""
         self._take_back(assignment)
-        self._delay(assignment.part(assignment.settled, assignment.kept), until)
+        if assignment.settled < assignment.kept:
+            self._delay(assignment.part(assignment.settled, assignment.kept), until)
 
     def withdraw(self, stage: Stage[T, S]) -> None:
         """Return to the graph the stage's rows that wait to be sent again."""
@@ -186,6 +192,20 @@ class Dispatcher(Generic[T, S]):
             lane.again = collections.deque(other for other in lane.again if other.stage is not stage)
         self._suspects = collections.deque(other for other in self._suspects if other.stage is not stage)
         self._delayed = sorted(entry for entry in self._delayed if entry[2].stage is not stage)
+
+    def enlarge(self, pace: Pace, request: Amounts, larger: Amounts) -> None:
+        """From now on, the tasks of this pace that have `request` get `larger`."""
+        if request in pace.enlarged:
+            return
+        pace.enlarged = {old: larger if new == request else new for old, new in pace.enlarged.items()}
+        pace.enlarged[request] = larger
+        if lane := self._windows.lanes.get(request):
+            self._graph.ready_tasks += (*lane.unblocked, *lane.independent)
+            self._graph.ready_stages.update(lane.stages)
+            again = list(lane.again)
+            lane.clear()
+            for assignment in again:
+                self._queue_again(assignment)
 
     def waiting_again(self) -> Iterator[Assignment[T, S]]:
         yield from self._suspects
@@ -206,10 +226,16 @@ class Dispatcher(Generic[T, S]):
         self._windows.vacate(assignment)
 
     def _queue_again(self, assignment: Assignment[T, S]) -> None:
-        if assignment.cuts >= _CUTS_OF_A_SUSPECT:
-            self._suspects.append(assignment)
-        else:
-            self._windows.lane_to_fill(assignment.policy.resources).again.append(assignment)
+        first = assignment.span_at(0).node
+        lane, assignment.policy = self._lane_to_fill(first), first.policy
+        (self._suspects if assignment.cuts >= _CUTS_OF_A_SUSPECT else lane.again).append(assignment)
+
+    def _lane_to_fill(self, node: Task[T, S] | Stage[T, S]) -> Lane[T, S]:
+        policy = node.policy
+        if node.pace.enlarged and (larger := node.pace.enlarged.get(policy.resources)):
+            threads = policy.threads or max(1, math.floor(dict(policy.resources)["CPU"]))
+            policy = node.policy = policy._replace(resources=larger, threads=threads)
+        return self._windows.lane_to_fill(policy.resources)
 
     def _delay(self, assignment: Assignment[T, S], until: float) -> None:
         heapq.heappush(self._delayed, (until, next(self._attempts), assignment))
@@ -224,7 +250,7 @@ class Dispatcher(Generic[T, S]):
                 self._graph.give_back(task)
             else:
                 task.state = State.READY
-                self._windows.lane_to_fill(task.policy.resources).independent.appendleft(task)
+                self._lane_to_fill(task).independent.appendleft(task)
 
     def _retry(self, assignment: Assignment[T, S], span: Span[T, S], now: float) -> bool:
         position, node, row, _ = span
@@ -237,6 +263,8 @@ class Dispatcher(Generic[T, S]):
             node.retried += 1
         if node.policy.backoff:
             self._delay(assignment.part(position, position + 1), now + node.policy.backoff * 2 ** min(retried, 60))
+        elif assignment.history.troubles:
+            pass
         elif isinstance(node, Stage):
             self._graph.give_back_rows(node, row, row + 1)
         else:

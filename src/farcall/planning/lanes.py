@@ -47,6 +47,10 @@ class Lane(Generic[T, S]):
     def has_work(self) -> bool:
         return bool(self.again or self.unblocked or self.independent or self.stages)
 
+    def clear(self) -> None:
+        for waiting in self.again, self.unblocked, self.independent, self.stages, self._urgent:
+            waiting.clear()
+
     def add_stage(self, stage: Stage[T, S]) -> None:
         self.stages[stage] = None
         if stage.urgent:

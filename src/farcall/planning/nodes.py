@@ -29,6 +29,8 @@ class Policy(NamedTuple):
     return_exceptions: bool = False
     # The seconds that a task needs on one worker, if the user has said.
     duration: float = 0
+    # For libraries that start threads, if the request has come to hold more CPUs than were asked for.
+    threads: int = 0
     # Whatever else the caller needs to be the same throughout a batch.
     group: object = None
 

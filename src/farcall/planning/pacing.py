@@ -3,6 +3,8 @@
 import math
 from typing import NamedTuple
 
+from .resources import Amounts
+
 MOST_TASKS = 400_000
 # Bytes of inputs, and of results, that a batch aims to stay under.
 MOST_BYTES = 4 << 20
@@ -19,13 +21,15 @@ class Timing(NamedTuple):
 class Pace:
     """What the tasks of one function or stage have lately taken."""
 
-    __slots__ = ("bytes", "longest", "sample", "seconds")
+    __slots__ = ("bytes", "enlarged", "longest", "sample", "seconds")
 
     def __init__(self) -> None:
         # Per task, and how many tasks were last measured.
         self.seconds = math.inf
         self.bytes = self.longest = 0.0
         self.sample = 0
+        # For each request that proved too small, the one to use instead.
+        self.enlarged: dict[Amounts, Amounts] = {}
 
     def observe(self, seconds: float, size: float, sample: int = 1) -> None:
         """A speed-up may be luck, so it counts by half, on a log scale, unless far more tasks showed it."""

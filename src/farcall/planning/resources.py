@@ -44,9 +44,15 @@ def parse_bytes(text: str) -> float:
 
 
 def describe(resources: Iterable[tuple[str, float]]) -> str:
-    return ", ".join(
-        f"memory: {amount / 1e9:.3g} GB" if name == "memory" else f"{name}: {amount:g}" for name, amount in resources
-    )
+    return ", ".join(f"{name}: {describe_bytes(n) if name == 'memory' else f'{n:g}'}" for name, n in resources)
+
+
+def describe_bytes(amount: float) -> str:
+    return f"{amount / 1e9:.3g} GB"
+
+
+def meets(totals: Mapping[str, float], request: Amounts) -> bool:
+    return all(totals.get(name, 0) / amount + _SLACK >= 1 for name, amount in request if amount)
 
 
 class Capacity:

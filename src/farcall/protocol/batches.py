@@ -4,6 +4,7 @@ These records are encoded as plain tuples, so that a supervisor can be loaded un
 engine's own farcall, and by another Python.
 """
 
+import math
 import pickle
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
@@ -37,6 +38,12 @@ class Order(NamedTuple):
     announce: bool
     # The encoded `Request` for the child, or the name of the blob that holds it.
     request: bytes | str
+    # As in `Batch`.
+    avoid: Sequence[str] = ()
+    duration: float = 0
+    expected: float = 0
+    # A host that has this same folder need not send its checkpoints.
+    client_folder: str = ""
 
     def encode(self) -> bytes:
         return encode(tuple(self))
@@ -89,22 +96,59 @@ class Outcome(NamedTuple):
     checksums: Sequence[int] = ()
     # Whether the child has done all the tasks that it may.
     is_last: bool = False
+    # Whether no task began, because its function or arguments could not be rebuilt here.
+    none_loaded: bool = False
 
-    def encode(self) -> bytes:
-        return encode(tuple(self))
 
-    @classmethod
-    def decode(cls, data: bytes | bytearray) -> "Outcome":
-        return cls._make(pickle.loads(data))
+class Saved(NamedTuple):
+    """A checkpoint of the task at `row`: a blob in the host's folder, or `data` at `offset` of it."""
+
+    row: int
+    # Counts up within a batch.
+    serial: int
+    blob: str
+    size: int
+    offset: int = 0
+    data: bytes | None = None
+
+
+class Note(NamedTuple):
+    """What the child is doing that is not a task, for the progress display. Empty when that is over."""
+
+    text: str
+
+
+class Moving(NamedTuple):
+    """The task has saved its state, and waits to be stopped."""
+
+
+News = Outcome | Saved | Note | Moving
+_NEWS = Outcome, Saved, Note, Moving
+
+
+def encode_news(news: News) -> bytes:
+    """From a child to its supervisor."""
+    return encode((_NEWS.index(type(news)), *news))
+
+
+def decode_news(data: bytes | bytearray) -> News:
+    kind, *fields = pickle.loads(data)
+    news: News = _NEWS[kind](*fields)
+    return news
 
 
 class Fault(NamedTuple):
-    """Why a child gave no outcome. It is "broken" if it ended before any task, and "unstarted" if it never ran."""
+    """Why a child gave no outcome.
 
-    kind: Literal["crash", "killed", "timeout", "broken", "unstarted"]
+    It is "broken" if it ended before any task, and "unstarted" if it never ran. A batch is "declined" by a worker that
+    it should avoid or that has too little time left, and "moved" if its worker was ending as planned.
+    """
+
+    kind: Literal["crash", "killed", "memory", "frozen", "timeout", "broken", "unstarted", "declined", "moved"]
     # The position of the task that was running; negative if none, or if that is not known.
     row: int
     text: str
+    stack: str = ""
 
 
 class Printed(NamedTuple):
@@ -123,13 +167,25 @@ class Report(NamedTuple):
     output: Sequence[Printed] = ()
     outcome: Outcome | None = None
     fault: Fault | None = None
+    # The latest checkpoint of a task that has not succeeded, or a part of one.
+    saved: Saved | None = None
+    # The name of the `Host`, and that of its machine.
+    host: str = ""
+    machine: str = ""
+    # How long the batch has run, and the most bytes of memory that it has used. 0 if too short to measure.
+    seconds: float = 0
+    peak: int = 0
+    # The worker's time limit, in all.
+    lifetime: float = math.inf
+    note: str = ""
 
     def encode(self) -> bytes:
-        worker, started, output, outcome, fault = self
-        return encode((worker, started, list(map(tuple, output)), outcome and tuple(outcome), fault and tuple(fault)))
+        worker, started, output, outcome, fault, saved = self[:6]
+        records = outcome and tuple(outcome), fault and tuple(fault), saved and tuple(saved)
+        return encode((worker, started, list(map(tuple, output)), *records, *self[6:]))
 
     @classmethod
     def decode(cls, data: bytes) -> "Report":
-        worker, started, output, outcome, fault = pickle.loads(data)
-        printed = list(map(Printed._make, output))
-        return cls(worker, started, printed, outcome and Outcome._make(outcome), fault and Fault._make(fault))
+        worker, started, output, outcome, fault, saved, *rest = pickle.loads(data)
+        records = outcome and Outcome._make(outcome), fault and Fault._make(fault), saved and Saved._make(saved)
+        return cls(worker, started, list(map(Printed._make, output)), *records, *rest)

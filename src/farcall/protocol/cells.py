@@ -106,6 +106,10 @@ class Decoder:
     def define(self, definition: Definition) -> type:
         return self._load(definition)[1]
 
+    def class_named(self, module: str, qualname: str) -> type | None:
+        known = self._classes.get((module, qualname))
+        return known[1] if known else None
+
     def version(self, definition: Definition) -> int:
         """A number that changes each time that the class had to be loaded again."""
         return self._load(definition)[2]

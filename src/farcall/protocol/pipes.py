@@ -1,11 +1,19 @@
-"""What a supervisor and its child share: messages on a pipe, marks in the output, and two numbers in memory."""
+"""What a supervisor and its child share: messages on a pipe, marks in the output, and a file that both map."""
 
 import os
+import signal
 import struct
 
-# Slots of the shared array in which a child shows its supervisor where it is.
-ROW, CALLED_AT = 0, 1
+# The numbers at the start of that file. The child shows the position of the running task, when a timed task was called,
+# the position of the last that returned, and its phase. The supervisor says in WISH what it wants of the task.
+ROW, CALLED_AT, RETURNED, PHASE, WISH = range(5)
+BOARD_SIZE = 5 * 8
 NOT_STARTED, UNTRACKED = -1, -2
+SERVING, INSTALLING, INITIALIZING = range(3)
+GO_ON, SAVE_AND_MOVE, STOP = range(3)
+
+# On this signal, and when it crashes, the child writes its stack after the numbers. Few programs use it.
+STACK_SIGNAL = signal.SIGURG
 
 # Written into the child's output when another task starts to print.
 ROW_MARK = "\0\1{}\2"

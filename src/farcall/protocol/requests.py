@@ -1,7 +1,7 @@
 """What the client asks of a child. The supervisor passes it on unread."""
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..packing.leases import ResidentKey
@@ -113,6 +113,8 @@ class Request(NamedTuple):
     inline_limit: int
     # `share` and `per_worker` objects that no task will use again.
     dropped: Sequence[ResidentKey]
+    # By position: the blob with the checkpoint that a task goes on from.
+    checkpoints: Mapping[int, str]
     size: int
     # For an array: its one call is made `size` times, with the columns in the given positions.
     columns: Sequence[tuple[int, Sequence[ColumnPart]]]

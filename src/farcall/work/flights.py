@@ -1,11 +1,11 @@
 """Batches, from when they are formed until their ends are recorded."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from ..blobs.store import Blob
 from ..planning.dispatcher import Accepted
-from ..protocol.batches import Outcome
+from ..protocol.batches import Outcome, Report
 from .nodes import CallWork, StageWork, Work, WorkAssignment
 
 
@@ -28,6 +28,16 @@ class Flight:
         # The number of its last output that was shown.
         self.printed = 0
         self.bytes_sent = self.failed = self.retried = 0
+        # As in `Batch`; and by position, the names of the checkpoints that its tasks go on from.
+        self.avoid: Collection[str] = ()
+        self.expected = 0.0
+        self.checkpoints: Mapping[int, str] = {}
+        # Its worker's latest word, and when that came.
+        self.report: Report | None = None
+        self.reported_at = 0.0
+        # The serial of its last checkpoint that has arrived; and the one under way, with its parts' lengths by offset.
+        self.saved = 0
+        self.arriving: tuple[int, Blob, dict[int, int]] | None = None
 
     def label(self, position: int | None) -> str:
         """The task at `position`, or else the whole batch."""

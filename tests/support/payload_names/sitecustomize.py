@@ -10,6 +10,7 @@ PUBLIC = """
 api.arrays.Array api.executor.Executor api.waiting.wait integrations.install.install journal.reading.read_journal
 packing.check.check packing.pickler.dumps packing.registry.register packing.residents.per_worker
 packing.residents.share planning.expressions.index shipping.placement.locate worker.supervisor.host.Host
+worker.checkpoints.checkpoint worker.checkpoints.restore api.waiting.cancel
 """
 WATCHED = {"farcall.packing.parts": "pack", "farcall.packing.pickler": "dumps"}
 NOT_LETTERS = bytes(code for code in range(256) if not bytes([code]).isalpha())

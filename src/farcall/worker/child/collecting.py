@@ -48,7 +48,7 @@ class Collected:
         self._checksums: dict[int, int] = {}
         self._blobs: dict[int, list[str]] = {}
         self._plain = True
-        self._size = 0
+        self._size = self._unloaded = 0
 
     def halt(self) -> None:
         self.stop = self.interrupted = True
@@ -66,9 +66,15 @@ class Collected:
             self._plain = False
             self.cells.append(cell)
 
+    def add_unloaded(self, error: BaseException) -> None:
+        """The task did not begin."""
+        self._unloaded += 1
+        self.add_failure(error, own=False)
+
     def add_failure(self, error: BaseException, *, own: bool) -> None:
         if isinstance(error, NotLoaded) and error.__cause__:
-            error, own = error.__cause__, False
+            self.add_unloaded(error.__cause__)
+            return
         frames = error.__traceback__
         while frames and frames.tb_frame.f_globals.get("__package__") == __package__:
             frames = frames.tb_next
@@ -124,6 +130,7 @@ class Collected:
             seconds=seconds,
             durations=self.durations[:ended],
             residents=some_received(_MOST_RESIDENTS),
+            none_loaded=self._unloaded >= ended > 0,
             checksums=list(map(self._checksum, range(ended))) if self._checksums else (),
         )
 
@@ -134,7 +141,7 @@ class Collected:
         packed = pack(value, leave_out_classes=True, roots=lambda: [(name, value)])
         if packed.buffers and sum(buffer.raw().nbytes for buffer in packed.buffers) < self._inline_limit:
             packed = pack(value, leave_out_classes=True, in_band=True)
-        externals = tuple([_definition(cls) for cls in packed.externals]) if packed.externals else ()
+        externals = tuple([definition_of(cls) for cls in packed.externals]) if packed.externals else ()
         cell = make_cell(packed, externals, self._inline_limit, self._store)
         self._grow(inline_size(cell))
         if self._request.checksummed and len(self.cells) in self._blobs:
@@ -167,7 +174,7 @@ def _before(position: int, by_position: dict[int, T]) -> dict[int, T]:
     return {at: value for at, value in list(by_position.items()) if at < position} if by_position else {}
 
 
-def _definition(cls: type) -> Definition:
+def definition_of(cls: type) -> Definition:
     if cls not in _definitions:
         packed = pack(cls, in_band=True, roots=lambda: [(f"the result's class {cls.__qualname__}", cls)])
         _definitions[cls] = cls.__module__, cls.__qualname__, b"".join(packed.pieces)

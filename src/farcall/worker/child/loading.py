@@ -54,11 +54,22 @@ class Loader:
 
     def function(self, function: Function) -> Callable[..., Any]:
         """With its bound values, of which it makes a new copy for each call."""
+        if function.bound is None and not self.failure:
+            return self._code(function)
+        loaded, copy_self = self._function_and_self(function)
+        return (lambda *given, **named: loaded(copy_self(), *given, **named)) if copy_self else loaded
+
+    def _function_and_self(self, function: Function) -> tuple[Callable[..., Any], Callable[[], Any] | None]:
+        """If its one bound value is quick to copy, what makes that first argument comes apart from it."""
         if self.failure:
             raise self.failure
         if function.bound is None:
-            return self._code(function)
-        return _with_bound_values(self._code(function._replace(bound=None)), lambda: self.decode(function.bound))
+            return self._code(function), None
+        code = self._code(function._replace(bound=None))
+        args, keywords = values = self.decode(function.bound)
+        if len(args) == 1 and not keywords and (copy_self := quick_copier(args[0])):
+            return code, copy_self
+        return _with_bound_values(code, [values], lambda: self.decode(function.bound)), None
 
     def forget(self) -> None:
         self._functions.clear()
@@ -129,7 +140,9 @@ class Loader:
             return functools.partial(self._call_row, call, slots), columns
         if not (call.function.single_use or call.groups or call.direct):
             try:
-                function = self.function(call.function)
+                function, copy_self = self._function_and_self(call.function)
+                if copy_self:  # As a column, which spares each task a call that only passes arguments on.
+                    columns.insert(0, itertools.starmap(copy_self, itertools.repeat((), request.size)))
             except BaseException as error:
                 failure = error
 
@@ -183,13 +196,8 @@ class Loader:
         raise AssertionError(part)
 
 
-def _with_bound_values(function: Callable[..., Any], load: Callable[[], Any]) -> Callable[..., Any]:
-    unused = [load()]
+def _with_bound_values(function: Callable[..., Any], unused: list[Any], load: Callable[[], Any]) -> Callable[..., Any]:
     args, keywords = unused[0]
-    if len(args) == 1 and not keywords and (copy_self := quick_copier(args[0])):
-        if function is operator.call:
-            return lambda *given, **named: copy_self()(*given, **named)
-        return lambda *given, **named: function(copy_self(), *given, **named)
     copy_values = quick_copier([list(args), keywords])
     del args, keywords
 

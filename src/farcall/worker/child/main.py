@@ -15,27 +15,27 @@ from typing import Any
 
 from ...packing.hooks.on_import import when_imported
 from ...packing.residents import close_all
-from ...protocol.pipes import send, take_frame
+from ...protocol.batches import encode_news
+from ...protocol.pipes import BOARD_SIZE, STACK_SIGNAL, send, take_frame
 from ...protocol.requests import Request
 from .runner import Runner
 from .streams import Streams, flush_files
-from .upkeep import Upkeep
+from .upkeep import Upkeep, call_before
 
 
 def serve(config: dict[str, Any]) -> None:
     requests, replies = config["requests"], config["replies"]
-    for name in ("requests", "replies", "lifeline", "log"):
+    for name in ("requests", "replies", "lifeline", "log", "board"):
         os.set_inheritable(config[name], False)
     _die_with_supervisor(config["lifeline"])
-    progress = memoryview(mmap.mmap(config["progress"], 16)).cast("d")
-    os.close(config["progress"])
+    board = memoryview(mmap.mmap(config["board"], BOARD_SIZE)).cast("d")
     atexit.register(lambda: _finalize(runner))  # Before any task registers anything, so that it runs last.
-    runner = Runner(config["folder"], progress, lambda outcome: send(replies, outcome.encode()))
+    runner = Runner(config["folder"], board, lambda news: send(replies, encode_news(news)))
     streams = Streams(runner.row, config["log"])
     upkeep = runner.upkeep = Upkeep(streams, config["own"], runner.interrupt)
     when_imported("multiprocessing", lambda: _allow_nesting(config["folder"], runner.bundles))
     threading.Thread(target=runner.keep_time, name="farcall-time-limit", daemon=True).start()
-    faulthandler.enable(2, all_threads=False)
+    _show_stacks(config["board"])
     with contextlib.suppress(ValueError, OSError):
         # Each mapped argument holds a descriptor.
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -49,10 +49,18 @@ def serve(config: dict[str, Any]) -> None:
             os._exit(0)  # A task forked, and the fork returned.
         streams.end_batch()
         flush_native_output(None)
-        send(replies, outcome.encode())
+        send(replies, encode_news(outcome))
         del request, outcome
         upkeep.collect_garbage()
     close_all()
+
+
+def _show_stacks(fd: int) -> None:
+    """These work while native code holds the interpreter."""
+    faulthandler.enable(fd, all_threads=False)
+    faulthandler.register(STACK_SIGNAL, fd, all_threads=False)
+    pid = os.getpid()
+    call_before(os, "_exit", lambda *_, **__: signal.raise_signal(STACK_SIGNAL) if os.getpid() == pid else None)
 
 
 def _finalize(runner: Runner) -> None:

@@ -10,15 +10,17 @@ import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from ...protocol.batches import Outcome
+from ...protocol.batches import News, Outcome
 from ...protocol.cells import SCALARS, Decoder
-from ...protocol.pipes import CALLED_AT, ROW, UNTRACKED
+from ...protocol.pipes import CALLED_AT, INITIALIZING, INSTALLING, PHASE, RETURNED, ROW, SERVING, UNTRACKED
 from ...protocol.requests import Request
 from ...protocol.surroundings import Preparation
 from ...shipping.placement import activate
 from ...system.files import map_file, read_file
+from .. import checkpoints
 from .collecting import Collected
 from .loading import Loader
+from .saving import Saver
 from .upkeep import Upkeep
 
 if TYPE_CHECKING:
@@ -26,11 +28,12 @@ if TYPE_CHECKING:
 
 
 class Runner:
-    """Serves one child. It shows where it is in `progress`, and gives `report` what has ended if a task is slow."""
+    """Serves one child. It shows where it is on `board`, and gives `tell` what cannot wait for the batch's end."""
 
-    def __init__(self, folder: str, progress: Any, report: Callable[[Outcome], None]) -> None:
-        self._folder, self._progress, self._report = folder, progress, report
-        self._loader = Loader(Decoder(lambda name: map_file(os.path.join(folder, name))))
+    def __init__(self, folder: str, board: Any, tell: Callable[[News], None]) -> None:
+        self._folder, self._board, self._tell = folder, board, tell
+        decoder = Decoder(lambda name: map_file(os.path.join(folder, name)))
+        self._loader, self._saver = Loader(decoder), Saver(folder, board, decoder, self.row, self._tell_in_turn)
         self.bundles: list[str] = []
         # Set where this is a process of its own.
         self.upkeep: Upkeep | None = None
@@ -43,15 +46,19 @@ class Runner:
         self._stopped_at = 0.0
 
     def run(self, request: Request) -> Outcome:
-        self._progress[ROW] = 0
+        self._board[ROW] = 0
         collected = self._current = Collected(self._folder, request)
         if request.dropped:
             self._loader.let_go(request.dropped)
         try:
             self._prepare(request)
         except Exception as error:
-            collected.add_failure(error, own=False)
+            collected.add_unloaded(error)
             return collected.final(0)
+        finally:
+            self._board[PHASE] = SERVING
+        self._saver.begin(request)
+        checkpoints.keeper = self._saver
         unloadable: list[BaseException] = []
         if request.columns:
             function, columns = self._loader.array(request, unloadable)
@@ -67,11 +74,13 @@ class Runner:
             if request.tracked:
                 rows = self._tracked(rows)
             else:
-                self._progress[ROW] = UNTRACKED
+                self._board[ROW] = UNTRACKED
             self._run_rows(
                 self._timed(function) if request.timed else function, rows, len(columns) == 1, collected, unloadable
             )
         ended = time.perf_counter()
+        checkpoints.keeper = None
+        self._saver.end()
         if request.size > 1:
             self._timer.put(None)
         if request.columns and self._stopped_at > started:
@@ -97,9 +106,15 @@ class Runner:
         current = self._current
         return len(current.cells) if current else 0
 
+    def _tell_in_turn(self, news: News) -> None:
+        with self._reporting:
+            if self._current:
+                self._tell(news)
+
     def _prepare(self, request: Request) -> None:
         for name in request.bundles:
             if name not in self.bundles:
+                self._board[PHASE] = INSTALLING
                 activate(bytes(read_file(os.path.join(self._folder, name))), self._folder)
                 self.bundles.append(name)
         if self.upkeep:
@@ -109,6 +124,7 @@ class Runner:
         self._is_prepared = True
         initializer, self._tasks_left = Preparation._make(request.preparation)
         if initializer is not None and self.upkeep:
+            self._board[PHASE] = INITIALIZING
             try:
                 self.upkeep.initialize(lambda: self._loader.decode(initializer))
             except BaseException as error:
@@ -134,13 +150,13 @@ class Runner:
     def _tracked(self, rows: Iterable[Any]) -> Iterator[Any]:
         for ended, row in enumerate(rows, 1):
             yield row
-            self._progress[ROW] = ended
+            self._board[ROW] = ended
 
     def _run_calls(self, request: Request, collected: Collected) -> None:
         for row, call in enumerate(request.calls[: self._tasks_left]):
             if call.after and not collected.failures.keys().isdisjoint(call.after):
                 break
-            self._progress[ROW] = row
+            self._board[ROW] = row
             started = time.perf_counter()
             try:
                 function, args, kwargs = self._loader.bind(call, collected.cells)
@@ -170,7 +186,7 @@ class Runner:
         cells, scalars, system, out, err = collected.cells, SCALARS, sys, sys.stdout, sys.stderr
         for row in rows:
             if unloadable:
-                collected.add_failure(unloadable[0], own=False)
+                collected.add_unloaded(unloadable[0])
                 unloadable.clear()
             else:
                 try:
@@ -188,11 +204,11 @@ class Runner:
 
     def _timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*args: Any, **kwargs: Any) -> Any:
-            self._progress[CALLED_AT] = time.monotonic()
+            self._board[CALLED_AT] = time.monotonic()
             try:
                 return self._awaited(function(*args, **kwargs))
             finally:
-                self._progress[CALLED_AT] = 0
+                self._board[RETURNED], self._board[CALLED_AT] = self._board[ROW], 0
 
         return timed
 
@@ -209,7 +225,7 @@ class Runner:
                 if not self._ends_within(time_limit / 4):
                     with self._reporting:
                         if self._current is collected:
-                            self._report(collected.early(time.perf_counter() - started))
+                            self._tell(collected.early(time.perf_counter() - started))
                     self._timer.get()
             del collected
 

@@ -76,7 +76,7 @@ class Streams:
 
 
 def flush_files() -> None:
-    """Before a collection, which may close a file ahead of the wrapper that holds its last lines."""
+    """Before the process is ended; or before a collection, which may close a file ahead of its wrapper."""
     for file in _open_for_writing():
         with contextlib.suppress(Exception):
             file.flush() if type(file).__module__ == "_io" else file.close()

@@ -35,12 +35,12 @@ class Upkeep:
         self._pages = self._resident_pages()
         logs.forward_records(streams.log)
         for name in "chdir", "fchdir", "putenv", "unsetenv":
-            _before(os, name, lambda *_, **__: self._note())
-        _before(os, "close", lambda fd=None, **_: self._note() if fd in (1, 2) else None)
-        _before(os, "dup2", lambda _=None, fd2=None, *__, **___: self._note() if fd2 in (1, 2) else None)
+            call_before(os, name, lambda *_, **__: self._note())
+        call_before(os, "close", lambda fd=None, **_: self._note() if fd in (1, 2) else None)
+        call_before(os, "dup2", lambda _=None, fd2=None, *__, **___: self._note() if fd2 in (1, 2) else None)
         for name in "system", "posix_spawn", "posix_spawnp":
-            _before(os, name, self._mark)
-        when_imported("subprocess", lambda: _before(sys.modules["subprocess"].Popen, "__init__", self._mark))
+            call_before(os, name, self._mark)
+        when_imported("subprocess", lambda: call_before(sys.modules["subprocess"].Popen, "__init__", self._mark))
         os.register_at_fork(before=streams.mark)
 
     def enter(self, encoded: bytes) -> None:
@@ -118,7 +118,7 @@ class Upkeep:
         self.streams.mark()
 
 
-def _before(owner: object, name: str, notice: Callable[..., object]) -> None:
+def call_before(owner: object, name: str, notice: Callable[..., object]) -> None:
     """Not an audit hook, which would slow every call of `id`."""
     original = getattr(owner, name)
 

@@ -12,11 +12,12 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
 
-from ...protocol.batches import Fault, Order, Outcome, Report, blob_prefix
+from ...protocol.batches import Fault, News, Order, Outcome, Report, blob_prefix
 from ...protocol.pipes import NOT_STARTED
 from ...system.files import publish, remove
 from .output import Output
-from .process import Process
+from .process import GRACE_SECONDS, Process
+from .reporting import Reporter
 
 _THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
@@ -27,7 +28,11 @@ _THREAD_VARIABLES = (
     "NUMEXPR_NUM_THREADS",
     "NUMBA_NUM_THREADS",
 )
-_REPORT_SECONDS = 0.5
+_DECLINING_SECONDS = 1.0
+# How long before its time limit a worker lets go of its tasks; and how much of that limit a fresh one has left.
+_NOTICE_SHARE, _LONGEST_NOTICE, _FRESH_SHARE = 0.15, 120, 0.75
+# A job that ends signals all its processes, and the child may die before `limit_time` is called.
+_SIGNAL_SECONDS = 0.5
 
 
 class Host:
@@ -38,14 +43,16 @@ class Host:
 
     def __init__(self, folder: "str | os.PathLike[str]", name: str = "") -> None:
         self.folder = os.fspath(folder)
-        self._name = name or socket.gethostname()
+        self._machine = socket.gethostname()
+        self._name = name or self._machine
         self._lock = threading.Condition()
         self._idle: list[Process] = []
         self._busy: dict[str, Process] = {}
         self._most_busy = 1
         self._cancelled: collections.deque[str] = collections.deque(maxlen=256)
-        self._closed = False
-        self._ends_at = self._lifetime = math.inf
+        self._closed = self._has_run = False
+        self._moves_at = self._stops_at = self._lifetime = math.inf
+        self._grace = GRACE_SECONDS
 
     def path(self, blob: str) -> str:
         return os.path.join(self.folder, blob)
@@ -76,23 +83,36 @@ class Host:
         `env` is set in the child, for example CUDA_VISIBLE_DEVICES. `report` is for `Batch.report`.
         """
         order = Order.decode(payload)
-        reply = Report(self._name, time.time())
+        reply = Report(self._name, time.time(), (), None, None, None, self._name, self._machine, 0, 0, self._lifetime)
         if order.python != sys.version_info[:2]:
             text = "it runs Python {}.{} and the client Python {}.{}. Use the same minor version on both."
             fault = Fault("broken", NOT_STARTED, text.format(*sys.version_info[:2], *order.python))
             return reply._replace(fault=fault).encode(), []
+        if reason := self._reason_to_decline(order):
+            data = reply._replace(fault=Fault("declined", NOT_STARTED, reason)).encode()
+            if report and time.monotonic() < self._moves_at:
+                # An engine that cannot steer batches then finds this slot taken, and picks another.
+                report(data)
+                time.sleep(_DECLINING_SECONDS)
+            return data, []
         if report and order.announce:
             report(reply.encode())
         reply = self._supervise(attempt, order, env or {}, reply, report)
-        made = reply.outcome.blobs.values() if reply.outcome else ()
-        return reply.encode(), [name for names in made for name in names]
+        made = [name for names in reply.outcome.blobs.values() for name in names] if reply.outcome else []
+        return reply.encode(), [*made, reply.saved.blob] if reply.saved else made
 
     def limit_time(self, seconds_left: float, lifetime: float = math.inf) -> None:
         """Say that this worker will end: by a time limit of `lifetime` seconds in all, or else for another reason.
 
         Batches that do not fit are handed back. Near the end no task starts, and those that checkpoint save and move.
         """
-        self._ends_at, self._lifetime = time.monotonic() + seconds_left, lifetime
+        # The last of the notice is for a task's SIGTERM handler, and then for the reply to get away.
+        notice = max(0, seconds_left) if lifetime == math.inf else min(_NOTICE_SHARE * lifetime, _LONGEST_NOTICE)
+        ends_at, self._lifetime = time.monotonic() + seconds_left, lifetime
+        self._grace = min(GRACE_SECONDS, notice / 8)
+        self._moves_at, self._stops_at = ends_at - notice, ends_at - 2 * self._grace
+        if seconds_left == math.inf:
+            self._moves_at = math.inf
 
     def cancel(self, attempt: str) -> None:
         with self._lock:
@@ -128,31 +148,56 @@ class Host:
             return reply._replace(fault=Fault("unstarted", NOT_STARTED, f"no process could be started: {error}"))
         if process is None:
             return reply._replace(fault=Fault("killed", NOT_STARTED, "cancelled"))
-        reply = Report(f"{self._name} (pid {process.pid})", reply.started)
-        output, reported_at = Output(), time.monotonic()
+        reply = Report(f"{self._name} (pid {process.pid})", *reply[1:])
+        reporter = Reporter(reply, process.meter, self.folder, order.client_folder == self.folder, report)
 
-        def tick(early: Outcome | None) -> None:
-            nonlocal reply, reported_at
-            if early:
-                reply = reply._replace(outcome=early)
-            if report and (early or (time.monotonic() > reported_at + _REPORT_SECONDS and output.has_lines())):
-                reported_at = time.monotonic()
-                report(reply._replace(output=output.take(final=False)).encode())
+        def tick(news: News | None) -> None:
+            if (now := time.monotonic()) >= self._stops_at:
+                process.cancel(self._grace)
+            elif now >= self._moves_at:
+                process.ask_to_move()
+            reporter.tick(news)
 
         healthy = stays = False
         try:
-            end = process.run(request, order.timeout, output, tick)
+            end = process.run(request, order.timeout, reporter.output, tick)
             if isinstance(end, Outcome):
                 healthy, stays = True, not (order.fresh or end.is_last)
+                # Before another batch can have the child, and its meter.
+                reply = reporter.report(final=True, outcome=end) if stays else reply
         finally:
             if not stays:
-                process.close(output if healthy else None)
+                process.close(reporter.output if healthy else None)
             self._give_back(attempt, process if stays else None)
-        if isinstance(end, Outcome):
-            return Report(reply.worker, reply.started, output.take(final=True), end)
+        if isinstance(end, Fault):
+            return self._after_fault(attempt, order, process, reporter, end)
+        reply = reply if stays else reporter.report(final=True, outcome=end)
+        return reply._replace(saved=reporter.end(keep=reporter.saved.row in end.failed)) if reporter.saved else reply
+
+    def _after_fault(self, attempt: str, order: Order, process: Process, reporter: Reporter, fault: Fault) -> Report:
+        if process.was_terminated:
+            time.sleep(_SIGNAL_SECONDS)
+        if fault.kind == "moved" or (fault.kind == "killed" and time.monotonic() >= self._moves_at):
+            reason = "is ending" if self._lifetime == math.inf else f"is at its time limit of {self._lifetime:g} s"
+            fault = Fault("moved", fault.row, f"the worker {reason}")
+        saved = reporter.end(keep=not self._closed and attempt not in self._cancelled)
         for orphan in glob.glob(glob.escape(self.path(blob_prefix(order.attempt, process.pid))) + "*"):
-            remove(orphan)
-        return reply._replace(output=output.take(final=True), fault=end)
+            if not saved or orphan != self.path(saved.blob):
+                remove(orphan)
+        return reporter.report(final=True)._replace(fault=fault, saved=saved, lifetime=self._lifetime)
+
+    def _reason_to_decline(self, order: Order) -> str:
+        if self._name in order.avoid:
+            return "it is to run on another worker"
+        now = time.monotonic()
+        # What was only learned must not keep a task from every worker.
+        needed = order.duration or min(order.expected, _FRESH_SHARE * self._lifetime)
+        if needed <= self._lifetime and not self._has_run:
+            needed = min(needed, _FRESH_SHARE * self._lifetime)
+        if now >= self._moves_at or now + needed > self._stops_at:
+            return f"the worker has only {max(0, self._stops_at - now):.0f} s left"
+        self._has_run = True
+        return ""
 
     def _acquire(self, attempt: str, env: Mapping[str, str], order: Order) -> Process | None:
         with self._lock:

@@ -1,7 +1,6 @@
 """One child process, as its supervisor sees it: start it, give it a batch, watch it and end it."""
 
 import contextlib
-import glob
 import json
 import mmap
 import os
@@ -13,13 +12,20 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping
 
-from ...protocol.batches import Fault, Outcome
-from ...protocol.pipes import CALLED_AT, LOG, NOT_STARTED, ROW, send, take_frame
+from ...protocol import pipes
+from ...protocol.batches import Fault, Moving, News, Outcome, decode_news
+from ...protocol.pipes import BOARD_SIZE, CALLED_AT, LOG, NOT_STARTED, RETURNED, ROW, WISH, send, take_frame
+from ...system.processes import descendants, signal_all
+from .meter import Meter
 from .output import Output
+from .stacks import is_importing, tidy
 
+# Between SIGTERM and SIGKILL.
+GRACE_SECONDS = 5.0
 _POLL_SECONDS = 0.05
-# Time to import and unpack, which a task's timeout does not count.
-_LOADING_SECONDS = 120
+# Beyond a task's timeout: time to start and unpack; and time for imports, the initializer, or packing the result.
+_LOADING_SECONDS, _IMPORTING_SECONDS = 10, 120
+_FROZEN_SECONDS = 30
 _CLOSING_SECONDS = 10
 _HOME = os.path.abspath(os.path.join(__file__, *[os.pardir] * 4))
 # An executor within a task must not take the run's own cluster and journal as its defaults.
@@ -43,40 +49,29 @@ class Process:
         # That of its first batch.
         self.kind: str | None = None
         self._received = bytearray()
-        self._cancelled = False
+        self._cancelled = self._hung_up = False
+        self._grace = GRACE_SECONDS
+        self._board_file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
         requests, self._requests = os.pipe()
         self._replies, replies = os.pipe()
         lifeline, self._lifeline = os.pipe()
         self._log, log = os.pipe()
         try:
-            with tempfile.TemporaryFile(dir=folder) as shared:
-                shared.truncate(16)
-                self._progress = memoryview(mmap.mmap(shared.fileno(), 16)).cast("d")
-                fds = {
-                    "requests": requests,
-                    "replies": replies,
-                    "lifeline": lifeline,
-                    "log": log,
-                    "progress": shared.fileno(),
-                }
-                path = [entry or os.getcwd() for entry in sys.path if isinstance(entry, str)]
-                self._child = subprocess.Popen(
-                    [
-                        sys.executable,
-                        "-P",
-                        "-c",
-                        _BOOT,
-                        json.dumps(
-                            {"home": _HOME, "path": path, "folder": folder, "own": [*env, *_NO_DEFAULTS], **fds}
-                        ),
-                    ],
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.PIPE,
-                    pass_fds=list(fds.values()),
-                    env={**os.environ, **env, **_NO_DEFAULTS},
-                    start_new_session=True,
-                )
+            self._board_file.write(bytes(BOARD_SIZE))  # The child's stacks follow, at the offset that both share.
+            board = self._board_file.fileno()
+            self._board = memoryview(mmap.mmap(board, BOARD_SIZE)).cast("d")
+            fds = {"requests": requests, "replies": replies, "lifeline": lifeline, "log": log, "board": board}
+            path = [entry or os.getcwd() for entry in sys.path if isinstance(entry, str)]
+            config = {"home": _HOME, "path": path, "folder": folder, "own": [*env, *_NO_DEFAULTS], **fds}
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", "-c", _BOOT, json.dumps(config)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                pass_fds=list(fds.values()),
+                env={**os.environ, **env, **_NO_DEFAULTS},
+                start_new_session=True,
+            )
         except BaseException:
             self._close_pipes()
             raise
@@ -85,46 +80,62 @@ class Process:
                 os.close(fd)
         assert self._child.stdout and self._child.stderr
         self.pid = self._child.pid
+        self.meter = Meter(self.pid)
         self._streams = {self._child.stdout.fileno(): "stdout", self._child.stderr.fileno(): "stderr", self._log: LOG}
         self._poll = select.poll()
         for fd in (self._replies, *self._streams):
             self._poll.register(fd, select.POLLIN)
         _open.add(self)
 
+    @property
+    def was_terminated(self) -> bool:
+        return self._child.returncode == -signal.SIGTERM and not self._cancelled
+
     def alive(self) -> bool:
-        return self._child.poll() is None and not self._cancelled
+        return self._child.poll() is None and not (self._cancelled or self._hung_up)
 
     def run(
-        self, request: bytes, timeout: float | None, output: Output, tick: Callable[[Outcome | None], None]
+        self, request: bytes, timeout: float | None, output: Output, tick: Callable[[News | None], None]
     ) -> Outcome | Fault:
-        """Run one batch. `tick` is called now and then, and with any results that the child sends early."""
-        self._progress[ROW], self._progress[CALLED_AT] = NOT_STARTED, 0
+        """Run one batch. `tick` is called now and then, and with all that the child says before the end."""
+        board, meter = self._board, self.meter
+        board[ROW] = board[RETURNED] = NOT_STARTED
+        board[CALLED_AT] = board[WISH] = 0
+        meter.begin(time.monotonic())
         with contextlib.suppress(BrokenPipeError):
             send(self._requests, request)
-        row, row_seen_at = float(NOT_STARTED), time.monotonic()
+        self._step: list[float] = []
         while True:
-            self._read(output, _POLL_SECONDS)
+            if not self._read(output, _POLL_SECONDS):
+                meter.glance()
             while frame := take_frame(self._received):
-                outcome = Outcome.decode(frame)
-                if outcome.final:
+                news = decode_news(frame)
+                if isinstance(news, Outcome) and news.final:
                     self._drain(output)
-                    return outcome
-                tick(outcome)
-            if not self.alive() and (self._cancelled or not self._replies_waiting()):
+                    meter.end(time.monotonic())
+                    return news
+                if isinstance(news, Moving):
+                    return self._end(Fault("moved", int(board[ROW]), "it saved its state"), output, grace=0)
+                tick(news)
+            if self._cancelled:
+                return self._end(Fault("killed", int(board[ROW]), "it was stopped"), output, self._grace)
+            if not self.alive() and not self._replies_waiting():
                 return self._death(output)
             tick(None)
-            if timeout is not None:
-                now = time.monotonic()
-                if row != self._progress[ROW]:
-                    row, row_seen_at = self._progress[ROW], now
-                if now > (self._progress[CALLED_AT] or row_seen_at + _LOADING_SECONDS) + timeout:
-                    self._kill()
-                    self._drain(output)
-                    return Fault("timeout", int(row), "")
+            meter.look(now := time.monotonic())
+            if meter.stopped_for > _FROZEN_SECONDS:
+                text = f"its process stood still for {_FROZEN_SECONDS} s after a stop signal"
+                return self._end(Fault("frozen", int(board[ROW]), text), output, grace=0)
+            if timeout is not None and (fault := self._overrun(timeout, now)):
+                return self._end(fault, output, GRACE_SECONDS)
 
-    def cancel(self) -> None:
+    def ask_to_move(self) -> None:
+        """A task that has checkpoints saves at the next, and `run` then ends."""
+        self._board[WISH] = pipes.SAVE_AND_MOVE
+
+    def cancel(self, grace: float = GRACE_SECONDS) -> None:
         """Make `run` stop the child. Safe from any thread."""
-        self._cancelled = True
+        self._grace, self._cancelled = grace, True
 
     def ask_to_stop(self) -> None:
         with contextlib.suppress(OSError):
@@ -148,6 +159,7 @@ class Process:
     def _close_pipes(self) -> None:
         for fd in (self._requests, self._replies, self._lifeline, self._log):
             os.close(fd)
+        self._board_file.close()
 
     def _read(self, output: Output, seconds: float) -> bool:
         events = self._poll.poll(seconds * 1000)
@@ -158,7 +170,7 @@ class Process:
                 if fd == self._replies:
                     with contextlib.suppress(subprocess.TimeoutExpired):
                         self._child.wait(1)
-                    self._cancelled = True
+                    self._hung_up = True
             elif fd == self._replies:
                 self._received += data
             else:
@@ -174,29 +186,81 @@ class Process:
     def _replies_waiting(self) -> bool:
         return any(fd == self._replies for fd, _ in self._poll.poll(0))
 
+    def _overrun(self, timeout: float, now: float) -> Fault | None:
+        row, called_at, returned, phase = step = list(self._board[:WISH])
+        if step != self._step:
+            self._step, self._step_began, self._importing_at = step, now, now
+        if phase == pipes.INSTALLING or now < (called_at or self._importing_at + _LOADING_SECONDS) + timeout:
+            return None
+        if called_at:
+            return Fault("timeout", int(row), f"it ran longer than its timeout of {timeout:g} s", self._ask_for_stack())
+        is_patient = now < self._step_began + _IMPORTING_SECONDS + timeout
+        is_packing = returned == row != NOT_STARTED
+        if is_patient and (row == NOT_STARTED or is_packing or phase == pipes.INITIALIZING):
+            return None
+        stack = self._ask_for_stack()
+        if is_patient and is_importing(stack):
+            self._importing_at = now
+            return None
+        doing = "packing its result" if is_packing else "loading its function and arguments"
+        text = f"{doing} took {now - self._step_began:.0f} s, beyond what its timeout of {timeout:g} s allows"
+        return Fault("timeout", int(row), text, stack)
+
+    def _ask_for_stack(self) -> str:
+        self._take_stack()
+        signal_all([self.pid], pipes.STACK_SIGNAL)
+        sizes = [BOARD_SIZE]
+        while len(sizes) < 100 and not BOARD_SIZE < sizes[-1] == sizes[-2]:
+            time.sleep(0.01)
+            sizes.append(self._board_file.tell())
+        return self._take_stack()
+
+    def _take_stack(self) -> str:
+        written = os.pread(self._board_file.fileno(), self._board_file.tell() - BOARD_SIZE, BOARD_SIZE)
+        self._board_file.seek(BOARD_SIZE)
+        return tidy(written.decode(errors="replace"))
+
     def _death(self, output: Output) -> Fault:
         self._kill()
         self._drain(output)
-        row, status = int(self._progress[ROW]), self._child.returncode
+        row, status = int(self._board[ROW]), self._child.returncode
         how = f"exited with status {status}" if status >= 0 else f"was ended by {_signal_name(-status)}"
-        if status == -signal.SIGKILL:
-            how += " (often a sign that memory ran out)"
         text = f"its process {how}"
+        if status == -signal.SIGKILL:
+            if self.meter.memory_ran_out():
+                return Fault("memory", row, "the kernel killed its process because memory ran out")
+            text += " (often a sign that memory ran out)"
         if stderr := output.last_stderr():
             text += f". Its last stderr:\n{stderr}"
         if row == NOT_STARTED and status > 0:
             return Fault("broken", row, text)
         from_outside = -status in (signal.SIGKILL, signal.SIGTERM)
-        return Fault("killed" if from_outside else "crash", row, text)
+        return Fault("killed" if from_outside else "crash", row, text, self._take_stack())
+
+    def _end(self, fault: Fault, output: Output, grace: float) -> Fault:
+        """A task that handles SIGTERM gets `grace` seconds to end by itself."""
+        family = self._family()
+        if grace:
+            self._board[WISH] = pipes.STOP
+            signal_all([pid for pid in family if pid > 0], signal.SIGTERM)
+        deadline = time.monotonic() + grace
+        while time.monotonic() < deadline and self._child.poll() is None and not self._has_answered():
+            self._read(output, 0.01)
+        signal_all(family, signal.SIGKILL)
+        self._kill()
+        self._drain(output)
+        return fault
+
+    def _has_answered(self) -> bool:
+        frame = take_frame(self._received)
+        return bool(frame and isinstance(news := decode_news(frame), Outcome) and news.final)
+
+    def _family(self) -> list[int]:
+        # Once the child is dead, those that left its process group cannot be traced to it.
+        return [-self.pid, *([self.pid, *descendants(self.pid)] if self._child.poll() is None else [])]
 
     def _kill(self) -> None:
-        # Found first: once the child is dead, those that left its process group cannot be traced to it.
-        descendants = _descendants(self.pid) if self._child.poll() is None else []
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.pid, signal.SIGKILL)
-        for pid in descendants:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.kill(pid, signal.SIGKILL)
+        signal_all(self._family(), signal.SIGKILL)
         self._child.wait()
 
 
@@ -205,18 +269,6 @@ def _signal_name(number: int) -> str:
         return f"{signal.Signals(number).name} (signal {number})"
     except ValueError:
         return f"signal {number}"
-
-
-def _descendants(ancestor: int) -> list[int]:
-    children: dict[int, list[int]] = {}
-    for path in glob.glob("/proc/[0-9]*/stat"):
-        with contextlib.suppress(OSError, IndexError), open(path, "rb") as stat:
-            parent = int(stat.read().rpartition(b")")[2].split()[1])
-            children.setdefault(parent, []).append(int(path.split("/")[2]))
-    found = list(children.get(ancestor, ()))
-    for pid in found:
-        found.extend(children.get(pid, ()))
-    return found
 
 
 _open: set[Process] = set()

@@ -1,0 +1,73 @@
+"""Brings each task's latest checkpoint to the client, where no worker can lose it."""
+
+import functools
+import os
+
+from ..backends.base import BatchLost, Disconnected
+from ..blobs.store import Blob, BlobStore
+from ..journal.base import Journal
+from ..protocol.batches import Saved
+from ..system.threads import Threads
+from ..work.flights import Flight
+from .engine import Engine
+from .events import CheckpointArrived, Post
+from .flights import Flights
+
+
+class Checkpoints:
+    """`writer` is one thread."""
+
+    def __init__(
+        self, flights: Flights, engine: Engine, journal: Journal, store: BlobStore, writer: Threads, post: Post
+    ) -> None:
+        self._flights, self._engine, self._journal, self._store = flights, engine, journal, store
+        self._writer, self._post = writer, post
+
+    def reported(self, flight: Flight | None, saved: Saved) -> None:
+        if saved.data is None:
+            # Adopted even if it is late, because dropping it is what removes it.
+            blob = self._store.adopt(saved.blob)
+            if flight and saved.serial > flight.saved:
+                self._writer.run(functools.partial(self._bring, flight, saved, blob))
+        elif flight and saved.serial > flight.saved:
+            self._writer.run(functools.partial(self._write, flight, saved))
+
+    def arrived(self, flight: Flight, saved: Saved, blob: Blob) -> None:
+        assignment = flight.assignment
+        if flight in self._flights and saved.serial > flight.saved and saved.row >= assignment.settled:
+            flight.saved, span = saved.serial, assignment.span_at(saved.row)
+            work = span.node.work
+            work.checkpoints = work.checkpoints or {}
+            work.checkpoints[span.start] = blob
+            self._journal.record_checkpoint(span, blob)
+
+    # In other threads
+
+    def bring(self, blob: Blob) -> bool:
+        """If its worker is gone already, an earlier checkpoint has to do."""
+        blob.look_on_disk()
+        try:
+            self._engine.bring(blob)
+        except (BatchLost, Disconnected):
+            return False
+        return True
+
+    def _bring(self, flight: Flight, saved: Saved, blob: Blob) -> None:
+        if self.bring(blob):
+            self._post(CheckpointArrived(flight, saved, blob))
+
+    def _write(self, flight: Flight, part: Saved) -> None:
+        """Parts may be lost, repeated or out of order. Only the latest checkpoint is put together."""
+        assert part.data is not None
+        if not flight.arriving or flight.arriving[0] < part.serial:
+            flight.arriving = part.serial, self._store.adopt(f"{part.blob}-copy"), {}
+        serial, blob, lengths = flight.arriving
+        if serial > part.serial or part.offset in lengths:
+            return
+        with open(os.open(blob.path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
+            file.seek(part.offset)
+            file.write(part.data)
+        lengths[part.offset] = len(part.data)
+        if sum(lengths.values()) == part.size:
+            blob.look_on_disk()
+            self._post(CheckpointArrived(flight, part._replace(data=None), blob))

@@ -1,0 +1,27 @@
+"""What a task asks for after it was killed for memory."""
+
+import math
+from collections.abc import Iterable, Mapping
+
+from .resources import Amounts
+
+
+def larger_request(
+    request: Amounts, peak: float, offers: Iterable[Mapping[str, float]], obtainable: float
+) -> Amounts | None:
+    """Twice the memory, up to the largest worker's. Then more CPUs, to keep neighbours off. None if it has all.
+
+    `offers` are the totals of the workers that meet the request, and `obtainable` is what a new one could have.
+    """
+    amounts = dict(request)
+    asked = amounts.get("memory", 0)
+    largest = max(offers, key=lambda offer: (offer.get("memory", 0), offer.get("CPU", 0)), default={})
+    ceiling, cpus = max(obtainable, largest.get("memory", 0)), largest.get("CPU", 0)
+    # To a power of two, so that tasks which were killed at about the same size share a request.
+    doubled = 2 * asked if asked >= peak else 2 ** math.ceil(math.log2(1.5 * peak))
+    if memory := max(asked, min(doubled, ceiling)):
+        amounts["memory"] = memory
+    if not obtainable and (memory >= ceiling or not memory):
+        amounts["CPU"] = max(amounts["CPU"], cpus if ceiling else min(cpus, 2 * max(1, amounts["CPU"])))
+    larger = tuple(sorted(amounts.items()))
+    return None if larger == request else larger

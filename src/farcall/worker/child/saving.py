@@ -1,0 +1,134 @@
+"""Decides when a task's state is worth saving, writes it, and reads it back."""
+
+import functools
+import os
+import pickle
+import signal
+import sys
+import threading
+import weakref
+import zlib
+from collections.abc import Callable
+from time import monotonic
+from types import CodeType
+from typing import Any
+
+from ...packing.classes import keeping_known_classes
+from ...packing.parts import pack, unpack
+from ...protocol.batches import Moving, News, Saved, blob_prefix, encode
+from ...protocol.cells import Decoder
+from ...protocol.pipes import SAVE_AND_MOVE, STOP, WISH
+from ...protocol.requests import Request
+from ...system.files import read_file, size_of, slices, write_parts
+from .collecting import definition_of
+from .streams import flush_files
+
+_SHORTEST_PAUSE = 1.0
+# Under the 5% that is promised, because the next save may cost more than the last.
+_SHARE_OF_TIME = 0.04
+# For the cost of a state that has been packed, but never written.
+_BYTES_PER_SECOND = 500e6
+
+
+class Saver:
+    """Serves the batches of one child. `row` gives the running task's position, and `tell` reaches the supervisor."""
+
+    def __init__(
+        self, folder: str, board: Any, decoder: Decoder, row: Callable[[], int], tell: Callable[[News], None]
+    ) -> None:
+        self._folder, self._board, self._decoder, self._row, self._tell = folder, board, decoder, row, tell
+        self._pid, self._lock = os.getpid(), threading.Lock()
+        # What a save last cost, by the code that asked for it.
+        self._costs: weakref.WeakKeyDictionary[CodeType, float] = weakref.WeakKeyDictionary()
+        self._handles_sigterm = False
+
+    def begin(self, request: Request) -> None:
+        # Tasks that live to be saved end their batch, so its clock serves for theirs.
+        self._attempt, self._given = request.attempt, request.checkpoints
+        self._saved_at, self._due, self._serial = monotonic(), 0.0, 0
+        # By position: the checksum of the state that was last saved or restored.
+        self._checksums: dict[int, int] = {}
+
+    def end(self) -> None:
+        if self._handles_sigterm and signal.getsignal(signal.SIGTERM) == self._on_sigterm:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        self._handles_sigterm = False
+
+    def offer(self, state: object) -> None:
+        if (monotonic() >= self._due or self._board[WISH]) and os.getpid() == self._pid:
+            with self._lock:
+                self._consider(state, sys._getframe(2).f_code)
+
+    def restore(self, default: Any) -> Any:
+        row = self._row()
+        if row not in self._given or os.getpid() != self._pid:
+            return default
+        data = read_file(os.path.join(self._folder, self._given[row]))
+        length = int.from_bytes(data[:8])
+        with keeping_known_classes():
+            # After a resume, the script's classes are not the objects that were saved, but they have the same names.
+            classes = [
+                (is_known and self._decoder.class_named(module, name)) or unpack(cell)
+                for is_known, module, name, cell in pickle.loads(data[8 : 8 + length])
+            ]
+            state = unpack(memoryview(data)[8 + length :], (), classes)
+        # Packed again, since another process gives other bytes. Saving this same state would not be progress.
+        self._checksums.setdefault(row, _checksum(self._pack(state)))
+        return state
+
+    def _consider(self, state: object, caller: CodeType) -> None:
+        self._handle_sigterm()
+        began, parts = monotonic(), None
+        if caller not in self._costs:  # Also so that a state which cannot be packed shows at once.
+            parts = self._pack(state)
+            self._costs[caller] = monotonic() - began + size_of(parts) / _BYTES_PER_SECOND
+        moving = self._board[WISH] == SAVE_AND_MOVE
+        if moving or began >= self._saved_at + self._pause(caller):
+            self._save(parts or self._pack(state))
+            self._saved_at = monotonic()
+            self._costs[caller] = self._saved_at - began
+        self._due = self._saved_at + self._pause(caller)
+        if moving:
+            # Not an exception: the task could catch it, or tidy away what its state refers to.
+            flush_files()
+            self._tell(Moving())
+            threading.Event().wait()
+
+    def _pause(self, caller: CodeType) -> float:
+        return max(_SHORTEST_PAUSE, self._costs[caller] / _SHARE_OF_TIME)
+
+    def _pack(self, state: object) -> list[Any]:
+        packed = pack(state, leave_out_classes=True, in_band=True, roots=lambda: [("the checkpoint", state)])
+        named = self._decoder.class_named
+        classes = encode([(named(c.__module__, c.__qualname__) is c, *definition_of(c)) for c in packed.externals])
+        return [len(classes).to_bytes(8), classes, *packed.pieces]
+
+    def _save(self, parts: list[Any]) -> None:
+        row, checksum = self._row(), _checksum(parts)
+        # A task that did not restore its checkpoint has begun again, and is not ahead of it.
+        if self._checksums.get(row, checksum if row in self._given else None) == checksum:
+            return
+        self._serial += 1
+        name = f"{blob_prefix(self._attempt, self._pid)}c{self._serial}"
+        with open(os.path.join(self._folder, name), "wb") as file:
+            write_parts(file, parts)
+        self._checksums[row] = checksum
+        self._tell(Saved(row, self._serial, name, size_of(parts)))
+
+    def _handle_sigterm(self) -> None:
+        """A job that is ending signals all its processes. Unless the task has its own plan, it saves and moves."""
+        is_free = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        if is_free and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, self._on_sigterm)
+            self._handles_sigterm = True
+
+    def _on_sigterm(self, number: int, _: object) -> None:
+        if os.getpid() == self._pid and self._board[WISH] != STOP:
+            self._board[WISH] = SAVE_AND_MOVE
+        else:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+
+def _checksum(parts: list[Any]) -> int:
+    return functools.reduce(lambda crc, part: zlib.crc32(part, crc), slices(parts, sys.maxsize), 0)

@@ -1,0 +1,46 @@
+"""Measures a child's memory while a batch runs, and notices if the child has been stopped."""
+
+import time
+
+from ...system import processes
+
+# A shorter batch cannot have filled much memory, and measuring would be a good part of its time.
+_WORTH_MEASURING = 0.005
+_SHORTEST_PAUSE = 0.1
+_SHARE_OF_TIME = 0.01
+
+
+class Meter:
+    def __init__(self, pid: int) -> None:
+        self._pid, self._kills = pid, processes.memory_kills()
+
+    def begin(self, now: float) -> None:
+        # The most bytes that the child and its descendants have held, and the seconds for which it has stood still.
+        self.peak, self.stopped_for = 0, 0.0
+        self._began, self._due = now, now + _SHORTEST_PAUSE
+
+    def look(self, now: float) -> None:
+        """As often as is cheap. The kernel keeps each process's own peak, but not that of their sum."""
+        if now < self._due:
+            return
+        work_began = time.thread_time()
+        family = [self._pid, *processes.descendants(self._pid)]
+        together = sum(map(processes.share_of_memory, family)) if len(family) > 1 else 0
+        self.peak = max(self.peak, together, *map(processes.peak_memory, family))
+        pause = max(_SHORTEST_PAUSE, (time.thread_time() - work_began) / _SHARE_OF_TIME)
+        # By pauses and not by the clock, because this process may have been stopped with it.
+        self.stopped_for = self.stopped_for + pause if processes.is_stopped(self._pid) else 0
+        self._due = now + pause
+
+    def glance(self) -> None:
+        """Cheap enough for every turn, so that little is missed before a kill."""
+        self.peak = max(self.peak, processes.peak_memory(self._pid))
+
+    def end(self, now: float) -> None:
+        if now > self._began + _WORTH_MEASURING:
+            self.glance()
+            processes.reset_peak_memory(self._pid)
+            self._kills = processes.memory_kills()
+
+    def memory_ran_out(self) -> bool:
+        return processes.memory_kills() > self._kills

@@ -1,0 +1,89 @@
+"""What a supervisor tells the client while a batch runs: output, early results, checkpoints and signs of life."""
+
+import os
+import time
+from collections.abc import Callable
+
+from ...protocol.batches import News, Note, Outcome, Report, Saved
+from ...system.files import remove
+from .meter import Meter
+from .output import Output
+
+_OUTPUT_SECONDS, _PULSE_SECONDS = 0.5, 5.0
+_PART_SIZE = 4 << 20
+# Reports may pass through the engine's scheduler, so a large state is sent less often than it is saved.
+_BYTES_PER_SECOND = 10e6
+
+
+class Reporter:
+    """Each report starts from `base`. If the client `has_folder`, it is told only the names of checkpoints."""
+
+    def __init__(
+        self, base: Report, meter: Meter, folder: str, has_folder: bool, send: Callable[[bytes], object] | None
+    ) -> None:
+        self._base, self._meter, self._folder, self._has_folder, self._send = base, meter, folder, has_folder, send
+        self.output = Output()
+        self._began = self._reported_at = time.monotonic()
+        self._pulse_at = self._began + _OUTPUT_SECONDS
+        # The latest checkpoint; and the one that is being sent, or was sent last, with how far that has got.
+        self.saved: Saved | None = None
+        self._sending: Saved | None = None
+        self._next_sending_at = 0.0
+
+    def tick(self, news: News | None) -> None:
+        if isinstance(news, Outcome):
+            self._base = self._base._replace(outcome=news)
+        elif isinstance(news, Note):
+            self._base = self._base._replace(note=news.text)
+        elif isinstance(news, Saved):
+            earlier, self.saved = self.saved, news
+            self._discard(earlier)
+        if not self._send:
+            return
+        now = time.monotonic()
+        part = self._next_part(now)
+        has_output = now > self._reported_at + _OUTPUT_SECONDS and self.output.has_lines()
+        if part or has_output or now > self._pulse_at or isinstance(news, Outcome | Note):
+            self._reported_at, self._pulse_at = now, now + _PULSE_SECONDS
+            self._send(self.report(final=False)._replace(saved=part).encode())
+
+    def report(self, *, final: bool, outcome: Outcome | None = None) -> Report:
+        base, seconds = self._base, time.monotonic() - self._began
+        news = self.output.take(final=final), outcome or base.outcome, None, None
+        return Report(base.worker, base.started, *news, base.host, base.machine, seconds, self._meter.peak, *base[10:])
+
+    def end(self, *, keep: bool) -> Saved | None:
+        """The latest checkpoint, if it is to be kept."""
+        saved, sending, self._sending = self.saved, self._sending, None
+        self.saved = saved if keep else None
+        self._discard(saved)
+        self._discard(sending)
+        return self.saved
+
+    def _next_part(self, now: float) -> Saved | None:
+        last, latest = self._sending, self.saved
+        if last and last.offset < last.size:
+            sending = last
+        elif latest and not (last and last.serial == latest.serial) and now >= self._next_sending_at:
+            sending = self._sending = latest
+            self._discard(last)
+        else:
+            return None
+        if self._has_folder:
+            self._sending = sending._replace(offset=sending.size)
+            return sending
+        with open(os.path.join(self._folder, sending.blob), "rb") as file:
+            data = os.pread(file.fileno(), _PART_SIZE, sending.offset)
+        self._sending = sending._replace(offset=sending.offset + len(data))
+        self._next_sending_at = max(now, self._next_sending_at) + len(data) / _BYTES_PER_SECOND
+        return sending._replace(data=data)
+
+    def _discard(self, saved: Saved | None) -> None:
+        """Unless it is still needed here, or has become the client's."""
+        is_clients = self._has_folder and self._send
+        if (
+            saved
+            and not is_clients
+            and all(saved.serial != kept.serial for kept in (self.saved, self._sending) if kept)
+        ):
+            remove(os.path.join(self._folder, saved.blob))
