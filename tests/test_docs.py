@@ -11,6 +11,14 @@ PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted((ROOT / "docs"
 
 # What a page takes for granted, and what to check after it.
 CONTEXT = {
+    "several-engines": (
+        """
+        executor = farcall.Executor
+        farcall.Executor = lambda members, **_: executor(["local", "local"], workers=1, resources={"GPU": 1})
+        fit, score, samples = abs, str, [-1]
+        """,
+        "assert list(scores.results()) == ['1']",
+    ),
     "README": ("", "assert len(farcall.read_journal('run.farcall')['max']) == 500_000"),
     "dask": (
         """

@@ -18,6 +18,7 @@ from ..errors import BackendError, FarcallError, JournalError, ResourceError
 from ..packing.parts import pack
 from ..planning import resources as resource_requests
 from ..planning.nodes import Task
+from ..shipping.packages.surveying import checked
 from ..submitting.dependencies import DEPENDENCIES, require_own
 from ..submitting.settings import ProcessOptions, SettingSource
 from ..system import time_spans
@@ -192,12 +193,13 @@ class Submitter(concurrent.futures.Executor):
 class Executor(Submitter):
     """Runs functions on local processes or on a cluster.
 
-    `backend` is "local", "dask", "dask://host:port", a Dask client or cluster, "ray", "ray://host:port",
-    "hq:///server/dir" or "dispy://host1,host2"; by default FARCALL_BACKEND, else "local". `workers` and `resources`
-    size a pool that farcall starts. `files` are placed on the workers, where `farcall.locate` finds them. With
-    `journal` (by default FARCALL_JOURNAL), a run records its results and does only what is missing. Further keywords
-    go to the back end. `max_workers`, `initializer`, `initargs` and `max_tasks_per_child` are as in
-    `ProcessPoolExecutor`. `env` sets variables for tasks or, as a list of names, passes on the client's.
+    `backend` is "local", "dask", "dask://host:port", a Dask client or cluster, "ray", "ray://host:port", "slurm",
+    "hq:///server/dir", "dispy://host1,host2" or a list of these; by default FARCALL_BACKEND, else "local". `workers`
+    and `resources` size a pool that farcall starts. `files` are placed on the workers, where `farcall.locate` finds
+    them. With `journal` (by default FARCALL_JOURNAL), a run records its results and does only what is missing. Further
+    keywords go to the back end. `max_workers`, `initializer`, `initargs` and `max_tasks_per_child` are as in
+    `ProcessPoolExecutor`. `env` sets variables for tasks or, as a list of names, passes on the client's. `packages` is
+    "match", for the client's versions of what tasks import, or a list of requirements.
     """
 
     def __init__(
@@ -214,6 +216,7 @@ class Executor(Submitter):
         initargs: Iterable[Any] = (),
         max_tasks_per_child: int | None = None,
         env: Mapping[str, str] | Iterable[str] | None = None,
+        packages: Literal["match"] | Iterable[str] | None = None,
         reconnect_timeout: TimeSpan = 300,
         **backend_options: Any,
     ) -> None:
@@ -239,6 +242,7 @@ class Executor(Submitter):
             time_spans.pause("reconnect_timeout", reconnect_timeout),
             backend_options,
             arguments.process_options(initializer, initargs, max_tasks_per_child, env),
+            checked(packages),
         )
         try:
             run = Run(settings)

@@ -24,6 +24,7 @@ from ..journal.base import Journal
 from ..planning.resources import parse_bytes
 from ..protocol.cells import Decoder
 from ..shipping.collecting import Collector
+from ..shipping.packages.surveying import Choice
 from ..submitting.dependencies import DEPENDENCIES
 from ..submitting.packer import Packer
 from ..submitting.settings import ProcessOptions, SettingSource
@@ -47,6 +48,7 @@ class RunSettings(NamedTuple):
     reconnect_timeout: float
     backend_options: Mapping[str, Any]
     process: ProcessOptions = ProcessOptions()
+    packages: Choice = None
 
 
 class Run:
@@ -73,7 +75,7 @@ class Run:
             self.callbacks = Callbacks(callback_thread, self._thread)
             progress = Progress(settings.progress, lambda then: mailbox.post(events.ProgressAsked(then)))
             undo.callback(progress.close)
-            collector = Collector(settings.files, workers_share_disk=name == "local")
+            collector = Collector(settings.files, workers_share_disk=name == "local", packages=settings.packages)
             scratch = Scratch()
             undo.callback(scratch.close)
             self.shelf = Shelf(budget, scratch.folder)

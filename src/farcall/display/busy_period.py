@@ -55,12 +55,12 @@ class _Stage:
             # Time spent waiting for its turn says nothing of its speed.
             self.first = self.last = self._samples[0] = (now, computed)
 
-    def row(self, now: float) -> Row:
+    def row(self, now: float, any_running: bool) -> Row:
         pending = self.tally.pending
         start, before = self._samples[0] if pending else self.first
         seconds, computed = (now if pending else self.last[0]) - start, self.last[1] - before
         row = Row(text.one_line(self.tally.name, 40), *self.counts)
-        if seconds < _LEAST_TIMED or computed <= 0:
+        if seconds < _LEAST_TIMED or computed <= 0 or (pending and not any_running):
             return row
         left = text.duration(max(1, round(pending * seconds / computed)))
         time = f"{left} left" if pending else f"in {text.duration(round(seconds, 1))}"
@@ -105,12 +105,13 @@ class BusyPeriod:
 
     def rows(self, most: int) -> list[Row]:
         """At most `most` rows. The last one sums up the stages that had to be left out."""
+        any_running = bool(self._sums[-1])
         if len(self._stages) <= most:
-            return [self._stages[key].row(self._now) for key in sorted(self._stages)]
+            return [self._stages[key].row(self._now, any_running) for key in sorted(self._stages)]
         chosen = heapq.nsmallest(most - 1, self.unfinished, key=lambda key: (not self._stages[key].tally.running, key))
         finished = (key for key in reversed(self._stages) if key not in self.unfinished)
         chosen += itertools.islice(finished, most - 1 - len(chosen))
         rest = [s - sum(self._stages[key].counts[n] for key in chosen) for n, s in enumerate(self._sums)]
         total, done, failed, cancelled, running = rest
         others = Row(f"{len(self._stages) - len(chosen):,} more stages", total, done, failed, cancelled, running)
-        return [*[self._stages[key].row(self._now) for key in sorted(chosen)], others]
+        return [*[self._stages[key].row(self._now, any_running) for key in sorted(chosen)], others]

@@ -27,7 +27,8 @@ _BLAME = {"crash": CRASH, "timeout": TIMEOUT, "unstarted": MISHAP, "mishap": MIS
 # Another program may have held memory the first time.
 _WITH_ALL_MEMORY = 1 / 2
 _RECORDED_AS_THEY_ARE = "crash", "killed", "timeout", "broken"
-_MOST_TRIES_TO_LOAD = 8
+# Beyond its usual chances, a task may try workers that have never finished anything, up to this many in all.
+_MOST_TRIES = 8
 _MOST_OF_A_LIFE = 0.6
 _TOO_LONG = (
     "Give it workers with a longer time limit, and say what it needs with options(duration=...); "
@@ -113,7 +114,7 @@ class Losses:
         is_first = len(tried) == 1 and bool(self._steering.eligible(assignment) - tried.keys())
         if assignment.settled or assignment.history.declines >= MOST_DECLINES:
             return False
-        if assignment.losses >= _MOST_TRIES_TO_LOAD or not (is_first or self._steering.may_be_innocent(assignment)):
+        if assignment.losses >= _MOST_TRIES or not (is_first or self._steering.may_be_innocent(assignment)):
             return False
         assignment.losses += 1
         self._send_again(flight, now)
@@ -177,7 +178,7 @@ class Losses:
             raise BackendError(f"worker {worker} cannot run tasks: {text}")
         self._flights.remove(flight)
         given_up = self._dispatcher.lose(
-            assignment, now, blame, culprit, spare=spare and assignment.losses < _MOST_TRIES_TO_LOAD
+            assignment, now, blame, culprit, spare=spare and assignment.losses < _MOST_TRIES
         )
         if culprit is not None:
             self._ledger.unclaim(assignment.tasks[max(culprit + 1, assignment.settled) : assignment.kept])

@@ -35,6 +35,7 @@ from .events import BatchFailed, Committed, Post, ResultsBrought
 from .flights import Flights
 from .ledger import Ledger
 from .losses import Losses
+from .packages import Packages
 from .residents import HeldResidents
 from .steering import Steering
 
@@ -58,6 +59,7 @@ class Receiver:
         shelf: Shelf,
         decode: Callable[[Cell], Any],
         residents: HeldResidents,
+        packages: Packages,
         progress: Progress,
         events: EventLog,
         helpers: Threads,
@@ -67,7 +69,7 @@ class Receiver:
         self._losses, self._engine, self._journal, self._store = losses, engine, journal, store
         self._shelf, self._decode, self._residents, self._progress = shelf, decode, residents, progress
         self._events, self._helpers, self._post = events, helpers, post
-        self._steering, self._checkpoints = steering, checkpoints
+        self._steering, self._checkpoints, self._packages = steering, checkpoints, packages
         # What the journal has yet to commit, by id.
         self.uncommitted: dict[int, Ending] = {}
 
@@ -93,7 +95,7 @@ class Receiver:
         if not (flight := self._flights.get(attempt)):
             return
         report = Report.decode(reply.data)
-        if blobs:
+        if blobs or (report.outcome and report.outcome.wanted):
             self._helpers.run(functools.partial(self._bring, attempt, report, blobs))
         else:
             self._take(flight, report, {}, {}, now)
@@ -129,6 +131,8 @@ class Receiver:
 
     def _bring(self, attempt: int, report: Report, blobs: Mapping[str, Blob]) -> None:
         """In a helper's thread. An exception always comes to the client, and with a journal every result does."""
+        if report.outcome and report.outcome.wanted:
+            self._packages.copy(report.outcome.wanted)
         if report.saved and not self._checkpoints.bring(blobs[report.saved.blob]):
             report = report._replace(saved=None)
         kept: list[Blob] = []
@@ -187,7 +191,10 @@ class Receiver:
         if outcome.final:
             self._flights.remove(flight)
             self._dispatcher.land(assignment)
-        _observe(assignment, outcome)
+        if outcome.ended or not outcome.final:
+            _observe(assignment, outcome)
+        if outcome.differences:
+            self._packages.warn_of(outcome.differences, report.worker)
         if outcome.residents:
             self._residents.note(outcome.residents, self._windows.lane(assignment.policy.resources).slots)
         if outcome.failed:

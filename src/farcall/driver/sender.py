@@ -19,6 +19,7 @@ from .events import BatchBuilt, BatchFailed, BatchReported, Post, Uploaded
 from .flights import Flights
 from .gathering import Gatherer
 from .ledger import Ledger
+from .packages import Packages
 from .residents import HeldResidents
 from .steering import MOST_DECLINES, Steering
 
@@ -43,6 +44,7 @@ class Sender:
         shelf: Shelf,
         results_stay_remote: bool,
         residents: HeldResidents,
+        packages: Packages,
         steering: Steering,
         helpers: Threads,
         post: Post,
@@ -50,7 +52,7 @@ class Sender:
         self._run, self._dispatcher, self._windows, self._flights = run, dispatcher, windows, flights
         self._ledger, self._engine, self._store, self._shelf = ledger, engine, store, shelf
         self._results_stay_remote, self._residents = results_stay_remote, residents
-        self._steering, self._helpers, self._post = steering, helpers, post
+        self._packages, self._steering, self._helpers, self._post = packages, steering, helpers, post
         # The blobs on their way to the engine, each with the batches that wait for it.
         self._uploading: dict[Blob, list[Flight]] = {}
 
@@ -127,7 +129,8 @@ class Sender:
         call = (stage or assignment.tasks[0]).work.call
         assert call
         setting, dropped = call.function.setting, self._residents.dropped()
-        contents = Contents(setting, list(setting.bundles), self._results_stay_remote, dropped, calls, columns)
+        bundles = [*setting.bundles, *self._packages.copies]
+        contents = Contents(setting, bundles, self._results_stay_remote, dropped, calls, columns)
         gatherer.require((*contents.bundles, *setting.blobs))
         lane = self._windows.lane(assignment.policy.resources)
         unplaced = not lane.slots or not (lane.answered or self._windows.capacity.is_known)

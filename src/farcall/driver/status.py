@@ -14,6 +14,7 @@ from ..work.nodes import CallWork, StageWork
 from ..work.tally import Tally
 from .engine import Engine
 from .flights import Flights
+from .packages import Packages
 
 _SLOW_TICK_SECONDS = 1.0
 _WARN_AFTER, _WARN_AGAIN = 3.0, 300.0
@@ -31,12 +32,13 @@ class Status:
         flights: Flights,
         windows: Windows[CallWork, StageWork],
         engine: Engine,
+        packages: Packages,
         journal: Journal,
         progress: Progress,
         events: EventLog,
     ) -> None:
         self._tallies, self._flights, self._windows, self._engine = tallies, flights, windows, engine
-        self._journal, self._progress, self._events = journal, progress, events
+        self._packages, self._journal, self._progress, self._events = packages, journal, progress, events
         self._warn_at: dict[resources.Amounts, float] = {}
         self._next_slow_tick = self._next_long_wait_line = 0.0
         self._has_backlog = False
@@ -76,6 +78,8 @@ class Status:
     def _count_running(self) -> None:
         for tally in self._tallies:
             tally.running = 0
+        if not self._engine.workers and self._engine.backend.waiting_for():
+            return
         for flight in self._flights:
             assignment = flight.assignment
             if assignment.stage:
@@ -87,7 +91,9 @@ class Status:
         engine = self._engine
         if engine.down_since is not None:
             return f"reconnecting to {engine.name} for {now - engine.down_since:.0f} s: {engine.down_because}"
-        if reason := engine.backend.waiting_for() or next(self._notes(), ""):
+        if reason := self._packages.waiting_for() or next(self._notes(), ""):
+            return reason
+        if reason := engine.backend.waiting_for():
             self._warn_now_and_then((), reason, _WARN_AFTER, now)
             return reason
         lanes = dict.fromkeys(self._windows.occupants.values())

@@ -36,8 +36,8 @@ class Steering:
         if not (self.health.aside or history.troubles or history.declined_by) or history.declines >= MOST_DECLINES:
             return ()
         # An engine that cannot list its workers may always have another.
-        unlisted = () if self._engine.capacity.is_known else ["another"]
-        return sorted(self.health.to_avoid(assignment, {*self.eligible(assignment), *unlisted}, now))
+        eligible, unlisted = self.eligible(assignment), () if self._engine.capacity.is_known else ["another"]
+        return sorted(self.health.to_avoid(assignment, {*eligible, *unlisted}, now) & eligible)
 
     def ended(self, assignment: WorkAssignment, worker: str, outcome: Outcome, now: float) -> None:
         """Before the outcome is accepted, so that what runs again knows where it failed."""

@@ -23,6 +23,7 @@ from .ledger import Ledger
 from .loop import Driver
 from .losses import Losses
 from .mailbox import Mailbox
+from .packages import Packages
 from .receiver import Receiver
 from .residents import HeldResidents
 from .retention import Retention
@@ -57,10 +58,23 @@ def make_driver(
     retention = Retention(results_stay_remote=remote)
     ledger = Ledger(graph, retention, journal, shelf, mailbox.lock, post)
     flights = Flights(dispatcher, windows, engine, ledger)
-    steering = Steering(engine, events)
+    steering, packages = Steering(engine, events), Packages(store)
     checkpoints = Checkpoints(flights, engine, journal, store, make_threads("checkpoints", 1), post)
     sender = Sender(
-        run, dispatcher, windows, flights, ledger, engine, store, shelf, remote, residents, steering, helpers, post
+        run,
+        dispatcher,
+        windows,
+        flights,
+        ledger,
+        engine,
+        store,
+        shelf,
+        remote,
+        residents,
+        packages,
+        steering,
+        helpers,
+        post,
     )
     losses = Losses(dispatcher, flights, ledger, sender, steering, engine, journal, store, events)
     receiver = Receiver(
@@ -77,6 +91,7 @@ def make_driver(
         shelf=shelf,
         decode=decode,
         residents=residents,
+        packages=packages,
         progress=progress,
         events=events,
         helpers=helpers,
@@ -96,7 +111,7 @@ def make_driver(
         steering=steering,
         checkpoints=checkpoints,
         housekeeper=Housekeeper(engine, retention, store, shelf, let_go, helpers, post),
-        status=Status(ledger.tallies, flights, windows, engine, journal, progress, events),
+        status=Status(ledger.tallies, flights, windows, engine, packages, journal, progress, events),
         engine=engine,
         journal=journal,
         store=store,

@@ -11,8 +11,6 @@ from .pacing import Pace
 # Batches that failed on a worker and then succeeded elsewhere; or that failed in a row while their like succeeded.
 _STRIKES, _FAILURES_IN_A_ROW, _SUCCESSES_IN_A_ROW = 3, 8, 4
 _FIRST_PAUSE, _LONGEST_PAUSE = 30.0, 600.0
-# Workers that a task may try beyond its usual chances, if none of them has ever finished anything.
-_MOST_UNPROVEN = 8
 _REMEMBERED = 3600.0
 
 
@@ -107,7 +105,7 @@ class Health:
     def may_be_innocent(self, assignment: Assignment[Any, Any], eligible: Set[str]) -> bool:
         """Whether it has failed only on workers where nothing succeeds, and there is another to try."""
         tried = assignment.history.troubles
-        if not 0 < len(tried) < _MOST_UNPROVEN or not eligible - tried.keys():
+        if eligible.isdisjoint(tried) or eligible <= tried.keys():
             return False
         return all(self._records[name].succeeded_at == -math.inf for name in tried.keys() & self._records.keys())
 

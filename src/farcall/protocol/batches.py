@@ -98,6 +98,9 @@ class Outcome(NamedTuple):
     is_last: bool = False
     # Whether no task began, because its function or arguments could not be rebuilt here.
     none_loaded: bool = False
+    # Distributions to copy before the batch comes again; and name, client's version and worker's, where those differ.
+    wanted: Sequence[str] = ()
+    differences: Sequence[tuple[str, str, str]] = ()
 
 
 class Saved(NamedTuple):

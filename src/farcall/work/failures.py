@@ -52,7 +52,8 @@ class FailurePage(NamedTuple):
             )
         missing = failure.missing_module
         if version := missing and installed_version(missing.partition(".")[0]):
-            advice = f"Worker {self.worker} lacks {missing}; the client has {version}. Install it on the workers."
+            advice = f"Worker {self.worker} lacks {missing}; the client has {version}. "
+            advice += 'Install it on the workers, or use Executor(packages="match").'
             if isinstance(error, UnpackError):
                 error.args = (f"{error}\n{advice}",)
             else:

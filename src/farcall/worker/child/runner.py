@@ -10,11 +10,12 @@ import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from ...protocol.batches import News, Outcome
+from ...protocol.batches import News, Note, Outcome
 from ...protocol.cells import SCALARS, Decoder
 from ...protocol.pipes import CALLED_AT, INITIALIZING, INSTALLING, PHASE, RETURNED, ROW, SERVING, UNTRACKED
 from ...protocol.requests import Request
 from ...protocol.surroundings import Preparation
+from ...shipping.packages.provisions import NotReady, Provisions
 from ...shipping.placement import activate
 from ...system.files import map_file, read_file
 from .. import checkpoints
@@ -34,6 +35,7 @@ class Runner:
         self._folder, self._board, self._tell = folder, board, tell
         decoder = Decoder(lambda name: map_file(os.path.join(folder, name)))
         self._loader, self._saver = Loader(decoder), Saver(folder, board, decoder, self.row, self._tell_in_turn)
+        self._provisions = Provisions(folder, lambda text: self._tell_in_turn(Note(text)))
         self.bundles: list[str] = []
         # Set where this is a process of its own.
         self.upkeep: Upkeep | None = None
@@ -52,6 +54,8 @@ class Runner:
             self._loader.let_go(request.dropped)
         try:
             self._prepare(request)
+        except NotReady as later:
+            return collected.final(0)._replace(wanted=later.wanted, is_last=not later.wanted)
         except Exception as error:
             collected.add_unloaded(error)
             return collected.final(0)
@@ -88,6 +92,8 @@ class Runner:
         with self._reporting:
             self._current = None
         outcome = collected.final(ended - started)
+        if differences := self._provisions.new_differences():
+            outcome = outcome._replace(differences=differences)
         if self._tasks_left is None:
             return outcome
         self._tasks_left -= outcome.ended
@@ -112,9 +118,9 @@ class Runner:
                 self._tell(news)
 
     def _prepare(self, request: Request) -> None:
-        for name in request.bundles:
+        self._board[PHASE] = INSTALLING
+        for name in self._provisions.take(request.bundles):
             if name not in self.bundles:
-                self._board[PHASE] = INSTALLING
                 activate(bytes(read_file(os.path.join(self._folder, name))), self._folder)
                 self.bundles.append(name)
         if self.upkeep:
