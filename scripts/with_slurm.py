@@ -1,6 +1,8 @@
-"""with_slurm.py COMMAND...: run a command beside a throw-away SLURM cluster of one node.
+"""with_slurm.py COMMAND...: run a command beside a throw-away SLURM cluster on this machine.
 
-Needs root and Debian's slurm-wlm, and runs only under loopback_only.py. The node claims 8 CPUs and 32 GB.
+Needs root and Debian's slurm-wlm, and runs only under loopback_only.py. The node "one" claims 8 CPUs, 32 GB, two
+GPUs and 400 of the gres "ssd", and is the partition "main". "short" allows one minute. It and "pair" also have the
+node "two", of 16 CPUs. A job that passes its memory is killed.
 """
 
 import contextlib
@@ -21,12 +23,15 @@ SlurmdUser=root
 AuthType=auth/munge
 AuthInfo=socket={folder}/munge.socket
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool
+SlurmdSpoolDir={folder}/%n
 SlurmctldPidFile={folder}/slurmctld.pid
-SlurmdPidFile={folder}/slurmd.pid
+SlurmdPidFile={folder}/%n.pid
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
-JobAcctGatherType=jobacct_gather/none
+JobAcctGatherType=jobacct_gather/linux
+JobAcctGatherFrequency=1
+JobAcctGatherParams=OverMemoryKill
+GresTypes=gpu,ssd
 MpiDefault=none
 MailProg=/bin/true
 SelectType=select/cons_tres
@@ -36,8 +41,16 @@ SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
 ReturnToService=2
 KillWait=3
-NodeName={host} NodeAddr=127.0.0.1 CPUs=8 RealMemory=32000
-PartitionName=main Nodes=ALL Default=YES MaxTime=INFINITE State=UP
+NodeName=one NodeHostname={host} NodeAddr=127.0.0.1 Port=6821 CPUs=8 RealMemory=32000 Gres=gpu:2,ssd:400
+NodeName=two NodeHostname={host} NodeAddr=127.0.0.1 Port=6822 CPUs=16 RealMemory=16000
+PartitionName=main Nodes=one Default=YES MaxTime=INFINITE State=UP
+PartitionName=pair Nodes=ALL MaxTime=INFINITE DefaultTime=10 State=UP
+PartitionName=short Nodes=ALL MaxTime=1 State=UP
+"""
+GRES = """\
+NodeName=one Name=gpu File=/dev/null
+NodeName=one Name=gpu File=/dev/zero
+NodeName=one Name=ssd Count=400
 """
 
 
@@ -84,8 +97,9 @@ def main(command):
             if not becomes_true(ready, 40):
                 sys.exit(f"{daemon} did not start:\n{(folder / 'log').read_text()[-4000:]}")
 
-        (folder / "state").mkdir()
-        (folder / "spool").mkdir()
+        for name in "state", "one", "two":
+            (folder / name).mkdir()
+        (folder / "gres.conf").write_text(GRES)
         (folder / "munge.key").touch(0o600)
         (folder / "munge.key").write_bytes(os.urandom(128))
         (folder / "slurm.conf").write_text(CONFIG.format(host=socket.gethostname().split(".")[0], folder=folder))
@@ -95,7 +109,8 @@ def main(command):
         munge = folder / "munge.socket"
         start("munged", "--foreground", f"--socket={munge}", *files, ready=munge.exists)
         start("slurmctld", "-D")
-        start("slurmd", "-D", ready=lambda: ask("sinfo", "--noheader", "--format=%T") == ["idle"])
+        start("slurmd", "-D", "-N", "one")
+        start("slurmd", "-D", "-N", "two", ready=lambda: ask("sinfo", "--noheader", "--format=%T") == ["idle"])
         stack.callback(end_strays, folder / "slurm.conf")
         stack.callback(cancel_jobs)
         return subprocess.call(command)

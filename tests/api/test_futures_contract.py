@@ -221,7 +221,7 @@ def test_a_class_changed_between_submits_is_seen_as_it_was(ex):
     ("backend", "message"),
     [
         ("dsak", "no back end called"),
-        ("slurm", "no back end called"),
+        ("pbs", "no back end called"),
         ("tcp://127.0.0.1:1", 'write "dask://"'),
         ("dask:/x", "malformed"),
         (4.0, "not a back end"),

@@ -15,6 +15,7 @@ _BUILT_IN = {
     "local": ("local", "LocalBackend", ""),
     "dask": ("dask.backend", "DaskBackend", "dask"),
     "ray": ("ray.backend", "RayBackend", "ray"),
+    "slurm": ("slurm.backend", "SlurmBackend", ""),
     "hq": ("hyperqueue.backend", "HyperQueueBackend", "hyperqueue"),
     "dispy": ("dispy.backend", "DispyBackend", "dispy"),
 }
@@ -26,7 +27,6 @@ _FORMS = (
 _MEANT = {
     "tcp": 'For a Dask scheduler, write "dask://" in place of "tcp://".',
     "tls": "For a Dask scheduler with TLS, pass a Client that is connected to it.",
-    "slurm": "For SLURM, pass a dask_jobqueue.SLURMCluster.",
 }
 
 

@@ -147,7 +147,12 @@ class Workloads(Base):
             return
         with caplog.at_level(logging.WARNING, "farcall"):
             started = time.time()
-            future, array = demanding.submit(abs, 1), demanding.array(abs, [1])
+            try:
+                future, array = demanding.submit(abs, 1), demanding.array(abs, [1])
+            except ResourceError as error:  # An engine that grows may know that it never will have such a worker.
+                assert "unobtainium" in str(error)
+                assert ex.submit(abs, -1).result(PATIENCE) == 1
+                return
             assert ex.submit(abs, -1).result(PATIENCE) == 1
             wait_until(lambda: "unobtainium" in caplog.text)
             assert next(r.created for r in caplog.records if "unobtainium" in r.message) < started + 10

@@ -54,6 +54,7 @@ class Peer:
     offer: Offer | None = None
     ends_at: float = math.inf
     silence: float = 0.0
+    has_worked: bool = False
     # Why it ended, once all its messages are in: "idle", "drained", "closed", "signalled" or "failed".
     ended: str = ""
     received: int = 0
@@ -161,6 +162,7 @@ class Exchange:
             peer.offer, peer.ends_at = Offer._make(content[0]), now + content[1]
             return
         key, *rest = content
+        peer.has_worked = True
         with self._lock:
             if (order := self._orders.get(key)) and not order.job:
                 order.job, order.since = job, now

@@ -1,0 +1,1 @@
+"""SLURM places and limits jobs, which take batches from the spool."""
