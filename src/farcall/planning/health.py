@@ -25,7 +25,7 @@ class _Record:
     pace: Pace | None = None
     cause: str = ""
     strikes: set[int] = dataclasses.field(default_factory=set)
-    pause: float = _FIRST_PAUSE
+    times_aside: int = 0
 
 
 class Health:
@@ -56,7 +56,7 @@ class Health:
         """Returns the other workers that this shows to be bad, each with what goes wrong there."""
         record = self._records[name]
         if record.failures or record.strikes:
-            record.failures, record.strikes, record.pause = 0, set(), _FIRST_PAUSE
+            record.failures, record.strikes, record.times_aside = 0, set(), 0
             self._suspects.discard(name)
             self.aside.pop(name, None)
         record.succeeded_at = now
@@ -75,7 +75,8 @@ class Health:
 
     def set_aside(self, name: str, now: float) -> None:
         record = self._records[name]
-        self.aside[name], record.pause = now + record.pause, min(2 * record.pause, _LONGEST_PAUSE)
+        self.aside[name] = now + min(_FIRST_PAUSE * 2 ** min(record.times_aside, 10), _LONGEST_PAUSE)
+        record.times_aside += 1
 
     def failed(self, name: str, assignment: Assignment[Any, Any], cause: str, now: float) -> None:
         """No task of the batch succeeded."""

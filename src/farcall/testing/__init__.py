@@ -11,16 +11,17 @@ class TestMine(farcall.testing.Conformance):
 
 import pytest
 
-pytest.register_assert_rewrite(*(f"{__name__}.{name}" for name in ("base", "faults", "jobs", "values")))
+pytest.register_assert_rewrite(*(f"{__name__}.{name}" for name in ("base", "faults", "jobs", "long_tasks", "values")))
 
 from .faults import Faults  # noqa: E402
 from .jobs import Workloads  # noqa: E402
+from .long_tasks import LongTasks  # noqa: E402
 from .values import Values  # noqa: E402
 
 __all__ = ["Conformance"]
 
 
-class Conformance(Values, Workloads, Faults):
+class Conformance(Values, Workloads, Faults, LongTasks):
     """Subclass it, and define the fixture `backend`: the first argument of `Executor`.
 
     The cluster needs two slots of one CPU each, on workers that see the test's temporary folder. A fixture

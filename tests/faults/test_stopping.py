@@ -1,0 +1,135 @@
+"""Cancelling, interrupting and timing out tasks that run."""
+
+import os
+import signal
+import sys
+import threading
+import time
+from concurrent.futures import CancelledError
+
+import pytest
+
+import farcall
+from farcall.testing.base import gated, has_ended
+from farcall.worker.supervisor import process
+
+from support.processes import wait_until
+
+slow = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def ex():
+    with farcall.Executor(workers=2) as ex:
+        yield ex
+
+
+def pid_at(gate):
+    wait_until(gate.with_suffix(".pid").exists)
+    return int(gate.with_suffix(".pid").read_text())
+
+
+def test_cancelling_an_executor_ends_all_its_work(ex, tmp_path):
+    futures = [ex.submit(gated(tmp_path / "gate")) for _ in range(5)]
+    array = ex.array(gated(tmp_path / "gate"), range(10**9))
+    pid = pid_at(tmp_path / "gate")
+    farcall.cancel(ex)
+    assert all(future.cancelled() for future in futures) and array[10**8].cancelled()
+    wait_until(lambda: has_ended(pid))
+    assert ex.submit(abs, -1).result(30) == 1
+
+
+def test_one_row_can_be_cancelled(ex, tmp_path):
+    stuck = gated(tmp_path / "gate")
+    array = ex.array(lambda n: stuck() if n == 3 else n, range(8))
+    pid = pid_at(tmp_path / "gate")
+    farcall.cancel(row := array[3])
+    assert row.cancelled()
+    assert {n: type(error) for n, error in array.failures(30).items()} == {3: CancelledError}
+    wait_until(lambda: has_ended(pid))
+
+
+def test_what_has_ended_is_left_alone_and_other_things_are_refused(ex):
+    future = ex.submit(abs, -1)
+    assert future.result() == 1
+    farcall.cancel(future)
+    assert future.result() == 1
+    with pytest.raises(TypeError, match="cancel takes futures and arrays, not int"):
+        farcall.cancel([1])
+
+
+@pytest.mark.parametrize("buffersize", [None, 4])
+def test_an_interrupt_while_reading_a_map_stops_its_tasks(ex, tmp_path, buffersize):
+    def interrupt():
+        pid_at(tmp_path / "gate")
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    results = ex.map(gated(tmp_path / "gate"), range(9), buffersize=buffersize)
+    with pytest.raises(KeyboardInterrupt):
+        threading.Thread(target=interrupt).start()
+        next(results)
+    wait_until(lambda: has_ended(pid_at(tmp_path / "gate")))
+    assert list(ex.map(abs, [-1, -2], timeout=30)) == [1, 2]
+
+
+def test_a_timeout_says_where_the_task_was(ex):
+    def innermost():
+        __import__("ctypes").PyDLL(None).sleep(600)
+
+    def outer():
+        while True:
+            innermost()
+
+    error = ex.options(timeout=0.3).submit(outer).exception(60)
+    assert isinstance(error, farcall.TaskTimeout)
+    assert [line.rpartition(" ")[2] for line in str(error).splitlines()[2:]] == ["outer", "innermost"]
+
+
+@slow
+@pytest.mark.parametrize("ends_itself", [True, False])
+def test_a_task_that_handles_sigterm_gets_a_grace(ex, tmp_path, monkeypatch, ends_itself):
+    wait = gated(tmp_path / "gate")
+
+    def task():
+        def tidy(*_):
+            time.sleep(0.5)
+            (tmp_path / "tidied").touch()
+            if ends_itself:
+                sys.exit()
+
+        signal.signal(signal.SIGTERM, tidy)
+        wait()
+
+    future = ex.submit(task)
+    pid = pid_at(tmp_path / "gate")
+    farcall.cancel(future)
+    wait_until(lambda: has_ended(pid))
+    assert (tmp_path / "tidied").exists()
+
+
+@slow
+def test_a_timeout_bounds_loading_but_allows_for_imports(ex, tmp_path, monkeypatch):
+    monkeypatch.setattr(process, "_LOADING_SECONDS", 1)
+    (tmp_path / "slow_import.py").write_text("import time\ntime.sleep(4)\nanswer = 42")
+
+    class Loading:
+        def __init__(self, code):
+            self.code = code
+
+        def __reduce__(self):
+            return eval, (self.code,)
+
+    limited = ex.options(timeout=0.5)
+    hanging = limited.submit(repr, Loading("__import__('time').sleep(600)"))
+    importing = f"__import__('sys').path.append({str(tmp_path)!r}) or __import__('slow_import').answer"
+    assert limited.submit(abs, Loading(importing)).result(60) == 42
+    assert isinstance(hanging.exception(30), farcall.TaskTimeout) and "loading" in str(hanging.exception())
+
+
+@slow
+def test_a_stopped_process_is_replaced(ex, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(process, "_FROZEN_SECONDS", 1)
+    future = ex.submit(gated(tmp_path / "gate"), "done")
+    os.kill(pid := pid_at(tmp_path / "gate"), signal.SIGSTOP)
+    (tmp_path / "gate").touch()
+    assert future.result(60) == "done" and has_ended(pid) and "stood still" in caplog.text
