@@ -32,7 +32,8 @@ def failing_on_bad(how):
 
 
 @pytest.mark.parametrize(
-    ("how", "retries", "cause"), [(lambda: os._exit(70), 0, "status 70"), (lambda: open("/no/mount"), 1, "/no/mount")]  # noqa: SIM115
+    ("how", "retries", "cause"),
+    [(lambda: os._exit(70), 0, "status 70"), (lambda: open("/no/mount"), 1, "/no/mount")],  # noqa: SIM115
 )
 def test_retries_go_elsewhere_and_the_worker_is_named_once(monkeypatch, caplog, how, retries, cause):
     fleet.use(monkeypatch, ["bad", "good"])

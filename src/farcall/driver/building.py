@@ -79,5 +79,6 @@ def encode_order(flight: Flight, setting: Setting, request: bytes, store: BlobSt
         duration=policy.duration,
         expected=flight.expected,
         client_folder=str(store.folder),
+        watched=flight.watched,
     )
     return order.encode(), blob

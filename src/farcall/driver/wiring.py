@@ -70,6 +70,7 @@ def make_driver(
         store,
         shelf,
         remote,
+        journal.keeps_results,
         residents,
         packages,
         steering,

@@ -44,6 +44,8 @@ class Order(NamedTuple):
     expected: float = 0
     # A host that has this same folder need not send its checkpoints.
     client_folder: str = ""
+    # Seconds between reports of the running task's stack; 0 if nobody can look.
+    watched: float = 0
 
     def encode(self) -> bytes:
         return encode(tuple(self))
@@ -181,6 +183,10 @@ class Report(NamedTuple):
     # The worker's time limit, in all.
     lifetime: float = math.inf
     note: str = ""
+    # While it runs: the position of the running task, as in `Fault`; for how long that has run; and where it is.
+    row: int = -1
+    row_seconds: float = 0
+    stack: str = ""
 
     def encode(self) -> bytes:
         worker, started, output, outcome, fault, saved = self[:6]

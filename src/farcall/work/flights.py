@@ -28,9 +28,9 @@ class Flight:
         # The number of its last output that was shown.
         self.printed = 0
         self.bytes_sent = self.failed = self.retried = 0
-        # As in `Batch`; and by position, the names of the checkpoints that its tasks go on from.
+        # As in `Batch` and `Order`; and by position, the names of the checkpoints that its tasks go on from.
         self.avoid: Collection[str] = ()
-        self.expected = 0.0
+        self.expected = self.watched = 0.0
         self.checkpoints: Mapping[int, str] = {}
         # Its worker's latest word, and when that came.
         self.report: Report | None = None

@@ -18,6 +18,7 @@ from ...packing.residents import close_all
 from ...protocol.batches import encode_news
 from ...protocol.pipes import BOARD_SIZE, STACK_SIGNAL, send, take_frame
 from ...protocol.requests import Request
+from .lookout import post_lookout
 from .runner import Runner
 from .streams import Streams, flush_files
 from .upkeep import Upkeep, call_before
@@ -36,6 +37,7 @@ def serve(config: dict[str, Any]) -> None:
     when_imported("multiprocessing", lambda: _allow_nesting(config["folder"], runner.bundles))
     threading.Thread(target=runner.keep_time, name="farcall-time-limit", daemon=True).start()
     _show_stacks(config["board"])
+    post_lookout(board, config["board"])
     with contextlib.suppress(ValueError, OSError):
         # Each mapped argument holds a descriptor.
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -149,7 +149,7 @@ class Host:
         if process is None:
             return reply._replace(fault=Fault("killed", NOT_STARTED, "cancelled"))
         reply = Report(f"{self._name} (pid {process.pid})", *reply[1:])
-        reporter = Reporter(reply, process.meter, self.folder, order.client_folder == self.folder, report)
+        reporter = Reporter(reply, order, process, self.folder, report)
 
         def tick(news: News | None) -> None:
             if (now := time.monotonic()) >= self._stops_at:

@@ -18,7 +18,7 @@ from ...protocol.pipes import BOARD_SIZE, CALLED_AT, LOG, NOT_STARTED, RETURNED,
 from ...system.processes import descendants, signal_all
 from .meter import Meter
 from .output import Output
-from .stacks import is_importing, tidy
+from .stacks import Stacks, is_importing
 
 # Between SIGTERM and SIGKILL.
 GRACE_SECONDS = 5.0
@@ -80,7 +80,7 @@ class Process:
                 os.close(fd)
         assert self._child.stdout and self._child.stderr
         self.pid = self._child.pid
-        self.meter = Meter(self.pid)
+        self.meter, self.stacks = Meter(self.pid), Stacks(self.pid, self._board, self._board_file)
         self._streams = {self._child.stdout.fileno(): "stdout", self._child.stderr.fileno(): "stderr", self._log: LOG}
         self._poll = select.poll()
         for fd in (self._replies, *self._streams):
@@ -90,6 +90,11 @@ class Process:
     @property
     def was_terminated(self) -> bool:
         return self._child.returncode == -signal.SIGTERM and not self._cancelled
+
+    @property
+    def row(self) -> int:
+        """As in `Fault`."""
+        return int(self._board[ROW])
 
     def alive(self) -> bool:
         return self._child.poll() is None and not (self._cancelled or self._hung_up)
@@ -102,6 +107,7 @@ class Process:
         board[ROW] = board[RETURNED] = NOT_STARTED
         board[CALLED_AT] = board[WISH] = 0
         meter.begin(time.monotonic())
+        self.stacks.begin()
         with contextlib.suppress(BrokenPipeError):
             send(self._requests, request)
         self._step: list[float] = []
@@ -115,17 +121,17 @@ class Process:
                     meter.end(time.monotonic())
                     return news
                 if isinstance(news, Moving):
-                    return self._end(Fault("moved", int(board[ROW]), "it saved its state"), output, grace=0)
+                    return self._end(Fault("moved", self.row, "it saved its state"), output, grace=0)
                 tick(news)
             if self._cancelled:
-                return self._end(Fault("killed", int(board[ROW]), "it was stopped"), output, self._grace)
+                return self._end(Fault("killed", self.row, "it was stopped"), output, self._grace)
             if not self.alive() and not self._replies_waiting():
                 return self._death(output)
             tick(None)
             meter.look(now := time.monotonic())
             if meter.stopped_for > _FROZEN_SECONDS:
                 text = f"its process stood still for {_FROZEN_SECONDS} s after a stop signal"
-                return self._end(Fault("frozen", int(board[ROW]), text), output, grace=0)
+                return self._end(Fault("frozen", self.row, text), output, grace=0)
             if timeout is not None and (fault := self._overrun(timeout, now)):
                 return self._end(fault, output, GRACE_SECONDS)
 
@@ -193,12 +199,14 @@ class Process:
         if phase == pipes.INSTALLING or now < (called_at or self._importing_at + _LOADING_SECONDS) + timeout:
             return None
         if called_at:
-            return Fault("timeout", int(row), f"it ran longer than its timeout of {timeout:g} s", self._ask_for_stack())
+            return Fault(
+                "timeout", int(row), f"it ran longer than its timeout of {timeout:g} s", self.stacks.interrupt()
+            )
         is_patient = now < self._step_began + _IMPORTING_SECONDS + timeout
         is_packing = returned == row != NOT_STARTED
         if is_patient and (row == NOT_STARTED or is_packing or phase == pipes.INITIALIZING):
             return None
-        stack = self._ask_for_stack()
+        stack = self.stacks.interrupt()
         if is_patient and is_importing(stack):
             self._importing_at = now
             return None
@@ -206,24 +214,10 @@ class Process:
         text = f"{doing} took {now - self._step_began:.0f} s, beyond what its timeout of {timeout:g} s allows"
         return Fault("timeout", int(row), text, stack)
 
-    def _ask_for_stack(self) -> str:
-        self._take_stack()
-        signal_all([self.pid], pipes.STACK_SIGNAL)
-        sizes = [BOARD_SIZE]
-        while len(sizes) < 100 and not BOARD_SIZE < sizes[-1] == sizes[-2]:
-            time.sleep(0.01)
-            sizes.append(self._board_file.tell())
-        return self._take_stack()
-
-    def _take_stack(self) -> str:
-        written = os.pread(self._board_file.fileno(), self._board_file.tell() - BOARD_SIZE, BOARD_SIZE)
-        self._board_file.seek(BOARD_SIZE)
-        return tidy(written.decode(errors="replace"))
-
     def _death(self, output: Output) -> Fault:
         self._kill()
         self._drain(output)
-        row, status = int(self._board[ROW]), self._child.returncode
+        row, status = self.row, self._child.returncode
         how = f"exited with status {status}" if status >= 0 else f"was ended by {_signal_name(-status)}"
         text = f"its process {how}"
         if status == -signal.SIGKILL:
@@ -235,7 +229,7 @@ class Process:
         if row == NOT_STARTED and status > 0:
             return Fault("broken", row, text)
         from_outside = -status in (signal.SIGKILL, signal.SIGTERM)
-        return Fault("killed" if from_outside else "crash", row, text, self._take_stack())
+        return Fault("killed" if from_outside else "crash", row, text, self.stacks.take())
 
     def _end(self, fault: Fault, output: Output, grace: float) -> Fault:
         """A task that handles SIGTERM gets `grace` seconds to end by itself."""

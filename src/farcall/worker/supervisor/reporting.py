@@ -4,27 +4,29 @@ import os
 import time
 from collections.abc import Callable
 
-from ...protocol.batches import News, Note, Outcome, Report, Saved
+from ...protocol.batches import News, Note, Order, Outcome, Report, Saved
 from ...system.files import remove
-from .meter import Meter
 from .output import Output
+from .process import Process
 
-_OUTPUT_SECONDS, _PULSE_SECONDS = 0.5, 5.0
+_SECONDS_UNWATCHED, _OUTPUT_SECONDS, _PULSE_SECONDS = 0.2, 0.5, 5.0
 _PART_SIZE = 4 << 20
 # Reports may pass through the engine's scheduler, so a large state is sent less often than it is saved.
 _BYTES_PER_SECOND = 10e6
 
 
 class Reporter:
-    """Each report starts from `base`. If the client `has_folder`, it is told only the names of checkpoints."""
+    """Each report starts from `base`. A client that has the same folder is told only the names of checkpoints."""
 
     def __init__(
-        self, base: Report, meter: Meter, folder: str, has_folder: bool, send: Callable[[bytes], object] | None
+        self, base: Report, order: Order, process: Process, folder: str, send: Callable[[bytes], object] | None
     ) -> None:
-        self._base, self._meter, self._folder, self._has_folder, self._send = base, meter, folder, has_folder, send
+        self._base, self._process, self._folder, self._send = base, process, folder, send
+        self._has_folder, self._watched = order.client_folder == folder, order.watched
         self.output = Output()
         self._began = self._reported_at = time.monotonic()
         self._pulse_at = self._began + _OUTPUT_SECONDS
+        self._row, self._row_began = 0, self._began
         # The latest checkpoint; and the one that is being sent, or was sent last, with how far that has got.
         self.saved: Saved | None = None
         self._sending: Saved | None = None
@@ -41,16 +43,22 @@ class Reporter:
         if not self._send:
             return
         now = time.monotonic()
+        if (row := max(0, self._process.row)) != self._row:
+            self._row, self._row_began = row, now
+        is_long = now > self._began + _SECONDS_UNWATCHED
+        stack = self._process.stacks.glimpse(now) if self._watched and is_long else ""
         part = self._next_part(now)
         has_output = now > self._reported_at + _OUTPUT_SECONDS and self.output.has_lines()
         if part or has_output or now > self._pulse_at or isinstance(news, Outcome | Note):
-            self._reported_at, self._pulse_at = now, now + _PULSE_SECONDS
-            self._send(self.report(final=False)._replace(saved=part).encode())
+            self._reported_at, self._pulse_at = now, now + min(self._watched or _PULSE_SECONDS, _PULSE_SECONDS)
+            report = self.report(final=False)
+            self._send(report._replace(saved=part, row=row, row_seconds=now - self._row_began, stack=stack).encode())
 
     def report(self, *, final: bool, outcome: Outcome | None = None) -> Report:
         base, seconds = self._base, time.monotonic() - self._began
         news = self.output.take(final=final), outcome or base.outcome, None, None
-        return Report(base.worker, base.started, *news, base.host, base.machine, seconds, self._meter.peak, *base[10:])
+        peak = self._process.meter.peak
+        return Report(base.worker, base.started, *news, base.host, base.machine, seconds, peak, *base[10:12])
 
     def end(self, *, keep: bool) -> Saved | None:
         """The latest checkpoint, if it is to be kept."""

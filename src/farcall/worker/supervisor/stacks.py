@@ -1,18 +1,75 @@
-"""Reads the stacks that `faulthandler` writes."""
+"""Asks a child where its task is, and reads the stacks that `faulthandler` writes."""
 
+import math
 import re
+import time
+from typing import Any, BinaryIO
+
+from ...protocol.pipes import BOARD_SIZE, LOOK, LOOKOUT, LOOKOUT_SIGNAL, STACK_SIGNAL
+from ...system.processes import signal_all
 
 _FRAME = re.compile(r'^  File "(.*)", line (\S+) in (.*)$', re.MULTILINE)
 _OWN_FILE = re.compile(r"farcall[/\\]worker[/\\]child[/\\]")
+_SECONDS_BETWEEN_GLIMPSES = 0.5
+# A lookout that is silent for this long waits for the interpreter, so no Python frame can change under a dump.
+_SECONDS_TO_ANSWER = 2.0
 
 
-def tidy(dump: str) -> str:
-    """The latest stack in `dump` as a traceback has it, the outermost call first, without farcall's own frames."""
-    frames = _FRAME.findall(dump.rpartition("most recent call first")[2])[::-1]
-    shown = [frame for frame in frames if not _OWN_FILE.search(frame[0])]
-    start = shown[:1] == [frame for frame in frames[:1] if frame[0] == "<string>"]
-    return "\n".join(f'  File "{file}", line {line}, in {function}' for file, line, function in shown[start:])
+class Stacks:
+    """The child writes them to `file`, after the numbers of `board`, at the offset that both share."""
+
+    def __init__(self, pid: int, board: Any, file: BinaryIO) -> None:
+        self._pid, self._board, self._file = pid, board, file
+        self._latest, self._is_asking = "", False
+        self._next_step_at = 0.0
+
+    def begin(self) -> None:
+        """Before a batch."""
+        if self._next_step_at:
+            self._board[LOOK] = 0
+            self.take()
+            self._latest, self._is_asking, self._next_step_at = "", False, 0
+
+    def glimpse(self, now: float) -> str:
+        """Where the task was a moment ago. It does not wait, so it is called again and again."""
+        if self._is_asking and not self._board[LOOK]:
+            self._latest, self._is_asking, self._next_step_at = self.take(), False, now + _SECONDS_BETWEEN_GLIMPSES
+        elif now >= self._next_step_at and not self._is_asking:
+            self._board[LOOK], self._is_asking, self._next_step_at = 1, True, now + _SECONDS_TO_ANSWER
+        elif now >= self._next_step_at and (lookout := int(self._board[LOOKOUT])):
+            # Once is enough: the task stays there until the lookout answers.
+            self._latest, self._next_step_at = self._ask(lookout, LOOKOUT_SIGNAL), math.inf
+        return self._latest
+
+    def interrupt(self) -> str:
+        """Where the task is now. It may cut short a system call, so it is for a task that is overdue."""
+        return self._ask(self._pid, STACK_SIGNAL)
+
+    def take(self) -> str:
+        """The latest that was written."""
+        size = self._file.tell() - BOARD_SIZE
+        self._file.seek(BOARD_SIZE)
+        written = self._file.read(size)
+        self._file.seek(BOARD_SIZE)
+        return _tidy(written.decode(errors="replace"))
+
+    def _ask(self, pid: int, signal: int) -> str:
+        self.take()
+        signal_all([pid], signal)
+        sizes = [BOARD_SIZE]
+        while len(sizes) < 100 and not BOARD_SIZE < sizes[-1] == sizes[-2]:
+            time.sleep(0.01)
+            sizes.append(self._file.tell())
+        return self.take()
 
 
 def is_importing(stack: str) -> bool:
     return 'File "<frozen importlib._bootstrap' in stack
+
+
+def _tidy(dump: str) -> str:
+    """The main thread's stack, which comes last, as a traceback has it and without farcall's own frames."""
+    frames = _FRAME.findall(dump.rpartition("most recent call first")[2])[::-1]
+    shown = [frame for frame in frames if not _OWN_FILE.search(frame[0])]
+    start = shown[:1] == [frame for frame in frames[:1] if frame[0] == "<string>"]
+    return "\n".join(f'  File "{file}", line {line}, in {function}' for file, line, function in shown[start:])
