@@ -1,17 +1,23 @@
 """The `farcall` command."""
 
+import argparse
 import io
 import os
 import sys
 from collections.abc import Sequence
 
 from ..errors import FarcallError
+from ..remote.addresses import RunAddress
 from .arguments import parse
+
+# The commands that run the user's code, and so need the run's own packages and the terminal's input.
+_AS_THE_RUN = ("debug",)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = parse(sys.argv[1:] if argv is None else list(argv))
-    if options.command == "run":
+    words = sys.argv[1:] if argv is None else list(argv)
+    options = parse(words)
+    if options.command == "run" and not options.detach and options.on is None:
         # The script's exceptions, Ctrl-C included, are Python's to report.
         from .run import run
 
@@ -19,21 +25,76 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:
-        if options.command == "doctor":
-            from .doctor import doctor
-
-            return doctor(options.backend, options.timeout)
-        from .journals import report, status
-
-        if options.command == "status":
-            return status(options.journal, watch=options.watch, as_json=options.json)
-        return report(options.journal, options.output)
-    except FarcallError as error:
-        print(f"farcall: {error}", file=sys.stderr)
-        return 2
+        return _dispatch(options, words)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
         # Otherwise Python complains when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except (FarcallError, OSError) as error:
+        print(f"farcall: {error}", file=sys.stderr)
+        return 2
+
+
+def _dispatch(options: argparse.Namespace, words: list[str]) -> int:
+    if options.command == "run":
+        from .launch import launch
+
+        return launch(options)
+    if options.command == "doctor":
+        from .doctor import doctor
+
+        return doctor(options.backend, options.timeout)
+    address = RunAddress.parse(options.journal)
+    return _elsewhere(address, options, words) if address.host else _here(address.journal, options)
+
+
+def _elsewhere(address: RunAddress, options: argparse.Namespace, words: list[str]) -> int:
+    """Any command that takes an address runs on its host just as it was typed."""
+    from ..remote import client
+    from .journals import write_page
+
+    if options.command == "fetch":
+        return client.fetch(address)
+    if options.command == "report":
+        page = io.BytesIO()
+        status = client.command_on(address, ["report", "-o", "-", None], output=page)
+        return status or write_page(page.getvalue(), options.output or f"{os.path.basename(address.journal)}.html")
+    at = words.index(options.journal)
+    return client.command_on(address, [*words[:at], None, *words[at + 1 :]], as_the_run=options.command in _AS_THE_RUN)
+
+
+def _here(journal: str, options: argparse.Namespace) -> int:
+    from ..remote.launches import await_journal
+
+    match options.command:
+        case "fetch":
+            raise FarcallError(f"{journal} is on this machine. fetch takes HOST:JOURNAL.")
+        case "logs":
+            from .logs import logs
+
+            return logs(journal, options.task, follow=options.follow)
+        case "cancel":
+            from .cancel import cancel
+
+            return cancel(journal)
+    await_journal(journal, patiently=getattr(options, "watch", False))
+    match options.command:
+        case "status":
+            from .journals import status
+
+            return status(journal, watch=options.watch, as_json=options.json)
+        case "report":
+            from .journals import report
+
+            return report(journal, options.output)
+        case "forget":
+            from .tidying import forget
+
+            return forget(journal, options.stage)
+        case "prune":
+            from .tidying import prune
+
+            return prune(journal)
+    raise AssertionError(options.command)

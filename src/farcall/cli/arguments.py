@@ -17,6 +17,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
             [
                 "farcall doctor dask://scheduler:8786",
                 "farcall run --journal job.farcall job.py",
+                "farcall run --on HOST --detach --backend slurm job.py",
                 "farcall status job.farcall --watch",
                 "farcall report job.farcall -o job.html",
             ],
@@ -38,36 +39,91 @@ def parse(argv: list[str]) -> argparse.Namespace:
             allow_abbrev=False,
         )
 
+    def command_for_a_run(name: str, purpose: str, examples: list[str], exits: str) -> argparse.ArgumentParser:
+        made = command(name, purpose, examples, exits)
+        made.add_argument("journal", metavar="ADDRESS", help="JOURNAL, or HOST:JOURNAL to reach it over SSH")
+        return made
+
     run = command(
         "run",
-        "run a script with farcall.install() applied",
-        ["tune.py --trials 100", "--backend dask://scheduler:8786 --journal job.farcall job.py"],
-        "the script's own, or 2 if it cannot be opened",
+        "run a script with farcall.install() applied: here, detached or over SSH",
+        [
+            "tune.py --trials 100",
+            "--backend dask://scheduler:8786 --journal job.farcall job.py",
+            "--on HOST --detach --backend slurm --file data job.py",
+        ],
+        "the script's own; 0 once a detached one is under way; 2 if it cannot be started; 255 if the connection drops",
     )
-    run.usage = "farcall run [-h] [--backend BACKEND] [--journal JOURNAL] SCRIPT [ARGS ...]"
+    run.usage = "farcall run [-h] [OPTIONS] SCRIPT [ARGS ...]"
     run.add_argument("--backend", help=f"for executors that name none: {_BACKENDS}")
-    run.add_argument("--journal", type=expanduser, help="for executors that name none; the same command then resumes")
+    run.add_argument("--journal", help="for executors that name none; the same command then resumes")
+    run.add_argument("--detach", action="store_true", help="go on after logout, with a journal and a log")
+    run.add_argument("--on", metavar="HOST", help="send the script, its modules and its packages there with ssh")
+    run.add_argument(
+        "--file",
+        type=expanduser,
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="a file or folder that --on sends too",
+    )
     run.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS ...]", help="as after `python`")
 
-    status = command(
+    status = command_for_a_run(
         "status",
         "show the stages and failures of a journal's latest run, live or not",
         ["job.farcall", "job.farcall --watch", "job.farcall --json"],
         "0, or 2 if the journal cannot be read; with --watch, 1 if a task failed or the run stopped short",
     )
-    status.add_argument("journal", type=expanduser, metavar="JOURNAL")
     status.add_argument("--watch", action="store_true", help="keep showing it until the run ends")
     status.add_argument("--json", action="store_true", help="print one line of JSON for each reading")
 
-    report = command(
+    report = command_for_a_run(
         "report",
         "write a self-contained HTML page about a journal's latest run",
         ["job.farcall -o job.html"],
         "0, or 2 if the journal cannot be read or the page cannot be written",
     )
-    report.add_argument("journal", type=expanduser, metavar="JOURNAL")
     report.add_argument(
         "-o", "--output", type=expanduser, metavar="FILE", help="default: JOURNAL.html; - is standard output"
+    )
+
+    logs = command_for_a_run(
+        "logs",
+        "print the output of a run, or of one task",
+        ["job.farcall --follow", "HOST:job.farcall 'solve[317]'"],
+        "0, or 2 if there is no such run or task; with --follow, 1 if the script failed or its client died",
+    )
+    logs.add_argument("task", nargs="?", metavar="TASK", help="as `farcall status` names it")
+    logs.add_argument("-f", "--follow", action="store_true", help="go on until the run ends")
+
+    command_for_a_run(
+        "cancel",
+        "stop a run, so that it can resume later",
+        ["job.farcall"],
+        "0 once it has stopped, or 2 if it is not running or is another user's",
+    )
+
+    command_for_a_run(
+        "fetch",
+        "copy a journal and its log from another host to the working folder",
+        ["HOST:job.farcall"],
+        "0, or 2 if it cannot be copied",
+    )
+
+    forget = command_for_a_run(
+        "forget",
+        "have a stage and its dependents run again",
+        ["job.farcall solve", "job.farcall 'score #2'"],
+        "0, or 2 if the journal is in use or has no such stage",
+    )
+    forget.add_argument("stage", metavar="STAGE", help="as `farcall status` names it")
+
+    command_for_a_run(
+        "prune",
+        "drop what a journal's latest run did not use",
+        ["job.farcall"],
+        "0, or 2 if the journal is in use or its latest run did not finish",
     )
 
     doctor = command(

@@ -24,7 +24,7 @@ def run(script: str, arguments: list[str], backend: str | None, journal: str | N
     if backend:
         os.environ["FARCALL_BACKEND"] = backend
     if journal:
-        os.environ["FARCALL_JOURNAL"] = os.path.abspath(journal)
+        os.environ["FARCALL_JOURNAL"] = os.path.abspath(os.path.expanduser(journal))
     install()
     sys.argv[:] = [script, *arguments]
     if not sys.flags.safe_path:

@@ -121,7 +121,7 @@ class Collector:
             self._bundled.add(snapshot)
 
     def _bundle_packages(self, modules: Iterable[str], own: list[Snapshot]) -> None:
-        if not self._workers_share_disk:  # Those that do are this very Python.
+        if self._packages == "match" or not self._workers_share_disk:  # Local workers have nothing to warn of.
             imported = {name for snapshot in own for name in snapshot.imports}
             self._bundle_needs(self._survey.of_modules({*modules, *imported}))
 

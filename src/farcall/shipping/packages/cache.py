@@ -14,6 +14,9 @@ from collections.abc import Callable, Sequence
 from ...system.turns import turn_at
 from ..bootstrap import private_folder
 
+# By this name, what lies in a folder is known not to be the user's own.
+_INSTALLED = "site-packages"
+
 
 def cache_folder() -> str:
     """Containers often have no home to write to."""
@@ -65,9 +68,10 @@ def joined(folders: Sequence[str]) -> str:
 
     def fill(draft: str) -> None:
         for folder in folders:
-            shutil.copytree(folder, draft, ignore=_not_packages_of(folder), copy_function=_link, dirs_exist_ok=True)
+            target = os.path.join(draft, _INSTALLED)
+            shutil.copytree(folder, target, ignore=_not_packages_of(folder), copy_function=_link, dirs_exist_ok=True)
 
-    return make_once(place("joined", name_for(sorted(map(os.path.basename, folders)))), fill)
+    return os.path.join(make_once(place("joined", name_for(sorted(map(os.path.basename, folders)))), fill), _INSTALLED)
 
 
 def _not_packages_of(top: str) -> Callable[[str, list[str]], list[str]]:

@@ -1,0 +1,106 @@
+"""`farcall logs`."""
+
+import os
+import re
+import sqlite3
+import sys
+import time
+from collections.abc import Callable
+
+from ..display import text
+from ..display.summary import Summary, latest_run
+from ..errors import FarcallError
+from ..journal import schema
+from ..remote import launches
+
+_SECONDS_BETWEEN_READINGS = 0.5
+_TASK = re.compile(r"(.+?)(?: #\d+)?(?:\[(\d+)\]|#(\d+))", re.DOTALL)
+
+
+def logs(journal: str, task: str | None, *, follow: bool) -> int:
+    show_more = _of_log(journal) if task is None and _log_is_current(journal) else _of_journal(journal, task, follow)
+    while follow and launches.is_live(journal):
+        show_more()
+        time.sleep(_SECONDS_BETWEEN_READINGS)
+    show_more()
+    if follow and (trouble := _trouble(journal)):
+        print(f"farcall: {trouble}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _log_is_current(journal: str) -> bool:
+    """It is not if the script has since been run in the foreground."""
+    if not os.path.isfile(log := launches.log_of(journal)):
+        return False
+    launch, run = launches.latest_launch(journal), launches.latest_run(journal)
+    return bool(launch and launch.is_live) or not run or os.path.getmtime(log) + 0.05 >= run.started
+
+
+def _of_log(journal: str) -> Callable[[], None]:
+    launch = launches.latest_launch(journal)
+    position = launch.offset if launch else 0
+
+    def show_more() -> None:
+        nonlocal position
+        with open(launches.log_of(journal), "rb") as log:
+            log.seek(position)
+            while data := log.read(1 << 20):
+                position += sys.stdout.buffer.write(data)
+        sys.stdout.flush()
+
+    return show_more
+
+
+def _of_journal(journal: str, task: str | None, follow: bool) -> Callable[[], None]:
+    launches.await_journal(journal, patiently=follow)
+    with latest_run(journal) as (summary, database):
+        run, last = summary.run, 0
+        if task:
+            task, run = _find(task, summary, database)
+
+    def show_more() -> None:
+        nonlocal last
+        query = "SELECT rowid, task, text FROM output WHERE rowid > ?1 AND run = ?2 AND (?3 IS NULL OR task = ?3)"
+        while True:  # In pages, since a reader can hold up the run's commits, and a pager can hold up this.
+            with schema.reading(journal) as database:
+                rows = database.execute(f"{query} ORDER BY rowid LIMIT 1000", (last, run, task)).fetchall()
+            if not rows:
+                return
+            last = rows[-1][0]
+            for _, name, printed in rows:
+                for line in text.printed_lines(printed):
+                    print(line if task else f"[{text.harmless(name)}] {line}")
+
+    return show_more
+
+
+def _find(task: str, summary: Summary, database: sqlite3.Connection) -> tuple[str, int]:
+    """Its label in the journal, and the run in which it printed: an earlier one, if its result was reused."""
+    names = ", ".join(dict.fromkeys(stage.name for stage in summary.stages[:20])) or "none"
+    if match := _TASK.fullmatch(task.strip()):
+        name, number = match[1], int(match[2] or match[3])
+        query = "SELECT submitted, total FROM stages WHERE run = ? AND name = ?"
+        for is_submitted, total in database.execute(query, (summary.run, name)).fetchall():
+            if number < total:
+                label = f"{name}#{number}" if is_submitted else f"{name}[{number}]"
+                (run,) = database.execute("SELECT max(run) FROM output WHERE task = ?", (label,)).fetchone()
+                return label, run if run and not _runs_anew(summary, name, number, database) else summary.run
+    raise FarcallError(f"the run has no task {task!r}. A task is named like solve[3] or solve#3. The stages: {names}")
+
+
+def _runs_anew(summary: Summary, name: str, number: int, database: sqlite3.Connection) -> bool:
+    query = (
+        "SELECT 1 FROM uses JOIN stages ON (stages.run, stages.id) = (uses.run, uses.stage)"
+        " WHERE uses.run = ?1 AND name = ?2 AND reused AND ?3 BETWEEN start AND start + count - 1"
+    )
+    return not database.execute(query, (summary.run, name, number)).fetchone()
+
+
+def _trouble(journal: str) -> str:
+    launch, run = launches.latest_launch(journal), launches.latest_run(journal)
+    if launch and launch.status is not None and _log_is_current(journal):
+        return f"the script ended with status {launch.status}" if launch.status else ""
+    if (run.state == "killed") if run else launch:
+        return "the run's client is dead. The command that started the run resumes it."
+    return f"the run is {run.state}" if run and run.state != "finished" else ""

@@ -1,0 +1,141 @@
+"""On the host: serves one command of a client, and ends with the connection. At first it has no packages."""
+
+import contextlib
+import os
+import pty
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import tty
+from collections.abc import Callable
+from typing import IO, Any
+
+from ..errors import FarcallError
+from ..shipping.packages.needs import Needs
+from . import environments, launches, mirror
+from .channel import STDERR, STDIN, STDOUT, SshChannel, frame, whole_frames
+from .mirror import on_host
+
+
+def serve(home: str) -> None:
+    """`home` holds the client's farcall."""
+    channel = SshChannel(sys.stdin.buffer, open(os.dup(1), "wb"))  # noqa: SIM115
+    os.dup2(2, 1)
+    try:
+        request = channel.hear()
+        environments.get_packages(Needs.from_json(request.pop("needs")), home, channel)
+        services: dict[str, Callable[..., int]] = {"run": _run, "command": _command, "fetch": _fetch}
+        channel.say(status=services[request.pop("service")](channel, on_host(request.pop("journal")), **request))
+    except (FarcallError, OSError) as error:
+        channel.say(error=str(error))
+    except EOFError:
+        pass
+    os._exit(0)  # A thread may be reading from the client.
+
+
+def _run(
+    channel: SshChannel,
+    journal: str,
+    *,
+    address: str,
+    script: str,
+    options: list[str],
+    arguments: list[str],
+    detach: bool,
+    project: dict[str, Any],
+) -> int:
+    mirror.make_root()
+    with contextlib.ExitStack() as stack:
+        spool = None
+        with launches.claim(journal, address) as record:
+            mirror.update(project["script"], project["files"], project["folders"], channel)
+            python = environments.python_with(list(map(on_host, project["import_folders"])))
+            if not detach:
+                spool = stack.enter_context(tempfile.TemporaryFile(dir=os.path.dirname(journal)))
+            words = [*options, "--", script or on_host(project["script"]), *arguments]
+            folder, env = on_host(project["folders"][0]), environments.variables_for(python)
+            keeper = launches.start(record, journal, words, python=python, folder=folder, env=env, spool=spool)
+        channel.say(started=True)
+        if spool:
+            _listen(channel, lambda *_: launches.note(journal, stop=True), lambda: os._exit(0))
+            return _relay(keeper, spool, channel)
+    status, output = launches.early_failure(keeper, journal)
+    channel.write(frame(STDERR, output))
+    return status
+
+
+def _relay(keeper: "subprocess.Popen[bytes]", spool: IO[bytes], channel: SshChannel) -> int:
+    sent = 0
+    while True:
+        status = keeper.poll()
+        if frames := whole_frames(os.pread(spool.fileno(), 1 << 20, sent)):
+            sent += len(frames)
+            channel.write(frames)
+        elif status is not None:
+            return abs(status)
+        else:
+            time.sleep(launches.POLL_SECONDS)
+
+
+def _command(
+    channel: SshChannel, journal: str, *, words: list[str | None], as_the_run: bool, terminal: dict[str, str]
+) -> int:
+    """Runs `farcall WORDS`, with the journal in place of None."""
+    launch = launches.latest_launch(journal) if as_the_run else None
+    python = launch.python if launch else environments.python_with()
+    output, its_output = pty.openpty() if terminal else os.pipe()
+    if terminal:
+        tty.setraw(its_output)
+    process = subprocess.Popen(
+        [python, "-P", "-m", "farcall", *(journal if word is None else word for word in words)],
+        stdin=subprocess.PIPE,
+        stdout=its_output,
+        stderr=subprocess.PIPE,
+        cwd=launch.folder if launch else None,
+        env=environments.variables_for(python) | terminal,
+        bufsize=0,
+    )
+    os.close(its_output)
+    assert process.stderr
+
+    def pass_on(kind: bytes, data: bytes) -> None:
+        assert process.stdin
+        with contextlib.suppress(OSError, ValueError):
+            if kind != STDIN:
+                process.send_signal(signal.SIGINT)
+            elif data:
+                process.stdin.write(data)
+            else:
+                process.stdin.close()
+
+    _listen(channel, pass_on, process.kill)
+    channel.say(started=True)
+    pipes = {output: STDOUT, process.stderr.fileno(): STDERR}
+    while pipes:
+        for pipe in select.select(list(pipes), [], [])[0]:
+            data = b""
+            with contextlib.suppress(OSError):  # How a terminal ends.
+                data = os.read(pipe, 1 << 16)
+            channel.write(frame(pipes[pipe] if data else pipes.pop(pipe), data))
+    return process.returncode if process.wait() >= 0 else 128 - process.returncode
+
+
+def _fetch(channel: SshChannel, journal: str, **local: Any) -> int:
+    from .copies import send_copy  # It needs the packages.
+
+    send_copy(journal, channel, **local)
+    return 0
+
+
+def _listen(channel: SshChannel, on_frame: Callable[[bytes, bytes], object], on_end: Callable[[], object]) -> None:
+    def listen() -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                on_frame(*channel.receive())
+        on_end()
+
+    threading.Thread(target=listen, daemon=True).start()

@@ -1,0 +1,78 @@
+"""What a client and its agent say to each other over one connection. None of it is a pickle."""
+
+import json
+import struct
+import threading
+from typing import IO, Any
+
+MESSAGE, CONTENT = b"m", b"c"
+STDIN, STDOUT, STDERR = b"0", b"1", b"2"
+OUTPUT = STDOUT, STDERR
+
+_HEAD = struct.Struct("<cI")
+_PART = 1 << 20
+
+
+def frame(kind: bytes, data: bytes) -> bytes:
+    return _HEAD.pack(kind, len(data)) + data
+
+
+def whole_frames(data: bytes) -> bytes:
+    """The start of `data`, without a last frame that is still being written."""
+    end = 0
+    while end + _HEAD.size <= len(data):
+        if (following := end + _HEAD.size + _HEAD.unpack_from(data, end)[1]) > len(data):
+            break
+        end = following
+    return data[:end]
+
+
+class SshChannel:
+    """Any thread may send. Receiving raises `EOFError` once the other side has gone.
+
+    Sending to a side that has gone does nothing, since its last words may still be there to read.
+    """
+
+    def __init__(self, incoming: IO[bytes], outgoing: IO[bytes]) -> None:
+        self._incoming, self._outgoing = incoming, outgoing
+        self._sending = threading.Lock()
+
+    def write(self, frames: bytes) -> bool:
+        try:
+            with self._sending:
+                self._outgoing.write(frames)
+                self._outgoing.flush()
+        except (ConnectionError, ValueError):
+            return False
+        return True
+
+    def say(self, **message: object) -> None:
+        self.write(frame(MESSAGE, json.dumps(message).encode()))
+
+    def send_file(self, file: IO[bytes]) -> None:
+        while (part := file.read(_PART)) and self.write(frame(CONTENT, part)):
+            pass
+        self.write(frame(CONTENT, b""))
+
+    def receive(self) -> tuple[bytes, bytes]:
+        kind, size = _HEAD.unpack(self._exactly(_HEAD.size))
+        return kind, self._exactly(size)
+
+    def hear(self) -> dict[str, Any]:
+        message: dict[str, Any] = json.loads(self._next(MESSAGE))
+        return message
+
+    def receive_file(self, file: IO[bytes]) -> None:
+        while part := self._next(CONTENT):
+            file.write(part)
+
+    def _next(self, wanted: bytes) -> bytes:
+        kind, data = self.receive()
+        if kind != wanted:
+            raise EOFError
+        return data
+
+    def _exactly(self, size: int) -> bytes:
+        if len(data := self._incoming.read(size)) < size:
+            raise EOFError
+        return data

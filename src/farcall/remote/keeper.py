@@ -1,0 +1,64 @@
+"""The parent of a launched script. It stops the script when asked, and records how it ended."""
+
+import contextlib
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+
+from . import launches
+from .channel import OUTPUT, frame
+
+_POLL_SECONDS = 0.2
+# Each signal, and the seconds after the request at which it is sent. The first lets executors close.
+_STOPPING = [(signal.SIGINT, 0), (signal.SIGTERM, 20), (signal.SIGKILL, 25)]
+
+
+def keep(journal: str, spool: int | None, words: list[str]) -> int:
+    # A handler also undoes an inherited SIG_IGN for the script.
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, lambda *_: launches.note(journal, stop=True))
+    output = None if spool is None else subprocess.PIPE
+    command = [sys.executable, "-u", "-m", "farcall", "run", f"--journal={journal}", *words]
+    script = subprocess.Popen(command, stdout=output, stderr=output, process_group=0)
+    pipes = {pipe.fileno(): kind for pipe, kind in zip((script.stdout, script.stderr), OUTPUT, strict=True) if pipe}
+    signals, asked_at, look_at = list(_STOPPING), None, 0.0
+    with contextlib.suppress(OSError):
+        launches.note(journal, pid=script.pid)
+    while script.poll() is None:
+        _copy(pipes, spool, _POLL_SECONDS)
+        if (now := time.monotonic()) >= look_at:
+            look_at = now + 1
+            with contextlib.suppress(OSError):
+                os.utime(launches.record_of(journal))
+            if asked_at is None and (launch := launches.latest_launch(journal)) and launch.stop:
+                asked_at = now
+        if asked_at is not None and signals and now >= asked_at + signals[0][1]:
+            os.killpg(script.pid, signals.pop(0)[0])
+    for _ in range(64):  # Bounded, because a process that it left behind may print for ever.
+        if not _copy(pipes, spool, 0):
+            break
+    status = script.returncode if script.returncode >= 0 else 128 - script.returncode
+    with contextlib.suppress(OSError):
+        os.utime(launches.log_of(journal))  # Shows that the log, however quiet, covers the journal's latest run.
+        launches.note(journal, status=status)
+    return status
+
+
+def _copy(pipes: dict[int, bytes], spool: int | None, seconds: float) -> bool:
+    """Through a file, so that the script never waits for a connection."""
+    ready = select.select(list(pipes), [], [], seconds)[0]
+    for pipe in ready:
+        if not (data := os.read(pipe, 1 << 16)):
+            del pipes[pipe]
+        elif spool is not None:
+            with contextlib.suppress(OSError):
+                os.write(sys.stdout.fileno(), data)
+                os.write(spool, frame(pipes[pipe], data))
+    return bool(ready)
+
+
+if __name__ == "__main__":
+    sys.exit(keep(sys.argv[1], int(sys.argv[2]) if sys.argv[2] else None, sys.argv[3:]))

@@ -1,0 +1,171 @@
+"""A script that runs by itself, and the two files that this keeps beside its journal.
+
+`JOURNAL.log` has the output of every launch. `JOURNAL.run` tells of the latest, in lines of JSON. The script's keeper
+holds a lock on it, and since all goes through that file, it works from any machine that has the folder.
+"""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from typing import IO, Any, NamedTuple
+
+from ..errors import FarcallError, JournalError
+from ..system.turns import try_lock
+
+POLL_SECONDS = 0.1
+# Another machine's lock may not show here, so a keeper also touches its file.
+_SILENCE = 60.0
+# How long a script is watched for failure: at most, and after it has opened its journal.
+_START_SECONDS, _GRACE_SECONDS = 8.0, 1.5
+
+
+class Launch(NamedTuple):
+    started: float
+    host: str
+    python: str
+    folder: str
+    # Where its output begins in the log.
+    offset: int
+    pid: int = 0
+    stop: bool = False
+    status: int | None = None
+    is_live: bool = False
+
+
+class LatestRun(NamedTuple):
+    id: int
+    started: float
+    state: str
+
+
+def log_of(journal: str) -> str:
+    return f"{journal}.log"
+
+
+def record_of(journal: str) -> str:
+    return f"{journal}.run"
+
+
+def default_journal(script: str) -> str:
+    return f"{script.removesuffix('.py')}.farcall"
+
+
+def latest_launch(journal: str) -> Launch | None:
+    try:
+        with open(record_of(journal), "rb") as file:
+            is_locked = not try_lock(file, shared=True)  # First, since a keeper writes the status and then lets go.
+            launch = _parse(file.read())
+            is_recent = time.time() - os.fstat(file.fileno()).st_mtime < _SILENCE
+    except OSError:
+        return None
+    if not launch or launch.status is not None:
+        return launch
+    return launch._replace(is_live=is_locked or (is_recent and launch.host != socket.gethostname()))
+
+
+def _parse(content: bytes) -> Launch | None:
+    fields: dict[str, Any] = {}
+    with contextlib.suppress(ValueError, TypeError):
+        for line in content.split(b"\n")[:-1]:
+            fields.update(json.loads(line))
+        return Launch(**{name: fields[name] for name in Launch._fields if name in fields})
+    return None
+
+
+def note(journal: str, **fields: object) -> None:
+    with open(record_of(journal), "a") as file:
+        file.write(json.dumps(fields) + "\n")
+
+
+def latest_run(journal: str) -> LatestRun | None:
+    """None if the journal cannot be read, or has no run yet."""
+    from ..display import summary  # It needs packages that a host may not have yet.
+
+    with contextlib.suppress(JournalError), summary.latest_run(journal) as (found, _):
+        return LatestRun(found.run, found.started, found.state)
+    return None
+
+
+def is_live(journal: str) -> bool:
+    launch = latest_launch(journal)
+    return bool(launch and launch.is_live) or bool((run := latest_run(journal)) and run.state == "running")
+
+
+@contextlib.contextmanager
+def claim(journal: str, address: str) -> Iterator[IO[bytes]]:
+    """The right to launch a script with this journal, for `start`."""
+    refusal = FarcallError(f"{address} is still running. See `farcall status`, or stop it with `farcall cancel`.")
+    if is_live(journal):
+        raise refusal
+    os.makedirs(os.path.dirname(journal), exist_ok=True)
+    with open(os.open(record_of(journal), os.O_RDWR | os.O_CREAT, 0o644), "r+b") as record:
+        deadline = time.monotonic() + 1
+        while not try_lock(record):  # A reader holds it for a moment.
+            if time.monotonic() > deadline:
+                raise refusal
+            time.sleep(0.01)
+        if record.read(1) not in (b"", b"{"):
+            raise FarcallError(f"{record_of(journal)} is in the way. Move it, or name another journal.")
+        record.truncate(0)
+        yield record
+
+
+def start(
+    record: IO[bytes],
+    journal: str,
+    words: Sequence[str],
+    *,
+    python: str = sys.executable,
+    folder: str = os.curdir,
+    env: Mapping[str, str] | None = None,
+    spool: IO[bytes] | None = None,
+) -> "subprocess.Popen[bytes]":
+    """Start `farcall run WORDS` under a keeper, which ends with its status. `spool` gets the output as frames."""
+    with open(log_of(journal), "ab") as log:
+        fields = {"host": socket.gethostname(), "python": python, "folder": os.path.abspath(folder)}
+        note(journal, started=time.time(), offset=log.tell(), **fields)
+        files = [record.fileno(), *([spool.fileno()] if spool else [])]
+        return subprocess.Popen(
+            [python, "-P", "-m", f"{__package__}.keeper", journal, str(spool.fileno()) if spool else "", *words],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            cwd=folder,
+            env=env,
+            pass_fds=files,
+            start_new_session=True,
+        )
+
+
+def early_failure(keeper: "subprocess.Popen[bytes]", journal: str) -> tuple[int, bytes]:
+    """Waits until the script is under way. If it fails first, gives its status and the end of its output."""
+    launch, deadline = latest_launch(journal), time.monotonic() + _START_SECONDS
+    assert launch
+    has_opened = False
+    while keeper.poll() is None and time.monotonic() < deadline:
+        if not has_opened and (has_opened := _has_opened(journal, launch)):
+            deadline = time.monotonic() + _GRACE_SECONDS
+        time.sleep(POLL_SECONDS)
+    if not keeper.returncode:
+        return 0, b""
+    with open(log_of(journal), "rb") as log:
+        log.seek(max(launch.offset, os.path.getsize(log.name) - (64 << 10)))
+        return abs(keeper.returncode), log.read() or f"farcall: the script ended with {keeper.returncode}\n".encode()
+
+
+def await_journal(journal: str, *, patiently: bool) -> None:
+    """A detached script has no run in its journal until it makes its executor."""
+    while (launch := latest_launch(journal)) and launch.is_live and patiently and not _has_opened(journal, launch):
+        time.sleep(POLL_SECONDS)
+    if launch and not os.path.exists(journal):
+        state = "is running, but has not opened" if launch.is_live else "ended without opening"
+        raise JournalError(f"the script {state} the journal {journal}. `farcall logs` shows its output.")
+
+
+def _has_opened(journal: str, launch: Launch) -> bool:
+    return bool((run := latest_run(journal)) and run.started >= launch.started)

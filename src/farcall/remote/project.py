@@ -1,0 +1,107 @@
+"""On the client: the files and packages that a script needs elsewhere."""
+
+import importlib.metadata
+import io
+import os
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import IO
+
+from packaging.requirements import Requirement
+
+from ..errors import FarcallError
+from ..shipping import selection
+from ..shipping.collecting import Collector
+from ..shipping.origins import Origin
+from ..shipping.packages.needs import Needs
+from ..shipping.packages.surveying import Survey
+from ..shipping.snapshots import Snapshot
+from ..shipping.sources import Source
+from .mirror import mirrored
+
+# An executor imports its engine by itself, so the script shows only the back end's name.
+_BACKEND = re.compile(rb"""Executor\(\s*(?:backend\s*=\s*)?["'](dask|ray|hq|dispy)["']|\b(dask|ray|hq|dispy)://""")
+_EXTRAS = {"hq": "hyperqueue"}
+# Stricter than for workers, since these files stay on the host.
+_MAY_BE_SECRET = re.compile(
+    r"(.*[._-])?(token|secrets?|credentials|passwords?|api_?key)(\.(txt|json|ya?ml|toml|ini))?|.*\.(key|env)", re.I
+)
+
+
+class Project:
+    """`files` and `import_folders` go by their paths on the host, which start at the home there."""
+
+    def __init__(self, script: str, listed: Sequence[str], backend: str | None, arguments: Sequence[str]) -> None:
+        self.files: dict[str, str | bytes] = {}
+        self.folders = [mirrored(os.curdir)]
+        self.left_out: list[str] = []
+        named = [script, *listed]
+        found = [path for entry in named for path in self._files_of(entry)]
+        sources = [Source("__main__", path, Path(path).read_bytes()) for path in found if path.endswith(".py")]
+        if not script.endswith(".py"):
+            sources.append(Source("__main__", script, Path(script).read_bytes()))
+        sys.path[: not sys.flags.safe_path] = [os.path.dirname(os.path.realpath(script))]
+        sys.path += [os.path.dirname(os.path.realpath(path)) for path in named if path.endswith(".py")]
+        modules = {name for source in sources for name in source.imports()}
+        snapshots = Collector((), workers_share_disk=True).closure(sorted(modules))
+        for path in [*found, *(path for snapshot in snapshots for path in snapshot.files)]:
+            is_named = path in named or selection.is_code(path)
+            if is_named or not _MAY_BE_SECRET.fullmatch(os.path.basename(path)):
+                self.files[mirrored(path)] = path
+            elif mirrored(path) not in self.files:
+                self.left_out.append(path)
+        self.import_folders = [*map(mirrored, _import_folders(snapshots)), *self._metadata_of(snapshots, script)]
+        sources += [source for snapshot in snapshots for source in snapshot.sources]
+        texts = [os.fsencode(f"{backend}://"), *map(os.fsencode, arguments), *(source.text for source in sources)]
+        engines = {b"".join(names).decode() for text in texts for names in _BACKEND.findall(text)}
+        modules.update(name for snapshot in snapshots for name in snapshot.imports)
+        self.needs = needs_of(modules, [_EXTRAS.get(name, name) for name in engines])
+
+    def open(self, name: str) -> IO[bytes]:
+        content = self.files[name]
+        return io.BytesIO(content) if isinstance(content, bytes) else open(content, "rb")
+
+    def is_executable(self, name: str) -> bool:
+        return isinstance(path := self.files[name], str) and os.access(path, os.X_OK)
+
+    def _files_of(self, entry: str) -> Iterable[str]:
+        if not os.path.isdir(entry):
+            return [entry]
+        if selection.is_environment(entry):
+            raise FarcallError(
+                f"--file {entry} is a virtual environment. The script's packages are matched without it."
+            )
+        self.folders.append(mirrored(entry))
+        return selection.files_under(os.path.abspath(entry))
+
+    def _metadata_of(self, snapshots: list[Snapshot], script: str) -> list[str]:
+        """Many editable installs look up their own version on import."""
+        folder = f"{mirrored(script)}.metadata"
+        metadata = {name: text for snapshot in snapshots for name, text in snapshot.layout.distributions.items()}
+        for name, text in metadata.items():
+            self.files[f"{folder}/{name.replace('-', '_')}.dist-info/METADATA"] = text.encode()
+        return [folder] if metadata else []
+
+
+def _import_folders(snapshots: list[Snapshot]) -> list[str]:
+    """In the order in which the client searches them."""
+    order = list(map(os.path.abspath, sys.path))
+    roots = {archive for snapshot in snapshots for archive in snapshot.layout.import_archives}
+    for name, (file, folders) in [item for snapshot in snapshots for item in snapshot.layout.modules.items()]:
+        if file:
+            roots.add(Origin(name, file, tuple(folders)).root)
+    return sorted(roots, key=lambda root: (order.index(root) if root in order else len(order), root))
+
+
+def needs_of(modules: Iterable[str] = (), extras: Sequence[str] = ()) -> Needs:
+    """Those modules' distributions, and what farcall requires with those extras."""
+    own = []
+    for requirement in map(Requirement, importlib.metadata.requires("farcall") or ()):
+        marker, requirement.marker = requirement.marker, None
+        if not marker or any(marker.evaluate({"extra": extra}) for extra in ("", *extras)):
+            own.append(str(requirement))
+    needs = Survey("match", os.urandom(6).hex(), ["farcall"]).of_modules(modules, own)
+    assert needs
+    return needs

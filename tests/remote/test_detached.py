@@ -1,0 +1,117 @@
+"""`farcall run --detach`, `logs` and `cancel` on this machine."""
+
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from farcall import FarcallError, read_journal
+from farcall.cli import main
+from farcall.remote import launches
+from farcall.remote.addresses import RunAddress
+
+from support.commands import GATED_JOB, farcall, read_until, start_farcall, status_of
+from support.processes import wait_until, write_script
+
+AWKWARD = ["two words", "it's", '"q"', "$HOME", "", "--journal", "a\nb", "`x`;*"]
+
+
+@pytest.fixture
+def job(tmp_path):
+    write_script(tmp_path, GATED_JOB, "my job.py")
+    yield str(tmp_path / "my job.farcall")
+    (tmp_path / "go").touch()
+
+
+@pytest.mark.slow
+def test_a_run_outlives_its_session_is_refused_while_it_lives_and_resumes_after_cancel(tmp_path, job):
+    words = "run", "--detach", "my job.py", *AWKWARD
+    with start_farcall(*words, cwd=tmp_path) as starter:
+        assert starter.stdout.read().splitlines()[-1] == job
+        os.killpg(starter.pid, signal.SIGHUP)
+    wait_until(lambda: "[step#2] working on 2" in farcall("logs", job).stdout)
+    assert "is still running" in farcall(*words, cwd=tmp_path, status=2).stderr
+    assert farcall("logs", job, "step#1").stdout == "working on 1\n"
+    assert "no task 'step#9'" in farcall("logs", job, "step#9", status=2).stderr
+    farcall("cancel", job)
+    assert status_of(job)["state"] == "interrupted"
+    assert "it is interrupted" in farcall("cancel", job, status=2).stderr
+
+    farcall(*words, cwd=tmp_path)
+    with start_farcall("logs", "--follow", job) as follower:
+        output = read_until(follower.stdout, "working on 2")
+        (tmp_path / "go").touch()
+        output += follower.stdout.read()
+    assert follower.returncode == 0
+    assert output.startswith(f"arguments {AWKWARD}\n") and output.endswith("results [0, 1, 4, 9]\n")
+    assert (tmp_path / "ran").read_text().split() == list("0123")
+    assert dict(read_journal(job)["step"]) == {0: 0, 1: 1, 2: 4, 3: 9}
+    assert farcall("logs", job, "step[0]").stdout == "working on 0\n"
+
+
+@pytest.mark.parametrize(
+    ("source", "status", "words"),
+    [
+        ("import absent_module", 1, "No module named 'absent_module'"),
+        pytest.param("import farcall\nfarcall.Executor()\nraise SystemExit(7)", 7, "", marks=pytest.mark.slow),
+        pytest.param("import os\nos.abort()", 134, "", marks=pytest.mark.slow),
+    ],
+)
+def test_a_script_that_fails_at_once_is_reported(tmp_path, source, status, words):
+    done = farcall("run", "--detach", write_script(tmp_path, source), status=status)
+    assert words in done.stderr and not done.stdout
+    assert f"status {status}" in farcall("logs", "-f", tmp_path / "script.farcall", status=1).stderr
+
+
+@pytest.mark.slow
+def test_a_dead_client_is_named_and_its_run_resumes(tmp_path, job):
+    farcall("run", "--detach", "my job.py", cwd=tmp_path)
+    wait_until(lambda: status_of(job)["done"] == 2)
+    script = launches.latest_launch(job).pid
+    os.kill(os.getsid(script), signal.SIGKILL)
+    wait_until(lambda: not launches.latest_launch(job).is_live)
+    assert "is still running" in farcall("run", "--detach", "my job.py", cwd=tmp_path, status=2).stderr
+    os.kill(script, signal.SIGKILL)
+    assert "client is dead" in farcall("logs", "--follow", job, status=1).stderr
+    assert "client is dead" in farcall("cancel", job, status=2).stderr
+    (tmp_path / "go").touch()
+    farcall("run", "--detach", "my job.py", cwd=tmp_path)
+    assert farcall("logs", "--follow", job).stdout.endswith("results [0, 1, 4, 9]\n")
+
+
+@pytest.mark.slow
+def test_only_the_owner_can_cancel_and_a_script_needs_no_executor(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(launches, "_START_SECONDS", 0)
+    journal = str(tmp_path / "script.farcall")
+    assert main(["run", "--detach", str(write_script(tmp_path, "import time\ntime.sleep(100)"))]) == 0
+    assert "has not opened the journal" in farcall("status", journal, status=2).stderr
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    assert main(["cancel", journal]) == 2 and "Only its owner" in capsys.readouterr().err
+    assert not launches.latest_launch(journal).stop
+    farcall("cancel", journal)
+    assert launches.latest_launch(journal).status == 130
+
+
+@pytest.mark.parametrize(
+    ("text", "host", "journal"),
+    [
+        ("job.farcall", None, "job.farcall"),
+        ("./a:b", None, "./a:b"),
+        ("at-12:30.farcall", None, "at-12:30.farcall"),
+        ("site:a b/$c:d", "site", "a b/$c:d"),
+        ("me@site.example:~/job", "me@site.example", "~/job"),
+        ("me@[::1]:/job", "me@::1", "/job"),
+    ],
+)
+def test_addresses(tmp_path, monkeypatch, text, host, journal):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "at-12:30.farcall").touch()
+    assert RunAddress.parse(text) == (host, journal) and str(RunAddress(host, journal)) == text
+
+
+@pytest.mark.parametrize("text", ["-oOption=x:job", "me@-x:job", "two words:job", "a;b:job", "site:"])
+def test_what_is_not_an_address(text):
+    with pytest.raises(FarcallError, match=r"is not a host|names no journal"):
+        RunAddress.parse(text)
