@@ -8,12 +8,12 @@ import sys
 import tempfile
 from pathlib import Path
 
-from .processes import wait_until
+from .processes import run_python, wait_until
 
 # The wheel starts a worker only for a server of the same process, whose address it reads from a link. So a
 # worker's process has a server that nobody uses, with the link pointed at the real one.
 _PROGRAM = """
-import os, sys
+import os, signal, sys, threading
 from hyperqueue.cluster import LocalCluster, WorkerConfig
 folder, ready, *worker = sys.argv[1:]
 cluster = LocalCluster(folder)
@@ -21,9 +21,19 @@ if worker:
     os.remove(folder + "/hq-current")
     os.symlink(os.path.realpath(worker[0] + "/hq-current"), folder + "/hq-current")
     cluster.start_worker(WorkerConfig(cores=int(worker[1])))
+if "--time-limit" in worker:
+    # The wheel's workers have no time limit, but SIGINT makes one end in the same way.
+    threading.Timer(float(worker[3].removesuffix("s")), os.kill, (os.getpid(), signal.SIGINT)).start()
 open(ready, "w").close()
 sys.stdin.read()
 os._exit(0)
+"""
+_COUNT = """
+import sys, hyperqueue
+def count(jobs):
+    print(sum(job["total"] - job["finished"] - job["failed"] for job in jobs.values() if not job["completed"]))
+    sys.exit()
+hyperqueue.Client(sys.argv[1]).connection.wait_for_jobs(list(range(1, 2000)), count)
 """
 
 
@@ -39,9 +49,10 @@ class Cluster:
     def start_server(self):
         self.server = self._start(self.folder)
 
-    def add_worker(self, cores=1, prefix=()):
+    def add_worker(self, cores=1, prefix=(), time_limit=None):
         folder = self._scratch / f"worker{len(self._started)}"
-        self.workers.append(self._start(folder, self.folder, cores, prefix=prefix))
+        limit = ["--time-limit", f"{time_limit}s"] if time_limit else []
+        self.workers.append(self._start(folder, self.folder, cores, *limit, prefix=prefix))
         return self.workers[-1]
 
     def kill(self, process):
@@ -50,6 +61,10 @@ class Cluster:
             os.killpg(process.pid, signal.SIGKILL)
             process.wait()
             process.stdin.close()
+
+    def queued(self):
+        """How many tasks have yet to end, by the server's own count."""
+        return int(run_python("-P", "-c", _COUNT, self.folder).stdout)
 
     def leftovers(self):
         return list(self.folder.glob("farcall-*"))

@@ -1,1 +1,1 @@
-"""HyperQueue: a batch is a job of one task, and all data goes through the spool in a shared folder."""
+"""HyperQueue: its tasks are the jobs of a spool, and all data goes through that shared folder."""

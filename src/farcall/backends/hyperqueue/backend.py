@@ -8,21 +8,19 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import BackendError
-from ..base import Backend, Batch, Disconnected, Reply, Settings, Worker
+from ..base import Backend, Batch, Demand, Disconnected, Reply, Settings, Worker
 from ..common.spool.client import Spool
-from ..common.spool.command import Commands
+from ..common.spool.launch import python_command
 from .jobs import JobTracker
-from .resources import amounts
 from .server import Server
+from .supply import Launcher
 
 _OPTIONS = ("shared_folder", "python", "file_wait")
 _FILE_WAIT = 20
-# HyperQueue hands the client what a failed task wrote to HQ_ERROR_FILENAME, which needs no shared folder.
-_SETUP = 'exec 2>"$HQ_ERROR_FILENAME"; cd "${HQ_TASK_DIR:-/}"'
 
 
 class HyperQueueBackend(Backend):
-    """Submits a job for each batch in the spool."""
+    """Leaves batches in the spool, and keeps HyperQueue supplied with tasks that take them."""
 
     overhead = 0.03
     box = 1.0
@@ -39,30 +37,29 @@ class HyperQueueBackend(Backend):
                 "with `hq worker start` or `hq alloc add`."
             )
         self._server_folder = _server_folder(settings.target)
-        self._file_wait = _seconds(options.get("file_wait", _FILE_WAIT))
-        python = _command(options.get("python"))
+        file_wait = _seconds(options.get("file_wait", _FILE_WAIT))
+        python = python_command(options.get("python"))
         shared = Path(options.get("shared_folder") or self._server_folder).expanduser().absolute()
-        self._spool = Spool(shared / f"farcall-{settings.run}", self._file_wait)
+        self._spool = Spool(shared / f"farcall-{settings.run}", file_wait)
         try:
             server = Server(self._server_folder, self._spool.path)
         except Disconnected as error:
             raise BackendError(str(error)) from None
         try:
             self._spool.create()
-            self._commands = Commands(self._spool.path, python, self._file_wait, _SETUP)
+            self._launcher = Launcher(self._spool, python)
         except BaseException:
             server.close()
             self._spool.remove()
             raise
-        self._jobs = JobTracker(server, self._spool, self._file_wait)
+        self._jobs = JobTracker(server, self._spool, self._launcher)
 
     @classmethod
     def options_for(cls, target: Any) -> Collection[str]:
         return _OPTIONS
 
     def workers(self) -> Sequence[Worker]:
-        slots = self._jobs.slots()
-        return [Worker("HyperQueue", slots, {"CPU": slots})]
+        return self._jobs.workers()
 
     def put(self, name: str, path: Path) -> Any:
         self._spool.put(name, path)
@@ -75,18 +72,22 @@ class HyperQueueBackend(Backend):
         self._spool.release(reference)
 
     def submit(self, batch: Batch) -> "Future[Reply]":
-        request = amounts(batch.resources)
-        key = self._spool.new_key(request)
-        return self._jobs.submit(key, batch, self._commands.of(key), request)
+        return self._jobs.submit(batch)
 
     def cancel(self, attempt: str) -> None:
-        self._jobs.cancel(attempt)
+        self._jobs.exchange.cancel(attempt)
+
+    def demand(self, demands: Sequence[Demand]) -> None:
+        self._jobs.demand(demands)
+
+    def waiting_for(self) -> str:
+        return self._jobs.waiting_for
 
     def reconnect(self) -> None:
         server = Server(self._server_folder, self._spool.path)
         self._jobs.close(wait=False)
         self._spool.release_all()
-        self._jobs = JobTracker(server, self._spool, self._file_wait)
+        self._jobs = JobTracker(server, self._spool, self._launcher)
 
     def close(self) -> None:
         try:
@@ -115,12 +116,3 @@ def _seconds(value: object) -> float:
     if not isinstance(value, int | float) or not 0 < value < math.inf:
         raise ValueError(f"file_wait must be a positive number of seconds, not {value!r}")
     return value
-
-
-def _command(python: Any) -> list[str] | None:
-    if python is None:
-        return None
-    words = python if isinstance(python, list | tuple) else [python]
-    if not words or not all(word and isinstance(word, str | os.PathLike) for word in words):
-        raise TypeError(f"python must be a path, or a command as a list of words, not {python!r}")
-    return [os.fspath(word) for word in words]

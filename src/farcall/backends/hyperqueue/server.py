@@ -9,12 +9,18 @@ import sys
 import threading
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..base import Disconnected
 
 _CONNECT_SECONDS = 10
 _CALL_SECONDS = 30
+
+
+class Progress(NamedTuple):
+    # How many of a job's tasks have yet to end; and the errors of those that have just failed, by their ids.
+    left: int
+    errors: dict[int, str]
 
 
 class Server:
@@ -36,11 +42,15 @@ class Server:
             self.close()
             raise
 
-    def submit(self, name: str, command: list[str], amounts: dict[str, str]) -> int:
-        return int(self._call("submit", name, command, amounts))
+    def submit(self, command: list[str], amounts: dict[str, str], seconds: float, priority: int, count: int) -> int:
+        """A job of `count` equal tasks, for workers that have `seconds` left."""
+        return int(self._call("submit", command, amounts, seconds, priority, count))
 
-    def ended(self, jobs: list[int]) -> dict[int, str | None]:
-        return dict(self._call("ended", jobs))
+    def progress(self) -> dict[int, Progress]:
+        return {job: Progress(left, dict(errors)) for job, left, errors in self._call("progress")}
+
+    def cancel(self, jobs: list[int]) -> None:
+        self._call("cancel", jobs)
 
     def close(self) -> None:
         self._process.kill()

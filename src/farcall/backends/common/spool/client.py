@@ -2,19 +2,17 @@
 
 import collections
 import contextlib
-import itertools
 import os
 import shutil
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 from ....errors import BackendError
-from ....protocol.batches import encode
 from ....shipping import bootstrap, runtime
-from ....system.files import publish, remove
-from ...base import Batch, BatchLost
+from ....system.files import remove
+from ...base import BatchLost
 from .messages import CLOSED, shows
 
 
@@ -26,13 +24,11 @@ class Spool:
         # Equal content has one name, so a blob can be put again before its earlier reference is released.
         self._references: collections.Counter[str] = collections.Counter()
         self._counting = threading.Lock()
-        self._numbers = itertools.count()
-        self._requests: dict[frozenset[tuple[str, str]], int] = {}
 
     def create(self) -> None:
         with self.writing():
             self.path.mkdir(0o700, parents=True)
-            for name in "blobs", "claims", "orders", "replies", "running":
+            for name in "blobs", "orders", "replies", "running":
                 (self.path / name).mkdir()
             bootstrap.unpack(runtime.archive(), str(self.path / "runtime"))
 
@@ -68,48 +64,9 @@ class Spool:
         while self._references:
             remove(f"{self.path}/blobs/{self._references.popitem()[0]}")
 
-    def new_key(self, request: Mapping[str, str]) -> str:
-        """A job takes further batches only if they have an equal `request`."""
-        kind = self._requests.setdefault(frozenset(request.items()), len(self._requests))
-        return f"{next(self._numbers):09}-{kind}"
-
-    def order(self, key: str, batch: Batch) -> None:
-        with self.writing():
-            publish(f"{self.path}/orders/{key}", [encode((batch.payload, list(batch.blobs)))])
-
-    def claim(self, key: str) -> None:
-        """Have this batch's job end at once."""
-        self._touch(f"claims/{key}")
-
-    def withdraw(self, key: str) -> None:
-        # In the direction in which a job moves the order.
-        remove(f"{self.path}/orders/{key}")
-        remove(f"{self.path}/running/{key}")
-
-    def forget_claim(self, key: str) -> None:
-        remove(f"{self.path}/claims/{key}")
-
     def stop_orders(self) -> None:
-        self._touch(f"orders/{CLOSED}")
-
-    def _touch(self, name: str) -> None:
         with contextlib.suppress(OSError):
-            (self.path / name).touch()
-
-    def take_replies(self) -> Iterator[tuple[str, str, bytes]]:
-        """Each file that jobs have left, as key, kind and content. A batch's reply follows its reports."""
-        try:
-            names = [name for name in os.listdir(self.path / "replies") if not name.endswith(".part")]
-        except OSError as error:
-            raise BackendError(f"cannot read the run's shared folder: {error}") from error
-        for name in sorted(names, key=lambda name: (name.endswith(".reply"), name)):
-            path = self.path / "replies" / name
-            try:
-                data = path.read_bytes()
-            except OSError:
-                continue  # Listed, but not yet readable from here.
-            remove(str(path))
-            yield name.partition(".")[0], name.rpartition(".")[2], data
+            (self.path / "orders" / CLOSED).touch()
 
     def take_messages(self) -> Iterator[tuple[str, str, bytes]]:
         """Each file that jobs have left, as job, kind and content."""

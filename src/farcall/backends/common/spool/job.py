@@ -44,7 +44,7 @@ class SpoolJob:
         self._numbers, self._sent = itertools.count(), itertools.count()
         self._wake = threading.Event()
         self._ends_at = self._lifetime = self._stop_at = math.inf
-        self._is_fresh = True
+        self._is_fresh, self.first_ended_at = True, math.inf
         self._leaving = ""
 
     def limit_time(self, seconds_left: float, lifetime: float = math.inf) -> None:
@@ -65,7 +65,7 @@ class SpoolJob:
     def serve(self, idle_seconds: float, stay: float = math.inf, tick: Callable[[], object] = bool) -> None:
         """Take orders for at most `stay` seconds, or until none has come for a while. `tick` is called every second."""
         try:
-            self._send("beat", tuple(self._offer), self._seconds_left())
+            self._send("beat", tuple(self._offer), self.seconds_left())
         except OSError as error:
             print(f"{UNFIT_MARK}the worker {os.uname()[1]} cannot write to {self._folder}: {error}", file=sys.stderr)
             sys.exit(UNFIT)
@@ -89,8 +89,8 @@ class SpoolJob:
             if now > beat_at + BEAT_SECONDS:
                 beat_at = now
                 with contextlib.suppress(OSError):
-                    self._send("beat", tuple(self._offer), self._seconds_left())
-            if now > leave_at and not self._is_fresh:
+                    self._send("beat", tuple(self._offer), self.seconds_left())
+            if (now > leave_at and not self._is_fresh) or (self.is_near_end() and not self.stays_while_avoided):
                 self.drain()
             if not self._leaving and self._fits({}):
                 self._take_what_fits()
@@ -102,7 +102,7 @@ class SpoolJob:
                 self._wake.wait(min(max((now - changed_at) / 20, _SHORTEST_PAUSE), _LONGEST_PAUSE))
 
     def _is_shunned(self) -> bool:
-        return any(map(self._offer.is_avoided, self._terms.values()))
+        return any(self._offer.is_avoided(terms) or not self.has_time_for(terms) for terms in self._terms.values())
 
     def _take_what_fits(self) -> None:
         try:
@@ -116,7 +116,7 @@ class SpoolJob:
             return
         self._terms = {key: self._terms[key] for key in keys if key in self._terms}
         for key in sorted(key for key in keys if shape_of(key) == self._offer.shape):
-            if (terms := self._read_terms(key)) and not self._offer.is_avoided(terms) and self._has_time_for(terms):
+            if (terms := self._read_terms(key)) and not self._offer.is_avoided(terms) and self.has_time_for(terms):
                 gpus = min(terms.resources.get("GPU", 0), self._gpus.total)
                 if not self._fits(terms.resources) or (shares := self._gpus.take(gpus) if gpus else {}) is None:
                     return
@@ -132,12 +132,16 @@ class SpoolJob:
                 self._terms[key] = Terms._make(pickle.load(file))
         return self._terms.get(key)
 
-    def _seconds_left(self) -> float:
+    def seconds_left(self) -> float:
         return self._ends_at - time.monotonic()
 
-    def _has_time_for(self, terms: Terms) -> bool:
+    def is_near_end(self) -> bool:
+        """Whether its host would hand back any batch."""
+        return self.seconds_left() <= min(0.15 * self._lifetime, 120) and self._lifetime < math.inf
+
+    def has_time_for(self, terms: Terms) -> bool:
         # Another job of this length would have no more time left than a fresh one has.
-        return terms.seconds <= self._seconds_left() or (self._is_fresh and terms.seconds <= self._lifetime < math.inf)
+        return terms.seconds <= self.seconds_left() or (self._is_fresh and terms.seconds <= self._lifetime < math.inf)
 
     def _fits(self, request: Mapping[str, float]) -> bool:
         requests = [request, *(terms.resources for terms in list(self._running.values()))]
@@ -173,6 +177,7 @@ class SpoolJob:
             self._leaving, self._stop_at = self._leaving or "failed", 0
         finally:
             self._gpus.give_back(shares)
+            self.first_ended_at = min(self.first_ended_at, time.monotonic())
             del self._running[key]
             self._wake.set()
 
