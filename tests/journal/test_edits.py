@@ -190,7 +190,9 @@ def test_reused_values_are_of_the_scripts_own_classes(tmp_path):
     """
     job, expected = Job(tmp_path), [(0, 2, 3, 3, 6, 0), (0, 2, 3, 3, 6, 0), (1, 2, 3, 3, 6, 1 << 21)]
     assert job.run(source, 1) == (expected, ["make"] * 3, "")
-    assert job.run(source, 2) == (expected, [], "")
+    again = job.run(source, 2)
+    assert again[:2] == (expected, [])
+    assert again.stderr.count("\n") == 1 and "in check#0, the argument attempt differs" in again.stderr
 
 
 def test_without_a_stable_fingerprint_a_task_runs_again_and_says_why(tmp_path):

@@ -38,7 +38,7 @@ def send(draws, obj, tasks=1, **options):
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        draws.note(pack(obj, roots=roots, **options), obj, roots, tasks)
+        draws.note(pack(obj, roots=roots, **options), tasks)
     assert all(warning.category is RuntimeWarning and warning.filename == __file__ for warning in caught)
     return [str(warning.message) for warning in caught]
 
@@ -114,7 +114,26 @@ REPEATS = {
     "partial": lambda ex, rng: ex.array(functools.partial(draw, rng), range(3)),
     "share": lambda ex, rng: ex.array(draw_by_keyword, range(3), rng=farcall.share(rng)),
     "callback": lambda ex, rng: [ex.submit(lambda f: f() + rng.random(), lambda: rng.random()) for _ in range(3)],
+    "whole calls": lambda ex, rng: ex.array(*tied_by_identity([rng] * 3)),
 }
+
+
+def tied_by_identity(generators):
+    """A function and columns whose rows travel as whole calls, which shows only after the first column is packed."""
+    count = 0
+
+    def bump():
+        nonlocal count
+        count += 1
+
+    return lambda rng, callback: (callback(), count, rng.random()), generators, [bump] * len(generators)
+
+
+def test_a_generator_that_only_whole_calls_reach_is_named():
+    function, generators, callbacks = tied_by_identity([random.Random(0)] * 3)
+    with farcall.Executor(workers=1) as ex, pytest.warns(RuntimeWarning, match="argument rng of task 1") as caught:
+        ex.array(lambda callback, rng: function(rng, callback), callbacks, generators)
+    assert len(caught) == 1
 
 
 def test_an_executor_warns_once_however_the_generator_reaches_the_tasks():
@@ -130,4 +149,5 @@ def test_a_generator_for_each_task_earns_no_warning():
     rng = random.Random(0)
     with farcall.Executor(workers=1) as ex:
         assert len(set(ex.map(draw, np.random.default_rng(0).spawn(40)))) == 40
+        assert len(set(ex.array(*tied_by_identity(np.random.default_rng(0).spawn(3))).results())) == 3
         assert ex.submit(lambda f: f() != rng.random(), lambda: rng.random()).result()

@@ -50,7 +50,8 @@ def digests_for(tmp_path, monkeypatch):
         ({"stages.py": STAGES.replace("x * SCALE", "x / SCALE")}, True, True),
         ({"stages.py": STAGES.replace("= 2", "= 2.0")}, True, True),
         ({"tools/__init__.py": "V = 2"}, True, True),
-        ({"tools/table.txt": "2"}, True, True),
+        ({"tools/table.txt": "2"}, False, False),  # Workers see whether a task reads it.
+        ({"tools/fast.so": "2"}, True, True),
     ],
 )
 def test_what_an_edit_changes(digests_for, changes, module_differs, function_differs):
@@ -87,7 +88,7 @@ def test_an_import_inside_a_function_counts(digests_for):
 
         return V
 
-    edits = {}, {}, {"tools/table.txt": "2"}
+    edits = {}, {}, {"tools/__init__.py": "V = 2"}
     first, same, edited = (Fingerprinter(digests_for(edit).of_module).of(task) for edit in edits)
     assert first == same != edited
 

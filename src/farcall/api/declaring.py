@@ -46,9 +46,20 @@ def declare(
     size = _size(varying, shortest)
     name, setting = options.name or identify(fn)[0], (options.settings or run.settings).current()
     shared = [None if position in varying else value for position, value in enumerate(arguments)]
+    first_draw = run.packer.draws.serial
     call = run.packer.call(fn, tuple(shared), keywords, setting, SEVERAL if size is None else size)
     bringers = function_bringers(call, shared)
     columns: dict[int, Column] = {}
+    former_calls = None
+
+    def as_whole_calls(tasks: int) -> DataColumn:
+        sources = [itertools.repeat(value) if _is_shared(value) else value for value in arguments]
+        whole = RowPacker(run.packer, fn, 0, name, setting, bringers)
+        whole.holds_calls, whole.tasks = True, tasks
+        return DataColumn(
+            whole.pieces([functools.partial(fn, *row, **keywords) for row in zip(*sources, strict=False)])
+        )
+
     try:
         # One more than is needed shows that an iterator is too long, even if it is endless.
         most = size if size is None or shortest else size + 1
@@ -71,16 +82,18 @@ def declare(
                 found = f"more than {size}" if column.size > size else column.size
                 raise ValueError(f"columns of unequal length: column {position + 1} has {found} items, not {size}")
             size = column.size if size is None else min(size, column.size)
+        if call.former_keys and any(packer.is_tied and packer.can_start_again for packer in packers.values()):
+            former_calls = as_whole_calls(0)
     except NeedsWholeCalls:
         if not all(map(_can_be_read_again, varying.values())):
             raise
-        sources = [itertools.repeat(value) if _is_shared(value) else value for value in arguments]
-        calls = [functools.partial(fn, *row, **keywords) for row in zip(*sources, strict=False)]
-        whole = RowPacker(run.packer, fn, 0, name, setting, bringers)
-        whole.holds_calls = True
-        shared, columns, size = [None], {0: whole.column(calls, None)}, len(calls)
+        run.packer.draws.take_back(first_draw)
+        shared, columns = [None], {0: as_whole_calls(1)}
+        size = columns[0].size
         call = run.packer.call(operator.call, (None,), {}, setting)
     stage = make_stage(run, options._replace(name=name), call, len(call.args) - len(shared), columns, size or 0)
+    if former_calls:
+        stage.work.former_calls = run.packer.call(operator.call, (None,), {}, setting).former_keys[0], former_calls
     pieces = [piece for column in columns.values() if isinstance(column, DataColumn) for _, _, piece in column.pieces]
     run.mailbox.offer(StageAdded(stage, row_gates(stage, pieces, stage.size)))
     return Array(run, stage)

@@ -181,14 +181,18 @@ class Run:
     ) -> Journal:
         # Imported here because most runs have no journal, and start-up time counts.
         from ..journal.database import Database
+        from ..journal.former_keys import FormerKeys, has_former_results
         from ..journal.lookups import Lookups
         from ..journal.recording import Recorder
         from ..journal.resuming import Resumer
         from ..keys.calls import CallKeys
+        from ..submitting.keying import Keyer
 
         database = Database(path, backend)
         self._undo.callback(database.close)
-        keys = self.packer.keys = CallKeys(collector, DEPENDENCIES)
+        keys = CallKeys(collector, DEPENDENCIES, database.root)
+        former = FormerKeys(collector, DEPENDENCIES, database) if has_former_results(database) else None
+        self.packer.keyer = Keyer(keys, former)
         lookups = Lookups(database, keys, self.store, self.shelf, decode, self.packer.definition)
         self._undo.callback(lookups.forget)
         looking = self._make_threads("lookups", 1)

@@ -58,22 +58,44 @@ class _SharedExecutor:
                 self._executor = None
 
 
+class _Batch:
+    """One of joblib's batches, which runs as one task or as several."""
+
+    def __init__(self, tasks: int, callback: Callback) -> None:
+        self._results: dict[int, list[Any]] = {}
+        self.tasks, self._callback, self._whole = tasks, callback, Future[Any]()
+
+    def end_task(self, number: int, task: "Future[Any]") -> None:
+        if self.tasks == 1:
+            self._callback(task)
+        elif not self._whole.done():
+            try:
+                self._results[number] = task.result()
+            except BaseException as error:
+                self._whole.set_exception(error)
+            if len(self._results) == self.tasks:
+                self._whole.set_result([result for at in range(self.tasks) for result in self._results[at]])
+            if self._whole.done():
+                self._callback(self._whole)
+
+
 class _Call:
-    """One call of a `Parallel`, which keeps at most `n_jobs` batches with the executor.
+    """One call of a `Parallel`, of which at most `n_jobs` tasks run at once.
 
     It has a thread of its own because joblib's callbacks run the user's generator, which may be slow.
     """
 
     def __init__(self, executor: Submitter, n_jobs: int) -> None:
         self._executor, self._n_jobs = executor, n_jobs
-        self._waiting: deque[tuple[Any, Callback]] = deque()
+        # Each task's batch, its number in that, and its calls.
+        self._waiting: deque[tuple[_Batch, int, Any]] = deque()
         self._sent: set[Future[Any]] = set()
         self._stopped = False
         self._steps: SimpleQueue[Callable[[], None]] = SimpleQueue()
         threading.Thread(target=self._serve, name="farcall-joblib", daemon=True).start()
 
-    def add(self, batch: Any, callback: Callback) -> None:
-        self._steps.put(functools.partial(self._waiting.append, (batch, callback)))
+    def add(self, calls: Any, callback: Callback) -> None:
+        self._steps.put(functools.partial(self._divide, calls, callback))
 
     def stop(self) -> bool:
         """Drop what has not started, and say whether anything is left running."""
@@ -84,27 +106,56 @@ class _Call:
     def _serve(self) -> None:
         while not self._stopped:
             self._steps.get()()
-            while self._waiting and len(self._sent) < self._n_jobs and not self._stopped:
+            while self._waiting and self._has_room(self._waiting[0][0]) and not self._stopped:
                 self._send(*self._waiting.popleft())
         self.stop()
 
-    def _send(self, batch: Any, callback: Callback) -> None:
+    def _has_room(self, batch: _Batch) -> bool:
+        """Where the workers cannot run more than `n_jobs` tasks, `n_jobs` whole batches may wait for them."""
+        if len(self._sent) < self._n_jobs:
+            return True
+        return len(self._sent) < self._n_jobs * batch.tasks and 0 < _slots(self._executor) <= self._n_jobs
+
+    def _divide(self, calls: Any, callback: Callback) -> None:
+        """joblib sizes batches by the clock, so a journal would not know them again. It gets each call by itself."""
+        tasks = [calls]
+        if len(calls) > 1 and self._executor._run.packer.keyer and not self._is_recorded_whole(calls):
+            tasks = [type(calls)([call], (calls._backend, calls._n_jobs)) for call in calls.items]
+        batch = _Batch(len(tasks), callback)
+        self._waiting += ((batch, number, task) for number, task in enumerate(tasks))
+
+    def _is_recorded_whole(self, calls: Any) -> bool:
+        """As batches are in a journal of format 1."""
+        run = self._executor._run
+        if not (former := run.packer.keyer and run.packer.keyer.former):
+            return False
+        try:
+            call = run.packer.call(operator.call, (calls,), {}, run.settings.current(), tasks=0)
+            return any(map(former.has_whole_call, call.former_keys))
+        except Exception:  # Submitting its calls raises it again, to the user.
+            return False
+
+    def _send(self, batch: _Batch, number: int, calls: Any) -> None:
         future: Future[Any]
         try:
-            name = getattr(batch.items[0][0], "__name__", "joblib")
+            name = getattr(calls.items[0][0], "__name__", "joblib")
             future = self._executor.options(name=name).submit(
-                operator.call if len(batch) < 2 or calls_are_apart(batch.items) else call_apart, batch
+                operator.call if len(calls) < 2 or calls_are_apart(calls.items) else call_apart, calls
             )
         except BaseException as error:
             future = Future()
             future.set_exception(error)
         self._sent.add(future)
-        future.add_done_callback(lambda done: self._steps.put(functools.partial(self._end, done, callback)))
+        future.add_done_callback(lambda done: self._steps.put(functools.partial(self._end, batch, number, done)))
 
-    def _end(self, future: "Future[Any]", callback: Callback) -> None:
+    def _end(self, batch: _Batch, number: int, future: "Future[Any]") -> None:
         self._sent.discard(future)
         if not self._stopped:
-            callback(future)
+            batch.end_task(number, future)
+
+
+def _slots(executor: Submitter) -> int:
+    return sum(worker.slots for worker in executor._run.engine.workers)
 
 
 class _Backend(AutoBatchingMixin, joblib.ParallelBackendBase):  # type: ignore[misc]
@@ -139,7 +190,7 @@ class _Backend(AutoBatchingMixin, joblib.ParallelBackendBase):  # type: ignore[m
             return 1
         executor = self._borrow(0)
         try:
-            slots = sum(worker.slots for worker in executor._run.engine.workers)
+            slots = _slots(executor)
         finally:
             self._give_back()
         # With 1, joblib would run everything in this process.

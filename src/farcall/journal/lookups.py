@@ -15,10 +15,11 @@ from ..planning.intervals import IndexSet
 from ..protocol.batches import encode
 from ..protocol.cells import Cell, Definition, blob_names
 from ..system.event_log import EventLog, log
-from ..work.nodes import CallNode, Node, StageNode
+from ..work.nodes import CallNode, FormerPlace, Node, StageNode, Work
 from ..work.results import Chunk, Page
 from .base import Reuse, ReusedRows, ReusedTask
 from .database import Database
+from .differences import Differences
 from .recall import Hit, Recall, SeriesPlace, Tags
 from .records import Record, file_checksum
 
@@ -26,6 +27,8 @@ from .records import Record, file_checksum
 class TaskQuery(NamedTuple):
     task: CallNode
     tags: Tags
+    # For each of the task's `former` places.
+    former_tags: Sequence[Tags] = ()
 
 
 class RowsQuery(NamedTuple):
@@ -35,6 +38,7 @@ class RowsQuery(NamedTuple):
     tags: Callable[[], Tags]
     # Of the stage; infinite while it may grow.
     length: float
+    former_tags: Sequence[Callable[[], Tags]] = ()
 
 
 class _OpenRecord:
@@ -71,6 +75,7 @@ class Lookups:
             family: None for families in self.families_by_name.values() for family in families
         }
         self._explained: set[str] = set()
+        self.differences = Differences(database, keys, self.explain)
         self._events = EventLog()
         self._opened: dict[int, _OpenRecord] = {}
         self._counterparts: dict[tuple[Definition, int], list[type]] = {}
@@ -91,12 +96,12 @@ class Lookups:
         asked: dict[StageNode, IndexSet] = {}
         for query in rows:
             asked.setdefault(query.stage, IndexSet()).add(query.start, query.stop)
-            found += self._find_rows(query, functools.partial(self._is_due, asked, query.stage.work.family))
-        found += filter(None, map(self._find_task, tasks))
+            found += self._find_rows_by_any_key(query, asked)
+        found += filter(None, map(self._find_task_by_any_key, tasks))
         then(found)
 
     def forget(self) -> None:
-        for known in self._recalls, self._opened, self._counterparts, self.families_by_name:
+        for known in self._recalls, self._opened, self._counterparts, self.families_by_name, self.differences.suspects:
             known.clear()
 
     def _recall(self, family: bytes) -> Recall | None:
@@ -116,22 +121,48 @@ class Lookups:
             return False
         return row in stage.unscreened or row in stage.dirty
 
-    def _find_task(self, query: TaskQuery) -> ReusedTask | None:
-        task, work = query.task, query.task.work
-        if recall := self._recall(work.family):
-            for hit in recall.claim(0, work.place, query.tags):
+    def _find_task_by_any_key(self, query: TaskQuery) -> ReusedTask | None:
+        task = query.task
+        for known, tags in zip(task.work.former, query.former_tags, strict=True):
+            if found := self._find_task(query._replace(tags=tags), known):
+                return found._replace(moved=False)  # A result stays in the family that recorded it.
+        if not (found := self._find_task(query, task.work)) and (recall := self._recall(task.work.family)):
+            self.differences.note_missed_task(task, recall, query.tags)
+        return found
+
+    def _find_rows_by_any_key(self, query: RowsQuery, asked: dict[StageNode, IndexSet]) -> list[ReusedRows]:
+        work, found, missed = query.stage.work, [], IndexSet(query.start, query.stop)
+        for known, read in zip(work.places, [*query.former_tags, query.tags], strict=True):
+            if not missed or not (recall := self._recall(known.family)):
+                continue
+            tags, is_due = read(), functools.partial(self._is_due, asked, known.family)
+            for start, stop in list(missed):
+                own = functools.partial(_rows_of, tags, start - query.start, stop - query.start)
+                for rows in self._find_rows(query._replace(start=start, stop=stop, tags=own), known, is_due):
+                    missed.remove(rows.start, rows.stop)
+                    found.append(rows if known is work else rows._replace(moved=False))
+            if known is work:
+                self.differences.note_missed_rows(query.stage, recall, query.start, tags, missed)
+        return found
+
+    def _find_task(self, query: TaskQuery, known: Work | FormerPlace) -> ReusedTask | None:
+        task = query.task
+        if recall := self._recall(known.family):
+            for hit in recall.claim(0, known.place, query.tags):
                 opened, position = self._open(recall, hit, task), hit.result - hit.record
                 if opened and position not in opened.spoiled:
                     cell, blobs = self._shelf.load(opened.page.kept)[position], opened.page.blobs.get(position, ())
                     return ReusedTask(task, cell, blobs, hit.result, hit.moved)
         return None
 
-    def _find_rows(self, query: RowsQuery, is_due: Callable[[SeriesPlace], bool]) -> list[ReusedRows]:
+    def _find_rows(
+        self, query: RowsQuery, known: Work | FormerPlace, is_due: Callable[[SeriesPlace], bool]
+    ) -> list[ReusedRows]:
         stage, start = query.stage, query.start
-        if not (recall := self._recall(stage.work.family)):
+        if not (recall := self._recall(known.family)):
             return []
         found = []
-        for hit in recall.claim(stage.work.place, start, query.tags(), query.length, is_due):
+        for hit in recall.claim(known.place, start, query.tags(), query.length, is_due):
             if opened := self._open(recall, hit, stage):
                 id_shift = hit.result - start - hit.start
                 chunk = Chunk(opened.page, id_shift - hit.record, id_shift)
@@ -207,3 +238,7 @@ class Lookups:
             except UnpackError:
                 self._counterparts[key] = candidates
         return self._counterparts.get(key, [])
+
+
+def _rows_of(tags: Tags, start: int, stop: int) -> Tags:
+    return [column[start:stop] for column in tags]

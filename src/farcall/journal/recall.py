@@ -70,6 +70,17 @@ class Recall:
         loaded = self._load(first)
         return loaded[0] if loaded else None
 
+    def is_unclaimed(self, result: int) -> bool:
+        return result in self._unclaimed
+
+    def unclaimed_at(self, series: int, row: int) -> tuple[int, Key] | None:
+        """The result that was recorded at this place, with its key, if nobody has claimed it."""
+        result = self._result_at((series, row))
+        entry = self._records.at(result) if result is not None and result in self._unclaimed else None
+        if result is None or not entry or not (loaded := self._load(entry[0])):
+            return None
+        return result, tuple(column[result - entry[0]] for column in loaded[1])
+
     def claim(
         self,
         series: int,

@@ -17,7 +17,7 @@ from ..planning.nodes import Stage, Task
 from ..protocol.batches import Failure, Printed, encode
 from ..system.threads import Action, Threads
 from ..work.flights import Ending, Flight
-from ..work.nodes import CallNode, StageNode, Work, WorkGraph, WorkSpan
+from ..work.nodes import CallNode, DataColumn, FormerKey, FormerPlace, StageNode, Work, WorkGraph, WorkSpan
 from ..work.tally import Tally
 from .base import Journal, Reuse, ReusedTask
 from .database import Database
@@ -47,9 +47,14 @@ class Recorder(Journal):
     def add_task(self, task: CallNode) -> None:
         assert task.work.call
         self._add(task.work, task.work.call.function.key)
+        if task.work.call.former_keys:
+            task.work.former = [self._count(key.function, key) for key in task.work.call.former_keys]
 
     def add_stage(self, stage: StageNode) -> None:
         self._add(stage.work, stage_family(stage))
+        assert stage.work.call
+        former = [*((key, None) for key in stage.work.call.former_keys), *filter(None, [stage.work.former_calls])]
+        stage.work.former = [self._count(stage_family(stage, *each), *each) for each in former]
         self._resumer.add_stage(stage)
 
     def screen(self, graph: WorkGraph, then: Callable[[list[Reuse]], object]) -> None:
@@ -124,6 +129,7 @@ class Recorder(Journal):
 
     def record_status(self, tallies: Iterable[Tally], waiting: str, state: str = "running") -> None:
         self._changed.update(tallies)
+        self._resumer.explain_arguments(is_last=state != "running")
         self._writes.append(functools.partial(self._set_state, state, waiting))
         self._commit(None)
 
@@ -136,6 +142,10 @@ class Recorder(Journal):
         work.family, work.place = family, self._counts[family]
         self._counts[family] += 1
         self._changed.add(work.tally)
+
+    def _count(self, family: bytes, key: FormerKey, calls: DataColumn | None = None) -> FormerPlace:
+        self._counts[family] += 1
+        return FormerPlace(family, self._counts[family] - 1, key, calls)
 
     def _place(self, span: WorkSpan) -> tuple[int, int, int]:
         """The series, the position in it, and its length so far."""
@@ -193,6 +203,7 @@ class Recorder(Journal):
             for writes, _ in commits:
                 for write in writes:
                     write()
+            self._resumer.differences.save()
             self._database.commit(self._state, self._waiting)
         except BaseException as error:
             self._failure = error

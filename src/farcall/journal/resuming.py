@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 import math
 from collections.abc import Callable, Container, Iterable, Sequence
 
@@ -15,10 +16,12 @@ from ..work.nodes import CallNode, StageNode, Work, WorkGraph
 from .base import Reuse, ReusedTask
 from .database import storable
 from .lookups import Lookups, RowsQuery, TaskQuery
-from .tags import stage_tags, task_tags
+from .tags import former_task_tags, stage_tags, task_tags
 
 _ROWS_AT_ONCE, _RUNS_AT_ONCE = 100_000, 1000
 _ENOUGH_READY = 400_000
+# Of the earlier families of a name, to find the one that an edited call is most like.
+_MOST_COMPARED = 20
 
 
 class Resumer:
@@ -26,6 +29,7 @@ class Resumer:
 
     def __init__(self, lookups: Lookups, keys: CallKeys, shelf: Shelf, thread: Threads) -> None:
         self._lookups, self._keys, self._shelf, self._thread = lookups, keys, shelf, thread
+        self.differences = lookups.differences
         self._seen: set[bytes] = set()
         self._tasks: list[CallNode] = []
         self._stages: collections.OrderedDict[StageNode, None] = collections.OrderedDict()
@@ -33,8 +37,14 @@ class Resumer:
 
     def add_stage(self, stage: StageNode) -> None:
         stage.screening = self._lookups.is_resuming
-        if self._lookups.may_have(stage.work.family):
-            self._lookups.stages[stage.work.family, stage.work.place] = stage
+        self.differences.outline_family(stage)
+        for known in stage.work.places:
+            if self._lookups.may_have(known.family):
+                self._lookups.stages[known.family, known.place] = stage
+
+    def explain_arguments(self, *, is_last: bool) -> None:
+        if self.differences.suspects:
+            self._thread.run(functools.partial(self.differences.settle, is_last=is_last))
 
     def screen(self, graph: WorkGraph, in_use: Container[bytes], then: Callable[[list[Reuse]], object]) -> None:
         """`in_use` has the families of this run so far."""
@@ -73,7 +83,7 @@ class Resumer:
         return wanted
 
     def _ask(self, then: Callable[[list[Reuse]], object]) -> None:
-        tasks = [TaskQuery(task, task_tags([task])) for task in self._tasks if task.state is State.READY]
+        tasks = [_about(task) for task in self._tasks if task.state is State.READY]
         self._tasks = []
         rows: list[RowsQuery] = []
         room = _ROWS_AT_ONCE
@@ -88,7 +98,8 @@ class Resumer:
             for start, stop in stage.unscreened.within(*(wanted or (0, stage.size)), _RUNS_AT_ONCE):
                 if room > 0:
                     stop = min(stop, start + room)
-                    rows.append(RowsQuery(stage, start, stop, stage_tags(stage, start, stop, self._shelf), length))
+                    tags = functools.partial(stage_tags, stage, start, stop, self._shelf)
+                    rows.append(RowsQuery(stage, start, stop, tags(), length, list(map(tags, stage.work.former))))
                     room -= stop - start
             if room <= 0:
                 break
@@ -98,18 +109,19 @@ class Resumer:
 
     def _may_have(self, work: Work, in_use: Container[bytes]) -> bool:
         lookups = self._lookups
+        may_have = lookups.may_have(work.family) or any(lookups.may_have(known.family) for known in work.former)
         if work.family not in self._seen:
             self._seen.add(work.family)
             earlier = lookups.families_by_name.get(storable(work.name), ())
             # If all that the journal knows by this name is still in use, this is an addition and not an edit.
-            is_edit = not lookups.may_have(work.family) and not all(family in in_use for family in earlier)
-            if is_edit and not self._keys.is_unstable(work.name):
-                lookups.explain(
-                    work.name,
-                    "has changed since the journal recorded it (its code, a value, module or file that it uses, "
-                    "or a keyword). Its tasks and their dependents run again.",
-                )
-        return lookups.may_have(work.family)
+            unused = [] if may_have else list(itertools.islice((f for f in earlier if f not in in_use), _MOST_COMPARED))
+            if unused and not self._keys.is_unstable(work.name):
+                self._thread.run(functools.partial(self.differences.explain_edit, work.name, work.family, unused))
+        return may_have
+
+
+def _about(task: CallNode) -> TaskQuery:
+    return TaskQuery(task, task_tags([task]), [former_task_tags(task, known) for known in task.work.former])
 
 
 def _give_back(graph: WorkGraph, stage: StageNode, runs: Iterable[Run]) -> None:

@@ -14,52 +14,75 @@ from ..blobs.shelf import Kept, Shelf
 from ..keys.calls import digest
 from ..planning.expressions import Index
 from ..planning.nodes import Link, Task
-from ..work.nodes import CallNode, Column, DataColumn, LazyColumn, Need, StageNode
+from ..work.nodes import CallNode, Column, DataColumn, FormerKey, FormerPlace, LazyColumn, Need, StageNode
 from .recall import Tags
 
 
-def stage_family(stage: StageNode) -> bytes:
-    """What all rows have in common."""
+def stage_family(stage: StageNode, former: FormerKey | None = None, calls: DataColumn | None = None) -> bytes:
+    """What all rows have in common: now, or under a `former` key, as whole `calls` if those are given."""
     call = stage.work.call
     assert call
-    columns = stage.work.columns
+    key = former or FormerKey(call.function.key, call.key)
+    columns = [(0, calls)] if calls else stage.work.columns
     shape = (
-        [(position - call.shift_in_key, _kind(column)) for position, column in columns],
+        [(position + key.shift, _kind(column, bool(former))) for position, column in columns],
         len(stage.links),
-        bool(stage.gate),
+        bool(_common_needs(stage, calls)),
     )
-    return digest(call.function.key, call.key, shape)
+    return digest(key.function, key.call, shape)
 
 
 def task_tags(tasks: Sequence[CallNode]) -> Tags:
     return [[(task.work.call and task.work.call.key, *map(_ids_of, task.needs)) for task in tasks]]
 
 
-def stage_tags(stage: StageNode, start: int, stop: int, shelf: Shelf) -> Callable[[], Tags]:
-    columns = [column for _, column in stage.work.columns]
+def former_task_tags(task: CallNode, former: FormerPlace) -> Tags:
+    return [[(former.key.call, *map(_ids_of, task.needs))]]
+
+
+def stage_tags(
+    stage: StageNode, start: int, stop: int, shelf: Shelf, former: FormerPlace | None = None
+) -> Callable[[], Tags]:
+    calls = former and former.calls
+    columns: list[Column] = [calls] if calls else [column for _, column in stage.work.columns]
     columns += stage.links[sum(isinstance(column, Link) for column in columns) :]  # Those of `after=`.
-    readers = [_column_tags(column, start, stop, shelf) for column in columns]
-    if stage.gate:
+    readers = [_column_tags(column, start, stop, shelf, bool(former)) for column in columns]
+    if calls and (needs := _common_needs(stage, calls)):
+        tag = digest(*map(_ids_of, needs))
+        readers.append(lambda: [tag] * (stop - start))
+    elif stage.gate and not calls:
         tag = stage.work.gate_tag = stage.work.gate_tag or digest(*map(_ids_of, stage.gate.needs))
         readers.append(lambda: [tag] * (stop - start))
     return lambda: [read() for read in readers]
 
 
-def _kind(column: Column) -> object:
+def _common_needs(stage: StageNode, calls: DataColumn | None) -> Sequence[Need]:
+    """Whole calls hold the inputs that the rows have in common, which leaves what they only wait for."""
+    assert stage.work.call
+    return stage.gate.needs[len(stage.work.call.inputs) if calls else 0 :] if stage.gate else ()
+
+
+def _kind(column: Column, is_former: bool) -> object:
     """Tells a value from the id of a result."""
     if isinstance(column, Link):
         return "result" if column.stop is None else "results"
-    return column.key if isinstance(column, LazyColumn) else "values"
+    if isinstance(column, LazyColumn):
+        return column.former_key if is_former else column.key
+    return "values"
 
 
-def _column_tags(column: Column, start: int, stop: int, shelf: Shelf) -> Callable[[], Sequence[Any]]:
+def _column_tags(column: Column, start: int, stop: int, shelf: Shelf, is_former: bool) -> Callable[[], Sequence[Any]]:
     if isinstance(column, Index):
         return functools.partial(column.values, start, stop)
     if isinstance(column, LazyColumn):
         return functools.partial(range, start, stop)
     if isinstance(column, DataColumn):
         pieces = [
-            (piece.tags, slice(low, high), [(_ids_of(need), many) for need, many in piece.inputs])
+            (
+                piece.former_tags if is_former else piece.tags,
+                slice(low, high),
+                [(_ids_of(need), many) for need, many in piece.inputs],
+            )
             for piece, low, high in column.within(start, stop)
         ]
         return functools.partial(_read_pieces, pieces, shelf)

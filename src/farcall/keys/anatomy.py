@@ -6,6 +6,7 @@ import sys
 import types
 import typing
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
@@ -59,7 +60,7 @@ def of_cell(cell: types.CellType) -> list[Any]:
         return [_ABSENT, _ABSENT]
 
 
-def of_class(cls: type) -> list[Any]:
+def of_class(cls: type, settle: Callable[[dict[str, Any]], dict[str, Any]]) -> list[Any]:
     members = {name: value for name, value in sorted(vars(cls).items()) if name not in _NOT_BEHAVIOUR}
     if not members.get("__annotations__"):  # Merely reading it creates it.
         members.pop("__annotations__", None)
@@ -70,7 +71,7 @@ def of_class(cls: type) -> list[Any]:
         (cls.__name__, cls.__qualname__),
         type(cls),
         cls.__bases__,
-        _items(members),
+        _items(settle(members)),
         frozenset(registered),
     ]
 
@@ -99,10 +100,10 @@ def by_rule(obj: Any) -> Any:
     return NotImplemented if rule is None else rule(obj)
 
 
-def reduced(obj: Any) -> Any:
+def reduced(obj: Any, *, use_rule: bool = True) -> Any:
     """What the pickler makes of an object that is neither a function nor a class."""
     cls = type(obj)
-    recipe = by_rule(obj)
+    recipe = by_rule(obj) if use_rule else NotImplemented
     if recipe is NotImplemented:
         reducer = cloudpickle.Pickler.dispatch_table.get(cls) or singletons.sentinel_rule(cls)
         recipe = reducer(obj) if reducer else NotImplemented

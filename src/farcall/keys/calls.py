@@ -9,11 +9,14 @@ from typing import Any
 
 import xxhash
 
-from ..packing.residents import as_in_keys
+from ..protocol.cells import LARGEST_INT, is_atom
 from ..shipping.collecting import Collector
 from .canonical import Unstable
 from .code import CodeDigests
+from .dialect import Dialect
 from .objects import Fingerprinter
+from .outlines import Outliner
+from .project import Project
 
 log = logging.getLogger("farcall")
 
@@ -25,33 +28,67 @@ def digest(*parts: object) -> bytes:
 class CallKeys:
     """What has no stable fingerprint gets a random one, which no later run can match."""
 
-    def __init__(self, collector: Collector, dependencies: tuple[type, ...]) -> None:
-        """An instance of `dependencies` counts only by where it stands."""
-        self._dependencies = dependencies
+    _dialect_class, _code_class = Dialect, CodeDigests
+    # Keeps these keys apart from those of earlier formats, whose results were recorded without their files.
+    _format: tuple[int, ...] = (2,)
+
+    def __init__(
+        self, collector: Collector, dependencies: tuple[type, ...], root: str | os.PathLike[str] | None = None
+    ) -> None:
+        """An instance of `dependencies` counts only by where it stands, and a path under `root` as seen from there."""
+        self._dependencies, self._dialect = dependencies, self._dialect_class(Project(root))
         self._lock = threading.RLock()
         self._explained: set[str] = set()
+        self.outliner = Outliner(self.of_part, lambda module: self.code.files_of(module))
         self.use_code_of(collector)
 
     def use_code_of(self, collector: Collector) -> None:
-        code = CodeDigests(collector)
-        self._fingerprinter, self._digest_of = Fingerprinter(code.of_module), code.of_module
+        code = self.code = self._code_class(collector, self._dialect.project)
+        self._fingerprinter = Fingerprinter(code.of_module, self._dialect)
         self._files = code.of_listed_files()
 
     def of_function(self, fn: Callable[..., Any], name: str, setting: bytes) -> bytes:
         """`setting` stands for the initializer and the variables, if there are any."""
-        return digest(self.of(as_in_keys(fn), name), self._files, *([setting] if setting else []))
+        return digest(self.of(fn, name), self._files, *([setting] if setting else []), *self._format)
+
+    def of_atoms(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> str | bytes:
+        text = repr((args, keywords))
+        return self.of((args, keywords), "") if self._dialect.project.may_be_in_repr(text) else text
+
+    def of_rows(self, rows: Sequence[Any], kinds: set[type], name: str) -> list[Any]:
+        """A tag for each, which does not depend on its neighbours. `kinds` has their types, if those are known."""
+        # An int is its own, as in a range; 1.0 and True must differ.
+        if kinds == {int} and max(map(abs, rows)) < LARGEST_INT:
+            return list(rows)
+        others = iter(self._of_each([row for row in rows if not is_atom(row)], name))
+        return [next(others) if not is_atom(row) else row if type(row) is int else self._of_atom(row) for row in rows]
+
+    def _of_atom(self, atom: object) -> str:
+        below = self._dialect.project.below(atom) if type(atom) is str else None
+        return repr(atom) if below is None else f"in the project {below!r}"
+
+    def of_part(self, obj: object) -> bytes:
+        """Empty, with no warning, if it is not stable."""
+        try:
+            with self._lock:
+                return self._fingerprinter.of(obj, self._dependencies)
+        except Unstable:
+            return b""
 
     def of(self, obj: object, name: str) -> bytes:
         try:
             with self._lock:
                 return self._fingerprinter.of(obj, self._dependencies)
         except Unstable as reason:
-            if name not in self._explained:
-                self._explained.add(name)
-                log.warning("%s has no stable fingerprint, so the journal cannot reuse its results: %s", name, reason)
+            self._explain(name, reason)
             return os.urandom(16)
 
-    def of_each(self, rows: Sequence[Any], name: str) -> list[bytes]:
+    def _explain(self, name: str, reason: Unstable) -> None:
+        if name not in self._explained:
+            self._explained.add(name)
+            log.warning("%s has no stable fingerprint, so the journal cannot reuse its results: %s", name, reason)
+
+    def _of_each(self, rows: Sequence[Any], name: str) -> list[bytes]:
         try:
             with self._lock:
                 return self._fingerprinter.of_each(rows)
@@ -77,7 +114,7 @@ class CallKeys:
         if len(alike) < 2:
             return alike
         # Another fingerprinter, so that the rebuilt class does not become a candidate.
-        of = Fingerprinter(self._digest_of).of
+        of = Fingerprinter(self.code.of_module, self._dialect).of
         try:
             return [cls for cls in alike if of(cls) == of(recorded)] or alike
         except Unstable:

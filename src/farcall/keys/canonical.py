@@ -15,6 +15,7 @@ from ..packing.inspection import nature
 from ..packing.inspection.imports import imported_by
 from ..packing.residents import Shared
 from . import anatomy, bytecode
+from .dialect import Dialect
 
 # Types that version 2 of marshal writes exactly, and with no regard to interning or identity.
 FLAT = frozenset({type(None), bool, int, float, complex, str})
@@ -37,6 +38,7 @@ class Walked(NamedTuple):
 
 
 class Digests(Protocol):
+    dialect: Dialect
     leave_out: tuple[type, ...]
     hash: Callable[[Any], bytes]
 
@@ -58,6 +60,7 @@ class Walk:
 
     def __init__(self, around: Digests, *, summarise: bool) -> None:
         self.around, self.summarise = around, summarise
+        self.dialect, self.project = around.dialect, around.dialect.project
         self.out: list[bytes] = []
         self.stack: list[Any] = []
         self.numbers: dict[int, int] = {}
@@ -91,7 +94,9 @@ class Walk:
 
     def visit(self, obj: Any) -> None:
         cls = type(obj)
-        if cls in FLAT:
+        if cls is str and (below := self.project.below(obj)) is not None:
+            self.write("in the project", below)
+        elif cls in FLAT:
             self.out.append(marshal.dumps(obj, 2))
         elif id(obj) in self.constants:
             self.out.append(self.constants[id(obj)][1])
@@ -116,6 +121,8 @@ class Walk:
                 self.write("left out")
         elif nature.is_immutable(cls):
             self._immutable(obj)
+        elif (other := self.dialect.stand_in(obj)) is not obj:
+            self.stack.append(other)
         elif (cls is type or cls is types.FunctionType) and not nature.travels_by_value(obj):
             self._name(nature.module_of(obj, obj.__qualname__), obj.__qualname__)
             self.constants[id(obj)] = obj, self.out[-1]
@@ -124,9 +131,8 @@ class Walk:
             self._object(obj)
 
     def _frozen(self, obj: Any) -> None:
-        if type(obj) is tuple and len(obj) < 16 and FLAT.issuperset(map(type, obj)):
-            self.out.append(marshal.dumps(obj, 2))
-        else:
+        is_short = type(obj) is tuple and len(obj) < 16 and FLAT.issuperset(map(type, obj))
+        if not (is_short and self._write_flat(obj)):
             self.stack.append(_TupleEnd(obj, len(self.out), len(self.mutables)))
             self._container(obj)
 
@@ -141,14 +147,20 @@ class Walk:
         tag = type(obj).__name__
         is_flat = FLAT.issuperset(map(type, obj))
         if isinstance(obj, set | frozenset):
-            if is_flat:
-                self.write(tag, sorted([marshal.dumps(member, 2) for member in obj]))
-            else:
+            if not (is_flat and self._write_flat([tag, sorted([marshal.dumps(member, 2) for member in obj])])):
                 self.open(tag, self.in_order(obj))
-        elif is_flat and (tag != "dict" or FLAT.issuperset(map(type, obj.values()))):
-            self.write("flat", obj)
-        else:
+            return
+        is_flat = is_flat and (tag != "dict" or FLAT.issuperset(map(type, obj.values())))
+        if not (is_flat and self._write_flat(["flat", obj])):
             self.open(tag, [part for pair in obj.items() for part in pair] if tag == "dict" else obj)
+
+    def _write_flat(self, values: Any) -> bool:
+        """False if one of them may be a path in the project, and they must be visited one by one."""
+        token = marshal.dumps(values, 2)
+        if self.project.may_be_in(token):
+            return False
+        self.out.append(token)
+        return True
 
     def in_order(self, members: Iterable[Any], nesting: int = 0) -> list[Any]:
         keyed: dict[bytes, list[Any]] = {}
@@ -193,7 +205,7 @@ class Walk:
         elif cls is Shared:
             self.write("share", self.around.shared_digest(obj))
         else:
-            self._recipe(obj, anatomy.reduced(obj))
+            self._recipe(obj, self.dialect.recipe(obj))
 
     def _recipe(self, obj: Any, recipe: Any) -> None:
         if isinstance(recipe, str):
@@ -216,7 +228,7 @@ class Walk:
     def by_value(self, obj: Any) -> None:
         if isinstance(obj, type):
             self.around.met_class(obj)
-            self.open("class", anatomy.of_class(obj))
+            self.open("class", anatomy.of_class(obj, self.dialect.class_members))
             return
         if bytecode.computes_an_import(obj.__code__):
             raise Unstable(f"{obj.__qualname__} imports a module by a name that it computes")

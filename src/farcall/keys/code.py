@@ -3,14 +3,16 @@
 import ast
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from ..shipping import selection
 from ..shipping.collecting import Collector
 from ..shipping.origins import private_modules
 from ..shipping.snapshots import Snapshot
 from ..shipping.sources import Source
 from .canonical import Unstable
+from .project import Project
 
 # With one of these, code can reach a module's function without spelling out its name.
 _REFLECTION = frozenset(
@@ -29,6 +31,14 @@ class _Part(NamedTuple):
     mentions: frozenset[str]
     # The name of the function that it defines, if running the statement does nothing else.
     defines: str | None
+    # What a message calls it, if it binds one name.
+    title: str = ""
+
+
+class NamedDigest(NamedTuple):
+    name: str
+    digest: bytes
+    parts: Sequence["NamedDigest"] = ()
 
 
 def digest(parts: Iterable[bytes]) -> bytes:
@@ -40,10 +50,14 @@ def digest(parts: Iterable[bytes]) -> bytes:
 
 
 class CodeDigests:
-    """Digests of the files as `collector` read them, which are those that the workers get."""
+    """Digests of the files as `collector` read them, which are those that the workers get.
 
-    def __init__(self, collector: Collector) -> None:
-        self._collector = collector
+    Data beside the code does not count: workers see which of it a task reads.
+    """
+
+    def __init__(self, collector: Collector, project: Project | None = None) -> None:
+        self._collector, self._project = collector, project or Project()
+        self._named: dict[str, list[NamedDigest]] = {}
         self._known: dict[str, bytes] = {}
         self._parts: dict[Source, list[_Part]] = {}
         self._data: dict[Snapshot, bytes] = {}
@@ -55,22 +69,58 @@ class CodeDigests:
         """
         if module not in self._known:
             name, _, function = module.partition(":")
-            found = self._collector.closure([name])
-            if any(source.computes_an_import for snapshot in found for source in snapshot.sources):
-                found = self._collector.closure([name, *_any_private_module(name)])
-            found = [snapshot for snapshot in found if snapshot.files]
+            found = self._reached_from(name)
             self._known[module] = self._of(found, name, function) if found else b""
         return self._known[module]
+
+    def files_of(self, module: str) -> list[NamedDigest]:
+        """The parts of what `of_module` covers."""
+        if module not in self._named:
+            name, _, function = module.partition(":")
+            self._named[module] = list(self._files_of(self._reached_from(name), name, function))
+        return self._named[module]
+
+    def listed_files(self) -> list[NamedDigest]:
+        """The parts of what `of_listed_files` covers."""
+        if "" not in self._named:
+            files = list(self._files_of([self._collector.listed, *self._collector.listed_code]))
+            self._named[""] = [NamedDigest("files=", self.of_listed_files(), files)]
+        return self._named[""]
 
     def of_listed_files(self) -> bytes:
         """A digest of `files=`: the names by which tasks find them, and their content."""
         listed = self._collector.listed
         if not listed.layout.listed:
             return b""
-        names = map(os.fsencode, sorted(listed.layout.listed))
+        names = map(os.fsencode, sorted(map(self._within_project, listed.layout.listed)))
         return digest([*names, self._of([listed, *self._collector.listed_code])])
 
+    def _within_project(self, path: str) -> str:
+        return path if (below := self._project.below(path)) is None else f"\0{below}"
+
+    def _reached_from(self, module: str) -> list[Snapshot]:
+        found = self._collector.closure([module])
+        if any(source.computes_an_import for snapshot in found for source in snapshot.sources):
+            found = self._collector.closure([module, *_any_private_module(module)])
+        return [snapshot for snapshot in found if snapshot.files]
+
+    def _files_of(self, snapshots: list[Snapshot], module: str = "", function: str = "") -> Iterator[NamedDigest]:
+        used = self._used(snapshots, module, function)
+        for snapshot in snapshots:
+            for source in snapshot.sources:
+                name = os.path.relpath(source.path, snapshot.base)
+                name = os.path.join(os.path.basename(snapshot.base), name) if source.package else name
+                parts = [NamedDigest(f"{part.title} in {name}", part.digest) for part in used[source] if part.title]
+                yield NamedDigest(f"the file {name}", digest(part.digest for part in used[source]), parts)
+            for name, content in self._other_files(snapshot):
+                yield NamedDigest(f"the file {name}", digest([content]))
+
     def _of(self, snapshots: list[Snapshot], module: str = "", function: str = "") -> bytes:
+        used = self._used(snapshots, module, function)
+        code = [digest([source.module.encode(), *(part.digest for part in parts)]) for source, parts in used.items()]
+        return digest(sorted([*code, *map(self._data_of, snapshots)]))
+
+    def _used(self, snapshots: list[Snapshot], module: str, function: str) -> dict[Source, list[_Part]]:
         """With `function`, leaves out those functions of `module` that it certainly cannot reach."""
         sources = [source for snapshot in snapshots for source in snapshot.sources]
         parts = {source: self._parts_of(source) for source in sources}
@@ -78,20 +128,26 @@ class CodeDigests:
             if function and source.module == module and not any(map(_is_opaque, snapshots)):
                 others = [part for other in sources if other is not source for part in parts[other]]
                 parts[source] = _reachable(parts[source], function, module.rpartition(".")[2], others)
-        code = [digest([source.module.encode(), *(part.digest for part in parts[source])]) for source in sources]
-        return digest(sorted([*code, *map(self._data_of, snapshots)]))
+        return parts
 
     def _data_of(self, snapshot: Snapshot) -> bytes:
         if snapshot not in self._data:
-            code = {source.path for source in snapshot.sources}
-            contents = {path: file.content for path, file in snapshot.files.items() if path not in code}
-            contents.update({path: repr(stamp).encode() for path, stamp in snapshot.stamps.items()})
-            self._data[snapshot] = digest(
-                part
-                for path in sorted(contents)
-                for part in (os.fsencode(os.path.relpath(path, snapshot.base)), bytes(contents[path] or b""))
-            )
+            files = self._other_files(snapshot)
+            self._data[snapshot] = digest(part for name, content in files for part in (os.fsencode(name), content))
         return self._data[snapshot]
+
+    def _other_files(self, snapshot: Snapshot) -> Iterator[tuple[str, bytes]]:
+        """Those that count and are not sources, each with its content or what stands for that."""
+        sources = {source.path for source in snapshot.sources}
+        contents = {path: file.content for path, file in snapshot.files.items() if path not in sources}
+        contents.update({path: repr(stamp).encode() for path, stamp in snapshot.stamps.items()})
+        for path in sorted(contents):
+            if self._counts(snapshot, path):
+                yield os.path.relpath(path, snapshot.base), bytes(contents[path] or b"")
+
+    def _counts(self, snapshot: Snapshot, path: str) -> bool:
+        """A snapshot without sources is all of `files=`, a library, an archive or a compiled module."""
+        return not snapshot.sources or selection.is_code(path) or path.endswith(".pyc")
 
     def _parts_of(self, source: Source) -> list[_Part]:
         if source not in self._parts:
@@ -132,7 +188,18 @@ def _part(statement: ast.stmt) -> _Part:
                 mentions.update(text.replace(":", ".").split("."))
     is_inert = isinstance(statement, _FunctionNode) and _is_inert(statement)
     defines = getattr(statement, "name", None) if is_inert else None
-    return _Part(digest([ast.dump(statement).encode()]), frozenset(mentions), defines)
+    return _Part(digest([ast.dump(statement).encode()]), frozenset(mentions), defines, _title(statement))
+
+
+def _title(statement: ast.stmt) -> str:
+    match statement:
+        case ast.FunctionDef(name=name) | ast.AsyncFunctionDef(name=name):
+            return f"the function {name}"
+        case ast.ClassDef(name=name):
+            return f"the class {name}"
+        case ast.Assign(targets=[ast.Name(id=name)]) | ast.AnnAssign(target=ast.Name(id=name)):
+            return f"the global {name}"
+    return ""
 
 
 def _harmless_uses_of_name(statement: ast.stmt) -> set[ast.AST]:

@@ -14,6 +14,7 @@ from ..packing.parts import LARGE_BUFFER, pack
 from ..packing.pickler import dumps
 from ..packing.residents import Shared
 from .canonical import Unstable, Walk, Walked
+from .dialect import Dialect
 from .plain_data import NotPlain, PlainForms
 
 _KEPT_SUMMARIES = 1024
@@ -23,8 +24,8 @@ _KEPT_BUFFERS = 16
 class Fingerprinter:
     """`module_digest` takes "module", or "module:name" where only that top-level name is used."""
 
-    def __init__(self, module_digest: Callable[[str], bytes]) -> None:
-        self._known = _Known(module_digest)
+    def __init__(self, module_digest: Callable[[str], bytes], dialect: Dialect | None = None) -> None:
+        self._known = _Known(module_digest, dialect or Dialect())
         # The by-value classes met so far, by module and qualified name.
         self.classes = self._known.classes
 
@@ -44,7 +45,8 @@ class Fingerprinter:
 class _Known:
     """What is kept from one call to the next."""
 
-    def __init__(self, module_digest: Callable[[str], bytes]) -> None:
+    def __init__(self, module_digest: Callable[[str], bytes], dialect: Dialect) -> None:
+        self.dialect = dialect
         self.hash: Callable[[Any], bytes] = xxhash.xxh3_128_digest
         self.module_digest = module_digest
         self.classes: dict[tuple[str, str], list[type]] = {}
@@ -57,16 +59,18 @@ class _OnePass:
     """One call, during which nothing is taken to change."""
 
     def __init__(self, memory: _Known, leave_out: tuple[type, ...]) -> None:
-        self.memory, self.leave_out = memory, leave_out
+        self.memory, self.leave_out, self.dialect = memory, leave_out, memory.dialect
         self.hash: Callable[[Any], bytes] = memory.hash
-        self._plain_forms = PlainForms(self._describe)
+        self._plain_forms = PlainForms(self._describe, self.dialect)
         self._summaries: dict[int, tuple[Any, Walked]] = {}
         self._buffers: dict[int, tuple[Any, bytes]] = {}
 
     def fingerprint(self, obj: Any) -> bytes:
         try:
             try:
-                return self.hash(b"row" + marshal.dumps(self._plain_forms.form(obj), 2))
+                form = marshal.dumps(self._plain_forms.form(obj), 2)
+                if not self.dialect.project.may_be_in(form):
+                    return self.hash(b"row" + form)
             except NotPlain:
                 pass
             walk = Walk(self, summarise=True)

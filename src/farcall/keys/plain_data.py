@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from ..packing import singletons
 from ..packing.inspection import nature
 from .canonical import FLAT
+from .dialect import Dialect
 
 _MOST_LEVELS = 4
 _MOST_BRANCHES = 16
@@ -27,8 +28,8 @@ class _PlainClass(NamedTuple):
 class PlainForms:
     """`describe` gives a class's digest and the ids of what it holds, or None if it needs the long way."""
 
-    def __init__(self, describe: Callable[[type], tuple[bytes, frozenset[int]] | None]) -> None:
-        self._describe = describe
+    def __init__(self, describe: Callable[[type], tuple[bytes, frozenset[int]] | None], dialect: Dialect) -> None:
+        self._describe, self._dialect = describe, dialect
         self._records: dict[type, _PlainClass | None] = {}
 
     def form(self, obj: Any) -> Any:
@@ -48,7 +49,8 @@ class PlainForms:
         if cls in FLAT or (cls is bytes and len(obj) < _MOST_BYTES):
             return obj
         if cls is pathlib.PosixPath:
-            return ["path", str(obj)]
+            below = self._dialect.project.below(str(obj))
+            return ["path", str(obj)] if below is None else ["path in the project", below]
         tag: Any
         if cls is tuple:
             tag, values = None, obj
@@ -89,6 +91,8 @@ class PlainForms:
 
     def _record(self, cls: type) -> _PlainClass | None:
         if not (nature.is_named_tuple(cls) or nature.is_plain(cls)) or singletons.sentinel_rule(cls):
+            return None
+        if self._dialect.has_form(cls):
             return None
         slots = nature.slots_of(cls)
         described = None if slots and cls.__dictoffset__ else self._describe(cls)

@@ -38,6 +38,8 @@ class Packed(NamedTuple):
     generators: Sequence[CopiedGenerator] = ()
     # Each `pathlib.Path` within, as it is spelled.
     paths: Sequence[str] = ()
+    # If it has generators: the object and the `roots` that it was packed with, by which a warning names them.
+    source: tuple[object, Roots | None] | None = None
 
 
 def external(position: int) -> Any:
@@ -130,7 +132,7 @@ def pack(
         if failure and (stream := pickler.recover(obj, failure, roots)):
             pieces.append(stream)
         noted = notes.modules, notes.libraries, notes.single_use, notes.callables, tuple(notes.leases)
-        held = tuple(notes.generators), tuple(notes.paths)
+        held = tuple(notes.generators), tuple(notes.paths), (obj, roots) if notes.generators else None
         return _new_tuple(Packed, (pieces[:], buffers[:], externals[:], *noted, *held))
     finally:
         current.notes = outer

@@ -214,13 +214,6 @@ def share(obj: T) -> T:
     return cast(T, Shared(obj, data, notes))
 
 
-def as_in_keys(fn: object) -> object:
-    """A shared object's method has the key of the plain method, as long as the object is as it was shared."""
-    if type(fn) is ResidentMethod and type(handle := fn._farcall_handle) is Shared:
-        return fn._farcall_target() if dumps(handle._farcall_object) == handle._farcall_data else fn
-    return fn
-
-
 def load_shared(digest: bytes, data: Any) -> Any:
     with _loading:
         if digest not in _shared:

@@ -13,10 +13,12 @@ from ..packing import context
 from ..packing.inspection.disjoint import are_disjoint
 from ..packing.inspection.sharing import Tie
 from ..packing.parts import Packed
+from ..packing.pickler import Roots
 from ..packing.refusals.arguments import may_be_meant_to_be_shared
 from ..packing.tables import as_table
 from ..protocol.batches import encode
-from ..protocol.cells import LARGEST_INT, SCALARS, is_atom
+from ..protocol.cells import SCALARS, is_atom
+from ..protocol.requests import Slot
 from ..system.files import size_of
 from ..work.nodes import Column, DataColumn, Form, LazyColumn, Piece
 from ..work.setting import Setting
@@ -36,6 +38,9 @@ from .packer import (
 _PIECE_BYTES = 24 << 10
 _FIRST_ROWS, _MOST_ROWS = 16, 2048
 _TOO_LONG_TO_EXPAND = 2_000_000
+
+# A piece's `tags` and `former_tags`.
+_Tags = tuple[Kept | None, Kept | None]
 
 
 class NeedsWholeCalls(PackError):
@@ -58,11 +63,15 @@ class RowPacker:
         self._bringers = bringers
         self._setting = setting
         self._packer, self._fn, self._position, self._name = packer, fn, position, name
-        self._shelf, self._keys = packer.shelf, packer.keys
+        self._shelf, self._keyer = packer.shelf, packer.keyer
         self._next_row = 0
         self._rows_per_piece = _FIRST_ROWS
         # Whether each row is a whole call, and whether the caller can start again with such rows.
         self.holds_calls = self.can_start_again = False
+        # Whether any row has had something in common with the function or with a class.
+        self.is_tied = False
+        # How many tasks get each row: none, if the rows are packed only for their keys.
+        self.tasks = 1
 
     @functools.cached_property
     def _reach(self) -> FunctionReach | None:
@@ -102,8 +111,8 @@ class RowPacker:
         if packed.buffers or size_of(packed.pieces) > len(values) // 10 or has_dependencies(packed):
             return None
         maker = CellMaker(self._packer)
-        key = self._keys.of(values, self._name) if self._keys else b""
-        return LazyColumn(len(values), maker.cell(packed), maker.blobs, maker.leases, key)
+        keys = [each.of(values, self._name) for each in self._keyer.formats] if self._keyer else [b""]
+        return LazyColumn(len(values), maker.cell(packed), maker.blobs, maker.leases, *keys)
 
     def _together(self, rows: Sequence[Any]) -> Piece | None:
         """None if the rows must go apart, or were too many."""
@@ -114,7 +123,7 @@ class RowPacker:
         table = as_table(rows, *kinds) if len(kinds) == 1 else None
         if not (table or scalars or not kinds or are_disjoint(rows)):
             return None
-        packed, tie = self._pack(table or rows, rows)
+        packed, tie = self._pack(table or rows, rows, self._roots(rows))
         if tie is not Tie.NONE or has_dependencies(packed):
             return None
         size = size_of([*packed.pieces, *packed.buffers])
@@ -123,14 +132,13 @@ class RowPacker:
             self._rows_per_piece = fitting
         if size >= INLINE_ARGUMENT and len(rows) > 1:
             return None
-        self._note_draws(packed, table or rows, rows)
-        maker = CellMaker(self._packer)
+        maker = CellMaker(self._packer, self.tasks)
         content = self._shelf.hold(maker.cell(packed))
         return self._piece(len(rows), Form.TOGETHER, content, maker, self._tags(rows, kinds))
 
     def _apart(self, rows: Sequence[Any]) -> list[Piece]:
         pieces: list[Piece] = []
-        shared = CellMaker(self._packer)
+        shared = CellMaker(self._packer, self.tasks)
         cells: list[Any] = []
         pending: list[Any] = []
         row_blobs: list[Sequence[Blob]] = []
@@ -141,7 +149,7 @@ class RowPacker:
                 kept = self._shelf.keep(encode(cells))
                 tags = self._tags(pending, {object})
                 pieces.append(self._piece(len(cells), Form.APART, kept, shared, tags, row_blobs[:]))
-                shared = CellMaker(self._packer)
+                shared = CellMaker(self._packer, self.tasks)
                 cells.clear()
                 pending.clear()
                 row_blobs.clear()
@@ -150,19 +158,18 @@ class RowPacker:
             check_numbers(self._fn, [(self._position, row) for row in rows])
         for row in rows:
             refuse_shared_tools(row, self._fn, self._position)
-            packed, tie = (None, Tie.NONE) if is_atom(row) else self._pack(row, [row], len(cells))
-            if packed:
-                self._note_draws(packed, row, [row], len(cells))
+            roots = self._roots([row], len(cells))
+            packed, tie = (None, Tie.NONE) if is_atom(row) else self._pack(row, [row], roots)
             if tie is Tie.CLASSES:
-                packed = pack_arguments(row, list, whole=True)
+                packed = pack_arguments(row, roots, whole=True)
             if needs_function := tie >= Tie.STATE:
-                packed = pack_arguments((self._fn, row), list, whole=True)
+                packed = pack_arguments((self._fn, row), roots, whole=True)
                 self._packer.warn_if_heavy(self._name, packed)
             if packed and (needs_function or has_dependencies(packed)):
                 flush()
-                own = CellMaker(self._packer)
+                own = CellMaker(self._packer, self.tasks)
                 content = self._shelf.hold(own.cell(packed))
-                tags = self._shelf.keep(encode([self._keys.of(row, self._name)])) if self._keys else None
+                tags = self._tags_of_one(row, needs_function)
                 pieces.append(self._piece(1, Form.WITH_FUNCTION if needs_function else Form.BOUND, content, own, tags))
                 continue
             before = len(shared.blobs)
@@ -175,24 +182,28 @@ class RowPacker:
         self._rows_per_piece = max(self._rows_per_piece, min(256, 2 * len(rows)))
         return pieces
 
-    def _roots(self, rows: Sequence[Any], skipped: int) -> list[tuple[str, object]]:
-        name = argument_name(self._fn, self._position)
-        return [(f"{name} of task {number}", row) for number, row in enumerate(rows, self._next_row + skipped)]
+    def _roots(self, rows: Sequence[Any], skipped: int = 0) -> Roots:
+        first = self._next_row + skipped
 
-    def _note_draws(self, packed: Packed, obj: object, rows: Sequence[Any], skipped: int = 0) -> None:
-        # Whole calls are a second reading of rows that may have been noted.
-        if packed.generators and not self.holds_calls:
-            self._packer.draws.note(packed, obj, functools.partial(self._roots, rows, skipped), 1)
+        def roots() -> list[tuple[str, object]]:
+            name, named = functools.cache(functools.partial(argument_name, self._fn)), []
+            for number, row in enumerate(rows, first):
+                own = _arguments_of(row, self._fn) if self.holds_calls else [(self._position, row)]
+                named += [(f"{name(slot)} of task {number}", value) for slot, value in own]
+            return named
 
-    def _pack(self, obj: object, rows: Sequence[Any], skipped: int = 0) -> tuple[Packed, Tie]:
-        roots = functools.partial(self._roots, rows, skipped)
+        return roots
+
+    def _pack(self, obj: object, rows: Sequence[Any], roots: Roots) -> tuple[Packed, Tie]:
         packed = pack_arguments(obj, roots, whole=self.holds_calls)
         is_plain = not (packed.externals or packed.callables or packed.single_use) and _is_plain_array(rows)
         if self.holds_calls:
             self._packer.warn_if_heavy(self._name, packed)
         if self.holds_calls or is_plain or not self._reach:
             return packed, Tie.NONE
-        if (tie := CellMaker(self._packer).tie(self._reach, packed, rows)) < Tie.STATE:
+        tie = CellMaker(self._packer).tie(self._reach, packed, rows)
+        self.is_tied |= tie is not Tie.NONE
+        if tie < Tie.STATE:
             return packed, tie
         # Only one of a task's arguments can bring the function.
         if (tie is Tie.IDENTITY and self.can_start_again) or self._bringers[0] not in (None, self._position):
@@ -210,25 +221,36 @@ class RowPacker:
         form: Form,
         content: Any,
         maker: CellMaker,
-        tags: Kept | None,
+        tags: _Tags,
         row_blobs: Sequence[Sequence[Blob]] = (),
     ) -> Piece:
         first, self._next_row = self._next_row, self._next_row + count
         blobs = (row_blobs or [maker.blobs]) if maker.blobs else ()
         return Piece(
-            first, self._next_row, form, content, maker.inputs, blobs, maker.leases, maker.weight / count, tags
+            first, self._next_row, form, content, maker.inputs, blobs, maker.leases, maker.weight / count, *tags
         )
 
-    def _tags(self, rows: Sequence[Any], kinds: set[type]) -> Kept | None:
-        if not self._keys:
-            return None
-        # A row's tag must not depend on its neighbours. An int is its own, as in a range; 1.0 and True must differ.
-        if kinds == {int} and max(map(abs, rows)) < LARGEST_INT:
-            tags = list(rows)
-        else:
-            others = iter(self._keys.of_each([row for row in rows if not is_atom(row)], self._name))
-            tags = [next(others) if not is_atom(row) else row if type(row) is int else repr(row) for row in rows]
+    def _tags(self, rows: Sequence[Any], kinds: set[type]) -> _Tags:
+        if not (keyer := self._keyer):
+            return None, None
+        tags = keyer.of_rows(rows, kinds, self._name, self._position, self.holds_calls)
+        return self._keep(tags), self._keep(keyer.former.of_rows(rows, kinds, self._name)) if keyer.former else None
+
+    def _tags_of_one(self, row: Any, needs_function: bool) -> _Tags:
+        """Of a row that may hold futures."""
+        if not (keyer := self._keyer):
+            return None, None
+        tag = keyer.of_row(row, self._name, self._position, self.holds_calls, self._fn if needs_function else None)
+        return self._keep([tag]), self._keep([keyer.former.of(row, self._name)]) if keyer.former else None
+
+    def _keep(self, tags: list[Any]) -> Kept:
         return self._shelf.keep(encode(tags))
+
+
+def _arguments_of(call: "functools.partial[Any]", fn: object) -> list[tuple[Slot, object]]:
+    """A partial of a partial is one partial, with the arguments of both."""
+    bound = len(fn.args) if type(fn) is functools.partial and call.func is not fn else 0
+    return [*enumerate(call.args[bound:]), *call.keywords.items()]
 
 
 def _cannot_change(value: object) -> bool:

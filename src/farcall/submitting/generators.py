@@ -13,7 +13,7 @@ from ..errors import PackError
 from ..packing import context
 from ..packing.context import CopiedGenerator
 from ..packing.parts import Packed
-from ..packing.pickler import Pickler, Roots
+from ..packing.pickler import Pickler
 from ..packing.refusals.paths import describe
 from ..packing.refusals.tracer import Tracer
 
@@ -23,15 +23,13 @@ _MOST_REMEMBERED = 1024
 _MOST_WARNINGS = 20
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
-# What an object packed to, the object, and the names of its parts.
-Sending = tuple[Packed, object, Roots]
-
 
 class _LastSent(NamedTuple):
     # Tells whether the id still belongs to the same generator.
     identity: Callable[[], object]
     state: int
     warned: bool
+    serial: int
 
 
 class RepeatedDraws:
@@ -41,9 +39,11 @@ class RepeatedDraws:
         self._sent: dict[int, _LastSent] = {}
         self._warnings_left = _MOST_WARNINGS
         self._lock = threading.Lock()
+        # Counts the sendings, for `take_back`.
+        self.serial = 0
 
-    def note(self, packed: Packed, obj: object, roots: Roots, tasks: int) -> None:
-        """`tasks` tasks each get a copy of `obj`, which packed to `packed`. Call it once for each sending."""
+    def note(self, packed: Packed, tasks: int) -> None:
+        """`tasks` tasks each get a copy of what `packed` holds. Call it once for each sending."""
         if not packed.generators or not self._warnings_left:
             return
         # NumPy's generator comes before the bit generator inside it, and they are one source of numbers.
@@ -51,8 +51,9 @@ class RepeatedDraws:
         for copied in packed.generators:
             distinct.setdefault(id(copied.identity), copied)
         with self._lock:
+            self.serial += 1
             repeated = [copied.generator for copied in distinct.values() if self._is_news(copied, tasks)]
-        for path in _paths(repeated, packed, obj, roots) if repeated else ():
+        for path in _paths(repeated, packed) if repeated else ():
             warnings.warn(
                 f"several tasks get copies of the random generator at {path} in the same state, so they draw the "
                 "same numbers. Pass seeds instead, one for each task, and make the generator in the task.",
@@ -60,16 +61,21 @@ class RepeatedDraws:
                 stacklevel=_depth_of_caller(),
             )
 
+    def take_back(self, serial: int) -> None:
+        """What was noted since then was not sent after all."""
+        with self._lock:
+            self._sent = {key: last for key, last in self._sent.items() if last.serial <= serial or last.warned}
+
     def _is_news(self, copied: CopiedGenerator, tasks: int) -> bool:
         identity, state = copied.identity, hash(copied.state())
         last = self._sent.pop(id(identity), None)
         if last is None or last.identity() is not identity:
-            last, again = _LastSent(_reference(identity), state, False), False
+            last, again = _LastSent(_reference(identity), state, False, 0), False
         else:
             again = last.state == state
         is_news = (again or tasks > 1) and not last.warned and self._warnings_left > 0
         self._warnings_left -= is_news
-        self._sent[id(identity)] = _LastSent(last.identity, state, last.warned or is_news)
+        self._sent[id(identity)] = _LastSent(last.identity, state, last.warned or is_news, self.serial)
         if len(self._sent) > _MOST_REMEMBERED:
             del self._sent[next(iter(self._sent))]
         return is_news
@@ -82,8 +88,10 @@ def _reference(identity: object) -> Callable[[], object]:
         return lambda: identity
 
 
-def _paths(generators: list[Any], packed: Packed, obj: object, roots: Roots) -> list[str]:
+def _paths(generators: list[Any], packed: Packed) -> list[str]:
     """The tracer knows the way to whatever is refused, so this refuses the generators."""
+    assert packed.source
+    obj, roots = packed.source
     wanted, left_out = set(map(id, generators)), set(map(id, packed.externals))
     pickler = Pickler(io.BytesIO())
 
@@ -98,7 +106,7 @@ def _paths(generators: list[Any], packed: Packed, obj: object, roots: Roots) -> 
         tracer.trace(obj, stop_at_first=False)
     finally:
         context.current.notes = outer
-    chains, names = {id(chain[-1]): chain for chain, _ in tracer.problems}, roots()
+    chains, names = {id(chain[-1]): chain for chain, _ in tracer.problems}, roots() if roots else ()
     tracer.problems.clear()  # Their tracebacks lead back to the tracer, which would keep `obj` alive.
     # One that a `__reduce__` made for the occasion is not met again.
     return [describe(chains.get(id(generator), [obj]), names) for generator in generators]

@@ -27,19 +27,21 @@ from ..protocol.cells import Cell, Definition, inline_size, is_atom, make_cell
 from ..protocol.requests import Function, Slot
 from ..shipping.collecting import Collector
 from ..system.files import size_of
-from ..work.nodes import Input, PackedCall, PackedFunction
+from ..work.nodes import FormerKey, Input, PackedCall, PackedFunction
 from ..work.setting import Setting
+from .arguments import Arguments
 from .dependencies import DEPENDENCIES, require_own
-from .generators import RepeatedDraws, Sending
+from .generators import RepeatedDraws
 from .recent import Recent
 
 if TYPE_CHECKING:
-    from ..keys.calls import CallKeys  # Slow to import, and most runs have no journal.
+    from .keying import Keyer  # Slow to import, and most runs have no journal.
 
 # Anything larger is a blob, and reaches each worker once.
 INLINE_ARGUMENT, _INLINE_FUNCTION = 64 << 10, 8 << 10
 _WORTH_SPLITTING = 4 << 10
 _MUCH_TO_CARRY = 256 << 10
+_NO_KEY: tuple[str | bytes, Sequence[FormerKey]] = "", ()
 
 # What a function leads to, and the by-value classes that its pickle holds.
 FunctionReach = tuple[Reach, Sequence[type]]
@@ -50,7 +52,7 @@ class KnownFunction(NamedTuple):
     # None if it must always travel with its arguments, because futures are bound to it.
     reach: FunctionReach | None
     # Its pickles that hold random generators.
-    with_generators: Sequence[Sending]
+    with_generators: Sequence[Packed]
 
 
 class PackedClass(NamedTuple):
@@ -63,8 +65,10 @@ class PackedClass(NamedTuple):
 class CellMaker:
     """Makes the cells of one call, or of some rows, and gathers what they refer to."""
 
-    def __init__(self, packer: "Packer") -> None:
-        self._packer = packer
+    def __init__(self, packer: "Packer", tasks: int = 0) -> None:
+        """Each cell goes to that many `tasks`. With 0, the cells are kept for tasks to come."""
+        self._packer, self._tasks = packer, tasks
+        self.with_generators: list[Packed] = []
         self.inputs: list[Input] = []
         self.blobs: list[Blob] = []
         self.leases: list[Lease] = []
@@ -78,9 +82,29 @@ class CellMaker:
             self.inputs.append(self._packer.input(dependency))
         return self._positions[id(dependency)]
 
+    def sort_out(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        arguments = Arguments(list(args), dict(kwargs), [], [], [])
+        template: Any
+        for template, items in (arguments.positional, enumerate(args)), (arguments.keywords, kwargs.items()):
+            for slot, value in items:
+                if issubclass(type(value), DEPENDENCIES):
+                    arguments.direct.append((slot, self.position(value)))
+                elif not is_atom(value):
+                    refuse_shared_tools(value, fn, slot)
+                    arguments.slots.append(slot)
+                    arguments.values.append(value)
+                else:
+                    continue
+                template[slot] = None
+        return arguments
+
     def cell(self, packed: Packed, inline_limit: int = INLINE_ARGUMENT) -> Cell:
         self._packer.ship(packed)
         self.leases += packed.leases
+        if packed.generators and self._tasks:
+            self._packer.draws.note(packed, self._tasks)
+        elif packed.generators:
+            self.with_generators.append(packed)
         externals = tuple([self._external(item) for item in packed.externals]) if packed.externals else ()
         cell = make_cell(packed, externals, inline_limit, self._store)
         self.weight += inline_size(cell)
@@ -117,7 +141,7 @@ class Packer:
     def __init__(self, run_id: str, collector: Collector, store: BlobStore, shelf: Shelf) -> None:
         self.run_id, self._collector, self.store, self.shelf = run_id, collector, store, shelf
         # Set if there is a journal.
-        self.keys: CallKeys | None = None
+        self.keyer: Keyer | None = None
         # The user's code, as far as tasks have needed it.
         self.bundles: list[Blob] = []
         self._bundling = threading.RLock()
@@ -136,37 +160,17 @@ class Packer:
         self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], setting: Setting, tasks: int = 1
     ) -> PackedCall:
         """An array's columns are None in `args`. If the result has one more, the function became the first."""
-        function, reach, with_generators = self._function(fn, setting)
+        known = self._function(fn, setting)
         if context.number_checks:
             check_numbers(fn, [*enumerate(args), *kwargs.items()])
-        if reach and all(map(is_atom, args)) and (not kwargs or all(map(is_atom, kwargs.values()))):
-            if with_generators:
-                self._note_draws(with_generators, tasks)
-            return PackedCall(function, args, kwargs, repr((args, kwargs)) if self.keys else "", 16 * len(args))
-        sent = list(with_generators)
-        call = self._with_objects(function, fn, args, kwargs, reach, sent) if reach else None
-        call = call or self._as_one(function, fn, args, kwargs, sent)
-        if sent:
-            self._note_draws(sent, tasks)
-        return call
-
-    def _note_draws(self, sent: Iterable[Sending], tasks: int) -> None:
-        for packed, obj, roots in sent:
-            self.draws.note(packed, obj, roots, tasks)
-
-    def _as_one(
-        self,
-        function: PackedFunction,
-        fn: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        sent: list[Sending],
-    ) -> PackedCall:
-        """With the function as a first argument. A callback, for one, must have the same globals as it has."""
-        caller = self._function(operator.call, function.setting).packed._replace(name=function.name, pace=function.pace)
-        sent.clear()
-        call = self._with_objects(caller, operator.call, (fn, *args), kwargs, None, sent)
-        assert call
+        if known.reach and all(map(is_atom, args)) and (not kwargs or all(map(is_atom, kwargs.values()))):
+            key = self.keyer.of_atoms(known.packed, fn, args, kwargs) if self.keyer else _NO_KEY
+            call = PackedCall(known.packed, args, kwargs, *key, 16 * len(args))
+        else:
+            call = self._with_objects(known, fn, args, kwargs, CellMaker(self, tasks))
+        if known.with_generators and call.function is known.packed:
+            for packed in known.with_generators:
+                self.draws.note(packed, tasks)
         return call
 
     def reach(self, fn: Callable[..., Any], setting: Setting) -> FunctionReach | None:
@@ -181,20 +185,19 @@ class Packer:
         name, kind = identify(fn)
         unchanged = watch(fn)  # First, so that a change by another thread meanwhile is noticed.
         maker = CellMaker(self)
-        sent: list[Sending] = []
-        form, reach = self._pack_function(fn, name, maker, sent)
+        form, reach = self._pack_function(fn, name, maker)
         if (equal := self._functions.get((form, setting))) is None:
             pace = self._paces.get(kind) or self._paces.put(kind, Pace())
-            key = self.keys.of_function(fn, name, setting.key) if self.keys else b""
-            equal = PackedFunction(form, maker.blobs, maker.leases, name, pace, setting, key)
+            keys = self.keyer.of_function(fn, name, setting) if self.keyer else (b"", b"")
+            equal = PackedFunction(form, maker.blobs, maker.leases, name, pace, setting, *keys)
             self._functions.put((form, setting), equal)
-        found = KnownFunction(equal, reach, [sending for sending in sent if sending[0].generators])
+        found = KnownFunction(equal, reach, maker.with_generators)
         if unchanged:
             self._watched.put(id(fn), (fn, unchanged, found))
         return found
 
     def _pack_function(
-        self, fn: Callable[..., Any], name: str, maker: CellMaker, pickles: list[Sending]
+        self, fn: Callable[..., Any], name: str, maker: CellMaker
     ) -> tuple[Function, FunctionReach | None]:
         def roots() -> list[tuple[str, object]]:
             return [(name, fn)]
@@ -228,10 +231,8 @@ class Packer:
                 values = pack_arguments([args, keywords], roots, whole=True) if tie is Tie.CLASSES else values
                 self.warn_if_heavy(name, values)
                 bound = maker.cell(values, _INLINE_FUNCTION)
-                pickles.append((values, [args, keywords], roots))
                 reach = Reach([*packed.callables, *values.callables], [fn, code, args, keywords]), held
         cell = maker.cell(packed, _INLINE_FUNCTION)
-        pickles.append((packed, sent, roots))
         residents = frozenset([lease.key for lease in maker.leases])
         return Function(cell, single_use, classes, shares_with_classes, residents, bound), reach
 
@@ -268,8 +269,8 @@ class Packer:
             if self._collector is collector:
                 self.let_go()
                 self.let_go()
-                if self.keys:
-                    self.keys.use_code_of(renewed)
+                for keys in self.keyer.formats if self.keyer else ():
+                    keys.use_code_of(renewed)
                 # The collector last: a thread that sees the new one does not wait for the lock.
                 self.bundles = []
                 self._collector = renewed
@@ -283,12 +284,7 @@ class Packer:
             cell = maker.cell(
                 pack((function, args), roots=lambda: [("initializer", function), ("initargs", args)]), _INLINE_FUNCTION
             )
-        key = (
-            self.keys.of((function, args, sorted(env.items())), "the initializer")
-            if self.keys and (function or env)
-            else b""
-        )
-        return cell, maker, key
+        return cell, maker, self.keyer.of_setting(function, args, env) if self.keyer else b""
 
     def warn_if_heavy(self, name: str, packed: Packed) -> None:
         """Each task of `name` rebuilds `packed`. Its large buffers are mapped, and do not count."""
@@ -313,82 +309,54 @@ class Packer:
         """Drop what has not been used since the last call of this, so that the user's objects can be freed."""
         for cache in (self._watched, self._watched_classes, self._functions, self._definitions, self._held):
             cache.age()
-        if self.keys:
-            self.keys.let_go()
+        for keys in self.keyer.formats if self.keyer else ():
+            keys.let_go()
 
     def close(self) -> None:
         self.let_go()
         self.let_go()
-        self.keys = None
+        self.keyer = None
 
     def _with_objects(
         self,
-        function: PackedFunction,
+        known: KnownFunction,
         fn: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        reach: FunctionReach | None,
-        sent: list[Sending],
-    ) -> PackedCall | None:
-        """None if the arguments need the function. With no `reach`, they and their classes are one pickle.
-
-        Its pickle is added to `sent`, if it holds a random generator.
-        """
-        together = reach is None
-        maker = CellMaker(self)
-        positional, keywords = list(args), dict(kwargs)
-        direct: list[tuple[Slot, int]] = []
-        slots: list[Slot] = []
-        values: list[Any] = []
-        template: Any
-        for template, items in (positional, enumerate(args)), (keywords, kwargs.items()):
-            for slot, value in items:
-                if issubclass(type(value), DEPENDENCIES):
-                    direct.append((slot, maker.position(value)))
-                elif not is_atom(value):
-                    refuse_shared_tools(value, fn, slot)
-                    slots.append(slot)
-                    values.append(value)
-                else:
-                    continue
-                template[slot] = None
+        maker: CellMaker,
+    ) -> PackedCall:
+        function, given = known.packed, maker.sort_out(fn, args, kwargs)
 
         def roots() -> list[tuple[str, object]]:
-            return [(argument_name(fn, slot), value) for slot, value in zip(slots, values, strict=True)]
+            return [(argument_name(fn, slot), value) for slot, value in zip(given.slots, given.values, strict=True)]
 
-        groups = [(slots, pack_arguments(values, roots, whole=together))] if values else []
-        tie = maker.tie(reach, groups[0][1], values) if reach and values else Tie.NONE
-        if tie is Tie.IDENTITY:
-            return None
-        if tie is Tie.CLASSES:
-            groups = [(slots, pack_arguments(values, roots, whole=True))]
-        if values and groups[0][1].generators:
-            sent.append((groups[0][1], values, roots))
-        if together:
+        sent, tie = given, Tie.NONE if known.reach else Tie.IDENTITY
+        groups = [(given.slots, pack_arguments(given.values, roots))] if known.reach and given.values else []
+        if known.reach and groups:
+            tie = maker.tie(known.reach, groups[0][1], given.values)
+        if tie >= Tie.STATE:
+            # With the function as a first argument. A callback, for one, must have the same globals as it has.
+            caller = self._function(operator.call, function.setting).packed
+            function = caller._replace(name=function.name, pace=function.pace, key=function.key)
+            sent = given.after(fn)
+            groups = [(sent.slots, pack_arguments(sent.values, lambda: [(function.name, fn), *roots()], whole=True))]
             self.warn_if_heavy(function.name, groups[0][1])
-        if (
-            len(values) > 1
-            and not together
-            and tie is Tie.NONE
-            and size_of(groups[0][1].pieces) > _WORTH_SPLITTING
-            and are_disjoint(values)
-        ):
+        elif tie is Tie.CLASSES:
+            groups = [(given.slots, pack_arguments(given.values, roots, whole=True))]
+        elif len(given.values) > 1 and size_of(groups[0][1].pieces) > _WORTH_SPLITTING and are_disjoint(given.values):
             # Apart, one that stays the same from call to call is sent once.
-            groups = [([slot], pack_arguments([value], roots)) for slot, value in zip(slots, values, strict=True)]
-        key = b""
-        if self.keys:
-            key = self.keys.of((positional, keywords, slots, values, direct), function.name)
-            # The fingerprint sees the nested dependencies by themselves, and not which of them are also direct.
-            key += repr([maker.position(e) for _, p in groups for e in p.externals if not isinstance(e, type)]).encode()
-            # a[0] and a[:1] name the same result.
-            key += bytes([many for _, many in maker.inputs])
-        if tie is Tie.STATE:
-            # Only the way in which it travels differs, so the key stays that of the function and the arguments.
-            whole = self._as_one(function, fn, args, kwargs, sent)
-            return whole._replace(function=whole.function._replace(key=function.key), key=key, shift_in_key=1)
+            pairs = zip(given.slots, given.values, strict=True)
+            groups = [([slot], pack_arguments([value], roots)) for slot, value in pairs]
         cells = [(group, self._hold(maker.cell(packed))) for group, packed in groups]
-        parts = cells, direct, maker.inputs, maker.blobs, maker.leases
-        return PackedCall(function, tuple(positional), keywords, key, maker.weight, *parts)
+        key = _NO_KEY
+        if self.keyer:
+            # A fingerprint sees the nested dependencies by themselves, and not which of them are also direct.
+            nested = [maker.position(e) for _, p in groups for e in p.externals if not isinstance(e, type)]
+            # a[0] and a[:1] name the same result.
+            inputs = repr(nested).encode() + bytes([many for _, many in maker.inputs])
+            key = self.keyer.of_objects(known.packed, fn, given, tie, inputs)
+        parts = cells, sent.direct, maker.inputs, maker.blobs, maker.leases
+        return PackedCall(function, tuple(sent.positional), sent.keywords, key[0], key[1], maker.weight, *parts)
 
     def _hold(self, cell: Cell) -> Held:
         held = self._held.get(cell)

@@ -29,6 +29,15 @@ class Input(NamedTuple):
     many: bool = False
 
 
+class FormerKey(NamedTuple):
+    """A key under which a journal of format 1 may have a call."""
+
+    function: bytes
+    call: str | bytes
+    # What to add to the position of a column, as the function may have counted as the first argument.
+    shift: int = 0
+
+
 class PackedFunction(NamedTuple):
     function: Function
     blobs: Sequence[Blob]
@@ -38,6 +47,7 @@ class PackedFunction(NamedTuple):
     setting: Setting
     # Empty without a journal, as is a call's.
     key: bytes
+    former_key: bytes = b""
 
 
 class PackedCall(NamedTuple):
@@ -47,6 +57,7 @@ class PackedCall(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     key: str | bytes
+    former_keys: Sequence[FormerKey]
     # Bytes of its own arguments.
     weight: int
     groups: Sequence[tuple[Sequence[Slot], Held]] = ()
@@ -54,8 +65,6 @@ class PackedCall(NamedTuple):
     inputs: Sequence[Input] = ()
     blobs: Sequence[Blob] = ()
     leases: Sequence[Lease] = ()
-    # 1 if the function has become the first argument, but does not count as one in the key.
-    shift_in_key: int = 0
 
 
 class Form(enum.Enum):
@@ -82,6 +91,7 @@ class Piece(NamedTuple):
     weight: float
     # With a journal: a kept list of what stands for each row in its key.
     tags: Kept | None
+    former_tags: Kept | None = None
 
 
 class DataColumn:
@@ -113,6 +123,15 @@ class LazyColumn(NamedTuple):
     blobs: Sequence[Blob]
     leases: Sequence[Lease]
     key: bytes
+    former_key: bytes = b""
+
+
+class FormerPlace(NamedTuple):
+    family: bytes
+    place: int
+    key: FormerKey
+    # If its rows counted as whole calls.
+    calls: DataColumn | None = None
 
 
 class Work(abc.ABC):
@@ -136,11 +155,18 @@ class Work(abc.ABC):
     # For the journal: the part of its key that its rows share, and its place among the nodes that share it.
     family = b""
     place = 0
+    # The same for each key under which a journal of format 1 may have it.
+    former: "Sequence[FormerPlace]" = ()
 
     def __init__(self, call: PackedCall, name: str) -> None:
         # Its recipe, until no result can need to be made again.
         self.call: PackedCall | None = call
         self.name = name
+
+    @property
+    def places(self) -> "Sequence[FormerPlace | Work]":
+        """Where the journal may have its results, in the order in which to look."""
+        return *self.former, self
 
     @abc.abstractmethod
     def number(self, row: int) -> int:
@@ -194,6 +220,8 @@ class StageWork(Work):
         self.open = False
         # For the journal: what stands for the needs of all rows in their keys.
         self.gate_tag = b""
+        # With a journal of format 1, which may have each row as a whole call: their key, and those calls.
+        self.former_calls: tuple[FormerKey, DataColumn] | None = None
 
     def number(self, row: int) -> int:
         return row

@@ -6,6 +6,7 @@ import os
 import stat
 import sys
 import tempfile
+from _io import FileIO as _FileIO  # While files are watched, `io.FileIO` is a stand-in.
 from typing import Any
 
 from ...errors import PackError
@@ -61,7 +62,7 @@ def _reduce_file(file: Any) -> Any:
 
 
 def _layering(file: Any) -> tuple[int, str | None]:
-    return 0 if type(file) is io.FileIO else -1, getattr(file, "encoding", None)
+    return 0 if type(file) is _FileIO else -1, getattr(file, "encoding", None)
 
 
 def open_nothing(mode: str, buffering: int, encoding: str | None) -> Any:
@@ -172,7 +173,7 @@ def open_text(buffer: Any, encoding: str, errors: str, newline: str | None, posi
 
 
 _LAYERS: dict[type, Rule] = {
-    io.FileIO: _reduce_raw,
+    _FileIO: _reduce_raw,
     io.BufferedRandom: _reduce_buffered,
     io.BufferedReader: _reduce_buffered,
     io.BufferedWriter: _reduce_buffered,

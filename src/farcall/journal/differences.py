@@ -1,0 +1,157 @@
+"""Says in the user's words why a call does not have the key of the one that was recorded."""
+
+import itertools
+import json
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from ..keys.calls import CallKeys
+from ..keys.outlines import COLUMNS, ROOT, ROW, Outline, number_of
+from ..planning.intervals import IndexSet
+from ..planning.nodes import Link
+from ..work.nodes import CallNode, StageNode
+from .database import Database, storable
+from .recall import Recall, Tags
+
+_MOST_NAMED, _MOST_SUSPECTS = 3, 64
+_MOST_ROWS_LOOKED_AT = 1000
+# A recorded call may still be claimed from another place, as after an insertion.
+_SECONDS_TO_CLAIM = 1.0
+
+
+class _Suspect(NamedTuple):
+    """A recorded result in whose place another call now stands."""
+
+    recall: Recall
+    result: int
+    since: float
+    news: Callable[[], str]
+
+
+class Differences:
+    """For the thread that looks up results, where no other is named. `explain` takes a name and what to say of it."""
+
+    def __init__(self, database: Database, keys: CallKeys, explain: Callable[[str, str], None]) -> None:
+        self._database, self._keys, self._explain = database, keys, explain
+        self.suspects: dict[str, list[_Suspect]] = {}
+        self._explained: set[str] = set()
+
+    def outline_family(self, stage: StageNode) -> None:
+        """In the driver's thread. That of a call of `submit` is its function's."""
+        work = stage.work
+        if work.call and not self._keys.outliner.known(work.family):
+            function = work.call.function.key
+            self._keys.outliner.merge(work.family, work.name, function, (function, work.call.key))
+
+    def save(self) -> None:
+        """In the writer's thread."""
+        for name, number, parts in self._keys.outliner.take_unsaved():
+            self._database.put("outlines", storable(name), 0, number, parts)
+
+    def explain_edit(self, name: str, family: bytes, earlier: Sequence[bytes]) -> None:
+        """None of this family is recorded. `earlier` has those of its name that this run has not used."""
+        if name in self._explained:
+            return
+        self._explained.add(name)
+        found = filter(None, (self._between(old, family) for old in earlier))
+        cause = _listed(min(found, key=len, default=[])) or (
+            "its code, a value, module or file that it uses, or a keyword differs"
+        )
+        self._explain(
+            name, f"has changed since the journal recorded it: {cause}. Its tasks and their dependents run again."
+        )
+
+    def note_missed_task(self, task: CallNode, recall: Recall, tags: Tags) -> None:
+        work = task.work
+        if self._has_room(work.name) and (recorded := recall.unclaimed_at(0, work.place)):
+            result, (old,) = recorded
+            old, new = (work.family, old[0]), (work.family, tags[0][0][0])
+            if old != new:
+                self._suspect(work.name, recall, result, work.label(), old, new, "an argument")
+
+    def note_missed_rows(self, stage: StageNode, recall: Recall, start: int, tags: Tags, rows: IndexSet) -> None:
+        """`tags` are those from `start` on."""
+        work = stage.work
+        names = (self._keys.outliner.known(work.family) or {}).get(COLUMNS, ("", []))[1]
+        for row in itertools.islice((row for run in rows for row in range(*run)), _MOST_ROWS_LOOKED_AT):
+            if not self._has_room(work.name):
+                return
+            result, recorded = recall.unclaimed_at(work.place, row) or (0, ())
+            # A result that was computed again has its own explanation.
+            for (position, column), old, now in zip(work.columns, recorded, tags, strict=False):
+                old, new = _own_part(old), _own_part(now[row - start])
+                if old != new and not isinstance(column, Link):
+                    name = names[position] if position < len(names) else "an argument"
+                    self._suspect(work.name, recall, result, work.label(row), old, new, name)
+                    break
+
+    def settle(self, *, is_last: bool) -> None:
+        """Explain the suspects that nobody has claimed."""
+        due = time.monotonic() - (0 if is_last else _SECONDS_TO_CLAIM)
+        for name, suspects in list(self.suspects.items()):
+            suspects[:] = [suspect for suspect in suspects if suspect.recall.is_unclaimed(suspect.result)]
+            if suspects and suspects[0].since <= due:
+                self._explained.add(name)
+                self._explain(name, suspects[0].news())
+                suspects.clear()
+            if not suspects:
+                del self.suspects[name]
+
+    def _has_room(self, name: str) -> bool:
+        is_said = name in self._explained or self._keys.is_unstable(name)
+        return not is_said and len(self.suspects.get(name, ())) < _MOST_SUSPECTS
+
+    def _suspect(self, name: str, recall: Recall, result: int, task: str, old: Any, new: Any, argument: str) -> None:
+        def news() -> str:
+            cause = _listed([label.replace(ROW, argument) for label in self._between(old, new)] or [argument])
+            return f"is not called as the journal recorded: in {task}, {cause}. Such calls and their dependents run."
+
+        self.suspects.setdefault(name, []).append(_Suspect(recall, result, time.monotonic(), news))
+
+    def _between(self, old_tag: object, new_tag: object) -> list[str]:
+        stored = self._database.select("SELECT parts FROM outlines WHERE position = ?", number_of(old_tag))
+        if not stored or not (new := self._keys.outliner.known(new_tag)):
+            return []
+        try:
+            return differing_parts(json.loads(stored[0][0]), new)
+        except (ValueError, TypeError, LookupError):  # No checksum covers an outline.
+            return []
+
+
+def differing_parts(old: Outline, new: Outline) -> list[str]:
+    """The innermost parts that differ. Those that only one has come last."""
+
+    def differing_in(label: str) -> list[str]:
+        before, now = old[label][1], new[label][1]
+        if label != ROOT and not (before and now):  # One of them was not looked into.
+            return []
+        both = set(before) & set(now)
+        return [part for part in dict.fromkeys([*now, *before]) if part not in both or old[part][0] != new[part][0]]
+
+    changed: list[str] = []
+    one_sided: list[str] = []
+    labels = differing_in(ROOT)
+    for label in labels:
+        if label not in old or label not in new:
+            one_sided.append(label)
+        elif inner := differing_in(label):
+            labels += [part for part in inner if part not in labels]
+        elif old[label][0] != new[label][0]:
+            changed.append(label)
+    return changed or one_sided
+
+
+def _own_part(tag: Any) -> Any:
+    """Of a row that holds futures, without their results."""
+    return tag[0] if type(tag) is tuple else tag
+
+
+def _listed(labels: list[str]) -> str:
+    if len(labels) > _MOST_NAMED + 1:
+        labels = [*labels[:_MOST_NAMED], f"{len(labels) - _MOST_NAMED} more"]
+    return (
+        f"{', '.join(labels[:-1])} and {labels[-1]} differ"
+        if labels[1:]
+        else "".join(f"{one} differs" for one in labels)
+    )

@@ -1,0 +1,48 @@
+"""What libraries' pickles hold besides their values: addresses, caches, padding and random names.
+
+Each file here is named after its library and defines `form_for(cls)`, which returns a `Form` or None. A form leaves out
+only what is known to follow from the rest, or to have no effect. What merely looks like a cache stays in the key.
+"""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from ...packing.registry import new_cache, user_rules
+
+# Takes an object and the function that gives its recipe. Returns a recipe that need not be fit to rebuild it.
+Form = Callable[[Any, Callable[[Any], Any]], Any]
+
+_FILES = {name: name for name in ("joblib", "networkx", "numpy", "pandas", "pydantic", "scipy", "sklearn", "torch")}
+_FILES |= {"pydantic_core": "pydantic"}
+_forms: dict[type, Form | None] = new_cache()
+
+
+def form_for(cls: type) -> Form | None:
+    if cls not in _forms:
+        libraries = [str(base.__module__).partition(".")[0] for base in cls.__mro__]
+        names = [] if any(base in user_rules for base in cls.__mro__) else filter(None, map(_FILES.get, libraries))
+        files = (importlib.import_module(f".{name}", __name__) for name in dict.fromkeys(names))
+        _forms[cls] = next(filter(None, (file.form_for(cls) for file in files)), None)
+    return _forms[cls]
+
+
+def is_a(cls: type, *names: str) -> bool:
+    """By name, so that nothing is imported for the sake of asking. Only a library's own classes count."""
+    return any(base.__name__ in names and str(base.__module__).partition(".")[0] in _FILES for base in cls.__mro__)
+
+
+def with_state(recipe: Any, change: Callable[[Any], Any], kind: type = dict) -> Any:
+    """The recipe with its state changed, if that is of this kind."""
+    if type(recipe) is not tuple or len(recipe) < 3 or type(recipe[2]) is not kind:
+        return recipe
+    return (*recipe[:2], change(recipe[2]), *recipe[3:])
+
+
+def without(*names: str) -> Form:
+    """The form that leaves out these attributes."""
+    return lambda obj, reduce: with_state(reduce(obj), lambda state: omitting(state, *names))
+
+
+def omitting(members: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in members.items() if name not in names}

@@ -1,0 +1,26 @@
+"""The folder that moves as a whole, so that a path inside it counts by where it lies within it."""
+
+import os
+
+
+class Project:
+    """With no folder, or the root of all, every path counts as it is spelled."""
+
+    def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
+        spellings = [] if folder is None else [os.path.abspath(folder), os.path.realpath(folder)]
+        self._folders = [path for path in dict.fromkeys(spellings) if path != os.path.dirname(path)]
+        self._marshalled = [path.encode(errors="surrogatepass") for path in self._folders]
+        self._quoted = [repr(path)[1:-1] for path in self._folders]
+
+    def below(self, text: str) -> str | None:
+        """What follows the folder in `text`, or None if that is no path inside it."""
+        for folder in self._folders:
+            if text.startswith(folder) and text[len(folder) : len(folder) + 1] in ("", os.sep):
+                return text[len(folder) :]
+        return None
+
+    def may_be_in(self, marshalled: bytes) -> bool:
+        return any(map(marshalled.__contains__, self._marshalled))
+
+    def may_be_in_repr(self, text: str) -> bool:
+        return any(map(text.__contains__, self._quoted))
