@@ -178,3 +178,48 @@ def test_a_cluster_that_is_closed_under_the_executor():
         cluster.close()
         with pytest.raises(farcall.BackendError, match="closed"):
             future.result(30)
+
+
+def test_a_worker_that_sees_fewer_gpus_than_it_declares_hands_out_no_others(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    with local_cluster(n_workers=1, threads_per_worker=2, resources={"GPU": 2}) as cluster:  # noqa: SIM117
+        with farcall.Executor(cluster) as ex:
+            spans = list(ex.options(resources={"GPU": 1}).array(timed(), range(3)).results())
+            assert ({span[2] for span in spans}, most_at_once(spans)) == ({"3"}, 1)
+            with pytest.raises(farcall.ResourceError, match="GPU: 1"):
+                ex.options(resources={"GPU": 2}).submit(int).result()
+
+
+@pytest.mark.slow
+def test_an_idle_scheduler_waits_for_an_open_executor():
+    with local_cluster(n_workers=1) as cluster:
+        with farcall.Executor(cluster) as ex:
+            cluster.scheduler.idle_timeout = 2
+            large = ex.submit(bytes, 3_000_000)
+            farcall.wait([large])
+            time.sleep(4)
+            # What Dask Gateway goes by.
+            assert time.time() - cluster.scheduler.transition_log[-1][-1] < 2
+            assert (cluster.scheduler.status.name, len(large.result(30))) == ("running", 3_000_000)
+        wait_until(lambda: cluster.scheduler.status.name == "closed")
+
+
+def test_a_dask_that_is_too_old_or_lacks_a_private_call_is_named(monkeypatch):
+    tested = r"tested with Dask 2024\.12 to"
+    with local_cluster(n_workers=1) as cluster:
+        for owner, name, value, message in [
+            (distributed, "__version__", "2024.8.2", r"client has Dask 2024\.8\.2, which is too old"),
+            (distributed.Scheduler, "scatter", lambda self, values: None, "scheduler has Dask .* lacks scatter"),
+            (distributed.Worker, "update_data", None, "worker has Dask .* lacks update_data"),
+        ]:
+            with monkeypatch.context() as patch:
+                patch.setattr(owner, name, value)
+                with pytest.raises(farcall.BackendError, match=f"{message}.*{tested}"):
+                    farcall.Executor(cluster)
+
+
+def test_a_late_worker_that_lacks_a_private_call_is_named(monkeypatch, caplog):
+    monkeypatch.setattr(distributed.Worker, "update_data", None)
+    with local_cluster(n_workers=0) as cluster, farcall.Executor(cluster):
+        cluster.scale(1)
+        wait_until(lambda: "cannot be used: the worker has Dask" in caplog.text)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -35,12 +36,12 @@ class Cluster:
         self.scheduler = self._start("scheduler", options, self._ip, self._host)
         wait_until(lambda: _listens(self._ip, self._port), 60)
 
-    def add_worker(self, threads=1, *, resources="", memory="4GB", host=None, env=None):
+    def add_worker(self, threads=1, *, resources="", memory="4GB", host=None, env=None, options=("--no-nanny",)):
         """Returns at once. The process's `scratch` is where runs keep their files."""
         host = host or self._host
         ip = host.address if host else self._ip
-        options = [self.address, f"--host={ip}", f"--nthreads={threads}", f"--memory-limit={memory}"]
-        options += ["--no-nanny", *([f"--resources={resources}"] if resources else [])]
+        options = [self.address, f"--host={ip}", f"--nthreads={threads}", f"--memory-limit={memory}", *options]
+        options += [f"--resources={resources}"] if resources else []
         self.workers.append(self._start("worker", options, ip, host, env))
         return self.workers[-1]
 
@@ -55,6 +56,9 @@ class Cluster:
 
     def leftovers(self):
         return [path for worker in self.workers for path in worker.scratch.iterdir()]
+
+    def address_of(self, worker):
+        return re.search(r"Start worker at: +(\S+)", worker.log.read_text())[1]
 
     def kill(self, process):
         if process.returncode is None:

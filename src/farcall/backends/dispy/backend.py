@@ -88,7 +88,7 @@ class DispyBackend(Backend):
 
     def submit(self, batch: Batch) -> "Future[Reply]":
         order = {"kind": "batch", "attempt": batch.attempt, "payload": batch.payload}
-        job = Job(order, dict(batch.blobs), batch.resources, batch.report)
+        job = Job(order, dict(batch.blobs), batch.resources, batch.report, batch.avoid, batch.duration)
         attempt = batch.attempt
         job.future.add_done_callback(lambda _: self._placed.pop(attempt, None))
         with self._lock:
@@ -158,11 +158,12 @@ class DispyBackend(Backend):
             self._lock.notify_all()
             if not self._waiting:
                 return
-            rooms = {session: _room(session) for session in self._sessions() if not session.doubtful}
+            sessions = self._sessions()
+            rooms = {session: _room(session) for session in sessions if not (session.doubtful or session.leaving_at)}
             for job in list(self._waiting):
                 if not any(room["slots"] > 0 for room in rooms.values()):
                     break
-                able = [session for session in rooms if _fits(job, session.totals)]
+                able = [session for session in _suited(job, sessions) if session in rooms]
                 free = [session for session in able if rooms[session]["slots"] > 0 and _fits(job, rooms[session])]
                 if not free:
                     if able:
@@ -182,6 +183,13 @@ def _room(session: Session) -> dict[str, float]:
     jobs = session.jobs()
     room = {name: total - sum(job.resources.get(name, 0) for job in jobs) for name, total in session.totals.items()}
     return {**room, "slots": session.cpus - len(jobs)}
+
+
+def _suited(job: Job, sessions: list[Session]) -> list[Session]:
+    """If no node meets the job's wishes, any may take it and hand it back."""
+    able = [session for session in sessions if _fits(job, session.totals)]
+    allowed = [session for session in able if session.name not in job.avoid]
+    return [session for session in allowed if session.ends_at >= time.monotonic() + job.duration] or allowed or able
 
 
 def _fits(job: Job, amounts: dict[str, float]) -> bool:

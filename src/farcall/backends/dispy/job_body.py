@@ -16,10 +16,14 @@ import stat
 import subprocess
 import sys
 import time
+import traceback
 from typing import Any
 
 # Relative to the computation's folder, because a socket's path is limited to about 100 bytes.
 _KEEPER_SOCKET = "private/keeper"
+_ENDING_SIGNALS = signal.SIGINT, signal.SIGTERM
+# Longer than a network may fail before the client gives the node up.
+_REPORTING_SECONDS = 30
 
 
 def farcall_job(uid: int, order: dict[str, Any]) -> tuple[str, str] | None:
@@ -33,10 +37,13 @@ def farcall_job(uid: int, order: dict[str, Any]) -> tuple[str, str] | None:
                 return "mismatch", refusal
             _start_keeper(order.pop("bootstrap"), order.pop("archive"), order.pop("config"))
         with socket.socket(socket.AF_UNIX) as keeper:
-            # The node cancels a job with SIGINT. The keeper then sees this end close, and stops the batch.
-            signal.signal(signal.SIGINT, lambda *_: _hang_up(keeper))
+            # SIGINT cancels a job, or says that the node is shutting down. The keeper finds out which.
+            signal.pthread_sigmask(signal.SIG_BLOCK, _ENDING_SIGNALS)
+            for number in _ENDING_SIGNALS:
+                signal.signal(number, lambda *_: _pass_on_interrupt(keeper))
             keeper.connect(_KEEPER_SOCKET)
             keeper.sendall(pickle.dumps({**order, "uid": uid}))
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _ENDING_SIGNALS)
             _relay(keeper)
             return None
     except (OSError, EOFError, pickle.UnpicklingError) as error:
@@ -52,8 +59,15 @@ def _relay(keeper: socket.socket) -> None:
     )
     with keeper.makefile("rb") as stream:
         message = pickle.load(stream)
+        delivered = True
         while "report" in message:
-            send(message, timeout=5)
+            # After one that is lost, each gets a single try: a client in a debugger must not stop the task.
+            deadline = time.monotonic() + (_REPORTING_SECONDS if delivered else 0)
+            while True:
+                delivered = not send(message, timeout=max(2, deadline - time.monotonic()))
+                if delivered or time.monotonic() > deadline:
+                    break
+                _pause(keeper)
             message = pickle.load(stream)
     for name in message.get("made", ()):
         path = os.path.join("private", "blobs", name)
@@ -69,14 +83,15 @@ def _relay(keeper: socket.socket) -> None:
 
 def _pause(keeper: socket.socket) -> None:
     poll = select.poll()
-    poll.register(keeper, select.POLLIN)
+    poll.register(keeper, select.POLLHUP)
     if poll.poll(500):
         raise EOFError("before the client took the result")
 
 
-def _hang_up(keeper: socket.socket) -> None:
+def _pass_on_interrupt(keeper: socket.socket) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     with contextlib.suppress(OSError):
-        keeper.shutdown(socket.SHUT_RDWR)
+        keeper.sendall(b"!")
 
 
 def _mismatch(order: dict[str, Any]) -> str:
@@ -104,7 +119,13 @@ def _start_keeper(source: str, archive: bytes, config: dict[str, Any]) -> None:
         )
         assert keeper.stdin
         with keeper.stdin:
-            pickle.dump({**config, "door": door.fileno(), "node": os.getppid()}, keeper.stdin)
+            pickle.dump({**config, "door": door.fileno(), "node": os.getppid(), "end": _service_end()}, keeper.stdin)
+
+
+def _service_end() -> float | None:
+    """The node's --service_end. It hides itself from a job's globals, but this process is a fork of it."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return next(filter(None, (getattr(frame.f_locals.get("self"), "service_end", None) for frame in frames)), None)
 
 
 def _let_go_of_node_sockets() -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, InvalidStateError
 from pathlib import Path
 from typing import Any
@@ -27,6 +27,9 @@ class Job:
     blobs: Mapping[str, FileReference] = dataclasses.field(default_factory=dict)
     resources: Mapping[str, float] = dataclasses.field(default_factory=dict)
     report: Callable[[bytes], None] = lambda data: None
+    # As in `Batch`.
+    avoid: Collection[str] = ()
+    duration: float = 0
     # Given on placement.
     uid: int = 0
     future: "Future[Any]" = dataclasses.field(default_factory=Future)

@@ -6,10 +6,12 @@ run, the node or the client, and takes that folder with it.
 
 import contextlib
 import glob
+import math
 import os
 import pickle
 import select
 import shutil
+import signal
 import socket
 import struct
 import sys
@@ -24,6 +26,8 @@ _PULSE_SECONDS = 1.0
 # How long a client that cannot be reached is waited for. For one that is merely stalled there is no limit.
 _PATIENCE_SECONDS = 60
 _STARTED_EARLY = 8
+# The time that tasks get to save when the node shuts down, and that time with their replies' journey.
+_NOTICE_SECONDS, _FAREWELL_SECONDS = 2.0, 4.0
 
 
 def main() -> None:
@@ -41,10 +45,14 @@ class Keeper:
         self._broken_off: list[int] = []
         self._pulse_now = threading.Event()
         self._stopped = self._deserted = False
+        self._ends_at = math.inf
 
     def serve(self) -> None:
         try:
+            signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=self._leave, daemon=True).start())
             os.mkdir(self._host.folder)
+            if end := self._config["end"]:
+                self._end_within(end - time.time())
             self._host.warm_up(min(self._config["cpus"], _STARTED_EARLY))
             threading.Thread(target=self._pulse, daemon=True).start()
             self._accept()
@@ -76,7 +84,12 @@ class Keeper:
             runner.start()
             delivered = False
             with contextlib.suppress(OSError):
-                delivered = bool(stream.read(1))
+                while (word := stream.read(1)) == b"!" and self._is_leaving(order["uid"]):
+                    self._end_within(_NOTICE_SECONDS)
+                    job.settimeout(_FAREWELL_SECONDS)
+                delivered = word == b"d"
+            with contextlib.suppress(OSError):
+                job.shutdown(socket.SHUT_RDWR)
             with self._lock:
                 del self._jobs[order["uid"]]
                 if not delivered:
@@ -99,7 +112,7 @@ class Keeper:
                 self._host.close()
                 self._stopped = True
             if order["kind"] != "batch":
-                send({"memory": memory_bytes()})
+                send({"memory": memory_bytes(), "seconds_left": self._ends_at - time.monotonic()})
             elif absent := self._take_in(order["blobs"]):
                 send({"absent": absent})
             else:
@@ -124,6 +137,24 @@ class Keeper:
             with contextlib.suppress(FileNotFoundError):
                 os.remove(path)
 
+    def _end_within(self, seconds: float) -> None:
+        self._ends_at = min(self._ends_at, time.monotonic() + seconds)
+        self._host.limit_time(self._ends_at - time.monotonic())
+
+    def _is_leaving(self, uid: int | None) -> bool:
+        """Tell the client of a signal to a job, or to the keeper. Unless it cancelled that job, the node is going."""
+        with contextlib.suppress(OSError), socket.create_connection(self._config["client"], _NOTICE_SECONDS) as client:
+            return _exchange(client, b"NOTICE", {"token": self._config["token"], "uid": uid}) == b"LEAVE"
+        return False
+
+    def _leave(self) -> None:
+        deadline = time.monotonic() + _FAREWELL_SECONDS
+        self._end_within(_NOTICE_SECONDS)
+        self._is_leaving(None)
+        while self._jobs and time.monotonic() < deadline:
+            time.sleep(0.01)
+        self._deserted = True
+
     def _pulse(self) -> None:
         """Tell the client which jobs live, and learn whether it does."""
         heard_at, denials = time.monotonic(), 0
@@ -133,13 +164,10 @@ class Keeper:
             with self._lock:
                 ended = list(self._broken_off)
                 news = {"token": self._config["token"], "living": list(self._jobs), "ended": ended}
-            message = b"PULSE:" + pickle.dumps(news)
             try:
                 with socket.create_connection(self._config["client"], timeout=5) as client:
                     _keep_probing(client)
-                    client.sendall(struct.pack(">L", len(message)) + message)
-                    with client.makefile("rb") as stream:
-                        known = stream.read(9).endswith(b"PULSE")
+                    known = _exchange(client, b"PULSE", news) == b"PULSE"
             except ConnectionError:
                 known = False
             except OSError:
@@ -172,6 +200,13 @@ class Keeper:
             for record in glob.glob(os.path.join(records, pattern)):
                 with contextlib.suppress(OSError):
                     os.remove(record)
+
+
+def _exchange(client: socket.socket, kind: bytes, news: dict[str, Any]) -> bytes:
+    message = kind + b":" + pickle.dumps(news)
+    client.sendall(struct.pack(">L", len(message)) + message)
+    with client.makefile("rb") as stream:
+        return stream.read(9)[4:]
 
 
 def _keep_probing(client: socket.socket) -> None:

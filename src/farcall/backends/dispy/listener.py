@@ -20,6 +20,7 @@ _TIMEOUT = 30.0
 class Recipient(Protocol):
     def take_reply(self, reply: wire.JobReply) -> bool: ...
     def take_pulse(self, living: list[int], ended: list[int]) -> None: ...
+    def take_notice(self, uid: int | None) -> bool: ...
     def take_file(self, uid: int, name: str, receive: Callable[[Path], None]) -> bool: ...
 
 
@@ -85,6 +86,10 @@ class Listener:
                 recipient.take_pulse(pulse["living"], pulse["ended"])
             # The node's own pulses have no token.
             channel.send(b"PULSE" if recipient or "token" not in pulse else b"NAK")
+        elif kind == b"NOTICE":
+            notice: dict[str, Any] = wire.load_plain(body)
+            recipient = self.recipients.get(notice["token"])
+            channel.send(b"LEAVE" if recipient and recipient.take_notice(notice["uid"]) else b"NAK")
         elif kind == b"FILEXFER":
             name, size = wire.load_file_offer(body)
             reply = wire.load_reply(channel.receive())

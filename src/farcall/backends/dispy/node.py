@@ -28,6 +28,8 @@ _ROUND_SECONDS = 1.0
 _IDLE_SECONDS = 20.0
 _START_SECONDS = 15.0
 _STOP_SECONDS = 12.0
+# A node that is shutting down kills the jobs that are left after this long.
+_LEAVING_SECONDS = 6.0
 
 
 class Node:
@@ -145,6 +147,7 @@ class Node:
                 f"on port {port}: is a firewall or NAT in the way?"
             )
         session.totals = {"CPU": session.cpus, "memory": answer["memory"]}
+        session.ends_at = time.monotonic() + answer["seconds_left"]
 
     def _watch(self, session: Session) -> None:
         unanswered = unpulsed = 0.0
@@ -162,10 +165,13 @@ class Node:
             unpulsed = 0 if session.pulsed else unpulsed + elapsed
             hang_ups = hang_ups + 1 if isinstance(failure, ConnectionError) else 0
             session.pulsed, session.doubtful = False, failure is not None
-            if hang_ups > 1:
+            if session.leaving_at:
+                if all(job.over for job in session.jobs()) or last_round > session.leaving_at + _LEAVING_SECONDS:
+                    session.finish("it was shut down")
+            elif hang_ups > 1:
                 session.finish(f"it has stopped or was restarted ({failure})")
             elif max(unanswered, unpulsed) > PATIENCE_SECONDS:
-                session.finish(f"it has been silent for {PATIENCE_SECONDS:.0f} s")
+                session.finish(f"it has been silent for {PATIENCE_SECONDS:.0f} s", blameless=True)
             elif not failure:
                 self._changed()
                 # The keeper may have gone with the computation, and a job is the way to find out.

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import math
 import os
 import pickle
 import threading
@@ -33,6 +34,9 @@ class Session:
         self.doubtful = self.pulsed = False
         self.ever_replied = False
         self.last_job_at = time.monotonic()
+        # When the node's service ends, and when it was found to be shutting down.
+        self.ends_at = math.inf
+        self.leaving_at: float | None = None
         # Why it ended.
         self.end = ""
         self._folder, self._changed = folder, changed
@@ -70,22 +74,22 @@ class Session:
             self.released += self._held
             self._held = set()
 
-    def lose(self, job: Job, reason: str) -> None:
-        message = f"dispy node {self.name}: {reason}"
-        self._fail(job, BatchLost(message, worker=self.name, blameless=not job.sent_at))
+    def lose(self, job: Job, reason: str, *, blameless: bool = False) -> None:
+        message, planned = f"dispy node {self.name}: {reason}", self.leaving_at is not None
+        self._fail(job, BatchLost(message, worker=self.name, blameless=blameless or not job.sent_at, planned=planned))
 
     def cancel(self, job: Job) -> None:
         if not job.over:
             self.lose(job, "the batch was cancelled")
             self._terminate_soon(job)
 
-    def finish(self, reason: str) -> None:
+    def finish(self, reason: str, *, blameless: bool = False) -> None:
         with self._lock:
             self.end = self.end or reason
             jobs, self._jobs = self._jobs, {}
             self._outbox.put(None)
         for job in jobs.values():
-            self.lose(job, self.end)
+            self.lose(job, self.end, blameless=blameless)
 
     def reconcile(self) -> None:
         """Compare records with the node, and get back the CPUs of jobs that are over. Raises OSError."""
@@ -110,6 +114,13 @@ class Session:
             if not job.over and (job.uid in ended or job.missed_pulses > _MOST_MISSED_PULSES):
                 self.lose(job, "the job's process died")
                 self._terminate_soon(job)
+
+    def take_notice(self, uid: int | None) -> bool:
+        """A job or the keeper was told to end. Return whether that was the node's doing, and not a cancellation."""
+        if uid is not None and ((job := self._jobs.get(uid)) is None or job.over):
+            return False
+        self.leaving_at = self.leaving_at or time.monotonic()
+        return True
 
     def take_file(self, uid: int, name: str, receive: Callable[[Path], None]) -> bool:
         job = self._jobs.get(uid)
