@@ -80,6 +80,21 @@ def test_a_dead_client_is_named_and_its_run_resumes(tmp_path, job):
 
 
 @pytest.mark.slow
+def test_a_run_in_the_foreground_has_logs_and_can_be_cancelled(tmp_path, job):
+    # As after `&` in a shell script, it ignores SIGINT.
+    command = ["sh", "-c", 'trap "" INT; exec "$0" "my job.py"', sys.executable]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, cwd=tmp_path, env=os.environ | {"FARCALL_JOURNAL": job}, **pipes) as client:
+        try:
+            wait_until(lambda: os.path.exists(job) and "[step#2] working on 2" in farcall("logs", job).stdout)
+            farcall("cancel", job)
+            assert "stopped by `farcall cancel`" in client.communicate(timeout=60)[1]
+        finally:
+            client.kill()
+    assert (status_of(job)["state"], status_of(job)["done"]) == ("interrupted", 2)
+
+
+@pytest.mark.slow
 def test_only_the_owner_can_cancel_and_a_script_needs_no_executor(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(launches, "_START_SECONDS", 0)
     journal = str(tmp_path / "script.farcall")
