@@ -28,12 +28,11 @@ _SUBMIT_SECONDS = 1
 _SURPLUS_SECONDS = 3
 _LONGEST_PAUSE = 30
 _TOO_LONG = re.compile(r"PartitionTimeLimit|WallDuration|MinutesPerJob|time limit is invalid")
+# Not "InvalidAccount": a cluster without accounting gives that reason to jobs that do start.
 _NEVER_STARTS = re.compile(
     r"Partition(TimeLimit|Config)|BadConstraints|NeverSatisfied|InvalidQOS|NotAllowed|not.permitted|MaxMemPerLimit"
     r"|(QOS|Assoc)Max\w+Per(Job|Node)|QOSMin"
 )
-# A cluster without accounting gives this reason for a while to jobs that do start.
-_INVALID_ACCOUNT_SECONDS = 45
 
 
 class Allocator:
@@ -90,8 +89,6 @@ class Allocator:
 
     def _judge_reason(self, job: SlurmJob) -> None:
         reason, text = job.listing.reason, f"job {job.id} can never start: {job.listing.reason}"
-        if reason == "InvalidAccount" and time.monotonic() > job.submitted_at + _INVALID_ACCOUNT_SECONDS:
-            raise BackendError(f"SLURM {text}")
         if _NEVER_STARTS.search(reason):
             if re.search("account", reason, re.IGNORECASE):
                 raise BackendError(f"SLURM {text}")

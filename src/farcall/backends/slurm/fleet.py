@@ -15,7 +15,7 @@ from ..common.spool.messages import Offer
 from . import endings
 from .commands import Listing, end_of, state_in
 from .shapes import Shape
-from .worker import FRESH_SHARE
+from .worker import FRESH_SECONDS, FRESH_SHARE
 
 _MOST_FAILED_ARRAYS = 3
 _LONGEST_SETUP = 900
@@ -23,6 +23,7 @@ _SUSPECT_SECONDS = 600
 # A worker that so many batches in a row must avoid has been set aside, and is not just one task's last place.
 _AVOIDED_IN_A_ROW = 3
 _DRIFT_SECONDS = 3
+_LEAST_USEFUL = 10
 
 
 @dataclasses.dataclass(eq=False)
@@ -38,6 +39,7 @@ class SlurmJob:
     over_at: float = math.inf
     # These are its own word, and come once it serves the spool.
     offer: Offer | None = None
+    served_at: float = math.inf
     ends_at: float = math.inf
     has_worked: bool = False
     is_leaving: bool = False
@@ -51,6 +53,12 @@ class SlurmJob:
     @property
     def is_queued(self) -> bool:
         return not self.offer and self.listing.state == "PENDING"
+
+    @property
+    def seconds_left(self) -> float:
+        """As the job counts them when it picks an order."""
+        now = time.monotonic()
+        return self.ends_at - now if self.has_worked or now > self.served_at + FRESH_SECONDS else self.lifetime
 
     @property
     def slots(self) -> int:
@@ -98,12 +106,8 @@ class Fleet:
             if not (job := self.jobs.get(job_id)):
                 continue
             if peer.offer and not job.offer:
-                self.any_served = changed = True
-                self.nodes.add(peer.offer.node)
-                self.failed_arrays[job.shape].clear()
-                self.paused_until[job.shape] = 0
-                if (left := peer.ends_at - time.monotonic()) < FRESH_SHARE * job.lifetime:
-                    job.shape.slow_start = max(job.shape.slow_start, job.lifetime - left)
+                self._welcome(job, peer.offer.node, peer.ends_at)
+                changed = True
             job.offer, job.ends_at, job.has_worked = peer.offer, peer.ends_at, peer.has_worked
             if peer.ended == "signalled":
                 changed |= not job.is_leaving
@@ -126,7 +130,10 @@ class Fleet:
         for job in self.jobs.values():
             if job.submitted_at > asked_at:
                 continue
-            job.listing = listing = listings.get(job.id) or job.listing._replace(state="FAILED")
+            # A queued job of an array leaves no record when it is cancelled.
+            never_ran = job.id not in listings and job.is_queued and self.any_served and end_of(job.log) is None
+            unlisted = job.listing._replace(state="CANCELLED" if never_ran else "FAILED")
+            job.listing = listing = listings.get(job.id, job.listing if job.listing.is_over else unlisted)
             if listing.is_over:
                 job.over_at = min(job.over_at, now)
             elif listing.state == "RUNNING":
@@ -175,6 +182,20 @@ class Fleet:
         if text is None and len(failed) > 1:
             # The last try waits until the folder must have shown.
             self.paused_until[shape] = max(self.paused_until[shape], self._made_at + self._file_wait)
+
+    def _welcome(self, job: SlurmJob, node: str, ends_at: float) -> None:
+        shape, job.served_at = job.shape, time.monotonic()
+        self.any_served = True
+        self.nodes.add(node)
+        self.failed_arrays[shape].clear()
+        self.paused_until[shape] = 0
+        took = job.lifetime - (ends_at - job.served_at) if job.lifetime < math.inf else 0
+        shape.slow_starts = shape.slow_starts[1], took * (took > (1 - FRESH_SHARE) * shape.default_time)
+        if shape.longest_task < _LEAST_USEFUL:
+            raise BackendError(
+                f"SLURM job {job.id} took {took:.0f} of its {job.lifetime:g} s to start, and the one before it was as "
+                "slow, so no time is left for tasks. Allow longer jobs, or make setup= quicker."
+            )
 
     def _forget(self, job: SlurmJob, state: str, text: str | None) -> None:
         worker = job.offer.name if job.offer else f"job {job.id}"

@@ -10,19 +10,18 @@ from .options import SlurmOptions
 
 # `sbatch` reads directives up to the first command, so nothing of the user's comes before one. Bash, because `module`
 # and `conda` are its functions, which the client's own shell may not have passed on.
-# The set-up is a function, to keep the script's arguments from it.
 _TEMPLATE = """\
 #!/bin/bash
-farcall_began=$(date +%s)
+farcall_arguments=("$(date +%s)" "$@")
+set --
 type module >/dev/null 2>&1 || for file in /etc/profile.d/*mod{{,ules}}.sh; do . "$file" 2>/dev/null; done
 cd {cwd} 2>/dev/null
-farcall_setup() {{ eval {setup}; }}
 trap 'echo "{mark}setup= failed with status $?" >&2; exit 1' EXIT
 set -e
-farcall_setup
+eval {setup}
 set +e
 trap - EXIT
-set -- "$farcall_began" "$@"
+set -- "${{farcall_arguments[@]}}"
 {launch}"""
 
 

@@ -41,8 +41,8 @@ class Shape:
     # The time limit of a job that asks for none, and the most that one may ask for.
     default_time: float
     longest_time: float
-    # What its jobs have taken to start, where that was much of their time.
-    slow_start: float = 0
+    # What its last two jobs took to start, where that was much of their time.
+    slow_starts: tuple[float, float] = (0, 0)
     limited_by: str = "PartitionTimeLimit"
     # The least of each resource that its tasks ask for.
     least: Mapping[str, float] = dataclasses.field(default_factory=dict)
@@ -58,7 +58,7 @@ class Shape:
 
     @property
     def longest_task(self) -> float:
-        return self.longest_time - self.slow_start
+        return self.longest_time - min(self.slow_starts)
 
     def refuse(self, words: str) -> None:
         self._refusal = time.monotonic() + _REFUSAL_SECONDS, f"SLURM refuses a job for {self}: {words}"
@@ -70,7 +70,7 @@ class Shape:
 
     def time_for(self, seconds: float) -> float:
         """The limit of a job for tasks of this length, with room for its start and for a slower node."""
-        seconds += self.slow_start
+        seconds += max(self.slow_starts)
         if self.default_time >= 1.25 * seconds + 60 * bool(seconds):
             return self.default_time
         return min(60 * math.ceil(seconds / 30 + 2), self.longest_time)
@@ -135,7 +135,7 @@ class Shapes:
             raise ResourceError(
                 f"a task with a duration of {duration:g} s can never fit a job of {shape.longest_time:g} s, which is "
                 + ("the time= of this executor" if fixed else f"the most that SLURM allows ({shape.limited_by})")
-                + f", and of which its start takes {shape.slow_start:.0f} s" * bool(shape.slow_start)
+                + f", and of which its start takes {min(shape.slow_starts):.0f} s" * all(shape.slow_starts)
                 + ". Allow longer jobs, or leave out duration= and have the task call farcall.checkpoint."
             )
         return shape

@@ -80,7 +80,7 @@ class Need:
     def _can_take_more(self, job: SlurmJob) -> bool:
         if job.offer and job.offer.is_avoided(self._avoided):
             return False
-        return self.load.needs <= (job.ends_at - self._now if job.has_worked else job.lifetime)
+        return self.load.needs <= job.seconds_left
 
     def _jobs_wanted(self, orders: Sequence[Ticket]) -> int:
         """A slot for each batch if they are long. For short ones, as many as make `time + jobs * price` least."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 import os
 import signal
 import time
@@ -10,28 +9,29 @@ from typing import Any
 
 from ...system.machine import memory_bytes, visible_gpus
 from ..common.spool.job import SpoolJob
-from ..common.spool.messages import Offer
+from ..common.spool.messages import Offer, Terms
 from . import commands
 from .commands import end_of, state_in
 
 # Files in the run's folder. The watchdog rewrites the first while the client lives; the client writes the second.
 PULSE, NOTES = "pulse", "notes"
 IDLE_SECONDS = 20
-FRESH_SHARE = 0.85
-ORPHAN_SECONDS = 75
+# For its first seconds, a job that started with this share of its time left counts as having all of it.
+FRESH_SECONDS, FRESH_SHARE = 5, 0.85
+# How long a job does without the pulse; and if it has never seen it move. One may follow the other, within two minutes.
+_ORPHAN_SECONDS, _FIRST_PULSE_SECONDS = 70, 30
+# A longer gap between two looks at the pulse is the filesystem's, which has held up the client too.
+_LONGEST_GAP = 5
+_MISSED_SECONDS = 12
 # SLURM follows its SIGTERM with SIGKILL after a time that each site sets, often 30 s.
 _GRACE_SECONDS = 20
 _LAST_SECONDS = 5
 
 
-def worker_name(job: str, node: str) -> str:
-    return f"job {job} on {node}"
-
-
 def main(folder: str, file_wait: float, began: str, shape: str, lifetime: str, totals: str) -> None:
     job_id = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
     node = os.environ["SLURMD_NODENAME"]
-    job = SpoolJob(folder, file_wait, job_id, Offer(worker_name(job_id, node), shape, _given(json.loads(totals)), node))
+    job = _Job(folder, file_wait, job_id, Offer(f"job {job_id} on {node}", shape, _given(json.loads(totals)), node))
 
     def on_sigterm(*_: object) -> None:
         # A kill for memory is no planned departure, and only the log tells them apart.
@@ -40,47 +40,50 @@ def main(folder: str, file_wait: float, began: str, shape: str, lifetime: str, t
         job.terminate(_GRACE_SECONDS)
 
     signal.signal(signal.SIGTERM, on_sigterm)
-    minder = _Minder(job, job_id, folder)
     left = int(began) + float(lifetime) - time.time()
     # After a slow start it goes by the time that it really has, or it would hold out for a fresher job.
-    minder.set_end(left, min(float(lifetime), left / FRESH_SHARE))
-    job.serve(IDLE_SECONDS, tick=minder.tick)
-    if minder.is_orphaned:
+    job.set_end(left, min(float(lifetime), left / FRESH_SHARE))
+    job.serve(IDLE_SECONDS, tick=job.tick)
+    if job.silence > _MISSED_SECONDS:
+        # Or each would start in turn, and wait for a client that is gone. One that lives replaces them.
         with contextlib.suppress(commands.Refused):
             queued = [other for other, listing in commands.jobs_of(folder).items() if listing.state == "PENDING"]
             commands.cancel(queued, only_queued=True)
 
 
-class _Minder:
-    """Keeps a job's clock, and follows what the client says."""
+class _Job(SpoolJob):
+    """Keeps a clock of its own, and follows what the client says."""
 
-    def __init__(self, job: SpoolJob, job_id: str, folder: str) -> None:
-        self._job, self._id, self._folder = job, job_id, folder
-        self._ends_at, self._heard_at = math.inf, time.monotonic()
+    def __init__(self, folder: str, file_wait: float, job_id: str, offer: Offer) -> None:
+        super().__init__(folder, file_wait, job_id, offer)
+        self._made_at = self._ticked_at = time.monotonic()
         self._last: dict[str, Any] = {}
-        self.is_orphaned = False
+        self._news(PULSE)
+        self.silence, self._patience = 0.0, max(_FIRST_PULSE_SECONDS, 1.5 * file_wait)
 
     def set_end(self, seconds_left: float, lifetime: float) -> None:
         # SLURM's own signal can be half a minute early or late. This clock ends a little before the limit.
-        left = seconds_left - min(2 + lifetime / 200, 30)
-        self._ends_at = time.monotonic() + left
-        self._job.limit_time(left, lifetime)
+        self.limit_time(seconds_left - min(2 + lifetime / 200, 30), lifetime)
+
+    def has_time_for(self, terms: Terms) -> bool:
+        is_fresh = time.monotonic() < self._made_at + FRESH_SECONDS
+        return super().has_time_for(terms) and (is_fresh or terms.seconds <= self.seconds_left())
 
     def tick(self) -> None:
         now = time.monotonic()
+        self.silence, self._ticked_at = self.silence + min(now - self._ticked_at, _LONGEST_GAP), now
         if self._news(PULSE) is not None:
-            self._heard_at = now
+            self.silence, self._patience = 0, max(self._patience, _ORPHAN_SECONDS)
         if note := (self._news(NOTES) or {}).get(self._id):
             if note["leave"]:
-                self._job.drain()
+                self.drain()
             if note["time"]:
                 self.set_end(*note["time"])
-        if now > self._ends_at - _LAST_SECONDS:
-            self._job.drain()
-        if now > self._heard_at + ORPHAN_SECONDS and not self.is_orphaned:
-            print(f"the client has given no sign of life for {ORPHAN_SECONDS} s", flush=True)
-            self.is_orphaned = True
-            self._job.terminate(0)
+        if self.seconds_left() < _LAST_SECONDS:
+            self.drain()
+        if self.silence > self._patience:
+            print(f"the client has given no sign of life for {self.silence:.0f} s", flush=True)
+            self.terminate(0)
 
     def _news(self, name: str) -> Any:
         try:
