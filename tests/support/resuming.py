@@ -4,6 +4,7 @@ import ast
 import collections
 import contextlib
 import os
+import sqlite3
 import subprocess
 import sys
 import textwrap
@@ -41,6 +42,10 @@ class Job:
 
     def counts(self):
         return collections.Counter(self.ran())
+
+    def select(self, query):
+        with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(self.journal)) as database:
+            return database.execute(query).fetchall()
 
     def run(self, source, *args):
         with self.start(source, *args) as process:

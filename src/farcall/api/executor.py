@@ -119,6 +119,8 @@ class Submitter(concurrent.futures.Executor):
         timeout: TimeSpan | None = _KEEP,
         duration: TimeSpan | None = _KEEP,
         fresh: bool = _KEEP,
+        reuse: bool = _KEEP,
+        check_files: bool = _KEEP,
         name: str | None = _KEEP,
         after: Future[Any] | Array[Any] | Selection[Any] | Iterable[Any] = _KEEP,
     ) -> "Submitter":
@@ -149,6 +151,10 @@ class Submitter(concurrent.futures.Executor):
             policy = policy._replace(duration=0 if duration is None else time_spans.finite_pause("duration", duration))
         if fresh is not _KEEP:
             policy = policy._replace(fresh=arguments.flag("fresh", fresh))
+        if reuse is not _KEEP:
+            policy = policy._replace(reuse=arguments.flag("reuse", reuse))
+        if check_files is not _KEEP:
+            policy = policy._replace(check_files=arguments.flag("check_files", check_files))
         if name is not _KEEP:
             if not isinstance(name, str | None):
                 raise TypeError(f"name must be a string, not {type(name).__name__}")

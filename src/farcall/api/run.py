@@ -185,6 +185,7 @@ class Run:
         from ..journal.lookups import Lookups
         from ..journal.recording import Recorder
         from ..journal.resuming import Resumer
+        from ..journal.versions import Versions
         from ..keys.calls import CallKeys
         from ..submitting.keying import Keyer
 
@@ -198,7 +199,8 @@ class Run:
         looking = self._make_threads("lookups", 1)
         self._undo.callback(looking.wait_until_idle)
         resumer = Resumer(lookups, keys, self.shelf, looking)
-        return Recorder(database, resumer, self.shelf, self._make_threads("journal", 1))
+        versions = Versions(database, self.packer.imported)
+        return Recorder(database, resumer, lookups, versions, self.shelf, self._make_threads("journal", 1))
 
     def _keeping_results(self, step: Callable[..., object], *args: object) -> None:
         try:

@@ -50,6 +50,7 @@ def encode_request(flight: Flight, contents: Contents, timing: Timing) -> bytes:
         inline_limit=_INLINE_RESULT,
         dropped=contents.dropped,
         checkpoints=flight.checkpoints,
+        project=flight.project,
         size=assignment.kept,
         calls=[read() for read in contents.calls],
         columns=[(at, [read() for read in parts]) for at, parts in contents.columns],
@@ -72,7 +73,8 @@ def encode_order(flight: Flight, setting: Setting, request: bytes, store: BlobSt
         fresh=policy.fresh,
         threads=policy.threads or max(1, math.floor(dict(policy.resources)["CPU"])),
         env=setting.env,
-        kind=setting.kind,
+        # What an unwatched task reads must not be kept for a watched one.
+        kind=setting.kind + "-watched" * bool(flight.project),
         announce=flight.unplaced,
         request=blob.name if blob else request,
         avoid=list(flight.avoid),

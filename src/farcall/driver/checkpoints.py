@@ -37,9 +37,8 @@ class Checkpoints:
         if flight in self._flights and saved.serial > flight.saved and saved.row >= assignment.settled:
             flight.saved, span = saved.serial, assignment.span_at(saved.row)
             work = span.node.work
-            work.checkpoints = work.checkpoints or {}
-            work.checkpoints[span.start] = blob
             self._journal.record_checkpoint(span, blob)
+            work.keep_checkpoint(span.start, blob)
 
     # In other threads
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ..backends.base import Disconnected, Reply, Worker
 from ..blobs.store import Blob
 from ..errors import BackendError
-from ..journal.base import Reuse
+from ..journal.base import Found
 from ..planning.resources import Capacity
 from ..protocol.batches import Report, Saved
 from ..work.flights import Ending, Flight
@@ -171,7 +171,7 @@ class Committed(NamedTuple):
 
 
 class Recalled(NamedTuple):
-    found: list[Reuse]
+    found: list[Found]
 
 
 class BroughtHome(NamedTuple):

@@ -9,7 +9,7 @@ from ..backends.base import Disconnected
 from ..blobs.shelf import Shelf
 from ..blobs.store import BlobStore
 from ..errors import BackendError, FarcallError
-from ..journal.base import Journal, Reuse
+from ..journal.base import Found, Journal
 from ..planning.dispatcher import Dispatcher
 from ..planning.nodes import Watch
 from ..planning.windows import Windows
@@ -193,7 +193,7 @@ class Driver:
             self.sender.fill(now)
         return self.dispatcher.next_due
 
-    def _post_recalled(self, found: list[Reuse]) -> None:
+    def _post_recalled(self, found: list[Found]) -> None:
         self.mailbox.post(events.Recalled(found))
 
     def _stop(self, targets: Sequence[Node | WorkRows] | None) -> None:

@@ -44,7 +44,7 @@ class Sender:
         store: BlobStore,
         shelf: Shelf,
         results_stay_remote: bool,
-        is_watched: bool,
+        project: str,
         residents: HeldResidents,
         packages: Packages,
         steering: Steering,
@@ -53,7 +53,7 @@ class Sender:
     ) -> None:
         self._run, self._dispatcher, self._windows, self._flights = run, dispatcher, windows, flights
         self._ledger, self._engine, self._store, self._shelf = ledger, engine, store, shelf
-        self._results_stay_remote, self._is_watched, self._residents = results_stay_remote, is_watched, residents
+        self._results_stay_remote, self._project, self._residents = results_stay_remote, project, residents
         self._packages, self._steering, self._helpers, self._post = packages, steering, helpers, post
         # The blobs on their way to the engine, each with the batches that wait for it.
         self._uploading: dict[Blob, list[Flight]] = {}
@@ -146,7 +146,8 @@ class Sender:
         if history.cut_after or not checkpoints:
             longest = max((stage or assignment.tasks[0]).pace.longest, 2 * history.cut_after)
             flight.expected = longest if history.declines < MOST_DECLINES else 0
-        if self._is_watched:
+        if self._project:
+            flight.project = self._project if assignment.policy.check_files else ""
             flight.watched = max(_SECONDS_BETWEEN_STACKS, lane.slots / _STACKS_PER_SECOND)
         self._flights.add(flight)
         request = None if gatherer.reads_disk else encode_request(flight, contents, self._windows.timing)

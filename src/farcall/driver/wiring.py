@@ -70,7 +70,7 @@ def make_driver(
         store,
         shelf,
         remote,
-        journal.keeps_results,
+        journal.project,
         residents,
         packages,
         steering,

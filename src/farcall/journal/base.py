@@ -31,7 +31,16 @@ class ReusedRows(NamedTuple):
     moved: bool
 
 
+class Resumed(NamedTuple):
+    """It has no result, but an earlier run saved its state."""
+
+    work: Work
+    row: int
+    checkpoint: Blob
+
+
 Reuse = ReusedTask | ReusedRows
+Found = Reuse | Resumed
 
 
 class Journal:
@@ -42,17 +51,19 @@ class Journal:
 
     # Whether every result must come to the client.
     keeps_results = False
+    # The folder whose files are recorded by where they lie within it.
+    project = ""
 
     def add_task(self, task: CallNode) -> None: ...
 
     def add_stage(self, stage: StageNode) -> None: ...
 
-    def screen(self, graph: WorkGraph, then: Callable[[list[Reuse]], object]) -> None:
+    def screen(self, graph: WorkGraph, then: Callable[[list[Found]], object]) -> None:
         """Hold back the ready work that an earlier run may have done. `then` is told, in any thread, what it did."""
 
-    def release(self, graph: WorkGraph, found: list[Reuse]) -> list[Reuse]:
+    def release(self, graph: WorkGraph, found: list[Found]) -> list[Reuse]:
         """Let go of what was held back. Returns those of `found` that the caller must now end."""
-        return found
+        return []
 
     def keep_files(self, blobs: Iterable[Blob]) -> Mapping[str, str | None]:
         """Copy large results, and give their checksums."""
@@ -69,7 +80,7 @@ class Journal:
     ) -> None: ...
 
     def record_checkpoint(self, span: WorkSpan, checkpoint: Blob) -> None:
-        """Keep this in place of the task's last one. A later run's `release` puts it in `Work.checkpoints`."""
+        """Keep this in place of the one in `Work.checkpoints`, where a later run's `release` puts it."""
 
     def record_unrun(self, span: WorkSpan, causes: Causes) -> None:
         """These did not run, because what they need has failed."""

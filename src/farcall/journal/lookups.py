@@ -4,7 +4,7 @@ import functools
 import logging
 import pickle
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from ..blobs.shelf import Shelf
@@ -17,9 +17,14 @@ from ..protocol.cells import Cell, Definition, blob_names
 from ..system.event_log import EventLog, log
 from ..work.nodes import CallNode, FormerPlace, Node, StageNode, Work
 from ..work.results import Chunk, Page
-from .base import Reuse, ReusedRows, ReusedTask
+from .base import Found, Resumed, ReusedRows, ReusedTask
+from .checkpoints import StoredCheckpoints
 from .database import Database
 from .differences import Differences
+from .evidence import Evidence
+from .file_checks import FileChecks
+from .file_records import Outputs
+from .places import with_moved_paths, working_folder_of
 from .recall import Hit, Recall, SeriesPlace, Tags
 from .records import Record, file_checksum
 
@@ -44,8 +49,8 @@ class RowsQuery(NamedTuple):
 class _OpenRecord:
     """A record whose results are being handed out."""
 
-    def __init__(self, count: int, page: Page, spoiled: IndexSet) -> None:
-        self.page, self.unclaimed = page, count
+    def __init__(self, count: int, page: Page, spoiled: IndexSet, evidence: Evidence | None) -> None:
+        self.page, self.unclaimed, self.evidence = page, count, evidence
         blobs = {blob for some in page.blobs.values() for blob in some}
         self.row_bytes = (page.kept.size + sum(blob.size for blob in blobs)) / count
         # Positions whose values cannot be used.
@@ -67,7 +72,9 @@ class Lookups:
         self._database, self._keys, self._store, self._shelf = database, keys, store, shelf
         self._decode, self._define = decode, define
         self.families_by_name = database.earlier_families()
-        self.is_resuming = bool(self.families_by_name)
+        self.checkpoints, self.outputs = StoredCheckpoints(database, store), Outputs(database)
+        self.files = FileChecks(database, self.outputs)
+        self.is_resuming = bool(self.families_by_name or self.checkpoints.unclaimed)
         # This run's stages, by family and series.
         self.stages: weakref.WeakValueDictionary[tuple[bytes, int], StageNode] = weakref.WeakValueDictionary()
         # The families that may still have unclaimed results.
@@ -81,7 +88,7 @@ class Lookups:
         self._counterparts: dict[tuple[Definition, int], list[type]] = {}
 
     def may_have(self, family: bytes) -> bool:
-        return family in self._recalls
+        return family in self._recalls or family in self.checkpoints.unclaimed
 
     def explain(self, name: str, news: str) -> None:
         """Say once for each name why its results are not reused."""
@@ -90,14 +97,24 @@ class Lookups:
             log.warning("%s %s", name, news)
 
     def answer(
-        self, tasks: Sequence[TaskQuery], rows: Sequence[RowsQuery], then: Callable[[list[Reuse]], object]
+        self, tasks: Sequence[TaskQuery], rows: Sequence[RowsQuery], then: Callable[[list[Found]], object]
     ) -> None:
-        found: list[Reuse] = []
+        found: list[Found] = []
         asked: dict[StageNode, IndexSet] = {}
+        self.files.look_afresh()
         for query in rows:
             asked.setdefault(query.stage, IndexSet()).add(query.start, query.stop)
             found += self._find_rows_by_any_key(query, asked)
-        found += filter(None, map(self._find_task_by_any_key, tasks))
+        unfinished: dict[bytes, list[TaskQuery]] = {}
+        for task in tasks:
+            if reused := self._find_task_by_any_key(task):
+                found.append(reused)
+            elif task.task.work.family in self.checkpoints.unclaimed:
+                unfinished.setdefault(task.task.work.family, []).append(task)
+        for family, queries in unfinished.items():
+            works = {(0, query.task.work.place): query.task.work for query in queries}
+            calls = [(place, query.tags, 0) for place, query in zip(works, queries, strict=True)]
+            found += [Resumed(works[place], 0, blob) for place, blob in self.checkpoints.claim(family, calls).items()]
         then(found)
 
     def forget(self) -> None:
@@ -130,47 +147,82 @@ class Lookups:
             self.differences.note_missed_task(task, recall, query.tags)
         return found
 
-    def _find_rows_by_any_key(self, query: RowsQuery, asked: dict[StageNode, IndexSet]) -> list[ReusedRows]:
-        work, found, missed = query.stage.work, [], IndexSet(query.start, query.stop)
+    def _find_rows_by_any_key(self, query: RowsQuery, asked: dict[StageNode, IndexSet]) -> list[Found]:
+        work, missed = query.stage.work, IndexSet(query.start, query.stop)
+        found: list[Found] = []
         for known, read in zip(work.places, [*query.former_tags, query.tags], strict=True):
             if not missed or not (recall := self._recall(known.family)):
                 continue
             tags, is_due = read(), functools.partial(self._is_due, asked, known.family)
-            for start, stop in list(missed):
+            # Another result of the same call may be true again, as after an edit that was undone.
+            wanted, findings = list(missed), list[tuple[range, str]]()
+            while wanted:
+                start, stop = wanted.pop(0)
                 own = functools.partial(_rows_of, tags, start - query.start, stop - query.start)
-                for rows in self._find_rows(query._replace(start=start, stop=stop, tags=own), known, is_due):
+                reused, stale = self._find_rows(query._replace(start=start, stop=stop, tags=own), known, is_due)
+                for rows in reused:
                     missed.remove(rows.start, rows.stop)
                     found.append(rows if known is work else rows._replace(moved=False))
+                findings += stale
+                wanted += _runs(rows for rows, _ in stale)
+            for stale_rows, finding in findings:
+                for row, _ in missed.within(stale_rows.start, stale_rows.stop, most=1):
+                    self._explain_files(work, row, finding)
             if known is work:
                 self.differences.note_missed_rows(query.stage, recall, query.start, tags, missed)
+        if missed and work.family in self.checkpoints.unclaimed:
+            tags = query.tags()
+            calls = (((work.place, row), tags, row - query.start) for run in missed for row in range(*run))
+            found += [Resumed(work, row, blob) for (_, row), blob in self.checkpoints.claim(work.family, calls).items()]
         return found
 
     def _find_task(self, query: TaskQuery, known: Work | FormerPlace) -> ReusedTask | None:
-        task = query.task
-        if recall := self._recall(known.family):
-            for hit in recall.claim(0, known.place, query.tags):
-                opened, position = self._open(recall, hit, task), hit.result - hit.record
-                if opened and position not in opened.spoiled:
-                    cell, blobs = self._shelf.load(opened.page.kept)[position], opened.page.blobs.get(position, ())
-                    return ReusedTask(task, cell, blobs, hit.result, hit.moved)
+        task, recall, findings = query.task, self._recall(known.family), []
+        while recall and (hits := recall.claim(0, known.place, query.tags)):
+            hit = hits[0]
+            opened, position = self._open(recall, hit, task), hit.result - hit.record
+            if not opened or position in opened.spoiled:
+                break
+            if not (stale := self._stale(opened, position, position + 1, task)):
+                cell, blobs = self._shelf.load(opened.page.kept)[position], opened.page.blobs.get(position, ())
+                return ReusedTask(task, cell, blobs, hit.result, hit.moved)
+            findings.append(stale[0][1])
+        if findings:
+            self._explain_files(task.work, 0, findings[0])
         return None
 
     def _find_rows(
         self, query: RowsQuery, known: Work | FormerPlace, is_due: Callable[[SeriesPlace], bool]
-    ) -> list[ReusedRows]:
+    ) -> tuple[list[ReusedRows], list[tuple[range, str]]]:
+        """Also gives the rows whose results no longer hold, and why."""
         stage, start = query.stage, query.start
         if not (recall := self._recall(known.family)):
-            return []
-        found = []
+            return [], []
+        found, stale = [], []
         for hit in recall.claim(known.place, start, query.tags(), query.length, is_due):
             if opened := self._open(recall, hit, stage):
                 id_shift = hit.result - start - hit.start
                 chunk = Chunk(opened.page, id_shift - hit.record, id_shift)
-                usable = IndexSet(start + hit.start, start + hit.stop)
+                usable, first = IndexSet(start + hit.start, start + hit.stop), hit.result - hit.record
                 for low, high in opened.spoiled:
                     usable.remove(low - chunk.shift, high - chunk.shift)
+                for positions, finding in self._stale(opened, first, first + hit.stop - hit.start, stage):
+                    stale.append((range(positions.start - chunk.shift, positions.stop - chunk.shift), finding))
+                    usable.remove(stale[-1][0].start, stale[-1][0].stop)
                 found += [ReusedRows(stage, low, high, chunk, opened.row_bytes, hit.moved) for low, high in usable]
-        return found
+        return found, stale
+
+    def _stale(self, opened: _OpenRecord, start: int, stop: int, node: Node) -> list[tuple[range, str]]:
+        if not opened.evidence or not node.policy.check_files:
+            return []
+        return list(
+            self.files.stale(opened.evidence, start, stop, node.work.name, working_folder_of(node.policy.group))
+        )
+
+    def _explain_files(self, work: Work, row: int, finding: str) -> None:
+        self.explain(
+            work.name, f"runs again where files differ, and so do its dependents. For {work.label(row)}, {finding}."
+        )
 
     def _open(self, recall: Recall, hit: Hit, node: Node) -> _OpenRecord | None:
         opened = self._opened.pop(hit.record, None)
@@ -179,6 +231,7 @@ class Lookups:
             if not record or record.cells is None:
                 return None
             data, spoiled = record.cells, IndexSet()
+            evidence = Evidence.decode(record.files) if record.files else None
             blobs: dict[int, list[Blob]] = {}
             if not record.plain:
                 cells, checksums = pickle.loads(data), record.blob_checksums()
@@ -186,12 +239,16 @@ class Lookups:
                     if type(cell) in (bytes, tuple):
                         own: list[Blob] = []
                         cells[position] = self._revive(cell, record, checksums, own, node)
+                        if evidence and evidence.root != self._database.root and evidence.returns_path(position):
+                            cells[position] = self._in_new_place(cells[position], evidence.root, node)
                         if cells[position] is None:
                             spoiled.add(position, position + 1)
                         elif own:
                             blobs[position] = own
                 data = encode(cells)
-            opened = _OpenRecord(record.count, Page(self._shelf.keep(data), bool(record.plain), blobs), spoiled)
+            opened = _OpenRecord(
+                record.count, Page(self._shelf.keep(data), bool(record.plain), blobs), spoiled, evidence
+            )
         opened.unclaimed -= hit.stop - hit.start
         if opened.unclaimed:
             self._opened[hit.record] = opened
@@ -228,6 +285,14 @@ class Lookups:
             externals.append(definition)
         return (*cell[:2], tuple(externals))
 
+    def _in_new_place(self, cell: Cell, old_root: str, node: Node) -> Cell:
+        moved = cell and with_moved_paths(cell, old_root, self._database.root)
+        if cell and not moved:
+            self.explain(
+                node.work.name, f"runs again: its large results hold paths in {old_root}, where the project was"
+            )
+        return moved
+
     def _classes_for(self, definition: Definition) -> list[type]:
         """The classes of this run that a recorded one may stand for. None, if the task itself made it."""
         candidates = self._keys.classes_named(*definition[:2])
@@ -242,3 +307,10 @@ class Lookups:
 
 def _rows_of(tags: Tags, start: int, stop: int) -> Tags:
     return [column[start:stop] for column in tags]
+
+
+def _runs(rows: Iterable[range]) -> IndexSet:
+    runs = IndexSet()
+    for some in rows:
+        runs.add(some.start, some.stop)
+    return runs

@@ -19,12 +19,16 @@ from ..system.threads import Action, Threads
 from ..work.flights import Ending, Flight
 from ..work.nodes import CallNode, DataColumn, FormerKey, FormerPlace, StageNode, Work, WorkGraph, WorkSpan
 from ..work.tally import Tally
-from .base import Journal, Reuse, ReusedTask
+from .base import Found, Journal, Reuse, ReusedTask
 from .database import Database
+from .evidence import Evidence
+from .file_records import FileRecorder
+from .lookups import Lookups
 from .recall import Tags
 from .records import PYTHON, Record
 from .resuming import Resumer
 from .tags import stage_family, stage_tags, task_tags
+from .versions import Versions
 
 
 class Recorder(Journal):
@@ -32,8 +36,12 @@ class Recorder(Journal):
 
     keeps_results = True
 
-    def __init__(self, database: Database, resumer: Resumer, shelf: Shelf, writer: Threads) -> None:
+    def __init__(
+        self, database: Database, resumer: Resumer, lookups: Lookups, versions: Versions, shelf: Shelf, writer: Threads
+    ) -> None:
         self._database, self._resumer, self._shelf, self._writer = database, resumer, shelf, writer
+        self._lookups, self._checkpoints, self._versions = lookups, lookups.checkpoints, versions
+        self._files, self.project, self._has_reused = FileRecorder(database, lookups.outputs), database.root, False
         self._next_id: int = database.first_new_id
         # By family: how many calls of `submit`, or how many arrays, this run has had.
         self._counts: collections.Counter[bytes] = collections.Counter()
@@ -57,12 +65,13 @@ class Recorder(Journal):
         stage.work.former = [self._count(stage_family(stage, *each), *each) for each in former]
         self._resumer.add_stage(stage)
 
-    def screen(self, graph: WorkGraph, then: Callable[[list[Reuse]], object]) -> None:
+    def screen(self, graph: WorkGraph, then: Callable[[list[Found]], object]) -> None:
         self._resumer.screen(graph, self._counts, then)
 
-    def release(self, graph: WorkGraph, found: list[Reuse]) -> list[Reuse]:
-        found = self._resumer.release(graph, found)
-        for reuse in found:
+    def release(self, graph: WorkGraph, found: list[Found]) -> list[Reuse]:
+        reused = self._resumer.release(graph, found)
+        self._has_reused |= bool(reused)
+        for reuse in reused:
             span: WorkSpan
             if isinstance(reuse, ReusedTask):
                 span, result = Span(0, reuse.task, 0, 1), reuse.result
@@ -75,7 +84,7 @@ class Recorder(Journal):
             if reuse.moved:
                 series, start, extent = self._place(span)
                 self._add_row("moves", work.family, self._next_id, series, start, count, extent, result)
-        return found
+        return reused
 
     def keep_files(self, blobs: Iterable[Blob]) -> Mapping[str, str | None]:
         return self._database.add_files({blob.name: blob.path for blob in blobs})
@@ -90,10 +99,15 @@ class Recorder(Journal):
             if isinstance(node, Task):
                 node.work.result_id = first_id + position
         cells = functools.cache(lambda: pickle.loads(outcome.cells))
+        evidence = functools.cache(lambda: self._files.evidence(ending))
+        if outcome.files:  # Also if all have failed: later tasks may depend on what these read.
+            self._writes.append(evidence)
+        for span in accepted.succeeded if ending.flight.saved or ending.flight.checkpoints else ():
+            self._drop_checkpoints(span)
         for spans in _neighbours(accepted.succeeded):
             first, work = spans[0], spans[0].node.work
             positions = range(first.position, spans[-1].positions.stop)
-            content = functools.partial(_content, ending, positions, cells)
+            content = functools.partial(_content, ending, positions, cells, evidence)
             self._add_calls(spans, len(positions), first_id + first.position, content)
             self._add_row("uses", work.tally.id, work.number(first.start), len(positions), first_id + first.position)
             self._changed.add(work.tally)
@@ -118,6 +132,14 @@ class Recorder(Journal):
         flight.retried += flight.assignment.kept - flight.assignment.settled - bool(given_up)
         self._add_batch(flight, worker, started, max(0, time.time() - started), kind, 0)
 
+    def record_checkpoint(self, span: WorkSpan, checkpoint: Blob) -> None:
+        node, work, place = span.node, span.node.work, self._place(span)[:2]
+        row = span.start, span.start + 1
+        tags = stage_tags(node, *row, self._shelf) if isinstance(node, Stage) else task_tags([node]).__iter__
+        self._writes.append(lambda: self._checkpoints.add(work.name, work.family, place, list(tags()), checkpoint))
+        self._drop_checkpoints(span)
+        self._commit(None)
+
     def record_unrun(self, span: WorkSpan, causes: Causes) -> None:
         self._writes.append(functools.partial(self._write_unrun, span, causes))
         if isinstance(span.node, Task):
@@ -131,7 +153,11 @@ class Recorder(Journal):
         self._changed.update(tallies)
         self._resumer.explain_arguments(is_last=state != "running")
         self._writes.append(functools.partial(self._set_state, state, waiting))
+        self._writes.append(functools.partial(self._versions.update, has_reused=self._has_reused))
         self._commit(None)
+        if state == "finished":
+            self._writes.append(functools.partial(self._checkpoints.drop_edited, set(self._counts)))
+            self._commit(None)
 
     def flush(self) -> None:
         self._writer.wait_until_idle()
@@ -154,6 +180,11 @@ class Recorder(Journal):
             return work.place, span.start, span.node.size
         return 0, work.place, self._counts[work.family]
 
+    def _drop_checkpoints(self, span: WorkSpan) -> None:
+        for row, checkpoint in (span.node.work.checkpoints or {}).items():
+            if span.start <= row < span.stop:
+                self._writes.append(functools.partial(self._checkpoints.drop, checkpoint.name))
+
     def _add_calls(self, spans: Sequence[WorkSpan], count: int, first_id: int, content: "_Content | None") -> None:
         _, node, start, stop = spans[0]
         if isinstance(node, Stage):
@@ -172,8 +203,8 @@ class Recorder(Journal):
         name, family, place = span.node.work.name, span.node.work.family, self._place(span)
 
         def write() -> None:
-            plain, blobs, cells = content() if content else (None, "{}", None)
-            record = Record(first_id, count, family, *place, plain, PYTHON, blobs, encode(tags()), cells)
+            plain, blobs, cells, files = content() if content else (None, "{}", None, None)
+            record = Record(first_id, count, family, *place, plain, PYTHON, blobs, encode(tags()), cells, files)
             self._database.add_record(record, name)
 
         self._writes.append(write)
@@ -203,8 +234,10 @@ class Recorder(Journal):
             for writes, _ in commits:
                 for write in writes:
                     write()
-            self._resumer.differences.save()
+            self._lookups.differences.save()
+            self._lookups.files.save()
             self._database.commit(self._state, self._waiting)
+            self._checkpoints.remove_files()
         except BaseException as error:
             self._failure = error
             raise
@@ -233,15 +266,18 @@ class Recorder(Journal):
             self._database.add("failures", work.tally.id, work.number(row), step, *texts)
 
 
-# Gives a record's `plain`, `blobs` and `cells`.
-_Content = Callable[[], tuple[int, str, bytes]]
+# Gives a record's `plain`, `blobs`, `cells` and `files`.
+_Content = Callable[[], tuple[int, str, bytes, bytes | None]]
 
 
-def _content(ending: Ending, positions: range, cells: Callable[[], list[Any]]) -> tuple[int, str, bytes]:
+def _content(
+    ending: Ending, positions: range, cells: Callable[[], list[Any]], evidence: Callable[[], Evidence | None]
+) -> tuple[int, str, bytes, bytes | None]:
+    files = whole.part(positions.start, positions.stop).encode() if (whole := evidence()) else None
     outcome = ending.outcome
     data = outcome.cells if len(positions) == outcome.ended else encode(cells()[positions.start : positions.stop])
     names = (blob.name for position, blobs in ending.blobs.items() if position in positions for blob in blobs)
-    return int(outcome.plain), json.dumps({name: ending.checksums[name] for name in names}), data
+    return int(outcome.plain), json.dumps({name: ending.checksums[name] for name in names}), data, files
 
 
 def _neighbours(spans: Sequence[WorkSpan]) -> list[list[WorkSpan]]:

@@ -13,7 +13,7 @@ from ..planning.intervals import Run
 from ..planning.nodes import State
 from ..system.threads import Threads
 from ..work.nodes import CallNode, StageNode, Work, WorkGraph
-from .base import Reuse, ReusedTask
+from .base import Found, Resumed, Reuse, ReusedTask
 from .database import storable
 from .lookups import Lookups, RowsQuery, TaskQuery
 from .tags import former_task_tags, stage_tags, task_tags
@@ -36,7 +36,7 @@ class Resumer:
         self._question: tuple[Sequence[TaskQuery], Sequence[RowsQuery]] | None = None
 
     def add_stage(self, stage: StageNode) -> None:
-        stage.screening = self._lookups.is_resuming
+        stage.screening = self._lookups.is_resuming and stage.policy.reuse
         self.differences.outline_family(stage)
         for known in stage.work.places:
             if self._lookups.may_have(known.family):
@@ -46,7 +46,7 @@ class Resumer:
         if self.differences.suspects:
             self._thread.run(functools.partial(self.differences.settle, is_last=is_last))
 
-    def screen(self, graph: WorkGraph, in_use: Container[bytes], then: Callable[[list[Reuse]], object]) -> None:
+    def screen(self, graph: WorkGraph, in_use: Container[bytes], then: Callable[[list[Found]], object]) -> None:
         """`in_use` has the families of this run so far."""
         if not self._lookups.is_resuming:
             return
@@ -59,17 +59,20 @@ class Resumer:
         graph.unscreened_stages.clear()
         ready, graph.ready_tasks = graph.ready_tasks, []
         for task in ready:
-            held = not task.work.screened and self._may_have(task.work, in_use)
+            held = task.policy.reuse and not task.work.screened and self._may_have(task.work, in_use)
             (self._tasks if held else graph.ready_tasks).append(task)
             task.work.screened = True
         if self._question is None and (self._tasks or self._stages):
             self._ask(then)
 
-    def release(self, graph: WorkGraph, found: list[Reuse]) -> list[Reuse]:
+    def release(self, graph: WorkGraph, found: list[Found]) -> list[Reuse]:
         assert self._question
         (tasks, rows), self._question = self._question, None
         wanted: list[Reuse] = []
         for reuse in found:  # Some may have been cancelled meanwhile.
+            if isinstance(reuse, Resumed):
+                reuse.work.keep_checkpoint(reuse.row, reuse.checkpoint)
+                continue
             if isinstance(reuse, ReusedTask):
                 wanted += [reuse] * (reuse.task.state is State.READY)
                 continue
@@ -82,7 +85,7 @@ class Resumer:
             _give_back(graph, stage, stage.unscreened.within(start, stop))
         return wanted
 
-    def _ask(self, then: Callable[[list[Reuse]], object]) -> None:
+    def _ask(self, then: Callable[[list[Found]], object]) -> None:
         tasks = [_about(task) for task in self._tasks if task.state is State.READY]
         self._tasks = []
         rows: list[RowsQuery] = []

@@ -79,25 +79,26 @@ INSERT INTO upgrade SELECT coalesce(max(id + count), 0) FROM calls;
 CREATE TABLE kept_files (log BLOB, position INTEGER, file BLOB, PRIMARY KEY (log, position)) WITHOUT ROWID;
 -- The digest of a file when it last had this stamp, so that it is not read again.
 CREATE TABLE digests (path BLOB PRIMARY KEY, stamp TEXT, digest BLOB) WITHOUT ROWID;
--- Paths that the tasks of a name write to. `shared` is true for a log or a folder that many of them write to.
-CREATE TABLE written (name TEXT, path BLOB, shared INTEGER, run INTEGER, PRIMARY KEY (name, path, shared));
--- The client's versions of the distributions that the tasks of a name import.
-CREATE TABLE packages (name TEXT, distribution TEXT, version TEXT, PRIMARY KEY (name, distribution));
+-- Paths that the tasks of a name write to. `how` is a `Write`.
+CREATE TABLE written (name TEXT, path BLOB, how INTEGER, run INTEGER, PRIMARY KEY (name, path)) WITHOUT ROWID;
+-- The client's versions of the distributions that tasks import.
+CREATE TABLE packages (distribution TEXT PRIMARY KEY, version TEXT);
 -- Digests of the named parts of some calls, to say what differs when a key does.
 CREATE TABLE outlines (name TEXT, series INTEGER, position INTEGER, parts TEXT, PRIMARY KEY (name, series, position));
 -- The latest checkpoint of a call that has not succeeded: a file in the values folder. `tags` is a digest of its own.
 CREATE TABLE checkpoints (
-    family BLOB, tags BLOB, series INTEGER, position INTEGER, name TEXT, run INTEGER, python TEXT, file TEXT,
-    checksum TEXT, PRIMARY KEY (family, tags, series, position)
+    family BLOB, tags BLOB, series INTEGER, position INTEGER, name TEXT, run INTEGER, python TEXT,
+    file TEXT PRIMARY KEY, checksum TEXT
 );
 -- What it takes to make a failed call again. `request` is pickled, and `blobs` is as in `calls`.
 CREATE TABLE failed_calls (
     run INTEGER, stage INTEGER, number INTEGER, python TEXT, blobs TEXT, checksum BLOB, request BLOB,
     PRIMARY KEY (run, stage, number)
 );
--- The tasks that workers were running at the run's last update.
+-- The tasks that workers were running at the run's last update, each with where it was at the time `seen`.
 CREATE TABLE running (
-    run INTEGER, stage INTEGER, number INTEGER, worker TEXT, started REAL, PRIMARY KEY (run, stage, number)
+    run INTEGER, stage INTEGER, number INTEGER, worker TEXT, started REAL, stack TEXT, seen REAL,
+    PRIMARY KEY (run, stage, number)
 );
 -- Workers that got no tasks for a while. `ended` is NULL while that lasts.
 CREATE TABLE set_aside (

@@ -139,7 +139,7 @@ def _drop_unused_evidence(database: sqlite3.Connection) -> None:
     unused = {log for (log,) in database.execute("SELECT DISTINCT log FROM kept_files")} - logs
     database.executemany("DELETE FROM kept_files WHERE log = ?", [(log,) for log in unused])
     database.execute("DELETE FROM digests")
-    for table in "written", "packages", "outlines":
+    for table in "written", "outlines":
         database.execute(
             f"DELETE FROM {table} WHERE name NOT IN (SELECT name FROM stages UNION SELECT name FROM calls)"
         )

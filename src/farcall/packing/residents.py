@@ -222,6 +222,10 @@ def load_shared(digest: bytes, data: Any) -> Any:
         return _shared[digest]
 
 
+def shared_by_id() -> dict[int, ResidentKey]:
+    return {id(obj): key for key, obj in list(_shared.items())}
+
+
 def some_received(most: int) -> list[ResidentKey]:
     """Keys of objects that are kept here for another process. Calls in a row go through all of them."""
     keys = list(_received)[:most]

@@ -29,6 +29,9 @@ class Policy(NamedTuple):
     return_exceptions: bool = False
     # The seconds that a task needs on one worker, if the user has said.
     duration: float = 0
+    # With a journal: whether an earlier result may be taken, and whether the files that it depends on count.
+    reuse: bool = True
+    check_files: bool = True
     # For libraries that start threads, if the request has come to hold more CPUs than were asked for.
     threads: int = 0
     # Whatever else the caller needs to be the same throughout a batch.

@@ -103,6 +103,8 @@ class Outcome(NamedTuple):
     # Distributions to copy before the batch comes again; and name, client's version and worker's, where those differ.
     wanted: Sequence[str] = ()
     differences: Sequence[tuple[str, str, str]] = ()
+    # An encoded `Touched`, if tasks were watched and depend on files.
+    files: bytes = b""
 
 
 class Saved(NamedTuple):

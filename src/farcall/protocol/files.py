@@ -10,23 +10,25 @@ from .batches import encode
 
 
 class Kind(enum.IntEnum):
-    # A file that the task was seen to read or write, or that it returned.
+    # A file that the task was seen to read or write.
     FILE = 0
-    # One that it was only given, or passed on to compiled code or a program; and one that then changed.
+    # One that it was only given, or passed on to compiled code or a program.
     GIVEN = 1
-    OVERWRITTEN = 2
+    # One in its result: as a `Path`, as text, and as a log, which may grow.
+    RETURNED, SPELLED_OUT, LOG = 2, 3, 4
     # The names in a folder; and a folder with all that is in it.
-    LISTING = 3
-    TREE = 4
-    # It changed while the task had it, so nobody knows what the task found.
-    UNCLEAR = 5
+    LISTING, TREE = 5, 6
+    # It changed while the task had it, so nobody knows what the task found; and a folder too large to look through.
+    UNCLEAR, TOO_LARGE = 7, 8
+    # The client could not reach it.
+    ELSEWHERE = 9
 
 
 class Seen(NamedTuple):
     """A file as a task found or left it."""
 
     kind: int
-    # Relative only if it was spelled so, in the client's working folder.
+    # Relative only if it was spelled so.
     path: str
     # None if there was nothing.
     stamp: Stamp | None
@@ -35,14 +37,13 @@ class Seen(NamedTuple):
 
 
 class Write(enum.IntEnum):
-    """How a task changed a path."""
+    """What is known of a path that changed while a task had it."""
 
-    # A log, or a folder that other tasks wrote to as well.
-    SHARED = 0
-    # A file that was not there before, or that lies in a folder which was listed.
+    # It was there before, and the task was not seen to write to it. The user may have edited it.
+    SUSPECTED = 0
     MADE = 1
-    # A folder that it was given, or a file that it was given and that grew.
-    ADDED_TO = 2
+    # A log, or a folder that several tasks fill.
+    SHARED = 2
 
 
 # A log's id, and how many of its first files count.
@@ -60,11 +61,12 @@ class Touched(NamedTuple):
     logs: Sequence[tuple[bytes, int, Sequence[Seen]]]
     # Position, `Write`, path, and what tells one change from another.
     writes: Sequence[tuple[int, int, str, object]]
-    # Position, and the installed top-level modules that its function uses.
-    modules: Sequence[tuple[int, Sequence[str]]]
+    # What relative paths start from, and the worker's machine.
+    folder: str
+    machine: str
 
     def encode(self) -> bytes:
-        return encode(tuple(self)) if any(self) else b""
+        return encode(tuple(self)) if self.own or self.kept or self.writes else b""
 
     @classmethod
     def decode(cls, data: bytes) -> "Touched":

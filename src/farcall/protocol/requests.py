@@ -115,6 +115,8 @@ class Request(NamedTuple):
     dropped: Sequence[ResidentKey]
     # By position: the blob with the checkpoint that a task goes on from.
     checkpoints: Mapping[int, str]
+    # With a journal that checks files: the project's folder.
+    project: str
     size: int
     # For an array: its one call is made `size` times, with the columns in the given positions.
     columns: Sequence[tuple[int, Sequence[ColumnPart]]]

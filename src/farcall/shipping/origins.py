@@ -159,3 +159,9 @@ def installed_version(module: str) -> str | None:
         except (importlib.metadata.PackageNotFoundError, ValueError):
             continue
     return None
+
+
+def is_recorded_file(path: str) -> bool:
+    """Whether an installer put the file into a folder of `sys.path`."""
+    roots = [root for root in sys.path if isinstance(root, str) and root and path.startswith(os.path.join(root, ""))]
+    return any(os.path.relpath(path, root) in _recorded_files(root) for root in roots)

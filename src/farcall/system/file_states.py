@@ -16,6 +16,7 @@ Stamp = tuple[int, int, int]
 # Of a larger file only both ends are read, and its time stands for the rest. A larger folder is not read at all.
 MOST_READ = 256 << 20
 _END = 1 << 20
+MOST_IN_A_TREE = _MOST_DIGESTS = 200_000
 # What a journal, or a detached run, keeps beside the journal.
 _BESIDE_A_JOURNAL = ".values", "-wal", "-shm", "-journal", ".log", ".run", ".html"
 
@@ -77,8 +78,8 @@ def names_in(folder: str, pattern: str = "") -> list[str] | None:
     return sorted(wanted)
 
 
-def tree_of(folder: str) -> dict[str, Stamp]:
-    """The files at any depth, by their paths within the folder. A folder that two links lead to is entered once."""
+def tree_of(folder: str) -> dict[str, Stamp] | None:
+    """The files at any depth, by their paths within the folder; or None if there are too many."""
     files: dict[str, Stamp] = {}
     waiting, entered = [""], {os.path.realpath(folder)}
     for below in waiting:
@@ -89,6 +90,8 @@ def tree_of(folder: str) -> dict[str, Stamp]:
             elif stamp and name != ".git" and (real := os.path.realpath(path)) not in entered:
                 entered.add(real)
                 waiting.append(below + name + os.sep)
+            if len(files) + len(waiting) > MOST_IN_A_TREE:
+                return None
     return files
 
 
@@ -112,6 +115,23 @@ def _hashed(value: object) -> bytes:
     return hashlib.sha256(ascii(value).encode()).digest()[:16]
 
 
+class Digests:
+    """Reads a file once for as long as it keeps its stamp."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, tuple[Stamp, bytes]] = {}
+
+    def of(self, path: str, stamp: Stamp, read: Callable[[str, Stamp], bytes | None] = digest_of) -> bytes | None:
+        if (known := self._known.get(path)) and known[0] == stamp:
+            return known[1]
+        is_sure, digest = is_settled(stamp), read(path, stamp)
+        if digest and is_sure:
+            if len(self._known) > _MOST_DIGESTS:
+                self._known.clear()
+            self._known[path] = stamp, digest
+        return digest
+
+
 class Rationed(Generic[T]):
     """Answers that are worked out anew each time, unless that is slow: then it takes at most a tenth of the time."""
 
@@ -127,6 +147,3 @@ class Rationed(Generic[T]):
         if time.thread_time() - used > 0.005:
             self._known[key] = began + 10 * (time.monotonic() - began), answer
         return answer
-
-    def drop(self, key: Hashable) -> None:
-        self._known.pop(key, None)

@@ -32,6 +32,8 @@ class Flight:
         self.avoid: Collection[str] = ()
         self.expected = self.watched = 0.0
         self.checkpoints: Mapping[int, str] = {}
+        # As in `Request`.
+        self.project = ""
         # Its worker's latest word, and when that came.
         self.report: Report | None = None
         self.reported_at = 0.0

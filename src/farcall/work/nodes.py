@@ -168,6 +168,10 @@ class Work(abc.ABC):
         """Where the journal may have its results, in the order in which to look."""
         return *self.former, self
 
+    def keep_checkpoint(self, row: int, checkpoint: Blob) -> None:
+        self.checkpoints = self.checkpoints or {}
+        self.checkpoints[row] = checkpoint
+
     @abc.abstractmethod
     def number(self, row: int) -> int:
         """Where the row stands in its tally."""

@@ -6,7 +6,7 @@ import pickle
 import traceback
 import weakref
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType, TracebackType
 from typing import Any, TypeVar
 
@@ -48,6 +48,8 @@ class Collected:
         self._checksums: dict[int, int] = {}
         self._blobs: dict[int, list[str]] = {}
         self._plain = True
+        # Told of each `Path` in a result.
+        self.on_paths: Callable[[Sequence[str]], object] = len
         self._size = self._unloaded = 0
 
     def halt(self) -> None:
@@ -76,7 +78,7 @@ class Collected:
             self.add_unloaded(error.__cause__)
             return
         frames = error.__traceback__
-        while frames and frames.tb_frame.f_globals.get("__package__") == __package__:
+        while frames and str(frames.tb_frame.f_globals.get("__package__")).startswith(str(__package__)):
             frames = frames.tb_next
         error.__traceback__ = frames
         text = _traceback_text(error)[-_MOST_TEXT:]
@@ -93,10 +95,10 @@ class Collected:
         self.cells.append(cell if self._request.return_exceptions else None)
         self._grow(len(text) + len(message))
 
-    def early(self, seconds: float) -> Outcome:
+    def early(self, seconds: float, *, holds_back: bool = False) -> Outcome:
         """What is known while a slow task still runs. `stop` must be set, and then at most one more task ends."""
         ended = len(self.cells)
-        count = min([ended, *list(self._blobs)]) if self._size < _LARGEST_EARLY_REPORT else 0
+        count = min([ended, *list(self._blobs)]) if self._size < _LARGEST_EARLY_REPORT and not holds_back else 0
         data = encode(self.cells[:count])
         if len(data) > _LARGEST_EARLY_REPORT:
             count, data = 0, encode([])
@@ -141,6 +143,8 @@ class Collected:
         packed = pack(value, leave_out_classes=True, roots=lambda: [(name, value)])
         if packed.buffers and sum(buffer.raw().nbytes for buffer in packed.buffers) < self._inline_limit:
             packed = pack(value, leave_out_classes=True, in_band=True)
+        if packed.paths:
+            self.on_paths(packed.paths)
         externals = tuple([definition_of(cls) for cls in packed.externals]) if packed.externals else ()
         cell = make_cell(packed, externals, self._inline_limit, self._store)
         self._grow(inline_size(cell))

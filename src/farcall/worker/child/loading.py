@@ -48,6 +48,8 @@ class Loader:
         self._decoder, self.decode = decoder, decoder.decode
         # Why no task can run here.
         self.failure: BaseException | None = None
+        # Gives what to call in place of a task's function.
+        self.wrap: Callable[[Callable[..., Any]], Callable[..., Any]] = lambda function: function
         self._functions: collections.OrderedDict[Function, tuple[Callable[..., Any], object, list[object]]] = (
             collections.OrderedDict()
         )
@@ -55,7 +57,7 @@ class Loader:
     def function(self, function: Function) -> Callable[..., Any]:
         """With its bound values, of which it makes a new copy for each call."""
         if function.bound is None and not self.failure:
-            return self._code(function)
+            return self.wrap(self._code(function))
         loaded, copy_self = self._function_and_self(function)
         return (lambda *given, **named: loaded(copy_self(), *given, **named)) if copy_self else loaded
 
@@ -64,8 +66,8 @@ class Loader:
         if self.failure:
             raise self.failure
         if function.bound is None:
-            return self._code(function), None
-        code = self._code(function._replace(bound=None))
+            return self.wrap(self._code(function)), None
+        code = self.wrap(self._code(function._replace(bound=None)))
         args, keywords = values = self.decode(function.bound)
         if len(args) == 1 and not keywords and (copy_self := quick_copier(args[0])):
             return code, copy_self
@@ -163,6 +165,7 @@ class Loader:
                     function, value = value.load()
                 except BaseException as error:
                     raise NotLoaded from error
+                function = self.wrap(function)
             positional[slot] = value
         return function(*positional, **keywords)
 

@@ -1,5 +1,6 @@
 """Runs the tasks of a batch one after another, within its time limit."""
 
+import contextlib
 import itertools
 import os
 import queue
@@ -27,6 +28,8 @@ from .upkeep import Upkeep
 if TYPE_CHECKING:
     import asyncio
 
+    from .files.watch import FileWatch
+
 
 class Runner:
     """Serves one child. It shows where it is on `board`, and gives `tell` what cannot wait for the batch's end."""
@@ -39,6 +42,7 @@ class Runner:
         self.bundles: list[str] = []
         # Set where this is a process of its own.
         self.upkeep: Upkeep | None = None
+        self._files: FileWatch | None = None
         self._is_prepared = False
         self._tasks_left: int | None = None
         self._event_loop: asyncio.Runner | None = None
@@ -61,7 +65,10 @@ class Runner:
             return collected.final(0)
         finally:
             self._board[PHASE] = SERVING
-        self._saver.begin(request)
+        if self._files:
+            self._files.begin(request)
+            collected.on_paths = self._files.returned
+        self._saver.begin(request, self._files)
         checkpoints.keeper = self._saver
         unloadable: list[BaseException] = []
         if request.columns:
@@ -92,6 +99,8 @@ class Runner:
         with self._reporting:
             self._current = None
         outcome = collected.final(ended - started)
+        if self._files:
+            outcome = outcome._replace(files=self._files.end())
         if differences := self._provisions.new_differences():
             outcome = outcome._replace(differences=differences)
         if self._tasks_left is None:
@@ -119,15 +128,21 @@ class Runner:
 
     def _prepare(self, request: Request) -> None:
         self._board[PHASE] = INSTALLING
-        for name in self._provisions.take(request.bundles):
-            if name not in self.bundles:
-                activate(bytes(read_file(os.path.join(self._folder, name))), self._folder)
-                self.bundles.append(name)
-        if self.upkeep:
-            self.upkeep.enter(request.surroundings)
+        with self._files.trail if self._files else contextlib.nullcontext():
+            for name in self._provisions.take(request.bundles):
+                if name not in self.bundles:
+                    activate(bytes(read_file(os.path.join(self._folder, name))), self._folder)
+                    self.bundles.append(name)
+            if self.upkeep:
+                self.upkeep.enter(request.surroundings)
         if self._is_prepared:
             return
         self._is_prepared = True
+        if request.project and self.upkeep:
+            from .files.watch import FileWatch  # Most runs have no journal.
+
+            self._files = FileWatch(self._folder, request.project, self.row)
+            self._loader.wrap = self._files.wrap
         initializer, self._tasks_left = Preparation._make(request.preparation)
         if initializer is not None and self.upkeep:
             self._board[PHASE] = INITIALIZING
@@ -231,9 +246,14 @@ class Runner:
                 if not self._ends_within(time_limit / 4):
                     with self._reporting:
                         if self._current is collected:
-                            self._tell(collected.early(time.perf_counter() - started))
+                            self._tell(self._early(collected, time.perf_counter() - started))
                     self._timer.get()
             del collected
+
+    def _early(self, collected: Collected, seconds: float) -> Outcome:
+        if not self._files:
+            return collected.early(seconds)
+        return collected.early(seconds, holds_back=self._files.is_behind)._replace(files=self._files.report())
 
     def _ends_within(self, seconds: float) -> bool:
         try:

@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Callable
 from time import monotonic
 from types import CodeType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...packing.classes import keeping_known_classes
 from ...packing.parts import pack, unpack
@@ -19,9 +19,13 @@ from ...protocol.batches import Moving, News, Saved, blob_prefix, encode
 from ...protocol.cells import Decoder
 from ...protocol.pipes import SAVE_AND_MOVE, STOP, WISH
 from ...protocol.requests import Request
+from ...system.event_log import log
 from ...system.files import read_file, size_of, slices, write_parts
 from .collecting import definition_of
 from .streams import flush_files
+
+if TYPE_CHECKING:
+    from .files.watch import FileWatch
 
 _SHORTEST_PAUSE = 1.0
 # Under the 5% that is promised, because the next save may cost more than the last.
@@ -42,9 +46,10 @@ class Saver:
         self._costs: weakref.WeakKeyDictionary[CodeType, float] = weakref.WeakKeyDictionary()
         self._handles_sigterm = False
 
-    def begin(self, request: Request) -> None:
+    def begin(self, request: Request, files: "FileWatch | None") -> None:
+        self._files = files
         # Tasks that live to be saved end their batch, so its clock serves for theirs.
-        self._attempt, self._given = request.attempt, request.checkpoints
+        self._attempt, self._given = request.attempt, dict(request.checkpoints)
         self._saved_at, self._due, self._serial = monotonic(), 0.0, 0
         # By position: the checksum of the state that was last saved or restored.
         self._checksums: dict[int, int] = {}
@@ -63,15 +68,19 @@ class Saver:
         row = self._row()
         if row not in self._given or os.getpid() != self._pid:
             return default
-        data = read_file(os.path.join(self._folder, self._given[row]))
-        length = int.from_bytes(data[:8])
+        inputs, rest = _split(memoryview(read_file(os.path.join(self._folder, self._given[row]))))
+        if self._files and inputs and (changed := self._files.go_on_from(bytes(inputs))):
+            log.warning("%s has changed since the task's checkpoint, so it starts from the beginning", changed)
+            del self._given[row]
+            return default
+        listed, rest = _split(rest)
         with keeping_known_classes():
             # After a resume, the script's classes are not the objects that were saved, but they have the same names.
             classes = [
                 (is_known and self._decoder.class_named(module, name)) or unpack(cell)
-                for is_known, module, name, cell in pickle.loads(data[8 : 8 + length])
+                for is_known, module, name, cell in pickle.loads(listed)
             ]
-            state = unpack(memoryview(data)[8 + length :], (), classes)
+            state = unpack(rest, (), classes)
         # Packed again, since another process gives other bytes. Saving this same state would not be progress.
         self._checksums.setdefault(row, _checksum(self._pack(state)))
         return state
@@ -109,6 +118,8 @@ class Saver:
         if self._checksums.get(row, checksum if row in self._given else None) == checksum:
             return
         self._serial += 1
+        inputs = self._files.inputs_so_far() if self._files else b""
+        parts = [len(inputs).to_bytes(8), inputs, *parts]
         name = f"{blob_prefix(self._attempt, self._pid)}c{self._serial}"
         with open(os.path.join(self._folder, name), "wb") as file:
             write_parts(file, parts)
@@ -132,3 +143,9 @@ class Saver:
 
 def _checksum(parts: list[Any]) -> int:
     return functools.reduce(lambda crc, part: zlib.crc32(part, crc), slices(parts, sys.maxsize), 0)
+
+
+def _split(data: memoryview) -> tuple[memoryview, memoryview]:
+    """A checkpoint is the files that it rests on, its classes and its state. The first two start with their lengths."""
+    end = 8 + int.from_bytes(data[:8])
+    return data[8:end], data[end:]
