@@ -20,6 +20,7 @@ from .packing.hooks.on_import import when_imported as _when_imported
 if _typing.TYPE_CHECKING:
     from .api.arrays import Array
     from .api.executor import Executor
+    from .api.replaying import replay
     from .api.waiting import cancel, wait
     from .integrations.install import install
     from .journal.reading import read_journal
@@ -56,6 +57,7 @@ __all__ = [
     "per_worker",
     "read_journal",
     "register",
+    "replay",
     "restore",
     "share",
     "wait",
@@ -77,6 +79,7 @@ _HOMES = {
     "per_worker": "packing.residents",
     "read_journal": "journal.reading",
     "register": "packing.registry",
+    "replay": "api.replaying",
     "share": "packing.residents",
     "wait": "api.waiting",
 }

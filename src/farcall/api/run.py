@@ -1,6 +1,7 @@
 """One executor's run: its parts put together, the driver's thread, and closing it all."""
 
 import contextlib
+import functools
 import os
 import threading
 import time
@@ -64,6 +65,7 @@ class Run:
         self._thread = threading.Thread(target=self._drive, name="farcall-driver", daemon=True)
         # Why results were lost while closing, until `shutdown` has raised it.
         self._closing_error: FarcallError | None = None
+        self._take_stop_requests: Callable[..., None] | None = None
         settings = settings._replace(target=only_member(settings.target))
         name = name_of(settings.target)
         budget = _memory_budget()
@@ -109,6 +111,8 @@ class Run:
 
     def start(self) -> None:
         self._thread.start()
+        if self._take_stop_requests:
+            self._take_stop_requests(self._stop_as_asked, self.mailbox.closed)
 
     def shutdown(self, wait: bool, cancel_futures: bool = False) -> None:
         if self.mailbox.is_forked:
@@ -158,6 +162,13 @@ class Run:
         finally:
             self.close()
 
+    def _stop_as_asked(self, task: tuple[int, int] | None) -> None:
+        if task:
+            self.mailbox.post(events.TaskStopAsked(*task))
+        else:
+            log.warning("the run was stopped by `farcall cancel`")
+            self.stop()
+
     def _make_threads(self, name: str, most: int) -> Threads:
         threads = self._threads(name, most, lambda error: self.mailbox.post(events.Aborted(error)))
         self._undo.callback(threads.end)
@@ -185,12 +196,14 @@ class Run:
         from ..journal.lookups import Lookups
         from ..journal.recording import Recorder
         from ..journal.resuming import Resumer
+        from ..journal.stopping import stop_when_asked
         from ..journal.versions import Versions
         from ..keys.calls import CallKeys
         from ..submitting.keying import Keyer
 
         database = Database(path, backend)
         self._undo.callback(database.close)
+        self._take_stop_requests = functools.partial(stop_when_asked, database.path, database.run)
         keys = CallKeys(collector, DEPENDENCIES, database.root)
         former = FormerKeys(collector, DEPENDENCIES, database) if has_former_results(database) else None
         self.packer.keyer = Keyer(keys, former)

@@ -33,6 +33,8 @@ class Blob:
         self.reference: Any = NOWHERE
         # For a result: a weak reference to the task or stage that can make it again, and the row.
         self.origin: tuple[weakref.ref[Any], int] | None = None
+        # Whether a failed call needs it, to be replayed.
+        self.is_for_replay = False
         # Its content once the scratch folder is gone.
         self.kept: Kept | None = None
         self.lock = threading.Lock()
@@ -116,7 +118,7 @@ class BlobStore:
         descriptors = 0
         failure: OSError | None = None
         for blob in self.all():
-            if blob.origin and blob.on_disk and blob.path.parent == self.folder:
+            if (blob.origin or blob.is_for_replay) and blob.on_disk and blob.path.parent == self.folder:
                 as_it_lies = blob.size >= _WORTH_A_DESCRIPTOR and descriptors < _MOST_DESCRIPTORS
                 descriptors += as_it_lies
                 try:

@@ -75,7 +75,7 @@ def _here(journal: str, options: argparse.Namespace) -> int:
             from .logs import logs
 
             return logs(journal, options.task, follow=options.follow)
-        case "cancel":
+        case "cancel" if options.task is None:
             from .cancel import cancel
 
             return cancel(journal)
@@ -89,6 +89,14 @@ def _here(journal: str, options: argparse.Namespace) -> int:
             from .journals import report
 
             return report(journal, options.output)
+        case "cancel":
+            from .cancel import cancel_task
+
+            return cancel_task(journal, options.task)
+        case "stack" | "debug":
+            from .inside import debug, stack
+
+            return (stack if options.command == "stack" else debug)(journal, options.task)
         case "forget":
             from .tidying import forget
 

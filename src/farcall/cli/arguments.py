@@ -97,12 +97,29 @@ def parse(argv: list[str]) -> argparse.Namespace:
     logs.add_argument("task", nargs="?", metavar="TASK", help="as `farcall status` names it")
     logs.add_argument("-f", "--follow", action="store_true", help="go on until the run ends")
 
-    command_for_a_run(
+    stack = command_for_a_run(
+        "stack",
+        "print where the running tasks are now",
+        ["job.farcall", "HOST:job.farcall 'solve[317]'"],
+        "0, or 2 if the run or the task is not running",
+    )
+    stack.add_argument("task", nargs="?", metavar="TASK", help="as `farcall status` names it")
+
+    cancel = command_for_a_run(
         "cancel",
-        "stop a run, so that it can resume later",
-        ["job.farcall"],
+        "stop a run, so that it can resume later, or one of its tasks",
+        ["job.farcall", "job.farcall 'solve[317]'"],
         "0 once it has stopped, or 2 if it is not running or is another user's",
     )
+    cancel.add_argument("task", nargs="?", metavar="TASK", help="as `farcall status` names it")
+
+    debug = command_for_a_run(
+        "debug",
+        "run a failed task again under pdb",
+        ["job.farcall 'solve[317]'"],
+        "1 if it failed again, 0 if not, or 2 if the journal does not hold the call",
+    )
+    debug.add_argument("task", metavar="TASK", help="as `farcall status` names it")
 
     command_for_a_run(
         "fetch",

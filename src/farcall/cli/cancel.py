@@ -1,13 +1,15 @@
 """`farcall cancel`."""
 
-import os
 import sys
 import time
 
 from ..display.summary import latest_run
 from ..errors import FarcallError
-from ..journal.stopping import ask_to_stop
+from ..journal.reading import find_task
+from ..journal.stopping import ask_to_stop, request_for
 from ..remote import launches
+from ..system.files import is_the_users, remove
+from .journals import require_running
 
 _STOPPING_SECONDS = 45
 
@@ -20,9 +22,7 @@ def cancel(journal: str) -> int:
     else:
         launches.await_journal(journal, patiently=False)
         with latest_run(journal) as (summary, _):
-            if summary.state != "running":
-                how = "its client is dead" if summary.state == "killed" else f"it is {summary.state}"
-                raise FarcallError(f"the run of {journal} cannot be stopped: {how}")
+            require_running(summary, f"the run of {journal} cannot be stopped")
         require_owner(journal)
         ask_to_stop(journal, summary.run)
     deadline = time.monotonic() + _STOPPING_SECONDS
@@ -34,6 +34,31 @@ def cancel(journal: str) -> int:
     return 0
 
 
+def cancel_task(journal: str, task: str) -> int:
+    with latest_run(journal) as (summary, database):
+        require_running(summary, f"no task of {journal} can be stopped")
+        require_owner(journal)
+        run, stage, number, label = find_task(database, task)
+        for table in "uses", "failures":
+            query = f"SELECT 1 FROM {table} WHERE run = ? AND stage = ? AND ? BETWEEN start AND start + count - 1"
+            if database.execute(query, (run, stage, number)).fetchone():
+                raise FarcallError(f"{label} has already ended")
+    _await_taken(journal)
+    ask_to_stop(journal, run, (stage, number))
+    _await_taken(journal)
+    print(f"Cancelled {label}. The rest of the run goes on.", file=sys.stderr)
+    return 0
+
+
+def _await_taken(journal: str) -> None:
+    deadline = time.monotonic() + _STOPPING_SECONDS
+    while request_for(journal).exists():
+        if time.monotonic() > deadline or not launches.is_live(journal):
+            remove(request_for(journal))
+            raise FarcallError("the run's client did not answer")
+        time.sleep(launches.POLL_SECONDS)
+
+
 def require_owner(path: str) -> None:
-    if os.stat(path).st_uid != os.geteuid():
+    if not is_the_users(path):
         raise FarcallError(f"{path} belongs to another user. Only its owner can stop the run.")

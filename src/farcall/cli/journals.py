@@ -79,3 +79,10 @@ def _holds_a_database(path: Path) -> bool:
         return False
     with open(path, "rb") as file:
         return file.read(16) == b"SQLite format 3\0"
+
+
+def require_running(summary: Summary, otherwise: str) -> None:
+    if summary.state != "running":
+        raise FarcallError(
+            f"{otherwise}: {'its client is dead' if summary.state == 'killed' else f'it is {summary.state}'}"
+        )

@@ -1,7 +1,6 @@
 """`farcall logs`."""
 
 import os
-import re
 import sqlite3
 import sys
 import time
@@ -9,12 +8,11 @@ from collections.abc import Callable
 
 from ..display import text
 from ..display.summary import Summary, latest_run
-from ..errors import FarcallError
 from ..journal import schema
+from ..journal.reading import find_task
 from ..remote import launches
 
 _SECONDS_BETWEEN_READINGS = 0.5
-_TASK = re.compile(r"(.+?)(?: #\d+)?(?:\[(\d+)\]|#(\d+))", re.DOTALL)
 
 
 def logs(journal: str, task: str | None, *, follow: bool) -> int:
@@ -77,24 +75,14 @@ def _of_journal(journal: str, task: str | None, follow: bool) -> Callable[[], No
 
 def _find(task: str, summary: Summary, database: sqlite3.Connection) -> tuple[str, int]:
     """Its label in the journal, and the run in which it printed: an earlier one, if its result was reused."""
-    names = ", ".join(dict.fromkeys(stage.name for stage in summary.stages[:20])) or "none"
-    if match := _TASK.fullmatch(task.strip()):
-        name, number = match[1], int(match[2] or match[3])
-        query = "SELECT submitted, total FROM stages WHERE run = ? AND name = ?"
-        for is_submitted, total in database.execute(query, (summary.run, name)).fetchall():
-            if number < total:
-                label = f"{name}#{number}" if is_submitted else f"{name}[{number}]"
-                (run,) = database.execute("SELECT max(run) FROM output WHERE task = ?", (label,)).fetchone()
-                return label, run if run and not _runs_anew(summary, name, number, database) else summary.run
-    raise FarcallError(f"the run has no task {task!r}. A task is named like solve[3] or solve#3. The stages: {names}")
-
-
-def _runs_anew(summary: Summary, name: str, number: int, database: sqlite3.Connection) -> bool:
+    _, stage, number, label = find_task(database, task)
+    (run,) = database.execute("SELECT max(run) FROM output WHERE task = ?", (label,)).fetchone()
     query = (
         "SELECT 1 FROM uses JOIN stages ON (stages.run, stages.id) = (uses.run, uses.stage)"
-        " WHERE uses.run = ?1 AND name = ?2 AND reused AND ?3 BETWEEN start AND start + count - 1"
+        " WHERE uses.run = ?1 AND stage = ?2 AND reused AND ?3 BETWEEN start AND start + count - 1"
     )
-    return not database.execute(query, (summary.run, name, number)).fetchone()
+    may_be_reused = database.execute(query, (summary.run, stage, number)).fetchone()
+    return label, run if run and may_be_reused else summary.run
 
 
 def _trouble(journal: str) -> str:

@@ -9,8 +9,8 @@ import time
 from . import text
 from .summary import FailureGroup, StageSummary, Summary
 
-_MOST_STAGES = 40
-_COLUMNS = "total", "done", "reused", "running", "failed", "cancelled", "pending"
+_MOST_STAGES, _MOST_RUNNING = 40, 5
+_COLUMNS = "total", "done", "reused", "running", "queued", "failed", "cancelled", "pending"
 _WORTH_MENTIONING_SILENCE = 10
 
 
@@ -21,18 +21,28 @@ def as_json(summary: Summary) -> str:
 def as_text(summary: Summary) -> str:
     counts = summary.counts()
     stages = notable(summary.stages, _MOST_STAGES)
-    columns = [name for name in _COLUMNS if counts[name] or name in ("total", "done", "failed", "pending")]
-    rows = [[text.one_line(s.name, 40), *[f"{getattr(s, name):,}" for name in columns]] for s in stages]
+    # To a reader, a task that waits in the engine's queue is not running.
+    fields = {name: "executing" if name == "running" and "executing" in counts else name for name in _COLUMNS}
+    columns = [name for name in _COLUMNS if counts.get(fields[name]) or name in ("total", "done", "failed", "pending")]
+    rows = [
+        [text.one_line(s.name, 40), *[f"{getattr(s, fields[name]):,}" for name in columns], *usage(s)] for s in stages
+    ]
     if len(summary.stages) > 1:
-        rows.append([f"all {len(summary.stages):,} stages", *[f"{counts[name]:,}" for name in columns]])
+        rows.append([f"all {len(summary.stages):,} stages", *[f"{counts[fields[name]]:,}" for name in columns], "", ""])
+    measured = [name * any(row[at] for row in rows) for at, name in ((-2, "longest"), (-1, "peak memory"))]
     lines = [
         f"{title(summary, 40)} on {text.one_line(summary.backend, 80)}: {outcome(summary)}",
+        *([f"The client is {client(summary)}."] if summary.state == "running" else []),
         *([text.one_line(summary.waiting, 1000)] if summary.waiting else []),
         "",
-        *text.table([["stage", *columns], *rows]),
+        *text.table([["stage", *columns, *measured], *rows]),
     ]
     if len(stages) < len(summary.stages):
         lines.append(f"{text.counted(len(summary.stages) - len(stages), 'stage')} not listed; --json has all.")
+    if tasks := running_rows(summary)[:_MOST_RUNNING]:
+        lines += ["", *text.table([["running longest", "on", "for"], *tasks], left=2)]
+    if aside := set_aside_rows(summary):
+        lines += ["", *text.table([["worker set aside", "for", "because"], *aside], left=3)]
     for cause in summary.failures:
         lines += ["", f"{text.counted(cause.count, 'task')} failed with {text.one_line(cause.type, 80)}"]
         lines += [f"  {example(cause)}", textwrap.indent(detail(cause), "    ")]
@@ -43,6 +53,40 @@ def as_text(summary: Summary) -> str:
 
 def title(summary: Summary, most: int) -> str:
     return text.one_line(os.path.basename(summary.script), most) or "A run"
+
+
+def client(summary: Summary) -> str:
+    return f"process {summary.pid} on {text.one_line(summary.host, 80)}"
+
+
+def usage(stage: StageSummary) -> list[str]:
+    """Its longest time and its peak memory, each beside what it asked for."""
+    pairs = (
+        (stage.longest, stage.duration, text.duration),
+        (stage.peak_memory, stage.resources.get("memory"), text.size),
+    )
+    return [
+        (shown(used) if used else "-" * bool(asked)) + (f" of {shown(asked)}" if asked else "")
+        for used, asked, shown in pairs
+    ]
+
+
+def running_rows(summary: Summary) -> list[list[str]]:
+    return [
+        [text.one_line(task.task, 60), text.one_line(task.worker, 80), text.duration(round(task.seconds))]
+        for task in summary.running_tasks
+    ]
+
+
+def set_aside_rows(summary: Summary) -> list[list[str]]:
+    return [
+        [
+            text.one_line(w.worker, 80),
+            text.duration((w.ended or summary.updated) - w.started),
+            text.one_line(w.cause, 200),
+        ]
+        for w in summary.set_aside
+    ]
 
 
 def outcome(summary: Summary) -> str:

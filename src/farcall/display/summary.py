@@ -14,9 +14,10 @@ from pathlib import Path
 from ..errors import JournalError
 from ..journal import schema
 
-COUNTS = "total", "done", "reused", "failed", "cancelled", "running", "pending"
+COUNTS = "total", "done", "reused", "failed", "cancelled", "running", "pending", "executing", "queued"
 
-_MOST_CAUSES = 20
+_MOST_CAUSES = _MOST_RUNNING = 20
+_MOST_SET_ASIDE = 50
 _MOST_MESSAGE, _MOST_TRACEBACK = 1000, 6000
 # A live run writes about once a second. The rest is for slow disks and clocks that differ.
 _SILENCE = 60.0
@@ -33,8 +34,32 @@ class StageSummary:
     reused: int
     failed: int
     cancelled: int
+    # With the engine: `executing` on a worker, or `queued` for one. Format 1 does not tell those apart.
     running: int
     pending: int
+    executing: int | None = None
+    queued: int | None = None
+    # What its tasks asked for, and the most seconds and bytes that one has taken. 0 if that was not measured.
+    resources: dict[str, float] = dataclasses.field(default_factory=dict)
+    duration: float = 0
+    longest: float = 0
+    peak_memory: int = 0
+
+
+@dataclasses.dataclass
+class RunningTask:
+    task: str
+    worker: str
+    started: float
+    seconds: float
+
+
+@dataclasses.dataclass
+class WorkerSetAside:
+    worker: str
+    started: float
+    ended: float | None
+    cause: str
 
 
 @dataclasses.dataclass
@@ -66,9 +91,15 @@ class Summary:
     failures: list[FailureGroup]
     # Failed tasks whose cause is too rare to be among `failures`.
     other_failures: int
+    # The client's.
+    host: str = ""
+    pid: int = 0
+    running_tasks: list[RunningTask] = dataclasses.field(default_factory=list)
+    set_aside: list[WorkerSetAside] = dataclasses.field(default_factory=list)
 
     def counts(self) -> dict[str, int]:
-        return {name: sum(getattr(stage, name) for stage in self.stages) for name in COUNTS}
+        known = [name for name in COUNTS if all(getattr(stage, name) is not None for stage in self.stages)]
+        return {name: sum(getattr(stage, name) for stage in self.stages) for name in known}
 
 
 @contextlib.contextmanager
@@ -86,11 +117,12 @@ def latest_run(journal: "str | os.PathLike[str]") -> Iterator[tuple[Summary, sql
 
 def _summarise(database: sqlite3.Connection, path: Path, was_locked: bool) -> Summary:
     row = database.execute(
-        "SELECT id, state, started, updated, backend, python, script, waiting, host FROM runs ORDER BY id DESC LIMIT 1"
+        "SELECT id, state, started, updated, backend, python, script, waiting, host, pid"
+        " FROM runs ORDER BY id DESC LIMIT 1"
     ).fetchone()
     if not row:
         raise JournalError(f"{path} holds no run yet")
-    run, state, started, updated, backend, python, script, waiting, host = row
+    run, state, started, updated, backend, python, script, waiting, host, pid = row
     if state == "running" and not (was_locked or _is_locked(path)):
         # Another machine's lock may not show here.
         state = state if host != socket.gethostname() and time.time() - updated < _SILENCE else "killed"
@@ -98,7 +130,46 @@ def _summarise(database: sqlite3.Connection, path: Path, was_locked: bool) -> Su
     stages = _stages(database, run, live)
     causes, others = _causes(database, run, {stage.id: stage.name for stage in stages})
     waiting = waiting if live else ""
-    return Summary(run, state, started, updated, backend, python, script, waiting, stages, causes, others)
+    summary = Summary(run, state, started, updated, backend, python, script, waiting, stages, causes, others, host, pid)
+    if schema.format_of(database) > 1:
+        _add_usage(database, summary)
+        query = "SELECT worker, started, ended, cause FROM set_aside WHERE run = ? ORDER BY started LIMIT ?"
+        summary.set_aside = [WorkerSetAside(*row) for row in database.execute(query, (run, _MOST_SET_ASIDE))]
+        summary.running_tasks = [task for task, _, _ in running_tasks(database, summary, _MOST_RUNNING)]
+    return summary
+
+
+def running_tasks(database: sqlite3.Connection, summary: Summary, most: int) -> list[tuple[RunningTask, str, float]]:
+    """Oldest first, each with its stack and the time of that."""
+    names = {stage.id: stage.name for stage in summary.stages}
+    rows = database.execute(
+        "SELECT stage, submitted, number, worker, running.started, stack, seen FROM running JOIN stages"
+        " ON (stages.run, stages.id) = (running.run, stage) WHERE running.run = ? ORDER BY 5 LIMIT ?",
+        (summary.run, most * (summary.state == "running")),
+    )
+    return [
+        (
+            RunningTask(_label(names[stage], submitted, number), worker, began, max(0, summary.updated - began)),
+            stack,
+            at,
+        )
+        for stage, submitted, number, worker, began, stack, at in rows
+    ]
+
+
+def _label(stage: str, is_submitted: object, number: int) -> str:
+    return f"{stage}#{number}" if is_submitted else f"{stage}[{number}]"
+
+
+def _add_usage(database: sqlite3.Connection, summary: Summary) -> None:
+    query = "SELECT executing, resources, duration, longest, peak_memory FROM stages WHERE run = ? ORDER BY id"
+    for stage, (executing, resources, *usage) in zip(
+        summary.stages, database.execute(query, (summary.run,)), strict=True
+    ):
+        if resources is not None:
+            stage.executing = min(executing, stage.running)
+            stage.queued, stage.resources = stage.running - stage.executing, dict(json.loads(resources))
+            stage.duration, stage.longest, stage.peak_memory = usage
 
 
 def _is_locked(path: Path) -> bool:
@@ -158,7 +229,7 @@ def _causes(database: sqlite3.Connection, run: int, names: dict[int, str]) -> tu
             _abridged(traceback or "", _MOST_TRACEBACK),
         )
         submitted = database.execute("SELECT 1 FROM stages WHERE run = ? AND id = ? AND submitted", (run, stage))
-        task = names.get(stage, "task") + (f"#{start}" if submitted.fetchone() else f"[{start}]")
+        task = _label(names.get(stage, "task"), submitted.fetchone(), start)
         causes.append(FailureGroup(count, stages, kind, message, task, worker or "", traceback, root or None))
     return causes, groups[0][3] - sum(cause.count for cause in causes) if groups else 0
 

@@ -48,6 +48,13 @@ class StopAsked(NamedTuple):
     then: Callable[[], object]
 
 
+class TaskStopAsked(NamedTuple):
+    """By `farcall cancel`, which knows a task as the journal does."""
+
+    stage: int
+    number: int
+
+
 class StageDiscarded(NamedTuple):
     """No further row of it may start."""
 
@@ -190,7 +197,17 @@ class Woken(NamedTuple):
 
 
 NewWork = TaskAdded | StageAdded | StageGrown
-UserEvent = Cancelled | StopAsked | StageDiscarded | Abandoned | RowsWanted | RowsWatched | RowsRead | ResultLost
+UserEvent = (
+    Cancelled
+    | StopAsked
+    | TaskStopAsked
+    | StageDiscarded
+    | Abandoned
+    | RowsWanted
+    | RowsWatched
+    | RowsRead
+    | ResultLost
+)
 RunEvent = ProgressAsked | ShutdownAsked | Aborted | Woken
 EngineEvent = BatchReported | BatchLanded | BatchFailed | WorkersListed | PollEnded | Uploaded
 HelperEvent = BatchBuilt | ResultsBrought | CheckpointArrived | Committed | Recalled | BroughtHome | BlobFreed

@@ -30,7 +30,7 @@ from .retention import Retention
 from .sender import Sender
 from .status import Status
 from .steering import Steering
-from .stopping import stop
+from .stopping import by_number, stop
 
 TICK_SECONDS = 0.2
 # A tick looks at every live stage. With very many, ticks become rarer, and so stay a small share of the time.
@@ -129,6 +129,8 @@ class Driver:
                 self._stop(event.targets)
                 # Through the graph, so that the futures of rows, and of dependents, have ended by then.
                 self.graph.add(Watch([], event.then))
+            case events.TaskStopAsked():
+                self._stop(by_number(self.ledger, event.stage, event.number))
             case events.CheckpointArrived():
                 self.checkpoints.arrived(*event)
             case events.StageDiscarded():

@@ -6,6 +6,7 @@ import re
 import time
 
 from ..backends.base import BatchLost, Disconnected
+from ..blobs.shelf import Shelf
 from ..blobs.store import NOWHERE, Blob, BlobStore
 from ..errors import BackendError, ResourceError, TaskTimeout, WorkerLost
 from ..journal.base import Journal
@@ -18,6 +19,7 @@ from ..system.event_log import EventLog
 from ..work.flights import Flight
 from ..work.nodes import CallWork, StageWork, WorkSpan
 from .engine import Engine
+from .failed_calls import keep_failed_calls
 from .flights import Flights
 from .ledger import Ledger
 from .sender import Sender
@@ -51,11 +53,12 @@ class Losses:
         engine: Engine,
         journal: Journal,
         store: BlobStore,
+        shelf: Shelf,
         events: EventLog,
     ) -> None:
         self._dispatcher, self._flights, self._ledger, self._sender = dispatcher, flights, ledger, sender
         self._engine, self._journal, self._store, self._events = engine, journal, store, events
-        self._steering = steering
+        self._steering, self._shelf = steering, shelf
         # Whether any child has ever answered.
         self.workers_can_run = False
         self._broken_starts = 0
@@ -228,6 +231,7 @@ class Losses:
 
     def _give_up(self, flight: Flight, kind: str, report: Report, span: WorkSpan, cause: Cause) -> None:
         self._journal.record_loss(flight, kind, report.worker, report.started, (span, cause))
+        keep_failed_calls(span, self._shelf, self._journal)
         self._ledger.fail(span, cause)
 
 

@@ -32,6 +32,7 @@ from . import one_value
 from .checkpoints import Checkpoints
 from .engine import Engine
 from .events import BatchFailed, Committed, Post, ResultsBrought
+from .failed_calls import keep_failed_calls
 from .flights import Flights
 from .ledger import Ledger
 from .losses import Losses
@@ -117,13 +118,14 @@ class Receiver:
         if outcome.checksums:
             self._ledger.note_remote_results(span.node for span in succeeded)
         returned = accepted.failed if assignment.policy.return_exceptions else []
+        if not assignment.stage and succeeded:  # First, since those that failed may have had their results.
+            self._end_tasks(ending, succeeded, failed=False)
+        for span in accepted.failed:
+            keep_failed_calls(span, self._shelf, self._journal)
         if assignment.stage and (succeeded or returned):
             self._end_rows(ending, assignment.stage, succeeded, returned)
-        elif succeeded or returned:
-            cells = pickle.loads(outcome.cells)
-            for spans, failed in (succeeded, False), (returned, True):
-                for at, _, _, _ in spans:
-                    self._ledger.succeed_task(assignment.tasks[at], cells[at], ending.blobs.get(at, ()), failed=failed)
+        elif returned:
+            self._end_tasks(ending, returned, failed=True)
         if outcome.failed:
             self._end_failures(ending)
         if outcome.final:
@@ -208,6 +210,11 @@ class Receiver:
             self._journal.record(ending, functools.partial(self._post, Committed(ending)))
         else:
             self.committed(ending)
+
+    def _end_tasks(self, ending: Ending, spans: Sequence[WorkSpan], *, failed: bool) -> None:
+        cells, tasks = pickle.loads(ending.outcome.cells), ending.flight.assignment.tasks
+        for at, _, _, _ in spans:
+            self._ledger.succeed_task(tasks[at], cells[at], ending.blobs.get(at, ()), failed=failed)
 
     def _end_rows(
         self, ending: Ending, stage: StageNode, succeeded: Sequence[WorkSpan], returned: Sequence[WorkSpan]

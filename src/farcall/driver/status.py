@@ -11,10 +11,12 @@ from ..planning.lanes import Lane
 from ..planning.windows import Windows
 from ..system.event_log import EventLog, log
 from ..work.nodes import CallWork, StageWork
-from ..work.tally import Tally
+from ..work.tally import Activity, Tally
+from .activity import running_tasks
 from .engine import Engine
 from .flights import Flights
 from .packages import Packages
+from .steering import Steering
 
 _SLOW_TICK_SECONDS = 1.0
 _WARN_AFTER, _WARN_AGAIN = 3.0, 300.0
@@ -32,6 +34,7 @@ class Status:
         flights: Flights,
         windows: Windows[CallWork, StageWork],
         engine: Engine,
+        steering: Steering,
         packages: Packages,
         journal: Journal,
         progress: Progress,
@@ -39,6 +42,7 @@ class Status:
     ) -> None:
         self._tallies, self._flights, self._windows, self._engine = tallies, flights, windows, engine
         self._packages, self._journal, self._progress, self._events = packages, journal, progress, events
+        self._steering = steering
         self._warn_at: dict[resources.Amounts, float] = {}
         self._next_slow_tick = self._next_long_wait_line = 0.0
         self._has_backlog = False
@@ -49,6 +53,7 @@ class Status:
         self._progress.update(list(tallies), waiting)
         if now >= self._next_slow_tick:
             self._next_slow_tick = now + _SLOW_TICK_SECONDS
+            self._record_activity(now)
             self._journal.record_status(tallies, waiting)
             for tally in [tally for tally in tallies if not tally.pending]:
                 del tallies[tally]
@@ -67,7 +72,19 @@ class Status:
         self._count_running()
         self._progress.update(list(self._tallies), "")
         self._progress.close()
+        for tally in self._tallies:
+            tally.executing = 0
+        self._journal.record_activity(Activity([], self._steering.set_aside()))
         self._journal.record_status(self._tallies, "", state)
+
+    def _record_activity(self, now: float) -> None:
+        if self._journal.keeps_results:
+            for tally in self._tallies:
+                tally.executing = 0
+            tasks = running_tasks(
+                self._flights, self._windows, now, has_reports="reports" not in self._engine.backend.lacks
+            )
+            self._journal.record_activity(Activity(tasks, self._steering.set_aside()))
 
     def _tell_backlog(self, *, if_any: bool = False) -> None:
         backlog = self._windows.backlog()

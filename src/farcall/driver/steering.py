@@ -21,6 +21,12 @@ class Steering:
     def __init__(self, engine: Engine, events: EventLog) -> None:
         self._engine, self._events = engine, events
         self.health = Health()
+        self._causes: dict[str, str] = {}
+
+    def set_aside(self) -> dict[str, str]:
+        """The workers, each with the cause."""
+        self._causes = {name: cause for name, cause in self._causes.items() if name in self.health.aside}
+        return dict(self._causes)
 
     def heard(self, report: Report, now: float) -> None:
         if self.health.heard(report.host, report.machine, now):
@@ -58,6 +64,7 @@ class Steering:
     def _set_aside(self, name: str, cause: str, assignment: WorkAssignment, now: float) -> None:
         if name in self.eligible(assignment):
             self.health.set_aside(name, now)
+            self._causes[name] = cause
             text = (
                 "worker %s is set aside, because tasks fail there that succeed elsewhere: %s. It is tried again later"
             )

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from ..planning.dispatcher import Dispatcher
 from ..planning.intervals import IndexSet
 from ..planning.nodes import Rows, Stage, Task
+from ..system.event_log import log
 from ..work.nodes import CallWork, Node, StageNode, StageWork, WorkRows
 from .flights import Flights
 from .ledger import Ledger
@@ -32,3 +33,13 @@ def stop(
     for stage in rows.keys() & ledger.stages.keys():
         dispatcher.withdraw(stage)
         ledger.cancel_waiting_rows(stage, rows[stage])
+
+
+def by_number(ledger: Ledger, tally: int, number: int) -> list[Node | WorkRows]:
+    """The task, unless it has ended."""
+    found: list[Node | WorkRows] = [t for t in ledger.tasks if (t.work.tally.id, t.work.serial) == (tally, number)]
+    stages = [stage for stage in ledger.stages if stage.work.tally.id == tally and number < stage.size]
+    found += [Rows(stage, [number]) for stage in stages if number not in stage.work.results.ended]
+    for target in found:
+        log.warning("%s was stopped by `farcall cancel`", target.work.label(number))
+    return found

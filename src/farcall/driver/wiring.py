@@ -77,7 +77,7 @@ def make_driver(
         helpers,
         post,
     )
-    losses = Losses(dispatcher, flights, ledger, sender, steering, engine, journal, store, events)
+    losses = Losses(dispatcher, flights, ledger, sender, steering, engine, journal, store, shelf, events)
     receiver = Receiver(
         dispatcher=dispatcher,
         windows=windows,
@@ -112,7 +112,7 @@ def make_driver(
         steering=steering,
         checkpoints=checkpoints,
         housekeeper=Housekeeper(engine, retention, store, shelf, let_go, helpers, post),
-        status=Status(ledger.tallies, flights, windows, engine, packages, journal, progress, events),
+        status=Status(ledger.tallies, flights, windows, engine, steering, packages, journal, progress, events),
         engine=engine,
         journal=journal,
         store=store,

@@ -8,9 +8,9 @@ from ..planning.causes import Cause, Causes
 from ..protocol.batches import Printed
 from ..protocol.cells import Cell
 from ..work.flights import Ending, Flight
-from ..work.nodes import CallNode, StageNode, Work, WorkGraph, WorkSpan
+from ..work.nodes import CallNode, KeptCall, StageNode, Work, WorkGraph, WorkSpan
 from ..work.results import Chunk
-from ..work.tally import Tally
+from ..work.tally import Activity, Tally
 
 
 class ReusedTask(NamedTuple):
@@ -81,6 +81,11 @@ class Journal:
 
     def record_checkpoint(self, span: WorkSpan, checkpoint: Blob) -> None:
         """Keep this in place of the one in `Work.checkpoints`, where a later run's `release` puts it."""
+
+    def record_failed_call(self, work: Work, row: int, call: KeptCall) -> None: ...
+
+    def record_activity(self, activity: Activity) -> None:
+        """It goes with the next `record_status`."""
 
     def record_unrun(self, span: WorkSpan, causes: Causes) -> None:
         """These did not run, because what they need has failed."""

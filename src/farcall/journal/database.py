@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import JournalError
-from ..work.tally import Tally
+from ..work.tally import Activity, Tally
 from . import schema
 from .records import PYTHON, Record, file_checksum, load_record
 from .roots import project_root
@@ -87,6 +87,7 @@ class Database:
         self._rows: dict[str, list[tuple[Any, ...]]] = {}
         self._statements: list[tuple[str, tuple[Any, ...]]] = []
         self._in_use = threading.Lock()
+        self._aside: set[str] = set()
         with schema.as_journal_error(self.path, "open"), contextlib.ExitStack() as undo:
             self._connection, self.first_new_id = undo.enter_context(writing(self.path))
             # Results with lower ids were recorded in format 1.
@@ -143,8 +144,20 @@ class Database:
     def set_tallies(self, tallies: Iterable[Tally]) -> None:
         for t in tallies:
             counts = t.total, t.done, t.reused, t.failed, t.cancelled, t.running
-            usage = json.dumps(dict(t.resources)), t.duration, t.longest, t.peak_memory
+            usage = json.dumps(dict(t.resources)), t.duration, t.longest, t.peak_memory, t.executing
             self.add("stages", t.id, t.name, json.dumps(sorted(t.upstream)), *counts, t.submitted, *usage)
+
+    def set_activity(self, activity: Activity) -> None:
+        self.change("DELETE FROM running")
+        for stage, number, worker, started, stack, seen in activity.oldest_tasks:
+            row = self.run, stage, number, storable(worker), started, storable(stack), seen
+            self.change("REPLACE INTO running VALUES (?, ?, ?, ?, ?, ?, ?)", *row)
+        for worker in self._aside - activity.set_aside.keys():
+            ending = "UPDATE set_aside SET ended = ? WHERE run = ? AND worker = ? AND ended IS NULL"
+            self.change(ending, time.time(), self.run, storable(worker))
+        for worker in activity.set_aside.keys() - self._aside:
+            self.add("set_aside", worker, time.time(), None, activity.set_aside[worker])
+        self._aside = set(activity.set_aside)
 
     def commit(self, state: str = "running", waiting: str = "") -> None:
         rows, self._rows = self._rows, {}

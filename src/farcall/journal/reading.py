@@ -3,10 +3,11 @@
 import functools
 import os
 import pickle
+import re
 import sqlite3
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import JournalError
 from ..planning.intervals import RunMap
@@ -14,7 +15,10 @@ from ..protocol.cells import Cell, Decoder, blob_names
 from ..system.files import read_file
 from ..system.given import path_text
 from . import schema
+from .database import storable
 from .records import Record, file_checksum, load_record
+
+_TASK = re.compile(r"(.+?) ?(?:\[ ?(\d{1,18}) ?\]|#(\d{1,18}))", re.DOTALL)
 
 
 class StageResults(Mapping[int, Any]):
@@ -72,6 +76,28 @@ def stage_names(database: sqlite3.Connection, run: int) -> dict[int, str]:
             unique = f"{name} #{repeats[name]}"
         ids[unique] = stage
     return {stage: unique for unique, stage in ids.items()}
+
+
+class FoundTask(NamedTuple):
+    run: int
+    stage: int
+    number: int
+    # As its run spells it.
+    label: str
+
+
+def find_task(database: sqlite3.Connection, task: str) -> FoundTask:
+    """In the latest run. It may be spelled "solve[3]" or "solve#3", and its stage as `stage_names` has it."""
+    (run,) = database.execute("SELECT max(id) FROM runs").fetchone()
+    names = stage_names(database, run)
+    if match := _TASK.fullmatch(task.strip()):
+        query = "SELECT id, name, submitted FROM stages WHERE run = ? AND total > ? ORDER BY id"
+        stages = database.execute(query, (run, number := int(match[2] or match[3]))).fetchall()
+        exact = [stage for stage in stages if names[stage[0]] == storable(match[1])]
+        for stage, name, is_submitted in exact or [stage for stage in stages if stage[1] == storable(match[1])]:
+            return FoundTask(run, stage, number, f"{name}#{number}" if is_submitted else f"{name}[{number}]")
+    known = ", ".join(list(names.values())[:20]) or "none"
+    raise JournalError(f"the run has no task {task!r}. A task is named like solve[3] or solve#3. The stages: {known}")
 
 
 def read_journal(journal: "str | os.PathLike[str]") -> dict[str, Mapping[int, Any]]:

@@ -17,11 +17,12 @@ from ..planning.nodes import Stage, Task
 from ..protocol.batches import Failure, Printed, encode
 from ..system.threads import Action, Threads
 from ..work.flights import Ending, Flight
-from ..work.nodes import CallNode, DataColumn, FormerKey, FormerPlace, StageNode, Work, WorkGraph, WorkSpan
-from ..work.tally import Tally
+from ..work.nodes import CallNode, DataColumn, FormerKey, FormerPlace, KeptCall, StageNode, Work, WorkGraph, WorkSpan
+from ..work.tally import Activity, Tally
 from .base import Found, Journal, Reuse, ReusedTask
 from .database import Database
 from .evidence import Evidence
+from .failed_calls import FailedCallWriter
 from .file_records import FileRecorder
 from .lookups import Lookups
 from .recall import Tags
@@ -42,13 +43,14 @@ class Recorder(Journal):
         self._database, self._resumer, self._shelf, self._writer = database, resumer, shelf, writer
         self._lookups, self._checkpoints, self._versions = lookups, lookups.checkpoints, versions
         self._files, self.project, self._has_reused = FileRecorder(database, lookups.outputs), database.root, False
+        self._failed_calls, self._activity = FailedCallWriter(database), Activity([], {})
         self._next_id: int = database.first_new_id
         # By family: how many calls of `submit`, or how many arrays, this run has had.
         self._counts: collections.Counter[bytes] = collections.Counter()
         self._changed: set[Tally] = set()
         self._state, self._waiting = "running", ""
         # What adds the rows of the next commit; and the commits that wait for the writer, each with whom to tell.
-        self._writes: list[Action] = []
+        self._writes: list[Action] = [self._failed_calls.drop_earlier]
         self._commits: collections.deque[tuple[list[Action], Action | None]] = collections.deque()
         self._failure: BaseException | None = None
 
@@ -139,6 +141,15 @@ class Recorder(Journal):
         self._writes.append(lambda: self._checkpoints.add(work.name, work.family, place, list(tags()), checkpoint))
         self._drop_checkpoints(span)
         self._commit(None)
+
+    def record_failed_call(self, work: Work, row: int, call: KeptCall) -> None:
+        self._writes.append(functools.partial(self._failed_calls.add, work.tally.id, work.number(row), call))
+        self._commit(None)
+
+    def record_activity(self, activity: Activity) -> None:
+        if activity != self._activity:
+            self._activity = activity
+            self._writes.append(functools.partial(self._database.set_activity, activity))
 
     def record_unrun(self, span: WorkSpan, causes: Causes) -> None:
         self._writes.append(functools.partial(self._write_unrun, span, causes))

@@ -70,6 +70,8 @@ ALTER TABLE stages ADD COLUMN resources TEXT;
 ALTER TABLE stages ADD COLUMN duration REAL;
 ALTER TABLE stages ADD COLUMN longest REAL;
 ALTER TABLE stages ADD COLUMN peak_memory INTEGER;
+-- Of those `running`, which are with the engine, the ones that a worker is at.
+ALTER TABLE stages ADD COLUMN executing INTEGER;
 -- The files that the calls depend on, as in evidence.py. NULL if there are none.
 ALTER TABLE calls ADD COLUMN files BLOB;
 -- One row. Results with lower ids were recorded in format 1, under its keys.
@@ -90,7 +92,7 @@ CREATE TABLE checkpoints (
     family BLOB, tags BLOB, series INTEGER, position INTEGER, name TEXT, run INTEGER, python TEXT,
     file TEXT PRIMARY KEY, checksum TEXT
 );
--- What it takes to make a failed call again. `request` is pickled, and `blobs` is as in `calls`.
+-- What it takes to make a failed call again. `request` is a `FailedCall`, and `blobs` is as in `calls`.
 CREATE TABLE failed_calls (
     run INTEGER, stage INTEGER, number INTEGER, python TEXT, blobs TEXT, checksum BLOB, request BLOB,
     PRIMARY KEY (run, stage, number)

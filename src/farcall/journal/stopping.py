@@ -1,37 +1,39 @@
-"""Asks a run to stop through a file beside its journal, which needs no port and works from any machine."""
+"""Asks a run to stop, or to stop one task, through a file beside its journal. That works from any machine."""
 
 import contextlib
-import os
+import json
 import threading
 from collections.abc import Callable
 from pathlib import Path
 
-from ..system.event_log import log
-from ..system.files import publish, remove
+from ..system.files import is_the_users, publish, remove
 from . import schema
 
 _POLL_SECONDS = 0.5
+# A stage's id, and a number within it.
+TaskNumber = tuple[int, int]
 
 
-def ask_to_stop(journal: str, run: int) -> None:
-    publish(str(_request_for(journal)), [str(run).encode()])
+def ask_to_stop(journal: str, run: int, task: TaskNumber | None = None) -> None:
+    publish(str(request_for(journal)), [json.dumps([run, task]).encode()])
 
 
-def stop_when_asked(journal: Path, run: int | None, stop: Callable[[], object]) -> Callable[[], None]:
-    """Returns a function that ends the watch."""
-    request, has_ended = _request_for(journal), threading.Event()
+def stop_when_asked(
+    journal: Path, run: int | None, stop: Callable[[TaskNumber | None], object], until: threading.Event
+) -> None:
+    request = request_for(journal)
 
     def watch() -> None:
-        while not has_ended.wait(_POLL_SECONDS):
-            with contextlib.suppress(OSError):
-                if request.stat().st_uid in (0, os.geteuid()) and request.read_bytes() == str(run).encode():
+        while not until.wait(_POLL_SECONDS):
+            with contextlib.suppress(OSError, ValueError, TypeError):
+                if is_the_users(request):
+                    meant_for, task = json.loads(request.read_bytes())
                     remove(request)
-                    log.warning("the run was stopped by `farcall cancel`")
-                    stop()
+                    if meant_for == run:
+                        stop(task and (int(task[0]), int(task[1])))
 
     threading.Thread(target=watch, name="farcall-stop-requests", daemon=True).start()
-    return has_ended.set
 
 
-def _request_for(journal: str | Path) -> Path:
+def request_for(journal: str | Path) -> Path:
     return schema.values_folder(Path(journal).resolve()) / "stop"

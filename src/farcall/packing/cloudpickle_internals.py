@@ -78,8 +78,8 @@ def reduce_code(code: types.CodeType) -> tuple[Any, ...]:
     return make, (*args[:10], code.co_filename, *args[11:])
 
 
-def before_filling_functions(adjust: Callable[[dict[str, Any], dict[str, Any]], None]) -> None:
-    """For each function that is rebuilt, call `adjust(its namespace, the globals that it is about to get)`."""
+def before_filling_functions(adjust: Callable[[dict[str, Any], dict[str, Any]], None]) -> Callable[[], None]:
+    """Call `adjust(its namespace, the globals that it is about to get)` for each function, until the result is."""
     fill = _cloudpickle._function_setstate
 
     @functools.wraps(fill)
@@ -88,3 +88,4 @@ def before_filling_functions(adjust: Callable[[dict[str, Any], dict[str, Any]], 
         fill(function, state)
 
     _cloudpickle._function_setstate = adjust_and_fill
+    return lambda: setattr(_cloudpickle, "_function_setstate", fill)

@@ -1,6 +1,8 @@
 """Where the sender's files are in this process."""
 
+import contextlib
 import os
+from collections.abc import Iterator
 
 # A file or folder of the sender -> its copy here.
 _copies: dict[str, str] = {}
@@ -9,6 +11,17 @@ _copies: dict[str, str] = {}
 def relocate(original_path: str, copy_path: str) -> None:
     """Record that the sender's file or folder at `original_path` has a copy at `copy_path`."""
     _copies[os.path.normpath(original_path)] = copy_path
+
+
+@contextlib.contextmanager
+def for_a_while() -> Iterator[None]:
+    """Forget afterwards what is relocated within."""
+    before = dict(_copies)
+    try:
+        yield
+    finally:
+        _copies.clear()
+        _copies.update(before)
 
 
 def candidates(original_path: str) -> list[str]:

@@ -64,6 +64,8 @@ class LazyRows(NamedTuple):
 
 # Neighbouring rows of a column. `Cells` has one for each row.
 ColumnPart = Cells | BoundRow | Slices | PackedRows | LazyRows
+# Each with its position among the arguments.
+Columns = Sequence[tuple[int, Sequence[ColumnPart]]]
 
 
 class Function(NamedTuple):
@@ -119,30 +121,55 @@ class Request(NamedTuple):
     project: str
     size: int
     # For an array: its one call is made `size` times, with the columns in the given positions.
-    columns: Sequence[tuple[int, Sequence[ColumnPart]]]
+    columns: Columns
     calls: Sequence[Call]
 
     def encode(self) -> bytes:
-        """As plain tuples, which pickle several times faster than named ones."""
-        known: dict[int, tuple[Any, ...]] = {}
-
-        def flat(record: tuple[Any, ...]) -> tuple[Any, ...]:
-            """One tuple for one record, so that the pickle holds it once."""
-            return known.get(id(record)) or known.setdefault(id(record), (_NUMBERS[type(record)], *record))
-
-        columns = [(position, list(map(flat, parts))) for position, parts in self.columns]
-        calls = [
-            (flat(call.function), *call[1:-1], list(map(flat, call.sources)) if call.sources else ())
-            for call in self.calls
-        ]
-        return encode((*self[:-2], columns, calls))
+        return encode((*self[:-2], *flatten(self.columns, self.calls)))
 
     @classmethod
     def decode(cls, data: bytes | bytearray) -> "Request":
         *head, columns, calls = pickle.loads(data)
-        columns = [(position, list(map(_named, parts))) for position, parts in columns]
-        calls = [_new(Call, (_named(call[0]), *call[1:-1], call[-1] and list(map(_named, call[-1])))) for call in calls]
-        return _new(cls, (*head, columns, calls))
+        return _new(cls, (*head, *unflatten(columns, calls)))
+
+
+class FailedCall(NamedTuple):
+    """What it takes to make one call again. The journal keeps it, so this and the records within are a format."""
+
+    bundles: Sequence[str]
+    initializer: Cell
+    # The working folder, if the workers had the client's.
+    folder: str | None
+    columns: Columns
+    call: Call
+
+    def encode(self) -> bytes:
+        return encode((*self[:-2], *flatten(self.columns, [self.call])))
+
+    @classmethod
+    def decode(cls, data: bytes) -> "FailedCall":
+        *head, flat_columns, flat_calls = pickle.loads(data)
+        columns, calls = unflatten(flat_columns, flat_calls)
+        return cls._make([*head, columns, *calls])
+
+
+def flatten(columns: Columns, calls: Sequence[Call]) -> tuple[Any, Any]:
+    """As plain tuples, which pickle several times faster than named ones."""
+    known: dict[int, tuple[Any, ...]] = {}
+
+    def flat(record: tuple[Any, ...]) -> tuple[Any, ...]:
+        """One tuple for one record, so that the pickle holds it once."""
+        return known.get(id(record)) or known.setdefault(id(record), (_NUMBERS[type(record)], *record))
+
+    return [(position, list(map(flat, parts))) for position, parts in columns], [
+        (flat(call.function), *call[1:-1], list(map(flat, call.sources)) if call.sources else ()) for call in calls
+    ]
+
+
+def unflatten(columns: Any, calls: Any) -> tuple[Columns, list[Call]]:
+    return [(position, list(map(_named, parts))) for position, parts in columns], [
+        _new(Call, (_named(call[0]), *call[1:-1], call[-1] and list(map(_named, call[-1])))) for call in calls
+    ]
 
 
 _KINDS = OneCell, Cells, Earlier, BoundRow, Slices, PackedRows, LazyRows, Function

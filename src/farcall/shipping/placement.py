@@ -1,13 +1,15 @@
 """Puts a bundle to use on a worker, and finds the entries of `files=`."""
 
+import contextlib
+import copy
 import importlib
 import os
 import sys
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 from ..errors import UnpackError
-from ..packing.relocation import relocate
+from ..packing.relocation import for_a_while, relocate
 from ..system.given import path_text
 from . import bundles
 from .importing import finder
@@ -43,6 +45,29 @@ def activate(bundle_data: bytes | memoryview, folder: str) -> None:
     importlib.invalidate_caches()
 
 
+@contextlib.contextmanager
+def borrowed(bundles_data: Sequence[bytes], folder: str) -> Iterator[None]:
+    """Within, this process imports the bundles' modules in place of its own."""
+    names = tuple(f"{name}." for data in bundles_data for name in bundles.decode(data)[0].modules)
+
+    def take_out() -> dict[str, Any]:
+        return {name: sys.modules.pop(name) for name in list(sys.modules) if f"{name}.".startswith(names)}
+
+    own, state = take_out(), copy.deepcopy((vars(finder), _listed, sys.path))
+    try:
+        with for_a_while():
+            for data in bundles_data:
+                activate(data, folder)
+            yield
+    finally:
+        take_out()
+        sys.modules.update(own)
+        vars(finder).update(state[0])
+        _listed.clear()
+        _listed.update(state[1])
+        sys.path[:] = state[2]
+
+
 def _is_here(file: bundles.File) -> bool:
     if file.content is None:
         if not os.access(file.path, os.R_OK):
@@ -72,8 +97,8 @@ def _unpack(layout: bundles.Layout, files: list[bundles.File], root: str) -> Cal
             _is_here(file)
             os.symlink(file.path, draft)
         else:
-            with open(draft, "wb") as copy:
-                copy.write(file.content)
+            with open(draft, "wb") as target:
+                target.write(file.content)
             os.chmod(draft, 0o700 if file.is_executable else 0o600)
         os.replace(draft, place(file.path))
     return place

@@ -69,3 +69,9 @@ def publish(path: str, parts: Iterable[Any]) -> None:
 def remove(path: "str | os.PathLike[str]") -> None:
     with contextlib.suppress(OSError):
         os.unlink(path)
+
+
+def is_the_users(path: "str | os.PathLike[str]") -> bool:
+    """Windows has no such owners, and leaves this to the folder's permissions."""
+    owner = os.stat(path).st_uid
+    return not hasattr(os, "geteuid") or owner == os.geteuid()

@@ -8,6 +8,9 @@ from ..planning.dispatcher import Accepted
 from ..protocol.batches import Outcome, Report
 from .nodes import CallWork, StageWork, Work, WorkAssignment
 
+# Of each stage.
+MOST_FAILED_CALLS = 1000
+
 
 class Flight:
     """What the client remembers of a batch that is being prepared, or is with the engine."""

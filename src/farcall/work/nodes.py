@@ -2,7 +2,7 @@
 
 import abc
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeAlias
 
@@ -16,7 +16,7 @@ from ..planning.intervals import IndexSet, RunMap
 from ..planning.nodes import Gate, Link, Rows, Stage, Task
 from ..planning.pacing import Pace
 from ..protocol.cells import Cell
-from ..protocol.requests import Function, Slot
+from ..protocol.requests import FailedCall, Function, Slot
 from .results import RowResults
 from .setting import Setting
 from .tally import Tally
@@ -126,6 +126,13 @@ class LazyColumn(NamedTuple):
     former_key: bytes = b""
 
 
+class KeptCall(NamedTuple):
+    """A call that failed. `read` may take the disk."""
+
+    read: Callable[[], FailedCall]
+    blobs: Sequence[Blob]
+
+
 class FormerPlace(NamedTuple):
     family: bytes
     place: int
@@ -152,6 +159,8 @@ class Work(abc.ABC):
     used: IndexSet | None = None
     # By row, for tasks that have not succeeded: the latest checkpoint, on the client's disk.
     checkpoints: dict[int, Blob] | None = None
+    # By row, for `replay`.
+    failed_calls: dict[int, KeptCall] | None = None
     # For the journal: the part of its key that its rows share, and its place among the nodes that share it.
     family = b""
     place = 0

@@ -1,6 +1,8 @@
 """The counts of one stage, as progress bars and the journal show them."""
 
 import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from ..planning.resources import Amounts
 
@@ -21,6 +23,8 @@ class Tally:
     cancelled: int = 0
     # In a batch that was handed to the engine.
     running: int = 0
+    # Of those, the ones that a worker is at. Counted only for a journal.
+    executing: int = 0
     # What its tasks asked for; and the most seconds and bytes of memory that one has taken.
     resources: Amounts = ()
     duration: float = 0
@@ -32,3 +36,21 @@ class Tally:
     @property
     def pending(self) -> int:
         return self.total - self.done - self.failed - self.cancelled
+
+
+class RunningTask(NamedTuple):
+    stage: int
+    number: int
+    worker: str
+    # By the client's clock: since when it runs, and when it was where `stack` says.
+    started: float
+    stack: str
+    seen: float
+
+
+class Activity(NamedTuple):
+    """What the workers are doing."""
+
+    oldest_tasks: Sequence[RunningTask]
+    # The workers that get no tasks for now, each with the cause.
+    set_aside: Mapping[str, str]

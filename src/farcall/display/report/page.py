@@ -16,6 +16,7 @@ from .timeline import timeline, worker_names
 _MOST_IN_GRAPH, _MOST_IN_TABLE = 40, 100
 _HISTOGRAM_BARS = 36
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
+_IN_FLIGHT = {"executing": "running", "queued": "queued"}
 _OUTCOMES = {
     "done": "The task raised an exception",
     "lost": "The worker or the connection was lost",
@@ -35,6 +36,7 @@ def render(journal: "str | os.PathLike[str]") -> str:
             _header(summary, title),
             _tiles(summary, list(work.values()), len(workers)),
             _graph(summary.stages, colours),
+            _section("Running", _text_table(["Task", "Worker", "For"], status.running_rows(summary)), "Oldest first."),
             _section(
                 "Timeline",
                 timeline(database, summary.run, workers, colours),
@@ -43,6 +45,11 @@ def render(journal: "str | os.PathLike[str]") -> str:
             _durations(summary.stages, work, colours),
             _failures(summary),
             _retries(measures.setbacks(database, summary.run), summary.stages),
+            _section(
+                "Workers",
+                _text_table(["Worker", "Set aside for", "Because"], status.set_aside_rows(summary)),
+                "Tasks failed on these that succeeded elsewhere.",
+            ),
             _output(database, summary.run),
         ]
     style = importlib.resources.files(__package__).joinpath("style.css").read_text()
@@ -67,6 +74,10 @@ def _table(headings: list[str], rows: list[list[str]], kind: str) -> str:
     return f'<table class="{kind}"><tr>{head}</tr>{body}</table>' if rows else ""
 
 
+def _text_table(headings: list[str], rows: list[list[str]]) -> str:
+    return _table(headings, [[line(cell, 200) for cell in row] for row in rows], "")
+
+
 def _header(summary: Summary, title: str) -> str:
     counts = summary.counts()
     mood = "good" if summary.state in ("finished", "running") and not counts["failed"] else "warn"
@@ -75,6 +86,7 @@ def _header(summary: Summary, title: str) -> str:
         f"Started {started:%Y-%m-%d %H:%M %Z}",
         f"{line(summary.backend)} back end",
         f"Python {line(summary.python)}",
+        line(status.client(summary), 120),
         f"run {summary.run} of this journal",
     ]
     waiting = f"<p>{line(summary.waiting, 1000)}</p>" if summary.waiting else ""
@@ -89,6 +101,7 @@ def _tiles(summary: Summary, work: list[StageTimes], workers: int) -> str:
     tiles = [
         (f"{counts['done']:,}", f"of {text.counted(counts['total'], 'task')} done"),
         *[(f"{counts[name]:,}", name) for name in ("reused", "pending", "cancelled") if counts[name]],
+        *[(f"{counts[name]:,}", label) for name, label in _IN_FLIGHT.items() if counts.get(name)],
         (f'<span class="{"bad" * bool(counts["failed"])}">{counts["failed"]:,}</span>', "failed"),
         (f"{sum(w.retried for w in work):,}", "retried"),
         (text.duration(sum(w.seconds for w in work)), f"of work on {text.counted(workers, 'worker')}"),
@@ -123,6 +136,7 @@ def _durations(stages: list[StageSummary], work: dict[int, StageTimes], colours:
                 f"{w.retried:,}",
                 _histogram(w, min(used), max(used), colours[stage.id]),
                 *[text.duration(w.quantile(share)) if w.bins else "" for share in (0.5, 0.95)],
+                *status.usage(stage),
                 text.duration(w.seconds),
                 text.size(w.sent),
                 text.size(w.returned),
@@ -136,6 +150,8 @@ def _durations(stages: list[StageSummary], work: dict[int, StageTimes], colours:
         "Time per task",
         "Median",
         "95%",
+        "Longest",
+        "Peak memory",
         "Total",
         "Sent",
         "Returned",

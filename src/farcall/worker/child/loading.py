@@ -19,11 +19,11 @@ from ...protocol.requests import (
     Call,
     Cells,
     ColumnPart,
+    Columns,
     Earlier,
     Function,
     LazyRows,
     PackedRows,
-    Request,
     Slices,
     Source,
 )
@@ -131,20 +131,18 @@ class Loader:
         return self._decoder.decode(earlier[source.position] if isinstance(source, Earlier) else source.cell)
 
     def array(
-        self, request: Request, unloadable: list[BaseException]
+        self, call: Call, parts: Columns, size: int, unloadable: list[BaseException]
     ) -> tuple[Callable[..., Any], list[Iterable[Any]]]:
         """A function and the columns to map it over. A row that cannot be rebuilt leaves its error in `unloadable`."""
-        assert request.columns
-        call = request.calls[0]
-        slots = [slot for slot, _ in request.columns]
-        columns = [self._column(column, unloadable) for _, column in request.columns]
-        if any(type(part) is BoundRow and part.brings_function for _, parts in request.columns for part in parts):
+        slots = [slot for slot, _ in parts]
+        columns = [self._column(column, unloadable) for _, column in parts]
+        if any(type(part) is BoundRow and part.brings_function for _, column in parts for part in column):
             return functools.partial(self._call_row, call, slots), columns
         if not (call.function.single_use or call.groups or call.direct):
             try:
                 function, copy_self = self._function_and_self(call.function)
                 if copy_self:  # As a column, which spares each task a call that only passes arguments on.
-                    columns.insert(0, itertools.starmap(copy_self, itertools.repeat((), request.size)))
+                    columns.insert(0, itertools.starmap(copy_self, itertools.repeat((), size)))
             except BaseException as error:
                 failure = error
 

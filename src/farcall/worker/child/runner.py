@@ -72,7 +72,7 @@ class Runner:
         checkpoints.keeper = self._saver
         unloadable: list[BaseException] = []
         if request.columns:
-            function, columns = self._loader.array(request, unloadable)
+            function, columns = self._loader.array(request.calls[0], request.columns, request.size, unloadable)
         started = time.perf_counter()
         if request.size > 1:
             self._timer.put((collected, request.time_limit, started))

@@ -9,11 +9,10 @@ import sys
 from collections.abc import Callable, Collection
 from typing import Any
 
-from ...packing import cloudpickle_internals as internals
 from ...packing.hooks.on_import import when_imported
-from ...packing.inspection.sharing import is_changeable
 from ...protocol.surroundings import Surroundings
 from . import logs
+from .initializing import LoadInitializer, run_initializer
 from .streams import Streams
 
 # Growth of the process's memory, in pages, after which cyclic garbage is looked for.
@@ -61,26 +60,10 @@ class Upkeep:
         logs.set_warning_filters(surroundings.warning_filters)
         self._applied, self._levels, self._is_disturbed = encoded, list(surroundings.log_levels), False
 
-    def initialize(self, load: Callable[[], tuple[Callable[..., object], tuple[Any, ...]]]) -> None:
+    def initialize(self, load: LoadInitializer) -> None:
         """Run the initializer. What it leaves in the process, and in its globals, is there for every task."""
-        spaces: list[dict[str, Any]] = []
-        left: dict[object, dict[str, Any]] = {}
-
-        def adjust(space: dict[str, Any], arriving: dict[str, Any]) -> None:
-            if loading:
-                spaces.append(space)
-            arriving.update(left.get(space.get("__name__"), ()))
-
-        loading = True
-        internals.before_filling_functions(adjust)
-        function, args = load()
-        loading = False
-        before = [(space, dict(space)) for space in {id(space): space for space in spaces}.values()]
         folder, environ = os.getcwd(), dict(os.environ)
-        function(*args)
-        for space, old in before:
-            kept = {k: v for k, v in space.items() if k[:2] != "__" and (old.get(k, old) is not v or is_changeable(v))}
-            left.setdefault(space.get("__name__"), {}).update(kept)
+        run_initializer(load)
         changed = {name for name, _ in environ.items() ^ os.environ.items()}
         self._fixed_environ.update({name: os.environ.get(name) for name in changed})
         self._fixed_folder = None if os.getcwd() == folder else os.getcwd()

@@ -1,0 +1,142 @@
+"""Looking into a live run, and replaying what failed."""
+
+import functools
+import importlib
+import json
+import subprocess
+import sys
+import traceback
+
+import numpy
+import pytest
+
+import farcall as library
+from farcall.cli import main
+from farcall.display.report import render
+
+from support.commands import farcall, status_of
+from support.processes import wait_until, write_script
+
+STUCK = """
+    import os, re, sys, time, farcall
+
+    def wait_for_the_licence():
+        while not os.path.exists("go"):
+            time.sleep(0.05)
+
+    def solve(n):
+        ballast = b"x" * 80_000_000
+        if n == 1:
+            re.match("(a*)*b", "a" * 60)  # It never lets go of the interpreter.
+        wait_for_the_licence()
+        return n
+
+    with farcall.Executor(sys.argv[1], workers=2, journal="run.farcall", progress=False) as ex:
+        tasks = ex.options(resources={"memory": "500 MB"}, duration="1h").array(solve, range(6))
+        print({row: type(error).__name__ for row, error in tasks.failures().items()})
+"""
+
+
+@pytest.mark.parametrize(
+    "backend",
+    ["local", *(pytest.param(name, marks=[pytest.mark.engine, pytest.mark.slow]) for name in ("dask", "ray"))],
+)
+def test_a_stuck_run_shows_where_it_is_and_lets_one_task_go(tmp_path, backend):
+    journal, command = tmp_path / "run.farcall", [sys.executable, write_script(tmp_path, STUCK), backend]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as client:
+        try:
+            wait_until(lambda: journal.exists() and "running longest" in farcall("status", journal).stdout)
+            stacks = farcall("stack", journal).stdout.split("\n\n")
+            status = status_of(journal)
+            (stage,) = status["stages"]
+            assert (status["pid"], status["executing"], status["queued"]) == (client.pid, 2, status["running"] - 2)
+            assert 80e6 < stage["peak_memory"] < 500e6 and stage["longest"] > 0.4
+            assert "of 500 MB" in (text := farcall("status", journal).stdout) and "of 1 h" in text
+            assert f"process {client.pid}" in text and '<section id="running">' in render(journal)
+            running = [task["task"] for task in status["running_tasks"]]
+            assert len(running) == 2 and sorted(stack.split()[0] for stack in stacks[:2]) == sorted(running)
+            for task, stack in zip(running, stacks, strict=False):
+                assert stack.endswith("in match" if task == "solve[1]" else "in wait_for_the_licence")
+            assert "no task 'solve[9]'" in farcall("cancel", journal, "solve[9]", status=2).stderr
+            farcall("cancel", journal, "solve[1]")
+            (tmp_path / "go").touch()
+            assert client.communicate(timeout=60)[0] == "{1: 'CancelledError'}\n"
+        finally:
+            client.kill()
+    assert "it is finished" in farcall("stack", journal, status=2).stderr
+
+
+def variables_at(error):
+    return [*traceback.walk_tb(error.__traceback__)][-1][0].f_locals
+
+
+def test_replay_has_the_code_and_the_inputs_that_the_task_had(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    source = "def divide(table, n, scale):\n    total = table.sum() * scale * {}\n    return int(total) // n\n"
+    (tmp_path / "replayed.py").write_text(source.format(1))
+    module, journal = importlib.import_module("replayed"), tmp_path / "run.farcall"
+    with library.Executor(workers=1, journal=journal, progress=False) as ex:
+        table, big = ex.submit(numpy.ones, 200_000), numpy.ones(300_000)
+        array = ex.array(module.divide, table, [1, 0, 2], scale=2)
+        future = ex.options(name="one").submit(functools.partial(module.divide, big), 0, ex.submit(abs, -3))
+        after = ex.submit(abs, future)
+        big[:] = 0
+        del table
+    (tmp_path / "replayed.py").write_text(source.format(1000))
+    importlib.reload(module)
+    for given, total in [([array[1]], 4e5), ([journal, "divide[1]"], 4e5), ([future], 9e5), ([journal, "one[0]"], 9e5)]:
+        with pytest.raises(ZeroDivisionError) as caught:
+            library.replay(*given)
+        assert variables_at(caught.value)["total"] == total
+    assert sys.modules.pop("replayed") is module
+    for given, words in [
+        ([array[0]], "did not fail"),
+        ([journal, "divide[0]"], "did not fail"),
+        ([after], "one#0 failed"),
+        ([journal, "abs#1"], "one#0 failed"),
+        ([journal, "divide"], "has no task"),
+    ]:
+        with pytest.raises(library.FarcallError, match=words):
+            library.replay(*given)
+
+
+def test_debug_opens_pdb_in_the_task_after_the_script_is_gone(tmp_path):
+    script = """
+        import dataclasses, os, farcall
+
+        @dataclasses.dataclass
+        class Case:
+            width: int
+
+        def prepare():
+            global FACTOR
+            FACTOR = 7
+
+        async def solve(case):
+            area = case.width * FACTOR
+            raise ValueError("too wide")
+
+        def crash(here):
+            return "fine" if os.getppid() != here else os.abort()
+
+        with farcall.Executor(workers=1, journal="run.farcall", initializer=prepare) as ex:
+            ex.options(return_exceptions=True).array(solve, [Case(5), Case(6)])
+            ex.submit(crash, os.getpid())
+    """
+    subprocess.run([sys.executable, path := write_script(tmp_path, script)], cwd=tmp_path, check=True)
+    path.unlink()
+    command = [sys.executable, "-m", "farcall", "debug", "run.farcall", "solve[1]"]
+    done = subprocess.run(command, cwd=tmp_path, input="p area, case\nq\n", capture_output=True, text=True)
+    assert done.returncode == 1 and "(42, Case(width=6))" in done.stdout and "too wide" in done.stderr
+    assert "It returned 'fine'" in farcall("debug", tmp_path / "run.farcall", "crash#0").stderr
+
+
+def test_a_journal_keeps_a_bounded_number_of_failed_calls_of_its_latest_run(tmp_path, capsys):
+    journal = tmp_path / "run.farcall"
+    for size in 1001, 1:
+        with library.Executor(workers=1, journal=journal, progress=False) as ex:
+            ex.array(lambda n, ballast: 1 / 0, range(size), ballast=numpy.ones(100_000))
+        assert len(list(tmp_path.glob("run.farcall.values/failed-*"))) == 1
+        if size > 1:
+            assert main(["debug", str(journal), "<lambda>[1000]"]) == 2 and "first 1,000" in capsys.readouterr().err
+    assert main(["status", "--json", str(journal)]) == 0 and json.loads(capsys.readouterr().out)["failed"] == 1
