@@ -57,7 +57,7 @@ class Cluster:
         # For `ray.init` or RAY_ADDRESS, and for Ray Client.
         self.address = self.url = None
 
-    def start_head(self, cpus, *, resources=None, gpus=0, host=None, quick_timeouts=False):
+    def start_head(self, cpus, *, resources=None, gpus=0, host=None, quick_timeouts=False, more=(), env=None):
         ip = host.address if host else "127.0.0.2"
         port, client_port = _free_ports(2)
         self.address, self.url = f"{ip}:{port}", f"ray://{ip}:{client_port}"
@@ -69,19 +69,20 @@ class Cluster:
             "--include-dashboard=false",
             "--disable-usage-stats",
             f"--system-config={json.dumps(_QUICK_TIMEOUTS if quick_timeouts else {})}",
+            *more,
         ]
-        node = self._start(options, ip, cpus, gpus, resources, host)
+        node = self._start(options, ip, cpus, gpus, resources, host, env)
         wait_until(lambda: _listens(ip, client_port), 90)
         return node
 
-    def add_node(self, cpus, *, resources=None, gpus=0, host=None):
+    def add_node(self, cpus, *, resources=None, gpus=0, host=None, env=None):
         ip = host.address if host else f"127.0.0.{len(self.nodes) + 2}"
-        return self._start([f"--address={self.address}"], ip, cpus, gpus, resources, host)
+        return self._start([f"--address={self.address}"], ip, cpus, gpus, resources, host, env)
 
     def leftovers(self):
         return [path for node in self.nodes for path in node.scratch.iterdir()]
 
-    def _start(self, options, ip, cpus, gpus, resources, host):
+    def _start(self, options, ip, cpus, gpus, resources, host, env):
         scratch = self._scratch / f"node{len(self.nodes)}"
         scratch.mkdir()
         log = scratch.with_suffix(".log")
@@ -111,7 +112,7 @@ class Cluster:
                 stdout=output,
                 stderr=output,
                 cwd=scratch,
-                env={**os.environ, "FARCALL_SCRATCH": str(scratch), "PYTHONPATH": "", **_RELIABLE_FORKS},
+                env={**os.environ, "FARCALL_SCRATCH": str(scratch), "PYTHONPATH": "", **_RELIABLE_FORKS} | (env or {}),
                 start_new_session=True,
                 preexec_fn=lambda: ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
             )
@@ -128,6 +129,8 @@ class Cluster:
 def cluster(cpus=2, *, python=sys.executable, **head):
     """Yield a `Cluster` with a head node of `cpus`. Its `url` is for `Executor`."""
     assert os.environ.get("LOOPBACK_ONLY"), "run under scripts/loopback_only.py"
+    # Newer versions start no cluster without a token, and older ones lack the command.
+    subprocess.run([python, "-m", "ray.scripts.scripts", "get-auth-token", "--generate"], capture_output=True)
     # Ray's sockets need a short path.
     with tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp", ignore_cleanup_errors=True) as scratch:
         started = Cluster(scratch, str(python))

@@ -118,6 +118,8 @@ class Backend(abc.ABC):
     grows = True
     # If not, `workers` only estimates the slots, and every request is passed on unchecked.
     lists_workers = True
+    # Whether the cluster grows only for batches that wait in its own queue. It is then sent more than can run.
+    grows_by_queue = False
     # Whether the workers read the client's own files.
     shares_disk = False
     # Whether `put` is safe beside any call but `reconnect` and `close`. If not, an upload delays every batch.

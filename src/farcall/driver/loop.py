@@ -175,6 +175,8 @@ class Driver:
         self.status.tick(now)
         self.engine.poll(now)
         self.sender.let_others_pass(now)
+        if not self._cancel_unstarted:
+            self.sender.show_backlog(now)
         self.housekeeper.tick()
         self._next_tick = now + max(TICK_SECONDS, (self.clock() - now) / _TICKS_SHARE)
 

@@ -12,8 +12,6 @@ from ..errors import BackendError, ResourceError, TaskTimeout, WorkerLost
 from ..journal.base import Journal
 from ..planning.causes import Cause
 from ..planning.dispatcher import CRASH, LOSS, MISHAP, TIMEOUT, Dispatcher
-from ..planning.memory import larger_request
-from ..planning.resources import describe, describe_bytes, meets
 from ..protocol.batches import Report
 from ..system.event_log import EventLog
 from ..work.flights import Flight
@@ -22,12 +20,11 @@ from .engine import Engine
 from .failed_calls import keep_failed_calls
 from .flights import Flights
 from .ledger import Ledger
+from .memory_kills import MemoryKills
 from .sender import Sender
 from .steering import MOST_DECLINES, Steering
 
 _BLAME = {"crash": CRASH, "timeout": TIMEOUT, "unstarted": MISHAP, "mishap": MISHAP, "frozen": MISHAP}
-# Another program may have held memory the first time.
-_WITH_ALL_MEMORY = 1 / 2
 _RECORDED_AS_THEY_ARE = "crash", "killed", "timeout", "broken"
 # Beyond its usual chances, a task may try workers that have never finished anything, up to this many in all.
 _MOST_TRIES = 8
@@ -59,6 +56,7 @@ class Losses:
         self._dispatcher, self._flights, self._ledger, self._sender = dispatcher, flights, ledger, sender
         self._engine, self._journal, self._store, self._events = engine, journal, store, events
         self._steering, self._shelf = steering, shelf
+        self._memory = MemoryKills(dispatcher, flights, engine)
         # Whether any child has ever answered.
         self.workers_can_run = False
         self._broken_starts = 0
@@ -86,12 +84,20 @@ class Losses:
         report = report._replace(worker=lost.worker or report.worker, host=lost.worker or report.host, seconds=ran)
         report = report._replace(lifetime=lost.lifetime or report.lifetime)
         is_mishap = kind == "lost" and (lost.missing or lost.blameless)
-        self._lose(flight, "mishap" if is_mishap else kind, None, report, str(error) or repr(error), now)
+        text = str(error) or repr(error)
+        if kind == "memory" and (larger := self._memory.larger_neighbour(flight, report)) and larger.report:
+            self._engine.cancel(larger.name)
+            self._lose(
+                larger, "memory", None, larger.report, "it was stopped, since it left its neighbours no memory", now
+            )
+        if kind == "memory" and self._memory.follows_a_larger_one(report, now):
+            is_mishap, text = True, "it was killed because a neighbour took the memory"
+        self._lose(flight, "mishap" if is_mishap else kind, None, report, text, now)
 
     def fault(self, flight: Flight, report: Report, now: float) -> None:
         assert report.fault
         kind, row, text, stack = report.fault
-        if kind == "killed" and "SIGKILL" in text and report.peak > self._share_of_memory(flight, report.host):
+        if kind == "killed" and "SIGKILL" in text and report.peak > self._memory.share(flight, report.host):
             kind, text = "memory", "its process was killed while it held more than its share of memory"
         elif kind == "timeout":
             text += " and was stopped"
@@ -168,7 +174,7 @@ class Losses:
             assignment.history = assignment.history._replace(lifetime=0, cut_after=0)
         blame, advice = _BLAME.get(kind, LOSS), ""
         if kind == "memory":
-            blame, text, advice = self._after_memory_kill(flight, culprit, report, text)
+            blame, text, advice = self._memory.enlarge(flight, culprit, report, text, now)
         elif kind == "moved":
             blame, advice = _after_departure(flight, report)
         elif report.host and kind != "mishap":
@@ -198,36 +204,6 @@ class Losses:
         if kind == "timeout":
             error = TaskTimeout(f"{name} on {worker}: {text}")
         self._give_up(flight, recorded, report, given_up, Cause(name, error))
-
-    def _share_of_memory(self, flight: Flight, host: str) -> float:
-        """What it asked for, or else a slot's part of its worker's."""
-        asked = dict(flight.assignment.policy.resources).get("memory")
-        workers = [worker for worker in (*self._engine.workers, *self._engine.departed) if worker.name == host]
-        return asked or (workers and workers[0].resources.get("memory", 0) / max(1, workers[0].slots)) or math.inf
-
-    def _after_memory_kill(
-        self, flight: Flight, culprit: int | None, report: Report, text: str
-    ) -> tuple[float, str, str]:
-        """Has the task, and the rest of its stage, ask for more. Returns the blame, the text and the advice."""
-        request, engine = flight.assignment.policy.resources, self._engine
-        share = self._share_of_memory(flight, report.host)
-        # One that held little was killed for a neighbour, or grew between two measurements.
-        peak = (
-            report.peak if report.peak and "memory" in dict(request) else max(report.peak, share * (share < math.inf))
-        )
-        offers = [
-            worker.resources for worker in (*engine.workers, *engine.departed) if meets(worker.resources, request)
-        ]
-        larger = larger_request(request, peak, offers, engine.backend.most_memory(dict(request)))
-        text += f" (it had reached {describe_bytes(report.peak)})" if report.peak else ""
-        if larger and engine.can_give(larger):
-            self._dispatcher.enlarge(flight.assignment.span_at(culprit or 0).node.pace, request, larger)
-            return 0, f"{text}; it and its stage now ask for {{{describe(larger)}}}", ""
-        return (
-            _WITH_ALL_MEMORY,
-            text,
-            f". It ran out of memory with {{{describe(request)}}}, and no worker offers more.",
-        )
 
     def _give_up(self, flight: Flight, kind: str, report: Report, span: WorkSpan, cause: Cause) -> None:
         self._journal.record_loss(flight, kind, report.worker, report.started, (span, cause))

@@ -27,6 +27,8 @@ from .steering import MOST_DECLINES, Steering
 _TIME_TO_PREPARE = 0.1
 _FEWEST_PASSED = 8
 _POSTPONEMENT = 0.5
+# Seconds of waiting work for each slot; and how many batches are then out, for each slot and besides.
+_WORTH_GROWING, _GROWTH, _LEAST_QUEUED = 10, 4, 32
 _SECONDS_BETWEEN_STACKS, _STACKS_PER_SECOND = 2.0, 100
 
 
@@ -81,6 +83,17 @@ class Sender:
                 if assignment:
                     self._form(assignment, now)
 
+    def show_backlog(self, now: float) -> None:
+        """Queue enough batches with the engine for its cluster to grow severalfold. They can still be taken back."""
+        if not self._engine.backend.grows_by_queue or self._engine.down_since is not None:
+            return
+        for lane in [lane for window in self._windows for lane in window.lanes]:
+            is_worth_it = lane.backlog(self._windows.timing).seconds > _WORTH_GROWING * lane.slots
+            for _ in range(_GROWTH * lane.slots + _LEAST_QUEUED - lane.in_window if is_worth_it else 0):
+                if not lane.has_work or not (assignment := self._dispatcher.take_beyond_window(lane, 0)):
+                    break
+                self._form(assignment, now, is_surplus=True)
+
     def review_avoided(self, now: float) -> None:
         """After a change of workers, take back the batches that avoid all that are left."""
         for flight in self._flights if self._windows.capacity.is_known else ():
@@ -108,7 +121,7 @@ class Sender:
     def forget_uploads(self) -> None:
         self._uploading.clear()
 
-    def _form(self, assignment: WorkAssignment, now: float) -> None:
+    def _form(self, assignment: WorkAssignment, now: float, *, is_surplus: bool = False) -> None:
         if any(task.state is not State.RUNNING for task in assignment.tasks):
             self._dispatcher.recall(assignment)
             return
@@ -135,7 +148,7 @@ class Sender:
         contents = Contents(setting, bundles, self._results_stay_remote, dropped, calls, columns)
         gatherer.require((*contents.bundles, *setting.blobs))
         lane = self._windows.lane(assignment.policy.resources)
-        unplaced = not lane.slots or not (lane.answered or self._windows.capacity.is_known)
+        unplaced = is_surplus or not lane.slots or not (lane.answered or self._windows.capacity.is_known)
         checkpoints = _checkpoints(assignment)
         gatherer.require(checkpoints.values())
         flight = Flight(assignment, f"{self._run}-{assignment.attempt}", list(gatherer.blobs), now, unplaced)

@@ -56,11 +56,13 @@ def run_batch(
     report: Callable[[bytes], object] | None = None,
     name: str = "",
     wanted: Container[str] = (),
+    devices_are_lent: bool = False,
 ) -> tuple[bytes, dict[str, T]]:
     """Run a batch. Return the reply, and what `keep(name, parts)` gave for each blob that the batch made.
 
     Each value of `blobs` gives that blob's parts, or a file that holds it. It is called only if it is not cached.
     Blobs in `wanted` stay cached however long they go unused; the caller may change it at any time.
+    If the engine may give the devices in `env` to others after the batch, their child ends unless another soon follows.
     """
     with _lock:
         if run in _closed_runs:
@@ -69,6 +71,8 @@ def run_batch(
             _hosts[run] = _RunHost(run, name)
         kept = _hosts[run]
         kept.wanted = wanted
+        if devices_are_lent and env and env not in kept.lent:
+            kept.lent.append(env)
         if (run, attempt) in _cancelled:
             kept.host.cancel(attempt)
         kept.running[attempt] = time.time(), frozenset(blobs)
@@ -142,6 +146,7 @@ class _RunHost:
         self.writing: dict[str, threading.Lock] = {}
         self.used_at: dict[str, float] = {}
         self.wanted: Container[str] = ()
+        self.lent: list[Mapping[str, str]] = []
         self.active_at = time.monotonic()
         self.wake = threading.Event()
         threading.Thread(target=self._reap, name="farcall-reaper", daemon=True).start()
@@ -174,6 +179,8 @@ class _RunHost:
             for attempt in list(self.running):
                 if _CANCEL + attempt in names:
                     self.host.cancel(attempt)
+            if self.lent:
+                self.host.retire_idle(self.lent, _TICK_SECONDS)
             now = time.monotonic()
             with _lock:
                 gone = os.path.basename(self.host.folder) not in names

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
@@ -19,7 +18,8 @@ from ..common import hosts
 from .connection import RayConnection
 from .flights import RayTasks
 from .internals import drop_reports
-from .resources import SLOT, instance_options, task_options, worker_of
+from .placing import Placing
+from .resources import SLOT, instance_options, worker_of
 from .task import PART_SECONDS
 from .watch import ClusterWatch, require_ray
 
@@ -50,7 +50,7 @@ class RayBackend(Backend):
         self._run = settings.run
         self._stored: set[_Stored] = set()
         self._connection = RayConnection.acquire(settings.target, size)
-        self.grows = not self._connection.is_fixed
+        self.grows = self.grows_by_queue = not self._connection.is_fixed
         self._slot = {SLOT: 1} if SLOT in self._connection.size.get("resources", ()) else {}
         if self._connection.is_client:
             self.overhead = 0.01
@@ -62,11 +62,9 @@ class RayBackend(Backend):
 
     def _attach(self) -> None:
         self._generation = self._connection.generation
-        function = _remote("backends.ray.task", "run_batch")
-        task_for = functools.lru_cache(256)(
-            lambda request: function.options(**task_options(dict(request) | self._slot))
-        )
-        flights = RayTasks(self._run, task_for, self._keep, is_client=self._connection.is_client)
+        is_client = self._connection.is_client
+        placing = Placing(_remote("backends.ray.task", "run_batch"), self._slot, is_client=is_client)
+        flights = RayTasks(self._run, placing, self._keep, is_client=is_client)
         try:
             self._flights, self._watch = flights, ClusterWatch(flights.look)
         except BaseException:

@@ -1,5 +1,6 @@
 """The batches that are out on Ray, from submission to their one end."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -15,15 +16,21 @@ import ray
 
 from ...errors import BackendError
 from ...protocol.batches import encode
+from ...system.event_log import log
 from ...system.threads import Threads
 from ..base import Batch, BatchLost, Disconnected, Reply
 from .internals import take_reports
-from .task import ANNOUNCE_SECONDS, NODE
+from .placing import Placing
+from .resources import name_of
+from .task import ANNOUNCE_SECONDS, NODE, PULSE_SECONDS
 from .watch import require_ray
 
 # No batch reports sooner than this.
 _QUIET_SECONDS = 0.05
 _SHOW_SECONDS = 6 * ANNOUNCE_SECONDS
+SILENT_SECONDS = 8 * PULSE_SECONDS
+# Ray's reasons for a node's death that are nobody's fault: stopped on purpose, pre-empted, and idle.
+_PLANNED = 1, 3, 4
 
 
 @dataclasses.dataclass(slots=True)
@@ -34,26 +41,31 @@ class _RayTask:
     sent_at: float = dataclasses.field(default_factory=time.monotonic)
     task: Any = None
     node: str | None = None
+    heard_at: float = math.inf
+    on_own_cpus: bool = False
     # Set when a node has died and this batch may have been on it.
     must_show_by: float = math.inf
 
 
 class RayTasks:
-    def __init__(
-        self, run: str, task_for: Callable[[Any], Any], keep: Callable[[str, list[Any]], Any], *, is_client: bool
-    ) -> None:
-        """`task_for` gives the remote function for a request, and `keep` the reference for a new blob's parts."""
-        self._run, self._task_for, self._keep = run, task_for, keep
+    def __init__(self, run: str, placing: Placing, keep: Callable[[str, list[Any]], Any], *, is_client: bool) -> None:
+        """`keep` gives the reference for a new blob's parts."""
+        self._run, self._placing, self._keep = run, placing, keep
         self._lock = threading.Lock()
         self._flights: dict[str, _RayTask] = {}
         self._alive: set[str] = set()
+        self._names: dict[str, str] = {}
+        # Batches whose worker died, until it is known why.
+        self._dead: collections.deque[tuple[_RayTask, BaseException, float]] = collections.deque()
         # Through Ray Client even a submit waits for the network.
         self._sender = Threads("ray") if is_client else None
         # The nodes that hold files of the run; None once a batch has ended without saying where it ran.
         self.used_nodes: set[str] | None = set()
 
     def submit(self, batch: Batch, blobs: dict[str, list[Any]]) -> "Future[Reply]":
-        flight = self._flights[batch.attempt] = _RayTask(batch, blobs, Future())
+        flight = _RayTask(batch, blobs, Future())
+        flight.on_own_cpus = self._fits_own_cpus(flight)
+        self._flights[batch.attempt] = flight
         self._send(functools.partial(self._start, flight))
         return flight.future
 
@@ -70,6 +82,12 @@ class RayTasks:
     def end(self) -> None:
         if self._sender:
             self._sender.end()
+
+    def _fits_own_cpus(self, flight: _RayTask) -> bool:
+        if not self._placing.own_cpus:
+            return False
+        taken = [other.batch.resources["CPU"] for other in list(self._flights.values()) if other.on_own_cpus]
+        return not taken or sum(taken) + flight.batch.resources["CPU"] <= self._placing.own_cpus
 
     def _send(self, call: Callable[[], None]) -> None:
         if self._sender:
@@ -98,8 +116,8 @@ class RayTasks:
             return
         try:
             require_ray()
-            function = self._task_for(tuple(batch.resources.items()))
-            packed = encode((self._run, batch.attempt, batch.payload))
+            function = self._placing.function_for(batch, on_own_cpus=flight.on_own_cpus)
+            packed = encode((self._run, batch.attempt, batch.payload, bool(self._placing.own_cpus)))
             flight.task = function.remote(packed, blobs) if blobs else function.remote(packed)
             flight.task.future().add_done_callback(functools.partial(self._land, flight))
         except Exception as error:
@@ -113,7 +131,10 @@ class RayTasks:
             return
         if error := done.exception():
             self.used_nodes = None
-            flight.future.set_exception(self._loss(error))
+            if isinstance(error, ray.exceptions.NodeDiedError | ray.exceptions.WorkerCrashedError):
+                self._dead.append((flight, error, time.monotonic()))
+            else:
+                flight.future.set_exception(self._loss(error, self._names.get(flight.node or "", "")))
             return
         outcome = done.result()
         node, data, blobs = pickle.loads(outcome) if isinstance(outcome, bytes) else outcome
@@ -124,46 +145,88 @@ class RayTasks:
         else:
             flight.future.set_result(Reply(data, {name: self._keep(name, parts) for name, parts in blobs.items()}))
 
-    def _loss(self, error: BaseException) -> BackendError:
+    def _loss(self, error: BaseException, worker: str) -> BackendError:
         errors = ray.exceptions
         if isinstance(error, errors.RuntimeEnvSetupError):
             return BackendError(f"Ray cannot set up its workers: {error}")
         if isinstance(error, errors.RayTaskError):
-            return BatchLost(f"a Ray worker could not run a batch: {error.cause!r}")
+            return BatchLost(f"a Ray worker could not run a batch: {error.cause!r}", worker=worker)
+        if isinstance(error, errors.OutOfMemoryError):
+            return BatchLost("Ray killed it because its node ran out of memory", worker=worker, out_of_memory=True)
         if isinstance(error, errors.RayError) and not isinstance(error, ConnectionError):
-            return BatchLost(f"Ray lost a batch. {type(error).__name__}: {error}")
+            return BatchLost(f"Ray lost a batch. {type(error).__name__}: {error}", worker=worker)
         return _disconnected(error)
 
-    def look(self, nodes: list[dict[str, Any]]) -> None:
+    def look(self, all_nodes: list[dict[str, Any]]) -> None:
+        """The nodes were listed at most a second ago. Dead ones are among them."""
+        nodes = self._placing.nodes = [node for node in all_nodes if node["Alive"]]
+        alive = {node["NodeID"] for node in nodes}
+        died = self._alive - alive
+        if alive != self._alive:
+            self._alive, self._names = alive, {node["NodeID"]: name_of(node) for node in all_nodes}
         flights = list(self._flights.values())
         if flights and time.monotonic() > min(flight.sent_at for flight in flights) + _QUIET_SECONDS:
             require_ray()
             for attempt, label, data in take_reports(self._run):
                 if (flight := self._flights.get(attempt)) and label == NODE:
-                    flight.node = data.decode()
+                    flight.node, flight.heard_at = data.decode(), time.monotonic()
                 elif flight:
                     flight.batch.report(data)
-        self._rescue(flights, {node["NodeID"] for node in nodes})
-
-    def _rescue(self, flights: list[_RayTask], alive: set[str]) -> None:
-        """Ray declares a node dead that is cut off, but goes on waiting for the tasks that it sent there."""
-        now, died = time.monotonic(), self._alive - alive
-        self._alive = alive
         for flight in flights:
-            if died:
-                flight.must_show_by = min(flight.must_show_by, now + _SHOW_SECONDS)
-            if flight.node in alive:
-                flight.must_show_by = math.inf
-            elif now > flight.must_show_by:
-                # One that names no node may just be queued, so it is sent again without counting as lost.
-                again = None if flight.node else _RayTask(flight.batch, flight.blobs, flight.future)
-                if not self._take(flight, again):
-                    continue
-                self._abandon(flight)
-                if again:
+            self._look_after(flight, bool(died), all_nodes)
+        while self._dead and time.monotonic() > self._dead[0][2] + _SHOW_SECONDS / 2:
+            flight, error, _ = self._dead.popleft()
+            flight.future.set_exception(
+                self._death(flight, f"Ray lost a batch. {type(error).__name__}: {error}", all_nodes)
+            )
+
+    def _look_after(self, flight: _RayTask, some_died: bool, all_nodes: list[dict[str, Any]]) -> None:
+        """Ray declares a node dead that is cut off, but goes on waiting for the tasks that it sent there."""
+        now = time.monotonic()
+        if flight.node in self._alive:
+            flight.must_show_by = math.inf
+        elif some_died:
+            flight.must_show_by = min(flight.must_show_by, now + _SHOW_SECONDS)
+        if flight.node and now > flight.heard_at + SILENT_SECONDS:
+            text = f"its Ray worker on {self._names.get(flight.node)} has been silent for {SILENT_SECONDS:g} s"
+            log.warning("%s, so its work moves", text.removeprefix("its "))
+            self._placing.note_silence(flight.node)
+            self._give_up(flight, BatchLost(text, worker=self._names.get(flight.node, ""), blameless=True))
+        elif flight.node and now > flight.must_show_by:
+            self._give_up(flight, self._death(flight, f"the Ray node {flight.node} died or was cut off", all_nodes))
+        elif not flight.node:
+            # It may just be queued, so it is sent again without counting as lost.
+            can_move = (
+                not flight.on_own_cpus and now > flight.sent_at + ANNOUNCE_SECONDS and self._fits_own_cpus(flight)
+            )
+            if (
+                can_move
+                or now > flight.must_show_by
+                or (now > flight.sent_at + SILENT_SECONDS and self._has_room(flight))
+            ):
+                again = _RayTask(flight.batch, flight.blobs, flight.future, on_own_cpus=flight.on_own_cpus or can_move)
+                if self._take(flight, again):
+                    self._abandon(flight)
                     self._send(functools.partial(self._start, again))
-                else:
-                    flight.future.set_exception(BatchLost(f"the Ray node {flight.node} died or was cut off"))
+
+    def _has_room(self, flight: _RayTask) -> bool:
+        """Whether it is the oldest that waits, and this run leaves it CPUs. It may then be with a frozen worker."""
+        flights = list(self._flights.values())
+        if flight is not next((other for other in flights if not other.node), None):
+            return False
+        used = sum(other.batch.resources["CPU"] for other in flights if other.node or other is flight)
+        return bool(used <= sum(node["Resources"].get("CPU", 0) for node in self._placing.nodes))
+
+    def _give_up(self, flight: _RayTask, loss: BatchLost) -> None:
+        if self._take(flight):
+            self._abandon(flight)
+            flight.future.set_exception(loss)
+
+    def _death(self, flight: _RayTask, text: str, all_nodes: list[dict[str, Any]]) -> BatchLost:
+        node = next((node for node in all_nodes if node["NodeID"] == flight.node), {})
+        is_planned = not node.get("Alive") and node.get("DeathReason") in _PLANNED
+        text = f"its Ray node was taken away: {node.get('DeathReasonMessage')}" if is_planned else text
+        return BatchLost(text, worker=self._names.get(flight.node or "", ""), planned=is_planned)
 
 
 def _interrupt(flight: _RayTask) -> None:

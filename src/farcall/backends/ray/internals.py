@@ -30,6 +30,13 @@ def drop_reports(run: str) -> None:
     internal_kv._internal_kv_del(f"{run}/".encode(), del_by_prefix=True, namespace=_REPORTS)
 
 
+def drain_deadline(node: str) -> float | None:
+    """When the node will be taken away, by the wall clock. It is 0 if Ray waits for its tasks."""
+    with contextlib.suppress(Exception):
+        return float(ray._private.state.state.get_draining_nodes()[node]) / 1000
+    return None
+
+
 def started_the_head() -> bool:
     node = ray._private.worker._global_node
     return bool(node and node.is_head())

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..base import Worker
+from .task import worker_name
 
 # Holds an instance to `workers=` batches at once where its CPUs would allow more.
 SLOT = "farcall_slot"
@@ -31,8 +32,12 @@ def instance_options(workers: int | None, totals: Mapping[str, float]) -> dict[s
     return {"resources": custom} | {name: math.ceil(n) for name, n in whole.items() if n is not None}
 
 
+def name_of(node: Mapping[str, Any]) -> str:
+    return worker_name(node["NodeManagerHostname"], node["NodeID"])
+
+
 def worker_of(node: Mapping[str, Any]) -> Worker:
     totals = dict(node["Resources"])
     totals.pop("object_store_memory", None)
     slots = totals.pop(SLOT, totals.get("CPU", 0))
-    return Worker(f"{node['NodeManagerHostname']} ({node['NodeID'][:8]})", math.ceil(slots), totals)
+    return Worker(name_of(node), math.ceil(slots), totals)

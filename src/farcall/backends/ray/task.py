@@ -7,6 +7,7 @@ import itertools
 import os
 import pickle
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -19,12 +20,12 @@ import ray
 from ...protocol.batches import encode
 from ...shipping import bootstrap
 from ..common import hosts
-from .internals import post_report
+from .internals import drain_deadline, post_report
 
 # Reports wait for the client in Ray's key-value store, under "RUN/ATTEMPT/NUMBER". A batch that lasts also says
-# where it runs, under "RUN/ATTEMPT/node".
+# where it runs, again and again, under "RUN/ATTEMPT/node".
 NODE = "node"
-ANNOUNCE_SECONDS = 0.5
+ANNOUNCE_SECONDS, PULSE_SECONDS = 0.5, 5.0
 PART_SECONDS = 120
 _SURVEY_SECONDS = 5
 # Ray names a task's devices in these.
@@ -43,9 +44,15 @@ _DEVICE_VARIABLES = (
 _getter = concurrent.futures.ThreadPoolExecutor(1, "farcall-objects")
 
 
+def worker_name(hostname: str, node: str) -> str:
+    return f"{hostname} ({node[:8]})"
+
+
 def run_batch(batch: bytes, blobs: Mapping[str, Sequence[Any]] | None = None) -> Any:
     """Ray moves bytes much sooner than any other value, so all that holds no object reference is pickled here."""
-    run, attempt, payload = pickle.loads(batch)
+    run, attempt, payload, announces_at_once = pickle.loads(batch)
+    if announces_at_once:
+        post_report(f"{run}/{attempt}/{NODE}", _node().encode())
     outcome = _run_batch(run, attempt, payload, blobs or {})
     return outcome if outcome[2] else encode(outcome)
 
@@ -58,6 +65,7 @@ def _run_batch(
     _allow_interrupts()
     numbers = itertools.count()
     unannounced = _announcer()
+    devices = {name: os.environ[name] for name in _DEVICE_VARIABLES if name in os.environ}
     try:
         unannounced[:] = [f"{run}/{attempt}/{NODE}"]
         data, made = hosts.run_batch(
@@ -66,7 +74,9 @@ def _run_batch(
             payload,
             {name: functools.partial(_source, name, references) for name, references in blobs.items()},
             lambda _, parts: [ray.put(part) for part in parts],
-            env={name: os.environ[name] for name in _DEVICE_VARIABLES if name in os.environ},
+            env=devices,
+            devices_are_lent=any(devices.values()) and any(ray.get_runtime_context().get_accelerator_ids().values()),
+            name=worker_name(socket.gethostname(), _node()),
             report=lambda data: post_report(f"{run}/{attempt}/{next(numbers):09}", data),
         )
     except hosts.BlobsMissing as missing:
@@ -78,18 +88,20 @@ def _run_batch(
 
 @functools.cache
 def _announcer() -> list[str]:
-    """A list. A key that stays in it for a while is posted, with this node's id."""
+    """A list. A key that stays in it for a while is posted with this node's id, as a sign of life."""
     keys: list[str] = []
-    node = _node().encode()
+    node = _node()
 
     def announce() -> None:
-        posted: list[str] = []
+        posted, posted_at = list[str](), 0.0
         while True:
             before = list(keys)
             time.sleep(ANNOUNCE_SECONDS)
-            if before and before == keys and before != posted:
-                post_report(before[0], node)
-                posted = before
+            if before and before == keys and (before != posted or time.monotonic() > posted_at + PULSE_SECONDS):
+                post_report(before[0], node.encode())
+                posted, posted_at = before, time.monotonic()
+                if deadline := drain_deadline(node):
+                    hosts.limit_time(deadline - time.time())
 
     threading.Thread(target=announce, name="farcall-announcer", daemon=True).start()
     return keys

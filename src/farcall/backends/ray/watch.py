@@ -23,19 +23,23 @@ class ClusterWatch:
     """Ray's calls have no time limit, so a thread makes them, and silence counts as a lost connection."""
 
     def __init__(self, look: Callable[[list[dict[str, Any]]], None]) -> None:
-        """`look` is called often, with the live nodes."""
+        """`look` is called often, with all nodes, live or dead."""
         self._look = look
         self._patience = max(int(os.environ.get("RAY_CLIENT_RECONNECT_GRACE_PERIOD", 30)), _LEAST_PATIENCE)
         self._asked_at: float | None = time.monotonic()
         self._stopped = threading.Event()
         self.lost: str | None = None
         try:
-            self.nodes: list[dict[str, Any]] = self.call(_live_nodes)
+            self._nodes: list[dict[str, Any]] = self.call(_all_nodes)
         except (ray.exceptions.RayError, OSError) as error:
             raise self.disconnected(error) from error
         self._asked_at = None
         self._thread = threading.Thread(target=self._watch, name="farcall-ray-watch", daemon=True)
         self._thread.start()
+
+    @property
+    def nodes(self) -> list[dict[str, Any]]:
+        return [node for node in self._nodes if node["Alive"]]
 
     def check(self) -> None:
         asked_at = self._asked_at
@@ -73,9 +77,9 @@ class ClusterWatch:
         while not self._stopped.wait(_REPORT_SECONDS):
             self._asked_at = time.monotonic()
             try:
-                self._look(self.nodes)
+                self._look(self._nodes)
                 if time.monotonic() > listed_at + _NODES_SECONDS:
-                    self.nodes, listed_at = _live_nodes(), time.monotonic()
+                    self._nodes, listed_at = _all_nodes(), time.monotonic()
             except Exception as error:
                 self.disconnected(error)
                 return
@@ -88,6 +92,6 @@ def require_ray() -> None:
         raise ConnectionError("Ray was shut down, or its connection was closed")
 
 
-def _live_nodes() -> list[dict[str, Any]]:
+def _all_nodes() -> list[dict[str, Any]]:
     require_ray()
-    return [node for node in ray.nodes() if node["Alive"]]
+    return list(ray.nodes())

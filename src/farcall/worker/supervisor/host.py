@@ -10,7 +10,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from ...protocol.batches import Fault, News, Order, Outcome, Report, blob_prefix
 from ...protocol.pipes import NOT_STARTED
@@ -113,6 +113,14 @@ class Host:
         self._moves_at, self._stops_at = ends_at - notice, ends_at - 2 * self._grace
         if seconds_left == math.inf:
             self._moves_at = math.inf
+
+    def retire_idle(self, envs: Collection[Mapping[str, str]], seconds: float) -> None:
+        """End the children that were given one of these `envs`, once they have had no batch for so long."""
+        with self._lock:
+            old = [process for process in self._idle if time.monotonic() > process.idle_since + seconds]
+            due = [process for process in old if any(env.items() <= process.env.items() for env in envs)]
+            self._idle = [process for process in self._idle if process not in due]
+        _retire(due)
 
     def cancel(self, attempt: str) -> None:
         with self._lock:
@@ -221,6 +229,7 @@ class Host:
             self._busy.pop(attempt, None)
             if process:
                 self._idle.append(process)
+                process.idle_since = time.monotonic()
             # Children differ by environment. Keep enough for stages that alternate, but not one of every kind.
             surplus = self._idle[: -3 * self._most_busy]
             del self._idle[: len(surplus)]

@@ -48,6 +48,7 @@ class Process:
         self.env = env
         # That of its first batch.
         self.kind: str | None = None
+        self.idle_since = 0.0
         self._received = bytearray()
         self._cancelled = self._hung_up = False
         self._grace = GRACE_SECONDS

@@ -11,6 +11,8 @@ from .process import Process
 
 _SECONDS_UNWATCHED, _OUTPUT_SECONDS, _PULSE_SECONDS = 0.2, 0.5, 5.0
 _PART_SIZE = 4 << 20
+# Bytes of growth, so that the client knows the culprit when an engine kills its neighbour.
+_WORTH_TELLING = 200 << 20
 # Reports may pass through the engine's scheduler, so a large state is sent less often than it is saved.
 _BYTES_PER_SECOND = 10e6
 
@@ -26,7 +28,7 @@ class Reporter:
         self.output = Output()
         self._began = self._reported_at = time.monotonic()
         self._pulse_at = self._began + _OUTPUT_SECONDS
-        self._row, self._row_began = 0, self._began
+        self._row, self._row_began, self._told_peak = 0, self._began, 0
         # The latest checkpoint; and the one that is being sent, or was sent last, with how far that has got.
         self.saved: Saved | None = None
         self._sending: Saved | None = None
@@ -49,9 +51,11 @@ class Reporter:
         stack = self._process.stacks.glimpse(now) if self._watched and is_long else ""
         part = self._next_part(now)
         has_output = now > self._reported_at + _OUTPUT_SECONDS and self.output.has_lines()
-        if part or has_output or now > self._pulse_at or isinstance(news, Outcome | Note):
+        has_grown = self._process.meter.peak > 1.25 * self._told_peak + _WORTH_TELLING
+        if part or has_output or has_grown or now > self._pulse_at or isinstance(news, Outcome | Note):
             self._reported_at, self._pulse_at = now, now + min(self._watched or _PULSE_SECONDS, _PULSE_SECONDS)
             report = self.report(final=False)
+            self._told_peak = report.peak
             self._send(report._replace(saved=part, row=row, row_seconds=now - self._row_began, stack=stack).encode())
 
     def report(self, *, final: bool, outcome: Outcome | None = None) -> Report:
