@@ -99,7 +99,7 @@ def crowded(path, rows):
         path,
         f"""
         {numbers(10_000)} stages SELECT 1, i, 'stage ' || i, '[' || (i / 2) || ']', {rows // 5000},
-            {rows // 10_000}, 0, {rows // 10_000}, 0, 0, 0 FROM n;
+            {rows // 10_000}, 0, {rows // 10_000}, 0, 0, 0, '{{}}', 0, 1, 1, 0 FROM n;
         {numbers(rows)} batches SELECT 1, i % 10000, 'node' || (i * 7 % 10000), 1000 + i / 100.0,
             i % 97 / 10.0, 1, 0, i % 50 = 0, iif(i % 50, 'done', 'lost'), 100, 10 FROM n;
         {numbers(rows)} failures SELECT 1, i % 10000, i, 1, 'KeyError', 'key ' || i,

@@ -59,7 +59,10 @@ def test_what_has_ended_is_left_alone_and_other_things_are_refused(ex):
 
 
 @pytest.mark.parametrize("buffersize", [None, 4])
-def test_an_interrupt_while_reading_a_map_stops_its_tasks(ex, tmp_path, buffersize):
+def test_an_interrupt_while_reading_a_map_stops_its_tasks(ex, tmp_path, buffersize, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def interrupt():
         pid_at(tmp_path / "gate")
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)

@@ -78,11 +78,12 @@ class SteppedThreads:
 class InlineChild:
     """The real `Runner`, in this process. A task can have it `crash`, or be `slow` enough for an early report."""
 
-    pid = os.getpid()
+    pid, row = os.getpid(), 0
 
     def __init__(self, world, folder, env):
         self.world, self.env, self.kind, self.progress = world, env, None, [0] * 5
         self.meter, self.was_terminated = types.SimpleNamespace(peak=0), False
+        self.stacks = types.SimpleNamespace(glimpse=lambda now: "")
         self.runner = runner.Runner(folder, self.progress, None)
 
     def run(self, request, timeout, output, tick):

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from ..planning.windows import Windows
 from ..work.flights import Flight
 from ..work.nodes import CallWork, StageWork
-from ..work.tally import RunningTask
+from ..work.tally import Sighting
 
 _MOST_LISTED = 1000
 # A batch that has run for longer has been reported.
@@ -17,10 +17,10 @@ _SECONDS_TO_REPORT = 2.0
 
 def running_tasks(
     flights: Iterable[Flight], windows: Windows[CallWork, StageWork], now: float, *, has_reports: bool
-) -> list[RunningTask]:
+) -> list[Sighting]:
     """The oldest. It counts all of them in their tallies' `executing`."""
     to_wall_clock = round(time.time() - now, 1)
-    tasks: list[RunningTask] = []
+    tasks: list[Sighting] = []
     busy: collections.Counter[object] = collections.Counter()
     for flight in sorted(flights, key=lambda flight: flight.report is None):
         assignment, report = flight.assignment, flight.report
@@ -35,8 +35,6 @@ def running_tasks(
         if report:
             seen = flight.reported_at + to_wall_clock
             tasks.append(
-                RunningTask(
-                    work.tally.id, work.number(row), report.worker, seen - report.row_seconds, report.stack, seen
-                )
+                Sighting(work.tally.id, work.number(row), report.worker, seen - report.row_seconds, report.stack, seen)
             )
     return heapq.nsmallest(_MOST_LISTED, tasks, key=lambda task: task.started)

@@ -13,7 +13,7 @@ from .recall import SeriesPlace, Tags
 from .records import PYTHON, file_checksum
 
 
-class _Stored(NamedTuple):
+class _Entry(NamedTuple):
     place: SeriesPlace
     file: str
     checksum: str
@@ -23,11 +23,11 @@ class StoredCheckpoints:
     def __init__(self, database: Database, store: BlobStore) -> None:
         self._database, self._store = database, store
         # Those of earlier runs that no call has taken: by family, and by the digest of the call's tags.
-        self.unclaimed: dict[bytes, dict[bytes, list[_Stored]]] = {}
+        self.unclaimed: dict[bytes, dict[bytes, list[_Entry]]] = {}
         self._obsolete: collections.deque[str] = collections.deque()
         query = "SELECT family, tags, series, position, file, checksum FROM checkpoints WHERE python = ? ORDER BY 3, 4"
         for family, tags, series, position, *file in database.select(query, PYTHON):
-            self.unclaimed.setdefault(family, {}).setdefault(tags, []).append(_Stored((series, position), *file))
+            self.unclaimed.setdefault(family, {}).setdefault(tags, []).append(_Entry((series, position), *file))
 
     def claim(self, family: bytes, calls: Iterable[tuple[SeriesPlace, Tags, int]]) -> dict[SeriesPlace, Blob]:
         """Each call has its place, and its row of some tags. Identical calls prefer what was saved in their place."""
@@ -65,7 +65,7 @@ class StoredCheckpoints:
             with contextlib.suppress(OSError):
                 (self._database.values / self._obsolete.popleft()).unlink()
 
-    def _adopt(self, stored: _Stored) -> Blob | None:
+    def _adopt(self, stored: _Entry) -> Blob | None:
         path = self._database.values / stored.file
         if file_checksum(path) != stored.checksum:
             log.warning("the checkpoint %s is damaged, so its task starts from the beginning", path)

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..protocol.batches import encode
 from ..protocol.files import Kind, Seen, Touched, Write
-from ..system.file_states import Digests, is_folder, is_settled, stamp_of
+from ..system.file_states import FileDigests, is_folder, is_settled, stamp_of
 from ..work.flights import Ending
 from .database import Database, storable
 from .evidence import Evidence
@@ -40,7 +40,7 @@ class Outputs:
 class FileRecorder:
     def __init__(self, database: Database, outputs: Outputs) -> None:
         self._database, self._outputs, self._places = database, outputs, Places(database.root)
-        self._digests, self._machine = Digests(), socket.gethostname()
+        self._digests, self._machine = FileDigests(), socket.gethostname()
         # By name and path: the first change in this run. By name: the paths that are only suspected to be outputs.
         self._changes: dict[tuple[str, str], object] = {}
         self._suspects: dict[str, set[str]] = {}

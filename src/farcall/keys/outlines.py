@@ -120,7 +120,7 @@ class Outliner:
 
     def _of_function(self, function: types.FunctionType) -> Parts:
         code, name, space = function.__code__, function.__qualname__.rpartition("<locals>.")[2], function.__globals__
-        yield f"the function {name}", (code, function.__doc__)
+        yield f"the function {name}", NamedDigest("", self._fingerprint((code, function.__doc__)))
         positional = zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False)
         for parameter, value in (*positional, *(function.__kwdefaults__ or {}).items()):
             yield f"{name}'s default {parameter}", value

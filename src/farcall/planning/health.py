@@ -15,7 +15,7 @@ _REMEMBERED = 3600.0
 
 
 @dataclasses.dataclass(slots=True)
-class _Record:
+class _Standing:
     machine: str = ""
     heard_at: float = 0
     succeeded_at: float = -math.inf
@@ -32,14 +32,14 @@ class Health:
     """Workers go by name. `aside` has those that get no work, with the time at which each is tried again."""
 
     def __init__(self) -> None:
-        self._records: dict[str, _Record] = {}
+        self._records: dict[str, _Standing] = {}
         self._suspects: set[str] = set()
         self.aside: dict[str, float] = {}
 
     def heard(self, name: str, machine: str, now: float) -> bool:
         """Returns whether it is new."""
         if is_new := name not in self._records:
-            self._records[name] = _Record(machine)
+            self._records[name] = _Standing(machine)
         self._records[name].heard_at = now
         return is_new
 

@@ -20,7 +20,7 @@ from .addresses import RunAddress, checked_host
 from .channel import MESSAGE, STDIN, STDOUT, SshChannel, frame
 from .launches import default_journal
 from .mirror import digest_of, mirrored
-from .project import Project, needs_of
+from .project import SentProject, needs_of
 
 _CONNECTION_LOST = 255
 
@@ -37,7 +37,7 @@ def run_on(
 ) -> tuple[int, RunAddress]:
     """The status is the script's, as far as it is known."""
     address = RunAddress(checked_host(host), journal or default_journal(mirrored(script)))
-    project = Project(script, listed, backend, arguments)
+    project = SentProject(script, listed, backend, arguments)
     for path in project.left_out:
         _note(f"Not sending {path}, which may be a secret. Name it with --file to send it.")
     files = {

@@ -30,7 +30,7 @@ _MAY_BE_SECRET = re.compile(
 )
 
 
-class Project:
+class SentProject:
     """`files` and `import_folders` go by their paths on the host, which start at the home there."""
 
     def __init__(self, script: str, listed: Sequence[str], backend: str | None, arguments: Sequence[str]) -> None:

@@ -115,7 +115,7 @@ def _hashed(value: object) -> bytes:
     return hashlib.sha256(ascii(value).encode()).digest()[:16]
 
 
-class Digests:
+class FileDigests:
     """Reads a file once for as long as it keeps its stamp."""
 
     def __init__(self) -> None:

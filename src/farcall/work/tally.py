@@ -38,7 +38,7 @@ class Tally:
         return self.total - self.done - self.failed - self.cancelled
 
 
-class RunningTask(NamedTuple):
+class Sighting(NamedTuple):
     stage: int
     number: int
     worker: str
@@ -51,6 +51,6 @@ class RunningTask(NamedTuple):
 class Activity(NamedTuple):
     """What the workers are doing."""
 
-    oldest_tasks: Sequence[RunningTask]
+    oldest_tasks: Sequence[Sighting]
     # The workers that get no tasks for now, each with the cause.
     set_aside: Mapping[str, str]

@@ -3,14 +3,14 @@
 from typing import Any, Protocol
 
 
-class Keeper(Protocol):
+class StateKeeper(Protocol):
     def offer(self, state: object) -> None: ...
 
     def restore(self, default: Any) -> Any: ...
 
 
 # Set while a batch runs in this process.
-keeper: Keeper | None = None
+keeper: StateKeeper | None = None
 
 
 def checkpoint(state: object) -> None:

@@ -23,7 +23,7 @@ _CLOSED = -1
 
 
 @dataclasses.dataclass
-class Member:
+class DaskMember:
     threads: int
     offer: Mapping[str, float]
     # Its host's name, its process id and when that process began.
@@ -63,12 +63,12 @@ class Members:
 
     def __init__(self, scheduler: Any, name: str, patience: float, warn: Callable[[str], None]) -> None:
         self._scheduler, self._name, self._patience, self._warn = scheduler, name, patience, warn
-        self.all: dict[str, Member] = {}
+        self.all: dict[str, DaskMember] = {}
         # Those that take work, as of the last `refresh`.
-        self.ready: dict[str, Member] = {}
+        self.ready: dict[str, DaskMember] = {}
         self._listened_at = time.monotonic()
 
-    def remove(self, address: str) -> Member | None:
+    def remove(self, address: str) -> DaskMember | None:
         member = self.all.pop(address, None)
         if member and member.inquiry:
             member.inquiry.cancel()
@@ -115,14 +115,14 @@ class Members:
         answering = [address for address in holders if address not in silent]
         return answering or [address for address, member in silent.items() if not (member.frozen and self.ready)]
 
-    async def _inquire(self, address: str, member: Member) -> None:
+    async def _inquire(self, address: str, member: DaskMember) -> None:
         doubts = 0
         while not member.frozen:
             doubts = 0 if await self._still_runs(address, member) else doubts + 1
             member.frozen = doubts == _MOST_DOUBTS
             await asyncio.sleep(1)
 
-    async def _still_runs(self, address: str, member: Member) -> bool:
+    async def _still_runs(self, address: str, member: DaskMember) -> bool:
         """A Dask task that holds the GIL silences its worker too. Only another process there can tell which it is."""
         import psutil  # type: ignore[import-untyped, unused-ignore]
 

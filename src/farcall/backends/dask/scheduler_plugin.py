@@ -15,7 +15,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from . import internals
-from .members import ROUND_SECONDS, Member, Members
+from .members import ROUND_SECONDS, DaskMember, Members
 
 # Keys are (BATCH, session, attempt) and (BLOB, token, part).
 BATCH, BLOB = "farcall-batch", "farcall-blob"
@@ -217,7 +217,7 @@ class SchedulerSide:
     def _on_join(self, address: str, offer: dict[str, float], added: dict[str, float], process: Sequence[Any]) -> None:
         if worker := self._scheduler.workers.get(address):
             internals.set_resources(self._scheduler, address, added)
-            self._members.all[address] = Member(worker.nthreads, offer, process)
+            self._members.all[address] = DaskMember(worker.nthreads, offer, process)
             self._refresh()
 
     def _on_refuse(self, address: str, reason: str) -> None:

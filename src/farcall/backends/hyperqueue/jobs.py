@@ -16,7 +16,7 @@ from ..common.spool.exchange import Exchange, Peer, Ticket
 from ..common.spool.launch import why_unfit
 from .census import Census
 from .server import Server
-from .supply import Job, Launcher, Supply, TaskId
+from .supply import Launcher, Supply, TaskGroup, TaskId
 
 _SERVER_PAUSE = 0.05
 _STOPPING_SECONDS, _QUEUED_SECONDS = 12, 1
@@ -26,7 +26,9 @@ _TAKING_SECONDS = 0.25
 _FAREWELL_SECONDS = 3.0
 # The server drops a worker that it has not heard from, after longer than this.
 _FROZEN_SECONDS = 10.0
-_AVOIDING_SECONDS, _LONG_WAIT = 5.0, 6.0
+_LONG_WAIT = 6.0
+# How long another worker is waited for; and, if none came, how long it is taken that there is none.
+_AVOIDING_SECONDS, _ALONE_SECONDS = 3.0, 60.0
 _MOST_SPARE, _SPARE_SHAPES = 1000, 8
 # After a task could not start, this many try at once, so that some get past the worker that is unfit.
 _PROBES, _PROBING_PAUSE = 32, 2.0
@@ -50,6 +52,7 @@ class JobTracker:
         self._known: set[str] = set()
         self._warned: set[str] = set()
         self._joined_at = self._ask_at = 0.0
+        self._alone_at = -_ALONE_SECONDS
         self._closing = threading.Event()
         self._stopped = False
         self._failure: BackendError | None = None
@@ -150,7 +153,7 @@ class JobTracker:
                 if earlier in peers:
                     self._expect_end(earlier, _FAREWELL_SECONDS, _departure(peers[earlier]))
 
-    def _note_ends(self, job: Job, errors: dict[int, str]) -> None:
+    def _note_ends(self, job: TaskGroup, errors: dict[int, str]) -> None:
         peers = {task: peer for task, peer in self.exchange.peers.items() if TaskId.parse(task).job == job.number}
         for task, peer in peers.items():
             if error := errors.get(TaskId.parse(task).task):
@@ -233,9 +236,11 @@ class JobTracker:
 
     def _stop_avoiding(self, waiting: list[Ticket], now: float) -> None:
         """The driver cannot know whether there is another worker. It sends this again, for any."""
+        patience = _TAKING_SECONDS if now < self._alone_at + _ALONE_SECONDS else _AVOIDING_SECONDS
         for order in waiting:
-            is_late = order.terms.avoid and now > max(order.since, self._joined_at) + _AVOIDING_SECONDS
+            is_late = order.terms.avoid and now > order.since + patience
             if is_late and all(worker.name in order.terms.avoid for worker in self._census.seen):
+                self._alone_at = now if patience == _AVOIDING_SECONDS else self._alone_at
                 self.exchange.lose(order, BatchLost("no other worker took it", blameless=True))
 
     def _explain(self, reasons: list[str]) -> None:

@@ -17,7 +17,7 @@ _CONNECT_SECONDS = 10
 _CALL_SECONDS = 30
 
 
-class Progress(NamedTuple):
+class JobProgress(NamedTuple):
     # How many of a job's tasks have yet to end; and the errors of those that have just failed, by their ids.
     left: int
     errors: dict[int, str]
@@ -46,8 +46,8 @@ class Server:
         """A job of `count` equal tasks, for workers that have `seconds` left."""
         return int(self._call("submit", command, amounts, seconds, priority, count))
 
-    def progress(self) -> dict[int, Progress]:
-        return {job: Progress(left, dict(errors)) for job, left, errors in self._call("progress")}
+    def progress(self) -> dict[int, JobProgress]:
+        return {job: JobProgress(left, dict(errors)) for job, left, errors in self._call("progress")}
 
     def cancel(self, jobs: list[int]) -> None:
         self._call("cancel", jobs)

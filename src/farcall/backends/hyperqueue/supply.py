@@ -47,7 +47,7 @@ class TaskId(NamedTuple):
         return "-".join(map(str, self))
 
 
-class Shape(NamedTuple):
+class TaskShape(NamedTuple):
     """What a task asks of HyperQueue. It takes only batches that ask for the same."""
 
     name: str
@@ -61,14 +61,14 @@ class Launcher:
     def __init__(self, spool: Spool, python: Sequence[str] | None) -> None:
         self._script = _START + shell_lines(spool.path, "backends.hyperqueue.worker", python, spool.file_wait)
         self._folder, self.numbers = spool.path, itertools.count()
-        self._alike: dict[object, Shape] = {}
-        self.shapes: dict[str, Shape] = {}
+        self._alike: dict[object, TaskShape] = {}
+        self.shapes: dict[str, TaskShape] = {}
         with spool.writing():
             (spool.path / DISMISSED).mkdir()
 
-    def shape_for(self, resources: Mapping[str, float], duration: float) -> Shape:
+    def shape_for(self, resources: Mapping[str, float], duration: float) -> TaskShape:
         if (key := (frozenset(amounts(resources).items()), duration)) not in self._alike:
-            shape = Shape(str(len(self.shapes)), resources, duration)
+            shape = TaskShape(str(len(self.shapes)), resources, duration)
             self._alike[key] = self.shapes[shape.name] = shape
         return self._alike[key]
 
@@ -84,7 +84,7 @@ class Launcher:
 
 
 @dataclasses.dataclass
-class Job:
+class TaskGroup:
     number: int
     shape: str
     # Spare tasks stand for the backlog. They let all others go first.
@@ -101,9 +101,9 @@ class Supply:
 
     def __init__(self, server: Server, launcher: Launcher) -> None:
         self._server, self._launcher = server, launcher
-        self.jobs: dict[int, Job] = {}
+        self.jobs: dict[int, TaskGroup] = {}
 
-    def ask_server(self) -> list[tuple[Job, dict[int, str]]]:
+    def ask_server(self) -> list[tuple[TaskGroup, dict[int, str]]]:
         """The jobs that have ended or have new errors, with those errors by task."""
         news = []
         for server_id, (left, errors) in self._server.progress().items():
@@ -135,7 +135,7 @@ class Supply:
             number, size = next(self._launcher.numbers), min(count - done, _MOST_PER_JOB)
             command = self._launcher.command(number, name, is_spare)
             server_id = self._server.submit(command, request, seconds, -is_spare, size)
-            self.jobs[server_id] = Job(number, name, is_spare, size, size)
+            self.jobs[server_id] = TaskGroup(number, name, is_spare, size, size)
 
     def trim(self, surplus: dict[tuple[str, bool], int]) -> None:
         """Dismiss the newest jobs, as far as `surplus` covers their queued tasks."""

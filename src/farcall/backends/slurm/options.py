@@ -31,7 +31,7 @@ _NOT_THE_USERS = {
 }
 
 
-class Arguments(NamedTuple):
+class SbatchArguments(NamedTuple):
     """Further arguments for `sbatch`."""
 
     words: tuple[str, ...] = ()
@@ -53,15 +53,15 @@ class SlurmOptions(NamedTuple):
     workers: float
     # From `partition=`, `account=` and `time=`.
     common: tuple[str, ...]
-    sbatch: Arguments | Callable[[dict[str, float]], Any]
+    sbatch: SbatchArguments | Callable[[dict[str, float]], Any]
     setup: str
     python: list[str] | None
     shared_folder: Path
     file_wait: float
 
-    def arguments_for(self, request: Mapping[str, float]) -> Arguments:
-        further = self.sbatch if isinstance(self.sbatch, Arguments) else _arguments(self.sbatch(dict(request)))
-        return Arguments((*self.common, *further.words))
+    def arguments_for(self, request: Mapping[str, float]) -> SbatchArguments:
+        further = self.sbatch if isinstance(self.sbatch, SbatchArguments) else _arguments(self.sbatch(dict(request)))
+        return SbatchArguments((*self.common, *further.words))
 
 
 def read_options(settings: Settings) -> SlurmOptions:
@@ -134,7 +134,7 @@ def _lines(setup: Any) -> str:
     return "\n".join(lines).replace("\r\n", "\n")
 
 
-def _arguments(given: Any) -> Arguments:
+def _arguments(given: Any) -> SbatchArguments:
     items = shlex.split(given) if isinstance(given, str) else () if given is None else given
     if not isinstance(items, Sequence) or not all(isinstance(item, str | os.PathLike) for item in items):
         raise TypeError(f'sbatch must be a list such as ["--qos=long"], or a function that gives one, not {given!r}')
@@ -146,7 +146,7 @@ def _arguments(given: Any) -> Arguments:
         if "\0" in word or word in ("-", "--") or not (word.startswith("-") or takes_value):
             raise ValueError(f'sbatch takes options such as "--qos=long", not {word!r}')
         words += spaced.groups() if spaced else [word]
-    arguments = Arguments(tuple(words))
+    arguments = SbatchArguments(tuple(words))
     for name, reason in _NOT_THE_USERS.items():
         if arguments.get(name) is not None:
             raise ValueError(f"sbatch= cannot hold --{name}: {reason}")

@@ -15,7 +15,7 @@ from ...planning.resources import describe
 from ..common.spool.job import LEAST_CPU
 from . import commands
 from .commands import Partition, Refused
-from .options import Arguments, SlurmOptions, time_argument
+from .options import SbatchArguments, SlurmOptions, time_argument
 
 # A supervisor and its child need a good part of this themselves.
 _LEAST_MEMORY = 256 << 20
@@ -36,7 +36,7 @@ class Shape:
     name: str
     # What each job is given at least, under farcall's names.
     totals: Mapping[str, float]
-    further: Arguments
+    further: SbatchArguments
     partition: Partition
     # The time limit of a job that asks for none, and the most that one may ask for.
     default_time: float
@@ -118,7 +118,7 @@ class Shapes:
 
     def check_options(self) -> None:
         """Refuse what is wrong whatever the tasks ask for."""
-        if isinstance(self._options.sbatch, Arguments):
+        if isinstance(self._options.sbatch, SbatchArguments):
             try:
                 commands.try_out([*self._options.arguments_for({}).words, self._script])
             except Refused as refusal:
@@ -143,7 +143,7 @@ class Shapes:
     def most_memory(self, request: Mapping[str, float]) -> float:
         """Of the largest node that such a request may get. It does not ask SLURM."""
         partitions = list(self._partitions.values())
-        if isinstance(self._options.sbatch, Arguments):
+        if isinstance(self._options.sbatch, SbatchArguments):
             partitions = self._listed(self._options.arguments_for(request)) or partitions
         return max((partition.most_memory for partition in partitions), default=math.inf)
 
@@ -167,7 +167,7 @@ class Shapes:
             shape.least = {name: min(amount, shape.least.get(name, amount)) for name, amount in request.items()}
         return shape
 
-    def _first_accepted(self, choices: list[dict[str, float]], further: Arguments) -> Shape:
+    def _first_accepted(self, choices: list[dict[str, float]], further: SbatchArguments) -> Shape:
         if not self._partitions:
             with contextlib.suppress(Refused):
                 self._partitions = commands.partitions()
@@ -189,7 +189,7 @@ class Shapes:
         self.by_name[shape.name] = shape
         return shape
 
-    def _shape(self, totals: Mapping[str, float], further: Arguments, chosen: str) -> Shape:
+    def _shape(self, totals: Mapping[str, float], further: SbatchArguments, chosen: str) -> Shape:
         listed = self._listed(further)
         partition = self._partitions.get(chosen) or (listed[0] if listed else Partition())
         longest = max(each.longest_time for each in [partition, *listed[1:]])
@@ -198,7 +198,7 @@ class Shapes:
             str(len(self.by_name)), totals, further, partition, stated or partition.default_time, stated or longest
         )
 
-    def _listed(self, further: Arguments) -> list[Partition]:
+    def _listed(self, further: SbatchArguments) -> list[Partition]:
         names = further.get("partition") or os.environ.get("SBATCH_PARTITION", "")
         return [self._partitions[name] for name in names.split(",") if name in self._partitions]
 
@@ -207,7 +207,7 @@ def is_for_all_jobs(refusal: str) -> bool:
     return bool(_NOBODYS_JOBS.search(refusal))
 
 
-def _stated_time(further: Arguments) -> float | None:
+def _stated_time(further: SbatchArguments) -> float | None:
     stated = commands.parse_time(further.get("time") or os.environ.get("SBATCH_TIMELIMIT", ""))
     return 60 * math.ceil(stated / 60) if stated and stated < math.inf else stated
 

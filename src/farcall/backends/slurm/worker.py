@@ -31,7 +31,9 @@ _LAST_SECONDS = 5
 def main(folder: str, file_wait: float, began: str, shape: str, lifetime: str, totals: str) -> None:
     job_id = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
     node = os.environ["SLURMD_NODENAME"]
-    job = _Job(folder, file_wait, job_id, Offer(f"job {job_id} on {node}", shape, _given(json.loads(totals)), node))
+    job = _ClockedJob(
+        folder, file_wait, job_id, Offer(f"job {job_id} on {node}", shape, _given(json.loads(totals)), node)
+    )
 
     def on_sigterm(*_: object) -> None:
         # A kill for memory is no planned departure, and only the log tells them apart.
@@ -51,7 +53,7 @@ def main(folder: str, file_wait: float, began: str, shape: str, lifetime: str, t
             commands.cancel(queued, only_queued=True)
 
 
-class _Job(SpoolJob):
+class _ClockedJob(SpoolJob):
     """Keeps a clock of its own, and follows what the client says."""
 
     def __init__(self, folder: str, file_wait: float, job_id: str, offer: Offer) -> None:

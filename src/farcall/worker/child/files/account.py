@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from ....protocol.files import Kind, Seen, Write
 from ....system.file_states import Stamp, is_folder, stamp_of, tree_of
-from .memory import Code, Log, Memory
+from .memory import Code, Memory, ReadLog
 from .mentions import Mentions
 from .states import States
 from .trail import Access, Step
@@ -82,7 +82,7 @@ class Account:
             elif is_input and use.when_read:
                 yield self._states.seen(Kind.FILE, path, use.when_read, in_full=True)
 
-    def close(self, result: Mentions) -> list[Log]:
+    def close(self, result: Mentions) -> list[ReadLog]:
         """Returns the logs of the folders that it was given."""
         for use in self._uses_of(result.paths):
             use.is_returned = True
@@ -106,7 +106,7 @@ class Account:
             self._note_filled(folder)
         return self._recall()
 
-    def _recall(self) -> list[Log]:
+    def _recall(self) -> list[ReadLog]:
         """A task that names a file without opening it may have used what an earlier one read."""
         for name in self._memory.named.keys() & {*self._texts, *self._folders}:
             for path, seen in self._memory.named[name].items():
@@ -218,7 +218,7 @@ class Account:
             if seen.stamp and seen.stamp[2] and use.is_read:
                 self.usual[path] = seen.stamp[2]
         elif not names:
-            (memory.in_folder.get(folder) or memory.in_folder.setdefault(folder, Log())).add(seen)
+            (memory.in_folder.get(folder) or memory.in_folder.setdefault(folder, ReadLog())).add(seen)
         if names:
             self.own.append(seen)
         for name in names:

@@ -6,13 +6,13 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from ....protocol.files import Kept, Seen
-from .reach import Reach, identity_of
+from .reach import Holdings, identity_of
 
 # A reply can be lost, so a log is sent whole again, as often as comes to this many files for each batch.
 _RESENT_PER_BATCH = 100
 
 
-class Log:
+class ReadLog:
     """Files in the order in which they were read."""
 
     def __init__(self) -> None:
@@ -31,7 +31,7 @@ class Code:
     """What the tasks of one function have in common."""
 
     def __init__(self) -> None:
-        self.log = Log()
+        self.log = ReadLog()
         # As they were spelled, with the time of their last change: files of the log that its tasks may read again.
         self.usual: dict[str, int] = {}
         # What its tasks can reach; and what had changed, of that, after they read the log's first `compared` files.
@@ -39,7 +39,7 @@ class Code:
         self.changed: set[Hashable] = set()
         self.compared = 0
         self.constants: set[str] = set()
-        self.first_seen: dict[Hashable, Reach] = {}
+        self.first_seen: dict[Hashable, Holdings] = {}
         self.modules = 0
         # The given folders that its tasks have written to, and those that several have.
         self.filled: set[str] = set()
@@ -51,12 +51,12 @@ class Memory:
 
     def __init__(self) -> None:
         # Of imports and the initializer.
-        self.everywhere = Log()
-        self.in_folder: dict[str, Log] = {}
+        self.everywhere = ReadLog()
+        self.in_folder: dict[str, ReadLog] = {}
         self.named: dict[str, dict[str, Seen]] = {}
         self._codes: dict[Hashable, Code] = {}
         self._keepers: list[Code] = []
-        self._in_use: dict[Log, None] = {}
+        self._in_use: dict[ReadLog, None] = {}
 
     @property
     def depends_on_arguments(self) -> bool:
@@ -69,7 +69,7 @@ class Memory:
         has_imported, code.modules = code.modules != len(sys.modules), len(sys.modules)
         for root in roots:
             if has_imported or identity_of(root) not in code.first_seen:
-                reach = Reach(root)
+                reach = Holdings(root)
                 code.first_seen.setdefault(identity_of(root), reach)
                 code.holders.update(reach.holders)
                 code.constants.update(reach.constants if root is roots[0] else ())
@@ -81,15 +81,15 @@ class Memory:
             return
         code.compared = len(code.log.files)
         for root in roots:
-            code.changed |= Reach(root).changed_since(code.first_seen[identity_of(root)])
+            code.changed |= Holdings(root).changed_since(code.first_seen[identity_of(root)])
         if code.changed and code not in self._keepers:
             self._keepers.append(code)
 
-    def logs_for(self, code: Code) -> list[Log]:
+    def logs_for(self, code: Code) -> list[ReadLog]:
         others = [other for other in self._keepers if other is not code and not other.changed.isdisjoint(code.holders)]
         return [self.everywhere, code.log, *(other.log for other in others)]
 
-    def positions_in(self, logs: Iterable[Log]) -> list[Kept]:
+    def positions_in(self, logs: Iterable[ReadLog]) -> list[Kept]:
         logs = [log for log in logs if log.files]
         self._in_use.update(dict.fromkeys(logs))
         return [(log.id, len(log.files)) for log in logs]

@@ -18,7 +18,7 @@ from .mentions import is_opaque
 _MOST_IN_CODE, _MOST_IN_ARGUMENTS = 3000, 100
 
 
-class Reach:
+class Holdings:
     """Of one function, class, or object of the worker's. It keeps none of what it finds alive."""
 
     def __init__(self, root: object) -> None:
@@ -35,7 +35,7 @@ class Reach:
                     seen.add(id(part))
                     waiting.append(part)
 
-    def changed_since(self, earlier: "Reach") -> set[Hashable]:
+    def changed_since(self, earlier: "Holdings") -> set[Hashable]:
         return {holder for holder, state in self.holders.items() if earlier.holders.get(holder) != state}
 
     def _parts(self, item: Any) -> Sequence[Any]:

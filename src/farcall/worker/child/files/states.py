@@ -6,7 +6,7 @@ from ....packing.relocation import candidates
 from ....protocol.files import Kind, Seen
 from ....shipping.origins import is_recorded_file
 from ....system.file_states import (
-    Digests,
+    FileDigests,
     Rationed,
     Stamp,
     is_folder,
@@ -26,7 +26,7 @@ class States:
     def __init__(self, scratch: str, project: str) -> None:
         self._scratch, self._project = os.path.join(os.path.abspath(scratch), ""), project
         self.folder = ""
-        self.digests = Digests()
+        self.digests = FileDigests()
         self._trees: Rationed[dict[str, Stamp] | None] = Rationed()
         # Those of the task's paths that it spelled relative to `folder`.
         self.relative: dict[str, str] = {}

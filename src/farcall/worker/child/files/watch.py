@@ -18,7 +18,7 @@ from ....protocol.requests import Request
 from ....system.file_states import names_in, stamp_of
 from . import hooks
 from .account import Account
-from .memory import Code, Log, Memory
+from .memory import Code, Memory, ReadLog
 from .mentions import NOTHING, Mentions, may_hold_paths, mentions_in, names_paths
 from .reach import lasting_in
 from .states import States
@@ -34,7 +34,7 @@ class FileWatch:
         self._blob_has_paths = functools.lru_cache(256)(functools.partial(_blob_has_paths, scratch))
         # The function of the latest task, and what is lasting among its arguments.
         self._roots: list[Any] = [None]
-        self._code, self._logs = Code(), list[Log]()
+        self._code, self._logs = Code(), list[ReadLog]()
         self._arguments: Any = ()
         self._account: Account | None = None
         self._is_bare, self._began = False, time.time_ns()
@@ -188,7 +188,7 @@ class FileWatch:
         name = self._states.recorded_path
         self._writes += [(position, int(how), name(path), change) for how, path, change in account.writes]
 
-    def _depend(self, position: int, logs: Sequence[Log]) -> None:
+    def _depend(self, position: int, logs: Sequence[ReadLog]) -> None:
         if self._kept and self._kept[-1][0] == position:
             del self._kept[-1]
         if (kept := self._memory.positions_in(logs)) != (self._kept[-1][1] if self._kept else []):
