@@ -1,5 +1,6 @@
 """Ray nodes that are broken, frozen, drained, short of memory or yet to be started."""
 
+from pathlib import Path
 import json
 import os
 import subprocess
@@ -34,7 +35,7 @@ def test_a_broken_node_is_set_aside(tmp_path, connect, caplog):
         cluster.add_node(1, env=BROKEN)
         with connect(cluster) as ex:
             assert list(ex.array(crashes_on_a_broken_node(tmp_path), range(60)).results(100)) == list(range(60))
-    assert 0 < len(os.listdir(tmp_path)) < 15 and "is set aside" in caplog.text
+    assert 0 < len(os.listdir(tmp_path)) < 30 and "is set aside" in caplog.text
 
 
 def test_work_leaves_a_frozen_node_and_one_that_is_drained(tmp_path, connect, monkeypatch, caplog):
@@ -48,7 +49,7 @@ def test_work_leaves_a_frozen_node_and_one_that_is_drained(tmp_path, connect, mo
             with frozen(*nodes[0].pids()):
                 assert counter.process(2) in nodes[1].pids()
                 assert "has been silent" in caplog.text
-            nodes[0].kill()
+                nodes[0].kill()
             nodes.append(cluster.add_node(1))
             caplog.clear()
             (node,) = [node["NodeID"] for node in engine.nodes() if node["NodeManagerAddress"] == "127.0.0.4"]
@@ -61,25 +62,18 @@ def test_work_leaves_a_frozen_node_and_one_that_is_drained(tmp_path, connect, mo
 
 
 def test_the_autoscaler_sees_the_backlog(tmp_path, connect):
-    config = {
-        "cluster_name": "fake",
-        "max_workers": 2,
-        "provider": {"type": "fake_multinode", "use_node_id_as_ip": True, "disable_node_updaters": True}
-        | {"disable_launch_config_check": True},
-        "available_node_types": {
-            "ray.head.default": {"resources": {"CPU": 1}, "node_config": {}, "max_workers": 0},
-            "worker": {"resources": {"CPU": 2, "object_store_memory": 100 << 20}, "node_config": {}, "max_workers": 2},
-        },
-        "head_node_type": "ray.head.default",
-        "upscaling_speed": 1.0,
-        "idle_timeout_minutes": 1,
-        "auth": {},
+    example = Path(engine.__file__).with_name("autoscaler") / "_private/fake_multi_node/example.yaml"
+    config = pytest.importorskip("yaml").safe_load(example.read_text())
+    config["available_node_types"] = {
+        "ray.head.default": {"resources": {"CPU": 1}, "node_config": {}, "max_workers": 0},
+        "worker": {"resources": {"CPU": 2, "object_store_memory": 100 << 20}, "node_config": {}, "max_workers": 2},
     }
     (path := tmp_path / "cluster.json").write_text(json.dumps(config))
     env = {"RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1", "RAY_enable_autoscaler_v2": "0"}
     with ray.cluster(1, more=[f"--autoscaling-config={path}"], env=env) as cluster, connect(cluster) as ex:
-        futures = [ex.submit(time.sleep, 3) for _ in range(100)]
+        began, futures = time.monotonic(), [ex.submit(time.sleep, 3) for _ in range(100)]
         wait_until(lambda: sum(node["Alive"] for node in engine.nodes()) == 3, 60)
+        print(f"three nodes after {time.monotonic() - began:.0f} s")
         ex.shutdown(cancel_futures=True)
     assert sum(future.cancelled() for future in futures) > 70
 

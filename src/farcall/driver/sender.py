@@ -87,6 +87,9 @@ class Sender:
         """Queue enough batches with the engine for its cluster to grow severalfold. They can still be taken back."""
         if not self._engine.backend.grows_by_queue or self._engine.down_since is not None:
             return
+        for flight in self._flights.stranded(now) if self._steering.health.aside else ():
+            if not {*self._steering.to_avoid(flight.assignment, now)} <= {*flight.avoid}:
+                self._flights.withdraw(flight, until=now)
         for lane in [lane for window in self._windows for lane in window.lanes]:
             is_worth_it = lane.backlog(self._windows.timing).seconds > _WORTH_GROWING * lane.slots
             for _ in range(_GROWTH * lane.slots + _LEAST_QUEUED - lane.in_window if is_worth_it else 0):
