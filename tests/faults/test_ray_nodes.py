@@ -1,6 +1,5 @@
 """Ray nodes that are broken, frozen, drained, short of memory or yet to be started."""
 
-from pathlib import Path
 import json
 import os
 import subprocess
@@ -62,8 +61,11 @@ def test_work_leaves_a_frozen_node_and_one_that_is_drained(tmp_path, connect, mo
 
 
 def test_the_autoscaler_sees_the_backlog(tmp_path, connect):
-    example = Path(engine.__file__).with_name("autoscaler") / "_private/fake_multi_node/example.yaml"
-    config = pytest.importorskip("yaml").safe_load(example.read_text())
+    provider = {"type": "fake_multinode", "use_node_id_as_ip": True, "disable_node_updaters": True}
+    config = {"cluster_name": "fake", "max_workers": 2, "head_node_type": "ray.head.default", "auth": {}}
+    config |= {"provider": provider | {"disable_launch_config_check": True}, "file_mounts": {}}
+    config |= {"upscaling_speed": 1.0, "idle_timeout_minutes": 1, "cluster_synced_files": []}
+    config |= {f"{kind}_commands": [] for kind in ("worker_setup", "worker_start_ray", "head_start_ray")}
     config["available_node_types"] = {
         "ray.head.default": {"resources": {"CPU": 1}, "node_config": {}, "max_workers": 0},
         "worker": {"resources": {"CPU": 2, "object_store_memory": 100 << 20}, "node_config": {}, "max_workers": 2},

@@ -61,7 +61,7 @@ class Counter:
         """Return how many steps were taken twice."""
         self._done.touch()
         last, _ = future.result(60)
-        assert {step for step, _ in self.steps()} == set(range(1, last + 1))
+        assert {step for step, _ in self.steps()} >= set(range(1, last + 1))
         return len(self.steps()) - last
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import os
 import socket
 import threading
 from collections.abc import Mapping, Sequence
@@ -11,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import BackendError
+from ..system import disk
+from ..system.files import remove
 from ..system.machine import pool_size
 from ..system.threads import Threads
 from ..worker.supervisor.host import Host
@@ -34,8 +35,6 @@ class LocalBackend(Backend):
             raise BackendError('the local back end takes no address: use "local", with workers=N')
         if settings.options:
             raise TypeError(f"Executor() got an unexpected keyword argument {next(iter(settings.options))!r}")
-        if os.name != "posix":
-            raise BackendError("farcall's worker processes need a POSIX system; on Windows, use WSL")
         slots, self._totals = pool_size(settings.workers, settings.resources)
         self._free, self._gpus = dict(self._totals), Gpus(self._totals.get("GPU", 0))
         self._slots = self._free_slots = slots
@@ -55,7 +54,7 @@ class LocalBackend(Backend):
             return None
         link = self._folder / name
         with contextlib.suppress(FileExistsError):
-            link.symlink_to(path)
+            disk.link(path, link)
         return link
 
     def fetch(self, reference: Any, path: Path) -> None:
@@ -63,7 +62,7 @@ class LocalBackend(Backend):
 
     def release(self, reference: Any) -> None:
         if reference is not None:
-            reference.unlink(missing_ok=True)
+            remove(reference)
 
     def submit(self, batch: Batch) -> "Future[Reply]":
         future: Future[Reply] = Future()

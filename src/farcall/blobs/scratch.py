@@ -8,13 +8,11 @@ import tempfile
 from pathlib import Path
 
 from ..errors import BackendError
-
-# A line on its input means that the client tidied up. The pause lets dying workers stop writing.
-_JANITOR = 'read line || { sleep 0.3; rm -rf -- "$0"; }'
+from ..system.children import APART, JANITOR
 
 
 class Scratch:
-    """The folder, and a shell that waits to remove it."""
+    """The folder, and a process that waits to remove it."""
 
     def __init__(self) -> None:
         parent = os.path.expanduser(os.environ.get("FARCALL_SCRATCH", "")) or None
@@ -23,13 +21,13 @@ class Scratch:
         except OSError as error:
             raise BackendError(f"cannot make a scratch folder ({error}); set FARCALL_SCRATCH to one") from error
         self._janitor = None
-        with contextlib.suppress(OSError):  # Without a shell, or a process to spare, only a killed client leaves files.
+        with contextlib.suppress(OSError):  # Without a process to spare, only a killed client leaves files.
             self._janitor = subprocess.Popen(
-                ["/bin/sh", "-c", _JANITOR, self.folder],
+                [*JANITOR, self.folder],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
-                start_new_session=True,
+                **APART,
             )
 
     def close(self) -> None:

@@ -4,13 +4,13 @@ import collections
 import functools
 import os
 import pickle
-import tempfile
 import threading
 from pathlib import Path
 from typing import Any
 
 from ..protocol.batches import encode
 from ..protocol.cells import Cell, inline_size
+from ..system import disk
 
 DEFAULT_BUDGET = 64 << 20
 _SEGMENT_SIZE = 256 << 20
@@ -57,7 +57,7 @@ class Kept:
         data = bytearray(self.size)
         rest = memoryview(data)
         while rest:
-            count = os.preadv(self._segment.fd, [rest], self._offset + self.size - len(rest))
+            count = disk.read_into(self._segment.fd, rest, self._offset + self.size - len(rest))
             if not count:
                 raise OSError("a scratch file was cut short")
             rest = rest[count:]
@@ -125,13 +125,13 @@ class Shelf:
     def _write(self, data: bytes | bytearray) -> tuple[Segment, int]:
         with self._writing:
             if self._segment is None or self._segment.size > _SEGMENT_SIZE:
-                with tempfile.TemporaryFile(dir=self._folder) as file:
+                with disk.nameless_file(self._folder) as file:
                     self._segment = Segment(os.dup(file.fileno()))
             segment, offset = self._segment, self._segment.size
             segment.size += len(data)
         rest = memoryview(data)
         while rest:
-            rest = rest[os.pwrite(segment.fd, rest, offset + len(data) - len(rest)) :]
+            rest = rest[disk.write_at(segment.fd, rest, offset + len(data) - len(rest)) :]
         return segment, offset
 
     def load(self, kept: Kept) -> Any:

@@ -3,7 +3,6 @@
 import collections
 import contextlib
 import itertools
-import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -12,7 +11,8 @@ from typing import Any
 
 from ..errors import BackendError
 from ..protocol.cells import Cell, blob_names
-from ..system.files import read_file, size_of, write_parts
+from ..system.disk import take_away
+from ..system.files import read_file, remove, size_of, write_parts
 from .digests import digest_of
 from .shelf import Kept, Segment, Shelf
 
@@ -124,7 +124,7 @@ class BlobStore:
                 try:
                     with blob.lock:
                         blob.kept = _open_for_good(blob) if as_it_lies else _shelve(blob, shelf)
-                        blob.path.unlink()
+                        remove(blob.path)
                 except OSError as error:
                     failure = error
         if failure:
@@ -144,7 +144,7 @@ class BlobStore:
 
 
 def _open_for_good(blob: Blob) -> Kept:
-    return Kept(blob.size, segment=Segment(os.open(blob.path, os.O_RDONLY)))
+    return Kept(blob.size, segment=Segment(take_away(blob.path)))
 
 
 def _shelve(blob: Blob, shelf: Shelf) -> Kept:

@@ -1,12 +1,10 @@
 """`farcall doctor`: can this client run tasks on that back end?"""
 
 import concurrent.futures
-import contextlib
 import os
-import signal
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from .. import __version__
@@ -14,6 +12,7 @@ from ..api.executor import Executor
 from ..backends import Worker
 from ..display import text
 from ..errors import FarcallError
+from ..system.processes import interrupted_after
 
 _MOST_LISTED, _MOST_PROBES = 20, 64
 
@@ -31,7 +30,7 @@ def doctor(backend: str | None, timeout: float) -> int:
     _say("ok", f"client: farcall {__version__}, Python {here['python']}, {here['platform']}")
     began = time.monotonic()
     try:
-        with _at_most(timeout):
+        with interrupted_after(timeout, _OutOfTime):
             executor = Executor(backend, progress=False)
     except _OutOfTime:
         return _say("FAILED", f"no connection within {timeout:g} s. Check the address, or raise --timeout.")
@@ -151,17 +150,3 @@ def _say(verdict: str, message: str) -> int:
     """Print a finding, and give the exit status that it calls for."""
     print(f"{verdict:8} " + text.harmless(message).replace("\n", "\n" + " " * 11))
     return int(verdict == "FAILED")
-
-
-@contextlib.contextmanager
-def _at_most(seconds: float) -> Iterator[None]:
-    def expire(*_: object) -> None:
-        raise _OutOfTime
-
-    previous = signal.signal(signal.SIGALRM, expire)
-    signal.setitimer(signal.ITIMER_REAL, seconds)
-    try:
-        yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, previous)

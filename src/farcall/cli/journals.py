@@ -1,6 +1,5 @@
 """`farcall status` and `farcall report`."""
 
-import os
 import shutil
 import sys
 import time
@@ -11,6 +10,7 @@ from ..display import text
 from ..display.report import render
 from ..display.summary import Summary, latest_run
 from ..errors import FarcallError
+from ..system.terminals import can_redraw
 
 _SECONDS_BETWEEN_READINGS, _SECONDS_BETWEEN_LOG_ENTRIES = 1.0, 10.0
 _OTHER_SCREEN, _USUAL_SCREEN, _CLEAR = "\x1b[?1049h", "\x1b[?1049l", "\x1b[H\x1b[J"
@@ -19,7 +19,7 @@ _OTHER_SCREEN, _USUAL_SCREEN, _CLEAR = "\x1b[?1049h", "\x1b[?1049l", "\x1b[H\x1b
 def status(journal: str, *, watch: bool, as_json: bool) -> int:
     summary = _read(journal)
     if watch and summary.state == "running":
-        on_screen = not as_json and sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
+        on_screen = not as_json and can_redraw(sys.stdout)
         try:
             print(_OTHER_SCREEN * on_screen, end="")
             summary = _watch(journal, as_json, on_screen)

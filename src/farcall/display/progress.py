@@ -2,11 +2,11 @@
 
 import contextlib
 import dataclasses
-import os
 import sys
 import time
 from collections.abc import Sequence
 
+from ..system.terminals import can_redraw
 from ..work.tally import Tally
 from .busy_period import BusyPeriod, is_news
 from .text import one_line, printed_lines
@@ -84,7 +84,7 @@ def _this_screen(in_turn: InTurn) -> Screen:
             from .notebook import Notebook
 
             return Notebook(shell, in_turn)
-        if sys.stderr.isatty() and os.environ.get("TERM") != "dumb":
+        if can_redraw(sys.stderr):
             from .terminal import Terminal
 
             return Screen(Terminal)

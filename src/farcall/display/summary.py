@@ -13,6 +13,7 @@ from pathlib import Path
 
 from ..errors import JournalError
 from ..journal import schema
+from ..system.turns import is_locked_by_a_process
 
 COUNTS = "total", "done", "reused", "failed", "cancelled", "running", "pending", "executing", "queued"
 
@@ -178,13 +179,9 @@ def _is_locked(path: Path) -> bool:
         return True
     try:
         with open(schema.values_folder(path) / "lock", "rb") as file:
-            try:
-                os.lockf(file.fileno(), os.F_TEST, 0)
-            except (BlockingIOError, PermissionError):
-                return True
+            return is_locked_by_a_process(file)
     except OSError:
-        pass
-    return False
+        return False
 
 
 def _stages(database: sqlite3.Connection, run: int, live: bool) -> list[StageSummary]:

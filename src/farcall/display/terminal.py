@@ -7,12 +7,13 @@ printed, and a killed client leaves the terminal in its normal state.
 import contextlib
 import os
 import sys
-import termios
 import textwrap
 import threading
 from collections.abc import Callable
 from typing import Any
 
+from ..system.processes import at_fork
+from ..system.terminals import in_other_hands
 from . import text
 from .busy_period import BusyPeriod, Row
 from .views import View, write
@@ -75,7 +76,7 @@ class _Screen:
                     with contextlib.suppress(Exception):
                         self._hook(stream)
             self._blocks[owner] = lines
-            if _in_other_hands(self._stream):
+            if in_other_hands(self._stream):
                 self._erase()
                 return
             shown = [line for block in self._blocks.values() for line in block][: max(1, _size()[1] - 2)]
@@ -92,7 +93,7 @@ class _Screen:
             self._erase()
             if not self._blocks:
                 self._unhook.close()
-            if not _in_other_hands(self._stream):
+            if not in_other_hands(self._stream):
                 self._send("\n" * self._mid_line + "".join(f"{line}\n" for line in last_lines))
                 self._mid_line = False
 
@@ -129,13 +130,5 @@ class _Screen:
         self._unhook.callback(vars(stream).pop, "write", None)
 
 
-def _in_other_hands(stream: Any) -> bool:
-    """Whether a line editor or a pager has the terminal, or this is a background job."""
-    with contextlib.suppress(AttributeError, OSError, ValueError, termios.error):
-        fd = stream.fileno()
-        return not termios.tcgetattr(fd)[3] & termios.ICANON or os.tcgetpgrp(fd) != os.getpgrp()
-    return False
-
-
 _screen = _Screen()
-os.register_at_fork(after_in_child=_screen.forget)
+at_fork(after_in_child=_screen.forget)

@@ -15,6 +15,7 @@ from ..planning.lanes import Backlog
 from ..planning.nodes import Policy
 from ..planning.resources import Amounts, Capacity
 from ..system.event_log import log
+from ..system.files import remove
 from ..system.threads import MakeThreads
 from .events import BatchFailed, BatchLanded, PollEnded, Post, Uploaded, WorkersListed
 
@@ -102,7 +103,7 @@ class Engine:
         if reference is not NOWHERE:
             self._tidy(self.backend.release, reference)
         if path:
-            self._calls.run(functools.partial(path.unlink, missing_ok=True))
+            self._calls.run(functools.partial(remove, path))
 
     def tell_backlog(self, backlog: Mapping[Amounts, Backlog]) -> None:
         self._tidy(self.backend.demand, [Demand(dict(request), *work) for request, work in backlog.items()])

@@ -17,6 +17,7 @@ from joblib._parallel_backends import AutoBatchingMixin, FallbackToBackend
 from ..api.arguments import process_options
 from ..api.executor import Executor, Submitter
 from ..packing.copying import call_apart, calls_are_apart
+from ..system.processes import at_fork
 
 __all__: list[str] = []
 
@@ -234,5 +235,5 @@ class _Backend(AutoBatchingMixin, joblib.ParallelBackendBase):  # type: ignore[m
 
 
 _shared = _SharedExecutor()
-os.register_at_fork(after_in_child=_shared.forget)
+at_fork(after_in_child=_shared.forget)
 joblib.register_parallel_backend("farcall", _Backend)

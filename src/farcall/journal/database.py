@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 import shutil
 import socket
 import sqlite3
@@ -15,15 +14,14 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import JournalError
+from ..system.disk import is_on_network, sync
+from ..system.turns import try_lock_for_this_process
 from ..work.tally import Activity, Tally
 from . import schema
 from .records import PYTHON, Record, file_checksum, load_record
 from .roots import project_root
 
 _opening = threading.Lock()
-
-_MOUNTS = Path("/proc/self/mounts")
-_NETWORK_FILESYSTEM = re.compile(r"nfs\d*|cifs|smb.*|lustre|gpfs|beegfs|ceph|panfs|wekafs|afs|9p|fuse\..*")
 
 
 @contextlib.contextmanager
@@ -35,7 +33,7 @@ def writing(path: Path) -> Iterator[tuple[sqlite3.Connection, int]]:
             _take_lock(path, undo)
             if not _exists(path):
                 schema.create(path)
-                _sync(path.parent)
+                sync(path.parent)
             connection = undo.enter_context(contextlib.closing(schema.connect(path, "rw")))
             verdict = connection.execute("PRAGMA quick_check(1)").fetchone()[0]
             if verdict != "ok":
@@ -59,8 +57,6 @@ def _exists(path: Path) -> bool:
 
 
 def _take_lock(path: Path, undo: contextlib.ExitStack) -> None:
-    import fcntl
-
     in_use = f"{path} is in use by another run. Wait for it to end, or give this run another journal."
     if path in schema.open_here:
         raise JournalError(in_use)
@@ -69,10 +65,8 @@ def _take_lock(path: Path, undo: contextlib.ExitStack) -> None:
     values = schema.values_folder(path)
     values.mkdir(parents=True, exist_ok=True)
     lock = undo.enter_context(open(values / "lock", "ab"))  # noqa: SIM115
-    try:
-        fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):
-        raise JournalError(in_use) from None
+    if not try_lock_for_this_process(lock):
+        raise JournalError(in_use)
     schema.open_here.add(path)
     undo.callback(schema.open_here.discard, path)
 
@@ -136,9 +130,9 @@ class Database:
                     except OSError:
                         target.unlink(missing_ok=True)
                         raise
-                _sync(target)
+                sync(target)
                 checksums[name] = file_checksum(target)
-            _sync(self.values)
+            sync(self.values)
         return checksums
 
     def set_tallies(self, tallies: Iterable[Tally]) -> None:
@@ -202,24 +196,6 @@ class Database:
         self._closing.close()
 
 
-def is_on_network(path: Path) -> bool:
-    try:
-        mounts = [line.split()[1:3] for line in _MOUNTS.read_text(errors="surrogateescape").splitlines()]
-    except OSError:
-        return False
-    kinds = {Path(folder.replace("\\040", " ")): kind for folder, kind in mounts}
-    kind = next((kinds[folder] for folder in path.parents if folder in kinds), "")
-    return _NETWORK_FILESYSTEM.fullmatch(kind) is not None
-
-
 def storable(text: str) -> str:
     """SQLite refuses the lone surrogates that file names and messages can hold."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()
-
-
-def _sync(path: Path) -> None:
-    fd = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)

@@ -7,6 +7,7 @@ from typing import Any
 from ..protocol.batches import encode
 from ..protocol.files import Kind, Seen, Touched, Write
 from ..system.file_states import FileDigests, is_folder, is_settled, stamp_of
+from ..system.foreign_paths import to_windows
 from ..work.flights import Ending
 from .database import Database, storable
 from .evidence import Evidence
@@ -76,6 +77,7 @@ class FileRecorder:
     def _confirmed(self, fields: Seen) -> Any:
         """With the digest that the worker left out, and with the stamp by which the client will know it again."""
         kind, spelled, stamp, content = fields
+        spelled = to_windows(spelled)
         path = os.path.join(self._touched.folder, spelled)
         if stamp and not is_folder(stamp) and kind != Kind.LOG:
             here = stamp_of(path)

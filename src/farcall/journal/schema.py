@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sqlite3
 import stat
 import struct
@@ -140,8 +141,13 @@ def _check_version(path: Path, version: int) -> None:
         raise JournalError(f"{path} is damaged: it names no format. It was left as it is.")
 
 
+def _uri(path: Path) -> str:
+    """SQLite takes no host, so that of a Windows share stays in the path."""
+    return re.sub("^file://(?!/)", "file:////", path.as_uri())
+
+
 def connect(path: Path, mode: str) -> sqlite3.Connection:
-    database = sqlite3.connect(f"{path.as_uri()}?mode={mode}", uri=True, timeout=30, check_same_thread=False)
+    database = sqlite3.connect(f"{_uri(path)}?mode={mode}", uri=True, timeout=30, check_same_thread=False)
     # Damaged text then fails its record's checksum, and not the whole query.
     database.text_factory = lambda data: data.decode(errors="replace")
     try:

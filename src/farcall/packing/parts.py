@@ -11,7 +11,7 @@ from ..errors import UnpackError
 from .context import CopiedGenerator, Notes, current, number_checks
 from .inspection.nature import travels_by_value
 from .leases import Lease
-from .pickler import SAFE_RECURSION_LIMIT, Pickler, Roots, c_dump, learn, reducers, unpack_error
+from .pickler import SAFE_RECURSION_LIMIT, Pickler, Roots, c_dump, learn, load_again, reducers
 from .registry import notice_new_reducers
 
 LARGE_BUFFER = 64 * 1024
@@ -157,7 +157,7 @@ def unpack(data: Any, buffers: Sequence[Any] = (), externals: Sequence[Any] = ()
     except (UnpackError, MemoryError):
         raise
     except Exception as error:
-        raise unpack_error(error) from error
+        return load_again(data, buffers, error)
     finally:
         if token:
             _externals.reset(token)

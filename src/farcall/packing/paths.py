@@ -1,12 +1,18 @@
-"""Which folders a pickle names, and loading it after one has moved."""
+"""Which folders a pickle names, and loading its paths in another place or on another system."""
 
-import functools
 import io
 import os
 import pathlib
 import pickle
 import pickletools
+from collections.abc import Callable, Sequence
 from typing import Any
+
+from ..errors import UnpackError
+from ..system.foreign_paths import from_windows
+from .relocation import candidates
+
+_FOREIGN = pathlib.PosixPath if os.name == "nt" else pathlib.WindowsPath
 
 
 def names_folder(data: bytes, folder: str) -> bool:
@@ -21,13 +27,39 @@ def names_folder(data: bytes, folder: str) -> bool:
 
 
 def load_moved(data: bytes, old_folder: str, new_folder: str) -> Any:
-    def move(cls: type[pathlib.Path], *parts: str) -> pathlib.Path:
-        path = cls(*parts)
-        return cls(new_folder, path.relative_to(old_folder)) if path.is_relative_to(old_folder) else path
+    def move(*parts: str) -> pathlib.Path:
+        path = pathlib.Path(*parts)
+        return pathlib.Path(new_folder, path.relative_to(old_folder)) if path.is_relative_to(old_folder) else path
 
+    return _load_with(type(pathlib.Path()), move, data, ())
+
+
+def has_foreign_paths(data: Any) -> bool:
+    return _FOREIGN.__name__.encode() in bytes(data)
+
+
+def load_foreign(data: Any, buffers: Sequence[Any]) -> Any:
+    """A pickle of another system. A relative path means the same here, and so does that of a file which was sent."""
+
+    def translate(*parts: str) -> pathlib.PurePath:
+        path = pathlib.PurePosixPath(*parts) if _FOREIGN is pathlib.PosixPath else pathlib.PureWindowsPath(*parts)
+        if not path.anchor:
+            return pathlib.Path(*path.parts)
+        if _FOREIGN is pathlib.PosixPath:  # A worker's file, which the client can name but not open.
+            return path
+        if len(places := candidates(from_windows(str(path)))) > 1:
+            return pathlib.Path(places[0])
+        raise UnpackError(
+            f"the path {path} is one of Windows, and means nothing on this worker. List it in Executor(files=...), "
+            "or give the worker's own path as a string or a PurePosixPath."
+        )
+
+    return _load_with(_FOREIGN, translate, data, buffers)
+
+
+def _load_with(cls: type, make: Callable[..., object], data: Any, buffers: Sequence[Any]) -> Any:
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
-            found = super().find_class(module, name)
-            return functools.partial(move, found) if found is type(pathlib.Path()) else found
+            return make if (found := super().find_class(module, name)) is cls else found
 
-    return Unpickler(io.BytesIO(data)).load()
+    return Unpickler(io.BytesIO(data), buffers=buffers).load()

@@ -171,7 +171,22 @@ def loads(data: bytes) -> Any:
             memoryview(data)
         except TypeError:
             raise UnpackError(str(wrong_type("data", "the bytes that dumps returned", data))) from None
-        raise unpack_error(error) from error
+        return load_again(data, (), error)
+
+
+def load_again(data: Any, buffers: Sequence[Any], error: Exception) -> Any:
+    """After `error`. A system cannot make another's `Path`."""
+    if isinstance(error, NotImplementedError):
+        from .paths import has_foreign_paths, load_foreign  # Slow to import
+
+        try:
+            if has_foreign_paths(data):
+                return load_foreign(data, buffers)
+        except UnpackError as refusal:
+            raise refusal from None
+        except Exception as another:
+            error = another
+    raise unpack_error(error) from error
 
 
 def this_process() -> str:

@@ -11,6 +11,7 @@ from typing import Any, SupportsIndex, TypeVar, cast
 
 from ..errors import PackError
 from ..system.given import wrong_type
+from ..system.processes import at_fork
 from . import context
 from .forwarding import Forwarding
 from .leases import ResidentKey, lease
@@ -262,5 +263,4 @@ def _disown() -> None:
 
 
 atexit.register(close_all)
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown)
+at_fork(after_in_child=_disown)

@@ -6,6 +6,7 @@ import os
 import stat
 
 from ..errors import PackError, UnpackError
+from ..system.disk import path_of_open_file
 from .pickler import this_process
 
 # Size, digest, and the time of the last change for a file too large to read whole.
@@ -24,7 +25,7 @@ def path_of(descriptor: int, name: object) -> str:
             "it is a pipe, socket or device that is open in this process only",
             "Read it here and send the data: data = source.read()",
         )
-    candidates = [os.path.realpath(f"/proc/self/fd/{descriptor}")]
+    candidates = [path_of_open_file(descriptor)]
     if isinstance(name, str | bytes | os.PathLike):
         candidates.insert(0, os.path.abspath(os.fsdecode(name)))
     for path in candidates:

@@ -1,22 +1,17 @@
 """What a supervisor and its child share: messages on a pipe, marks in the output, and a file that both map."""
 
 import os
-import signal
 import struct
 
 # The numbers at the start of that file. The child shows the position of the running task, when a timed task was called,
 # the position of the last that returned, and its phase. The supervisor says in WISH what it wants of the task.
 # It sets LOOK to ask for the stack, and the thread whose id is in LOOKOUT clears that once it has written one.
+# Stacks follow the numbers: then, on a signal, and when the child crashes.
 ROW, CALLED_AT, RETURNED, PHASE, WISH, LOOK, LOOKOUT = range(7)
 BOARD_SIZE = 7 * 8
 NOT_STARTED, UNTRACKED = -1, -2
 SERVING, INSTALLING, INITIALIZING = range(3)
 GO_ON, SAVE_AND_MOVE, STOP = range(3)
-
-# On this signal, and when it crashes, the child writes its stack after the numbers. Few programs use it.
-STACK_SIGNAL = signal.SIGURG
-# The same for that thread, so that the task's own system calls are not interrupted. Only Linux can aim a signal so.
-LOOKOUT_SIGNAL = signal.SIGRTMIN + 5 if hasattr(signal, "SIGRTMIN") else 0
 
 # Written into the child's output when another task starts to print.
 ROW_MARK = "\0\1{}\2"

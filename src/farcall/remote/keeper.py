@@ -8,12 +8,14 @@ import subprocess
 import sys
 import time
 
+from ..system.children import OWN_GROUP, signal_group
+from ..system.turns import LOCKS_ARE_INHERITED, turn_at
 from . import launches
 from .channel import OUTPUT, frame
 
 _POLL_SECONDS = 0.2
 # Each signal, and the seconds after the request at which it is sent. The first lets executors close.
-_STOPPING = [(signal.SIGINT, 0), (signal.SIGTERM, 20), (signal.SIGKILL, 25)]
+_STOPPING = [("SIGINT", 0), ("SIGTERM", 20), ("SIGKILL", 25)]
 
 
 def keep(journal: str, spool: int | None, words: list[str]) -> int:
@@ -22,7 +24,7 @@ def keep(journal: str, spool: int | None, words: list[str]) -> int:
         signal.signal(number, lambda *_: launches.note(journal, stop=True))
     output = None if spool is None else subprocess.PIPE
     command = [sys.executable, "-u", "-m", "farcall", "run", f"--journal={journal}", *words]
-    script = subprocess.Popen(command, stdout=output, stderr=output, process_group=0)
+    script = subprocess.Popen(command, stdout=output, stderr=output, **OWN_GROUP)
     pipes = {pipe.fileno(): kind for pipe, kind in zip((script.stdout, script.stderr), OUTPUT, strict=True) if pipe}
     signals, asked_at, look_at = list(_STOPPING), None, 0.0
     with contextlib.suppress(OSError):
@@ -36,7 +38,7 @@ def keep(journal: str, spool: int | None, words: list[str]) -> int:
             if asked_at is None and (launch := launches.latest_launch(journal)) and launch.stop:
                 asked_at = now
         if asked_at is not None and signals and now >= asked_at + signals[0][1]:
-            os.killpg(script.pid, signals.pop(0)[0])
+            _stop(script, signals.pop(0)[0], journal)
     for _ in range(64):  # Bounded, because a process that it left behind may print for ever.
         if not _copy(pipes, spool, 0):
             break
@@ -47,8 +49,18 @@ def keep(journal: str, spool: int | None, words: list[str]) -> int:
     return status
 
 
+def _stop(script: "subprocess.Popen[bytes]", name: str, journal: str) -> None:
+    if not signal_group(script, name) and (run := launches.latest_run(journal)):
+        from ..journal.stopping import ask_to_stop  # It needs packages that a host may not have yet.
+
+        ask_to_stop(journal, run.id)
+
+
 def _copy(pipes: dict[int, bytes], spool: int | None, seconds: float) -> bool:
     """Through a file, so that the script never waits for a connection."""
+    if not pipes:
+        time.sleep(seconds)
+        return False
     ready = select.select(list(pipes), [], [], seconds)[0]
     for pipe in ready:
         if not (data := os.read(pipe, 1 << 16)):
@@ -61,4 +73,5 @@ def _copy(pipes: dict[int, bytes], spool: int | None, seconds: float) -> bool:
 
 
 if __name__ == "__main__":
-    sys.exit(keep(sys.argv[1], int(sys.argv[2]) if sys.argv[2] else None, sys.argv[3:]))
+    with contextlib.nullcontext() if LOCKS_ARE_INHERITED else turn_at(launches.record_of(sys.argv[1])):
+        sys.exit(keep(sys.argv[1], int(sys.argv[2]) if sys.argv[2] else None, sys.argv[3:]))

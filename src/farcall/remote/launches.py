@@ -15,7 +15,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import IO, Any, NamedTuple
 
 from ..errors import FarcallError, JournalError
-from ..system.turns import try_lock
+from ..system.children import APART
+from ..system.turns import LOCKS_ARE_INHERITED, try_lock
 
 POLL_SECONDS = 0.1
 # Another machine's lock may not show here, so a keeper also touches its file.
@@ -129,7 +130,7 @@ def start(
     with open(log_of(journal), "ab") as log:
         fields = {"host": socket.gethostname(), "python": python, "folder": os.path.abspath(folder)}
         note(journal, started=time.time(), offset=log.tell(), **fields)
-        files = [record.fileno(), *([spool.fileno()] if spool else [])]
+        files = [record.fileno(), *([spool.fileno()] if spool else [])] if LOCKS_ARE_INHERITED else []
         return subprocess.Popen(
             [python, "-P", "-m", f"{__package__}.keeper", journal, str(spool.fileno()) if spool else "", *words],
             stdin=subprocess.DEVNULL,
@@ -138,7 +139,7 @@ def start(
             cwd=folder,
             env=env,
             pass_fds=files,
-            start_new_session=True,
+            **APART,
         )
 
 

@@ -5,6 +5,7 @@ import os
 from typing import NamedTuple
 
 from ..errors import UnpackError
+from ..system.foreign_paths import from_windows, is_from_windows
 
 _LENGTH_SIZE = 8
 
@@ -59,9 +60,23 @@ def decode(data: bytes | memoryview) -> tuple[Layout, list[File]]:
         raise UnpackError(f"a bundle of the user's files is damaged: {error}") from error
     if position != len(view):
         raise UnpackError(f"a bundle of the user's files has {len(view)} bytes instead of {position}")
+    if is_from_windows(layout.home):
+        layout, files = _translated(layout), [file._replace(path=from_windows(file.path)) for file in files]
     if not layout.tree.isalnum():
         raise UnpackError(f"a bundle names the folder {layout.tree!r}, which is not one of its own")
     for path in [*(file.path for file in files), *layout.folders]:
         if not os.path.isabs(path) or os.pardir in path.split(os.sep):
             raise UnpackError(f"a bundle names the path {path!r}, which could lead out of its folder")
     return layout, files
+
+
+def _translated(layout: Layout) -> Layout:
+    here = from_windows
+    return layout._replace(
+        modules={name: (file and here(file), list(map(here, some))) for name, (file, some) in layout.modules.items()},
+        folders=list(map(here, layout.folders)),
+        import_archives=list(map(here, layout.import_archives)),
+        listed={here(given): here(path) for given, path in layout.listed.items()},
+        aliases={here(alias): here(path) for alias, path in layout.aliases.items()},
+        home=here(layout.home),
+    )

@@ -43,7 +43,7 @@ def private_origins(module: str) -> list[Origin]:
             if not origin.folders or not all(is_installed(f"{folder}/") for folder in origin.folders):
                 found.append(origin)
         elif not is_installed(origin.file) and not _is_recorded(origin):
-            if found and found[-1].file and origin.file.startswith(tuple(f"{f}/" for f in found[-1].folders[:1])):
+            if found and found[-1].file and origin.file.startswith(tuple(f + os.sep for f in found[-1].folders[:1])):
                 break  # It travels with its package.
             found.append(origin)
         elif not origin.folders or all(is_installed(f"{folder}/") for folder in origin.folders):
@@ -141,7 +141,7 @@ def _recorded_files(root: str) -> frozenset[str]:
         for name in os.listdir(root):
             if name.endswith(".dist-info") and os.path.isfile(record := os.path.join(root, name, "RECORD")):
                 with open(record, errors="replace") as lines:
-                    files.update(line.partition(",")[0] for line in lines)
+                    files.update(line.partition(",")[0].replace("/", os.sep) for line in lines)
     except OSError:
         pass
     return frozenset(files)

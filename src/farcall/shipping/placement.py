@@ -9,7 +9,10 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..errors import UnpackError
+from ..packing.pickler import this_process
 from ..packing.relocation import for_a_while, relocate
+from ..system import disk
+from ..system.foreign_paths import below_root, from_windows
 from ..system.given import path_text
 from . import bundles
 from .importing import finder
@@ -71,7 +74,7 @@ def borrowed(bundles_data: Sequence[bytes], folder: str) -> Iterator[None]:
 def _is_here(file: bundles.File) -> bool:
     if file.content is None:
         if not os.access(file.path, os.R_OK):
-            raise UnpackError(f"{file.path} is too large to send, and {os.uname().nodename} cannot read it")
+            raise UnpackError(f"{file.path} is too large to send, and {this_process()} cannot read it")
         return True
     try:
         if not os.path.isfile(file.path) or os.path.getsize(file.path) != len(file.content):
@@ -84,7 +87,7 @@ def _is_here(file: bundles.File) -> bool:
 
 def _unpack(layout: bundles.Layout, files: list[bundles.File], root: str) -> Callable[[str], str]:
     def place(path: str) -> str:
-        return os.path.join(root, path.lstrip(os.sep))
+        return os.path.join(root, below_root(path))
 
     for folder in {*layout.folders, *(os.path.dirname(file.path) for file in files)}:
         os.makedirs(place(folder), exist_ok=True)
@@ -95,7 +98,7 @@ def _unpack(layout: bundles.Layout, files: list[bundles.File], root: str) -> Cal
             continue
         if file.content is None:
             _is_here(file)
-            os.symlink(file.path, draft)
+            disk.link(file.path, draft)
         else:
             with open(draft, "wb") as target:
                 target.write(file.content)
@@ -124,7 +127,10 @@ def locate(name: str | os.PathLike[str]) -> "Path":
     """
     from pathlib import Path  # Slow to import, and every worker imports this module.
 
-    wanted = Path(os.path.normpath(path_text("name", name)))
+    text = path_text("name", name)
+    wanted = Path(
+        os.path.normpath(from_windows(text) if "\\" in text and text not in _listed and os.sep == "/" else text)
+    )
     for entry in (wanted, *wanted.parents):
         below = wanted.relative_to(entry)
         places = [] if os.pardir in below.parts else _listed.get(str(entry), [])

@@ -22,14 +22,10 @@ _WORKER_SIDE = (
     "backends/dask/*.py",
     "backends/dispy/keeper.py",
     "backends/ray/internals.py",
-    "backends/ray/mailbox.py",
-    "backends/ray/memory.py",
-    "backends/ray/pulse.py",
-    "backends/ray/resources.py",
     "backends/ray/task.py",
     "backends/slurm/commands.py",
     "protocol/*.py",
-    "system/*.py",
+    "system/**/*.py",
     "packing/**/*.py",
     "shipping/**/*.py",
     "worker/**/*.py",
@@ -58,7 +54,7 @@ def digest() -> str:
 
 @functools.cache
 def bootstrap_source() -> str:
-    return (_PACKAGE / "shipping" / "bootstrap.py").read_text()
+    return (_PACKAGE / "shipping" / "bootstrap.py").read_text(encoding="utf-8")
 
 
 # Run at each unpickling, so it is short, and compiles the bootstrap only once in a process.

@@ -11,6 +11,7 @@ from itertools import repeat
 from pathlib import Path
 
 from ..packing.inspection.nature import nested_code
+from ..system.processes import age
 from .sources import Source
 
 
@@ -93,7 +94,4 @@ def _loaded_code(source: Source) -> list[types.CodeType]:
 
 
 def _process_start() -> float:
-    with open("/proc/self/stat") as status:
-        ticks = int(status.read().rpartition(")")[2].split()[19])
-    age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
-    return time.time() - age - 1
+    return time.time() - age(os.getpid()) - 1

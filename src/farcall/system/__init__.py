@@ -1,1 +1,1 @@
-"""Files, threads and the machine itself. It needs only the standard library."""
+"""Files, threads, processes, and all that differs between Linux, macOS and Windows. Only the standard library."""

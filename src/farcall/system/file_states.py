@@ -8,6 +8,8 @@ import time
 from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
+from .disk import status_of
+
 T = TypeVar("T")
 
 # Size, and the times of the last change to the content and to the inode. The size is negative for a folder.
@@ -30,7 +32,7 @@ def stamp_from(status: os.stat_result) -> Stamp | None:
 
 def stamp_of(path: str) -> Stamp | None:
     try:
-        return stamp_from(os.stat(path))
+        return stamp_from(status_of(path))
     except (OSError, ValueError):
         return None
 
@@ -54,7 +56,7 @@ def digest_of(path: str, stamp: Stamp) -> bytes | None:
                 file.seek(stamp[0] - _END)
             for _ in range(1 if stamp[0] > MOST_READ else -(stamp[0] // -_END)):
                 hasher.update(file.read(min(_END, stamp[0])))
-            return hasher.digest()[:16] if stamp_from(os.fstat(file.fileno())) == stamp else None
+            return hasher.digest()[:16] if stamp_from(status_of(file.fileno())) == stamp else None
     except OSError:
         return None
 

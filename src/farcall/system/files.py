@@ -7,6 +7,8 @@ import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, BinaryIO
 
+from . import disk
+
 # One huge write makes Linux cache the file in huge pages, which a virtual machine supplies several times more slowly.
 _WRITE = 256 << 10
 _WORTH_MAPPING = 2 << 20
@@ -60,7 +62,7 @@ def publish(path: str, parts: Iterable[Any]) -> None:
     try:
         with open(draft, "wb") as file:
             write_parts(file, parts)
-        os.replace(draft, path)
+        disk.replace(draft, path)
     except BaseException:
         remove(draft)
         raise
@@ -68,10 +70,8 @@ def publish(path: str, parts: Iterable[Any]) -> None:
 
 def remove(path: "str | os.PathLike[str]") -> None:
     with contextlib.suppress(OSError):
-        os.unlink(path)
+        disk.unlink(path)
 
 
 def is_the_users(path: "str | os.PathLike[str]") -> bool:
-    """Windows has no such owners, and leaves this to the folder's permissions."""
-    owner = os.stat(path).st_uid
-    return not hasattr(os, "geteuid") or owner == os.geteuid()
+    return disk.is_own(os.stat(path))

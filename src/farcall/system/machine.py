@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from . import cgroups
 from .event_log import log
+from .processes import installed_memory
 
 _NVIDIA_DEVICES = "/proc/driver/nvidia/gpus"
 
@@ -17,7 +18,7 @@ def cpu_count() -> int:
 
 
 def memory_bytes() -> int:
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    memory = installed_memory()
     return int(min(memory, cgroups.memory_limit(), _slurm_mebibytes() << 20 or memory))
 
 

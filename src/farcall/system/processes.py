@@ -1,66 +1,69 @@
-"""What the system says of running processes. Where it has no /proc, it says nothing."""
+"""What the system says of running processes, and what a process does when it forks."""
 
 import contextlib
+import functools
 import os
-import re
-from collections.abc import Iterable
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+
+if sys.platform == "win32":
+    from .windows import processes as source
+else:
+    from .posix import procfs, ps
+
+    source = procfs if procfs.IS_THERE else ps
+
+# Also true of one that its parent has not yet waited for.
+has_ended: Callable[[int], bool] = source.has_ended
+# By a signal, and not by a debugger.
+is_stopped: Callable[[int], bool] = source.is_stopped
+# Seconds since it began. Raises `OSError` if there is no such process.
+age: Callable[[int], float] = source.age
+# The most bytes that it has held since `reset_peak_memory`, as far as the system keeps track.
+peak_memory: Callable[[int], int] = source.peak_memory
+reset_peak_memory: Callable[[int], None] = source.reset_peak_memory
+# Bytes in use now. On Linux, pages that several processes share are divided among them.
+share_of_memory: Callable[[int], int] = source.share_of_memory
+# Bytes that this process holds. Cheap.
+own_memory: Callable[[], int] = source.own_memory
+# How many processes the kernel has killed for memory, the machine's or a cgroup's.
+memory_kills: Callable[[], int] = source.memory_kills
 
 
-def descendants(ancestor: int) -> list[int]:
-    children: dict[int, list[int]] = {}
-    with contextlib.suppress(FileNotFoundError):
-        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-            if fields := _stat(pid):
-                children.setdefault(int(fields[1]), []).append(pid)
-    found = list(children.get(ancestor, ()))
-    for pid in found:
-        found.extend(children.get(pid, ()))
-    return found
+def installed_memory() -> int:
+    if sys.platform == "win32":
+        return source.installed_memory()
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def signal_all(pids: Iterable[int], number: int) -> None:
-    """A negative id stands for a process group."""
-    for pid in pids:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.kill(pid, number)
+def at_fork(**actions: Callable[[], object]) -> None:
+    """`os.register_at_fork`, where there are forks."""
+    if sys.platform != "win32":
+        os.register_at_fork(**actions)
 
 
-def is_stopped(pid: int) -> bool:
-    """By a signal, and not by a debugger."""
-    return _stat(pid)[:1] == [b"T"]
+def variable_name(name: str) -> str:
+    """As `os.environ` lists it."""
+    return name.upper() if sys.platform == "win32" else name
 
 
-def peak_memory(pid: int) -> int:
-    return 1024 * _number(f"{pid}/status", b"VmHWM:")
+@contextlib.contextmanager
+def interrupted_after(seconds: float, error: type[BaseException]) -> Iterator[None]:
+    """Raise `error` in the main thread if the block takes longer. Windows waits until that thread next runs Python."""
 
+    def expire(*_: object) -> None:
+        raise error
 
-def reset_peak_memory(pid: int) -> None:
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/clear_refs", "wb") as file:
-        file.write(b"5")
-
-
-def share_of_memory(pid: int) -> int:
-    """Bytes in use now. Pages that several processes share are divided among them."""
-    return 1024 * _number(f"{pid}/smaps_rollup", b"Pss:")
-
-
-def memory_kills() -> int:
-    """How many processes the kernel has killed for memory, the machine's or a cgroup's."""
-    return _number("vmstat", b"oom_kill ")
-
-
-def _stat(pid: int) -> list[bytes]:
-    return _read(f"{pid}/stat").rpartition(b")")[2].split()
-
-
-def _number(path: str, label: bytes) -> int:
-    match = re.search(rb"\n" + label + rb"\s*(\d+)", _read(path))
-    return int(match[1]) if match else 0
-
-
-def _read(path: str) -> bytes:
+    if sys.platform == "win32":
+        number, interrupt = signal.SIGBREAK, signal.raise_signal
+    else:
+        number, interrupt = signal.SIGALRM, functools.partial(signal.pthread_kill, threading.get_ident())
+    previous, timer = signal.signal(number, expire), threading.Timer(seconds, interrupt, [number])
+    timer.start()
     try:
-        with open(f"/proc/{path}", "rb") as file:
-            return file.read()
-    except OSError:
-        return b""
+        yield
+    finally:
+        timer.cancel()
+        signal.signal(number, previous)

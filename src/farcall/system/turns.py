@@ -1,9 +1,16 @@
 """Locks between processes, which end when their holder dies."""
 
 import contextlib
-import fcntl
+import sys
 from collections.abc import Iterator
 from typing import IO, Any
+
+if sys.platform == "win32":
+    from .windows import files as _files
+else:
+    from .posix import files as _files
+
+LOCKS_ARE_INHERITED = sys.platform != "win32"
 
 
 @contextlib.contextmanager
@@ -11,17 +18,22 @@ def turn_at(path: str) -> Iterator[bool]:
     """Wait for all others who name this file. Gives False, at once, on a file system without locks."""
     with open(path, "ab") as file:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            is_alone = True
+            is_alone = _files.lock(file.fileno(), wait=True)
         except OSError:
             is_alone = False
         yield is_alone
 
 
 def try_lock(file: IO[Any], *, shared: bool = False) -> bool:
-    """The lock goes with the open file, also to a child that inherits it."""
-    try:
-        fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+    """The lock goes with the open file, also to a child that inherits it, except on Windows."""
+    return _files.lock(file.fileno(), shared=shared)
+
+
+def try_lock_for_this_process(file: IO[Any]) -> bool:
+    """Another kind of lock, which no fork inherits. It ends when this process closes any descriptor of the file."""
+    return _files.lock_for_this_process(file.fileno())
+
+
+def is_locked_by_a_process(file: IO[Any]) -> bool:
+    """Whether another has that kind of lock. Asking does not keep anyone from taking it."""
+    return _files.is_locked(file.fileno())

@@ -8,6 +8,7 @@ from typing import Any
 import pytest
 
 from ..api.executor import Executor
+from ..system.processes import has_ended as has_ended
 
 PATIENCE = 120
 
@@ -17,13 +18,6 @@ def wait_until(condition: Callable[[], object]) -> None:
     while not condition():
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.02)
-
-
-def has_ended(pid: int) -> bool:
-    try:
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
-    except OSError:
-        return True
 
 
 def lacks(executor: Executor) -> Mapping[str, str]:

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import subprocess
 import sys
 import time
@@ -54,14 +55,14 @@ class Faults(Base):
         def crash_at_70(n: int) -> int:
             if n == 70:
                 print("last words", file=sys.stderr)
-                ctypes.string_at(0)
+                os.abort() if sys.platform == "win32" else ctypes.string_at(0)  # There, ctypes would catch it.
             return n
 
         array = ex.array(crash_at_70, range(200))
         failures = array.failures(PATIENCE)
         assert list(failures) == [70]
         assert isinstance(failures[70], WorkerLost)
-        assert "SIGSEGV" in str(failures[70])
+        assert "SIGSEGV" in str(failures[70]) or sys.platform == "win32"
         assert "last words" in str(failures[70])
         assert [array[n].result() for n in (69, 71)] == [69, 71]
 
@@ -76,8 +77,9 @@ class Faults(Base):
 
     def test_a_timeout_stops_native_code_and_child_processes(self, ex: Executor, tmp_path: Path) -> None:
         def hang() -> None:
-            (tmp_path / "pid").write_text(str(subprocess.Popen(["sleep", "600"], start_new_session=True).pid))
-            ctypes.PyDLL(None).sleep(600)
+            sleeper = [sys.executable, "-S", "-c", "import time; time.sleep(600)"]
+            (tmp_path / "pid").write_text(str(subprocess.Popen(sleeper, start_new_session=True).pid))
+            re.match("(a*)*b", "a" * 100)  # It holds the interpreter for good.
 
         if "timeout" in lacks(ex):
             with pytest.raises(BackendError, match="timeout"):

@@ -36,7 +36,7 @@ os._exit(0)
 class Pool:
     def __init__(self, settings: Settings) -> None:
         if os.name != "posix":
-            raise BackendError("farcall's worker processes need a POSIX system; on Windows, use WSL")
+            raise BackendError('on Windows, farcall starts no Dask cluster. Use "local", or "dask://HOST:PORT"')
         self._slots, self._totals = pool_size(settings.workers, settings.resources)
         self._folder = settings.folder
         self._process: subprocess.Popen[bytes] | None = None

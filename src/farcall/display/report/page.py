@@ -52,7 +52,7 @@ def render(journal: "str | os.PathLike[str]") -> str:
             ),
             _output(database, summary.run),
         ]
-    style = importlib.resources.files(__package__).joinpath("style.css").read_text()
+    style = importlib.resources.files(__package__).joinpath("style.css").read_text(encoding="utf-8")
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'

@@ -10,11 +10,20 @@ _SYSTEM_FOLDERS = tuple(
     for prefix in {"/", "/usr", "/usr/local", sys.prefix, sys.base_prefix, sys.base_exec_prefix}
     for name in ("lib", "lib32", "lib64")
 )
-_INSTALLED_FOLDERS = (*_SYSTEM_FOLDERS, os.path.join(_STANDARD_LIBRARY, ""), "/nix/store/")
+_ON_WINDOWS = [
+    os.path.join(*folder, "")
+    for folder in ([os.environ.get("SYSTEMROOT", "C:\\Windows")], [sys.base_prefix, "DLLs"], [sys.prefix, "Library"])
+    if sys.platform == "win32"
+]
+_INSTALLED_FOLDERS = tuple(
+    map(os.path.normcase, (*_SYSTEM_FOLDERS, os.path.join(_STANDARD_LIBRARY, ""), "/nix/store/", *_ON_WINDOWS))
+)
+_SITE, _DIST = f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}"
 
 
 def is_installed(path: str) -> bool:
-    return path.startswith(_INSTALLED_FOLDERS) or "/site-packages/" in path or "/dist-packages/" in path
+    path = os.path.normcase(path)
+    return path.startswith(_INSTALLED_FOLDERS) or _SITE in path or _DIST in path
 
 
 def own_libraries(path: str) -> list[str]:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...errors import PackError, UnpackError
+from ...system.foreign_paths import is_from_windows
 from .. import context, relocation
 from ..inspection.ownership import is_installed
 from . import loader
@@ -92,6 +93,10 @@ def reopen(library: Library | None) -> tuple[int, loader.Image]:
     """A handle for the library, which stays open for good."""
     if library is None:
         return loader.program()._handle, loader.Image("", 0, 0)
+    if is_from_windows(library.path):
+        raise UnpackError(
+            f"the library {library.path} is one of Windows, and cannot run on {this_worker()}. {BUILD_IT_THERE}"
+        )
     different, failures = "", []
     for place in _places(library):
         # Checked before opening where it can be, since opening a library runs its code.

@@ -1,13 +1,13 @@
 """Identity across processes, for things that are costly or wrong to build twice."""
 
 import collections
-import os
 import threading
 import uuid
 import weakref
 from collections.abc import Callable
 from typing import Any
 
+from ...system.processes import at_fork
 from ..context import Incidental
 
 _lock = threading.RLock()
@@ -62,5 +62,4 @@ def _unlock_after_fork() -> None:
     _lock = threading.RLock()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_unlock_after_fork)
+at_fork(after_in_child=_unlock_after_fork)

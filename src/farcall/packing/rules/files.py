@@ -10,6 +10,7 @@ from _io import FileIO as _FileIO  # While files are watched, `io.FileIO` is a s
 from typing import Any
 
 from ...errors import PackError
+from ...system.disk import read_at
 from ..registry import Rule
 from ..same_file import Stamp, path_of, require_same, stamp
 
@@ -79,7 +80,7 @@ def open_closed(name: Any, mode: str, buffering: int, encoding: str | None) -> A
 def _reduce_raw(file: io.FileIO) -> Any:
     status = os.fstat(file.fileno())
     if not status.st_nlink and stat.S_ISREG(status.st_mode) and status.st_size <= _LARGEST_DELETED:
-        return open_content, (os.pread(file.fileno(), status.st_size, 0), file.tell(), file.name)
+        return open_content, (read_at(file.fileno(), status.st_size, 0), file.tell(), file.name)
     path = path_of(file.fileno(), file.name)
     return open_raw, (path, stamp(path), file.tell(), path if isinstance(file.name, int) else file.name)
 

@@ -5,7 +5,8 @@ import threading
 import time
 from typing import Any
 
-from ...protocol.pipes import LOOK, LOOKOUT, LOOKOUT_SIGNAL
+from ...protocol.pipes import LOOK, LOOKOUT
+from ...system.children import LOOKOUT_SIGNAL
 
 _POLL_SECONDS = 0.2
 

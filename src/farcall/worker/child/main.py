@@ -1,23 +1,19 @@
 """The main loop of the process in which tasks run."""
 
 import atexit
-import contextlib
-import ctypes
 import faulthandler
-import fcntl
 import gc
 import mmap
 import os
-import resource
-import signal
 import threading
 from typing import Any
 
 from ...packing.hooks.on_import import when_imported
 from ...packing.residents import close_all
 from ...protocol.batches import encode_news
-from ...protocol.pipes import BOARD_SIZE, STACK_SIGNAL, send, take_frame
+from ...protocol.pipes import BOARD_SIZE, send, take_frame
 from ...protocol.requests import Request
+from ...system.children import STACK_SIGNAL, c_library, settle_in
 from .lookout import post_lookout
 from .runner import Runner
 from .streams import Streams, flush_files
@@ -25,24 +21,18 @@ from .upkeep import Upkeep, call_before
 
 
 def serve(config: dict[str, Any]) -> None:
-    requests, replies = config["requests"], config["replies"]
-    for name in ("requests", "replies", "lifeline", "log", "board"):
-        os.set_inheritable(config[name], False)
-    _die_with_supervisor(config["lifeline"])
-    board = memoryview(mmap.mmap(config["board"], BOARD_SIZE)).cast("d")
+    fds = settle_in(config["pipes"])
+    requests, replies = fds["requests"], fds["replies"]
+    board = memoryview(mmap.mmap(fds["board"], BOARD_SIZE)).cast("d")
     atexit.register(lambda: _finalize(runner))  # Before any task registers anything, so that it runs last.
     runner = Runner(config["folder"], board, lambda news: send(replies, encode_news(news)))
-    streams = Streams(runner.row, config["log"])
+    streams = Streams(runner.row, fds["log"])
     upkeep = runner.upkeep = Upkeep(streams, config["own"], runner.interrupt)
     when_imported("multiprocessing", lambda: _allow_nesting(config["folder"], runner.bundles))
     threading.Thread(target=runner.keep_time, name="farcall-time-limit", daemon=True).start()
-    _show_stacks(config["board"])
-    post_lookout(board, config["board"])
-    with contextlib.suppress(ValueError, OSError):
-        # Each mapped argument holds a descriptor.
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
-    flush_native_output = ctypes.CDLL(None).fflush
+    _show_stacks(fds["board"])
+    post_lookout(board, fds["board"])
+    flush_native_output = c_library().fflush
     received = bytearray()
     pid = os.getpid()
     while request := _receive(requests, received):
@@ -60,9 +50,10 @@ def serve(config: dict[str, Any]) -> None:
 def _show_stacks(fd: int) -> None:
     """These work while native code holds the interpreter."""
     faulthandler.enable(fd, all_threads=False)
-    faulthandler.register(STACK_SIGNAL, fd, all_threads=False)
+    if STACK_SIGNAL:
+        faulthandler.register(STACK_SIGNAL, fd, all_threads=False)
     pid = os.getpid()
-    call_before(os, "_exit", lambda *_, **__: signal.raise_signal(STACK_SIGNAL) if os.getpid() == pid else None)
+    call_before(os, "_exit", lambda *_, **__: faulthandler.dump_traceback(fd, False) if os.getpid() == pid else None)
 
 
 def _finalize(runner: Runner) -> None:
@@ -85,18 +76,3 @@ def _receive(fd: int, received: bytearray) -> bytearray | None:
             return None
         received += data
     return frame
-
-
-def _die_with_supervisor(lifeline: int) -> None:
-    """End this process group when the supervisor's end of the pipe closes."""
-    if hasattr(fcntl, "F_SETSIG"):
-        # The kernel sends the signal, so it works while native code holds the interpreter.
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-
-    def watch() -> None:
-        os.read(lifeline, 1)
-        os.killpg(0, signal.SIGKILL)
-
-    threading.Thread(target=watch, name="farcall-lifeline", daemon=True).start()

@@ -22,7 +22,7 @@ class _Unclosable(io.BufferedWriter):
 class MarkedStream(io.TextIOWrapper):
     def __init__(self, fd: int, row: Callable[[], int]) -> None:
         buffer = _Unclosable(io.FileIO(fd, "wb", closefd=False))
-        super().__init__(buffer, encoding="utf-8", errors="backslashreplace", line_buffering=True)
+        super().__init__(buffer, encoding="utf-8", errors="backslashreplace", newline="\n", line_buffering=True)
         self._row = row
         self.marked: int | None = None
 

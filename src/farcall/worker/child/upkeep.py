@@ -11,12 +11,13 @@ from typing import Any
 
 from ...packing.hooks.on_import import when_imported
 from ...protocol.surroundings import Surroundings
+from ...system.processes import at_fork, own_memory
 from . import logs
 from .initializing import LoadInitializer, run_initializer
 from .streams import Streams
 
-# Growth of the process's memory, in pages, after which cyclic garbage is looked for.
-_GROWTH = 4096
+# Growth of the process's memory, in bytes, after which cyclic garbage is looked for.
+_GROWTH = 16 << 20
 
 
 class Upkeep:
@@ -30,8 +31,7 @@ class Upkeep:
         self._fixed_environ: dict[str, str | None] = {name: os.environ.get(name) for name in own}
         self._fixed_folder: str | None = None
         self._is_disturbed = False
-        self._memory = os.open("/proc/self/statm", os.O_RDONLY) if os.path.exists("/proc/self/statm") else None
-        self._pages = self._resident_pages()
+        self._memory = own_memory()
         logs.forward_records(streams.log)
         for name in "chdir", "fchdir", "putenv", "unsetenv":
             call_before(os, name, lambda *_, **__: self._note())
@@ -40,7 +40,7 @@ class Upkeep:
         for name in "system", "posix_spawn", "posix_spawnp":
             call_before(os, name, self._mark)
         when_imported("subprocess", lambda: call_before(sys.modules["subprocess"].Popen, "__init__", self._mark))
-        os.register_at_fork(before=streams.mark)
+        at_fork(before=streams.mark)
 
     def enter(self, encoded: bytes) -> None:
         """Before a batch."""
@@ -84,14 +84,11 @@ class Upkeep:
 
     def collect_garbage(self) -> None:
         """The collector counts objects, so a few large ones in cycles could wait for it for ever."""
-        if (pages := self._resident_pages()) > self._pages + max(_GROWTH, self._pages // 8):
+        if (memory := own_memory()) > self._memory + max(_GROWTH, self._memory // 8):
             gc.collect()
-            self._pages = self._resident_pages()
+            self._memory = own_memory()
         else:
-            self._pages = min(self._pages, pages)
-
-    def _resident_pages(self) -> int:
-        return int(os.pread(self._memory, 64, 0).split()[1]) if self._memory else 0
+            self._memory = min(self._memory, memory)
 
     def _note(self) -> None:
         self._is_disturbed = True
@@ -103,7 +100,8 @@ class Upkeep:
 
 def call_before(owner: object, name: str, notice: Callable[..., object]) -> None:
     """Not an audit hook, which would slow every call of `id`."""
-    original = getattr(owner, name)
+    if not (original := getattr(owner, name, None)):  # Not every system has it.
+        return
 
     @functools.wraps(original)
     def noticed(*args: Any, **keywords: Any) -> Any:

@@ -3,6 +3,7 @@
 import time
 
 from ...system import processes
+from ...system.children import Child
 
 # A shorter batch cannot have filled much memory, and measuring would be a good part of its time.
 _WORTH_MEASURING = 0.005
@@ -11,8 +12,8 @@ _SHARE_OF_TIME = 0.01
 
 
 class Meter:
-    def __init__(self, pid: int) -> None:
-        self._pid, self._kills = pid, processes.memory_kills()
+    def __init__(self, child: Child) -> None:
+        self._child, self._pid, self._kills = child, child.process.pid, processes.memory_kills()
 
     def begin(self, now: float) -> None:
         # The most bytes that the child and its descendants have held, and the seconds for which it has stood still.
@@ -24,7 +25,7 @@ class Meter:
         if now < self._due:
             return
         work_began = time.thread_time()
-        family = [self._pid, *processes.descendants(self._pid)]
+        family = [self._pid, *self._child.descendants()]
         together = sum(map(processes.share_of_memory, family)) if len(family) > 1 else 0
         self.peak = max(self.peak, together, *map(processes.peak_memory, family))
         pause = max(_SHORTEST_PAUSE, (time.thread_time() - work_began) / _SHARE_OF_TIME)

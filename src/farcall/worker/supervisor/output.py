@@ -19,6 +19,8 @@ class Output:
         self._reported: list[list[Printed]] = []
 
     def add(self, stream: str, data: bytes) -> None:
+        if not data:
+            return
         if stream == "stderr":
             self._stderr = (self._stderr + data)[-_STDERR_TAIL:]
         unread = self._unread.setdefault(stream, bytearray())

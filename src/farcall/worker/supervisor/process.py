@@ -4,18 +4,18 @@ import contextlib
 import json
 import mmap
 import os
-import select
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Mapping
 
 from ...protocol import pipes
 from ...protocol.batches import Fault, Moving, News, Outcome, decode_news
-from ...protocol.pipes import BOARD_SIZE, CALLED_AT, LOG, NOT_STARTED, RETURNED, ROW, WISH, send, take_frame
-from ...system.processes import descendants, signal_all
+from ...protocol.pipes import BOARD_SIZE, CALLED_AT, NOT_STARTED, RETURNED, ROW, WISH, send, take_frame
+from ...system.children import Child, ending
+from ...system.disk import nameless_file
+from ...system.processes import at_fork, variable_name
 from .meter import Meter
 from .output import Output
 from .stacks import Stacks, is_importing
@@ -27,6 +27,7 @@ _POLL_SECONDS = 0.05
 _LOADING_SECONDS, _IMPORTING_SECONDS = 10, 120
 _FROZEN_SECONDS = 30
 _CLOSING_SECONDS = 10
+_SIGKILL = 9
 _HOME = os.path.abspath(os.path.join(__file__, *[os.pardir] * 4))
 # An executor within a task must not take the run's own cluster and journal as its defaults.
 _NO_DEFAULTS = {"FARCALL_BACKEND": "", "FARCALL_JOURNAL": ""}
@@ -52,45 +53,27 @@ class Process:
         self._received = bytearray()
         self._cancelled = self._hung_up = False
         self._grace = GRACE_SECONDS
-        self._board_file = tempfile.TemporaryFile(dir=folder, buffering=0)  # noqa: SIM115
-        requests, self._requests = os.pipe()
-        self._replies, replies = os.pipe()
-        lifeline, self._lifeline = os.pipe()
-        self._log, log = os.pipe()
+        self._board_file = nameless_file(folder)
+        path = [entry or os.getcwd() for entry in sys.path if isinstance(entry, str)]
+        config = {"home": _HOME, "path": path, "folder": folder, "own": [*map(variable_name, env), *_NO_DEFAULTS]}
         try:
             self._board_file.write(bytes(BOARD_SIZE))  # The child's stacks follow, at the offset that both share.
-            board = self._board_file.fileno()
-            self._board = memoryview(mmap.mmap(board, BOARD_SIZE)).cast("d")
-            fds = {"requests": requests, "replies": replies, "lifeline": lifeline, "log": log, "board": board}
-            path = [entry or os.getcwd() for entry in sys.path if isinstance(entry, str)]
-            config = {"home": _HOME, "path": path, "folder": folder, "own": [*env, *_NO_DEFAULTS], **fds}
-            self._child = subprocess.Popen(
-                [sys.executable, "-P", "-c", _BOOT, json.dumps(config)],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                pass_fds=list(fds.values()),
-                env={**os.environ, **env, **_NO_DEFAULTS},
-                start_new_session=True,
+            self._board = memoryview(mmap.mmap(self._board_file.fileno(), BOARD_SIZE)).cast("d")
+            self._child = Child(
+                lambda pipes: ["-P", "-c", _BOOT, json.dumps({**config, "pipes": pipes})],
+                {**os.environ, **{variable_name(name): value for name, value in env.items()}, **_NO_DEFAULTS},
+                self._board_file.fileno(),
             )
         except BaseException:
-            self._close_pipes()
+            self._board_file.close()
             raise
-        finally:
-            for fd in (requests, replies, lifeline, log):
-                os.close(fd)
-        assert self._child.stdout and self._child.stderr
-        self.pid = self._child.pid
-        self.meter, self.stacks = Meter(self.pid), Stacks(self.pid, self._board, self._board_file)
-        self._streams = {self._child.stdout.fileno(): "stdout", self._child.stderr.fileno(): "stderr", self._log: LOG}
-        self._poll = select.poll()
-        for fd in (self._replies, *self._streams):
-            self._poll.register(fd, select.POLLIN)
+        self._process, self.pid = self._child.process, self._child.process.pid
+        self.meter, self.stacks = Meter(self._child), Stacks(self.pid, self._board, self._board_file)
         _open.add(self)
 
     @property
     def was_terminated(self) -> bool:
-        return self._child.returncode == -signal.SIGTERM and not self._cancelled
+        return self._process.returncode == -signal.SIGTERM and not self._cancelled
 
     @property
     def row(self) -> int:
@@ -98,7 +81,7 @@ class Process:
         return int(self._board[ROW])
 
     def alive(self) -> bool:
-        return self._child.poll() is None and not (self._cancelled or self._hung_up)
+        return self._process.poll() is None and not (self._cancelled or self._hung_up)
 
     def run(
         self, request: bytes, timeout: float | None, output: Output, tick: Callable[[News | None], None]
@@ -109,8 +92,8 @@ class Process:
         board[CALLED_AT] = board[WISH] = 0
         meter.begin(time.monotonic())
         self.stacks.begin()
-        with contextlib.suppress(BrokenPipeError):
-            send(self._requests, request)
+        with contextlib.suppress(OSError):  # It has died, which shows below.
+            send(self._child.requests, request)
         self._step: list[float] = []
         while True:
             if not self._read(output, _POLL_SECONDS):
@@ -126,7 +109,7 @@ class Process:
                 tick(news)
             if self._cancelled:
                 return self._end(Fault("killed", self.row, "it was stopped"), output, self._grace)
-            if not self.alive() and not self._replies_waiting():
+            if not self.alive() and not self._child.has_replies():
                 return self._death(output)
             tick(None)
             meter.look(now := time.monotonic())
@@ -146,52 +129,39 @@ class Process:
 
     def ask_to_stop(self) -> None:
         with contextlib.suppress(OSError):
-            send(self._requests, b"")
+            send(self._child.requests, b"")
 
     def close(self, output: Output | None = None) -> None:
         """End the child and all that it started. With `output`, it first gets time to close what it holds."""
         if output is not None:
             self.ask_to_stop()
             deadline = time.monotonic() + _CLOSING_SECONDS
-            while self._child.poll() is None and time.monotonic() < deadline:
+            while self._process.poll() is None and time.monotonic() < deadline:
                 self._read(output, 0.002)
             self._drain(output)
-        self._kill()
+        self._child.kill()
         _open.discard(self)
-        self._close_pipes()
-        for stream in (self._child.stdout, self._child.stderr):
-            assert stream
-            stream.close()
-
-    def _close_pipes(self) -> None:
-        for fd in (self._requests, self._replies, self._lifeline, self._log):
-            os.close(fd)
+        self._child.close()
         self._board_file.close()
 
     def _read(self, output: Output, seconds: float) -> bool:
-        events = self._poll.poll(seconds * 1000)
-        for fd, _ in events:
-            data = os.read(fd, 1 << 16)
-            if not data:
-                self._poll.unregister(fd)
-                if fd == self._replies:
-                    with contextlib.suppress(subprocess.TimeoutExpired):
-                        self._child.wait(1)
-                    self._hung_up = True
-            elif fd == self._replies:
+        arrived = self._child.read(seconds)
+        for pipe, data in arrived:
+            if pipe != "replies":
+                output.add(pipe, data)
+            elif data:
                 self._received += data
             else:
-                output.add(self._streams[fd], data)
-        return bool(events)
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self._process.wait(1)
+                self._hung_up = True
+        return bool(arrived)
 
     def _drain(self, output: Output) -> None:
         # Bounded, because a thread that the task left behind may print for ever.
         for _ in range(32):
             if not self._read(output, 0):
                 break
-
-    def _replies_waiting(self) -> bool:
-        return any(fd == self._replies for fd, _ in self._poll.poll(0))
 
     def _overrun(self, timeout: float, now: float) -> Fault | None:
         row, called_at, returned, phase = step = list(self._board[:WISH])
@@ -216,12 +186,11 @@ class Process:
         return Fault("timeout", int(row), text, stack)
 
     def _death(self, output: Output) -> Fault:
-        self._kill()
+        self._child.kill()
         self._drain(output)
-        row, status = self.row, self._child.returncode
-        how = f"exited with status {status}" if status >= 0 else f"was ended by {_signal_name(-status)}"
-        text = f"its process {how}"
-        if status == -signal.SIGKILL:
+        row, status = self.row, self._process.returncode
+        text = f"its process {ending(status)}"
+        if status == -_SIGKILL:
             if self.meter.memory_ran_out():
                 return Fault("memory", row, "the kernel killed its process because memory ran out")
             text += " (often a sign that memory ran out)"
@@ -229,41 +198,22 @@ class Process:
             text += f". Its last stderr:\n{stderr}"
         if row == NOT_STARTED and status > 0:
             return Fault("broken", row, text)
-        from_outside = -status in (signal.SIGKILL, signal.SIGTERM)
+        from_outside = -status in (_SIGKILL, signal.SIGTERM)
         return Fault("killed" if from_outside else "crash", row, text, self.stacks.take())
 
     def _end(self, fault: Fault, output: Output, grace: float) -> Fault:
         """A task that handles SIGTERM gets `grace` seconds to end by itself."""
-        family = self._family()
-        if grace:
-            self._board[WISH] = pipes.STOP
-            signal_all([pid for pid in family if pid > 0], signal.SIGTERM)
-        deadline = time.monotonic() + grace
-        while time.monotonic() < deadline and self._child.poll() is None and not self._has_answered():
+        self._board[WISH] = pipes.STOP
+        deadline = time.monotonic() + (grace if grace and self._child.terminate() else 0)
+        while time.monotonic() < deadline and self._process.poll() is None and not self._has_answered():
             self._read(output, 0.01)
-        signal_all(family, signal.SIGKILL)
-        self._kill()
+        self._child.kill()
         self._drain(output)
         return fault
 
     def _has_answered(self) -> bool:
         frame = take_frame(self._received)
         return bool(frame and isinstance(news := decode_news(frame), Outcome) and news.final)
-
-    def _family(self) -> list[int]:
-        # Once the child is dead, those that left its process group cannot be traced to it.
-        return [-self.pid, *([self.pid, *descendants(self.pid)] if self._child.poll() is None else [])]
-
-    def _kill(self) -> None:
-        signal_all(self._family(), signal.SIGKILL)
-        self._child.wait()
-
-
-def _signal_name(number: int) -> str:
-    try:
-        return f"{signal.Signals(number).name} (signal {number})"
-    except ValueError:
-        return f"signal {number}"
 
 
 _open: set[Process] = set()
@@ -273,9 +223,9 @@ def _let_go_after_fork() -> None:
     # A fork that kept the lifelines would keep the children alive after their host was killed.
     for process in _open:
         with contextlib.suppress(OSError):
-            process._close_pipes()
+            process._child.close_pipes()
+            process._board_file.close()
     _open.clear()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_let_go_after_fork)
+at_fork(after_in_child=_let_go_after_fork)

@@ -85,7 +85,8 @@ class Reporter:
             self._sending = sending._replace(offset=sending.size)
             return sending
         with open(os.path.join(self._folder, sending.blob), "rb") as file:
-            data = os.pread(file.fileno(), _PART_SIZE, sending.offset)
+            file.seek(sending.offset)
+            data = file.read(_PART_SIZE)
         self._sending = sending._replace(offset=sending.offset + len(data))
         self._next_sending_at = max(now, self._next_sending_at) + len(data) / _BYTES_PER_SECOND
         return sending._replace(data=data)

@@ -1,12 +1,14 @@
 """Asks a child where its task is, and reads the stacks that `faulthandler` writes."""
 
+import contextlib
 import math
+import os
 import re
 import time
-from typing import Any, BinaryIO
+from typing import IO, Any
 
-from ...protocol.pipes import BOARD_SIZE, LOOK, LOOKOUT, LOOKOUT_SIGNAL, STACK_SIGNAL
-from ...system.processes import signal_all
+from ...protocol.pipes import BOARD_SIZE, LOOK, LOOKOUT
+from ...system.children import LOOKOUT_SIGNAL, STACK_SIGNAL
 
 _FRAME = re.compile(r'^  File "(.*)", line (\S+) in (.*)$', re.MULTILINE)
 _OWN_FILE = re.compile(r"farcall[/\\]worker[/\\]child[/\\]")
@@ -18,7 +20,7 @@ _SECONDS_TO_ANSWER = 2.0
 class Stacks:
     """The child writes them to `file`, after the numbers of `board`, at the offset that both share."""
 
-    def __init__(self, pid: int, board: Any, file: BinaryIO) -> None:
+    def __init__(self, pid: int, board: Any, file: IO[bytes]) -> None:
         self._pid, self._board, self._file = pid, board, file
         self._latest, self._is_asking = "", False
         self._next_step_at = 0.0
@@ -55,7 +57,11 @@ class Stacks:
 
     def _ask(self, pid: int, signal: int) -> str:
         self.take()
-        signal_all([pid], signal)
+        if signal:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.kill(pid, signal)
+        else:  # The lookout answers, unless native code holds the interpreter.
+            self._board[LOOK] = 1
         sizes = [BOARD_SIZE]
         while len(sizes) < 100 and not BOARD_SIZE < sizes[-1] == sizes[-2]:
             time.sleep(0.01)

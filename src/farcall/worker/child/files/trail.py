@@ -15,6 +15,7 @@ from ....system.file_states import is_folder, names_in, stamp_of
 
 _IGNORED = (
     *("/proc/", "/sys/", "/etc/", "/bin/", "/sbin/", "/var/cache/"),
+    *([os.path.join(os.environ["SYSTEMROOT"], "")] if "SYSTEMROOT" in os.environ else []),
     *(f"/usr/{name}/" for name in ("bin", "sbin", "share", "local/share", "include", "libexec")),
     *(
         os.path.join(prefix, name, "")

@@ -15,6 +15,7 @@ from ....protocol.batches import encode
 from ....protocol.cells import SCALARS
 from ....protocol.files import Kept, Kind, Seen, Touched
 from ....protocol.requests import Request
+from ....system.disk import status_of
 from ....system.file_states import names_in, stamp_of
 from . import hooks
 from .account import Account
@@ -200,7 +201,7 @@ _MACHINE = socket.gethostname()
 
 def _has_ctime(path: str, ctime: int) -> bool:
     try:
-        return os.stat(path).st_ctime_ns == ctime
+        return status_of(path).st_ctime_ns == ctime
     except OSError:
         return False
 

@@ -1,0 +1,149 @@
+"""A supervised process on Linux and macOS: a session of its own, and pipes that are polled."""
+
+import contextlib
+import fcntl
+import os
+import resource
+import select
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from . import procfs, ps
+
+_source = procfs if procfs.IS_THERE else ps
+
+# On the first a child writes its stack; few programs use it. The second does that without interrupting the task's own
+# system calls, and only Linux can aim it at one thread.
+STACK_SIGNAL = signal.SIGURG
+LOOKOUT_SIGNAL = signal.SIGRTMIN + 5 if hasattr(signal, "SIGRTMIN") else 0
+JANITOR = "/bin/sh", "-c", 'read line || { sleep 0.3; rm -rf -- "$0"; }'
+APART: Mapping[str, Any] = {"start_new_session": True}
+
+
+class PosixChild:
+    """`arguments` makes Python's from the names that the child has for its pipes and for `board`."""
+
+    def __init__(
+        self, arguments: Callable[[dict[str, int]], Sequence[str]], env: Mapping[str, str], board: int
+    ) -> None:
+        requests, self.requests = os.pipe()
+        replies, its_replies = os.pipe()
+        lifeline, own_lifeline = os.pipe()
+        log, its_log = os.pipe()
+        self._ends = [self.requests, replies, own_lifeline, log]
+        fds = {"requests": requests, "replies": its_replies, "lifeline": lifeline, "log": its_log}
+        try:
+            self.process = subprocess.Popen(
+                [sys.executable, *arguments({**fds, "board": board})],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                pass_fds=[*fds.values(), board],
+                env=env,
+                start_new_session=True,
+            )
+        except BaseException:
+            self.close_pipes()
+            raise
+        finally:
+            for fd in fds.values():
+                os.close(fd)
+        assert self.process.stdout and self.process.stderr
+        self._streams = [self.process.stdout, self.process.stderr]
+        self._names = {replies: "replies", log: "log"}
+        self._names |= {self.process.stdout.fileno(): "stdout", self.process.stderr.fileno(): "stderr"}
+        self._poll = select.poll()
+        for fd in self._names:
+            self._poll.register(fd, select.POLLIN)
+        self._family: list[int] = []
+
+    def read(self, seconds: float) -> list[tuple[str, bytes]]:
+        """What has come on each pipe. One that has ended gives nothing, once."""
+        found = []
+        for fd, _ in self._poll.poll(seconds * 1000):
+            if not (data := os.read(fd, 1 << 16)):
+                self._poll.unregister(fd)
+            found.append((self._names[fd], data))
+        return found
+
+    def has_replies(self) -> bool:
+        return any(self._names[fd] == "replies" for fd, _ in self._poll.poll(0))
+
+    def descendants(self, *, exactly: bool = False) -> list[int]:
+        children: dict[int, list[int]] = {}
+        for pid, parent in (_source.parents() if exactly else _source.recent_parents()).items():
+            children.setdefault(parent, []).append(pid)
+        found = list(children.get(self.process.pid, ()))
+        for pid in found:
+            found.extend(children.get(pid, ()))
+        return found
+
+    def terminate(self) -> bool:
+        """Ask all its processes to end. Returns whether they can be asked."""
+        # Noted now: once the child is dead, those that left its process group cannot be traced to it.
+        self._family = self._alive()
+        send_signal(self._family, signal.SIGTERM)
+        return True
+
+    def kill(self) -> None:
+        send_signal([-self.process.pid, *self._family, *self._alive()], signal.SIGKILL)
+        self._family = []
+        self.process.wait()
+
+    def close_pipes(self) -> None:
+        while self._ends:
+            os.close(self._ends.pop())
+
+    def close(self) -> None:
+        self.close_pipes()
+        for stream in self._streams:
+            stream.close()
+
+    def _alive(self) -> list[int]:
+        return [self.process.pid, *self.descendants(exactly=True)] if self.process.poll() is None else []
+
+
+def send_signal(pids: Sequence[int], number: int) -> None:
+    """A negative id stands for a process group."""
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)
+
+
+def settle_in(names: Mapping[str, int]) -> dict[str, int]:
+    """In the child. Gives its descriptors, and has it end with its supervisor."""
+    for fd in names.values():
+        os.set_inheritable(fd, False)
+    _end_when_closed(names["lifeline"])
+    with contextlib.suppress(ValueError, OSError):
+        # Each mapped argument holds a descriptor.
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
+    return dict(names)
+
+
+def c_library() -> Any:
+    import ctypes
+
+    return ctypes.CDLL(None)
+
+
+def _end_when_closed(lifeline: int) -> None:
+    """In both ways, the process group ends even while native code holds the interpreter."""
+    if sys.platform == "linux" and procfs.IS_THERE:
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    else:
+        # Detached, so that a task which waits for all its children does not wait for this.
+        subprocess.run(["/bin/sh", "-c", "exec 3<&0; (read line <&3; kill -9 0) >/dev/null 2>&1 &"], stdin=lifeline)
+
+    def watch() -> None:  # It may have closed before that.
+        os.read(lifeline, 1)
+        os.killpg(0, signal.SIGKILL)
+
+    threading.Thread(target=watch, name="farcall-lifeline", daemon=True).start()

@@ -1,0 +1,1 @@
+"""The Windows side of what `system` offers. Import these files only there."""
