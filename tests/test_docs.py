@@ -1,13 +1,15 @@
 """The Python blocks of each page run, in order, as one script. Links lead somewhere."""
 
+import contextlib
 import re
 import textwrap
 
 import pytest
 
+from support import slurm
 from support.processes import ROOT, run_script, write_script
 
-PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+PAGES = {page.stem: page for page in [*ROOT.glob("*.md"), *sorted((ROOT / "docs").rglob("*.md"))]}
 
 # What a page takes for granted, and what to check after it.
 CONTEXT = {
@@ -19,7 +21,14 @@ CONTEXT = {
         """,
         "assert list(scores.results()) == ['1']",
     ),
-    "README": ("", "assert len(farcall.read_journal('run.farcall')['max']) == 500_000"),
+    "README": ("", "assert runs[-1].result() == 999_999**2"),
+    "campaign": (
+        f"import shutil; shutil.copytree({str(ROOT / 'examples' / 'campaign')!r}, '.', dirs_exist_ok=True)",
+        "assert farcall.read_journal('campaign.farcall')['analyse'][2] == ('thin', 160)",
+    ),
+    "search": ("", "assert best == search(seed) < 1e-6"),
+    "machine-learning": ("", "assert len(study.trials) == 20 and (labels[1] == model.predict(X[75:])).all()"),
+    "slurm": ("simulate, summarise = abs, str", "assert summaries[7].result() == '7'"),
     "dask": (
         """
         import dask, distributed
@@ -54,7 +63,9 @@ CONTEXT = {
     ),
     "your-code": ("", "assert results[3] == ('9', 3)"),
 }
-MARKS = {"dask": [pytest.mark.engine], "ray": [pytest.mark.engine, pytest.mark.slow], "ecosystem": [pytest.mark.slow]}
+MARKS = {"dask": [pytest.mark.engine], "ray": [pytest.mark.engine, pytest.mark.slow]}
+MARKS |= dict.fromkeys(["ecosystem", "machine-learning"], (pytest.mark.slow,))
+MARKS |= dict.fromkeys(ON_SLURM := ["slurm", "moving"], slurm.MARKS)
 
 
 def blocks(page):
@@ -62,14 +73,14 @@ def blocks(page):
 
 
 @pytest.mark.parametrize("name", [pytest.param(n, marks=MARKS.get(n, ())) for n, page in PAGES.items() if blocks(page)])
-def test_the_examples_run(name, tmp_path):
+def test_the_examples_run(name, tmp_path, tmp_path_factory):
     write_script(tmp_path, "def fit(table, seed): return table, seed", "lab/model.py")
     write_script(tmp_path, "9", "tables/prices.csv")
     before, after = CONTEXT.get(name, ("", ""))
     # The addresses in the docs are made up. Each engine's own tests connect to a real one.
     body = re.sub(r'"(dask|ray|hq|dispy)://[^"]*"', '"local"', "\n".join(blocks(PAGES[name])))
-    done = run_script(tmp_path, "\n".join(["import farcall", textwrap.dedent(before), body, after]), check=False)
-    assert done.returncode == 0, done.stderr
+    with slurm.cluster(tmp_path_factory) if name in ON_SLURM else contextlib.nullcontext():
+        run_script(tmp_path, "\n".join(["import farcall", textwrap.dedent(before), body, after]))
 
 
 @pytest.mark.parametrize("name", PAGES)
@@ -84,4 +95,4 @@ def test_links_lead_somewhere(name):
 
 def test_the_readme_lists_every_page():
     readme = PAGES["README"].read_text()
-    assert [name for name in PAGES if name != "README" and f"docs/{name}.md" not in readme] == []
+    assert [name for name, page in PAGES.items() if f"({page.relative_to(ROOT)})" not in readme] == ["README"]

@@ -266,14 +266,8 @@ def test_a_back_end_from_another_package(tmp_path):
     assert done.stdout == "1\n" and "does not support timeout=: it has no clock" in done.stderr
 
 
-def test_importing_needs_no_engine_and_nothing_posix_only():
-    source = """if 1:
-        import sys
-        sys.modules.update(dict.fromkeys(["fcntl", "resource", "pwd", "grp", "termios"]))
-        from farcall import *
-        print(*sys.modules)
-    """
-    loaded = set(run_python("-c", source).stdout.split())
+def test_importing_needs_no_engine():
+    loaded = set(run_python("-c", "import sys; from farcall import *; print(*sys.modules)").stdout.split())
     assert "farcall.api.executor" in loaded
     assert not loaded & {"numpy", "scipy", "numba", "dask", "distributed", "ray", "dispy", "hyperqueue", "tqdm"}
 

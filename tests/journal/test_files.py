@@ -57,7 +57,7 @@ def replace_with(make):
         (replace_with(lambda path: path.write_text("my notes\n")), "not a farcall journal"),
         (replace_with(lambda path: edit(path, "CREATE TABLE stock (id)")), "not a farcall journal"),
         (replace_with(os.mkdir), "not a regular file"),
-        (replace_with(os.mkfifo), "not a regular file"),
+        (replace_with(lambda path: os.mkfifo(path)), "not a regular file"),
         (lambda path: os.truncate(path, 50), "damaged"),
         (lambda path: os.truncate(path, path.stat().st_size // 2), "malformed|damaged"),
         (lambda path: overwrite(path, 16384, b"\xff" * (5 * 16384)), "malformed|damaged"),
@@ -136,7 +136,7 @@ def test_code_of_another_python_version_is_not_loaded(tmp_path, monkeypatch, cap
 
 def test_on_a_network_filesystem_no_shared_memory_is_used(original, journal, tmp_path, monkeypatch):
     (tmp_path / "mounts").write_text(f"/dev/a / ext4 rw 0 0\nserver:/home {journal.parent} nfs4 rw 0 0\n")
-    monkeypatch.setattr(journal_module, "_MOUNTS", tmp_path / "mounts")
+    monkeypatch.setattr("farcall.system.posix.files._MOUNTS", tmp_path / "mounts")
     assert not journal_module.is_on_network(tmp_path / "elsewhere.farcall")
     with farcall.Executor("local", workers=1, journal=journal) as ex:
         assert ex.submit(abs, -3).result() == 3 == farcall.read_journal(journal)["abs"][0]

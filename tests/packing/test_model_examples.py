@@ -7,21 +7,12 @@ from support.processes import ROOT, run_python, run_script
 RAY = {"RAY_USAGE_STATS_ENABLED": "0", "OMP_NUM_THREADS": "1"}
 
 
-def test_calibrate_energyplus():
+@pytest.mark.parametrize("words", [[], pytest.param(["--tune"], marks=[pytest.mark.engine, pytest.mark.slow])])
+def test_calibrate_energyplus(words):
     pytest.importorskip("pyenergyplus")
-    output = run_python(ROOT / "examples" / "calibrate_energyplus.py").stdout
-    assert output.count("96 values equal a local run") == 4
+    output = run_python(ROOT / "examples" / "calibrate_energyplus.py", *words, env=RAY).stdout
+    assert output.count("96 values equal a local run") == 3
     assert output.count("error 0.000") == 1
-    assert "best conductivity: 0.5" in output
-
-
-@pytest.mark.engine
-@pytest.mark.slow
-def test_tune_energyplus():
-    pytest.importorskip("pyenergyplus")
-    pytest.importorskip("ray.tune")
-    output = run_python(ROOT / "examples" / "tune_energyplus.py", env=RAY).stdout
-    assert output.count("96 values equal a local run") == 2
     assert "best conductivity: 0.5" in output
 
 
