@@ -15,13 +15,13 @@ DEMO_SCHEME = $(or $(firstword $(subst :, ,$(FARCALL_BACKEND))),local)
 DEMO_EXTRA = $(patsubst hq,hyperqueue,$(filter dask ray hq dispy,$(DEMO_SCHEME)))
 DEMO_READY = .venv-demo/.ready-$(DEMO_SCHEME)
 
-.PHONY: demo test test-slow test-root test-large lint bench soak
+.PHONY: demo test test-slow test-root test-large test-oldest test-windows lint bench soak
 
 demo: $(DEMO_READY)
 	.venv-demo/bin/python examples/matern.py
 
 test: $(READY)
-	$(PYTEST) -m "not slow and not root and not large" $(ARGS)
+	$(PYTEST) -m "not slow and not root and not large and not windows" $(ARGS)
 
 test-slow: $(READY)
 	$(PYTEST) -m "slow and not root and not large" $(ARGS)
@@ -33,6 +33,17 @@ test-root: $(READY)
 
 test-large: $(READY)
 	$(PYTEST) -m large --timeout 1800 $(ARGS)
+
+OLDEST_TESTS = tests/backends/test_local.py tests/backends/test_dask.py tests/backends/test_dask_compute.py \
+	tests/backends/test_ray.py tests/backends/test_hyperqueue.py::TestConformance tests/ecosystem/test_joblib.py \
+	tests/packing/test_native_handles.py tests/packing/test_boosting.py
+
+test-oldest: VENV = .venv-oldest
+test-oldest: .venv-oldest/.ready
+	$(PYTEST) -m "not slow and not root and not large and not recent" $(OLDEST_TESTS) $(ARGS)
+
+test-windows: $(READY) .venv-windows/.ready
+	$(ISOLATED) $(VENV)/bin/python -m pytest tests/windows -m windows $(ARGS)
 
 lint: $(READY)
 	$(VENV)/bin/ruff check .
@@ -48,6 +59,14 @@ soak: $(READY)
 
 $(READY): pyproject.toml requirements/test.txt requirements/constraints.txt
 	scripts/environment.sh $(VENV) $(PYTHON) $(PINS) -r requirements/test.txt
+	touch $@
+
+.venv-oldest/.ready: pyproject.toml requirements/oldest.txt
+	scripts/environment.sh .venv-oldest $(PYTHON) -r requirements/oldest.txt -e .
+	touch $@
+
+.venv-windows/.ready: pyproject.toml requirements/windows.txt requirements/constraints.txt | $(READY)
+	UV=$(VENV)/bin/uv scripts/windows_environment.sh .venv-windows 3.13 $(PINS) -r requirements/windows.txt
 	touch $@
 
 $(DEMO_READY): pyproject.toml requirements/constraints.txt

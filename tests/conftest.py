@@ -1,10 +1,12 @@
 import importlib
 import os
+import re
+import sys
 import tempfile
 
 import pytest
 
-from support.processes import WATCHER
+from support.processes import ROOT, WATCHER
 
 _unpinned = tempfile.NamedTemporaryFile("r", prefix="unpinned-names-")  # noqa: SIM115
 
@@ -36,6 +38,14 @@ def _check_invariants_after_each_event():
 def _payloads_name_only_what_is_pinned():
     yield
     assert not (names := _unpinned.read()), f"a payload holds a name that is not pinned: {names}"
+
+
+def pytest_collection_modifyitems(config, items):
+    if sys.platform == "win32":
+        names = re.findall(r"^[^#\s]\S*", (ROOT / "tests" / "support" / "not_on_windows.txt").read_text(), re.MULTILINE)
+        left_out = [item for item in items if any(name in item.nodeid for name in names)]
+        config.hook.pytest_deselected(items=left_out)
+        items[:] = [item for item in items if item not in left_out]
 
 
 def pytest_runtest_setup(item):

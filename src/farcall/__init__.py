@@ -63,7 +63,7 @@ __all__ = [
     "wait",
 ]
 
-# Loaded on first use: a worker has only the lower layers, and none of the client's dependencies.
+# Loaded on first use: a worker needs only the lower layers, and may have none of the client's dependencies.
 _HOMES = {
     "Array": "api.arrays",
     "Executor": "api.executor",
@@ -100,8 +100,19 @@ if not _typing.TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        value = globals()[name] = getattr(_importlib.import_module(f".{_HOMES[name]}", __name__), name)
+        try:
+            value = globals()[name] = getattr(_importlib.import_module(f".{_HOMES[name]}", __name__), name)
+        except ModuleNotFoundError as error:
+            return _unusable(name, error)
         return value
+
+    def _unusable(name: str, cause: ModuleNotFoundError) -> type:
+        """So that a worker can import a module which starts with `from farcall import Executor`."""
+
+        def refuse(*_: object, **__: object) -> None:
+            raise ModuleNotFoundError(f"farcall.{name} needs the package {cause.name}", name=cause.name) from cause
+
+        return type(name, (), {"__new__": refuse, "__class_getitem__": lambda cls, _: cls})
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]

@@ -104,3 +104,12 @@ def test_farcall_closes_only_what_it_started(tmp_path):
         assert not ray.is_initialized()
         """,
     )
+
+
+def test_a_version_that_is_too_old_or_lacks_a_private_call_is_named(monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(farcall.BackendError, match=r"2\.9\.3, which is too old.*2\.40"):
+        patch.setattr(ray, "__version__", "2.9.3")
+        farcall.Executor("ray")
+    monkeypatch.delattr("ray.experimental.internal_kv._internal_kv_list")
+    with pytest.raises(farcall.BackendError, match=r"lacks .*_internal_kv_list.*tested with Ray 2\.40 to"):
+        farcall.Executor("ray")

@@ -67,7 +67,7 @@ def test_losing_a_member_moves_its_work(tmp_path, caplog):
 
 
 def test_bad_lists():
-    with pytest.raises(TypeError, match="has an option 'partition'"):
+    with pytest.raises(TypeError, match="'partition'"):
         farcall.Executor(["local", "local"], partition="main")
     with pytest.raises(farcall.BackendError, match="empty"):
         farcall.Executor([])

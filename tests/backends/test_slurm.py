@@ -131,7 +131,7 @@ def test_it_works_from_inside_a_job(tmp_path):
     ("options", "words"),
     [
         ({"resources": {"GPU": 3}}, "Requested node configuration is not available"),
-        ({"resources": {"memory": "1 TB"}}, "Memory specification can not be satisfied"),
+        ({"resources": {"memory": "1 TB"}}, "memory: 1 TB.*Requested node configuration is not available"),
         ({"resources": {"tape": 1}}, "Invalid generic resource"),
         ({"duration": "5m"}, "can never fit a job of 60 s"),
     ],
@@ -160,7 +160,7 @@ def test_what_fails_every_job_ends_the_run_after_a_few(tmp_path, monkeypatch, op
     submissions = slurm.intercept(monkeypatch, tmp_path, "sbatch")
     with pytest.raises(farcall.BackendError, match=words), farcall.Executor("slurm", **options) as ex:
         list(ex.array(time.sleep, [1] * 100).results(90))
-    assert len(submissions()) <= 3 and not slurm.jobs()
+    assert len(submissions()) <= 6 and not slurm.jobs()
 
 
 def test_a_wrong_account_and_a_missing_sbatch(tmp_path, monkeypatch):

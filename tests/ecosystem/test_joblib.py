@@ -145,6 +145,7 @@ def test_calls_in_one_batch_have_their_own_arguments(on_farcall):
     assert set(Parallel(2, batch_size=5)(delayed(clock.advance)(log) for _ in range(20))) == {(1, 1)}
 
 
+@pytest.mark.recent
 def test_the_initializer_and_the_limit_on_threads(executor):
     def look():
         return os.environ.get("STATE"), os.environ["OMP_NUM_THREADS"]

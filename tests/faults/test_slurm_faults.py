@@ -81,7 +81,9 @@ def test_a_broken_node_fails_no_task():
 
 
 def test_a_killed_client_leaves_nothing_and_resumes(tmp_path, shared):
-    kill_client_and_resume("slurm", tmp_path, lambda: wait_until(lambda: not slurm.jobs() and not os.listdir(shared)))
+    kill_client_and_resume(
+        "slurm", tmp_path, after_kill=lambda: wait_until(lambda: not slurm.jobs() and not os.listdir(shared))
+    )
 
 
 @pytest.mark.parametrize("ending", ["Ctrl-C", "its machine dies"])

@@ -94,8 +94,16 @@ def test_the_warning_names_what_differs(tmp_path, form):
     }
 
 
-def echo(x, **keywords):
-    return x
+def _travelling_by_value():
+    """Or else every test module would be part of its key."""
+
+    def echo(x, **keywords):
+        return x
+
+    return echo
+
+
+echo = _travelling_by_value()
 
 
 @pytest.fixture

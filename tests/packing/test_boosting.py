@@ -127,13 +127,14 @@ def test_a_matrix_built_from_batches_travels():
     assert boosting.xgboost_outcome(XGB, copy, copy) == boosting.xgboost_outcome(XGB, train, train)
 
 
-@pytest.mark.parametrize("kind", ["DMatrix", "ExtMemQuantileDMatrix"])
+@pytest.mark.parametrize("kind", ["DMatrix", pytest.param("ExtMemQuantileDMatrix", marks=pytest.mark.recent)])
 def test_external_memory_is_refused(kind, tmp_path):
     matrix = getattr(xgboost, kind)(Batches(cache_prefix=str(tmp_path / "cache")), nthread=1)
     with pytest.raises(farcall.PackError, match="per_worker"):
         farcall.dumps(matrix)
 
 
+@pytest.mark.recent
 def test_category_names_travel_so_that_prediction_recodes():
     towns = pd.Categorical(np.where(Y > 1, "Oslo", np.where(Y > 0, "Bern", "Rome")))
     train = xgboost.QuantileDMatrix(pd.DataFrame({"town": towns}), Y, enable_categorical=True)
@@ -142,6 +143,7 @@ def test_category_names_travel_so_that_prediction_recodes():
     assert rome < 0 < 1 < oslo
 
 
+@pytest.mark.recent
 def test_each_copy_of_a_validation_matrix_fits_each_copy_of_its_ref_and_no_other():
     train, valid = quantile_pair()
     trains, valids = [copy_of(train) for _ in range(4)], [copy_of(copy_of(valid)) for _ in range(4)]
@@ -153,6 +155,7 @@ def test_each_copy_of_a_validation_matrix_fits_each_copy_of_its_ref_and_no_other
         boosting.xgboost_outcome(XGB, copy_of(quantile_pair(X + 1)[0]), valids[0])
 
 
+@pytest.mark.recent
 def test_ref_is_the_copy_that_came_in_the_same_payload():
     pair = quantile_pair()
     for train, valid in [copy_of(pair), copy_of(pair), copy_of(pair[::-1])[::-1], copy_of(pair[::-1])[::-1]]:

@@ -65,9 +65,9 @@ def test_without_the_option_a_missing_package_mentions_it_and_another_version_ea
     with dask.cluster(env={"PYTHONPATH": str(own)}) as cluster:
         said = run(tmp_path, cluster.url, check=False).stderr
         assert "far_model" in said and 'packages="match"' in said.splitlines()[-1] + said.splitlines()[-2]
-        packages.install(own, "far-model", "1.0", requires=["far-base"], source="import far_base")
+        packages.install(own, "far-model", "0.9", requires=["far-base"], source="import far_base")
         done = run(tmp_path, cluster.url)
-    assert done.stdout == "('1.0', 'worker')\n" and done.stderr.count("far-base is 2.0 here and 1.0 on") == 1
+    assert done.stdout == "('1.0', 'worker')\n" and done.stderr.count("far-model is 1.0 here and 0.9 on") == 1
 
 
 def test_a_list_names_requirements_and_one_that_cannot_be_met_is_named(tmp_path, index):

@@ -11,7 +11,7 @@ import pytest
 import farcall
 from farcall.shipping import runtime
 
-from support.processes import run_python
+from support.processes import run_python, write_script
 
 LOAD = """
 import pickle, sys
@@ -35,11 +35,11 @@ def load_without_packages(payload, before=""):
     return run_python("-S", "-c", LOAD.format(before=before), payload, env=env, cwd=payload.parent).stdout.strip()
 
 
-def test_archive_has_only_the_workers_side_and_no_timestamps():
+def test_archive_has_only_source_and_no_timestamps():
     entries = zipfile.ZipFile(io.BytesIO(runtime.archive())).infolist()
     names = {entry.filename for entry in entries}
     assert {"farcall/errors.py", "farcall/shipping/placement.py", "cloudpickle/__init__.py"} <= names
-    assert not [name for name in names if "/driver/" in name or not name.endswith(".py")]
+    assert not [name for name in names if not name.endswith(".py")]
     assert {entry.date_time for entry in entries} == {(1980, 1, 1, 0, 0, 0)}
 
 
@@ -81,3 +81,17 @@ def test_a_half_emptied_folder_is_not_used(payload):
     first = load_without_packages(payload)
     os.remove(os.path.join(os.path.dirname(first), "errors.py"))
     assert load_without_packages(payload) != first
+
+
+def test_a_worker_without_the_clients_dependencies_can_import_every_name(payload):
+    source = """
+        import pickle, sys
+        pickle.load(open(sys.argv[1], "rb"))
+        from farcall import *
+        def annotated(ex: Executor | None, runs: Array[int]): pass
+        Executor()
+    """
+    done = run_python(
+        "-S", write_script(payload.parent, source), payload, env={"TMPDIR": str(payload.parent)}, check=False
+    )
+    assert done.stderr.endswith("farcall.Executor needs the package xxhash\n")

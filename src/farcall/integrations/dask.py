@@ -1,5 +1,6 @@
 """Per-stage resources for existing Dask graphs."""
 
+import inspect
 import uuid
 import warnings
 from collections.abc import Iterable, Mapping
@@ -81,7 +82,9 @@ def _keys_of(stage: Any, known: set[Any]) -> Iterable[Any]:
 
 
 def _check(client: Any, requests: set[_Request]) -> None:
-    workers = list(client.scheduler_info(n_workers=-1).get("workers", {}).values())
+    # Newer versions list only a few workers unless told otherwise, and older ones cannot be told.
+    all_of_them = {"n_workers": -1} if "n_workers" in inspect.signature(client.scheduler_info).parameters else {}
+    workers = list(client.scheduler_info(**all_of_them).get("workers", {}).values())
     offers = [
         (1, {name: total for name, total in worker["resources"].items() if not name.startswith("farcall-")})
         for worker in workers

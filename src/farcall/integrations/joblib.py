@@ -12,7 +12,7 @@ from queue import SimpleQueue
 from typing import Any
 
 import joblib
-from joblib._parallel_backends import AutoBatchingMixin, FallbackToBackend
+from joblib._parallel_backends import AutoBatchingMixin, FallbackToBackend, ParallelBackendBase
 
 from ..api.arguments import process_options
 from ..api.executor import Executor, Submitter
@@ -159,12 +159,13 @@ def _slots(executor: Submitter) -> int:
     return sum(worker.slots for worker in executor._run.engine.workers)
 
 
-class _Backend(AutoBatchingMixin, joblib.ParallelBackendBase):  # type: ignore[misc]
+class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
     default_n_jobs = -1
     supports_retrieve_callback = supports_inner_max_num_threads = True
 
     def __init__(self, executor: Executor | None = None, nesting_level: int | None = None, **options: Any) -> None:
-        super().__init__(nesting_level=nesting_level, **options)
+        super().__init__(nesting_level=nesting_level, inner_max_num_threads=options.pop("inner_max_num_threads", None))
+        self._keywords = options
         if executor is not None and not isinstance(executor, Executor):
             raise TypeError(f"executor= takes a farcall.Executor, not a {type(executor).__name__}")
         self._given = executor
@@ -202,11 +203,11 @@ class _Backend(AutoBatchingMixin, joblib.ParallelBackendBase):  # type: ignore[m
             raise FallbackToBackend(self.get_nested_backend()[0])
         if self.parallel is not parallel:
             # All the calls in a `parallel_config` get one back end, and they can overlap. Give each its own.
-            own = _Backend(self._given, self.nesting_level, **self.backend_kwargs)
+            own = _Backend(self._given, self.nesting_level, **self._keywords)
             own.inner_max_num_threads = self.inner_max_num_threads
             own.parallel = parallel
             raise FallbackToBackend(own)
-        self._options = {**self.backend_kwargs, **options}
+        self._options = {**self._keywords, **options}
         return self.effective_n_jobs(n_jobs)
 
     def start_call(self) -> None:
@@ -225,6 +226,8 @@ class _Backend(AutoBatchingMixin, joblib.ParallelBackendBase):  # type: ignore[m
 
     def submit(self, func: Any, callback: Callback) -> None:
         self._call.add(func, callback)
+
+    apply_async = submit  # Its name in joblib 1.4.
 
     def retrieve_result_callback(self, out: "Future[Any]") -> Any:
         return out.result()

@@ -48,7 +48,7 @@ def describe(resources: Iterable[tuple[str, float]]) -> str:
 
 
 def describe_bytes(amount: float) -> str:
-    return f"{amount / 1e9:.3g} GB"
+    return f"{amount / 1e9:.3g} GB" if amount < 999e9 else f"{amount / 1e12:.3g} TB"
 
 
 def meets(totals: Mapping[str, float], request: Amounts) -> bool:

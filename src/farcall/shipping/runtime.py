@@ -1,4 +1,4 @@
-"""The part of farcall that a worker needs, for workers that lack it or have another version."""
+"""The client's farcall, for workers that lack it or have another version."""
 
 import functools
 import hashlib
@@ -10,37 +10,15 @@ from typing import Any
 import cloudpickle
 
 _PACKAGE = Path(__file__).parents[1]
-_WORKER_SIDE = (
-    "__init__.py",
-    "errors.py",
-    "former_names.py",
-    "backends/__init__.py",
-    "backends/base.py",
-    "backends/common/**/*.py",
-    "backends/*/__init__.py",
-    "backends/*/worker.py",
-    "backends/dask/*.py",
-    "backends/dispy/keeper.py",
-    "backends/ray/internals.py",
-    "backends/ray/task.py",
-    "backends/slurm/commands.py",
-    "protocol/*.py",
-    "system/**/*.py",
-    "packing/**/*.py",
-    "shipping/**/*.py",
-    "worker/**/*.py",
-    "integrations/__init__.py",
-    "integrations/install*.py",
-)
 
 
 @functools.cache
 def archive() -> bytes:
-    """A zip of the worker's side of farcall and of cloudpickle. Equal sources give equal bytes."""
+    """A zip of cloudpickle and all of farcall, which the user's modules may import. Equal sources give equal bytes."""
     out = io.BytesIO()
     with zipfile.ZipFile(out, "w") as zipped:
-        for folder, patterns in (_PACKAGE, _WORKER_SIDE), (Path(cloudpickle.__file__).parent, ("*.py",)):
-            for path in sorted({path for pattern in patterns for path in folder.glob(pattern)}):
+        for folder in _PACKAGE, Path(cloudpickle.__file__).parent:
+            for path in sorted(folder.rglob("*.py")):
                 entry = zipfile.ZipInfo(path.relative_to(folder.parent).as_posix())
                 entry.external_attr = 0o644 << 16
                 zipped.writestr(entry, path.read_bytes(), zipfile.ZIP_DEFLATED, 1)

@@ -24,7 +24,9 @@ class LongTasks(Base):
         def simulate(size: int) -> tuple[bool, int, bool]:
             state, fresh = restore(), State(0, bytes(range(256)) * size)
             if state is None:
-                time.sleep(1.1)
+                # On a slow machine, a save is worth its cost only after a longer time.
+                (tmp_path / f"{size}-{os.getpid()}").touch()
+                time.sleep(1.1 * len(list(tmp_path.glob(f"{size}-*"))) ** 2)
                 checkpoint(dataclasses.replace(fresh, steps=7))
                 os._exit(1)
             return isinstance(state, State), state.steps, state.ballast == fresh.ballast

@@ -60,7 +60,7 @@ class Values(Base):
         assert array[41].result() == 41
 
     def test_native_handles_travel_both_ways(self, ex: Executor) -> None:
-        hypot = ctypes.CDLL(ctypes.util.find_library("m")).hypot
+        hypot = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else ctypes.util.find_library("m")).hypot
         hypot.argtypes, hypot.restype = [ctypes.c_double] * 2, ctypes.c_double
         value, returned = ex.submit(lambda x: (hypot(x, 12), hypot), 5).result(PATIENCE)
         assert (value, returned(3, 4)) == (13, 5)

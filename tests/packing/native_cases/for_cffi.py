@@ -1,9 +1,11 @@
 import gc
+import sys
 
 import cffi
 import numpy as np
 import scipy
 
+from support.c_library import LIBC, LIBM
 from support.crossing import refused, send, travels
 
 ffi = cffi.FFI()
@@ -20,7 +22,7 @@ ffi.cdef("""
     void qsort(void *, size_t, size_t, int (*)(int *, int *));
 """)
 ffi.cdef("struct tight { char a; int b; };", packed=True)
-libc, libm = ffi.dlopen(None), ffi.dlopen("libm.so.6")
+libc, libm = ffi.dlopen(LIBC if sys.platform == "win32" else None), ffi.dlopen(LIBM)
 
 
 @travels((12, 5, 5, 2.0, 1.0))
@@ -125,7 +127,7 @@ def out_of_line_module():
     sys.path.append(os.getcwd())
     from declared import ffi
 
-    lib, pair = ffi.dlopen("libm.so.6"), ffi.new("struct pair *", [2, 3])
+    lib, pair = ffi.dlopen(LIBM), ffi.new("struct pair *", [2, 3])
     return lambda: (pair.a * pair.b, lib.fabs(-3))
 
 
@@ -154,7 +156,7 @@ def pointer_with_a_destructor():
 
 @refused("has been closed")
 def closed_library():
-    library = ffi.dlopen("libm.so.6")
+    library = ffi.dlopen(LIBM)
     ffi.dlclose(library)
     return library
 

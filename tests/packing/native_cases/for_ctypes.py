@@ -7,9 +7,10 @@ import numpy as np
 import scipy
 from scipy.special import cython_special
 
+from support.c_library import LIBC, LIBM
 from support.crossing import refused, send, travels
 
-libc, libm = c.CDLL("libc.so.6", use_errno=True), c.CDLL("libm.so.6")
+libc, libm = c.CDLL(LIBC, use_errno=True), c.CDLL(LIBM)
 libc.malloc.restype = c.c_void_p
 UNARY = c.CFUNCTYPE(c.c_double, c.c_double)
 INTS = c.POINTER(c.c_int)
@@ -56,7 +57,7 @@ class Holder(c.Structure):
 
 @travels((5, 6, 2.0, True))
 def library_keeps_how_its_functions_are_called():
-    lib = c.CDLL("libm.so.6")
+    lib = c.CDLL(LIBM)
     lib.hypot.argtypes, lib.hypot.restype = [c.c_double] * 2, c.c_double
     lib.hypot.errcheck = lambda result, function, args: int(result)
     lib.fabs.argtypes, lib.fabs.restype, lib.version = [c.c_double], c.c_double, 6

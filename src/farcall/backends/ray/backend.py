@@ -17,7 +17,7 @@ from ..base import Backend, Batch, BatchLost, Reply, Settings, Worker
 from ..common import hosts
 from .connection import RayConnection
 from .flights import RayTasks
-from .internals import drop_reports
+from .internals import check_version, drop_reports
 from .placing import Placing
 from .resources import SLOT, instance_options, worker_of
 from .task import PART_SECONDS
@@ -45,6 +45,7 @@ class RayBackend(Backend):
                 f"the Ray back end has no option {next(iter(settings.options))!r}. To set Ray's own options, "
                 'call ray.init() first and use "ray".'
             )
+        check_version()
         sized = settings.workers or settings.resources
         size = instance_options(settings.workers, settings.resources) if sized else None
         self._run = settings.run

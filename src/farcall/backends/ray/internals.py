@@ -1,14 +1,41 @@
-"""Every use of Ray's private API."""
+"""Every use of Ray's private API, and a check that it is there."""
 
 import contextlib
+import operator
 import os
+import re
 from collections.abc import Iterator
 
 import ray
 from ray.experimental import internal_kv
 
+from ...errors import BackendError
+
+OLDEST, NEWEST = (2, 40), (2, 61)
+_NEEDED = """
+    experimental.internal_kv._internal_kv_put experimental.internal_kv._internal_kv_list
+    experimental.internal_kv._internal_kv_get experimental.internal_kv._internal_kv_del
+    _private.worker._global_node _private.client_mode_hook.is_client_mode_enabled _private.node.Node.start_api_server
+    _private.ray_constants.ENABLE_RAY_CLUSTER _private.ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR
+    util.client.ray.get_context util.scheduling_strategies.NodeLabelSchedulingStrategy
+"""
+
 # The namespace in Ray's key-value store where reports wait for the client.
 _REPORTS = b"farcall"
+
+
+def check_version() -> None:
+    def unsupported(reason: str) -> BackendError:
+        tested = "{}.{} to {}.{}".format(*OLDEST, *NEWEST)
+        return BackendError(f"this is Ray {ray.__version__}, {reason}. farcall is tested with Ray {tested}.")
+
+    if tuple(map(int, re.findall(r"\d+", ray.__version__)[:2])) < OLDEST:
+        raise unsupported("which is too old")
+    for need in _NEEDED.split():
+        try:
+            operator.attrgetter(need)(ray)
+        except AttributeError:
+            raise unsupported(f"which lacks {need}") from None
 
 
 def post_report(key: str, data: bytes) -> None:

@@ -8,6 +8,9 @@ import struct
 import sys
 from typing import Any, NamedTuple
 
+if sys.platform == "win32":
+    from ...system.windows import libraries as dlls
+
 _RTLD_DI_LINKMAP = 2
 _SHT_DYNSYM, _STT_FUNC, _STT_GNU_IFUNC, _STB_GLOBAL = 11, 2, 10, 1
 
@@ -59,6 +62,8 @@ def _dl(name: str) -> Any:
 
 
 def mapping_at(address: int) -> Mapping | None:
+    if sys.platform == "win32":
+        return None if (writable := dlls.is_writable(address)) is None else Mapping(writable, "", False)
     try:
         with open("/proc/self/maps", errors="surrogateescape") as lines:
             for line in lines:
@@ -73,7 +78,7 @@ def mapping_at(address: int) -> Mapping | None:
 
 
 def may_be_address(value: int) -> bool:
-    return sys.platform != "linux" or mapping_at(value) is not None
+    return sys.platform not in ("linux", "win32") or mapping_at(value) is not None
 
 
 def _absolute(path: str, inside: int) -> str:
@@ -100,6 +105,9 @@ def images() -> dict[int, Image] | None:
 
 def image_of(handle: int, name: str | None) -> Image | None:
     """The library behind a handle, or None if the handle has been closed."""
+    if sys.platform == "win32":
+        found = image_at(handle)
+        return found and found[0]._replace(path="" if handle == program()._handle else found[0].path)
     if (known := images()) is None:
         return Image(name or "", 0, 0)
     image = known.get(handle)
@@ -108,6 +116,10 @@ def image_of(handle: int, name: str | None) -> Image | None:
 
 def image_at(address: int) -> tuple[Image, str | None] | None:
     """The library that holds an address, and the symbol that starts exactly there."""
+    if sys.platform == "win32":
+        if not (handle := dlls.handle_at(address)):
+            return None
+        return Image(path := dlls.path_of(handle), handle, address), dlls.exported(handle, path).get(address)
     info = _AddressInfo()
     if not _dl("dladdr") or not _dl("dladdr")(ctypes.c_void_p(address), ctypes.byref(info)):
         return None
@@ -117,7 +129,7 @@ def image_at(address: int) -> tuple[Image, str | None] | None:
 
 def already_open(path: str | None) -> int | None:
     try:
-        return int(ctypes.CDLL(path, getattr(os, "RTLD_NOLOAD", 0))._handle)
+        return int((ctypes.CDLL(path, getattr(os, "RTLD_NOLOAD", 0)) if path else program())._handle)
     except OSError:
         return None
 

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 import xgboost
-from xgboost._data_utils import array_interface_dict, from_array_interface
 from xgboost.core import _LIB, XGBoostError, _check_call
 
 from .xgboost_cuts import column_with_cuts
@@ -136,6 +135,8 @@ def _read_categories(matrix: Any) -> dict[int, Any]:
     """Each column's category names, as stored. `get_categories` gives them only through pyarrow."""
     if not hasattr(matrix, "get_categories"):
         return {}
+    from xgboost._data_utils import from_array_interface  # Only versions that keep categories have it.
+
     handle, text = ctypes.c_void_p(), ctypes.c_char_p()
     _check_call(_LIB.XGDMatrixGetCategoriesExportToArrow(matrix.handle, None, ctypes.byref(handle), ctypes.byref(text)))
     if not handle.value:
@@ -165,6 +166,8 @@ class _NamedColumns(xgboost.DataIter):  # type: ignore[misc]
             values[table.indices[cells]] = table.data[cells]
 
     def array_interface(self) -> bytes:
+        from xgboost._data_utils import array_interface_dict
+
         columns: list[Any] = [array_interface_dict(values) for values in self._columns]
         for column, names in self._bins["categories"].items():
             if isinstance(names, dict):

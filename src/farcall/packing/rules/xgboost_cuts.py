@@ -5,6 +5,7 @@ data, then a bound above the greatest. A column of at most `max_bin + 1` distinc
 loss, so it is enough to undo the two bounds. Callers compare the outcome with the wanted cuts.
 """
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,8 @@ def _bound_below(values: Any) -> Any:
 
 
 def _bound_above(values: Any) -> Any:
+    if sys.platform == "win32":  # XGBoost's `fabs` gives a float there, and a double elsewhere, so it rounds twice.
+        return values + (np.abs(values) + _MARGIN)
     return values + np.abs(values) + _MARGIN
 
 

@@ -1,6 +1,8 @@
 """ctypes classes. Those without a name travel as a description, because layouts must be built in order."""
 
 import ctypes
+import pkgutil
+import sys
 import types
 import weakref
 from typing import Any, NamedTuple
@@ -60,6 +62,9 @@ class Definition(NamedTuple):
 
 
 def reduce_class(cls: type) -> Any:
+    if sys.platform == "win32" and cls in (ctypes.c_long, ctypes.c_ulong):
+        # They are also its `c_int` and `c_uint`, and their own names mean 64 bits elsewhere.
+        return pkgutil.resolve_name, ("ctypes:c_int32" if cls is ctypes.c_long else "ctypes:c_uint32",)
     if naming.has_name(cls, cls.__module__, cls.__qualname__):
         return NotImplemented
     describer = _Describer()

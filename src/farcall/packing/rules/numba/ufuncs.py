@@ -1,5 +1,6 @@
 """`vectorize` and `guvectorize`."""
 
+import ctypes
 import functools
 import gc
 from typing import Any
@@ -19,17 +20,19 @@ _IDENTITIES = {
     _internal.PyUFunc_None: None,
     _internal.PyUFunc_ReorderableNone: "reorderable",
 }
+# By id, each parallel ufunc and what built it. Before NumPy 2.2 a ufunc takes neither attributes nor weak references.
+_built: dict[int, tuple[Any, Any]] = {}
 
 
 def reduce_vectorized(ufunc: Any) -> Any:
     kernel = ufunc._dispatcher
-    if left_to_numba(ufunc, kernel) and not (ufunc.identity is None and ufunc.reorderable):
+    identity = "reorderable" if _identity_code(ufunc.ufunc) == _internal.PyUFunc_ReorderableNone else ufunc.identity
+    if left_to_numba(ufunc, kernel) and identity != "reorderable":
         return NotImplemented
     if reduced := shells.elsewhere(ufunc, kernel.py_func, numba_pickles_it=True):
         return reduced
     # Which loops exist decides how arguments are cast, so even lazy ones are compiled on arrival.
     steps = steps_of(kernel.py_func, list(kernel.overloads.values()), always=True)
-    identity = "reorderable" if ufunc.identity is None and ufunc.reorderable else ufunc.identity
     token = shells.token_of(ufunc, len(steps), ufunc._frozen)
     args = token, shells.shell_of(kernel.py_func), identity, dict(kernel.targetoptions)
     return (
@@ -40,6 +43,11 @@ def reduce_vectorized(ufunc: Any) -> Any:
         None,
         fill_ufunc,
     )
+
+
+def _identity_code(ufunc: Any) -> int:
+    """The fourth field of NumPy's `PyUFuncObject`. Numba 0.60 shows it nowhere else."""
+    return int((ctypes.c_int * 4).from_address(id(ufunc) + object.__basicsize__)[3])
 
 
 def new_vectorized(token: str, shell: Any, identity: Any, options: dict[str, Any]) -> Any:
@@ -98,7 +106,7 @@ def _remembering(build: Any) -> Any:
     @functools.wraps(build)
     def build_ufunc(builder: Any) -> Any:
         ufunc = build(builder)
-        getattr(ufunc, "__dict__", {})["_farcall_builder"] = builder
+        _built[id(ufunc)] = ufunc, builder
         return ufunc
 
     return build_ufunc
@@ -110,12 +118,12 @@ def reduce_parallel(ufunc: Any) -> Any:
     for module, _ in naming.namespaces():
         if naming.has_name(ufunc, module, ufunc.__name__):
             return naming.by_name(module, ufunc.__name__)
-    builder = getattr(ufunc, "_farcall_builder", None)
-    if builder is None:
+    if id(ufunc) not in _built:
         raise PackError(
             f"Numba kept no record of the function behind the ufunc {ufunc.__name__}",
             f"Call farcall.install() before defining {ufunc.__name__}, or define it in a module.",
         )
+    _, builder = _built[id(ufunc)]
     if reduced := shells.elsewhere(ufunc, builder.py_func, numba_pickles_it=False):
         return reduced
     settings = {"identity": _IDENTITIES[builder.identity], "targetoptions": builder.nb_func.targetoptions}
