@@ -1,3 +1,4 @@
+import time
 import os
 import signal
 
@@ -8,6 +9,7 @@ import farcall
 from support import hyperqueue
 from support.interruptions import Gate, is_running, kill_client_and_resume
 from support.processes import wait_until
+from support.troubles import Counter, crashes_on_a_broken_node, frozen
 
 pytest.importorskip("hyperqueue")
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
@@ -69,3 +71,44 @@ def test_futures_fail_once_the_server_stays_away(cluster, tmp_path):
 
 def test_a_killed_client_leaves_nothing_and_resumes(cluster, tmp_path):
     kill_client_and_resume(cluster.url, tmp_path, after_kill=lambda: wait_until(lambda: not cluster.leftovers()))
+
+
+def test_a_broken_worker_fails_no_task(tmp_path):
+    with hyperqueue.cluster(1) as cluster, farcall.Executor(cluster.url) as ex:
+        cluster.add_worker(prefix=["env", "NODE_HEALTH=bad"])
+        assert list(ex.array(crashes_on_a_broken_node(tmp_path), range(30)).results()) == list(range(30))
+    assert 0 < len(os.listdir(tmp_path)) < 15
+
+
+def test_a_task_moves_from_a_frozen_worker_within_a_minute(cluster, tmp_path, caplog):
+    import psutil
+
+    counter = Counter(tmp_path)
+    with farcall.Executor(cluster.url) as ex:
+        future = ex.submit(counter.task)
+        child = psutil.Process(counter.process(1))
+        with frozen(child.pid, child.ppid(), child.parent().ppid()):
+            counter.process(2)
+        counter.finish(future)
+    assert "has not answered" in caplog.text
+
+
+def test_a_task_saves_and_moves_before_its_workers_time_limit(tmp_path, caplog):
+    counter = Counter(tmp_path)
+    with hyperqueue.cluster(0) as cluster, farcall.Executor(cluster.url) as ex:
+        cluster.add_worker(time_limit=10)
+        future = ex.submit(counter.task)
+        counter.process(1)
+        cluster.add_worker()
+        counter.process(2)
+        assert counter.finish(future) == 0
+    assert "task#0" not in caplog.text
+
+
+def test_the_server_is_shown_the_backlog(cluster):
+    with farcall.Executor(cluster.url) as ex:
+        ex.array(time.sleep, [3] * 1000)
+        try:
+            wait_until(lambda: cluster.queued() > 800)
+        finally:
+            farcall.cancel(ex)

@@ -72,11 +72,14 @@ def test_the_autoscaler_sees_the_backlog(tmp_path, connect):
     }
     (path := tmp_path / "cluster.json").write_text(json.dumps(config))
     env = {"RAY_FAKE_CLUSTER": "1", "AUTOSCALER_UPDATE_INTERVAL_S": "1", "RAY_enable_autoscaler_v2": "0"}
-    with ray.cluster(1, more=[f"--autoscaling-config={path}"], env=env) as cluster, connect(cluster) as ex:
+    # The fake provider's nodes look for the head on its usual port.
+    with ray.cluster(1, more=[f"--autoscaling-config={path}"], env=env, port=6379) as cluster, connect(cluster) as ex:
         began, futures = time.monotonic(), [ex.submit(time.sleep, 3) for _ in range(100)]
-        wait_until(lambda: sum(node["Alive"] for node in engine.nodes()) == 3, 60)
+        try:
+            wait_until(lambda: sum(node["Alive"] for node in engine.nodes()) == 3, 60)
+        finally:
+            farcall.cancel(ex)
         print(f"three nodes after {time.monotonic() - began:.0f} s")
-        ex.shutdown(cancel_futures=True)
     assert sum(future.cancelled() for future in futures) > 70
 
 
@@ -102,7 +105,10 @@ def test_a_child_does_not_outlast_its_turn_on_a_gpu():
         assert is_running(plain)
 
 
+@pytest.mark.large
 def test_only_the_large_task_suffers_for_its_memory(connect, caplog):
+    """Ray watches the whole machine's memory, so nothing else may run beside this."""
+
     def hold(gigabytes):
         held = [b"x" * 100_000_000 for _ in range(int(gigabytes * 10)) if not time.sleep(0.05)]
         time.sleep(6)

@@ -57,9 +57,10 @@ class Cluster:
         # For `ray.init` or RAY_ADDRESS, and for Ray Client.
         self.address = self.url = None
 
-    def start_head(self, cpus, *, resources=None, gpus=0, host=None, quick_timeouts=False, more=(), env=None):
+    def start_head(self, cpus, *, resources=None, gpus=0, host=None, quick_timeouts=False, more=(), env=None, port=0):
         ip = host.address if host else "127.0.0.2"
-        port, client_port = _free_ports(2)
+        free_port, client_port = _free_ports(2)
+        port = port or free_port
         self.address, self.url = f"{ip}:{port}", f"ray://{ip}:{client_port}"
         options = [
             "--head",

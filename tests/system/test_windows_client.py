@@ -42,7 +42,8 @@ def test_modules_files_paths_and_handles_are_translated_or_refused(tmp_path):
     write_script(tmp_path, SOURCE)
     with dask.cluster(1) as cluster:
         wine = ROOT / "scripts" / "with_wine.py", ROOT / ".venv-windows"
-        *values, path, library, text = run_python(*wine, "script.py", cluster.url, cwd=tmp_path).stdout.splitlines()
+        done = run_python(*wine, "-W", "ignore", "script.py", cluster.url, cwd=tmp_path)
+    *values, path, library, text = [line for line in done.stdout.splitlines() if not line.startswith("farcall:")]
     assert values == ["win32", "('linux', '5')", "'9'", "'9'", "'out/a.txt'", "([1, -2], 8)", "3145728", "out\\b.txt"]
     assert "UnpackError" in path and "elsewhere" in path
     assert "UnpackError" in library and "ucrtbase" in library

@@ -12,6 +12,8 @@ import numpy as np
 
 _MARGIN = np.float32(1e-5)
 _LARGEST = np.finfo(np.float32).max
+# Where it is rounded twice, the bound above a negative value depends on its magnitude.
+_NEGATIVE_MAGNITUDES = [-(2.0**power) for power in range(-18, 10)] * (sys.platform == "win32")
 
 
 def _bound_below(values: Any) -> Any:
@@ -43,6 +45,6 @@ def column_with_cuts(cuts: Any) -> Any:
         first = values[(values < inner[0]) & (_bound_below(values) == below)][:1]
         if _bound_above(inner[-1]) == above:
             return np.concatenate([first, inner])
-        values = _around(greatest, 0, inner[-1])
+        values = _around(greatest, 0, inner[-1], *_NEGATIVE_MAGNITUDES)
         last = values[(values > inner[-1]) & (_bound_above(values) == above)][:1]
         return np.concatenate([first, inner, last])
