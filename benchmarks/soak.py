@@ -1,7 +1,7 @@
-"""Run an endless `map` with a journal while its workers are killed, and check that nothing is lost or grows.
+"""Run an endless `map` and long tasks, with a journal, on workers that are killed, frozen or broken.
 
 One worker and its child are never killed, because a process that keeps being replaced cannot show a leak.
-Dask and dispy start only under scripts/loopback_only.py. The exit status is 1 after a breach.
+Engines start only under scripts/loopback_only.py. The exit status is 1 if anything is lost, fails or grows.
 """
 
 import argparse
@@ -12,6 +12,7 @@ import itertools
 import logging
 import os
 import random
+import re
 import sqlite3
 import statistics
 import sys
@@ -21,10 +22,11 @@ import time
 from pathlib import Path
 
 import psutil
+from soak_pools import Dask, Dispy, Local, Ray
 
 import farcall
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+from support.troubles import frozen
 
 MIB = 1 << 20
 TASK_SECONDS, BUFFER = 0.02, 64
@@ -32,80 +34,60 @@ LARGE_EVERY, LARGE_SIZE = 200, 3 * MIB // 2
 LONGEST_SILENCE = 120
 # How far the median of a figure may rise from the second quarter of the run to the last, by the figure's unit.
 ALLOWED = {"MiB": 8, "files": 8, "processes": 4}
-# Dask's profiles, logs and samples are bounded, but take up to an hour to fill, which looks like a leak.
-SHORT_HISTORIES = {
-    "DASK_DISTRIBUTED__ADMIN__LOW_LEVEL_LOG_LENGTH": "20",
-    "DASK_DISTRIBUTED__ADMIN__LOG_LENGTH": "20",
-    "DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__LOG_LENGTH": "20",
-}
+STEP_SECONDS = 0.05
+FROZEN_SECONDS, BETWEEN_FREEZES = 50, 150
 
 
 def payload(number):
     return number.to_bytes(8) * (LARGE_SIZE // 8 if number % LARGE_EVERY == 0 else 1)
 
 
+def crash_if_broken():
+    if os.environ.get("NODE_HEALTH") == "bad":
+        os._exit(70)
+
+
 def task(number):
+    crash_if_broken()
     time.sleep(TASK_SECONDS)
     # The random part tells two runs of one task apart.
     return number, os.urandom(8), os.getpid(), payload(number)
 
 
-class Local:
-    url, options = "local", {"workers": 2}
-    restart_second = None
-
-    def __init__(self, stack):
-        pass
-
-    def pids(self):
-        return {child.pid for child in psutil.Process().children(recursive=True)}
-
-    def spared(self, children):
-        return set(children[:1])
-
-    def folders(self):
-        return []
+def long_task(name, steps, folder):
+    """Returns the sum of its steps, and in how many goes it took them."""
+    crash_if_broken()
+    step, total, goes = farcall.restore((0, name, 0))
+    Path(folder, "long-pid").write_text(str(os.getpid()))
+    while step < steps:
+        time.sleep(STEP_SECONDS)
+        step, total = step + 1, total + step
+        farcall.checkpoint((step, total, goes + 1))
+    return total, goes + 1
 
 
-class Dask(Local):
-    def __init__(self, stack):
-        from support.dask import cluster
+class LongTasks(threading.Thread):
+    """Keeps one running."""
 
-        self._cluster = stack.enter_context(cluster(2, env=SHORT_HISTORIES))
-        self.url, self.options = self._cluster.url, {}
+    def __init__(self, executor, seconds, folder):
+        super().__init__(daemon=True)
+        self._executor, self._folder = executor.options(check_files=False), folder
+        self._steps = int(seconds / STEP_SECONDS)
+        self.stopping = False
+        self.finished = self.resumed = 0
+        self.errors = []
 
-    def spared(self, children):
-        first = psutil.Process(self._cluster.workers[0].pid)
-        return {self._cluster.scheduler.pid, first.pid, *(child.pid for child in first.children(recursive=True))}
+    def run(self):
+        while not self.stopping:
+            future = self._executor.submit(long_task, self.finished, self._steps, str(self._folder))
+            if future.exception() or future.result()[0] != self.finished + sum(range(self._steps)):
+                self.errors.append(future.exception() or "a wrong sum")
+            else:
+                self.resumed += future.result()[1] - 1
+            self.finished += 1
 
-    def folders(self):
-        return [worker.scratch for worker in self._cluster.workers[:2]]
-
-    def restart_second(self):
-        self._cluster.kill(self._cluster.workers[-1])
-        # As on the same machine, where the next worker removes what a killed one left.
-        self._cluster.add_worker(env={"FARCALL_SCRATCH": str(self._cluster.workers[1].scratch)})
-
-
-class Dispy(Local):
-    def __init__(self, stack):
-        from support.dispy import SECRET, dispy_nodes
-
-        self._nodes = stack.enter_context(dispy_nodes(2))
-        self.url, self.options = self._nodes.url, {"secret": SECRET}
-
-    def pids(self):
-        return super().pids().union(*(node.processes() for node in self._nodes))
-
-    def spared(self, children):
-        return {self._nodes[0].process.pid, *self._nodes[0].processes()}
-
-    def folders(self):
-        return [node.folder for node in self._nodes]
-
-    def restart_second(self):
-        self._nodes[1].kill()
-        self._nodes[1].start()
+    def children(self):
+        return {int(pid) for path in self._folder.glob("long-pid") for pid in path.read_text().split()}
 
 
 class Consumer(threading.Thread):
@@ -158,13 +140,19 @@ def disk_use(folders, processes=()):
     return total / MIB
 
 
+def own_memory(process):
+    """Without shared pages, such as those of Ray's object store."""
+    memory = process.memory_info()
+    return memory.rss - memory.shared
+
+
 def measure(pool, lasting, scratch):
-    client = psutil.Process()
+    client, lasting = psutil.Process(), [process for process in lasting if process.is_running()]
     return {
-        ("client memory", "MiB"): client.memory_info().rss / MIB,
+        ("client memory", "MiB"): own_memory(client) / MIB,
         ("client open", "files"): client.num_fds(),
         ("client scratch", "MiB"): disk_use([scratch], [client]),
-        ("workers' memory", "MiB"): sum(process.memory_info().rss for process in lasting) / MIB,
+        ("workers' memory", "MiB"): sum(map(own_memory, lasting)) / MIB,
         ("workers' open", "files"): sum(process.num_fds() for process in lasting),
         # Local workers use the client's folder.
         ("workers' scratch", "MiB"): disk_use(pool.folders() or [scratch], lasting),
@@ -172,7 +160,7 @@ def measure(pool, lasting, scratch):
     }
 
 
-def torment(pool, consumer, scratch, seconds, interval, rng):
+def torment(pool, consumer, long_tasks, scratch, seconds, interval, rng):
     """Returns the faults by kind, and the samples of each figure."""
     while consumer.is_working() and len(consumer.children()) < 2:
         time.sleep(0.1)
@@ -183,25 +171,38 @@ def torment(pool, consumer, scratch, seconds, interval, rng):
     faults, samples = collections.Counter(), collections.defaultdict(list)
     kinds = itertools.cycle(["child", "child", "worker"] if pool.restart_second else ["child"])
     kind, due, end = next(kinds), time.monotonic(), time.monotonic() + seconds
-    while time.monotonic() < end and consumer.is_working():
-        for figure, value in measure(pool, lasting, scratch).items():
-            samples[figure].append(value)
-        if time.monotonic() >= due and (victims := pool.pids().intersection(consumer.children()) - spared):
-            if kind == "worker":
-                pool.restart_second()
-            else:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    psutil.Process(victims.pop()).kill()
-            faults[kind] += 1
-            kind, due = next(kinds), time.monotonic() + interval * rng.uniform(0.5, 1.5)
-        time.sleep(min(1, seconds / 40) * rng.uniform(0.5, 1.5))
+    freezes_at, thaws_at = time.monotonic() + BETWEEN_FREEZES / 2, None
+    with contextlib.ExitStack() as freeze:
+        while (now := time.monotonic()) < end and consumer.is_working():
+            with contextlib.suppress(psutil.Error, OSError):  # A process has just ended.
+                for figure, value in measure(pool, lasting, scratch).items():
+                    samples[figure].append(value)
+            children = pool.pids().intersection([*consumer.children(), *long_tasks.children()])
+            victims = sorted(children - spared - pool.spared([]))
+            if thaws_at and now > thaws_at:
+                freeze.close()
+                pool.thawed()
+                thaws_at = None
+            elif victims and now > freezes_at:
+                freeze.enter_context(frozen(*pool.second(rng.choice(victims))))
+                faults["freeze"] += 1
+                freezes_at, thaws_at = now + BETWEEN_FREEZES, now + FROZEN_SECONDS
+            elif victims and now >= due and not thaws_at:
+                if kind == "worker":
+                    pool.restart_second()
+                else:
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        psutil.Process(rng.choice(victims)).kill()
+                faults[kind] += 1
+                kind, due = next(kinds), time.monotonic() + interval * rng.uniform(0.5, 1.5)
+            time.sleep(min(1, seconds / 40) * rng.uniform(0.5, 1.5))
     return faults, samples
 
 
 def audit(journal, consumer):
     """Yields the breaches that the journal shows."""
     with contextlib.closing(sqlite3.connect(journal)) as database:
-        runs = database.execute("SELECT start, count FROM calls WHERE cells IS NOT NULL").fetchall()
+        runs = database.execute("SELECT start, count FROM calls WHERE cells NOTNULL AND name = 'task'").fetchall()
     times = collections.Counter(row for start, count in runs for row in range(start, start + count))
     missing, twice = sum(row not in times for row in range(consumer.fed)), sum(n > 1 for n in times.values())
     print(f"journal: {len(times):,} results, {missing} missing, {twice} recorded twice")
@@ -226,8 +227,20 @@ def growth(samples):
             yield f"{name} grew by {late - early:.1f} {unit}"
 
 
+def count_workers_set_aside():
+    """Gives a list that grows with each such warning. Other warnings are dropped."""
+    found = []
+
+    def note(record):
+        found.extend(re.findall("set aside", record.getMessage()))
+        return record.levelno >= logging.ERROR
+
+    logging.getLogger("farcall").addFilter(note)
+    return found
+
+
 def main():
-    pools = {"local": Local, "dask": Dask, "dispy": Dispy}
+    pools = {"local": Local, "dask": Dask, "ray": Ray, "dispy": Dispy}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("backend", choices=pools)
     parser.add_argument("--seconds", type=float, default=600)
@@ -236,7 +249,7 @@ def main():
     args = parser.parse_args()
     if args.backend != "local" and not os.environ.get("LOOPBACK_ONLY"):
         parser.error("run this under scripts/loopback_only.py")
-    logging.getLogger("farcall").setLevel(logging.ERROR)
+    asides = count_workers_set_aside()
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="soak-")))
         pool, journal, scratch = pools[args.backend](stack), folder / "soak.farcall", folder / "scratch"
@@ -244,23 +257,29 @@ def main():
         os.environ["FARCALL_SCRATCH"] = str(scratch)
         with farcall.Executor(pool.url, journal=journal, progress=False, **pool.options) as executor:
             del os.environ["FARCALL_SCRATCH"]
-            consumer = Consumer(executor)
+            consumer, long_tasks = Consumer(executor), LongTasks(executor, min(30, args.seconds / 4), folder)
             consumer.start()
+            long_tasks.start()
             try:
-                faults, samples = torment(
-                    pool, consumer, scratch, args.seconds, args.interval, random.Random(args.seed)
-                )
+                rng = random.Random(args.seed)
+                faults, samples = torment(pool, consumer, long_tasks, scratch, args.seconds, args.interval, rng)
             finally:
-                consumer.stopping = True
-            consumer.join(LONGEST_SILENCE)
-            if consumer.is_alive():
-                sys.exit(f"BREACH: stuck after {consumer.read:,} results")
+                consumer.stopping = long_tasks.stopping = True
+            for thread in consumer, long_tasks:
+                thread.join(LONGEST_SILENCE)
+                if thread.is_alive():
+                    sys.exit(f"BREACH: stuck after {consumer.read:,} results")
         print(f"{args.backend}, {args.seconds:g} s: killed {faults['child']} children and {faults['worker']} workers")
+        print(f"frozen {faults['freeze']} times; {len(asides)} workers set aside")
+        print(f"long tasks: {long_tasks.finished} finished, which went on from {long_tasks.resumed} checkpoints")
         print(f"tasks: {consumer.fed:,} given, {consumer.read:,} read, {consumer.wrong} wrong")
         print(f"longest wait for a result: {consumer.longest_gap:.1f} s")
         breaches = [*audit(journal, consumer), *growth(samples)]
     if consumer.error or consumer.wrong or consumer.read != consumer.fed:
         breaches.append(f"results were lost or wrong ({consumer.error!r})")
+    breaches += [f"a long task failed: {error}" for error in long_tasks.errors]
+    if pool.has_broken_node and not asides:
+        breaches.append("the broken worker was never set aside")
     if faults.total() < args.seconds / args.interval / 10:
         breaches.append("too few faults: killed workers did not come back")
     for breach in breaches:

@@ -16,6 +16,8 @@ def pytest_configure():
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(WATCHER)]))
     importlib.import_module("support.payload_names.sitecustomize")
     _check_invariants_after_each_event()
+    if sys.platform == "win32":
+        del sys.modules["_winapi"].CopyFile2  # Wine 8 lacks it, and `shutil` does without.
 
 
 def _check_invariants_after_each_event():

@@ -1,6 +1,6 @@
-import time
 import os
 import signal
+import time
 
 import pytest
 

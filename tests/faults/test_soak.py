@@ -24,7 +24,8 @@ def test_a_short_soak(backend):
     assert "0 missing, 0 recorded twice" in report
 
 
-def test_the_soak_notices_growth_loss_and_repeats(tmp_path):
+def test_the_soak_notices_growth_loss_and_repeats(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(SOAK.parent)
     soak, journal = runpy.run_path(SOAK), tmp_path / "run.farcall"
     samples = {("flat", "MiB"): [30, 90] * 20, ("leaky", "files"): list(range(40))}
     assert list(soak["growth"](samples)) == ["leaky grew by 20.0 files"]
@@ -36,5 +37,5 @@ def test_the_soak_notices_growth_loss_and_repeats(tmp_path):
         return len(list(soak["audit"](journal, types.SimpleNamespace(fed=fed, seen=hashlib.blake2b(seen)))))
 
     assert [breaches(3, b"nonce" * 3), breaches(4, b"nonce" * 3), breaches(3, b"other")] == [0, 1, 1]
-    edit(journal, "INSERT INTO calls (start, count, cells) VALUES (1, 1, 'again')")
+    edit(journal, "INSERT INTO calls (name, start, count, cells) VALUES ('task', 1, 1, 'again')")
     assert breaches(3, b"nonce" * 3) == 1

@@ -82,7 +82,8 @@ def test_calls_with_locks_classes_and_native_handles_resume_with_none_run_again(
 
 def test_a_stored_payload_finds_the_public_names_where_they_were():
     source = "import pickle, sys; print(*pickle.load(open(sys.argv[1], 'rb'))())"
+    newer = "Demand " * (sys.version_info >= (3, 14))
     assert run_python("-c", source, kept_for_this_python("names-{}.pickle")).stdout == (
-        "Array Backend Batch BatchLost Disconnected Executor Host PackError Reply Settings Worker "
+        f"Array Backend Batch BatchLost {newer}Disconnected Executor Host PackError Reply Settings Worker "
         "check dumps index install loads locate read_journal wait\n"
     )

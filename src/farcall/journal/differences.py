@@ -54,10 +54,9 @@ class Differences:
         if name in self._explained:
             return
         self._explained.add(name)
-        found = filter(None, (self._between(old, family) for old in earlier))
-        cause = _listed(min(found, key=len, default=[])) or (
-            "its code, a value, module or file that it uses, or a keyword differs"
-        )
+        found = filter(any, (self._between(old, family) for old in earlier))
+        changed, one_sided = min(found, key=lambda parts: sum(map(len, parts)), default=([], []))
+        cause = _listed(changed or one_sided) or "its code, a value, module or file that it uses, or a keyword differs"
         self._explain(
             name, f"has changed since the journal recorded it: {cause}. Its tasks and their dependents run again."
         )
@@ -104,23 +103,24 @@ class Differences:
 
     def _suspect(self, name: str, recall: Recall, result: int, task: str, old: Any, new: Any, argument: str) -> None:
         def news() -> str:
-            cause = _listed([label.replace(ROW, argument) for label in self._between(old, new)] or [argument])
+            changed, one_sided = self._between(old, new)
+            cause = _listed([label.replace(ROW, argument) for label in changed or one_sided] or [argument])
             return f"is not called as the journal recorded: in {task}, {cause}. Such calls and their dependents run."
 
         self.suspects.setdefault(name, []).append(_Suspect(recall, result, time.monotonic(), news))
 
-    def _between(self, old_tag: object, new_tag: object) -> list[str]:
+    def _between(self, old_tag: object, new_tag: object) -> tuple[list[str], list[str]]:
         stored = self._database.select("SELECT parts FROM outlines WHERE position = ?", number_of(old_tag))
         if not stored or not (new := self._keys.outliner.known(new_tag)):
-            return []
+            return [], []
         try:
             return differing_parts(json.loads(stored[0][0]), new)
         except (ValueError, TypeError, LookupError):  # No checksum covers an outline.
-            return []
+            return [], []
 
 
-def differing_parts(old: Outline, new: Outline) -> list[str]:
-    """The innermost parts that differ. Those that only one has come last."""
+def differing_parts(old: Outline, new: Outline) -> tuple[list[str], list[str]]:
+    """The innermost parts that differ, and those that only one of them has."""
 
     def differing_in(label: str) -> list[str]:
         before, now = old[label][1], new[label][1]
@@ -139,7 +139,7 @@ def differing_parts(old: Outline, new: Outline) -> list[str]:
             labels += [part for part in inner if part not in labels]
         elif old[label][0] != new[label][0]:
             changed.append(label)
-    return changed or one_sided
+    return changed, one_sided
 
 
 def _own_part(tag: Any) -> Any:

@@ -11,7 +11,7 @@ from typing import Any
 
 import cloudpickle
 
-from ..packing import singletons
+from ..packing import annotations, singletons
 from ..packing.inspection import nature
 from ..packing.registry import rule_for
 from ..packing.residents import PerWorker
@@ -27,6 +27,8 @@ _ABSENT = ("absent",)
 def of_function(function: types.FunctionType) -> list[Any]:
     if function.__code__ is nature.DISPATCHER_CODE:  # Its closure holds a cache.
         return [dict(vars(function)["registry"]), function.__qualname__]
+    if annotations.is_annotator(function):
+        return [_items(annotations.results_of(function))]
     space, names = function.__globals__, nature.global_names(function.__code__)
     cells = function.__closure__ or ()
     parts = [
@@ -34,7 +36,7 @@ def of_function(function: types.FunctionType) -> list[Any]:
         function.__code__,
         function.__defaults__,
         _items(function.__kwdefaults__ or {}),
-        _items(function.__annotations__),
+        _items(annotations.annotations_of(function)),
         _items(vars(function)),
         cells,
         _items({name: space[name] for name in names if name in space}),
@@ -62,6 +64,7 @@ def of_cell(cell: types.CellType) -> list[Any]:
 
 def of_class(cls: type, settle: Callable[[dict[str, Any]], dict[str, Any]]) -> list[Any]:
     members = {name: value for name, value in sorted(vars(cls).items()) if name not in _NOT_BEHAVIOUR}
+    members = annotations.settled(cls, members)
     if not members.get("__annotations__"):  # Merely reading it creates it.
         members.pop("__annotations__", None)
     if "__dataclass_fields__" in members and str(members.get("__doc__")).startswith(f"{cls.__name__}("):

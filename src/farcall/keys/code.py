@@ -11,6 +11,7 @@ from ..shipping.collecting import Collector
 from ..shipping.origins import private_modules
 from ..shipping.snapshots import Snapshot
 from ..shipping.sources import Source
+from ..system.foreign_paths import relative
 from .canonical import Unstable
 from .project import Project
 
@@ -143,7 +144,7 @@ class CodeDigests:
         contents.update({path: repr(stamp).encode() for path, stamp in snapshot.stamps.items()})
         for path in sorted(contents):
             if self._counts(snapshot, path):
-                yield os.path.relpath(path, snapshot.base), bytes(contents[path] or b"")
+                yield relative(path, snapshot.base), bytes(contents[path] or b"")
 
     def _counts(self, snapshot: Snapshot, path: str) -> bool:
         """A snapshot without sources is all of `files=`, a library, an archive or a compiled module."""

@@ -15,7 +15,7 @@ class Project:
     def below(self, text: str) -> str | None:
         """What follows the folder in `text`, or None if that is no path inside it."""
         for folder in self._folders:
-            if text.startswith(folder) and text[len(folder) : len(folder) + 1] in ("", os.sep):
+            if text.startswith(folder) and text[len(folder) : len(folder) + 1] in ("", os.sep, os.altsep):
                 return text[len(folder) :]
         return None
 

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from . import annotations
 from . import cloudpickle_internals as internals
 from .state import attributes_of, native_base, set_attributes
 
@@ -17,7 +18,7 @@ _copies: weakref.WeakKeyDictionary[type, frozenset[str]] = weakref.WeakKeyDictio
 _making = threading.RLock()
 _keeping = contextvars.ContextVar("keeping", default=False)
 
-_MADE_WITH_THE_CLASS = ("__dict__", "__weakref__", "__slotnames__", "__annotate_func__")
+_MADE_WITH_THE_CLASS = ("__dict__", "__weakref__", "__slotnames__")
 _MADE_WITH_THE_ENUM = (
     "__new__",
     "_generate_next_value_",
@@ -34,7 +35,7 @@ _MADE_WITH_THE_MEMBER = ("_name_", "_value_", "_sort_order_", "_inverted_", "__o
 
 
 def reduce_class(cls: type) -> tuple[Any, ...]:
-    attributes = internals.class_attributes(cls)
+    attributes = annotations.settled(cls, internals.class_attributes(cls))
     slots = [name for name, value in vars(cls).items() if _is_slot_of(cls, value)]
     for name in (*_MADE_WITH_THE_CLASS, *slots):
         attributes.pop(name, None)

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from typing import Any
 
 from ..errors import PackError
+from . import annotations, context, singletons
 from . import cloudpickle_internals as internals
-from . import context, singletons
 from .classes import reduce_class
 from .inspection.compiled import home_of
 from .inspection.imports import imported_by
@@ -149,10 +149,14 @@ def _reduce_function(pickler: Any, function: types.FunctionType) -> Any:
         from .rules.functools import reduce_dispatcher
 
         return reduce_dispatcher(function)
+    if annotations.is_annotator(function):
+        return functools.partial, (annotations.annotate, annotations.results_of(function))
     if notes:
         notes.callables.append(function)
         notes.modules |= imported_by(code, function.__globals__.get("__package__"))
-    return internals.reduce_function(pickler, function, pickler.cells, globals_of_class_bodies(code))
+    return internals.reduce_function(
+        pickler, annotations.readable(function), pickler.cells, globals_of_class_bodies(code)
+    )
 
 
 @functools.lru_cache(maxsize=4096)

@@ -29,6 +29,7 @@ RULE_FILES = {
 }
 
 _FILES_FOR_EVERYDAY_OBJECTS = {
+    "annotationlib": "annotationlib",
     "argparse": "argparse",
     "credentials": "azure boto3 botocore Crypto Cryptodome cryptography google nacl netrc os paramiko rsa",
     "files": "_io io",

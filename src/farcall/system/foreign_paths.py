@@ -28,3 +28,11 @@ def below_root(path: str) -> str:
     """An absolute path as a relative one. A drive becomes a folder."""
     drive, rest = os.path.splitdrive(path)
     return os.path.join(drive.strip(":\\"), rest.lstrip(os.sep))
+
+
+def relative(path: str, start: str) -> str:
+    """As `os.path.relpath`, but a path on another drive stays whole."""
+    try:
+        return os.path.relpath(path, start)
+    except ValueError:
+        return path

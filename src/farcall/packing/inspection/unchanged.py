@@ -14,7 +14,7 @@ from typing import Any
 
 import cloudpickle
 
-from .. import registry
+from .. import annotations, registry
 from . import nature
 
 # Beyond this many references, checking is no longer much cheaper than packing.
@@ -170,8 +170,11 @@ class _Survey:
             self.views += (obj, _BOUNDARY)
 
     def _function(self, function: types.FunctionType) -> None:
+        if annotations.is_annotator(function):
+            self.pending.append(annotations.results_of(function))
+            return
         self.holders.append(function)
-        self.pending += (function.__defaults__, function.__kwdefaults__, function.__annotations__)
+        self.pending += (function.__defaults__, function.__kwdefaults__, annotations.annotations_of(function))
         self.pending += (vars(function), function.__doc__)
         for cell in function.__closure__ or ():
             self.holders += (cell, _BOUNDARY)
@@ -182,10 +185,11 @@ class _Survey:
 
     def _class(self, cls: type) -> None:
         members = vars(cls)
+        settled = annotations.settled(cls, dict(members))  # First, since it may add a member.
         self.views += (members.keys(), members.values(), _BOUNDARY)
         self.attributes += [(cls, name) for name in ("__name__", "__qualname__", "__bases__")]
         self.pending += (type(cls), *cls.__bases__)
-        self.pending += [value for name, value in members.items() if name not in _CLASS_BOOKKEEPING]
+        self.pending += [value for name, value in settled.items() if name not in _CLASS_BOOKKEEPING]
         if isinstance(cls, abc.ABCMeta):
             self.counters.add(abc.get_cache_token)
             if registered := nature.virtual_subclasses(cls):

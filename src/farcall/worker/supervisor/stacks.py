@@ -75,7 +75,8 @@ def is_importing(stack: str) -> bool:
 
 def _tidy(dump: str) -> str:
     """The main thread's stack, which comes last, as a traceback has it and without farcall's own frames."""
-    frames = _FRAME.findall(dump.rpartition("most recent call first")[2])[::-1]
+    python = dump.partition("C stack trace")[0]  # Python 3.14 adds that one.
+    frames = _FRAME.findall(python.rpartition("most recent call first")[2])[::-1]
     shown = [frame for frame in frames if not _OWN_FILE.search(frame[0])]
     start = shown[:1] == [frame for frame in frames[:1] if frame[0] == "<string>"]
     return "\n".join(f'  File "{file}", line {line}, in {function}' for file, line, function in shown[start:])
