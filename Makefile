@@ -42,8 +42,17 @@ test-oldest: VENV = .venv-oldest
 test-oldest: .venv-oldest/.ready
 	$(PYTEST) -m "not slow and not root and not large and not recent" $(OLDEST_TESTS) $(ARGS)
 
-test-windows: $(READY) .venv-windows/.ready
-	$(ISOLATED) $(VENV)/bin/python -m pytest tests/windows -m windows $(ARGS)
+WINDOWS_TESTS = tests/backends/test_local.py::TestLocal tests/system/test_any_system.py \
+	tests/journal/test_files.py tests/journal/test_formats.py tests/journal/test_claims.py \
+	tests/journal/test_task_files.py::test_a_returned_output_must_be_as_it_was_left \
+	tests/packing/test_native_handles.py tests/packing/test_boosting.py \
+	tests/test_examples.py::test_the_matern_matrix_equals_scipys
+
+# The second command has a Windows client with Linux workers, which need the same version of Python.
+test-windows: .venv-windows/.ready .venv-3.13/.ready
+	$(ISOLATED) $(VENV)/bin/python scripts/with_wine.py .venv-windows -m pytest -p no:cacheprovider \
+		-m "not slow and not root and not large and not engine" $(WINDOWS_TESTS) $(ARGS)
+	$(ISOLATED) .venv-3.13/bin/python -m pytest tests/system/test_windows_client.py $(ARGS)
 
 lint: $(READY)
 	$(VENV)/bin/ruff check .
@@ -67,6 +76,10 @@ $(READY): pyproject.toml requirements/test.txt requirements/constraints.txt
 
 .venv-windows/.ready: pyproject.toml requirements/windows.txt requirements/constraints.txt | $(READY)
 	UV=$(VENV)/bin/uv scripts/windows_environment.sh .venv-windows 3.13 $(PINS) -r requirements/windows.txt
+	touch $@
+
+.venv-3.13/.ready: pyproject.toml requirements/constraints.txt
+	scripts/environment.sh .venv-3.13 $$(scripts/find_python.sh 3.13) $(PINS) -e ".[dask]" pytest pytest-timeout cffi numba scipy
 	touch $@
 
 $(DEMO_READY): pyproject.toml requirements/constraints.txt

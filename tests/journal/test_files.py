@@ -81,8 +81,9 @@ def test_a_journal_in_use_is_refused_and_can_be_read(original, journal):
         except farcall.JournalError as error:
             print(repr(str(error)))
     """
-    alias = journal.with_name("alias")
-    alias.symlink_to(journal)
+    alias = journal.with_name(journal.name.upper())
+    if not alias.exists():  # It does where case does not count.
+        alias.symlink_to(journal)
     with farcall.Executor("local", workers=1, journal=journal) as ex:
         assert ex.submit(abs, -3).result() == 3
         with pytest.raises(farcall.JournalError, match="in use"):
@@ -147,7 +148,7 @@ def test_on_a_network_filesystem_no_shared_memory_is_used(original, journal, tmp
 
 def test_read_journal_gives_the_latest_run_by_name(tmp_path):
     journal = tmp_path / "run.farcall"
-    with pytest.raises(farcall.JournalError, match="No such file"):
+    with pytest.raises(farcall.JournalError, match=r"No such file|not found|cannot find"):
         farcall.read_journal(journal)
     for texts in ["1", "x", "3"], ["3", "x", "4"]:
         with farcall.Executor("local", workers=1, journal=journal) as ex:

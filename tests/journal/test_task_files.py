@@ -120,7 +120,7 @@ def test_editing_one_input_reruns_one_and_undoing_that_reruns_none(job, call):
     job.write("in/17", "71")
     edited = job.go(READ, call)
     assert (edited.value[17], edited.ran) == ("71", ["17"])
-    assert "in/17 has changed" in edited.stderr and len(edited.stderr.splitlines()) == 1
+    assert f"in{os.sep}17 has changed" in edited.stderr and len(edited.stderr.splitlines()) == 1
     job.write("in/17", "17")
     assert job.go(READ, call) == (values, [], "")
 

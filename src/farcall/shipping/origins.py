@@ -9,7 +9,6 @@ from importlib.machinery import ModuleSpec
 from typing import NamedTuple
 
 from ..packing.inspection.ownership import is_installed
-from ..system.foreign_paths import relative
 
 _NEVER_PRIVATE = frozenset({"__main__", "__mp_main__", "farcall", "cloudpickle"})
 _NAMESPACE_LEVELS = 2
@@ -165,4 +164,4 @@ def installed_version(module: str) -> str | None:
 def is_recorded_file(path: str) -> bool:
     """Whether an installer put the file into a folder of `sys.path`."""
     roots = [root for root in sys.path if isinstance(root, str) and root and path.startswith(os.path.join(root, ""))]
-    return any(relative(path, root) in _recorded_files(root) for root in roots)
+    return any(os.path.relpath(path, root) in _recorded_files(root) for root in roots)

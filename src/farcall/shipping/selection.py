@@ -1,5 +1,6 @@
 """Which files of a folder may be sent."""
 
+from ..system.foreign_paths import relative
 import os
 import re
 from collections.abc import Iterator
@@ -46,7 +47,7 @@ def is_working_folder(folder: str) -> bool:
 def may_send(path: str, anchor: str) -> bool:
     """Whether a file or folder that was reached from the folder `anchor`, and not listed by name, may go."""
     for start, end in (anchor, path), (os.path.realpath(anchor), os.path.realpath(path)):
-        steps = os.path.relpath(end, start).split(os.sep)
+        steps = relative(end, start).split(os.sep)
         if any(_SKIPPED_NAME.fullmatch(step) for step in steps if step not in (os.curdir, os.pardir)):
             return False
     return _is_sendable(path)

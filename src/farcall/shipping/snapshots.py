@@ -12,7 +12,6 @@ from functools import cached_property
 
 from ..errors import PackError
 from ..packing.inspection.ownership import is_installed, own_libraries
-from ..system.foreign_paths import relative
 from . import selection
 from .bundles import File, Layout
 from .origins import Origin
@@ -117,7 +116,7 @@ def of_module(origin: Origin, tree: str) -> Snapshot:
         code_only = selection.is_working_folder(folder)
         for path in selection.files_under(folder):
             if not code_only or selection.is_code(path):
-                steps = os.path.splitext(relative(path, folder))[0].split(os.sep)
+                steps = os.path.splitext(os.path.relpath(path, folder))[0].split(os.sep)
                 modules[path] = ".".join([name, *steps]).removesuffix(".__init__")
     snapshot.include(modules)
     for path, module in modules.items():
