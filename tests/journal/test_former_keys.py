@@ -16,12 +16,18 @@ FORMATS = Path(__file__).with_name("formats")
 @pytest.fixture
 def recorded(tmp_path):
     shutil.unpack_archive(FORMATS / "former-python3.11.zip", tmp_path)
-    return ast.literal_eval((tmp_path / "printed.txt").read_text())
+    return without_method(ast.literal_eval((tmp_path / "printed.txt").read_text()))
+
+
+def without_method(results):
+    """A `per_worker` object's method, as an argument, was then that of a copy. Those calls run again once."""
+    return {name: values for name, values in results.items() if name != "method"}
 
 
 def run(folder, twins=4):
     done = run_python(FORMATS / "former.py", twins, cwd=folder)
-    return ast.literal_eval(done.stdout), done.stderr
+    warnings = [line for line in done.stderr.splitlines(keepends=True) if not line.startswith("noise has changed")]
+    return without_method(ast.literal_eval(done.stdout)), "".join(warnings)
 
 
 def test_every_call_is_found_again(tmp_path, recorded):

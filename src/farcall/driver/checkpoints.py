@@ -13,6 +13,8 @@ from .engine import Engine
 from .events import CheckpointArrived, Post
 from .flights import Flights
 
+_WRITING_SECONDS = 10
+
 
 class Checkpoints:
     """`writer` is one thread."""
@@ -50,6 +52,12 @@ class Checkpoints:
         except (BatchLost, Disconnected):
             return False
         return True
+
+    def bring_last(self, blob: Blob) -> bool:
+        """Of a batch that has ended. If it came in reports instead, the driver must hear of that first."""
+        if not (is_here := self.bring(blob)):
+            self._writer.wait_until_idle(_WRITING_SECONDS)
+        return is_here
 
     def _bring(self, flight: Flight, saved: Saved, blob: Blob) -> None:
         if self.bring(blob):

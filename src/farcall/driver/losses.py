@@ -114,7 +114,8 @@ class Losses:
             return
         assignment.history = history._replace(declined_by=declined_by, declines=declines)
         self._ledger.unclaim(assignment.tasks)
-        self._send_again(flight, now + min(0.1 * history.declines, 2))
+        # At once, it finds the declining slot still taken. A pause gives busy workers time.
+        self._send_again(flight, now + min(0.1 * history.declines, 2) * (history.declines % 2))
 
     def try_elsewhere(self, flight: Flight, now: float) -> bool:
         """For a batch that could not be loaded. No task of it has begun, so that needs no `retries`."""

@@ -135,7 +135,7 @@ class Receiver:
         """In a helper's thread. An exception always comes to the client, and with a journal every result does."""
         if report.outcome and report.outcome.wanted:
             self._packages.copy(report.outcome.wanted)
-        if report.saved and not self._checkpoints.bring(blobs[report.saved.blob]):
+        if report.saved and not self._checkpoints.bring_last(blobs[report.saved.blob]):
             report = report._replace(saved=None)
         kept: list[Blob] = []
         try:

@@ -26,6 +26,7 @@ from .steering import MOST_DECLINES, Steering
 # A batch keeps its turn for this long while it is built and uploaded. Then others may pass it.
 _TIME_TO_PREPARE = 0.1
 _FEWEST_PASSED = 8
+_TIME_TO_BE_TAKEN = 2.0
 _POSTPONEMENT = 0.5
 # Seconds of waiting work for each slot; and how many batches are then out, for each slot and besides.
 _WORTH_GROWING, _GROWTH, _LEAST_QUEUED = 10, 4, 32
@@ -71,6 +72,12 @@ class Sender:
         for count, flight in enumerate(preparing):
             lane = self._windows.occupants.get(flight.assignment)
             if lane and now > flight.since + _TIME_TO_PREPARE and count < max(_FEWEST_PASSED, 2 * lane.slots):
+                self._windows.vacate(flight.assignment)
+        # One that waits for a busy worker, because it must avoid another, would leave that other idle.
+        choosy = [flight for flight in self._flights if flight.avoid and flight.assignment.history.troubles]
+        for count, flight in enumerate([flight for flight in choosy if not flight.report]):
+            lane = self._windows.occupants.get(flight.assignment)
+            if lane and now > flight.since + _TIME_TO_BE_TAKEN and count < lane.slots:
                 self._windows.vacate(flight.assignment)
         stranded: dict[Window[CallWork, StageWork], list[Flight]] = {}
         for flight in self._flights.stranded(now) if self._engine.down_since is None else ():

@@ -117,9 +117,15 @@ class Dispatcher(Generic[T, S]):
         return accepted
 
     def keep_only(self, assignment: Assignment[T, S], kept: int) -> None:
-        if kept < assignment.kept:
-            self._hand_back(assignment, kept, assignment.kept)
-            assignment.kept = kept
+        if kept >= (last := assignment.kept):
+            return
+        if assignment.history.troubles and not any(task.waiting for task in assignment.tasks[kept:last]):
+            # With their history, or they would go back to the worker on which they failed.
+            for part in assignment.part(kept, last).rest_in_parts(_SPLIT):
+                self._queue_again(part)
+        else:
+            self._hand_back(assignment, kept, last)
+        assignment.kept = kept
 
     def land(self, assignment: Assignment[T, S]) -> None:
         """No further news of this batch counts."""

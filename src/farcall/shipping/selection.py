@@ -1,9 +1,10 @@
 """Which files of a folder may be sent."""
 
-from ..system.foreign_paths import relative
 import os
 import re
 from collections.abc import Iterator
+
+from ..system.foreign_paths import relative
 
 _SKIPPED_NAME = re.compile(
     r"\..*|__pycache__|node_modules|site-packages|dask-worker-space|.*\.(egg-info|dist-info)|.*~"

@@ -202,7 +202,9 @@ class Values(Base):
                 package: Any = importlib.import_module(name)
             with new_executor(files=[home / "offset.txt"]) as ex:
                 gate = tmp_path / f"gate{factor}"
+                (home / "offset.txt").unlink()
                 first = ex.submit(gated(gate))
+                wait_until(gate.with_suffix(".pid").exists)
                 scaled = ex.options(after=first).submit(package.scale, 5)
                 total = ex.submit(lambda x: x + int(locate("offset.txt").read_text()), scaled)
                 shutil.rmtree(home)

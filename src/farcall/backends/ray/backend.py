@@ -13,7 +13,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from ...errors import BackendError
 from ...shipping import runtime
 from ...system.files import read_parts
-from ..base import Backend, Batch, BatchLost, Reply, Settings, Worker
+from ..base import Backend, Batch, BatchLost, Disconnected, Reply, Settings, Worker
 from ..common import hosts
 from .connection import RayConnection
 from .flights import RayTasks
@@ -63,6 +63,8 @@ class RayBackend(Backend):
 
     def _attach(self) -> None:
         self._generation = self._connection.generation
+        if not ray.is_initialized():
+            raise Disconnected("Ray was shut down")  # The calls below would start a new instance.
         is_client = self._connection.is_client
         placing = Placing(_remote("backends.ray.task", "run_batch"), self._slot, is_client=is_client)
         flights = RayTasks(self._run, placing, self._keep, is_client=is_client)

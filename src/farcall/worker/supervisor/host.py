@@ -188,6 +188,7 @@ class Host:
         if fault.kind == "moved" or (fault.kind == "killed" and time.monotonic() >= self._moves_at):
             reason = "is ending" if self._lifetime == math.inf else f"is at its time limit of {self._lifetime:g} s"
             fault = Fault("moved", fault.row, f"the worker {reason}")
+            reporter.send_the_rest()
         saved = reporter.end(keep=not self._closed and attempt not in self._cancelled)
         for orphan in glob.glob(glob.escape(self.path(blob_prefix(order.attempt, process.pid))) + "*"):
             if not saved or orphan != self.path(saved.blob):

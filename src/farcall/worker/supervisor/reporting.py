@@ -1,5 +1,6 @@
 """What a supervisor tells the client while a batch runs: output, early results, checkpoints and signs of life."""
 
+import math
 import os
 import time
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from .output import Output
 from .process import Process
 
 _SECONDS_UNWATCHED, _OUTPUT_SECONDS, _PULSE_SECONDS = 0.2, 0.5, 5.0
-_PART_SIZE = 4 << 20
+_PART_SIZE, _LARGEST_FAREWELL = 4 << 20, 128 << 20
 # Bytes of growth, so that the client knows the culprit when an engine kills its neighbour.
 _WORTH_TELLING = 200 << 20
 # Reports may pass through the engine's scheduler, so a large state is sent less often than it is saved.
@@ -63,6 +64,14 @@ class Reporter:
         news = self.output.take(final=final), outcome or base.outcome, None, None
         peak = self._process.meter.peak
         return Report(base.worker, base.started, *news, base.host, base.machine, seconds, peak, *base[10:12])
+
+    def send_the_rest(self) -> None:
+        """A worker that is leaving may be gone before the client can fetch the checkpoint from it."""
+        if self._send and self.saved and self.saved.size <= _LARGEST_FAREWELL:
+            if self._sending and self._sending.serial != self.saved.serial:
+                self._sending = self._sending._replace(offset=self._sending.size)
+            while part := self._next_part(math.inf):
+                self._send(self.report(final=False)._replace(saved=part).encode())
 
     def end(self, *, keep: bool) -> Saved | None:
         """The latest checkpoint, if it is to be kept."""
