@@ -7,6 +7,7 @@ from pathlib import Path
 import client_costs
 import on_clusters
 import on_local
+import on_slurm
 from timing import Table
 
 GROUPS = {
@@ -15,6 +16,7 @@ GROUPS = {
     "ray": on_clusters.on_ray,
     "hyperqueue": on_clusters.on_hyperqueue,
     "dispy": on_clusters.on_dispy,
+    "slurm": on_slurm.run,
     "packing": client_costs.packing,
     "starting": client_costs.starting,
     "growth": client_costs.growth,

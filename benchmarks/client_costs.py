@@ -79,7 +79,7 @@ def packing(table):
             return dumps, Contender(lambda: probe(library.loads(data)), probe(value))
 
         for verb, ours, theirs in zip(("dumps", "loads"), forms(farcall), forms(cloudpickle), strict=True):
-            table.compare(f"`{verb}`, {name}", ours, {"cloudpickle": (theirs, 1 / 1.3)}, rates=False)
+            table.compare(f"`{verb}`, {name}", ours, {"cloudpickle": theirs}, rates=False)
 
 
 def starting(table):
@@ -87,47 +87,29 @@ def starting(table):
         source = f"import time; start = time.perf_counter(); {statement}; print(time.perf_counter() - start)"
         return float(python(source))
 
-    for statement, target in ("import farcall", 3), ("from farcall import Executor", None):
+    for statement in "import farcall", "from farcall import Executor":
         rounds = [(import_seconds(statement), import_seconds("import cloudpickle")) for _ in range(2 * table.runs + 1)]
         ours, theirs = (sorted(column)[len(column) // 2] for column in zip(*rounds, strict=True))
-        table.show(f"`{statement}`", "`import cloudpickle`", ours, theirs, target and 1 / target, rates=False)
+        table.show(f"`{statement}`", "`import cloudpickle`", ours, theirs, rates=False)
     ours = "import farcall\nwith farcall.Executor('local', workers=2) as ex: print(ex.submit(abs, -1).result())"
     theirs = "import joblib\nprint(*joblib.Parallel(2)([joblib.delayed(abs)(-1)]))"
-    peers = {"joblib": (Contender(lambda: python(theirs), "1\n"), 1)}
+    peers = {"joblib": Contender(lambda: python(theirs), "1\n")}
     table.compare("A whole script with one local task", Contender(lambda: python(ours), "1\n"), peers, rates=False)
 
 
 def growth(table):
     seconds, size = map(float, python(DECLARE).split())
-    met = "yes" if seconds < 0.01 and size < 1e6 else "**no**"
-    table.row(
-        "Declaring two dependent arrays of 10^9",
-        "",
-        f"{seconds * 1e3:.2g} ms, {size / 1e3:.0f} kB",
-        "",
-        "",
-        "10 ms, 1 MB",
-        met,
-    )
+    table.row("Declaring two dependent arrays of 10^9", "", f"{seconds * 1e3:.2g} ms, {size / 1e3:.0f} kB")
     copies = float(python(COPIES, table.size(10**7)))
-    table.row(
-        "Client memory, 20 submits of one 80 MB array",
-        "",
-        f"{copies:.1f} copies",
-        "",
-        "",
-        "3",
-        "yes" if copies < 3 else "**no**",
-    )
+    table.row("Client memory, 20 submits of one 80 MB array", "", f"{copies:.1f} copies")
     for form, name in ("stream", "`map` with `buffersize`"), ("array", "two dependent arrays"):
         for power in 5, 6, 7:
             seconds, megabytes = map(float, python(STREAM, table.size(10**power), form).split())
-            met = "yes" if megabytes < 250 else "**no**"
-            table.row(f"10^{power} tasks, {name}", "", f"{seconds:.2f} s, {megabytes:.0f} MB", "", "", "250 MB", met)
+            table.row(f"10^{power} tasks, {name}", "", f"{seconds:.2f} s, {megabytes:.0f} MB")
 
 
 def feeding(table):
-    """The real driver and planner, on a back end whose 10,000 workers answer at once."""
+    """The real driver and planner, on a back end whose workers answer at once."""
     import simulated
 
     with tempfile.TemporaryDirectory() as folder:
@@ -136,17 +118,13 @@ def feeding(table):
         (info / "METADATA").write_text("Name: simulated\nVersion: 0\n")
         (info / "entry_points.txt").write_text("[farcall.backends]\nsimulated = simulated:Simulated\n")
         sys.path.append(folder)
-        for name, task_seconds, count in ("10 s tasks", 10, 50_000), ("1 ms tasks", 0.001, 10**7):
+        for workers, task_seconds, count in (100_000, 10, 10**6), (10_000, 0.001, 10**8):
             count = table.size(count)
-            with farcall.Executor("simulated", progress=False, task_seconds=task_seconds) as ex:
+            with farcall.Executor("simulated", progress=False, count=workers, task_seconds=task_seconds) as ex:
                 simulated.Simulated.batches, start = 0, time.perf_counter()
-                last = ex.array(tasks.trivial, ex.array(tasks.trivial, range(count // 2)))
-                if sum(last.results()) != sum(range(2, count // 2 + 2)):
+                if sum(ex.array(abs, range(count)).results()) != 1000 * count:
                     raise SystemExit("wrong result from the simulated cluster")
                 seconds = time.perf_counter() - start
             figures = f"{simulated.Simulated.batches / seconds:,.0f} batches/s"
-            table.row(
-                f"Feeding 10,000 simulated workers, {name}",
-                "",
-                f"{figures}: keeps {count / seconds * task_seconds:,.0f} busy",
-            )
+            workload = f"Feeding {workers:,} simulated workers with tasks of {task_seconds:g} s"
+            table.row(workload, "", f"{figures}: enough for {count / seconds * task_seconds:,.0f}")

@@ -1,7 +1,14 @@
 """farcall's form of each workload: untuned, through the public API, and the same on every back end."""
 
+import functools
+import subprocess
+import sys
+from pathlib import Path
+
 import tasks
 from timing import Contender
+
+import farcall
 
 
 def successors(count):
@@ -20,6 +27,25 @@ def one_at_a_time(submit, count, result=lambda future: future.result()):
     return Contender(lambda: [result(submit(tasks.trivial, n)) for n in range(count)], successors(count), count)
 
 
+def chain(ex, count):
+    def run():
+        return functools.reduce(lambda last, _: ex.submit(tasks.trivial, last), range(count), 0).result()
+
+    return Contender(run, count, count)
+
+
+def windows(ex, count):
+    """Only the second array is timed."""
+    a, i = ex.array(abs, range(count)), farcall.index(count)
+    expected = [sum(range(max(0, n - 2), n + 1)) for n in range(count)]
+    return Contender(lambda: list(ex.array(sum, a[i - 2 : i + 1]).results()), expected, count)
+
+
+def script(name, *args):
+    command = [sys.executable, Path(__file__).with_name(name), *map(str, args)]
+    return Contender(lambda: subprocess.check_output(command, text=True), "right\n")
+
+
 def eight_sets(stage, count, collect=list):
     records, expected = tasks.eight_sets(count)
     return Contender(lambda: tasks.run_eight_sets(records, stage, collect), expected, sum(map(len, records.values())))
@@ -31,7 +57,7 @@ def eight_arrays(ex, count):
 
 def one_millisecond(table, ex, engine):
     if table.wants(workload := f"1 ms tasks, {engine}"):
-        table.compare(workload, array(ex, table.size(10_000), tasks.spin), {"ideal": (0.001 / 2, 0.9)})
+        table.compare(workload, array(ex, table.size(10_000), tasks.spin), {"ideal": 0.001 / 2})
 
 
 def given_an_array(table, run):

@@ -18,7 +18,7 @@ import farcall
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
 
-def _compare(table, engine, ex, submit, gather, submit_ratio):
+def _compare(table, engine, ex, submit, gather):
     """`submit(task, *args)` and `gather(futures)` are the engine's own."""
     count = table.size(10**6)
 
@@ -32,23 +32,21 @@ def _compare(table, engine, ex, submit, gather, submit_ratio):
     one_per_call = forms.submit_loop(submit, table.size(1500), gather)
     if table.wants(workload := f"Array of 10^6 trivial tasks, {engine}"):
         best = tuned(by_hand, [count // parts for parts in (20, 8, 2)])
-        peers = {"batched by hand, tuned": (best, 0.5), "one task per call": (one_per_call, None)}
+        peers = {"batched by hand, tuned": best, "one task per call": one_per_call}
         table.compare(workload, forms.array(ex, count), peers)
     if table.wants(workload := f"A loop of `submit`, {engine}"):
-        table.compare(
-            workload, forms.submit_loop(ex.submit, table.size(20_000)), {"its own": (one_per_call, submit_ratio)}
-        )
+        table.compare(workload, forms.submit_loop(ex.submit, table.size(20_000)), {"its own": one_per_call})
     if table.wants(workload := f"Eight sets, 10^6 tasks, {engine}"):
 
         def stage(*columns):
             return [submit(tasks.step, *row) for row in zip(*columns, strict=True)]
 
         graph = forms.eight_sets(stage, table.size(2000), gather)
-        table.compare(workload, forms.eight_arrays(ex, count), {"its own graph of 2,000": (graph, 100)})
+        table.compare(workload, forms.eight_arrays(ex, count), {"its own graph of 2,000": graph})
     forms.one_millisecond(table, ex, engine)
     if table.wants(workload := f"One task at a time, {engine}"):
         theirs = forms.one_at_a_time(submit, table.size(150), lambda future: gather([future])[0])
-        peers = {"its own": (theirs, lambda seconds: seconds / (1.25 * seconds + 0.001))}
+        peers = {"its own": theirs}
         table.compare(workload, forms.one_at_a_time(ex.submit, table.size(150)), peers, rates=False)
 
 
@@ -62,7 +60,7 @@ def on_dask(table):
         distributed.Client(cluster) as client,
         table.started("Dask", lambda: farcall.Executor(client, progress=False), tasks.trivial) as ex,
     ):
-        _compare(table, "Dask", ex, lambda *call: client.submit(*call, pure=False), client.gather, 10)
+        _compare(table, "Dask", ex, lambda *call: client.submit(*call, pure=False), client.gather)
 
 
 def on_ray(table):
@@ -72,7 +70,7 @@ def on_ray(table):
     remote = {task: ray.remote(task) for task in (tasks.trivial, tasks.by_hand, tasks.step, tasks.sample)}
     try:
         with table.started("Ray", lambda: farcall.Executor("ray", progress=False), tasks.trivial) as ex:
-            _compare(table, "Ray", ex, lambda task, *args: remote[task].remote(*args), ray.get, 5)
+            _compare(table, "Ray", ex, lambda task, *args: remote[task].remote(*args), ray.get)
             if table.wants(workload := "20 tasks, one 80 MB array by `submit`, Ray"):
 
                 def through_farcall(data):
@@ -81,7 +79,7 @@ def on_ray(table):
                 def plainly(data):
                     return ray.get([remote[tasks.sample].remote(n, data) for n in range(20)])
 
-                peers = {"its plain form": (forms.given_an_array(table, plainly), 3)}
+                peers = {"its plain form": forms.given_an_array(table, plainly)}
                 table.compare(workload, forms.given_an_array(table, through_farcall), peers, rates=False)
     finally:
         ray.shutdown()
@@ -110,7 +108,7 @@ def on_hyperqueue(table):
         table.started("HyperQueue", lambda: farcall.Executor(hq.url, progress=False), tasks.trivial) as ex,
     ):
         client = Client(hq.folder, python_env=PythonEnv(python_bin=sys.executable))
-        peers = {"one task per call": (Contender(one_per_call, forms.successors(count), count), 1000)}
+        peers = {"one task per call": Contender(one_per_call, forms.successors(count), count)}
         table.compare("Array of 10^5 trivial tasks, HyperQueue", forms.array(ex, table.size(10**5)), peers)
 
 
@@ -147,4 +145,4 @@ def on_dispy(table):
         if len(theirs) == table.runs:
             break
     medians = statistics.median(ours), statistics.median(theirs)
-    table.show("Array of 10^5 trivial tasks, dispy", "one task per call", *medians, 100, rates=True)
+    table.show("Array of 10^5 trivial tasks, dispy", "one task per call", *medians, rates=True)

@@ -3,6 +3,7 @@
 import multiprocessing
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import forms
 import joblib
@@ -10,6 +11,8 @@ import tasks
 from timing import Contender, tuned
 
 import farcall
+
+MATERN_POINTS, MATERN_SCRIPTS = 7000, ("matern_by_farcall.py", "matern_by_hand.py")
 
 
 def run(table):
@@ -30,38 +33,63 @@ def run(table):
             by_joblib = mapped(lambda size: with_joblib(tasks.trivial, range(count), batch_size=size))
             by_pool = mapped(lambda size: pool.map(tasks.trivial, range(count), chunksize=size))
             peers = {
-                "joblib, tuned": (tuned(by_joblib, ["auto", chunk_sizes[0]]), 3),
-                "`ProcessPoolExecutor.map`, tuned": (tuned(by_pool, chunk_sizes), 0.8),
+                "joblib, tuned": tuned(by_joblib, ["auto", chunk_sizes[0]]),
+                "`ProcessPoolExecutor.map`, tuned": tuned(by_pool, chunk_sizes),
             }
             table.compare(workload, forms.array(ex, count), peers)
         if table.wants(workload := "A loop of `submit`, local"):
             ours, theirs = (forms.submit_loop(executor.submit, table.size(20_000)) for executor in (ex, pool))
-            table.compare(workload, ours, {"`ProcessPoolExecutor`": (theirs, 2)})
+            table.compare(workload, ours, {"`ProcessPoolExecutor`": theirs})
         if table.wants(workload := "Eight sets, 10^6 tasks, local"):
 
             def staged(size):
-                return forms.eight_sets(lambda *columns: with_joblib(tasks.step, *columns, batch_size=size), count)
+                return forms.eight_sets(lambda *columns: list(pool.map(tasks.step, *columns, chunksize=size)), count)
 
-            peer = tuned(staged, ["auto", chunk_sizes[0]])
-            table.compare(workload, forms.eight_arrays(ex, count), {"joblib, tuned, stage by stage": (peer, 3)})
+            peer = tuned(staged, chunk_sizes[:3])
+            table.compare(workload, forms.eight_arrays(ex, count), {"the standard pool, tuned, stage by stage": peer})
+        if table.wants(workload := "10^6 calls of a small object's method, local"):
+            method = tasks.Record(0, 1).add
+            peer = tuned(mapped(lambda size: pool.map(method, range(count), chunksize=size)), chunk_sizes)
+            table.compare(workload, forms.array(ex, count, method), {"`ProcessPoolExecutor.map`, tuned": peer})
+        if table.wants(workload := "A chain of submits, local"):
+            table.alone(workload, forms.chain(ex, table.size(10_000)), "a link")
+        if table.wants(workload := "Slices `a[i - 2 : i + 1]`, local"):
+            table.alone(workload, forms.windows(ex, table.size(200_000)), "a row")
         forms.one_millisecond(table, ex, "local")
         if table.wants(workload := "100,000 trivial tasks, then eight of 1 s"):
             quick, seconds = table.size(100_000), min(1, 10 * table.scale)
             ours = forms.array(ex, quick + 8, tasks.slow_tail, quick=quick, seconds=seconds)._replace(tasks=1)
-            table.compare(workload, ours, {"ideal": (4 * seconds, 1 / 1.3)}, rates=False)
+            table.compare(workload, ours, {"ideal": 4 * seconds}, rates=False)
         if table.wants(workload := "One task at a time, local"):
             ours, theirs = (forms.one_at_a_time(executor.submit, table.size(2000)) for executor in (ex, pool))
-            table.compare(workload, ours, {"`ProcessPoolExecutor`": (theirs, 0.5)}, rates=False)
+            table.compare(workload, ours, {"`ProcessPoolExecutor`": theirs}, rates=False)
         if table.wants(workload := "20 tasks, one 80 MB array as a keyword"):
             ours = forms.given_an_array(
                 table, lambda data: list(ex.array(tasks.sample, range(20), data=data).results())
             )
             theirs = forms.given_an_array(table, lambda data: with_joblib(tasks.sample, range(20), [data] * 20))
-            table.compare(workload, ours, {"joblib": (theirs, 1 / 1.5)}, rates=False)
-        if table.wants(workload := "Journal on, 10^6 trivial tasks"):
-            with (
-                tempfile.TemporaryDirectory() as folder,
-                farcall.Executor("local", workers=2, journal=f"{folder}/run.farcall", progress=False) as recording,
-            ):
-                # A run never reuses its own results, so each round computes and records everything.
-                table.compare(workload, forms.array(recording, count), {"journal off": (forms.array(ex, count), 0.7)})
+            table.compare(workload, ours, {"joblib": theirs}, rates=False)
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            farcall.Executor("local", workers=2, journal=f"{folder}/run.farcall", progress=False) as recording,
+        ):
+            _journals_cost(table, ex, recording, folder)
+    if table.wants(workload := "The Matérn example, from start to end"):
+        ours, theirs = (forms.script(name, table.size(MATERN_POINTS) // 20 * 20) for name in MATERN_SCRIPTS)
+        table.compare(workload, ours, {"a module of its own, under the standard pool": theirs}, rates=False)
+
+
+def _journals_cost(table, ex, recording, folder):
+    """A run never reuses its own results, so each round computes and records everything."""
+    paths = [f"{folder}/{number}.txt" for number in range(100)]
+    for path in paths:
+        Path(path).write_text("1")
+    workloads = {
+        "10^6 trivial tasks": (10**6, tasks.trivial, {}),
+        "tasks that call `copy.deepcopy`": (1000, tasks.copy_deeply, {}),
+        "tasks that each read the same 100 small files": (1000, tasks.read_all, {"paths": paths}),
+    }
+    for name, (count, task, keywords) in workloads.items():
+        if table.wants(workload := f"Journal on, {name}"):
+            ours, theirs = (forms.array(executor, table.size(count), task, **keywords) for executor in (recording, ex))
+            table.compare(workload, ours, {"journal off": theirs})

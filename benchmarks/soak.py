@@ -257,7 +257,8 @@ def main():
         os.environ["FARCALL_SCRATCH"] = str(scratch)
         with farcall.Executor(pool.url, journal=journal, progress=False, **pool.options) as executor:
             del os.environ["FARCALL_SCRATCH"]
-            consumer, long_tasks = Consumer(executor), LongTasks(executor, min(30, args.seconds / 4), folder)
+            consumer = Consumer(executor)
+            long_tasks = LongTasks(executor.options(resources=pool.long_request), min(30, args.seconds / 4), folder)
             consumer.start()
             long_tasks.start()
             try:

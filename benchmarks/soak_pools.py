@@ -1,5 +1,6 @@
 """The clusters of the soak. Each has a worker that is left alone, a second that suffers, and maybe a broken third."""
 
+import contextlib
 import sys
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import psutil
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-BROKEN = {"NODE_HEALTH": "bad"}
+BROKEN, SECOND = {"NODE_HEALTH": "bad"}, {"second": 1}
 # Dask's profiles, logs and samples are bounded, but take up to an hour to fill, which looks like a leak.
 SHORT_HISTORIES = {
     "DASK_DISTRIBUTED__ADMIN__LOW_LEVEL_LOG_LENGTH": "20",
@@ -19,13 +20,17 @@ FEW_RECORDS = {"RAY_task_events_report_interval_ms": "0"}
 
 
 def family(pid):
-    return {pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))}
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return {pid, *(child.pid for child in psutil.Process(pid).children(recursive=True))}
+    return set()
 
 
 class Local:
     url, options = "local", {"workers": 3}
     restart_second = None
     has_broken_node = False
+    # What long tasks ask for, so that they run on the worker that suffers.
+    long_request = None
 
     def __init__(self, stack):
         pass
@@ -48,13 +53,13 @@ class Local:
 
 
 class Dask(Local):
-    has_broken_node = True
+    has_broken_node, long_request = True, SECOND
 
     def __init__(self, stack):
         from support.dask import cluster
 
-        self._cluster = stack.enter_context(cluster(2, threads=2, env=SHORT_HISTORIES))
-        self._first, self._second = self._cluster.workers
+        self._cluster = stack.enter_context(cluster(1, threads=2, env=SHORT_HISTORIES))
+        self._first, self._second = self._cluster.workers[0], self._cluster.add_worker(2, resources="second=1")
         self._cluster.add_worker(env=BROKEN)
         self.url, self.options = self._cluster.url, {}
 
@@ -70,11 +75,12 @@ class Dask(Local):
     def restart_second(self):
         self._cluster.kill(self._second)
         # As on the same machine, where the next worker removes what a killed one left.
-        self._second = self._cluster.add_worker(2, env={"FARCALL_SCRATCH": str(self._cluster.workers[1].scratch)})
+        scratch = {"FARCALL_SCRATCH": str(self._cluster.workers[1].scratch)}
+        self._second = self._cluster.add_worker(2, resources="second=1", env=scratch)
 
 
 class Ray(Local):
-    has_broken_node = True
+    has_broken_node, long_request = True, SECOND
 
     def __init__(self, stack):
         import ray
@@ -83,12 +89,15 @@ class Ray(Local):
 
         self._cluster = stack.enter_context(cluster(2, quick_timeouts=True, env=FEW_RECORDS))
         self._cluster.add_node(1, env=BROKEN | FEW_RECORDS)
-        self._second = self._cluster.add_node(2, env=FEW_RECORDS)
+        self._second = self._cluster.add_node(2, resources=SECOND, env=FEW_RECORDS)
         stack.enter_context(ray.init(self._cluster.address, logging_level="ERROR", log_to_driver=False))
         self.url, self.options = "ray", {}
 
     def spared(self, children):
-        return set(self._cluster.nodes[0].pids())
+        """Not Ray's daemons, which run no code of farcall's, and grow with each node that dies."""
+        processes = psutil.process_iter(["name"])
+        workers = {process.pid for process in processes if process.info["name"].startswith("ray::")}
+        return set().union(*map(family, workers.intersection(self._cluster.nodes[0].pids())))
 
     def second(self, child):
         return set(self._second.pids())
@@ -98,7 +107,7 @@ class Ray(Local):
 
     def restart_second(self):
         self._second.kill()
-        self._second = self._cluster.add_node(2, env=FEW_RECORDS)
+        self._second = self._cluster.add_node(2, resources=SECOND, env=FEW_RECORDS)
 
     # Ray has declared it dead meanwhile.
     thawed = restart_second

@@ -1,5 +1,6 @@
 """The work that every contender does. A module of its own, so that the standard pool can pickle it."""
 
+import copy
 import dataclasses
 import pickle
 import time
@@ -12,6 +13,9 @@ EIGHT_SETS = {1: (None, 1), 2: (1, 1), 3: (None, 3), 4: (3, 3), 5: (4, 3), 6: (5
 class Record:
     key: int
     weight: int
+
+    def add(self, n):
+        return n + self.weight
 
 
 def trivial(n):
@@ -29,6 +33,17 @@ def slow_tail(n, quick, seconds):
     if n >= quick:
         time.sleep(seconds)
     return n + 1
+
+
+def copy_deeply(n):
+    return copy.deepcopy([{"n": [n + 1, k]} for k in range(200)])[0]["n"][0]
+
+
+def read_all(n, paths):
+    for path in paths:
+        with open(path) as file:
+            last = file.read()
+    return n + int(last)
 
 
 def step(record, previous=0):

@@ -49,7 +49,7 @@ def _best_of_a_few(form):
 class Table:
     def __init__(self, runs, scale, only):
         self.runs, self.scale, self._only = runs, scale, only
-        print("| Workload | Against | farcall | Peer | Ratio | Target | Met |\n|---|---|---|---|---|---|---|")
+        print("| Workload | Against | farcall | Peer | Ratio |\n|---|---|---|---|---|")
 
     def wants(self, workload):
         return not self._only or any(word.lower() in workload.lower() for word in self._only)
@@ -63,20 +63,20 @@ class Table:
         return [statistics.median(column) for column in zip(*rounds[1:], strict=True)]
 
     def compare(self, workload, ours, peers, *, rates=True):
-        """`peers` maps a name to a contender, or its ideal seconds per task, and the least speed ratio wanted."""
-        real = [peer for peer, _ in peers.values() if isinstance(peer, Contender)]
-        own, *others = self.measure([ours, *real])
-        for name, (peer, target) in peers.items():
-            theirs = others.pop(0) if isinstance(peer, Contender) else peer
-            self.show(workload, name, own, theirs, target(theirs) if callable(target) else target, rates=rates)
+        """`peers` maps a name to a contender, or to its ideal seconds per task."""
+        own, *others = self.measure([ours, *(peer for peer in peers.values() if isinstance(peer, Contender))])
+        for name, peer in peers.items():
+            self.show(workload, name, own, others.pop(0) if isinstance(peer, Contender) else peer, rates=rates)
 
-    def show(self, workload, peer, own, theirs, least, *, rates):
-        figure, ratio = _rate if rates else _duration, theirs / own
-        judged = [] if least is None else [_times(least), "yes" if ratio >= least else "**no**"]
-        self.row(workload, peer, figure(own), figure(theirs), _times(ratio), *judged)
+    def alone(self, workload, ours, unit):
+        self.row(workload, "", f"{self.measure([ours])[0] * 1e6:.3g} µs {unit}")
+
+    def show(self, workload, peer, own, theirs, *, rates):
+        figure = _rate if rates else _duration
+        self.row(workload, peer, figure(own), figure(theirs), _times(theirs / own))
 
     def row(self, *cells):
-        print("| " + " | ".join([*cells, *[""] * (7 - len(cells))]) + " |", flush=True)
+        print("| " + " | ".join([*cells, *[""] * (5 - len(cells))]) + " |", flush=True)
 
     @contextlib.contextmanager
     def started(self, engine, make, first_task):

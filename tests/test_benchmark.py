@@ -2,6 +2,8 @@ import pytest
 
 from support.processes import ROOT, run_python
 
+GROUPS = "local", "dask", "ray", "hyperqueue", "dispy", "packing", "starting", "growth", "feeding"
+
 
 @pytest.mark.slow
 @pytest.mark.engine
@@ -9,6 +11,6 @@ from support.processes import ROOT, run_python
 def test_the_benchmark_runs_at_a_tiny_size():
     for module in "joblib", "distributed", "ray", "hyperqueue", "dispy":
         pytest.importorskip(module)
-    table = run_python(ROOT / "benchmarks" / "bench.py", "--scale=0.001", "--runs=1", timeout=390).stdout
+    table = run_python(ROOT / "benchmarks" / "bench.py", "--scale=0.001", "--runs=1", *GROUPS, timeout=390).stdout
     for subject in "local", "Dask", "Ray", "HyperQueue", "dispy", "cloudpickle", "simulated":
         assert subject in table

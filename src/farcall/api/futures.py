@@ -11,7 +11,7 @@ from ..errors import PackError
 from ..planning.nodes import Task
 from ..submitting.dependencies import Dependency
 from ..work.failures import Unbuilt
-from ..work.futures import PACKED, mark_cancelled
+from ..work.futures import PACKED, is_locked_by_this_thread, mark_cancelled, set_up
 from ..work.nodes import Input, Need
 from .run import Run
 
@@ -30,7 +30,7 @@ class TaskFuture(Future[T], Dependency):
     _owner: object = None
 
     def __init__(self, run: Run, need: Need) -> None:
-        super().__init__()
+        set_up(self)
         self._run, self._run_id, self._need = run, run.id, need
 
     def __repr__(self) -> str:
@@ -72,7 +72,7 @@ class TaskFuture(Future[T], Dependency):
     def result(self, timeout: float | None = None) -> T:
         try:
             try:
-                value: T = super().result(timeout)
+                value: T = Future.result(self, timeout)
             except Unbuilt as unbuilt:
                 unbuilt.__traceback__ = unbuilt.__context__ = None
             else:
@@ -87,7 +87,7 @@ class TaskFuture(Future[T], Dependency):
         if error is None and super().result() is PACKED and not self._was_unpacked:
             try:
                 # `concurrent.futures.wait` asks with every future locked, and so the driver could not restore a loss.
-                if not (self._condition._is_owned() and self._run.reader.blob_bytes(self._need)):  # type: ignore[attr-defined]
+                if not (is_locked_by_this_thread(self) and self._run.reader.blob_bytes(self._need)):
                     self._unpacked()
             except Exception as unpacking:
                 return unpacking

@@ -28,7 +28,7 @@ class Contents(NamedTuple):
     bundles: Sequence[Blob]
     checksummed: bool
     dropped: Sequence[ResidentKey]
-    calls: Sequence[Read[Call]]
+    calls: Sequence[Call | Read[Call]]
     columns: Sequence[tuple[int, Sequence[Read[ColumnPart]]]]
 
 
@@ -52,7 +52,7 @@ def encode_request(flight: Flight, contents: Contents, timing: Timing) -> bytes:
         checkpoints=flight.checkpoints,
         project=flight.project,
         size=assignment.kept,
-        calls=[read() for read in contents.calls],
+        calls=[call if isinstance(call, Call) else call() for call in contents.calls],
         columns=[(at, [read() for read in parts]) for at, parts in contents.columns],
     )
     return request.encode()

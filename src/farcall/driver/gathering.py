@@ -47,6 +47,8 @@ Read = Callable[[], T]
 
 # What a result on the engine is taken to add to a batch.
 _BLOB_WEIGHT = 1 << 20
+# Much quicker than calling a named tuple's class.
+_new = tuple.__new__
 
 
 class Gatherer:
@@ -83,24 +85,30 @@ class Gatherer:
             present &= not blob.lost
         return present
 
-    def tasks(self, tasks: Sequence[CallNode]) -> list[Read[Call]]:
-        """As many of the tasks as their inputs leave room for."""
-        calls: list[Read[Call]] = []
+    def tasks(self, tasks: Sequence[CallNode]) -> list[Call | Read[Call]]:
+        """As many of the tasks as their inputs leave room for. Those with nothing to read need no reader."""
+        calls: list[Call | Read[Call]] = []
         earlier: dict[CallNode, int] = {}
         for task in tasks:
-            after = []
+            call = task.work.call
+            after: tuple[int, ...] = ()
+            assert call
             for need in task.needs:
                 if not isinstance(need, Task):
                     continue
                 if need in earlier:
-                    after.append(earlier[need])
+                    after = (*after, earlier[need])
                     self.inputs_at_risk.append((need.work, range(1)))
                 elif need.state is not State.DONE:
                     self.gone_tasks[need] = None
             if task.dependents:
                 earlier[task] = len(calls)
-            assert task.work.call
-            calls.append(self.call(task.work.call, earlier, after))
+            if not (call.groups or call.blobs or call.function.blobs) and len(after) == len(task.needs):
+                sources = [_new(Earlier, (position,)) for position in after[: len(call.inputs)]] if after else ()
+                fields = call.function.function, call.args, call.kwargs, (), call.direct, after, sources
+                calls.append(_new(Call, fields))
+                continue
+            calls.append(self.call(call, earlier, after))
             if self._weight > MOST_BYTES:
                 break
         return calls
@@ -151,21 +159,15 @@ class Gatherer:
 
     def _slices(self, link: WorkLink, run: Run) -> Read[Slices]:
         """Windows that overlap, as running sums do, share their cells."""
-        # The upstream rows that are sent, and how many come before the last group of them.
-        groups: list[range] = []
-        before = 0
-        slices = []
-        for window in link.windows(*run):
-            last = groups[-1] if groups else range(0)
-            if window.step == 1 and last and last.start <= window.start <= last.stop:
-                groups[-1] = range(last.start, max(last.stop, window.stop))
-            else:
-                before += len(last)
-                groups.append(window)
-            first = before + window.start - groups[-1].start
-            slices.append(slice(first, first + len(window)))
+        assert link.stop is not None
+        starts, stops = link.start.values(*run), link.stop.values(*run)
+        if link.step == 1 and isinstance(starts, range) and isinstance(stops, range) and _slide(starts, stops):
+            groups = [range(*link.hull(*run))]
+            starts, stops = (_less(bounds, groups[0].start) for bounds in (starts, stops))
+        else:
+            groups, starts, stops = _merged(link.windows(*run))
         read = self._read_rows(link.upstream, groups)
-        return lambda: Slices(*read(), slices)
+        return lambda: Slices(*read(), starts, stops)
 
     def _pieces(self, column: DataColumn, runs: Sequence[Run]) -> list[Read[ColumnPart]]:
         parts: list[Read[ColumnPart]] = []
@@ -228,6 +230,33 @@ class _Once(Generic[T]):
         if not self._values:
             self._values.append(self._read())
         return self._values[0]
+
+
+def _slide(starts: range, stops: range) -> bool:
+    """Whether the windows move up and leave no gap."""
+    return 0 < starts.step <= stops.step and starts.start + starts.step <= stops.start
+
+
+def _less(bounds: range, shift: int) -> Sequence[int]:
+    """Not below 0."""
+    shifted = range(bounds.start - shift, bounds.stop - shift, bounds.step)
+    return shifted if shifted.start >= 0 else [bound if bound > 0 else 0 for bound in shifted]
+
+
+def _merged(windows: Iterable[range]) -> tuple[list[range], list[int], list[int]]:
+    """The upstream rows to send, and where each window starts and stops among them."""
+    groups: list[range] = []
+    before, starts, stops = 0, [], []
+    for window in windows:
+        last = groups[-1] if groups else range(0)
+        if window.step == 1 and last and last.start <= window.start <= last.stop:
+            groups[-1] = range(last.start, max(last.stop, window.stop))
+        else:
+            before += len(last)
+            groups.append(window)
+        starts.append(before + window.start - groups[-1].start)
+        stops.append(starts[-1] + len(window))
+    return groups, starts, stops
 
 
 def _read_call(call: PackedCall, sources: Sequence[Read[Source]], after: Sequence[int]) -> Call:

@@ -10,6 +10,7 @@ from ..blobs.store import NOWHERE, Blob, BlobStore
 from ..planning.dispatcher import Dispatcher
 from ..planning.nodes import State
 from ..planning.windows import Window, Windows
+from ..protocol.requests import Call
 from ..system.threads import Threads
 from ..work.flights import Flight
 from ..work.nodes import CallWork, StageWork, WorkAssignment
@@ -17,7 +18,7 @@ from .building import Contents, encode_order, encode_request, fits_in_order
 from .engine import Engine
 from .events import BatchBuilt, BatchFailed, BatchReported, Post, Uploaded
 from .flights import Flights
-from .gathering import Gatherer
+from .gathering import Gatherer, Read
 from .ledger import Ledger
 from .packages import Packages
 from .residents import HeldResidents
@@ -136,6 +137,7 @@ class Sender:
             self._dispatcher.recall(assignment)
             return
         gatherer, columns = Gatherer(self._shelf), []
+        calls: Sequence[Call | Read[Call]]
         if stage := assignment.stage:
             assert stage.work.call
             calls = [gatherer.call(stage.work.call)]

@@ -9,12 +9,13 @@ from .inspection import nature
 
 _VALUES = {type(None), bool, int, float, str, bytes}
 _WORTH_IT = 16
+_flatten = itertools.chain.from_iterable
 
 
 class InstanceTable:
     """Unpickles as a list of the instances."""
 
-    def __init__(self, cls: type, names: tuple[str, ...], columns: list[tuple[Any, ...]]) -> None:
+    def __init__(self, cls: type, names: tuple[str, ...], columns: list[list[Any]]) -> None:
         self._recipe = cls, names, columns
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -28,11 +29,14 @@ def as_table(rows: Sequence[Any], cls: type) -> InstanceTable | None:
     if cls.__new__ is not object.__new__ or len(set(map(id, rows))) < len(rows):  # type: ignore[comparison-overlap]
         return None
     attributes: list[Any] = list(map(vars, rows))
-    names, *others = set(map(tuple, attributes))
-    if others or not names or not all(type(name) is str and not _is_intercepted(cls, name) for name in names):
+    names = tuple(attributes[0])
+    if not names or not all(type(name) is str and not _is_intercepted(cls, name) for name in names):
         return None
-    columns = list(zip(*map(dict.values, attributes), strict=True))
-    return InstanceTable(cls, names, columns) if all(set(map(type, column)) <= _VALUES for column in columns) else None
+    if list(_flatten(attributes)) != list(names) * len(rows):
+        return None
+    values = list(_flatten(map(dict.values, attributes)))
+    columns = [values[position :: len(names)] for position in range(len(names))]
+    return InstanceTable(cls, names, columns) if set(map(type, values)) <= _VALUES else None
 
 
 def _is_intercepted(cls: type, name: str) -> bool:

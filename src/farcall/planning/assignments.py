@@ -1,6 +1,7 @@
 """The work of one batch."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import repeat
 from typing import Generic, NamedTuple
 
 from .intervals import Run
@@ -64,8 +65,8 @@ class Assignment(Generic[T, S]):
 
     def spans(self, first: int, last: int) -> Iterator[Span[T, S]]:
         if self.stage is None:
-            for position in range(first, last):
-                yield Span(position, self.tasks[position], 0, 1)
+            fields = zip(range(first, last), self.tasks[first:last], repeat(0), repeat(1))
+            yield from map(tuple.__new__, repeat(Span), fields)  # Much quicker than calling the class.
             return
         position = 0
         for start, stop in self.runs:

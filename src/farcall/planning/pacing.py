@@ -9,6 +9,7 @@ MOST_TASKS = 400_000
 # Bytes of inputs, and of results, that a batch aims to stay under.
 MOST_BYTES = 4 << 20
 _FASTEST = 1e-8
+_BATCHES_PER_SECOND = 1000
 
 
 class Timing(NamedTuple):
@@ -16,6 +17,10 @@ class Timing(NamedTuple):
 
     batch_seconds: float
     overhead: float
+
+    def for_slots(self, slots: int) -> "Timing":
+        """On a large cluster batches are longer, so that one client can keep every slot supplied."""
+        return self._replace(batch_seconds=max(self.batch_seconds, slots / _BATCHES_PER_SECOND))
 
 
 class Pace:

@@ -31,7 +31,8 @@ class Windows(Generic[T, S]):
     """
 
     def __init__(self, capacity: Capacity, timing: Timing) -> None:
-        self.capacity, self.timing = capacity, timing
+        self.capacity, self._engines_timing = capacity, timing
+        self.timing = timing.for_slots(capacity.slots_for(()))
         self.lanes: dict[Amounts, Lane[T, S]] = {}
         self.window_of: dict[Lane[T, S], Window[T, S]] = {}
         # The batches that count against a window, each with its lane.
@@ -52,6 +53,7 @@ class Windows(Generic[T, S]):
     def resize(self, capacity: Capacity) -> None:
         waiting = [lane for window in self._windows.values() for lane in window.lanes]
         self.capacity, self._windows = capacity, {}
+        self.timing = self._engines_timing.for_slots(capacity.slots_for(()))
         for lane in self.lanes.values():
             self._place(lane)
         for lane in waiting:

@@ -45,7 +45,8 @@ class Slices(NamedTuple):
 
     cells: Sequence[Cell]
     plain: bool
-    slices: Sequence[slice]
+    starts: Sequence[int]
+    stops: Sequence[int]
 
 
 class PackedRows(NamedTuple):
@@ -161,9 +162,11 @@ def flatten(columns: Columns, calls: Sequence[Call]) -> tuple[Any, Any]:
         """One tuple for one record, so that the pickle holds it once."""
         return known.get(id(record)) or known.setdefault(id(record), (_NUMBERS[type(record)], *record))
 
-    return [(position, list(map(flat, parts))) for position, parts in columns], [
-        (flat(call.function), *call[1:-1], list(map(flat, call.sources)) if call.sources else ()) for call in calls
+    flat_calls = [
+        (flat(function), args, kwargs, groups, direct, after, list(map(flat, sources)) if sources else ())
+        for function, args, kwargs, groups, direct, after, sources in calls
     ]
+    return [(position, list(map(flat, parts))) for position, parts in columns], flat_calls
 
 
 def unflatten(columns: Any, calls: Any) -> tuple[Columns, list[Call]]:

@@ -30,7 +30,7 @@ from ..system.files import size_of
 from ..work.nodes import FormerKey, Input, PackedCall, PackedFunction
 from ..work.setting import Setting
 from .arguments import Arguments
-from .dependencies import DEPENDENCIES, require_own
+from .dependencies import DEPENDENCIES, Dependency, require_own
 from .generators import RepeatedDraws
 from .recent import Recent
 
@@ -42,6 +42,8 @@ INLINE_ARGUMENT, _INLINE_FUNCTION = 64 << 10, 8 << 10
 _WORTH_SPLITTING = 4 << 10
 _MUCH_TO_CARRY = 256 << 10
 _NO_KEY: tuple[str | bytes, Sequence[FormerKey]] = "", ()
+# Much quicker than calling a named tuple's class.
+_new = tuple.__new__
 
 # What a function leads to, and the by-value classes that its pickle holds.
 FunctionReach = tuple[Reach, Sequence[type]]
@@ -165,7 +167,10 @@ class Packer:
             check_numbers(fn, [*enumerate(args), *kwargs.items()])
         if known.reach and all(map(is_atom, args)) and (not kwargs or all(map(is_atom, kwargs.values()))):
             key = self.keyer.of_atoms(known.packed, fn, args, kwargs) if self.keyer else _NO_KEY
-            call = PackedCall(known.packed, args, kwargs, *key, 16 * len(args))
+            call = _new(PackedCall, (known.packed, args, kwargs, *key, 16 * len(args), (), (), (), (), ()))
+        elif known.reach and not (self.keyer or kwargs) and _is_link_of_a_chain(args):
+            fields = known.packed, (None, *args[1:]), kwargs, *_NO_KEY, 0, (), ((0, 0),), [self.input(args[0])], (), ()
+            call = _new(PackedCall, fields)
         else:
             call = self._with_objects(known, fn, args, kwargs, CellMaker(self, tasks))
         if known.with_generators and call.function is known.packed:
@@ -368,6 +373,10 @@ class Packer:
             if type(held) is HeldCell:
                 self._held.put(cell, held)
         return held
+
+
+def _is_link_of_a_chain(args: tuple[Any, ...]) -> bool:
+    return issubclass(type(args[0]), Dependency) and all(map(is_atom, args[1:]))
 
 
 def pack_arguments(values: object, roots: Roots, *, whole: bool = False) -> Packed:

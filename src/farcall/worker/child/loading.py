@@ -181,7 +181,8 @@ class Loader:
                     return decode(cell, list(map(self._value, sources)))
 
                 return [_WithFunction(load)] if brings_function else _guarded(operator.call, [load], unloadable)
-            case Slices(cells, plain, slices):
+            case Slices(cells, plain, starts, stops):
+                slices = map(slice, starts, stops)
                 if plain:
                     return map(cells.__getitem__, slices)
                 return _guarded(lambda rows: list(map(decode, cells[rows])), slices, unloadable)
