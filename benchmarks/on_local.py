@@ -87,7 +87,8 @@ def _journals_cost(table, ex, recording, folder):
     workloads = {
         "10^6 trivial tasks": (10**6, tasks.trivial, {}),
         "tasks that call `copy.deepcopy`": (1000, tasks.copy_deeply, {}),
-        "tasks that each read the same 100 small files": (1000, tasks.read_all, {"paths": paths}),
+        "tasks that open one small file 1,000 times": (100, tasks.read_all, {"paths": paths[:1] * 1000}),
+        "tasks that each open 100 small files": (1000, tasks.read_all, {"paths": paths}),
     }
     for name, (count, task, keywords) in workloads.items():
         if table.wants(workload := f"Journal on, {name}"):
