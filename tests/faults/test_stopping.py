@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from concurrent.futures import CancelledError
 
 import pytest
@@ -63,8 +64,15 @@ def test_an_interrupt_while_reading_a_map_stops_its_tasks(ex, tmp_path, buffersi
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
 
+    request.addfinalizer((tmp_path / "gate").touch)
+
+    def is_reading():
+        stack = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident])
+        return stack[-1].name == "wait" and any(frame.filename.endswith("mapping.py") for frame in stack)
+
     def interrupt():
         pid_at(tmp_path / "gate")
+        wait_until(is_reading)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     results = ex.map(gated(tmp_path / "gate"), range(9), buffersize=buffersize)
