@@ -1,5 +1,6 @@
 """Dask workers that are broken, frozen, busy with somebody else's task, or leaving."""
 
+import asyncio
 import ctypes
 import os
 import time
@@ -16,7 +17,9 @@ psutil = pytest.importorskip("psutil")
 pytest.importorskip("distributed")
 pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
+from farcall.backends.dask import internals  # noqa: E402
 from farcall.backends.dask.backend import DaskBackend  # noqa: E402
+from farcall.backends.dask.connection import DaskConnection  # noqa: E402
 
 SIZE = 3_000_000
 
@@ -170,21 +173,41 @@ def test_a_task_outlives_any_number_of_retirements(tmp_path):
 
 def test_a_task_saves_and_moves_whenever_its_worker_leaves(cluster, tmp_path):
     """Its state takes several reports of the largest size."""
-    start(cluster, {}, {}, {"options": ()})
+    start(cluster, {})
     counter = Counter(tmp_path, ballast=10 << 20)
     with farcall.Executor(cluster.url) as ex, cluster.client() as client:
         future = ex.submit(counter.task)
-        without_nanny = [lambda worker: client.retire_workers([cluster.address_of(worker)]), lambda w: w.terminate()]
-        for number in 1, 2, 3:
+        # The first is retired. The second gets SIGTERM, and so does the nanny of the third.
+        for number, successor in enumerate([{}, {"options": ()}, {}], 1):
             worker = worker_of(cluster, counter.process(number))
-            worker.terminate() if worker is cluster.workers[2] else without_nanny.pop()(worker)
-            if number == 1:
-                cluster.add_worker()
+            start(cluster, successor)
+            client.retire_workers([cluster.address_of(worker)]) if number == 1 else worker.terminate()
         counter.process(4)
         assert counter.finish(future) == 0
         for worker in cluster.workers[:3]:
             worker.wait(30)
     assert cluster.leftovers() == []
+
+
+def test_a_last_checkpoint_counts_when_dask_reports_the_loss_first(cluster, tmp_path, monkeypatch):
+    poll, result_if_kept = DaskConnection._poll, internals.result_if_kept
+
+    async def late_poll(connection):
+        await asyncio.sleep(0.5)
+        await poll(connection)
+
+    async def result_unless_gone(client, key):
+        return await result_if_kept(client, key) if (tmp_path / "done").exists() else None
+
+    monkeypatch.setattr(DaskConnection, "_poll", late_poll)
+    monkeypatch.setattr(internals, "result_if_kept", result_unless_gone)
+    start(cluster, {}, {})
+    counter = Counter(tmp_path)
+    with farcall.Executor(cluster.url) as ex:
+        future = ex.submit(counter.task)
+        worker_of(cluster, counter.process(1)).terminate()
+        counter.process(2)
+        assert counter.finish(future) == 0
 
 
 def test_sigterm_to_every_process_takes_no_blame_and_leaves_no_files(cluster, tmp_path, caplog):

@@ -170,7 +170,10 @@ class DaskConnection:
 
     async def _carry(self, batch: Batch) -> None:
         try:
-            self._land(batch.attempt, await self._compute(batch))
+            if (outcome := await self._compute(batch)) is None:
+                await self._ask("miss", attempt=batch.attempt)
+            else:
+                self._land(batch.attempt, outcome)
         except Exception as error:
             if not self._is_open():
                 self._break("the connection closed")
@@ -196,6 +199,7 @@ class DaskConnection:
             carried.reply.set_result(Reply(outcome["data"], made))
 
     async def _compute(self, batch: Batch) -> Any:
+        """The batch's outcome, or None if Dask no longer has it."""
         amounts = {name: on_grid(amount) for name, amount in batch.resources.items()}
         request = self._request = {
             self._name: 0,
@@ -219,12 +223,9 @@ class DaskConnection:
         try:
             if error := await future.exception():
                 raise error
-            outcome = None if future.cancelled() else await internals.result_if_kept(self._client, key)
+            return None if future.cancelled() else await internals.result_if_kept(self._client, key)
         finally:
             future.release()
-        if outcome is None:
-            raise BatchLost("Dask dropped the batch, as it does when a cluster is restarted", blameless=True)
-        return outcome
 
     async def _upload(self, blob: PartsReference, path: Path) -> bool:
         parts = read_parts(path)

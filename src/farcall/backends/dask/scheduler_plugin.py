@@ -203,6 +203,11 @@ class SchedulerSide:
     def _on_drop(self, attempt: str) -> None:
         self._on_release([(BATCH, self.name, attempt), *self._made.pop(attempt, ())])
 
+    def _on_miss(self, attempt: str) -> None:
+        """The loss queues behind the checkpoint and the answer that a leaving worker may have sent."""
+        message = "Dask dropped the batch, as it does when a cluster is restarted"
+        self._post("lost", (attempt, {"message": message, "blameless": True}))
+
     def _on_accept(self, attempt: str) -> None:
         self._made.pop(attempt, None)
 
