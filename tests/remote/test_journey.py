@@ -75,6 +75,9 @@ def test_the_manuals_recipe_requeues_the_script_and_resumes_it(tmp_path, home):
     wait_until(lambda: "simulating 2" in output(), 60)
     subprocess.run(["scancel", "--batch", "--signal=USR1", job], check=True)  # As SLURM does before the time limit.
     wait_until(is_requeued, 60)
+    # A node refuses a job that starts in the second in which it was stopped.
+    stopped_at = int(time.time())
+    wait_until(lambda: int(time.time()) > stopped_at)
     (tmp_path / "go").touch()
     subprocess.run(["scontrol", "update", f"JobId={job}", "StartTime=now"], check=True)
     wait_until(lambda: "total 6" in output(), 90)
