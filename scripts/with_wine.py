@@ -41,8 +41,8 @@ def main(folder, arguments):
             subprocess.run(["wine", "winecfg", "-v", "win10"], check=True, **QUIET)
             subprocess.run(["wineserver", "--wait"], check=True)
             (prefix / "ready").touch()
-        # NumPy needs Microsoft's C runtime, which comes with this Python.
-        os.environ["WINEDLLOVERRIDES"] += ";ucrtbase=n,b"
+        # NumPy needs Microsoft's C runtime, and LightGBM its OpenMP runtime. Both come with this Python.
+        os.environ["WINEDLLOVERRIDES"] += ";ucrtbase,vcomp140=n,b"
         os.environ["WINEPATH"] = f"Z:{home};Z:{home}/Library/bin"
         return run(home / "python.exe", arguments)
     finally:
