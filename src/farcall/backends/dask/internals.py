@@ -11,7 +11,7 @@ import os
 import pickle
 import re
 import time
-from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from ...errors import BackendError
@@ -97,7 +97,7 @@ def _unsupported(role: str, reason: str) -> BackendError:
 # In any process
 
 
-async def unless(work: Coroutine[Any, Any, T], hopeless: Callable[[], Awaitable[bool]]) -> T | None:
+async def unless(work: Awaitable[T], hopeless: Callable[[], Awaitable[bool]]) -> T | None:
     """Dask waits for a frozen worker for ever. This gives None once `hopeless` says so."""
     task = asyncio.ensure_future(work)
     try:
@@ -217,9 +217,8 @@ def move(scheduler: Any, task: Any, worker: Any) -> None:
     scheduler.extensions["stealing"].move_task_request(task, task.processing_on, worker)
 
 
-async def store(scheduler: Any, key: Any, data: Any, address: str, client: str) -> bool:
+async def store(scheduler: Any, key: Any, data: Any, address: str, client: str) -> None:
     await scheduler.scatter(data={key: data}, workers=[address], client=client)
-    return True
 
 
 def adopt(scheduler: Any, sizes: Mapping[Any, int], holders: Sequence[str], client: str) -> None:

@@ -179,13 +179,18 @@ class SchedulerSide:
         async def is_frozen() -> bool:
             return not self._members.worth_asking([address])
 
+        async def store() -> bool:
+            await internals.store(scheduler, key, data, address, self._client)
+            if self._ending:
+                scheduler.remove_client(self._client)
+            return True
+
         while not self._ending and failures < _TRIES:
             if workers := [worker for worker in scheduler.running if worker.address in self._members.ready]:
                 address = min(workers, key=lambda worker: worker.nbytes).address
                 with contextlib.suppress(OSError, KeyError):
-                    if await internals.unless(internals.store(scheduler, key, data, address, self._client), is_frozen):
-                        if self._ending:
-                            scheduler.remove_client(self._client)
+                    # A frozen worker takes the part when it wakes, and Dask frees only what it knows of.
+                    if await internals.unless(asyncio.shield(store()), is_frozen):
                         return True
                 failures += 1
             await asyncio.sleep(0.1)
