@@ -34,7 +34,9 @@ LARGE_EVERY, LARGE_SIZE = 200, 3 * MIB // 2
 LONGEST_SILENCE = 120
 # How far the median of a figure may rise from the second quarter of the run to the last, by the figure's unit.
 ALLOWED = {"MiB": 8, "files": 8, "processes": 4}
-STEP_SECONDS = 0.05
+# In a shorter run, one restart of a worker fills much of a quarter.
+SHORTEST_TREND = 60
+STEP_SECONDS, RESPITE_SECONDS = 0.05, 2.5
 FROZEN_SECONDS, BETWEEN_FREEZES = 50, 150
 
 
@@ -58,7 +60,8 @@ def long_task(name, steps, folder):
     """Returns the sum of its steps, and in how many goes it took them."""
     crash_if_broken()
     step, total, goes = farcall.restore((0, name, 0))
-    Path(folder, "long-pid").write_text(str(os.getpid()))
+    with open(Path(folder, "goes"), "a") as file:
+        file.write(f"{name}:{step} {os.getpid()} {time.time()}\n")
     while step < steps:
         time.sleep(STEP_SECONDS)
         step, total = step + 1, total + step
@@ -87,7 +90,17 @@ class LongTasks(threading.Thread):
             self.finished += 1
 
     def children(self):
-        return {int(pid) for path in self._folder.glob("long-pid") for pid in path.read_text().split()}
+        return {int(pid) for _, pid, _ in self._goes()[-1:]}
+
+    def needs_respite(self):
+        """A task that is killed again and again before it can save is meant to fail."""
+        match self._goes():
+            case [*_, (before, _, _), (start, _, began)]:
+                return start == before and time.time() < float(began) + RESPITE_SECONDS
+        return False
+
+    def _goes(self):
+        return [line.split() for path in self._folder.glob("goes") for line in path.read_text().splitlines()]
 
 
 class Consumer(threading.Thread):
@@ -187,7 +200,7 @@ def torment(pool, consumer, long_tasks, scratch, seconds, interval, rng):
                 freeze.enter_context(frozen(*pool.second(rng.choice(victims))))
                 faults["freeze"] += 1
                 freezes_at, thaws_at = now + BETWEEN_FREEZES, now + FROZEN_SECONDS
-            elif victims and now >= due and not thaws_at:
+            elif victims and now >= due and not (thaws_at or long_tasks.needs_respite()):
                 if kind == "worker":
                     pool.restart_second()
                 else:
@@ -275,7 +288,7 @@ def main():
         print(f"long tasks: {long_tasks.finished} finished, which went on from {long_tasks.resumed} checkpoints")
         print(f"tasks: {consumer.fed:,} given, {consumer.read:,} read, {consumer.wrong} wrong")
         print(f"longest wait for a result: {consumer.longest_gap:.1f} s")
-        breaches = [*audit(journal, consumer), *growth(samples)]
+        breaches = [*audit(journal, consumer), *(growth(samples) if args.seconds >= SHORTEST_TREND else ())]
     if consumer.error or consumer.wrong or consumer.read != consumer.fed:
         breaches.append(f"results were lost or wrong ({consumer.error!r})")
     breaches += [f"a long task failed: {error}" for error in long_tasks.errors]
