@@ -118,7 +118,7 @@ class SchedulerSide:
             for task in [task for task in self._batches if task in self._dropped]:
                 unfinished = self._dropped.pop(task)
                 running, threads = unfinished and threads > 0, threads - unfinished
-                self._lose(task, worker, loss if running else {**loss, "lifetime": None, "blameless": True})
+                self._lose(task.key[2], worker, loss if running else {**loss, "lifetime": None, "blameless": True})
 
     def remove_client(self, scheduler: Any, client: str) -> None:
         if client == self._client:
@@ -164,7 +164,8 @@ class SchedulerSide:
         self._even_out()
         internals.trim_span(self._scheduler, SPAN)
         while self._dropped:
-            self._lose(self._dropped.popitem()[0], "", {"message": "Dask dropped the batch", "blameless": True})
+            task, _ = self._dropped.popitem()
+            self._lose(task.key[2], "", {"message": "Dask dropped the batch", "blameless": True})
         news, self._news = dict(self._news), collections.defaultdict(list)
         if self._members_changed:
             news["workers"] = [(address, one.threads, one.offer) for address, one in self._members.ready.items()]
@@ -211,7 +212,7 @@ class SchedulerSide:
     def _on_miss(self, attempt: str) -> None:
         """The loss queues behind the checkpoint and the answer that a leaving worker may have sent."""
         message = "Dask dropped the batch, as it does when a cluster is restarted"
-        self._post("lost", (attempt, {"message": message, "blameless": True}))
+        self._lose(attempt, "", {"message": message, "blameless": True})
 
     def _on_accept(self, attempt: str) -> None:
         self._made.pop(attempt, None)
@@ -312,7 +313,7 @@ class SchedulerSide:
                 member = self._members.all[address]
                 if (member.frozen or threads[address] < 0) and self._members.meeting(task.resource_restrictions):
                     text = f"the Dask worker has not answered for {member.silent_for:.0f} s"
-                    self._lose(task, address, {"message": text, "blameless": True})
+                    self._lose(task.key[2], address, {"message": text, "blameless": True})
                     self._on_drop(task.key[2])
 
     def _even_out(self) -> None:
@@ -334,8 +335,8 @@ class SchedulerSide:
         fits = [worker.resources.get(name, 0) // amount for name, amount in self._request.items() if amount]
         return int(min([worker.nthreads, *fits]))
 
-    def _lose(self, task: Any, worker: str, loss: Mapping[str, Any]) -> None:
-        self._post("lost", (task.key[2], {**loss, "worker": worker}))
+    def _lose(self, attempt: str, worker: str, loss: Mapping[str, Any]) -> None:
+        self._post("lost", (attempt, {**loss, "worker": worker}))
 
     def _post(self, kind: str, item: Any) -> None:
         self._news[kind].append(item)
