@@ -2,6 +2,7 @@ import hashlib
 import ipaddress
 import os
 import signal
+import threading
 import time
 
 import pytest
@@ -114,6 +115,23 @@ def test_a_long_task_prints_while_it_runs_and_can_be_cancelled(ex, tmp_path, cap
     wait_until(lambda: not is_running(child))
     assert ex.submit(pow, 2, 5).result() == 32
     assert is_running(host)
+
+
+def test_a_cancel_is_made_on_the_thread_that_ends_tasks(ex, tmp_path, monkeypatch):
+    # From any other thread, a cancel that meets the task's end aborts the process.
+    cancel, cancelled_on, ended_on = ray.cancel, [], []
+
+    def noting(task, **options):
+        cancelled_on.append(threading.get_native_id())
+        task.future().add_done_callback(lambda _: ended_on.append(threading.get_native_id()))
+        cancel(task, **options)
+
+    monkeypatch.setattr(ray, "cancel", noting)
+    gate = Gate(tmp_path)
+    array = ex.array(gate.task, range(1))
+    gate.entries(1)
+    array.cancel()
+    assert wait_until(lambda: ended_on) == cancelled_on
 
 
 @pytest.mark.large

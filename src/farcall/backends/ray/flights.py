@@ -1,7 +1,6 @@
 """The batches that are out on Ray, from submission to their one end."""
 
 import collections
-import contextlib
 import dataclasses
 import functools
 import math
@@ -19,7 +18,7 @@ from ...protocol.batches import encode
 from ...system.event_log import log
 from ...system.threads import Threads
 from ..base import Batch, BatchLost, Disconnected, Reply
-from .internals import take_reports
+from .internals import cancel_between_events, take_reports
 from .placing import Placing
 from .resources import name_of
 from .task import ANNOUNCE_SECONDS, NODE, PULSE_SECONDS
@@ -29,6 +28,7 @@ from .watch import require_ray
 _QUIET_SECONDS = 0.05
 _SHOW_SECONDS = 6 * ANNOUNCE_SECONDS
 SILENT_SECONDS = 8 * PULSE_SECONDS
+_CANCEL_SECONDS = 5
 # Ray's reasons for a node's death that are nobody's fault: stopped on purpose, pre-empted, and idle.
 _PLANNED = 1, 3, 4
 
@@ -57,8 +57,9 @@ class RayTasks:
         self._names: dict[str, str] = {}
         # Batches whose worker died, until it is known why.
         self._dead: collections.deque[tuple[_RayTask, BaseException, float]] = collections.deque()
-        # Through Ray Client even a submit waits for the network.
-        self._sender = Threads("ray") if is_client else None
+        self._is_client = is_client
+        # A cancel waits for Ray. Through Ray Client even a submit does.
+        self._sender = Threads("ray")
         # The nodes that hold files of the run; None once a batch has ended without saying where it ran.
         self.used_nodes: set[str] | None = set()
 
@@ -66,7 +67,7 @@ class RayTasks:
         flight = _RayTask(batch, blobs, Future())
         flight.on_own_cpus = self._fits_own_cpus(flight)
         self._flights[batch.attempt] = flight
-        self._send(functools.partial(self._start, flight))
+        self._send(flight)
         return flight.future
 
     def cancel(self, attempt: str) -> None:
@@ -80,8 +81,9 @@ class RayTasks:
             self.cancel(attempt)
 
     def end(self) -> None:
-        if self._sender:
-            self._sender.end()
+        if not self._is_client:
+            self._sender.wait_until_idle(_CANCEL_SECONDS)
+        self._sender.end()
 
     def _fits_own_cpus(self, flight: _RayTask) -> bool:
         if not self._placing.own_cpus:
@@ -89,11 +91,11 @@ class RayTasks:
         taken = [other.batch.resources["CPU"] for other in list(self._flights.values()) if other.on_own_cpus]
         return not taken or sum(taken) + flight.batch.resources["CPU"] <= self._placing.own_cpus
 
-    def _send(self, call: Callable[[], None]) -> None:
-        if self._sender:
-            self._sender.run(call)
+    def _send(self, flight: _RayTask) -> None:
+        if self._is_client:
+            self._sender.run(functools.partial(self._start, flight))
         else:
-            call()
+            self._start(flight)
 
     def _take(self, flight: _RayTask, replacement: _RayTask | None = None) -> bool:
         """Whether the caller is the first to end this flight."""
@@ -108,7 +110,17 @@ class RayTasks:
 
     def _abandon(self, flight: _RayTask) -> None:
         self.used_nodes = None
-        self._send(functools.partial(_interrupt, flight))
+        self._sender.run(functools.partial(self._interrupt, flight))
+
+    def _interrupt(self, flight: _RayTask) -> None:
+        """Ray raises KeyboardInterrupt in the task, and the host then kills the child."""
+        if flight.task is None:
+            return
+        require_ray()
+        if self._is_client:
+            ray.cancel(flight.task, recursive=False)
+        else:
+            cancel_between_events(flight.task, _CANCEL_SECONDS)
 
     def _start(self, flight: _RayTask) -> None:
         batch, blobs = flight.batch, flight.blobs
@@ -207,7 +219,7 @@ class RayTasks:
                 again = _RayTask(flight.batch, flight.blobs, flight.future, on_own_cpus=flight.on_own_cpus or can_move)
                 if self._take(flight, again):
                     self._abandon(flight)
-                    self._send(functools.partial(self._start, again))
+                    self._send(again)
 
     def _has_room(self, flight: _RayTask) -> bool:
         """Whether it is the oldest that waits, and this run leaves it CPUs. It may then be with a frozen worker."""
@@ -227,14 +239,6 @@ class RayTasks:
         is_planned = not node.get("Alive") and node.get("DeathReason") in _PLANNED
         text = f"its Ray node was taken away: {node.get('DeathReasonMessage')}" if is_planned else text
         return BatchLost(text, worker=self._names.get(flight.node or "", ""), planned=is_planned)
-
-
-def _interrupt(flight: _RayTask) -> None:
-    """Ray raises KeyboardInterrupt in the task, and the host then kills the child."""
-    with contextlib.suppress(Exception):
-        if flight.task is not None:
-            require_ray()
-            ray.cancel(flight.task, recursive=False)
 
 
 def _disconnected(error: BaseException) -> Disconnected:

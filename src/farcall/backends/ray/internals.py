@@ -4,7 +4,9 @@ import contextlib
 import operator
 import os
 import re
+import threading
 from collections.abc import Iterator
+from typing import Any
 
 import ray
 from ray.experimental import internal_kv
@@ -17,7 +19,7 @@ _NEEDED = """
     experimental.internal_kv._internal_kv_get experimental.internal_kv._internal_kv_del
     _private.worker._global_node _private.client_mode_hook.is_client_mode_enabled _private.node.Node.start_api_server
     _private.ray_constants.ENABLE_RAY_CLUSTER _private.ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR
-    util.client.ray.get_context util.scheduling_strategies.NodeLabelSchedulingStrategy
+    util.client.ray.get_context util.scheduling_strategies.NodeLabelSchedulingStrategy ObjectRef._on_completed
 """
 
 # The namespace in Ray's key-value store where reports wait for the client.
@@ -55,6 +57,21 @@ def take_reports(run: str) -> Iterator[tuple[str, str, bytes]]:
 
 def drop_reports(run: str) -> None:
     internal_kv._internal_kv_del(f"{run}/".encode(), del_by_prefix=True, namespace=_REPORTS)
+
+
+def cancel_between_events(task: Any, seconds: float) -> None:
+    """`ray.cancel` aborts the process if Ray's event thread ends the task just then. So that thread makes the call."""
+    done = threading.Event()
+
+    def cancel(_: None) -> None:
+        with contextlib.suppress(Exception):
+            if ray.is_initialized():
+                ray.cancel(task, recursive=False)
+        done.set()
+
+    ready = ray.put(None)
+    ready._on_completed(cancel)
+    done.wait(seconds)
 
 
 def drain_deadline(node: str) -> float | None:
