@@ -67,11 +67,7 @@ def test_a_frozen_node_loses_its_work_without_blame_and_rejoins(nodes, tmp_path,
             counter.finish(future)
         assert [(error.worker, error.blameless) for error in lost] == [(f"{node.host}:{PORT}", True)]
         assert "has been silent" in caplog.text
-
-        def folders():
-            return ex.array(lambda _: time.sleep(0.3) or os.getcwd(), range(4)).results()
-
-        wait_until(lambda: any(folder.startswith(str(node.folder)) for folder in folders()))
+        wait_for_a_task_on(node, ex)
 
 
 @pytest.mark.parametrize("every_process", [False, True])
@@ -92,21 +88,49 @@ def test_a_task_moves_without_blame_when_its_node_is_shut_down(nodes, tmp_path, 
     wait_until(node.is_clean)
 
 
-@pytest.mark.large
-@pytest.mark.timeout(300)
-def test_the_end_of_a_nodes_service_is_known_beforehand(tmp_path):
-    # A node whose end is less than a minute away shuts down at once.
-    end = time.strftime("%H:%M", time.localtime(time.time() + 130))
+def in_service(folder, seconds, until="--service_end"):
+    """For up to a minute less. dispy takes a time of day, so this node's clock is kept far from midnight."""
+    hours = time.gmtime().tm_hour - 12
+    end = time.strftime("%H:%M", time.gmtime(time.time() - hours * 3600 + seconds))
+    return Node(folder, "127.0.0.2", until, end, port=PORT, prefix=["env", f"TZ=NOON{hours:+}"])
+
+
+def wait_for_a_task_on(node, ex):
+    def folders():
+        return ex.array(lambda _: time.sleep(0.3) or os.getcwd(), range(4)).results(30)
+
+    wait_until(lambda: any(folder.startswith(str(node.folder)) for folder in folders()))
+
+
+def test_a_node_whose_service_ends_takes_the_tasks_that_fit(tmp_path):
     with (
-        Node(tmp_path, "127.0.0.2", "--service_end", end, port=PORT) as ending,
+        in_service(tmp_path, 1800) as ending,
         Node(tmp_path, "127.0.0.3", port=PORT) as staying,
         farcall.Executor(f"{ending.url},{staying.host}:{PORT}", secret=SECRET) as ex,
     ):
+        wait_for_a_task_on(ending, ex.options(duration="10m"))
         folders = [ex.options(duration="1h").submit(lambda: time.sleep(0.2) or os.getcwd()) for _ in range(4)]
         assert all(folder.result(30).startswith(str(staying.folder)) for folder in folders)
-        counter = Counter(tmp_path)
-        future = ex.submit(counter.task)
-        assert counter.process(1) in ending.processes()
-        ending.process.wait(150)
-        counter.process(2)
-        assert counter.finish(future) == 0
+
+
+def test_a_task_that_outlasts_every_nodes_service_is_refused(tmp_path):
+    with in_service(tmp_path, 1800) as ending, farcall.Executor(ending.url, secret=SECRET) as ex:
+        assert ex.submit(pow, 2, 5).result(30) == 32
+        with pytest.raises(farcall.ResourceError, match="duration= asks for 3600 s"):
+            ex.options(duration="1h").submit(pow, 2, 5).result(30)
+
+
+@pytest.mark.large
+@pytest.mark.timeout(300)
+def test_a_task_moves_before_its_nodes_service_ends(tmp_path):
+    # A node whose end is less than a minute away shuts down at once.
+    with in_service(tmp_path, 130) as ending, Node(tmp_path, "127.0.0.3", port=PORT) as staying:
+        staying.kill()
+        with farcall.Executor(f"{ending.url},{staying.host}:{PORT}", secret=SECRET) as ex:
+            counter = Counter(tmp_path)
+            future = ex.submit(counter.task)
+            assert counter.process(1) in ending.processes()
+            staying.start()
+            ending.process.wait(150)
+            assert counter.process(2) in staying.processes()
+            assert counter.finish(future) == 0

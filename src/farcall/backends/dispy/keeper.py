@@ -52,7 +52,8 @@ class Keeper:
             signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=self._leave, daemon=True).start())
             os.mkdir(self._host.folder)
             if end := self._config["end"]:
-                self._end_within(end - time.time())
+                left = end - time.time()
+                self._end_within(left, lifetime=left)
             self._host.warm_up(min(self._config["cpus"], _STARTED_EARLY))
             threading.Thread(target=self._pulse, daemon=True).start()
             self._accept()
@@ -137,9 +138,10 @@ class Keeper:
             with contextlib.suppress(FileNotFoundError):
                 os.remove(path)
 
-    def _end_within(self, seconds: float) -> None:
+    def _end_within(self, seconds: float, lifetime: float = math.inf) -> None:
+        """Without a `lifetime`, the node is leaving, and starts no more tasks."""
         self._ends_at = min(self._ends_at, time.monotonic() + seconds)
-        self._host.limit_time(self._ends_at - time.monotonic())
+        self._host.limit_time(self._ends_at - time.monotonic(), lifetime)
 
     def _is_leaving(self, uid: int | None) -> bool:
         """Tell the client of a signal to a job, or to the keeper. Unless it cancelled that job, the node is going."""

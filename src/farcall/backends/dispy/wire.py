@@ -180,7 +180,7 @@ class Computation:
         if not isinstance(cpus, int):
             raise Unusable(f"it answered {cpus!r}. Does it run dispy {VERSION}, as the client does?")
         if cpus <= 0:
-            raise Unusable("it is out of service")
+            raise Unusable("it is out of service", busy=True)
         answer = self._ask(b"SETUP:" + _dumps({"compute_id": self.id, "setup_args": ()}), 15)
         if answer != b"ACK":
             raise Unusable(f"it could not set up: {answer.decode(errors='replace')}")
