@@ -15,7 +15,8 @@ SHORT_HISTORIES = {
     "DASK_DISTRIBUTED__ADMIN__LOG_LENGTH": "20",
     "DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__LOG_LENGTH": "20",
 }
-# So are the records that Ray keeps of tasks.
+PRELOADS = "DASK_DISTRIBUTED__SCHEDULER__PRELOAD", "DASK_DISTRIBUTED__WORKER__PRELOAD"
+# Ray's records of tasks are bounded too.
 FEW_RECORDS = {"RAY_task_events_report_interval_ms": "0"}
 
 
@@ -56,9 +57,12 @@ class Dask(Local):
     has_broken_node, long_request = True, SECOND
 
     def __init__(self, stack):
+        import forget_dask_keys
+
         from support.dask import cluster
 
-        self._cluster = stack.enter_context(cluster(1, threads=2, env=SHORT_HISTORIES))
+        env = SHORT_HISTORIES | dict.fromkeys(PRELOADS, repr([forget_dask_keys.__file__]))
+        self._cluster = stack.enter_context(cluster(1, threads=2, env=env))
         self._first, self._second = self._cluster.workers[0], self._cluster.add_worker(2, resources="second=1")
         self._cluster.add_worker(env=BROKEN)
         self.url, self.options = self._cluster.url, {}

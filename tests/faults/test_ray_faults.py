@@ -1,6 +1,7 @@
 import os
 import signal
 
+import psutil
 import pytest
 
 import farcall
@@ -59,6 +60,22 @@ def test_a_killed_client_leaves_nothing_and_resumes(cluster, tmp_path):
         env={"RAY_ADDRESS": cluster.address},
         after_kill=lambda: wait_until(lambda: cluster.leftovers() == before),
     )
+
+
+@pytest.mark.slow
+def test_work_survives_the_death_of_the_heads_process_for_this_client(cluster, tmp_path, monkeypatch):
+    # A race in Ray can abort it when a cancel meets a task's end.
+    monkeypatch.setenv("RAY_CLIENT_RECONNECT_GRACE_PERIOD", "5")
+    with farcall.Executor(cluster.url, progress=False) as ex:
+        gate = Gate(tmp_path)
+        array = ex.array(gate.task, range(6))
+        ((_, child, _), *_) = gate.entries(1)
+        processes = map(psutil.Process, cluster.nodes[0].pids())
+        servers = [process for process in processes if "--mode=specific-server" in process.cmdline()]
+        max(servers, key=psutil.Process.create_time).kill()
+        wait_until(lambda: not is_running(child))
+        gate.open()
+        assert list(array.results(90)) == SQUARES
 
 
 @pytest.mark.root
