@@ -46,6 +46,7 @@ def test_a_stuck_run_shows_where_it_is_and_lets_one_task_go(tmp_path, backend):
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as client:
         try:
             wait_until(lambda: journal.exists() and "running longest" in farcall("status", journal).stdout)
+            wait_until(lambda: len(status_of(journal)["running_tasks"]) == 2)
             stacks = farcall("stack", journal).stdout.split("\n\n")
             status = status_of(journal)
             (stage,) = status["stages"]

@@ -45,7 +45,10 @@ def test_work_and_results_survive_a_killed_child_worker_and_node(cluster, tmp_pa
             wait_until(lambda child=child: not is_running(child))
             gate.open()
             assert list(array.results()) == SQUARES
-            assert len(gate.entries(7)) == 7
+            killed, *later = [task for task, _, _ in gate.entries(7)]
+            # A node's death also sends the queued batches again, once, and one may have just begun.
+            most = 2 if victim == "node" else 1
+            assert all(1 <= later.count(task) <= most for task in range(6)), (killed, later)
             assert far.submit(bytes.count, large, b"ab").result() == 5 << 20
             assert large.result() == b"ab" * (5 << 20)
     assert all(path.is_relative_to(node.scratch) for path in cluster.leftovers())

@@ -98,7 +98,9 @@ def test_executors_within_tasks_that_hold_every_cpu_finish(tmp_path):
     assert run_python(write_script(tmp_path, script)).stdout.splitlines()[-1] == "[1, 19901, 39801]"
 
 
-def test_a_child_does_not_outlast_its_turn_on_a_gpu():
+def test_a_child_does_not_outlast_its_turn_on_a_gpu(monkeypatch):
+    # Or Ray itself would end either child, with its worker, after a second.
+    monkeypatch.setenv("RAY_kill_idle_workers_interval_ms", "0")
     with farcall.Executor("ray", workers=1, resources={"GPU": 1}) as ex:
         plain, with_gpu = ex.submit(os.getpid).result(), ex.options(resources={"GPU": 1}).submit(os.getpid).result()
         wait_until(lambda: not is_running(with_gpu), 2)
