@@ -137,6 +137,24 @@ def test_a_last_commit_that_fails_is_an_error(monkeypatch, tmp_path):
     assert future.result() == 1
 
 
+def test_a_full_disk_that_stopped_the_run_is_not_raised_again_at_its_end(monkeypatch, tmp_path, caplog):
+    commit = Database.commit
+
+    def no_large_values(database, files):
+        raise farcall.JournalError("no room for a value")
+
+    def all_but_the_last(database, state, waiting):
+        if state != "running":
+            raise farcall.JournalError("no room for a row")
+        commit(database, state, waiting)
+
+    monkeypatch.setattr(Database, "add_files", no_large_values)
+    monkeypatch.setattr(Database, "commit", all_but_the_last)
+    with farcall.Executor(workers=1, journal=tmp_path / "run") as ex:
+        assert "no room for a value" in str(ex.submit(bytes, LARGE).exception(60))
+    assert "no room for a row" in caplog.text
+
+
 def test_a_request_that_no_worker_takes_does_not_hold_up_a_slightly_smaller_one(monkeypatch):
     class Unlisted(Remote):
         lists_workers = False

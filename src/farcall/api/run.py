@@ -20,7 +20,7 @@ from ..driver.callbacks import Callbacks
 from ..driver.engine import Engine
 from ..driver.mailbox import Mailbox
 from ..driver.wiring import make_driver
-from ..errors import FarcallError, ResourceError
+from ..errors import FarcallError, JournalError, ResourceError
 from ..journal.base import Journal
 from ..planning.resources import parse_bytes
 from ..protocol.cells import Decoder
@@ -224,7 +224,9 @@ class Run:
     def _note_lost_results(self, error: FarcallError | None) -> None:
         if error and error is not self.mailbox.error:
             log.error("%s", error)
-            self._closing_error = self._closing_error or error
+            # A full disk fails one write after another, and the tasks have already failed with the first.
+            if not (isinstance(error, JournalError) and isinstance(self.mailbox.error, JournalError)):
+                self._closing_error = self._closing_error or error
 
     def _wake_if_closing(self) -> None:
         if self.mailbox.closing:
