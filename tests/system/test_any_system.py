@@ -1,11 +1,13 @@
 """What each system does in its own way, in freshly started programs. `make test-windows` runs these too."""
 
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 
+from farcall import Executor
 from farcall.system.processes import has_ended
 
 from support.commands import GATED_JOB, farcall, status_of
@@ -69,3 +71,12 @@ def test_install_joblib_progress_and_mapped_values(tmp_path):
     done = run_script(tmp_path, source)
     assert done.stdout == "7\n[1, 2]\n[(1000000.0, False), (2000000.0, False)]\n"
     assert "adding" in done.stderr
+
+
+def test_all_that_a_task_printed_comes_with_its_result(capsys):
+    with Executor(workers=1, progress=False) as ex:
+        for n in range(1000):
+            lines = [str(n)] * (20_000 if n % 500 == 99 else 1)
+            ex.options(name=f"task {n}").submit(print, "\n".join(lines)).result(60)
+            printed = capsys.readouterr().out.splitlines()
+            assert len(printed) == len(lines) and all(re.fullmatch(rf"\[task {n}#\d+\] {n}", line) for line in printed)

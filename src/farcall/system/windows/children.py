@@ -1,4 +1,4 @@
-"""A supervised process on Windows: a job object holds all that it starts, and threads read its pipes."""
+"""A supervised process on Windows: a job object holds all that it starts, and a thread waits for its replies."""
 
 import contextlib
 import ctypes
@@ -24,6 +24,8 @@ APART: Mapping[str, Any] = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP
 _PROCESS_LIST, _EXTENDED_LIMITS = 3, 9
 _KILL_ON_CLOSE, _NO_CRASH_DIALOG = 0x2000, 0x400
 _MOST_LISTED, _MOST_UNREAD = 4096, 256
+# Output is only looked for now and then, and its pipes hold what is printed meanwhile.
+_OUTPUT_PIPE_BYTES = 1 << 20
 
 
 class WindowsChild:
@@ -36,10 +38,12 @@ class WindowsChild:
         limits = (ctypes.c_uint64 * 18)(0, 0, _KILL_ON_CLOSE | _NO_CRASH_DIALOG)
         call("SetInformationJobObject", self._job, _EXTENDED_LIMITS, limits, ctypes.sizeof(limits))
         requests, self.requests = os.pipe()
-        pipes = {name: os.pipe() for name in ("replies", "log", "stdout", "stderr")}
-        fds = {"requests": requests, "replies": pipes["replies"][1], "log": pipes["log"][1], "board": board}
+        own_replies, replies = os.pipe()
+        pipes = {name: _output_pipe() for name in ("log", "stdout", "stderr")}
+        self._output = {name: own for name, (own, _) in pipes.items()}
+        fds = {"requests": requests, "replies": replies, "log": pipes["log"][1], "board": board}
         handles = {name: msvcrt.get_osfhandle(fd) for name, fd in fds.items()}
-        self._arrived: queue.Queue[tuple[str, bytes]] = queue.Queue(_MOST_UNREAD)
+        self._replies: queue.Queue[bytes] = queue.Queue(_MOST_UNREAD)
         self._is_closed = False
         try:
             for handle in handles.values():
@@ -59,21 +63,20 @@ class WindowsChild:
             self.close()
             raise
         finally:
-            os.close(requests)
-            for name, (own, its) in pipes.items():
-                os.close(its)
-                threading.Thread(target=self._copy, args=(name, own), name="farcall-pipe", daemon=True).start()
+            for fd in requests, replies, *(its for _, its in pipes.values()):
+                os.close(fd)
+            threading.Thread(target=self._copy_replies, args=(own_replies,), name="farcall-pipe", daemon=True).start()
 
     def read(self, seconds: float) -> list[tuple[str, bytes]]:
-        found = []
+        # Not in threads, where what was printed before a reply could fall behind it.
+        found = [(name, os.read(fd, size)) for name, fd in self._output.items() if (size := _bytes_waiting(fd))]
         with contextlib.suppress(queue.Empty):
-            # What was printed before a reply may be a moment behind it, in another thread.
-            found.append(self._arrived.get(timeout=seconds or 0.0005))
-            found += [self._arrived.get_nowait() for _ in range(self._arrived.qsize())]
+            found.append(("replies", self._replies.get(timeout=0 if found else seconds)))
+            found += [("replies", self._replies.get_nowait()) for _ in range(self._replies.qsize())]
         return found
 
     def has_replies(self) -> bool:
-        return not self._arrived.empty()
+        return not self._replies.empty()
 
     def descendants(self) -> list[int]:
         listed = (ctypes.c_uint64 * (1 + _MOST_LISTED))()
@@ -90,21 +93,37 @@ class WindowsChild:
 
     def close(self) -> None:
         self._is_closed = True
-        os.close(self.requests)
+        output, self._output = self._output, {}
+        for fd in self.requests, *output.values():
+            os.close(fd)
         call("CloseHandle", self._job)
 
     close_pipes = close
 
-    def _copy(self, name: str, fd: int) -> None:
+    def _copy_replies(self, fd: int) -> None:
         with open(fd, "rb", buffering=0) as pipe:
             while not self._is_closed:
                 data = pipe.read(1 << 16)
                 while not self._is_closed:
                     with contextlib.suppress(queue.Full):
-                        self._arrived.put((name, data), timeout=1)
+                        self._replies.put(data, timeout=1)
                         break
                 if not data:
                     return
+
+
+def _output_pipe() -> tuple[int, int]:
+    ends = ctypes.c_ssize_t(), ctypes.c_ssize_t()
+    call("CreatePipe", *map(ctypes.byref, ends), 0, _OUTPUT_PIPE_BYTES)
+    own, its = (msvcrt.open_osfhandle(end.value, os.O_NOINHERIT) for end in ends)
+    return own, its
+
+
+def _bytes_waiting(fd: int) -> int:
+    count = ctypes.c_uint32()
+    with contextlib.suppress(BrokenPipeError):
+        call("PeekNamedPipe", msvcrt.get_osfhandle(fd), 0, 0, 0, ctypes.byref(count), 0)
+    return count.value
 
 
 def settle_in(names: Mapping[str, int]) -> dict[str, int]:
