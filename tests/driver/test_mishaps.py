@@ -123,33 +123,30 @@ def test_a_result_that_cannot_be_fetched_at_the_end_is_an_error_and_the_others_a
     assert isinstance(futures[1].exception(), farcall.BackendError)
 
 
-def test_a_last_commit_that_fails_is_an_error(monkeypatch, tmp_path):
+def fail_the_last_commit(monkeypatch, message):
     commit = Database.commit
 
     def all_but_the_last(database, state, waiting):
         if state != "running":
-            raise farcall.JournalError("the disk is full")
+            raise farcall.JournalError(message)
         commit(database, state, waiting)
 
     monkeypatch.setattr(Database, "commit", all_but_the_last)
+
+
+def test_a_last_commit_that_fails_is_an_error(monkeypatch, tmp_path):
+    fail_the_last_commit(monkeypatch, "the disk is full")
     with pytest.raises(farcall.JournalError, match="full"), farcall.Executor(workers=1, journal=tmp_path / "run") as ex:
         future = ex.submit(abs, -1)
     assert future.result() == 1
 
 
 def test_a_full_disk_that_stopped_the_run_is_not_raised_again_at_its_end(monkeypatch, tmp_path, caplog):
-    commit = Database.commit
-
     def no_large_values(database, files):
         raise farcall.JournalError("no room for a value")
 
-    def all_but_the_last(database, state, waiting):
-        if state != "running":
-            raise farcall.JournalError("no room for a row")
-        commit(database, state, waiting)
-
     monkeypatch.setattr(Database, "add_files", no_large_values)
-    monkeypatch.setattr(Database, "commit", all_but_the_last)
+    fail_the_last_commit(monkeypatch, "no room for a row")
     with farcall.Executor(workers=1, journal=tmp_path / "run") as ex:
         assert "no room for a value" in str(ex.submit(bytes, LARGE).exception(60))
     assert "no room for a row" in caplog.text
