@@ -13,8 +13,9 @@ from support.processes import wait_until, write_script
 from support.terminals import Terminal
 
 
-@pytest.fixture
+@pytest.fixture(autouse=True)
 def clock(monkeypatch):
+    """What is shown depends on the time, so time passes only when a test says so."""
     clock = types.SimpleNamespace(now=0.0)
     monkeypatch.setattr(progress_module, "time", types.SimpleNamespace(monotonic=lambda: clock.now))
     return clock
