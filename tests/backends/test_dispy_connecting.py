@@ -111,8 +111,8 @@ def test_the_secret_is_neither_logged_nor_stored(node, tmp_path, monkeypatch, ca
     caplog.set_level(logging.DEBUG)
     with farcall.Executor(node.url, journal="run.farcall") as ex:
         assert ex.submit(len, bytes(3 << 20)).result(30) == 3 << 20
-        files = [path for path in [*tmp_path.rglob("*"), *node.files()] if path.is_file()]
-        assert files and not [path for path in files if SECRET.encode() in path.read_bytes()]
+        here, there = {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}, node.contents()
+        assert here and there and not [path for path, content in (here | there).items() if SECRET.encode() in content]
         assert SECRET not in repr(ex)
     assert SECRET not in caplog.text + "".join(capfd.readouterr())
     assert all(path.name.startswith("run.farcall") for path in tmp_path.iterdir())

@@ -1,3 +1,4 @@
+import contextlib
 import hashlib
 import itertools
 import json
@@ -179,10 +180,11 @@ def test_files_that_show_late_are_waited_for(tmp_path):
                     due = seen.setdefault(name, time.monotonic() + (0.8 if "blobs" in name.parts[1:-1] else 0.4))
                     if due and time.monotonic() > due and path.suffix != ".part" and path.exists():
                         seen[name] = None
-                        draft = tmp_path / "draft"
-                        (shutil.copytree if path.name == "runtime" else _copy_entry)(path, draft)
-                        (target / name).parent.mkdir(parents=True, exist_ok=True)
-                        draft.rename(target / name)
+                        with contextlib.suppress(FileNotFoundError):  # Its owner may remove it meanwhile.
+                            draft = tmp_path / "draft"
+                            (shutil.copytree if path.name == "runtime" else _copy_entry)(path, draft)
+                            (target / name).parent.mkdir(parents=True, exist_ok=True)
+                            draft.rename(target / name)
 
     swap = ["unshare", "-rm", "sh", "-c", f'mount --bind {far} {near} && exec "$@"', "sh"]
     copier = threading.Thread(target=lag)

@@ -102,6 +102,14 @@ class Node:
         found = [Path(parent, name) for parent, folders, files in os.walk(top) for name in folders + files]
         return [path for path in found if path.parent != top or (path.is_file() and path.name != "config.pkl")]
 
+    def contents(self):
+        """Path -> bytes. dispy removes its file on a job some time after the result has arrived."""
+        found = {}
+        for path in self.files():
+            with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+                found[path] = path.read_bytes()
+        return found
+
     def is_clean(self):
         return not self.processes() and not self.files()
 
