@@ -12,7 +12,7 @@ from support.dask import local_cluster, remains
 from support.processes import run_script, wait_until
 
 distributed = pytest.importorskip("distributed")
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
 
 def timed(seconds=0.15):
@@ -85,7 +85,6 @@ def test_an_unknown_option():
         farcall.Executor("dask", secret="x")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("listens", [False, True])
 def test_no_scheduler_at_the_address(listens):
     with socket.socket() as silent:
@@ -141,7 +140,6 @@ def test_a_batch_does_not_wait_for_a_busy_gpu_while_another_is_free(tmp_path):
             assert [future.result() for future in both] == [None, None]
 
 
-@pytest.mark.slow
 def test_an_adaptive_cluster_follows_the_backlog():
     with local_cluster(n_workers=0, threads_per_worker=1) as cluster:
         cluster.adapt(minimum=0, maximum=3, interval="100ms", target_duration="1s")
@@ -190,7 +188,6 @@ def test_a_worker_that_sees_fewer_gpus_than_it_declares_hands_out_no_others(monk
                 ex.options(resources={"GPU": 2}).submit(int).result()
 
 
-@pytest.mark.slow
 def test_an_idle_scheduler_waits_for_an_open_executor():
     with local_cluster(n_workers=1) as cluster:
         with farcall.Executor(cluster) as ex:

@@ -12,5 +12,6 @@ def backend():
         yield "threads://here"
 
 
+@pytest.mark.slow
 class TestThirdParty(Conformance):
     pass

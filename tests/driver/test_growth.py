@@ -30,7 +30,7 @@ WORKLOADS = {
 }
 
 
-@pytest.mark.parametrize("journal", [None, "run.farcall"])
+@pytest.mark.parametrize("journal", [None, pytest.param("run.farcall", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("workload", WORKLOADS)
 def test_ten_times_the_work_takes_the_driver_ten_times_the_steps(tmp_path, workload, journal):
     """Lines are counted, because time is not steady on a shared machine."""

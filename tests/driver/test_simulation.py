@@ -173,7 +173,9 @@ class Trial:
         return unlucky
 
 
-@pytest.mark.parametrize("seeds", [range(start, start + 75) for start in range(0, 300, 75)], ids=str)
+@pytest.mark.parametrize(
+    "seeds", [range(75), *(pytest.param(range(n, n + 75), marks=pytest.mark.slow) for n in (75, 150, 225))], ids=str
+)
 def test_each_task_ends_exactly_once_with_the_right_value(seeds, tmp_path, monkeypatch, caplog):
     caplog.set_level(logging.ERROR, "farcall")
     unlucky = tasks = 0

@@ -22,7 +22,7 @@ from support.dispy import SECRET, Node, dispy_nodes
 from support.network import hosts
 from support.processes import wait_until, write_script
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
 
 class Gate:
@@ -96,7 +96,7 @@ def test_a_killed_process_costs_one_rerun_and_no_cpu(node, gate, victim):
         assert len(gate.starts()) == 2
 
 
-@pytest.mark.parametrize("with_jobs", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("with_jobs", [True, False])
 def test_a_killed_node_comes_back(node, gate, with_jobs):
     with executor(node.url) as ex:
         made = ex.submit(bytes, 2 << 20)
@@ -124,7 +124,7 @@ def test_nodes_join_and_leave(node, gate, tmp_path, caplog):
     assert sorted(number for number, _ in gate.starts()) == [0, 1, 1]
 
 
-@pytest.mark.parametrize("idle", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("idle", [True, False])
 def test_a_node_that_forgot_the_client_is_set_up_again(node, gate, monkeypatch, idle):
     opened = []
     open_computation = wire.Computation.open
@@ -150,12 +150,11 @@ def test_files_removed_from_a_node_are_sent_again(node):
     data = os.urandom(2 << 20)
     with executor(node.url) as ex:
         assert ex.submit(len, data).result(30) == len(data)
-        (blob,) = [path for path in node.files() if path.stat().st_size >= len(data)]
+        (blob,) = [path for path, content in node.contents().items() if data in content]
         blob.unlink()
         assert ex.submit(bytes, data).result(30) == data
 
 
-@pytest.mark.slow
 def test_a_long_silent_job_is_not_taken_for_lost(node, gate, monkeypatch):
     monkeypatch.setattr("farcall.backends.dispy.node.PATIENCE_SECONDS", 3)
     monkeypatch.setattr("farcall.backends.dispy.session._MOST_MISSED_PULSES", 2)
@@ -169,7 +168,6 @@ def test_a_long_silent_job_is_not_taken_for_lost(node, gate, monkeypatch):
     assert len(gate.starts()) == 1
 
 
-@pytest.mark.slow
 def test_futures_fail_when_no_node_returns(node, gate):
     with executor(node.url, reconnect_timeout=1) as ex:
         future = ex.submit(gate.task, 1)
@@ -179,7 +177,6 @@ def test_futures_fail_when_no_node_returns(node, gate):
             future.result(30)
 
 
-@pytest.mark.slow
 def test_a_stray_http_request_does_not_end_the_run(gate):
     request = b"GET / HTTP/1.1\r\nHost: localhost\r\nUser-Agent: curl/8.5.0\r\nAccept: */*\r\n\r\n"
     with dispy_nodes(1, port=9801) as (node,), executor(node.url) as ex:
@@ -223,7 +220,7 @@ def client(folder, node):
             process.kill()
 
 
-@pytest.mark.parametrize("at_once", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("at_once", [True, False])
 def test_a_killed_client_is_followed_by_one_that_resumes(node, gate, tmp_path, at_once):
     with client(tmp_path, node):
         gate.starts(6)
