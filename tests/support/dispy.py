@@ -105,8 +105,8 @@ class Node:
     def contents(self):
         """Path -> bytes. dispy removes its file on a job some time after the result has arrived."""
         found = {}
-        for path in self.files():
-            with contextlib.suppress(FileNotFoundError, IsADirectoryError):
+        for path in filter(Path.is_file, self.files()):
+            with contextlib.suppress(FileNotFoundError):
                 found[path] = path.read_bytes()
         return found
 
