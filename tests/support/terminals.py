@@ -20,7 +20,8 @@ class Terminal:
         self._stream = pyte.ByteStream(self._screen)
         self._fd, far = pty.openpty()
         fcntl.ioctl(far, termios.TIOCSWINSZ, struct.pack("4H", lines, columns, 0, 0))
-        env = {**os.environ, "TERM": "xterm", "PYTHONIOENCODING": "utf-8"}
+        # Unbuffered, Python drops the rest of a write that is interrupted while the terminal is full.
+        env = {**os.environ, "TERM": "xterm", "PYTHONIOENCODING": "utf-8", "PYTHONUNBUFFERED": ""}
         self.process = subprocess.Popen(
             [sys.executable, *map(str, args)], stdin=far, stdout=far, stderr=far, cwd=cwd, env=env
         )
