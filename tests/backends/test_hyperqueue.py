@@ -3,8 +3,10 @@ import hashlib
 import itertools
 import json
 import os
+import select
 import shutil
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -14,6 +16,7 @@ import pytest
 import farcall
 from farcall.backends import BatchLost
 from farcall.backends.common.spool.client import Spool
+from farcall.backends.hyperqueue import binding
 from farcall.backends.hyperqueue.resources import amounts
 from farcall.testing import Conformance
 
@@ -205,6 +208,17 @@ def test_files_that_show_late_are_waited_for(tmp_path):
 
 def _copy_entry(source, target):
     target.mkdir() if source.is_dir() else shutil.copyfile(source, target)
+
+
+def test_a_long_answer_is_whole_though_the_connection_was_stopped_in_the_middle(tmp_path):
+    call, command = "x" * 1_000_000, [sys.executable, "-P", binding.__file__, tmp_path / "run", json.dumps(sys.path)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        print(json.dumps([call]), file=process.stdin, flush=True)
+        assert select.select([process.stdout], [], [], 30)[0]
+        process.send_signal(signal.SIGSTOP)
+        os.waitpid(process.pid, os.WUNTRACED)
+        process.send_signal(signal.SIGCONT)
+        assert call in json.loads(process.communicate()[0])[1]
 
 
 def test_a_result_that_never_shows_counts_as_lost(tmp_path):

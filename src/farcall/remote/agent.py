@@ -97,7 +97,6 @@ def _command(
         stderr=subprocess.PIPE,
         cwd=launch.folder if launch else None,
         env=environments.variables_for(python) | terminal,
-        bufsize=0,
     )
     os.close(its_output)
     assert process.stderr
@@ -109,6 +108,7 @@ def _command(
                 process.send_signal(signal.SIGINT)
             elif data:
                 process.stdin.write(data)
+                process.stdin.flush()
             else:
                 process.stdin.close()
 

@@ -122,10 +122,10 @@ def _series(version: str) -> list[int]:
 
 
 def serve(run_folder: str) -> None:
-    answers = open(os.dup(1), "wb", buffering=0)  # noqa: SIM115
+    to_client = os.dup(1)
     os.dup2(2, 1)
     binding = Binding()
-    with contextlib.suppress(BrokenPipeError):
+    with contextlib.suppress(BrokenPipeError), open(to_client, "w") as answers:
         for line in sys.stdin.buffer:
             answer: tuple[str, Any]
             try:
@@ -134,7 +134,7 @@ def serve(run_folder: str) -> None:
             except BaseException as error:
                 kind = "import" if isinstance(error, ImportError) else "error"
                 answer = kind, " ".join(str(error).partition("Stack backtrace")[0].split())
-            answers.write(json.dumps(answer).encode() + b"\n")
+            print(json.dumps(answer), file=answers, flush=True)
     # A live client kills this process, so the client has died.
     _wind_up(binding, run_folder)
 
