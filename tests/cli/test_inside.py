@@ -37,6 +37,13 @@ STUCK = """
 """
 
 
+def stacks_once_stuck(journal):
+    """A stack is a moment old, so the first may show a task being loaded."""
+    stacks = farcall("stack", journal).stdout.split("\n\n")[:2]
+    places = ["in match" if stack.startswith("solve[1]") else "in wait_for_the_licence" for stack in stacks]
+    return all(map(str.endswith, stacks, places)) and stacks
+
+
 @pytest.mark.parametrize(
     "backend",
     ["local", *(pytest.param(name, marks=[pytest.mark.engine, pytest.mark.slow]) for name in ("dask", "ray"))],
@@ -47,7 +54,7 @@ def test_a_stuck_run_shows_where_it_is_and_lets_one_task_go(tmp_path, backend):
         try:
             wait_until(lambda: journal.exists() and "running longest" in farcall("status", journal).stdout)
             wait_until(lambda: len(status_of(journal)["running_tasks"]) == 2)
-            stacks = farcall("stack", journal).stdout.split("\n\n")
+            stacks = wait_until(lambda: stacks_once_stuck(journal))
             status = status_of(journal)
             (stage,) = status["stages"]
             assert (status["pid"], status["executing"], status["queued"]) == (client.pid, 2, status["running"] - 2)
@@ -55,9 +62,7 @@ def test_a_stuck_run_shows_where_it_is_and_lets_one_task_go(tmp_path, backend):
             assert "of 500 MB" in (text := farcall("status", journal).stdout) and "of 1 h" in text
             assert f"process {client.pid}" in text and '<section id="running">' in render(journal)
             running = [task["task"] for task in status["running_tasks"]]
-            assert len(running) == 2 and sorted(stack.split()[0] for stack in stacks[:2]) == sorted(running)
-            for task, stack in zip(running, stacks, strict=False):
-                assert stack.endswith("in match" if task == "solve[1]" else "in wait_for_the_licence")
+            assert len(running) == 2 and sorted(stack.split()[0] for stack in stacks) == sorted(running)
             assert "no task 'solve[9]'" in farcall("cancel", journal, "solve[9]", status=2).stderr
             farcall("cancel", journal, "solve[1]")
             (tmp_path / "go").touch()

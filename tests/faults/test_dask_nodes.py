@@ -226,13 +226,19 @@ def test_sigterm_to_every_process_takes_no_blame_and_leaves_no_files(cluster, tm
     assert cluster.leftovers() == []
 
 
+def test_a_task_longer_than_any_workers_lifetime_is_refused():
+    with (
+        engine.local_cluster(n_workers=1, threads_per_worker=1, lifetime="10m") as local,
+        farcall.Executor(local) as ex,
+    ):
+        assert "duration=" in str(ex.options(duration="1h").submit(int).exception(30))
+
+
 def test_a_workers_lifetime_is_known_beforehand(tmp_path):
     counter = Counter(tmp_path)
     with engine.local_cluster(n_workers=1, threads_per_worker=1, lifetime="6s") as local, farcall.Executor(local) as ex:
         future = ex.submit(counter.task)
         counter.process(1)
-        with pytest.raises(farcall.FarcallError, match="duration="):
-            ex.options(duration="1h").submit(int).result(30)
         local.new_spec = {**local.new_spec, "options": {**local.new_spec["options"], "lifetime": None}}
         local.scale(2)
         counter.process(2)
