@@ -44,16 +44,16 @@ class Rig:
             (folder / name).mkdir()
         self.exchange, self.reports, self.threads = exchange.Exchange(self.spool), [], []
 
-    def submit(self, payload=b"", shape="a", seconds=0, avoid=(), cpus=1):
+    def submit(self, payload=b"", shape="a", seconds=0, avoid=(), cpus=1, doubted=None):
         batch = Batch(os.urandom(4).hex(), payload, {}, {"CPU": cpus}, self.reports.append)
         batch.avoid = avoid
-        return self.exchange.submit(batch, shape, seconds)
+        return self.exchange.submit(batch, shape, seconds, doubted=doubted)
 
-    def start(self, name, shape="a", totals=None, left=None):
-        started = job.SpoolJob(str(self.spool.path), 5, name, Offer(name, shape, totals or {}))
+    def start(self, name, shape="a", totals=None, left=None, idle=60):
+        started = job.SpoolJob(str(self.spool.path), 5, name, Offer(name, shape, totals or {}, f"node of {name}"))
         if left:
             started.limit_time(left, left)
-        self.threads.append(threading.Thread(target=started.serve, args=[60]))
+        self.threads.append(threading.Thread(target=started.serve, args=[idle]))
         self.threads[-1].start()
         return started
 
@@ -85,6 +85,19 @@ def test_a_job_passes_over_orders_that_are_not_for_it(rig):
     rig.start("other", shape="b")
     assert list(map(rig.worker_of, passed_over)) == ["other", "long", "long"]
     assert not os.listdir(rig.spool.path / "orders") + os.listdir(rig.spool.path / "running")
+
+
+def test_a_job_stays_for_a_time_while_an_order_doubts_its_node(rig, monkeypatch):
+    future = rig.submit(doubted="node of doubted")
+    rig.start("doubted", idle=0)
+    rig.start("other", shape="b", idle=1)
+    doubted, other = rig.threads
+    rig.until(lambda: not other.is_alive())
+    assert doubted.is_alive()
+    monkeypatch.setattr(job, "DOUBT_SECONDS", 0)
+    rig.until(lambda: not doubted.is_alive())
+    rig.start("sound")
+    assert rig.worker_of(future) == "sound"
 
 
 def test_a_job_runs_as_many_batches_as_fit(rig):

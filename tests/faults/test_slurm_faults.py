@@ -69,15 +69,41 @@ def test_a_frozen_job_is_replaced(tmp_path, caplog):
     assert "has stopped answering" in caplog.text
 
 
-def test_a_broken_node_fails_no_task():
+@pytest.mark.parametrize(("count", "jobs", "cpus"), [(30, 3, 8), (1, None, 1), (12, 3, 1), (3, 1, 1)])
+def test_a_broken_node_fails_no_task(count, jobs, cpus):
+    """SLURM fills node "one" first, so small jobs all land there."""
+
     def needs_a_sound_node(number):
         if os.environ["SLURMD_NODENAME"] == "one":
             os._exit(70)
         time.sleep(0.2)
         return number
 
-    with farcall.Executor("slurm://pair", workers=3) as ex:
-        assert list(ex.options(resources={"CPU": 8}).array(needs_a_sound_node, range(30)).results()) == [*range(30)]
+    with farcall.Executor("slurm://pair", workers=jobs) as ex:
+        tasks = ex.options(resources={"CPU": cpus}).array(needs_a_sound_node, range(count))
+        assert list(tasks.results(120)) == [*range(count)]
+
+
+@pytest.mark.parametrize(
+    ("partition", "is_taken", "nodes"),
+    [("pair", False, "one one two"), ("pair", True, "one one one"), ("main", False, "one one one")],
+)
+def test_a_task_that_always_crashes_still_gets_three_tries(tmp_path, monkeypatch, partition, is_taken, nodes):
+    def crash(name):
+        with open(tmp_path / name, "a") as file:
+            print(os.environ["SLURMD_NODENAME"], file=file)
+        os._exit(70)
+
+    if is_taken:
+        monkeypatch.setattr("farcall.backends.slurm.allocator.DOUBT_SECONDS", 3)
+        subprocess.run(["sbatch", "-p", "pair", "-w", "two", "--exclusive", "--wrap", "sleep 600"], check=True)
+    try:
+        with farcall.Executor(f"slurm://{partition}") as ex:
+            for name in "first", "second":
+                assert "was lost 3 times" in str(ex.submit(crash, name).exception(60))
+    finally:
+        subprocess.run(["scancel", "--name=wrap"], check=True)
+    assert (tmp_path / "first").read_text().split() == nodes.split()
 
 
 def test_a_killed_client_leaves_nothing_and_resumes(tmp_path, shared):

@@ -53,6 +53,9 @@ class Batch(_BatchFields):
 
     # Workers that it must not go to. They are named only while another worker meets its request.
     avoid: Collection[str] = ()
+    # Workers that have cost it most of its chances, and have finished nothing. An adapter that starts workers may
+    # hold it for one on another machine, and hand it back as `planned` if none comes. A `Host` ignores this.
+    doubted: Collection[str] = ()
     # The seconds that a worker must have left, by `duration=`; and those that it is expected to take. 0 if unknown.
     duration = expected = 0.0
 

@@ -75,6 +75,10 @@ class Losses:
         lost = error if isinstance(error, BatchLost) else BatchLost(repr(error))
         for blob in filter(None, map(self._store.get, lost.missing)):
             self.forget_reference(blob)
+        if flight.doubted and lost.planned and not (lost.worker or flight.report):  # No other machine came for it.
+            self._ledger.unclaim(flight.assignment.tasks)
+            self._send_again(flight, now)
+            return
         history = flight.assignment.history
         if flight.avoid and lost.blameless and not lost.worker:  # The engine has no other worker.
             flight.assignment.history = history._replace(declines=MOST_DECLINES)

@@ -166,6 +166,7 @@ class Sender:
         flight = Flight(assignment, f"{self._run}-{assignment.attempt}", list(gatherer.blobs), now, unplaced)
         flight.inputs_at_risk = gatherer.inputs_at_risk if self._results_stay_remote else ()
         flight.avoid, history = self._steering.to_avoid(assignment, now), assignment.history
+        flight.doubted = self._steering.health.doubted(assignment)
         if checkpoints:  # A task that can go on makes good use of any time that a worker has left.
             flight.checkpoints = {position: blob.name for position, blob in checkpoints.items()}
         if history.cut_after or not checkpoints:
@@ -205,7 +206,8 @@ class Sender:
         references = {blob.name: blob.reference for blob in flight.blobs}
         report = functools.partial(_report, self._post, assignment.attempt)
         batch = Batch(flight.name, payload, references, dict(assignment.policy.resources), report)
-        batch.avoid, batch.duration, batch.expected = flight.avoid, assignment.policy.duration, flight.expected
+        batch.avoid, batch.doubted = flight.avoid, flight.doubted
+        batch.duration, batch.expected = assignment.policy.duration, flight.expected
         self._engine.submit(assignment.attempt, batch)
 
     def _upload(self, flight: Flight, blobs: Sequence[Blob]) -> None:

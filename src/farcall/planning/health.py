@@ -106,9 +106,15 @@ class Health:
     def may_be_innocent(self, assignment: Assignment[Any, Any], eligible: Set[str]) -> bool:
         """Whether it has failed only on workers where nothing succeeds, and there is another to try."""
         tried = assignment.history.troubles
-        if eligible.isdisjoint(tried) or eligible <= tried.keys():
-            return False
-        return all(self._records[name].succeeded_at == -math.inf for name in tried.keys() & self._records.keys())
+        return not (eligible.isdisjoint(tried) or eligible <= tried.keys()) and self._are_unproven(tried.keys())
+
+    def doubted(self, assignment: Assignment[Any, Any]) -> list[str]:
+        """The workers on which it has used up most of its chances, if nothing succeeds on any of them."""
+        tried = assignment.history.troubles
+        return list(tried) if assignment.blame > 0.5 and self._are_unproven(tried.keys()) else []
+
+    def _are_unproven(self, names: Set[str]) -> bool:
+        return all(self._records[name].succeeded_at == -math.inf for name in names & self._records.keys())
 
 
 def note_trouble(assignment: Assignment[Any, Any], name: str, cause: str, now: float) -> None:

@@ -33,6 +33,7 @@ class Flight:
         self.bytes_sent = self.failed = self.retried = 0
         # As in `Batch` and `Order`; and by position, the names of the checkpoints that its tasks go on from.
         self.avoid: Collection[str] = ()
+        self.doubted: Collection[str] = ()
         self.expected = self.watched = 0.0
         self.checkpoints: Mapping[int, str] = {}
         # As in `Request`.

@@ -13,6 +13,7 @@ from ...errors import BackendError, ResourceError
 from ...system.files import publish
 from ..base import BatchLost
 from ..common.spool.exchange import Exchange, Ticket
+from ..common.spool.messages import DOUBT_SECONDS
 from . import commands
 from .commands import Refused
 from .fleet import Fleet, SlurmJob
@@ -60,6 +61,7 @@ class Allocator:
             self._ask()
         with self._lock:
             self._fleet.settle()
+            self._review_doubts()
             plans = self._plan()
             self._write_notes()
             unwanted, self._fleet.to_cancel = self._fleet.to_cancel, set()
@@ -121,6 +123,21 @@ class Allocator:
         for order in orders:
             self._exchange.lose(order, BatchLost("SLURM has no job for it as it was sent", planned=True))
 
+    def _review_doubts(self) -> None:
+        """A task that crashes everywhere must not wait in a long queue for its error."""
+        for order in self._exchange.orders():
+            if order.terms.doubted and not order.job and time.monotonic() > order.since + DOUBT_SECONDS:
+                jobs = [job for job in self._fleet.jobs.values() if job.shape.name == order.shape]
+                if all(job.is_queued or job.node == order.terms.doubted for job in jobs):
+                    # These exclude the only node that is to be had.
+                    self._fleet.cancel([job for job in jobs if job.is_queued and job.submitted_at > order.since])
+                    self._drop_doubts([order])
+
+    def _drop_doubts(self, orders: Sequence[Ticket]) -> None:
+        if doubting := [order for order in orders if order.terms.doubted]:
+            self._fleet.stop_doubting()
+            self._resend(doubting)
+
     def _plan(self) -> list[tuple[Shape, int, Load]]:
         """Shed the jobs that are not wanted, and return how many of each shape to submit."""
         fleet, now = self._fleet, time.monotonic()
@@ -166,9 +183,9 @@ class Allocator:
     def _submit(self, shape: Shape, count: int, load: Load) -> None:
         fleet, lifetime = self._fleet, shape.time_for(load.needs)
         with self._lock:
-            shunned = {name for order in self._waiting(shape) for name in order.terms.avoid}
+            shunned = {name for order in self._waiting(shape) for name in (*order.terms.avoid, order.terms.doubted)}
             nodes = {node for node, until in fleet.suspect_until.items() if until > time.monotonic()}
-            nodes |= shunned & fleet.nodes
+            nodes |= fleet.nodes & shunned
         exclude = [f"--exclude={','.join(filter(None, [shape.further.get('exclude'), *sorted(nodes)]))}"] * bool(nodes)
         self.arrays += 1
         given = shape.name, str(lifetime), json.dumps(shape.totals)
@@ -204,6 +221,7 @@ class Allocator:
         elif excluded:
             # There is no other node.
             self._fleet.suspect_until.clear()
+            self._drop_doubts(self._waiting(shape))
             self._resend([order for order in self._waiting(shape) if not excluded.isdisjoint(order.terms.avoid)])
         else:
             self._refused(shape, lifetime, words)

@@ -98,9 +98,10 @@ class SlurmBackend(Backend):
             return refused
         with self._lock:
             nodes = self._fleet.nodes_to_avoid(shape, batch.avoid)
+            doubted = self._fleet.node_to_doubt(batch.doubted)
             if load := self._allocator.backlog.get(shape):
                 self._allocator.backlog[shape] = load.less_one()
-        future = self._exchange.submit(batch, shape.name, _needs(shape, batch), nodes)
+        future = self._exchange.submit(batch, shape.name, _needs(shape, batch), nodes, doubted)
         if not self._workers:
             self._changed.set()
         return future

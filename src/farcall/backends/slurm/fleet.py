@@ -15,7 +15,7 @@ from ..common.spool.messages import Offer
 from . import endings
 from .commands import Listing, end_of, state_in
 from .shapes import Shape
-from .worker import FRESH_SECONDS, FRESH_SHARE
+from .worker import FRESH_SECONDS, FRESH_SHARE, node_of
 
 _MOST_FAILED_ARRAYS = 3
 _LONGEST_SETUP = 900
@@ -81,6 +81,8 @@ class Fleet:
         self.failed_arrays: dict[Shape, set[str]] = collections.defaultdict(set)
         self.paused_until: dict[Shape, float] = collections.defaultdict(float)
         self.suspect_until: dict[str, float] = {}
+        # Until then no node is doubted, because no other was to be had.
+        self._alone_until = 0.0
         self._avoided: collections.Counter[str] = collections.Counter()
 
     def serving(self) -> list[tuple[SlurmJob, Offer]]:
@@ -98,6 +100,14 @@ class Fleet:
                 self._suspect(offer.node)
         nodes = {offer.node for _, offer in serving if offer.name in avoid}
         return nodes if any(job.shape is shape and offer.node not in nodes for job, offer in serving) else set()
+
+    def node_to_doubt(self, workers: Collection[str]) -> str | None:
+        """A task that has failed on two nodes is likely at fault itself."""
+        nodes = {*map(node_of, workers)}
+        return nodes.pop() if len(nodes) == 1 and nodes <= self.nodes and time.monotonic() > self._alone_until else None
+
+    def stop_doubting(self) -> None:
+        self._alone_until = time.monotonic() + _SUSPECT_SECONDS
 
     def hear_peers(self) -> bool:
         """Take in what jobs have said themselves. Return whether one came or went."""

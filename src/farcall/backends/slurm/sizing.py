@@ -46,6 +46,7 @@ class Need:
         for order in self._waiting:
             self.load = self.load.plus(Load(1, order.terms.seconds or _UNMEASURED_SECONDS, order.terms.seconds))
         self._avoided = Terms({}, 0, {name for order in self._waiting for name in order.terms.avoid})
+        self._doubted = {order.terms.doubted for order in self._waiting}
         self.useful = list(filter(self._can_take_more, self._jobs))
         self.starting = [job for job in self.useful if not job.offer]
         self.wanted = 0 if shape.refusal else self._jobs_wanted(orders)
@@ -79,6 +80,8 @@ class Need:
 
     def _can_take_more(self, job: SlurmJob) -> bool:
         if job.offer and job.offer.is_avoided(self._avoided):
+            return False
+        if job.offer and job.node in self._doubted and job.id not in self.busy:
             return False
         return self.load.needs <= job.seconds_left
 

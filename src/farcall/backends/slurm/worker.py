@@ -53,6 +53,11 @@ def main(folder: str, file_wait: float, began: str, shape: str, lifetime: str, t
             commands.cancel(queued, only_queued=True)
 
 
+def node_of(worker: str) -> str:
+    """From the name that `main` gives it, which outlives its job."""
+    return worker.rpartition(" on ")[2]
+
+
 class _ClockedJob(SpoolJob):
     """Keeps a clock of its own, and follows what the client says."""
 

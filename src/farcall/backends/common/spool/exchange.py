@@ -87,10 +87,12 @@ class Exchange:
         with self._lock:
             return list(self._orders.values())
 
-    def submit(self, batch: Batch, shape: str, seconds: float = 0, avoid: Collection[str] = ()) -> "Future[Reply]":
+    def submit(
+        self, batch: Batch, shape: str, seconds: float = 0, avoid: Collection[str] = (), doubted: str | None = None
+    ) -> "Future[Reply]":
         """Offer a batch to the jobs of a shape, a word without dots, that have `seconds` left."""
         key = f"{next(_numbers):09}-{shape}"
-        terms = Terms(dict(batch.resources), seconds, (*batch.avoid, *avoid))
+        terms = Terms(dict(batch.resources), seconds, (*batch.avoid, *avoid), doubted)
         order = Ticket(key, batch.attempt, terms, batch.report, Future(), time.monotonic())
         with self._lock:
             self._orders[key], self._keys[batch.attempt] = order, key

@@ -16,7 +16,7 @@ from ....system.files import publish, remove
 from ....worker.supervisor.host import Host
 from ..gpus import Gpus, Shares
 from .launch import UNFIT, UNFIT_MARK
-from .messages import BEAT_SECONDS, CLOSED, Offer, Terms, shape_of, shows
+from .messages import BEAT_SECONDS, CLOSED, DOUBT_SECONDS, Offer, Terms, shape_of, shows
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.002, 0.5
 _CANCEL_SECONDS = 0.2
@@ -96,10 +96,16 @@ class SpoolJob:
                 self._take_what_fits()
             if self._running:
                 busy_at = now
-            elif now > busy_at + idle_seconds and not (self.stays_while_avoided and self._is_shunned()):
+            elif now > busy_at + idle_seconds and not self._is_worth_staying(now - busy_at - idle_seconds):
                 self._leaving = self._leaving or "idle"
             if self._running or not self._leaving:
                 self._wake.wait(min(max((now - changed_at) / 20, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+
+    def _is_worth_staying(self, overtime: float) -> bool:
+        """An order that doubts this node may come back to it, and should not then have to queue for a new job."""
+        if overtime < DOUBT_SECONDS and any(terms.doubted == self._offer.node for terms in self._terms.values()):
+            return True
+        return self.stays_while_avoided and self._is_shunned()
 
     def _is_shunned(self) -> bool:
         return any(self._offer.is_avoided(terms) or not self.has_time_for(terms) for terms in self._terms.values())

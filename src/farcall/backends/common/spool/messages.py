@@ -8,6 +8,8 @@ from typing import NamedTuple
 CLOSED = "closed"
 # A job that has nothing else to say sends a beat this often.
 BEAT_SECONDS = 4.0
+# How long an order waits for a job that is not on the node which it doubts.
+DOUBT_SECONDS = 60
 
 
 class Terms(NamedTuple):
@@ -18,6 +20,8 @@ class Terms(NamedTuple):
     seconds: float
     # Names of workers, or of their nodes.
     avoid: Collection[str]
+    # A node that may be broken. It is avoided only for as long as a job elsewhere may come.
+    doubted: str | None = None
 
 
 class Offer(NamedTuple):
@@ -31,7 +35,7 @@ class Offer(NamedTuple):
     node: str = ""
 
     def is_avoided(self, terms: Terms) -> bool:
-        return self.name in terms.avoid or self.node in terms.avoid
+        return self.name in terms.avoid or self.node in terms.avoid or self.node == terms.doubted
 
 
 def shape_of(key: str) -> str:
