@@ -118,11 +118,13 @@ class Cluster:
                 preexec_fn=lambda: ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
             )
         self.nodes.append(Node(process, scratch))
-        wait_until(lambda: "Ray runtime started" in log.read_text() or process.poll() is not None, 120)
-        logs = [log, *self._scratch.glob("ray/session_latest/logs/raylet*")]
-        assert process.returncode is None, "\n".join(
-            path.read_text().partition("StackTrace")[0][-2000:] for path in logs
-        )
+        try:
+            wait_until(lambda: "Ray runtime started" in log.read_text() or process.poll() is not None, 120)
+            assert process.returncode is None
+        except AssertionError as error:
+            for path in log, *self._scratch.glob("ray/session_latest/logs/raylet*"):
+                error.add_note(f"{path}:\n" + path.read_text().partition("StackTrace")[0][-2000:])
+            raise
         return self.nodes[-1]
 
 
