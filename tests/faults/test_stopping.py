@@ -1,5 +1,6 @@
 """Cancelling, interrupting and timing out tasks that run."""
 
+import ctypes
 import os
 import signal
 import sys
@@ -11,6 +12,7 @@ from concurrent.futures import CancelledError
 import pytest
 
 import farcall
+from farcall.system.children import STACK_SIGNAL
 from farcall.testing.base import gated, has_ended
 from farcall.worker.supervisor import process
 
@@ -85,7 +87,7 @@ def test_an_interrupt_while_reading_a_map_stops_its_tasks(ex, tmp_path, buffersi
 
 def test_a_timeout_says_where_the_task_was(ex):
     def innermost():
-        __import__("ctypes").PyDLL(None).sleep(600)
+        ctypes.PyDLL(None).sleep(600)
 
     def outer():
         while True:
@@ -94,6 +96,19 @@ def test_a_timeout_says_where_the_task_was(ex):
     error = ex.options(timeout=0.3).submit(outer).exception(60)
     assert isinstance(error, farcall.TaskTimeout)
     assert [line.rpartition(" ")[2] for line in str(error).splitlines()[2:]] == ["outer", "innermost"]
+
+
+def test_no_other_thread_answers_for_a_task_that_cannot_just_then(ex):
+    def distracted():
+        signal.pthread_sigmask(signal.SIG_BLOCK, [STACK_SIGNAL])
+        while STACK_SIGNAL not in signal.sigpending():
+            time.sleep(0.001)
+        ctypes.CDLL(None).sigsetmask(0)  # `pthread_sigmask` would add a Python frame.
+        time.sleep(600)
+
+    error = ex.options(timeout=0.3).submit(distracted).exception(60)
+    assert isinstance(error, farcall.TaskTimeout)
+    assert [line.rpartition(" ")[2] for line in str(error).splitlines()[2:]] == ["distracted"]
 
 
 @slow

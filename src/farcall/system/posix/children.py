@@ -82,6 +82,15 @@ class PosixChild:
             found.extend(children.get(pid, ()))
         return found
 
+    def signal_thread(self, thread: int, number: int) -> bool:
+        """The main thread's id is the process's. Returns whether signals can be sent."""
+        # What `kill` sends goes to any thread if the one that is meant cannot take it just then.
+        if tgkill := getattr(c_library(), "tgkill", None):
+            tgkill(self.process.pid, thread, number)
+        else:
+            send_signal([thread], number)
+        return True
+
     def terminate(self) -> bool:
         """Ask all its processes to end. Returns whether they can be asked."""
         # Noted now: once the child is dead, those that left its process group cannot be traced to it.

@@ -84,6 +84,9 @@ class WindowsChild:
             call("QueryInformationJobObject", self._job, _PROCESS_LIST, listed, ctypes.sizeof(listed), 0)
         return [pid for pid in listed[1 : 1 + (listed[0] >> 32)] if pid != self.process.pid]
 
+    def signal_thread(self, thread: int, number: int) -> bool:
+        return False
+
     def terminate(self) -> bool:
         return False
 

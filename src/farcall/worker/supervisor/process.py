@@ -68,7 +68,7 @@ class Process:
             self._board_file.close()
             raise
         self._process, self.pid = self._child.process, self._child.process.pid
-        self.meter, self.stacks = Meter(self._child), Stacks(self.pid, self._board, self._board_file)
+        self.meter, self.stacks = Meter(self._child), Stacks(self._child, self._board, self._board_file)
         _open.add(self)
 
     @property

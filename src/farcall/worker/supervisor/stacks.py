@@ -1,14 +1,12 @@
 """Asks a child where its task is, and reads the stacks that `faulthandler` writes."""
 
-import contextlib
 import math
-import os
 import re
 import time
 from typing import IO, Any
 
 from ...protocol.pipes import BOARD_SIZE, LOOK, LOOKOUT
-from ...system.children import LOOKOUT_SIGNAL, STACK_SIGNAL
+from ...system.children import LOOKOUT_SIGNAL, STACK_SIGNAL, Child
 
 _FRAME = re.compile(r'^  File "(.*)", line (\S+) in (.*)$', re.MULTILINE)
 _OWN_FILE = re.compile(r"farcall[/\\]worker[/\\]child[/\\]")
@@ -20,8 +18,8 @@ _SECONDS_TO_ANSWER = 2.0
 class Stacks:
     """The child writes them to `file`, after the numbers of `board`, at the offset that both share."""
 
-    def __init__(self, pid: int, board: Any, file: IO[bytes]) -> None:
-        self._pid, self._board, self._file = pid, board, file
+    def __init__(self, child: Child, board: Any, file: IO[bytes]) -> None:
+        self._child, self._board, self._file = child, board, file
         self._latest, self._is_asking = "", False
         self._next_step_at = 0.0
 
@@ -45,7 +43,7 @@ class Stacks:
 
     def interrupt(self) -> str:
         """Where the task is now. It may cut short a system call, so it is for a task that is overdue."""
-        return self._ask(self._pid, STACK_SIGNAL)
+        return self._ask(self._child.process.pid, STACK_SIGNAL)
 
     def take(self) -> str:
         """The latest that was written."""
@@ -55,13 +53,10 @@ class Stacks:
         self._file.seek(BOARD_SIZE)
         return _tidy(written.decode(errors="replace"))
 
-    def _ask(self, pid: int, signal: int) -> str:
+    def _ask(self, thread: int, signal: int) -> str:
         self.take()
-        if signal:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.kill(pid, signal)
-        else:  # The lookout answers, unless native code holds the interpreter.
-            self._board[LOOK] = 1
+        if not self._child.signal_thread(thread, signal):
+            self._board[LOOK] = 1  # The lookout answers, unless native code holds the interpreter.
         sizes = [BOARD_SIZE]
         while len(sizes) < 100 and not BOARD_SIZE < sizes[-1] == sizes[-2]:
             time.sleep(0.01)
