@@ -1,8 +1,10 @@
 """Looking into a live run, and replaying what failed."""
 
+import contextlib
 import functools
 import importlib
 import json
+import sqlite3
 import subprocess
 import sys
 import traceback
@@ -144,5 +146,8 @@ def test_a_journal_keeps_a_bounded_number_of_failed_calls_of_its_latest_run(tmp_
             ex.array(lambda n, ballast: 1 / 0, range(size), ballast=numpy.ones(100_000))
         assert len(list(tmp_path.glob("run.farcall.values/failed-*"))) == 1
         if size > 1:
-            assert main(["debug", str(journal), "<lambda>[1000]"]) == 2 and "first 1,000" in capsys.readouterr().err
+            with contextlib.closing(sqlite3.connect(journal)) as database:  # Batches fail in any order.
+                (left_out,) = set(range(size)) - {n for (n,) in database.execute("SELECT number FROM failed_calls")}
+            assert main(["debug", str(journal), f"<lambda>[{left_out}]"]) == 2
+            assert "first 1,000" in capsys.readouterr().err
     assert main(["status", "--json", str(journal)]) == 0 and json.loads(capsys.readouterr().out)["failed"] == 1
