@@ -20,6 +20,8 @@ MB = 1 << 20
     ("request_", "peak", "offer", "obtainable", "expected"),
     [
         ({"CPU": 1, "memory": 100}, 90, {"CPU": 4, "memory": 1000}, 0, {"CPU": 1, "memory": 200}),
+        ({"CPU": 1, "memory": 300}, 320, {"CPU": 4, "memory": 9000}, 0, {"CPU": 1, "memory": 600}),
+        ({"CPU": 1, "memory": 300}, 800, {"CPU": 4, "memory": 9000}, 0, {"CPU": 1, "memory": 2048}),
         ({"CPU": 1}, 150, {"CPU": 4, "memory": 1000}, 0, {"CPU": 1, "memory": 256}),
         ({"CPU": 1, "memory": 600}, 500, {"CPU": 4, "memory": 1000}, 0, {"CPU": 4, "memory": 1000}),
         ({"CPU": 4, "memory": 1000}, 999, {"CPU": 4, "memory": 1000}, 0, None),

@@ -9,7 +9,7 @@ from .resources import Amounts
 def larger_request(
     request: Amounts, peak: float, offers: Iterable[Mapping[str, float]], obtainable: float
 ) -> Amounts | None:
-    """Twice the memory, up to the largest worker's. Then more CPUs, to keep neighbours off. None if it has all.
+    """Twice the memory or more, up to the largest worker's. Then more CPUs, to keep neighbours off. None if it has all.
 
     `offers` are the totals of the workers that meet the request, and `obtainable` is what a new one could have.
     """
@@ -18,8 +18,8 @@ def larger_request(
     largest = max(offers, key=lambda offer: (offer.get("memory", 0), offer.get("CPU", 0)), default={})
     ceiling, cpus = max(obtainable, largest.get("memory", 0)), largest.get("CPU", 0)
     # To a power of two, so that tasks which were killed at about the same size share a request.
-    doubled = 2 * asked if asked >= peak else 2 ** math.ceil(math.log2(1.5 * peak))
-    if memory := max(asked, min(doubled, ceiling)):
+    above_peak = 2 ** math.ceil(math.log2(1.5 * peak)) if peak > asked else 0
+    if memory := max(asked, min(max(2 * asked, above_peak), ceiling)):
         amounts["memory"] = memory
     if not obtainable and (memory >= ceiling or not memory):
         amounts["CPU"] = max(amounts["CPU"], cpus if ceiling else min(cpus, 2 * max(1, amounts["CPU"])))
