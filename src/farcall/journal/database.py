@@ -21,6 +21,8 @@ from . import schema
 from .records import PYTHON, Record, file_checksum, load_record
 from .roots import project_root
 
+# Stands for this start of the script. Processes that it forks share it.
+SCRIPT_START = os.urandom(8).hex()
 _opening = threading.Lock()
 
 
@@ -84,15 +86,17 @@ class Database:
         self._aside: set[str] = set()
         with schema.as_journal_error(self.path, "open"), contextlib.ExitStack() as undo:
             self._connection, self.first_new_id = undo.enter_context(writing(self.path))
-            # Results with lower ids were recorded in format 1.
-            self.first_new_format_id: int = self.select("SELECT max(first_id) FROM upgrade")[0][0] or 0
+            # By format from 2 on: results with lower ids were recorded in an earlier one.
+            self.first_ids: dict[int, int] = dict(self.select("SELECT format, first_id FROM upgrade"))
             # A write-ahead log needs shared memory, which a reader on another host would not share.
             self._connection.execute(f"PRAGMA journal_mode = {'TRUNCATE' if is_on_network(self.path) else 'WAL'}")
             self._connection.execute("PRAGMA synchronous = FULL")
             now, script = time.time(), storable("".join(sys.argv[:1]))
             self.run = self._connection.execute(
-                "INSERT INTO runs VALUES (NULL, ?1, ?1, 'running', ?2, ?3, ?4, ?5, ?6, '', ?7, ?7, 0)",
-                (now, backend, socket.gethostname(), os.getpid(), PYTHON, script, self.first_new_id),
+                "INSERT INTO runs (started, updated, state, backend, host, pid, python, script, waiting, first_id,"
+                " spent_ids, cut_short, script_start)"
+                " VALUES (?1, ?1, 'running', ?2, ?3, ?4, ?5, ?6, '', ?7, ?7, 0, ?8)",
+                (now, backend, socket.gethostname(), os.getpid(), PYTHON, script, self.first_new_id, SCRIPT_START),
             ).lastrowid
             self._connection.commit()
             self._closing = undo.pop_all()

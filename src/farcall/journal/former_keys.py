@@ -29,7 +29,7 @@ _LATER_RULES = frozenset({("numpy", "_reduce_generator"), ("tools", "_reduce_ran
 
 def has_former_results(database: Database) -> bool:
     query = "SELECT 1 FROM calls WHERE id < ? AND plain IS NOT NULL LIMIT 1"
-    return bool(database.select(query, database.first_new_format_id))
+    return bool(database.select(query, database.first_ids.get(2, 0)))
 
 
 class _FormerDialect(Dialect):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..errors import JournalError
 
-FORMAT = 2
+FORMAT = 3
 APPLICATION_ID = 0x46435231
 _LOGS = ("-wal", "-journal")
 
@@ -109,6 +109,17 @@ CREATE TABLE set_aside (
 );
 """
 
+# It only adds, too.
+_TO_FORMAT_3 = """
+-- `upgrade` now has a row for each format after the first. Results with lower ids were recorded before that format.
+ALTER TABLE upgrade ADD COLUMN format INTEGER DEFAULT 2;
+INSERT INTO upgrade SELECT max(coalesce(max(id + count), 0), (SELECT max(first_id) FROM upgrade)), 3 FROM calls;
+-- A random text that is the same for all the runs of one process, and so of one start of the script.
+ALTER TABLE runs ADD COLUMN script_start TEXT;
+"""
+# By format, what makes it of the one before.
+_UPGRADES = {2: _TO_FORMAT_2, 3: _TO_FORMAT_3}
+
 
 def values_folder(path: Path) -> Path:
     return path.with_name(path.name + ".values")
@@ -178,8 +189,8 @@ def reading(journal: "str | os.PathLike[str]") -> Iterator[sqlite3.Connection]:
 
 def upgrade(database: sqlite3.Connection) -> None:
     """In one transaction, so that a kill leaves one format or the other."""
-    if format_of(database) == 1:
-        database.executescript(f"BEGIN IMMEDIATE; {_TO_FORMAT_2} PRAGMA user_version = 2; COMMIT;")
+    if steps := [step for version, step in _UPGRADES.items() if version > format_of(database)]:
+        database.executescript(f"BEGIN IMMEDIATE; {''.join(steps)} PRAGMA user_version = {FORMAT}; COMMIT;")
 
 
 def format_of(database: sqlite3.Connection) -> int:
@@ -193,7 +204,7 @@ def create(path: Path) -> None:
         database.executescript(
             "PRAGMA page_size = 16384; PRAGMA journal_mode = OFF; BEGIN;"
             f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT};"
-            f"{_FORMAT_1} {_TO_FORMAT_2} COMMIT;"
+            f"{_FORMAT_1} {''.join(_UPGRADES.values())} COMMIT;"
         )
     for leftover in (*_LOGS, "-shm"):
         Path(f"{path}{leftover}").unlink(missing_ok=True)

@@ -12,8 +12,9 @@ import xxhash
 from ..protocol.cells import LARGEST_INT, is_atom
 from ..shipping.collecting import Collector
 from .canonical import Unstable
-from .code import CodeDigests
+from .code import CodeDigests, NamedDigest
 from .dialect import Dialect
+from .module_changes import ChangeDigests, FindChanges
 from .objects import Fingerprinter
 from .outlines import Outliner
 from .project import Project
@@ -39,17 +40,53 @@ class CallKeys:
         self._dependencies, self._dialect = dependencies, self._dialect_class(Project(root))
         self._lock = threading.RLock()
         self._explained: set[str] = set()
-        self.outliner = Outliner(self.of_part, lambda module: self.code.files_of(module))
+        # The packer sets this, and calls `renew_module_changes` whenever its answers have changed.
+        self.module_changes: FindChanges = lambda module: ()
+        self.outliner = Outliner(self.of_part, self._parts_of_module)
         self.use_code_of(collector)
 
     def use_code_of(self, collector: Collector) -> None:
         code = self.code = self._code_class(collector, self._dialect.project)
-        self._fingerprinter = Fingerprinter(code.of_module, self._dialect)
+        self._fingerprinter = Fingerprinter(self._of_module, self._dialect)
         self._files = code.of_listed_files()
+        self._listed_modules = [source.module for snapshot in collector.listed_code for source in snapshot.sources]
+        self.renew_module_changes()
+
+    def renew_module_changes(self) -> None:
+        """Drop all that was worked out from the answers of `module_changes`."""
+        with self._lock:
+            self._changes = ChangeDigests(lambda module: self.module_changes(module), self.code, self._dialect)
+            self._fingerprinter.forget_module_digests()
+
+    def _of_module(self, module: str) -> bytes:
+        """The digest of the source that this code can reach, and of the script's changes that it can reach."""
+        source = self.code.of_module(module)
+        if changes := self._changes.reached_from(module):
+            return digest(source, *[(change.name, change.digest) for change in changes])
+        return source
+
+    def _parts_of_module(self, module: str) -> list[NamedDigest]:
+        try:
+            with self._lock:
+                return [*self.code.files_of(module), *self._changes.reached_from(module)]
+        except Unstable:
+            return []
+
+    def _of_listed_files(self, name: str) -> bytes:
+        """The digest of `files=`. Any task may import the modules among them, so changes to those count for all."""
+        try:
+            with self._lock:
+                changes = [change for module in self._listed_modules for change in self._changes.reached_from(module)]
+        except Unstable as reason:
+            self._explain(name, reason)
+            return os.urandom(16)
+        if changes:
+            return digest(self._files, *sorted({(change.name, change.digest) for change in changes}))
+        return self._files
 
     def of_function(self, fn: Callable[..., Any], name: str, setting: bytes) -> bytes:
         """`setting` stands for the initializer and the variables, if there are any."""
-        return digest(self.of(fn, name), self._files, *([setting] if setting else []), *self._format)
+        return digest(self.of(fn, name), self._of_listed_files(name), *([setting] if setting else []), *self._format)
 
     def of_atoms(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> str | bytes:
         text = repr((args, keywords))

@@ -41,6 +41,10 @@ class Fingerprinter:
         """Drop the functions that were walked, and so all that they hold."""
         self._known.summaries = {}
 
+    def forget_module_digests(self) -> None:
+        """Drop every kept fingerprint, since `module_digest` now gives other answers."""
+        self._known.summaries, self._known.shared = {}, {}
+
 
 class _Known:
     """What is kept from one call to the next."""

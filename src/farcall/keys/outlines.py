@@ -154,10 +154,13 @@ def of_arguments(fn: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> l
     return [*zip(labels, args, strict=True), *((f"the keyword {name}", value) for name, value in keywords.items())]
 
 
-def of_setting(initializer: object, initargs: tuple[Any, ...], variables: Mapping[str, bytes]) -> Parts:
-    """`variables` has a fingerprint for each. So little of it is kept that no value could be confirmed by it."""
+def of_setting(
+    initializer: object, initargs: tuple[Any, ...], variables: Mapping[str, bytes], common: Mapping[str, bytes]
+) -> Parts:
+    """`variables` and `common` hold fingerprints. So little of each is kept that no value could be confirmed by it."""
     yield from (("the initializer", initializer), ("initargs", initargs))
     yield from _named(NamedDigest(f"the variable {name} of env=", digest[:2]) for name, digest in variables.items())
+    yield from _named(NamedDigest(label, digest[:2]) for label, digest in common.items())
 
 
 def of_surroundings(code: CodeDigests) -> Parts:

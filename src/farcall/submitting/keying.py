@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from ..journal.former_keys import FormerKeys
 from ..keys import outlines
-from ..keys.calls import CallKeys
+from ..keys.calls import CallKeys, digest
+from ..keys.module_changes import FindChanges
 from ..packing.inspection.sharing import Tie
 from ..work.nodes import FormerKey, PackedFunction
 from ..work.setting import Setting
@@ -18,19 +19,46 @@ class CallKey(NamedTuple):
     former: Sequence[FormerKey] = ()
 
 
+class CommonValue(NamedTuple):
+    """A value that counts for all tasks, such as a library's process-wide setting."""
+
+    # What a warning calls it.
+    label: str
+    value: object
+    # True if tasks of earlier releases ran without it, and so gave wrong answers, which must not be reused.
+    is_correction: bool
+
+
 class Keyer:
     """`former` is given if the journal has results of format 1."""
 
     def __init__(self, keys: CallKeys, former: FormerKeys | None) -> None:
         self.keys, self.former = keys, former
         self.formats = [keys, former] if former else [keys]
+        # The keys of the settings under which results of format 1 still hold.
+        self._former_settings = {b""}
 
-    def of_setting(self, initializer: object, initargs: tuple[Any, ...], env: Mapping[str, str]) -> bytes:
-        if not (initializer or env):
+    def use_module_changes(self, find: FindChanges) -> None:
+        """Count what `find` gives in the keys of every format. Call it again whenever its answers have changed."""
+        for keys in self.formats:
+            keys.module_changes = find
+            keys.renew_module_changes()
+
+    def of_setting(
+        self, initializer: object, initargs: tuple[Any, ...], env: Mapping[str, str], values: Sequence[CommonValue] = ()
+    ) -> bytes:
+        """What a `Setting` adds to the keys of its tasks."""
+        if not (initializer or env or values):
             return b""
         key = self.keys.of((initializer, initargs, sorted(env.items())), "the initializer")
+        common = {each.label: self.keys.of(each.value, each.label) for each in values}
+        if common:
+            key = digest(key, sorted(common.items()))
         variables = {name: self.keys.of_part(value) for name, value in env.items()}
-        self.keys.outliner.add(key, "the initializer", "setting", outlines.of_setting(initializer, initargs, variables))
+        parts = outlines.of_setting(initializer, initargs, variables, common)
+        self.keys.outliner.add(key, "the initializer", "setting", parts)
+        if not (initializer or env or any(each.is_correction for each in values)):
+            self._former_settings.add(key)
         return key
 
     def of_function(self, fn: Callable[..., Any], name: str, setting: Setting) -> tuple[bytes, bytes]:
@@ -40,7 +68,9 @@ class Keyer:
         if outliner.has_room(name, "function"):
             outliner.add(key, name, "function", [*outlines.of_callable(fn), *outlines.of_surroundings(keys.code)])
             outliner.merge(key, name, key, setting.key)
-        return key, self.former.of_function(fn, name, b"") if self.former and not setting.key else b""
+        return key, self.former.of_function(
+            fn, name, b""
+        ) if self.former and setting.key in self._former_settings else b""
 
     def of_atoms(
         self, function: PackedFunction, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -1,0 +1,57 @@
+"""Digests of what the script has changed in modules since their import."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from .canonical import Unstable
+from .code import CodeDigests, NamedDigest
+from .dialect import Dialect
+from .objects import Fingerprinter
+
+# Takes "module" or "module:function". Gives the changed values that this code can reach, each after its label.
+# A label names one value in the user's words, such as "config.SCALE".
+FindChanges = Callable[[str], Iterable[tuple[str, object]]]
+
+
+class _Change(NamedTuple):
+    named: NamedDigest
+    # The code that the value refers to, as "module" or "module:function".
+    refers_to: list[str]
+
+
+class ChangeDigests:
+    """The digests of changed values, which are kept: it is replaced when the script changes a module again."""
+
+    def __init__(self, find: FindChanges, code: CodeDigests, dialect: Dialect) -> None:
+        self._find, self._code, self._dialect = find, code, dialect
+        self._by_module: dict[str, list[NamedDigest]] = {}
+        self._by_label: dict[str, _Change] = {}
+
+    def reached_from(self, module: str) -> list[NamedDigest]:
+        """The changes that this code can reach, also through the functions and classes in other changed values."""
+        if module not in self._by_module:
+            found: dict[str, NamedDigest] = {}
+            modules = [module]
+            for name in modules:
+                for label, value in self._find(name):
+                    change = self._change(label, value)
+                    found[label] = change.named
+                    modules += [other for other in change.refers_to if other not in modules]
+            self._by_module[module] = [found[label] for label in sorted(found)]
+        return self._by_module[module]
+
+    def _change(self, label: str, value: object) -> _Change:
+        if label not in self._by_label:
+            refers_to: dict[str, None] = {}
+
+            def source_digest(module: str) -> bytes:
+                # Only the source counts here, because a changed value may refer to its own module.
+                refers_to[module] = None
+                return self._code.of_module(module)
+
+            try:
+                digest = Fingerprinter(source_digest, self._dialect).of(value)
+            except Unstable as reason:
+                raise Unstable(f"it can reach {label}, and {reason}") from reason
+            self._by_label[label] = _Change(NamedDigest(label, digest), list(refers_to))
+        return self._by_label[label]
