@@ -159,11 +159,12 @@ def _refusal_of(obj: object) -> PackError | None:
         context.current.notes, _probing.active = notes, False
 
 
-def reduce_traceback(trace: types.TracebackType | None) -> Any:
+def reduce_traceback(trace: types.TracebackType | None, *, with_first_lines: bool = False) -> Any:
     entries = []
     while trace:
         code, module = trace.tb_frame.f_code, trace.tb_frame.f_globals.get("__name__")
-        entries.append((code.co_filename, trace.tb_lineno or 0, code.co_name, code.co_qualname, str(module)))
+        entry = code.co_filename, trace.tb_lineno or 0, code.co_name, code.co_qualname, str(module)
+        entries.append((*entry, code.co_firstlineno) if with_first_lines else entry)
         trace = trace.tb_next
     return make_traceback, (entries,)
 
@@ -172,19 +173,30 @@ def _never_started() -> Any:
     yield
 
 
-# One location entry for each code unit, saying "on the first line, with no columns".
-_NO_COLUMNS = b"\xe8\x00" * (len(_never_started.__code__.co_code) // 2)
+def _line_table(lines_down: int) -> bytes:
+    """A location table that puts all of `_never_started` so far below its first line, with no columns.
+
+    Each code unit has the tag 0xE8 and then its distance from the last, doubled, in groups of six bits.
+    """
+    distance, rest = bytearray(), lines_down << 1
+    while rest >= 64:
+        distance.append(64 | rest & 63)
+        rest >>= 6
+    distance.append(rest)
+    return b"\xe8" + distance + b"\xe8\x00" * (len(_never_started.__code__.co_code) // 2 - 1)
 
 
-def make_traceback(entries: list[tuple[str, int, str, str, str]]) -> types.TracebackType | None:
+def make_traceback(entries: list[tuple[Any, ...]]) -> types.TracebackType | None:
+    """An entry may end with the line on which its function starts, from which IPython numbers the source."""
     trace = None
-    for filename, line, name, qualname, module in reversed(entries):
+    for filename, line, name, qualname, module, *start in reversed(entries):
+        first_line = max(min([line, *start]), 0)
         code = _never_started.__code__.replace(
             co_filename=filename,
-            co_firstlineno=max(line, 0),
+            co_firstlineno=first_line,
             co_name=name,
             co_qualname=qualname,
-            co_linetable=_NO_COLUMNS,
+            co_linetable=_line_table(max(line - first_line, 0)),
         )
         # A generator has a real frame that nothing has called, so it keeps none of this stack alive.
         frame = types.FunctionType(code, {"__name__": module})().gi_frame
