@@ -49,6 +49,7 @@ def test_one_task_cannot_spoil_the_output_of_the_next(tmp_path, harm):
                 print(n)
             else:
                 {harm}
+        sys.stdout.isatty = lambda: True
         with farcall.Executor(workers=1) as ex:
             list(ex.map(task, range(40)))
     """
@@ -57,7 +58,8 @@ def test_one_task_cannot_spoil_the_output_of_the_next(tmp_path, harm):
 
 def test_a_programs_output_has_the_name_of_the_task_that_ran_it(tmp_path):
     source = """
-        import os, subprocess, farcall
+        import os, subprocess, sys, farcall
+        sys.stdout.isatty = lambda: True
         def solve(n):
             if n % 100 == 17:
                 os.system(f"echo {n}") if n < 200 else subprocess.run(["echo", str(n)])

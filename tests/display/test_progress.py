@@ -87,7 +87,8 @@ def test_stages_that_are_left_out_are_summed(capsys):
     assert line.endswith("s7000 1/3 done, 1 running, 1 failed; 9,996 more stages 9,996/29,988 done, 9,996 failed")
 
 
-def test_prints_are_named_and_harmless_whatever_the_setting(capsys):
+def test_prints_are_named_and_harmless_whatever_the_setting(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
     progress = Progress(False)
     progress.printed("fit[3]", "stdout", "a\n\n\x1b[2J\x1b]0;title\x07b\x08\r\n10%\r99%")
     progress.printed("fit[4]", "stderr", "oh\n")
@@ -115,7 +116,7 @@ def test_a_bad_stream_loses_only_its_own_text(kind, monkeypatch):
     progress.printed("fit[0]", "stderr", "lost\n")
     progress.printed("fit[0]", "stdout", "é\n")
     progress.close()
-    assert good.buffer.getvalue() == b"[fit[0]] \\xe9\n"
+    assert good.buffer.getvalue() == b"\\xe9\n"
 
 
 def test_figures():

@@ -22,6 +22,8 @@ class Notebook(Screen):
     So it borrows the context of a cell: for bars, the cell that submitted the work; for prints, the latest.
     """
 
+    shows_stdout = True
+
     def __init__(self, shell: Any, in_turn: InTurn) -> None:
         super().__init__(lambda: _Bars(self, self.context))
         self.shell, self._in_turn = shell, in_turn

@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import os
 import sys
 import time
 from collections.abc import Sequence
+from typing import TextIO
 
 from ..system.terminals import can_redraw
 from ..work.tally import Tally
@@ -60,7 +62,10 @@ class Progress:
                     display.view.show(period, one_line(waiting, 400) if period.unfinished else "", now)
 
     def printed(self, task: str, stream: str, text: str) -> None:
-        if text:
+        """Pass on what a task printed. Standard output that nobody watches may be data, so it stays as it is."""
+        if stream == "stdout" and not self._screen.shows_stdout and not _is_for_people(sys.stdout):
+            write(sys.stdout, text)
+        elif text:
             name = one_line(task, 80)
             lines = "".join(f"[{name}] {line}\n" for line in printed_lines(text))
             self._screen.run(lambda: write(getattr(sys, stream), lines))
@@ -75,6 +80,15 @@ class Progress:
         if display.shown:
             with contextlib.suppress(Exception):
                 display.view.end(display.period)
+
+
+def _is_for_people(stream: TextIO) -> bool:
+    """Whether this is a terminal, or the log beside the journal of a detached run, which `farcall logs` shows."""
+    with contextlib.suppress(AttributeError, KeyError, OSError, ValueError):
+        if stream.isatty():
+            return True
+        return os.path.samestat(os.fstat(stream.fileno()), os.stat(f"{os.environ['FARCALL_JOURNAL']}.log"))
+    return False
 
 
 def _this_screen(in_turn: InTurn) -> Screen:

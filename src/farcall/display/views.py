@@ -41,6 +41,8 @@ class Screen:
 
     # Only in a notebook does it change.
     cell = 0
+    # Whether standard output appears here although it is no terminal.
+    shows_stdout = False
 
     def __init__(self, new_view: Callable[[], View]) -> None:
         self.new_view = new_view

@@ -6,6 +6,8 @@ from ...protocol.batches import Printed
 
 _MARK = re.compile(rb"\x00\x01(\d+)\x02")
 _MOST_BYTES_PER_REPORT = 1 << 20
+# Standard output may be a program's data. It is reported as soon as there is much, so only an endless line is cut.
+_MOST_BYTES_OF_STDOUT = 32 << 20
 _STDERR_TAIL = 4000
 
 
@@ -24,13 +26,18 @@ class Output:
         if stream == "stderr":
             self._stderr = (self._stderr + data)[-_STDERR_TAIL:]
         unread = self._unread.setdefault(stream, bytearray())
-        if len(unread) < _MOST_BYTES_PER_REPORT:
+        if len(unread) < (_MOST_BYTES_OF_STDOUT if stream == "stdout" else _MOST_BYTES_PER_REPORT):
             unread += data
         else:
             self._dropped += len(data)
 
     def has_lines(self) -> bool:
         return any(b"\n" in unread for unread in self._unread.values())
+
+    def backlog(self) -> int:
+        """How many bytes of standard output must be reported now, because they fill a report."""
+        size = self._unread.get("stdout", b"").rfind(b"\n") + 1
+        return size if size >= _MOST_BYTES_PER_REPORT else 0
 
     def last_stderr(self) -> str:
         return _MARK.sub(b"", self._stderr).decode(errors="replace").strip()

@@ -45,6 +45,9 @@ class Reporter:
             self._discard(earlier)
         if not self._send:
             return
+        if backlog := self.output.backlog():
+            # The task waits meanwhile, as it would for any slow reader of its output.
+            time.sleep(max(0, self._reported_at + backlog / _BYTES_PER_SECOND - time.monotonic()))
         now = time.monotonic()
         if (row := max(0, self._process.row)) != self._row:
             self._row, self._row_began = row, now
@@ -53,7 +56,7 @@ class Reporter:
         part = self._next_part(now)
         has_output = now > self._reported_at + _OUTPUT_SECONDS and self.output.has_lines()
         has_grown = self._process.meter.peak > 1.25 * self._told_peak + _WORTH_TELLING
-        if part or has_output or has_grown or now > self._pulse_at or isinstance(news, Outcome | Note):
+        if part or backlog or has_output or has_grown or now > self._pulse_at or isinstance(news, Outcome | Note):
             self._reported_at, self._pulse_at = now, now + min(self._watched or _PULSE_SECONDS, _PULSE_SECONDS)
             report = self.report(final=False)
             self._told_peak = report.peak
