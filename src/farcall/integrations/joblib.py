@@ -12,7 +12,7 @@ from queue import SimpleQueue
 from typing import Any
 
 import joblib
-from joblib._parallel_backends import AutoBatchingMixin, FallbackToBackend, ParallelBackendBase
+from joblib._parallel_backends import AutoBatchingMixin, FallbackToBackend, ParallelBackendBase, SequentialBackend
 
 from ..api.arguments import process_options
 from ..api.executor import Executor, Submitter
@@ -201,6 +201,8 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
     def configure(self, n_jobs: int = 1, parallel: Any = None, **options: Any) -> int:
         if self._is_nested():
             raise FallbackToBackend(self.get_nested_backend()[0])
+        if n_jobs == 1:  # joblib runs the calls itself, and then knows to warn that `timeout=` has no effect.
+            raise FallbackToBackend(SequentialBackend(nesting_level=self.nesting_level))
         if self.parallel is not parallel:
             # All the calls in a `parallel_config` get one back end, and they can overlap. Give each its own.
             own = _Backend(self._given, self.nesting_level, **self._keywords)
@@ -222,7 +224,11 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
             process = process._replace(initializer=given.initializer, initargs=given.initargs)
         if threads:
             process = process._replace(env={**process.env, **dict.fromkeys(self.MAX_NUM_THREADS_VARS, str(threads))})
-        return executor._with_processes(process) if initializer or threads else executor
+        submitter = executor._with_processes(process) if initializer or threads else executor
+        if threads:  # Also for the libraries that joblib does not know.
+            options = submitter._options._replace(policy=submitter._options.policy._replace(threads=threads))
+            submitter = Submitter(executor._run, options, executor)
+        return submitter
 
     def submit(self, func: Any, callback: Callback) -> None:
         self._call.add(func, callback)

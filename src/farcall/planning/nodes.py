@@ -32,7 +32,7 @@ class Policy(NamedTuple):
     # With a journal: whether an earlier result may be taken, and whether the files that it depends on count.
     reuse: bool = True
     check_files: bool = True
-    # For libraries that start threads, if the request has come to hold more CPUs than were asked for.
+    # For libraries that start threads, if the task has stated its CPUs. Its request may come to hold more.
     threads: int = 0
     # Whatever else the caller needs to be the same throughout a batch.
     group: object = None

@@ -35,6 +35,11 @@ def parse_request(resources: Mapping[str, object]) -> Amounts:
     return tuple(sorted((name, amount) for name, amount in amounts.items() if amount or name == "CPU"))
 
 
+def stated_threads(resources: Mapping[str, object]) -> int:
+    """How many threads the `CPU` of a request stands for, or 0 if it states none."""
+    return max(1, math.floor(parse(resources)["CPU"])) if "CPU" in resources else 0
+
+
 def parse_bytes(text: str) -> float:
     match = re.fullmatch(r"\s*(\d+\.?\d*(?:e\d+)?|\.\d+)\s*(?:([kmgtp])(i?))?b?\s*", text, re.IGNORECASE)
     if not match:

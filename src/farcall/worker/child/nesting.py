@@ -13,6 +13,7 @@ from ...packing.inspection import nature
 from ...packing.pickler import Pickler, loads
 from ...shipping.placement import activate
 from ...system.files import read_file
+from .script_names import stand_in_for_the_script
 
 _HOME = os.path.abspath(os.path.join(__file__, *[os.pardir] * 4))
 # In a task's own processes: the globals of the script's functions, by their id in the task's process.
@@ -48,6 +49,7 @@ class _Inheritance:
 def _inherit(folder: str, bundles: Sequence[str]) -> _Inheritance:
     for name in bundles:
         activate(bytes(read_file(os.path.join(folder, name))), folder)
+    stand_in_for_the_script()
     return hook(folder, bundles)
 
 

@@ -21,6 +21,7 @@ from ...protocol.pipes import SAVE_AND_MOVE, STOP, WISH
 from ...protocol.requests import Request
 from ...system.event_log import log
 from ...system.files import read_file, size_of, slices, write_parts
+from .. import checkpoints
 from .collecting import definition_of
 from .streams import flush_files
 
@@ -45,6 +46,7 @@ class Saver:
         # What a save last cost, by the code that asked for it.
         self._costs: weakref.WeakKeyDictionary[CodeType, float] = weakref.WeakKeyDictionary()
         self._handles_sigterm = False
+        checkpoints.runs_tasks = True
 
     def begin(self, request: Request, files: "FileWatch | None") -> None:
         self._files = files
@@ -60,13 +62,13 @@ class Saver:
         self._handles_sigterm = False
 
     def offer(self, state: object) -> None:
-        if (monotonic() >= self._due or self._board[WISH]) and os.getpid() == self._pid:
+        if monotonic() >= self._due or self._board[WISH]:
             with self._lock:
                 self._consider(state, sys._getframe(2).f_code)
 
     def restore(self, default: Any) -> Any:
         row = self._row()
-        if row not in self._given or os.getpid() != self._pid:
+        if row not in self._given:
             return default
         inputs, rest = _split(memoryview(read_file(os.path.join(self._folder, self._given[row]))))
         if self._files and inputs and (changed := self._files.go_on_from(bytes(inputs))):

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import functools
 import glob
 import math
 import os
@@ -18,16 +17,8 @@ from ...system.files import publish, remove
 from .output import Output
 from .process import GRACE_SECONDS, Process
 from .reporting import Reporter
+from .thread_counts import exported_counts, thread_limits
 
-_THREAD_VARIABLES = (
-    "OMP_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "BLIS_NUM_THREADS",
-    "VECLIB_MAXIMUM_THREADS",
-    "NUMEXPR_NUM_THREADS",
-    "NUMBA_NUM_THREADS",
-)
 _DECLINING_SECONDS = 1.0
 # How long before its time limit a worker lets go of its tasks; and how much of that limit a fresh one has left.
 _NOTICE_SHARE, _LONGEST_NOTICE, _FRESH_SHARE = 0.15, 120, 0.75
@@ -68,7 +59,7 @@ class Host:
             self._most_busy = max(self._most_busy, count)
             with contextlib.suppress(OSError):  # The batch that needs one tries again.
                 for _ in range(count):
-                    self._idle.append(Process(self.folder, _thread_limits(1)))
+                    self._idle.append(Process(self.folder, {**thread_limits(1), **exported_counts()}))
 
     def run(
         self,
@@ -151,7 +142,7 @@ class Host:
             with open(self.path(request), "rb") as file:
                 request = file.read()
         try:
-            process = self._acquire(attempt, {**_thread_limits(order.threads), **order.env, **env}, order)
+            process = self._acquire(attempt, {**thread_limits(order.threads), **order.env, **env}, order)
         except OSError as error:
             return reply._replace(fault=Fault("unstarted", NOT_STARTED, f"no process could be started: {error}"))
         if process is None:
@@ -249,8 +240,3 @@ def _retire(processes: list[Process]) -> None:
         for printed in output.take(final=True):
             with contextlib.suppress(OSError, ValueError, AttributeError):
                 getattr(sys, printed.stream).write(printed.text)
-
-
-@functools.cache
-def _thread_limits(threads: int) -> Mapping[str, str]:
-    return dict.fromkeys(_THREAD_VARIABLES, str(threads))

@@ -16,6 +16,7 @@ from ...protocol.pipes import BOARD_SIZE, CALLED_AT, NOT_STARTED, RETURNED, ROW,
 from ...system.children import Child, ending
 from ...system.disk import nameless_file
 from ...system.processes import at_fork, variable_name
+from ..checkpoints import IN_A_TASK
 from .meter import Meter
 from .output import Output
 from .stacks import Stacks, is_importing
@@ -30,15 +31,19 @@ _CLOSING_SECONDS = 10
 _SIGKILL = 9
 _HOME = os.path.abspath(os.path.join(__file__, *[os.pardir] * 4))
 # An executor within a task must not take the run's own cluster and journal as its defaults.
-_NO_DEFAULTS = {"FARCALL_BACKEND": "", "FARCALL_JOURNAL": ""}
+_TASK_VARIABLES = {"FARCALL_BACKEND": "", "FARCALL_JOURNAL": "", IN_A_TASK: "1"}
+# In a function, so that `__main__` has no names that could hide the script's.
 _BOOT = """\
-import json, sys
-config = json.loads(sys.argv.pop())
-sys.path[:] = [config["home"], *config["path"]]
-import cloudpickle, farcall
-del sys.path[0]
-from farcall.worker.child.main import serve
-serve(config)
+def __boot__():
+    import json, sys
+    config = json.loads(sys.argv.pop())
+    sys.path[:] = [config["home"], *config["path"]]
+    import cloudpickle, farcall
+    del sys.path[0]
+    from farcall.worker.child import main, script_names
+    script_names.stand_in_for_the_script()
+    main.serve(config)
+__boot__()
 """
 
 
@@ -55,13 +60,13 @@ class Process:
         self._grace = GRACE_SECONDS
         self._board_file = nameless_file(folder)
         path = [entry or os.getcwd() for entry in sys.path if isinstance(entry, str)]
-        config = {"home": _HOME, "path": path, "folder": folder, "own": [*map(variable_name, env), *_NO_DEFAULTS]}
+        config = {"home": _HOME, "path": path, "folder": folder, "own": [*map(variable_name, env), *_TASK_VARIABLES]}
         try:
             self._board_file.write(bytes(BOARD_SIZE))  # The child's stacks follow, at the offset that both share.
             self._board = memoryview(mmap.mmap(self._board_file.fileno(), BOARD_SIZE)).cast("d")
             self._child = Child(
                 lambda pipes: ["-P", "-c", _BOOT, json.dumps({**config, "pipes": pipes})],
-                {**os.environ, **{variable_name(name): value for name, value in env.items()}, **_NO_DEFAULTS},
+                {**os.environ, **{variable_name(name): value for name, value in env.items()}, **_TASK_VARIABLES},
                 self._board_file.fileno(),
             )
         except BaseException:
