@@ -63,8 +63,8 @@ def test_an_executor_has_its_own_reason_and_no_error_names_an_internal_class(tmp
     monkeypatch.setenv("HOME", str(tmp_path))
     with farcall.Executor(workers=1, progress=False, journal=tmp_path / "job") as ex:
         for part in ex, ex.options(retries=1), ex.submit, lambda: ex:
-            error = refusal(part)
-            assert "a task cannot submit" in error.reason and "per_worker" not in error.advice
+            (problem,) = farcall.check(part).problems
+            assert "a task cannot submit" in problem.reason and "per_worker" not in problem.advice
         future = ex.submit(abs, -3)
         for part, name in (ex.options(retries=1), "Executor"), (future, "Future"):
             assert farcall.check(part).problems[0].path == name

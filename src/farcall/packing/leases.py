@@ -1,6 +1,7 @@
 """Tells whether a `share` or `per_worker` object can still be used, so that workers can let go of it."""
 
 import weakref
+from typing import Any
 
 # The digest of a shared object, or the token of a per-worker one.
 ResidentKey = bytes | str
@@ -13,6 +14,16 @@ class Lease:
 
     def __init__(self, key: ResidentKey) -> None:
         self.key = key
+
+
+class KeepAlive(Lease):
+    """Keeps an object of the client's alive for as long as a task may still need it."""
+
+    __slots__ = ("kept",)
+
+    def __init__(self, key: str, kept: Any) -> None:
+        super().__init__(key)
+        self.kept = kept
 
 
 _leases: weakref.WeakValueDictionary[ResidentKey, Lease] = weakref.WeakValueDictionary()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..errors import PackError
-from . import annotations, context, singletons
+from . import annotations, context, pools, singletons
 from . import cloudpickle_internals as internals
 from .classes import reduce_class
 from .inspection.compiled import home_of
@@ -41,6 +41,8 @@ def reducer_for(cls: type) -> Reducer | None:
         standard = functools.partial(_reduce_path, standard)
     if rule is None:
         return standard
+    if cls is types.TracebackType:  # Where each function starts is for display only, so keys leave it out.
+        rule = functools.partial(rule, with_first_lines=True)  # type: ignore[call-arg]
     if getattr(rule, "is_weak", False):
         return functools.partial(_reduce_weak, rule)
 
@@ -93,7 +95,10 @@ def _by_name(obj: Any, name: str) -> Any:
 
 
 def _reduce_binder(reduce: Reducer, pickler: Any, obj: Any) -> Any:
-    if (notes := context.current.notes) and type(getattr(obj, "__self__", None)) not in (types.ModuleType, type):
+    owner = getattr(obj, "__self__", None)
+    if (notes := context.current.notes) and type(owner) not in (types.ModuleType, type):
+        if rule_for(type(owner)) is pools.reduce_pool:
+            return pools.reduce_pool(owner)
         notes.callables.append(obj)
     return reduce(pickler, obj)
 

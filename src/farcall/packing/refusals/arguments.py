@@ -6,6 +6,7 @@ import sys
 import threading
 
 from ...errors import PackError
+from .. import pools
 
 _COORDINATORS = (
     _thread.LockType,
@@ -28,12 +29,14 @@ def may_be_meant_to_be_shared(cls: type) -> bool:
             _answers.clear()
         asyncio = sys.modules.get("asyncio")
         asynchronous = tuple(getattr(asyncio, name, ()) for name in _ASYNCIO_COORDINATORS)
-        answer = _answers[cls] = issubclass(cls, (_COORDINATORS, asynchronous))
+        answer = _answers[cls] = issubclass(cls, (_COORDINATORS, asynchronous)) or bool(pools.refusal_of(cls))
     return answer
 
 
 def refuse_if_meant_to_be_shared(value: object, name: str) -> None:
     """`name` is the path that the error shows, such as "argument guard"."""
+    if refusal := pools.refusal_of(type(value)):
+        raise PackError(*refusal, name)
     if may_be_meant_to_be_shared(type(value)):
         raise PackError(
             f"the task would get a separate copy of this {type(value).__name__}, which coordinates nothing",

@@ -3,12 +3,11 @@
 from typing import Any
 
 from ...errors import PackError
+from .. import pools
 from ..registry import Rule
 
 _CONNECT = "Connect on the worker instead: link = farcall.per_worker(socket.create_connection, address)"
-_TASKS = "Return values from tasks, and order tasks by passing futures: ex.submit(second, ex.submit(first))"
 _START = "Start it on the worker instead: helper = farcall.per_worker(start_helper)"
-_SHARED = "it works only between a process and the children that it starts"
 _SQLITE = 'db = farcall.per_worker(sqlite3.connect, "file.db")'
 _MAPPED = ("a mapped class is tied to SQLAlchemy's registries", "Define it in a module: from tables import User")
 
@@ -20,26 +19,10 @@ _REFUSALS = {
         "Build it on the worker instead: context = farcall.per_worker(ssl.create_default_context)",
     ),
     "_asyncio.Future": ("it belongs to an event loop of this process", "Send its result: await future"),
-    "concurrent.futures._base.Executor": ("an executor's workers belong to this process", _START),
-    "farcall.api.executor.Submitter": (
-        "a farcall executor works only in the process that made it, so a task cannot submit to it",
-        "Keep it out of what the task uses, and submit each step from the script: ex.submit(second, ex.submit(first))",
-    ),
     "mmap.mmap": (
         "a memory map belongs to this process",
         "Send its bytes, mapped[:], or map the file on the worker: farcall.per_worker(map_file, path)",
     ),
-    "multiprocessing.connection._ConnectionBase": ("a pipe is open in this process only", _TASKS),
-    "multiprocessing.heap.Arena": (f"this is shared memory: {_SHARED}", _TASKS),
-    "multiprocessing.pool.Pool": ("a pool's workers belong to this process", _START),
-    "multiprocessing.process.BaseProcess": ("a child process belongs to its parent", _START),
-    "multiprocessing.queues.Queue": (f"this is a multiprocessing queue: {_SHARED}", _TASKS),
-    "multiprocessing.queues.SimpleQueue": (f"this is a multiprocessing queue: {_SHARED}", _TASKS),
-    "multiprocessing.sharedctypes.SynchronizedBase": (f"this is shared memory: {_SHARED}", _TASKS),
-    "multiprocessing.synchronize.Barrier": (f"this is a multiprocessing barrier: {_SHARED}", _TASKS),
-    "multiprocessing.synchronize.Condition": (f"this is a multiprocessing condition: {_SHARED}", _TASKS),
-    "multiprocessing.synchronize.Event": (f"this is a multiprocessing event: {_SHARED}", _TASKS),
-    "multiprocessing.synchronize.SemLock": (f"this is a multiprocessing lock: {_SHARED}", _TASKS),
     "selectors.BaseSelector": ("a selector watches file descriptors of this process", _CONNECT),
     "sqlalchemy.orm.decl_api.registry": _MAPPED,
     "sqlalchemy.orm.instrumentation.ClassManager": _MAPPED,
@@ -53,6 +36,8 @@ _REFUSALS = {
 
 
 def rule_for(cls: type) -> Rule | None:
+    if pools.refusal_of(cls):
+        return pools.reduce_pool
     for base in cls.__mro__:
         name = f"{base.__module__}.{base.__qualname__}"
         if name in _REFUSALS:

@@ -26,6 +26,11 @@ def reduce_data(obj: Any) -> Any:
     if foreign.current.kind != "farcall" and not layout.holds_pointers(cls):
         return NotImplemented
     targets, attributes = Targets(obj), attributes_of(obj)
+    if type(attributes.get("_wrapper")).__module__ == "multiprocessing.heap":
+        from ..multiprocessing import reduce_raw_value
+
+        if lent := reduce_raw_value(obj):
+            return lent
     if not obj._b_needsfree_ and (block := _block_to_share(obj, targets)):
         place = memory.name_data(block, ctypes.addressof(obj))
         return view_of, (cls, place), attributes, None, None, set_attributes
