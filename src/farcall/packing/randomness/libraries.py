@@ -1,0 +1,149 @@
+"""The interface to a library of random numbers, and the seeds that are in force in this process."""
+
+import abc
+import contextlib
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+# How many saved states of a process-wide generator are known again when they are restored.
+_STATES_REMEMBERED = 1024
+
+
+class Seed:
+    """One seeding of a library's process-wide generator. To set the same value again makes a new one.
+
+    `find_start` gives the state in which that left the generator, or None if it was a random seed after all.
+    It is called only if a task needs the seed.
+    """
+
+    def __init__(self, library: str, find_start: Callable[[], bytes | None]) -> None:
+        self.library, self._find_start = library, find_start
+        # For whoever hands out streams: how many the calls of each function have had under this seed.
+        self.counts: dict[bytes, Any] = {}
+
+    @functools.cached_property
+    def digest(self) -> bytes | None:
+        import hashlib  # Slow to import, and most processes set no seed.
+
+        start = self._find_start()
+        return start and hashlib.blake2b(self.library.encode() + start, digest_size=16).digest()
+
+
+class Library(abc.ABC):
+    """A library of random numbers, with one process-wide generator and classes of which users make their own."""
+
+    name: str
+    generator_types: tuple[type, ...]
+
+    def __init__(self) -> None:
+        self._seed: Seed | None = None
+        self._seeds_of_saved_states: dict[Hashable, Seed | None] = {}
+        # Set whenever the state of the process-wide generator is read, since numbers can be drawn from that too.
+        self.was_read = False
+
+    @property
+    def seed(self) -> Seed | None:
+        return self._seed
+
+    def seeded(self, seed: Seed | None) -> None:
+        """The process-wide generator has been given this seed, or with None a random one."""
+        self._seed = seed
+        _in_force.seeds = None
+
+    def saved(self, state: Hashable) -> None:
+        """Code that saves the state, sets a seed of its own and restores the state leaves the seed as it was."""
+        self.was_read = True
+        self._remember(state, self._seed)
+
+    def restored(self, state: Hashable, find_start: Callable[[], bytes]) -> None:
+        """A state that this process has not saved counts as a seed."""
+        if state not in self._seeds_of_saved_states:
+            self._remember(state, Seed(self.name, find_start))
+        self.seeded(self._seeds_of_saved_states.get(state))
+
+    def _remember(self, state: Hashable, seed: Seed | None) -> None:
+        known = self._seeds_of_saved_states
+        known.pop(state, None)
+        known[state] = seed
+        if len(known) > _STATES_REMEMBERED:
+            known.pop(next(iter(known)), None)
+
+    def poll(self) -> Callable[[], object] | None:
+        """Where a seed can be set unnoticed: a quick function whose answer changes when that happens."""
+        return None
+
+    @abc.abstractmethod
+    def start_stream(self, entropy: bytes | None) -> None:
+        """Seed the process-wide generator with these 32 bytes, or at random."""
+
+    @abc.abstractmethod
+    def get_state(self) -> Any:
+        """The state of the process-wide generator, for `set_state`."""
+
+    @abc.abstractmethod
+    def set_state(self, state: Any) -> None: ...
+
+    @abc.abstractmethod
+    def position(self) -> object:
+        """Something that changes when numbers are drawn from the process-wide generator."""
+
+    @abc.abstractmethod
+    def is_process_wide(self, generator: Any) -> bool: ...
+
+    def identity_of(self, generator: Any) -> object:
+        """An object that lives as long as the generator's state does, and is the same for all that draw from it."""
+        return generator
+
+    def holder_of_state(self, generator: Any) -> Any:
+        """The generator, or that part of it which has all its state."""
+        return generator
+
+    @abc.abstractmethod
+    def state_of(self, generator: Any) -> Any:
+        """The state of one of the user's generators, as plain values that can be compared."""
+
+    @abc.abstractmethod
+    def was_seeded_between(self, before: Any, after: Any) -> bool:
+        """Whether a generator got from one `state_of` to the other by way of a new seed, and not only by draws."""
+
+
+class _InForce:
+    """The answer of `current_seeds`, and the polls that show whether it still holds."""
+
+    seeds: tuple[Seed, ...] | None = None
+    polls: tuple[tuple[Callable[[], object], object], ...] = ()
+
+
+_in_force = _InForce()
+# Those that this process has imported, by name.
+libraries: dict[str, Library] = {}
+
+# What the process does within this is no task's doing. A worker replaces it.
+outside_tasks: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+
+
+def add_library(library: Library) -> None:
+    libraries[library.name] = library
+    _in_force.seeds = None
+
+
+def library_of(value: object) -> Library | None:
+    """The library of which `value` is a generator, if it is one."""
+    for library in list(libraries.values()):
+        if issubclass(type(value), library.generator_types):
+            return library
+    return None
+
+
+def current_seeds() -> tuple[Seed, ...]:
+    """The seed of each library that has one. This is asked for every call, so it is quick while nothing changes."""
+    seeds = _in_force.seeds
+    for poll, answer in _in_force.polls:
+        if poll() != answer:
+            seeds = None
+    if seeds is None:
+        known = [libraries[name] for name in sorted(libraries)]
+        _in_force.polls = tuple((ask, ask()) for library in known if (ask := library.poll()))
+        seeds = _in_force.seeds = tuple(seed for library in known if (seed := library.seed) and seed.digest)
+    return seeds

@@ -1,0 +1,90 @@
+"""The module `random`, and all that farcall uses of its private parts."""
+
+import _random
+import random
+from typing import Any
+
+from . import twister
+from .libraries import Library, Seed, add_library
+
+_PROCESS_WIDE: random.Random = vars(random)["_inst"]
+
+
+class _Python(Library):
+    name, generator_types = "random", (random.Random,)
+
+    def start_stream(self, entropy: bytes | None) -> None:
+        _PROCESS_WIDE.seed(None if entropy is None else int.from_bytes(entropy))
+
+    def get_state(self) -> Any:
+        return _PROCESS_WIDE.getstate()
+
+    def set_state(self, state: Any) -> None:
+        _PROCESS_WIDE.setstate(state)
+
+    def position(self) -> object:
+        return _random.Random.getstate(_PROCESS_WIDE)
+
+    def is_process_wide(self, generator: Any) -> bool:
+        return generator is _PROCESS_WIDE or issubclass(type(generator), random.SystemRandom)
+
+    def state_of(self, generator: Any) -> Any:
+        return _random.Random.getstate(generator), getattr(generator, "gauss_next", None)
+
+    def was_seeded_between(self, before: Any, after: Any) -> bool:
+        return twister.was_seeded_between(before[0][: twister.N], after[0][: twister.N])
+
+
+_library = _Python()
+
+
+class _Reporting(_random.Random):
+    """Stands between `random.Random` and its base, so it hears of every seed, whichever name the caller has used."""
+
+    __slots__ = ()
+
+    def seed(self, n: Any = None, /) -> None:
+        super().seed(n)
+        _library.seeded(None if n is None else Seed(_library.name, lambda: _start_from(_random.Random(n).getstate())))
+
+    def getstate(self) -> Any:
+        state = super().getstate()
+        _library.saved(hash(state))
+        return state
+
+    def setstate(self, state: Any, /) -> None:
+        super().setstate(state)
+        _library.restored(hash(state), lambda: _start_from(state))
+
+
+class Random(random.Random, _Reporting):
+    """The class of the generator behind the module's functions. Copies of that are ordinary generators."""
+
+    __slots__ = ()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return random.Random
+
+
+def _start_from(state: tuple[int, ...]) -> bytes:
+    return twister.as_bytes(state[: twister.N], state[twister.N])
+
+
+def _earlier_start(state: tuple[int, ...]) -> bytes | None:
+    """The start of a generator that was in this state when farcall was imported."""
+    block = state[: twister.N]
+    if twister.is_unused(block, state[twister.N]):
+        return _start_from(state) if twister.is_from_key(block) else None
+    seeded = twister.find_seeded_block(block)
+    return twister.as_bytes(seeded, twister.N) if seeded else None
+
+
+def _watch() -> None:
+    found = _random.Random.getstate(_PROCESS_WIDE)
+    _library.seeded(Seed(_library.name, lambda: _earlier_start(found)))
+    _PROCESS_WIDE.__class__ = Random
+    add_library(_library)
+
+
+_watch()

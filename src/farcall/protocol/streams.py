@@ -1,0 +1,25 @@
+"""What the client and a child tell each other about random numbers."""
+
+from typing import NamedTuple
+
+# The stream of one task: the name and the seed's digest of each seeded library; a digest of the function; what stands
+# for the arguments; and for each of those libraries, the task's number among the identical calls since it was seeded.
+# It is a plain tuple because a batch has one for each task.
+Stream = tuple[tuple[tuple[str, bytes], ...], bytes, object, tuple[int, ...]]
+
+
+class Draw(NamedTuple):
+    """The task at `position` has drawn from a copy of one of the user's generators."""
+
+    position: int
+    # The token of the generator's `Origin`, or its name if a module made it on the worker.
+    origin: bytes | str
+    # A digest of the state in which the copy arrived.
+    state: bytes
+    # Tells this copy from all others.
+    copy: bytes
+
+
+def seed_label(library: str) -> str:
+    """The name under which the journal knows that a task has drawn from a library's process-wide generator."""
+    return f"the seed of {library}"
