@@ -192,7 +192,7 @@ class Run:
     ) -> Journal:
         # Imported here because most runs have no journal, and start-up time counts.
         from ..journal.database import Database
-        from ..journal.former_keys import FormerKeys, has_former_results
+        from ..journal.earlier.keying import earlier_keys
         from ..journal.lookups import Lookups
         from ..journal.recording import Recorder
         from ..journal.resuming import Resumer
@@ -205,8 +205,7 @@ class Run:
         self._undo.callback(database.close)
         self._take_stop_requests = functools.partial(stop_when_asked, database.path, database.run)
         keys = CallKeys(collector, DEPENDENCIES, database.root)
-        former = FormerKeys(collector, DEPENDENCIES, database) if has_former_results(database) else None
-        self.packer.keyer = Keyer(keys, former)
+        self.packer.keyer = Keyer(keys, earlier_keys(database, collector, DEPENDENCIES))
         lookups = Lookups(database, keys, self.store, self.shelf, decode, self.packer.definition)
         self._undo.callback(lookups.forget)
         looking = self._make_threads("lookups", 1)

@@ -105,15 +105,18 @@ class Lookups:
         for query in rows:
             asked.setdefault(query.stage, IndexSet()).add(query.start, query.stop)
             found += self._find_rows_by_any_key(query, asked)
-        unfinished: dict[bytes, list[TaskQuery]] = {}
+        unfinished: dict[bytes, list[tuple[Work, int, Tags]]] = {}
         for task in tasks:
+            work = task.task.work
             if reused := self._find_task_by_any_key(task):
                 found.append(reused)
-            elif task.task.work.family in self.checkpoints.unclaimed:
-                unfinished.setdefault(task.task.work.family, []).append(task)
-        for family, queries in unfinished.items():
-            works = {(0, query.task.work.place): query.task.work for query in queries}
-            calls = [(place, query.tags, 0) for place, query in zip(works, queries, strict=True)]
+                continue
+            for known, tags in zip(work.places, [*task.former_tags, task.tags], strict=True):
+                if known.family in self.checkpoints.unclaimed:
+                    unfinished.setdefault(known.family, []).append((work, known.place, tags))
+        for family, waiting in unfinished.items():
+            works = {(0, place): work for work, place, _ in waiting}
+            calls = [((0, place), tags, 0) for _, place, tags in waiting]
             found += [Resumed(works[place], 0, blob) for place, blob in self.checkpoints.claim(family, calls).items()]
         then(found)
 
@@ -170,10 +173,12 @@ class Lookups:
                     self._explain_files(work, row, finding)
             if known is work:
                 self.differences.note_missed_rows(query.stage, recall, query.start, tags, missed)
-        if missed and work.family in self.checkpoints.unclaimed:
-            tags = query.tags()
-            calls = (((work.place, row), tags, row - query.start) for run in missed for row in range(*run))
-            found += [Resumed(work, row, blob) for (_, row), blob in self.checkpoints.claim(work.family, calls).items()]
+        for known, read in zip(work.places, [*query.former_tags, query.tags], strict=True):
+            if missed and known.family in self.checkpoints.unclaimed:
+                tags = read()
+                calls = (((known.place, row), tags, row - query.start) for run in missed for row in range(*run))
+                claimed = self.checkpoints.claim(known.family, calls)
+                found += [Resumed(work, row, blob) for (_, row), blob in claimed.items()]
         return found
 
     def _find_task(self, query: TaskQuery, known: Work | FormerPlace) -> ReusedTask | None:

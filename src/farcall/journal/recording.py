@@ -63,7 +63,9 @@ class Recorder(Journal):
     def add_stage(self, stage: StageNode) -> None:
         self._add(stage.work, stage_family(stage))
         assert stage.work.call
-        former = [*((key, None) for key in stage.work.call.former_keys), *filter(None, [stage.work.former_calls])]
+        former: list[tuple[FormerKey, DataColumn | None]] = [(key, None) for key in stage.work.call.former_keys]
+        if stage.work.former_calls and stage.work.former_calls[0].format == 1:
+            former.append(stage.work.former_calls)
         stage.work.former = [self._count(stage_family(stage, *each), *each) for each in former]
         self._resumer.add_stage(stage)
 

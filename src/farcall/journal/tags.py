@@ -12,6 +12,7 @@ import xxhash
 
 from ..blobs.shelf import Kept, Shelf
 from ..keys.calls import digest
+from ..keys.without_code import joined, without_code
 from ..planning.expressions import Index
 from ..planning.nodes import Link, Task
 from ..work.nodes import CallNode, Column, DataColumn, FormerKey, FormerPlace, LazyColumn, Need, StageNode
@@ -22,14 +23,13 @@ def stage_family(stage: StageNode, former: FormerKey | None = None, calls: DataC
     """What all rows have in common: now, or under a `former` key, as whole `calls` if those are given."""
     call = stage.work.call
     assert call
-    key = former or FormerKey(call.function.key, call.key)
     columns = [(0, calls)] if calls else stage.work.columns
-    shape = (
-        [(position + key.shift, _kind(column, bool(former))) for position, column in columns],
-        len(stage.links),
-        bool(_common_needs(stage, calls)),
-    )
-    return digest(key.function, key.call, shape)
+    kinds = [(position + (former.shift if former else 0), _kind(column, former)) for position, column in columns]
+    needs = len(stage.links), bool(_common_needs(stage, calls))
+    if former:
+        return digest(former.function, former.call, (kinds, *needs))
+    parts = call.function.key, call.key, tuple(kinds), needs
+    return joined(digest(*parts), digest(*without_code(parts)))
 
 
 def task_tags(tasks: Sequence[CallNode]) -> Tags:
@@ -46,7 +46,7 @@ def stage_tags(
     calls = former and former.calls
     columns: list[Column] = [calls] if calls else [column for _, column in stage.work.columns]
     columns += stage.links[sum(isinstance(column, Link) for column in columns) :]  # Those of `after=`.
-    readers = [_column_tags(column, start, stop, shelf, bool(former)) for column in columns]
+    readers = [_column_tags(column, start, stop, shelf, former.key if former else None) for column in columns]
     if calls and (needs := _common_needs(stage, calls)):
         tag = digest(*map(_ids_of, needs))
         readers.append(lambda: [tag] * (stop - start))
@@ -62,16 +62,18 @@ def _common_needs(stage: StageNode, calls: DataColumn | None) -> Sequence[Need]:
     return stage.gate.needs[len(stage.work.call.inputs) if calls else 0 :] if stage.gate else ()
 
 
-def _kind(column: Column, is_former: bool) -> object:
+def _kind(column: Column, former: FormerKey | None) -> object:
     """Tells a value from the id of a result."""
     if isinstance(column, Link):
         return "result" if column.stop is None else "results"
     if isinstance(column, LazyColumn):
-        return column.former_key if is_former else column.key
+        return column.former_keys[former.format] if former else column.key
     return "values"
 
 
-def _column_tags(column: Column, start: int, stop: int, shelf: Shelf, is_former: bool) -> Callable[[], Sequence[Any]]:
+def _column_tags(
+    column: Column, start: int, stop: int, shelf: Shelf, former: FormerKey | None
+) -> Callable[[], Sequence[Any]]:
     if isinstance(column, Index):
         return functools.partial(column.values, start, stop)
     if isinstance(column, LazyColumn):
@@ -79,13 +81,13 @@ def _column_tags(column: Column, start: int, stop: int, shelf: Shelf, is_former:
     if isinstance(column, DataColumn):
         pieces = [
             (
-                piece.former_tags if is_former else piece.tags,
+                piece.former_tags if former else piece.tags,
                 slice(low, high),
                 [(_ids_of(need), many) for need, many in piece.inputs],
             )
             for piece, low, high in column.within(start, stop)
         ]
-        return functools.partial(_read_pieces, pieces, shelf)
+        return functools.partial(_read_pieces, pieces, shelf, former)
     results = column.upstream.work.results
     if column.stop is not None:
         windows = list(map(results.ids, column.windows(start, stop)))
@@ -94,11 +96,13 @@ def _column_tags(column: Column, start: int, stop: int, shelf: Shelf, is_former:
     return lambda: ids[0] if len(ids) == 1 else list(itertools.chain.from_iterable(ids))
 
 
-def _read_pieces(pieces: Sequence[tuple[Kept | None, slice, Sequence[object]]], shelf: Shelf) -> list[Any]:
+def _read_pieces(
+    pieces: Sequence[tuple[Kept | None, slice, Sequence[object]]], shelf: Shelf, former: FormerKey | None
+) -> list[Any]:
     tags: list[Any] = []
     for kept, rows, inputs in pieces:
         assert kept
-        own = shelf.load(kept)[rows]
+        own = shelf.load(kept)[former.format][rows] if former else shelf.load(kept)[rows]
         tags += [(own[0], *inputs)] if inputs else own
     return tags
 

@@ -24,7 +24,11 @@ _SET_RECIPES: tuple[object, ...] = (set.__reduce__, frozenset.__reduce__)
 _ABSENT = ("absent",)
 
 
-def of_function(function: types.FunctionType) -> list[Any]:
+def of_function(
+    function: types.FunctionType,
+    used_part: Callable[[types.FunctionType, str, Any], Any] = lambda function, name, value: value,
+) -> list[Any]:
+    """`used_part` gives what counts of one of the function's globals."""
     if function.__code__ is nature.DISPATCHER_CODE:  # Its closure holds a cache.
         return [dict(vars(function)["registry"]), function.__qualname__]
     if annotations.is_annotator(function):
@@ -39,7 +43,7 @@ def of_function(function: types.FunctionType) -> list[Any]:
         _items(annotations.annotations_of(function)),
         _items(vars(function)),
         cells,
-        _items({name: space[name] for name in names if name in space}),
+        _items({name: used_part(function, name, space[name]) for name in names if name in space}),
     ]
     return parts + _namespace_members(function, [*map(space.get, names), *(of_cell(cell)[0] for cell in cells)])
 

@@ -18,6 +18,7 @@ from .module_changes import ChangeDigests, FindChanges
 from .objects import Fingerprinter
 from .outlines import Outliner
 from .project import Project
+from .without_code import WithoutCode, joined
 
 log = logging.getLogger("farcall")
 
@@ -30,8 +31,8 @@ class CallKeys:
     """What has no stable fingerprint gets a random one, which no later run can match."""
 
     _dialect_class, _code_class = Dialect, CodeDigests
-    # Keeps these keys apart from those of earlier formats, whose results were recorded without their files.
-    _format: tuple[int, ...] = (2,)
+    # Keeps these keys apart from those of earlier formats, whose results were recorded with less about their files.
+    _format: tuple[int, ...] = (3,)
 
     def __init__(
         self, collector: Collector, dependencies: tuple[type, ...], root: str | os.PathLike[str] | None = None
@@ -40,6 +41,7 @@ class CallKeys:
         self._dependencies, self._dialect = dependencies, self._dialect_class(Project(root))
         self._lock = threading.RLock()
         self._explained: set[str] = set()
+        self._without_code = Fingerprinter(lambda module: b"", WithoutCode(self._dialect.project))
         # The packer sets this, and calls `renew_module_changes` whenever its answers have changed.
         self.module_changes: FindChanges = lambda module: ()
         self.outliner = Outliner(self.of_part, self._parts_of_module)
@@ -86,6 +88,9 @@ class CallKeys:
 
     def of_function(self, fn: Callable[..., Any], name: str, setting: bytes) -> bytes:
         """`setting` stands for the initializer and the variables, if there are any."""
+        return self._with_arguments_of(fn, self._of_function_with_code(fn, name, setting))
+
+    def _of_function_with_code(self, fn: Callable[..., Any], name: str, setting: bytes) -> bytes:
         return digest(self.of(fn, name), self._of_listed_files(name), *([setting] if setting else []), *self._format)
 
     def of_atoms(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> str | bytes:
@@ -120,12 +125,38 @@ class CallKeys:
             self._explain(name, reason)
             return os.urandom(16)
 
+    def of_arguments(self, obj: object, name: str) -> bytes:
+        """As `of`, but with a part that leaves the user's code out."""
+        with self._lock:
+            uses = self._fingerprinter.code_uses
+            key = self.of(obj, name)
+            return key if self._fingerprinter.code_uses == uses else self._with_arguments_of(obj, key)
+
+    def _with_arguments_of(self, obj: object, key: bytes) -> bytes:
+        try:
+            with self._lock:
+                return joined(key, self._without_code.of(obj, self._dependencies))
+        except Unstable:
+            return key
+
     def _explain(self, name: str, reason: Unstable) -> None:
         if name not in self._explained:
             self._explained.add(name)
             log.warning("%s has no stable fingerprint, so the journal cannot reuse its results: %s", name, reason)
 
     def _of_each(self, rows: Sequence[Any], name: str) -> list[bytes]:
+        """`of_arguments` for each row, but much faster."""
+        with self._lock:
+            uses = self._fingerprinter.code_uses
+            keys = self._of_each_with_code(rows, name)
+            if self._fingerprinter.code_uses == uses:
+                return keys
+            try:
+                return list(map(joined, keys, self._without_code.of_each(rows)))
+            except Unstable:
+                return [self.of_arguments(row, name) for row in rows]
+
+    def _of_each_with_code(self, rows: Sequence[Any], name: str) -> list[bytes]:
         try:
             with self._lock:
                 return self._fingerprinter.of_each(rows)
@@ -134,6 +165,7 @@ class CallKeys:
 
     def let_go(self) -> None:
         self._fingerprinter.let_go()
+        self._without_code.let_go()
 
     def is_unstable(self, name: str) -> bool:
         return name in self._explained

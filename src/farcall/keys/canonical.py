@@ -12,10 +12,10 @@ from typing import Any, NamedTuple, Protocol
 from ..former_names import NAME_IN_KEYS
 from ..packing.context import Incidental
 from ..packing.inspection import nature
-from ..packing.inspection.imports import imported_by
 from ..packing.residents import Shared
 from . import anatomy, bytecode
 from .dialect import Dialect
+from .package_uses import PackageParts
 
 # Types that version 2 of marshal writes exactly, and with no regard to interning or identity.
 FLAT = frozenset({type(None), bool, int, float, complex, str})
@@ -106,6 +106,8 @@ class Walk:
             self._close(obj)
         elif cls is bytes:
             self.write("bytes", self.around.hash(obj))
+        elif cls is PackageParts:
+            self.write("package", *[(name, self.around.module_digest(name)) for name in obj.names])
         elif cls is Incidental:
             self.write("incidental")
         elif cls is types.CodeType:
@@ -228,14 +230,14 @@ class Walk:
     def by_value(self, obj: Any) -> None:
         if isinstance(obj, type):
             self.around.met_class(obj)
-            self.open("class", anatomy.of_class(obj, self.dialect.class_members))
+            self.open("class", self.dialect.class_parts(obj))
             return
-        if bytecode.computes_an_import(obj.__code__):
+        if self.dialect.counts_code and bytecode.computes_an_import(obj.__code__):
             raise Unstable(f"{obj.__qualname__} imports a module by a name that it computes")
-        for name in sorted(imported_by(obj.__code__, obj.__globals__.get("__package__"))):
+        for name in sorted(self.dialect.imports_of(obj)):
             if digest := self.around.module_digest(name):
                 self.write("import", digest)
-        self.open("function", anatomy.of_function(obj))
+        self.open("function", self.dialect.function_parts(obj))
 
     def _summary(self, obj: Any) -> None:
         summary = self.around.summary(obj)
@@ -278,6 +280,9 @@ class _Glance(Walk):
 
     def by_value(self, obj: Any) -> None:
         code = getattr(obj, "__code__", None)
+        if not self.dialect.counts_code:
+            self.open(obj.__qualname__, [obj.__closure__] if code else [])
+            return
         self.open(obj.__qualname__, [code, obj.__defaults__, obj.__closure__] if code else [])
 
 

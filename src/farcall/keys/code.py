@@ -14,6 +14,7 @@ from ..shipping.sources import Source
 from ..system.foreign_paths import relative
 from .canonical import Unstable
 from .project import Project
+from .reach import Reach
 
 # With one of these, code can reach a module's function without spelling out its name.
 _REFLECTION = frozenset(
@@ -34,6 +35,17 @@ class _Part(NamedTuple):
     defines: str | None
     # What a message calls it, if it binds one name.
     title: str = ""
+
+
+class _Reached(NamedTuple):
+    """The code that counts for something. Of the sources in its snapshots, only those in `sources` do."""
+
+    snapshots: list[Snapshot]
+    sources: list[Source]
+
+    @classmethod
+    def whole(cls, snapshots: list[Snapshot]) -> "_Reached":
+        return cls(snapshots, [source for snapshot in snapshots for source in snapshot.sources])
 
 
 class NamedDigest(NamedTuple):
@@ -62,6 +74,7 @@ class CodeDigests:
         self._known: dict[str, bytes] = {}
         self._parts: dict[Source, list[_Part]] = {}
         self._data: dict[Snapshot, bytes] = {}
+        self._reach = Reach()
 
     def of_module(self, module: str) -> bytes:
         """A digest of a private module and all that it can reach; empty for any other module.
@@ -70,21 +83,21 @@ class CodeDigests:
         """
         if module not in self._known:
             name, _, function = module.partition(":")
-            found = self._reached_from(name)
-            self._known[module] = self._of(found, name, function) if found else b""
+            found = self._reached_from(name, function)
+            self._known[module] = self._of(found, name, function) if found.snapshots else b""
         return self._known[module]
 
     def files_of(self, module: str) -> list[NamedDigest]:
         """The parts of what `of_module` covers."""
         if module not in self._named:
             name, _, function = module.partition(":")
-            self._named[module] = list(self._files_of(self._reached_from(name), name, function))
+            self._named[module] = list(self._files_of(self._reached_from(name, function), name, function))
         return self._named[module]
 
     def listed_files(self) -> list[NamedDigest]:
         """The parts of what `of_listed_files` covers."""
         if "" not in self._named:
-            files = list(self._files_of([self._collector.listed, *self._collector.listed_code]))
+            files = list(self._files_of(self._listed()))
             self._named[""] = [NamedDigest("files=", self.of_listed_files(), files)]
         return self._named[""]
 
@@ -94,21 +107,35 @@ class CodeDigests:
         if not listed.layout.listed:
             return b""
         names = map(os.fsencode, sorted(map(self._within_project, listed.layout.listed)))
-        return digest([*names, self._of([listed, *self._collector.listed_code])])
+        return digest([*names, self._of(self._listed())])
 
     def _within_project(self, path: str) -> str:
         return path if (below := self._project.below(path)) is None else f"\0{below}"
 
-    def _reached_from(self, module: str) -> list[Snapshot]:
-        found = self._collector.closure([module])
-        if any(source.computes_an_import for snapshot in found for source in snapshot.sources):
-            found = self._collector.closure([module, *_any_private_module(module)])
-        return [snapshot for snapshot in found if snapshot.files]
+    def _listed(self) -> _Reached:
+        return _Reached.whole([self._collector.listed, *self._collector.listed_code])
 
-    def _files_of(self, snapshots: list[Snapshot], module: str = "", function: str = "") -> Iterator[NamedDigest]:
-        used = self._used(snapshots, module, function)
-        for snapshot in snapshots:
-            for source in snapshot.sources:
+    def _reached_from(self, module: str, name: str) -> _Reached:
+        found = [snapshot for snapshot in self._collector.closure([module]) if snapshot.files]
+        reached = _Reached.whole(found)
+        if (in_reach := self._sources_in_reach(found, module, name)) is not None:
+            snapshots = [each for each in found if not each.sources or not in_reach.isdisjoint(each.sources)]
+            reached = _Reached(snapshots, [source for source in reached.sources if source in in_reach])
+        if any(source.computes_an_import for source in reached.sources):
+            found = self._collector.closure([module, *_any_private_module(module)])
+            return _Reached.whole([snapshot for snapshot in found if snapshot.files])
+        return reached
+
+    def _sources_in_reach(self, snapshots: list[Snapshot], module: str, name: str) -> set[Source] | None:
+        """A package is sent whole, but only these of its sources count. None stands for all."""
+        if all(len(snapshot.sources) < 2 for snapshot in snapshots) or any(map(_is_opaque, snapshots)):
+            return None
+        return self._reach.among(_Reached.whole(snapshots).sources, module, name)
+
+    def _files_of(self, reached: _Reached, module: str = "", function: str = "") -> Iterator[NamedDigest]:
+        used = self._used(reached, module, function)
+        for snapshot in reached.snapshots:
+            for source in filter(used.__contains__, snapshot.sources):
                 name = os.path.relpath(source.path, snapshot.base)
                 name = os.path.join(os.path.basename(snapshot.base), name) if source.package else name
                 parts = [NamedDigest(f"{part.title} in {name}", part.digest) for part in used[source] if part.title]
@@ -116,18 +143,17 @@ class CodeDigests:
             for name, content in self._other_files(snapshot):
                 yield NamedDigest(f"the file {name}", digest([content]))
 
-    def _of(self, snapshots: list[Snapshot], module: str = "", function: str = "") -> bytes:
-        used = self._used(snapshots, module, function)
+    def _of(self, reached: _Reached, module: str = "", function: str = "") -> bytes:
+        used = self._used(reached, module, function)
         code = [digest([source.module.encode(), *(part.digest for part in parts)]) for source, parts in used.items()]
-        return digest(sorted([*code, *map(self._data_of, snapshots)]))
+        return digest(sorted([*code, *map(self._data_of, reached.snapshots)]))
 
-    def _used(self, snapshots: list[Snapshot], module: str, function: str) -> dict[Source, list[_Part]]:
+    def _used(self, reached: _Reached, module: str, function: str) -> dict[Source, list[_Part]]:
         """With `function`, leaves out those functions of `module` that it certainly cannot reach."""
-        sources = [source for snapshot in snapshots for source in snapshot.sources]
-        parts = {source: self._parts_of(source) for source in sources}
-        for source in sources:
-            if function and source.module == module and not any(map(_is_opaque, snapshots)):
-                others = [part for other in sources if other is not source for part in parts[other]]
+        parts = {source: self._parts_of(source) for source in reached.sources}
+        for source in reached.sources:
+            if function and source.module == module and not any(map(_is_opaque, reached.snapshots)):
+                others = [part for other in reached.sources if other is not source for part in parts[other]]
                 parts[source] = _reachable(parts[source], function, module.rpartition(".")[2], others)
         return parts
 

@@ -37,6 +37,11 @@ class Fingerprinter:
         """`of` for each row, but much faster for many small ones."""
         return list(map(_OnePass(self._known, ()).fingerprint, rows))
 
+    @property
+    def code_uses(self) -> int:
+        """A count that has grown whenever a fingerprint has depended on the user's code."""
+        return self._known.code_uses
+
     def let_go(self) -> None:
         """Drop the functions that were walked, and so all that they hold."""
         self._known.summaries = {}
@@ -57,6 +62,7 @@ class _Known:
         self.summaries: dict[tuple[int, tuple[type, ...]], tuple[Any, Callable[[], bool], Walked]] = {}
         self.libraries: dict[str, bytes] = {}
         self.shared: dict[bytes, bytes] = {}
+        self.code_uses = 0
 
 
 class _OnePass:
@@ -110,6 +116,9 @@ class _OnePass:
         return self.hash(b"".join([digest, *needs])) if needs else digest
 
     def _library_digest(self, library: str) -> bytes:
+        if not self.dialect.counts_code:
+            return b""
+        self.memory.code_uses += 1
         known = self.memory.libraries
         if library not in known:
             digests = []
@@ -126,7 +135,9 @@ class _OnePass:
         return [positions[id(part)] for part in left_out]
 
     def module_digest(self, name: str) -> bytes:
-        return self.memory.module_digest(name)
+        digest = self.memory.module_digest(name)
+        self.memory.code_uses += bool(digest)
+        return digest
 
     def buffer_digest(self, buffer: pickle.PickleBuffer) -> bytes:
         """Many rows may hold the same large array."""
@@ -141,6 +152,7 @@ class _OnePass:
         return self._buffers[id(array)][1]
 
     def summary(self, definition: Any) -> Walked:
+        self.memory.code_uses += 1
         if id(definition) not in self._summaries:
             if len(self._summaries) >= _KEPT_SUMMARIES:
                 self._summaries.clear()
@@ -164,6 +176,7 @@ class _OnePass:
 
     def shared_digest(self, handle: Shared) -> bytes:
         """Workers get the object as it was when shared. If it has changed since, its pickle must do."""
+        self.memory.code_uses += 1
         known, key = self.memory.shared, handle._farcall_digest
         if key not in known:
             obj = handle._farcall_object

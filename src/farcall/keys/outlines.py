@@ -15,10 +15,9 @@ import xxhash
 
 from ..packing.binding import unbind
 from ..packing.inspection import nature
-from ..packing.inspection.imports import imported_by
 from ..packing.residents import PerWorker, ResidentMethod, Shared
 from ..packing.state import attributes_of
-from . import anatomy, forms
+from . import anatomy, forms, package_uses
 from .code import CodeDigests, NamedDigest
 
 Parts = Iterable[tuple[str, Any]]
@@ -105,6 +104,8 @@ class Outliner:
             return ()
         if cls is NamedDigest:
             return _named(obj.parts)
+        if cls is package_uses.PackageParts:
+            return [part for name in obj.names for part in _named(self._files_of(name))]
         if cls is types.ModuleType:
             return _named(self._files_of(obj.__name__))
         if cls is types.FunctionType or issubclass(cls, type):
@@ -126,8 +127,10 @@ class Outliner:
             yield f"{name}'s default {parameter}", value
         for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             yield f"{name}'s variable {variable}", anatomy.of_cell(cell)[0]
-        yield from ((f"the global {each}", space[each]) for each in nature.global_names(code) if each in space)
-        for module in sorted(imported_by(code, space.get("__package__"))):
+        for each in nature.global_names(code):
+            if each in space:
+                yield f"the global {each}", package_uses.used_part(function, each, space[each])
+        for module in sorted(package_uses.imports_of(function)):
             yield from _named(self._files_of(module))
 
 

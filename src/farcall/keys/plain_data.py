@@ -92,7 +92,7 @@ class PlainForms:
     def _record(self, cls: type) -> _PlainClass | None:
         if not (nature.is_named_tuple(cls) or nature.is_plain(cls)) or singletons.sentinel_rule(cls):
             return None
-        if self._dialect.has_form(cls):
+        if self._dialect.form_for(cls):
             return None
         slots = nature.slots_of(cls)
         described = None if slots and cls.__dictoffset__ else self._describe(cls)

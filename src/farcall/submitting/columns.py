@@ -111,8 +111,10 @@ class RowPacker:
         if packed.buffers or size_of(packed.pieces) > len(values) // 10 or has_dependencies(packed):
             return None
         maker = CellMaker(self._packer)
-        keys = [each.of(values, self._name) for each in self._keyer.formats] if self._keyer else [b""]
-        return LazyColumn(len(values), maker.cell(packed), maker.blobs, maker.leases, *keys)
+        keyer = self._keyer
+        key = keyer.keys.of_arguments(values, self._name) if keyer else b""
+        former_keys = keyer.former.of_sequence(values, self._name) if keyer and keyer.former else {}
+        return LazyColumn(len(values), maker.cell(packed), maker.blobs, maker.leases, key, former_keys)
 
     def _together(self, rows: Sequence[Any]) -> Piece | None:
         """None if the rows must go apart, or were too many."""
@@ -240,10 +242,11 @@ class RowPacker:
         """Of a row that may hold futures."""
         if not (keyer := self._keyer):
             return None, None
-        tag = keyer.of_row(row, self._name, self._position, self.holds_calls, self._fn if needs_function else None)
-        return self._keep([tag]), self._keep([keyer.former.of(row, self._name)]) if keyer.former else None
+        function = self._fn if needs_function else None
+        tag = keyer.of_row(row, self._name, self._position, self.holds_calls, function)
+        return self._keep([tag]), self._keep(keyer.former.of_row(row, self._name, function)) if keyer.former else None
 
-    def _keep(self, tags: list[Any]) -> Kept:
+    def _keep(self, tags: object) -> Kept:
         return self._shelf.keep(encode(tags))
 
 

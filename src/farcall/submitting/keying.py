@@ -1,10 +1,9 @@
-"""Gives functions, calls and rows their journal keys: the present one, an outline, and those of an earlier format."""
+"""Gives functions, calls and rows their journal keys: the present one, an outline, and those of earlier formats."""
 
-import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..journal.former_keys import FormerKeys
+from ..journal.earlier.keying import EarlierKeys
 from ..keys import outlines
 from ..keys.calls import CallKeys, digest
 from ..keys.module_changes import FindChanges
@@ -30,13 +29,11 @@ class CommonValue(NamedTuple):
 
 
 class Keyer:
-    """`former` is given if the journal has results of format 1."""
+    """Makes the keys of one run. `former` is given if the journal has results of earlier formats."""
 
-    def __init__(self, keys: CallKeys, former: FormerKeys | None) -> None:
+    def __init__(self, keys: CallKeys, former: EarlierKeys | None) -> None:
         self.keys, self.former = keys, former
-        self.formats = [keys, former] if former else [keys]
-        # The keys of the settings under which results of format 1 still hold.
-        self._former_settings = {b""}
+        self.formats = [keys, *former.formats.values()] if former else [keys]
 
     def use_module_changes(self, find: FindChanges) -> None:
         """Count what `find` gives in the keys of every format. Call it again whenever its answers have changed."""
@@ -57,49 +54,37 @@ class Keyer:
         variables = {name: self.keys.of_part(value) for name, value in env.items()}
         parts = outlines.of_setting(initializer, initargs, variables, common)
         self.keys.outliner.add(key, "the initializer", "setting", parts)
-        if not (initializer or env or any(each.is_correction for each in values)):
-            self._former_settings.add(key)
+        if self.former and not any(each.is_correction for each in values):
+            self.former.add_setting(key, initializer, initargs, env)
         return key
 
-    def of_function(self, fn: Callable[..., Any], name: str, setting: Setting) -> tuple[bytes, bytes]:
-        """Its key, and its former key or nothing. Format 1 knew no initializer and no variables."""
+    def of_function(self, fn: Callable[..., Any], name: str, setting: Setting) -> tuple[bytes, Any]:
+        """The `key` and the `former_keys` of its `PackedFunction`."""
         keys, outliner = self.keys, self.keys.outliner
         key = keys.of_function(fn, name, setting.key)
         if outliner.has_room(name, "function"):
             outliner.add(key, name, "function", [*outlines.of_callable(fn), *outlines.of_surroundings(keys.code)])
             outliner.merge(key, name, key, setting.key)
-        return key, self.former.of_function(
-            fn, name, b""
-        ) if self.former and setting.key in self._former_settings else b""
+        return key, self.former.of_function(fn, name, setting.key) if self.former else {}
 
     def of_atoms(
         self, function: PackedFunction, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> CallKey:
         key = self.keys.of_atoms(args, kwargs)
         self._outline(function, key, fn, args, kwargs, Tie.NONE)
-        return CallKey(key, [FormerKey(function.former_key, repr((args, kwargs)))] if function.former_key else ())
+        return CallKey(key, self.former.of_atoms(function, args, kwargs) if self.former else ())
 
     def of_objects(
         self, function: PackedFunction, fn: Callable[..., Any], arguments: Arguments, tie: Tie, inputs: bytes
     ) -> CallKey:
         """`inputs` says which of the call's inputs its dependencies are."""
-        is_whole, name = tie >= Tie.STATE, function.name
         apart, whole = tuple(arguments), tuple(arguments.after(fn))
-        key = self.keys.of(whole if is_whole else apart, name) + inputs + b"with its function" * is_whole
+        if tie >= Tie.STATE:
+            key = self.keys.of_arguments(whole, function.name) + inputs + b"with its function"
+        else:
+            key = self.keys.of_arguments(apart, function.name) + inputs
         self._outline(function, key, fn, *arguments.as_given(), tie)
-        former = []
-        if self.former and function.former_key:
-            # Format 1 chose between these two by sizes and bytecode. Apart, a call that needs identity went wrong.
-            if tie is not Tie.NONE:
-                former.append(FormerKey(self.former_caller(), self.former.of(whole, name) + inputs, 1 - is_whole))
-            if tie is not Tie.IDENTITY:
-                former.append(FormerKey(function.former_key, self.former.of(apart, name) + inputs, -is_whole))
-        return CallKey(key, former)
-
-    def former_caller(self) -> bytes:
-        """The former key of the function that calls its first argument."""
-        assert self.former
-        return self.former.of_function(operator.call, "", b"")
+        return CallKey(key, self.former.of_objects(function, apart, whole, tie, inputs) if self.former else ())
 
     def of_rows(self, rows: Sequence[Any], kinds: set[type], name: str, position: int, are_calls: bool) -> list[Any]:
         tags = self.keys.of_rows(rows, kinds, name)
@@ -109,9 +94,10 @@ class Keyer:
 
     def of_row(self, row: Any, name: str, position: int, is_call: bool, function: object) -> bytes:
         """Of one that may hold futures. With the `function` that it travels with, what they share counts too."""
-        tag = (
-            self.keys.of(row, name) if function is None else self.keys.of((function, row), name) + b"with its function"
-        )
+        if function is None:
+            tag = self.keys.of_arguments(row, name)
+        else:
+            tag = self.keys.of_arguments((function, row), name) + b"with its function"
         self._outline_rows([row], [tag], name, position, is_call)
         return tag
 

@@ -2,7 +2,7 @@
 
 import abc
 import enum
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeAlias
 
@@ -30,8 +30,9 @@ class Input(NamedTuple):
 
 
 class FormerKey(NamedTuple):
-    """A key under which a journal of format 1 may have a call."""
+    """A key under which an earlier format of the journal may have a call."""
 
+    format: int
     function: bytes
     call: str | bytes
     # What to add to the position of a column, as the function may have counted as the first argument.
@@ -47,7 +48,8 @@ class PackedFunction(NamedTuple):
     setting: Setting
     # Empty without a journal, as is a call's.
     key: bytes
-    former_key: bytes = b""
+    # By earlier format that may have its results.
+    former_keys: Mapping[int, bytes]
 
 
 class PackedCall(NamedTuple):
@@ -91,6 +93,7 @@ class Piece(NamedTuple):
     weight: float
     # With a journal: a kept list of what stands for each row in its key.
     tags: Kept | None
+    # The same for earlier formats: a kept dict of such lists, by format.
     former_tags: Kept | None = None
 
 
@@ -123,7 +126,7 @@ class LazyColumn(NamedTuple):
     blobs: Sequence[Blob]
     leases: Sequence[Lease]
     key: bytes
-    former_key: bytes = b""
+    former_keys: Mapping[int, bytes]
 
 
 class KeptCall(NamedTuple):
@@ -164,7 +167,7 @@ class Work(abc.ABC):
     # For the journal: the part of its key that its rows share, and its place among the nodes that share it.
     family = b""
     place = 0
-    # The same for each key under which a journal of format 1 may have it.
+    # The same for each key under which an earlier format may have it.
     former: "Sequence[FormerPlace]" = ()
 
     def __init__(self, call: PackedCall, name: str) -> None:

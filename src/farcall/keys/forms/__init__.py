@@ -15,16 +15,21 @@ Form = Callable[[Any, Callable[[Any], Any]], Any]
 
 _FILES = {name: name for name in ("joblib", "networkx", "numpy", "pandas", "pydantic", "scipy", "sklearn", "torch")}
 _FILES |= {"pydantic_core": "pydantic"}
-_forms: dict[type, Form | None] = new_cache()
+# By class: the files that have a form for it, each with that form.
+_forms: dict[type, list[tuple[str, Form]]] = new_cache()
 
 
-def form_for(cls: type) -> Form | None:
+def form_for(cls: type, among: frozenset[str] | None = None) -> Form | None:
+    """The form of the class's instances, if it has one: in any file here, or in those named by `among`."""
     if cls not in _forms:
         libraries = [str(base.__module__).partition(".")[0] for base in cls.__mro__]
         names = [] if any(base in user_rules for base in cls.__mro__) else filter(None, map(_FILES.get, libraries))
-        files = (importlib.import_module(f".{name}", __name__) for name in dict.fromkeys(names))
-        _forms[cls] = next(filter(None, (file.form_for(cls) for file in files)), None)
-    return _forms[cls]
+        found = {name: importlib.import_module(f".{name}", __name__).form_for(cls) for name in dict.fromkeys(names)}
+        _forms[cls] = [(name, form) for name, form in found.items() if form]
+    for name, form in _forms[cls]:
+        if among is None or name in among:
+            return form
+    return None
 
 
 def is_a(cls: type, *names: str) -> bool:

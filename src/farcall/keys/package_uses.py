@@ -1,0 +1,89 @@
+"""What a function that travels by value takes from a package, so that the package's other modules need not count."""
+
+import dis
+import functools
+import types
+from typing import Any, NamedTuple
+
+from ..packing.inspection import nature
+from ..packing.inspection.imports import imported_by
+from ..shipping.origins import private_origins
+
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+
+
+class PackageParts(NamedTuple):
+    """The parts of a package that a function uses, each as "module" or "module:name". They count in its place."""
+
+    names: list[str]
+
+
+def imports_of(function: types.FunctionType) -> set[str]:
+    """The modules that the function imports. `from lab import sim` gives "lab:sim" and "lab.sim", but not "lab"."""
+    modules = imported_by(function.__code__, function.__globals__.get("__package__"))
+    if not modules:
+        return modules
+    held, members = _import_statements(function.__code__)
+    for package, member in members:
+        if package not in held and package in modules and any(name.startswith(f"{package}.") for name in modules):
+            modules.add(f"{package}:{member}")
+    narrowed = {name.partition(":")[0] for name in modules if ":" in name}
+    return (modules - narrowed) | held
+
+
+def used_part(function: types.FunctionType, name: str, value: Any) -> Any:
+    """What counts of the function's global: the value, unless it is a package of which only named parts are used."""
+    if not (_is_package(value) and vars(value).get("__file__") and _is_the_users(value.__name__)):
+        return value
+    used = set()
+    for chain in _attribute_chains(function.__code__, name):
+        module, attributes = value, list(chain)
+        while attributes and _is_package(module) and type(vars(module).get(attributes[0])) is types.ModuleType:
+            module = vars(module)[attributes.pop(0)]
+        is_one_name = _is_package(module) and attributes and not attributes[0].startswith("__")
+        used.add(f"{module.__name__}:{attributes[0]}" if is_one_name else module.__name__)
+    # The package's own source counts in any case, since it says what its attributes are.
+    return PackageParts([f"{value.__name__}:__name__", *sorted(used)])
+
+
+def _is_package(value: Any) -> bool:
+    return type(value) is types.ModuleType and "__path__" in vars(value) and not nature.travels_by_value(value)
+
+
+def _is_the_users(module: str) -> bool:
+    return bool(private_origins(module))
+
+
+def _steps(code: types.CodeType) -> list[dis.Instruction]:
+    return [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+
+
+@functools.lru_cache(maxsize=4096)
+def _attribute_chains(code: types.CodeType, name: str) -> frozenset[tuple[str, ...]]:
+    """For each use of the global, the attributes that are taken from it at once: ("sim", "run") for `lab.sim.run`."""
+    chains = set()
+    for part in nature.nested_code(code):
+        steps = _steps(part)
+        for at, step in enumerate(steps):
+            if step.opcode in dis.hasname and step.argval == name and step.opname not in _ATTRIBUTE_LOADS:
+                end = at + 1
+                while steps[end].opname in _ATTRIBUTE_LOADS:
+                    end += 1
+                chains.add(tuple(load.argval for load in steps[at + 1 : end]))
+    return frozenset(chains)
+
+
+@functools.lru_cache(maxsize=4096)
+def _import_statements(code: types.CodeType) -> tuple[frozenset[str], frozenset[tuple[str, str]]]:
+    """The modules that the code may hold whole, and each module and member of a `from ... import ...`."""
+    held, members = set(), set()
+    for part in nature.nested_code(code):
+        steps = _steps(part)
+        for at, step in enumerate(steps):
+            if step.opname == "IMPORT_NAME" and (names := steps[at - 1].argval):
+                members |= {(step.argval, member) for member in names}
+            elif step.opname == "IMPORT_NAME" and steps[at + 1].opname == "IMPORT_FROM":  # import lab.sim as sim
+                held.add(step.argval)
+            elif step.opname == "IMPORT_NAME":
+                held.add(step.argval.partition(".")[0])
+    return frozenset(held), frozenset(members)
