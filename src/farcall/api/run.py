@@ -65,6 +65,8 @@ class Run:
         self._thread = threading.Thread(target=self._drive, name="farcall-driver", daemon=True)
         # Why results were lost while closing, until `shutdown` has raised it.
         self._closing_error: FarcallError | None = None
+        # The executor sets this. Inside its `with` block, a run does not give up its journal to another.
+        self.is_in_with_block = False
         self._take_stop_requests: Callable[..., None] | None = None
         settings = settings._replace(target=only_member(settings.target))
         name = name_of(settings.target)

@@ -1,5 +1,6 @@
 """Fingerprints of objects: equal in every process for equal behaviour, and different otherwise."""
 
+import hashlib
 import marshal
 import pickle
 from collections.abc import Callable, Sequence
@@ -180,7 +181,7 @@ class _OnePass:
         known, key = self.memory.shared, handle._farcall_digest
         if key not in known:
             obj = handle._farcall_object
-            is_same = dumps(obj) == handle._farcall_data
+            is_same = hashlib.sha256(dumps(obj)).digest() == key
             notes = handle._farcall_notes
             content = _OnePass(self.memory, ()).fingerprint(obj) if is_same else self._with_needs(key, notes)
             if len(known) >= _KEPT_SUMMARIES:

@@ -126,7 +126,8 @@ class RowPacker:
         if not (table or scalars or not kinds or are_disjoint(rows)):
             return None
         packed, tie = self._pack(table or rows, rows, self._roots(rows))
-        if tie is not Tie.NONE or has_dependencies(packed):
+        # A worker looks at all the generators that it holds after each task, so those are rebuilt one row at a time.
+        if tie is not Tie.NONE or has_dependencies(packed) or packed.generators:
             return None
         size = size_of([*packed.pieces, *packed.buffers])
         fitting = max(1, min(_MOST_ROWS, len(rows) * _PIECE_BYTES // size))
