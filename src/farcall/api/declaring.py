@@ -46,7 +46,6 @@ def declare(
     size = _size(varying, shortest)
     name, setting = options.name or identify(fn)[0], (options.settings or run.settings).current()
     shared = [None if position in varying else value for position, value in enumerate(arguments)]
-    first_draw = run.packer.draws.serial
     call = run.packer.call(fn, tuple(shared), keywords, setting, SEVERAL if size is None else size)
     bringers = function_bringers(call, shared)
     columns: dict[int, Column] = {}
@@ -87,7 +86,6 @@ def declare(
     except NeedsWholeCalls:
         if not all(map(_can_be_read_again, varying.values())):
             raise
-        run.packer.draws.take_back(first_draw)
         shared, columns = [None], {0: as_whole_calls(1)}
         size = columns[0].size
         call = run.packer.call(operator.call, (None,), {}, setting)

@@ -2,19 +2,10 @@
 
 import operator
 import threading
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 from .leases import Lease
-
-
-class CopiedGenerator(NamedTuple):
-    """A random generator of the user's that is in a payload."""
-
-    generator: object
-    # Lives as long as the generator's state does, and is the same for all that draw from that state.
-    identity: object
-    state: Callable[[], Hashable]
 
 
 class Notes:
@@ -24,7 +15,9 @@ class Notes:
         self.libraries: set[str] = set()
         self.callables: list[Any] = []
         self.leases: set[Lease] = set()
-        self.generators: list[CopiedGenerator] = []
+        # The user's random generators. Their copies are marked if the payload is for a task.
+        self.generators: list[Any] = []
+        self.is_for_task = False
         self.paths: list[str] = []
 
 
@@ -54,11 +47,6 @@ def needs_library(path: str) -> None:
     """The rebuild function opens the shared library at `path`, which may be one of the user's own."""
     if current.notes:
         current.notes.libraries.add(path)
-
-
-def note_generator(generator: object, identity: object, state: Callable[[], Hashable]) -> None:
-    if current.notes:
-        current.notes.generators.append(CopiedGenerator(generator, identity, state))
 
 
 class Labelled:

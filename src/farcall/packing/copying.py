@@ -73,7 +73,7 @@ def call_apart(batch: Any) -> Any:
 def _copies(calls: list[tuple[Any, Any, Any]]) -> Iterator[tuple[Any, Any, Any]]:
     for function, args, keywords in calls[:-1]:
         code, bound, bound_keywords, _ = unbind(function)
-        packed = pack(((*bound, *args), {**bound_keywords, **keywords}), leave_out_classes=True)
+        packed = pack(((*bound, *args), {**bound_keywords, **keywords}), leave_out_classes=True, for_task=True)
         buffers = [bytearray(buffer.raw()) for buffer in packed.buffers]
         own_args, own_keywords = unpack(b"".join(packed.pieces), buffers, packed.externals)
         yield code, own_args, own_keywords

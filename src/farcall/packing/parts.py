@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..errors import UnpackError
-from .context import CopiedGenerator, Notes, current, number_checks
+from .context import Notes, current, number_checks
 from .inspection.nature import travels_by_value
 from .leases import Lease
 from .pickler import SAFE_RECURSION_LIMIT, Pickler, Roots, c_dump, learn, load_again, reducers
@@ -35,10 +35,10 @@ class Packed(NamedTuple):
     # Of the `share` and `per_worker` objects within.
     leases: Sequence[Lease]
     # The user's random generators, whose copies all draw the same numbers.
-    generators: Sequence[CopiedGenerator] = ()
+    generators: Sequence[Any] = ()
     # Each `pathlib.Path` within, as it is spelled.
     paths: Sequence[str] = ()
-    # If it has generators: the object and the `roots` that it was packed with, by which a warning names them.
+    # If it has generators: the object and the `roots` that it was packed with, by which an error names them.
     source: tuple[object, Roots | None] | None = None
 
 
@@ -99,11 +99,12 @@ def pack(
     leave_out_classes: bool = False,
     roots: Roots | None = None,
     in_band: bool = False,
+    for_task: bool = False,
 ) -> Packed:
     """Pack `obj` without instances of `leave_out`, nor (if asked) the classes that would travel by value.
 
     `roots` is called only after a failure. It names the parts of `obj` that an error's path starts from.
-    With `in_band`, every buffer is in the pieces.
+    With `in_band`, every buffer is in the pieces. With `for_task`, workers can tell copies of one generator.
     """
     notice_new_reducers()
     try:
@@ -115,6 +116,7 @@ def pack(
     pickler.all_in_band = in_band
     outer = current.notes
     notes = current.notes = pickler.notes
+    notes.is_for_task = for_task
     pieces, buffers, externals = pickler.pieces, pickler.buffers, pickler.externals
     done = False
     try:

@@ -59,6 +59,7 @@ _FILES_BY_TYPE_NAME = {
     "builtins.fortran": "f2py",
     "numpy.ufunc": "numpy",
     "pydantic._internal._validate_call.ValidateCallWrapper": "pydantic",
+    "farcall.packing.randomness.numpy.MT19937": "numpy",
     "torch.Generator": "torch",
     "torch._C.Generator": "torch",
 }

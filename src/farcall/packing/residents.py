@@ -16,6 +16,7 @@ from . import context
 from .forwarding import Forwarding
 from .leases import ResidentKey, lease
 from .pickler import dumps, loads
+from .randomness import libraries
 
 T = TypeVar("T")
 
@@ -86,7 +87,8 @@ class PerWorker(Forwarding):
         built, token = _built_here(), self._farcall_token
         if token not in built:
             factory, args, keywords, close = self._farcall_recipe
-            built[token] = (factory(*args, **keywords), close)
+            with libraries.outside_tasks():
+                built[token] = (factory(*args, **keywords), close)
             if self._farcall_received:
                 _received[token] = None
         return built[token][0]
@@ -163,11 +165,12 @@ def per_worker(
 class Shared(Forwarding):
     __slots__ = ("_farcall_data", "_farcall_digest", "_farcall_lease", "_farcall_notes", "_farcall_object")
 
-    def __init__(self, obj: object, data: bytes, notes: context.Notes) -> None:
+    def __init__(self, obj: object, data: bytes, notes: context.Notes, marked: bytes | None = None) -> None:
+        """If `obj` holds random generators, `marked` is the pickle in which they are marked. That one is sent."""
         import hashlib  # Slow to import, and every worker imports this module.
 
         _set(self, "_farcall_object", obj)
-        _set(self, "_farcall_data", data)
+        _set(self, "_farcall_data", marked or data)
         _set(self, "_farcall_digest", hashlib.sha256(data).digest())
         _set(self, "_farcall_notes", notes)
         _set(self, "_farcall_lease", lease(self._farcall_digest))
@@ -204,6 +207,8 @@ def share(obj: T) -> T:
     outer, context.current.notes = context.current.notes, notes
     try:
         data = dumps(obj)
+        notes.is_for_task = True
+        marked = dumps(obj) if notes.generators else None
     finally:
         context.current.notes = outer
     if notes.single_use:
@@ -212,7 +217,7 @@ def share(obj: T) -> T:
             "Pass it as it is, and each task gets its own: ex.submit(run, state)",
             f"share({type(obj).__name__})",
         )
-    return cast(T, Shared(obj, data, notes))
+    return cast(T, Shared(obj, data, notes, marked))
 
 
 def load_shared(digest: bytes, data: Any) -> Any:

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from ...errors import PackError
-from ..context import note_generator
 from ..hooks import foreign
 from ..native.naming import by_name
+from ..randomness.copies import reduce_copy
 from ..registry import Rule, rule_in_file
 from ..state import attributes_of, with_attributes
 
@@ -50,11 +50,7 @@ def _reduce_generator(generator: Any) -> Any:
     if generator is hidden._bit_generator:
         return by_name("numpy.random.mtrand", "_rand._bit_generator")
     bits = getattr(generator, "_bit_generator", generator)
-    if bits is not hidden._bit_generator:
-        # Unlike the generator, its lock can be held weakly. A RandomState may also have a normal value in hand.
-        state = generator.__getstate__ if isinstance(generator, np.random.RandomState) else lambda: bits.state
-        note_generator(generator, bits.lock, lambda: pickle.dumps(state()))
-    return NotImplemented
+    return NotImplemented if bits is hidden._bit_generator else reduce_copy(generator)
 
 
 def _reduce_ufunc(ufunc: Any) -> Any:

@@ -6,8 +6,8 @@ import random
 import types
 from typing import Any
 
-from ..context import note_generator
 from ..native.naming import by_name
+from ..randomness.copies import reduce_copy
 from ..registry import Rule
 from ..state import attributes_of, set_attributes
 
@@ -105,8 +105,7 @@ def _reduce_random(generator: Any) -> Any:
     """The one behind the module's functions belongs to the process."""
     if generator is vars(random)["_inst"]:
         return by_name("random", "_inst")
-    note_generator(generator, generator, lambda: repr(generator.getstate()))
-    return NotImplemented
+    return reduce_copy(generator)
 
 
 _RULES: dict[str, Rule] = {

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from ...errors import PackError
-from ..context import note_generator
 from ..native.naming import by_name
+from ..randomness.copies import reduce_copy
 from ..registry import Rule
 
 
@@ -26,5 +26,4 @@ def _reduce_generator(generator: Any) -> Any:
             "this is the default generator of a GPU of this process",
             "Leave out generator=, and the task uses that of its own GPU.",
         )
-    note_generator(generator, generator, lambda: bytes(generator.get_state().tolist()))
-    return NotImplemented
+    return reduce_copy(generator)
