@@ -15,6 +15,7 @@ from .errors import (
     UnpackError,
     WorkerLost,
 )
+from .packing import randomness as _randomness  # noqa: F401 (It notices the seeds that the script sets.)
 from .packing.hooks.on_import import when_imported as _when_imported
 
 if _typing.TYPE_CHECKING:

@@ -209,7 +209,7 @@ class Packer:
 
         code, args, keywords, owner = unbind(fn)
         sent = with_own_rules(CallOnArrival(operator.getitem, (code, owner), 0) if owner else code)
-        packed = pack(sent, leave_out_classes=True, roots=roots)
+        packed = pack(sent, leave_out_classes=True, roots=roots, for_task=True)
         classes = tuple(map(maker.definition, packed.externals))
         held, shares_with_classes = packed.externals, False
         if classes:
@@ -219,7 +219,7 @@ class Packer:
                 own = maker._class(owner).reach
                 shares_with_classes |= own.has_state_in_common_with(own)
             # Whole, so that it and the methods of its classes share their globals.
-            packed = pack(sent, roots=roots)
+            packed = pack(sent, roots=roots, for_task=True)
         reach: FunctionReach | None = Reach(packed.callables, [code]), held
         bound, single_use = None, packed.single_use
         if args or keywords:
@@ -229,7 +229,7 @@ class Packer:
                 reach = None
             elif (tie := maker.tie(reach, values, [args, keywords])) >= Tie.STATE:
                 sent = with_own_rules(fn)
-                packed, single_use = pack(sent, roots=roots), True
+                packed, single_use = pack(sent, roots=roots, for_task=True), True
                 self.warn_if_heavy(name, packed)
                 reach = Reach(packed.callables, [fn]), [*held, *values.externals]
             else:
@@ -250,7 +250,7 @@ class Packer:
             return known[2]
         unchanged = watch(cls)
         maker = CellMaker(self)
-        packed = pack(cls, roots=lambda: [(f"class {cls.__qualname__}", cls)])
+        packed = pack(cls, roots=lambda: [(f"class {cls.__qualname__}", cls)], for_task=True)
         definition = cls.__module__, cls.__qualname__, maker.cell(packed)
         definition = self._definitions.get(definition) or self._definitions.put(definition, definition)
         found = PackedClass(definition, maker.blobs, maker.leases, Reach.of_class(packed, cls))
@@ -290,7 +290,8 @@ class Packer:
         maker, cell = CellMaker(self), None
         if function:
             cell = maker.cell(
-                pack((function, args), roots=lambda: [("initializer", function), ("initargs", args)]), _INLINE_FUNCTION
+                pack((function, args), roots=lambda: [("initializer", function), ("initargs", args)], for_task=True),
+                _INLINE_FUNCTION,
             )
         return cell, maker, self.keyer.of_setting(function, args, env) if self.keyer else b""
 
@@ -380,9 +381,9 @@ def _is_link_of_a_chain(args: tuple[Any, ...]) -> bool:
 
 
 def pack_arguments(values: object, roots: Roots, *, whole: bool = False) -> Packed:
-    packed = pack(values, leave_out=DEPENDENCIES, leave_out_classes=True, roots=roots)
+    packed = pack(values, leave_out=DEPENDENCIES, leave_out_classes=True, roots=roots, for_task=True)
     if whole and (classes := [item for item in packed.externals if isinstance(item, type)]):
-        packed = pack(values, leave_out=DEPENDENCIES, roots=roots)
+        packed = pack(values, leave_out=DEPENDENCIES, roots=roots, for_task=True)
         # Still listed, so that the worker knows which version of each it has.
         packed.externals.extend(classes)
     return packed

@@ -1,13 +1,15 @@
 """Gives each call the `Setting` that holds when it is made."""
 
 import dataclasses
-import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ..blobs.digests import digest_of
+from ..packing.lending import lending
 from ..protocol.surroundings import Preparation
 from ..work.setting import Setting
+from ..worker.supervisor.thread_counts import exported_counts
 from .packer import Packer
 from .surroundings import Observation
 
@@ -43,12 +45,15 @@ class SettingSource:
     def _observe(self, last: Setting | None) -> tuple[Observation, Setting]:
         options, packer = self.options, self._packer
         if not last or last.bundles is not packer.bundles:
-            cell, maker, key = packer.initializer(options.initializer, options.initargs, options.env)
+            with lending(allowed=self.workers_are_here):
+                cell, maker, key = packer.initializer(options.initializer, options.initargs, options.env)
             preparation = Preparation(cell, options.most_tasks)
-            kind = packer.code_id + (os.urandom(6).hex() if any(preparation) else "")
+            # Equal preparations share their workers, as joblib's calls with one initializer must.
+            kind = packer.code_id + (digest_of([repr(preparation).encode()]) if any(preparation) else "")
             last = Setting(packer.bundles, b"", preparation, maker.blobs, maker.leases, {}, kind, key)
         observation = Observation(here=self.workers_are_here, passed_on=options.passed_on)
         env = {**options.env, **observation.passed_on}
-        if (observation.encoded, env) == (last.surroundings, last.env):
+        threads = exported_counts()
+        if (observation.encoded, env, threads) == (last.surroundings, last.env, last.thread_counts):
             return observation, last
-        return observation, dataclasses.replace(last, surroundings=observation.encoded, env=env)
+        return observation, dataclasses.replace(last, surroundings=observation.encoded, env=env, thread_counts=threads)

@@ -24,3 +24,5 @@ class Setting:
     kind: str
     # What it adds to journal keys.
     key: bytes
+    # The variables with the client's own thread counts, for tasks that state no `CPU`.
+    thread_counts: Mapping[str, str] = dataclasses.field(default_factory=dict)
