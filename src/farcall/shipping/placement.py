@@ -12,6 +12,7 @@ from ..errors import UnpackError
 from ..packing.pickler import this_process
 from ..packing.relocation import for_a_while, relocate
 from ..system import disk
+from ..system.files import read_file
 from ..system.foreign_paths import below_root, from_windows
 from ..system.given import path_text
 from . import bundles
@@ -22,6 +23,14 @@ if TYPE_CHECKING:
 
 # A name that `locate` accepts -> the places that it may mean.
 _listed: dict[str, list[str]] = {}
+
+
+def activate_all(names: Sequence[str], active: list[str], folder: str) -> None:
+    """Put to use a batch's bundles, which are in `folder`. `active` lists those in use, and is updated."""
+    for name in names:
+        if name not in active:
+            activate(bytes(read_file(os.path.join(folder, name))), folder)
+            active.append(name)
 
 
 def activate(bundle_data: bytes | memoryview, folder: str) -> None:
