@@ -2,8 +2,10 @@
 
 import os
 import socket
+import sys
 import time
 
+import psutil
 import pytest
 
 import farcall
@@ -48,6 +50,25 @@ def test_a_script_without_a_main_guard_gets_a_cluster_of_its_own(tmp_path):
     """
     done = run_script(tmp_path, script)
     assert (done.stdout.split(), done.stderr) == (["once", "True"], "")
+
+
+@pytest.mark.parametrize("backend", ["dask", ["dask", "local"]])
+def test_farcalls_own_cluster_serves_nobody_who_lacks_its_key(backend):
+    with farcall.Executor(backend, workers=1) as ex:
+        pool = psutil.Process(ex.submit(os.getppid).result())
+        ports = [each.laddr.port for each in pool.net_connections() if each.status == "LISTEN"]
+        assert len(ports) == 2  # Those of the scheduler and the worker, and no web server's.
+        for port in ports:
+            for scheme, security in ("tcp", None), ("tls", distributed.Security.temporary()):
+                with pytest.raises((OSError, distributed.comm.core.FatalCommClosedError)):
+                    distributed.Client(f"{scheme}://127.0.0.1:{port}", security=security, timeout=0.5)
+        assert ex.submit(abs, -7).result() == 7
+
+
+def test_no_cluster_is_started_without_the_package_that_makes_its_key(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cryptography", None)
+    with pytest.raises(farcall.BackendError, match="pip install cryptography"):
+        farcall.Executor("dask")
 
 
 def test_the_users_client_and_cluster_are_used_and_left_as_they_were(monkeypatch):

@@ -2,8 +2,10 @@ import hashlib
 import ipaddress
 import os
 import signal
+import stat
 import threading
 import time
+from pathlib import Path
 
 import pytest
 
@@ -12,11 +14,22 @@ from farcall.backends.ray.resources import instance_options, task_options
 from farcall.testing import Conformance
 
 from support.interruptions import Gate, is_running
-from support.processes import wait_until
+from support.processes import run_python, wait_until
 
 ray = pytest.importorskip("ray")
 psutil = pytest.importorskip("psutil")
 pytestmark = pytest.mark.engine
+
+HAS_TOKENS = tuple(map(int, ray.__version__.split(".")[:2])) >= (2, 52)
+
+
+def first_executor():
+    if HAS_TOKENS:
+        return farcall.Executor("ray", workers=2, resources={"GPU": 2, "licence": 1})
+    with pytest.raises(farcall.BackendError, match=r"call ray\.init\(\) yourself"):
+        farcall.Executor("ray")
+    ray.init(num_cpus=2, num_gpus=2, resources={"licence": 1}, include_dashboard=False)
+    return farcall.Executor("ray")
 
 
 @pytest.fixture(scope="module")
@@ -28,11 +41,12 @@ def scratch(tmp_path_factory):
         patch.delenv("RAY_ADDRESS", raising=False)
         usual = signal.signal(signal.SIGINT, signal.SIG_IGN)  # As under `nohup ... &`; the workers inherit it.
         try:
-            first = farcall.Executor("ray", workers=2, resources={"GPU": 2, "licence": 1})
+            first = first_executor()
         finally:
             signal.signal(signal.SIGINT, usual)
         with first:
             yield folder
+        ray.shutdown()
 
 
 @pytest.fixture
@@ -73,6 +87,7 @@ def test_resources_take_rays_names():
     }
 
 
+@pytest.mark.recent
 def test_the_instance_listens_on_loopback_and_has_no_dashboard(ex):
     ex.submit(int).result()
     processes = [process for process in psutil.Process().children(recursive=True) if is_running(process.pid)]
@@ -81,6 +96,19 @@ def test_the_instance_listens_on_loopback_and_has_no_dashboard(ex):
     addresses = [ipaddress.ip_address(one.laddr.ip) for one in sockets if one.status == "LISTEN"]
     assert addresses
     assert all((getattr(address, "ipv4_mapped", None) or address).is_loopback for address in addresses)
+
+
+@pytest.mark.recent
+@pytest.mark.slow
+def test_the_instance_serves_nobody_who_lacks_its_token_and_its_files_are_private(ex):
+    # This client has the user's usual token, which colleagues may share for a common cluster.
+    source = "import ray, sys; ray.init(sys.argv[1]); print('let in')"
+    done = run_python("-c", source, ray.get_runtime_context().gcs_address, check=False)
+    assert not done.stdout and "AuthenticationError" in done.stderr
+    assert "RAY_AUTH_TOKEN" not in os.environ
+    folder = Path(ray._private.worker._global_node.get_temp_dir_path())
+    assert stat.S_IMODE(folder.parent.stat().st_mode) == 0o700
+    assert ex.submit(abs, -7).result() == 7
 
 
 @pytest.mark.slow

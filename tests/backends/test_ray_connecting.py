@@ -106,6 +106,18 @@ def test_farcall_closes_only_what_it_started(tmp_path):
     )
 
 
+@pytest.mark.slow
+def test_an_instance_starts_where_the_temporary_folder_is_long_and_leaves_no_folder(tmp_path):
+    source = """
+        import os, farcall, ray
+        with farcall.Executor("ray", workers=1) as ex:
+            assert ex.submit(abs, -1).result() == 1
+            folder = os.path.dirname(ray._private.worker._global_node.get_temp_dir_path())
+        assert not os.path.exists(folder)
+    """
+    run_script(tmp_path, source, env={"TMPDIR": str(tmp_path)})
+
+
 def test_a_version_that_is_too_old_or_lacks_a_private_call_is_named(monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(farcall.BackendError, match=r"2\.9\.3, which is too old.*2\.40"):
         patch.setattr(ray, "__version__", "2.9.3")
@@ -113,3 +125,11 @@ def test_a_version_that_is_too_old_or_lacks_a_private_call_is_named(monkeypatch)
     monkeypatch.delattr("ray.experimental.internal_kv._internal_kv_list")
     with pytest.raises(farcall.BackendError, match=r"lacks .*_internal_kv_list.*tested with Ray 2\.40 to"):
         farcall.Executor("ray")
+
+
+def test_a_version_that_cannot_be_closed_to_other_users_is_not_started(monkeypatch):
+    monkeypatch.setattr(ray, "__version__", "2.51.1")
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    with pytest.raises(farcall.BackendError, match=r"any user of this machine.*ray\[client\]>=2\.52"):
+        farcall.Executor("ray")
+    assert not ray.is_initialized()

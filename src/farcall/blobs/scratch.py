@@ -12,14 +12,17 @@ from ..system.children import APART, JANITOR
 
 
 class Scratch:
-    """The folder, and a process that waits to remove it."""
+    """A new folder that only this user can open, and a process that waits to remove it.
 
-    def __init__(self) -> None:
-        parent = os.path.expanduser(os.environ.get("FARCALL_SCRATCH", "")) or None
+    It lies in the folder that the environment's `variable` names, else in `default`, else in the temporary folder.
+    """
+
+    def __init__(self, variable: str = "FARCALL_SCRATCH", prefix: str = "farcall-", default: str | None = None) -> None:
+        parent = os.path.expanduser(os.environ.get(variable, "")) or default
         try:
-            self.folder = Path(tempfile.mkdtemp(prefix="farcall-", dir=parent)).resolve()
+            self.folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent)).resolve()
         except OSError as error:
-            raise BackendError(f"cannot make a scratch folder ({error}); set FARCALL_SCRATCH to one") from error
+            raise BackendError(f"cannot make a scratch folder ({error}); set {variable} to one") from error
         self._janitor = None
         with contextlib.suppress(OSError):  # Without a process to spare, only a killed client leaves files.
             self._janitor = subprocess.Popen(

@@ -123,7 +123,8 @@ class DaskBackend(Backend):
         internals.check_version("client")  # Importing Dask takes a second, in which the pool starts too.
         from .connection import DaskConnection
 
-        target = self._target or targets.Target(self._pool.address() if self._pool else "")
+        target = self._pool.target() if self._pool else self._target
+        assert target
         connection = DaskConnection(target, self._run, next(self._numbers), owned=bool(self._pool))
         try:
             self._wait(asyncio.wait_for(connection.open(), _OPENING_SECONDS))

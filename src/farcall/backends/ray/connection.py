@@ -5,6 +5,7 @@ import importlib
 import logging
 import os
 import socket
+import tempfile
 import threading
 import urllib.parse
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from typing import Any, TypeVar
 
 import ray
 
+from ...blobs.scratch import Scratch
 from ...errors import BackendError
 from ...system.threads import Threads
 from ..base import Disconnected
@@ -23,6 +25,8 @@ T = TypeVar("T")
 _REACH_SECONDS = 5
 _START_SECONDS = 120
 _STOP_SECONDS = 30
+# The path of a socket has at most 103 characters on some systems, and the folders within this one take the rest.
+_LONGEST_ROOT = 23
 # The head forks a process for each client, which a race in gRPC can kill.
 _DIED_AT_BIRTH = ("Starting Ray client server failed", "ZombieProcess")
 
@@ -45,13 +49,17 @@ class RayConnection:
         self.address, self.size = address, size
         self.generation = 0
         self._users = 0
+        self._scratch = None
+        if address == "local":
+            internals.check_tokens()
+            self._scratch = _instance_folder()
         # Ray's processes end with the thread that started them, and off the main thread it sets no handlers.
         self._thread = Threads("ray")
         if address:
             try:
                 self._open()
             except BaseException:
-                self._thread.end()
+                self._end()
                 raise
         self.is_client: bool = ray.util.client.ray.is_connected()
         self.is_fixed = not self.is_client and internals.started_the_head()
@@ -86,7 +94,7 @@ class RayConnection:
                 _current = None
                 if self.address:
                     self._shut(lost=lost)
-            self._thread.end()
+            self._end()
 
     def renew(self, generation: int) -> None:
         """Replace a Ray Client connection that was made here, unless another executor has just done so."""
@@ -114,7 +122,7 @@ class RayConnection:
         if address not in ("local", "auto"):
             _reach(address)
         try:
-            self._thread.call(lambda: _connect(address, self.size)).result(_START_SECONDS)
+            self._thread.call(lambda: self._connect(address)).result(_START_SECONDS)
         except ImportError:
             raise
         except Exception as error:
@@ -139,20 +147,35 @@ class RayConnection:
         with contextlib.suppress(Exception):
             self._thread.call(internals.disconnect).result(_STOP_SECONDS)
 
+    def _connect(self, address: str) -> None:
+        if address.startswith("ray://"):
+            importlib.import_module("grpc")  # Only Ray's "client" extra brings it.
+            # Ray's advice to use fewer and smaller messages is not for the user to follow.
+            ray.util.log_once("client_communication_overhead_warning")
+            ray.util.log_once("ray_client_security_groups")
+            server = address.removeprefix("ray://").rstrip("/")
+            ray.util.client.ray.connect(server, connection_retries=1, ray_init_kwargs={"logging_level": logging.ERROR})
+        elif self._scratch:
+            # Ray opens its folder to all users, so that lies inside a private one.
+            internals.start_private_instance(str(self._scratch.folder / "r"), self.size)
+        else:
+            ray.init(address, logging_level=logging.ERROR)
 
-def _connect(address: str, size: dict[str, Any]) -> None:
-    if address.startswith("ray://"):
-        importlib.import_module("grpc")  # Only Ray's "client" extra brings it.
-        # Ray's advice to use fewer and smaller messages is not for the user to follow.
-        ray.util.log_once("client_communication_overhead_warning")
-        ray.util.log_once("ray_client_security_groups")
-        server = address.removeprefix("ray://").rstrip("/")
-        ray.util.client.ray.connect(server, connection_retries=1, ray_init_kwargs={"logging_level": logging.ERROR})
-    elif address == "local":
-        with internals.private_instance():
-            ray.init("local", include_dashboard=False, logging_level=logging.ERROR, **size)
-    else:
-        ray.init(address, logging_level=logging.ERROR)
+    def _end(self) -> None:
+        self._thread.end()
+        if self._scratch:
+            self._scratch.close()
+            if not ray.is_initialized():
+                internals.reload_token()
+
+
+def _instance_folder() -> Scratch:
+    """A private folder for an instance's sockets, logs and spilled objects, in place of the one that all users share."""
+    if chosen := os.environ.get("RAY_TMPDIR"):
+        with contextlib.suppress(OSError):  # `Scratch` says what is wrong.
+            os.makedirs(chosen, exist_ok=True)
+    is_too_long = os.name == "posix" and len(tempfile.gettempdir()) > _LONGEST_ROOT
+    return Scratch("RAY_TMPDIR", prefix="ray-", default="/tmp" if is_too_long else None)
 
 
 def _host_and_port(address: str) -> tuple[str, int]:

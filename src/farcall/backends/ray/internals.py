@@ -1,9 +1,11 @@
 """Every use of Ray's private API, and a check that it is there."""
 
 import contextlib
+import logging
 import operator
 import os
 import re
+import secrets
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -14,6 +16,8 @@ from ray.experimental import internal_kv
 from ...errors import BackendError
 
 OLDEST, NEWEST = (2, 40), (2, 61)
+# The first version that can ask its clients for a token.
+_OLDEST_WITH_TOKENS = (2, 52)
 _NEEDED = """
     experimental.internal_kv._internal_kv_put experimental.internal_kv._internal_kv_list
     experimental.internal_kv._internal_kv_get experimental.internal_kv._internal_kv_del
@@ -31,13 +35,27 @@ def check_version() -> None:
         tested = "{}.{} to {}.{}".format(*OLDEST, *NEWEST)
         return BackendError(f"this is Ray {ray.__version__}, {reason}. farcall is tested with Ray {tested}.")
 
-    if tuple(map(int, re.findall(r"\d+", ray.__version__)[:2])) < OLDEST:
+    if _version() < OLDEST:
         raise unsupported("which is too old")
     for need in _NEEDED.split():
         try:
             operator.attrgetter(need)(ray)
         except AttributeError:
             raise unsupported(f"which lacks {need}") from None
+
+
+def check_tokens() -> None:
+    """Refuse a version of Ray whose instance would run code for any user of this machine."""
+    if _version() < _OLDEST_WITH_TOKENS:
+        raise BackendError(
+            f"farcall starts no instance of Ray {ray.__version__}, because it would run code for any user of this "
+            'machine. Upgrade with: pip install "ray[client]>={}.{}". '.format(*_OLDEST_WITH_TOKENS)
+            + 'If you trust all its users, call ray.init() yourself before Executor("ray").'
+        )
+
+
+def _version() -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", ray.__version__)[:2]))
 
 
 def post_report(key: str, data: bytes) -> None:
@@ -106,23 +124,47 @@ def disconnect() -> None:
         ray.shutdown()
 
 
-@contextlib.contextmanager
-def private_instance() -> Iterator[None]:
-    """Keep a new instance to this machine, which Ray's options alone do not.
+def start_private_instance(folder: str, size: dict[str, Any]) -> None:
+    """Start an instance that listens only on loopback, and serves only those who have a token that is made here.
 
     Ray swaps a loopback address for a public one unless clusters are off. Without a dashboard it still starts
     that server for usage statistics, and the server asks for cloud metadata even when those are disabled.
+    The instance's processes inherit the token, and this one keeps it in Ray's cache until `reload_token`.
     """
+    from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+
+    # Ray aborts a process that lacks a token, so the user's usual one must be there for when this one is dropped.
+    ensure_token_if_auth_enabled(create_token_if_missing=True)
     constants, node = ray._private.ray_constants, ray._private.node.Node
-    wanted = {constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0", "RAY_USAGE_STATS_ENABLED": "0"}
-    before = {name: os.environ.get(name) for name in wanted}
+    variables = {
+        constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": secrets.token_hex(32),
+    }
     usual = constants.ENABLE_RAY_CLUSTER, node.start_api_server
     constants.ENABLE_RAY_CLUSTER, node.start_api_server = False, lambda *_, **__: None
-    os.environ.update(wanted)
+    try:
+        with _environment_with(variables):
+            reload_token()
+            ray.init("local", include_dashboard=False, logging_level=logging.ERROR, _temp_dir=folder, **size)
+    finally:
+        constants.ENABLE_RAY_CLUSTER, node.start_api_server = usual
+
+
+def reload_token() -> None:
+    """Have Ray read its mode of authentication and its token again, which it does only once by itself."""
+    ray._raylet.Config.initialize("")
+    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextlib.contextmanager
+def _environment_with(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
     try:
         yield
     finally:
-        constants.ENABLE_RAY_CLUSTER, node.start_api_server = usual
         for name, value in before.items():
             if value is None:
                 os.environ.pop(name, None)
