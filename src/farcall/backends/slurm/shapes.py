@@ -13,7 +13,7 @@ from collections.abc import Mapping
 from ...errors import BackendError, ResourceError
 from ...planning.resources import describe
 from ..common.spool.job import LEAST_CPU
-from . import commands
+from . import commands, gres
 from .commands import Partition, Refused
 from .options import SbatchArguments, SlurmOptions, time_argument
 
@@ -83,7 +83,7 @@ class Shape:
             words.append(f"--cpus-per-task={cpus}")
         if lifetime != self.default_time:
             words.append(time_argument(lifetime))
-        return [*words, *self._memory(), *self._gres()]
+        return [*words, *self._memory(), *gres.arguments(self.totals, further)]
 
     def _memory(self) -> list[str]:
         needed, totals = self.totals.get("memory", 0), self.totals
@@ -95,15 +95,6 @@ class Shape:
         if whole and needed <= self.partition.least_memory:
             return ["--mem=0"]  # All of the node's, or the job could not use its CPUs.
         return [f"--mem={needed / _UNITS['M']:.0f}M"] if needed else []
-
-    def _gres(self) -> list[str]:
-        theirs = [entry for entry in (self.further.get("gres") or "").split(",") if entry]
-        named = {entry.partition(":")[0] for entry in theirs}
-        if any(self.further.get(option) for option in ("gpus", "gpus-per-node", "gpus-per-task")):
-            named.add("gpu")
-        amounts = {"gpu" if name == "GPU" else name: amount for name, amount in self.totals.items()}
-        ours = [f"{name}:{amount:.0f}" for name, amount in amounts.items() if name not in ("CPU", "memory", *named)]
-        return [f"--gres={','.join([*theirs, *ours])}"] if ours else []
 
 
 class Shapes:

@@ -2,13 +2,17 @@
 
 import contextlib
 import json
+import math
 import os
 import signal
+import sys
 import time
 from typing import Any
 
+from ...planning.resources import describe
 from ...system.machine import memory_bytes, visible_gpus
 from ..common.spool.job import SpoolJob
+from ..common.spool.launch import UNFIT, UNFIT_MARK
 from ..common.spool.messages import Offer, Terms
 from . import commands
 from .commands import end_of, state_in
@@ -31,9 +35,9 @@ _LAST_SECONDS = 5
 def main(folder: str, file_wait: float, began: str, shape: str, lifetime: str, totals: str) -> None:
     job_id = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
     node = os.environ["SLURMD_NODENAME"]
-    job = _ClockedJob(
-        folder, file_wait, job_id, Offer(f"job {job_id} on {node}", shape, _given(json.loads(totals)), node)
-    )
+    asked, given = json.loads(totals), _given()
+    _exit_if_short(asked, given)
+    job = _ClockedJob(folder, file_wait, job_id, Offer(f"job {job_id} on {node}", shape, _offered(asked, given), node))
 
     def on_sigterm(*_: object) -> None:
         # A kill for memory is no planned departure, and only the log tells them apart.
@@ -102,11 +106,28 @@ class _ClockedJob(SpoolJob):
         return None if content == before else content
 
 
-def _given(asked: dict[str, float]) -> dict[str, float]:
-    """What the job has, which may be a whole node."""
-    cpus = int(os.environ.get("SLURM_CPUS_ON_NODE", 1))
+def _given() -> dict[str, float]:
+    """What this job has, which may be a whole node. What SLURM's variables do not say is left out."""
+    cpus = int(os.environ.get("SLURM_CPUS_ON_NODE", 0))
     mebibytes = int(os.environ.get("SLURM_MEM_PER_NODE", 0)) or int(os.environ.get("SLURM_MEM_PER_CPU", 0)) * cpus
-    found = {"CPU": cpus, "memory": mebibytes << 20 or memory_bytes()}
-    if "GPU" in asked:
-        found["GPU"] = len(visible_gpus() or ())
-    return asked | {name: max(amount, asked.get(name, 0)) for name, amount in found.items()}
+    given: dict[str, float] = {name: amount for name, amount in [("CPU", cpus), ("memory", mebibytes << 20)] if amount}
+    if (devices := visible_gpus()) is not None:
+        given["GPU"] = len(devices)
+    elif "SLURM_GPUS_ON_NODE" in os.environ:
+        given["GPU"] = int(os.environ["SLURM_GPUS_ON_NODE"])
+    return given
+
+
+def _exit_if_short(asked: dict[str, float], given: dict[str, float]) -> None:
+    """A site's plugin, `setup=` or an option that farcall does not know may have left the job less than it needs."""
+    if short := [name for name in asked if given.get(name, math.inf) < asked[name]]:
+        has, needs = (describe([(name, amounts[name]) for name in short]) for amounts in (given, asked))
+        print(f"{UNFIT_MARK}it has {has}, but its tasks need {needs}. Check sbatch= and setup=.", flush=True)
+        sys.exit(UNFIT)
+
+
+def _offered(asked: dict[str, float], given: dict[str, float]) -> dict[str, float]:
+    offered = {"CPU": 1, **asked, "memory": max(memory_bytes(), asked.get("memory", 0)), **given}
+    if "GPU" not in asked:
+        offered.pop("GPU", None)
+    return offered
