@@ -40,6 +40,11 @@ class TestConformance(Conformance):
     pass
 
 
+def test_only_the_nodes_user_can_open_the_runs_folder(nodes):
+    with farcall.Executor(nodes.url, secret=SECRET) as ex:
+        assert ex.submit(lambda: os.stat(os.curdir).st_mode & 0o777).result() == 0o700
+
+
 def test_children_stay_warm_and_close_what_they_hold(nodes, tmp_path):
     log = tmp_path / "log"
 

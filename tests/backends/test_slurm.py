@@ -57,6 +57,35 @@ def test_requests_become_slurms_own_and_near_ones_share_jobs(tmp_path, monkeypat
         assert len({future.result()["MEM_PER_NODE"] for future in varied}) <= 2
 
 
+@pytest.mark.parametrize("sbatch", ["--gres=gpu:1 -c 1 --mem=300", "--gpus=1 --mem-per-cpu=100", "--gpus-per-task=1"])
+def test_a_task_gets_what_it_asks_for_where_sbatch_names_less(sbatch):
+    with farcall.Executor("slurm", sbatch=sbatch) as ex:
+        large = ex.options(resources={"GPU": 2, "CPU": 2, "memory": "1 GiB"})
+        devices, seen = large.submit(lambda: (os.environ["CUDA_VISIBLE_DEVICES"], job_variables())).result(60)
+    assert devices == "0,1" and seen["CPUS_ON_NODE"] == "2"
+    assert int(seen.get("MEM_PER_NODE") or 2 * int(seen["MEM_PER_CPU"])) == 1024
+
+
+@pytest.mark.parametrize(
+    ("options", "resources", "words"),
+    [
+        ({"setup": "export CUDA_VISIBLE_DEVICES=0"}, {"GPU": 2}, "it has GPU: 1, but its tasks need GPU: 2"),
+        # `sbatch` takes any unambiguous start of an option's name.
+        ({"sbatch": "--cpus-per-t=1"}, {"CPU": 2}, "it has CPU: 1, but its tasks need CPU: 2"),
+    ],
+)
+def test_a_job_that_got_less_all_the_same_runs_no_task(tmp_path, options, resources, words):
+    with pytest.raises(farcall.BackendError, match=words), farcall.Executor("slurm", **options) as ex:
+        ex.options(resources=resources).submit((tmp_path / "ran").touch).result(90)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_job_runs_no_code_from_a_folder_that_is_open_to_others(tmp_path):
+    options = {"shared_folder": tmp_path, "setup": f"chmod 777 {tmp_path}/farcall-*"}
+    with pytest.raises(farcall.BackendError, match="not private"), farcall.Executor("slurm", **options) as ex:
+        ex.submit(abs, -1).result(90)
+
+
 def test_a_job_that_is_given_a_whole_node_uses_it():
     def meet(_):
         time.sleep(1)

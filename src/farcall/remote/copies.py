@@ -12,6 +12,7 @@ from typing import Any
 from ..errors import FarcallError
 from ..journal import schema
 from ..shipping.packages.cache import cache_folder
+from ..system.private import make_private_folder, private_opener
 from . import launches
 from .channel import SshChannel
 
@@ -84,13 +85,14 @@ class Arrival:
         else:
             target = str(_values(self._journal) / os.path.basename(name.removeprefix(_VALUE)))
         self._arrived[target] = os.path.join(self._draft, str(len(self._arrived)))
-        with open(self._arrived[target], "wb") as file:
+        with open(self._arrived[target], "wb", opener=private_opener) as file:
             channel.receive_file(file)
 
     def finish(self) -> list[str]:
         """Gives the names of the journal and the log, as far as they came."""
+        if self._arrived.keys() - {self._journal, launches.log_of(self._journal)}:
+            make_private_folder(_values(self._journal))
         for target, draft in self._arrived.items():
-            os.makedirs(os.path.dirname(target) or os.curdir, exist_ok=True)
             for suffix in ("-wal", "-shm", "-journal") if target == self._journal else ():
                 Path(target + suffix).unlink(missing_ok=True)
             os.replace(draft, target)

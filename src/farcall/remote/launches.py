@@ -16,6 +16,7 @@ from typing import IO, Any, NamedTuple
 
 from ..errors import FarcallError, JournalError
 from ..system.children import APART
+from ..system.private import private_opener
 from ..system.turns import LOCKS_ARE_INHERITED, try_lock
 
 POLL_SECONDS = 0.1
@@ -79,7 +80,7 @@ def _parse(content: bytes) -> Launch | None:
 
 
 def note(journal: str, **fields: object) -> None:
-    with open(record_of(journal), "a") as file:
+    with open(record_of(journal), "a", opener=private_opener) as file:
         file.write(json.dumps(fields) + "\n")
 
 
@@ -104,7 +105,7 @@ def claim(journal: str, address: str) -> Iterator[IO[bytes]]:
     if is_live(journal):
         raise refusal
     os.makedirs(os.path.dirname(journal), exist_ok=True)
-    with open(os.open(record_of(journal), os.O_RDWR | os.O_CREAT, 0o644), "r+b") as record:
+    with open(record_of(journal), "r+b", opener=private_opener) as record:
         deadline = time.monotonic() + 1
         while not try_lock(record):  # A reader holds it for a moment.
             if time.monotonic() > deadline:
@@ -127,7 +128,7 @@ def start(
     spool: IO[bytes] | None = None,
 ) -> "subprocess.Popen[bytes]":
     """Start `farcall run WORDS` under a keeper, which ends with its status. `spool` gets the output as frames."""
-    with open(log_of(journal), "ab") as log:
+    with open(log_of(journal), "ab", opener=private_opener) as log:
         fields = {"host": socket.gethostname(), "python": python, "folder": os.path.abspath(folder)}
         note(journal, started=time.time(), offset=log.tell(), **fields)
         files = [record.fileno(), *([spool.fileno()] if spool else [])] if LOCKS_ARE_INHERITED else []

@@ -10,6 +10,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from ..system.files import publish, remove
+from ..system.private import make_private_folder
 from .channel import SshChannel
 
 _ROOT = "farcall-runs"
@@ -31,7 +32,7 @@ def digest_of(file: Any) -> str:
 
 
 def make_root() -> None:
-    os.makedirs(on_host(_ROOT), 0o700, exist_ok=True)
+    make_private_folder(on_host(_ROOT))
 
 
 def update(script: str, files: Mapping[str, Any], folders: Sequence[str], channel: SshChannel) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import hashlib
 import importlib.metadata
+import inspect
 import io
 import shlex
 import signal
@@ -19,6 +20,7 @@ from .. import __version__
 from ..errors import FarcallError
 from ..shipping.packages.copying import tools
 from ..shipping.runtime import bootstrap_source
+from ..system import private
 from .channel import SshChannel
 from .environments import TOOLS_FILE
 
@@ -51,13 +53,20 @@ _BOOT = """
 import os, sys
 cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
 home = os.path.join(cache, "farcall", "versions", {digest!r})
+private = {{"__name__": "private"}}
+exec({private!r}, private)
+try:
+    private["make_private_folder"](os.path.join(cache, "farcall"))
+except private["NotPrivate"] as error:
+    sys.exit(f"farcall: {{error}}")
+except OSError as error:
+    sys.exit(f"farcall: cannot write in {{cache}}: {{error.strerror}}")
 is_there = os.path.isdir(home)
 print("\\n{mark}" + ("has" if is_there else "lacks"), flush=True)
 if not is_there:
     bootstrap = {{"__name__": "bootstrap"}}
     exec({bootstrap!r}, bootstrap)
     try:
-        os.makedirs(os.path.dirname(os.path.dirname(home)), 0o700, exist_ok=True)
         os.makedirs(os.path.dirname(home), exist_ok=True)
         home = bootstrap["unpack"](sys.stdin.buffer.read({size}), home)
     except OSError as error:
@@ -101,7 +110,13 @@ def connect(host: str, *, same_python: bool) -> Iterator[SshChannel]:
 
 def _opening(same_python: bool) -> bytes:
     digest = hashlib.sha256(_archive()).hexdigest()[:24]
-    boot = _BOOT.format(digest=digest, size=len(_archive()), bootstrap=bootstrap_source(), mark=_MARK)
+    boot = _BOOT.format(
+        digest=digest,
+        size=len(_archive()),
+        bootstrap=bootstrap_source(),
+        private=inspect.getsource(private),
+        mark=_MARK,
+    )
     same = f"== {sys.version_info[:2]}"
     tolerated = same if same_python else ">= (3, 11)"
     return _FIND_PYTHON.format(

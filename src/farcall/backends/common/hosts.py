@@ -18,6 +18,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 from ...system.files import read_parts
+from ...system.private import is_private_folder, make_private_folder
 from ...worker.supervisor.host import Host
 
 # The engine holds every blob, so a file here is only a cache.
@@ -127,9 +128,10 @@ def close(run: str, seconds: float = 25) -> None:
     if kept:
         kept.wake.set()
     deadline = time.monotonic() + seconds
-    while _sweep(folder) and time.monotonic() < deadline:
-        time.sleep(0.01)
-    _remove_if_unused(folder)
+    if is_private_folder(folder):
+        while _sweep(folder) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        _remove_if_unused(folder)
     sweep_node()
 
 
@@ -232,8 +234,9 @@ def _listing(folder: str) -> list[str]:
 
 def _mark(run: str, marker: str) -> None:
     # Without the folder, no process here has anything of the run.
-    with contextlib.suppress(OSError):
-        open(os.path.join(_run_folder(run), marker), "wb").close()
+    if is_private_folder(folder := _run_folder(run)):
+        with contextlib.suppress(OSError):
+            open(os.path.join(folder, marker), "wb").close()
 
 
 def _claim_folder(run_folder: str) -> tuple[str, int]:
@@ -242,9 +245,10 @@ def _claim_folder(run_folder: str) -> tuple[str, int]:
 
     name = f"{_node_prefix()}{os.getpid()}-{os.urandom(4).hex()}"
     draft, folder = os.path.join(run_folder, f".{name}"), os.path.join(run_folder, name)
+    os.makedirs(os.path.dirname(run_folder), exist_ok=True)
     while not os.path.isdir(draft):
-        os.makedirs(run_folder, 0o700, exist_ok=True)
         with contextlib.suppress(FileNotFoundError):  # Another process removed the empty folder just now.
+            make_private_folder(run_folder)
             os.mkdir(draft, 0o700)
     claim = os.open(os.path.join(draft, _LOCK), os.O_RDWR | os.O_CREAT, 0o600)
     with contextlib.suppress(OSError):  # On a filesystem without locks, no folder counts as abandoned.
@@ -284,7 +288,7 @@ def _sweep(run_folder: str) -> bool:
 def sweep_node() -> None:
     """Remove what killed processes left of any run."""
     for folder in glob.glob(os.path.join(glob.escape(_scratch()), "farcall-*", _node_prefix() + "*")):
-        if _remove_if_abandoned(folder):
+        if is_private_folder(os.path.dirname(folder)) and _remove_if_abandoned(folder):
             _remove_if_unused(os.path.dirname(folder))
 
 

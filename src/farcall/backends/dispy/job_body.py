@@ -104,6 +104,9 @@ def _mismatch(order: dict[str, Any]) -> str:
 
 
 def _start_keeper(source: str, archive: bytes, config: dict[str, Any]) -> None:
+    # dispy opens the run's folder to a group, which only a node that runs jobs as another user (--suid) needs.
+    if os.stat(os.curdir).st_uid == os.geteuid():
+        os.chmod(os.curdir, 0o700)
     os.mkdir("private", 0o700)
     bootstrap: dict[str, Any] = {"__name__": "farcall_bootstrap"}
     exec(source, bootstrap)

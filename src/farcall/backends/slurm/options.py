@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from ...errors import BackendError
 from ...system import time_spans
 from ...system.event_log import log
+from ...system.private import make_private_folder
 from ..base import Settings
 from ..common.spool.launch import python_command
 from .commands import parse_time
@@ -19,6 +20,7 @@ from .commands import parse_time
 NAMES = ("partition", "account", "time", "setup", "sbatch", "python", "shared_folder", "file_wait")
 _IN_URLS = ("partition", "account", "time", "workers", "python", "shared_folder", "file_wait")
 _FILE_WAIT = 20
+_SHARED_FOLDER = "~/.cache/farcall"
 _SHORT = {"a": "array", "A": "account", "c": "cpus-per-task", "D": "chdir", "e": "error", "G": "gpus", "J": "job-name"}
 _SHORT |= {"M": "clusters", "o": "output", "p": "partition", "t": "time", "W": "wait", "x": "exclude"}
 _NOT_THE_USERS = {
@@ -85,13 +87,24 @@ def read_options(settings: Settings) -> SlurmOptions:
         sbatch=sbatch if callable(sbatch) else _arguments(sbatch),
         setup=_lines(given.get("setup", "")),
         python=python_command(given.get("python")),
-        shared_folder=Path(given.get("shared_folder") or "~/.cache/farcall").expanduser().absolute(),
+        shared_folder=_shared_folder(given.get("shared_folder")),
         file_wait=file_wait,
     )
 
 
 def time_argument(seconds: float) -> str:
     return f"--time={math.ceil(seconds / 60) if seconds < math.inf else 'UNLIMITED'}"
+
+
+def _shared_folder(given: Any) -> Path:
+    """The folder that will hold the run's own. One that the user names may be a group's, but farcall's is private."""
+    folder = Path(given or _SHARED_FOLDER).expanduser().absolute()
+    if not given:
+        try:
+            make_private_folder(folder)
+        except OSError as error:
+            raise BackendError(f"cannot use the default of shared_folder=: {error}") from error
+    return folder
 
 
 def _from_url(url: str) -> dict[str, Any]:

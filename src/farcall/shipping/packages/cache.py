@@ -11,6 +11,7 @@ import sys
 import sysconfig
 from collections.abc import Callable, Sequence
 
+from ...system.private import make_private_folder
 from ...system.turns import turn_at
 from ..bootstrap import private_folder
 
@@ -19,12 +20,14 @@ _INSTALLED = "site-packages"
 
 
 def cache_folder() -> str:
-    """Containers often have no home to write to."""
+    """The cache in the user's home; or one among the temporary files, if that is not the user's alone to write."""
     folder = os.path.join(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "farcall")
     with contextlib.suppress(OSError):
         if os.path.isabs(folder):
-            os.makedirs(folder, 0o700, exist_ok=True)
-    return folder if os.path.isabs(folder) and os.access(folder, os.W_OK) else private_folder()
+            make_private_folder(folder)
+            if os.access(folder, os.W_OK):
+                return folder
+    return private_folder()
 
 
 def platform_name() -> str:

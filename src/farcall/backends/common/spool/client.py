@@ -12,6 +12,7 @@ from pathlib import Path
 from ....errors import BackendError
 from ....shipping import bootstrap, runtime
 from ....system.files import remove
+from ....system.private import make_private_folder
 from ...base import BatchLost
 from .messages import CLOSED, shows
 
@@ -28,6 +29,7 @@ class Spool:
     def create(self) -> None:
         with self.writing():
             self.path.mkdir(0o700, parents=True)
+            make_private_folder(self.path)  # Some file systems ignore the mode.
             for name in "blobs", "orders", "replies", "running":
                 (self.path / name).mkdir()
             bootstrap.unpack(runtime.archive(), str(self.path / "runtime"))

@@ -14,7 +14,7 @@ UNFIT, UNFIT_MARK = 78, "farcall: "
 # Any Python 3 must be able to run this far.
 _BOOT = f"""\
 import os, sys, time
-folder, module, version, cwd, file_wait, made_at = sys.argv[1:7]
+folder, module, version, cwd, file_wait, made_at, client_uid = sys.argv[1:8]
 def unfit(text):
     sys.stderr.write({UNFIT_MARK!r} + "the worker %s %s\\n" % (os.uname()[1], text))
     sys.exit({UNFIT})
@@ -30,12 +30,16 @@ while not all(os.path.isdir(folder + "/" + name) for name in ("runtime", "blobs"
         try: os.listdir(known)
         except OSError: pass
     time.sleep(0.1)
+status = os.lstat(folder)
+if status.st_uid not in (os.geteuid(), int(client_uid)) or status.st_mode & 0o077:
+    unfit("runs no code from %s, which is not private to its user. Pass shared_folder= with a folder in which "
+          "only you can write." % folder)
 sys.path[:] = [entry for entry in sys.path if entry]
 import runpy
 main = runpy.run_path(folder + "/runtime/farcall/shipping/bootstrap.py")["load"](folder + "/runtime", module).main
 try: os.chdir(cwd)
 except OSError: pass
-main(folder, float(file_wait), *sys.argv[7:])
+main(folder, float(file_wait), *sys.argv[8:])
 os._exit(0)
 """
 
@@ -45,6 +49,7 @@ def shell_lines(folder: os.PathLike[str], module: str, python: Sequence[str] | N
     version = "{}.{}".format(*sys.version_info)
     choices = [python] if python else [[sys.executable], [f"python{version}"], ["python3"]]
     given = ["-c", _BOOT, os.fspath(folder), module, version, os.getcwd(), str(file_wait), str(time.time())]
+    given.append(str(os.geteuid()))
     names = shlex.quote(" or ".join(words[0] for words in choices))
     lines = [
         f'set -- {shlex.join(given)} "$@"',
