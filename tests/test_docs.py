@@ -50,6 +50,7 @@ CONTEXT = {
     ),
     "journal": ("candidates = range(20)\ndef score(n): return str(n)", "assert scores[17] == '17'"),
     "native-handles": ("open_solver, close_solver = str, print", "assert solver.upper() == 'MODEL.CFG'"),
+    "packages": ("", "assert ex.submit(abs, -1).result() == 1"),
     "ray": ("train, configs = abs, [-1]", "assert list(models.results()) == [1]"),
     "what-travels": (
         """

@@ -98,6 +98,9 @@ def test_a_dropped_connection_leaves_the_run_going_for_every_command(tmp_path, h
     farcall("fetch", address, cwd=tmp_path)
     assert [len(value) for value in read_journal(copy)["step"].values()] == [0, 10**6, 2 * 10**6, 3 * 10**6]
     assert "working on 3" in farcall("logs", copy).stdout
+    assert not [
+        path for path in tmp_path.glob("a $run.farcall*") if path.suffix != ".html" and path.stat().st_mode & 0o77
+    ]
 
     (tmp_path / "go").touch()
     farcall("run", "--journal", copy, "script.py", cwd=tmp_path)
@@ -120,14 +123,14 @@ def test_ctrl_c_stops_the_script(tmp_path, home):
 def test_packages_come_from_the_index_else_from_the_client_or_are_refused_by_name(tmp_path, home):
     client = tmp_path / "site-packages"
     packages.install(client, "far-model", "1.0", requires=["far-base", "far-kept"], source="import far_base")
-    packages.install(client, "far-base", "2.0", source="WHERE = 'client'")
+    packages.install(client, "far-base", "2.0", source=packages.SAYS_WHERE)
     packages.install(client, "far-kept", "3.0", source="WHERE = 'client'")
     packages.install(client, "far-mac", "1.0", tag="cp311-cp311-macosx_14_0_arm64")
     packages.install(home / "own", "far-base", "1.0")
     packages.install(home / "own", "far-kept", "3.0", source="WHERE = 'host'")
     source = "import far_model, far_kept\nprint(far_model.far_base.VERSION, far_model.far_base.WHERE, far_kept.WHERE)"
     with packages.serving(tmp_path / "index") as index:
-        index.add("far-base", "2.0", source="WHERE = 'index'")
+        index.add("far-base", "2.0", source=packages.SAYS_WHERE)
         index.add("far-base", "2.1")
         at_login(home, PYTHONPATH=home / "own", **index.variables)
         env = {"PYTHONPATH": str(client)}
@@ -155,6 +158,18 @@ def test_bad_input(tmp_path, home, words, cause):
     write_script(tmp_path, "")
     assert cause in farcall(*words, cwd=tmp_path, status=2).stderr
     assert os.listdir(tmp_path) == ["script.py"]
+
+
+@pytest.mark.parametrize("name", [".cache/farcall", "farcall-runs"])
+def test_a_folder_that_others_can_write_is_refused(tmp_path, home, name):
+    words = "run", "--on", "site", write_script(tmp_path, "print('ran')")
+    assert farcall(*words).stdout == "ran\n"
+    (home / name).chmod(0o777)
+    try:
+        done = farcall(*words, status=2)
+    finally:
+        (home / name).chmod(0o700)
+    assert not done.stdout and f"other users can write in {home / name}" in done.stderr
 
 
 def test_a_detached_script_that_fails_at_once_is_reported(tmp_path, home):

@@ -29,10 +29,10 @@ JOB = """
 def index(tmp_path, monkeypatch):
     """The client has far-model 1.0 and far-base 2.0. Only the second is on the index."""
     packages.install(tmp_path / "site-packages", "far-model", "1.0", requires=["far-base"], source="import far_base")
-    packages.install(tmp_path / "site-packages", "far-base", "2.0", source="WHERE = 'client'")
+    packages.install(tmp_path / "site-packages", "far-base", "2.0", source=packages.SAYS_WHERE)
     with packages.serving(tmp_path / "index") as index:
         for version in "2.0", "2.1":
-            index.add("far-base", version, source="WHERE = 'index'")
+            index.add("far-base", version, source=packages.SAYS_WHERE)
         for name, value in {**index.variables, "XDG_CACHE_HOME": str(tmp_path / "cache")}.items():
             monkeypatch.setenv(name, value)
         yield index

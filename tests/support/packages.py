@@ -1,15 +1,24 @@
 """Tiny distributions, installed in a folder or served by an index on loopback."""
 
+import base64
 import contextlib
 import functools
+import hashlib
 import http.server
+import json
 import os
 import socket
 import threading
 import zipfile
 
+# One source for the client and the index, which tells a download from a copy: only an installer leaves that file.
+SAYS_WHERE = """
+import glob
+WHERE = "index" if glob.glob(f"{glob.escape(__path__[0])}-*.dist-info/INSTALLER") else "client"
+"""
 
-def files_of(name, version, *, requires=(), source="", tag="py3-none-any", module=None):
+
+def files_of(name, version, *, requires=(), source="", tag="py3-none-any", module=None, hashed=False):
     info = f"{name.replace('-', '_')}-{version}.dist-info"
     head = [f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}", *(f"Requires-Dist: {r}" for r in requires)]
     files = {
@@ -17,20 +26,28 @@ def files_of(name, version, *, requires=(), source="", tag="py3-none-any", modul
         f"{info}/METADATA": "\n".join(head) + "\n",
         f"{info}/WHEEL": f"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: {tag}\n",
     }
-    return files | {f"{info}/RECORD": "".join(f"{path},,\n" for path in [*files, f"{info}/RECORD"])}
+    rows = [f"{path},{_hash_and_size(text) if hashed else ','}\n" for path, text in files.items()]
+    return files | {f"{info}/RECORD": "".join(rows) + f"{info}/RECORD,,\n"}
 
 
-def install(folder, name, version, **options):
-    """Gives its metadata's folder."""
+def _hash_and_size(text):
+    digest = base64.urlsafe_b64encode(hashlib.sha256(text.encode()).digest()).decode().rstrip("=")
+    return f"sha256={digest},{len(text.encode())}"
+
+
+def install(folder, name, version, origin=None, **options):
+    """Gives its metadata's folder. `origin` is the content of its `direct_url.json`."""
     for path, text in files_of(name, version, **options).items():
         (folder / path).parent.mkdir(parents=True, exist_ok=True)
         (folder / path).write_text(text)
+    if origin:
+        (folder / path).with_name("direct_url.json").write_text(json.dumps(origin))
     return (folder / path).parent
 
 
 class Index:
     def __init__(self, folder, url):
-        self._folder, self.downloads = folder, []
+        self._folder, self.downloads, self.requests = folder, [], []
         self.variables = variables_for(url)
 
     def add(self, name, version, **options):
@@ -58,6 +75,7 @@ def no_index():
 def serving(folder):
     class Handler(http.server.SimpleHTTPRequestHandler):
         def log_message(self, *_):
+            index.requests.append(self.path)
             if self.command == "GET" and self.path.endswith(".whl"):
                 index.downloads.append(os.path.basename(self.path).removesuffix("-py3-none-any.whl"))
 

@@ -1,21 +1,18 @@
 """Describes the client's installed distributions, and copies them for machines that reach no index."""
 
-import csv
-import hashlib
+import contextlib
 import inspect
 import io
-import json
 import os
 import urllib.parse
 import zipfile
-from importlib.metadata import Distribution
 from pathlib import Path
 from typing import IO, Any
 
 import packaging
 from packaging.tags import parse_tag
 
-from . import inventory
+from . import contents, inventory
 from .needs import COPY, TOOLS, Package, url_of
 
 
@@ -23,25 +20,26 @@ def describe(name: str, metadata: str | None) -> Package | None:
     """None if it is not installed, or is an editable install, whose code travels as the user's own."""
     if not metadata or not (package := inventory.package_at(name, metadata)):
         return None
-    read = Distribution.at(metadata).read_text
-    by_conda = (read("INSTALLER") or "").strip() == "conda"
-    origin = json.loads((not by_conda and read("direct_url.json")) or "{}")
+    origin = inventory.origin_at(metadata)
     if origin.get("dir_info", {}).get("editable"):
         return None
-    rows = _recorded(metadata)
-    lines = (read("WHEEL") or "").splitlines()
-    tags = sorted(str(tag) for line in lines if line.startswith("Tag:") for tag in parse_tag(line[4:].strip()))
+    files = [file.path for file in contents.recorded_files(metadata)]
+    tags = sorted(str(tag) for listed in inventory.tags_at(metadata) for tag in parse_tag(listed))
     obstacle = ""
-    if not rows or not tags:
+    if not files or not tags:
         obstacle = "its installer left no list of its files"
-    elif by_conda and not all(tag.endswith("-any") for tag in tags):
+    elif inventory.is_from_conda(metadata) and not all(tag.endswith("-any") for tag in tags):
         obstacle = "it is a conda build, which needs conda's libraries"
+    digests = contents.as_now(metadata)
     return package._replace(
-        modules=_modules([row[0] for row in rows]) or (read("top_level.txt") or "").split(),
-        digest=hashlib.sha256(repr(rows).encode()).hexdigest()[:16] if origin else "",
+        modules=_modules(files) or inventory.read_text(metadata, "top_level.txt").split(),
+        digest=digests.content if origin else "",
         url=_public_url(origin),
         tags=tags,
         obstacle=obstacle,
+        content=digests.content,
+        sources=digests.sources,
+        commit=inventory.commit_at(metadata),
     )
 
 
@@ -51,17 +49,6 @@ def _public_url(origin: dict[str, Any]) -> str:
     if not parts.hostname or parts.query or parts.password or parts.username not in (None, "git"):
         return ""
     return url_of(origin)
-
-
-def _recorded(metadata: str) -> list[list[str]]:
-    """The path and hash of each of its files, but for those outside `site-packages` and the installer's own."""
-    rows = csv.reader((Distribution.at(metadata).read_text("RECORD") or "").splitlines())
-    return sorted(
-        row[:2]
-        for row in rows
-        if row and not row[0].startswith(("..", "/")) and "__pycache__/" not in row[0]
-        if not row[0].endswith(".dist-info/direct_url.json")
-    )
 
 
 def _modules(files: list[str]) -> list[str]:
@@ -84,8 +71,9 @@ def write_copy(name: str, file: IO[bytes]) -> None:
     try:
         metadata = inventory.installed()[name]
         with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False) as zipped:
-            for path, *_ in _recorded(metadata):
-                zipped.write(os.path.join(os.path.dirname(metadata), path), path)
+            for recorded in contents.recorded_files(metadata):
+                with contextlib.suppress(FileNotFoundError):  # The client does without it too.
+                    zipped.write(os.path.join(os.path.dirname(metadata), recorded.path), recorded.path)
     except (OSError, KeyError) as error:
         file.seek(start)
         file.truncate()

@@ -9,8 +9,9 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
+from . import pip_settings
 from .needs import Package, normalised, url_of
 
 T = TypeVar("T")
@@ -19,8 +20,6 @@ _LONGEST_SECONDS = 3600
 # An index that is out of reach should cost little, unless the machine's own variables say otherwise.
 _IMPATIENCE = {"PIP_RETRIES": "1", "PIP_TIMEOUT": "15", "UV_HTTP_RETRIES": "1", "UV_HTTP_CONNECT_TIMEOUT": "10"}
 _OVERRIDES = {"PIP_REQUIRE_VIRTUALENV": "0", "PIP_USER": "0", "PIP_DISABLE_PIP_VERSION_CHECK": "1", "NO_COLOR": "1"}
-_PIP_SETTINGS = "PIP_INDEX_URL", "PIP_EXTRA_INDEX_URL", "PIP_NO_INDEX", "PIP_FIND_LINKS"
-_PIP_FILES = "/etc/pip.conf", "~/.pip/pip.conf", "~/.config/pip/pip.conf", f"{sys.prefix}/pip.conf"
 _NO_CONNECTION = re.compile(r"connection broken|error sending request|Failed to fetch")
 _PLANNED_BY_UV = re.compile(r"^ \+ ([\w.-]+)(?:==(\S+))?(?: \(from (.+)\)| @ (\S+))?$", re.MULTILINE)
 
@@ -41,18 +40,24 @@ class Installers:
             self._commands["pip"] = [sys.executable, "-P", "-m", "pip", "install", "--no-cache-dir", "--no-input"]
         elif pip:
             self._commands["pip"] = [pip, "--python", sys.executable, "install", "--no-cache-dir", "--no-input"]
-        # uv does not read pip's settings, and would pass over the site's own index.
-        if any(map(os.environ.get, _PIP_SETTINGS)) or any(os.path.exists(os.path.expanduser(f)) for f in _PIP_FILES):
+        settings = pip_settings.index_settings()
+        self._variables = {**_IMPATIENCE, **pip_settings.variables_for_uv(settings), **os.environ, **_OVERRIDES}
+        if named := os.environ.get("PIP_CONFIG_FILE"):
+            self._variables["PIP_CONFIG_FILE"] = os.path.abspath(named)  # Installers run in another folder.
+        if uv and "no-index" in settings:
+            self._commands["uv"].append("--no-index")
+        if settings or named:  # Then pip goes first, since uv has only a part of its settings.
             self._commands = dict(sorted(self._commands.items()))
         self._offline: dict[str, str] = {}
 
-    def install(self, package: Package, folder: str) -> None:
-        """That one alone, into `folder`."""
+    def install(self, package: Package, folder: str, *, only_wheels: bool = False) -> None:
+        """Install that one alone, into `folder`. With `only_wheels`, none of its code is run."""
+        options = ["--only-binary", ":all:"] if only_wheels else []
         wanted = f"{package.name} @ {package.url}" if package.url else f"{package.name}=={package.version}"
 
         def attempt(installer: str) -> None:
             shutil.rmtree(folder, ignore_errors=True)
-            self._run(installer, ["--no-deps", "--no-compile", "--target", folder, "--", wanted])
+            self._run(installer, [*options, "--no-deps", "--no-compile", "--target", folder, "--", wanted])
 
         self._first_success(attempt)
 
@@ -66,7 +71,7 @@ class Installers:
             else:
                 done = self._run("pip", ["--dry-run", "--quiet", "--report", "-", "--", *requirements])
                 found = [
-                    (i["metadata"]["name"], i["metadata"]["version"], url_of(i["download_info"]) * i["is_direct"])
+                    (i["metadata"]["name"], i["metadata"]["version"], _direct_url(i))
                     for i in json.loads(done.stdout)["install"]
                 ]
             return [
@@ -93,7 +98,7 @@ class Installers:
         try:
             done = subprocess.run(
                 [*self._commands[installer], *words],
-                env={**_IMPATIENCE, **os.environ, **_OVERRIDES},
+                env=self._variables,
                 cwd=os.sep,  # Not where a project's own settings apply.
                 stdin=subprocess.DEVNULL,
                 capture_output=True,
@@ -108,3 +113,8 @@ class Installers:
         if _NO_CONNECTION.search(done.stderr):
             reason = self._offline[installer] = f"no index is in reach ({reason[-200:]})"
         raise NotInstalled(reason)
+
+
+def _direct_url(planned: dict[str, Any]) -> str:
+    """For an item of pip's report. It is empty for a package from an index."""
+    return url_of(planned["download_info"]) if planned["is_direct"] else ""

@@ -34,13 +34,23 @@ class Package(NamedTuple):
     # Where the client's files run; or why they cannot be copied at all.
     tags: Sequence[str] = ()
     obstacle: str = ""
+    # Digests of the client's files, and of the Python sources among them. Empty where any such version will do.
+    content: str = ""
+    sources: str = ""
+    # Set if it was installed from version control.
+    commit: str = ""
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}".strip()
 
     @property
     def key(self) -> str:
-        return "-".join(filter(None, [self.name, self.version, self.digest]))
+        return "-".join(filter(None, [self.name, self.version, self.content or self.digest]))
+
+    @property
+    def can_run_anywhere(self) -> bool:
+        """Whether the client's files are pure Python, and can be copied."""
+        return bool(self.content) and not self.obstacle and all(tag.endswith("-any") for tag in self.tags)
 
 
 class Needs(NamedTuple):
@@ -52,6 +62,8 @@ class Needs(NamedTuple):
     platform: str
     # An installer that has failed is not tried again within one run.
     run: str
+    # The names that are None in `client` because it does without them.
+    absent: Sequence[str] = ()
 
     def encode(self) -> bytes:
         return NEEDS + b"\n" + json.dumps(self).encode()

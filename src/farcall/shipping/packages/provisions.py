@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from ...errors import UnpackError
 from . import inventory
-from .needs import COPY, NEEDS, TOOLS, Needs
+from .needs import COPY, NEEDS, TOOLS, Needs, Package
 from .requirements import Rules
 
 
@@ -64,12 +64,14 @@ class Provisions:
 
     def _meet(self, needs: Needs) -> None:
         here, host = inventory.installed(), socket.gethostname()
-        versions = [(p.name, p.version, inventory.version_at(here.get(p.name))) for p in needs.client.values() if p]
-        differences = [(name, theirs, ours or "") for name, theirs, ours in versions if ours != theirs]
+        packages = [package for package in needs.client.values() if package]
         if needs.mode == "compare":
-            self._differences += [difference for difference in differences if difference[2]]
+            self._differences += filter(None, [_difference(package, here.get(package.name)) for package in packages])
             return
-        if needs.mode == "match" and needs.platform == sys.platform and not differences:
+        from .likeness import will_do  # Most runs only compare.
+
+        has_all = all(will_do(here.get(package.name), package) for package in packages)
+        if needs.mode == "match" and needs.platform == sys.platform and has_all:
             return
         from .building import Builder  # Slow to import
 
@@ -87,7 +89,7 @@ class Provisions:
         reasons = {name: f"packages= cannot be met on {host}: {reason}" for name, reason in built.failures.items()}
         if needs.mode == "satisfy":
             self._failure = next(iter(reasons.values()), "")
-        refused = {m: reasons[p.name] for p in needs.client.values() if p and p.name in reasons for m in p.modules}
+        refused = {m: reasons[p.name] for p in packages if p.name in reasons for m in p.modules}
         self._forget([*refused, *(module for package in built.packages for module in package.modules)])
         if refused:
             sys.meta_path.insert(0, _Refusals(refused))
@@ -104,6 +106,20 @@ class Provisions:
             raise NotReady
         for name in loaded:
             del sys.modules[name]
+
+
+def _difference(package: Package, metadata: str | None) -> tuple[str, str, str] | None:
+    """The name, the client's version and the one here, if those differ. A missing package is an error at its import."""
+    if not metadata or not (version := inventory.version_at(metadata)):
+        return None
+    commit = inventory.commit_at(metadata)
+    if inventory.is_build_of(version, package.version) and commit == package.commit:
+        return None
+    return package.name, _with_commit(package.version, package.commit), _with_commit(version, commit)
+
+
+def _with_commit(version: str, commit: str) -> str:
+    return f"{version} (commit {commit[:10]})" if commit else version
 
 
 class _Refusals:

@@ -1,5 +1,6 @@
 """Follows requirements, as they apply on this machine, with the client's copy of the `packaging` library."""
 
+import functools
 import importlib
 import sys
 import types
@@ -49,7 +50,11 @@ class Rules:
         return reached
 
     def runs_here(self, package: Package) -> bool:
-        return any(str(tag) in package.tags for tag in self._module("tags").sys_tags())
+        return not self._tags.isdisjoint(package.tags)
+
+    @functools.cached_property
+    def _tags(self) -> set[str]:
+        return set(map(str, self._module("tags").sys_tags()))
 
     def _module(self, name: str) -> Any:
         return importlib.import_module(f"{self._library}.{name}")

@@ -59,8 +59,11 @@ class Survey:
             return None
         if self._choice:
             return self._needs("match", [*sorted(found), *further])
-        versions = {name: inventory.version_at(path) for name, path in found.items()}
-        client = {name: Package(name, version) if version else None for name, version in versions.items()}
+        client: dict[str, Package | None] = {
+            name: Package(name, version, commit=inventory.commit_at(path))
+            for name, path in found.items()
+            if (version := inventory.version_at(path))
+        }
         return Needs("compare", (), client, sys.platform, self._run)
 
     def _needs(self, mode: Literal["match", "satisfy"], requirements: Sequence[str]) -> Needs:
@@ -75,7 +78,8 @@ class Survey:
             return client[name]
 
         Rules().follow(requirements, find)
-        return Needs(mode, requirements, client, sys.platform, self._run)
+        absent = sorted(client.keys() - here.keys() - self._sent_otherwise)
+        return Needs(mode, requirements, client, sys.platform, self._run, absent)
 
 
 def versions_of(modules: Iterable[str]) -> dict[str, str]:
