@@ -170,7 +170,7 @@ class RayConnection:
 
 
 def _instance_folder() -> Scratch:
-    """A private folder for an instance's sockets, logs and spilled objects, in place of the one that all users share."""
+    """A private folder for an instance's sockets, logs and spilled objects, in place of Ray's shared one."""
     if chosen := os.environ.get("RAY_TMPDIR"):
         with contextlib.suppress(OSError):  # `Scratch` says what is wrong.
             os.makedirs(chosen, exist_ok=True)
