@@ -9,7 +9,8 @@ from typing import Any
 from ..native.naming import by_name
 from ..randomness.copies import reduce_copy
 from ..registry import Rule
-from ..state import attributes_of, set_attributes
+from ..state import attributes_of, set_attributes, with_attributes
+from . import subclasses
 
 _DIALECT = (
     "delimiter",
@@ -105,7 +106,12 @@ def _reduce_random(generator: Any) -> Any:
     """The one behind the module's functions belongs to the process."""
     if generator is vars(random)["_inst"]:
         return by_name("random", "_inst")
-    return reduce_copy(generator)
+    recipe = reduce_copy(generator)
+    # The inherited recipe has the state of the sequence, and none of a subclass's attributes.
+    attributes = {name: value for name, value in attributes_of(generator).items() if name != "gauss_next"}
+    if not attributes or not subclasses.rule_for(type(generator)):
+        return recipe
+    return with_attributes(generator.__reduce_ex__(5) if recipe is NotImplemented else recipe, attributes)
 
 
 _RULES: dict[str, Rule] = {
