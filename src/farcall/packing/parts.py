@@ -133,6 +133,11 @@ def pack(
             failure = type(error)
         if failure and (stream := pickler.recover(obj, failure, roots)):
             pieces.append(stream)
+        if pickler.views and pickler.finds_overlaps():
+            done = False
+            notes.generators.clear()
+            if stream := pickler.dump_anew(obj, roots):
+                pieces.append(stream)
         noted = notes.modules, notes.libraries, notes.single_use, notes.callables, tuple(notes.leases)
         held = tuple(notes.generators), tuple(notes.paths), (obj, roots) if notes.generators else None
         return _new_tuple(Packed, (pieces[:], buffers[:], externals[:], *noted, *held))
@@ -145,7 +150,7 @@ def pack(
         pickler.memo = {}
         pieces.clear()
         externals.clear()
-        if buffers or pickler.globals_ref:
+        if buffers or pickler.globals_ref or pickler.views:
             pickler.start_again()
         # A pickler whose dump failed may keep half a frame, so it is not used again.
         if done:

@@ -20,6 +20,7 @@ from .reducers import Reducer, WeakReferenceFound, reducer_for
 from .refusals.advice import fitted
 from .refusals.paths import PER_WORKER_ADVICE, describe
 from .refusals.tracer import Tracer, check_number
+from .views.overlaps import Overlaps, find_overlaps
 
 Roots = Callable[[], Sequence[tuple[str, object]]]
 
@@ -48,6 +49,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.globals_ref: dict[int, Any] = {}
         self.cells: dict[int, Any] = {}
         self.proto = protocol
+        # The arrays and the like that were met; and what they share, once that is known.
+        self.views: list[Any] = []
+        self.overlaps: Overlaps | None = None
 
     def reducer_override(self, obj: Any) -> Any:
         try:
@@ -61,6 +65,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.memo: Any = {}
         self.globals_ref.clear()
         self.cells.clear()
+        self.views.clear()
 
     def dump_guarded(self, obj: object) -> None:
         if number_checks:
@@ -89,6 +94,23 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             cause = error.__cause__ if isinstance(error, PackError) else error
             raise explain(chain, error, roots() if roots else ()) from cause
         return bytes(tracer.data)
+
+    def finds_overlaps(self) -> bool:
+        """After a dump: whether the memory of some views overlaps. If so, the next dump keeps what they share."""
+        self.overlaps = find_overlaps(self.views, self.memo.copy)
+        return self.overlaps is not None
+
+    def dump_anew(self, obj: object, roots: Roots | None) -> bytes | None:
+        """Discard what was written and dump `obj`. The answer is as that of `recover`."""
+        self.start_again()
+        try:
+            self.dump_guarded(obj)
+            return None
+        except MemoryError:
+            raise
+        except Exception as error:
+            failure = type(error)
+        return self.recover(obj, failure, roots)
 
     def _survey(self, obj: object) -> Container[int]:
         self.start_again()
@@ -150,14 +172,10 @@ def dumps(obj: object) -> bytes:
     """Pickle `obj` faithfully, or raise `PackError` with the path to what cannot travel."""
     registry.notice_new_reducers()
     pickler = _BytesPickler()
-    try:
-        pickler.dump_guarded(obj)
-        return pickler.out.getvalue()
-    except MemoryError:
-        raise
-    except Exception as error:
-        failure = type(error)
-    return pickler.recover(obj, failure, None) or pickler.out.getvalue()
+    stream = pickler.dump_anew(obj, None)
+    if pickler.views and pickler.finds_overlaps():
+        stream = pickler.dump_anew(obj, None)
+    return stream or pickler.out.getvalue()
 
 
 def loads(data: bytes) -> Any:

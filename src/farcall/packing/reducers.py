@@ -18,6 +18,7 @@ from .refusals.paths import PER_WORKER_ADVICE
 from .refusals.tracer import whichmodule
 from .registry import Rule, foreign_reducer, reduce_made_class, rule_for
 from .state import has_default, set_attributes
+from .views.kinds import kind_of
 
 # Takes the pickler and the object, and answers as `reducer_override` does.
 Reducer = Callable[[Any, Any], Any]
@@ -33,6 +34,19 @@ class WeakReferenceFound(Exception):
 
 def reducer_for(cls: type) -> Reducer | None:
     """None leaves the instances of `cls` to the C pickler."""
+    usual, kind = _usual_reducer(cls), kind_of(cls)
+    if kind is None:
+        return usual
+
+    def reduce_view(pickler: Any, obj: Any) -> Any:
+        pickler.views.append(obj)
+        recipe = kind.reduce(obj, pickler.overlaps)
+        return usual(pickler, obj) if recipe is NotImplemented and usual else recipe
+
+    return reduce_view
+
+
+def _usual_reducer(cls: type) -> Reducer | None:
     rule, standard = rule_for(cls), _standard_reducer(cls)
     if standard and cls in (types.MethodType, types.BuiltinMethodType, functools.partial):
         standard = functools.partial(_reduce_binder, standard)

@@ -155,6 +155,11 @@ def foreign_reducer(cls: type) -> Rule | None:
     return None
 
 
+def has_users_rule(cls: type) -> bool:
+    """Whether `register` or an entry in a table says how instances of `cls` are pickled."""
+    return bool(foreign_reducer(cls)) or any(base in user_rules for base in cls.__mro__)
+
+
 def _current_entry(table: Any, cls: type) -> Rule:
     """An entry may be replaced without changing the count that `notice_new_reducers` watches."""
     return lambda obj: table[cls](obj) if cls in table else NotImplemented

@@ -10,6 +10,7 @@ from itertools import chain, compress
 from operator import attrgetter
 from typing import Any
 
+from ..views.overlaps import find_overlaps
 from . import nature
 
 
@@ -35,25 +36,25 @@ _holds_objects = attrgetter("dtype.hasobject")
 
 def are_disjoint(objects: Sequence[Any]) -> bool:
     """True only if no mutable object is reachable from two of `objects`. False when that is not known."""
-    kinds = dict(_BUILTIN_KINDS)
-    reached = _reach(list(objects), kinds, stop_at_repeat=True)
+    kinds, arrays = dict(_BUILTIN_KINDS), list[Any]()
+    reached = _reach(list(objects), kinds, arrays, stop_at_repeat=True)
     if reached is not _REPEAT:
-        return reached is not None
+        return reached is not None and not (arrays and find_overlaps(arrays, reached.copy))
     # Something was met twice, perhaps within a single object: tell by walking them one at a time.
     taken: set[int] = set()
     for obj in objects:
-        reached = _reach([obj], kinds, stop_at_repeat=False)
+        reached = _reach([obj], kinds, arrays, stop_at_repeat=False)
         if reached is None or not taken.isdisjoint(reached):
             return False
         taken |= reached
-    return True
+    return not find_overlaps(arrays, taken.copy)
 
 
 _REPEAT: set[int] = set()
 
 
-def _reach(level: list[Any], kinds: dict[type, _Holds], *, stop_at_repeat: bool) -> set[int] | None:
-    """The ids of the mutable objects under `level`; None if one is of an unknown kind."""
+def _reach(level: list[Any], kinds: dict[type, _Holds], arrays: list[Any], *, stop_at_repeat: bool) -> set[int] | None:
+    """The ids of the mutable objects under `level`; None if one is of an unknown kind. Arrays are added to `arrays`."""
     mutable: set[int] = set()
     frozen: set[int] = set()
     while level:
@@ -83,6 +84,8 @@ def _reach(level: list[Any], kinds: dict[type, _Holds], *, stop_at_repeat: bool)
                 parents += found
             elif any(map(_holds_objects, found)):
                 return None
+            else:
+                arrays += found
         level = _children(parents) if dict in present else gc.get_referents(*parents)
     return mutable
 
@@ -91,7 +94,7 @@ def _are_constants(found: list[Any], seen: set[int], kinds: dict[type, _Holds]) 
     """Whether those of `found` that are held in several places have nothing mutable inside."""
     counts = collections.Counter(map(id, found))
     repeated = {id(obj): obj for obj in found if counts[id(obj)] > 1 or id(obj) in seen}
-    return _reach(list(repeated.values()), kinds, stop_at_repeat=False) == set()
+    return _reach(list(repeated.values()), kinds, [], stop_at_repeat=False) == set()
 
 
 def _children(parents: list[Any]) -> list[Any]:

@@ -16,7 +16,7 @@ from ..registry import Rule, rule_in_file
 from ..state import attributes_of, with_attributes
 
 _IN_A_MASKED_ARRAYS_STATE = ("_mask", "_fill_value", "_sharedmask")
-_OF_THE_MAPPING = ("_mmap", "filename", "offset", "mode")
+OF_THE_MAPPING = ("_mmap", "filename", "offset", "mode")
 
 
 def rule_for(cls: type) -> Rule | None:
@@ -90,7 +90,7 @@ def _reduce_subclass(array: Any) -> Any:
                 'To read it, map it with mode="r" or send np.array(cells). To write, map it on the worker: '
                 'cells = farcall.per_worker(np.memmap, path, dtype, "r+")',
             )
-        left_out = _OF_THE_MAPPING
+        left_out = OF_THE_MAPPING
     elif type(array).__reduce__ is not np.ndarray.__reduce__:
         left_out = _IN_A_MASKED_ARRAYS_STATE
     attributes = {name: value for name, value in attributes_of(array).items() if name not in left_out}
