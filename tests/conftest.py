@@ -42,6 +42,15 @@ def _payloads_name_only_what_is_pinned():
     assert not (names := _unpinned.read()), f"a payload holds a name that is not pinned: {names}"
 
 
+@pytest.fixture(autouse=True)
+def _no_seed_outlives_a_test():
+    yield
+    from farcall.packing.randomness.libraries import current_seeds, libraries
+
+    for seed in current_seeds():
+        libraries[seed.library].start_stream(None)
+
+
 def pytest_collection_modifyitems(config, items):
     if sys.platform == "win32":
         names = re.findall(r"^[^#\s]\S*", (ROOT / "tests" / "support" / "not_on_windows.txt").read_text(), re.MULTILINE)

@@ -5,9 +5,10 @@ import itertools
 import operator
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..driver.events import StageAdded
+from ..packing.randomness.libraries import current_seeds
 from ..planning.expressions import Affine, Index
 from ..planning.nodes import Gate, Link, Policy, Stage
 from ..submitting.columns import NeedsWholeCalls, RowPacker, pack_in_step
@@ -20,6 +21,21 @@ from ..work.results import RowResults
 from .arrays import Array, Selection
 from .run import Run
 
+if TYPE_CHECKING:
+    from ..submitting.seeding import Seeder
+
+
+def seeder_source(journal: str | None = None, run: str = "") -> Callable[[], "Seeder"]:
+    """A function that gives an executor's `Seeder`. That is slow to import, and most scripts set no seed."""
+
+    @functools.cache
+    def seeder() -> "Seeder":
+        from ..submitting.seeding import Seeder
+
+        return Seeder(journal, run)
+
+    return seeder
+
 
 class Options(NamedTuple):
     """What `Executor.options` has set."""
@@ -30,6 +46,7 @@ class Options(NamedTuple):
     after: tuple[Any, ...] = ()
     # If not the executor's own.
     settings: SettingSource | None = None
+    seeder: Callable[[], "Seeder"] = seeder_source()
 
 
 def declare(
@@ -49,7 +66,9 @@ def declare(
     call = run.packer.call(fn, tuple(shared), keywords, setting, SEVERAL if size is None else size)
     bringers = function_bringers(call, shared)
     columns: dict[int, Column] = {}
-    former_calls = None
+    former_calls, are_whole_calls = None, False
+    seeds = current_seeds()
+    make_packer = options.seeder().row_packer if seeds else RowPacker
 
     def as_whole_calls(tasks: int) -> DataColumn:
         sources = [itertools.repeat(value) if _is_shared(value) else value for value in arguments]
@@ -62,7 +81,7 @@ def declare(
     try:
         # One more than is needed shows that an iterator is too long, even if it is endless.
         most = size if size is None or shortest else size + 1
-        packers = {position: RowPacker(run.packer, fn, position, name, setting, bringers) for position in varying}
+        packers = {position: make_packer(run.packer, fn, position, name, setting, bringers) for position in varying}
         for packer in packers.values():
             packer.can_start_again = all(map(_can_be_read_again, varying.values()))
         # Read in step, as `zip` would: any may be endless, and they may draw on one source.
@@ -86,10 +105,18 @@ def declare(
     except NeedsWholeCalls:
         if not all(map(_can_be_read_again, varying.values())):
             raise
-        shared, columns = [None], {0: as_whole_calls(1)}
+        shared, columns, are_whole_calls = [None], {0: as_whole_calls(1)}, True
         size = columns[0].size
         call = run.packer.call(operator.call, (None,), {}, setting)
     stage = make_stage(run, options._replace(name=name), call, len(call.args) - len(shared), columns, size or 0)
+    if seeds:
+        common = {position: value for position, value in enumerate(arguments) if position not in varying}
+        array = options.seeder().for_array(seeds, fn, {**common, **keywords}, reuse=options.policy.reuse)
+        if are_whole_calls:
+            stage.work.streams = array.of_values(list(varying.values()))
+        else:
+            made = [(columns[position], value, packers[position]) for position, value in varying.items()]
+            stage.work.streams = array.of_columns(made, stage.size)
     if former_calls:
         stage.work.former_calls = run.packer.call(operator.call, (None,), {}, setting).former_keys[0], former_calls
     pieces = [piece for column in columns.values() if isinstance(column, DataColumn) for _, _, piece in column.pieces]

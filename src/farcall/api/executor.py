@@ -10,12 +10,13 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from types import TracebackType
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 from ..backends.connecting import require_known, scheme_of
 from ..driver.events import ShutdownAsked, TaskAdded
 from ..errors import BackendError, FarcallError, JournalError, ResourceError
 from ..packing.parts import pack
+from ..packing.randomness.libraries import current_seeds
 from ..planning import resources as resource_requests
 from ..planning.nodes import Task
 from ..shipping.packages.surveying import checked
@@ -26,7 +27,7 @@ from ..system.time_spans import TimeSpan
 from ..work.nodes import CallWork
 from . import arguments
 from .arrays import Array, Selection, deadline_in
-from .declaring import Options, declare
+from .declaring import Options, declare, seeder_source
 from .futures import TaskFuture
 from .mapping import Stream, read_once
 from .run import Run, RunSettings
@@ -72,6 +73,8 @@ class Submitter(concurrent.futures.Executor):
         if options.after:
             needs = [*needs, *(run.packer.input(item).need for item in options.after)]
         work = CallWork(call, options.name or call.function.name)
+        if seeds := current_seeds():
+            work.streams = options.seeder().for_call(seeds, fn, args, kwargs, call, reuse=policy.reuse)
         task = Task(needs, policy, call.function.pace, work, call.weight)
         future: TaskFuture[T] = TaskFuture(run, task)
         work.future = future
@@ -257,7 +260,8 @@ class Executor(Submitter):
                 error.args = (f"FARCALL_JOURNAL: {error}",)
             raise
         run.start()
-        super().__init__(run, Options(), None)
+        journal_path = None if settings.journal is None else os.path.realpath(settings.journal)
+        super().__init__(run, Options(seeder=seeder_source(journal_path, run.id)), None)
         _running.add(run)
         weakref.finalize(self, run.mailbox.post, ShutdownAsked(False)).atexit = False
         # Again each time, so that it runs before the exit handlers of an engine that was imported since.
@@ -267,6 +271,10 @@ class Executor(Submitter):
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more work, finish what there is, and close what farcall started. Results stay readable."""
         self._run.shutdown(wait, cancel_futures)
+
+    def __enter__(self) -> Self:
+        self._run.is_in_with_block = True
+        return self
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None

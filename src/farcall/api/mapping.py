@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ..driver.events import RowsRead, StageAdded, StageDiscarded, StageGrown, StopAsked
+from ..packing.randomness.libraries import current_seeds
 from ..submitting.columns import RowPacker, pack_in_step
 from ..submitting.generators import SEVERAL
 from ..work.nodes import Column, DataColumn, Piece
@@ -48,8 +49,14 @@ class Stream:
         self._stage = make_stage(run, options, call, len(call.args) - len(shared), columns, 0, keep_order=not ordered)
         bringers = function_bringers(call, shared)
         self._stage.work.open = True
+        seeds = current_seeds()
+        self._streams = (
+            options.seeder().for_array(seeds, fn, {}, reuse=options.policy.reuse).listed() if seeds else None
+        )
+        self._stage.work.streams = self._streams
+        make_packer = options.seeder().row_packer if seeds else RowPacker
         self._packers = [
-            RowPacker(run.packer, fn, position, self._stage.work.name, setting, bringers) for position in columns
+            make_packer(run.packer, fn, position, self._stage.work.name, setting, bringers) for position in columns
         ]
         run.mailbox.offer(StageAdded(self._stage, []))
         self._array: Array[Any] = Array(run, self._stage)
@@ -74,6 +81,8 @@ class Stream:
                     yield from values
                     self._read += stop - start
                     run.mailbox.post(RowsRead(self._stage, start, stop))
+                    if self._streams:
+                        self._streams.drop(start, stop)
                 self._feed()
             if self._error:
                 raise self._error
@@ -97,6 +106,8 @@ class Stream:
         if size - self._fed < room:
             self._items = None
         if size > self._fed:
+            if self._streams:
+                self._streams.extend_from(self._packers)
             gates = row_gates(self._stage, itertools.chain(*pieces), size)
             try:
                 self._run.mailbox.offer(StageGrown(self._stage, size, pieces, gates))

@@ -10,7 +10,9 @@ from ..packing.leases import ResidentKey
 from ..planning.pacing import Timing
 from ..protocol.batches import MAX_PAYLOAD, Order
 from ..protocol.requests import Call, ColumnPart, Request
+from ..protocol.streams import Stream
 from ..work.flights import Flight
+from ..work.nodes import WorkAssignment
 from ..work.setting import Setting
 from .gathering import Read
 
@@ -51,11 +53,20 @@ def encode_request(flight: Flight, contents: Contents, timing: Timing) -> bytes:
         dropped=contents.dropped,
         checkpoints=flight.checkpoints,
         project=flight.project,
+        streams=_streams(assignment),
         size=assignment.kept,
         calls=[call if isinstance(call, Call) else call() for call in contents.calls],
         columns=[(at, [read() for read in parts]) for at, parts in contents.columns],
     )
     return request.encode()
+
+
+def _streams(assignment: WorkAssignment) -> Sequence[Stream | None]:
+    if stage := assignment.stage:
+        streams = stage.work.streams
+        return [stream for run in assignment.runs for stream in streams.of_rows(range(*run))] if streams else ()
+    each = [task.work.streams for task in assignment.tasks[: assignment.kept]]
+    return [streams.of_rows((0,))[0] if streams else None for streams in each] if any(each) else ()
 
 
 def fits_in_order(request: bytes) -> bool:

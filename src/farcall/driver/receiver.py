@@ -37,6 +37,7 @@ from .flights import Flights
 from .ledger import Ledger
 from .losses import Losses
 from .packages import Packages
+from .repeated_draws import DrawChecker
 from .residents import HeldResidents
 from .steering import Steering
 
@@ -71,6 +72,7 @@ class Receiver:
         self._shelf, self._decode, self._residents, self._progress = shelf, decode, residents, progress
         self._events, self._helpers, self._post = events, helpers, post
         self._steering, self._checkpoints, self._packages = steering, checkpoints, packages
+        self._draws = DrawChecker()
         # What the journal has yet to commit, by id.
         self.uncommitted: dict[int, Ending] = {}
 
@@ -187,6 +189,8 @@ class Receiver:
             self._steering.ended(assignment, report.host, outcome, now)
             if outcome.none_loaded and outcome.final and self._losses.try_elsewhere(flight, now):
                 return
+        if outcome.draws:
+            outcome = self._draws.checked(assignment, outcome)
         if outcome.kept < assignment.kept:
             self._ledger.unclaim(assignment.tasks[outcome.kept : assignment.kept])
         accepted = self._dispatcher.accept(assignment, outcome.ended, outcome.kept, outcome.failed, now)

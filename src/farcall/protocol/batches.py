@@ -105,6 +105,8 @@ class Outcome(NamedTuple):
     differences: Sequence[tuple[str, str, str]] = ()
     # An encoded `Touched`, if tasks were watched and depend on files.
     files: bytes = b""
+    # The fields of a `Draw` for each time that a task drew from a copy of a generator.
+    draws: Sequence[tuple[Any, ...]] = ()
 
 
 class Saved(NamedTuple):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from ..packing.leases import ResidentKey
 from .batches import encode
 from .cells import Cell, Definition
+from .streams import Stream
 
 # A position among the positional arguments, or a keyword.
 Slot = int | str
@@ -120,6 +121,8 @@ class Request(NamedTuple):
     checkpoints: Mapping[int, str]
     # With a journal that checks files: the project's folder.
     project: str
+    # The random stream of each task. Empty if the script had no seed at any of their calls.
+    streams: Sequence[Stream | None]
     size: int
     # For an array: its one call is made `size` times, with the columns in the given positions.
     columns: Columns

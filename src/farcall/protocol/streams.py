@@ -7,12 +7,15 @@ from typing import NamedTuple
 # It is a plain tuple because a batch has one for each task.
 Stream = tuple[tuple[tuple[str, bytes], ...], bytes, object, tuple[int, ...]]
 
+# The calls of each journal have a series of numbers, and those without a journal have another.
+NUMBERS_IN_A_SERIES = 1 << 48
+
 
 class Draw(NamedTuple):
     """The task at `position` has drawn from a copy of one of the user's generators."""
 
     position: int
-    # The token of the generator's `Origin`, or its name if a module made it on the worker.
+    # The token of the generator's `SentGenerator`, or its name if a module made it on the worker.
     origin: bytes | str
     # A digest of the state in which the copy arrived.
     state: bytes
@@ -23,3 +26,8 @@ class Draw(NamedTuple):
 def seed_label(library: str) -> str:
     """The name under which the journal knows that a task has drawn from a library's process-wide generator."""
     return f"the seed of {library}"
+
+
+def seed_digest(seed: bytes, number: int) -> bytes:
+    """The value under that label. The number keeps a call from taking the result of an identical one."""
+    return seed + (number % NUMBERS_IN_A_SERIES).to_bytes(6)

@@ -3,10 +3,10 @@
 import abc
 from collections.abc import Sequence
 
-from ..protocol.streams import Stream
+from ..protocol.streams import Stream, seed_digest, seed_label
 
 
-class Streams(abc.ABC):
+class RandomStreams(abc.ABC):
     """Has a stream for each row. All follow from the seeds that were in force at the call, and from `family`."""
 
     __slots__ = ("family", "seeds")
@@ -18,3 +18,13 @@ class Streams(abc.ABC):
     @abc.abstractmethod
     def of_rows(self, rows: Sequence[int]) -> list[Stream]:
         """Any thread may ask."""
+
+    def digests(self, label: str, rows: Sequence[int]) -> list[bytes]:
+        """For the journal: the value that each of these rows has under the label, or b"" if it has none."""
+        for at, (library, seed) in enumerate(self.seeds):
+            if seed_label(library) == label:
+                return [seed_digest(seed, numbers[at]) for _, _, _, numbers in self.of_rows(rows)]
+        return [b""] * len(rows)
+
+
+Streams = RandomStreams

@@ -30,7 +30,7 @@ class Seed:
         return start and hashlib.blake2b(self.library.encode() + start, digest_size=16).digest()
 
 
-class Library(abc.ABC):
+class RandomLibrary(abc.ABC):
     """A library of random numbers, with one process-wide generator and classes of which users make their own."""
 
     name: str
@@ -58,9 +58,7 @@ class Library(abc.ABC):
 
     def restored(self, state: Hashable, find_start: Callable[[], bytes]) -> None:
         """A state that this process has not saved counts as a seed."""
-        if state not in self._seeds_of_saved_states:
-            self._remember(state, Seed(self.name, find_start))
-        self.seeded(self._seeds_of_saved_states.get(state))
+        self.seeded(self._seeds_of_saved_states.get(state, Seed(self.name, find_start)))
 
     def _remember(self, state: Hashable, seed: Seed | None) -> None:
         known = self._seeds_of_saved_states
@@ -117,18 +115,18 @@ class _InForce:
 
 _in_force = _InForce()
 # Those that this process has imported, by name.
-libraries: dict[str, Library] = {}
+libraries: dict[str, RandomLibrary] = {}
 
 # What the process does within this is no task's doing. A worker replaces it.
 outside_tasks: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
 
-def add_library(library: Library) -> None:
+def add_library(library: RandomLibrary) -> None:
     libraries[library.name] = library
     _in_force.seeds = None
 
 
-def library_of(value: object) -> Library | None:
+def library_of(value: object) -> RandomLibrary | None:
     """The library of which `value` is a generator, if it is one."""
     for library in list(libraries.values()):
         if issubclass(type(value), library.generator_types):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from . import twister
-from .libraries import Library, Seed, add_library
+from .libraries import RandomLibrary, Seed, add_library
 
 # Not `np.random`, which is not set until its import has ended.
 from numpy.random import mtrand  # isort: skip
@@ -21,7 +21,7 @@ _STATE: Any = vars(_MT19937)["state"]
 _SIZE_OF_STATE = 4 * twister.N + 4
 
 
-class _NumPy(Library):
+class _NumPy(RandomLibrary):
     name, generator_types = "numpy.random", (Generator, RandomState, BitGenerator)
 
     def __init__(self) -> None:

@@ -5,12 +5,12 @@ import random
 from typing import Any
 
 from . import twister
-from .libraries import Library, Seed, add_library
+from .libraries import RandomLibrary, Seed, add_library
 
 _PROCESS_WIDE: random.Random = vars(random)["_inst"]
 
 
-class _Python(Library):
+class _Python(RandomLibrary):
     name, generator_types = "random", (random.Random,)
 
     def start_stream(self, entropy: bytes | None) -> None:

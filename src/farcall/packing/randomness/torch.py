@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from . import twister
-from .libraries import Library, Seed, add_library
+from .libraries import RandomLibrary, Seed, add_library
 
 # A seed that torch has chosen itself has 64 random bits.
 _LARGEST_USUAL_SEED = 1 << 32
@@ -18,7 +18,7 @@ _LARGEST_USUAL_SEED = 1 << 32
 _WORDS, _WORDS_AT = struct.Struct(f"={twister.N}Q"), 24
 
 
-class _Torch(Library):
+class _Torch(RandomLibrary):
     """A state holds the seed that it came from, so that seed is what tells one saved state from another."""
 
     name, generator_types = "torch", (torch.Generator,)
@@ -27,6 +27,7 @@ class _Torch(Library):
     def seed(self) -> Seed | None:
         value = torch.initial_seed()
         self.restored(value, functools.partial(_start_of, value))
+        self._remember(value, self._seed)
         return self._seed
 
     def will_be_seeded(self, value: int, *, at_random: bool) -> None:

@@ -3,6 +3,7 @@
 import functools
 import os
 import pickle
+import sys
 import traceback
 import weakref
 import zlib
@@ -17,6 +18,7 @@ from ...packing.residents import some_received
 from ...protocol.batches import FULL_REPLY, Failure, Outcome, blob_prefix, encode, encode_failures
 from ...protocol.cells import SHORT_TEXT, Cell, Definition, checksum_of, inline_size, is_atom, make_cell
 from ...protocol.requests import Request
+from ...protocol.streams import Draw
 from ...system.files import write_parts
 from .loading import NotLoaded
 
@@ -41,6 +43,9 @@ class Collected:
         self.failures: dict[int, Failure] = {}
         self._own: dict[int, bool] = {}
         self.durations: list[float] = []
+        self.draws: list[Draw] = []
+        # The first position whose task may have drawn without that being known yet.
+        self.unexamined = sys.maxsize
         # Set from any thread: no task starts after the present one; the runner looks up from its loop after it.
         self.stop = self.interrupted = False
         self._folder, self._attempt, self._inline_limit = folder, request.attempt, request.inline_limit
@@ -98,7 +103,9 @@ class Collected:
     def early(self, seconds: float, *, holds_back: bool = False) -> Outcome:
         """What is known while a slow task still runs. `stop` must be set, and then at most one more task ends."""
         ended = len(self.cells)
-        count = min([ended, *list(self._blobs)]) if self._size < _LARGEST_EARLY_REPORT and not holds_back else 0
+        count = min([ended, self.unexamined, *list(self._blobs)])
+        if holds_back or self._size >= _LARGEST_EARLY_REPORT:
+            count = 0
         data = encode(self.cells[:count])
         if len(data) > _LARGEST_EARLY_REPORT:
             count, data = 0, encode([])
@@ -131,6 +138,7 @@ class Collected:
             size=max(self._size, len(data)),
             seconds=seconds,
             durations=self.durations[:ended],
+            draws=[tuple(draw) for draw in self.draws[:] if draw.position < ended],
             residents=some_received(_MOST_RESIDENTS),
             none_loaded=self._unloaded >= ended > 0,
             checksums=list(map(self._checksum, range(ended))) if self._checksums else (),

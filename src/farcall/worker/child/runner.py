@@ -11,6 +11,7 @@ import types
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from ...packing.randomness import copies, libraries
 from ...protocol.batches import News, Note, Outcome
 from ...protocol.cells import SCALARS, Decoder
 from ...protocol.pipes import CALLED_AT, INITIALIZING, INSTALLING, PHASE, RETURNED, ROW, SERVING, UNTRACKED
@@ -21,8 +22,10 @@ from ...shipping.placement import activate
 from ...system.files import map_file, read_file
 from .. import checkpoints
 from .collecting import Collected
+from .generator_copies import GeneratorCopies
 from .loading import Loader
 from .saving import Saver
+from .seeding import Seeding
 from .upkeep import Upkeep
 
 if TYPE_CHECKING:
@@ -50,6 +53,8 @@ class Runner:
         self._reporting = threading.Lock()
         self._current: Collected | None = None
         self._stopped_at = 0.0
+        self._seeding, self._copies = Seeding(self.row), GeneratorCopies(self._examine_running_task)
+        self._loader.wrap = self._wrap
 
     def run(self, request: Request) -> Outcome:
         self._board[ROW] = 0
@@ -68,6 +73,9 @@ class Runner:
         if self._files:
             self._files.begin(request)
             collected.on_paths = self._files.returned
+        self._seeding.begin(request.streams, None)
+        if self._examines_each_task:
+            self._examine_running_task()
         self._saver.begin(request, self._files)
         checkpoints.keeper = self._saver
         unloadable: list[BaseException] = []
@@ -99,6 +107,7 @@ class Runner:
         with self._reporting:
             self._current = None
         outcome = collected.final(ended - started)
+        self._seeding.note_unseeded_draws(outcome.ended)
         if self._files:
             outcome = outcome._replace(files=self._files.end())
         if differences := self._provisions.new_differences():
@@ -138,25 +147,56 @@ class Runner:
         if self._is_prepared:
             return
         self._is_prepared = True
+        if self.upkeep:
+            copies.on_arrival, libraries.outside_tasks = self._copies.arrived, self._outside_tasks
         if request.project and self.upkeep:
             from .files.watch import FileWatch  # Most runs have no journal.
 
             self._files = FileWatch(self._folder, request.project, self.row)
-            self._loader.wrap = self._files.wrap
         initializer, self._tasks_left = Preparation._make(request.preparation)
         if initializer is not None and self.upkeep:
             self._board[PHASE] = INITIALIZING
             try:
-                self.upkeep.initialize(lambda: self._loader.decode(initializer))
+                with self._copies.aside():
+                    self.upkeep.initialize(lambda: self._loader.decode(initializer))
             except BaseException as error:
                 error.add_note("The executor's initializer raised this, so the task did not run.")
                 self._loader.failure = error
+
+    def _wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """What to call in place of a task's function, which has just been loaded."""
+        if self.upkeep:
+            self._copies.look_into_new_modules()
+        return self._seeding.wrap(self._files.wrap(function) if self._files else function)
+
+    @contextlib.contextmanager
+    def _outside_tasks(self) -> Iterator[None]:
+        with self._seeding.aside(), self._copies.aside():
+            yield
+
+    @property
+    def _examines_each_task(self) -> bool:
+        return bool(self._copies.held) or self._seeding.looks_after_each_task
+
+    def _examine_running_task(self) -> None:
+        """Hold back the running task's result until `_examine` has looked for what it drew."""
+        if current := self._current:
+            current.unexamined = min(current.unexamined, len(current.cells))
+            current.interrupted = True
+
+    def _examine(self, collected: Collected) -> None:
+        position = len(collected.cells) - 1
+        self._seeding.note_draws(position)
+        collected.draws += self._copies.take_draws(position)
+        collected.unexamined = position + 1 if self._examines_each_task else sys.maxsize
 
     def _goes_on(self, collected: Collected) -> bool:
         """After a task that may have disturbed the process, or been asked to be the last."""
         if self.upkeep:
             self.upkeep.restore()
-        collected.interrupted = False
+        if collected.unexamined < len(collected.cells):
+            self._examine(collected)
+        collected.interrupted = collected.unexamined != sys.maxsize
         return not collected.stop
 
     def _awaited(self, value: Any) -> Any:
@@ -253,7 +293,9 @@ class Runner:
     def _early(self, collected: Collected, seconds: float) -> Outcome:
         if not self._files:
             return collected.early(seconds)
-        return collected.early(seconds, holds_back=self._files.is_behind)._replace(files=self._files.report())
+        outcome = collected.early(seconds, holds_back=self._files.is_behind)
+        self._seeding.note_unseeded_draws(outcome.ended)
+        return outcome._replace(files=self._files.report())
 
     def _ends_within(self, seconds: float) -> bool:
         try:

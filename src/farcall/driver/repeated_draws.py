@@ -1,0 +1,108 @@
+"""Fails a task that has drawn the same random numbers as another, from a copy of the same generator."""
+
+import pickle
+import weakref
+from typing import NamedTuple
+
+from ..errors import FarcallError
+from ..packing.randomness.copies import by_token
+from ..protocol.batches import Failure, Outcome, encode, encode_failures
+from ..protocol.streams import Draw
+from ..work.nodes import Work, WorkAssignment
+
+_ADVICE = (
+    "Give each task a generator of its own, as in ex.map(task, rng.spawn(n)), or pass it a seed and make the generator "
+    "in the task. If tasks are meant to draw the same numbers, give each a copy.deepcopy(rng)."
+)
+
+
+class _Drawer(NamedTuple):
+    """The first task that drew from a generator in some state."""
+
+    work: "weakref.ref[Work]"
+    row: int
+    label: str
+    attempt: int
+    copy: bytes
+
+
+class DrawChecker:
+    """Serves one run. A generator that was sent keeps its own record, which all executors share."""
+
+    def __init__(self) -> None:
+        # For the generators that modules make on the workers: by name, and then as in `SentGenerator.drawers`.
+        self._of_modules: dict[str, dict[bytes, _Drawer]] = {}
+
+    def checked(self, assignment: WorkAssignment, outcome: Outcome) -> Outcome:
+        """The outcome, with a failure in place of each result that was made from repeated draws."""
+        errors: dict[int, FarcallError] = {}
+        for draw in map(Draw._make, outcome.draws):
+            is_new_result = assignment.settled <= draw.position < outcome.ended and draw.position not in outcome.failed
+            if not is_new_result or not (error := self._refusal(assignment, draw)):
+                continue
+            if not outcome.final:  # It is refused when the batch has ended, and it is known what has used its result.
+                return _only_first(outcome, draw.position)
+            errors[draw.position] = error
+            if _is_used_within_batch(assignment, draw.position):
+                outcome = _only_first(outcome, draw.position + 1)._replace(kept=draw.position + 1)
+        return _with_failures(outcome, errors, assignment.policy.return_exceptions) if errors else outcome
+
+    def _refusal(self, assignment: WorkAssignment, draw: Draw) -> FarcallError | None:
+        if isinstance(draw.origin, str):
+            drawers, name = self._of_modules.setdefault(draw.origin, {}), f"{draw.origin}, which each worker has made"
+        elif sent := by_token.get(draw.origin):
+            drawers, name = sent.drawers, sent.name
+        else:  # It went to one task only, and the script has dropped it.
+            return None
+        span = assignment.span_at(draw.position)
+        work, row = span.node.work, span.start
+        this = _Drawer(weakref.ref(work), row, work.label(row), assignment.attempt, draw.copy)
+        first = drawers.setdefault(draw.state, this)
+        if first.work() is work and first.row == row:
+            if first.attempt != this.attempt or first.copy == this.copy:
+                drawers[draw.state] = this
+                return None
+            who = f"two calls within {this.label}"
+        elif isinstance(draw.origin, str) and first.copy == this.copy:
+            return None  # Each goes on where the other has stopped, as plain calls do.
+        else:
+            who = f"{this.label} and {first.label}"
+        return FarcallError(
+            f"{who} drew from copies of the random generator {name}, in one state. Such copies all give the same "
+            f"numbers.\n{_ADVICE}"
+        )
+
+
+def _is_used_within_batch(assignment: WorkAssignment, position: int) -> bool:
+    tasks = assignment.tasks
+    if not tasks or not tasks[position].dependents:
+        return False
+    return any(need is tasks[position] for later in tasks[position + 1 :] for need in later.needs)
+
+
+def _only_first(outcome: Outcome, count: int) -> Outcome:
+    return outcome._replace(
+        ended=count,
+        cells=encode(pickle.loads(outcome.cells)[:count]),
+        failed={position: retry for position, retry in outcome.failed.items() if position < count},
+        blobs={position: names for position, names in outcome.blobs.items() if position < count},
+        durations=outcome.durations[:count],
+        checksums=outcome.checksums[:count],
+    )
+
+
+def _with_failures(outcome: Outcome, errors: dict[int, FarcallError], return_exceptions: bool) -> Outcome:
+    cells = pickle.loads(outcome.cells)
+    earlier = pickle.loads(outcome.failures) if outcome.failures else {}
+    failures = {position: Failure._make(fields) for position, fields in earlier.items()}
+    for position, error in errors.items():
+        kind, cell = type(error).__name__, encode(error)
+        failures[position] = Failure(cell, kind, str(error), f"{kind}: {error}\n", None)
+        cells[position] = cell if return_exceptions else None
+    return outcome._replace(
+        cells=encode(cells),
+        plain=outcome.plain and not return_exceptions,
+        failed={**outcome.failed, **dict.fromkeys(errors, False)},
+        failures=encode_failures(failures),
+        blobs={position: names for position, names in outcome.blobs.items() if position not in errors},
+    )

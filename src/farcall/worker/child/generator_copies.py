@@ -1,0 +1,94 @@
+"""Finds out which tasks draw from copies of the user's generators. The client refuses the second that does."""
+
+import contextlib
+import os
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ...packing.inspection.ownership import is_installed
+from ...packing.randomness.copies import origin_of
+from ...packing.randomness.libraries import RandomLibrary, library_of
+from ...protocol.streams import Draw
+
+
+class _Copy:
+    """A generator in this process that other tasks, or other workers, may have copies of."""
+
+    def __init__(self, library: RandomLibrary, generator: Any, origin: bytes | str) -> None:
+        self.library, self.generator, self.origin = library, library.holder_of_state(generator), origin
+        self.id = os.urandom(8)
+        self.first_state = self.last_state = library.state_of(self.generator)
+
+    @property
+    def is_abandoned(self) -> bool:
+        """Whether only this and the call below refer to the generator. NumPy's cannot be held weakly."""
+        return sys.getrefcount(self.generator) <= 2
+
+    def as_draw(self, position: int) -> Draw:
+        import hashlib  # Slow to import, and most tasks get no generator.
+
+        return Draw(position, self.origin, hashlib.sha256(repr(self.first_state).encode()).digest()[:16], self.id)
+
+
+class GeneratorCopies:
+    """Serves one child. `on_first` is called whenever there is a copy to look at after the running task."""
+
+    def __init__(self, on_first: Callable[[], object]) -> None:
+        self._on_first = on_first
+        # By the id of their identity, so that NumPy's generator and the bit generator inside it are one.
+        self.held: dict[int, _Copy] = {}
+        self._drawn_from: dict[int, _Copy] = {}
+        self._modules: set[str] = set()
+        self._module_count = 0
+
+    def arrived(self, generator: Any, token: bytes) -> None:
+        origin_of(generator, token)
+        self._hold(generator, token)
+
+    def look_into_new_modules(self) -> None:
+        """A module of the user's that makes a generator with a fixed seed makes the same one on every worker."""
+        if len(sys.modules) == self._module_count:
+            return
+        modules = sys.modules.copy()
+        for name in modules.keys() - self._modules:
+            space = vars(modules[name]) if type(modules[name]) is types.ModuleType else {}
+            if not isinstance(file := space.get("__file__"), str) or is_installed(file):
+                continue
+            for variable, value in list(space.items()):
+                library = library_of(value)
+                if library and not library.is_process_wide(value) and id(library.identity_of(value)) not in self.held:
+                    self._hold(value, f"{name}.{variable}")
+        self._modules, self._module_count = set(modules), len(modules)
+
+    def take_draws(self, position: int) -> list[Draw]:
+        """After the task at `position`."""
+        self._look()
+        drawn_from, self._drawn_from = self._drawn_from, {}
+        return [copy.as_draw(position) for copy in drawn_from.values()]
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """For what every worker does once, so that equal draws are what the user wants."""
+        self._look()
+        try:
+            yield
+        finally:
+            for copy in list(self.held.values()):
+                copy.last_state = copy.library.state_of(copy.generator)
+
+    def _hold(self, generator: Any, origin: bytes | str) -> None:
+        library = library_of(generator)
+        assert library
+        self.held[id(library.identity_of(generator))] = _Copy(library, generator, origin)
+        self._on_first()
+
+    def _look(self) -> None:
+        for key, copy in list(self.held.items()):
+            before, copy.last_state = copy.last_state, copy.library.state_of(copy.generator)
+            is_own_now = copy.last_state != before and copy.library.was_seeded_between(before, copy.last_state)
+            if copy.last_state != before and not is_own_now:
+                self._drawn_from[id(copy)] = copy
+            if is_own_now or copy.is_abandoned:
+                self.held.pop(key, None)

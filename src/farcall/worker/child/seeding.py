@@ -1,0 +1,152 @@
+"""Starts each task of a seeded script on its own random stream, and finds out which tasks draw."""
+
+import contextlib
+import importlib
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from ...packing.randomness.libraries import RandomLibrary, libraries
+from ...protocol.streams import Stream, seed_digest, seed_label
+from ...system.processes import at_fork
+
+# Is told the label of a value, its digest, and the position of a task that has used it.
+NoteUse = Callable[[str, bytes, int], object]
+
+
+class Seeding:
+    """Serves the batches of one child. `row` gives the position of the running task."""
+
+    def __init__(self, row: Callable[[], int]) -> None:
+        self._row = row
+        self._streams: Sequence[Stream | None] = ()
+        self._stream: Stream | None = None
+        self._note_use: NoteUse | None = None
+        # The libraries that were last given a stream. With a journal, each has the position at which that starts.
+        self._started: dict[RandomLibrary, object] = {}
+        # With a journal: the position of each library before the batch.
+        self._before: dict[RandomLibrary, object] = {}
+        self._is_hooked = self._is_aside = False
+
+    def begin(self, streams: Sequence[Stream | None], note_use: NoteUse | None) -> None:
+        """Before a batch. `streams` has one for each task, or is empty if the script has no seed."""
+        self._streams, self._note_use = streams, note_use
+        if streams and not self._is_hooked:
+            self._is_hooked = True
+            self._hook_imports()
+            at_fork(before=self._note_fork)
+        if not streams and self._started:
+            self._start(None)
+        if note_use:
+            self._before = {library: _start_looking(library) for library in list(libraries.values())}
+
+    @property
+    def looks_after_each_task(self) -> bool:
+        return bool(self._streams and self._note_use)
+
+    def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The stream starts last of all, since whatever is loaded for the task may draw, or set a seed."""
+        if not self._streams:
+            return function
+
+        def seeded(*args: Any, **keywords: Any) -> Any:
+            self._start(self._streams[self._row()])
+            return function(*args, **keywords)
+
+        return seeded
+
+    def note_draws(self, position: int) -> None:
+        """Tell the journal of each seed from which the latest task has drawn so far."""
+        if self._note_use and self._stream:
+            seeds, _, _, numbers = self._stream
+            for (name, seed), number in zip(seeds, numbers, strict=True):
+                library = libraries.get(name)
+                if library in self._started and _has_drawn(library, self._started[library]):
+                    self._note_use(seed_label(name), seed_digest(seed, number), position)
+
+    def note_unseeded_draws(self, ended: int) -> None:
+        """Tell the journal of draws from libraries without a seed, so that setting one later runs those tasks again.
+
+        These are looked for once in a batch, and count for all its tasks. Tasks that take long have a batch each.
+        """
+        if not self._note_use:
+            return
+        for library in list(libraries.values()):
+            if library in self._before and not _has_drawn(library, self._before[library]):
+                continue
+            for position in range(ended):
+                stream = self._streams[position] if self._streams else None
+                if not stream or library.name not in dict(stream[0]):
+                    self._note_use(seed_label(library.name), b"", position)
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """For what a worker does only once, in whichever task comes first. The task's stream goes on as if it had not.
+
+        A library that is imported meanwhile joins the stream.
+        """
+        if not self._stream or self._is_aside:
+            yield
+            return
+        # Another thread cannot put a generator back, since the task may be drawing from it.
+        is_in_turn = threading.current_thread() is threading.main_thread()
+        known, saved = set(self._started), []
+        for library in known if is_in_turn else set():
+            was_read = library.was_read
+            saved.append((library, library.get_state(), was_read))
+        self._is_aside = is_in_turn
+        try:
+            yield
+        finally:
+            self._is_aside &= not is_in_turn
+            for library, state, was_read in saved:
+                library.set_state(state)
+                library.was_read = was_read
+            self._start_libraries(but=known)
+
+    def _start(self, stream: Stream | None) -> None:
+        earlier, self._started, self._stream = self._started, {}, stream
+        self._start_libraries(but=set())
+        for library in earlier:
+            if library not in self._started:
+                library.start_stream(None)
+
+    def _start_libraries(self, but: set[RandomLibrary]) -> None:
+        if not self._stream:
+            return
+        import hashlib  # Slow to import, and most scripts have no seed.
+
+        seeds, family, arguments, numbers = self._stream
+        for (name, seed), number in zip(seeds, numbers, strict=True):
+            if (library := libraries.get(name)) and library not in but:
+                text = repr((arguments, number)).encode(errors="backslashreplace")
+                library.start_stream(hashlib.sha256(seed + family + text).digest())
+                self._started[library] = _start_looking(library) if self._note_use else None
+
+    def _hook_imports(self) -> None:
+        """Every `import` of a new module calls this private function, and Python has no hook for an import's end."""
+        machinery: Any = vars(importlib)["_bootstrap"]
+        find_and_load = machinery._find_and_load
+
+        def import_aside(name: str, *arguments: Any) -> Any:
+            if name in sys.modules:
+                return find_and_load(name, *arguments)
+            with self.aside():
+                return find_and_load(name, *arguments)
+
+        machinery._find_and_load = import_aside
+
+    def _note_fork(self) -> None:
+        """The new process may draw from its copy of the stream."""
+        for library in self._started:
+            library.was_read = True
+
+
+def _start_looking(library: RandomLibrary) -> object:
+    library.was_read = False
+    return library.position()
+
+
+def _has_drawn(library: RandomLibrary, since: object) -> bool:
+    return library.was_read or library.position() != since
