@@ -18,8 +18,8 @@ from ...protocol.pipes import CALLED_AT, INITIALIZING, INSTALLING, PHASE, RETURN
 from ...protocol.requests import Request
 from ...protocol.surroundings import Preparation
 from ...shipping.packages.provisions import NotReady, Provisions
-from ...shipping.placement import activate
-from ...system.files import map_file, read_file
+from ...shipping.placement import activate_all
+from ...system.files import map_file
 from .. import checkpoints
 from .collecting import Collected
 from .generator_copies import GeneratorCopies
@@ -138,10 +138,7 @@ class Runner:
     def _prepare(self, request: Request) -> None:
         self._board[PHASE] = INSTALLING
         with self._files.trail if self._files else contextlib.nullcontext():
-            for name in self._provisions.take(request.bundles):
-                if name not in self.bundles:
-                    activate(bytes(read_file(os.path.join(self._folder, name))), self._folder)
-                    self.bundles.append(name)
+            activate_all(self._provisions.take(request.bundles), self.bundles, self._folder)
             if self.upkeep:
                 self.upkeep.enter(request.surroundings)
         if self._is_prepared:
