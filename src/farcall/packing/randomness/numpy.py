@@ -92,7 +92,8 @@ class MT19937(_MT19937):  # type: ignore[misc]
 
     def _legacy_seeding(self, seed: Any) -> None:
         super()._legacy_seeding(seed)
-        if self is _library.bits:
+        if self is _PROCESS_WIDE._bit_generator:
+            _library.bits = self
             _library.seeded(
                 None if seed is None else Seed(_library.name, functools.partial(_start_of, copy.copy(seed)))
             )
