@@ -5,7 +5,9 @@ import functools
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..backends.base import Settings
@@ -35,6 +37,9 @@ from ..work.nodes import Node, WorkRows
 from .reader import Reader
 
 _STOPPING_SECONDS = 15
+_QUIET_WAIT_SECONDS = 2
+# The latest run of this process on each journal.
+_journal_holders: "weakref.WeakValueDictionary[Path, Run]" = weakref.WeakValueDictionary()
 
 
 class RunSettings(NamedTuple):
@@ -198,12 +203,17 @@ class Run:
         from ..journal.lookups import Lookups
         from ..journal.recording import Recorder
         from ..journal.resuming import Resumer
+        from ..journal.script_end import note_failure_at_exit
         from ..journal.stopping import stop_when_asked
         from ..journal.versions import Versions
         from ..keys.calls import CallKeys
         from ..submitting.keying import Keyer
 
+        if holder := _journal_holders.get(Path(path).resolve()):
+            holder._give_up_journal(path)
         database = Database(path, backend)
+        _journal_holders[database.path] = self
+        note_failure_at_exit(database.path)
         self._undo.callback(database.close)
         self._take_stop_requests = functools.partial(stop_when_asked, database.path, database.run)
         keys = CallKeys(collector, DEPENDENCIES, database.root)
@@ -215,6 +225,20 @@ class Run:
         resumer = Resumer(lookups, keys, self.shelf, looking)
         versions = Versions(database, self.packer.imported)
         return Recorder(database, resumer, lookups, versions, self.shelf, self._make_threads("journal", 1))
+
+    def _give_up_journal(self, path: str | os.PathLike[str]) -> None:
+        """Finish the tasks and close, for a new executor of this process, as when a notebook's cell is run again."""
+        is_needed = self.is_in_with_block and not self.mailbox.closing
+        if is_needed or self.mailbox.is_forked or not self._thread.is_alive() or self.callbacks.thread.is_current():
+            return
+        self.shutdown(wait=False)
+        try:
+            if not self.mailbox.closed.wait(_QUIET_WAIT_SECONDS):
+                log.warning("waiting for the tasks of the earlier executor that has %s. An interrupt stops them.", path)
+                self.mailbox.closed.wait()
+        except BaseException:
+            self.stop()
+            raise
 
     def _keeping_results(self, step: Callable[..., object], *args: object) -> None:
         try:

@@ -101,6 +101,10 @@ def _here(journal: str, options: argparse.Namespace) -> int:
             from .tidying import forget
 
             return forget(journal, options.stage)
+        case "keep":
+            from .tidying import keep
+
+            return keep(journal, options.stages)
         case "prune":
             from .tidying import prune
 

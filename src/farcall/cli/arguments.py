@@ -134,11 +134,19 @@ def parse(argv: list[str]) -> argparse.Namespace:
         ["job.farcall solve", "job.farcall 'score #2'"],
         "0, or 2 if the journal is in use or has no such stage",
     )
-    forget.add_argument("stage", metavar="STAGE", help="as `farcall status` names it")
+    forget.add_argument("stage", metavar="STAGE", help="a name, for all its stages, or one such as 'score #2'")
+
+    keep = command_for_a_run(
+        "keep",
+        "have the next run take recorded results with equal arguments, whatever else has changed",
+        ["job.farcall", "job.farcall solve score"],
+        "0, or 2 if the journal is in use or has no such stage",
+    )
+    keep.add_argument("stages", nargs="*", metavar="STAGE", help="default: all")
 
     command_for_a_run(
         "prune",
-        "drop what a journal's latest run did not use",
+        "drop what the script's latest start did not use",
         ["job.farcall"],
         "0, or 2 if the journal is in use or its latest run did not finish",
     )

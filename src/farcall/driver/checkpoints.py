@@ -2,6 +2,7 @@
 
 import functools
 import os
+import threading
 
 from ..backends.base import BatchLost, Disconnected
 from ..blobs.store import Blob, BlobStore
@@ -17,20 +18,23 @@ _WRITING_SECONDS = 10
 
 
 class Checkpoints:
-    """`writer` is one thread."""
+    """Takes the checkpoints that workers report, and gives each to its task and the journal. `writer` is one thread."""
 
     def __init__(
         self, flights: Flights, engine: Engine, journal: Journal, store: BlobStore, writer: Threads, post: Post
     ) -> None:
         self._flights, self._engine, self._journal, self._store = flights, engine, journal, store
         self._writer, self._post = writer, post
+        # The latest checkpoint of each batch that the writer is yet to bring. A later one takes its turn.
+        self._wanted: dict[Flight, tuple[Saved, Blob]] = {}
+        self._lock = threading.Lock()
 
     def reported(self, flight: Flight | None, saved: Saved) -> None:
         if saved.data is None:
             # Adopted even if it is late, because dropping it is what removes it.
             blob = self._store.adopt(saved.blob)
             if flight and saved.serial > flight.saved:
-                self._writer.run(functools.partial(self._bring, flight, saved, blob))
+                self._want(flight, saved, blob)
         elif flight and saved.serial > flight.saved:
             self._writer.run(functools.partial(self._write, flight, saved))
 
@@ -41,6 +45,14 @@ class Checkpoints:
             work = span.node.work
             self._journal.record_checkpoint(span, blob)
             work.keep_checkpoint(span.start, blob)
+
+    def _want(self, flight: Flight, saved: Saved, blob: Blob) -> None:
+        with self._lock:
+            waiting = self._wanted.get(flight)
+            if not waiting or waiting[0].serial < saved.serial:
+                self._wanted[flight] = saved, blob
+        if not waiting:
+            self._writer.run(functools.partial(self._bring, flight))
 
     # In other threads
 
@@ -59,7 +71,9 @@ class Checkpoints:
             self._writer.wait_until_idle(_WRITING_SECONDS)
         return is_here
 
-    def _bring(self, flight: Flight, saved: Saved, blob: Blob) -> None:
+    def _bring(self, flight: Flight) -> None:
+        with self._lock:
+            saved, blob = self._wanted.pop(flight)
         if self.bring(blob):
             self._post(CheckpointArrived(flight, saved, blob))
 

@@ -20,6 +20,10 @@ class ReusedTask(NamedTuple):
     # The result's id, and whether the journal has it at another place.
     result: int
     moved: bool
+    # The id by which its dependents know it.
+    identity: int
+    # The id of its record, if only `farcall keep` lets it be reused. It is then recorded anew.
+    vouched_record: int | None = None
 
 
 class ReusedRows(NamedTuple):
@@ -29,6 +33,9 @@ class ReusedRows(NamedTuple):
     chunk: Chunk
     row_bytes: float
     moved: bool
+    # What to add to a row to get its result's id. The chunk has the same for the id that dependents know.
+    result_shift: int
+    vouched_record: int | None = None
 
 
 class Resumed(NamedTuple):

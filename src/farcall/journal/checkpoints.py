@@ -19,11 +19,21 @@ class _Entry(NamedTuple):
     checksum: str
 
 
+class _Unsaved(NamedTuple):
+    name: str
+    family: bytes
+    place: SeriesPlace
+    tags: bytes
+    blob: Blob
+
+
 class StoredCheckpoints:
     def __init__(self, database: Database, store: BlobStore) -> None:
         self._database, self._store = database, store
         # Those of earlier runs that no call has taken: by family, and by the digest of the call's tags.
         self.unclaimed: dict[bytes, dict[bytes, list[_Entry]]] = {}
+        # By the name of its file.
+        self._unsaved: dict[str, _Unsaved] = {}
         self._obsolete: collections.deque[str] = collections.deque()
         query = "SELECT family, tags, series, position, file, checksum FROM checkpoints WHERE python = ? ORDER BY 3, 4"
         for family, tags, series, position, *file in database.select(query, PYTHON):
@@ -44,13 +54,21 @@ class StoredCheckpoints:
     # In the writer's thread
 
     def add(self, name: str, family: bytes, place: SeriesPlace, tags: Tags, blob: Blob) -> None:
-        checksum = self._database.add_files({blob.name: blob.path})[blob.name]
-        row = family, _digest_of(tags, 0), *place, storable(name), self._database.run, PYTHON, blob.name, checksum
-        self._database.put("checkpoints", *row)
+        """Note a checkpoint for `save`. On a slow disk, a later one often replaces it before that."""
+        self._unsaved[blob.name] = _Unsaved(name, family, place, _digest_of(tags, 0), blob)
 
     def drop(self, file: str) -> None:
-        self._database.change("DELETE FROM checkpoints WHERE file = ?", file)
-        self._obsolete.append(file)
+        if not self._unsaved.pop(file, None):
+            self._database.change("DELETE FROM checkpoints WHERE file = ?", file)
+            self._obsolete.append(file)
+
+    def save(self) -> None:
+        """Before a commit."""
+        database, unsaved, self._unsaved = self._database, self._unsaved, {}
+        checksums = database.add_files({file: each.blob.path for file, each in unsaved.items()}) if unsaved else {}
+        for file, each in unsaved.items():
+            key = each.family, each.tags, *each.place
+            database.put("checkpoints", *key, storable(each.name), database.run, PYTHON, file, checksums[file])
 
     def drop_edited(self, families: Collection[bytes]) -> None:
         """When a run has finished: those of its stages, as they were before an edit."""

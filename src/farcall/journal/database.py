@@ -1,8 +1,10 @@
 """The journal's files, open for writing. One process at a time may have them."""
 
+import collections
 import contextlib
 import json
 import os
+import secrets
 import shutil
 import socket
 import sqlite3
@@ -11,19 +13,35 @@ import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import JournalError
 from ..system.disk import is_on_network, sync
 from ..system.turns import try_lock_for_this_process
 from ..work.tally import Activity, Tally
 from . import schema
+from .privacy import close_to_others, make_private
 from .records import PYTHON, Record, file_checksum, load_record
 from .roots import project_root
 
 # Stands for this start of the script. Processes that it forks share it.
 SCRIPT_START = os.urandom(8).hex()
 _opening = threading.Lock()
+# A run's ids start up to this far on, at random, in case two machines start one at the same moment.
+_ID_SPREAD = 1 << 32
+
+
+class Place(NamedTuple):
+    """Where a record or a move puts some results, as in the tables `calls` and `moves`."""
+
+    first: int
+    size: int
+    series: int
+    start: int
+    extent: int
+    # The move's rowid, or None for a record.
+    move: int | None
+    succeeded: int
 
 
 @contextlib.contextmanager
@@ -40,22 +58,30 @@ def writing(path: Path) -> Iterator[tuple[sqlite3.Connection, int]]:
             verdict = connection.execute("PRAGMA quick_check(1)").fetchone()[0]
             if verdict != "ok":
                 raise JournalError(f"{path} is damaged ({' '.join(verdict.split())}). It was left as it is.")
-            # Past every id that was ever given out, even if the last record is damaged or was deleted.
-            (next_id,) = connection.execute(
-                "SELECT max(coalesce((SELECT max(id + count) FROM (SELECT * FROM calls ORDER BY id DESC LIMIT 1)), 0),"
-                " coalesce((SELECT max(result + count) FROM uses), 0))"
-            ).fetchone()
             connection.execute("PRAGMA synchronous = FULL")
             schema.upgrade(connection)
-            (spent,) = connection.execute("SELECT coalesce(max(spent_ids), 0) FROM runs").fetchone()
-        yield connection, max(next_id, spent)
+            first_id = _first_free_id(connection)
+        yield connection, first_id
     finally:
         with _opening:
             undo.close()
 
 
+def _first_free_id(connection: sqlite3.Connection) -> int:
+    """An id past all that were ever given out, even if the last record is damaged or was deleted."""
+    last_record = "SELECT max(id + count) FROM (SELECT * FROM calls ORDER BY id DESC LIMIT 1)"
+    (recorded,) = connection.execute(last_record).fetchone()
+    (spent,) = connection.execute("SELECT max(spent_ids) FROM runs").fetchone()
+    known = [number for number in (recorded, spent) if type(number) is int]
+    return max([time.time_ns(), *known]) + secrets.randbelow(_ID_SPREAD)
+
+
 def _exists(path: Path) -> bool:
     return path.exists() and (not path.is_file() or path.stat().st_size > 0)
+
+
+def _open_private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
 
 
 def _take_lock(path: Path, undo: contextlib.ExitStack) -> None:
@@ -65,8 +91,9 @@ def _take_lock(path: Path, undo: contextlib.ExitStack) -> None:
     if _exists(path):
         schema.check_header(path)
     values = schema.values_folder(path)
-    values.mkdir(parents=True, exist_ok=True)
-    lock = undo.enter_context(open(values / "lock", "ab"))  # noqa: SIM115
+    values.mkdir(0o700, parents=True, exist_ok=True)
+    make_private(path)
+    lock = undo.enter_context(open(values / "lock", "ab", opener=_open_private))  # noqa: SIM115
     if not try_lock_for_this_process(lock):
         raise JournalError(in_use)
     schema.open_here.add(path)
@@ -84,6 +111,7 @@ class Database:
         self._statements: list[tuple[str, tuple[Any, ...]]] = []
         self._in_use = threading.Lock()
         self._aside: set[str] = set()
+        self._outdated_moves: collections.deque[int] = collections.deque()
         with schema.as_journal_error(self.path, "open"), contextlib.ExitStack() as undo:
             self._connection, self.first_new_id = undo.enter_context(writing(self.path))
             # By format from 2 on: results with lower ids were recorded in an earlier one.
@@ -134,6 +162,8 @@ class Database:
                     except OSError:
                         target.unlink(missing_ok=True)
                         raise
+                with contextlib.suppress(OSError):  # Its folder is closed too, or a warning has said why not.
+                    close_to_others(target)
                 sync(target)
                 checksums[name] = file_checksum(target)
             sync(self.values)
@@ -165,20 +195,26 @@ class Database:
                 database.executemany(f"REPLACE INTO {table} VALUES ({', '.join('?' * len(added[0]))})", added)
             for statement in statements:
                 database.execute(*statement)
+            outdated = [(self._outdated_moves.popleft(),) for _ in range(len(self._outdated_moves))]
+            database.executemany("DELETE FROM moves WHERE rowid = ?", outdated)
             update = "UPDATE runs SET updated = ?, state = ?, waiting = ? WHERE id = ?"
             database.execute(update, (time.time(), state, storable(waiting), self.run))
 
-    def earlier_places(self, family: bytes) -> list[tuple[int, ...]]:
-        """Records and moves, oldest first: first id, count, series, start, extent, is a record, succeeded."""
+    def earlier_places(self, family: bytes) -> list[Place]:
+        """The family's records and moves, oldest first."""
         query = (
-            "SELECT id, 1, 0, id, count, series, start, extent, 1, plain IS NOT NULL FROM calls"
+            "SELECT id, 1, id, count, series, start, extent, NULL AS move, plain IS NOT NULL FROM calls"
             " WHERE family = :family AND id < :id UNION ALL"
-            " SELECT before, 0, rowid, result, count, series, start, extent, 0, 1 FROM moves"
-            " WHERE family = :family AND run < :run ORDER BY 1, 2, 3"
+            " SELECT before, 0, result, count, series, start, extent, rowid, 1 FROM moves"
+            " WHERE family = :family AND run < :run ORDER BY 1, 2, move"
         )
         with schema.as_journal_error(self.path, "read"), self._in_use:
             rows = self._connection.execute(query, {"family": family, "id": self.first_new_id, "run": self.run})
-            return [row[3:] for row in rows if all(type(value) is int for value in row)]
+            return [Place(*row[2:]) for row in rows if all(type(value) is int for value in row[:7])]
+
+    def drop_moves(self, moves: Iterable[int]) -> None:
+        """Have the next commit delete these. Any thread may call it."""
+        self._outdated_moves.extend(moves)
 
     def earlier_families(self) -> dict[str, set[bytes]]:
         """By the name of their calls, as `storable` gives it."""

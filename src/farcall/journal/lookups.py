@@ -3,6 +3,8 @@
 import functools
 import logging
 import pickle
+import shlex
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -24,6 +26,7 @@ from .differences import Differences
 from .evidence import Evidence
 from .file_checks import FileChecks
 from .file_records import Outputs
+from .keeping import Keeping
 from .places import with_moved_paths, working_folder_of
 from .recall import Hit, Recall, SeriesPlace, Tags
 from .records import Record, file_checksum
@@ -49,8 +52,11 @@ class RowsQuery(NamedTuple):
 class _OpenRecord:
     """A record whose results are being handed out."""
 
-    def __init__(self, count: int, page: Page, spoiled: IndexSet, evidence: Evidence | None) -> None:
+    def __init__(self, record: Record, page: Page, spoiled: IndexSet, evidence: Evidence | None) -> None:
+        count = record.count
         self.page, self.unclaimed, self.evidence = page, count, evidence
+        # The id by which dependents know its first result.
+        self.identity = record.identity_of(record.id)
         blobs = {blob for some in page.blobs.values() for blob in some}
         self.row_bytes = (page.kept.size + sum(blob.size for blob in blobs)) / count
         # Positions whose values cannot be used.
@@ -82,7 +88,11 @@ class Lookups:
             family: None for families in self.families_by_name.values() for family in families
         }
         self._explained: set[str] = set()
-        self.differences = Differences(database, keys, self.explain)
+        self.differences = Differences(database, keys, self.explain_change)
+        self.keeping = Keeping(database, self.families_by_name, is_interactive=hasattr(sys, "ps1"))
+        # The identities of the results that this run has reused, so that no two calls get copies of one.
+        self._given = IndexSet()
+        self._has_copies = bool(self.keeping or database.select("SELECT 1 FROM calls WHERE origin NOTNULL LIMIT 1"))
         self._events = EventLog()
         self._opened: dict[int, _OpenRecord] = {}
         self._counterparts: dict[tuple[Definition, int], list[type]] = {}
@@ -95,6 +105,11 @@ class Lookups:
         if name not in self._explained:
             self._explained.add(name)
             log.warning("%s %s", name, news)
+
+    def explain_change(self, name: str, news: str) -> None:
+        """As `explain`, for a change that the user may know to be harmless."""
+        command = shlex.join(["farcall", "keep", str(self._database.path), name])
+        self.explain(name, f"{news} If the old results still hold, `{command}` has the next run take them.")
 
     def answer(
         self, tasks: Sequence[TaskQuery], rows: Sequence[RowsQuery], then: Callable[[list[Found]], object]
@@ -142,23 +157,32 @@ class Lookups:
         return row in stage.unscreened or row in stage.dirty
 
     def _find_task_by_any_key(self, query: TaskQuery) -> ReusedTask | None:
-        task = query.task
-        for known, tags in zip(task.work.former, query.former_tags, strict=True):
-            if found := self._find_task(query._replace(tags=tags), known):
-                return found._replace(moved=False)  # A result stays in the family that recorded it.
-        if not (found := self._find_task(query, task.work)) and (recall := self._recall(task.work.family)):
+        task, work, findings = query.task, query.task.work, list[str]()
+        for known, tags in zip(work.places, [*query.former_tags, query.tags], strict=True):
+            if found := self._find_task(query._replace(tags=tags), known, findings):
+                # A result stays in the family that recorded it.
+                return found if known is work else found._replace(moved=False)
+        for hit in self._vouched(work, query.tags, [0]):
+            opened = self._open(self.keeping, hit, task)
+            if opened and hit.result - hit.record not in opened.spoiled:
+                return self._reused_task(task, hit, opened, is_vouched=True)
+        if findings:
+            self._explain_files(work, 0, findings[0])
+        if recall := self._recall(work.family):
             self.differences.note_missed_task(task, recall, query.tags)
-        return found
+        return None
 
     def _find_rows_by_any_key(self, query: RowsQuery, asked: dict[StageNode, IndexSet]) -> list[Found]:
         work, missed = query.stage.work, IndexSet(query.start, query.stop)
         found: list[Found] = []
-        for known, read in zip(work.places, [*query.former_tags, query.tags], strict=True):
-            if not missed or not (recall := self._recall(known.family)):
+        findings: list[tuple[range, str]] = []
+        read_tags = functools.cache(query.tags)
+        for known, read in zip(work.places, [*query.former_tags, read_tags], strict=True):
+            if not missed or not self._recall(known.family):
                 continue
             tags, is_due = read(), functools.partial(self._is_due, asked, known.family)
             # Another result of the same call may be true again, as after an edit that was undone.
-            wanted, findings = list(missed), list[tuple[range, str]]()
+            wanted = list(missed)
             while wanted:
                 start, stop = wanted.pop(0)
                 own = functools.partial(_rows_of, tags, start - query.start, stop - query.start)
@@ -168,11 +192,15 @@ class Lookups:
                     found.append(rows if known is work else rows._replace(moved=False))
                 findings += stale
                 wanted += _runs(rows for rows, _ in stale)
-            for stale_rows, finding in findings:
-                for row, _ in missed.within(stale_rows.start, stale_rows.stop, most=1):
-                    self._explain_files(work, row, finding)
-            if known is work:
-                self.differences.note_missed_rows(query.stage, recall, query.start, tags, missed)
+        if missed and self.keeping.may_have(work):
+            for rows in self._find_vouched_rows(query.stage, query.start, read_tags(), missed):
+                missed.remove(rows.start, rows.stop)
+                found.append(rows)
+        for stale_rows, finding in findings:
+            for row, _ in missed.within(stale_rows.start, stale_rows.stop, most=1):
+                self._explain_files(work, row, finding)
+        if missed and (recall := self._recall(work.family)):
+            self.differences.note_missed_rows(query.stage, recall, query.start, read_tags(), missed)
         for known, read in zip(work.places, [*query.former_tags, query.tags], strict=True):
             if missed and known.family in self.checkpoints.unclaimed:
                 tags = read()
@@ -181,19 +209,18 @@ class Lookups:
                 found += [Resumed(work, row, blob) for (_, row), blob in claimed.items()]
         return found
 
-    def _find_task(self, query: TaskQuery, known: Work | FormerPlace) -> ReusedTask | None:
-        task, recall, findings = query.task, self._recall(known.family), []
+    def _find_task(self, query: TaskQuery, known: Work | FormerPlace, findings: list[str]) -> ReusedTask | None:
+        """Adds to `findings` why results of the same call no longer hold."""
+        task, recall = query.task, self._recall(known.family)
+        is_vouched = self._is_vouched(task.work, known)
         while recall and (hits := recall.claim(0, known.place, query.tags)):
             hit = hits[0]
             opened, position = self._open(recall, hit, task), hit.result - hit.record
-            if not opened or position in opened.spoiled:
+            if not opened or position in opened.spoiled or opened.identity + position in self._given:
                 break
-            if not (stale := self._stale(opened, position, position + 1, task)):
-                cell, blobs = self._shelf.load(opened.page.kept)[position], opened.page.blobs.get(position, ())
-                return ReusedTask(task, cell, blobs, hit.result, hit.moved)
+            if is_vouched or not (stale := self._stale(opened, position, position + 1, task)):
+                return self._reused_task(task, hit, opened, is_vouched=is_vouched)
             findings.append(stale[0][1])
-        if findings:
-            self._explain_files(task.work, 0, findings[0])
         return None
 
     def _find_rows(
@@ -203,19 +230,64 @@ class Lookups:
         stage, start = query.stage, query.start
         if not (recall := self._recall(known.family)):
             return [], []
-        found, stale = [], []
+        found, stale, is_vouched = [], [], self._is_vouched(stage.work, known)
         for hit in recall.claim(known.place, start, query.tags(), query.length, is_due):
             if opened := self._open(recall, hit, stage):
-                id_shift = hit.result - start - hit.start
-                chunk = Chunk(opened.page, id_shift - hit.record, id_shift)
                 usable, first = IndexSet(start + hit.start, start + hit.stop), hit.result - hit.record
-                for low, high in opened.spoiled:
-                    usable.remove(low - chunk.shift, high - chunk.shift)
-                for positions, finding in self._stale(opened, first, first + hit.stop - hit.start, stage):
-                    stale.append((range(positions.start - chunk.shift, positions.stop - chunk.shift), finding))
-                    usable.remove(stale[-1][0].start, stale[-1][0].stop)
-                found += [ReusedRows(stage, low, high, chunk, opened.row_bytes, hit.moved) for low, high in usable]
+                shift = first - start - hit.start
+                if not is_vouched:
+                    for positions, finding in self._stale(opened, first, first + hit.stop - hit.start, stage):
+                        stale.append((range(positions.start - shift, positions.stop - shift), finding))
+                        usable.remove(stale[-1][0].start, stale[-1][0].stop)
+                found += self._reused_rows(stage, start, hit, opened, usable, is_vouched=is_vouched)
         return found, stale
+
+    def _is_vouched(self, work: Work, known: Work | FormerPlace) -> bool:
+        """An earlier format has no keys for arguments alone. `farcall keep` takes what has the same whole key there."""
+        return known is not work and self.keeping.covers(work)
+
+    def _vouched(self, work: Work, tags: Tags, rows: Iterable[int]) -> list[Hit]:
+        if not self.keeping.may_have(work):
+            return []
+        news = (
+            "runs again in spite of `farcall keep`: it was called with equal arguments under different code, "
+            "globals or files, and nothing tells which of those results is meant."
+        )
+        return self.keeping.claim(work, tags, rows, self._given, functools.partial(self.explain, work.name, news))
+
+    def _find_vouched_rows(self, stage: StageNode, start: int, tags: Tags, missed: IndexSet) -> list[ReusedRows]:
+        """`tags` are those from the row `start` on."""
+        found = []
+        for hit in self._vouched(stage.work, tags, [row - start for run in missed for row in range(*run)]):
+            if opened := self._open(self.keeping, hit, stage):
+                rows = IndexSet(start + hit.start, start + hit.stop)
+                found += self._reused_rows(stage, start, hit, opened, rows, is_vouched=True)
+        return found
+
+    def _reused_task(self, task: CallNode, hit: Hit, opened: _OpenRecord, *, is_vouched: bool) -> ReusedTask:
+        position = hit.result - hit.record
+        cell, blobs = self._shelf.load(opened.page.kept)[position], opened.page.blobs.get(position, ())
+        identity = opened.identity + position
+        if self._has_copies:
+            self._given.add(identity, identity + 1)
+        return ReusedTask(task, cell, blobs, hit.result, hit.moved, identity, hit.record if is_vouched else None)
+
+    def _reused_rows(
+        self, stage: StageNode, start: int, hit: Hit, opened: _OpenRecord, rows: IndexSet, *, is_vouched: bool
+    ) -> list[ReusedRows]:
+        """Those of the hit's `rows` whose values can be used. The hit counts its rows from `start`."""
+        result_shift = hit.result - start - hit.start
+        shift = result_shift - hit.record
+        chunk = Chunk(opened.page, shift, opened.identity + shift)
+        for low, high in opened.spoiled:
+            rows.remove(low - shift, high - shift)
+        if self._has_copies:
+            for low, high in self._given.within(start + hit.start + chunk.id_shift, start + hit.stop + chunk.id_shift):
+                rows.remove(low - chunk.id_shift, high - chunk.id_shift)
+            for low, high in rows:
+                self._given.add(low + chunk.id_shift, high + chunk.id_shift)
+        record = hit.record if is_vouched else None
+        return [ReusedRows(stage, *run, chunk, opened.row_bytes, hit.moved, result_shift, record) for run in rows]
 
     def _stale(self, opened: _OpenRecord, start: int, stop: int, node: Node) -> list[tuple[range, str]]:
         if not opened.evidence or not node.policy.check_files:
@@ -225,11 +297,11 @@ class Lookups:
         )
 
     def _explain_files(self, work: Work, row: int, finding: str) -> None:
-        self.explain(
+        self.explain_change(
             work.name, f"runs again where files differ, and so do its dependents. For {work.label(row)}, {finding}."
         )
 
-    def _open(self, recall: Recall, hit: Hit, node: Node) -> _OpenRecord | None:
+    def _open(self, recall: Recall | Keeping, hit: Hit, node: Node) -> _OpenRecord | None:
         opened = self._opened.pop(hit.record, None)
         if not opened:
             record = recall.record(hit.record)
@@ -251,9 +323,7 @@ class Lookups:
                         elif own:
                             blobs[position] = own
                 data = encode(cells)
-            opened = _OpenRecord(
-                record.count, Page(self._shelf.keep(data), bool(record.plain), blobs), spoiled, evidence
-            )
+            opened = _OpenRecord(record, Page(self._shelf.keep(data), bool(record.plain), blobs), spoiled, evidence)
         opened.unclaimed -= hit.stop - hit.start
         if opened.unclaimed:
             self._opened[hit.record] = opened
@@ -279,6 +349,8 @@ class Lookups:
         for definition in cell[2]:
             # Otherwise the value would be of a look-alike class, and unequal to the script's own instances.
             classes = self._classes_for(definition)
+            if not classes and (record.origin is not None or self.keeping.covers(node.work)):
+                classes = self._keys.classes_named(*definition[:2])  # The user has vouched for the edited class.
             if len(classes) > 1:
                 self.explain(node.work.name, f"runs again: several classes {definition[1]} could be its result's")
                 return None

@@ -6,6 +6,7 @@ nothing per task, and keeps each of several identical calls with its own value. 
 call, results are searched by key, and identical calls take theirs in order.
 """
 
+import collections
 import functools
 import logging
 import math
@@ -14,7 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ..planning.intervals import IndexSet, RunMap
-from .database import Database
+from .database import Database, Place
 from .records import Record
 
 log = logging.getLogger("farcall")
@@ -52,11 +53,15 @@ class Recall:
         # The results of identical calls are a list, with the one to take next at its end.
         self._by_key: dict[Key, int | list[int]] | None = None
         self._load = functools.lru_cache(4)(self._load_record)
-        for first, count, series, start, extent, is_record, succeeded in database.earlier_places(family):
+        places = database.earlier_places(family)
+        database.drop_moves(outdated := _outdated_moves(places))
+        for first, count, series, start, extent, move, succeeded in places:
+            if move in outdated:
+                continue
             self._places.setdefault(series, RunMap()).put(start, start + count, first - start)
             self._homes.put(first, first + count, (series, first - start))
             self._extents[series] = extent
-            if is_record:
+            if move is None:
                 self._records.put(first, first + count, None)
                 if succeeded:
                     self._unclaimed.add(first, first + count)
@@ -122,7 +127,7 @@ class Recall:
                         count = self._run_length(
                             found, keys, row - low, (open_place[0][0] if open_place else high) - row
                         )
-                    _append(hits, self._take(found, count, (series, start + row), row))
+                    append_hit(hits, self._take(found, count, (series, start + row), row))
                 row += count
         return hits
 
@@ -221,7 +226,23 @@ class Recall:
         return None
 
 
-def _append(hits: list[Hit], hit: Hit) -> None:
+def _outdated_moves(places: Sequence[Place]) -> set[int]:
+    """The moves that say nothing any more, as later ones have taken all their results and all their places."""
+    outdated: set[int] = set()
+    results, rows = IndexSet(), collections.defaultdict[int, IndexSet](IndexSet)
+    for place in reversed(places):
+        if place.move is not None:
+            ids, own = (place.first, place.first + place.size), (place.start, place.start + place.size)
+            if results.covers(*ids) and rows[place.series].covers(*own):
+                outdated.add(place.move)
+            else:
+                results.add(*ids)
+                rows[place.series].add(*own)
+    return outdated
+
+
+def append_hit(hits: list[Hit], hit: Hit) -> None:
+    """Add the hit, as part of the last one if it follows that."""
     last = hits[-1] if hits else hit
     if last[1:] == (hit.start, hit.result - hit.start + last.start, hit.record, hit.moved):
         hits[-1] = last._replace(stop=hit.stop)

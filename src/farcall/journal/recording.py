@@ -27,6 +27,7 @@ from .file_records import FileRecorder
 from .lookups import Lookups
 from .recall import Tags
 from .records import PYTHON, Record
+from .renewing import Renewals
 from .resuming import Resumer
 from .tags import stage_family, stage_tags, task_tags
 from .versions import Versions
@@ -44,6 +45,7 @@ class Recorder(Journal):
         self._lookups, self._checkpoints, self._versions = lookups, lookups.checkpoints, versions
         self._files, self.project, self._has_reused = FileRecorder(database, lookups.outputs), database.root, False
         self._failed_calls, self._activity = FailedCallWriter(database), Activity([], {})
+        self._renewals = Renewals(database)
         self._next_id: int = database.first_new_id
         # By family: how many calls of `submit`, or how many arrays, this run has had.
         self._counts: collections.Counter[bytes] = collections.Counter()
@@ -78,11 +80,16 @@ class Recorder(Journal):
         for reuse in reused:
             span: WorkSpan
             if isinstance(reuse, ReusedTask):
-                span, result = Span(0, reuse.task, 0, 1), reuse.result
-                reuse.task.work.result_id = result
+                span, result, identity = Span(0, reuse.task, 0, 1), reuse.result, reuse.identity
+                reuse.task.work.result_id = identity
             else:
-                span, result = Span(0, reuse.stage, reuse.start, reuse.stop), reuse.start + reuse.chunk.id_shift
+                span = Span(0, reuse.stage, reuse.start, reuse.stop)
+                result, identity = reuse.start + reuse.result_shift, reuse.start + reuse.chunk.id_shift
             work, count = span.node.work, span.stop - span.start
+            if reuse.vouched_record is not None:
+                content = functools.partial(self._renewals.content, reuse.vouched_record, result, count)
+                result = self.reserve_ids(count)
+                self._add_calls([span], count, result, content, identity)
             work.tally.reused += count
             self._add_row("uses", work.tally.id, work.number(span.start), count, result)
             if reuse.moved:
@@ -198,26 +205,39 @@ class Recorder(Journal):
             if span.start <= row < span.stop:
                 self._writes.append(functools.partial(self._checkpoints.drop, checkpoint.name))
 
-    def _add_calls(self, spans: Sequence[WorkSpan], count: int, first_id: int, content: "_Content | None") -> None:
+    def _add_calls(
+        self,
+        spans: Sequence[WorkSpan],
+        count: int,
+        first_id: int,
+        content: "_Content | None",
+        origin: int | None = None,
+    ) -> None:
         _, node, start, stop = spans[0]
         if isinstance(node, Stage):
-            self._add_record(spans[0], count, first_id, stage_tags(node, start, stop, self._shelf), content)
+            self._add_record(spans[0], count, first_id, stage_tags(node, start, stop, self._shelf), content, origin)
         else:
             tags = task_tags([span.node for span in spans if isinstance(span.node, Task)])
-            self._add_record(spans[0], count, first_id, lambda: tags, content)
+            self._add_record(spans[0], count, first_id, lambda: tags, content, origin)
 
     def _add_failed_calls(self, span: WorkSpan, first_id: int) -> None:
         if span.node.work.call:
             self._add_calls([span], span.stop - span.start, first_id, None)
 
     def _add_record(
-        self, span: WorkSpan, count: int, first_id: int, tags: Callable[[], Tags], content: "_Content | None"
+        self,
+        span: WorkSpan,
+        count: int,
+        first_id: int,
+        tags: Callable[[], Tags],
+        content: "_Content | None",
+        origin: int | None = None,
     ) -> None:
         name, family, place = span.node.work.name, span.node.work.family, self._place(span)
 
         def write() -> None:
             plain, blobs, cells, files = content() if content else (None, "{}", None, None)
-            record = Record(first_id, count, family, *place, plain, PYTHON, blobs, encode(tags()), cells, files)
+            record = Record(first_id, count, family, *place, plain, PYTHON, blobs, encode(tags()), cells, files, origin)
             self._database.add_record(record, name)
 
         self._writes.append(write)
@@ -247,6 +267,7 @@ class Recorder(Journal):
             for writes, _ in commits:
                 for write in writes:
                     write()
+            self._checkpoints.save()
             self._lookups.differences.save()
             self._lookups.files.save()
             self._database.commit(self._state, self._waiting)

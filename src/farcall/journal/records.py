@@ -29,13 +29,20 @@ class Record(NamedTuple):
     tags: bytes
     cells: bytes | None
     files: bytes | None = None
+    origin: int | None = None
 
     def checksum(self) -> bytes:
         hasher = xxhash.xxh3_128(repr(self[:9]).encode())
         hasher.update(self.tags)
         hasher.update(self.cells or b"")
         hasher.update(self.files or b"")
+        if self.origin is not None:
+            hasher.update(repr(self.origin).encode())
         return hasher.digest()
+
+    def identity_of(self, result: int) -> int:
+        """The id by which the keys of its dependents know one of its results."""
+        return result if self.origin is None else self.origin + result - self.id
 
     def as_row(self, name: str) -> tuple[object, ...]:
         return (*self[:6], name, *self[6:9], self.checksum(), *self[9:])

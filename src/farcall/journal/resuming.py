@@ -113,6 +113,7 @@ class Resumer:
     def _may_have(self, work: Work, in_use: Container[bytes]) -> bool:
         lookups = self._lookups
         may_have = lookups.may_have(work.family) or any(lookups.may_have(known.family) for known in work.former)
+        may_have = may_have or lookups.keeping.may_have(work)
         if work.family not in self._seen:
             self._seen.add(work.family)
             earlier = lookups.families_by_name.get(storable(work.name), ())

@@ -109,13 +109,20 @@ CREATE TABLE set_aside (
 );
 """
 
-# It only adds, too.
+# It only adds, too. A run's ids start at about the time in nanoseconds, so that two copies of a journal do not give out
+# the same ones: a result's id, and a run's `first_id`, can stay what they are when copies are merged. A family or a tag
+# that depends on the user's code ends in a part that does not, as in keys/without_code.py.
 _TO_FORMAT_3 = """
 -- `upgrade` now has a row for each format after the first. Results with lower ids were recorded before that format.
 ALTER TABLE upgrade ADD COLUMN format INTEGER DEFAULT 2;
 INSERT INTO upgrade SELECT max(coalesce(max(id + count), 0), (SELECT max(first_id) FROM upgrade)), 3 FROM calls;
 -- A random text that is the same for all the runs of one process, and so of one start of the script.
 ALTER TABLE runs ADD COLUMN script_start TEXT;
+-- If the results were copied from an earlier record: the id by which the keys of dependents know the first of them.
+ALTER TABLE calls ADD COLUMN origin INTEGER;
+CREATE INDEX calls_with_origin ON calls (origin) WHERE origin IS NOT NULL;
+-- The stages that `farcall keep` named, or NULL for all. `run` was the latest run at the time.
+CREATE TABLE vouched (run INTEGER, name TEXT);
 """
 # By format, what makes it of the one before.
 _UPGRADES = {2: _TO_FORMAT_2, 3: _TO_FORMAT_3}
@@ -200,6 +207,7 @@ def format_of(database: sqlite3.Connection) -> int:
 def create(path: Path) -> None:
     draft = values_folder(path) / "draft"
     draft.unlink(missing_ok=True)
+    draft.touch(0o600)
     with contextlib.closing(sqlite3.connect(draft)) as database:
         database.executescript(
             "PRAGMA page_size = 16384; PRAGMA journal_mode = OFF; BEGIN;"

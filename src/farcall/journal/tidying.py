@@ -4,8 +4,9 @@ import contextlib
 import json
 import os
 import pickle
+import re
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from .evidence import Evidence
 from .reading import stage_names
 from .records import Record, load_record
 
-_TABLES_BY_RUN = "stages", "uses", "failures", "batches", "output", "failed_calls", "running", "set_aside"
+_TABLES_BY_RUN = "stages", "uses", "failures", "batches", "output", "failed_calls", "running", "set_aside", "vouched"
 
 
 class Pruned(NamedTuple):
@@ -27,68 +28,132 @@ class Pruned(NamedTuple):
     bytes: int
 
 
+class Kept(NamedTuple):
+    # Empty for all.
+    names: list[str]
+    has_earlier_formats: bool
+
+
 def forget(journal: "str | os.PathLike[str]", stage: str) -> int:
-    """Drop a stage's results, old ones too, and return how many. Its dependents' keys then match no result."""
-    path = Path(journal).resolve()
+    """Drop the results of all stages of a name, or of one as "score #2", old ones too, and return how many.
+
+    The keys of their dependents then match no result.
+    """
+    path, wanted = Path(journal).resolve(), storable(stage)
     with _changing(path) as database:
-        (run,) = database.execute("SELECT max(run) FROM stages").fetchone()
-        names = stage_names(database, run)
-        chosen = next((key for key, unique in names.items() if unique == storable(stage)), None)
-        query = "SELECT name FROM stages WHERE run = ? AND id = ?"
-        (name,) = database.execute(query, (run, chosen)).fetchone() or [storable(stage)]
+        (latest,) = database.execute("SELECT max(run) FROM stages").fetchone()
+        runs = _latest_start(database, latest)
+        names = {
+            (run, key): name
+            for run in runs
+            for key, name in database.execute("SELECT id, name FROM stages WHERE run = ?", (run,))
+        }
+        numbered = stage_names(database, latest)
+        chosen = [key for key, name in names.items() if name == wanted]
+        chosen = chosen or [(latest, key) for key, unique in numbered.items() if unique == wanted]
+        name = names[chosen[0]] if chosen else wanted
         doomed = _ids(database.execute("SELECT id, count FROM calls WHERE name = ?", (name,)))
-        if chosen is None and not doomed:
-            known = ", ".join(list(names.values())[:30]) or "none"
-            raise JournalError(f"{path} has no stage {stage!r}. Those of its latest run are: {known}")
-        for key, first, count in database.execute("SELECT stage, result, count FROM uses WHERE run = ?", (run,)):
-            (doomed.add if key == chosen else doomed.remove)(first, first + count)
+        if not chosen and not doomed:
+            raise JournalError(
+                f"{path} has no stage {stage!r}. Those of its latest run are: {_listed(numbered.values())}"
+            )
+        query = "SELECT run, stage, result, count FROM uses WHERE run = ?"
+        uses = [use for run in runs for use in database.execute(query, (run,))]
+        for _, _, first, count in uses:
+            doomed.remove(first, first + count)
+        chosen_stages = set(chosen)
+        for run, key, first, count in uses:
+            if (run, key) in chosen_stages:
+                doomed.add(first, first + count)
         database.execute("DELETE FROM checkpoints WHERE name = ?", (name,))
         return _drop(database, doomed)
 
 
+def keep(journal: "str | os.PathLike[str]", stages: Sequence[str]) -> Kept:
+    """Have the next start of the script take the recorded results of these stages, or of all, by their arguments."""
+    path = Path(journal).resolve()
+    with _writing(path) as (database, _), database:
+        known = {name for (name,) in database.execute("SELECT name FROM calls UNION SELECT name FROM stages")}
+        names = set()
+        for stage in map(storable, stages):
+            name = stage if stage in known else re.sub(r" #\d+$", "", stage)
+            if name not in known:
+                raise JournalError(f"{path} has no stage {stage!r}. Its stages are: {_listed(sorted(known))}")
+            names.add(name)
+        rows = [(name,) for name in names] or [(None,)]
+        database.executemany("INSERT INTO vouched SELECT coalesce(max(id), 0), ? FROM runs", rows)
+        query = "SELECT name FROM calls WHERE id < (SELECT max(first_id) FROM upgrade) AND plain NOTNULL"
+        earlier = {name for (name,) in database.execute(query)}
+        return Kept(sorted(names), has_earlier_formats=bool(earlier & (names or known)))
+
+
 def prune(journal: "str | os.PathLike[str]") -> Pruned:
+    """Drop all that no run of the script's latest start has used."""
     path = Path(journal).resolve()
     size = _size(path)
     with _changing(path) as database:
-        query = "SELECT id, state, cut_short, first_id FROM runs ORDER BY id DESC LIMIT 1"
-        run, state, cut_short, first_id = database.execute(query).fetchone() or (None,) * 4
+        query = "SELECT id, state, cut_short FROM runs ORDER BY id DESC LIMIT 1"
+        latest, state, cut_short = database.execute(query).fetchone() or (None,) * 3
         if state != "finished" or cut_short:
             raise JournalError(f"the latest run of {path} did not finish, so it may still need more. Run it again.")
-        if not database.execute("SELECT 1 FROM stages WHERE run = ?", (run,)).fetchone():
+        runs = _latest_start(database, latest)
+        kept = f"({', '.join(map(str, runs))})"
+        if not database.execute(f"SELECT 1 FROM stages WHERE run IN {kept}").fetchone():
             raise JournalError(f"the latest run of {path} had no tasks. To drop everything, delete the journal.")
-        # Its failed calls stay, since they keep identical calls in their places.
+        # Their failed calls stay, since they keep identical calls in their places.
+        (first_id,) = database.execute("SELECT first_id FROM runs WHERE id = ?", (runs[-1],)).fetchone()
         query = "SELECT id, count FROM calls WHERE cells IS NOT NULL OR id < coalesce(?, id + 1)"
         doomed = _ids(database.execute(query, (first_id,)))
-        for first, count in database.execute("SELECT result, count FROM uses WHERE run = ?", (run,)):
+        for first, count in database.execute(f"SELECT result, count FROM uses WHERE run IN {kept}"):
             doomed.remove(first, first + count)
         for table in (*_TABLES_BY_RUN, "checkpoints"):
-            database.execute(f"DELETE FROM {table} WHERE run != ?", (run,))
-        database.execute("DELETE FROM runs WHERE id != ?", (run,))
+            database.execute(f"DELETE FROM {table} WHERE run NOT IN {kept}")
+        database.execute(f"DELETE FROM runs WHERE id NOT IN {kept}")
         dropped = _drop(database, doomed)
         _drop_unused_evidence(database)
     return Pruned(dropped, max(0, size - _size(path)))
 
 
+def _latest_start(database: sqlite3.Connection, run: int) -> list[int]:
+    """The runs of the start of the script that had this one, latest first."""
+    # Earlier formats did not note the start. There the host and the id of the process stand for it.
+    rows = database.execute(
+        "SELECT id, coalesce(script_start, host || ' ' || pid) FROM runs WHERE id <= ? ORDER BY id DESC", (run,)
+    ).fetchall()
+    return [number for number, start in rows if start == rows[0][1]]
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(list(names)[:30]) or "none"
+
+
 @contextlib.contextmanager
-def _changing(path: Path) -> Iterator[sqlite3.Connection]:
+def _writing(path: Path) -> Iterator[tuple[sqlite3.Connection, int]]:
+    """As `writing`, but the journal must exist."""
     with schema.as_journal_error(path, "change"):
         if path not in schema.open_here:
             schema.check_header(path)
-        with writing(path) as (database, next_id):
-            with database:
-                # Keys hold the ids of upstream results, so the id of a dropped one must never be given out again.
-                database.execute("UPDATE runs SET spent_ids = ? WHERE id = (SELECT max(id) FROM runs)", (next_id,))
-                yield database
-            query = "SELECT blobs FROM calls UNION ALL SELECT blobs FROM failed_calls"
-            needed = {name for (blobs,) in database.execute(query) for name in json.loads(blobs)}
-            needed.update(name for (name,) in database.execute("SELECT file FROM checkpoints"))
-            for file in schema.values_folder(path).iterdir():
-                if file.name not in needed and file.name != "lock" and file.is_file():
-                    file.unlink()
-            # It only makes room, and may not have the room for that.
-            with contextlib.suppress(sqlite3.OperationalError):
-                database.execute("VACUUM")
-                database.execute("PRAGMA journal_mode = DELETE")
+        with writing(path) as opened:
+            yield opened
+
+
+@contextlib.contextmanager
+def _changing(path: Path) -> Iterator[sqlite3.Connection]:
+    with _writing(path) as (database, next_id):
+        with database:
+            # Keys hold the ids of upstream results, so the id of a dropped one must never be given out again.
+            database.execute("UPDATE runs SET spent_ids = ? WHERE id = (SELECT max(id) FROM runs)", (next_id,))
+            yield database
+        query = "SELECT blobs FROM calls UNION ALL SELECT blobs FROM failed_calls"
+        needed = {name for (blobs,) in database.execute(query) for name in json.loads(blobs)}
+        needed.update(name for (name,) in database.execute("SELECT file FROM checkpoints"))
+        for file in schema.values_folder(path).iterdir():
+            if file.name not in needed and file.name != "lock" and file.is_file():
+                file.unlink()
+        # It only makes room, and may not have the room for that.
+        with contextlib.suppress(sqlite3.OperationalError):
+            database.execute("VACUUM")
+            database.execute("PRAGMA journal_mode = DELETE")
 
 
 def _drop(database: sqlite3.Connection, doomed: IndexSet) -> int:
@@ -123,6 +188,8 @@ def _part(record: Record, first: int, stop: int) -> Record:
     rows = slice(first - record.id, stop - record.id)
     tags = [column[rows] for column in pickle.loads(record.tags)]
     part = record._replace(id=first, count=stop - first, start=record.start + rows.start, tags=encode(tags))
+    if record.origin is not None:
+        part = part._replace(origin=record.identity_of(first))
     if record.cells is None:
         return part
     cells, checksums = pickle.loads(record.cells)[rows], record.blob_checksums()

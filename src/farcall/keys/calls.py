@@ -11,9 +11,9 @@ import xxhash
 
 from ..protocol.cells import LARGEST_INT, is_atom
 from ..shipping.collecting import Collector
-from .canonical import Unstable
 from .code import CodeDigests, NamedDigest
 from .dialect import Dialect
+from .errors import Unstable
 from .module_changes import ChangeDigests, FindChanges
 from .objects import Fingerprinter
 from .outlines import Outliner

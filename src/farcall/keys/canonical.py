@@ -15,6 +15,7 @@ from ..packing.inspection import nature
 from ..packing.residents import Shared
 from . import anatomy, bytecode
 from .dialect import Dialect
+from .errors import Unstable
 from .package_uses import PackageParts
 
 # Types that version 2 of marshal writes exactly, and with no regard to interning or identity.
@@ -22,10 +23,6 @@ FLAT = frozenset({type(None), bool, int, float, complex, str})
 _STANDARD_METACLASSES = frozenset({"builtins", "abc", "enum", "typing"})
 _SORT_KEY_STEPS = 2000
 _SORT_KEY_NESTING = 4
-
-
-class Unstable(Exception):
-    """The object has no fingerprint that is the same in every process. The argument says why."""
 
 
 class Walked(NamedTuple):

@@ -12,7 +12,7 @@ from ..shipping.origins import private_modules
 from ..shipping.snapshots import Snapshot
 from ..shipping.sources import Source
 from ..system.foreign_paths import relative
-from .canonical import Unstable
+from .errors import Unstable
 from .project import Project
 from .reach import Reach
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from .canonical import Unstable
 from .code import CodeDigests, NamedDigest
 from .dialect import Dialect
+from .errors import Unstable
 from .objects import Fingerprinter
 
 # Takes "module" or "module:function". Gives the changed values that this code can reach, each after its label.

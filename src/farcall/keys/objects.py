@@ -14,8 +14,9 @@ from ..packing.inspection.unchanged import watch
 from ..packing.parts import LARGE_BUFFER, pack
 from ..packing.pickler import dumps
 from ..packing.residents import Shared
-from .canonical import Unstable, Walk, Walked
+from .canonical import Walk, Walked
 from .dialect import Dialect
+from .errors import Unstable
 from .plain_data import NotPlain, PlainForms
 
 _KEPT_SUMMARIES = 1024

@@ -10,9 +10,9 @@ from typing import Any
 
 from ...keys import anatomy, forms
 from ...keys.calls import CallKeys
-from ...keys.canonical import Unstable
 from ...keys.code import CodeDigests
 from ...keys.dialect import Dialect
+from ...keys.errors import Unstable
 from ...packing.copying import call_apart
 from ...packing.inspection.imports import imported_by
 from ...packing.registry import rule_for

@@ -1,0 +1,133 @@
+"""Finds the results that the user has vouched for with `farcall keep`, by their arguments alone."""
+
+import collections
+import functools
+import pickle
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from ..keys.without_code import without_code
+from ..planning.intervals import IndexSet, RunMap
+from ..work.nodes import Work
+from .database import SCRIPT_START, Database, storable
+from .recall import Hit, Key, Tags, append_hit
+from .records import Record
+
+# A request holds until another start of the script than this one has had tasks.
+_REQUESTS = """
+SELECT name, run FROM vouched WHERE NOT EXISTS (
+    SELECT 1 FROM runs WHERE id > vouched.run AND script_start IS NOT ? AND id IN (SELECT run FROM stages)
+)
+"""
+
+
+class _Use(NamedTuple):
+    """Where a run used a result. These sort in the order of the script's calls."""
+
+    run: int
+    stage: int
+    row: int
+
+
+class _Candidate(NamedTuple):
+    use: _Use
+    result: int
+    record: int
+    # Its whole key, code included.
+    key: tuple[bytes, Key]
+
+
+class Keeping:
+    """The requests of `farcall keep` that hold for this run.
+
+    The driver's thread may call `covers` and `may_have`. All else is for the thread that looks up results.
+    """
+
+    def __init__(self, database: Database, families: Mapping[str, Iterable[bytes]], *, is_interactive: bool) -> None:
+        """`families` has the journal's families by name. In an interactive session, each executor is a new start."""
+        self._database, self._is_interactive = database, is_interactive
+        # By the name of a stage, or None for all: the latest run at the time of the request.
+        self._requests: dict[str | None, int] = dict(database.select(f"{_REQUESTS} ORDER BY run", SCRIPT_START))
+        # By the part of a family that leaves out the code.
+        self._families: dict[bytes, set[bytes]] = collections.defaultdict(set)
+        if self._requests:
+            for family in set().union(*families.values()):
+                self._families[without_code(family)].add(family)
+        self._candidates: dict[bytes, dict[Key, collections.deque[_Candidate] | None]] = {}
+        self.record = functools.lru_cache(4)(database.load)
+
+    def __bool__(self) -> bool:
+        return bool(self._requests)
+
+    def covers(self, work: Work) -> bool:
+        return bool(self._requests) and (None in self._requests or storable(work.name) in self._requests)
+
+    def may_have(self, work: Work) -> bool:
+        return self.covers(work) and without_code(work.family) in self._families
+
+    def claim(
+        self, work: Work, tags: Tags, rows: Iterable[int], given: IndexSet, on_doubt: Callable[[], None]
+    ) -> list[Hit]:
+        """Take a result for each of these rows of `tags`, other than those that this run was `given` already.
+
+        `on_doubt` is called if a row's arguments fit several results that came from different calls.
+        """
+        family = without_code(work.family)
+        if family not in self._candidates:
+            self._candidates[family] = self._index(family)
+        by_key = self._candidates[family]
+        requested = max(self._requests.get(name, 0) for name in (None, storable(work.name)))
+        hits: list[Hit] = []
+        for row in rows:
+            twins = by_key.get(without_code(tuple(column[row] for column in tags)), collections.deque())
+            if twins is None:
+                on_doubt()
+            while twins:
+                found = twins.popleft()
+                record = self.record(found.record)
+                # What a run has used since the request may have been edited since, and nobody vouched for that.
+                if record and found.use.run <= requested and record.identity_of(found.result) not in given:
+                    append_hit(hits, Hit(row, row + 1, found.result, found.record, False))
+                    break
+        return hits
+
+    def _index(self, family: bytes) -> dict[Key, collections.deque[_Candidate] | None]:
+        """By arguments: the results that the latest start to have them used. None if they are not of one call."""
+        found: dict[Key, list[_Candidate]] = collections.defaultdict(list)
+        for record in self._records_of(family):
+            keys: Iterable[Any] = zip(*pickle.loads(record.tags), strict=True)
+            for result, key in enumerate(keys, record.id):
+                if entry := self._latest_uses.at(result):
+                    run, stage, shift = entry[2]
+                    use = _Use(run, stage, result - shift)
+                    found[without_code(key)].append(_Candidate(use, result, record.id, (record.family, key)))
+        index: dict[Key, collections.deque[_Candidate] | None] = {}
+        for key, candidates in found.items():
+            start = self._start_of(max(each.use.run for each in candidates))
+            latest = sorted(each for each in candidates if self._start_of(each.use.run) == start)
+            is_one_call = len({(each.use.run, each.key) for each in latest}) == 1
+            index[key] = collections.deque(latest) if is_one_call else None
+        return index
+
+    def _records_of(self, family: bytes) -> Iterable[Record]:
+        query = "SELECT id FROM calls WHERE family = ? AND id < ? AND plain IS NOT NULL"
+        for whole in self._families[family]:
+            for (first,) in self._database.select(query, whole, self._database.first_new_id):
+                if (record := self._database.load(first)) and record.family == whole:
+                    yield record
+
+    def _start_of(self, run: int) -> object:
+        return run if self._is_interactive else self._starts.get(run) or run
+
+    @functools.cached_property
+    def _starts(self) -> dict[int, str | None]:
+        return dict(self._database.select("SELECT id, script_start FROM runs"))
+
+    @functools.cached_property
+    def _latest_uses(self) -> RunMap[tuple[int, int, int]]:
+        """By result: the latest earlier run that used it, the stage, and what to subtract to get the row."""
+        uses: RunMap[tuple[int, int, int]] = RunMap()
+        query = "SELECT run, stage, start, count, result FROM uses WHERE run < ? ORDER BY run"
+        for run, stage, start, count, result in self._database.select(query, self._database.run):
+            uses.put(result, result + count, (run, stage, result - start))
+        return uses

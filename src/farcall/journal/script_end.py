@@ -1,0 +1,35 @@
+"""Notes that the script ended in an exception, so that `prune` keeps what the rest of it would have used."""
+
+import atexit
+import contextlib
+import os
+import sqlite3
+import sys
+from pathlib import Path
+
+from ..errors import JournalError
+from . import schema
+from .database import SCRIPT_START
+
+# Each journal that this script has opened, with the id of the process that did.
+_journals: dict[Path, int] = {}
+
+
+def note_failure_at_exit(journal: Path) -> None:
+    _journals[journal] = os.getpid()
+
+
+@atexit.register
+def _note_failure() -> None:
+    # An interactive session goes on after an exception.
+    if not hasattr(sys, "last_value") or hasattr(sys, "ps1"):
+        return
+    for journal, process in _journals.items():
+        if process == os.getpid():
+            # The journal may be gone by now, and the script has an error of its own to report.
+            with (
+                contextlib.suppress(JournalError, sqlite3.Error),
+                contextlib.closing(schema.connect(journal, "rw")) as database,
+            ):
+                database.execute("UPDATE runs SET cut_short = 1 WHERE script_start = ?", (SCRIPT_START,))
+                database.commit()
