@@ -62,7 +62,8 @@ def test_a_hydra_app_resumes_until_its_target_is_edited(tmp_path):
         @hydra.main(config_path=".", config_name="config", version_base=None)
         def main(cfg):
             with farcall.Executor(workers=1, journal="run.farcall", progress=False) as ex:
-                print(ex.submit(train, cfg).result())
+                result = ex.submit(train, cfg).result()
+            print(result)
         main()
     """
     job = Job(tmp_path)

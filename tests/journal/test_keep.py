@@ -32,9 +32,9 @@ STUDY = """
         assert ex.submit(build, 1).result() == Case(1)
         print([future.result() for future in futures])
 """
-EDITED = STUDY.replace("self.size * 2", "self.size + self.size\n        def halved(self): return self.size / 2").replace(
-    'ran("draw")', 'ran("dr" + "aw"[:])'
-)
+EDITED = STUDY.replace(
+    "self.size * 2", "self.size + self.size\n        def halved(self): return self.size / 2"
+).replace('ran("draw")', 'ran("dr" + "aw"[:])')
 
 
 @pytest.fixture

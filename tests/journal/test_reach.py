@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from farcall.keys.calls import CallKeys
+from farcall.packing.inspection.ownership import is_installed
 from farcall.shipping.collecting import Collector
 
 from support.processes import write_script
@@ -29,7 +30,8 @@ def is_changed_by_edit(tmp_path, monkeypatch):
         for name, text in files.items():
             write_script(folder, text, f"reachlab/{name}")
         with monkeypatch.context() as patch:
-            patch.syspath_prepend(folder)
+            # A computed import counts every module of the user's on the path, and the tests would be among those.
+            patch.setattr(sys, "path", [str(folder), *(path for path in sys.path if is_installed(f"{path}/"))])
             importlib.invalidate_caches()
             try:
                 importlib.import_module("reachlab.post")
@@ -119,7 +121,8 @@ def test_what_a_scripts_function_reaches(is_changed_by_edit, script, counts):
 
 @pytest.mark.parametrize("edited", ["__init__.py", "sim.py", "util.py"])
 @pytest.mark.parametrize(
-    "script", ["import reachlab.sim\ndef task(): return reachlab.sim.run()", "def task():\n    from reachlab import sim"]
+    "script",
+    ["import reachlab.sim\ndef task(): return reachlab.sim.run()", "def task():\n    from reachlab import sim"],
 )
 def test_the_modules_on_the_way_count(is_changed_by_edit, script, edited):
     assert is_changed_by_edit({"sim.py": "from . import util"}, script, edited)

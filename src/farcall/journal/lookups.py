@@ -176,7 +176,7 @@ class Lookups:
         work, missed = query.stage.work, IndexSet(query.start, query.stop)
         found: list[Found] = []
         findings: list[tuple[range, str]] = []
-        read_tags = functools.cache(query.tags)
+        read_tags: Callable[[], Tags] = functools.cache(query.tags)
         for known, read in zip(work.places, [*query.former_tags, read_tags], strict=True):
             if not missed or not self._recall(known.family):
                 continue

@@ -80,7 +80,7 @@ def keep(journal: "str | os.PathLike[str]", stages: Sequence[str]) -> Kept:
             if name not in known:
                 raise JournalError(f"{path} has no stage {stage!r}. Its stages are: {_listed(sorted(known))}")
             names.add(name)
-        rows = [(name,) for name in names] or [(None,)]
+        rows = [(name,) for name in list[str | None](names) or [None]]
         database.executemany("INSERT INTO vouched SELECT coalesce(max(id), 0), ? FROM runs", rows)
         query = "SELECT name FROM calls WHERE id < (SELECT max(first_id) FROM upgrade) AND plain NOTNULL"
         earlier = {name for (name,) in database.execute(query)}
@@ -93,7 +93,7 @@ def prune(journal: "str | os.PathLike[str]") -> Pruned:
     size = _size(path)
     with _changing(path) as database:
         query = "SELECT id, state, cut_short FROM runs ORDER BY id DESC LIMIT 1"
-        latest, state, cut_short = database.execute(query).fetchone() or (None,) * 3
+        latest, state, cut_short = database.execute(query).fetchone() or (0, None, None)
         if state != "finished" or cut_short:
             raise JournalError(f"the latest run of {path} did not finish, so it may still need more. Run it again.")
         runs = _latest_start(database, latest)
