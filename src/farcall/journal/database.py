@@ -59,6 +59,7 @@ def writing(path: Path) -> Iterator[tuple[sqlite3.Connection, int]]:
             if verdict != "ok":
                 raise JournalError(f"{path} is damaged ({' '.join(verdict.split())}). It was left as it is.")
             connection.execute("PRAGMA synchronous = FULL")
+            schema.check_tables(connection)
             schema.upgrade(connection)
             first_id = _first_free_id(connection)
         yield connection, first_id

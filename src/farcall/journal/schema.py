@@ -194,6 +194,16 @@ def reading(journal: "str | os.PathLike[str]") -> Iterator[sqlite3.Connection]:
             yield database
 
 
+def check_tables(database: sqlite3.Connection) -> None:
+    """Raise SQLite's own error if a table or a column of the journal's format is missing."""
+    steps = [step for version, step in _UPGRADES.items() if version <= format_of(database)]
+    with contextlib.closing(sqlite3.connect(":memory:")) as model:
+        model.executescript(_FORMAT_1 + "".join(steps))
+        for (table,) in model.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall():
+            columns = [name for (name,) in model.execute("SELECT name FROM pragma_table_info(?)", (table,))]
+            database.execute(f"SELECT {', '.join(f'[{name}]' for name in columns)} FROM {table} LIMIT 0")
+
+
 def upgrade(database: sqlite3.Connection) -> None:
     """In one transaction, so that a kill leaves one format or the other."""
     if steps := [step for version, step in _UPGRADES.items() if version > format_of(database)]:

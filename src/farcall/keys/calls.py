@@ -3,6 +3,7 @@
 import inspect
 import logging
 import os
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -44,12 +45,12 @@ class CallKeys:
         self._without_code = Fingerprinter(lambda module: b"", WithoutCode(self._dialect.project))
         # The packer sets this, and calls `renew_module_changes` whenever its answers have changed.
         self.module_changes: FindChanges = lambda module: ()
-        self.outliner = Outliner(self.of_part, self._parts_of_module)
+        self.outliner = Outliner(self.of_part, self._parts_of_module, self._changes_in_outline)
         self.use_code_of(collector)
 
     def use_code_of(self, collector: Collector) -> None:
         code = self.code = self._code_class(collector, self._dialect.project)
-        self._fingerprinter = Fingerprinter(self._of_module, self._dialect)
+        self._fingerprinter = Fingerprinter(self._of_module, self._dialect, self._of_changes)
         self._files = code.of_listed_files()
         self._listed_modules = [source.module for snapshot in collector.listed_code for source in snapshot.sources]
         self.renew_module_changes()
@@ -67,6 +68,11 @@ class CallKeys:
             return digest(source, *[(change.name, change.digest) for change in changes])
         return source
 
+    def _of_changes(self, obj: object) -> bytes:
+        """The digest of the changes that a module, or a function or class of the script, can reach. Empty if none."""
+        changes = self._changes.reached_by(obj)
+        return digest(*[(change.name, change.digest) for change in changes]) if changes else b""
+
     def _parts_of_module(self, module: str) -> list[NamedDigest]:
         try:
             with self._lock:
@@ -74,11 +80,19 @@ class CallKeys:
         except Unstable:
             return []
 
+    def _changes_in_outline(self, obj: object) -> list[NamedDigest]:
+        try:
+            with self._lock:
+                return self._changes.reached_by(obj)
+        except Unstable:
+            return []
+
     def _of_listed_files(self, name: str) -> bytes:
         """The digest of `files=`. Any task may import the modules among them, so changes to those count for all."""
         try:
             with self._lock:
-                changes = [change for module in self._listed_modules for change in self._changes.reached_from(module)]
+                modules = [sys.modules.get(name, name) for name in self._listed_modules]
+                changes = [change for module in modules for change in self._changes.reached_by(module)]
         except Unstable as reason:
             self._explain(name, reason)
             return os.urandom(16)

@@ -40,6 +40,7 @@ class Digests(Protocol):
     hash: Callable[[Any], bytes]
 
     def module_digest(self, name: str) -> bytes: ...
+    def changes_digest(self, obj: object) -> bytes: ...
     def buffer_digest(self, buffer: pickle.PickleBuffer) -> bytes: ...
     def summary(self, definition: Any) -> Walked: ...
     def shared_digest(self, handle: Shared) -> bytes: ...
@@ -193,6 +194,9 @@ class Walk:
                 self.open("module", anatomy.of_module(obj))
             else:
                 self.write("module", obj.__name__, self.around.module_digest(obj.__name__))
+                # Within a definition, the summary counts only those of the module's globals that the code uses.
+                if self.summarise and (changes := self.around.changes_digest(obj)):
+                    self.write("changes", changes)
         elif cls is types.CellType:
             self.open("cell", anatomy.of_cell(obj))
         elif cls is bytearray:

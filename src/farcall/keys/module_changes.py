@@ -8,9 +8,10 @@ from .dialect import Dialect
 from .errors import Unstable
 from .objects import Fingerprinter
 
-# Takes "module" or "module:function". Gives the changed values that this code can reach, each after its label.
+# Takes "module:name"; or "module", for what importing it uses; or a module, function or class itself. Gives the changed
+# values that this can reach, each after its label.
 # A label names one value in the user's words, such as "config.SCALE".
-FindChanges = Callable[[str], Iterable[tuple[str, object]]]
+FindChanges = Callable[[object], Iterable[tuple[str, object]]]
 
 
 class _Change(NamedTuple):
@@ -30,15 +31,19 @@ class ChangeDigests:
     def reached_from(self, module: str) -> list[NamedDigest]:
         """The changes that this code can reach, also through the functions and classes in other changed values."""
         if module not in self._by_module:
-            found: dict[str, NamedDigest] = {}
-            modules = [module]
-            for name in modules:
-                for label, value in self._find(name):
-                    change = self._change(label, value)
-                    found[label] = change.named
-                    modules += [other for other in change.refers_to if other not in modules]
-            self._by_module[module] = [found[label] for label in sorted(found)]
+            self._by_module[module] = self.reached_by(module)
         return self._by_module[module]
+
+    def reached_by(self, start: object) -> list[NamedDigest]:
+        """As `reached_from`, for all that `find` takes. The answer is not kept."""
+        found: dict[str, NamedDigest] = {}
+        pending = [start]
+        for each in pending:
+            for label, value in self._find(each):
+                change = self._change(label, value)
+                found[label] = change.named
+                pending += [other for other in change.refers_to if other not in pending]
+        return [found[label] for label in sorted(found)]
 
     def _change(self, label: str, value: object) -> _Change:
         if label not in self._by_label:

@@ -26,8 +26,14 @@ _KEPT_BUFFERS = 16
 class Fingerprinter:
     """`module_digest` takes "module", or "module:name" where only that top-level name is used."""
 
-    def __init__(self, module_digest: Callable[[str], bytes], dialect: Dialect | None = None) -> None:
-        self._known = _Known(module_digest, dialect or Dialect())
+    def __init__(
+        self,
+        module_digest: Callable[[str], bytes],
+        dialect: Dialect | None = None,
+        changes_digest: Callable[[object], bytes] = lambda obj: b"",
+    ) -> None:
+        """`changes_digest` gives what the script has changed within the reach of a module or a by-value definition."""
+        self._known = _Known(module_digest, changes_digest, dialect or Dialect())
         # The by-value classes met so far, by module and qualified name.
         self.classes = self._known.classes
 
@@ -56,10 +62,13 @@ class Fingerprinter:
 class _Known:
     """What is kept from one call to the next."""
 
-    def __init__(self, module_digest: Callable[[str], bytes], dialect: Dialect) -> None:
+    def __init__(
+        self, module_digest: Callable[[str], bytes], changes_digest: Callable[[object], bytes], dialect: Dialect
+    ) -> None:
         self.dialect = dialect
         self.hash: Callable[[Any], bytes] = xxhash.xxh3_128_digest
         self.module_digest = module_digest
+        self.changes_digest = changes_digest
         self.classes: dict[tuple[str, str], list[type]] = {}
         self.summaries: dict[tuple[int, tuple[type, ...]], tuple[Any, Callable[[], bool], Walked]] = {}
         self.libraries: dict[str, bytes] = {}
@@ -141,6 +150,11 @@ class _OnePass:
         self.memory.code_uses += bool(digest)
         return digest
 
+    def changes_digest(self, obj: object) -> bytes:
+        digest = self.memory.changes_digest(obj)
+        self.memory.code_uses += bool(digest)
+        return digest
+
     def buffer_digest(self, buffer: pickle.PickleBuffer) -> bytes:
         """Many rows may hold the same large array."""
         view = buffer.raw()
@@ -168,6 +182,8 @@ class _OnePass:
         is_unchanged = watch(definition)
         walk = Walk(self, summarise=False)
         digest = self._run(walk, definition)
+        if changes := self.changes_digest(definition):
+            digest = self.hash(digest + changes)
         summary = Walked(digest, walk.mutables[1:], list(walk.numbers)[1:], walk.left_out)
         kept.pop(key, None)
         if is_unchanged:

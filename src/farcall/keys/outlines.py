@@ -39,9 +39,14 @@ _DIGEST_BYTES = 4
 class Outliner:
     """Keeps each outline under a tag: the key, or the part of a key, that it explains. Any thread may use it."""
 
-    def __init__(self, fingerprint: Callable[[Any], bytes], files_of: Callable[[str], list[NamedDigest]]) -> None:
-        """`fingerprint` must not raise."""
-        self._fingerprint, self._files_of = fingerprint, files_of
+    def __init__(
+        self,
+        fingerprint: Callable[[Any], bytes],
+        files_of: Callable[[str], list[NamedDigest]],
+        changes_of: Callable[[object], list[NamedDigest]],
+    ) -> None:
+        """`changes_of` gives the script's changes to modules that something can reach. None of the three may raise."""
+        self._fingerprint, self._files_of, self._changes_of = fingerprint, files_of, changes_of
         self._known: dict[object, Outline] = {}
         self.unsaved: collections.deque[tuple[object, str]] = collections.deque()
         self._made: collections.Counter[tuple[str, object]] = collections.Counter()
@@ -111,7 +116,8 @@ class Outliner:
         if cls is types.FunctionType or issubclass(cls, type):
             if not nature.travels_by_value(obj):
                 return _named(self._files_of(f"{obj.__module__}:{obj.__qualname__.partition('.')[0]}"))
-            return self._of_function(obj) if cls is types.FunctionType else _of_class(obj)
+            parts = self._of_function(obj) if cls is types.FunctionType else _of_class(obj)
+            return *parts, *_named(self._changes_of(obj))
         if forms.is_a(cls, "BatchedCalls") and len(obj):
             from .forms.joblib import calls_in
 
