@@ -186,7 +186,7 @@ def test_files_that_show_late_are_waited_for(tmp_path):
                         with contextlib.suppress(FileNotFoundError):  # Its owner may remove it meanwhile.
                             draft = tmp_path / "draft"
                             (shutil.copytree if path.name == "runtime" else _copy_entry)(path, draft)
-                            (target / name).parent.mkdir(parents=True, exist_ok=True)
+                            (target / name).parent.mkdir(0o700, parents=True, exist_ok=True)
                             draft.rename(target / name)
 
     swap = ["unshare", "-rm", "sh", "-c", f'mount --bind {far} {near} && exec "$@"', "sh"]

@@ -16,14 +16,14 @@ _GPU_OPTIONS = "gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket"
 _SUFFIXES = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30, "t": 1 << 40, "p": 1 << 50}
 
 
-class _Entry(NamedTuple):
+class _Gres(NamedTuple):
     """One item of a list such as `gpu:a100:2,ssd:10`: the words before its count, and the count."""
 
     words: tuple[str, ...]
     number: int
 
     @classmethod
-    def parse(cls, text: str) -> "_Entry":
+    def parse(cls, text: str) -> "_Gres":
         *words, last = text.split(":")
         if count := re.fullmatch(r"(\d+)([kmgtp]?)", last.lower()):
             return cls(tuple(words), int(count[1]) * _SUFFIXES[count[2]])
@@ -52,19 +52,19 @@ def arguments(totals: Mapping[str, float], users: SbatchArguments) -> list[str]:
     return words
 
 
-def _entries(listed: str | None) -> list[_Entry]:
+def _entries(listed: str | None) -> list[_Gres]:
     texts = [re.sub("^gres[:/]", "", text) for text in (listed or "").split(",")]
-    return [_Entry.parse(text) for text in texts if text.lower() not in ("", "none")]
+    return [_Gres.parse(text) for text in texts if text.lower() not in ("", "none")]
 
 
-def _raised(entries: list[_Entry], name: tuple[str, ...], amount: int) -> list[_Entry]:
+def _raised(entries: list[_Gres], name: tuple[str, ...], amount: int) -> list[_Gres]:
     """The same entries, with at least `amount` among those whose words begin with `name`."""
     matching = [position for position, entry in enumerate(entries) if entry.words[: len(name)] == name]
     missing = amount - sum(entries[position].number for position in matching)
     if missing <= 0:
         return entries
     if not matching:
-        return [*entries, _Entry(name, amount)]
+        return [*entries, _Gres(name, amount)]
     raised, first = list(entries), entries[matching[0]]
     raised[matching[0]] = first._replace(number=first.number + missing)
     return raised

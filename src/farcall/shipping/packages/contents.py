@@ -20,7 +20,7 @@ class RecordedFile(NamedTuple):
     size: str = ""
 
 
-class Digests(NamedTuple):
+class FileDigests(NamedTuple):
     """Digests of all that a distribution has installed, and of its Python sources alone. Empty if not known."""
 
     content: str = ""
@@ -39,12 +39,12 @@ def recorded_files(metadata: str) -> list[RecordedFile]:
     )
 
 
-def as_recorded(metadata: str) -> Digests:
+def as_recorded(metadata: str) -> FileDigests:
     """The digests by the installer's own hashes, which takes one read."""
     return _digests(metadata, lambda file: file.hash)
 
 
-def as_now(metadata: str) -> Digests:
+def as_now(metadata: str) -> FileDigests:
     """The digests of the files as they are. Only those are read that have changed since the installer hashed them."""
     record = os.path.join(metadata, "RECORD")
     installed_at = os.path.getmtime(record) if os.path.exists(record) else 0
@@ -62,17 +62,17 @@ def as_now(metadata: str) -> Digests:
     return _digests(metadata, current_hash)
 
 
-def as_read(metadata: str) -> Digests:
+def as_read(metadata: str) -> FileDigests:
     """The digests with every file read, for a distribution whose own word is not to be taken."""
     return _digests(metadata, lambda file: _hash_of(os.path.join(os.path.dirname(metadata), file.path)))
 
 
-def _digests(metadata: str, hash_of: Callable[[RecordedFile], str]) -> Digests:
+def _digests(metadata: str, hash_of: Callable[[RecordedFile], str]) -> FileDigests:
     hashes = {file.path: hash_of(file) for file in recorded_files(metadata) if _is_content(file.path)}
     if not all(value.startswith(_HASH) for value in hashes.values()):
-        return Digests()
+        return FileDigests()
     sources = {path: value for path, value in hashes.items() if path.endswith(".py")}
-    return Digests(*(hashlib.sha256(repr(each).encode()).hexdigest()[:32] for each in (hashes, sources)))
+    return FileDigests(*(hashlib.sha256(repr(each).encode()).hexdigest()[:32] for each in (hashes, sources)))
 
 
 def _is_content(path: str) -> bool:
