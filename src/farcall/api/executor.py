@@ -131,6 +131,7 @@ class Submitter(concurrent.futures.Executor):
         options, policy = self._options, self._options.policy
         if resources is not _KEEP:
             policy = policy._replace(resources=resource_requests.parse_request({} if resources is None else resources))
+            policy = policy._replace(threads=resource_requests.stated_threads(resources or {}))
             if (
                 0 < dict(policy.resources).get("memory", 0) < 1024
                 and resources

@@ -1,6 +1,5 @@
 """From an assignment, and the readers of its inputs, to the payload of a batch."""
 
-import math
 import sys
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -82,8 +81,8 @@ def encode_order(flight: Flight, setting: Setting, request: bytes, store: BlobSt
         python=_PYTHON,
         timeout=policy.timeout,
         fresh=policy.fresh,
-        threads=policy.threads or max(1, math.floor(dict(policy.resources)["CPU"])),
-        env=setting.env,
+        threads=policy.threads or 1,
+        env=setting.env if policy.threads else {**setting.thread_counts, **setting.env},
         # What an unwatched task reads must not be kept for a watched one.
         kind=setting.kind + "-watched" * bool(flight.project),
         announce=flight.unplaced,

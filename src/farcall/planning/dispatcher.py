@@ -239,8 +239,7 @@ class Dispatcher(Generic[T, S]):
     def _lane_to_fill(self, node: Task[T, S] | Stage[T, S]) -> Lane[T, S]:
         policy = node.policy
         if node.pace.enlarged and (larger := node.pace.enlarged.get(policy.resources)):
-            threads = policy.threads or max(1, math.floor(dict(policy.resources)["CPU"]))
-            policy = node.policy = policy._replace(resources=larger, threads=threads)
+            policy = node.policy = policy._replace(resources=larger)
         return self._windows.lane_to_fill(policy.resources)
 
     def _delay(self, assignment: Assignment[T, S], until: float) -> None:
