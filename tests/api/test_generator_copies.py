@@ -122,6 +122,19 @@ def test_one_task_of_three_succeeds_however_the_generator_reaches_them(lenient, 
     assert len(refusals(REPEATS[way](lenient, rng))) == 2
 
 
+def test_a_generator_that_a_task_returns_counts_as_one_and_may_be_handed_along(ex, lenient):
+    def step(rng):
+        rng.random()
+        return rng
+
+    made = ex.submit(np.random.default_rng, 0)
+    errors = refusals([future.result() for future in [lenient.submit(draw, made) for _ in range(3)]])
+    assert len(errors) == 2 and "that an earlier task has returned" in errors[0]
+    assert len(set(ex.array(draw, ex.array(random.Random, [0] * 3)).results())) == 1
+    chain = functools.reduce(lambda rng, _: ex.submit(step, rng), range(5), random.Random(0))
+    assert chain.result().random() == functools.reduce(lambda rng, _: step(rng), range(5), random.Random(0)).random()
+
+
 def test_the_script_need_not_keep_the_generator(lenient):
     gate = lenient.submit(time.sleep, 0.1)
     draws = lenient.options(after=gate).array(draw, [random.Random(0)] * 3)
@@ -222,7 +235,7 @@ def test_a_generator_that_a_module_makes_with_a_fixed_seed_is_refused_on_a_secon
 
 def test_neither_side_keeps_a_generator_alive():
     def count_held(_):
-        return sum(type(obj).__name__ == "_Copy" for obj in gc.get_objects())
+        return sum(type(obj).__name__ == "_HeldCopy" for obj in gc.get_objects())
 
     rng = random.Random(0)
     reference = weakref.ref(rng)

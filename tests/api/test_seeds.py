@@ -4,9 +4,11 @@ import copy
 import dataclasses
 import functools
 import itertools
+import os
 import pickle
 import random
 import sys
+import time
 
 import pytest
 
@@ -170,6 +172,36 @@ def test_a_retry_and_a_coroutine_have_the_calls_stream(ex, tmp_path):
         seed()
         runs.append(ex.options(retries=1).submit(draw_and_fail_once, tmp_path / "marker").result())
     assert runs[0] == runs[1]
+
+
+def test_a_replay_draws_what_the_task_drew_and_leaves_the_scripts_generators_alone(ex):
+    def fail():
+        raise ValueError(draw())
+
+    seed()
+    future, seeds = ex.submit(fail), current_seeds()
+    with pytest.raises(ValueError) as replayed:
+        farcall.replay(future)
+    assert replayed.value.args == future.exception().args
+    assert current_seeds() == seeds and random.random() == random.Random(5).random()
+
+
+@pytest.mark.slow
+def test_a_task_goes_on_in_its_stream_from_a_checkpoint(ex, tmp_path):
+    def walk(crashed):
+        first = (restored := farcall.restore()) or draw()
+        if not crashed.exists():
+            time.sleep(1.1)  # No state is saved within a task's first second.
+            farcall.checkpoint(first)
+            crashed.touch()
+            os._exit(1)
+        return first, draw(), restored is not None
+
+    runs = []
+    for _ in range(2):
+        seed()
+        runs.append(ex.submit(walk, tmp_path / "crashed").result())
+    assert runs[0][:2] == runs[1][:2] and are_distinct(runs[0][:2]) and [run[2] for run in runs] == [True, False]
 
 
 def test_what_a_worker_does_only_once_is_not_drawn_from_a_tasks_stream(ex):

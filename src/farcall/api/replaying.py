@@ -4,20 +4,23 @@ import asyncio
 import atexit
 import contextlib
 import functools
+import importlib
 import os
 import shutil
 import tempfile
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any
 
 from ..errors import DependencyFailed, FarcallError
 from ..journal.failed_calls import load_failed_call
 from ..packing.classes import keeping_known_classes
+from ..packing.randomness.libraries import libraries
 from ..planning.nodes import Task
 from ..protocol.cells import Decoder
 from ..protocol.requests import FailedCall
+from ..protocol.streams import Stream, entropies
 from ..shipping.packages.needs import COPY, NEEDS, TOOLS
 from ..shipping.placement import borrowed
 from ..system.given import path_text, wrong_type
@@ -70,10 +73,23 @@ def _call(failed: FailedCall, read: Callable[[str], Any]) -> Any:
             undo.callback(run_initializer(lambda: loader.decode(failed.initializer)))
         try:
             function, args, keywords = _bind(loader, failed)
+            if failed.stream:
+                undo.enter_context(_drawing_from(failed.stream))
             value = function(*args, **keywords)
         except NotLoaded as unloaded:
             raise unloaded.__cause__ or unloaded from None
         return asyncio.run(value) if type(value) is types.CoroutineType else value
+
+
+@contextlib.contextmanager
+def _drawing_from(stream: Stream) -> Iterator[None]:
+    """Within this, the process-wide generators give the numbers that the task had."""
+    with contextlib.ExitStack() as undo:
+        for name, entropy in entropies(stream):
+            importlib.import_module(name)
+            undo.callback(libraries[name].set_state, libraries[name].get_state())
+            libraries[name].start_stream(entropy)
+        yield
 
 
 def _bind(loader: Loader, failed: FailedCall) -> tuple[Callable[..., Any], Any, dict[str, Any]]:

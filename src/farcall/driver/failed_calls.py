@@ -32,10 +32,11 @@ def _gather(node: Node, row: int, shelf: Shelf) -> KeptCall | None:
         return None
     for blob in gatherer.blobs:
         blob.is_for_replay = True
+    stream = node.work.streams.of_rows([row])[0] if node.work.streams else None
 
     def read() -> FailedCall:
         parts = [(position, [part() for part in column]) for position, column in columns]
         names, folder = [bundle.name for bundle in bundles], pickle.loads(setting.surroundings).folder
-        return FailedCall(names, setting.preparation.initializer, folder, parts, call())
+        return FailedCall(names, setting.preparation.initializer, folder, stream, parts, call())
 
     return KeptCall(read, list(gatherer.blobs))

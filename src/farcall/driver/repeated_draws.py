@@ -5,7 +5,7 @@ import weakref
 from typing import NamedTuple
 
 from ..errors import FarcallError
-from ..packing.randomness.copies import by_token
+from ..packing.randomness.copies import by_token, is_from_a_task
 from ..protocol.batches import Failure, Outcome, encode, encode_failures
 from ..protocol.streams import Draw
 from ..work.nodes import Work, WorkAssignment
@@ -30,8 +30,8 @@ class DrawChecker:
     """Serves one run. A generator that was sent keeps its own record, which all executors share."""
 
     def __init__(self) -> None:
-        # For the generators that modules make on the workers: by name, and then as in `SentGenerator.drawers`.
-        self._of_modules: dict[str, dict[bytes, _Drawer]] = {}
+        # For the generators that modules and tasks make on the workers: the drawers of each, by its origin.
+        self._of_workers: dict[str | bytes, dict[bytes, _Drawer]] = {}
 
     def checked(self, assignment: WorkAssignment, outcome: Outcome) -> Outcome:
         """The outcome, with a failure in place of each result that was made from repeated draws."""
@@ -49,9 +49,11 @@ class DrawChecker:
 
     def _refusal(self, assignment: WorkAssignment, draw: Draw) -> FarcallError | None:
         if isinstance(draw.origin, str):
-            drawers, name = self._of_modules.setdefault(draw.origin, {}), f"{draw.origin}, which each worker has made"
+            drawers, name = self._of_workers.setdefault(draw.origin, {}), f"{draw.origin}, which each worker has made"
         elif sent := by_token.get(draw.origin):
             drawers, name = sent.drawers, sent.name
+        elif is_from_a_task(draw.origin):
+            drawers, name = self._of_workers.setdefault(draw.origin, {}), "that an earlier task has returned"
         else:  # It went to one task only, and the script has dropped it.
             return None
         span = assignment.span_at(draw.position)

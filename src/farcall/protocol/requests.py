@@ -144,6 +144,8 @@ class FailedCall(NamedTuple):
     initializer: Cell
     # The working folder, if the workers had the client's.
     folder: str | None
+    # The task's random stream, if it had one. Before format 3 there was no such field.
+    stream: Stream | None
     columns: Columns
     call: Call
 
@@ -152,9 +154,9 @@ class FailedCall(NamedTuple):
 
     @classmethod
     def decode(cls, data: bytes) -> "FailedCall":
-        *head, flat_columns, flat_calls = pickle.loads(data)
+        bundles, initializer, folder, *stream, flat_columns, flat_calls = pickle.loads(data)
         columns, calls = unflatten(flat_columns, flat_calls)
-        return cls._make([*head, columns, *calls])
+        return cls(bundles, initializer, folder, stream[0] if stream else None, columns, calls[0])
 
 
 def flatten(columns: Columns, calls: Sequence[Call]) -> tuple[Any, Any]:

@@ -1,5 +1,6 @@
 """What the client and a child tell each other about random numbers."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 # The stream of one task: the name and the seed's digest of each seeded library; a digest of the function; what stands
@@ -21,6 +22,16 @@ class Draw(NamedTuple):
     state: bytes
     # Tells this copy from all others.
     copy: bytes
+
+
+def entropies(stream: Stream) -> Iterator[tuple[str, bytes]]:
+    """Each seeded library's name, with the 32 bytes from which its stream starts."""
+    import hashlib  # Slow to import, and most scripts have no seed.
+
+    seeds, family, arguments, numbers = stream
+    for (library, seed), number in zip(seeds, numbers, strict=True):
+        call = repr((arguments, number)).encode(errors="backslashreplace")
+        yield library, hashlib.sha256(seed + family + call).digest()
 
 
 def seed_label(library: str) -> str:

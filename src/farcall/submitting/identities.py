@@ -13,8 +13,8 @@ from typing import Any
 
 from ..keys import anatomy
 from ..keys.calls import digest
-from ..keys.canonical import Unstable
 from ..keys.dialect import Dialect
+from ..keys.errors import Unstable
 from ..keys.objects import Fingerprinter
 from ..keys.project import Project
 from ..packing.inspection import nature

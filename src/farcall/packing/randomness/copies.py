@@ -8,6 +8,8 @@ from typing import Any
 from .. import context
 from .libraries import library_of
 
+_FROM_THE_SCRIPT, _FROM_A_TASK = b"s", b"t"
+
 
 class SentGenerator:
     """A generator of which tasks get copies. It lasts as long as that generator, or while somebody holds it."""
@@ -31,13 +33,22 @@ _kept_for_good: dict[int, tuple[object, SentGenerator]] = {}
 on_arrival: Callable[[Any, bytes], None] | None = None
 
 
+def _new_token() -> bytes:
+    return (_FROM_A_TASK if on_arrival else _FROM_THE_SCRIPT) + os.urandom(12)
+
+
+def is_from_a_task(token: bytes) -> bool:
+    """Whether a worker has made the mark, for a generator in a task's result."""
+    return token.startswith(_FROM_A_TASK)
+
+
 def origin_of(generator: Any, token: bytes | None = None) -> SentGenerator:
     """With a `token`, the generator is itself a copy, and its own copies have the same origin."""
     library = library_of(generator)
     assert library
     identity = library.identity_of(generator)
     cls = type(generator)
-    new = SentGenerator(token or os.urandom(12), f"of the class {cls.__module__.partition('.')[0]}.{cls.__qualname__}")
+    new = SentGenerator(token or _new_token(), f"of the class {cls.__module__.partition('.')[0]}.{cls.__qualname__}")
     try:
         origin = _by_identity.setdefault(identity, new)
     except TypeError:

@@ -33,6 +33,7 @@ class Seed:
 class RandomLibrary(abc.ABC):
     """A library of random numbers, with one process-wide generator and classes of which users make their own."""
 
+    # That of the module to import.
     name: str
     generator_types: tuple[type, ...]
 

@@ -151,13 +151,16 @@ class Collected:
         packed = pack(value, leave_out_classes=True, roots=lambda: [(name, value)])
         if packed.buffers and sum(buffer.raw().nbytes for buffer in packed.buffers) < self._inline_limit:
             packed = pack(value, leave_out_classes=True, in_band=True)
+        unmarked = packed
+        if packed.generators:  # Several tasks may be given this result.
+            packed = pack(value, leave_out_classes=True, in_band=not packed.buffers, for_task=True)
         if packed.paths:
             self.on_paths(packed.paths)
         externals = tuple([definition_of(cls) for cls in packed.externals]) if packed.externals else ()
         cell = make_cell(packed, externals, self._inline_limit, self._store)
         self._grow(inline_size(cell))
-        if self._request.checksummed and len(self.cells) in self._blobs:
-            parts = *packed.pieces, *(buffer.raw() for buffer in packed.buffers)
+        if self._request.checksummed and (len(self.cells) in self._blobs or packed.generators):
+            parts = *unmarked.pieces, *(buffer.raw() for buffer in unmarked.buffers)  # Marks differ in each run.
             self._checksums[len(self.cells)] = functools.reduce(lambda crc, part: zlib.crc32(part, crc), parts, 0)
         return cell
 

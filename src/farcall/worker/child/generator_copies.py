@@ -13,7 +13,7 @@ from ...packing.randomness.libraries import RandomLibrary, library_of
 from ...protocol.streams import Draw
 
 
-class _Copy:
+class _HeldCopy:
     """A generator in this process that other tasks, or other workers, may have copies of."""
 
     def __init__(self, library: RandomLibrary, generator: Any, origin: bytes | str) -> None:
@@ -38,8 +38,8 @@ class GeneratorCopies:
     def __init__(self, on_first: Callable[[], object]) -> None:
         self._on_first = on_first
         # By the id of their identity, so that NumPy's generator and the bit generator inside it are one.
-        self.held: dict[int, _Copy] = {}
-        self._drawn_from: dict[int, _Copy] = {}
+        self.held: dict[int, _HeldCopy] = {}
+        self._drawn_from: dict[int, _HeldCopy] = {}
         self._modules: set[str] = set()
         self._module_count = 0
 
@@ -81,7 +81,7 @@ class GeneratorCopies:
     def _hold(self, generator: Any, origin: bytes | str) -> None:
         library = library_of(generator)
         assert library
-        self.held[id(library.identity_of(generator))] = _Copy(library, generator, origin)
+        self.held[id(library.identity_of(generator))] = _HeldCopy(library, generator, origin)
         self._on_first()
 
     def _look(self) -> None:

@@ -107,7 +107,7 @@ class Runner:
         with self._reporting:
             self._current = None
         outcome = collected.final(ended - started)
-        self._seeding.note_unseeded_draws(outcome.ended)
+        self._seeding.note_unseeded_draws(range(outcome.ended))
         if self._files:
             outcome = outcome._replace(files=self._files.end())
         if differences := self._provisions.new_differences():
@@ -291,7 +291,7 @@ class Runner:
         if not self._files:
             return collected.early(seconds)
         outcome = collected.early(seconds, holds_back=self._files.is_behind)
-        self._seeding.note_unseeded_draws(outcome.ended)
+        self._seeding.note_unseeded_draws(range(outcome.ended))
         return outcome._replace(files=self._files.report())
 
     def _ends_within(self, seconds: float) -> bool:

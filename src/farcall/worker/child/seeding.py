@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ...packing.randomness.libraries import RandomLibrary, libraries
-from ...protocol.streams import Stream, seed_digest, seed_label
+from ...packing.randomness.states import WithStates
+from ...protocol.streams import Stream, entropies, seed_digest, seed_label
 from ...system.processes import at_fork
 
 # Is told the label of a value, its digest, and the position of a task that has used it.
@@ -65,7 +66,7 @@ class Seeding:
                 if library in self._started and _has_drawn(library, self._started[library]):
                     self._note_use(seed_label(name), seed_digest(seed, number), position)
 
-    def note_unseeded_draws(self, ended: int) -> None:
+    def note_unseeded_draws(self, positions: range) -> None:
         """Tell the journal of draws from libraries without a seed, so that setting one later runs those tasks again.
 
         These are looked for once in a batch, and count for all its tasks. Tasks that take long have a batch each.
@@ -75,10 +76,21 @@ class Seeding:
         for library in list(libraries.values()):
             if library in self._before and not _has_drawn(library, self._before[library]):
                 continue
-            for position in range(ended):
+            for position in positions:
                 stream = self._streams[position] if self._streams else None
                 if not stream or library.name not in dict(stream[0]):
                     self._note_use(seed_label(library.name), b"", position)
+
+    def for_checkpoint(self, state: object) -> object:
+        """What to save in place of the running task's state, so that it goes on in its streams where it has stopped.
+
+        With a journal, a stream that has not been drawn from is left out, since the next run may have another seed.
+        """
+        position = self._row()
+        self.note_draws(position)
+        self.note_unseeded_draws(range(position, position + 1))
+        drawn = [library for library, start in self._started.items() if start is None or _has_drawn(library, start)]
+        return WithStates(state, {library.name: library.get_state() for library in drawn}) if drawn else state
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
@@ -115,13 +127,9 @@ class Seeding:
     def _start_libraries(self, but: set[RandomLibrary]) -> None:
         if not self._stream:
             return
-        import hashlib  # Slow to import, and most scripts have no seed.
-
-        seeds, family, arguments, numbers = self._stream
-        for (name, seed), number in zip(seeds, numbers, strict=True):
+        for name, entropy in entropies(self._stream):
             if (library := libraries.get(name)) and library not in but:
-                text = repr((arguments, number)).encode(errors="backslashreplace")
-                library.start_stream(hashlib.sha256(seed + family + text).digest())
+                library.start_stream(entropy)
                 self._started[library] = _start_looking(library) if self._note_use else None
 
     def _hook_imports(self) -> None:
