@@ -14,6 +14,7 @@ from ..packing.inspection.unchanged import watch
 from ..packing.parts import LARGE_BUFFER, pack
 from ..packing.pickler import dumps
 from ..packing.residents import Shared
+from ..packing.views.overlaps import find_overlaps
 from .canonical import Walk, Walked
 from .dialect import Dialect
 from .errors import Unstable
@@ -119,6 +120,10 @@ class _OnePass:
             digest = walk.run(root)
         finally:
             context.current.notes = outer
+        # Equal arrays give other answers if a write to one shows in another.
+        overlaps = find_overlaps(walk.mutables, walk.numbers.keys)
+        if overlaps and (shared := overlaps.describe(walk.mutables)):
+            digest = self.hash(digest + marshal.dumps(shared, 2))
         return self._with_needs(digest, notes)
 
     def _with_needs(self, digest: bytes, notes: context.Notes) -> bytes:
