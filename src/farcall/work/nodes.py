@@ -19,7 +19,7 @@ from ..protocol.cells import Cell
 from ..protocol.requests import FailedCall, Function, Slot
 from .results import RowResults
 from .setting import Setting
-from .streams import Streams
+from .streams import RandomStreams
 from .tally import Tally
 
 
@@ -171,7 +171,7 @@ class Work(abc.ABC):
     # The same for each key under which an earlier format may have it.
     former: "Sequence[FormerPlace]" = ()
     # The random streams of its rows, if the script had set a seed.
-    streams: Streams | None = None
+    streams: RandomStreams | None = None
 
     def __init__(self, call: PackedCall, name: str) -> None:
         # Its recipe, until no result can need to be made again.

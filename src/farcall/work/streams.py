@@ -25,6 +25,3 @@ class RandomStreams(abc.ABC):
             if seed_label(library) == label:
                 return [seed_digest(seed, numbers[at]) for _, _, _, numbers in self.of_rows(rows)]
         return [b""] * len(rows)
-
-
-Streams = RandomStreams
