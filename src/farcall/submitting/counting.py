@@ -1,13 +1,20 @@
 """Numbers identical calls, so that each gets a stream of its own."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 from ..packing.randomness.libraries import Seed
-from ..protocol.streams import NUMBERS_IN_A_SERIES
+from ..protocol.streams import NUMBERS_IN_A_SERIES, Stream
+from ..system.processes import at_fork
+from ..work.streams import RandomStreams
 
 # The counts are kept with the seeds, which belong to the process.
 _lock = threading.Lock()
+at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+# The calls that have no number yet, in the order in which they were made.
+_waiting: "deque[CallStream]" = deque()
 
 
 class _Counts:
@@ -66,13 +73,18 @@ class Numbering:
     def take(self, family: bytes, arguments: Hashable) -> tuple[int, ...]:
         """The call's number under each seed."""
         with _lock:
-            return tuple([self._counts(seed, family).take(arguments) for seed in self.seeds])
+            _number_waiting_calls()
+            return self._take(family, arguments)
 
     def take_range(self, family: bytes, values: range) -> Callable[[int], tuple[int, ...]]:
         """`take` for each of the values, in a time that does not depend on how many they are."""
         with _lock:
+            _number_waiting_calls()
             before = [self._counts(seed, family).take_range(values) for seed in self.seeds]
         return lambda value: tuple([counts.so_far(value) for counts in before])
+
+    def _take(self, family: bytes, arguments: Hashable) -> tuple[int, ...]:
+        return tuple([self._counts(seed, family).take(arguments) for seed in self.seeds])
 
     def _counts(self, seed: Seed, family: bytes) -> _Counts:
         by_journal: dict[str | None, _Counts] = seed.counts.setdefault(family, {})
@@ -81,3 +93,34 @@ class Numbering:
             first = counts.first if counts else len(by_journal) * NUMBERS_IN_A_SERIES
             counts = by_journal[self._journal] = _Counts(first, self._run)
         return counts
+
+
+class CallStream(RandomStreams):
+    """The stream of a call of `submit`.
+
+    To keep that quick, the call only takes its place in line. It is numbered when its stream or a later one is needed.
+    `tag` makes of `arguments` what stands for them. It must take no lock.
+    """
+
+    __slots__ = ("_arguments", "_numbering", "_stream", "_tag")
+
+    def __init__(self, numbering: Numbering, family: bytes, arguments: Any, tag: Callable[[Any], Hashable]) -> None:
+        self.seeds, self.family, self._numbering = numbering.named, family, numbering
+        self._arguments, self._tag = arguments, tag
+        self._stream: Stream | None = None
+        _waiting.append(self)
+
+    def of_rows(self, rows: Sequence[int]) -> list[Stream]:
+        with _lock:
+            while self._stream is None:
+                _waiting.popleft()._take_number()
+            return [self._stream] * len(rows)
+
+    def _take_number(self) -> None:
+        arguments = self._tag(self._arguments)
+        self._stream = self.seeds, self.family, arguments, self._numbering._take(self.family, arguments)
+
+
+def _number_waiting_calls() -> None:
+    while _waiting:
+        _waiting.popleft()._take_number()

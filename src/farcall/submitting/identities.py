@@ -71,9 +71,15 @@ class Identities:
             self._fingerprinter.let_go()
         return tag
 
+    def of_arguments(self, values: Sequence[Any]) -> Hashable:
+        """For atoms, this takes no lock."""
+        return self.of(values[0]) if len(values) == 1 else tuple(map(self.of, values))
+
     def of(self, value: Any) -> Hashable:
         """An int stands for itself. Values with no stable fingerprint are alike, so their calls are only numbered."""
-        if is_atom(value) and not (type(value) is str and self._project.below(value) is not None):
+        if is_atom(value):
+            if type(value) is str and (below := self._project.below(value)) is not None:
+                return f"in the project {below!r}"
             return value if type(value) is int else repr(value)
         if issubclass(type(value), Dependency):
             return of_need(value._as_input().need)

@@ -13,9 +13,9 @@ from ..protocol.requests import Function
 from ..work.nodes import Column, DataColumn, LazyColumn, PackedCall
 from ..work.streams import RandomStreams
 from .columns import RowPacker
-from .counting import Numbering
+from .counting import CallStream, Numbering
 from .identities import Identities, TaggingRowPacker, of_results, take_tags
-from .streams import ListedStreams, OneStream, RangeStreams, SymbolicStreams
+from .streams import ListedStreams, RangeStreams, SymbolicStreams
 
 _FUNCTIONS_KEPT = 256
 
@@ -29,6 +29,8 @@ class Seeder:
         # Takes the arguments of `RowPacker`, and makes one whose rows `ArraySeeder` can tell apart.
         self.row_packer: Callable[..., RowPacker] = functools.partial(TaggingRowPacker, self._identities)
         self._functions: dict[Function, bytes] = {}
+        # The last function that was called without keywords, and its family.
+        self._latest: tuple[Function | None, bytes] = None, b""
         self._numberings: dict[bool, Numbering] = {}
 
     def for_call(
@@ -42,10 +44,15 @@ class Seeder:
         reuse: bool,
     ) -> RandomStreams:
         # Where the function has become an argument, `call.function` says nothing about it.
-        family = self._family(fn, keywords, call.function.function if len(call.args) == len(args) else None)
-        arguments = self._identities.of(args[0]) if len(args) == 1 else tuple(map(self._identities.of, args))
-        numbering = self._numbering(seeds, reuse)
-        return OneStream((numbering.named, family, arguments, numbering.take(family, arguments)))
+        form = call.function.function if len(call.args) == len(args) else None
+        latest_form, family = self._latest
+        if keywords or form is None or form is not latest_form:
+            family = self._family(fn, keywords, form)
+            self._latest = None if keywords else form, family
+        numbering, tag = self._numbering(seeds, reuse), self._identities.of_arguments
+        if call.groups or call.direct:  # Anything but an atom may change, or be freed.
+            return CallStream(numbering, family, tag(args), _itself)
+        return CallStream(numbering, family, args, tag)
 
     def for_array(
         self, seeds: Sequence[Seed], fn: Callable[..., Any], common: Mapping[Any, Any], *, reuse: bool
@@ -115,6 +122,10 @@ class ArraySeeder:
         upstream = column.upstream.work
         source = upstream.streams.description if isinstance(upstream.streams, RangeStreams | SymbolicStreams) else None
         return source or upstream.name, repr(column.start), repr(column.stop), column.step
+
+
+def _itself(tag: Hashable) -> Hashable:
+    return tag
 
 
 def _tags_of(column: Column, packer: RowPacker, size: int) -> Iterable[Hashable]:

@@ -45,16 +45,6 @@ class ListedStreams(RandomStreams):
         return [(self.seeds, self.family, *self._rows[row]) for row in rows]
 
 
-class OneStream(RandomStreams):
-    __slots__ = ("_stream",)
-
-    def __init__(self, stream: Stream) -> None:
-        self.seeds, self.family, self._stream = stream[0], stream[1], stream
-
-    def of_rows(self, rows: Sequence[int]) -> list[Stream]:
-        return [self._stream] * len(rows)
-
-
 class RangeStreams(RandomStreams):
     """The streams of an array whose one column is a range. They are those that a list of its values would have."""
 
