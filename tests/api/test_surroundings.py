@@ -24,8 +24,8 @@ def test_tasks_follow_the_folder_and_variables_of_their_call_whatever_others_did
                 os.environ.update(REGION=name, OMP_NUM_THREADS="9")
                 arrays.append(ex.array(look, range(300)))
             del os.environ["REGION"]
-            assert ex.submit(look).result() == ("south", None, "1")
-            assert [set(a.results()) for a in arrays] == [{("north", "north", "1")}, {("south", "south", "1")}]
+            assert ex.submit(look).result() == ("south", None, "9")
+            assert [set(a.results()) for a in arrays] == [{("north", "north", "9")}, {("south", "south", "9")}]
     """
     run_script(tmp_path, source)
 

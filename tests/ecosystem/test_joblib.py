@@ -154,3 +154,24 @@ def test_the_initializer_and_the_limit_on_threads(executor):
         prepared = Parallel(2, initializer=lambda word: os.environ.update(STATE=word), initargs=("ready",))
         assert set(prepared(delayed(look)() for _ in range(4))) == {("ready", "3")}
     assert executor.submit(look).result() == (None, "1")
+
+
+@pytest.mark.recent
+def test_calls_share_workers_only_if_their_initializers_are_equal():
+    def state():
+        return os.environ["STATE"], os.getpid()
+
+    words = ["first"]
+    with farcall.Executor(workers=1) as ex, joblib.parallel_config(backend="farcall", executor=ex):
+        seen = []
+        for word in "first", "first", "second":
+            words[0] = word
+            prepared = Parallel(2, initializer=lambda words: os.environ.update(STATE=words[0]), initargs=(words,))
+            seen += prepared([delayed(state)()])
+    assert seen[0] == seen[1] and seen[2][0] == "second"
+
+
+def test_one_job_runs_here_and_says_that_it_has_no_timeout(on_farcall):
+    for backend in "loky", None:
+        with pytest.warns(UserWarning, match="'SequentialBackend' does not support timeout"):
+            assert Parallel(1, backend=backend, timeout=5)([delayed(os.getpid)()]) == [os.getpid()]

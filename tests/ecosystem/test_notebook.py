@@ -1,7 +1,10 @@
 import collections
+import re
 import textwrap
 
 import pytest
+
+from support.processes import run_script
 
 CELLS = {
     "start": """
@@ -103,3 +106,16 @@ def test_a_notebook_on_a_real_kernel(tmp_path_factory, monkeypatch):
     assert bars["text/plain"].split()[:3] == ["<b>slow</b>", "2/2", "done"] and "\n" not in bars["text/plain"]
     assert background["text/plain"].split()[:3] == ["nap", "1/1", "done"]
     assert displays["start"] == displays["unrelated"] == displays["end"] == []
+
+
+def test_ipython_points_at_the_line_that_raised(tmp_path):
+    pytest.importorskip("IPython")
+    source = """
+        from IPython.core.interactiveshell import InteractiveShell
+
+        shell = InteractiveShell.instance(colors="nocolor")
+        shell.run_cell("import farcall\\n\\ndef fit(lr):\\n    steps = 10\\n    raise ValueError('diverged')", True)
+        shell.run_cell("with farcall.Executor(1) as ex:\\n    ex.submit(fit, 1).result()", True)
+    """
+    shown = run_script(tmp_path, source, env={"IPYTHONDIR": str(tmp_path)}).stdout
+    assert re.findall(r"-> +(\d+) +(.*)", shown)[-1] == ("5", "raise ValueError('diverged')")

@@ -55,8 +55,8 @@ def _usual_reducer(cls: type) -> Reducer | None:
         standard = functools.partial(_reduce_path, standard)
     if rule is None:
         return standard
-    if cls is types.TracebackType:  # Where each function starts is for display only, so keys leave it out.
-        rule = functools.partial(rule, with_first_lines=True)  # type: ignore[call-arg]
+    # A rule may have a fuller form, with details that keys leave out.
+    rule = getattr(rule, "for_payloads", rule)
     if getattr(rule, "is_weak", False):
         return functools.partial(_reduce_weak, rule)
 

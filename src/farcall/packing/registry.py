@@ -1,6 +1,7 @@
 """Finds the rule for a type: the user's own first, then the rule file of the library that defines it."""
 
 import copyreg
+import functools
 import importlib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -148,8 +149,9 @@ def foreign_reducer(cls: type) -> Rule | None:
         reduce = table.get(cls)
         if getattr(reduce, "is_farcall_hook", False):
             reduce = getattr(reduce, "displaced", None)
-        # Importing Dask enters tblib for every exception, and a worker need not have tblib.
-        owner = str(getattr(reduce, "__module__", "")).partition(".")[0]
+        # Importing Dask enters tblib for every exception and, as a partial, for tracebacks. A worker may lack it.
+        function = reduce.func if type(reduce) is functools.partial else reduce
+        owner = str(getattr(function, "__module__", "")).partition(".")[0]
         if reduce is not None and owner not in ("cloudpickle", "farcall", "tblib"):
             return _current_entry(table, cls) if reduce is table[cls] else reduce
     return None

@@ -169,6 +169,10 @@ def reduce_traceback(trace: types.TracebackType | None, *, with_first_lines: boo
     return make_traceback, (entries,)
 
 
+# Where each function starts is for display only.
+vars(reduce_traceback)["for_payloads"] = functools.partial(reduce_traceback, with_first_lines=True)
+
+
 def _never_started() -> Any:
     yield
 
