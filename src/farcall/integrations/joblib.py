@@ -17,6 +17,7 @@ from joblib._parallel_backends import AutoBatchingMixin, FallbackToBackend, Para
 from ..api.arguments import process_options
 from ..api.executor import Executor, Submitter
 from ..packing.copying import call_apart, calls_are_apart
+from ..packing.randomness.libraries import current_seeds
 from ..system.processes import at_fork
 
 __all__: list[str] = []
@@ -118,9 +119,13 @@ class _Call:
         return len(self._sent) < self._n_jobs * batch.tasks and 0 < _slots(self._executor) <= self._n_jobs
 
     def _divide(self, calls: Any, callback: Callback) -> None:
-        """joblib sizes batches by the clock, so a journal would not know them again. It gets each call by itself."""
+        """joblib sizes batches by the clock. A journal, and a seed's streams, need each call by itself."""
         tasks = [calls]
-        if len(calls) > 1 and self._executor._run.packer.keyer and not self._is_recorded_whole(calls):
+        if (
+            len(calls) > 1
+            and (self._executor._run.packer.keyer or current_seeds())
+            and not self._is_recorded_whole(calls)
+        ):
             tasks = [type(calls)([call], (calls._backend, calls._n_jobs)) for call in calls.items]
         batch = _Batch(len(tasks), callback)
         self._waiting += ((batch, number, task) for number, task in enumerate(tasks))

@@ -54,7 +54,7 @@ class Runner:
         self._current: Collected | None = None
         self._stopped_at = 0.0
         self._seeding, self._copies = Seeding(self.row), GeneratorCopies(self._examine_running_task)
-        self._loader.wrap = self._wrap
+        self._loader.wrap, self._saver.with_streams = self._wrap, self._seeding.for_checkpoint
 
     def run(self, request: Request) -> Outcome:
         self._board[ROW] = 0

@@ -46,6 +46,8 @@ class Saver:
         # What a save last cost, by the code that asked for it.
         self._costs: weakref.WeakKeyDictionary[CodeType, float] = weakref.WeakKeyDictionary()
         self._handles_sigterm = False
+        # Adds the states of the task's random streams to its own.
+        self.with_streams: Callable[[object], object] = lambda state: state
         checkpoints.runs_tasks = True
 
     def begin(self, request: Request, files: "FileWatch | None") -> None:
@@ -109,7 +111,8 @@ class Saver:
         return max(_SHORTEST_PAUSE, self._costs[caller] / _SHARE_OF_TIME)
 
     def _pack(self, state: object) -> list[Any]:
-        packed = pack(state, leave_out_classes=True, in_band=True, roots=lambda: [("the checkpoint", state)])
+        saved = self.with_streams(state)
+        packed = pack(saved, leave_out_classes=True, in_band=True, roots=lambda: [("the checkpoint", state)])
         named = self._decoder.class_named
         classes = encode([(named(c.__module__, c.__qualname__) is c, *definition_of(c)) for c in packed.externals])
         return [len(classes).to_bytes(8), classes, *packed.pieces]
