@@ -1,9 +1,11 @@
 """A function and its arguments travel apart, unless a task could tell."""
 
+import random
 import types
 
 import pytest
 
+import farcall
 from farcall.packing.inspection.sharing import Reach, Tie, tie_between
 from farcall.packing.parts import pack
 
@@ -118,3 +120,30 @@ def test_tasks_give_what_a_plain_call_gives(tmp_path):
             assert len(seen) == 1 and "each task of run" in str(seen[0].message) and "share" in str(seen[0].message)
         """,
     )
+
+
+def test_a_name_that_is_spelled_out_for_globals_travels_and_counts_in_the_journal(tmp_path):
+    source = """
+        import farcall
+
+        def scaled():
+            return 10 * globals().get("SCALE", 1), [name in globals() for name in ("SCALE", "OTHER")]
+
+        with farcall.Executor(workers=1, journal="run.farcall") as ex:
+            assert ex.submit(scaled).result() == scaled()
+            for SCALE in 2, 3:
+                assert ex.submit(scaled).result() == scaled()
+    """
+    run_script(tmp_path, source)
+    run_script(tmp_path, source.replace("2, 3", "4, 2"))
+
+
+class Dice(random.Random):
+    sides = 6
+
+
+def test_a_subclass_of_random_keeps_its_attributes():
+    dice = Dice(1)
+    dice.sides = 20
+    arrived = farcall.loads(farcall.dumps(dice))
+    assert (arrived.sides, arrived.random()) == (20, dice.random())

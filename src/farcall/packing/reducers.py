@@ -13,7 +13,7 @@ from . import cloudpickle_internals as internals
 from .classes import reduce_class
 from .inspection.compiled import home_of
 from .inspection.imports import imported_by
-from .inspection.nature import DISPATCHER_CODE, is_compiled
+from .inspection.nature import DISPATCHER_CODE, global_names, is_compiled
 from .refusals.paths import PER_WORKER_ADVICE
 from .refusals.tracer import whichmodule
 from .registry import Rule, foreign_reducer, reduce_made_class, rule_for
@@ -173,18 +173,21 @@ def _reduce_function(pickler: Any, function: types.FunctionType) -> Any:
     if notes:
         notes.callables.append(function)
         notes.modules |= imported_by(code, function.__globals__.get("__package__"))
-    return internals.reduce_function(
-        pickler, annotations.readable(function), pickler.cells, globals_of_class_bodies(code)
-    )
+    return internals.reduce_function(pickler, annotations.readable(function), pickler.cells, _overlooked_globals(code))
 
 
 @functools.lru_cache(maxsize=4096)
-def globals_of_class_bodies(code: types.CodeType) -> tuple[str, ...]:
+def _overlooked_globals(code: types.CodeType) -> tuple[str, ...]:
+    """The globals that `code` may use, of which cloudpickle does not find all."""
+    return global_names(code) if "globals" in global_names(code) else _globals_of_class_bodies(code)
+
+
+def _globals_of_class_bodies(code: types.CodeType) -> tuple[str, ...]:
     """A class statement inside a function reads globals by an instruction that cloudpickle overlooks."""
     names: list[str] = []
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
-            names += globals_of_class_bodies(inner)
+            names += _globals_of_class_bodies(inner)
     if not code.co_flags & _CO_OPTIMIZED:
         stored = set()
         for step in dis.get_instructions(code):

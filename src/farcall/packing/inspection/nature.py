@@ -129,7 +129,15 @@ def global_names(code: types.CodeType) -> tuple[str, ...]:
         for step in dis.get_instructions(part)
         if step.opname in _GLOBAL_OPERATIONS or (step.opname == "LOAD_NAME" and step.argval != "__name__")
     )
-    return tuple(dict.fromkeys(names))
+    found = dict.fromkeys(names)
+    return tuple(found | dict.fromkeys(_quoted_names(code)) if "globals" in found else found)
+
+
+def _quoted_names(code: types.CodeType) -> list[str]:
+    """The names that `code` could look up in `globals()` as they stand, as in `globals().get("SCALE", 1)`."""
+    constants = [constant for part in nested_code(code) for constant in part.co_consts]
+    constants += [item for constant in constants if type(constant) is tuple for item in constant]
+    return [text for text in constants if type(text) is str and text.isidentifier() and not text.startswith("__")]
 
 
 @functools.lru_cache(maxsize=4096)
