@@ -209,3 +209,21 @@ def test_tensors(monkeypatch):
     state, tail = sent([state, state[4:]])
     state += 1
     assert tail.tolist() == [6, 7]
+
+
+def test_a_journal_tells_views_from_equal_copies_and_resumes_both(tmp_path):
+    source = """
+        import sys, numpy as np, farcall
+
+        def bump(whole, part):
+            print("ran")
+            whole += 1
+            return int(part.sum())
+
+        whole = np.zeros(4)
+        with farcall.Executor(workers=1, journal="run.farcall") as ex:
+            parts = [whole[:2].copy(), whole[:2], whole[:2].copy()]
+            print([ex.submit(bump, whole, part).result() for part in parts[int(sys.argv[1]) :]])
+    """
+    assert run_script(tmp_path, source, 0).stdout.split("\n") == ["ran"] * 3 + ["[0, 2, 0]", ""]
+    assert run_script(tmp_path, source, 1).stdout == "[2, 0]\n"

@@ -9,6 +9,7 @@ from ..native.standins import CallOnArrival
 from ..registry import has_users_rule
 from .extents import Extent
 from .kinds import Sharing
+from .storages import typed_storage
 
 # The arguments of these start with the storage, the offset, the shape and the strides.
 _REBUILD_FROM_STORAGE = ("_rebuild_tensor_v2", "_rebuild_tensor_v3")
@@ -71,10 +72,3 @@ def _with_storage(recipe: Any, storage: object, offset: int, strides: tuple[int,
         _, inner_args = _with_storage((args[0], args[2]), storage, offset, strides)
         return rebuild, (*args[:2], inner_args, *args[3:])
     return rebuild, (storage, offset, args[2], strides, *args[4:])
-
-
-def typed_storage(source: Any, dtype: Any) -> Any:
-    """What torch rebuilds a tensor from. `source` is a block, or an untyped storage."""
-    if isinstance(source, memoryview):
-        source = torch.frombuffer(source, dtype=torch.uint8).untyped_storage()
-    return torch.TypedStorage(wrap_storage=source, dtype=dtype, _internal=True)
