@@ -17,6 +17,7 @@ from .errors import (
 )
 from .packing import randomness as _randomness  # noqa: F401 (It notices the seeds that the script sets.)
 from .packing.hooks.on_import import when_imported as _when_imported
+from .shipping.world import recording as _recording
 
 if _typing.TYPE_CHECKING:
     from .api.arrays import Array
@@ -91,6 +92,7 @@ def _watch(library: str, rule_file: str) -> None:
 
 
 _former_names.keep_importable()
+_recording.start()
 
 # Some handles can travel only if farcall saw them being made.
 _watch("pyenergyplus.api", "energyplus_strays")

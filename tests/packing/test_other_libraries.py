@@ -57,11 +57,15 @@ def test_as_function_argument_global_and_result_and_again_from_a_journal(tmp_pat
     assert "ran" in first.stdout and "ran" not in second.stdout and not first.stderr
 
 
-def test_mpmath_with_a_precision_that_would_stay_behind_is_refused():
+def test_mpmaths_context_travels_by_name_at_any_precision():
     mpmath = pytest.importorskip("mpmath")
     for part in mpmath.mp, mpmath.sin, mpmath.quad, mpmath.mpf:
-        with mpmath.workdps(50), pytest.raises(farcall.PackError, match=r"mpmath.mp.prec is 169 here"):
-            farcall.dumps(part)
+        usual = farcall.dumps(part)
+        with mpmath.workdps(50):
+            assert farcall.dumps(part) == usual
+    third = mpmath.mpf(1) / 3
+    with mpmath.workdps(5):
+        assert farcall.loads(farcall.dumps(third)) == third
 
 
 def arrow_columns(pa):

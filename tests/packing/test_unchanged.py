@@ -83,9 +83,31 @@ def test_every_change_is_seen(space, change):
     assert not is_unchanged()
 
 
-@pytest.mark.parametrize("value", [bytearray(1), iter([1]), list(range(10_000)), types.ModuleType("dynamic")])
+@pytest.mark.parametrize("value", [bytearray(1), iter([1]), [bytearray()] * 100, types.ModuleType("dynamic")])
 def test_what_cannot_be_checked_gives_none(value):
     assert watch(lambda: value) is None
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        "TABLE[7] = 7.0",
+        "TABLE[7] = TABLE.pop(7)",
+        "ITEMS[500] = True",
+        "ITEMS.pop()",
+        "ROWS[3]['values'].append(1)",
+        "ROWS[3]['other'] = ROWS[3].pop('values')",
+        "ROWS[4]['pair'][0].append(ROWS[4]['values'].pop())",
+        "ROWS[5]['row'].a = 1",
+    ],
+)
+def test_every_change_within_large_containers_is_seen(space, change):
+    exec("TABLE, ITEMS = {n: n for n in range(10_000)}, [1] * 10_000", space)
+    exec("ROWS = [{'pair': ([],), 'row': row, 'values': [n]} for n in range(10_000)]", space)
+    is_unchanged = watch(eval("lambda: (TABLE, ITEMS, ROWS)", space))
+    assert is_unchanged()
+    exec(change, space)
+    assert not is_unchanged()
 
 
 def test_state_behind_custom_pickling_gives_none():

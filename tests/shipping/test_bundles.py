@@ -155,12 +155,11 @@ def test_identical_files_are_used_in_place_and_later_edits_do_not_leak_in(tmp_pa
     assert value == "1" and file.startswith(str(tmp_path / "scratch"))
 
 
-def test_a_module_edited_after_import_is_sent_as_edited_with_a_warning(tmp_path):
+def test_a_module_edited_after_import_is_sent_as_it_was_imported(tmp_path):
     write(tmp_path / "client", {"edited.py": "def f(): return 1", "kept.py": "def f(): return 1"})
     before = "import edited, kept; open('edited.py', 'w').write('def f(): return 2')"
-    warnings = collect(tmp_path, ["edited", "kept"], before=before).stderr
-    assert "edited.py was edited" in warnings and "kept.py" not in warnings
-    assert work(tmp_path, "import edited; print(edited.f())") == ["2"]
+    assert not collect(tmp_path, ["edited", "kept"], before=before).stderr
+    assert work(tmp_path, "import edited; print(edited.f())") == ["1"]
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")

@@ -17,10 +17,15 @@ class WarningFilter(NamedTuple):
 
 
 class Surroundings(NamedTuple):
-    # Only for workers on the client's machine.
+    # Workers on other machines get it only if the script has left the folder in which it made the executor.
     folder: str | None
+    # Only for workers on the client's machine.
     environ: Mapping[str, str] | None
     authkey: bytes | None
+    # For other workers: the variables that the script has set, with None for one that it has removed.
+    variables: Mapping[str, str | None]
+    argv: Sequence[str]
+    recursion_limit: int
     # By logger, and the level that `logging.disable` was given.
     log_levels: Mapping[str, int]
     logging_disabled: int

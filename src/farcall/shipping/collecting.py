@@ -14,7 +14,7 @@ from .packages.needs import Needs
 from .packages.surveying import Choice, Survey
 from .placement import make_locatable
 from .snapshots import Snapshot
-from .staleness import Reloads, warn_if_edited
+from .staleness import Reloads, refuse_if_edited
 
 # A library here that is too large to send is taken to be a vendor's, which the workers have too.
 _VENDOR_FOLDERS = ("/opt/", "/usr/")
@@ -119,7 +119,7 @@ class Collector:
             if snapshot.is_oversized and not self._workers_share_disk:
                 raise snapshot.refusal()
             for source in snapshot.sources:
-                warn_if_edited(source)
+                refuse_if_edited(source)
         for snapshot in found:
             self._append(bundles.encode(snapshot.layout, list(snapshot.files.values())))
             self._bundled.add(snapshot)

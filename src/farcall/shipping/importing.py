@@ -8,12 +8,18 @@ from collections.abc import Iterable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from typing import Any
 
+from .world.applying import world
+
 
 class _SnapshotLoader(SourceFileLoader):
     """Runs the source that was sent, though the file be edited meanwhile or have stale bytecode beside it."""
 
     def get_code(self, fullname: str) -> types.CodeType:
         return compile(finder.sources[self.path], self.path, "exec", dont_inherit=True)
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        with world.importing(self.name):
+            super().exec_module(module)
 
 
 class _Finder:

@@ -17,6 +17,7 @@ from ..system.foreign_paths import below_root, from_windows
 from ..system.given import path_text
 from . import bundles
 from .importing import finder
+from .world.applying import MARK, world
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -27,14 +28,26 @@ _listed: dict[str, list[str]] = {}
 
 def activate_all(names: Sequence[str], active: list[str], folder: str) -> None:
     """Put to use a batch's bundles, which are in `folder`. `active` lists those in use, and is updated."""
-    for name in names:
-        if name not in active:
-            activate(bytes(read_file(os.path.join(folder, name))), folder)
-            active.append(name)
+    if names != active:
+        gone = world.keep_only(names)
+        active[:] = [name for name in active if name not in gone]
+        for name in names:
+            if name not in active:
+                data = bytes(read_file(os.path.join(folder, name)))
+                if data.startswith(MARK):
+                    world.add(name, data)
+                else:
+                    activate(data, folder)
+                active.append(name)
+    world.settle()
 
 
 def activate(bundle_data: bytes | memoryview, folder: str) -> None:
     """Make a bundle's modules importable and its files findable. Other processes may share `folder`."""
+    if bytes(bundle_data[: len(MARK)]) == MARK:
+        world.add(object(), bundle_data)
+        world.settle()
+        return
     layout, files = bundles.decode(bundle_data)
     place: Callable[[str], str]
     if all(map(_is_here, files)) and all(map(os.path.isdir, layout.folders)):
@@ -60,14 +73,15 @@ def activate(bundle_data: bytes | memoryview, folder: str) -> None:
 @contextlib.contextmanager
 def borrowed(bundles_data: Sequence[bytes], folder: str) -> Iterator[None]:
     """Within, this process imports the bundles' modules in place of its own."""
-    names = tuple(f"{name}." for data in bundles_data for name in bundles.decode(data)[0].modules)
+    code = [data for data in bundles_data if not data.startswith(MARK)]
+    names = tuple(f"{name}." for data in code for name in bundles.decode(data)[0].modules)
 
     def take_out() -> dict[str, Any]:
         return {name: sys.modules.pop(name) for name in list(sys.modules) if f"{name}.".startswith(names)}
 
     own, state = take_out(), copy.deepcopy((vars(finder), _listed, sys.path))
     try:
-        with for_a_while():
+        with for_a_while(), world.borrowed():
             for data in bundles_data:
                 activate(data, folder)
             yield

@@ -16,6 +16,7 @@ from . import selection
 from .bundles import File, Layout
 from .origins import Origin
 from .sources import Source
+from .world.baselines import current_baseline
 
 MIB = 1 << 20
 # For one package, one module with its data, one library, or all of `files=`.
@@ -118,6 +119,10 @@ def of_module(origin: Origin, tree: str) -> Snapshot:
             if not code_only or selection.is_code(path):
                 steps = os.path.splitext(os.path.relpath(path, folder))[0].split(os.sep)
                 modules[path] = ".".join([name, *steps]).removesuffix(".__init__")
+    for path, module in modules.items():
+        # Workers run the code that this process has, whatever has happened to the file since.
+        if (baseline := current_baseline(module)) and baseline.text and os.path.abspath(baseline.path) == path:
+            snapshot.files[path] = File(path, baseline.text, os.access(path, os.X_OK))
     snapshot.include(modules)
     for path, module in modules.items():
         if path.endswith(".py"):

@@ -10,9 +10,11 @@ from collections.abc import Iterable
 from itertools import repeat
 from pathlib import Path
 
+from ..errors import PackError
 from ..packing.inspection.nature import nested_code
 from ..system.processes import age
 from .sources import Source
+from .world.baselines import current_baseline
 
 
 class Reloads:
@@ -65,8 +67,10 @@ def _has_changed(source: Source, spec: object, code: list[types.CodeType]) -> bo
         return False
 
 
-def warn_if_edited(source: Source) -> None:
-    """Workers run the file, while this process goes on running what it imported."""
+def refuse_if_edited(source: Source) -> None:
+    """If farcall did not see the module's import, its source may not be the code that this process runs."""
+    if (baseline := current_baseline(source.module)) and baseline.was_seen:
+        return
     module = sys.modules.get(source.module)
     if type(module) is not types.ModuleType or type(module.__loader__).__name__ != "SourceFileLoader":
         return
@@ -79,10 +83,10 @@ def warn_if_edited(source: Source) -> None:
     except (OSError, SyntaxError, ValueError, RecursionError):
         return
     if any(code.co_filename == source.path and code not in on_disk for code in _loaded_code(source)):
-        warnings.warn(
-            f"{source.path} was edited after it was imported. Workers run the file as it is now; "
-            f"importlib.reload({source.module}) brings this process up to date.",
-            stacklevel=2,
+        raise PackError(
+            f"{source.path} was edited after its import and before farcall's, so the code that runs here is gone",
+            f"Bring this process up to date with importlib.reload({source.module}).",
+            f"the module {source.module}",
         )
 
 

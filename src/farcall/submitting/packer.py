@@ -5,7 +5,7 @@ import inspect
 import operator
 import threading
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..blobs.shelf import Held, HeldCell, Shelf
@@ -31,8 +31,10 @@ from ..work.nodes import FormerKey, Input, PackedCall, PackedFunction
 from ..work.setting import Setting
 from .arguments import Arguments
 from .dependencies import DEPENDENCIES, Dependency, require_own
-from .generators import RepeatedDraws
+from .generators import SEVERAL, RepeatedDraws
 from .recent import Recent
+from .surroundings import working_folder
+from .world import WorldWatcher, installed_modules
 
 if TYPE_CHECKING:
     from .keying import Keyer  # Slow to import, and most runs have no journal.
@@ -146,6 +148,7 @@ class Packer:
         self.keyer: Keyer | None = None
         # The user's code, as far as tasks have needed it.
         self.bundles: list[Blob] = []
+        self.first_folder = working_folder()
         self._bundling = threading.RLock()
         self._warned: set[str] = set()
         self.draws = RepeatedDraws()
@@ -157,6 +160,7 @@ class Packer:
         self._definitions: Recent[Definition, Definition] = Recent()
         self._held: Recent[Cell, Held] = Recent(8)
         self._paces: Recent[object, Pace] = Recent()
+        self.world = WorldWatcher(store, lambda: self._collector, self._send_for_world, self._forget_former_world)
 
     def call(
         self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], setting: Setting, tasks: int = 1
@@ -209,7 +213,7 @@ class Packer:
 
         code, args, keywords, owner = unbind(fn)
         sent = with_own_rules(CallOnArrival(operator.getitem, (code, owner), 0) if owner else code)
-        packed = pack(sent, leave_out_classes=True, roots=roots, for_task=True)
+        packed = pack_for_task(sent, leave_out_classes=True, roots=roots)
         classes = tuple(map(maker.definition, packed.externals))
         held, shares_with_classes = packed.externals, False
         if classes:
@@ -219,7 +223,7 @@ class Packer:
                 own = maker._class(owner).reach
                 shares_with_classes |= own.has_state_in_common_with(own)
             # Whole, so that it and the methods of its classes share their globals.
-            packed = pack(sent, roots=roots, for_task=True)
+            packed = pack_for_task(sent, roots=roots)
         reach: FunctionReach | None = Reach(packed.callables, [code]), held
         bound, single_use = None, packed.single_use
         if args or keywords:
@@ -229,7 +233,7 @@ class Packer:
                 reach = None
             elif (tie := maker.tie(reach, values, [args, keywords])) >= Tie.STATE:
                 sent = with_own_rules(fn)
-                packed, single_use = pack(sent, roots=roots, for_task=True), True
+                packed, single_use = pack_for_task(sent, roots=roots), True
                 self.warn_if_heavy(name, packed)
                 reach = Reach(packed.callables, [fn]), [*held, *values.externals]
             else:
@@ -250,7 +254,7 @@ class Packer:
             return known[2]
         unchanged = watch(cls)
         maker = CellMaker(self)
-        packed = pack(cls, roots=lambda: [(f"class {cls.__qualname__}", cls)], for_task=True)
+        packed = pack_for_task(cls, roots=lambda: [(f"class {cls.__qualname__}", cls)])
         definition = cls.__module__, cls.__qualname__, maker.cell(packed)
         definition = self._definitions.get(definition) or self._definitions.put(definition, definition)
         found = PackedClass(definition, maker.blobs, maker.leases, Reach.of_class(packed, cls))
@@ -280,20 +284,19 @@ class Packer:
                 for keys in self.keyer.formats if self.keyer else ():
                     keys.use_code_of(renewed)
                 # The collector last: a thread that sees the new one does not wait for the lock.
+                self.world.start_again()
                 self.bundles = []
                 self._collector = renewed
 
-    def initializer(
-        self, function: Callable[..., object] | None, args: tuple[Any, ...], env: Mapping[str, str]
-    ) -> tuple[Cell, CellMaker, bytes]:
-        """Its cell, what that needs, and what it and the variables add to journal keys."""
+    def initializer(self, function: Callable[..., object] | None, args: tuple[Any, ...]) -> tuple[Cell, CellMaker]:
+        """Its cell, and what that needs."""
         maker, cell = CellMaker(self), None
         if function:
             cell = maker.cell(
-                pack((function, args), roots=lambda: [("initializer", function), ("initargs", args)], for_task=True),
+                pack_for_task((function, args), roots=lambda: [("initializer", function), ("initargs", args)]),
                 _INLINE_FUNCTION,
             )
-        return cell, maker, self.keyer.of_setting(function, args, env) if self.keyer else b""
+        return cell, maker
 
     def warn_if_heavy(self, name: str, packed: Packed) -> None:
         """Each task of `name` rebuilds `packed`. Its large buffers are mapped, and do not count."""
@@ -307,8 +310,22 @@ class Packer:
             )
 
     def ship(self, packed: Packed) -> None:
-        """Have the workers get the user's modules and libraries that `packed` needs."""
-        self._collector.add(packed.modules, packed.libraries)
+        """Have the workers get the user's modules and libraries that `packed` needs, and the world that it reaches."""
+        self._send_code(packed.modules, packed.libraries)
+        self.world.include(packed)
+
+    def _send_for_world(self, modules: set[str], packed: Packed | None) -> None:
+        self._send_code(modules | packed.modules if packed else modules, packed.libraries if packed else set())
+        if packed and packed.generators:
+            self.draws.note(packed, SEVERAL)
+
+    def _forget_former_world(self) -> None:
+        self._watched_classes = Recent()
+        if self.keyer:
+            self.keyer.use_module_changes(self.world.changes_reached_by)
+
+    def _send_code(self, modules: set[str], libraries: set[str]) -> None:
+        self._collector.add(modules, libraries)
         if len(self.bundles) < len(self._collector.bundles):
             with self._bundling:
                 for bundle in self._collector.bundles[len(self.bundles) :]:
@@ -380,10 +397,18 @@ def _is_link_of_a_chain(args: tuple[Any, ...]) -> bool:
     return issubclass(type(args[0]), Dependency) and all(map(is_atom, args[1:]))
 
 
+def pack_for_task(
+    obj: object, *, roots: Roots, leave_out: tuple[type, ...] = (), leave_out_classes: bool = False
+) -> Packed:
+    """If the pickle may name the user's modules, it comes with `obj`, which shows what it can reach in them."""
+    packed = pack(obj, leave_out=leave_out, leave_out_classes=leave_out_classes, roots=roots, for_task=True)
+    return packed if packed.modules <= installed_modules else packed._replace(source=(obj, roots))
+
+
 def pack_arguments(values: object, roots: Roots, *, whole: bool = False) -> Packed:
-    packed = pack(values, leave_out=DEPENDENCIES, leave_out_classes=True, roots=roots, for_task=True)
+    packed = pack_for_task(values, leave_out=DEPENDENCIES, leave_out_classes=True, roots=roots)
     if whole and (classes := [item for item in packed.externals if isinstance(item, type)]):
-        packed = pack(values, leave_out=DEPENDENCIES, roots=roots, for_task=True)
+        packed = pack_for_task(values, leave_out=DEPENDENCIES, roots=roots)
         # Still listed, so that the worker knows which version of each it has.
         packed.externals.extend(classes)
     return packed

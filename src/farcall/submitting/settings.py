@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..blobs.digests import digest_of
 from ..packing.lending import lending
 from ..protocol.surroundings import Preparation
-from ..work.setting import Setting
+from ..work.setting import Setting, World
 from ..worker.supervisor.thread_counts import exported_counts
 from .packer import Packer
 from .surroundings import Observation
@@ -31,29 +31,67 @@ class SettingSource:
     def __init__(self, packer: Packer, options: ProcessOptions, *, workers_are_here: bool) -> None:
         self._packer, self.options, self.workers_are_here = packer, options, workers_are_here
         self._lock = threading.RLock()
-        self._current = self._observe(None)
+        # The variables that counted for the latest setting's key.
+        self._counted: Mapping[str, str | None] = {}
+        self._current = self._observe(None, packer.world.current())
 
     def current(self) -> Setting:
-        self._packer.notice_reloads()
+        packer = self._packer
+        packer.notice_reloads()
+        world = packer.world.current()
         observation, setting = self._current
-        if setting.bundles is self._packer.bundles and observation.still_holds():
+        if setting.world is world and setting.code is packer.bundles and observation.still_holds():
             return setting
         with self._lock:
-            self._current = self._observe(setting)
+            self._current = self._observe(setting, world)
             return self._current[1]
 
-    def _observe(self, last: Setting | None) -> tuple[Observation, Setting]:
+    def _observe(self, last: Setting | None, world: World) -> tuple[Observation, Setting]:
         options, packer = self.options, self._packer
-        if not last or last.bundles is not packer.bundles:
-            with lending(allowed=self.workers_are_here):
-                cell, maker, key = packer.initializer(options.initializer, options.initargs, options.env)
-            preparation = Preparation(cell, options.most_tasks)
-            # Equal preparations share their workers, as joblib's calls with one initializer must.
-            kind = packer.code_id + (digest_of([repr(preparation).encode()]) if any(preparation) else "")
-            last = Setting(packer.bundles, b"", preparation, maker.blobs, maker.leases, {}, kind, key)
-        observation = Observation(here=self.workers_are_here, passed_on=options.passed_on)
+        observation = Observation(
+            here=self.workers_are_here, passed_on=options.passed_on, first_folder=packer.first_folder
+        )
+        if not last or last.code is not packer.bundles:
+            last = self._prepare(world, observation)
+        elif last.world is not world or observation.counted != self._counted:
+            last = dataclasses.replace(last, world=world, key=self._key(observation))
         env = {**options.env, **observation.passed_on}
         threads = exported_counts()
         if (observation.encoded, env, threads) == (last.surroundings, last.env, last.thread_counts):
             return observation, last
         return observation, dataclasses.replace(last, surroundings=observation.encoded, env=env, thread_counts=threads)
+
+    def _prepare(self, world: World, observation: Observation) -> Setting:
+        options, packer = self.options, self._packer
+        with lending(allowed=self.workers_are_here):
+            cell, maker = packer.initializer(options.initializer, options.initargs)
+        preparation = Preparation(cell, options.most_tasks)
+        return Setting(
+            code=packer.bundles,
+            world=world,
+            surroundings=b"",
+            preparation=preparation,
+            blobs=maker.blobs,
+            leases=maker.leases,
+            env={},
+            # Equal preparations share their workers, as joblib's calls with one initializer must.
+            kind=packer.code_id + (digest_of([repr(preparation).encode()]) if any(preparation) else ""),
+            key=self._key(observation),
+        )
+
+    def _key(self, observation: Observation) -> bytes:
+        """What the initializer and the variables add to journal keys."""
+        options, keyer = self.options, self._packer.keyer
+        self._counted = observation.counted
+        if not keyer:
+            return b""
+        from .keying import CommonValue  # Slow to import, and most runs have no journal.
+
+        # Earlier releases gave the script's variables only to local workers, unless they were passed on by name.
+        values = [
+            CommonValue(f"the variable {name}", value, not self.workers_are_here and name not in options.passed_on)
+            for name, value in observation.counted.items()
+            if name not in options.env
+        ]
+        with lending(allowed=self.workers_are_here):
+            return keyer.of_setting(options.initializer, options.initargs, options.env, values)

@@ -1,4 +1,4 @@
-"""Notices, cheaply enough to ask at every call, when the client's folder, variables, levels or filters have changed."""
+"""Notices, cheaply enough to ask at every call, when the client's folder, variables or other surroundings change."""
 
 import logging
 import os
@@ -8,8 +8,11 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from ..packing.inspection.places import version_reader
 from ..protocol.batches import encode
 from ..protocol.surroundings import Surroundings, WarningFilter
+from ..shipping.world import variables
+from ..system.variables import counts_in_a_journal
 
 # Any change of a level empties every logger's cache, and so drops a mark that was left in this one's.
 _levels_cache: dict[object, bool] = logging.getLogger("farcall.levels")._cache  # type: ignore[attr-defined]
@@ -20,18 +23,30 @@ _raw_environ: dict[Any, Any] = os.environ._data  # type: ignore[attr-defined]
 class Observation:
     """The surroundings at one moment. Those of the process count only for workers `here`, on this machine."""
 
-    def __init__(self, *, here: bool, passed_on: Sequence[str]) -> None:
-        self._here, self._watches_environ = here, here or bool(passed_on)
-        self._folder, self._environ = _folder() if here else None, dict(_raw_environ)
+    def __init__(self, *, here: bool, passed_on: Sequence[str], first_folder: str | None) -> None:
+        """Other workers start in a folder of their own, which stands for `first_folder`."""
+        self._here, self._folder = here, working_folder()
+        self._read_environ = version_reader([_raw_environ])
+        self._environ, self._argv, self._limit = self._read_environ(), list(sys.argv), sys.getrecursionlimit()
         self._filters, self._authkey = list(warnings.filters), _authkey() if here else None
         self._mark = _levels_cache.setdefault("mark", object())  # type: ignore[arg-type]
         self.passed_on = {name: os.environ[name] for name in passed_on if name in os.environ}
+        own = variables.set_by_the_script()
+        # The variables that count in a journal.
+        self.counted = {
+            name: os.environ.get(name)
+            for name in (*filter(variables.is_set_by_own_code, own), *self.passed_on)
+            if counts_in_a_journal(name)
+        }
         loggers = list(logging.root.manager.loggerDict.items())
         levels = {name: logger.level for name, logger in loggers if isinstance(logger, logging.Logger) and logger.level}
         surroundings = Surroundings(
-            folder=self._folder,
+            folder=self._folder if here or self._folder != first_folder else None,
             environ=dict(os.environ) if here else None,
             authkey=self._authkey,
+            variables={} if here else own,
+            argv=list(map(str, self._argv)),
+            recursion_limit=self._limit,
             log_levels={"root": logging.root.level, **levels},
             logging_disabled=logging.root.manager.disable,
             warning_filters=[
@@ -45,12 +60,12 @@ class Observation:
     def still_holds(self) -> bool:
         if _levels_cache.get("mark") is not self._mark or warnings.filters != self._filters:
             return False
-        if self._watches_environ and _raw_environ != self._environ:
+        if self._read_environ() != self._environ or sys.argv != self._argv or sys.getrecursionlimit() != self._limit:
             return False
-        return not self._here or (_folder() == self._folder and _authkey() == self._authkey)
+        return working_folder() == self._folder and (not self._here or _authkey() == self._authkey)
 
 
-def _folder() -> str | None:
+def working_folder() -> str | None:
     try:
         return os.getcwd()
     except FileNotFoundError:

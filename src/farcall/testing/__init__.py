@@ -11,17 +11,20 @@ class TestMine(farcall.testing.Conformance):
 
 import pytest
 
-pytest.register_assert_rewrite(*(f"{__name__}.{name}" for name in ("base", "faults", "jobs", "long_tasks", "values")))
+_PARTS = ("base", "faults", "jobs", "long_tasks", "random_numbers", "values", "world")
+pytest.register_assert_rewrite(*(f"{__name__}.{name}" for name in _PARTS))
 
 from .faults import Faults  # noqa: E402
 from .jobs import Workloads  # noqa: E402
 from .long_tasks import LongTasks  # noqa: E402
+from .random_numbers import RandomNumbers  # noqa: E402
 from .values import Values  # noqa: E402
+from .world import ScriptsWorld  # noqa: E402
 
 __all__ = ["Conformance"]
 
 
-class Conformance(Values, Workloads, Faults, LongTasks):
+class Conformance(Values, Workloads, Faults, LongTasks, RandomNumbers, ScriptsWorld):
     """Subclass it, and define the fixture `backend`: the first argument of `Executor`.
 
     The cluster needs two slots of one CPU each, on workers that see the test's temporary folder. A fixture

@@ -180,7 +180,11 @@ class Values(Base):
         ex.options(name="greeter").submit(print, "good morning").result(PATIENCE)
         printed: list[str] = []
         wait_until(lambda: printed.extend(capsys.readouterr().out.splitlines()) or printed)  # type: ignore[func-returns-value]
-        assert any("greeter" in line and "good morning" in line for line in printed)
+        assert "good morning" in printed  # Piped output is passed on as it is.
+        ex.options(name="greeter").submit(lambda: print("good evening", file=sys.stderr)).result(PATIENCE)
+        printed.clear()
+        wait_until(lambda: printed.extend(capsys.readouterr().err.splitlines()) or printed)  # type: ignore[func-returns-value]
+        assert any("greeter" in line and "good evening" in line for line in printed)
 
     def test_a_private_package_and_files_reach_workers_that_cannot_read_them(
         self, new_executor: Callable[..., Executor], tmp_path: Path, monkeypatch: pytest.MonkeyPatch

@@ -7,12 +7,20 @@ from ..blobs.store import Blob
 from ..protocol.surroundings import Preparation
 
 
+class World:
+    """The parts of the script's world at a call, each as a blob. It grows as tasks come to reach more."""
+
+    def __init__(self, blobs: Sequence[Blob] = ()) -> None:
+        self.blobs = blobs
+
+
 @dataclasses.dataclass(eq=False, repr=False)
 class Setting:
     """The client's code and surroundings at a call. A new one is made whenever they change."""
 
     # The user's code. It grows as tasks come to need more.
-    bundles: Sequence[Blob]
+    code: Sequence[Blob]
+    world: World
     # Pickled.
     surroundings: bytes
     preparation: Preparation
@@ -26,3 +34,9 @@ class Setting:
     key: bytes
     # The variables with the client's own thread counts, for tasks that state no `CPU`.
     thread_counts: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    @property
+    def bundles(self) -> list[Blob]:
+        """What a worker puts to use before these tasks."""
+        world = self.world.blobs  # First, since the code that a part needs is added before the part is.
+        return [*self.code, *world]

@@ -7,23 +7,21 @@ import functools
 import gc
 import sys
 import types
-from collections.abc import Callable, Iterable
-from itertools import chain, repeat
-from operator import call, is_
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
 
 from .. import annotations, registry
 from . import nature
+from .places import LARGE, WatchedPlaces
 
-# Beyond this many references, checking is no longer much cheaper than packing.
+# Beyond this many references, outside plain data, checking is no longer much cheaper than packing.
 _MOST_REFERENCES = 5000
-_ABSENT = object()
 # Emptied when a rule is registered.
 _rules_marker = registry.new_cache()
 _CACHED_FUNCTION = type(functools.cache(repr))
-_BOUNDARY = (_ABSENT,)
+_BOUNDARY = (object(),)
 _ALIAS_PARTS = ("__origin__", "__args__", "__metadata__", "__bound__", "__constraints__", "__supertype__")
 # Read-only wrappers and descriptors, with the attributes that lead on from them.
 _WRAPPERS: dict[type, tuple[str, ...]] = {
@@ -59,49 +57,15 @@ def watch(obj: object) -> Callable[[], bool] | None:
     return survey.check()
 
 
-class _Survey:
+class _Survey(WatchedPlaces):
     """Every place under an object that can be rebound. Nothing changed if each holds the same object."""
 
     def __init__(self) -> None:
-        self.holders: list[Any] = []  # Read with gc.get_referents, which gives all their fields in one call.
-        self.views: list[Iterable[Any]] = [_rules_marker.values()]
+        super().__init__()
         _rules_marker.setdefault(object, object())
-        self.empty: list[Any] = []
-        self.attributes: list[tuple[Any, str]] = []
-        self.globals: list[tuple[dict[str, Any], str]] = []
-        self.counters: set[Callable[[], object]] = {cloudpickle.list_registry_pickle_by_value}
+        self.views.append(_rules_marker.values())
+        self.readers.append(cloudpickle.list_registry_pickle_by_value)
         self.pending: list[Any] = []
-
-    def check(self) -> Callable[[], bool]:
-        holders, views, empty, counters = tuple(self.holders), self.views, self.empty, tuple(self.counters)
-        owners, attributes = [pair[0] for pair in self.attributes], [pair[1] for pair in self.attributes]
-        spaces, names = [pair[0] for pair in self.globals], [pair[1] for pair in self.globals]
-        absent, flatten, referents = repeat(_ABSENT), chain.from_iterable, gc.get_referents
-
-        def read() -> list[Any]:
-            found = referents(*holders)
-            found += flatten(views)
-            if names:
-                found += map(dict.get, spaces, names, absent)
-            if owners:
-                found += map(getattr, owners, attributes, absent)
-            return found
-
-        before, counts = read(), [counter() for counter in counters]
-
-        def is_unchanged() -> bool:
-            try:
-                now = read()
-            except RuntimeError:  # Another thread is resizing a container.
-                return False
-            return (
-                len(now) == len(before)
-                and all(map(is_, now, before))
-                and not any(empty)
-                and counts == list(map(call, counters))
-            )
-
-        return is_unchanged
 
     def cover(self, root: object) -> None:
         seen: dict[int, object] = {}
@@ -125,7 +89,7 @@ class _Survey:
             if nature.travels_by_value(obj):
                 raise _Unwatchable
             if "__path__" in vars(obj):  # A function takes along the submodules imported so far.
-                self.counters.add(_module_count)
+                self.readers.append(_module_count)
         elif cls in (tuple, frozenset, list, set, dict):
             self._container(obj)
         elif cls is types.MappingProxyType:
@@ -156,18 +120,14 @@ class _Survey:
             raise _Unwatchable
 
     def _container(self, obj: Any) -> None:
-        if len(obj) > _MOST_REFERENCES:
-            raise _Unwatchable
-        self.pending += obj
-        if isinstance(obj, tuple | frozenset):
+        if len(obj) >= LARGE:
+            self.pending += self.add_nested(obj)
             return
-        if not obj:
-            self.empty.append(obj)
-        elif isinstance(obj, dict):
-            self.views += (obj, obj.values(), _BOUNDARY)
+        self.pending += obj
+        if isinstance(obj, dict):
             self.pending += obj.values()
-        else:
-            self.views += (obj, _BOUNDARY)
+        if not isinstance(obj, tuple | frozenset):
+            self.add_container(obj)
 
     def _function(self, function: types.FunctionType) -> None:
         if annotations.is_annotator(function):
@@ -177,10 +137,10 @@ class _Survey:
         self.pending += (function.__defaults__, function.__kwdefaults__, annotations.annotations_of(function))
         self.pending += (vars(function), function.__doc__)
         for cell in function.__closure__ or ():
-            self.holders += (cell, _BOUNDARY)
+            self.add_cell(cell)
             self.pending += gc.get_referents(cell)
         for name in nature.global_names(function.__code__):
-            self.globals.append((function.__globals__, name))
+            self.entries.append((function.__globals__, name))
             self.pending.append(function.__globals__.get(name))
 
     def _class(self, cls: type) -> None:
@@ -191,7 +151,7 @@ class _Survey:
         self.pending += (type(cls), *cls.__bases__)
         self.pending += [value for name, value in settled.items() if name not in _CLASS_BOOKKEEPING]
         if isinstance(cls, abc.ABCMeta):
-            self.counters.add(abc.get_cache_token)
+            self.readers.append(abc.get_cache_token)
             if registered := nature.virtual_subclasses(cls):
                 self.pending += registered
 
@@ -212,7 +172,7 @@ class _Survey:
         if any(type(kept).__name__ == "CThunkObject" for kept in (pointer._objects or {}).values()):
             raise _Unwatchable  # It calls back into Python.
         self.attributes += [(pointer, name) for name in ("argtypes", "restype", "errcheck")]
-        self.counters.add(functools.partial(bytes, pointer))
+        self.readers.append(functools.partial(bytes, pointer))
         self.pending += (vars(pointer), pointer.errcheck)
         if not isinstance(pointer.restype, type):
             self.pending.append(pointer.restype)

@@ -1,6 +1,5 @@
 """mpmath's three contexts belong to the process, and its numbers are rounded to the receiver's precision."""
 
-import functools
 from typing import Any
 
 import mpmath
@@ -11,7 +10,6 @@ from ..native.naming import by_name
 from ..registry import Rule
 
 _CONTEXTS = ("mp", "iv", "fp")
-_SETTINGS = ("prec", "rounding", "trap_complex", "pretty")
 _DEFAULT_BITS = 53
 # The attribute with a number's exact value -> the method of its context that takes it.
 _MAKERS = {"_mpci_": "make_mpc", "_mpi_": "make_mpf", "_mpc_": "make_mpc", "_mpf_": "make_mpf"}
@@ -53,24 +51,8 @@ def _name_of(context: Any) -> str:
     )
 
 
-@functools.cache
-def _defaults(name: str) -> list[object]:
-    return _settings(type(getattr(mpmath, name))())
-
-
-def _settings(context: Any) -> list[object]:
-    return [getattr(context, name, None) for name in _SETTINGS]
-
-
 def _reduce_context(context: Any) -> Any:
-    name = _name_of(context)
-    for setting, value, default in zip(_SETTINGS, _settings(context), _defaults(name), strict=True):
-        if value != default:
-            raise PackError(
-                f"mpmath.{name}.{setting} is {value!r} here, and would be {default!r} on the worker",
-                f"Write `import mpmath`, and set it in the task: mpmath.{name}.{setting} = {value!r}",
-            )
-    return by_name("mpmath", name)
+    return by_name("mpmath", _name_of(context))
 
 
 def _reduce_number(number: Any) -> Any:
@@ -81,7 +63,8 @@ def _reduce_number(number: Any) -> Any:
         return by_name("mpmath", f"{name}.{key}") if key else NotImplemented
     attribute = next(attribute for attribute in _MAKERS if hasattr(number, attribute))
     exact = getattr(number, attribute)
-    if name == "mp" and all(part[3] <= _DEFAULT_BITS for part in (exact if attribute == "_mpc_" else [exact])):
+    bits = min(_DEFAULT_BITS, mpmath.mp.prec)
+    if name == "mp" and all(part[3] <= bits for part in (exact if attribute == "_mpc_" else [exact])):
         return NotImplemented
     return make_number, (name, _MAKERS[attribute], exact)
 

@@ -13,6 +13,7 @@ from ...packing.residents import close_all
 from ...protocol.batches import encode_news
 from ...protocol.pipes import BOARD_SIZE, send, take_frame
 from ...protocol.requests import Request
+from ...shipping.world import recording
 from ...system.children import STACK_SIGNAL, c_library, settle_in
 from .lookout import post_lookout
 from .runner import Runner
@@ -21,6 +22,7 @@ from .upkeep import Upkeep, call_before
 
 
 def serve(config: dict[str, Any]) -> None:
+    recording.stop()
     fds = settle_in(config["pipes"])
     requests, replies = fds["requests"], fds["replies"]
     board = memoryview(mmap.mmap(fds["board"], BOARD_SIZE)).cast("d")

@@ -11,6 +11,7 @@ from typing import Any
 
 from ...packing.hooks.on_import import when_imported
 from ...protocol.surroundings import Surroundings
+from ...shipping.world.applying import world
 from ...system.processes import at_fork, own_memory
 from . import logs
 from .initializing import LoadInitializer, run_initializer
@@ -26,7 +27,11 @@ class Upkeep:
     def __init__(self, streams: Streams, own: Collection[str], disturbed: Callable[[], object]) -> None:
         self.streams, self._disturbed = streams, disturbed
         self._applied, self._levels = b"", list[str]()
-        self._folder, self._environ = os.getcwd(), dict(os.environ)
+        self._own_folder, self._own_environ = os.getcwd(), dict(os.environ)
+        self._folder = self._own_folder
+        self._environ: dict[str, str | None] = {**self._own_environ}
+        # What the worker's own frames need, or what the initializer has asked for.
+        self._least_recursion_limit = 100
         # What holds whatever the client has: the supervisor's variables, and what the initializer has set.
         self._fixed_environ: dict[str, str | None] = {name: os.environ.get(name) for name in own}
         self._fixed_folder: str | None = None
@@ -48,12 +53,16 @@ class Upkeep:
             return
         self._applied = b""
         surroundings: Surroundings = pickle.loads(encoded)
-        self._folder = surroundings.folder or self._folder
-        self._environ = dict(surroundings.environ or self._environ)
+        is_local = surroundings.environ is not None
+        has_folder = surroundings.folder and (is_local or os.path.isdir(surroundings.folder))
+        self._folder = surroundings.folder if surroundings.folder and has_folder else self._own_folder
+        self._environ = {**(surroundings.environ or self._own_environ), **surroundings.variables}
+        sys.argv[:] = surroundings.argv
+        sys.setrecursionlimit(max(surroundings.recursion_limit, self._least_recursion_limit))
         self._is_disturbed = True
         self.restore()
-        if self._fixed_folder is None and surroundings.folder:
-            os.chdir(surroundings.folder)  # Raises, if it is gone.
+        if self._fixed_folder is None and has_folder:
+            os.chdir(self._folder)  # Raises, if it is gone.
         if key := surroundings.authkey:
             when_imported("multiprocessing.process", functools.partial(_set_authkey, key))
         logs.set_levels(surroundings.log_levels, surroundings.logging_disabled, self._levels)
@@ -63,7 +72,11 @@ class Upkeep:
     def initialize(self, load: LoadInitializer) -> None:
         """Run the initializer. What it leaves in the process, and in its globals, is there for every task."""
         folder, environ = os.getcwd(), dict(os.environ)
-        run_initializer(load)
+        limit = sys.getrecursionlimit()
+        with world.initializing():
+            run_initializer(load)
+        if sys.getrecursionlimit() != limit:
+            self._least_recursion_limit = sys.getrecursionlimit()
         changed = {name for name, _ in environ.items() ^ os.environ.items()}
         self._fixed_environ.update({name: os.environ.get(name) for name in changed})
         self._fixed_folder = None if os.getcwd() == folder else os.getcwd()

@@ -1,0 +1,170 @@
+"""A quick check that some variables, attributes and containers still hold the very objects that they held.
+
+It runs at every call, so it is made of loops that run in C. This file has all that farcall knows of CPython's layout.
+"""
+
+import ctypes
+import gc
+import sys
+from collections.abc import Callable, Iterable
+from itertools import chain, compress, repeat
+from operator import call, is_
+from typing import Any
+
+from .nature import ATOMS
+
+# From this many items on, a container gets a check of its own, which is slower to start and far quicker for each item.
+LARGE = 64
+_ABSENT = object()
+_BOUNDARY = (_ABSENT,)
+_PLAIN_CONTAINERS = frozenset({tuple, frozenset, list, set, dict})
+
+
+class _DictHead(ctypes.Structure):
+    """What follows the common header in a dict, up to Python 3.13. Each change gives it a new version (PEP 509)."""
+
+    _fields_ = (("used", ctypes.c_ssize_t), ("version", ctypes.c_char * 8))
+
+
+_VERSION_OFFSET = object.__basicsize__ + _DictHead.version.offset
+_Version = ctypes.c_char * 8
+
+
+class WatchedPlaces:
+    """Collects places that can be rebound. `check` then gives the test that none of them has been."""
+
+    def __init__(self) -> None:
+        # Objects that are read with gc.get_referents, which gives all their fields in one call.
+        self.holders: list[Any] = []
+        # Live collections, such as a list or the values of a dict.
+        self.views: list[Iterable[Any]] = []
+        self.empty: list[Any] = []
+        self.attributes: list[tuple[Any, str]] = []
+        # Single entries of dicts, such as a module's globals.
+        self.entries: list[tuple[dict[Any, Any], Any]] = []
+        # Whole dicts that are not an instance's own, since Python changes those without giving them a new version.
+        self.dicts: list[dict[Any, Any]] = []
+        # Functions whose answers must stay equal.
+        self.readers: list[Callable[[], object]] = []
+
+    def add(self, other: "WatchedPlaces") -> None:
+        for name, places in vars(other).items():
+            getattr(self, name).extend(places)
+
+    def add_cell(self, cell: object) -> None:
+        self.holders += (cell, _BOUNDARY)
+
+    def add_container(self, container: Any) -> None:
+        """Watch which items a dict, list, set or deque has, and in which order."""
+        if not container:
+            self.empty.append(container)
+        elif type(container) is dict and len(container) >= LARGE:
+            self.dicts.append(container)
+        elif isinstance(container, dict):
+            self.views += (container, dict.values(container), _BOUNDARY)
+        else:
+            self.views += (container, _BOUNDARY)
+
+    def add_nested(self, container: Any) -> list[Any]:
+        """Watch a plain container and all the plain containers within it. Returns the other objects that they hold."""
+        if type(container) not in (tuple, frozenset):
+            self.add_container(container)
+        others: list[Any] = []
+        seen, level = {id(container)}, [container]
+        while level:
+            held = gc.get_referents(*level)
+            kinds = set(map(type, held))
+            others += _of_types(held, kinds - ATOMS - _PLAIN_CONTAINERS)
+            inner = _of_types(held, kinds & _PLAIN_CONTAINERS)
+            by_id = dict(zip(map(id, inner), inner, strict=True))
+            level = list(map(by_id.__getitem__, by_id.keys() - seen))
+            seen.update(by_id)
+            if changeable := _of_types(level, kinds & {list, set, dict}):
+                self.readers.append(_Contents(changeable).are_the_same)
+        return others
+
+    def check(self) -> Callable[[], bool]:
+        """A function that is true while every place holds what it holds now."""
+        holders, views, empty = tuple(self.holders), list(self.views), tuple(self.empty)
+        readers = list(dict.fromkeys(self.readers))
+        if sys.version_info >= (3, 14):
+            for mapping in self.dicts:
+                views += (dict.keys(mapping), dict.values(mapping), _BOUNDARY)
+        elif self.dicts:
+            readers.append(_Versions(self.dicts).read)
+        owners, attributes = [pair[0] for pair in self.attributes], [pair[1] for pair in self.attributes]
+        spaces, names = [pair[0] for pair in self.entries], [pair[1] for pair in self.entries]
+        absent, referents = repeat(_ABSENT), gc.get_referents
+
+        def read() -> list[Any]:
+            found = referents(*holders)
+            for view in views:
+                found += view
+            if names:
+                found += map(dict.get, spaces, names, absent)
+            if owners:
+                found += map(getattr, owners, attributes, absent)
+            return found
+
+        before, answers = read(), list(map(call, readers))
+        addresses = _addresses(before) if len(before) >= LARGE else None
+
+        def is_unchanged() -> bool:
+            try:
+                now = read()
+            except RuntimeError:  # Another thread is resizing a container.
+                return False
+            if len(now) != len(before) or any(empty):
+                return False
+            is_same = _addresses(now) == addresses if addresses else all(map(is_, now, before))
+            return is_same and (not readers or answers == list(map(call, readers)))
+
+        return is_unchanged
+
+
+def version_reader(mappings: list[dict[Any, Any]]) -> Callable[[], object]:
+    """A function whose answer changes when one of these dicts does. None may be an instance's `__dict__`."""
+    if sys.version_info >= (3, 14):
+        return _Contents(mappings).are_the_same
+    return _Versions(mappings).read
+
+
+class _Versions:
+    def __init__(self, mappings: list[dict[Any, Any]]) -> None:
+        self._mappings = list(mappings)  # So that the memory which is read stays theirs.
+        self._versions = [_Version.from_address(id(mapping) + _VERSION_OFFSET) for mapping in mappings]
+
+    def read(self) -> bytes:
+        return b"".join(self._versions)
+
+
+class _Contents:
+    """The items of many lists, sets and dicts, which are read in a few calls however many there are."""
+
+    def __init__(self, containers: list[Any]) -> None:
+        self._containers = containers
+        self._dicts = [container for container in containers if isinstance(container, dict)]
+        self._items, self._sizes = self._read()
+        self._addresses = _addresses(self._items)
+
+    def _read(self) -> tuple[list[Any], list[int]]:
+        items = [*chain.from_iterable(self._containers), *chain.from_iterable(map(dict.values, self._dicts))]
+        return items, list(map(len, self._containers))
+
+    def are_the_same(self) -> object:
+        """True, or else an object that is equal to no other answer."""
+        try:
+            items, sizes = self._read()
+        except RuntimeError:  # Another thread is resizing a container.
+            return object()
+        return (sizes == self._sizes and _addresses(items) == self._addresses) or object()
+
+
+def _addresses(items: list[Any]) -> bytes:
+    """The addresses of the items of a list that no other thread has. They mean something only while those live."""
+    first = ctypes.c_void_p.from_address(id(items) + object.__basicsize__ + ctypes.sizeof(ctypes.c_ssize_t)).value
+    return ctypes.string_at(first, len(items) * ctypes.sizeof(ctypes.c_void_p)) if first and items else b""
+
+
+def _of_types(objects: list[Any], kinds: set[type]) -> list[Any]:
+    return list(compress(objects, map(kinds.__contains__, map(type, objects)))) if kinds else []

@@ -1,0 +1,166 @@
+"""Packs the edits to one global of a module, or says why they cannot travel."""
+
+import functools
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from ...errors import PackError
+from ...packing.parts import Packed, pack, unpack
+from .applying import EDITS, SETTINGS, WorldPart
+from .baselines import Baseline, current_baseline
+from .edits import ATTRIBUTE, CONTENT, ITEM, Edit, Path, describe, follow
+from .script import names_that_the_script_assigns
+from .states import ABSENT, CACHED_FUNCTION
+
+_ADVICE = "Have the module make it when it is first needed, in place of None, or assign farcall.per_worker(make)."
+
+
+class Change(NamedTuple):
+    """What the script has done to one global of a module, or to one attribute of a library."""
+
+    # Such as "config.SCALE".
+    label: str
+    # The edits as plain tuples, or the settings. They hold the script's live objects, unless this is None.
+    content: object
+    # The part of the world that makes it on a worker, with the pickle within; or else why there is none.
+    part: WorldPart | None = None
+    packed: Packed | None = None
+    refusal: PackError | None = None
+
+    def as_it_was(self) -> "Change":
+        """This change for a later time, when its objects may have changed further."""
+        return self._replace(content=None)
+
+    def for_keys(self) -> object:
+        return unpack(self.part.payload) if self.content is None and self.part else self.content
+
+    def refuse(self) -> None:
+        if self.refusal:
+            raise PackError(self.refusal.reason, self.refusal.advice, self.refusal.path)
+
+
+def change_of(baseline: Baseline, name: str) -> Change | None:
+    """None if the global has not changed, or only by values that stay the worker's own."""
+    if not (edits := baseline.edits(name)):
+        return None
+    label = f"{baseline.module}.{name}"
+    change = packed_change(EDITS, baseline.module, label, edits)
+    if change.refusal:
+        stays = functools.partial(_stays, baseline, name)
+        edits = [kept for edit in edits if (kept := _without_what_stays(baseline.module, edit, stays))]
+        return packed_change(EDITS, baseline.module, label, edits) if edits else None
+    return change
+
+
+def packed_change(kind: str, module: str, label: str, edits: list[Edit]) -> Change:
+    def roots() -> list[tuple[str, object]]:
+        return [(describe(module, path), value) for edit in edits for path, value in _values(edit)]
+
+    try:
+        edits = [_detached(module, edit) for edit in edits]
+        packed = pack(list(map(tuple, edits)), in_band=True, roots=roots, for_task=True)
+    except PackError as error:
+        reason = f"the script has put it there since the import of {module}, and {error.reason}"
+        return Change(label, None, refusal=PackError(reason, _ADVICE, error.path or label))
+    part = WorldPart(kind, module, b"".join(packed.pieces))
+    return Change(label, list(map(tuple, edits)), part, packed._replace(pieces=[]))
+
+
+def change_of_settings(library: str, values: dict[str, Any]) -> Change:
+    """Raises PackError if one cannot travel."""
+    label = f"a setting of {library}"
+    packed = pack(
+        values, in_band=True, roots=lambda: [(f"the setting {key} of {library}", values[key]) for key in values]
+    )
+    return Change(label, values, WorldPart(SETTINGS, library, b"".join(packed.pieces)), packed._replace(pieces=[]))
+
+
+def _values(edit: Edit) -> list[tuple[Path, Any]]:
+    if edit.kind == CONTENT:
+        return [(edit.path, edit.values)]
+    return [((*edit.path, (edit.kind, key)), value) for key, value in edit.values.items()]
+
+
+def _detached(module: str, edit: Edit) -> Edit:
+    """A value that has taken the name of the one it replaces, as by `functools.wraps`, must not travel as that name."""
+    if edit.kind != ATTRIBUTE:
+        return edit
+    values = dict(edit.values)
+    for path, value in _values(edit):
+        is_definition = issubclass(type(value), type | types.FunctionType) or type(value) is CACHED_FUNCTION
+        if is_definition and _is_found_by_name(value, path):
+            values[path[-1][1]] = _nameless_copy(value, describe(module, path))
+    return edit._replace(values=values)
+
+
+def _is_found_by_name(definition: Any, path: Path) -> bool:
+    names = str(getattr(definition, "__qualname__", "")).split(".")
+    if names[-1] != path[-1][1] or definition.__module__ == "__main__":
+        return False
+    found: Any = sys.modules.get(definition.__module__)
+    for name in names:
+        found = getattr(found, name, None)
+    return found is definition and not _is_defined_there(definition)
+
+
+def _is_defined_there(definition: Any) -> bool:
+    """Whether a worker has the same under its name: it is only being given a second name in another module."""
+    name = definition.__qualname__.partition(".")[0]
+    if baseline := current_baseline(definition.__module__):
+        path = tuple((ATTRIBUTE, part) for part in definition.__qualname__.split("."))
+        return name not in baseline.assumptions and baseline.state(name).former(path) is definition
+    return type(definition) is not CACHED_FUNCTION and _was_written_in_its_module(definition)
+
+
+def _was_written_in_its_module(definition: Any) -> bool:
+    return isinstance(definition, type) or definition.__globals__.get("__name__") == definition.__module__
+
+
+def _nameless_copy(definition: Any, label: str) -> object:
+    if type(definition) is CACHED_FUNCTION:
+        return functools.lru_cache(**definition.cache_parameters())(definition.__wrapped__)
+    if type(definition) is not types.FunctionType:
+        raise PackError("this class has the name of one that a worker's module has, or lacks", _ADVICE, label)
+    code, space = definition.__code__, definition.__globals__
+    copy = types.FunctionType(code, space, definition.__name__, definition.__defaults__, definition.__closure__)
+    copy.__kwdefaults__, copy.__module__ = definition.__kwdefaults__, definition.__module__
+    copy.__qualname__, copy.__doc__ = definition.__qualname__, definition.__doc__
+    vars(copy).update(vars(definition))
+    return copy
+
+
+def _without_what_stays(module: str, edit: Edit, stays: Callable[[Path], bool]) -> Edit | None:
+    if edit.kind == CONTENT:
+        if not isinstance(edit.values, dict):
+            return edit
+        by_item = edit._replace(kind=ITEM)
+        kept = _without_what_stays(module, by_item, stays)
+        return edit if kept and len(kept.values) == len(edit.values) else kept
+    values = {path[-1][1]: value for path, value in _values(edit) if not stays(path) or _can_travel(value)}
+    return edit._replace(values=values) if values or edit.removed else None
+
+
+def _stays(baseline: Baseline, name: str, path: Path) -> bool:
+    """Whether the value at `path`, if it cannot travel, is one that the module has made for itself."""
+    key, state = path[-1][1], baseline.state(name)
+    former = state.former(path)
+    owner = functools.reduce(follow, path[:-1], sys.modules[baseline.module])
+    value = follow(owner, path[-1])
+    if (assumption := baseline.assumptions.get(name)) and key not in assumption.assigned and value is former:
+        return True
+    if former is ABSENT:
+        return type(getattr(type(owner), str(key), None)) is functools.cached_property
+    if former is not None and not (assumption and baseline.literals.get(name, ABSENT) is None):
+        return False
+    makers = [baseline, current_baseline(getattr(owner if isinstance(owner, type) else type(owner), "__module__", ""))]
+    return any(maker and maker.assigns(key) for maker in makers) and key not in names_that_the_script_assigns()
+
+
+def _can_travel(value: object) -> bool:
+    try:
+        pack(value)
+    except PackError:
+        return False
+    return True

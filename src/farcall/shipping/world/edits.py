@@ -1,0 +1,135 @@
+"""An edit is one change to an object inside a module, in a form that another process can make in its own copy."""
+
+import collections
+import gc
+import sys
+import types
+from typing import Any, NamedTuple
+
+from ...packing.state import attributes_of, slot_descriptors
+
+# The kinds of step from an object to one that it holds. The first two are also kinds of edit.
+ATTRIBUTE, ITEM, PROXIED = "attribute", "item", "proxied"
+# These replace all that a container holds from some position on.
+CONTENT = "content"
+
+Step = tuple[str, Any]
+Path = tuple[Step, ...]
+
+_FUNCTION_FIELDS = ("__code__", "__defaults__", "__kwdefaults__")
+_ABSENT = object()
+
+
+class Edit(NamedTuple):
+    """The calls that a journal keeps for `replay` hold these as plain tuples, so this is a format."""
+
+    # From the module to the object that has changed.
+    path: Path
+    kind: str
+    # For attributes and items: a dict of those to set, and the names or keys of those to delete.
+    # For content: what comes after the first `kept` items.
+    values: Any
+    removed: tuple[Any, ...] = ()
+    kept: int = 0
+
+
+def describe(module: str, path: Path) -> str:
+    """The expression for the object at `path`, such as `config.TABLE['size']`."""
+    return module + "".join(f"[{key!r}]" if kind == ITEM else f".{key}" for kind, key in path if kind != PROXIED)
+
+
+def fields_of(obj: Any) -> dict[str, Any]:
+    """The attributes of a module, class, function, closure cell or instance that an edit can set, as a new dict."""
+    if issubclass(type(obj), type):
+        return dict(vars(obj))
+    if type(obj) is types.FunctionType:
+        return {name: getattr(obj, name) for name in _FUNCTION_FIELDS} | vars(obj)
+    if type(obj) is types.CellType:
+        return dict(zip(["cell_contents"], gc.get_referents(obj), strict=False))
+    return attributes_of(obj)
+
+
+def follow(obj: Any, step: Step) -> Any:
+    kind, key = step
+    if kind == ITEM:
+        return dict.__getitem__(obj, key) if isinstance(obj, dict) else obj[key]
+    if kind == PROXIED:
+        return gc.get_referents(obj)[0]
+    return vars(obj)[key] if issubclass(type(obj), type) else object.__getattribute__(obj, key)
+
+
+def make(module: str, edit: Edit, *, is_undoing: bool = False) -> Edit:
+    """Make the edit in this process's module. Returns the edit that puts back what was there."""
+    target: Any = sys.modules[module]
+    for step in edit.path:
+        if type(target) is types.FunctionType and "_clear_cache" in vars(target):
+            vars(target)["_clear_cache"]()  # A `singledispatch` function remembers what its registry said.
+        target = follow(target, step)
+    if edit.kind == CONTENT:
+        return edit._replace(values=_replace_content(target, edit.values, edit.kept))
+    if edit.kind == ITEM and edit.removed and not is_undoing:
+        # As a whole, so that undoing it puts the keys back in their order.
+        removed = set(edit.removed)
+        items = {key: value for key, value in _dict_base(target).items(target) if key not in removed}
+        return make(module, Edit(edit.path, CONTENT, items | edit.values))
+    had = fields_of(target) if edit.kind == ATTRIBUTE else target
+    touched = [*edit.values, *edit.removed]
+    former = {key: dict.__getitem__(had, key) for key in touched if dict.__contains__(had, key)}
+    put = _put_attribute if edit.kind == ATTRIBUTE else _put_item
+    for key in edit.removed:
+        if key in former:
+            put(target, key, _ABSENT)
+    for key, value in edit.values.items():
+        put(target, key, value)
+    return edit._replace(values=former, removed=tuple(key for key in touched if key not in former))
+
+
+def _dict_base(mapping: Any) -> Any:
+    """The class whose methods change this dict without running any hook of the user's."""
+    return collections.OrderedDict if isinstance(mapping, collections.OrderedDict) else dict
+
+
+def _put_item(mapping: Any, key: Any, value: object) -> None:
+    if value is _ABSENT:
+        _dict_base(mapping).__delitem__(mapping, key)
+    else:
+        _dict_base(mapping).__setitem__(mapping, key, value)
+
+
+def _put_attribute(obj: Any, name: str, value: object) -> None:
+    cls = type(obj)
+    is_field = cls in (types.FunctionType, types.CellType) or name in dict(slot_descriptors(cls))
+    base: Any = type if issubclass(cls, type) else object
+    if base is object and not is_field:
+        _put_item(object.__getattribute__(obj, "__dict__"), name, value)
+    elif value is _ABSENT:
+        base.__delattr__(obj, name)
+    else:
+        base.__setattr__(obj, name, value)
+
+
+def _replace_content(container: Any, values: Any, kept: int) -> Any:
+    """Returns what was replaced."""
+    former: Any
+    if isinstance(container, dict):
+        base = _dict_base(container)
+        former = dict(base.items(container))
+        base.clear(container)
+        for key, value in values.items():
+            base.__setitem__(container, key, value)
+    elif isinstance(container, list):
+        former = list.__getitem__(container, slice(kept, None))
+        list.__setitem__(container, slice(kept, None), values)
+    elif isinstance(container, set):
+        former = set(container)
+        set.clear(container)
+        set.update(container, values)
+    elif isinstance(container, collections.deque):
+        former = list(container)[kept:]
+        for _ in former:
+            container.pop()
+        container.extend(values)
+    else:  # A bytearray or one of NumPy's arrays.
+        former = container.copy()
+        container[slice(None) if isinstance(container, bytearray) else ...] = values
+    return former

@@ -1,0 +1,92 @@
+"""Notes what each import of one of the user's modules leaves behind, in that module and in others."""
+
+import contextlib
+import sys
+import threading
+import types
+from collections.abc import Iterator, Sequence
+
+from . import libraries
+from .baselines import Baseline, baselines, current_baseline
+from .changes import Change, change_of
+from .owners import is_own_module, name_of, namespace_of
+from .states import GlobalState
+
+
+class _Importing(threading.local):
+    """The state of one thread's outermost import."""
+
+    def __init__(self) -> None:
+        self.depth = 0
+        # What the script had changed before it.
+        self.earlier: dict[tuple[str, str], Change | None] = {}
+        # Whether a task has been submitted within it. Such a module is a program, and no worker should import it.
+        self.has_submitted = False
+
+
+importing = _Importing()
+# How many imports have ended.
+count = 0
+
+
+@contextlib.contextmanager
+def watching(module: types.ModuleType, text: bytes) -> Iterator[None]:
+    """Around running the module's code, which is `text`."""
+    name = name_of(module)
+    if not importing.depth:
+        importing.has_submitted = False
+        importing.earlier = {
+            (baseline.module, changed): change_of(baseline, changed)
+            for baseline in _all_but(name)
+            for changed in baseline.changed_names()
+        }
+    left_over = dict(namespace_of(module))
+    importing.depth += 1
+    try:
+        yield
+    finally:
+        importing.depth -= 1
+    if sys.modules.get(name) is module and is_own_module(name):
+        baseline = note_import(name, text, [baselines[other].state(each) for other, each in importing.earlier])
+        baseline.earlier = {link: change for link, change in importing.earlier.items() if change}
+        # A reload leaves what the source does not bind, and a worker will not have that.
+        for each in baseline.names():
+            if each in left_over and left_over[each] is baseline.value(each) and each not in baseline.code.co_names:
+                baseline.disown(each)
+        if not importing.has_submitted:
+            _note_effects(baseline)
+    if not importing.depth:
+        importing.earlier = {}
+
+
+def note_import(module: str, text: bytes, older: Sequence[GlobalState] = ()) -> Baseline:
+    global count
+    baseline = baselines[module] = Baseline(module, text, older)
+    count += 1
+    for library in libraries.loaded():
+        libraries.changed(library)
+    return baseline
+
+
+def _all_but(module: str) -> list[Baseline]:
+    return [baseline for name in list(baselines) if name != module and (baseline := current_baseline(name))]
+
+
+def _note_effects(imported: Baseline) -> None:
+    """What an import has changed in other modules is not the script's doing: a worker imports the module too.
+
+    An inner import answers for the modules that it holds something of, and the outermost one for all the rest.
+    """
+    others = _all_but(imported.module)
+    if importing.depth:
+        values = imported.namespace.values()
+        held = {
+            *map(name_of, values),
+            *(v.__module__ for v in values if issubclass(type(v), type | types.FunctionType)),
+        }
+        others = [baseline for baseline in others if baseline.module in held]
+    for baseline in others:
+        for name in baseline.changed_names():
+            if (baseline.module, name) not in importing.earlier:
+                baseline.accept(name)
+                baseline.extended_by.setdefault(name, set()).add(imported.module)

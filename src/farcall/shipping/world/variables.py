@@ -1,0 +1,96 @@
+"""Knows which environment variables the script has set, as against those it inherited or a library set for itself."""
+
+import functools
+import os
+import re
+import sys
+import types
+from collections.abc import Callable
+from typing import Any
+
+from ...system.variables import belongs_to_the_job
+from .owners import MACHINERY, is_users_namespace, library_of, namespace_of
+
+# Where a machine keeps its programs and libraries.
+_PATHS = re.compile(r"(.*LIBRARY_|PYTHON)?PATH|(PYTHON)?HOME|LD_PRELOAD")
+_PLUMBING = ("os", "_collections_abc", "collections.abc")
+_SET_FOR_THEMSELVES = (MACHINERY - {"pytest", "_pytest", "IPython"}) | {"importlib", "_frozen_importlib", "dask"}
+
+# By name: True if the user's own code set it, and False if a function that this code called did, as `load_dotenv` does.
+_set: dict[str, bool] = {}
+
+
+def set_by_the_script() -> dict[str, str | None]:
+    """The variables that go with tasks, with None for one that the script has removed."""
+    names = [name for name, is_own in list(_set.items()) if is_own or name in os.environ]
+    return {name: os.environ.get(name) for name in names if not belongs_to_the_job(name) and not _PATHS.fullmatch(name)}
+
+
+def is_set_by_own_code(name: str) -> bool:
+    return _set.get(name, False)
+
+
+def start(own_modules: list[str]) -> None:
+    """Begin to watch. `own_modules` are the user's that have been imported so far."""
+    for name in "putenv", "unsetenv":
+        watched = _watched(getattr(os, name))
+        setattr(os, name, watched)
+        setattr(sys.modules[os.name], name, watched)  # Where a pickle finds it.
+    _note_earlier_variables(own_modules)
+
+
+def _watched(change: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(change)
+    def watched(name: Any, *value: Any) -> None:
+        change(name, *value)
+        frame = sys._getframe(1)
+        if frame.f_globals.get("__name__") == "os":  # Otherwise `os.environ` does not change.
+            _note(os.fsdecode(name), frame)
+
+    return watched
+
+
+def _note(name: str, frame: types.FrameType | None) -> None:
+    is_direct = True
+    while frame and not is_users_namespace(frame.f_globals):
+        module = str(frame.f_globals.get("__name__"))
+        if library_of(module) in _SET_FOR_THEMSELVES:
+            return
+        is_direct = is_direct and module in _PLUMBING
+        frame = frame.f_back
+    if frame:
+        _set[name] = is_direct or _set.get(name, False)
+
+
+def _note_earlier_variables(own_modules: list[str]) -> None:
+    """Those that were set before farcall was imported are the script's if its code names them."""
+    inherited = _inherited()
+    if inherited == dict(os.environ):
+        return
+    from ...packing.inspection.nature import nested_code
+    from ...packing.inspection.usage import usage_of
+    from .script import script_code
+
+    code = [part.code for part in script_code()]
+    for module in own_modules:
+        try:
+            code.append(namespace_of(sys.modules[module])["__loader__"].get_code(module))
+        except (AttributeError, OSError, SyntaxError, ImportError):
+            continue
+    code = [each for each in code if each and not {"environ", "load_dotenv"}.isdisjoint(usage_of(each).names)]
+    if inherited is None:
+        _set.update({name: True for each in code for name in usage_of(each).assigned if name in os.environ})
+    elif code:
+        constants = [constant for each in code for part in nested_code(each) for constant in part.co_consts]
+        words = {word for each in constants for word in (each if type(each) is tuple else [each]) if type(word) is str}
+        _set.update({name: name in words for name, _ in inherited.items() ^ os.environ.items()})
+
+
+def _inherited() -> dict[str, str] | None:
+    """The variables that this process started with, where the system keeps them."""
+    try:
+        with open("/proc/self/environ", "rb") as file:
+            entries = [os.fsdecode(entry).partition("=") for entry in file.read().split(b"\0") if entry]
+    except OSError:
+        return None
+    return {name: value for name, _, value in entries}

@@ -1,0 +1,328 @@
+"""Keeps up, for one executor, with the parts of the script's world that its tasks can reach."""
+
+import contextvars
+import functools
+import os
+import sys
+import threading
+import time
+import types
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+from ..blobs.store import Blob, BlobStore
+from ..packing.inspection.places import WatchedPlaces
+from ..packing.inspection.usage import usage_of
+from ..packing.parts import Packed
+from ..shipping.collecting import Collector
+from ..shipping.origins import private_origins
+from ..shipping.world import imports, libraries
+from ..shipping.world.applying import EARLIER, IMPORTED, PATCH, PLUG_IN, UNUSED_IMPORT, WorldPart
+from ..shipping.world.baselines import baselines
+from ..shipping.world.changes import Change, change_of_settings, packed_change
+from ..shipping.world.dependencies import libraries_under
+from ..shipping.world.edits import describe
+from ..shipping.world.graph import LinkGraph, LinkState
+from ..shipping.world.owners import is_own_module, library_of
+from ..shipping.world.patches import Patch, find_patches, is_standard
+from ..shipping.world.plug_ins import PlugIn, find_plug_ins
+from ..shipping.world.reach import ARGUMENTS, IMPORT, LIBRARY, NOT_IMPORTED, WHOLE, Link, Links
+from ..shipping.world.script import script_code
+from ..shipping.world.states import rebinding
+from ..work.setting import World
+
+_HOME = os.path.dirname(os.path.dirname(__file__)) + os.sep
+# Looking through all the libraries for patches may take this share of the time, and is never so many seconds old.
+_SHARE_FOR_SWEEPS, _LONGEST_PAUSE = 0.01, 1.0
+# After so many seconds of reading arrays and objects that have not changed, only those of later calls are read.
+_SECONDS_OF_SLOW_CHECKS = 0.5
+_EVERY_TASKS: Link = ("builtins", LIBRARY)
+
+# Modules that are not the user's.
+installed_modules: set[str] = set()
+# In a thread that submits for another: the libraries' settings as that other had them.
+_borrowed_settings = contextvars.ContextVar[dict[str, libraries.Values] | None]("settings", default=None)
+
+
+def with_this_threads_settings(work: Callable[[], None]) -> Callable[[], None]:
+    """`work` for another thread, whose calls then have the settings that this one has now. Many belong to a thread."""
+    context = contextvars.copy_context()
+    context.run(_borrowed_settings.set, _settings_now())
+    return functools.partial(context.run, work)
+
+
+def _settings_now() -> dict[str, libraries.Values]:
+    return {name: libraries.changed(name) for name in libraries.loaded()} | (_borrowed_settings.get() or {})
+
+
+class _Latest(NamedTuple):
+    world: World
+    # The quick check that the world is still so, and the slow ones.
+    holds: Callable[[], bool]
+    slow_checks: list[Callable[[], bool]]
+
+
+class WorldWatcher:
+    """Gives the `World` for each call. Any thread may use it.
+
+    `send` has the workers get the code that a pickle needs. `on_change` is called whenever the world has changed.
+    """
+
+    def __init__(
+        self,
+        store: BlobStore,
+        collector: Callable[[], Collector],
+        send: Callable[[set[str], Packed | None], None],
+        on_change: Callable[[], None],
+    ) -> None:
+        self._store, self._send, self._on_change = store, send, on_change
+        self._lock = threading.RLock()
+        self._graph = LinkGraph(collector)
+        # All that tasks have reached so far; and the modules and the code that were looked at for that.
+        self._reached: dict[Link, LinkState] = self._graph.closure([_EVERY_TASKS])
+        self._modules: set[str] = set()
+        self._code: set[types.CodeType] = set()
+        self._library_attributes: dict[tuple[int, str], tuple[dict[str, Any], str]] = {}
+        self._settings: dict[str, Change] = {}
+        self._patches: list[tuple[Patch, Change]] = []
+        self._plug_ins: list[PlugIn] = []
+        self._has_refusals = False
+        self._blobs: dict[bytes, Blob] = {}
+        # Those whose tasks may yet come to reach more, as the later rows of a `map` do.
+        self._worlds: weakref.WeakSet[World] = weakref.WeakSet()
+        self._call_sites: set[tuple[types.CodeType, int]] = set()
+        self._imports, self._next_sweep, self._slow_seconds = 0, 0.0, 0.0
+        self._module_count = len(sys.modules)
+        self._stamps: list[Callable[[], object]] = []
+        self._library_check: Callable[[], bool] = lambda: False
+        self._latest = _Latest(World(), lambda: False, [])
+
+    def current(self) -> World:
+        """The world as it is now. It is the same object for as long as nothing changes."""
+        frame: Any = sys._getframe(2)
+        while frame.f_code.co_filename.startswith(_HOME) and frame.f_back:
+            frame = frame.f_back
+        site = frame.f_code, frame.f_lasti
+        world, holds, slow_checks = self._latest
+        is_due = site not in self._call_sites or time.monotonic() > self._next_sweep
+        if not is_due and holds() and (not slow_checks or self._hold_slowly(slow_checks)):
+            return world
+        with self._lock:
+            if site not in self._call_sites or len(sys.modules) != self._module_count:
+                self._read_the_script()
+                self._call_sites.add(site)
+            self._renew()
+            return self._latest.world
+
+    def include(self, packed: Packed) -> None:
+        """Have the world hold all that the code in `packed` can reach, or raise if some of that cannot travel."""
+        if packed.modules <= self._modules and not self._has_refusals and not packed.callables:
+            return
+        with self._lock:
+            links = self._links_of(packed)
+            if (
+                not links.found <= self._reached.keys()
+                or not links.library_attributes.keys() <= self._library_attributes.keys()
+            ):
+                self._library_attributes |= links.library_attributes
+                self._grow(links.found)
+            if self._has_refusals:
+                for _, change in self._changes(self._graph.closure([*links.found, _EVERY_TASKS]), with_settings=False):
+                    change.refuse()
+
+    def changes_reached_by(self, start: object) -> list[tuple[str, object]]:
+        """For a journal's keys: the changed values, each after its label, that `start` can reach.
+
+        It is "module:name"; or "module", for what its import uses; or a module, function or class itself.
+        """
+        with self._lock:
+            if isinstance(start, str):
+                module, _, name = start.partition(":")
+                links = {_link_to(module, name or IMPORT)}
+            else:
+                links = Links().add_object(start).found
+            if not links <= self._reached.keys():
+                self._grow(links)
+            reached = self._graph.closure([*links, _EVERY_TASKS])
+            found: list[tuple[str, object]] = [
+                (label, change.for_keys()) for label, change in self._changes(reached, with_settings=True)
+            ]
+            if ARGUMENTS in reached:
+                found.append(("sys.argv", sys.argv[1:]))
+            return found + [(f"the plug-in {name}", sys.modules.get(name)) for name in self._own_plug_ins(reached)]
+
+    def start_again(self) -> None:
+        """After a reload."""
+        with self._lock:
+            self._imports = -1
+            self._latest = self._latest._replace(holds=lambda: False)
+
+    def _hold_slowly(self, checks: list[Callable[[], bool]]) -> bool:
+        started = time.monotonic()
+        result = all(check() for check in checks)
+        self._slow_seconds += time.monotonic() - started
+        return result and self._slow_seconds < _SECONDS_OF_SLOW_CHECKS
+
+    def _links_of(self, packed: Packed) -> Links:
+        links = Links()
+        own = {name for name in packed.modules - installed_modules if private_origins(name)}
+        installed_modules.update(packed.modules - own)
+        self._modules |= packed.modules - own
+        links.found.update((library_of(name), LIBRARY) for name in packed.modules - own)
+        if own and packed.source:
+            links.add_object(packed.source[0])
+        else:
+            functions = [each for each in packed.callables if type(each) is types.FunctionType]
+            for function in functions:
+                if self._has_refusals or function.__code__ not in self._code:
+                    self._code.add(function.__code__)
+                    links.add_object(function)
+        # A rule of packing may name a module that no object leads to.
+        met = {module for module, _ in links.found}
+        links.found.update(_link_to(name, WHOLE) for name in own - met if not packed.source or name not in sys.modules)
+        return links
+
+    def _read_the_script(self) -> None:
+        self._module_count = len(sys.modules)
+        self._plug_ins = find_plug_ins()
+        for part in script_code():
+            usage = usage_of(part.code)
+            assignments = usage._replace(chains=tuple(chain for chain in usage.chains if chain.is_assigned))
+            self._library_attributes |= Links().add_code(assignments, part.namespace).library_attributes
+
+    def _renew(self) -> None:
+        """Look at everything again, and start another world if anything has changed."""
+        started = time.perf_counter()
+        imports.importing.has_submitted = True
+        is_dropping = self._slow_seconds >= _SECONDS_OF_SLOW_CHECKS
+        self._graph.forget_what_changed(has_imported=self._imports != imports.count)
+        self._imports = imports.count
+        before, refused = self._blobs, self._refused()
+        self._reached = self._graph.closure(self._reached)
+        if is_dropping:
+            self._reached = {link: each for link, each in self._reached.items() if each.change or not each.slow_checks}
+            self._graph.forget_all_but(self._reached)
+            self._slow_seconds, self._worlds = 0.0, weakref.WeakSet()
+        self._read_settings()
+        self._patches = self._patches_of(self._libraries(self._reached))
+        self._blobs = self._parts()
+        world = self._latest.world
+        if is_dropping or list(before) != list(self._blobs) or refused != self._refused() or world not in self._worlds:
+            world = World(list(self._blobs.values()))
+            self._worlds.add(world)
+            self._on_change()
+        self._watch(world)
+        self._next_sweep = time.monotonic() + min((time.perf_counter() - started) / _SHARE_FOR_SWEEPS, _LONGEST_PAUSE)
+
+    def _grow(self, links: Iterable[Link]) -> None:
+        """No earlier task can reach what is new, so it is added to their worlds too."""
+        known = self._libraries(self._reached)
+        self._reached |= self._graph.closure(links)
+        if new := self._libraries(self._reached) - known:
+            old = {change.label for _, change in self._patches}
+            self._patches += [pair for pair in self._patches_of(new) if pair[1].label not in old]
+        before, self._blobs = self._blobs, self._parts()
+        for world in list(self._worlds):
+            world.blobs = [*world.blobs, *(blob for data, blob in self._blobs.items() if data not in before)]
+        self._watch(self._latest.world)
+
+    def _watch(self, world: World) -> None:
+        places = WatchedPlaces()
+        for each in self._reached.values():
+            places.add(each.places)
+        places.entries += [(patch.namespace, patch.path[-1][1]) for patch, _ in self._patches]
+        places.entries += self._library_attributes.values()
+        places.entries = list({(id(space), name): (space, name) for space, name in places.entries}.values())
+        places.readers += [sys.modules.__len__, _borrowed_settings.get, *self._stamps]
+        holds = places.check()
+        # What changed while the links were followed is not in the parts, so the next call must look again.
+        if not self._library_check() or not all(each.is_unchanged() for each in self._reached.values()):
+            holds = lambda: False  # noqa: E731
+        self._has_refusals = bool(self._refused())
+        self._latest = _Latest(world, holds, [check for each in self._reached.values() for check in each.slow_checks])
+
+    def _read_settings(self) -> None:
+        places = WatchedPlaces()
+        self._stamps = [libraries.stamp(name) for name in libraries.loaded()]
+        places.readers += [sys.modules.__len__, *self._stamps]
+        self._library_check = places.check()
+        now = _settings_now()
+        self._settings = {name: change_of_settings(name, now[name]) for name in now if name in libraries.ever_changed}
+
+    def _patches_of(self, used: set[str]) -> list[tuple[Patch, Change]]:
+        found = []
+        for patch in find_patches(used):
+            if _is_under(patch.module, used):
+                label = describe(patch.module, patch.path)
+                found.append((patch, packed_change(PATCH, patch.module, label, [rebinding(patch.path, patch.value)])))
+        return found
+
+    def _parts(self) -> dict[bytes, Blob]:
+        """The parts of the world as tasks have reached it, each encoded and as a blob."""
+        parts = []
+        changes = [each.change for each in self._reached.values() if each.change]
+        for change in (*self._settings.values(), *(change for _, change in self._patches), *changes):
+            if change.part:
+                self._send(set(), change.packed)
+                parts.append(change.part)
+        for (module, _), each in self._reached.items():
+            if earlier := [change for change in each.earlier if change.part]:
+                for change in earlier:
+                    self._send(set(), change.packed)
+                parts.append(WorldPart(EARLIER, module, [change.part.encode() for change in earlier if change.part]))
+        if parts and any(name == IMPORT for _, name in self._reached):
+            parts.append(WorldPart(IMPORTED, "", sorted(name for name in baselines if name in sys.modules)))
+        for plug_in in self._plug_ins_for(self._reached):
+            self._send({plug_in.module}, None)
+            parts.append(
+                WorldPart(PLUG_IN if plug_in.extends else UNUSED_IMPORT, plug_in.extends or "sys", plug_in.module)
+            )
+        encoded = [part.encode() for part in parts]
+        return {data: self._blobs.get(data) or self._store.add([data], linger=False)[0] for data in encoded}
+
+    def _changes(self, reached: dict[Link, LinkState], *, with_settings: bool) -> Iterator[tuple[str, Change]]:
+        for (module, _), each in reached.items():
+            if each.change:
+                yield each.change.label, each.change
+            yield from ((f"{change.label} at the import of {module}", change.as_it_was()) for change in each.earlier)
+        used = self._libraries(reached)
+        yield from ((change.label, change) for patch, change in self._patches if _is_under(patch.module, used))
+        if with_settings:
+            settings = self._settings.items()
+            yield from ((change.label, change) for name, change in settings if change.content and _is_under(name, used))
+
+    def _refused(self) -> list[str]:
+        return [label for label, change in self._changes(self._reached, with_settings=False) if change.refusal]
+
+    def _libraries(self, reached: dict[Link, LinkState]) -> set[str]:
+        return {module for module, name in reached if name == LIBRARY}
+
+    def _plug_ins_for(self, reached: dict[Link, LinkState]) -> list[PlugIn]:
+        """Those that a worker would not import anyway."""
+        used = self._libraries(reached)
+        found = [PlugIn(other, module) for (module, _), each in reached.items() for other in sorted(each.extended_by)]
+        for module, extends in self._plug_ins:
+            if not extends or (extends, IMPORT) in reached or (not is_own_module(extends) and _is_under(extends, used)):
+                found.append(PlugIn(module, extends))
+        return list(dict.fromkeys(found))
+
+    def _own_plug_ins(self, reached: dict[Link, LinkState]) -> set[str]:
+        names = {plug_in.module for plug_in in self._plug_ins_for(reached)}
+        return {name for name in names if is_own_module(name) and (name, IMPORT) not in reached}
+
+
+def _link_to(module: str, name: str) -> Link:
+    if is_own_module(module):
+        return module, name
+    if module not in sys.modules and private_origins(module):
+        return module, NOT_IMPORTED
+    return library_of(module), LIBRARY
+
+
+def _is_under(module: str, used: set[str]) -> bool:
+    """Whether code that uses these libraries may use that module too."""
+    library = library_of(module)
+    if library in used or (is_standard(library) and library != "decimal"):
+        return library in used
+    return any(library in libraries_under(each) for each in used)
