@@ -81,7 +81,7 @@ class WatchedPlaces:
             seen.update(by_id)
             if changeable := _of_types(level, kinds & {list, set, dict}):
                 self.readers.append(_Contents(changeable).are_the_same)
-        return others
+        return list(dict(zip(map(id, others), others, strict=True)).values())
 
     def check(self) -> Callable[[], bool]:
         """A function that is true while every place holds what it holds now."""
