@@ -49,8 +49,10 @@ def address() -> Any:
 
 
 def _accept(listener: connection.Listener) -> None:
-    while True:
-        threading.Thread(target=_Borrower(listener.accept()).serve, name="farcall-lender", daemon=True).start()
+    # If it fails, as it does at exit on Windows, it is closed so that no worker waits for an answer.
+    with contextlib.suppress(OSError), listener:
+        while True:
+            threading.Thread(target=_Borrower(listener.accept()).serve, name="farcall-lender", daemon=True).start()
 
 
 class _Borrower:
