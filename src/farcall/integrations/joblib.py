@@ -18,6 +18,7 @@ from ..api.arguments import process_options
 from ..api.executor import Executor, Submitter
 from ..packing.copying import call_apart, calls_are_apart
 from ..packing.randomness.libraries import current_seeds
+from ..submitting.world import with_this_threads_settings
 from ..system.processes import at_fork
 
 __all__: list[str] = []
@@ -94,7 +95,7 @@ class _Call:
         self._sent: set[Future[Any]] = set()
         self._stopped = False
         self._steps: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        threading.Thread(target=self._serve, name="farcall-joblib", daemon=True).start()
+        threading.Thread(target=with_this_threads_settings(self._serve), name="farcall-joblib", daemon=True).start()
 
     def add(self, calls: Any, callback: Callback) -> None:
         self._steps.put(functools.partial(self._divide, calls, callback))
