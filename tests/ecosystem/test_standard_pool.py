@@ -261,7 +261,7 @@ def test_piped_output_is_what_the_tasks_printed_however_much(tmp_path, name):
     assert "[rows#0] 7999,\n" in commands.farcall("logs", tmp_path / "run.farcall").stdout
 
 
-@pytest.mark.parametrize("name", ["local"])
+@pytest.mark.parametrize("name", LOCAL_DASK_RAY)
 def test_exported_thread_counts_hold_unless_the_task_states_its_cpus(tmp_path, name):
     source = """
         import os, farcall
