@@ -12,9 +12,10 @@ import pytest
 import farcall
 
 from support import commands
-from support.engines import LOCAL_DASK_RAY, backend_url
+from support.engines import backend_url, engine
 from support.processes import run_script
 
+ENGINES = ["local", *(pytest.param(name, marks=[engine, pytest.mark.slow]) for name in ("dask", "ray"))]
 SAVING = """
     import dataclasses, functools, pickle, farcall
 
@@ -62,7 +63,7 @@ SAVING = """
 """
 
 
-@pytest.mark.parametrize("name", LOCAL_DASK_RAY)
+@pytest.mark.parametrize("name", ENGINES)
 def test_a_task_pickles_the_scripts_classes_and_functions(tmp_path, name):
     with backend_url(name) as url:
         run_script(tmp_path, SAVING, env={"FARCALL_BACKEND": url})
@@ -238,7 +239,7 @@ def test_deaps_toolbox_may_hold_the_executors_map_and_still_resumes(tmp_path):
     assert [run_script(tmp_path, source).stdout for _ in range(2)] == ["ran\n[9]\n", "[9]\n"]
 
 
-@pytest.mark.parametrize("name", LOCAL_DASK_RAY)
+@pytest.mark.parametrize("name", ENGINES)
 def test_piped_output_is_what_the_tasks_printed_however_much(tmp_path, name):
     source = """
         import sys, farcall
@@ -261,7 +262,7 @@ def test_piped_output_is_what_the_tasks_printed_however_much(tmp_path, name):
     assert "[rows#0] 7999,\n" in commands.farcall("logs", tmp_path / "run.farcall").stdout
 
 
-@pytest.mark.parametrize("name", LOCAL_DASK_RAY)
+@pytest.mark.parametrize("name", ENGINES)
 def test_exported_thread_counts_hold_unless_the_task_states_its_cpus(tmp_path, name):
     source = """
         import os, farcall

@@ -10,10 +10,12 @@ import farcall
 from farcall.packing.inspection.disjoint import are_disjoint
 from farcall.packing.parts import pack, unpack
 
-from support.engines import LOCAL_DASK_RAY, backend_url
+from support.engines import backend_url, engine
 from support.processes import run_script
 
 np = pytest.importorskip("numpy")
+
+ENGINES = ["local", *(pytest.param(name, marks=[engine, pytest.mark.slow]) for name in ("dask", "ray"))]
 
 
 def sent(obj):
@@ -142,7 +144,7 @@ def test_rows_are_disjoint_unless_their_memory_overlaps():
     assert not are_disjoint([{"window": matrix[:2]}, [matrix[1:]]])
 
 
-@pytest.mark.parametrize("name", LOCAL_DASK_RAY)
+@pytest.mark.parametrize("name", ENGINES)
 def test_tasks_give_what_plain_calls_give(tmp_path, name):
     source = """
         import joblib, numpy as np, farcall, farcall.integrations.joblib
