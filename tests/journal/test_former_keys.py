@@ -10,6 +10,7 @@ import pytest
 
 import farcall
 
+from support import commands
 from support.processes import run_python
 
 pytestmark = pytest.mark.slow
@@ -101,3 +102,14 @@ def test_payloads_of_the_second_release_still_work(tmp_path, study):
 def query(folder, text):
     with contextlib.closing(sqlite3.connect(folder / "run.farcall")) as database:
         return database.execute(text).fetchall()
+
+
+def test_results_of_format_2_can_be_kept_across_an_edit_once_they_are_recorded_anew(tmp_path, study):
+    assert "earlier version" in commands.farcall("keep", tmp_path / "run.farcall").stdout
+    finished = study | {"checkpoints": ["saved by 0", "saved by 1", "saved by 2"]}
+    assert run_study(tmp_path) == (finished, "")
+    simulation = tmp_path / "lab" / "sim.py"
+    simulation.write_text(simulation.read_text() + "\nVERBOSE = False\n")
+    commands.farcall("keep", tmp_path / "run.farcall")
+    assert run_study(tmp_path) == (finished, "")
+    assert run_study(tmp_path) == (finished, "")

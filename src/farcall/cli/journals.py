@@ -10,6 +10,7 @@ from ..display import text
 from ..display.report import render
 from ..display.summary import Summary, latest_run
 from ..errors import FarcallError
+from ..journal import schema
 from ..system.terminals import can_redraw
 
 _SECONDS_BETWEEN_READINGS, _SECONDS_BETWEEN_LOG_ENTRIES = 1.0, 10.0
@@ -17,6 +18,11 @@ _OTHER_SCREEN, _USUAL_SCREEN, _CLEAR = "\x1b[?1049h", "\x1b[?1049l", "\x1b[H\x1b
 
 
 def status(journal: str, *, watch: bool, as_json: bool) -> int:
+    with schema.as_damage(journal):
+        return _status(journal, watch=watch, as_json=as_json)
+
+
+def _status(journal: str, *, watch: bool, as_json: bool) -> int:
     summary = _read(journal)
     if watch and summary.state == "running":
         on_screen = not as_json and can_redraw(sys.stdout)
@@ -55,7 +61,9 @@ def _watch(journal: str, as_json: bool, on_screen: bool) -> Summary:
 
 
 def report(journal: str, output: str | None) -> int:
-    return write_page(render(journal).encode(), output or f"{journal}.html")
+    with schema.as_damage(journal):
+        page = render(journal).encode()
+    return write_page(page, output or f"{journal}.html")
 
 
 def write_page(page: bytes, output: str) -> int:

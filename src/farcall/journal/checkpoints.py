@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import os
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
@@ -36,8 +37,10 @@ class StoredCheckpoints:
         self._unsaved: dict[str, _Unsaved] = {}
         self._obsolete: collections.deque[str] = collections.deque()
         query = "SELECT family, tags, series, position, file, checksum FROM checkpoints WHERE python = ? ORDER BY 3, 4"
-        for family, tags, series, position, *file in database.select(query, PYTHON):
-            self.unclaimed.setdefault(family, {}).setdefault(tags, []).append(_Entry((series, position), *file))
+        for family, tags, series, position, file, checksum in database.select(query, PYTHON):
+            if _is_file_name(file) and checksum:
+                entry = _Entry((series, position), file, checksum)
+                self.unclaimed.setdefault(family, {}).setdefault(tags, []).append(entry)
 
     def claim(self, family: bytes, calls: Iterable[tuple[SeriesPlace, Tags, int]]) -> dict[SeriesPlace, Blob]:
         """Each call has its place, and its row of some tags. Identical calls prefer what was saved in their place."""
@@ -74,7 +77,7 @@ class StoredCheckpoints:
         """When a run has finished: those of its stages, as they were before an edit."""
         query = "SELECT family, file FROM checkpoints WHERE name IN (SELECT name FROM stages WHERE run = ?)"
         for family, file in self._database.select(query, self._database.run):
-            if family not in families:
+            if family not in families and _is_file_name(file):
                 self.drop(file)
 
     def remove_files(self) -> None:
@@ -91,6 +94,11 @@ class StoredCheckpoints:
         blob = self._store.adopt(stored.file, path)
         blob.look_on_disk()
         return blob
+
+
+def _is_file_name(name: object) -> bool:
+    """No checksum covers the table, so a damaged name must not lead to a file elsewhere."""
+    return type(name) is str and name == os.path.basename(name) and "\0" not in name
 
 
 def _digest_of(tags: Tags, row: int) -> bytes:

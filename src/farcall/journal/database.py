@@ -29,6 +29,8 @@ SCRIPT_START = os.urandom(8).hex()
 _opening = threading.Lock()
 # A run's ids start up to this far on, at random, in case two machines start one at the same moment.
 _ID_SPREAD = 1 << 32
+# A higher id comes of damage, and would leave no room below SQLite's largest number.
+_LAST_SOUND_ID = (1 << 63) - (1 << 48)
 
 
 class Place(NamedTuple):
@@ -73,7 +75,7 @@ def _first_free_id(connection: sqlite3.Connection) -> int:
     last_record = "SELECT max(id + count) FROM (SELECT * FROM calls ORDER BY id DESC LIMIT 1)"
     (recorded,) = connection.execute(last_record).fetchone()
     (spent,) = connection.execute("SELECT max(spent_ids) FROM runs").fetchone()
-    known = [number for number in (recorded, spent) if type(number) is int]
+    known = [number for number in (recorded, spent) if type(number) is int and number < _LAST_SOUND_ID]
     return max([time.time_ns(), *known]) + secrets.randbelow(_ID_SPREAD)
 
 
@@ -117,6 +119,8 @@ class Database:
             self._connection, self.first_new_id = undo.enter_context(writing(self.path))
             # By format from 2 on: results with lower ids were recorded in an earlier one.
             self.first_ids: dict[int, int] = dict(self.select("SELECT format, first_id FROM upgrade"))
+            if any(type(self.first_ids.get(number)) is not int for number in range(2, schema.FORMAT + 1)):
+                raise JournalError(f"{self.path} is damaged: it does not say which format its results have.")
             # A write-ahead log needs shared memory, which a reader on another host would not share.
             self._connection.execute(f"PRAGMA journal_mode = {'TRUNCATE' if is_on_network(self.path) else 'WAL'}")
             self._connection.execute("PRAGMA synchronous = FULL")
@@ -211,7 +215,7 @@ class Database:
         )
         with schema.as_journal_error(self.path, "read"), self._in_use:
             rows = self._connection.execute(query, {"family": family, "id": self.first_new_id, "run": self.run})
-            return [Place(*row[2:]) for row in rows if all(type(value) is int for value in row[:7])]
+            return [Place(*row[2:]) for row in rows if all(type(value) is int for value in row[:7]) and row[3] > 0]
 
     def drop_moves(self, moves: Iterable[int]) -> None:
         """Have the next commit delete these. Any thread may call it."""

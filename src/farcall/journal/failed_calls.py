@@ -29,10 +29,10 @@ class FailedCallWriter:
         self._checksums: dict[str, str | None] = {}
 
     def drop_earlier(self) -> None:
-        query = "SELECT blobs FROM failed_calls WHERE run != ?"
-        for (blobs,) in self._database.select(query, self._database.run):
-            for file in json.loads(blobs):
-                remove(self._database.values / file)
+        """It comes before this run has added any."""
+        if self._database.select("SELECT 1 FROM failed_calls LIMIT 1"):
+            for path in self._database.values.glob("failed-*"):
+                remove(path)
         self._database.change("DELETE FROM failed_calls WHERE run != ?", self._database.run)
 
     def add(self, stage: int, number: int, call: KeptCall) -> None:
@@ -52,7 +52,7 @@ class FailedCallWriter:
 
 def load_failed_call(journal: str, task: str) -> tuple[FailedCall, Callable[[str], bytearray]]:
     """The call, and what reads its blobs."""
-    with schema.reading(journal) as database:
+    with schema.reading(journal) as database, schema.as_damage(journal):
         run, stage, number, label = find_task(database, task)
         query = "SELECT root FROM failures WHERE run = ?1 AND stage = ?2 AND ?3 BETWEEN start AND start + count - 1"
         if not (failure := database.execute(query, (run, stage, number)).fetchone()):
@@ -70,7 +70,8 @@ def load_failed_call(journal: str, task: str) -> tuple[FailedCall, Callable[[str
     if python != PYTHON:
         raise JournalError(f"{label} is a call of Python {python}; replay it there")
     values = schema.values_folder(Path(journal).resolve())
-    if checksum != _checksum(files, data) or any(file_checksum(values / f) != c for f, c in json.loads(files).items()):
+    is_whole = type(files) is str and type(data) is bytes and checksum == _checksum(files, data)
+    if not is_whole or any(file_checksum(values / f) != c for f, c in json.loads(files).items()):
         raise JournalError(f"the call {label} in {journal} is damaged; run the job again")
     return FailedCall.decode(data), lambda blob: read_file(values / _file_of(run, blob))
 

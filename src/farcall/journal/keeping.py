@@ -15,9 +15,9 @@ from .records import Record
 
 # A request holds until another start of the script than this one has had tasks.
 _REQUESTS = """
-SELECT name, run FROM vouched WHERE NOT EXISTS (
+SELECT name, run FROM vouched WHERE typeof(run) = 'integer' AND NOT EXISTS (
     SELECT 1 FROM runs WHERE id > vouched.run AND script_start IS NOT ? AND id IN (SELECT run FROM stages)
-)
+) ORDER BY run
 """
 
 
@@ -47,7 +47,7 @@ class Keeping:
         """`families` has the journal's families by name. In an interactive session, each executor is a new start."""
         self._database, self._is_interactive = database, is_interactive
         # By the name of a stage, or None for all: the latest run at the time of the request.
-        self._requests: dict[str | None, int] = dict(database.select(f"{_REQUESTS} ORDER BY run", SCRIPT_START))
+        self._requests: dict[str | None, int] = dict(database.select(_REQUESTS, SCRIPT_START))
         # By the part of a family that leaves out the code.
         self._families: dict[bytes, set[bytes]] = collections.defaultdict(set)
         if self._requests:
@@ -128,6 +128,8 @@ class Keeping:
         """By result: the latest earlier run that used it, the stage, and what to subtract to get the row."""
         uses: RunMap[tuple[int, int, int]] = RunMap()
         query = "SELECT run, stage, start, count, result FROM uses WHERE run < ? ORDER BY run"
-        for run, stage, start, count, result in self._database.select(query, self._database.run):
-            uses.put(result, result + count, (run, stage, result - start))
+        for row in self._database.select(query, self._database.run):
+            run, stage, start, count, result = row
+            if all(type(value) is int for value in row) and count > 0:  # No checksum covers these rows.
+                uses.put(result, result + count, (run, stage, result - start))
         return uses

@@ -109,11 +109,14 @@ def read_journal(journal: "str | os.PathLike[str]") -> dict[str, Mapping[int, An
     path = Path(os.path.expanduser(path_text("journal", journal))).resolve()
     stages: dict[str, Mapping[int, Any]] = {}
     by_id = {}
-    with schema.reading(path) as database:
+    with schema.reading(path) as database, schema.as_damage(path):
         (run,) = database.execute("SELECT max(run) FROM stages").fetchone()
         for stage, unique in stage_names(database, run).items():
             stages[unique] = by_id[stage] = StageResults(path, unique)
+        (largest,) = database.execute("SELECT max(count) FROM calls").fetchone()
         query = "SELECT stage, start, count, result FROM uses WHERE run = ? ORDER BY stage, start"
         for stage, start, count, result in database.execute(query, (run,)):
+            if not 0 < count <= largest or type(start + count + result) is not int:
+                raise ValueError(f"{count} results from {result} on")
             by_id[stage].shifts.put(start, start + count, result - start)
     return stages

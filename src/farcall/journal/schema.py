@@ -140,6 +140,15 @@ def as_journal_error(path: Path, doing: str) -> Iterator[None]:
         raise JournalError(f"cannot {doing} the journal {path}: {error}. What it held is untouched.") from error
 
 
+@contextlib.contextmanager
+def as_damage(path: "str | os.PathLike[str]") -> Iterator[None]:
+    """For code that uses rows which no checksum covers. After damage, a cell may hold a value of any kind."""
+    try:
+        yield
+    except (TypeError, ValueError, LookupError, AttributeError, OverflowError) as error:
+        raise JournalError(f"{path} is damaged: it holds a value that makes no sense ({error!r})") from error
+
+
 def check_header(path: Path) -> None:
     """Refuse another kind of file before SQLite gets a chance to change it."""
     if not stat.S_ISREG(path.stat().st_mode):

@@ -130,7 +130,7 @@ def _listed(names: Iterable[str]) -> str:
 @contextlib.contextmanager
 def _writing(path: Path) -> Iterator[tuple[sqlite3.Connection, int]]:
     """As `writing`, but the journal must exist."""
-    with schema.as_journal_error(path, "change"):
+    with schema.as_journal_error(path, "change"), schema.as_damage(path):
         if path not in schema.open_here:
             schema.check_header(path)
         with writing(path) as opened:
@@ -144,9 +144,9 @@ def _changing(path: Path) -> Iterator[sqlite3.Connection]:
             # Keys hold the ids of upstream results, so the id of a dropped one must never be given out again.
             database.execute("UPDATE runs SET spent_ids = ? WHERE id = (SELECT max(id) FROM runs)", (next_id,))
             yield database
-        query = "SELECT blobs FROM calls UNION ALL SELECT blobs FROM failed_calls"
-        needed = {name for (blobs,) in database.execute(query) for name in json.loads(blobs)}
-        needed.update(name for (name,) in database.execute("SELECT file FROM checkpoints"))
+            query = "SELECT blobs FROM calls UNION ALL SELECT blobs FROM failed_calls"
+            needed = {name for (blobs,) in database.execute(query) for name in json.loads(blobs)}
+            needed.update(name for (name,) in database.execute("SELECT file FROM checkpoints"))
         for file in schema.values_folder(path).iterdir():
             if file.name not in needed and file.name != "lock" and file.is_file():
                 file.unlink()
