@@ -9,7 +9,7 @@ import threading
 import pytest
 
 import farcall
-from farcall.keys.canonical import Unstable
+from farcall.keys.errors import Unstable
 from farcall.keys.objects import Fingerprinter
 from farcall.packing.context import Incidental
 from farcall.packing.parts import pack

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from ..errors import JournalError
 from ..system.disk import is_on_network, sync
+from ..system.private import private_opener
 from ..system.turns import try_lock_for_this_process
 from ..work.tally import Activity, Tally
 from . import schema
@@ -83,10 +84,6 @@ def _exists(path: Path) -> bool:
     return path.exists() and (not path.is_file() or path.stat().st_size > 0)
 
 
-def _open_private(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
-
-
 def _take_lock(path: Path, undo: contextlib.ExitStack) -> None:
     in_use = f"{path} is in use by another run. Wait for it to end, or give this run another journal."
     if path in schema.open_here:
@@ -96,7 +93,7 @@ def _take_lock(path: Path, undo: contextlib.ExitStack) -> None:
     values = schema.values_folder(path)
     values.mkdir(0o700, parents=True, exist_ok=True)
     make_private(path)
-    lock = undo.enter_context(open(values / "lock", "ab", opener=_open_private))  # noqa: SIM115
+    lock = undo.enter_context(open(values / "lock", "ab", opener=private_opener))  # noqa: SIM115
     if not try_lock_for_this_process(lock):
         raise JournalError(in_use)
     schema.open_here.add(path)

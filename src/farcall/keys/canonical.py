@@ -15,7 +15,7 @@ from ..packing.inspection import nature
 from ..packing.residents import Shared
 from . import anatomy, bytecode
 from .dialect import Dialect
-from .errors import Unstable as Unstable
+from .errors import Unstable
 from .package_uses import PackageParts
 
 # Types that version 2 of marshal writes exactly, and with no regard to interning or identity.
