@@ -215,7 +215,8 @@ def test_failed_tasks_and_their_dependents_are_tried_again(tmp_path, how):
     source = f"""
         def fragile(x):
             ran(x)
-            return {how} if x == 1 and not os.path.exists("mended") else x
+            # What is asked of /proc does not count, as a service that has been mended does not.
+            return {how} if x == 1 and not os.path.exists("/proc/self/cwd/mended") else x
 
         def double(x): ran("double", x); return 2 * x
 

@@ -53,7 +53,7 @@ def replace_with(make):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda path: edit(path, "PRAGMA user_version = 3"), "format 3, newer"),
+        (lambda path: edit(path, "PRAGMA user_version = 4"), "format 4, newer"),
         (replace_with(lambda path: path.write_text("my notes\n")), "not a farcall journal"),
         (replace_with(lambda path: edit(path, "CREATE TABLE stock (id)")), "not a farcall journal"),
         (replace_with(os.mkdir), "not a regular file"),

@@ -15,7 +15,9 @@ if __name__ == "__main__":
     with farcall.Executor(workers={workers}, journal="run.farcall", progress=False) as ex:
         print(repr({body}))
 """
-IMPORTS = "import functools, glob, runpy, sqlite3, subprocess, tempfile\nfrom pathlib import Path\n"
+# A task waits for this file, which lies where nothing counts.
+GO = "__pycache__/go"
+IMPORTS = f"import functools, glob, runpy, sqlite3, subprocess, tempfile\nfrom pathlib import Path\nGO = {GO!r}\n"
 
 
 class Project(Job):
@@ -173,7 +175,8 @@ def apart(n):
 """
     stages = f"[{{*ex.map(stage, range(3000), [{argument}] * 3000)}} for stage in (first, second)]"
     body = f"({stages}, ex.submit(apart, 1).result())"
-    for text, ran in ("old", ["apart"]), ("new", []):
+    # A process that holds a per_worker object is not replaced for a task of another function.
+    for text, ran in ("old", ["apart"]), ("new", ["apart"] if "model" in use else []):
         job.write(file, text)
         assert job.go(source, body)[:2] == (([{text}, {text}], 1), ran)
 
@@ -245,7 +248,7 @@ def test_a_file_edited_while_a_task_has_it_is_not_recorded_as_either(job, reader
 def read(path):
     text = {reader}
     ran("read")
-    while not os.path.exists("go"):
+    while not os.path.exists(GO):
         time.sleep(0.01)
     return text
 """
@@ -254,7 +257,7 @@ def read(path):
     with job.start(script) as process:
         wait_until(job.ran)
         job.write("input", "new")
-        job.write("go", "")
+        job.write(GO, "")
         assert process.communicate()[0] == "'old'\n"
     again = job.run(script)
     assert again.value == "new" and "input changed while a task had it" in again.stderr
@@ -306,7 +309,7 @@ def test_a_huge_file_is_never_read_whole(job):
     assert time.monotonic() - began < 30
 
 
-def test_a_new_version_of_a_package_is_mentioned_once(job):
+def test_a_new_version_of_a_package_runs_its_tasks_again(job):
     def install(version):
         shutil.rmtree(job.folder / "site-packages", ignore_errors=True)
         job.write("site-packages/gadget.py", "def f(): pass")
@@ -318,8 +321,10 @@ def test_a_new_version_of_a_package_is_mentioned_once(job):
     value = job.go(source, "ex.submit(use).result()").value
     install("2.0")
     second = job.go(source, "ex.submit(use).result()")
-    assert second.value == value and "gadget 1.0 (now 2.0)" in second.stderr
-    assert job.go(source, "ex.submit(use).result()") == (value, [], "")
+    assert second.value != value and "it used gadget 1.0, and now gadget 2.0 is installed" in second.stderr
+    assert job.go(source, "ex.submit(use).result()") == (second.value, [], "")
+    install("1.0")
+    assert job.go(source, "ex.submit(use).result()").value == value
 
 
 @pytest.mark.parametrize(("edit", "expected"), [(False, ("old", True)), (True, ("new", False))])
@@ -329,7 +334,7 @@ def simulate():
     if text := farcall.restore():
         return text, True
     text = open("input").read()
-    while not os.path.exists("go"):
+    while not os.path.exists(GO):
         farcall.checkpoint(text)
         time.sleep(0.01)
     return text, False
@@ -339,7 +344,7 @@ def simulate():
     job.write("input", "old")
     with job.start(script):
         wait_until(lambda: job.journal.exists() and job.select("SELECT file FROM checkpoints"))
-    job.write("go", "")
+    job.write(GO, "")
     job.write("input", "new" if edit else "old")
     assert job.run(script).value == expected
     assert [file.name for file in values.iterdir()] == ["lock"]

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..backends.base import Settings
-from ..backends.connecting import open_backend
+from ..backends.connecting import open_backend, starts_its_workers
 from ..backends.several.backend import Several, name_of, only_member
 from ..blobs.scratch import Scratch
 from ..blobs.shelf import DEFAULT_BUDGET, Shelf
@@ -96,7 +96,7 @@ class Run:
             undo.callback(self.packer.close)
             journal = Journal()
             if settings.journal is not None:
-                journal = self._open_journal(settings.journal, name, collector, decode)
+                journal = self._open_journal(settings, name, collector, decode)
             self.settings = SettingSource(self.packer, settings.process, workers_are_here=name == "local")
             self.engine = self._open_engine(settings, name)
             self.reader = Reader(mailbox, self.engine, store, decode)
@@ -195,20 +195,24 @@ class Run:
         return engine
 
     def _open_journal(
-        self, path: str | os.PathLike[str], backend: str, collector: Collector, decode: Callable[[Any], Any]
+        self, settings: RunSettings, backend: str, collector: Collector, decode: Callable[[Any], Any]
     ) -> Journal:
         # Imported here because most runs have no journal, and start-up time counts.
         from ..journal.database import Database
         from ..journal.earlier.keying import earlier_keys
+        from ..journal.files.judge import Judge
+        from ..journal.files.vantage import Kinship
         from ..journal.lookups import Lookups
         from ..journal.recording import Recorder
         from ..journal.resuming import Resumer
         from ..journal.script_end import note_failure_at_exit
         from ..journal.stopping import stop_when_asked
-        from ..journal.versions import Versions
         from ..keys.calls import CallKeys
         from ..submitting.keying import Keyer
+        from .worker_checks import WorkerChecks
 
+        path = settings.journal
+        assert path is not None
         if holder := _journal_holders.get(Path(path).resolve()):
             holder._give_up_journal(path)
         database = Database(path, backend)
@@ -218,13 +222,19 @@ class Run:
         self._take_stop_requests = functools.partial(stop_when_asked, database.path, database.run)
         keys = CallKeys(collector, DEPENDENCIES, database.root)
         self.packer.keyer = Keyer(keys, earlier_keys(database, collector, DEPENDENCIES))
-        lookups = Lookups(database, keys, self.store, self.shelf, decode, self.packer.definition)
+        kinship = Kinship(
+            environment=starts_its_workers(settings.target),
+            matched_packages=settings.packages == "match",
+            listed_packages=settings.packages not in (None, "match"),
+        )
+        checks = WorkerChecks(self.packer, self.mailbox, decode, lambda: self.driver.aborted)
+        judge = Judge(database, kinship, self._make_threads("contents", 1), checks.ask)
+        lookups = Lookups(database, keys, judge, self.store, self.shelf, decode, self.packer.definition)
         self._undo.callback(lookups.forget)
         looking = self._make_threads("lookups", 1)
         self._undo.callback(looking.wait_until_idle)
         resumer = Resumer(lookups, keys, self.shelf, looking)
-        versions = Versions(database, self.packer.imported)
-        return Recorder(database, resumer, lookups, versions, self.shelf, self._make_threads("journal", 1))
+        return Recorder(database, resumer, lookups, self.shelf, self._make_threads("journal", 1))
 
     def _give_up_journal(self, path: str | os.PathLike[str]) -> None:
         """Finish the tasks and close, for a new executor of this process, as when a notebook's cell is run again."""

@@ -41,6 +41,13 @@ def scheme_of(target: object) -> str:
     raise BackendError(f"a {type(target).__name__} is not a back end. Use {_FORMS}.")
 
 
+def starts_its_workers(target: object) -> bool:
+    """Return whether farcall itself starts all workers, which then begin with the client's environment."""
+    if isinstance(target, list | tuple):
+        return all(map(starts_its_workers, target))
+    return isinstance(target, str) and (target in ("local", "dask", "ray", "hq") or scheme_of(target) == "slurm")
+
+
 def require_known(scheme: str) -> None:
     if scheme not in _BUILT_IN:
         _from_entry_point(scheme)

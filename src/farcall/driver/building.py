@@ -13,6 +13,7 @@ from ..protocol.streams import Stream
 from ..work.flights import Flight
 from ..work.nodes import WorkAssignment
 from ..work.setting import Setting
+from .errands import Errand
 from .gathering import Read
 
 _WORTH_TRACKING = 2e-6
@@ -51,7 +52,7 @@ def encode_request(flight: Flight, contents: Contents, timing: Timing) -> bytes:
         inline_limit=_INLINE_RESULT,
         dropped=contents.dropped,
         checkpoints=flight.checkpoints,
-        project=flight.project,
+        watching=flight.watching.encode() if flight.watching else b"",
         streams=_streams(assignment),
         size=assignment.kept,
         calls=[call if isinstance(call, Call) else call() for call in contents.calls],
@@ -61,6 +62,8 @@ def encode_request(flight: Flight, contents: Contents, timing: Timing) -> bytes:
 
 
 def _streams(assignment: WorkAssignment) -> Sequence[Stream | None]:
+    if isinstance(errand := assignment.policy.errand, Errand):
+        return errand.streams
     if stage := assignment.stage:
         streams = stage.work.streams
         return [stream for run in assignment.runs for stream in streams.of_rows(range(*run))] if streams else ()
@@ -83,8 +86,8 @@ def encode_order(flight: Flight, setting: Setting, request: bytes, store: BlobSt
         fresh=policy.fresh,
         threads=policy.threads or 1,
         env=setting.env if policy.threads else {**setting.thread_counts, **setting.env},
-        # What an unwatched task reads must not be kept for a watched one.
-        kind=setting.kind + "-watched" * bool(flight.project),
+        # A child keeps one view of its files, and what an unwatched task reads must not be kept for a watched one.
+        kind=f"{setting.kind}-{flight.watching.view}" if flight.watching else setting.kind,
         announce=flight.unplaced,
         request=blob.name if blob else request,
         avoid=list(flight.avoid),

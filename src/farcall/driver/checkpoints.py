@@ -43,7 +43,7 @@ class Checkpoints:
         if flight in self._flights and saved.serial > flight.saved and saved.row >= assignment.settled:
             flight.saved, span = saved.serial, assignment.span_at(saved.row)
             work = span.node.work
-            self._journal.record_checkpoint(span, blob)
+            self._journal.record_checkpoint(span, blob, flight.name)
             work.keep_checkpoint(span.start, blob)
 
     def _want(self, flight: Flight, saved: Saved, blob: Blob) -> None:

@@ -22,6 +22,10 @@ class TaskAdded(NamedTuple):
     task: CallNode
 
 
+class ErrandAdded(NamedTuple):
+    task: CallNode
+
+
 class StageAdded(NamedTuple):
     stage: StageNode
     gates: Sequence[WorkGate]
@@ -211,5 +215,5 @@ UserEvent = (
 RunEvent = ProgressAsked | ShutdownAsked | Aborted | Woken
 EngineEvent = BatchReported | BatchLanded | BatchFailed | WorkersListed | PollEnded | Uploaded
 HelperEvent = BatchBuilt | ResultsBrought | CheckpointArrived | Committed | Recalled | BroughtHome | BlobFreed
-Event = NewWork | UserEvent | RunEvent | EngineEvent | HelperEvent
+Event = NewWork | ErrandAdded | UserEvent | RunEvent | EngineEvent | HelperEvent
 Post = Callable[[Event], None]

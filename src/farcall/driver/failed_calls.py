@@ -13,6 +13,8 @@ from .gathering import Gatherer
 
 def keep_failed_calls(span: WorkSpan, shelf: Shelf, journal: Journal) -> None:
     work = span.node.work
+    if span.node.policy.errand:
+        return
     for row in range(span.start, min(span.stop, span.start + MOST_FAILED_CALLS - len(work.failed_calls or ()))):
         if kept := _gather(span.node, row, shelf):
             work.failed_calls = work.failed_calls or {}

@@ -59,6 +59,12 @@ class Ledger:
         self._journal.add_task(task)
         self._graph.add(task)
 
+    def add_errand(self, task: CallNode) -> None:
+        """Begin a task that neither the display nor the journal hears of."""
+        self.tasks[task] = None
+        self._retention.pin(task.needs)
+        self._graph.add(task)
+
     def add_stage(self, stage: StageNode, gates: Sequence[WorkGate]) -> None:
         tally = stage.work.tally
         tally.id, tally.resources, tally.duration = next(self._ids), stage.policy.resources, stage.policy.duration

@@ -9,7 +9,7 @@ from ..backends.base import Disconnected
 from ..blobs.shelf import Shelf
 from ..blobs.store import BlobStore
 from ..errors import BackendError, FarcallError
-from ..journal.base import Found, Journal
+from ..journal.base import Found, Journal, Writer
 from ..planning.dispatcher import Dispatcher
 from ..planning.nodes import Watch
 from ..planning.windows import Windows
@@ -25,6 +25,7 @@ from .housekeeping import Housekeeper
 from .ledger import Ledger
 from .losses import Losses
 from .mailbox import Mailbox
+from .overwritten import OverwrittenFiles
 from .receiver import Receiver
 from .retention import Retention
 from .sender import Sender
@@ -51,6 +52,7 @@ class Driver:
     sender: Sender
     receiver: Receiver
     losses: Losses
+    overwritten: OverwrittenFiles
     steering: Steering
     checkpoints: Checkpoints
     housekeeper: Housekeeper
@@ -98,7 +100,10 @@ class Driver:
                 self.ledger.add_task(event.task)
             case events.BatchLanded():
                 self.receiver.landed(event.attempt, event.reply, self.clock())
+            case events.ErrandAdded():
+                self.ledger.add_errand(event.task)
             case events.Committed():
+                self.overwritten.add_computed(event.ending)
                 self.receiver.committed(event.ending)
             case events.BatchReported():
                 self.receiver.reported(event.attempt, event.data, self.clock())
@@ -115,6 +120,7 @@ class Driver:
             case events.StageGrown():
                 self.ledger.grow_stage(event.stage, event.size, event.pieces, event.gates)
             case events.Recalled():
+                self.overwritten.add(found for found in event.found if isinstance(found, Writer))
                 self.ledger.reuse(self.journal.release(self.graph, event.found))
             case events.RowsWanted():
                 if event.start in event.stage.blocked:

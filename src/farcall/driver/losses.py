@@ -8,11 +8,12 @@ import time
 from ..backends.base import BatchLost, Disconnected
 from ..blobs.shelf import Shelf
 from ..blobs.store import NOWHERE, Blob, BlobStore
-from ..errors import BackendError, ResourceError, TaskTimeout, WorkerLost
+from ..errors import BackendError, JournalError, ResourceError, TaskTimeout, WorkerLost
 from ..journal.base import Journal
 from ..planning.causes import Cause
 from ..planning.dispatcher import CRASH, LOSS, MISHAP, TIMEOUT, Dispatcher
 from ..protocol.batches import Report
+from ..protocol.pipes import NEEDS_PRIVILEGES
 from ..system.event_log import EventLog
 from ..work.flights import Flight
 from ..work.nodes import CallWork, StageWork, WorkSpan
@@ -21,6 +22,7 @@ from .failed_calls import keep_failed_calls
 from .flights import Flights
 from .ledger import Ledger
 from .memory_kills import MemoryKills
+from .overwritten import OverwrittenFiles
 from .sender import Sender
 from .steering import MOST_DECLINES, Steering
 
@@ -49,13 +51,14 @@ class Losses:
         steering: Steering,
         engine: Engine,
         journal: Journal,
+        overwritten: OverwrittenFiles,
         store: BlobStore,
         shelf: Shelf,
         events: EventLog,
     ) -> None:
         self._dispatcher, self._flights, self._ledger, self._sender = dispatcher, flights, ledger, sender
         self._engine, self._journal, self._store, self._events = engine, journal, store, events
-        self._steering, self._shelf = steering, shelf
+        self._steering, self._shelf, self._overwritten = steering, shelf, overwritten
         self._memory = MemoryKills(dispatcher, flights, engine)
         # Whether any child has ever answered.
         self.workers_can_run = False
@@ -101,6 +104,9 @@ class Losses:
     def fault(self, flight: Flight, report: Report, now: float) -> None:
         assert report.fault
         kind, row, text, stack = report.fault
+        if kind == "halted":
+            self._halted(flight, row if row >= 0 else None, int(text), report, now)
+            return
         if kind == "killed" and "SIGKILL" in text and report.peak > self._memory.share(flight, report.host):
             kind, text = "memory", "its process was killed while it held more than its share of memory"
         elif kind == "timeout":
@@ -157,6 +163,25 @@ class Losses:
     def forget_reference(self, blob: Blob) -> None:
         reference, blob.reference = blob.reference, NOWHERE
         self._engine.release(reference)
+
+    def _halted(self, flight: Flight, culprit: int | None, reason: int, report: Report, now: float) -> None:
+        """The watcher of its files has stopped a task. That is not to blame, and runs again once it can go on."""
+        assert flight.watching
+        assignment, name, failure = flight.assignment, flight.label(culprit), None
+        if reason == NEEDS_PRIVILEGES:
+            self._journal.stop_tracing(assignment.span_at(culprit or 0).node.work.name)
+            self._events.emit(logging.INFO, "%s starts a program that cannot be traced, so it runs again without", name)
+        elif not (failure := self._overwritten.failures.get(path := flight.watching.overwritten[reason - 1])):
+            assignment.history = assignment.history._replace(awaited_file=path)
+            if writer := self._overwritten.restore(path):
+                text = "%s runs again, because %s needs its file %s, which a later task has overwritten"
+                self._events.emit(logging.WARNING, text, writer, name, path)
+        self._flights.remove(flight)
+        given_up = self._dispatcher.lose(assignment, now, 1 if failure else 0, culprit)
+        self._ledger.unclaim(assignment.tasks[assignment.settled : assignment.kept])
+        if given_up and failure:
+            text = f"{name} needs {path}, which a later task has overwritten. Its writer ran again: {failure.summary}"
+            self._give_up(flight, "lost", report, given_up, Cause(name, JournalError(text)))
 
     def _refuse(self, flight: Flight, error: ResourceError) -> None:
         self._flights.remove(flight)

@@ -189,7 +189,7 @@ class Receiver:
             self._steering.ended(assignment, report.host, outcome, now)
             if outcome.none_loaded and outcome.final and self._losses.try_elsewhere(flight, now):
                 return
-        if outcome.draws:
+        if outcome.draws and not assignment.policy.errand:
             outcome = self._draws.checked(assignment, outcome)
         if outcome.kept < assignment.kept:
             self._ledger.unclaim(assignment.tasks[outcome.kept : assignment.kept])

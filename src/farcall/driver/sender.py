@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from ..backends.base import Batch
 from ..blobs.shelf import Shelf
 from ..blobs.store import NOWHERE, Blob, BlobStore
+from ..journal.base import Journal
 from ..planning.dispatcher import Dispatcher
 from ..planning.nodes import State
 from ..planning.windows import Window, Windows
@@ -16,10 +17,12 @@ from ..work.flights import Flight
 from ..work.nodes import CallWork, StageWork, WorkAssignment
 from .building import Contents, encode_order, encode_request, fits_in_order
 from .engine import Engine
+from .errands import Errand
 from .events import BatchBuilt, BatchFailed, BatchReported, Post, Uploaded
 from .flights import Flights
 from .gathering import Gatherer, Read
 from .ledger import Ledger
+from .overwritten import OverwrittenFiles
 from .packages import Packages
 from .residents import HeldResidents
 from .steering import MOST_DECLINES, Steering
@@ -28,7 +31,7 @@ from .steering import MOST_DECLINES, Steering
 _TIME_TO_PREPARE = 0.1
 _FEWEST_PASSED = 8
 _TIME_TO_BE_TAKEN = 2.0
-_POSTPONEMENT = 0.5
+_POSTPONEMENT, _TIME_TO_RESTORE = 0.5, 0.1
 # Seconds of waiting work for each slot; and how many batches are then out, for each slot and besides.
 _WORTH_GROWING, _GROWTH, _LEAST_QUEUED = 10, 4, 32
 _SECONDS_BETWEEN_STACKS, _STACKS_PER_SECOND = 2.0, 100
@@ -48,7 +51,8 @@ class Sender:
         store: BlobStore,
         shelf: Shelf,
         results_stay_remote: bool,
-        project: str,
+        journal: Journal,
+        overwritten: OverwrittenFiles,
         residents: HeldResidents,
         packages: Packages,
         steering: Steering,
@@ -57,7 +61,8 @@ class Sender:
     ) -> None:
         self._run, self._dispatcher, self._windows, self._flights = run, dispatcher, windows, flights
         self._ledger, self._engine, self._store, self._shelf = ledger, engine, store, shelf
-        self._results_stay_remote, self._project, self._residents = results_stay_remote, project, residents
+        self._results_stay_remote, self._residents = results_stay_remote, residents
+        self._journal, self._overwritten = journal, overwritten
         self._packages, self._steering, self._helpers, self._post = packages, steering, helpers, post
         # The blobs on their way to the engine, each with the batches that wait for it.
         self._uploading: dict[Blob, list[Flight]] = {}
@@ -136,9 +141,15 @@ class Sender:
         if any(task.state is not State.RUNNING for task in assignment.tasks):
             self._dispatcher.recall(assignment)
             return
-        gatherer, columns = Gatherer(self._shelf), []
+        if self._overwritten.is_being_restored(assignment.history.awaited_file):
+            self._dispatcher.postpone(assignment, now + _TIME_TO_RESTORE)
+            return
+        gatherer, columns, stage = Gatherer(self._shelf), [], assignment.stage
         calls: Sequence[Call | Read[Call]]
-        if stage := assignment.stage:
+        if isinstance(errand := assignment.policy.errand, Errand):
+            calls, columns, gatherer.reads_disk = [errand.read], list(errand.columns), True
+            gatherer.require(errand.blobs)
+        elif stage:
             assert stage.work.call
             calls = [gatherer.call(stage.work.call)]
             columns = [(position, gatherer.column(column, assignment.runs)) for position, column in stage.work.columns]
@@ -172,8 +183,8 @@ class Sender:
         if history.cut_after or not checkpoints:
             longest = max((stage or assignment.tasks[0]).pace.longest, 2 * history.cut_after)
             flight.expected = longest if history.declines < MOST_DECLINES else 0
-        if self._project:
-            flight.project = self._project if assignment.policy.check_files else ""
+        if watching := self._journal.watching(stage or assignment.tasks[0]):
+            flight.watching = watching if errand else watching._replace(overwritten=self._overwritten.paths())
             flight.watched = max(_SECONDS_BETWEEN_STACKS, lane.slots / _STACKS_PER_SECOND)
         self._flights.add(flight)
         request = None if gatherer.reads_disk else encode_request(flight, contents, self._windows.timing)

@@ -23,6 +23,7 @@ from .ledger import Ledger
 from .loop import Driver
 from .losses import Losses
 from .mailbox import Mailbox
+from .overwritten import OverwrittenFiles
 from .packages import Packages
 from .receiver import Receiver
 from .residents import HeldResidents
@@ -60,6 +61,7 @@ def make_driver(
     flights = Flights(dispatcher, windows, engine, ledger)
     steering, packages = Steering(engine, events), Packages(store)
     checkpoints = Checkpoints(flights, engine, journal, store, make_threads("checkpoints", 1), post)
+    overwritten = OverwrittenFiles(graph, ledger, shelf)
     sender = Sender(
         run,
         dispatcher,
@@ -70,14 +72,15 @@ def make_driver(
         store,
         shelf,
         remote,
-        journal.project,
+        journal,
+        overwritten,
         residents,
         packages,
         steering,
         helpers,
         post,
     )
-    losses = Losses(dispatcher, flights, ledger, sender, steering, engine, journal, store, shelf, events)
+    losses = Losses(dispatcher, flights, ledger, sender, steering, engine, journal, overwritten, store, shelf, events)
     receiver = Receiver(
         dispatcher=dispatcher,
         windows=windows,
@@ -109,6 +112,7 @@ def make_driver(
         sender=sender,
         receiver=receiver,
         losses=losses,
+        overwritten=overwritten,
         steering=steering,
         checkpoints=checkpoints,
         housekeeper=Housekeeper(engine, retention, store, shelf, let_go, helpers, post),

@@ -1,16 +1,18 @@
 """What the driver asks of a journal."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ..blobs.store import Blob
 from ..planning.causes import Cause, Causes
 from ..protocol.batches import Printed
 from ..protocol.cells import Cell
+from ..protocol.facts import Watching
 from ..work.flights import Ending, Flight
-from ..work.nodes import CallNode, KeptCall, StageNode, Work, WorkGraph, WorkSpan
+from ..work.nodes import CallNode, KeptCall, Node, StageNode, Work, WorkGraph, WorkSpan
 from ..work.results import Chunk
 from ..work.tally import Activity, Tally
+from .files.evidence import Evidence
 
 
 class ReusedTask(NamedTuple):
@@ -24,6 +26,7 @@ class ReusedTask(NamedTuple):
     identity: int
     # The id of its record, if only `farcall keep` lets it be reused. It is then recorded anew.
     vouched_record: int | None = None
+    restated: Evidence | None = None
 
 
 class ReusedRows(NamedTuple):
@@ -36,6 +39,7 @@ class ReusedRows(NamedTuple):
     # What to add to a row to get its result's id. The chunk has the same for the id that dependents know.
     result_shift: int
     vouched_record: int | None = None
+    restated: Evidence | None = None
 
 
 class Resumed(NamedTuple):
@@ -46,8 +50,18 @@ class Resumed(NamedTuple):
     checkpoint: Blob
 
 
+class Writer(NamedTuple):
+    """A call that has ended, and that wrote a file which another call of the script overwrites."""
+
+    node: Node
+    row: int
+    # Among such files: those that it read, and those that it wrote, each with whether it is as this call left it.
+    reads: Collection[str]
+    writes: Mapping[str, bool]
+
+
 Reuse = ReusedTask | ReusedRows
-Found = Reuse | Resumed
+Found = Reuse | Resumed | Writer
 
 
 class Journal:
@@ -58,12 +72,17 @@ class Journal:
 
     # Whether every result must come to the client.
     keeps_results = False
-    # The folder whose files are recorded by where they lie within it.
-    project = ""
 
     def add_task(self, task: CallNode) -> None: ...
 
     def add_stage(self, stage: StageNode) -> None: ...
+
+    def watching(self, node: Node) -> Watching | None:
+        """Return how a worker is to watch what these tasks use."""
+        return None
+
+    def stop_tracing(self, name: str) -> None:
+        """Watch the tasks of this name without the kernel's help from now on."""
 
     def screen(self, graph: WorkGraph, then: Callable[[list[Found]], object]) -> None:
         """Hold back the ready work that an earlier run may have done. `then` is told, in any thread, what it did."""
@@ -86,7 +105,7 @@ class Journal:
         self, flight: Flight, kind: str, worker: str, started: float, given_up: tuple[WorkSpan, Cause] | None
     ) -> None: ...
 
-    def record_checkpoint(self, span: WorkSpan, checkpoint: Blob) -> None:
+    def record_checkpoint(self, span: WorkSpan, checkpoint: Blob, attempt: str) -> None:
         """Keep this in place of the one in `Work.checkpoints`, where a later run's `release` puts it."""
 
     def record_failed_call(self, work: Work, row: int, call: KeptCall) -> None: ...

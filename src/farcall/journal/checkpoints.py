@@ -3,21 +3,40 @@
 import collections
 import contextlib
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from ..blobs.store import Blob, BlobStore
 from ..keys.calls import digest
+from ..protocol.facts import BatchUsage, Use
 from ..system.event_log import log
+from ..work.nodes import Node
+from .base import Resumed
 from .database import Database, storable
+from .files.evidence import Evidence, read_evidence
+from .files.judge import Judge
 from .recall import SeriesPlace, Tags
 from .records import PYTHON, file_checksum
 
 
+class Claimant(NamedTuple):
+    """A call that has no result, with its place in its series and its position among some tags."""
+
+    node: Node
+    row: int
+    place: SeriesPlace
+    tags: Tags
+    position: int
+
+
 class _Entry(NamedTuple):
     place: SeriesPlace
+    run: int
     file: str
     checksum: str
+    # Its evidence, after a checksum of that. Format 2 had it only in the file.
+    files: bytes | None
 
 
 class _Unsaved(NamedTuple):
@@ -29,49 +48,68 @@ class _Unsaved(NamedTuple):
 
 
 class StoredCheckpoints:
-    def __init__(self, database: Database, store: BlobStore) -> None:
-        self._database, self._store = database, store
+    def __init__(self, database: Database, store: BlobStore, judge: Judge) -> None:
+        self._database, self._store, self._judge = database, store, judge
         # Those of earlier runs that no call has taken: by family, and by the digest of the call's tags.
         self.unclaimed: dict[bytes, dict[bytes, list[_Entry]]] = {}
-        # By the name of its file.
+        # By the name of its file: those that wait to be stored, and what each attempt that led up to one has used.
         self._unsaved: dict[str, _Unsaved] = {}
+        self._uses: dict[str, dict[str, Sequence[Use]]] = {}
         self._obsolete: collections.deque[str] = collections.deque()
-        query = "SELECT family, tags, series, position, file, checksum FROM checkpoints WHERE python = ? ORDER BY 3, 4"
-        for family, tags, series, position, file, checksum in database.select(query, PYTHON):
-            if _is_file_name(file) and checksum:
-                entry = _Entry((series, position), file, checksum)
+        # Those that no longer hold. The thread of lookups adds to it.
+        self._stale: collections.deque[str] = collections.deque()
+        query = """
+            SELECT family, tags, series, position, run, file, checksum, files FROM checkpoints
+            WHERE python = ? ORDER BY series, position
+        """
+        for family, tags, series, position, *fields in database.select(query, PYTHON):
+            entry = _Entry((series, position), *fields)
+            if _is_file_name(entry.file) and entry.checksum:
                 self.unclaimed.setdefault(family, {}).setdefault(tags, []).append(entry)
 
-    def claim(self, family: bytes, calls: Iterable[tuple[SeriesPlace, Tags, int]]) -> dict[SeriesPlace, Blob]:
-        """Each call has its place, and its row of some tags. Identical calls prefer what was saved in their place."""
+    def claim(self, family: bytes, calls: Iterable[Claimant]) -> list[Resumed]:
+        """Give each call a checkpoint that still holds. Identical calls prefer what was saved in their place."""
         stored, found = self.unclaimed[family], {}
-        wanted = [(place, twins) for place, tags, row in calls if (twins := stored.get(_digest_of(tags, row)))]
+        wanted = [(call, twins) for call in calls if (twins := stored.get(_digest_of(call.tags, call.position)))]
         for is_exact in True, False:
-            for place, twins in wanted:
-                fitting = [twin for twin in twins if twin.place == place or not is_exact]
-                if fitting and place not in found:
+            for call, twins in wanted:
+                fitting = [twin for twin in twins if twin.place == call.place or not is_exact]
+                if fitting and call.place not in found:
                     twins.remove(fitting[0])
-                    found[place] = self._adopt(fitting[0])
-        return {place: blob for place, blob in found.items() if blob}
+                    found[call.place] = self._adopt(fitting[0], call)
+        return list(filter(None, found.values()))
 
     # In the writer's thread
 
-    def add(self, name: str, family: bytes, place: SeriesPlace, tags: Tags, blob: Blob) -> None:
+    def add(self, call: Claimant, blob: Blob, attempt: str, replaced: Blob | None) -> None:
         """Note a checkpoint for `save`. On a slow disk, a later one often replaces it before that."""
-        self._unsaved[blob.name] = _Unsaved(name, family, place, _digest_of(tags, 0), blob)
+        work, inputs = call.node.work, _inputs_of(blob.path)
+        self._unsaved[blob.name] = _Unsaved(work.name, work.family, call.place, _digest_of(call.tags, 0), blob)
+        stored = self._judge.recorder.store(BatchUsage.decode(inputs), call.node) if inputs else []
+        own = [use._replace(runs=[self._database.run]) for _, use in stored]
+        self._uses[blob.name] = {**self._uses.get(replaced.name if replaced else "", {}), attempt: own}
+
+    def used_before(self, checkpoint: Blob, attempt: str = "") -> list[Use]:
+        """Return what the attempts that led up to a checkpoint have used, other than the given one."""
+        return [use for other, uses in self._uses.get(checkpoint.name, {}).items() if other != attempt for use in uses]
 
     def drop(self, file: str) -> None:
+        self._uses.pop(file, None)
         if not self._unsaved.pop(file, None):
             self._database.change("DELETE FROM checkpoints WHERE file = ?", file)
             self._obsolete.append(file)
 
     def save(self) -> None:
         """Before a commit."""
+        while self._stale:
+            self.drop(self._stale.popleft())
         database, unsaved, self._unsaved = self._database, self._unsaved, {}
         checksums = database.add_files({file: each.blob.path for file, each in unsaved.items()}) if unsaved else {}
         for file, each in unsaved.items():
             key = each.family, each.tags, *each.place
-            database.put("checkpoints", *key, storable(each.name), database.run, PYTHON, file, checksums[file])
+            files = Evidence(database.root, True, [(0, self.used_before(each.blob))], ()).encode() or b""
+            fields = storable(each.name), database.run, PYTHON, file, checksums[file], digest(files) + files
+            database.put("checkpoints", *key, *fields)
 
     def drop_edited(self, families: Collection[bytes]) -> None:
         """When a run has finished: those of its stages, as they were before an edit."""
@@ -86,14 +124,43 @@ class StoredCheckpoints:
             with contextlib.suppress(OSError):
                 (self._database.values / self._obsolete.popleft()).unlink()
 
-    def _adopt(self, stored: _Entry) -> Blob | None:
-        path = self._database.values / stored.file
-        if file_checksum(path) != stored.checksum:
+    def _adopt(self, stored: _Entry, call: Claimant) -> Resumed | None:
+        """This is for the thread of lookups."""
+        path, node = self._database.values / stored.file, call.node
+        uses: Sequence[Use] | str | None = None
+        if file_checksum(path) == stored.checksum:
+            if stored.files is None:
+                uses = self._judge.uses_of_earlier_checkpoint(_inputs_of(path), stored.run, node)
+            else:
+                uses = uses_in(stored.files)
+        if uses is None:
             log.warning("the checkpoint %s is damaged, so its task starts from the beginning", path)
             return None
+        if finding := uses if isinstance(uses, str) else self._judge.checkpoint(uses, node, call.row):
+            log.warning(
+                "%s starts from the beginning, and not from its checkpoint: %s", node.work.label(call.row), finding
+            )
+            self._stale.append(stored.file)
+            return None
+        assert not isinstance(uses, str)
+        self._uses[stored.file] = {"earlier runs": uses}
         blob = self._store.adopt(stored.file, path)
         blob.look_on_disk()
-        return blob
+        return Resumed(node.work, call.row, blob)
+
+
+def uses_in(files: bytes) -> Sequence[Use] | None:
+    """Return the uses in a checkpoint's `files` column, or None if that is damaged."""
+    if type(files) is not bytes or digest(data := files[16:]) != files[:16]:
+        return None
+    evidence = read_evidence(data) if data else None
+    return evidence.uses[0][1] if isinstance(evidence, Evidence) else ()
+
+
+def _inputs_of(checkpoint: Path) -> bytes:
+    """Return the first part of a checkpoint's file, which says what its task had used."""
+    with open(checkpoint, "rb") as file:
+        return file.read(int.from_bytes(file.read(8)))
 
 
 def _is_file_name(name: object) -> bool:

@@ -122,12 +122,13 @@ class Database:
             self._connection.execute(f"PRAGMA journal_mode = {'TRUNCATE' if is_on_network(self.path) else 'WAL'}")
             self._connection.execute("PRAGMA synchronous = FULL")
             now, script = time.time(), storable("".join(sys.argv[:1]))
-            self.run = self._connection.execute(
+            added = self._connection.execute(
                 "INSERT INTO runs (started, updated, state, backend, host, pid, python, script, waiting, first_id,"
                 " spent_ids, cut_short, script_start)"
                 " VALUES (?1, ?1, 'running', ?2, ?3, ?4, ?5, ?6, '', ?7, ?7, 0, ?8)",
                 (now, backend, socket.gethostname(), os.getpid(), PYTHON, script, self.first_new_id, SCRIPT_START),
-            ).lastrowid
+            )
+            self.run = added.lastrowid or 0
             self._connection.commit()
             self._closing = undo.pop_all()
 

@@ -19,15 +19,16 @@ from ..protocol.cells import Cell, Definition, blob_names
 from ..system.event_log import EventLog, log
 from ..work.nodes import CallNode, FormerPlace, Node, StageNode, Work
 from ..work.results import Chunk, Page
-from .base import Found, Resumed, ReusedRows, ReusedTask
-from .checkpoints import StoredCheckpoints
+from .base import Found, ReusedRows, ReusedTask
+from .checkpoints import Claimant, StoredCheckpoints
 from .database import Database
 from .differences import Differences
-from .evidence import Evidence
-from .file_checks import FileChecks
-from .file_records import Outputs
+from .earlier.evidence import EarlierEvidence
+from .files.checks import Claim
+from .files.evidence import Evidence, read_evidence
+from .files.judge import Judge
+from .files.places import with_moved_paths
 from .keeping import Keeping
-from .places import with_moved_paths, working_folder_of
 from .recall import Hit, Recall, SeriesPlace, Tags
 from .records import Record, file_checksum
 
@@ -52,9 +53,11 @@ class RowsQuery(NamedTuple):
 class _OpenRecord:
     """A record whose results are being handed out."""
 
-    def __init__(self, record: Record, page: Page, spoiled: IndexSet, evidence: Evidence | None) -> None:
+    def __init__(
+        self, record: Record, page: Page, spoiled: IndexSet, evidence: Evidence | EarlierEvidence | None
+    ) -> None:
         count = record.count
-        self.page, self.unclaimed, self.evidence = page, count, evidence
+        self.id, self.page, self.unclaimed, self.evidence = record.id, page, count, evidence
         # The id by which dependents know its first result.
         self.identity = record.identity_of(record.id)
         blobs = {blob for some in page.blobs.values() for blob in some}
@@ -70,6 +73,7 @@ class Lookups:
         self,
         database: Database,
         keys: CallKeys,
+        judge: Judge,
         store: BlobStore,
         shelf: Shelf,
         decode: Callable[[Cell], Any],
@@ -78,8 +82,7 @@ class Lookups:
         self._database, self._keys, self._store, self._shelf = database, keys, store, shelf
         self._decode, self._define = decode, define
         self.families_by_name = database.earlier_families()
-        self.checkpoints, self.outputs = StoredCheckpoints(database, store), Outputs(database)
-        self.files = FileChecks(database, self.outputs)
+        self.judge, self.checkpoints = judge, StoredCheckpoints(database, store, judge)
         self.is_resuming = bool(self.families_by_name or self.checkpoints.unclaimed)
         # This run's stages, by family and series.
         self.stages: weakref.WeakValueDictionary[tuple[bytes, int], StageNode] = weakref.WeakValueDictionary()
@@ -116,11 +119,11 @@ class Lookups:
     ) -> None:
         found: list[Found] = []
         asked: dict[StageNode, IndexSet] = {}
-        self.files.look_afresh()
+        self.judge.look_afresh()
         for query in rows:
             asked.setdefault(query.stage, IndexSet()).add(query.start, query.stop)
             found += self._find_rows_by_any_key(query, asked)
-        unfinished: dict[bytes, list[tuple[Work, int, Tags]]] = {}
+        unfinished: dict[bytes, list[tuple[CallNode, int, Tags]]] = {}
         for task in tasks:
             work = task.task.work
             if reused := self._find_task_by_any_key(task):
@@ -128,12 +131,12 @@ class Lookups:
                 continue
             for known, tags in zip(work.places, [*task.former_tags, task.tags], strict=True):
                 if known.family in self.checkpoints.unclaimed:
-                    unfinished.setdefault(known.family, []).append((work, known.place, tags))
+                    unfinished.setdefault(known.family, []).append((task.task, known.place, tags))
         for family, waiting in unfinished.items():
-            works = {(0, place): work for work, place, _ in waiting}
-            calls = [((0, place), tags, 0) for _, place, tags in waiting]
-            found += [Resumed(works[place], 0, blob) for place, blob in self.checkpoints.claim(family, calls).items()]
-        then(found)
+            found += self.checkpoints.claim(
+                family, [Claimant(node, 0, (0, place), tags, 0) for node, place, tags in waiting]
+            )
+        then([*self.judge.writers(), *found])
 
     def forget(self) -> None:
         for known in self._recalls, self._opened, self._counterparts, self.families_by_name, self.differences.suspects:
@@ -204,9 +207,9 @@ class Lookups:
         for known, read in zip(work.places, [*query.former_tags, query.tags], strict=True):
             if missed and known.family in self.checkpoints.unclaimed:
                 tags = read()
-                calls = (((known.place, row), tags, row - query.start) for run in missed for row in range(*run))
-                claimed = self.checkpoints.claim(known.family, calls)
-                found += [Resumed(work, row, blob) for (_, row), blob in claimed.items()]
+                rows_missed = (row for run in missed for row in range(*run))
+                calls = (Claimant(query.stage, row, (known.place, row), tags, row - query.start) for row in rows_missed)
+                found += self.checkpoints.claim(known.family, calls)
         return found
 
     def _find_task(self, query: TaskQuery, known: Work | FormerPlace, findings: list[str]) -> ReusedTask | None:
@@ -218,7 +221,11 @@ class Lookups:
             opened, position = self._open(recall, hit, task), hit.result - hit.record
             if not opened or position in opened.spoiled or opened.identity + position in self._given:
                 break
-            if is_vouched or not (stale := self._stale(opened, position, position + 1, task)):
+            if is_vouched or not (
+                stale := self.judge.stale(
+                    opened.evidence, Claim(task, range(position, position + 1), -position, opened.id)
+                )
+            ):
                 return self._reused_task(task, hit, opened, is_vouched=is_vouched)
             findings.append(stale[0][1])
         return None
@@ -236,7 +243,8 @@ class Lookups:
                 usable, first = IndexSet(start + hit.start, start + hit.stop), hit.result - hit.record
                 shift = first - start - hit.start
                 if not is_vouched:
-                    for positions, finding in self._stale(opened, first, first + hit.stop - hit.start, stage):
+                    claim = Claim(stage, range(first, first + hit.stop - hit.start), -shift, opened.id)
+                    for positions, finding in self.judge.stale(opened.evidence, claim):
                         stale.append((range(positions.start - shift, positions.stop - shift), finding))
                         usable.remove(stale[-1][0].start, stale[-1][0].stop)
                 found += self._reused_rows(stage, start, hit, opened, usable, is_vouched=is_vouched)
@@ -270,7 +278,11 @@ class Lookups:
         identity = opened.identity + position
         if self._has_copies:
             self._given.add(identity, identity + 1)
-        return ReusedTask(task, cell, blobs, hit.result, hit.moved, identity, hit.record if is_vouched else None)
+        reused = ReusedTask(task, cell, blobs, hit.result, hit.moved, identity)
+        if not is_vouched:
+            return reused
+        claim = Claim(task, range(position, position + 1), -position, opened.id)
+        return reused._replace(vouched_record=hit.record, restated=self.judge.restated(opened.evidence, claim))
 
     def _reused_rows(
         self, stage: StageNode, start: int, hit: Hit, opened: _OpenRecord, rows: IndexSet, *, is_vouched: bool
@@ -286,19 +298,17 @@ class Lookups:
                 rows.remove(low - chunk.id_shift, high - chunk.id_shift)
             for low, high in rows:
                 self._given.add(low + chunk.id_shift, high + chunk.id_shift)
-        record = hit.record if is_vouched else None
-        return [ReusedRows(stage, *run, chunk, opened.row_bytes, hit.moved, result_shift, record) for run in rows]
-
-    def _stale(self, opened: _OpenRecord, start: int, stop: int, node: Node) -> list[tuple[range, str]]:
-        if not opened.evidence or not node.policy.check_files:
-            return []
-        return list(
-            self.files.stale(opened.evidence, start, stop, node.work.name, working_folder_of(node.policy.group))
-        )
+        reused = [ReusedRows(stage, *run, chunk, opened.row_bytes, hit.moved, result_shift) for run in rows]
+        if not is_vouched:
+            return reused
+        claim = Claim(stage, range(start + hit.start + shift, start + hit.stop + shift), -shift, opened.id)
+        restated = self.judge.restated(opened.evidence, claim)
+        return [rows._replace(vouched_record=hit.record, restated=restated) for rows in reused]
 
     def _explain_files(self, work: Work, row: int, finding: str) -> None:
         self.explain_change(
-            work.name, f"runs again where files differ, and so do its dependents. For {work.label(row)}, {finding}."
+            work.name,
+            f"runs again where what it used has changed, and so do its dependents. For {work.label(row)}, {finding}.",
         )
 
     def _open(self, recall: Recall | Keeping, hit: Hit, node: Node) -> _OpenRecord | None:
@@ -308,7 +318,7 @@ class Lookups:
             if not record or record.cells is None:
                 return None
             data, spoiled = record.cells, IndexSet()
-            evidence = Evidence.decode(record.files) if record.files else None
+            evidence = read_evidence(record.files) if record.files else None
             blobs: dict[int, list[Blob]] = {}
             if not record.plain:
                 cells, checksums = pickle.loads(data), record.blob_checksums()

@@ -15,22 +15,33 @@ from ..planning.assignments import Span
 from ..planning.causes import Cause, Causes
 from ..planning.nodes import Stage, Task
 from ..protocol.batches import Failure, Printed, encode
+from ..protocol.facts import Watching
 from ..system.threads import Action, Threads
 from ..work.flights import Ending, Flight
-from ..work.nodes import CallNode, DataColumn, FormerKey, FormerPlace, KeptCall, StageNode, Work, WorkGraph, WorkSpan
+from ..work.nodes import (
+    CallNode,
+    DataColumn,
+    FormerKey,
+    FormerPlace,
+    KeptCall,
+    Node,
+    StageNode,
+    Work,
+    WorkGraph,
+    WorkSpan,
+)
 from ..work.tally import Activity, Tally
 from .base import Found, Journal, Reuse, ReusedTask
+from .checkpoints import Claimant
 from .database import Database
-from .evidence import Evidence
 from .failed_calls import FailedCallWriter
-from .file_records import FileRecorder
+from .files.evidence import Evidence
 from .lookups import Lookups
 from .recall import Tags
 from .records import PYTHON, Record
 from .renewing import Renewals
 from .resuming import Resumer
 from .tags import stage_family, stage_tags, task_tags
-from .versions import Versions
 
 
 class Recorder(Journal):
@@ -38,12 +49,9 @@ class Recorder(Journal):
 
     keeps_results = True
 
-    def __init__(
-        self, database: Database, resumer: Resumer, lookups: Lookups, versions: Versions, shelf: Shelf, writer: Threads
-    ) -> None:
+    def __init__(self, database: Database, resumer: Resumer, lookups: Lookups, shelf: Shelf, writer: Threads) -> None:
         self._database, self._resumer, self._shelf, self._writer = database, resumer, shelf, writer
-        self._lookups, self._checkpoints, self._versions = lookups, lookups.checkpoints, versions
-        self._files, self.project, self._has_reused = FileRecorder(database, lookups.outputs), database.root, False
+        self._lookups, self._checkpoints, self._judge = lookups, lookups.checkpoints, lookups.judge
         self._failed_calls, self._activity = FailedCallWriter(database), Activity([], {})
         self._renewals = Renewals(database)
         self._next_id: int = database.first_new_id
@@ -71,12 +79,17 @@ class Recorder(Journal):
         stage.work.former = [self._count(stage_family(stage, *each), *each) for each in former]
         self._resumer.add_stage(stage)
 
+    def watching(self, node: Node) -> Watching:
+        return self._judge.recorder.watching(node)
+
+    def stop_tracing(self, name: str) -> None:
+        self._judge.recorder.untraceable.add(name)
+
     def screen(self, graph: WorkGraph, then: Callable[[list[Found]], object]) -> None:
         self._resumer.screen(graph, self._counts, then)
 
     def release(self, graph: WorkGraph, found: list[Found]) -> list[Reuse]:
         reused = self._resumer.release(graph, found)
-        self._has_reused |= bool(reused)
         for reuse in reused:
             span: WorkSpan
             if isinstance(reuse, ReusedTask):
@@ -87,7 +100,7 @@ class Recorder(Journal):
                 result, identity = reuse.start + reuse.result_shift, reuse.start + reuse.chunk.id_shift
             work, count = span.node.work, span.stop - span.start
             if reuse.vouched_record is not None:
-                content = functools.partial(self._renewals.content, reuse.vouched_record, result, count)
+                content = functools.partial(self._renewals.content, reuse.vouched_record, result, count, reuse.restated)
                 result = self.reserve_ids(count)
                 self._add_calls([span], count, result, content, identity)
             work.tally.reused += count
@@ -106,11 +119,16 @@ class Recorder(Journal):
 
     def record(self, ending: Ending, then: Callable[[], object]) -> None:
         accepted, outcome, first_id = ending.accepted, ending.outcome, ending.first_id
+        if ending.flight.assignment.policy.errand:  # Only what it has done to files counts.
+            self._writes.append(functools.partial(self._judge.recorder.evidence, ending, {}))
+            self._commit(then)
+            return
         for position, node, _, _ in (*accepted.succeeded, *accepted.failed):
             if isinstance(node, Task):
                 node.work.result_id = first_id + position
         cells = functools.cache(lambda: pickle.loads(outcome.cells))
-        evidence = functools.cache(lambda: self._files.evidence(ending))
+        resumed = _checkpoints_in(accepted.succeeded) if ending.flight.checkpoints else {}
+        evidence = functools.cache(lambda: self._evidence(ending, resumed))
         if outcome.files:  # Also if all have failed: later tasks may depend on what these read.
             self._writes.append(evidence)
         for span in accepted.succeeded if ending.flight.saved or ending.flight.checkpoints else ():
@@ -133,6 +151,8 @@ class Recorder(Journal):
     def record_loss(
         self, flight: Flight, kind: str, worker: str, started: float, given_up: tuple[WorkSpan, Cause] | None
     ) -> None:
+        if flight.assignment.policy.errand:
+            return
         if given_up:
             span, cause = given_up
             work, error = span.node.work, cause.error
@@ -143,11 +163,17 @@ class Recorder(Journal):
         flight.retried += flight.assignment.kept - flight.assignment.settled - bool(given_up)
         self._add_batch(flight, worker, started, max(0, time.time() - started), kind, 0)
 
-    def record_checkpoint(self, span: WorkSpan, checkpoint: Blob) -> None:
-        node, work, place = span.node, span.node.work, self._place(span)[:2]
+    def record_checkpoint(self, span: WorkSpan, checkpoint: Blob, attempt: str) -> None:
+        if span.node.policy.errand:
+            return
+        node, place, replaced = span.node, self._place(span)[:2], (span.node.work.checkpoints or {}).get(span.start)
         row = span.start, span.start + 1
         tags = stage_tags(node, *row, self._shelf) if isinstance(node, Stage) else task_tags([node]).__iter__
-        self._writes.append(lambda: self._checkpoints.add(work.name, work.family, place, list(tags()), checkpoint))
+
+        def write() -> None:
+            self._checkpoints.add(Claimant(node, span.start, place, list(tags()), 0), checkpoint, attempt, replaced)
+
+        self._writes.append(write)
         self._drop_checkpoints(span)
         self._commit(None)
 
@@ -161,6 +187,8 @@ class Recorder(Journal):
             self._writes.append(functools.partial(self._database.set_activity, activity))
 
     def record_unrun(self, span: WorkSpan, causes: Causes) -> None:
+        if span.node.policy.errand:
+            return
         self._writes.append(functools.partial(self._write_unrun, span, causes))
         if isinstance(span.node, Task):
             # It has no key, but its place must not look like one that a kill left open.
@@ -173,7 +201,6 @@ class Recorder(Journal):
         self._changed.update(tallies)
         self._resumer.explain_arguments(is_last=state != "running")
         self._writes.append(functools.partial(self._set_state, state, waiting))
-        self._writes.append(functools.partial(self._versions.update, has_reused=self._has_reused))
         self._commit(None)
         if state == "finished":
             self._writes.append(functools.partial(self._checkpoints.drop_edited, set(self._counts)))
@@ -185,6 +212,7 @@ class Recorder(Journal):
             raise self._failure
 
     def _add(self, work: Work, family: bytes) -> None:
+        self._judge.folder.note_first_task()
         work.family, work.place = family, self._counts[family]
         self._counts[family] += 1
         self._changed.add(work.tally)
@@ -269,8 +297,9 @@ class Recorder(Journal):
                     write()
             self._checkpoints.save()
             self._lookups.differences.save()
-            self._lookups.files.save()
+            self._judge.before_commit(self._state)
             self._database.commit(self._state, self._waiting)
+            self._judge.after_commit(self._state)
             self._checkpoints.remove_files()
         except BaseException as error:
             self._failure = error
@@ -278,6 +307,11 @@ class Recorder(Journal):
         for _, then in commits:
             if then:
                 then()
+
+    def _evidence(self, ending: Ending, resumed: Mapping[int, Blob]) -> Evidence | None:
+        """`resumed` has by position the latest checkpoints of the tasks that may have gone on from one."""
+        inherited = {at: self._checkpoints.used_before(blob, ending.flight.name) for at, blob in resumed.items()}
+        return self._judge.recorder.evidence(ending, inherited)
 
     def _set_state(self, state: str, waiting: str) -> None:
         self._state, self._waiting = state, waiting
@@ -312,6 +346,16 @@ def _content(
     data = outcome.cells if len(positions) == outcome.ended else encode(cells()[positions.start : positions.stop])
     names = (blob.name for position, blobs in ending.blobs.items() if position in positions for blob in blobs)
     return int(outcome.plain), json.dumps({name: ending.checksums[name] for name in names}), data, files
+
+
+def _checkpoints_in(spans: Iterable[WorkSpan]) -> dict[int, Blob]:
+    """Return the latest checkpoints of these tasks, by their positions in the batch."""
+    return {
+        span.position + row - span.start: checkpoint
+        for span in spans
+        for row, checkpoint in (span.node.work.checkpoints or {}).items()
+        if span.start <= row < span.stop
+    }
 
 
 def _neighbours(spans: Sequence[WorkSpan]) -> list[list[WorkSpan]]:

@@ -9,7 +9,7 @@ from ..errors import JournalError
 from ..protocol.batches import encode
 from ..protocol.cells import blob_names
 from .database import Database
-from .evidence import Evidence
+from .files.evidence import Evidence
 from .records import Record
 
 
@@ -20,17 +20,16 @@ class Renewals:
         self._database = database
         self._load = functools.lru_cache(4)(self._load_record)
 
-    def content(self, first: int, result: int, count: int) -> tuple[int, str, bytes, bytes | None]:
+    def content(
+        self, first: int, result: int, count: int, evidence: Evidence | None
+    ) -> tuple[int, str, bytes, bytes | None]:
         """The `plain`, `blobs`, `cells` and `files` of a record of these results, which are in the record `first`."""
         record, all_cells = self._load(first)
         start = result - record.id
         cells, checksums = all_cells[start : start + count], record.blob_checksums()
         blobs = {name: checksums[name] for cell in cells for name in blob_names(cell)}
-        return record.plain or 0, json.dumps(blobs), encode(cells), self._files(record, start, start + count)
-
-    def _files(self, record: Record, start: int, stop: int) -> bytes | None:
-        """What the new record says of the files of the calls at these positions of the old one."""
-        return Evidence.decode(record.files).part(start, stop).encode() if record.files else None
+        files = evidence.part(start, start + count).encode() if evidence else None
+        return record.plain or 0, json.dumps(blobs), encode(cells), files
 
     def _load_record(self, first: int) -> tuple[Record, list[Any]]:
         record = self._database.load(first)

@@ -13,7 +13,7 @@ from ..planning.intervals import Run
 from ..planning.nodes import State
 from ..system.threads import Threads
 from ..work.nodes import CallNode, StageNode, Work, WorkGraph
-from .base import Found, Resumed, Reuse, ReusedTask
+from .base import Found, Resumed, Reuse, ReusedTask, Writer
 from .database import storable
 from .lookups import Lookups, RowsQuery, TaskQuery
 from .tags import former_task_tags, stage_tags, task_tags
@@ -70,6 +70,8 @@ class Resumer:
         (tasks, rows), self._question = self._question, None
         wanted: list[Reuse] = []
         for reuse in found:  # Some may have been cancelled meanwhile.
+            if isinstance(reuse, Writer):
+                continue
             if isinstance(reuse, Resumed):
                 reuse.work.keep_checkpoint(reuse.row, reuse.checkpoint)
                 continue

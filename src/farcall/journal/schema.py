@@ -123,6 +123,24 @@ ALTER TABLE calls ADD COLUMN origin INTEGER;
 CREATE INDEX calls_with_origin ON calls (origin) WHERE origin IS NOT NULL;
 -- The stages that `farcall keep` named, or NULL for all. `run` was the latest run at the time.
 CREATE TABLE vouched (run INTEGER, name TEXT);
+-- `calls.files` is now as in files/evidence.py, and so is this. The tables `kept_files`, `digests` and `written` serve
+-- only the results of format 2.
+ALTER TABLE checkpoints ADD COLUMN files BLOB;
+-- The log of a worker's process, in parts: a pickled list of `count` facts, which tasks of this family found.
+CREATE TABLE facts (
+    log BLOB, start INTEGER, count INTEGER, family BLOB, checksum BLOB, facts BLOB, PRIMARY KEY (log, start, count)
+);
+-- The `repr` of the last state in which a run's tasks left a path, when that was seen, and whether several changed it.
+CREATE TABLE leavings (
+    path BLOB, run INTEGER, seen INTEGER, is_shared INTEGER, state TEXT, PRIMARY KEY (path, run)
+) WITHOUT ROWID;
+-- The digest of a file when it had this stamp.
+CREATE TABLE contents (
+    path BLOB, size INTEGER, mtime INTEGER, ctime INTEGER, digest BLOB, PRIMARY KEY (path, size, mtime, ctime)
+) WITHOUT ROWID;
+-- A change in the project's folder that a run found and no record explains. Results with lower ids than `first_id`
+-- run again if their files were not all seen, unless their family is in `spared`, a list of hexadecimal numbers.
+CREATE TABLE surprises (first_id INTEGER, run INTEGER, finding TEXT, spared BLOB);
 """
 # By format, what makes it of the one before.
 _UPGRADES = {2: _TO_FORMAT_2, 3: _TO_FORMAT_3}

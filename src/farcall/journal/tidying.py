@@ -15,8 +15,11 @@ from ..planning.intervals import IndexSet, Run
 from ..protocol.batches import encode
 from ..protocol.cells import blob_names
 from . import schema
+from .checkpoints import uses_in
 from .database import storable, writing
-from .evidence import Evidence
+from .files.evidence import read_evidence
+from .files.project_folder import SNAPSHOT
+from .files.pruning import drop_unused_facts, hand_down_leavings
 from .reading import stage_names
 from .records import Record, load_record
 
@@ -108,6 +111,7 @@ def prune(journal: "str | os.PathLike[str]") -> Pruned:
             doomed.remove(first, first + count)
         for table in (*_TABLES_BY_RUN, "checkpoints"):
             database.execute(f"DELETE FROM {table} WHERE run NOT IN {kept}")
+        hand_down_leavings(database, runs)
         database.execute(f"DELETE FROM runs WHERE id NOT IN {kept}")
         dropped = _drop(database, doomed)
         _drop_unused_evidence(database)
@@ -148,7 +152,7 @@ def _changing(path: Path) -> Iterator[sqlite3.Connection]:
             needed = {name for (blobs,) in database.execute(query) for name in json.loads(blobs)}
             needed.update(name for (name,) in database.execute("SELECT file FROM checkpoints"))
         for file in schema.values_folder(path).iterdir():
-            if file.name not in needed and file.name != "lock" and file.is_file():
+            if file.name not in needed and file.name not in ("lock", SNAPSHOT) and file.is_file():
                 file.unlink()
         # It only makes room, and may not have the room for that.
         with contextlib.suppress(sqlite3.OperationalError):
@@ -194,18 +198,16 @@ def _part(record: Record, first: int, stop: int) -> Record:
         return part
     cells, checksums = pickle.loads(record.cells)[rows], record.blob_checksums()
     blobs = {name: checksums[name] for cell in cells for name in blob_names(cell)}
-    files = record.files and Evidence.decode(record.files).part(rows.start, rows.stop).encode()
+    files = record.files and read_evidence(record.files).part(rows.start, rows.stop).encode()
     return part._replace(cells=encode(cells), blobs=json.dumps(blobs), files=files)
 
 
 def _drop_unused_evidence(database: sqlite3.Connection) -> None:
-    logs: set[bytes] = set()
-    for (first,) in database.execute("SELECT id FROM calls WHERE files NOTNULL").fetchall():
-        if (record := load_record(database, first)) and record.files:
-            logs.update(Evidence.decode(record.files).logs())
-    unused = {log for (log,) in database.execute("SELECT DISTINCT log FROM kept_files")} - logs
-    database.executemany("DELETE FROM kept_files WHERE log = ?", [(log,) for log in unused])
-    database.execute("DELETE FROM digests")
+    firsts = database.execute("SELECT id FROM calls WHERE files NOTNULL").fetchall()
+    records = (load_record(database, first) for (first,) in firsts)
+    checkpoints = [uses_in(files) for (files,) in database.execute("SELECT files FROM checkpoints WHERE files NOTNULL")]
+    evidence = [read_evidence(record.files) for record in records if record and record.files]
+    drop_unused_facts(database, evidence, [use for uses in checkpoints for use in uses or ()])
     for table in "written", "outlines":
         database.execute(
             f"DELETE FROM {table} WHERE name NOT IN (SELECT name FROM stages UNION SELECT name FROM calls)"

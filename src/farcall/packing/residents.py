@@ -67,6 +67,11 @@ _loading = threading.RLock()
 _inherited: list[object] = []
 
 
+def has_built_any() -> bool:
+    """Return whether this process holds an object that a `per_worker` has built."""
+    return any(built.objects for built in list(_all_built))
+
+
 def _built_here() -> dict[ResidentKey, tuple[Any, Any]]:
     if not hasattr(_thread, "end"):
         _thread.end = _ThreadEnd()

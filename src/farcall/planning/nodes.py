@@ -36,6 +36,8 @@ class Policy(NamedTuple):
     threads: int = 0
     # Whatever else the caller needs to be the same throughout a batch.
     group: object = None
+    # Set for a task that the caller runs for itself. That has a batch of its own.
+    errand: object = None
 
 
 class State(enum.Enum):

@@ -103,7 +103,7 @@ class Outcome(NamedTuple):
     # Distributions to copy before the batch comes again; and name, client's version and worker's, where those differ.
     wanted: Sequence[str] = ()
     differences: Sequence[tuple[str, str, str]] = ()
-    # An encoded `Touched`, if tasks were watched and depend on files.
+    # An encoded `BatchUsage`, if tasks were watched.
     files: bytes = b""
     # The fields of a `Draw` for each time that a task drew from a copy of a generator.
     draws: Sequence[tuple[Any, ...]] = ()
@@ -150,10 +150,13 @@ class Fault(NamedTuple):
     """Why a child gave no outcome.
 
     It is "broken" if it ended before any task, and "unstarted" if it never ran. A batch is "declined" by a worker that
-    it should avoid or that has too little time left, and "moved" if its worker was ending as planned.
+    it should avoid or that has too little time left, and "moved" if its worker was ending as planned. A watched task is
+    "halted" if it cannot go on as it is, and the text is then the number that its watcher gave.
     """
 
-    kind: Literal["crash", "killed", "memory", "frozen", "timeout", "broken", "unstarted", "declined", "moved"]
+    kind: Literal[
+        "crash", "killed", "memory", "frozen", "timeout", "broken", "unstarted", "declined", "moved", "halted"
+    ]
     # The position of the task that was running; negative if none, or if that is not known.
     row: int
     text: str

@@ -7,8 +7,11 @@ import struct
 # the position of the last that returned, and its phase. The supervisor says in WISH what it wants of the task.
 # It sets LOOK to ask for the stack, and the thread whose id is in LOOKOUT clears that once it has written one.
 # Stacks follow the numbers: then, on a signal, and when the child crashes.
-ROW, CALLED_AT, RETURNED, PHASE, WISH, LOOK, LOOKOUT = range(7)
-BOARD_SIZE = 7 * 8
+# A watcher of the child's files says in SUSPENDED whether a signal has stopped the child, which the system then hides.
+# It says in HALTED why it has ended the child: NEEDS_PRIVILEGES, or one more than a position in `Watching.overwritten`.
+ROW, CALLED_AT, RETURNED, PHASE, WISH, LOOK, LOOKOUT, SUSPENDED, HALTED = range(9)
+BOARD_SIZE = 9 * 8
+NEEDS_PRIVILEGES = -1
 NOT_STARTED, UNTRACKED = -1, -2
 SERVING, INSTALLING, INITIALIZING = range(3)
 GO_ON, SAVE_AND_MOVE, STOP = range(3)

@@ -119,8 +119,8 @@ class Request(NamedTuple):
     dropped: Sequence[ResidentKey]
     # By position: the blob with the checkpoint that a task goes on from.
     checkpoints: Mapping[int, str]
-    # With a journal that checks files: the project's folder.
-    project: str
+    # With a journal: the encoded `Watching`.
+    watching: bytes
     # The random stream of each task. Empty if the script had no seed at any of their calls.
     streams: Sequence[Stream | None]
     size: int

@@ -27,7 +27,10 @@ _listed: dict[str, list[str]] = {}
 
 
 def activate_all(names: Sequence[str], active: list[str], folder: str) -> None:
-    """Put to use a batch's bundles, which are in `folder`. `active` lists those in use, and is updated."""
+    """Put to use a batch's bundles, which are in `folder`. `active` lists those in use, and is updated.
+
+    The script's world then waits for `world.settle`, which may import the user's code.
+    """
     if names != active:
         gone = world.keep_only(names)
         active[:] = [name for name in active if name not in gone]
@@ -39,7 +42,6 @@ def activate_all(names: Sequence[str], active: list[str], folder: str) -> None:
                 else:
                     activate(data, folder)
                 active.append(name)
-    world.settle()
 
 
 def activate(bundle_data: bytes | memoryview, folder: str) -> None:

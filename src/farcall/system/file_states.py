@@ -1,151 +1,169 @@
-"""What a file or folder is like now, in forms that can be compared later and on another machine."""
+"""What is at a path now, in a form that can be compared later and on another machine."""
 
 import fnmatch
+import functools
 import hashlib
 import os
+import socket
 import stat
+import sys
 import time
-from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
 
-from .disk import status_of
+from .disk import is_on_network, status_of
 
-T = TypeVar("T")
+# None stands for nothing, text for a link with that target, and `FOLDER` and `SPECIAL` for what they say.
+# A file is a tuple of its size, the times of the last change to its content and to its inode, and a digest or None.
+# The size and the times are its stamp. The times are 0 if they cannot vouch for the content.
+State = Any
+FOLDER, SPECIAL = 1, 2
 
-# Size, and the times of the last change to the content and to the inode. The size is negative for a folder.
-Stamp = tuple[int, int, int]
+# The machine, the device and the inode of a folder. The machine is empty for a folder on a network.
+FolderIdentity = tuple[str, int, int]
 
-# Of a larger file only both ends are read, and its time stands for the rest. A larger folder is not read at all.
-MOST_READ = 256 << 20
-_END = 1 << 20
-MOST_IN_A_TREE = _MOST_DIGESTS = 200_000
+_BLOCK = 1 << 20
+# File systems take their times from a clock that ticks. Those that keep whole seconds may tick only every other one.
+_FINE_TICK, _COARSE_TICK = 20_000_000, 2_000_000_000
 # What a journal, or a detached run, keeps beside the journal.
-_BESIDE_A_JOURNAL = ".values", "-wal", "-shm", "-journal", ".log", ".run", ".html"
+_BESIDE_A_JOURNAL = "", ".values", "-wal", "-shm", "-journal", ".log", ".run", ".html"
+
+# On Windows a link counts as what it leads to.
+_status = status_of if sys.platform == "win32" else os.lstat
 
 
-def stamp_from(status: os.stat_result) -> Stamp | None:
-    """None for a pipe, a socket or a device."""
-    if stat.S_ISREG(status.st_mode):
-        return status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    return (-1, status.st_mtime_ns, status.st_ctime_ns) if stat.S_ISDIR(status.st_mode) else None
-
-
-def stamp_of(path: str) -> Stamp | None:
+def state_of(path: str) -> State:
+    """Return what is at the path, without following a link there and without reading a file."""
     try:
-        return stamp_from(status_of(path))
+        status = _status(path)
+        mode = status.st_mode
+        if stat.S_ISREG(mode):
+            return status.st_size, status.st_mtime_ns, status.st_ctime_ns, None
+        if stat.S_ISLNK(mode):
+            return os.readlink(path)
     except (OSError, ValueError):
         return None
+    return FOLDER if stat.S_ISDIR(mode) else SPECIAL
 
 
-def is_folder(stamp: Stamp | None) -> bool:
-    return stamp is not None and stamp[0] < 0
+def is_file(state: State) -> bool:
+    return type(state) is tuple
 
 
-def is_settled(stamp: Stamp) -> bool:
-    """Whether a change from now on must change the stamp. Clocks of filesystems tick, some only every 2 s."""
-    return time.time_ns() - stamp[2] > (20_000_000 if stamp[2] % 1_000_000_000 else 2_000_000_000)
+def has_same_stamp(then: State, now: State) -> bool:
+    """Return whether the path is certain to be unchanged, as far as that can be told without reading it."""
+    if type(then) is tuple and type(now) is tuple:
+        return bool(then[2]) and then[:3] == now[:3]
+    return bool(then == now)
 
 
-def digest_of(path: str, stamp: Stamp) -> bytes | None:
-    """None unless the file has this stamp to the end."""
+def time_to_settle(state: State) -> int:
+    """Return the nanoseconds for which a file could still change without getting another stamp."""
+    tick = _FINE_TICK if state[2] % 1_000_000_000 else _COARSE_TICK
+    return min(tick, max(0, int(state[2]) + tick - time.time_ns()))
+
+
+def dependable(path: str, state: State) -> State:
+    """Return a state that no later change can go unnoticed by. For a file that was just written, that takes work."""
+    if not is_file(state) or not (wait := time_to_settle(state)):
+        return state
+    # A digest takes about a nanosecond for each byte.
+    if state[0] < wait:
+        return state[0], 0, 0, digest_of(path, state)
+    time.sleep(wait / 1e9)
+    return state_of(path)
+
+
+def with_digest(path: str, state: State) -> State:
+    """Return the state of a file with its digest, for a reader who cannot reach the file."""
+    if is_file(state) and state[2]:
+        return (*state[:3], digest_of(path, state))
+    return state
+
+
+def digest_of(path: str, state: State, goes_on: Callable[[], bool] = lambda: True) -> bytes | None:
+    """Return a digest of the file's content, or None unless it has this size and time from start to end."""
+    hasher, left = hashlib.sha256(), state[0]
     try:
-        with open(path, "rb", buffering=0) as file:
-            hasher = hashlib.sha256()
-            if stamp[0] > MOST_READ:
-                hasher.update(repr(stamp[:2]).encode() + file.read(_END))
-                file.seek(stamp[0] - _END)
-            for _ in range(1 if stamp[0] > MOST_READ else -(stamp[0] // -_END)):
-                hasher.update(file.read(min(_END, stamp[0])))
-            return hasher.digest()[:16] if stamp_from(status_of(file.fileno())) == stamp else None
+        # It may have become a pipe meanwhile, which nobody writes to.
+        file = os.open(path, os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0))
+        try:
+            while left > 0 and goes_on() and (block := os.read(file, min(left, _BLOCK))):
+                hasher.update(block)
+                left -= len(block)
+            status = os.fstat(file)
+        finally:
+            os.close(file)
     except OSError:
         return None
+    return hasher.digest()[:16] if not left and (status.st_size, status.st_mtime_ns) == state[:2] else None
 
 
-def names_in(folder: str, pattern: str = "") -> list[str] | None:
-    """Sorted, without journals and bytecode. Only those that matter to a glob `pattern`, if there is one."""
+def names_in(folder: str, pattern: str = "") -> tuple[str, ...]:
+    """Return the sorted names in a folder, without journals and bytecode. A glob pattern picks those that it needs."""
     try:
         names = set(os.listdir(folder))
     except (OSError, ValueError):
-        return None
-    for name in [name.removesuffix(".values") for name in names if name.endswith(".values")]:
-        if os.path.exists(os.path.join(folder, f"{name}.values", "lock")):
-            names -= {name, *(name + ending for ending in _BESIDE_A_JOURNAL)}
+        return ()
+    for journal in [name.removesuffix(".values") for name in names if name.endswith(".values")]:
+        if os.path.exists(os.path.join(folder, f"{journal}.values", "lock")):
+            names.difference_update(journal + ending for ending in _BESIDE_A_JOURNAL)
     names.discard("__pycache__")
-    *above, last = pattern.split(os.sep)
-    if not last:
-        return sorted(names)
-    wanted = set(fnmatch.filter(names, last))
-    if any(character in step for step in above for character in "*?["):
-        wanted.update(name for name in names if os.path.isdir(os.path.join(folder, name)))
-    return sorted(wanted)
+    if pattern:
+        steps = pattern.lower().replace(os.sep, "/").split("/")
+        names = {name for name in names if any(_may_match(folder, name, step) for step in steps)}
+        # A pattern that ends in ** also matches files.
+        names.update(names_in(folder) if steps[-1] == "**" else ())
+    return tuple(sorted(names))
 
 
-def tree_of(folder: str) -> dict[str, Stamp] | None:
-    """The files at any depth, by their paths within the folder; or None if there are too many."""
-    files: dict[str, Stamp] = {}
-    waiting, entered = [""], {os.path.realpath(folder)}
-    for below in waiting:
-        for name in names_in(os.path.join(folder, below)) or ():
-            path = os.path.join(folder, below, name)
-            if (stamp := stamp_of(path)) and not is_folder(stamp):
-                files[below + name] = stamp
-            elif stamp and name != ".git" and (real := os.path.realpath(path)) not in entered:
-                entered.add(real)
-                waiting.append(below + name + os.sep)
-            if len(files) + len(waiting) > MOST_IN_A_TREE:
-                return None
-    return files
+def _may_match(folder: str, name: str, step: str) -> bool:
+    if step == "**":
+        return os.path.isdir(os.path.join(folder, name))
+    return fnmatch.fnmatchcase(name.lower(), step)
 
 
-def tree_stamp(files: dict[str, Stamp]) -> Stamp:
-    """It changes with any of theirs."""
-    latest = max([stamp[2] for stamp in files.values()], default=1)
-    return -1, int.from_bytes(_hashed(list(files.items()))[:7]), latest
+def paths_below(folder: str, is_wanted: Callable[[str], bool] = lambda path: True) -> Iterator[tuple[str, State]]:
+    """Yield the files, links and folders at any depth, and do not look into links or into unwanted folders."""
+    waiting = [folder]
+    while waiting:
+        parent = waiting.pop()
+        for name in names_in(parent):
+            if is_wanted(path := os.path.join(parent, name)):
+                yield path, (state := state_of(path))
+                if state == FOLDER:
+                    waiting.append(path)
 
 
-def tree_digest(folder: str, files: dict[str, Stamp], digest: Callable[[str, Stamp], bytes | None]) -> bytes | None:
-    if sum(stamp[0] for stamp in files.values()) > MOST_READ:
-        return _hashed([(name, stamp[:2]) for name, stamp in files.items()])
-    digests = {name: digest(os.path.join(folder, name), stamp) for name, stamp in files.items()}
-    unreadable = [name for name, found in digests.items() if found is None]
-    if any(stamp_of(os.path.join(folder, name)) != files[name] for name in unreadable):
+def folders_above(path: str) -> Iterator[str]:
+    """Yield the folders that hold the path, nearest first, leaving out the root."""
+    while path := path.rpartition(os.sep)[0]:
+        yield path
+
+
+@functools.cache
+def this_machine() -> str:
+    """Return a name that differs between machines, also between clones that have one host name."""
+    boot = Path("/proc/sys/kernel/random/boot_id")
+    return boot.read_text().strip() if boot.exists() else socket.gethostname()
+
+
+def file_system_in_view() -> str:
+    """Return a name that two processes have in common only if each path means the same to both."""
+    return f"{this_machine()} {state_of('/proc/self/ns/mnt')}"
+
+
+def identity_of(folder: str) -> FolderIdentity | None:
+    """Return what tells whether another process has the same folder at this path, or None if there is no folder."""
+    try:
+        status = os.stat(folder)
+    except (OSError, ValueError):
         return None
-    return _hashed([(name, found or files[name]) for name, found in digests.items()])
+    if status.st_dev not in _on_network:
+        _on_network[status.st_dev] = is_on_network(Path(folder, "file"))
+    # Each machine has its own number for a network's device.
+    return ("", 0, status.st_ino) if _on_network[status.st_dev] else (this_machine(), status.st_dev, status.st_ino)
 
 
-def _hashed(value: object) -> bytes:
-    return hashlib.sha256(ascii(value).encode()).digest()[:16]
-
-
-class FileDigests:
-    """Reads a file once for as long as it keeps its stamp."""
-
-    def __init__(self) -> None:
-        self._known: dict[str, tuple[Stamp, bytes]] = {}
-
-    def of(self, path: str, stamp: Stamp, read: Callable[[str, Stamp], bytes | None] = digest_of) -> bytes | None:
-        if (known := self._known.get(path)) and known[0] == stamp:
-            return known[1]
-        is_sure, digest = is_settled(stamp), read(path, stamp)
-        if digest and is_sure:
-            if len(self._known) > _MOST_DIGESTS:
-                self._known.clear()
-            self._known[path] = stamp, digest
-        return digest
-
-
-class Rationed(Generic[T]):
-    """Answers that are worked out anew each time, unless that is slow: then it takes at most a tenth of the time."""
-
-    def __init__(self) -> None:
-        self._known: dict[Hashable, tuple[float, T]] = {}
-
-    def get(self, key: Hashable, work_out: Callable[[], T]) -> T:
-        began = time.monotonic()
-        if (known := self._known.get(key)) and began < known[0]:
-            return known[1]
-        used = time.thread_time()
-        answer = work_out()
-        if time.thread_time() - used > 0.005:
-            self._known[key] = began + 10 * (time.monotonic() - began), answer
-        return answer
+_on_network: dict[int, bool] = {}

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from ..blobs.store import Blob
 from ..planning.dispatcher import Accepted
 from ..protocol.batches import Outcome, Report
+from ..protocol.facts import Watching
 from .nodes import CallWork, StageWork, Work, WorkAssignment
 
 # Of each stage.
@@ -36,8 +37,7 @@ class Flight:
         self.doubted: Collection[str] = ()
         self.expected = self.watched = 0.0
         self.checkpoints: Mapping[int, str] = {}
-        # As in `Request`.
-        self.project = ""
+        self.watching: Watching | None = None
         # Its worker's latest word, and when that came.
         self.report: Report | None = None
         self.reported_at = 0.0

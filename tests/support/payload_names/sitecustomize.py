@@ -12,6 +12,8 @@ packing.check.check packing.pickler.dumps packing.registry.register packing.resi
 packing.residents.share planning.expressions.index shipping.placement.locate worker.supervisor.host.Host
 worker.checkpoints.checkpoint worker.checkpoints.restore api.waiting.cancel
 """
+# The journal sends this to workers, and never stores it.
+NEVER_STORED = "worker.child.watching.present.look_on_a_worker"
 WATCHED = {"farcall.packing.parts": "pack", "farcall.packing.pickler": "dumps"}
 NOT_LETTERS = bytes(code for code in range(256) if not bytes([code]).isalpha())
 PUBLIC_MODULES = ("farcall.errors.", "farcall.backends.base.")
@@ -72,7 +74,7 @@ class Finder:
 
 with open(os.path.join(os.path.dirname(__file__), "rebuilders.txt")) as listed:
     pinned = {f"farcall.packing.{line.partition('(')[0]}" for line in listed}
-pinned |= {f"farcall.{name}" for name in PUBLIC.split()}
+pinned |= {f"farcall.{name}" for name in [*PUBLIC.split(), NEVER_STORED]}
 checked = set()
 if "UNPINNED_NAMES" in os.environ:
     sys.meta_path.insert(0, Finder())

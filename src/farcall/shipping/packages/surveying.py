@@ -82,12 +82,6 @@ class Survey:
         return Needs(mode, requirements, client, sys.platform, self._run, absent)
 
 
-def versions_of(modules: Iterable[str]) -> dict[str, str]:
-    """Of the installed distributions that these modules belong to."""
-    found = {name: path for module in modules for name, path in _providers(module) if name != "farcall"}
-    return {name: version for name, path in found.items() if (version := inventory.version_at(path))}
-
-
 def _providers(module: str) -> list[tuple[str, str]]:
     """The name and metadata of each distribution that has installed the module's top file."""
     origin = installed_origin(module)

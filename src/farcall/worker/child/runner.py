@@ -19,6 +19,7 @@ from ...protocol.requests import Request
 from ...protocol.surroundings import Preparation
 from ...shipping.packages.provisions import NotReady, Provisions
 from ...shipping.placement import activate_all
+from ...shipping.world.applying import world
 from ...system.files import map_file
 from .. import checkpoints
 from .collecting import Collected
@@ -31,7 +32,7 @@ from .upkeep import Upkeep
 if TYPE_CHECKING:
     import asyncio
 
-    from .files.watch import FileWatch
+    from .watching.watch import TaskWatch
 
 
 class Runner:
@@ -45,7 +46,7 @@ class Runner:
         self.bundles: list[str] = []
         # Set where this is a process of its own.
         self.upkeep: Upkeep | None = None
-        self._files: FileWatch | None = None
+        self._watch: TaskWatch | None = None
         self._is_prepared = False
         self._tasks_left: int | None = None
         self._event_loop: asyncio.Runner | None = None
@@ -59,6 +60,8 @@ class Runner:
     def run(self, request: Request) -> Outcome:
         self._board[ROW] = 0
         collected = self._current = Collected(self._folder, request)
+        if self._watch and self._watch.wants_a_new_process(request):
+            return collected.final(0)._replace(is_last=True)
         if request.dropped:
             self._loader.let_go(request.dropped)
         try:
@@ -70,13 +73,13 @@ class Runner:
             return collected.final(0)
         finally:
             self._board[PHASE] = SERVING
-        if self._files:
-            self._files.begin(request)
-            collected.on_paths = self._files.returned
-        self._seeding.begin(request.streams, None)
+        if self._watch:
+            self._watch.begin(request)
+            collected.on_paths = self._watch.returned
+        self._seeding.begin(request.streams, self._watch.used_value if self._watch else None)
         if self._examines_each_task:
             self._examine_running_task()
-        self._saver.begin(request, self._files)
+        self._saver.begin(request, self._watch)
         checkpoints.keeper = self._saver
         unloadable: list[BaseException] = []
         if request.columns:
@@ -108,14 +111,14 @@ class Runner:
             self._current = None
         outcome = collected.final(ended - started)
         self._seeding.note_unseeded_draws(range(outcome.ended))
-        if self._files:
-            outcome = outcome._replace(files=self._files.end())
+        if self._watch:
+            outcome = outcome._replace(files=self._watch.end(), is_last=self._watch.is_full)
         if differences := self._provisions.new_differences():
             outcome = outcome._replace(differences=differences)
         if self._tasks_left is None:
             return outcome
         self._tasks_left -= outcome.ended
-        return outcome._replace(is_last=self._tasks_left <= 0)
+        return outcome._replace(is_last=outcome.is_last or self._tasks_left <= 0)
 
     def interrupt(self) -> None:
         """Have the running task followed by `Upkeep.restore`."""
@@ -137,19 +140,22 @@ class Runner:
 
     def _prepare(self, request: Request) -> None:
         self._board[PHASE] = INSTALLING
-        with self._files.trail if self._files else contextlib.nullcontext():
+        if request.watching and self.upkeep and not self._watch:
+            from .watching.watch import TaskWatch  # Most runs have no journal.
+
+            self._watch = TaskWatch(request, self._folder, self._board, self.row)
+        with self._watch.paused() if self._watch else contextlib.nullcontext():
             activate_all(self._provisions.take(request.bundles), self.bundles, self._folder)
             if self.upkeep:
                 self.upkeep.enter(request.surroundings)
+        if self._watch:
+            self._watch.follow(request)
+        world.settle()
         if self._is_prepared:
             return
         self._is_prepared = True
         if self.upkeep:
             copies.on_arrival, libraries.outside_tasks = self._copies.arrived, self._outside_tasks
-        if request.project and self.upkeep:
-            from .files.watch import FileWatch  # Most runs have no journal.
-
-            self._files = FileWatch(self._folder, request.project, self.row)
         initializer, self._tasks_left = Preparation._make(request.preparation)
         if initializer is not None and self.upkeep:
             self._board[PHASE] = INITIALIZING
@@ -164,7 +170,7 @@ class Runner:
         """What to call in place of a task's function, which has just been loaded."""
         if self.upkeep:
             self._copies.look_into_new_modules()
-        return self._seeding.wrap(self._files.wrap(function) if self._files else function)
+        return self._seeding.wrap(self._watch.wrap(function) if self._watch else function)
 
     @contextlib.contextmanager
     def _outside_tasks(self) -> Iterator[None]:
@@ -288,11 +294,11 @@ class Runner:
             del collected
 
     def _early(self, collected: Collected, seconds: float) -> Outcome:
-        if not self._files:
+        if not self._watch:
             return collected.early(seconds)
-        outcome = collected.early(seconds, holds_back=self._files.is_behind)
+        outcome = collected.early(seconds, holds_back=self._watch.is_behind)
         self._seeding.note_unseeded_draws(range(outcome.ended))
-        return outcome._replace(files=self._files.report())
+        return outcome._replace(files=self._watch.report())
 
     def _ends_within(self, seconds: float) -> bool:
         try:

@@ -19,14 +19,13 @@ from ...protocol.batches import Moving, News, Saved, blob_prefix, encode
 from ...protocol.cells import Decoder
 from ...protocol.pipes import SAVE_AND_MOVE, STOP, WISH
 from ...protocol.requests import Request
-from ...system.event_log import log
 from ...system.files import read_file, size_of, slices, write_parts
 from .. import checkpoints
 from .collecting import definition_of
 from .streams import flush_files
 
 if TYPE_CHECKING:
-    from .files.watch import FileWatch
+    from .watching.watch import TaskWatch
 
 _SHORTEST_PAUSE = 1.0
 # Under the 5% that is promised, because the next save may cost more than the last.
@@ -50,8 +49,8 @@ class Saver:
         self.with_streams: Callable[[object], object] = lambda state: state
         checkpoints.runs_tasks = True
 
-    def begin(self, request: Request, files: "FileWatch | None") -> None:
-        self._files = files
+    def begin(self, request: Request, watch: "TaskWatch | None") -> None:
+        self._watch = watch
         # Tasks that live to be saved end their batch, so its clock serves for theirs.
         self._attempt, self._given = request.attempt, dict(request.checkpoints)
         self._saved_at, self._due, self._serial = monotonic(), 0.0, 0
@@ -72,11 +71,7 @@ class Saver:
         row = self._row()
         if row not in self._given:
             return default
-        inputs, rest = _split(memoryview(read_file(os.path.join(self._folder, self._given[row]))))
-        if self._files and inputs and (changed := self._files.go_on_from(bytes(inputs))):
-            log.warning("%s has changed since the task's checkpoint, so it starts from the beginning", changed)
-            del self._given[row]
-            return default
+        _, rest = _split(memoryview(read_file(os.path.join(self._folder, self._given[row]))))
         listed, rest = _split(rest)
         with keeping_known_classes():
             # After a resume, the script's classes are not the objects that were saved, but they have the same names.
@@ -123,7 +118,7 @@ class Saver:
         if self._checksums.get(row, checksum if row in self._given else None) == checksum:
             return
         self._serial += 1
-        inputs = self._files.inputs_so_far() if self._files else b""
+        inputs = self._watch.inputs_so_far() if self._watch else b""
         parts = [len(inputs).to_bytes(8), inputs, *parts]
         name = f"{blob_prefix(self._attempt, self._pid)}c{self._serial}"
         with open(os.path.join(self._folder, name), "wb") as file:

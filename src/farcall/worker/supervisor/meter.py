@@ -20,7 +20,7 @@ class Meter:
         self.peak, self.stopped_for = 0, 0.0
         self._began, self._due = now, now + _SHORTEST_PAUSE
 
-    def look(self, now: float) -> None:
+    def look(self, now: float, *, is_suspended: bool) -> None:
         """As often as is cheap. The kernel keeps each process's own peak, but not that of their sum."""
         if now < self._due:
             return
@@ -30,7 +30,7 @@ class Meter:
         self.peak = max(self.peak, together, *map(processes.peak_memory, family))
         pause = max(_SHORTEST_PAUSE, (time.thread_time() - work_began) / _SHARE_OF_TIME)
         # By pauses and not by the clock, because this process may have been stopped with it.
-        self.stopped_for = self.stopped_for + pause if processes.is_stopped(self._pid) else 0
+        self.stopped_for = self.stopped_for + pause if is_suspended or processes.is_stopped(self._pid) else 0
         self._due = now + pause
 
     def glance(self) -> None:

@@ -32,6 +32,7 @@ _SIGKILL = 9
 _HOME = os.path.abspath(os.path.join(__file__, *[os.pardir] * 4))
 # An executor within a task must not take the run's own cluster and journal as its defaults.
 _TASK_VARIABLES = {"FARCALL_BACKEND": "", "FARCALL_JOURNAL": "", IN_A_TASK: "1"}
+_FLAGS = ["-P", "-B"] if sys.flags.dont_write_bytecode else ["-P"]
 # In a function, so that `__main__` has no names that could hide the script's.
 _BOOT = """\
 def __boot__():
@@ -65,7 +66,7 @@ class Process:
             self._board_file.write(bytes(BOARD_SIZE))  # The child's stacks follow, at the offset that both share.
             self._board = memoryview(mmap.mmap(self._board_file.fileno(), BOARD_SIZE)).cast("d")
             self._child = Child(
-                lambda pipes: ["-P", "-c", _BOOT, json.dumps({**config, "pipes": pipes})],
+                lambda pipes: [*_FLAGS, "-c", _BOOT, json.dumps({**config, "pipes": pipes})],
                 {**os.environ, **{variable_name(name): value for name, value in env.items()}, **_TASK_VARIABLES},
                 self._board_file.fileno(),
             )
@@ -117,7 +118,7 @@ class Process:
             if not self.alive() and not self._child.has_replies():
                 return self._death(output)
             tick(None)
-            meter.look(now := time.monotonic())
+            meter.look(now := time.monotonic(), is_suspended=bool(board[pipes.SUSPENDED]))
             if meter.stopped_for > _FROZEN_SECONDS:
                 text = f"its process stood still for {_FROZEN_SECONDS} s after a stop signal"
                 return self._end(Fault("frozen", self.row, text), output, grace=0)
@@ -194,6 +195,8 @@ class Process:
         self._child.kill()
         self._drain(output)
         row, status = self.row, self._process.returncode
+        if reason := int(self._board[pipes.HALTED]):
+            return Fault("halted", row, str(reason))
         text = f"its process {ending(status)}"
         if status == -_SIGKILL:
             if self.meter.memory_ran_out():

@@ -1,0 +1,159 @@
+"""Compares one recorded fact with the present, and says which runs would excuse a difference."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from ...protocol.facts import KINDS_OF_OUTPUT, KINDS_OF_PATH, Fact, Kind
+from ...system.file_states import State, dependable, is_file, state_of
+from ...work.nodes import Node
+from ...worker.child.watching.account import presence
+from ...worker.child.watching.present import look_at
+from .contents import FileContents
+from .leavings import Leavings
+from .places import ON_A_WORKER, Places, shown, variables_of, working_folder_of
+
+# Runs `look_on_a_worker` as one of these tasks would be run. It raises if that fails.
+AskAWorker = Callable[[Node, Sequence[tuple[int, str, Any]]], Sequence[Any]]
+
+_NEVER = frozenset({frozenset[int]()})
+
+
+class ChangedFact(NamedTuple):
+    """A fact that no longer holds."""
+
+    # The end of a sentence that tells the user.
+    finding: str
+    # It does not count for a result that one run of each of these sets has used: a task of that run made the change.
+    excuses: frozenset[frozenset[int]] = _NEVER
+
+    @property
+    def can_be_excused(self) -> bool:
+        return frozenset() not in self.excuses
+
+
+class Changes:
+    """For the thread of lookups. It looks at each thing once in a round of lookups."""
+
+    def __init__(self, places: Places, contents: FileContents, leavings: Leavings, ask_a_worker: AskAWorker) -> None:
+        self._places, self._contents, self._leavings, self._ask_a_worker = places, contents, leavings, ask_a_worker
+        self._known: dict[object, ChangedFact | None] = {}
+        self._on_workers: dict[tuple[int, str, Any], Any] = {}
+        self._variables: dict[object, Mapping[str, str]] = {}
+
+    def look_afresh(self) -> None:
+        self._known.clear()
+        self._on_workers.clear()
+        self._variables.clear()
+
+    def prefetch(self, facts: Iterable[Fact], node: Node) -> None:
+        """Ask a worker, in one go, about those of the facts that only a worker can see."""
+        wanted = {fact[:3]: None for fact in facts if fact[1].startswith(ON_A_WORKER)}
+        if questions := [question for question in wanted if question not in self._on_workers]:
+            answers: Sequence[Any]
+            try:
+                answers = self._ask_a_worker(node, [(kind, name[1:], state) for kind, name, state in questions])
+            except Exception as error:
+                answers = [error] * len(questions)
+            self._on_workers.update(zip(questions, answers, strict=True))
+
+    def of(self, fact: Fact, node: Node) -> ChangedFact | None:
+        """Return how the fact has changed for a call of `node`, or None if it holds."""
+        kind, name, state, _ = fact
+        # Nearly all facts of a large run end here.
+        if kind == Kind.READ and name[0] != ON_A_WORKER and state_of(self._places.actual(name)) == state:
+            if is_file(state):
+                self._contents.make_up_for(name, self._places.actual(name), state)
+            return None
+        key = fact[:3] if kind in KINDS_OF_PATH else (fact, node.policy.group)
+        if key not in self._known:
+            self._known[key] = self._compare(kind, name, state, self._now(fact, node))
+        return self._known[key]
+
+    def restated(self, fact: Fact, node: Node) -> Fact:
+        """Return the fact as it is now."""
+        kind, name, _, function = fact
+        now = self._now(fact, node)
+        if isinstance(now, Exception):
+            return fact
+        if kind == Kind.EXISTS:
+            now = presence(now)
+        elif kind in KINDS_OF_PATH and kind != Kind.LISTED and not name.startswith(ON_A_WORKER):
+            now = dependable(path := self._places.actual(name), now)
+            self._contents.note(name, path, now, was_read=kind != Kind.ASKED)
+        return kind, name, now, function
+
+    def _now(self, fact: Fact, node: Node) -> Any:
+        kind, name, state, _ = fact
+        setting = node.policy.group
+        if name.startswith(ON_A_WORKER):
+            self.prefetch([fact], node)
+            return self._on_workers[fact[:3]]
+        if kind in KINDS_OF_PATH:
+            return look_at(kind, self._places.actual(name), state, {})
+        if kind == Kind.WORKING_FOLDER:
+            return self._places.stored(working_folder_of(setting))
+        if kind == Kind.PROJECT_FOLDER:
+            return os.path.realpath(self._places.root)
+        if kind not in (Kind.VARIABLE, Kind.PACKAGE, Kind.PROGRAM):
+            return state
+        if setting not in self._variables:
+            self._variables[setting] = variables_of(setting)
+        now = look_at(kind, name, state, self._variables[setting])
+        return self._places.stored(now) if kind == Kind.PROGRAM and now else now
+
+    def _compare(self, kind: int, name: str, then: Any, now: Any) -> ChangedFact | None:
+        if isinstance(now, Exception):
+            return ChangedFact(f"no worker could check {shown(name)} ({now})")
+        if kind == Kind.LISTED:
+            return self._compare_listings(name, set(then[1]), set(now[1]))
+        if kind in KINDS_OF_PATH:
+            return self._compare_paths(kind, name, then, now)
+        return None if then == now else ChangedFact(_described(kind, shown(name), then, now))
+
+    def _compare_paths(self, kind: int, name: str, then: State, now: State) -> ChangedFact | None:
+        path = "" if name.startswith(ON_A_WORKER) else self._places.actual(name)
+
+        def is_same(state: State) -> bool:
+            if kind == Kind.EXISTS:
+                return bool(presence(state) == presence(now))
+            return self._contents.is_unchanged(name, path, state, now)
+
+        # A task that only asks about a file cannot see the time of its inode.
+        is_alike = kind == Kind.ASKED and is_file(then) and is_file(now) and then[2] and then[:2] == now[:2]
+        if is_alike or is_same(then):
+            if path and is_file(then) and kind in KINDS_OF_OUTPUT:
+                self._contents.make_up_for(name, path, then)
+            return None
+        if now is None or then is None:
+            finding = "is missing" if now is None else "has appeared"
+        else:
+            finding = "changed while a task had it" if is_file(then) and not any(then[1:]) else "has changed"
+        if kind != Kind.EXISTS and self._leavings.has_changed_in_this_run(name, now):
+            return ChangedFact(f"{shown(name)} {finding}")
+        return ChangedFact(f"{shown(name)} {finding}", frozenset({self._leavings.runs_that_left(name, now, is_same)}))
+
+    def _compare_listings(self, folder: str, then: set[str], now: set[str]) -> ChangedFact | None:
+        excuses, finding = set[frozenset[int]](), ""
+        for entry in sorted(then ^ now):
+            name, is_there = os.path.join(folder, entry), entry in now
+            state = state_of(self._places.actual(name)) if is_there else None
+            runs = self._leavings.runs_that_left(name, state, lambda left: (left is not None) == is_there)  # noqa: B023
+            if not finding or not runs:
+                finding = f"{shown(folder)} {'now holds' if is_there else 'no longer holds'} {entry}"
+            if not runs:
+                return ChangedFact(finding)
+            excuses.add(runs)
+        return ChangedFact(finding, frozenset(excuses)) if finding else None
+
+
+def _described(kind: int, name: str, then: Any, now: Any) -> str:
+    if kind == Kind.VARIABLE:
+        return f"the variable {name} has changed"
+    if kind == Kind.PACKAGE:
+        return f"it used {then}, and now {now or 'that'} is {'installed' if now else 'not installed'}"
+    if kind == Kind.PROGRAM:
+        return f"it ran {shown(then)}, and PATH now leads to {shown(now) if now else f'no {name}'}"
+    if kind == Kind.WORKING_FOLDER:
+        return f"it used paths relative to the working folder, which was {shown(then)} and is now {shown(now)}"
+    return f"its result holds paths in {then} as text, and the project has moved"

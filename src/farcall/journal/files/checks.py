@@ -1,0 +1,230 @@
+"""The rule by which a result or a checkpoint is reused.
+
+What a task found must be as it found it, and what it wrote as it left it. A path may also be as the tasks of a run
+that used the result last left it. The same goes for what its process had found before, except for the paths that only
+other calls of its function named.
+"""
+
+import functools
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from ...planning.intervals import IndexSet
+from ...protocol.facts import KINDS_OF_OUTPUT, Fact, Kind, Use
+from ...work.nodes import Node
+from ..base import Writer
+from ..database import Database
+from .changes import ChangedFact, Changes
+from .checked_log import CheckedLog
+from .evidence import Evidence
+from .leavings import Leavings
+from .logs import add_part, load_log
+from .places import Places
+from .project_folder import ProjectFolder
+
+# Stands for the id of a result where there is only a checkpoint.
+NO_RESULT = -(1 << 62)
+_KEPT = ", and an earlier task of its process used that"
+
+
+class Claim(NamedTuple):
+    """Some neighbouring calls of a node, and where in a record the results are that they would take."""
+
+    node: Node
+    positions: range
+    # What to add to a position to get the call's row, and the result's id.
+    row_shift: int
+    id_shift: int
+
+
+class FileChecks:
+    """For the thread of lookups."""
+
+    def __init__(self, database: Database, changes: Changes, leavings: Leavings, folder: ProjectFolder) -> None:
+        self._database, self._changes, self._leavings, self._folder = database, changes, leavings, folder
+        self._places = Places(database.root)
+        self._logs: dict[tuple[bytes, bool], CheckedLog] = {}
+        self._touched: set[CheckedLog] = set()
+        self._has_heard = True
+        # The calls of this round whose results hold and who wrote files, and the paths that are not as one left them.
+        self._writers: list[tuple[Node, int, Sequence[Use], set[str]]] = []
+        self._overwritten: set[str] = set()
+        # For `farcall keep`: by log, the id and the length of its restated copy; and the parts to store.
+        self._copies: dict[bytes, tuple[bytes, int]] = {}
+        self._unsaved: list[tuple[bytes, int, list[Fact], bytes]] = []
+
+    def look_afresh(self) -> None:
+        """Begin a round of lookups."""
+        self._changes.look_afresh()
+        for log in self._touched:
+            log.fresh_from = log.checked
+        self._touched.clear()
+        self._has_heard = False
+
+    def stale(self, evidence: Evidence, claim: Claim) -> list[tuple[range, str]]:
+        """Return the positions whose results no longer hold, each with the end of a sentence that says why."""
+        node, positions = claim.node, claim.positions
+        if node.policy.check_files and not evidence.watched:
+            return [(positions, "it was recorded with check_files=False, so its files are not known")]
+        self._hear_of_changes(node)
+        entries = list(evidence.within(positions.start, positions.stop))
+        every_use = [use for _, uses in entries for use in uses]
+        for log, length in {use.log: use.length for use in sorted(every_use, key=lambda use: use.length)}.items():
+            self._log(log, node).check_up_to(length, node)
+        if node.policy.check_files:
+            self._changes.prefetch((fact for use in every_use for fact in use.own), node)
+        found = []
+        for alike, uses in entries:
+            found += self._judge(claim._replace(positions=alike), uses)
+        return found
+
+    def writers(self) -> list[Writer]:
+        """End a round, and return its calls that wrote a file which a later task overwrites, or which overwrite one."""
+        found, actual = [], self._places.actual
+        for node, row, uses, overwritten in self._writers if self._overwritten else ():
+            outputs = [(kind, name) for use in uses for kind, name, _, _ in use.own if kind in KINDS_OF_OUTPUT]
+            writes = {actual(name): name not in overwritten for _, name in outputs if name in self._overwritten}
+            if writes:
+                reads = {name for kind, name in outputs if kind == Kind.UPDATED}
+                reads.update(self._log(use.log, node).facts[at][1] for use in uses for at in use.found)
+                found.append(Writer(node, row, set(map(actual, reads & self._overwritten)), writes))
+        self._writers = []
+        # These calls do not depend on each other, so the one whose files are there counts as the last.
+        return sorted(found, key=lambda writer: any(writer.writes.values()))
+
+    def restated(self, evidence: Evidence, claim: Claim) -> Evidence:
+        """Return evidence by which these results hold as things are now, since the user has vouched for them."""
+        node, entries = claim.node, []
+        for positions, uses in evidence.within(claim.positions.start, claim.positions.stop):
+            # The value that a call depends on may differ from row to row.
+            has_values = any(fact[0] == Kind.VALUE for use in uses for fact in use.own)
+            for position in positions if has_values else positions[:1]:
+                entries.append((position, [self._restated(use, node, position + claim.row_shift) for use in uses]))
+        return Evidence(evidence.root, evidence.watched, entries, evidence.with_paths)
+
+    def save(self) -> None:
+        """This is for the writer's thread."""
+        while self._unsaved:
+            add_part(self._database, *self._unsaved.pop())
+
+    def _log(self, log: bytes, node: Node) -> CheckedLog:
+        key = log, node.policy.check_files
+        if key not in self._logs:
+            self._logs[key] = CheckedLog(load_log(self._database, log), self._changes, with_files=key[1])
+        self._touched.add(self._logs[key])
+        return self._logs[key]
+
+    def _hear_of_changes(self, node: Node) -> None:
+        if not self._has_heard:
+            self._has_heard, news = True, self._leavings.news
+            for name in {news.popleft() for _ in range(len(news))}:
+                for log in self._logs.values():
+                    log.look_again_at(name, node)
+
+    def _judge(self, claim: Claim, uses: Sequence[Use]) -> list[tuple[range, str]]:
+        """Judge calls that have all used the same."""
+        node, positions = claim.node, claim.positions
+        holding, stale, overwritten = IndexSet(positions.start, positions.stop), [], set()
+        for use in uses:
+            for fact, change, some in self._changes_for(use, claim):
+                for start, stop in self._unexcused(change, use, claim._replace(positions=some)):
+                    for run in holding.within(start, stop):
+                        stale.append((range(*run), change.finding))
+                        holding.remove(*run)
+                if not holding:
+                    return stale
+                if fact and fact[0] in KINDS_OF_OUTPUT:
+                    overwritten.add(fact[1])
+        if claim.id_shift != NO_RESULT and any(use.own for use in uses):
+            self._overwritten |= overwritten
+            rows = (position + claim.row_shift for run in holding for position in range(*run))
+            self._writers += [(node, row, uses, overwritten) for row in rows]
+        return stale
+
+    def _changes_for(self, use: Use, claim: Claim) -> Iterator[tuple[Fact | None, ChangedFact, range]]:
+        """Yield each change that may concern the calls, with its fact if that is their own, and their positions."""
+        node, positions = claim.node, claim.positions
+        log = self._log(use.log, node)
+        if use.length > len(log.facts):
+            yield None, ChangedFact("the list of what its process had read was lost"), positions
+        for change in log.found_by(use, node):
+            yield None, change, positions
+        is_blind = log.blind_from < use.length
+        for fact in use.own:
+            if fact[0] == Kind.VALUE:
+                yield from (
+                    (fact, ChangedFact(f"{fact[1]} has changed"), one) for one in _with_another_value(fact, claim)
+                )
+            elif node.policy.check_files:
+                is_blind |= fact[0] == Kind.BLIND
+                if own_change := self._changes.of(fact, node):
+                    yield fact, own_change, positions
+        if log.changed:
+            for change in log.kept_for(use):
+                yield None, change._replace(finding=change.finding + _KEPT), positions
+        if is_blind:
+            result, run = positions.start + claim.id_shift, max(use.runs, default=0)
+            if surprise := self._folder.surprise(result, run, node.work.family):
+                reason = log.facts[log.blind_from][1] if log.blind_from < use.length else "an earlier release ran it"
+                yield None, ChangedFact(f"{surprise}, and it may have read that: {reason}"), positions
+
+    def _unexcused(self, change: ChangedFact, use: Use, claim: Claim) -> Iterable[tuple[int, int]]:
+        """Return the runs of positions whose results no run that made the change has used."""
+        start, stop, shift = claim.positions.start, claim.positions.stop, claim.id_shift
+        unexcused = IndexSet()
+        for runs in change.excuses:
+            if runs.isdisjoint(use.runs):
+                unused = IndexSet(start, stop)
+                for run in sorted(runs, reverse=True):
+                    for low, high in self._leavings.results_of(run).within(start + shift, stop + shift):
+                        unused.remove(low - shift, high - shift)
+                    if not unused:
+                        break
+                for low, high in unused:
+                    unexcused.add(low, high)
+        return unexcused
+
+    def _restated(self, use: Use, node: Node, row: int) -> Use:
+        """What a task of some run has changed stays as it was, so that it is still known to be overwritten."""
+        log, runs = self._log(use.log, node), set(use.runs)
+        log.check_up_to(use.length, node)
+        copy, length = self._copies.get(use.log) or (os.urandom(8), 0)
+        restate = functools.partial(self._restated_fact, node)
+        if new := log.facts[length : use.length]:
+            self._unsaved.append((copy, length, list(map(restate, new)), node.work.family))
+        self._copies[use.log] = copy, max(length, length + len(new))
+        own = []
+        for fact in use.own:
+            own.append(
+                (*fact[:2], _values_of(node, fact[1], range(row, row + 1))[0], 0)
+                if fact[0] == Kind.VALUE
+                else restate(fact)
+            )
+        changes = [*log.kept_for(use), *log.found_by(use, node), *(self._changes.of(fact, node) for fact in use.own)]
+        runs.update(*itertools.chain.from_iterable(change.excuses for change in changes if change))
+        whole = min(use.length, len(log.facts))
+        found = [position for position in use.found if position < whole]
+        return use._replace(log=copy, length=whole, found=found, own=own, runs=sorted(runs))
+
+    def _restated_fact(self, node: Node, fact: Fact) -> Fact:
+        change = self._changes.of(fact, node)
+        return self._changes.restated(fact, node) if change and not change.can_be_excused else fact
+
+
+def _values_of(node: Node, label: str, rows: range) -> list[bytes]:
+    streams = node.work.streams
+    return streams.digests(label, rows) if streams else [b""] * len(rows)
+
+
+def _with_another_value(fact: Fact, claim: Claim) -> Iterator[range]:
+    """Yield the runs of positions whose calls do not come with the value that was used."""
+    _, label, digest, _ = fact
+    start = claim.positions.start
+    rows = range(start + claim.row_shift, claim.positions.stop + claim.row_shift)
+    for differs, values in itertools.groupby(_values_of(claim.node, label, rows), lambda value: value != digest):
+        stop = start + len(list(values))
+        if differs:
+            yield range(start, stop)
+        start = stop

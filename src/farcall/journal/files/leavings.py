@@ -1,0 +1,76 @@
+"""The last state in which the tasks of each run left each path. That excuses a file which has changed."""
+
+import ast
+import collections
+import functools
+import os
+import time
+from collections.abc import Callable
+
+from ...planning.intervals import IndexSet
+from ...system.file_states import State, is_file
+from ..database import Database
+
+_KEEP_THE_LAST = """
+INSERT INTO leavings VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT (path, run) DO UPDATE SET
+    is_shared = is_shared OR ?4 OR seen != ?3, state = CASE WHEN ?3 >= seen THEN ?5 ELSE state END, seen = max(seen, ?3)
+"""
+# The tasks of a run that is killed may go on for this long after its last commit.
+_SECONDS_TO_END = 5
+
+
+class Leavings:
+    """The writer's thread adds to it, and that of lookups asks."""
+
+    def __init__(self, database: Database) -> None:
+        self._database, self._opened = database, time.time_ns()
+        # What this run's tasks have changed: all of it, and what `checks.py` has yet to hear of.
+        self._changed: set[str] = set()
+        self.news: collections.deque[str] = collections.deque()
+        self.is_asked = False
+        self.results_of = functools.lru_cache(64)(self._results_of)
+
+    def add(self, name: str, state: State, seen: int, is_shared: bool) -> None:
+        self._database.change(_KEEP_THE_LAST, os.fsencode(name), self._database.run, seen, is_shared, repr(state))
+        if self.is_asked:
+            self._changed.add(name)
+            self.news.append(name)
+
+    def runs_that_left(self, name: str, now: State, is_same: Callable[[State], bool]) -> frozenset[int]:
+        """Return the earlier runs whose tasks left the path as it is now."""
+        query = "SELECT run, is_shared, state FROM leavings WHERE path = ? AND run != ?"
+        rows = self._database.select(query, os.fsencode(name), self._database.run)
+        runs = {run for run, _, state in rows if is_same(_parsed(state))}
+        # A task that is cut off reports nothing. What several others have overwritten, it may have overwritten too.
+        if any(is_shared for _, is_shared, _ in rows):
+            for run, started, ended in self._unfinished_runs:
+                if not is_file(now) or started <= now[2] / 1e9 <= ended + _SECONDS_TO_END:
+                    runs.add(run)
+        return frozenset(runs)
+
+    def has_changed_in_this_run(self, name: str, now: State) -> bool:
+        """Such a path was written before the task that is being judged, so no later task excuses it."""
+        return name in self._changed or (is_file(now) and now[2] >= self._opened)
+
+    @functools.cached_property
+    def _unfinished_runs(self) -> list[tuple[int, float, float]]:
+        query = """
+            SELECT id, started, updated FROM runs WHERE id != ? AND typeof(started + updated) = 'real'
+            AND (state != 'finished' OR id IN (SELECT run FROM batches WHERE outcome != 'done'))
+        """
+        return self._database.select(query, self._database.run)
+
+    def _results_of(self, run: int) -> IndexSet:
+        """Return the ids of the results that a run has computed or reused."""
+        results = IndexSet()
+        for first, count in self._database.select("SELECT result, count FROM uses WHERE run = ? ORDER BY 1", run):
+            if type(first) is type(count) is int:
+                results.add(first, first + count)
+        return results
+
+
+def _parsed(text: str) -> State:
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError):  # No checksum covers it. No path has this state.
+        return ""

@@ -1,0 +1,220 @@
+"""Notices what has changed in the project's folder between two runs, for tasks whose files could not be watched.
+
+A snapshot of the folder lies beside the journal. It is taken when an executor closes and again when the script ends.
+While a run lasts, each commit touches the snapshot, so after a kill its time tells the run's own outputs from edits.
+"""
+
+import atexit
+import contextlib
+import functools
+import os
+import pickle
+import re
+import sys
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
+
+from ...packing.inspection.ownership import is_installed
+from ...protocol.batches import encode
+from ...protocol.facts import Kind
+from ...system.file_states import State, dependable, digest_of, has_same_stamp, is_file, paths_below, state_of
+from ...system.files import publish
+from ..database import Database, storable
+from .logs import all_parts
+from .places import IN_PROJECT, Places, shown
+
+SNAPSHOT = "snapshot"
+# Stands for the family of every result of an earlier format.
+EARLIER = b"earlier"
+# Logs, prose, notebooks, Python source, and what editors and file managers leave.
+_EXEMPT = re.compile(
+    r".*\.(log(\.\d+)?|md|rst|tex|docx?|odt|ipynb|pyi?|pyc|sw[op])|.*~|nohup\.out|slurm-[\d_]+\.out|\.DS_Store"
+    r"|(README|LICENSE|NOTES|TODO|CHANGELOG)(\.txt)?",
+    re.IGNORECASE,
+)
+_SECONDS_FOR_DIGESTS = 10
+# A task that is killed with its script may write this long after the last commit.
+_LAST_WRITES = 2_000_000_000
+
+
+class ProjectFolder:
+    """Both the writer's thread and that of lookups may use it.
+
+    `earlier_names` gives the paths that the records of earlier formats know of.
+    """
+
+    def __init__(self, database: Database, earlier_names: Callable[[], Collection[str]]) -> None:
+        self._database, self._earlier_names = database, earlier_names
+        self._file, self._lock = database.values / SNAPSHOT, threading.RLock()
+        self._is_followed = self._file.exists()
+        # By the folder's own clock: when the run's first task came. What changes later is the run's own doing.
+        self._began: int | None = None
+        self._is_compared = self._is_renewed = False
+        # The first result id and the number of a run, what it found changed, and the families that this spares.
+        query = "SELECT first_id, run, finding, spared FROM surprises"
+        self._surprises = [row for row in database.select(query) if list(map(type, row)) == [int, int, str, bytes]]
+        self._unsaved: list[tuple[int, int, str, bytes]] = []
+
+    def note_first_task(self) -> None:
+        if self._began is None:
+            lock = self._database.values / "lock"
+            with contextlib.suppress(OSError):
+                os.utime(lock)
+            self._began = lock.stat().st_ctime_ns if self._is_followed else time.time_ns()
+
+    def begin_to_follow(self) -> None:
+        """Keep a snapshot from now on, because the journal has a result whose files are not all known."""
+        self._is_followed = True
+
+    def surprise(self, result: int, run: int, family: bytes) -> str:
+        """Return a change that came after this result, or else after a checkpoint of this run, and may concern it."""
+        self._compare()
+        for first_id, later_run, finding, spared in self._surprises:
+            if (result < first_id if result >= 0 else run < later_run) and family.hex().encode() not in spared.split():
+                return str(finding)
+        return ""
+
+    def before_commit(self, *, is_last: bool) -> None:
+        if self._is_followed and (self._began is not None or is_last):
+            self._compare()
+        with self._lock:
+            for row in self._unsaved:
+                self._database.put("surprises", *row)
+            self._unsaved, self._may_renew = [], self._is_compared
+
+    def after_commit(self, *, is_last: bool) -> None:
+        """Only now that the journal has the changes may the snapshot that shows them be replaced."""
+        if not self._is_followed or not self._may_renew:
+            return
+        if is_last or not self._is_renewed:
+            self._is_renewed = True
+            take_snapshot(self._file, self._database.root, is_final=is_last)
+        else:
+            os.utime(self._file)
+        # An interactive session lasts while the user edits files.
+        if is_last and hasattr(sys.modules["__main__"], "__file__") and not hasattr(sys, "ps1"):
+            _at_the_end[self._file] = os.getpid(), self._database.root
+
+    def _compare(self) -> None:
+        with self._lock:
+            if self._is_compared:
+                return
+            self.note_first_task()
+            assert self._began is not None
+            changes = _changes(self._file, self._database.root, self._began) if self._file.exists() else {}
+            for spared, finding in self._unexplained(changes).items():
+                self._unsaved.append((self._database.first_new_id, self._database.run, storable(finding), spared))
+            self._surprises += self._unsaved
+            self._is_compared = True
+
+    def _unexplained(self, changes: Mapping[str, str]) -> dict[bytes, str]:
+        """Return one change for each set of families that know of it, unless a call has named it or a task wrote it."""
+        if not changes:
+            return {}
+        readers: dict[str, set[bytes]] = {}
+        for name in changes:
+            if not self._database.select("SELECT 1 FROM leavings WHERE path = ? LIMIT 1", os.fsencode(name)):
+                readers[name] = set()
+        for family, facts in all_parts(self._database):
+            for kind, name, _, function in facts:
+                if name in readers and kind == Kind.READ:
+                    if function:
+                        del readers[name]
+                    else:
+                        readers[name].add(family)
+        for name in readers.keys() & self._earlier_names():
+            readers[name].add(EARLIER)
+        return {
+            " ".join(sorted(family.hex() for family in families)).encode(): f"{shown(name)} {changes[name]}"
+            for name, families in sorted(readers.items(), reverse=True)
+        }
+
+
+def _changes(snapshot: Path, root: str, began: int) -> dict[str, str]:
+    """Return by stored name what has become of each file that differs from the snapshot."""
+    if not (loaded := _load(snapshot)):
+        return {IN_PROJECT: "may have changed, since the snapshot of it is damaged"}
+    taken, is_final, before = loaded
+    ended, actual = snapshot.stat().st_ctime_ns, Places(root).actual
+    now, changes = _files_in(root), {}
+    for name, state in now.items():
+        if name in before and _is_unchanged(actual(name), before[name], state):
+            continue
+        changed = state[2] if is_file(state) else os.lstat(actual(name)).st_ctime_ns
+        is_of_the_killed_run = not is_final and taken <= changed < ended + (0 if name in before else _LAST_WRITES)
+        if changed <= began and not is_of_the_killed_run:
+            changes[name] = "has changed" if name in before else "has appeared"
+    changes.update({name: "is missing" for name in before.keys() - now.keys() if state_of(actual(name)) is None})
+    return changes
+
+
+def take_snapshot(snapshot: Path, root: str, *, is_final: bool) -> None:
+    """Replace the snapshot. Small files get their digests first, and those that there is no time for later."""
+    _, _, before = _load(snapshot) or (0, False, {})
+    taken, deadline, actual = time.time_ns(), time.monotonic() + _SECONDS_FOR_DIGESTS, Places(root).actual
+    files = _files_in(root)
+    for _, name in sorted((state[0], name) for name, state in files.items() if is_file(state)):
+        known: State = before.get(name)
+        if is_file(known) and known[3] and has_same_stamp(known, files[name]):
+            files[name] = known
+        elif time.monotonic() < deadline and is_file(state := dependable(actual(name), files[name])):
+            digest = state[3] or digest_of(actual(name), state, lambda: time.monotonic() < deadline)
+            files[name] = (*state[:3], digest)
+    publish(str(snapshot), [encode((taken - _LAST_WRITES, is_final, files))])
+    snapshot.chmod(0o600)
+
+
+def _load(snapshot: Path) -> tuple[int, bool, dict[str, State]] | None:
+    try:
+        taken, is_final, files = pickle.loads(snapshot.read_bytes())
+        return int(taken), bool(is_final), dict(files)
+    except Exception:  # It is missing, or damaged in any way.
+        return None
+
+
+def _is_unchanged(path: str, then: State, now: State) -> bool:
+    if has_same_stamp(then, now):
+        return True
+    return bool(is_file(then) and is_file(now) and then[0] == now[0] and then[3] and then[3] == digest_of(path, now))
+
+
+def _files_in(root: str) -> dict[str, State]:
+    stored = Places(root).stored
+    found = paths_below(root, functools.partial(_counts, _own_output()))
+    return {stored(path): state for path, state in found if is_file(state) or type(state) is str}
+
+
+def _counts(own_output: Iterable[os.stat_result], path: str) -> bool:
+    name = os.path.basename(path)
+    if os.path.isdir(path):
+        is_environment = any(os.path.exists(os.path.join(path, mark)) for mark in ("pyvenv.cfg", "conda-meta"))
+        return not name.startswith(".") and not is_environment and not is_installed(path + os.sep)
+    if _EXEMPT.fullmatch(name):
+        return False
+    try:
+        return not any(os.path.samestat(os.lstat(path), status) for status in own_output)
+    except OSError:
+        return False
+
+
+def _own_output() -> list[os.stat_result]:
+    """Return the files that the script prints to, which the shell has emptied before it started."""
+    found = []
+    for descriptor in 1, 2:
+        with contextlib.suppress(OSError):
+            found.append(os.fstat(descriptor))
+    return [status for status in found if status.st_ino]
+
+
+# The snapshots to take again when the script ends, each with the process that asks for that and the project's folder.
+_at_the_end: dict[Path, tuple[int, str]] = {}
+
+
+@atexit.register
+def _take_last_snapshots() -> None:
+    for snapshot, (process, root) in _at_the_end.items():
+        if process == os.getpid() and snapshot.exists():
+            with contextlib.suppress(OSError):
+                take_snapshot(snapshot, root, is_final=True)

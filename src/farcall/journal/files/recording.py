@@ -1,0 +1,101 @@
+"""Records what workers say that tasks have used. All but `watching` is for the writer's thread."""
+
+import collections
+import os
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from ...protocol.facts import KINDS_OF_OUTPUT, KINDS_OF_PATH, BatchUsage, Fact, Kind, Use, Watching
+from ...system.file_states import file_system_in_view
+from ...work.flights import Ending
+from ...work.nodes import Node
+from ..database import Database
+from .contents import FileContents
+from .evidence import Evidence
+from .leavings import Leavings
+from .lengths import TaskLengths
+from .logs import add_part
+from .places import ON_A_WORKER, Places
+from .project_folder import ProjectFolder
+from .vantage import Kinship, Vantage
+
+_WITH_CONTENT = KINDS_OF_OUTPUT | {Kind.READ, Kind.ASKED}
+
+
+class FileRecorder:
+    """Turns each batch's `BatchUsage` into evidence, and stores the logs and the leavings that go with it."""
+
+    def __init__(
+        self, database: Database, contents: FileContents, leavings: Leavings, folder: ProjectFolder, kinship: Kinship
+    ) -> None:
+        self._database, self._places, self._kinship = database, Places(database.root), kinship
+        self._contents, self._leavings, self._folder = contents, leavings, folder
+        # By log: how many of its first facts are stored.
+        self._stored: dict[bytes, int] = {}
+        self._lengths: dict[str, TaskLengths] = collections.defaultdict(TaskLengths)
+        self._file_system, self._project = file_system_in_view(), os.path.realpath(database.root)
+        self._uses_the_kernel = os.environ.get("FARCALL_WATCH", "").strip().lower() != "python"
+        # The names of the tasks that cannot run under a tracer.
+        self.untraceable: set[str] = set()
+
+    def watching(self, node: Node) -> Watching:
+        """Return how to watch a batch of these tasks."""
+        name = node.work.name
+        view: Literal["kernel", "python", "no files"] = "kernel"
+        if not node.policy.check_files:
+            view = "no files"
+        elif name in self.untraceable or not self._uses_the_kernel:
+            view = "python"
+        lengths = self._lengths[name]
+        seconds = lengths.expected(node.policy.duration)
+        return Watching(view, self._project, self._file_system, seconds, lengths.common, ())
+
+    def evidence(self, ending: Ending, inherited: Mapping[int, Sequence[Use]]) -> Evidence | None:
+        """Return the evidence of all positions of a batch. Some have `inherited` the uses of earlier attempts."""
+        if not ending.outcome.files:
+            return None
+        node, outcome = ending.flight.assignment.span_at(0).node, ending.outcome
+        usage = BatchUsage.decode(outcome.files)
+        if outcome.final and outcome.ended and not node.policy.errand:
+            new = (fact[1] for fact in usage.facts if fact[0] in KINDS_OF_PATH)
+            self._lengths[node.work.name].add(usage.log, outcome.seconds, outcome.ended, new)
+        uses = {position: [use] for position, use in self.store(usage, node)}
+        evidence = Evidence(self._database.root, node.policy.check_files, sorted(uses.items()), set(usage.with_paths))
+        for position, earlier in inherited.items():
+            (_, own), (_, following) = (next(evidence.within(at, at + 1)) for at in (position, position + 1))
+            uses[position] = [*own, *earlier]
+            uses.setdefault(position + 1, list(following))
+        return evidence._replace(uses=sorted(uses.items())) if inherited else evidence
+
+    def store(self, usage: BatchUsage, node: Node) -> list[tuple[int, Use]]:
+        """Store the log and the leavings of some tasks, and return their uses as the journal spells them."""
+        vantage = Vantage(self._places, self._kinship, usage, node.policy.group)
+        known = self._stored.get(usage.log, 0)
+        if new := usage.facts[max(0, known - usage.start) :]:
+            facts = [self._noted(vantage.stored(fact)) for fact in new]
+            add_part(self._database, usage.log, max(known, usage.start), facts, node.work.family)
+            # After a lost reply there is a gap, which a later one fills.
+            if usage.start <= known:
+                self._stored[usage.log] = usage.start + len(usage.facts)
+        for path, (state, seen, is_shared) in usage.left.items():
+            self._leavings.add(name := vantage.name_of(path), state, seen, is_shared)
+            self._noted((Kind.WROTE, name, state, 0))
+        return [(position, self._stored_use(use, vantage)) for position, use in usage.uses]
+
+    def _stored_use(self, use: Use, vantage: Vantage) -> Use:
+        if not use.own and not use.named:
+            return use
+        own = [self._noted(vantage.stored(fact)) for fact in use.own]
+        # Some of what lies below a named folder may be on a worker.
+        named = list(map(self._places.stored, use.named))
+        if vantage.is_distant:
+            named += [ON_A_WORKER + path for path in use.named]
+        return use._replace(own=own, named=named)
+
+    def _noted(self, fact: Fact) -> Fact:
+        kind, name, state, _ = fact
+        if kind == Kind.BLIND:
+            self._folder.begin_to_follow()
+        elif kind in _WITH_CONTENT and not name.startswith(ON_A_WORKER):
+            self._contents.note(name, self._places.actual(name), state, was_read=kind != Kind.ASKED)
+        return fact

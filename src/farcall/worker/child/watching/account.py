@@ -1,0 +1,147 @@
+"""Turns the accesses of one task into facts: what must stay as it is for the task's result to hold."""
+
+import os
+from collections.abc import Callable, Collection
+from typing import Any
+
+from ....packing.relocation import candidates
+from ....protocol.facts import Kind
+from ....shipping.importing import finder
+from ....system.file_states import State, folders_above, is_file
+from .present import portable
+from .scope import Scope
+from .trail import Access, Accesses
+
+# A kind, a name and a state.
+Finding = tuple[int, str, Any]
+
+_SOME_FILE = 0, 0, 0, None
+
+
+class Account:
+    """The facts of one task, by what becomes of them."""
+
+    def __init__(self) -> None:
+        # What it found, and its process may have kept.
+        self.found: list[Finding] = []
+        # What it read and then changed. That concerns only later tasks.
+        self.consumed: list[Finding] = []
+        # What concerns no other task.
+        self.own: list[Finding] = []
+        # All that it changed, also in passing.
+        self.left: dict[str, State] = {}
+
+
+class Accountant:
+    """Makes the accounts of one process's tasks."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        # The temporary files and folders that tasks have left behind.
+        self._temporary: set[str] = set()
+
+    def account(self, accesses: Accesses, places: Collection[str], named: Callable[[], Collection[str]]) -> Account:
+        """`places` are the project's and the working folder. `named` gives the paths in the call and its result."""
+        account = Account()
+        passing = self._passing(accesses, places, named)
+        for path, access, found, left in accesses.paths:
+            if passing and (path in passing or not passing.isdisjoint(folders_above(path))):
+                # Another task may have listed the folder while this was in it.
+                if path in passing and not self._is_temporary(path, places):
+                    account.left[path] = left
+                continue
+            if path.startswith(self._scope.scratch):
+                self._enter_copy(account, path, access, found)
+            elif access & Access.REPLACES or (access & Access.CHANGES and access & Access.CHANGED):
+                self._enter_change(account, path, access, found, left, named)
+            elif not access & Access.APPEND and (found is not None or access != Access.MENTION or path in named()):
+                self._enter_look(account, path, access, found)
+        removed = {path for path, left in account.left.items() if left is None}
+        for folder, pattern, names in accesses.listings:
+            if folder in passing or folder in removed or not passing.isdisjoint(folders_above(folder)):
+                continue
+            if not folder.startswith(self._scope.scratch):
+                account.found.append((Kind.LISTED, folder, (pattern, names)))
+            elif original := self._original(folder):
+                account.found.append((Kind.OF_A_COPY, original, (Kind.LISTED, (pattern, ()))))
+        return account
+
+    def _passing(self, accesses: Accesses, places: Collection[str], named: Callable[[], Collection[str]]) -> set[str]:
+        """Return the temporary files and folders, and the other folders that the task has made and removed."""
+        passing = set()
+        for path, access, found, left in accesses.paths:
+            if found is not None or not access & (Access.PRIVATE | Access.MAKE):
+                continue
+            if left is None:
+                passing.add(path)
+            elif access & Access.PRIVATE and self._is_temporary(path, places):
+                self._temporary.add(path)
+        if self._temporary and accesses.paths:
+            self._temporary.difference_update(place for path in named() for place in (path, *folders_above(path)))
+            used = (place for path, *_ in accesses.paths for place in (path, *folders_above(path)))
+            passing.update(self._temporary.intersection(used))
+        return passing
+
+    def _is_temporary(self, path: str, places: Collection[str]) -> bool:
+        folder = self._scope.temporary
+        within = [place + os.sep for place in places if not folder.startswith(place + os.sep)]
+        return path.startswith(folder) and not path.startswith(tuple(within))
+
+    def _enter_look(self, account: Account, path: str, access: int, found: State) -> None:
+        is_source = path.endswith(".py")
+        if access & (Access.READ | Access.UPDATE | Access.MENTION):
+            # If it changed meanwhile, nobody knows what the task got, and no state is equal to this one.
+            is_unclear = access & Access.CHANGED and is_file(found)
+            finding = Kind.READ, path, (found[0], 0, 0, None) if is_unclear else found
+            (account.own if is_source and _is_shipped(path) else account.found).append(finding)
+        elif access & Access.ASK and not is_source:
+            account.found.append((Kind.ASKED, path, found))
+        elif not (is_source and _is_shipped(path)):
+            account.found.append((Kind.EXISTS, path, presence(found)))
+
+    def _enter_change(
+        self, account: Account, path: str, access: int, found: State, left: State, named: Callable[[], Collection[str]]
+    ) -> None:
+        account.left[path] = left
+        has_read = access & (Access.READ | Access.UPDATE)
+        if has_read and is_file(found):
+            account.consumed.append((Kind.READ, path, found))
+        is_only_appended = access & Access.APPEND and not has_read and not access & Access.REPLACES
+        if is_only_appended:
+            if path in named():
+                account.own.append((Kind.EXISTS, path, presence(left)))
+        elif access & Access.HELD:  # Later tasks write to it unseen, as to a log.
+            account.own.append((Kind.EXISTS, path, presence(left)))
+        elif found is None and left is None and access & ~(Access.REMOVE | Access.ASK | Access.PROBE):
+            # It came and went. But a database's log would have been read, had it been there.
+            if access & Access.UPDATE:
+                account.found.append((Kind.EXISTS, path, None))
+        else:
+            account.own.append((Kind.UPDATED if has_read or access & Access.APPEND else Kind.WROTE, path, left))
+
+    def _enter_copy(self, account: Account, path: str, access: int, found: State) -> None:
+        """A copy that came with the user's code stands for the client's file."""
+        if is_file(found) and not access & Access.CHANGED and not _is_shipped(path):
+            original = self._original(path)
+            if original and access & (Access.READ | Access.UPDATE | Access.MENTION):
+                account.found.append((Kind.OF_A_COPY, original, (Kind.READ, portable(path, found))))
+
+    def _original(self, copy: str) -> str:
+        original = os.sep + copy[len(self._scope.scratch) :].partition(os.sep)[2]
+        return original if original != os.sep and copy in map(os.path.realpath, candidates(original)) else ""
+
+
+def _is_shipped(path: str) -> bool:
+    """Return whether this is Python source that came from the client, and so counts in the keys of tasks."""
+    return path in finder.sources
+
+
+def presence(state: State) -> State:
+    """Return as much of a state as a task learns by asking only whether something is there."""
+    return _SOME_FILE if is_file(state) else state
+
+
+def is_data(finding: Finding) -> bool:
+    """Return whether a user may well edit what was found."""
+    kind, _, state = finding
+    return kind == Kind.LISTED or (kind in (Kind.READ, Kind.ASKED) and is_file(state))

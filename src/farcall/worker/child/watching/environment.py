@@ -1,0 +1,65 @@
+"""The facts about a task that are not files: variables, installed packages, and where programs were found."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+
+from ....protocol.facts import Kind
+from ....system.variables import counts_in_a_journal
+from .account import Finding
+from .present import digest_of_variable, version_of
+from .trail import Accesses
+from .variables import notice_variables
+
+# A new version of these changes how tasks travel, and not what they compute.
+_CARRIERS = frozenset({"farcall", "cloudpickle", "dask", "distributed", "ray", "hyperqueue", "dispy", "pycos"})
+
+
+class Environment:
+    """Notices the variables that tasks read and the modules that they import. `on_news` is called for a variable."""
+
+    def __init__(self, on_news: Callable[[], object]) -> None:
+        self._on_news = on_news
+        # The variables as every task of the batch finds them, and those that the running task has read.
+        self._environ: dict[str, str] = {}
+        self._read: set[str] = set()
+        self.modules = len(sys.modules)
+        self._packages = {name.partition(".")[0] for name in sys.modules} | _CARRIERS | sys.stdlib_module_names
+        notice_variables(self._note_variable)
+
+    def look_again(self) -> None:
+        """Take note of new surroundings."""
+        self._environ = dict(os.environ)
+
+    def findings(self, accesses: Accesses, *, is_final: bool) -> Iterator[Finding]:
+        for name in filter(counts_in_a_journal, sorted(self._read)):
+            yield Kind.VARIABLE, name, digest_of_variable(name, self._environ)
+        if is_final:
+            self._read = set()
+        for module in self._new_packages(accesses):
+            if version := version_of(module):
+                yield Kind.PACKAGE, module, version
+        if accesses.programs:
+            searched = self._environ.get("PATH", "").split(os.pathsep)
+            for folder, name in map(os.path.split, sorted(accesses.programs)):
+                # Which Python that is changes with the environment's folder, and its packages count by themselves.
+                if folder in searched and not name.startswith("python"):
+                    yield Kind.PROGRAM, name, os.path.realpath(os.path.join(folder, name))
+
+    def _note_variable(self, name: str) -> None:
+        if name not in self._read:
+            self._read = self._read | {name}  # Another thread may be reading the set.
+            self._on_news()
+
+    def _new_packages(self, accesses: Accesses) -> list[str]:
+        new = set()
+        if self.modules != len(sys.modules):
+            self.modules = len(sys.modules)
+            new = {name.partition(".")[0] for name in list(sys.modules)}
+        for path in accesses.packages:
+            site, name = os.path.split(path)
+            if name not in _CARRIERS:
+                new.add(name if site in sys.path else path)
+        new -= self._packages
+        self._packages |= new
+        return sorted(new)

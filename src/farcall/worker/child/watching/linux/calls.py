@@ -1,0 +1,193 @@
+"""What each system call that the filter stops means for the trail."""
+
+import os
+import stat
+import struct
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from ..commands import STARTS_ELSEWHERE, note_command
+from ..labels import PAUSED, Labels
+from ..opening import access_by_flags, access_by_mode
+from ..trail import Access, Trail
+from .import_listings import follows_an_import, may_be_for_an_import
+from .kernel import AT_FDCWD, AT_SYMLINK_NOFOLLOW, architecture
+from .threads import TracedThread
+
+# The child asks about this path to get the watcher's attention.
+BELL = "/proc/farcall-bell"
+
+# It is given the thread and the first five arguments of its call.
+Handler = Callable[..., object]
+
+
+class Calls:
+    """Has a handler for each call, by name.
+
+    `child` is the id of the process that runs tasks. `on_bell` answers it. `give_up` must stop the task, because what
+    it is about to do cannot work under a tracer.
+    """
+
+    def __init__(
+        self, trail: Trail, labels: Labels, child: int, on_bell: Callable[[], object], give_up: Callable[[], NoReturn]
+    ) -> None:
+        self._trail, self._labels, self._child, self._on_bell, self._give_up = trail, labels, child, on_bell, give_up
+        here = AT_FDCWD
+        self.handlers: dict[str, Handler] = {
+            "openat": self._open,
+            "open": lambda thread, path, flags, mode, *_: self._open(thread, here, path, flags, mode),
+            "creat": lambda thread, path, *_: self._note(thread, Access.WRITE, here, path),
+            "openat2": self._open_as_described,
+            "newfstatat": lambda thread, folder, path, _, flags, *__: self._ask(thread, folder, path, flags),
+            "statx": lambda thread, folder, path, flags, *_: self._ask(thread, folder, path, flags),
+            "stat": lambda thread, path, *_: self._ask(thread, here, path, 0),
+            "lstat": lambda thread, path, *_: self._ask(thread, here, path, AT_SYMLINK_NOFOLLOW),
+            "truncate": lambda thread, path, *_: self._note(thread, Access.UPDATE, here, path),
+            "getdents": self._list,
+            "getdents64": self._list,
+            "getcwd": self._ask_for_working_folder,
+            "execve": lambda thread, path, words, *_: self._run(thread, here, path, words),
+            "execveat": self._run,
+            "renameat2": self._rename,
+            "renameat": self._rename,
+            "rename": lambda thread, source, target, *_: self._rename(thread, here, source, here, target),
+            "linkat": self._link,
+            "link": lambda thread, source, target, *_: self._link(thread, here, source, here, target),
+            "symlinkat": lambda thread, _, folder, path, *__: self._note(thread, Access.WRITE, folder, path, False),
+            "symlink": lambda thread, _, path, *__: self._note(thread, Access.WRITE, here, path, False),
+            "mkdirat": self._make_folder,
+            "mkdir": lambda thread, path, mode, *_: self._make_folder(thread, here, path, mode),
+            # The filter stops a clone only if it is to go untraced, as a sanitizer's is.
+            **dict.fromkeys(("ptrace", "clone"), lambda *_: give_up()),
+            "io_uring_setup": lambda *_: trail.note_blindness("it uses io_uring"),
+            **dict.fromkeys(
+                ("chroot", "pivot_root", "mount", "setns"), lambda *_: trail.note_blindness("it runs a container")
+            ),
+        }
+        for access, follows, plain, with_folder in (
+            (Access.PROBE, True, ("access", "chdir"), ("faccessat", "faccessat2")),
+            (Access.PROBE, False, ("readlink",), ("readlinkat",)),
+            (Access.REMOVE, False, ("unlink", "rmdir"), ("unlinkat",)),
+        ):
+            self._add_simple_calls(access, follows, plain, with_folder)
+
+    def _add_simple_calls(self, access: int, follows: bool, plain: Sequence[str], with_folder: Sequence[str]) -> None:
+        for name in plain:
+            self.handlers[name] = lambda thread, path, *_: self._note(thread, access, AT_FDCWD, path, follows)
+        for name in with_folder:
+            self.handlers[name] = lambda thread, folder, path, *_: self._note(thread, access, folder, path, follows)
+
+    def _note(self, thread: TracedThread, access: int, folder: int, address: int, follows: bool = True) -> str:
+        """Note an access to the path at `address`, which may be relative to a descriptor. Return it in full."""
+        path = spelled = thread.text_at(address)
+        if path == BELL:
+            if thread.process == self._child:
+                self._on_bell()
+            return ""
+        if not path or self._labels.of(thread.id) == PAUSED:
+            return ""
+        if path[0] != "/":
+            if not (start := thread.path_of(folder)):
+                return ""
+            path = f"{start}/{path}"
+        if thread.held_listing:
+            self._settle_listing(thread, path if access == Access.ASK else "")
+        if self._trail.note(access, path, follows=follows) and path is not spelled:
+            self._trail.note_working_folder()
+        return path
+
+    def _open(self, thread: TracedThread, folder: int, address: int, flags: int, mode: int, *_: int) -> None:
+        path = self._note(thread, access_by_flags(flags, mode & 0o777), folder, address, not flags & os.O_NOFOLLOW)
+        if path != thread.asked_about:
+            thread.asked_about = ""
+        # The child itself knows which modules it has imported.
+        if "-packages/" in path and thread.process != self._child:
+            site, separator, rest = path.rpartition("-packages/")
+            module = rest.removeprefix("__pycache__/").partition("/")[0]
+            if not module.endswith(("-info", ".pth")):
+                self._trail.note_package(site + separator + module.partition(".")[0])
+
+    def _open_as_described(self, thread: TracedThread, folder: int, address: int, description: int, *_: int) -> None:
+        flags, mode = struct.unpack("qq", thread.bytes_at(description, 16).ljust(16, b"\0"))
+        self._open(thread, folder, address, flags, mode)
+
+    def _ask(self, thread: TracedThread, folder: int, address: int, flags: int) -> None:
+        thread.asked_about = self._note(thread, Access.ASK, folder, address, not flags & AT_SYMLINK_NOFOLLOW)
+
+    def _ask_for_working_folder(self, thread: TracedThread, *_: int) -> None:
+        if self._labels.of(thread.id) != PAUSED:
+            self._trail.note_working_folder()
+
+    def _make_folder(self, thread: TracedThread, folder: int, address: int, mode: int, *_: int) -> None:
+        self._note(thread, access_by_mode(mode & 0o777), folder, address, False)
+
+    def _rename(self, thread: TracedThread, folder: int, source: int, new_folder: int, target: int, *_: int) -> None:
+        self._note(thread, Access.READ | Access.REMOVE, folder, source, False)
+        self._note(thread, Access.WRITE | Access.MOVE, new_folder, target, False)
+
+    def _link(self, thread: TracedThread, folder: int, source: int, new_folder: int, target: int, *_: int) -> None:
+        self._note(thread, Access.READ, folder, source)
+        self._note(thread, Access.WRITE, new_folder, target, False)
+
+    def _list(self, thread: TracedThread, descriptor: int, *_: int) -> None:
+        label = self._labels.of(thread.id)
+        if label == PAUSED or not (folder := thread.path_of(descriptor)) or folder == thread.held_listing:
+            return
+        if not self._trail.scope.counts(folder):
+            return
+        # The child labels its own imports.
+        if thread.process != self._child and not label and may_be_for_an_import(thread, folder):
+            thread.held_listing = folder
+        else:
+            self._trail.note_listing(folder, label)
+
+    def end(self, thread: TracedThread) -> None:
+        """Take note of what a thread that has ended, or that runs another program now, has left open."""
+        if thread.held_listing:
+            self._settle_listing(thread, "")
+
+    def _settle_listing(self, thread: TracedThread, asked_about: str) -> None:
+        folder, thread.held_listing = thread.held_listing, ""
+        if not follows_an_import(folder, asked_about):
+            self._trail.note_listing(folder, "")
+
+    def _run(self, thread: TracedThread, folder: int, address: int, words: int, *_: int) -> None:
+        path = self._note(thread, Access.READ, folder, address) or thread.path_of(folder)
+        self._check_program(thread, path, words)
+
+    def _check_program(self, thread: TracedThread, path: str, words: int) -> None:
+        try:
+            mode = os.stat(path).st_mode
+        except OSError:  # A search along PATH tries each folder in turn.
+            return
+        if not stat.S_ISREG(mode):
+            return
+        if mode & (stat.S_ISUID | stat.S_ISGID) or _has_capabilities(path):
+            self._give_up()
+        if self._labels.of(thread.id) == PAUSED:
+            return
+        self._trail.note_program(path)
+        name, start = os.path.basename(path), _start_of(path)
+        if start.startswith(b"#!") and (line := start[2:].partition(b"\n")[0].split()):
+            # The kernel opens a script's interpreter by itself.
+            self._trail.note(Access.READ, os.path.join(thread.path_of(AT_FDCWD), os.fsdecode(line[0])))
+        is_foreign = start.startswith(b"\x7fELF") and start[18:20] != architecture().elf.to_bytes(2, "little")
+        if name in STARTS_ELSEWHERE or is_foreign:
+            self._trail.note_blindness(f"it runs {name}")
+            self._trail.note_working_folder()
+            note_command(self._trail, [os.curdir, *thread.texts_at(words)[1:]], thread.path_of(AT_FDCWD))
+
+
+def _has_capabilities(program: str) -> bool:
+    try:
+        return "security.capability" in os.listxattr(program)
+    except OSError:
+        return False
+
+
+def _start_of(program: str) -> bytes:
+    try:
+        with open(program, "rb", buffering=0) as file:
+            return file.read(256)
+    except OSError:
+        return b""

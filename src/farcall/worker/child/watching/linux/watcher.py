@@ -1,0 +1,126 @@
+"""The process that traces a child and all that it starts, and keeps the trail of the running task."""
+
+import operator
+import os
+import pickle
+import signal
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from .....protocol.pipes import HALTED, NEEDS_PRIVILEGES, SUSPENDED
+from ..scope import Scope
+from ..trail import Trail
+from ..views import FileView
+from . import kernel
+from .calls import Calls
+from .threads import TracedThread, open_for_writing
+
+_STOP_SIGNALS = frozenset({signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU})
+
+
+class Watcher:
+    """It lives for as long as any process that it traces, so a daemon that a task has left goes on working.
+
+    The child writes each question into the file `mailbox` and rings the bell, and then finds the answer there.
+    """
+
+    def __init__(self, view: FileView, scope: Scope, board: Any, mailbox: int) -> None:
+        self._view, self._board, self._mailbox, self._child = view, board, mailbox, os.getpid()
+        self._trail = Trail(scope, view.announce, lambda position: self._halt(position + 1))
+        self.calls = Calls(self._trail, view.labels, self._child, self._answer, lambda: self._halt(NEEDS_PRIVILEGES))
+        self._threads: dict[int, TracedThread] = {}
+
+    def seize(self) -> None:
+        """Begin to trace the child's threads. Those that start later are traced from their first step."""
+        for thread in os.listdir(f"/proc/{self._child}/task"):
+            kernel.seize(int(thread))
+        TracedThread(self._child).close()  # Some systems allow ptrace, but not this.
+
+    def serve(self) -> None:
+        """Handle each stop of each thread, until none is left."""
+        machine, registers = kernel.architecture(), kernel.Registers()
+        handlers = {
+            machine.numbers[name]: handle for name, handle in self.calls.handlers.items() if name in machine.numbers
+        }
+        values, arguments = registers.values, operator.itemgetter(*machine.argument_registers)
+        while True:
+            try:
+                thread, status = os.waitpid(-1, kernel.WAIT_FOR_THREADS)
+            except ChildProcessError:
+                return
+            if status >> 16 != kernel.EVENT_SECCOMP:
+                self._on_other_event(thread, status)
+                continue
+            # A filter of the task's own may stop at other calls.
+            if registers.read(thread) and (handle := handlers.get(values[machine.number_register])):
+                try:
+                    handle(self._threads.get(thread) or self._meet(thread), *arguments(values))
+                except (FileNotFoundError, ProcessLookupError):  # It was killed meanwhile.
+                    pass
+                except Exception as error:
+                    self._trail.note_blindness(f"one of its programs could not be looked into ({error})")
+            kernel.resume(thread)
+
+    def _on_other_event(self, thread: int, status: int) -> None:
+        event, number = status >> 16, os.WSTOPSIG(status)
+        if not os.WIFSTOPPED(status):
+            self._forget(thread)
+            return
+        if event == kernel.EVENT_EXEC:
+            # It takes the id of its process, and its own id and those of the other threads end without a word.
+            for gone in [thread, *(other for other in self._threads if not os.path.exists(f"/proc/{other}"))]:
+                self._forget(gone)
+        is_suspended = event == kernel.EVENT_STOP and number in _STOP_SIGNALS
+        if thread == self._child and event == kernel.EVENT_STOP:
+            self._board[SUSPENDED] = is_suspended
+        if is_suspended:
+            kernel.leave_suspended(thread)
+        else:
+            kernel.resume(thread, 0 if event else number)
+
+    def _meet(self, thread: int) -> TracedThread:
+        self._threads[thread] = TracedThread(thread)
+        return self._threads[thread]
+
+    def _forget(self, thread: int) -> None:
+        if known := self._threads.pop(thread, None):
+            self.calls.end(known)
+            known.close()
+
+    def _halt(self, reason: int) -> NoReturn:
+        """Tell the supervisor why, and end. The kernel then kills all that was traced."""
+        self._board[HALTED] = reason
+        os._exit(0)
+
+    def _answer(self) -> None:
+        answers: dict[str, Any] = {"begin": self._trail.begin, "mention": self._mention, "take": self._take}
+        name, *arguments = read_message(self._mailbox)
+        write_message(self._mailbox, answers[name](*arguments))
+
+    def _mention(self, paths: Sequence[str], since: int | None) -> None:
+        for path in paths:
+            self._trail.mention(path, since)
+
+    def _take(self, is_final: bool) -> tuple[Any, ...]:
+        if is_final:
+            self._view.has_news[0] = 0
+        return tuple(self._trail.take(is_final, self._open_files))
+
+    def _open_files(self) -> set[str]:
+        leaders = [thread for thread in self._threads if self._leads(thread)]
+        return set().union(*map(open_for_writing, {self._child, *leaders}))
+
+    def _leads(self, thread: int) -> bool:
+        try:
+            return self._threads[thread].process == thread
+        except OSError:
+            return False
+
+
+def write_message(mailbox: int, message: object) -> None:
+    data = pickle.dumps(message)
+    os.pwrite(mailbox, len(data).to_bytes(8) + data, 0)
+
+
+def read_message(mailbox: int) -> Any:
+    return pickle.loads(os.pread(mailbox, int.from_bytes(os.pread(mailbox, 8, 0)), 8))

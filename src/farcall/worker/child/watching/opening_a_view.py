@@ -1,0 +1,36 @@
+"""Chooses the best view of its tasks' files that a child can have."""
+
+import os
+import sys
+from typing import Any
+
+from ....protocol.pipes import HALTED
+from .python_view import PythonView
+from .scope import Scope
+from .views import FileView
+
+
+def open_view(wanted: str, scope: Scope, board: Any) -> FileView:
+    """Return the view that `Watching.view` asks for, or Python's if the kernel's cannot be had."""
+    if wanted == "no files":
+        return FileView()
+    view = _best_view(wanted, scope, board)
+    view.labels.install()
+    return view
+
+
+def _best_view(wanted: str, scope: Scope, board: Any) -> FileView:
+    reason = "it ran without the kernel's view of its files"
+    if wanted == "kernel" and sys.platform == "linux":
+        from .linux.view import KernelView
+
+        try:
+            return KernelView(scope, board)
+        except OSError as error:
+            reason += f" ({error})"
+
+    def halt(position: int) -> None:
+        board[HALTED] = position + 1
+        os._exit(1)
+
+    return PythonView(scope, reason, halt)
