@@ -54,6 +54,9 @@ class Collector:
             self._bundle_packages((), self.listed_code)
             make_locatable(self.listed.layout.listed, self.listed.layout.home)
 
+    def has_reloads(self) -> bool:
+        return bool(self._reloads.found())
+
     def renewed(self) -> "Collector":
         """This one; or, once a module has been reloaded, another that has read it again."""
         if not (reloaded := self._reloads.found()):

@@ -160,7 +160,9 @@ class Packer:
         self._definitions: Recent[Definition, Definition] = Recent()
         self._held: Recent[Cell, Held] = Recent(8)
         self._paces: Recent[object, Pace] = Recent()
-        self.world = WorldWatcher(store, lambda: self._collector, self._send_for_world, self._forget_former_world)
+        self.world = WorldWatcher(
+            store, lambda: self._collector, self._send_for_world, self._forget_former_world, self._notice_reloads
+        )
 
     def call(
         self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], setting: Setting, tasks: int = 1
@@ -272,7 +274,7 @@ class Packer:
     def imported(self) -> list[str]:
         return self._collector.imported()
 
-    def notice_reloads(self) -> None:
+    def _notice_reloads(self) -> None:
         """Start afresh if the user has reloaded a module. Calls that were packed keep the code that they have."""
         collector = self._collector
         if (renewed := collector.renewed()) is collector:

@@ -37,7 +37,6 @@ class SettingSource:
 
     def current(self) -> Setting:
         packer = self._packer
-        packer.notice_reloads()
         world = packer.world.current()
         observation, setting = self._current
         if setting.world is world and setting.code is packer.bundles and observation.still_holds():

@@ -43,7 +43,7 @@ class Observation:
         surroundings = Surroundings(
             folder=self._folder if here or self._folder != first_folder else None,
             environ=dict(os.environ) if here else None,
-            authkey=self._authkey,
+            authkey=self._authkey and bytes(self._authkey),
             variables={} if here else own,
             argv=list(map(str, self._argv)),
             recursion_limit=self._limit,
@@ -74,7 +74,7 @@ def working_folder() -> str | None:
 
 def _authkey() -> bytes | None:
     module = sys.modules.get("multiprocessing.process")
-    return bytes(module.current_process().authkey) if module else None
+    return module.current_process().authkey if module else None
 
 
 def _pattern(pattern: Any) -> Any:

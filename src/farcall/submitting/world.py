@@ -3,6 +3,7 @@
 import contextvars
 import functools
 import os
+import re
 import sys
 import threading
 import time
@@ -25,11 +26,12 @@ from ..shipping.world.dependencies import libraries_under
 from ..shipping.world.edits import describe
 from ..shipping.world.graph import LinkGraph, LinkState
 from ..shipping.world.owners import is_own_module, library_of
-from ..shipping.world.patches import Patch, find_patches, is_standard
+from ..shipping.world.patches import Patch, Sweeper, is_standard
 from ..shipping.world.plug_ins import PlugIn, find_plug_ins
 from ..shipping.world.reach import ARGUMENTS, IMPORT, LIBRARY, NOT_IMPORTED, WHOLE, Link, Links
 from ..shipping.world.script import script_code
 from ..shipping.world.states import rebinding
+from ..system.files import size_of
 from ..work.setting import World
 
 _HOME = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -37,6 +39,7 @@ _HOME = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _SHARE_FOR_SWEEPS, _LONGEST_PAUSE = 0.01, 1.0
 # After so many seconds of reading arrays and objects that have not changed, only those of later calls are read.
 _SECONDS_OF_SLOW_CHECKS = 0.5
+_QUICK_TO_SEARCH = 2048
 _EVERY_TASKS: Link = ("builtins", LIBRARY)
 
 # Modules that are not the user's.
@@ -54,6 +57,10 @@ def with_this_threads_settings(work: Callable[[], None]) -> Callable[[], None]:
 
 def _settings_now() -> dict[str, libraries.Values]:
     return {name: libraries.changed(name) for name in libraries.loaded()} | (_borrowed_settings.get() or {})
+
+
+def _never() -> bool:
+    return False
 
 
 class _Latest(NamedTuple):
@@ -75,8 +82,10 @@ class WorldWatcher:
         collector: Callable[[], Collector],
         send: Callable[[set[str], Packed | None], None],
         on_change: Callable[[], None],
+        notice_reloads: Callable[[], None],
     ) -> None:
         self._store, self._send, self._on_change = store, send, on_change
+        self._collector, self._notice_reloads = collector, notice_reloads
         self._lock = threading.RLock()
         self._graph = LinkGraph(collector)
         # All that tasks have reached so far; and the modules and the code that were looked at for that.
@@ -84,40 +93,51 @@ class WorldWatcher:
         self._modules: set[str] = set()
         self._code: set[types.CodeType] = set()
         self._library_attributes: dict[tuple[int, str], tuple[dict[str, Any], str]] = {}
+        self._unreached_names: dict[str, re.Pattern[bytes]] = {}
         self._settings: dict[str, Change] = {}
         self._patches: list[tuple[Patch, Change]] = []
+        self._sweeper = Sweeper()
         self._plug_ins: list[PlugIn] = []
         self._has_refusals = False
         self._blobs: dict[bytes, Blob] = {}
         # Those whose tasks may yet come to reach more, as the later rows of a `map` do.
         self._worlds: weakref.WeakSet[World] = weakref.WeakSet()
-        self._call_sites: set[tuple[types.CodeType, int]] = set()
+        # The places from which tasks were submitted, each with its code, so that the id stays that code's.
+        self._call_sites: dict[tuple[int, int], types.CodeType] = {}
         self._imports, self._next_sweep, self._slow_seconds = 0, 0.0, 0.0
         self._module_count = len(sys.modules)
         self._stamps: list[Callable[[], object]] = []
-        self._library_check: Callable[[], bool] = lambda: False
-        self._latest = _Latest(World(), lambda: False, [])
+        self._exact_check: Callable[[], bool] = _never
+        self._library_check: Callable[[], bool] = _never
+        self._latest = _Latest(World(), _never, [])
 
     def current(self) -> World:
         """The world as it is now. It is the same object for as long as nothing changes."""
-        frame: Any = sys._getframe(2)
-        while frame.f_code.co_filename.startswith(_HOME) and frame.f_back:
-            frame = frame.f_back
-        site = frame.f_code, frame.f_lasti
         world, holds, slow_checks = self._latest
-        is_due = site not in self._call_sites or time.monotonic() > self._next_sweep
-        if not is_due and holds() and (not slow_checks or self._hold_slowly(slow_checks)):
-            return world
+        frame: Any = sys._getframe(2).f_back or sys._getframe(2)  # Mostly that of the caller of `submit`.
+        while (site := (id(frame.f_code), frame.f_lasti)) not in self._call_sites:
+            if not (frame.f_code.co_filename.startswith(_HOME) and frame.f_back):
+                break
+            frame = frame.f_back
+        else:
+            is_recent = time.monotonic() < self._next_sweep
+            if (
+                is_recent
+                and (holds() or self._holds_exactly(world))
+                and (not slow_checks or self._hold_slowly(slow_checks))
+            ):
+                return world
+        self._notice_reloads()
         with self._lock:
             if site not in self._call_sites or len(sys.modules) != self._module_count:
                 self._read_the_script()
-                self._call_sites.add(site)
+                self._call_sites[site] = frame.f_code
             self._renew()
             return self._latest.world
 
     def include(self, packed: Packed) -> None:
         """Have the world hold all that the code in `packed` can reach, or raise if some of that cannot travel."""
-        if packed.modules <= self._modules and not self._has_refusals and not packed.callables:
+        if not (self._has_refusals or self._may_reach_more(packed)):
             return
         with self._lock:
             links = self._links_of(packed)
@@ -127,6 +147,7 @@ class WorldWatcher:
             ):
                 self._library_attributes |= links.library_attributes
                 self._grow(links.found)
+            self._note_unreached_names(packed.modules)
             if self._has_refusals:
                 for _, change in self._changes(self._graph.closure([*links.found, _EVERY_TASKS]), with_settings=False):
                     change.refuse()
@@ -156,7 +177,14 @@ class WorldWatcher:
         """After a reload."""
         with self._lock:
             self._imports = -1
-            self._latest = self._latest._replace(holds=lambda: False)
+            self._exact_check = _never
+            self._latest = self._latest._replace(holds=_never)
+
+    def _holds_exactly(self, world: World) -> bool:
+        """After the quickest check has failed, as it does when a global changes that no task can reach."""
+        with self._lock:
+            self._latest = self._latest._replace(holds=self._exact_check)
+            return self._latest.world is world and self._exact_check()
 
     def _hold_slowly(self, checks: list[Callable[[], bool]]) -> bool:
         started = time.monotonic()
@@ -164,9 +192,27 @@ class WorldWatcher:
         self._slow_seconds += time.monotonic() - started
         return result and self._slow_seconds < _SECONDS_OF_SLOW_CHECKS
 
+    def _may_reach_more(self, packed: Packed) -> bool:
+        """A quick test. A pickle holds the name of each function, class or other global that it refers to."""
+        if not (own := packed.modules - self._modules):
+            return any(
+                type(each) is types.FunctionType and each.__code__ not in self._code for each in packed.callables
+            )
+        if packed.callables or packed.leases or size_of(packed.pieces) > _QUICK_TO_SEARCH:
+            return True
+        patterns = list(map(self._unreached_names.get, own))
+        return not all(pattern and not any(map(pattern.search, packed.pieces)) for pattern in patterns)
+
+    def _note_unreached_names(self, modules: set[str]) -> None:
+        for module in modules & baselines.keys() - self._unreached_names.keys():
+            names = [name for name in baselines[module].names() if (module, name) not in self._reached]
+            # cloudpickle rebuilds a module itself by `subimport`. A name is followed by a dot or by MEMOIZE.
+            choice = b"|".join(re.escape(name.encode()) for name in [*names, "subimport"])
+            self._unreached_names[module] = re.compile(b"(?:%b)[.\x94]" % choice)
+
     def _links_of(self, packed: Packed) -> Links:
         links = Links()
-        own = {name for name in packed.modules - installed_modules if private_origins(name)}
+        own = {name for name in packed.modules - installed_modules if name in baselines or private_origins(name)}
         installed_modules.update(packed.modules - own)
         self._modules |= packed.modules - own
         links.found.update((library_of(name), LIBRARY) for name in packed.modules - own)
@@ -228,17 +274,21 @@ class WorldWatcher:
         self._watch(self._latest.world)
 
     def _watch(self, world: World) -> None:
+        self._unreached_names = {}
         places = WatchedPlaces()
         for each in self._reached.values():
             places.add(each.places)
         places.entries += [(patch.namespace, patch.path[-1][1]) for patch, _ in self._patches]
         places.entries += self._library_attributes.values()
         places.entries = list({(id(space), name): (space, name) for space, name in places.entries}.values())
-        places.readers += [sys.modules.__len__, _borrowed_settings.get, *self._stamps]
-        holds = places.check()
+        places.entries.append((sys.modules, "__main__"))  # So the wider check fails after any import or reload.
+        places.readers += [_borrowed_settings.get, *self._stamps]
+        is_in_place, count, collector = places.check(), len(sys.modules), self._collector()
+        self._exact_check = lambda: len(sys.modules) == count and not collector.has_reloads() and is_in_place()
+        holds = places.wider_check() or self._exact_check
         # What changed while the links were followed is not in the parts, so the next call must look again.
         if not self._library_check() or not all(each.is_unchanged() for each in self._reached.values()):
-            holds = lambda: False  # noqa: E731
+            self._exact_check = holds = _never
         self._has_refusals = bool(self._refused())
         self._latest = _Latest(world, holds, [check for each in self._reached.values() for check in each.slow_checks])
 
@@ -252,7 +302,7 @@ class WorldWatcher:
 
     def _patches_of(self, used: set[str]) -> list[tuple[Patch, Change]]:
         found = []
-        for patch in find_patches(used):
+        for patch in self._sweeper.patches(used):
             if _is_under(patch.module, used):
                 label = describe(patch.module, patch.path)
                 found.append((patch, packed_change(PATCH, patch.module, label, [rebinding(patch.path, patch.value)])))

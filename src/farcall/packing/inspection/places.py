@@ -4,11 +4,12 @@ It runs at every call, so it is made of loops that run in C. This file has all t
 """
 
 import ctypes
+import functools
 import gc
 import sys
 from collections.abc import Callable, Iterable
 from itertools import chain, compress, repeat
-from operator import call, is_
+from operator import is_
 from typing import Any
 
 from .nature import ATOMS
@@ -26,6 +27,7 @@ class _DictHead(ctypes.Structure):
     _fields_ = (("used", ctypes.c_ssize_t), ("version", ctypes.c_char * 8))
 
 
+_HAS_VERSIONS = sys.version_info < (3, 14)
 _VERSION_OFFSET = object.__basicsize__ + _DictHead.version.offset
 _Version = ctypes.c_char * 8
 
@@ -87,11 +89,8 @@ class WatchedPlaces:
         """A function that is true while every place holds what it holds now."""
         holders, views, empty = tuple(self.holders), list(self.views), tuple(self.empty)
         readers = list(dict.fromkeys(self.readers))
-        if sys.version_info >= (3, 14):
-            for mapping in self.dicts:
-                views += (dict.keys(mapping), dict.values(mapping), _BOUNDARY)
-        elif self.dicts:
-            readers.append(_Versions(self.dicts).read)
+        if self.dicts:
+            readers.append(version_reader(self.dicts))
         owners, attributes = [pair[0] for pair in self.attributes], [pair[1] for pair in self.attributes]
         spaces, names = [pair[0] for pair in self.entries], [pair[1] for pair in self.entries]
         absent, referents = repeat(_ABSENT), gc.get_referents
@@ -106,36 +105,46 @@ class WatchedPlaces:
                 found += map(getattr, owners, attributes, absent)
             return found
 
-        before, answers = read(), list(map(call, readers))
+        before, answers = read(), [(reader, reader()) for reader in readers]
         addresses = _addresses(before) if len(before) >= LARGE else None
 
         def is_unchanged() -> bool:
+            for reader, answer in answers:
+                if reader() != answer:
+                    return False
+            if empty and any(empty):
+                return False
+            if not (before or holders or views):
+                return True
             try:
                 now = read()
             except RuntimeError:  # Another thread is resizing a container.
                 return False
-            if len(now) != len(before) or any(empty):
+            if len(now) != len(before):
                 return False
-            is_same = _addresses(now) == addresses if addresses else all(map(is_, now, before))
-            return is_same and (not readers or answers == list(map(call, readers)))
+            return _addresses(now) == addresses if addresses else all(map(is_, now, before))
 
         return is_unchanged
+
+    def wider_check(self) -> Callable[[], bool] | None:
+        """A quicker check, which also fails when another entry changes in the dict of a watched one."""
+        if not _HAS_VERSIONS:
+            return None
+        wider = WatchedPlaces()
+        wider.add(self)
+        wider.dicts = list({id(each): each for each in (*self.dicts, *(pair[0] for pair in self.entries))}.values())
+        wider.entries = []
+        return wider.check()
 
 
 def version_reader(mappings: list[dict[Any, Any]]) -> Callable[[], object]:
     """A function whose answer changes when one of these dicts does. None may be an instance's `__dict__`."""
-    if sys.version_info >= (3, 14):
+    if not _HAS_VERSIONS:
         return _Contents(mappings).are_the_same
-    return _Versions(mappings).read
-
-
-class _Versions:
-    def __init__(self, mappings: list[dict[Any, Any]]) -> None:
-        self._mappings = list(mappings)  # So that the memory which is read stays theirs.
-        self._versions = [_Version.from_address(id(mapping) + _VERSION_OFFSET) for mapping in mappings]
-
-    def read(self) -> bytes:
-        return b"".join(self._versions)
+    versions = [_Version.from_address(id(mapping) + _VERSION_OFFSET) for mapping in mappings]
+    for version, mapping in zip(versions, mappings, strict=True):
+        vars(version)["mapping"] = mapping  # So that the memory which is read stays the dict's.
+    return functools.partial(b"".join, versions)
 
 
 class _Contents:

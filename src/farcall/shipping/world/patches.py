@@ -2,9 +2,10 @@
 
 import functools
 import gc
+import operator
 import sys
 import types
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from ...packing.inspection.places import version_reader
@@ -50,18 +51,34 @@ def is_standard(library: str) -> bool:
     return library in sys.stdlib_module_names
 
 
-def find_patches(libraries: Collection[str]) -> list[Patch]:
-    """Those of the standard modules among `libraries`; and, if there is any other among them, those of all packages."""
+class Sweeper:
+    """Looks through the libraries again and again, and is quick while nothing in them has changed."""
+
+    def __init__(self) -> None:
+        self._scope: object = None
+        self._readers: list[Callable[[], object]] = []
+        self._versions: list[object] = []
+        self._found: list[Patch] = []
+
+    def patches(self, libraries: set[str]) -> list[Patch]:
+        """Those of the standard modules among `libraries`. If there is any other, also those of all packages."""
+        scope = libraries, len(sys.modules)
+        if scope != self._scope or list(map(operator.call, self._readers)) != self._versions:
+            swept = list(_sweep_all(libraries))
+            self._scope, self._found = scope, [patch for each in swept for patch in each.patches]
+            self._readers, self._versions = [each.read_versions for each in swept], [each.versions for each in swept]
+        return self._found
+
+
+def _sweep_all(libraries: set[str]) -> Iterator[_Swept]:
     with_packages = not all(is_standard(library) or library in _NOT_PATCHES for library in libraries)
-    found = []
     for name, module in list(sys.modules.items()):
         library = library_of(name)
         if library not in _NOT_PATCHES and (library in libraries or (with_packages and not is_standard(library))):
             known = _swept.get(name)
             if not known or known.module is not module or known.read_versions() != known.versions:
                 known = _swept[name] = _sweep(name, module)
-            found += known.patches
-    return found
+            yield known
 
 
 def _sweep(name: str, module: object) -> _Swept:
