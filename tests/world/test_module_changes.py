@@ -296,3 +296,38 @@ def test_a_module_edited_between_its_import_and_that_of_farcall_is_refused(proje
             assert ex.submit(prices.price).result() == 200
     """
     run_script(project(prices="def price(): return 1"), source)
+
+
+def test_assigning_the_value_that_a_module_worked_out_here_holds_where_it_works_out_another(project):
+    source = """
+        import farcall, os
+        open("client", "w").write(str(os.getpid()))
+        import machine
+        machine.HAS_GPU = False
+        with farcall.Executor(workers=1) as ex:
+            assert ex.submit(lambda: (machine.HAS_GPU, machine.IS_WORKER)).result() == (False, True)
+    """
+    run_script(project(machine="import os\nHAS_GPU = IS_WORKER = open('client').read() != str(os.getpid())"), source)
+
+
+def test_the_check_for_changes_does_not_read_a_large_dict_again(project):
+    source = """
+        import farcall, large, time
+        TABLE = {str(n): [n] if n < 10 else n for n in range(200_000)}
+        def cost(task):
+            ex.submit(task).result()
+            times = []
+            for _ in range(10):
+                started = time.thread_time()
+                ex.submit(task)
+                times.append(time.thread_time() - started)
+            return min(times)
+        with farcall.Executor(workers=1) as ex:
+            started = time.thread_time()
+            farcall.dumps(TABLE)
+            packing = time.thread_time() - started
+            assert max(cost(lambda: len(TABLE)), cost(large.size)) <= packing / 3
+            TABLE["5"].append(1), large.TABLE.update({7: 0.5})
+            assert ex.submit(lambda: (TABLE["5"], large.TABLE[7])).result() == ([5, 1], 0.5)
+    """
+    run_script(project(large="TABLE = {n: n for n in range(200_000)}\ndef size(): return len(TABLE)"), source)

@@ -178,6 +178,8 @@ def test_a_patch_of_an_installed_module_holds_until_it_is_undone(tmp_path, insta
             for tables.inner in original, louder, original, lambda: 5:
                 futures.append(ex.submit(tables.outer))
             assert [future.result() for future in futures] == [1, 11, 1, 5]
+            tables.register("mine", lambda: 7)
+            assert ex.submit(tables.read, "mine").result() == 7
             json.JSONEncoder.default = lambda self, value: "odd"
             assert ex.submit(lambda: json.dumps(1j)).result() == '"odd"'
             math.sqrt = lambda x: square_root(abs(x))
@@ -192,23 +194,24 @@ def test_a_patch_of_an_installed_module_holds_until_it_is_undone(tmp_path, insta
 def test_modules_that_the_script_imports_for_their_effect_are_imported(project, installed, first, last):
     source = f"""
         {first}
-        import loud, mazes, own_format, plots, quiet, sys, tables, worlds
+        import caves, loud, mazes, own_format, plots, quiet, sys, tables, worlds
         {last}
         loud.VERSION, mazes.Maze, own_format.read, plots.draw
         with farcall.Executor(workers=1) as ex:
             assert list(ex.map(tables.read, ["quiet", "loud", "own"])) == [0, 0.0, "own"]
-            assert ex.submit(worlds.names).result() == (["maze"], ["Maze"])
+            assert ex.submit(worlds.names).result() == (["maze"], ["Cave", "Maze"])
             assert not ex.submit(lambda: "plots" in sys.modules).result()
     """
     worlds = """
         KNOWN = []
         def register(name): return lambda cls: KNOWN.append(name) or cls
         class World: pass
-        def names(): return KNOWN, [cls.__name__ for cls in World.__subclasses__()]
+        def names(): return KNOWN, sorted(cls.__name__ for cls in World.__subclasses__())
     """
     folder = project(
         worlds=worlds,
         mazes="from worlds import World, register\n@register('maze')\nclass Maze(World): pass",
+        caves="import worlds\nclass Cave(worlds.World): pass",
         own_format="import tables\ndef read(): return 'own'\ntables.register('own', read)",
         plots="import tables, worlds\ndef draw(): return worlds.names()",
     )

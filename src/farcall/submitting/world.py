@@ -19,13 +19,14 @@ from ..packing.parts import Packed
 from ..shipping.collecting import Collector
 from ..shipping.origins import private_origins
 from ..shipping.world import imports, libraries
+from ..shipping.world.adoption import baseline_of
 from ..shipping.world.applying import EARLIER, IMPORTED, PATCH, PLUG_IN, UNUSED_IMPORT, WorldPart
 from ..shipping.world.baselines import baselines
 from ..shipping.world.changes import Change, change_of_settings, packed_change
 from ..shipping.world.dependencies import libraries_under
 from ..shipping.world.edits import describe
 from ..shipping.world.graph import LinkGraph, LinkState
-from ..shipping.world.owners import is_own_module, library_of
+from ..shipping.world.owners import is_own_module, library_of, namespace_of
 from ..shipping.world.patches import Patch, Sweeper, is_standard
 from ..shipping.world.plug_ins import PlugIn, find_plug_ins
 from ..shipping.world.reach import ARGUMENTS, IMPORT, LIBRARY, NOT_IMPORTED, WHOLE, Link, Links
@@ -234,8 +235,20 @@ class WorldWatcher:
         self._plug_ins = find_plug_ins()
         for part in script_code():
             usage = usage_of(part.code)
-            assignments = usage._replace(chains=tuple(chain for chain in usage.chains if chain.is_assigned))
-            self._library_attributes |= Links().add_code(assignments, part.namespace).library_attributes
+            to_modules = [
+                chain for chain in usage.chains if chain.is_import or namespace_of(part.namespace.get(chain.start))
+            ]
+            assignments = usage._replace(chains=tuple(chain for chain in to_modules if chain.is_assigned))
+            links = Links().add_code(assignments, part.namespace)
+            self._library_attributes |= links.library_attributes
+            for module, name in links.found:
+                if (
+                    name in usage.assigned
+                    and (baseline := baseline_of(module))
+                    and name not in baseline.assigned_by_script
+                ):
+                    baseline.assigned_by_script.add(name)
+                    imports.count += 1
 
     def _renew(self) -> None:
         """Look at everything again, and start another world if anything has changed."""

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from ...packing.inspection.nature import ATOMS
 from ...packing.inspection.places import WatchedPlaces
 from ...packing.inspection.usage import usage_of
 from .edits import ATTRIBUTE, Edit
@@ -43,6 +44,8 @@ class Baseline:
         self._states = {name: GlobalState(module, name, self.value(name), contents) for name in self.names()}
         # False if farcall came after the import, and the states and the text are from then.
         self.was_seen = True
+        # The globals that a statement of the script assigns. Assigning the very object that is there leaves no trace.
+        self.assigned_by_script: set[str] = set()
         self.assumptions: dict[str, Assumption] = {}
         # By global: the modules whose import has changed it, as one does that registers something.
         self.extended_by: dict[str, set[str]] = {}
@@ -73,7 +76,8 @@ class Baseline:
         value, state = self.value(name), self.state(name)
         if name in self.assumptions and is_same(value, state.value):
             return self.assumptions[name].edits(value) + state.edits(value, slowly=slowly)
-        if value is not state.value and is_same(value, state.value) and name not in self.literals:
+        may_be_assigned = value is not state.value or (name in self.assigned_by_script and type(value) in ATOMS)
+        if may_be_assigned and is_same(value, state.value) and name not in self.literals:
             # The script has assigned what the module worked out here, and a worker may work out something else.
             return [rebinding(((ATTRIBUTE, name),), value)]
         return state.edits(value, slowly=slowly)

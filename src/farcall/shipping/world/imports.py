@@ -25,7 +25,7 @@ class _Importing(threading.local):
 
 
 importing = _Importing()
-# How many imports have ended.
+# How often a baseline has been made or amended.
 count = 0
 
 

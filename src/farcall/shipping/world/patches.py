@@ -1,4 +1,4 @@
-"""Finds the attributes of installed modules, and of their classes, in which the script has put its own code."""
+"""Finds where the script has put its own code in installed modules: in their globals, classes and tables."""
 
 import functools
 import gc
@@ -8,8 +8,9 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from ...packing.inspection.nature import ATOMS
 from ...packing.inspection.places import version_reader
-from .edits import ATTRIBUTE, Path
+from .edits import ATTRIBUTE, ITEM, Path
 from .owners import MACHINERY, SCRIPT_NAMES, is_users_class, is_users_namespace, library_of, namespace_of
 from .states import CACHED_FUNCTION
 
@@ -30,10 +31,10 @@ _HEAP_TYPE = 1 << 9
 
 class Patch(NamedTuple):
     module: str
-    # From the module to the attribute, which is its own or one of a class's.
+    # From the module to the attribute, or to the entry.
     path: Path
     value: object
-    # The dict that holds the attribute.
+    # The dict that holds it.
     namespace: dict[str, Any]
 
 
@@ -84,17 +85,28 @@ def _sweep_all(libraries: set[str]) -> Iterator[_Swept]:
 def _sweep(name: str, module: object) -> _Swept:
     namespace = namespace_of(module)
     spaces: dict[Path, dict[str, Any]] = {}
+    tables: dict[Path, dict[Any, Any]] = {}
     if namespace.get("__name__") == name and not is_users_namespace(namespace):
         spaces[()] = namespace
         for key, value in list(namespace.items()):
             if issubclass(type(value), type) and value.__flags__ & _HEAP_TYPE and vars(value).get("__module__") == name:
                 spaces[(ATTRIBUTE, key),] = gc.get_referents(vars(value))[0]
-    read_versions = version_reader(list(spaces.values()))
+            elif type(value) is dict and "__name__" not in value and not is_standard(library_of(name)):
+                tables[(ATTRIBUTE, key),] = value
+    read_versions = version_reader([*spaces.values(), *tables.values()])
     patches = [
         Patch(name, (*path, (ATTRIBUTE, key)), value, space)
         for path, space in spaces.items()
         for key, value in list(space.items())
         if _is_users_code(value) and key.strip("_")  # The interactive prompt keeps its last results in `_`.
+    ]
+    # A table that is not keyed by names is a cache.
+    patches += [
+        Patch(name, (*path, (ITEM, key)), value, table)
+        for path, table in tables.items()
+        if not ATOMS.issuperset(map(type, list(table.values())))
+        for key, value in list(table.items())
+        if type(key) is str and _is_users_code(value)
     ]
     return _Swept(module, read_versions, read_versions(), patches)
 

@@ -54,7 +54,9 @@ def find_plug_ins() -> list[PlugIn]:
             for start, registers in _effects(baseline.tree):
                 target = _module_behind(baseline.namespace.get(start), module)
                 if is_own_module(target):
-                    if not baseline.was_seen:  # Otherwise its effects were observed.
+                    # What an import that was seen has changed is known, apart from the subclasses that it has added.
+                    extended = baseline_of(target)
+                    if not baseline.was_seen or (extended and b"__subclasses__" in extended.text):
                         found.append(PlugIn(module, target))
                 elif target and (registers or (module in imported and module not in used)):
                     found.append(PlugIn(module, library_of(target)))

@@ -244,9 +244,9 @@ class GlobalState:
 
 
 def rebinding(path: Path, value: object) -> Edit:
-    """The edit that gives the attribute at `path` this value, or deletes it."""
-    name = path[-1][1]
-    return Edit(path[:-1], ATTRIBUTE, {}, (name,)) if value is ABSENT else Edit(path[:-1], ATTRIBUTE, {name: value})
+    """The edit that gives the attribute or item at `path` this value, or deletes it."""
+    kind, key = path[-1]
+    return Edit(path[:-1], kind, {}, (key,)) if value is ABSENT else Edit(path[:-1], kind, {key: value})
 
 
 def whole_content(path: Path, container: Any) -> Edit:
