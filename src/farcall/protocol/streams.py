@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from ..packing.randomness.copies import is_from_a_task
+
 # The stream of one task: the name and the seed's digest of each seeded library; a digest of the function; what stands
 # for the arguments; and for each of those libraries, the task's number among the identical calls since it was seeded.
 # It is a plain tuple because a batch has one for each task.
@@ -10,6 +12,8 @@ Stream = tuple[tuple[tuple[str, bytes], ...], bytes, object, tuple[int, ...]]
 
 # The calls of each journal have a series of numbers, and those without a journal have another.
 NUMBERS_IN_A_SERIES = 1 << 48
+# The label under which the journal knows that a task has drawn from a copy of one of the user's generators.
+DRAW_LABEL = "the use of its random generator"
 
 
 class Draw(NamedTuple):
@@ -22,6 +26,13 @@ class Draw(NamedTuple):
     state: bytes
     # Tells this copy from all others.
     copy: bytes
+
+    @property
+    def key(self) -> bytes:
+        """What the journal records under `DRAW_LABEL`. The token of a script's generator is new in each run."""
+        if isinstance(self.origin, str):
+            return self.state + self.origin.encode(errors="backslashreplace")
+        return self.state + self.origin if is_from_a_task(self.origin) else self.state
 
 
 def entropies(stream: Stream) -> Iterator[tuple[str, bytes]]:

@@ -42,6 +42,7 @@ class RandomLibrary(abc.ABC):
         self._seeds_of_saved_states: dict[Hashable, Seed | None] = {}
         # Set whenever the state of the process-wide generator is read, since numbers can be drawn from that too.
         self.was_read = False
+        self.position_at_import: object = None
 
     @property
     def seed(self) -> Seed | None:
@@ -123,6 +124,7 @@ outside_tasks: Callable[[], contextlib.AbstractContextManager[None]] = contextli
 
 
 def add_library(library: RandomLibrary) -> None:
+    library.position_at_import = library.position()
     libraries[library.name] = library
     _in_force.seeds = None
 

@@ -39,8 +39,7 @@ class Seeding:
             at_fork(before=self._note_fork)
         if not streams and self._started:
             self._start(None)
-        if note_use:
-            self._before = {library: _start_looking(library) for library in list(libraries.values())}
+        self._look_from_here()
 
     @property
     def looks_after_each_task(self) -> bool:
@@ -48,6 +47,8 @@ class Seeding:
 
     def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """The stream starts last of all, since whatever is loaded for the task may draw, or set a seed."""
+        if self._note_use and self._row() == 0:
+            self._look_from_here()
         if not self._streams:
             return function
 
@@ -74,7 +75,7 @@ class Seeding:
         if not self._note_use:
             return
         for library in list(libraries.values()):
-            if library in self._before and not _has_drawn(library, self._before[library]):
+            if not _has_drawn(library, self._before.get(library, library.position_at_import)):
                 continue
             for position in positions:
                 stream = self._streams[position] if self._streams else None
@@ -116,6 +117,10 @@ class Seeding:
                 library.set_state(state)
                 library.was_read = was_read
             self._start_libraries(but=known)
+
+    def _look_from_here(self) -> None:
+        if self._note_use:
+            self._before = {library: _start_looking(library) for library in list(libraries.values())}
 
     def _start(self, stream: Stream | None) -> None:
         earlier, self._started, self._stream = self._started, {}, stream
