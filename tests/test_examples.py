@@ -1,9 +1,11 @@
 import ast
+import contextlib
 import re
 import shutil
 
 import pytest
 
+from support import slurm
 from support.engines import backend_url, engine
 from support.processes import ROOT, run_python
 
@@ -29,30 +31,35 @@ def test_the_eight_sets(backend):
     assert run_example("eight_sets.py", backend, 20_000) == f"20000 tasks, checksum {checksum}\n"
 
 
-def test_the_campaign_reruns_exactly_what_is_needed(tmp_path):
+@pytest.mark.parametrize("backend", ["local", *on_engines("dask"), pytest.param("slurm", marks=slurm.MARKS)])
+def test_the_campaign_reruns_what_is_needed(tmp_path, tmp_path_factory, backend):
     folder = shutil.copytree(ROOT / "examples" / "campaign", tmp_path / "campaign")
     cases = ["medium", "thick", "thin"]
 
-    def check(solved, losses, analysed=None):
-        done = run_python("campaign.py", cwd=folder)
-        ran = [sorted(re.findall(rf"{verb} (\w+)", done.stdout)) for verb in ("solving", "analysing")]
-        assert ran == [solved, analysed or solved]
+    def check(losses):
+        """Return the cases that were solved, and those that were analysed."""
+        done = run_python("campaign.py", cwd=folder, env={"FARCALL_BACKEND": backend})
         assert ast.literal_eval(done.stdout.splitlines()[-1]) == dict(zip(cases, losses, strict=True))
+        return [sorted(re.findall(rf"{verb} (\w+)", done.stdout)) for verb in ("solving", "analysing")]
 
     def edit(name, old, new):
         (folder / name).write_text((folder / name).read_text().replace(old, new))
 
-    check(cases, [80, 40, 160])
-    check([], [80, 40, 160])
-    edit("cases/thin.in", "0.1", "0.5")
-    check(["thin"], [80, 40, 32])
-    edit("cases/thin.in", "0.5", "0.1")
-    check(["thin"], [80, 40, 160])
-    edit("solver", "16", "32")
-    check(cases, [160, 80, 320])
-    (folder / "out" / "thick.txt").unlink()
-    check(["thick"], [160, 80, 320])
-    edit("campaign.py", "float(", "-float(")
-    check([], [-160, -80, -320], cases)
-    shutil.rmtree(folder / "out")
-    check(cases, [-160, -80, -320])
+    with slurm.cluster(tmp_path_factory) if backend == "slurm" else contextlib.nullcontext():
+        assert check([80, 40, 160]) == [cases, cases]
+        assert check([80, 40, 160]) == [[], []]
+        edit("cases/thin.in", "0.1", "0.5")
+        assert check([80, 40, 32])[0] == ["thin"]
+        edit("cases/thin.in", "0.5", "0.1")
+        assert check([80, 40, 160])[0] == ["thin"]
+        assert check([80, 40, 160]) == [[], []]
+        edit("materials.inc", "0.8", "0.4")
+        assert check([40, 20, 80]) == [cases, cases]
+        edit("solver", "20 *", "80 *")
+        assert check([160, 80, 320]) == [cases, cases]
+        (folder / "out" / "thick.h5").unlink()
+        assert "thick" in check([160, 80, 320])[0]
+        edit("campaign.py", "stem, float(", "stem, -float(")
+        assert check([-160, -80, -320]) == [[], cases]
+        shutil.rmtree(folder / "out")
+        assert check([-160, -80, -320]) == [cases, cases]

@@ -3,20 +3,25 @@
 import subprocess
 from pathlib import Path
 
+import h5py
+
 import farcall
 
 
 def solve(case):
-    output = Path("out", case.stem + ".txt")
+    output = Path("out", case.stem + ".h5")
     output.parent.mkdir(exist_ok=True)
     print("solving", case.stem)
-    subprocess.run(["./solver", case, output], check=True)
+    loss = float(subprocess.check_output(["./solver", case]))
+    with h5py.File(output, "w") as file:
+        file["loss"] = loss
     return output
 
 
 def analyse(output):
     print("analysing", output.stem)
-    return output.stem, float(output.read_text())
+    with h5py.File(output) as file:
+        return output.stem, float(file["loss"][()])
 
 
 with farcall.Executor(journal="campaign.farcall") as ex:

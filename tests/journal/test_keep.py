@@ -89,6 +89,7 @@ def test_results_outlast_a_changed_file_and_no_two_calls_get_the_same_one(job):
     (job.folder / "in.txt").write_text("a # a comment")
     farcall("keep", job.journal)
     assert job.run(FILES, 1, 2) == (first, [], "")
+    assert job.run(FILES, 1, 2) == (first, [], "")
     unchecked = FILES.replace("ex.map", "ex.options(check_files=False).map")
     more = job.run(unchecked, 1, 4).value[:4]
     assert more[:2] == first[:2] and len(set(more)) == 4

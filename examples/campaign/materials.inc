@@ -1,0 +1,1 @@
+conductivity 0.8
