@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 
 from ..errors import JournalError
 from ..system.disk import is_on_network, sync
-from ..system.private import private_opener
 from ..system.turns import try_lock_for_this_process
 from ..work.tally import Activity, Tally
 from . import schema
@@ -34,7 +33,7 @@ _ID_SPREAD = 1 << 32
 _LAST_SOUND_ID = (1 << 63) - (1 << 48)
 
 
-class Place(NamedTuple):
+class RecordedPlace(NamedTuple):
     """Where a record or a move puts some results, as in the tables `calls` and `moves`."""
 
     first: int
@@ -84,6 +83,10 @@ def _exists(path: Path) -> bool:
     return path.exists() and (not path.is_file() or path.stat().st_size > 0)
 
 
+def _open_private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
 def _take_lock(path: Path, undo: contextlib.ExitStack) -> None:
     in_use = f"{path} is in use by another run. Wait for it to end, or give this run another journal."
     if path in schema.open_here:
@@ -93,7 +96,7 @@ def _take_lock(path: Path, undo: contextlib.ExitStack) -> None:
     values = schema.values_folder(path)
     values.mkdir(0o700, parents=True, exist_ok=True)
     make_private(path)
-    lock = undo.enter_context(open(values / "lock", "ab", opener=private_opener))  # noqa: SIM115
+    lock = undo.enter_context(open(values / "lock", "ab", opener=_open_private))  # noqa: SIM115
     if not try_lock_for_this_process(lock):
         raise JournalError(in_use)
     schema.open_here.add(path)
@@ -203,7 +206,7 @@ class Database:
             update = "UPDATE runs SET updated = ?, state = ?, waiting = ? WHERE id = ?"
             database.execute(update, (time.time(), state, storable(waiting), self.run))
 
-    def earlier_places(self, family: bytes) -> list[Place]:
+    def earlier_places(self, family: bytes) -> list[RecordedPlace]:
         """The family's records and moves, oldest first."""
         query = (
             "SELECT id, 1, id, count, series, start, extent, NULL AS move, plain IS NOT NULL FROM calls"
@@ -213,7 +216,9 @@ class Database:
         )
         with schema.as_journal_error(self.path, "read"), self._in_use:
             rows = self._connection.execute(query, {"family": family, "id": self.first_new_id, "run": self.run})
-            return [Place(*row[2:]) for row in rows if all(type(value) is int for value in row[:7]) and row[3] > 0]
+            return [
+                RecordedPlace(*row[2:]) for row in rows if all(type(value) is int for value in row[:7]) and row[3] > 0
+            ]
 
     def drop_moves(self, moves: Iterable[int]) -> None:
         """Have the next commit delete these. Any thread may call it."""

@@ -21,7 +21,7 @@ SELECT name, run FROM vouched WHERE typeof(run) = 'integer' AND NOT EXISTS (
 """
 
 
-class _Use(NamedTuple):
+class _LatestUse(NamedTuple):
     """Where a run used a result. These sort in the order of the script's calls."""
 
     run: int
@@ -30,7 +30,7 @@ class _Use(NamedTuple):
 
 
 class _Candidate(NamedTuple):
-    use: _Use
+    use: _LatestUse
     result: int
     record: int
     # Its whole key, code included.
@@ -99,7 +99,7 @@ class Keeping:
             for result, key in enumerate(keys, record.id):
                 if entry := self._latest_uses.at(result):
                     run, stage, shift = entry[2]
-                    use = _Use(run, stage, result - shift)
+                    use = _LatestUse(run, stage, result - shift)
                     found[without_code(key)].append(_Candidate(use, result, record.id, (record.family, key)))
         index: dict[Key, collections.deque[_Candidate] | None] = {}
         for key, candidates in found.items():

@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ..planning.intervals import IndexSet, RunMap
-from .database import Database, Place
+from .database import Database, RecordedPlace
 from .records import Record
 
 log = logging.getLogger("farcall")
@@ -226,7 +226,7 @@ class Recall:
         return None
 
 
-def _outdated_moves(places: Sequence[Place]) -> set[int]:
+def _outdated_moves(places: Sequence[RecordedPlace]) -> set[int]:
     """The moves that say nothing any more, as later ones have taken all their results and all their places."""
     outdated: set[int] = set()
     results, rows = IndexSet(), collections.defaultdict[int, IndexSet](IndexSet)

@@ -31,7 +31,7 @@ class Pruned(NamedTuple):
     bytes: int
 
 
-class Kept(NamedTuple):
+class KeepRequest(NamedTuple):
     # Empty for all.
     names: list[str]
     has_earlier_formats: bool
@@ -72,7 +72,7 @@ def forget(journal: "str | os.PathLike[str]", stage: str) -> int:
         return _drop(database, doomed)
 
 
-def keep(journal: "str | os.PathLike[str]", stages: Sequence[str]) -> Kept:
+def keep(journal: "str | os.PathLike[str]", stages: Sequence[str]) -> KeepRequest:
     """Have the next start of the script take the recorded results of these stages, or of all, by their arguments."""
     path = Path(journal).resolve()
     with _writing(path) as (database, _), database:
@@ -87,7 +87,7 @@ def keep(journal: "str | os.PathLike[str]", stages: Sequence[str]) -> Kept:
         database.executemany("INSERT INTO vouched SELECT coalesce(max(id), 0), ? FROM runs", rows)
         query = "SELECT name FROM calls WHERE id < (SELECT max(first_id) FROM upgrade) AND plain NOTNULL"
         earlier = {name for (name,) in database.execute(query)}
-        return Kept(sorted(names), has_earlier_formats=bool(earlier & (names or known)))
+        return KeepRequest(sorted(names), has_earlier_formats=bool(earlier & (names or known)))
 
 
 def prune(journal: "str | os.PathLike[str]") -> Pruned:

@@ -14,7 +14,7 @@ from ..shipping.sources import Source
 from ..system.foreign_paths import relative
 from .errors import Unstable
 from .project import Project
-from .reach import Reach
+from .reach import SourceReach
 
 # With one of these, code can reach a module's function without spelling out its name.
 _REFLECTION = frozenset(
@@ -74,7 +74,7 @@ class CodeDigests:
         self._known: dict[str, bytes] = {}
         self._parts: dict[Source, list[_Part]] = {}
         self._data: dict[Snapshot, bytes] = {}
-        self._reach = Reach()
+        self._reach = SourceReach()
 
     def of_module(self, module: str) -> bytes:
         """A digest of a private module and all that it can reach; empty for any other module.

@@ -77,7 +77,7 @@ class Uses:
         return bool(members & _IMPORTING_MEMBERS or libraries & _IMPORTING_LIBRARIES)
 
 
-class Reach:
+class SourceReach:
     """Answers for any module, and reads each source once."""
 
     def __init__(self) -> None:
