@@ -41,11 +41,11 @@ def _write_decimal(decimal: Any, name: str, value: Any) -> None:
 
 
 def _stamp_decimal(decimal: Any) -> Callable[[], object]:
-    traps = decimal.getcontext().copy().traps
+    first = decimal.getcontext().copy()
 
     def stamp() -> object:
         c = decimal.getcontext()
-        return c.prec, c.rounding, c.Emin, c.Emax, c.capitals, c.clamp, c.traps == traps
+        return c.prec, c.rounding, c.Emin, c.Emax, c.capitals, c.clamp, c.traps == first.traps
 
     return stamp
 
