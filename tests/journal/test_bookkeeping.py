@@ -157,3 +157,22 @@ def test_two_copies_of_a_journal_never_give_out_the_same_id(journal):
             ex.submit(abs, 1)
     (first, own), (same, other) = (query(copy, "SELECT id FROM calls ORDER BY id") for copy in copies)
     assert first == same and own != other
+
+
+@pytest.mark.slow
+def test_a_notebooks_cell_can_be_run_again_and_kept_across_one_edit(tmp_path):
+    nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
+
+    def cell(size):
+        return (
+            f"def draw(): return os.urandom({size})\n"
+            "ex = farcall.Executor(workers=1, journal='run.farcall', progress=False)\n"
+            "drawn.append(ex.submit(draw).result())"
+        )
+
+    keep = "ex.shutdown(); assert cli.main(['keep', 'run.farcall']) == 0"
+    check = "assert list(map(len, drawn)) == [4, 4, 5, 5, 7] and len(set(drawn)) == 3, drawn; ex.shutdown()"
+    sources = ["import os, farcall; from farcall import cli; drawn = []", cell(4), cell(4), cell(5), keep]
+    cells = [nbformat.v4.new_code_cell(source) for source in (*sources, cell(6), cell(7), check)]
+    resources = {"metadata": {"path": str(tmp_path)}}
+    nbclient.NotebookClient(nbformat.v4.new_notebook(cells=cells), timeout=100, resources=resources).execute()
