@@ -149,3 +149,29 @@ def test_an_edit_to_the_analysis_reruns_no_simulation(tmp_path):
     again = job.run(source)
     assert again.value == [text * 2 for text in first]
     assert "the function reduce in lab/post.py differs" in again.stderr and "simulate" not in again.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("package", ["", "lab"])
+def test_a_module_that_registers_itself_counts_for_the_tasks_that_use_the_table(tmp_path, package):
+    start, imports = (f"{package}.", f"from {package} import") if package else ("", "import")
+    source = f"""
+        {imports} sim, plug
+        with farcall.Executor(workers=1, journal="run.farcall", progress=False) as ex:
+            print([ex.submit(task).result() for task in (sim.run, lambda: sim.TABLE["model"](), sim.first_kind)])
+    """
+    table = """
+        TABLE, KINDS = {}, []
+        class Base:
+            def __init_subclass__(cls): KINDS.append(cls)
+        def register(function): TABLE[function.__name__] = function
+        def run(): return TABLE["model"]()
+        def first_kind(): return KINDS[0].value
+    """
+    job = Job(tmp_path)
+    write_script(tmp_path, "", "lab/__init__.py")
+    write_script(tmp_path / package, table, "sim.py")
+    for value in 1, 22:
+        plug = f"from {start}sim import *\n@register\ndef model(): return {value}\nclass Kind(Base): value = {value}"
+        write_script(tmp_path / package, plug, "plug.py")
+        assert job.run(source).value == [value] * 3

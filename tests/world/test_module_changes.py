@@ -331,3 +331,33 @@ def test_the_check_for_changes_does_not_read_a_large_dict_again(project):
             assert ex.submit(lambda: (TABLE["5"], large.TABLE[7])).result() == ([5, 1], 0.5)
     """
     run_script(project(large="TABLE = {n: n for n in range(200_000)}\ndef size(): return len(TABLE)"), source)
+
+
+def test_methods_named_like_reflection_and_a_librarys_own_objects_reach_nothing_more(project):
+    source = """
+        import farcall, net, numpy, sqlite3
+        net.LINK = sqlite3.connect(":memory:")
+        numpy.mgrid.sparse = [sqlite3.connect(":memory:")]
+        with farcall.Executor(workers=1) as ex:
+            assert ex.submit(net.score).result() == (1, 2, "json", [0, 1])
+    """
+    net = """
+        import importlib
+        from numpy import mgrid
+        class Net:
+            def eval(self): return 1
+            def modules(self): return 2
+        def score(): return Net().eval(), Net().modules(), importlib.import_module("json").__name__, mgrid[:2].tolist()
+    """
+    run_script(project(net=net), source)
+
+
+def test_a_plug_in_is_not_imported_in_the_middle_of_its_package(project):
+    source = """
+        import farcall, lab
+        with farcall.Executor(workers=1) as ex:
+            assert ex.submit(lab.names).result() == ["kinds"]
+    """
+    package = "from . import table\nNAME = 'kinds'\nfrom . import kinds\ndef names(): return table.NAMES"
+    kinds = "from lab import NAME, table\ntable.NAMES.append(NAME)"
+    run_script(project(lab____init__=package, lab__table="NAMES = []", lab__kinds=kinds), source)

@@ -172,7 +172,8 @@ class WorldWatcher:
             ]
             if ARGUMENTS in reached:
                 found.append(("sys.argv", sys.argv[1:]))
-            return found + [(f"the plug-in {name}", sys.modules.get(name)) for name in self._own_plug_ins(reached)]
+            plug_ins = self._own_plug_ins(links, reached)
+            return found + [(f"the plug-in {name}", sys.modules.get(name)) for name in plug_ins]
 
     def start_again(self) -> None:
         """After a reload."""
@@ -334,13 +335,13 @@ class WorldWatcher:
                 for change in earlier:
                     self._send(set(), change.packed)
                 parts.append(WorldPart(EARLIER, module, [change.part.encode() for change in earlier if change.part]))
-        if parts and any(name == IMPORT for _, name in self._reached):
-            parts.append(WorldPart(IMPORTED, "", sorted(name for name in baselines if name in sys.modules)))
         for plug_in in self._plug_ins_for(self._reached):
             self._send({plug_in.module}, None)
             parts.append(
                 WorldPart(PLUG_IN if plug_in.extends else UNUSED_IMPORT, plug_in.extends or "sys", plug_in.module)
             )
+        if parts and any(name == IMPORT for _, name in self._reached):
+            parts.append(WorldPart(IMPORTED, "", sorted(name for name in baselines if name in sys.modules)))
         encoded = [part.encode() for part in parts]
         return {data: self._blobs.get(data) or self._store.add([data], linger=False)[0] for data in encoded}
 
@@ -370,9 +371,11 @@ class WorldWatcher:
                 found.append(PlugIn(module, extends))
         return list(dict.fromkeys(found))
 
-    def _own_plug_ins(self, reached: dict[Link, LinkState]) -> set[str]:
+    def _own_plug_ins(self, start: set[Link], reached: dict[Link, LinkState]) -> set[str]:
+        """Those that the modules of `start` do not import. Reaching one through a table does not put it in a key."""
+        imported = self._graph.closure((module, IMPORT) for module, _ in start if is_own_module(module))
         names = {plug_in.module for plug_in in self._plug_ins_for(reached)}
-        return {name for name in names if is_own_module(name) and (name, IMPORT) not in reached}
+        return {name for name in names if is_own_module(name) and (name, IMPORT) not in imported}
 
 
 def _link_to(module: str, name: str) -> Link:

@@ -48,6 +48,18 @@ def _imports(code: types.CodeType) -> Iterator[tuple[str, tuple[str, ...], str |
             yield from _scan(constant)
 
 
+@functools.lru_cache(maxsize=4096)
+def imports_by_computed_name(code: types.CodeType) -> bool:
+    """Whether `code`, or code nested in it, uses an importing function with anything but a literal name."""
+    steps = [step for step in dis.get_instructions(code) if step.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
+    for at, step in enumerate(steps):
+        if step.opname in _NAME_LOADS and step.argval in IMPORTERS:
+            name = _text(steps[at + 1])
+            if not (name and all(part.isidentifier() for part in name.lstrip(".").split("."))):
+                return True
+    return any(imports_by_computed_name(inner) for inner in code.co_consts if isinstance(inner, types.CodeType))
+
+
 def _text(step: dis.Instruction) -> str | None:
     return step.argval if step.opname == "LOAD_CONST" and isinstance(step.argval, str) else None
 

@@ -19,9 +19,9 @@ from .baselines import Assumption, Baseline, baselines, current_baseline
 from .changes import change_of
 from .edits import ATTRIBUTE, Edit
 from .owners import home_of, is_own_module, is_users_class, namespace_of
-from .reach import WHOLE, Link, Links, links_of_global
+from .reach import ANY_MODULE, WHOLE, Link, Links, links_of_global
 from .script import ScriptCode, script_code
-from .states import may_change_within, rebinding, state_fields, whole_value
+from .states import is_a_librarys, may_change_within, rebinding, state_fields, whole_value
 
 _DYNAMIC = frozenset({"setattr", "vars", "__dict__", "globals", "patch", "exec"})
 
@@ -69,7 +69,11 @@ class _Touched:
         self.globals: set[Link] = set(start.found)
         pending = list(start.found)
         for module, name in pending:
-            if name == WHOLE or not name.startswith("<"):
+            if (module, name) == ANY_MODULE:
+                wholes = {(each, WHOLE) for each in list(sys.modules) if is_own_module(each)} - self.globals
+                pending += wholes
+                self.globals |= wholes
+            elif name == WHOLE or not name.startswith("<"):
                 links = links_of_global(module, name)
                 self.assigned |= links.assigned
                 names |= links.names
@@ -94,7 +98,7 @@ def _assumption(baseline: Baseline, name: str, touched: _Touched) -> Assumption 
     if issubclass(type(value), type | types.FunctionType) and home_of(value):
         fields = _fields_that_may_differ(value, touched) if id(value) in touched.values else []
         return Assumption(functools.partial(_with_fields, name, fields), assigned) if fields else None
-    if may_change_within(value) and id(value) in touched.values:
+    if may_change_within(value) and not is_a_librarys(name, value) and id(value) in touched.values:
         return Assumption(functools.partial(whole_value, path), assigned)
     if touched.is_dynamic and (baseline.module, WHOLE) in touched.globals and not _is_imported(value):
         return Assumption(lambda now: [rebinding(path, now)], assigned)

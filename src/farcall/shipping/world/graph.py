@@ -12,9 +12,12 @@ from .adoption import baseline_of
 from .baselines import baselines
 from .changes import Change, change_of
 from .owners import is_own_module, library_of, namespace_of
-from .reach import ARGUMENTS, IMPORT, LIBRARY, NOT_IMPORTED, WHOLE, Link, Links, links_of_global
+from .reach import ANY_MODULE, ARGUMENTS, IMPORT, LIBRARY, NOT_IMPORTED, WHOLE, Link, Links, links_of_global
 from .states import GlobalState
 
+# Before the name of a global that an import uses. What that leads to counts, but its present value does not.
+_AT_IMPORT = "@"
+_NOWHERE = WatchedPlaces()
 _REFLECTION = frozenset({"getattr", "vars", "__dict__", "globals", "eval", "*"})
 
 
@@ -69,6 +72,10 @@ class LinkGraph:
     def _look_at(self, link: Link) -> LinkState:
         module, name = link
         places = WatchedPlaces()
+        if link == ANY_MODULE:
+            return _unchanging((each, WHOLE) for each in list(sys.modules) if is_own_module(each))
+        if name.startswith(_AT_IMPORT):
+            return _unchanging(map(_at_import, links_of_global(module, name.removeprefix(_AT_IMPORT)).found))
         if name == NOT_IMPORTED:
             return _unchanging(self._named_in_source(module))
         if name == LIBRARY or link == ARGUMENTS or not (baseline := baseline_of(module)):
@@ -98,33 +105,44 @@ class LinkGraph:
         """A worker imports the module itself. That uses its libraries, and the changes that were in force here."""
         baseline = baselines[module]
         used = Links().add_code(usage_of_statements(baseline.code), baseline.namespace).found
-        pending = list(used)
-        for other, name in pending:
-            if is_own_module(other) and name not in (IMPORT, NOT_IMPORTED):
-                pending += (new := links_of_global(other, name).found - used)
-                used |= new
-        links = {link for link in used if link[1] in (IMPORT, LIBRARY) or link == ARGUMENTS}
+        links = set(map(_at_import, used))
         if is_own_module(package := module.rpartition(".")[0]):
             links.add((package, IMPORT))
-        return _unchanging(links)._replace(earlier=tuple(c for link, c in baseline.earlier.items() if link in used))
+        state = self._known[module, IMPORT] = _unchanging(links)  # Already, since the links may lead back here.
+        if not baseline.earlier:
+            return state
+        reached = self.closure(links)
+        is_any = ANY_MODULE in used
+        earlier = [change for link, change in baseline.earlier.items() if is_any or _at_import(link) in reached]
+        self._known[module, IMPORT] = state._replace(earlier=tuple(earlier))
+        return self._known[module, IMPORT]
 
     def _named_in_source(self, module: str) -> set[Link]:
         """For a module that only tasks import, the globals of other modules whose names are words of its source."""
-        snapshots = self._collector().closure([module])
-        sources = [source for snapshot in snapshots for source in snapshot.sources]
-        text = b"\n".join(source.text for source in sources if source.module not in sys.modules).decode(
-            errors="replace"
-        )
-        words = set(re.findall(r"\w+|(?<=import )\*", text))
-        links = {(library_of(name), LIBRARY) for snapshot in snapshots for name in snapshot.imports}
+        sources = {each.module: each for snapshot in self._collector().closure([module]) for each in snapshot.sources}
+        names, words = [module], set[str]()
+        for name in names:
+            if name not in sys.modules and (source := sources.get(name)):
+                words.update(re.findall(r"\w+|(?<=import )\*", source.text.decode(errors="replace")))
+                imported = sources.keys() if source.computes_an_import else {*source.imports(), name.rpartition(".")[0]}
+                names += imported - set(names)
+        links = {(library_of(name), LIBRARY) for name in names if name and library_of(name) not in sources}
         if not words.isdisjoint({"argv", "parse_args", "parse_known_args"}):
             links.add(ARGUMENTS)
-        for source in sources:
-            if is_own_module(source.module) and source.module.rpartition(".")[2] in words:
-                names = words.intersection(namespace_of(sys.modules[source.module]))
-                links.update((source.module, name) for name in (names if words.isdisjoint(_REFLECTION) else [WHOLE]))
+        # It may get at one module through another, as in `model.config.SCALE`.
+        for name in sources:
+            if is_own_module(name) and (name in names or name.rpartition(".")[2] in words):
+                named = words.intersection(namespace_of(sys.modules[name]))
+                links.update((name, each) for each in (named if words.isdisjoint(_REFLECTION) else [WHOLE]))
         return links
 
 
+def _at_import(link: Link) -> Link:
+    module, name = link
+    if link == ANY_MODULE or name == NOT_IMPORTED:  # A worker's import finds those as it goes.
+        return "sys", LIBRARY
+    return link if name in (IMPORT, LIBRARY) or link == ARGUMENTS else (module, _AT_IMPORT + name)
+
+
 def _unchanging(links: Iterable[Link]) -> LinkState:
-    return LinkState(frozenset(links), WatchedPlaces(), lambda: True, [])
+    return LinkState(frozenset(links), _NOWHERE, lambda: True, [])

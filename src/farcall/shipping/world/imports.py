@@ -32,31 +32,40 @@ count = 0
 @contextlib.contextmanager
 def watching(module: types.ModuleType, text: bytes) -> Iterator[None]:
     """Around running the module's code, which is `text`."""
-    name = name_of(module)
+    name, left_over = name_of(module), dict(namespace_of(module))
     if not importing.depth:
-        importing.has_submitted = False
-        importing.earlier = {
-            (baseline.module, changed): change_of(baseline, changed)
-            for baseline in _all_but(name)
-            for changed in baseline.changed_names()
-        }
-    left_over = dict(namespace_of(module))
+        importing.has_submitted, importing.earlier = False, {}
+        with sparing_the_import():
+            for baseline in _all_but(name):
+                for changed in baseline.changed_names():
+                    importing.earlier[baseline.module, changed] = change_of(baseline, changed)
     importing.depth += 1
     try:
         yield
     finally:
         importing.depth -= 1
     if sys.modules.get(name) is module and is_own_module(name):
-        baseline = note_import(name, text, [baselines[other].state(each) for other, each in importing.earlier])
-        baseline.earlier = {link: change for link, change in importing.earlier.items() if change}
-        # A reload leaves what the source does not bind, and a worker will not have that.
-        for each in baseline.names():
-            if each in left_over and left_over[each] is baseline.value(each) and each not in baseline.code.co_names:
-                baseline.disown(each)
-        if not importing.has_submitted:
-            _note_effects(baseline)
+        with sparing_the_import():
+            _note_end(name, text, left_over)
     if not importing.depth:
         importing.earlier = {}
+
+
+def sparing_the_import() -> contextlib.suppress:
+    """An object that cannot be looked at must not break an import. It is looked at again if a task can reach it."""
+    return contextlib.suppress(Exception)
+
+
+def _note_end(module: str, text: bytes, left_over: dict[str, object]) -> None:
+    """`left_over` has the globals from before a reload."""
+    baseline = note_import(module, text, [baselines[other].state(each) for other, each in importing.earlier])
+    baseline.earlier = {link: change for link, change in importing.earlier.items() if change}
+    # A reload leaves what the source does not bind, and a worker will not have that.
+    for name in baseline.names():
+        if name in left_over and left_over[name] is baseline.value(name) and name not in baseline.code.co_names:
+            baseline.disown(name)
+    if not importing.has_submitted:
+        _note_effects(baseline)
 
 
 def note_import(module: str, text: bytes, older: Sequence[GlobalState] = ()) -> Baseline:

@@ -44,6 +44,12 @@ def _is_own_file(path: str) -> bool:
     return not is_installed(path) and not is_recorded_file(path)
 
 
+def is_library(namespace: dict[str, Any]) -> bool:
+    """Whether these are the globals of a module that is installed or built in."""
+    path = namespace.get("__file__")
+    return not _is_own_file(path) if type(path) is str else namespace.get("__name__") in sys.builtin_module_names
+
+
 def is_own_module(name: str) -> bool:
     """Whether a module that has been imported under this name is the user's."""
     namespace = namespace_of(sys.modules.get(name))

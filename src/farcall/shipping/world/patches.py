@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ...packing.inspection.nature import ATOMS
 from ...packing.inspection.places import version_reader
 from .edits import ATTRIBUTE, ITEM, Path
-from .owners import MACHINERY, SCRIPT_NAMES, is_users_class, is_users_namespace, library_of, namespace_of
+from .owners import MACHINERY, SCRIPT_NAMES, is_library, is_users_class, is_users_namespace, library_of, namespace_of
 from .states import CACHED_FUNCTION
 
 # Their attributes are the process's hooks and streams, and no part of an answer.
@@ -86,7 +86,7 @@ def _sweep(name: str, module: object) -> _Swept:
     namespace = namespace_of(module)
     spaces: dict[Path, dict[str, Any]] = {}
     tables: dict[Path, dict[Any, Any]] = {}
-    if namespace.get("__name__") == name and not is_users_namespace(namespace):
+    if namespace.get("__name__") == name and is_library(namespace):
         spaces[()] = namespace
         for key, value in list(namespace.items()):
             if issubclass(type(value), type) and value.__flags__ & _HEAP_TYPE and vars(value).get("__module__") == name:

@@ -14,7 +14,7 @@ from itertools import compress
 from typing import Any
 
 from ...packing.inspection import nature
-from ...packing.inspection.imports import imported_by
+from ...packing.inspection.imports import IMPORTERS, imported_by, imports_by_computed_name
 from ...packing.inspection.usage import Chain, Usage, usage_of
 from ..origins import private_origins
 from .owners import (
@@ -38,9 +38,9 @@ IMPORT, NOT_IMPORTED = "<import>", "<not imported>"
 # With the top-level name of an installed package or of a standard module.
 LIBRARY = "<library>"
 ARGUMENTS: Link = ("sys", "<argv>")
+ANY_MODULE: Link = ("sys", "<modules>")
 
-_REFLECTION = frozenset({"globals", "eval", "exec", "f_globals", "__globals__"})
-_IMPORTING = frozenset({"import_module", "__import__", "modules"})
+_REFLECTING_FUNCTIONS, _REFLECTING_ATTRIBUTES = ("globals", "eval", "exec"), frozenset({"f_globals", "__globals__"})
 _PARSING = frozenset({"parse_args", "parse_known_args", "parse_intermixed_args"})
 # Their objects lead to the whole process, and to nothing of it that a task would have.
 _DEAD_ENDS = frozenset({"logging", "threading", "concurrent", "asyncio", "multiprocessing", "weakref", *MACHINERY})
@@ -117,7 +117,7 @@ class Links:
             self._pending += (obj.__defaults__, obj.__kwdefaults__, vars(obj))
             if is_own_module(module := str(obj.__globals__.get("__name__"))):
                 self.found.add((module, IMPORT))
-            if not _IMPORTING.isdisjoint(usage_of(obj.__code__).names):
+            if not usage_of(obj.__code__).names.isdisjoint(IMPORTERS):
                 self._imports_by_name(obj)
         else:
             self.found.add((library_of(str(obj.__globals__.get("__name__"))), LIBRARY))
@@ -128,14 +128,16 @@ class Links:
         """It may import what it names, and by a computed name any of the user's modules."""
         for name in imported_by(function.__code__, function.__globals__.get("__package__")):
             self._import(Chain(name, ()), None)
-        self.found.update((name, WHOLE) for name in list(sys.modules) if is_own_module(name))
+        if imports_by_computed_name(function.__code__):
+            self.found.add(ANY_MODULE)
 
     def _code(self, usage: Usage, namespace: dict[str, Any], cells: dict[str, list[Any]]) -> None:
         self.assigned |= usage.assigned
         self.names |= usage.names
         module = str(namespace.get("__name__"))
         is_module = is_own_module(module) and namespace_of(sys.modules[module]) is namespace
-        if is_module and not _REFLECTION.isdisjoint(usage.names):
+        reflects = any(chain.start in _REFLECTING_FUNCTIONS for chain in usage.chains)
+        if is_module and (reflects or not _REFLECTING_ATTRIBUTES.isdisjoint(usage.names)):
             self.found.add((module, WHOLE))
         if not _PARSING.isdisjoint(usage.names):
             self.found.add(ARGUMENTS)
@@ -205,6 +207,8 @@ class Links:
             owner = namespace.get(attribute)
             if owner is sys.argv:
                 self.found.add(ARGUMENTS)
+            elif owner is sys.modules:
+                self.found.add(ANY_MODULE)
             elif namespace_of(owner):
                 self.found.add((library_of(name_of(owner)), LIBRARY))
 

@@ -45,9 +45,10 @@ class _EndingSpec(ModuleSpec):
             self.__class__ = ModuleSpec  # type: ignore[assignment]
             text = vars(self).pop("text")
             if is_own_module(self.name):
-                from .imports import note_import
+                from .imports import note_import, sparing_the_import
 
-                note_import(self.name, text).was_seen = False
+                with sparing_the_import():
+                    note_import(self.name, text).was_seen = False
 
 
 _recorder = _ImportRecorder()
@@ -66,8 +67,10 @@ def start() -> None:
             spec.__class__ = _EndingSpec
     if finished:
         from .adoption import adopt
+        from .imports import sparing_the_import
 
-        adopt(finished)
+        with sparing_the_import():
+            adopt(finished)
     variables.start(own)
 
 

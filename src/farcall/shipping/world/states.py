@@ -7,8 +7,8 @@ import gc
 import io
 import itertools
 import operator
+import sys
 import types
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from ...packing.inspection.places import LARGE, WatchedPlaces
 from ...packing.parts import pack
 from ...packing.state import native_base, slot_descriptors
 from .edits import ATTRIBUTE, CONTENT, ITEM, PROXIED, Edit, Path, Step, fields_of
-from .owners import home_of, is_users_class, is_users_namespace
+from .owners import home_of, is_library, is_users_class, is_users_namespace, namespace_of
 
 ABSENT = object()
 
@@ -38,7 +38,17 @@ _RECORDS = {("types", "SimpleNamespace"), ("argparse", "Namespace")}
 # Their objects belong to the process, describe types, or change only by caching.
 _STATELESS_LIBRARIES = frozenset(
     {"_abc", "_thread", "threading", "multiprocessing", "concurrent", "asyncio", "logging", "loguru", "os", "farcall"}
-    | {"typing", "typing_extensions", "dataclasses", "__future__", "pathlib", "weakref", "_weakrefset", "sqlite3"}
+    | {
+        "typing",
+        "typing_extensions",
+        "inspect",
+        "dataclasses",
+        "__future__",
+        "pathlib",
+        "weakref",
+        "_weakrefset",
+        "sqlite3",
+    }
 )
 
 
@@ -83,7 +93,7 @@ class GlobalState:
         self.places = WatchedPlaces()
         self.slow_checks: list[Callable[[], bool]] = []
         seen: dict[int, object] = {}
-        pending: list[tuple[Path, object]] = [(self._path, value)]
+        pending: list[tuple[Path, object]] = [] if is_a_librarys(name, value) else [(self._path, value)]
         for path, obj in pending:
             if type(obj) not in nature.ATOMS and id(obj) not in seen and obj is not ABSENT:
                 seen[id(obj)] = obj
@@ -287,6 +297,15 @@ def may_change_within(value: object) -> bool:
     return _kind_of(type(value)) in (_Makeup.OPEN, _Makeup.ARRAY, _Makeup.OPAQUE)
 
 
+def is_a_librarys(name: str, value: object) -> bool:
+    """Whether a global is only a library's object of that name, as after `from scipy.stats import norm`."""
+    if _kind_of(type(value)) is not _Makeup.OPAQUE:
+        return False
+    parts = str(type(value).__module__).split(".")
+    homes = [namespace_of(sys.modules.get(".".join(parts[:end]))) for end in range(1, len(parts) + 1)]
+    return any(home.get(name) is value and is_library(home) for home in homes)
+
+
 def _is_bookkeeping(name: str, value: object) -> bool:
     is_reserved = name.startswith("_") and name.endswith("_")
     is_method = type(value) is types.FunctionType or type(value) in _WRAPPERS
@@ -353,10 +372,12 @@ def _makeup_of(cls: type) -> _Makeup:
     if (
         nature.is_immutable(cls)
         or issubclass(cls, types.ModuleType | enum.Enum | io.IOBase)
-        or cls.__module__ in ("builtins", "types")
+        or cls.__module__ in ("builtins", "types", "collections.abc")
         or nature.library_of(cls) in _STATELESS_LIBRARIES
         or nature.is_native_code(cls)
     ):
+        return _Makeup.NONE
+    if cls.__module__ == "itertools":  # Python warns when one is pickled, and from 3.14 on cannot do it.
         return _Makeup.NONE
     if is_users_class(cls):
         return _Makeup.OPEN if native_base(cls) in (object, types.SimpleNamespace) else _Makeup.OPAQUE
@@ -385,8 +406,7 @@ def _digest_of_pickle(obj: object) -> bytes | None:
     import xxhash
 
     try:
-        with warnings.catch_warnings(action="ignore"):
-            packed = pack(obj)
+        packed = pack(obj)
     except Exception:
         return None
     digest = xxhash.xxh3_128()
