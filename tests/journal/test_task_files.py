@@ -1,39 +1,17 @@
 """A result is reused only while the files that its task used are as it found or left them."""
 
 import os
-import random
 import shutil
 import time
 
 import pytest
 
 from support.processes import wait_until
-from support.resuming import Job
-
-MAIN = """
-if __name__ == "__main__":
-    with farcall.Executor(workers={workers}, journal="run.farcall", progress=False) as ex:
-        print(repr({body}))
-"""
-# A task waits for this file, which lies where nothing counts.
-GO = "__pycache__/go"
-IMPORTS = f"import functools, glob, runpy, sqlite3, subprocess, tempfile\nfrom pathlib import Path\nGO = {GO!r}\n"
-
-
-class Project(Job):
-    def go(self, definitions, body, workers=1):
-        return self.run(IMPORTS + definitions + MAIN.format(body=body, workers=workers))
-
-    def write(self, name, text, mode=0o644):
-        (path := self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(text)
-        path.chmod(mode)
-        return path
+from support.projects import GO, IMPORTS, MAIN, Project
 
 
 @pytest.fixture
 def job(tmp_path):
-    (tmp_path / "project").mkdir()
     return Project(tmp_path / "project")
 
 
@@ -350,52 +328,6 @@ def simulate():
     assert [file.name for file in values.iterdir()] == ["lock"]
     job.write("input", "newer")
     assert job.run(script).value == ("newer", False)
-
-
-CAMPAIGN = """
-@functools.lru_cache
-def offset(): return int(open("offset").read())
-
-def solve(source):
-    ran("solve", source.name)
-    if os.path.exists("kill") and source.name == open("kill").read():
-        os.remove("kill")
-        os.kill(os.getppid(), 9)
-    (out := Path("out", source.name)).write_text(str(int(source.read_text()) + offset()))
-    return out
-
-def scale(out, k): return int(out.read_text()) * int(open(f"scale/{k % 2}").read())
-
-def total(ex):
-    solved = ex.array(solve, sorted(Path("in").iterdir()))
-    return list(ex.array(scale, solved, range(len(solved))).results())
-"""
-
-
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
-def test_random_edits_and_kills_never_give_a_stale_result(job, seed):
-    rng, files = random.Random(seed), dict.fromkeys(["offset", "scale/0", "scale/1", *(f"in/{k}" for k in "0123")], 1)
-    script = IMPORTS + CAMPAIGN + MAIN.format(body="total(ex)", workers=2)
-    (job.folder / "out").mkdir()
-    for name in files:
-        job.write(name, "1")
-    for _ in range(14):
-        for name in rng.sample(sorted(files), rng.randrange(3)):
-            files[name] = rng.randrange(1, 4)
-            job.write(name, str(files[name]))
-        if rng.random() < 0.3:
-            job.write(f"out/{rng.randrange(4)}", "9") if rng.random() < 0.5 else job.write("out/0", "").unlink()
-        if rng.random() < 0.3:
-            job.write("kill", str(rng.randrange(4)))
-            with job.start(script) as process:
-                process.communicate()
-            (job.folder / "kill").unlink(missing_ok=True)
-            continue
-        solved = [files[f"in/{k}"] + files["offset"] for k in range(4)]
-        assert job.run(script).value == [value * files[f"scale/{k % 2}"] for k, value in enumerate(solved)]
-        assert [int((job.folder / f"out/{k}").read_text()) for k in range(4)] == solved
-    job.run(script)
-    assert job.run(script).ran == []
 
 
 def test_watched_tasks_can_still_pickle_and_inspect_what_is_watched(job):

@@ -70,9 +70,9 @@ class Job:
     def _env(self):
         """Each run has another hash seed."""
         self._seed += 1
-        (self.folder / "scratch").mkdir(exist_ok=True)
+        (self.folder / ".scratch").mkdir(exist_ok=True)
         return {
             "PYTHONHASHSEED": str(self._seed),
             "PYTHONDONTWRITEBYTECODE": "1",
-            "FARCALL_SCRATCH": str(self.folder / "scratch"),
+            "FARCALL_SCRATCH": str(self.folder / ".scratch"),
         }

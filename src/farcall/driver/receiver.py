@@ -72,7 +72,7 @@ class Receiver:
         self._shelf, self._decode, self._residents, self._progress = shelf, decode, residents, progress
         self._events, self._helpers, self._post = events, helpers, post
         self._steering, self._checkpoints, self._packages = steering, checkpoints, packages
-        self._draws = DrawChecker()
+        self._draws = DrawChecker(journal.draws)
         # What the journal has yet to commit, by id.
         self.uncommitted: dict[int, Ending] = {}
 

@@ -8,6 +8,7 @@ from ..errors import FarcallError
 from ..packing.randomness.copies import by_token, is_from_a_task
 from ..protocol.batches import Failure, Outcome, encode, encode_failures
 from ..protocol.streams import Draw
+from ..work.draws import RecordedDraws
 from ..work.nodes import Work, WorkAssignment
 
 _ADVICE = (
@@ -29,7 +30,8 @@ class _Drawer(NamedTuple):
 class DrawChecker:
     """Serves one run. A generator that was sent keeps its own record, which all executors share."""
 
-    def __init__(self) -> None:
+    def __init__(self, recorded: RecordedDraws | None) -> None:
+        self._recorded = recorded
         # For the generators that modules and tasks make on the workers: the drawers of each, by its origin.
         self._of_workers: dict[str | bytes, dict[bytes, _Drawer]] = {}
 
@@ -48,6 +50,7 @@ class DrawChecker:
         return _with_failures(outcome, errors, assignment.policy.return_exceptions) if errors else outcome
 
     def _refusal(self, assignment: WorkAssignment, draw: Draw) -> FarcallError | None:
+        sent = None
         if isinstance(draw.origin, str):
             drawers, name = self._of_workers.setdefault(draw.origin, {}), f"{draw.origin}, which each worker has made"
         elif sent := by_token.get(draw.origin):
@@ -58,6 +61,8 @@ class DrawChecker:
             return None
         span = assignment.span_at(draw.position)
         work, row = span.node.work, span.start
+        if self._recorded and (reused := self._recorded.note(draw.key, sent, work, row)):
+            return _error(f"{work.label(row)} and the recorded {reused}", name)
         this = _Drawer(weakref.ref(work), row, work.label(row), assignment.attempt, draw.copy)
         first = drawers.setdefault(draw.state, this)
         if first.work() is work and first.row == row:
@@ -69,10 +74,14 @@ class DrawChecker:
             return None  # Each goes on where the other has stopped, as plain calls do.
         else:
             who = f"{this.label} and {first.label}"
-        return FarcallError(
-            f"{who} drew from copies of the random generator {name}, in one state. Such copies all give the same "
-            f"numbers.\n{_ADVICE}"
-        )
+        return _error(who, name)
+
+
+def _error(who: str, generator: str) -> FarcallError:
+    return FarcallError(
+        f"{who} drew from copies of the random generator {generator}, in one state. Such copies all give the same "
+        f"numbers.\n{_ADVICE}"
+    )
 
 
 def _is_used_within_batch(assignment: WorkAssignment, position: int) -> bool:

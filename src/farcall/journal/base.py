@@ -8,6 +8,7 @@ from ..planning.causes import Cause, Causes
 from ..protocol.batches import Printed
 from ..protocol.cells import Cell
 from ..protocol.facts import Watching
+from ..work.draws import RecordedDraws
 from ..work.flights import Ending, Flight
 from ..work.nodes import CallNode, KeptCall, Node, StageNode, Work, WorkGraph, WorkSpan
 from ..work.results import Chunk
@@ -72,6 +73,7 @@ class Journal:
 
     # Whether every result must come to the client.
     keeps_results = False
+    draws: RecordedDraws | None = None
 
     def add_task(self, task: CallNode) -> None: ...
 

@@ -13,6 +13,8 @@ from typing import NamedTuple
 
 from ...planning.intervals import IndexSet
 from ...protocol.facts import KINDS_OF_OUTPUT, Fact, Kind, Use
+from ...protocol.streams import DRAW_LABEL
+from ...work.draws import RecordedDraws
 from ...work.nodes import Node
 from ..base import Writer
 from ..database import Database
@@ -45,6 +47,7 @@ class FileChecks:
     def __init__(self, database: Database, changes: Changes, leavings: Leavings, folder: ProjectFolder) -> None:
         self._database, self._changes, self._leavings, self._folder = database, changes, leavings, folder
         self._places = Places(database.root)
+        self.draws = RecordedDraws()
         self._logs: dict[tuple[bytes, bool], CheckedLog] = {}
         self._touched: set[CheckedLog] = set()
         self._has_heard = True
@@ -153,7 +156,11 @@ class FileChecks:
             yield None, change, positions
         is_blind = log.blind_from < use.length
         for fact in use.own:
-            if fact[0] == Kind.VALUE:
+            if fact[:2] == (Kind.VALUE, DRAW_LABEL):
+                for at in positions:
+                    if not self.draws.may_reuse(fact[2], node.work, at + claim.row_shift):
+                        yield fact, ChangedFact("another task has drawn the same random numbers"), range(at, at + 1)
+            elif fact[0] == Kind.VALUE:
                 yield from (
                     (fact, ChangedFact(f"{fact[1]} has changed"), one) for one in _with_another_value(fact, claim)
                 )
@@ -197,6 +204,9 @@ class FileChecks:
         self._copies[use.log] = copy, max(length, length + len(new))
         own = []
         for fact in use.own:
+            if fact[:2] == (Kind.VALUE, DRAW_LABEL):
+                own.append(fact)
+                continue
             own.append(
                 (*fact[:2], _values_of(node, fact[1], range(row, row + 1))[0], 0)
                 if fact[0] == Kind.VALUE

@@ -31,6 +31,7 @@ class Judge:
         self.folder = ProjectFolder(database, self._earlier.names)
         self._changes = Changes(self._places, self._contents, leavings, ask_a_worker)
         self._checks = FileChecks(database, self._changes, leavings, self.folder)
+        self.draws = self._checks.draws
         self.recorder = FileRecorder(database, self._contents, leavings, self.folder, kinship)
         self.writers = self._checks.writers
         leavings.is_asked = bool(database.select("SELECT 1 FROM calls UNION ALL SELECT 1 FROM checkpoints LIMIT 1"))

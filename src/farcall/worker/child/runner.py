@@ -16,6 +16,7 @@ from ...protocol.batches import News, Note, Outcome
 from ...protocol.cells import SCALARS, Decoder
 from ...protocol.pipes import CALLED_AT, INITIALIZING, INSTALLING, PHASE, RETURNED, ROW, SERVING, UNTRACKED
 from ...protocol.requests import Request
+from ...protocol.streams import DRAW_LABEL
 from ...protocol.surroundings import Preparation
 from ...shipping.packages.provisions import NotReady, Provisions
 from ...shipping.placement import activate_all
@@ -190,7 +191,10 @@ class Runner:
     def _examine(self, collected: Collected) -> None:
         position = len(collected.cells) - 1
         self._seeding.note_draws(position)
-        collected.draws += self._copies.take_draws(position)
+        for draw in self._copies.take_draws(position):
+            collected.draws.append(draw)
+            if self._watch:
+                self._watch.used_value(DRAW_LABEL, draw.key, position)
         collected.unexamined = position + 1 if self._examines_each_task else sys.maxsize
 
     def _goes_on(self, collected: Collected) -> bool:

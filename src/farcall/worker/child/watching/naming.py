@@ -19,6 +19,7 @@ class Naming:
         self._numbers: dict[Hashable, int] = {}
         # By number and folders: the paths that the code itself spells out.
         self._spelled: dict[tuple[int, tuple[str, ...]], set[str]] = {}
+        self._outside: dict[tuple[int, tuple[str, ...]], set[str]] = {}
         # The links that tasks have followed, with their targets. Asking the system would take a call for each text.
         self.links: dict[str, str] = {}
 
@@ -43,6 +44,16 @@ class Naming:
                 self.without_links(path) for place in call.places for path in paths_from(place, texts)
             }
         return self._spelled[key]
+
+    def spelled_outside(self, call: "NamedCall") -> set[str]:
+        """Return those of the paths in the call's code that lead to something outside the project's folder."""
+        key = call.number, call.places
+        if key not in self._outside:
+            within = tuple(os.path.join(place, "") for place in call.places)
+            outside = (path for path in self.spelled(call) if not path.startswith(within))
+            # A folder at the top, such as /tmp, holds much besides one task's input.
+            self._outside[key] = {path for path in outside if path.count(os.sep) > 1 and os.path.lexists(path)}
+        return self._outside[key]
 
 
 class NamedCall:

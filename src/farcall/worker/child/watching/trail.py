@@ -113,8 +113,11 @@ class Trail:
         path, state = self._resolve(spelled, follows, _MOST_LINKS)
         if path is not spelled and not self.scope.counts(path):
             return False
-        if path in self._overwritten and access & (Access.LOOKS | Access.APPEND):
-            self._on_overwritten(self._overwritten[path])
+        if path in self._overwritten:
+            if access & (Access.LOOKS | Access.APPEND):
+                self._on_overwritten(self._overwritten[path])
+            elif access & Access.WRITE:
+                del self._overwritten[path]  # From now on it holds the work of this run.
         if path not in self._fixed:
             self._add(access, path, state)
         if access & (Access.REPLACES | Access.MAKE) and not is_file(state):

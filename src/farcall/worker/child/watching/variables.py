@@ -18,7 +18,7 @@ def notice_variables(on_read: Callable[[str], object]) -> None:
     environ: Any = type(os.environ)
     get, iterate = environ.__getitem__, environ.__iter__
     # `dict(os.environ)` lists the names and then asks for each, all within one instruction of its caller.
-    copying_at = [(0, 0)]
+    copying_at: list[object] = [None]
 
     @functools.wraps(get)
     def __getitem__(self: Any, name: Any) -> Any:
@@ -26,7 +26,7 @@ def notice_variables(on_read: Callable[[str], object]) -> None:
         if (
             frame
             and _is_the_users(frame)
-            and (id(frame), frame.f_lasti) != copying_at[0]
+            and (frame.f_code, frame.f_lasti) != copying_at[0]
             and type(name) in (str, bytes)
         ):
             on_read(os.fsdecode(name))
@@ -38,7 +38,7 @@ def notice_variables(on_read: Callable[[str], object]) -> None:
         while frame and _is_standard(frame):
             frame = frame.f_back
         if frame:
-            copying_at[0] = id(frame), frame.f_lasti
+            copying_at[0] = frame.f_code, frame.f_lasti
         return iterate(self)  # type: ignore[no-any-return]
 
     environ.__getitem__, environ.__iter__ = __getitem__, __iter__

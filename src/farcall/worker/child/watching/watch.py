@@ -1,8 +1,10 @@
 """Follows the tasks of a child, and says with each batch what they used."""
 
 import contextlib
+import functools
 import itertools
 import os
+import pathlib
 import sys
 import threading
 import time
@@ -10,7 +12,7 @@ import types
 from collections.abc import Callable, Collection, Coroutine, Hashable, Sequence
 from typing import Any
 
-from ....protocol.cells import SCALARS
+from ....protocol.cells import SCALARS, is_atom
 from ....protocol.facts import KINDS_OF_OUTPUT, KINDS_OF_PATH, BatchUsage, Fact, Kind, Use, Watching
 from ....protocol.requests import Request
 from ....system.file_states import State, file_system_in_view
@@ -91,6 +93,20 @@ class TaskWatch:
         """Return what to call in place of a task's function."""
         if self._is_bare:
             return function
+        if function is pathlib.Path:
+            return functools.partial(self._make_path, function)
+        return self._watched(function)
+
+    def _make_path(self, cls: type, *args: Any, **keywords: Any) -> Any:
+        """To make a `Path` of text runs no code that could have kept anything."""
+        if keywords or not all(map(is_atom, args)):
+            return self._watched(cls)(*args, **keywords)
+        with self._lock:
+            self._settle(self._row() + 1)
+            self._uses[self._row()] = Use(self._log.id, 0)
+        return cls(*args)
+
+    def _watched(self, function: Callable[..., Any]) -> Callable[..., Any]:
         has_news, environment, modules = self._view.has_news, self._environment, sys.modules
         identity, naming_functions = identity_of(function), self._naming_functions
         is_blind = bool(self._view.blindness)
@@ -185,7 +201,7 @@ class TaskWatch:
         with self._lock, self.paused():
             call = self._named_call()
             assert call
-            if call.paths and self._view.blindness:
+            if self._view.blindness:
                 self._mention(call.mentions, None)
 
     def _named_call(self) -> NamedCall | None:
@@ -198,6 +214,8 @@ class TaskWatch:
         """Code that is not watched may use any path that it is given, and any text that names a file."""
         folder = self._places[0]
         paths = paths_from(folder, mentions.paths) | set(filter(os.path.lexists, paths_from(folder, mentions.texts)))
+        if call := self._named_call():
+            paths |= self._naming.spelled_outside(call)
         if paths:
             self._view.mention(sorted(paths), since)
 

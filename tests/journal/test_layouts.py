@@ -1,0 +1,245 @@
+"""Tasks that share files and folders: an unchanged run runs nothing, and an edit gives what a plain run would."""
+
+import os
+import shutil
+
+import pytest
+
+from support.commands import farcall
+from support.processes import wait_until
+from support.projects import GO, Project
+
+
+@pytest.fixture
+def job(tmp_path):
+    return Project(tmp_path / "project")
+
+
+STEPS = """
+def start(): ran("start"); Path("state").write_text(open("input").read())
+def step(word): ran(word); Path("state").write_text(Path("state").read_text() + word)
+def look(word): ran(word); return Path("state").read_text()
+def steps(ex, words):
+    ex.submit(start).result()
+    return [ex.submit(look if word.startswith("look") else step, word).result() for word in words]
+"""
+
+
+def test_the_writers_of_an_overwritten_file_run_before_a_task_that_needs_it(job):
+    def go(*words):
+        done = job.go(STEPS, f"steps(ex, {words})")
+        return job.read("state"), done.ran
+
+    job.write("input", "0")
+    assert go("a", "b", "c")[0] == "0abc"
+    assert go("a", "b", "c") == ("0abc", [])
+    # The edited step is stopped before it gets the file, and so starts twice.
+    assert go("a", "B", "c") == ("0aBc", ["B", "B", "a", "c", "start"])
+    assert go("a", "B", "c") == ("0aBc", [])
+    assert go("a", "B", "c", "d") == ("0aBcd", ["d"])
+    done = job.go(STEPS, "steps(ex, ['a', 'look', 'B', 'c', 'd'])")
+    assert (done.value[1], job.read("state")) == ("0a", "0aBcd")
+    assert "step#0 runs again, because look#0 needs its file" in done.stderr
+    farcall("prune", job.journal)
+    assert go("a", "look", "B", "c", "d") == ("0aBcd", [])
+
+
+CONSUMED = """
+def simulate(k):
+    ran("simulate", k)
+    if os.environ.get("BROKEN_TOKEN"):
+        raise OSError("no licence")
+    Path(f"big{k}").write_text(open(f"in/{k}").read())
+    return Path(f"big{k}"), noise()
+def reduce(simulated, scale):
+    value = int(simulated[0].read_text()) * scale
+    simulated[0].unlink()
+    return value, simulated[1]
+"""
+
+
+def test_an_output_that_a_later_stage_deletes_is_made_again_only_when_it_is_needed(job):
+    def go(scale):
+        simulated = "ex.array(simulate, range(8))"
+        return job.go(CONSUMED, f"list(ex.array(reduce, {simulated}, scale={scale}).results())", 2)
+
+    for k in range(8):
+        job.write(f"in/{k}", str(k))
+    first = go(1).value
+    assert go(1) == (first, [], "")
+    scaled = go(10)
+    assert scaled[:2] == ([(10 * k, mark) for k, mark in first], [f"simulate {k}" for k in range(8)])
+    assert go(10) == (scaled.value, [], "")
+    job.variables["BROKEN_TOKEN"] = "yes"
+    with pytest.raises(AssertionError, match=r"JournalError: reduce\[0\] needs .*big0.*no licence"):
+        go(100)
+
+
+WORK_FOLDER = """
+def solve(k):
+    ran(k)
+    Path("work/deck").write_text(str(k))
+    if str(k) == os.environ.get("KILL_TOKEN"):
+        os.kill(os.getppid(), 9)
+        time.sleep(60)
+    subprocess.run("rm -f out; cat deck deck > out; echo $$ > last.log", shell=True, cwd="work")
+    return open("work/out").read()
+"""
+
+
+def test_a_kill_in_one_working_folder_for_all_costs_one_task(job):
+    (job.folder / "work").mkdir()
+    script = job.script(WORK_FOLDER, "[ex.submit(solve, k).result() for k in range(5)]")
+    job.variables["KILL_TOKEN"] = "3"
+    with job.start(script) as process:
+        process.communicate()
+    del job.variables["KILL_TOKEN"]
+    assert job.run(script) == ([f"{k}{k}" for k in range(5)], ["3", "4"], "")
+    assert job.run(script).ran == []
+
+
+def test_a_script_may_rewrite_one_input_before_each_task(job):
+    source = """
+def read(k): return ran(k) or open("deck").read()
+def each(ex, texts):
+    for k, text in enumerate(texts):
+        Path("deck").write_text(text)
+        yield ex.submit(read, k).result()
+"""
+    assert job.go(source, "list(each(ex, 'abc'))").value == list("abc")
+    assert job.go(source, "list(each(ex, 'abc'))") == (list("abc"), [], "")
+    assert job.go(source, "list(each(ex, 'abd'))")[:2] == (list("abd"), ["2"])
+
+
+def test_outputs_under_computed_names_must_be_as_they_were_left(job):
+    source = """
+def write(k, scale):
+    with tempfile.TemporaryDirectory(dir="out") as draft:
+        os.mkdir(f"{draft}/done")
+        Path(draft, "done/value").write_text(str(k * scale))
+        __import__("shutil").rmtree(f"out/{k}", ignore_errors=True)
+        os.rename(f"{draft}/done", f"out/{k}")
+def total(): return ran("total") or sum(int(path.read_text()) for path in Path("out").glob("*/value"))
+"""
+
+    def go(scale):
+        (job.folder / "out").mkdir(exist_ok=True)
+        return job.go(source, f"ex.options(after=ex.array(write, range(4), scale={scale})).submit(total).result()", 2)
+
+    assert go(1).value == 6
+    assert go(1) == (6, [], "")
+    shutil.rmtree(job.folder / "out")
+    assert go(1).value == 6
+    assert (go(100).value, go(1).value) == (600, 6)
+    job.write("out/2/value", "9")
+    assert go(1).value == 6
+
+
+def test_temporary_files_that_are_left_and_logs_that_stay_open_rerun_nothing(job, tmp_path):
+    source = """
+log = farcall.per_worker(open, "steps.txt", "w")
+def work(k):
+    ran(k)
+    print(k, file=log, flush=True)
+    Path(tempfile.mkdtemp(), "junk").write_text("1")
+    kept = Path(tempfile.mkdtemp(), "result")
+    kept.write_text("1")
+    return str(kept)
+"""
+    (tmp_path / "tmp").mkdir()
+    job.variables["TMPDIR"] = str(tmp_path / "tmp")
+    kept = job.go(source, "list(ex.map(work, range(3)))").value
+    for junk in (tmp_path / "tmp").glob("*/junk"):
+        shutil.rmtree(junk.parent)
+    assert job.go(source, "list(ex.map(work, range(3)))") == (kept, [], "")
+    os.remove(kept[1])
+    assert job.go(source, "list(ex.map(work, range(3)))").ran == ["1"]
+
+
+LONG = """
+from farcall.journal.files import lengths
+lengths.LONG_SECONDS = 0  # The client then takes no task for short.
+def prepare(k): return open(f"in/{k}").read() and k
+def simulate(k): return ran(k) or open(f"in/{k}").read() + open("common").read()
+"""
+
+
+def test_a_long_task_gets_a_process_that_has_read_no_other_tasks_files(job):
+    for name in "common", *(f"in/{k}" for k in range(4)):
+        job.write(name, "a")
+    body = "list(ex.map(prepare, range(4))) and "
+    body += "[ex.options(duration='5s').submit(simulate, k).result() for k in range(4)]"
+    job.go(LONG, body)
+    job.write("in/1", "b")
+    assert job.go(LONG, body)[:2] == (["aa", "ba", "aa", "aa"], ["1"])
+
+
+@pytest.mark.slow
+def test_long_tasks_need_not_state_their_duration(job):
+    source = """
+def simulate(k):
+    ran(k)
+    time.sleep(4.2)
+    return open(f"in/{k}").read()
+"""
+    for k in range(4):
+        job.write(f"in/{k}", "a")
+    job.go(source, "list(ex.map(simulate, range(4)))")
+    job.write("in/1", "b")
+    assert job.go(source, "list(ex.map(simulate, range(4)))")[:2] == (list("abaa"), ["1"])
+
+
+def test_long_tasks_that_all_read_the_same_keep_their_process(job):
+    source = """
+from farcall.journal.files import lengths
+lengths.LONG_SECONDS = 0
+def simulate(k): return open("common").read() and os.getpid()
+"""
+    job.write("common", "a")
+    pids = job.go(source, "[ex.options(duration='5s').submit(simulate, k).result() for k in range(5)]").value
+    assert len(set(pids)) == 2
+
+
+def test_a_large_file_is_known_by_its_content(job):
+    source = "def middle(path): return ran('middle') or open(path).read()[1_500_000]"
+    path = job.write("large", "a" * 3_000_000)
+    job.go(source, "ex.submit(middle, 'large').result()")
+    os.utime(path)
+    assert job.go(source, "ex.submit(middle, 'large').result()").ran == []
+    before = path.stat()
+    job.write("large", "a" * 1_500_000 + "b" + "a" * 1_499_999)
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert job.go(source, "ex.submit(middle, 'large').result()").value == "b"
+
+
+CHECKPOINTED = """
+def train():
+    if state := farcall.restore():
+        return "restored " + state
+    state = "".join(path.read_text() for path in sorted(Path("data").glob("*.txt")))
+    Path("first-output").write_text(state)
+    while not os.path.exists(GO):
+        farcall.checkpoint(state)
+        time.sleep(0.01)
+    return state
+"""
+
+
+@pytest.mark.parametrize(
+    ("change", "expected"),
+    [
+        (lambda job: job.write("data/notes.md", ""), "restored 13"),
+        (lambda job: job.write("data/2.txt", "2"), "123"),
+        (lambda job: (job.folder / "data/3.txt").unlink(), "1"),
+        (lambda job: (job.folder / "first-output").unlink(), "13"),
+    ],
+)
+def test_a_checkpoint_follows_the_same_rule(job, change, expected):
+    script = job.script(CHECKPOINTED, "ex.submit(train).result()")
+    for text in "13":
+        job.write(f"data/{text}.txt", text)
+    with job.start(script):
+        wait_until(lambda: job.journal.exists() and job.select("SELECT file FROM checkpoints"))
+    job.write(GO, "")
+    change(job)
+    assert job.run(script).value == expected
