@@ -6,12 +6,14 @@ from pathlib import Path
 
 import client_costs
 import on_clusters
+import on_journal
 import on_local
 import on_slurm
 from timing import Table
 
 GROUPS = {
     "local": on_local.run,
+    "journal": on_journal.run,
     "dask": on_clusters.on_dask,
     "ray": on_clusters.on_ray,
     "hyperqueue": on_clusters.on_hyperqueue,
@@ -26,7 +28,9 @@ GROUPS = {
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)}; by default all")
-    parser.add_argument("--only", action="append", help="of local, dask and ray: the workloads that hold this word")
+    parser.add_argument(
+        "--only", action="append", help="of local, journal, dask and ray: the workloads that hold this word"
+    )
     parser.add_argument("--runs", type=int, default=5, help="alternating runs to take the median of")
     parser.add_argument("--scale", type=float, default=1, help="shrinks every workload, to check that it runs")
     options = parser.parse_args()

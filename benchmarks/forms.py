@@ -23,6 +23,17 @@ def submit_loop(submit, count, gather=lambda futures: [future.result() for futur
     return Contender(lambda: gather([submit(tasks.trivial, n) for n in range(count)]), successors(count), count)
 
 
+def submit_loop_with_a_table(ex, entries, count=200):
+    table = {f"key {n}": n for n in range(entries)}
+
+    def look_up(n):
+        return table["key 1"] + n
+
+    return Contender(
+        lambda: [f.result() for f in [ex.submit(look_up, n) for n in range(count)]], successors(count), count
+    )
+
+
 def one_at_a_time(submit, count, result=lambda future: future.result()):
     return Contender(lambda: [result(submit(tasks.trivial, n)) for n in range(count)], successors(count), count)
 

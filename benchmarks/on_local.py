@@ -1,9 +1,7 @@
 """The local back end beside the standard pool and joblib."""
 
 import multiprocessing
-import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import forms
 import joblib
@@ -40,6 +38,8 @@ def run(table):
         if table.wants(workload := "A loop of `submit`, local"):
             ours, theirs = (forms.submit_loop(executor.submit, table.size(20_000)) for executor in (ex, pool))
             table.compare(workload, ours, {"`ProcessPoolExecutor`": theirs})
+        if table.wants(workload := "A loop of `submit`, of a function that uses a dict of 200,000 entries"):
+            table.alone(workload, forms.submit_loop_with_a_table(ex, table.size(200_000)), "a call")
         if table.wants(workload := "Eight sets, 10^6 tasks, local"):
 
             def staged(size):
@@ -69,28 +69,6 @@ def run(table):
             )
             theirs = forms.given_an_array(table, lambda data: with_joblib(tasks.sample, range(20), [data] * 20))
             table.compare(workload, ours, {"joblib": theirs}, rates=False)
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            farcall.Executor("local", workers=2, journal=f"{folder}/run.farcall", progress=False) as recording,
-        ):
-            _journals_cost(table, ex, recording, folder)
     if table.wants(workload := "The Matérn example, from start to end"):
         ours, theirs = (forms.script(name, table.size(MATERN_POINTS) // 20 * 20) for name in MATERN_SCRIPTS)
         table.compare(workload, ours, {"a module of its own, under the standard pool": theirs}, rates=False)
-
-
-def _journals_cost(table, ex, recording, folder):
-    """A run never reuses its own results, so each round computes and records everything."""
-    paths = [f"{folder}/{number}.txt" for number in range(100)]
-    for path in paths:
-        Path(path).write_text("1")
-    workloads = {
-        "10^6 trivial tasks": (10**6, tasks.trivial, {}),
-        "tasks that call `copy.deepcopy`": (1000, tasks.copy_deeply, {}),
-        "tasks that open one small file 1,000 times": (100, tasks.read_all, {"paths": paths[:1] * 1000}),
-        "tasks that each open 100 small files": (1000, tasks.read_all, {"paths": paths}),
-    }
-    for name, (count, task, keywords) in workloads.items():
-        if table.wants(workload := f"Journal on, {name}"):
-            ours, theirs = (forms.array(executor, table.size(count), task, **keywords) for executor in (recording, ex))
-            table.compare(workload, ours, {"journal off": theirs})

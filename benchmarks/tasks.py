@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import importlib
 import pickle
 import time
 
@@ -44,6 +45,21 @@ def read_all(n, paths):
         with open(path) as file:
             last = file.read()
     return n + int(last)
+
+
+def read_number(path):
+    return int(path.read_text())
+
+
+def read_folder(folder):
+    return sum(map(read_number, folder.glob("*.txt")))
+
+
+def time_imports(*names):
+    start = time.perf_counter()
+    for name in names:
+        importlib.import_module(name)
+    return time.perf_counter() - start
 
 
 def step(record, previous=0):

@@ -97,4 +97,6 @@ def _rate(seconds):
 
 
 def _duration(seconds):
+    if seconds < 1e-4:
+        return f"{seconds * 1e6:.3g} µs"
     return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
