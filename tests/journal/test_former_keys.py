@@ -113,3 +113,16 @@ def test_results_of_format_2_can_be_kept_across_an_edit_once_they_are_recorded_a
     commands.farcall("keep", tmp_path / "run.farcall")
     assert run_study(tmp_path) == (finished, "")
     assert run_study(tmp_path) == (finished, "")
+
+
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_results_of_format_2_hold_under_the_first_seed_that_they_meet_and_no_other(tmp_path, study, is_kept):
+    def twins(seed):
+        source = f"import random, runpy; random.seed({seed}); runpy.run_path('second.py', run_name='__main__')"
+        return ast.literal_eval(run_python("-c", source, cwd=tmp_path).stdout)["twins"]
+
+    if is_kept:
+        commands.farcall("keep", tmp_path / "run.farcall")
+    assert twins(1) == study["twins"]
+    assert twins(1) == study["twins"]
+    assert set(twins(2)).isdisjoint(study["twins"])

@@ -141,6 +141,8 @@ CREATE TABLE contents (
 -- A change in the project's folder that a run found and no record explains. Results with lower ids than `first_id`
 -- run again if their files were not all seen, unless their family is in `spared`, a list of hexadecimal numbers.
 CREATE TABLE surprises (first_id INTEGER, run INTEGER, finding TEXT, spared BLOB);
+-- The digests of the seeds under which results of an earlier format were first reused.
+CREATE TABLE earlier_seeds (result INTEGER, count INTEGER, seeds BLOB);
 """
 # By format, what makes it of the one before.
 _UPGRADES = {2: _TO_FORMAT_2, 3: _TO_FORMAT_3}

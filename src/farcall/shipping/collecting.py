@@ -86,10 +86,6 @@ class Collector:
             self._modules |= modules
             self._libraries |= libraries
 
-    def imported(self) -> list[str]:
-        """The modules that tasks import, directly or through the user's own."""
-        return [*self._modules, *(name for snapshot in list(self._bundled) for name in snapshot.imports)]
-
     def closure(self, modules: Iterable[str]) -> list[Snapshot]:
         """The user's own among these modules, and among all that they import."""
         names = list(modules)

@@ -271,9 +271,6 @@ class Packer:
     def code_id(self) -> str:
         return self._collector.tree
 
-    def imported(self) -> list[str]:
-        return self._collector.imported()
-
     def _notice_reloads(self) -> None:
         """Start afresh if the user has reloaded a module. Calls that were packed keep the code that they have."""
         collector = self._collector

@@ -11,9 +11,10 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from ...packing.randomness import LIBRARIES
 from ...planning.intervals import IndexSet
 from ...protocol.facts import KINDS_OF_OUTPUT, Fact, Kind, Use
-from ...protocol.streams import DRAW_LABEL
+from ...protocol.streams import DRAW_LABEL, seed_label
 from ...work.draws import RecordedDraws
 from ...work.nodes import Node
 from ..base import Writer
@@ -202,16 +203,7 @@ class FileChecks:
         if new := log.facts[length : use.length]:
             self._unsaved.append((copy, length, list(map(restate, new)), node.work.family))
         self._copies[use.log] = copy, max(length, length + len(new))
-        own = []
-        for fact in use.own:
-            if fact[:2] == (Kind.VALUE, DRAW_LABEL):
-                own.append(fact)
-                continue
-            own.append(
-                (*fact[:2], _values_of(node, fact[1], range(row, row + 1))[0], 0)
-                if fact[0] == Kind.VALUE
-                else restate(fact)
-            )
+        own = [_restated_value(fact, node, row) if fact[0] == Kind.VALUE else restate(fact) for fact in use.own]
         changes = [*log.kept_for(use), *log.found_by(use, node), *(self._changes.of(fact, node) for fact in use.own)]
         runs.update(*itertools.chain.from_iterable(change.excuses for change in changes if change))
         whole = min(use.length, len(log.facts))
@@ -221,6 +213,16 @@ class FileChecks:
     def _restated_fact(self, node: Node, fact: Fact) -> Fact:
         change = self._changes.of(fact, node)
         return self._changes.restated(fact, node) if change and not change.can_be_excused else fact
+
+
+def every_seed(node: Node, row: int) -> list[Fact]:
+    """Return the facts of a call that may have drawn from any library."""
+    return [_restated_value((Kind.VALUE, seed_label(library), b"", 0), node, row) for library in LIBRARIES]
+
+
+def _restated_value(fact: Fact, node: Node, row: int) -> Fact:
+    label = fact[1]
+    return fact if label == DRAW_LABEL else (Kind.VALUE, label, _values_of(node, label, range(row, row + 1))[0], 0)
 
 
 def _values_of(node: Node, label: str, rows: range) -> list[bytes]:

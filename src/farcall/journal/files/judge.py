@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 
+from ...planning.intervals import IndexSet
 from ...protocol.facts import Fact, Kind, Use
 from ...system.threads import Threads
 from ...work.nodes import Node
 from ..database import Database
 from ..earlier.evidence import EarlierEvidence
 from ..earlier.file_checks import EarlierFileChecks
+from ..earlier.seeds import EarlierSeeds
 from .changes import AskAWorker, Changes
-from .checks import NO_RESULT, Claim, FileChecks
+from .checks import NO_RESULT, Claim, FileChecks, every_seed
 from .contents import FileContents
 from .evidence import Evidence
 from .leavings import Leavings
@@ -19,6 +21,7 @@ from .recording import FileRecorder
 from .vantage import Kinship
 
 _BLIND: Fact = Kind.BLIND, "", None, 0
+_NEW_SEED = "a seed has changed, and the earlier release that ran it did not record whether it drew"
 
 
 class Judge:
@@ -27,7 +30,7 @@ class Judge:
     def __init__(self, database: Database, kinship: Kinship, background: Threads, ask_a_worker: AskAWorker) -> None:
         self._database, self._places = database, Places(database.root)
         self._contents, leavings = FileContents(database, background), Leavings(database)
-        self._earlier = EarlierFileChecks(database)
+        self._earlier, self._seeds = EarlierFileChecks(database), EarlierSeeds(database)
         self.folder = ProjectFolder(database, self._earlier.names)
         self._changes = Changes(self._places, self._contents, leavings, ask_a_worker)
         self._checks = FileChecks(database, self._changes, leavings, self.folder)
@@ -47,6 +50,19 @@ class Judge:
         """Return the positions whose results no longer hold, and why. No two overlap."""
         if not self._is_earlier(claim):
             return self._checks.stale(evidence, claim) if isinstance(evidence, Evidence) else []
+        stale, shift = [], claim.id_shift
+        holding = IndexSet(claim.positions.start, claim.positions.stop)
+        for start, stop in self._seeds.tied_to_others(
+            claim.node, claim.positions.start + shift, claim.positions.stop + shift
+        ):
+            stale.append((range(start - shift, stop - shift), _NEW_SEED))
+            holding.remove(start - shift, stop - shift)
+        for run in holding:
+            stale += self._stale_by_files(evidence, claim._replace(positions=range(*run)))
+        return stale
+
+    def _stale_by_files(self, evidence: Evidence | EarlierEvidence | None, claim: Claim) -> list[tuple[range, str]]:
+        """Judge results of an earlier format."""
         if not claim.node.policy.check_files:
             return []
         if surprise := self.folder.surprise(claim.positions.start + claim.id_shift, 0, EARLIER):
@@ -59,13 +75,14 @@ class Judge:
         """Return evidence by which these results hold as things are now."""
         if not self._is_earlier(claim):
             return self._checks.restated(evidence, claim) if isinstance(evidence, Evidence) else None
-        if not isinstance(evidence, EarlierEvidence):
-            return Evidence(self._database.root, True, [(0, [self._unwatched_use((), claim.node)])], ())
-        entries = []
-        for position in claim.positions:
-            paths = self._earlier.paths_of(evidence, position, _folder_of(claim.node))
-            entries.append((position, [self._unwatched_use(paths, claim.node)]))
-        return Evidence(evidence.root, True, entries, set(filter(evidence.returns_path, claim.positions)))
+        node, entries = claim.node, []
+        files = evidence if isinstance(evidence, EarlierEvidence) else None
+        for position in claim.positions if files or node.work.streams else claim.positions[:1]:
+            use = self._unwatched_use(self._earlier.paths_of(files, position, _folder_of(node)) if files else (), node)
+            entries.append((position, [use._replace(own=[*use.own, *every_seed(node, position + claim.row_shift)])]))
+        if files is None:
+            return Evidence(self._database.root, True, entries, ())
+        return Evidence(files.root, True, entries, set(filter(files.returns_path, claim.positions)))
 
     def checkpoint(self, uses: Sequence[Use], node: Node, row: int) -> str:
         """Return why a checkpoint with these uses no longer holds, or nothing if it does."""
@@ -84,6 +101,7 @@ class Judge:
         self._contents.save()
         self._checks.save()
         self._earlier.save()
+        self._seeds.save()
         self.folder.before_commit(is_last=state != "running")
 
     def after_commit(self, state: str) -> None:

@@ -8,8 +8,9 @@ import importlib
 
 from ..hooks.on_import import when_imported
 
-_FILES = {"random": "python", "numpy.random": "numpy", "torch": "torch"}
+# By the name of each library: its file here.
+LIBRARIES = {"random": "python", "numpy.random": "numpy", "torch": "torch"}
 
 
-for _module, _file in _FILES.items():
+for _module, _file in LIBRARIES.items():
     when_imported(_module, functools.partial(importlib.import_module, f".{_file}", __name__))
