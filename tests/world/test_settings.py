@@ -14,6 +14,8 @@ SETTINGS = [
     ("decimal.setcontext(decimal.Context())", "decimal.Decimal(2) / 3"),
     ("numpy.seterr(divide='raise')", "numpy.ones(1) / 0"),
     ("numpy.set_printoptions(precision=2)", "numpy.ones(1) / 3"),
+    ("numpy.set_printoptions(formatter={'float': '{:.1f}'.format}, linewidth=9)", "numpy.ones(3) / 3"),
+    ("numpy.set_printoptions(linewidth=9)", "numpy.ones(3) / 3"),
     ("mpmath.mp.dps = 50", "sin(1)"),
     ("mpmath.iv.dps = 30", "mpmath.iv.mpf(1) / 3"),
     ("pandas.options.display.precision = 2", "pandas.Series([1 / 3])"),
@@ -64,6 +66,11 @@ def test_the_settings_of_torch_hold(tmp_path):
         ("torch.use_deterministic_algorithms(True)", "torch.are_deterministic_algorithms_enabled()"),
         ("torch.set_float32_matmul_precision('high')", "torch.get_float32_matmul_precision()"),
         ("torch.backends.cudnn.benchmark = True", "torch.backends.cudnn.benchmark"),
+        (
+            "(cast := torch.autocast('cpu', torch.float16)).__enter__()",
+            "torch.ones(1, 1).float() @ torch.eye(1).float()",
+        ),
+        ("cast.__exit__(None, None, None)", "torch.ones(1, 1).float() @ torch.eye(1).float()"),
     ]
     compare_with_plain_calls(tmp_path, "import torch", settings)
 

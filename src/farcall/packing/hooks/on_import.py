@@ -24,6 +24,36 @@ def when_imported(module_name: str, callback: Callable[[], object]) -> None:
     callback()
 
 
+def when_import_ends(spec: ModuleSpec, callback: Callable[[], object]) -> bool:
+    """Call `callback()` at the end of an import that this thread is in. False if that end cannot be seen."""
+    if type(spec) not in (ModuleSpec, _NotifyingSpec) or not getattr(spec, "_initializing", False):
+        return False
+    with _lock:
+        _waiting.setdefault(spec.name, []).append(callback)
+    spec.__class__ = _NotifyingSpec
+    return True
+
+
+def _notify(name: str) -> None:
+    with _lock:
+        callbacks = _waiting.pop(name, [])
+    package, _, last = name.rpartition(".")
+    if callbacks and name in sys.modules and package in sys.modules:
+        setattr(sys.modules[package], last, sys.modules[name])  # Python is about to, and a callback may need it.
+    for callback in callbacks:
+        callback()
+
+
+class _NotifyingSpec(ModuleSpec):
+    """Stands in for the class of a spec whose module is running. The import system tells it of the end."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if name == "_initializing" and not value:
+            self.__class__ = ModuleSpec  # type: ignore[assignment]
+            _notify(self.name)
+
+
 class _NotifyingLoader:
     """Stands in for a module's loader until the module runs; the module itself sees only the real one."""
 
@@ -39,10 +69,7 @@ class _NotifyingLoader:
         if module.__spec__:
             name, module.__spec__.loader = module.__spec__.name, self._loader
         self._loader.exec_module(module)
-        with _lock:
-            callbacks = _waiting.pop(name, [])
-        for callback in callbacks:
-            callback()
+        _notify(name)
 
 
 class _ImportWatcher:

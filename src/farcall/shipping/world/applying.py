@@ -10,14 +10,17 @@ import importlib
 import pickle
 import sys
 import threading
+import types
 from collections.abc import Callable, Iterable, Iterator
+from importlib.machinery import ModuleSpec
 from typing import Any, NamedTuple
 
 from ...errors import UnpackError
-from ...packing.hooks.on_import import when_imported
+from ...packing.hooks.on_import import when_import_ends, when_imported
 from ...packing.parts import unpack
 from ...packing.pickler import this_process
 from . import edits, libraries
+from .owners import MACHINERY, is_library, library_of
 
 # A bundle that starts with this is a part of the world.
 MARK = b"farcall world\n"
@@ -180,8 +183,11 @@ class AppliedWorld:
 
     def _arrived(self, module: str) -> None:
         waiting = [held for held in self._held.values() if held.part.module == module and held.part.kind != EARLIER]
-        if all(held.is_due for held in waiting):
+        if all(held.is_due for held in waiting) or module not in sys.modules:
             return
+        # The script found the libraries whole, and the code in its patches and plug-ins may need them so.
+        if (outer := _outermost_library_import()) and when_import_ends(outer, functools.partial(self._arrived, module)):
+            waiting = [held for held in waiting if held.part.kind == SETTINGS]
         with self._paused():
             for held in waiting:
                 held.is_due = True
@@ -210,17 +216,22 @@ class AppliedWorld:
 
     def _catch_up(self, *kinds: str) -> None:
         # Loading may import further modules, whose parts then come due. So all is loaded before any edit is made.
-        while waiting := [held for held in self._due(kinds) if not held.is_loaded]:
+        postponed: list[_Given] = []
+        while waiting := [held for held in self._due(kinds) if not held.is_loaded and held not in postponed]:
             held = waiting[0]
             held.is_due = False  # So that an import which it causes does not come back to it.
             try:
                 held.load()
+            except UnpackError:
+                if PLUG_IN in kinds:  # This is the outermost end, and the last chance.
+                    raise
+                postponed.append(held)  # It may hold something of a module whose import has not ended.
             finally:
                 held.is_due = True
         for held in self._due(kinds):
             if held.part.kind == SETTINGS and not held.is_in_force:
                 held.other, held.is_in_force = self._put_settings(held), True
-            elif not held.is_in_force:
+            elif held.is_loaded and not held.is_in_force:
                 held.swap()
 
     def _put_settings(self, held: _Given) -> libraries.Values:
@@ -239,6 +250,19 @@ class AppliedWorld:
     def _take_out(self, in_force: list[_Given]) -> None:
         for held in reversed(in_force):
             held.swap()
+
+
+def _outermost_library_import() -> ModuleSpec | None:
+    """Of the imports of installed modules that have led here, the one that the user's code or a payload began."""
+    spec = None
+    frame: types.FrameType | None = sys._getframe()
+    while frame:
+        if frame.f_code.co_name == "<module>" and (name := frame.f_globals.get("__name__")) in sys.modules:
+            if not is_library(frame.f_globals) or library_of(str(name)) in MACHINERY:
+                break
+            spec = frame.f_globals.get("__spec__") or spec
+        frame = frame.f_back
+    return spec
 
 
 def _import_plug_in(part: WorldPart) -> None:

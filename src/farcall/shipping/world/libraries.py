@@ -53,19 +53,29 @@ def _stamp_decimal(decimal: Any) -> Callable[[], object]:
 _NUMPY_ERRORS = {"divide": "warn", "over": "warn", "under": "ignore", "invalid": "warn"}
 _NUMPY_PRINTING = {"precision": 8, "threshold": 1000, "edgeitems": 3, "linewidth": 75, "suppress": False}
 _NUMPY_PRINTING_TEXT = {"floatmode": "maxprec", "nanstr": "nan", "infstr": "inf", "sign": "-", "legacy": False}
-_NUMPY = {**_NUMPY_ERRORS, "call": None, **_NUMPY_PRINTING, **_NUMPY_PRINTING_TEXT}
+_NUMPY = {
+    **_NUMPY_ERRORS,
+    "call": None,
+    **_NUMPY_PRINTING,
+    **_NUMPY_PRINTING_TEXT,
+    "formatter": None,
+    "override_repr": None,
+}
 
 
 def _read_numpy(numpy: Any) -> Values:
     values = {**numpy.geterr(), "call": numpy.geterrcall(), **numpy.get_printoptions()}
-    return {name: values[name] for name in _NUMPY}
+    return {name: values.get(name) for name in _NUMPY}
 
 
 def _write_numpy(numpy: Any, name: str, value: Any) -> None:
     if name == "call":
         numpy.seterrcall(value)
-    else:
-        (numpy.seterr if name in _NUMPY_ERRORS else numpy.set_printoptions)(**{name: value})
+    elif name in _NUMPY_ERRORS:
+        numpy.seterr(**{name: value})
+    else:  # Each call resets these two, unless it is given them.
+        kept = {key: old for key, old in numpy.get_printoptions().items() if key in ("formatter", "override_repr")}
+        numpy.set_printoptions(**kept | {name: value})
 
 
 def _stamp_numpy(numpy: Any) -> Callable[[], object]:
@@ -96,6 +106,15 @@ def _stamp_pandas(pandas: Any) -> Callable[[], object]:
     return version_reader(groups)
 
 
+@functools.cache
+def _xarray_defaults(xarray: Any) -> Values:
+    """It keeps no copy of them, so their module is run once more."""
+    options = xarray.core.options
+    namespace: dict[str, Any] = {"__name__": options.__name__}
+    exec(options.__loader__.get_code(options.__name__), namespace)
+    return dict(namespace["OPTIONS"])
+
+
 # These belong to the machine and its screen.
 _MATPLOTLIBS_OWN = ("backend", "interactive", "webagg.", "savefig.directory", "tk.", "macosx.", "toolbar")
 
@@ -114,6 +133,7 @@ _TORCH = {
     "anomaly_enabled": (False, "is_anomaly_enabled", "set_anomaly_enabled"),
 }
 _CUDNN = {"enabled": True, "deterministic": False, "benchmark": False, "allow_tf32": True}
+_AUTOCAST = ("cpu", "cuda", "xpu", "mps")
 
 
 def _read_torch(torch: Any) -> Values:
@@ -125,11 +145,29 @@ def _read_torch(torch: Any) -> Values:
             values[name] = read()
         except RuntimeError:  # It will not sum up precisions that were set for each operation.
             continue
-    return values | {"default_dtype": str(values["default_dtype"])}
+    return values | {"default_dtype": str(values["default_dtype"]), "autocast": _read_autocast(torch)}
+
+
+def _read_autocast(torch: Any) -> dict[str, str]:
+    """The type to which each kind of device casts, where one does."""
+    if not torch._C._is_any_autocast_enabled() or not hasattr(torch, "get_autocast_dtype"):  # New in torch 2.4.
+        return {}
+    devices = filter(torch.amp.is_autocast_available, _AUTOCAST)
+    return {device: str(torch.get_autocast_dtype(device)) for device in devices if torch.is_autocast_enabled(device)}
+
+
+def _write_autocast(torch: Any, casts: dict[str, str]) -> None:
+    for device in {*_read_autocast(torch), *casts}:
+        torch.set_autocast_enabled(device, device in casts)
+        default = "bfloat16" if device == "cpu" else "float16"
+        torch.set_autocast_dtype(device, getattr(torch, casts.get(device, default).removeprefix("torch.")))
+    # Only the end of a `with` block empties that cache, so it would keep the weights of every task.
+    torch.set_autocast_cache_enabled(not casts)
 
 
 def _torch_defaults(torch: Any) -> Values:
-    return {name: row[0] for name, row in _TORCH.items()} | {f"cudnn.{name}": value for name, value in _CUDNN.items()}
+    cudnn = {f"cudnn.{name}": value for name, value in _CUDNN.items()}
+    return {name: row[0] for name, row in _TORCH.items()} | cudnn | {"autocast": {}}
 
 
 def _write_torch(torch: Any, name: str, value: Any) -> None:
@@ -137,6 +175,8 @@ def _write_torch(torch: Any, name: str, value: Any) -> None:
         value = getattr(torch, value.removeprefix("torch."))
     if name in _TORCH:
         getattr(torch, _TORCH[name][2])(value)
+    elif name == "autocast":
+        _write_autocast(torch, value)
     else:
         setattr(torch.backends.cudnn, name.removeprefix("cudnn."), value)
 
@@ -177,6 +217,12 @@ TABLE = {
         defaults=lambda pandas: {name: each.defval for name, each in pandas._config.config._registered_options.items()},
         write=lambda pandas, name, value: pandas.set_option(name, value),
         stamp=_stamp_pandas,
+    ),
+    "xarray": LibrarySettings(
+        read=lambda xarray: dict(xarray.core.options.OPTIONS),
+        defaults=_xarray_defaults,
+        write=lambda xarray, name, value: xarray.set_options(**{name: value}),
+        stamp=lambda xarray: version_reader([xarray.core.options.OPTIONS]),
     ),
     "sklearn": LibrarySettings(
         read=lambda sklearn: sklearn.get_config(),

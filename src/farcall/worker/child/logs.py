@@ -3,19 +3,23 @@
 import builtins
 import functools
 import inspect
+import itertools
 import json
 import logging
 import re
 import sys
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import FrameType
 from typing import Any, TextIO
 
+from ...packing.hooks.on_import import when_imported
 from ...packing.parts import unpack
 from ...protocol.surroundings import WarningFilter
 
 _MOST_TEXT = 50_000
+# The client's levels, by logger.
+_levels: dict[str, int] = {}
 
 
 class _ToClient(logging.Handler):
@@ -66,6 +70,23 @@ def set_levels(levels: Mapping[str, int], disabled: int, before: Iterable[str]) 
     for name in {*before, *levels}:
         logging.getLogger(name).setLevel(levels.get(name, logging.NOTSET))
     logging.disable(disabled)
+    _levels.clear()
+    _levels.update(levels)
+    for name in levels.keys() - {"root"}:
+        for module in itertools.accumulate(name.split("."), "{}.{}".format):
+            if module not in sys.modules:
+                when_imported(module, _level_setter(name))
+
+
+@functools.cache
+def _level_setter(name: str) -> Callable[[], None]:
+    """A library sets the level of its logger as it is imported, which on the client was before the script did."""
+
+    def set_level() -> None:
+        if name in _levels:
+            logging.getLogger(name).setLevel(_levels[name])
+
+    return set_level
 
 
 class _ByName(type):
