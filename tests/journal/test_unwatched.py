@@ -91,3 +91,46 @@ def read(path): return unseen(f"print(open({{str(path if os.path.isfile(path) el
     for text in "12":
         job.write("../data/input", text)
         assert job.go(source, f"ex.submit({call}).result()").value == text
+
+
+QUERY = f"""{UNSEEN}
+def query(text):
+    name = text.split("'")[1]
+    return unseen(f"import glob, os; print(open(glob.glob(os.path.expanduser({{name!r}}))[0]).read())")
+def computed(): return unseen("print(open('da' + 'ta/input').read())")
+"""
+
+
+@pytest.mark.parametrize("name", ["~/data/input", "../data/*put"])
+def test_a_name_counts_in_quotes_after_a_tilde_and_as_a_pattern(job, tmp_path, name):
+    job.variables |= {"HOME": str(tmp_path), "USERPROFILE": str(tmp_path)}
+    for text in "12":
+        job.write("../data/input", text)
+        assert job.go(QUERY, f"ex.submit(query, {f'FROM {name!r}'!r}).result()").value == text
+
+
+@pytest.mark.parametrize(
+    "reader", ["lambda: query(\"FROM 'data/input'\")", "lambda _: computed(), ex.submit(abs, int(sys.argv[1]))"]
+)
+def test_a_file_that_the_run_itself_rewrites_counts_by_its_name_or_its_writers_future(job, reader):
+    job.write("data/input", "0")
+    body = f"[ex.submit(Path('data/input').write_text, sys.argv[1]).result(), ex.submit({reader}).result()][1]"
+    assert [job.run(job.script(QUERY, body), text).value for text in "12"] == ["1", "2"]
+
+
+def test_an_input_that_one_function_names_may_be_read_by_another(job):
+    body = "[ex.submit(os.path.getsize, 'data/input').result(), ex.options(fresh=True).submit(computed).result()][1]"
+    for text in "12":
+        job.write("data/input", text)
+        assert job.go(QUERY, body).value == text
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="links need a privilege there")
+def test_a_linked_folder_belongs_to_the_project(job):
+    (job.folder / "data").symlink_to("../disk")
+    (job.folder / "up").symlink_to("..")
+    for text in "12":
+        job.write("../disk/input", text)
+        assert job.go(QUERY, "ex.submit(computed).result()").value == text
+    job.write("../unrelated", "")
+    assert job.go(QUERY, "ex.submit(computed).result()").stderr == ""

@@ -151,6 +151,62 @@ def test_relative_paths_follow_the_working_folder(job):
     assert [job.run(source, name).value for name in "121"] == [1, 2, 1]
 
 
+def test_the_home_folder_counts_for_code_that_asks_for_it(job, tmp_path):
+    for name in "ab":
+        job.write(f"../{name}/input", name)
+        job.variables["HOME"] = str(tmp_path / name)
+        assert job.go("", "ex.submit(lambda: (Path.home() / 'input').read_text()).result()").value == name
+
+
+def install(job, name, source="", entry_points=""):
+    site = job.folder.parent / "site-packages"
+    job.write(site / f"{name}.py", source)
+    job.write(site / f"{name}-1.dist-info/METADATA", f"Name: {name}\nVersion: 1\n")
+    job.write(site / f"{name}-1.dist-info/RECORD", f"{name}.py,,\n")
+    job.write(site / f"{name}-1.dist-info/entry_points.txt", entry_points)
+    job.variables["PYTHONPATH"] = os.pathsep.join([str(site), os.environ["PYTHONPATH"]])
+
+
+def test_a_new_package_reruns_the_tasks_that_had_looked_for_it(job):
+    source = """
+def optional():
+    ran("optional")
+    try:
+        import booster
+    except ImportError:
+        return False
+    return True
+def metrics():
+    import importlib.metadata
+    return ran("metrics") or [entry.name for entry in importlib.metadata.entry_points(group="lab.metrics")]
+"""
+    body = "[ex.options(fresh=True).submit(task).result() for task in (optional, metrics)]"
+    install(job, "first")
+    assert job.go(source, body).value == [False, []]
+    install(job, "unrelated", entry_points="[console_scripts]\nx = unrelated:x")
+    assert job.go(source, body).ran == []
+    install(job, "scores", entry_points="[lab.metrics]\nf1 = scores:f1")
+    assert job.go(source, body)[:2] == ([False, ["f1"]], ["metrics"])
+    install(job, "booster")
+    assert job.go(source, body)[:2] == ([True, ["f1"]], ["optional"])
+
+
+@pytest.mark.parametrize("load", ["__import__(name, fromlist='_')", "importlib.import_module(name)"])
+def test_a_module_that_a_library_imports_by_name_counts(job, load):
+    install(job, "loader", f"import importlib\ndef load(name): return {load}")
+    job.write("lab/__init__.py", "")
+    job.write("lab/sim.py", "import loader, os\ndef run(_): return loader.load(open('name').read()).VALUE, os.getpid()")
+    job.write("name", "lab.model")
+
+    def go(value):
+        job.write("lab/model.py", f"VALUE = {value}")
+        return job.go("import lab.sim", "[ex.submit(lab.sim.run, k).result() for k in range(2)]").value
+
+    first = go(1)
+    assert go(1) == first
+    assert [value for value, _ in go(2)] == [2, 2]
+
+
 UNDISTURBED = """
 import signal, threading
 

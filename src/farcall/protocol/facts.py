@@ -36,9 +36,13 @@ class Kind:
     OF_A_COPY = 13
     # It holds for ever.
     NOTHING = 14
+    # A top-level module that was looked for in vain, or a group of entry points in brackets; and what provides it.
+    SOUGHT = 15
 
 
 KINDS_OF_OUTPUT = frozenset({Kind.WROTE, Kind.UPDATED})
+KINDS_OF_SOFTWARE = frozenset({Kind.PACKAGE, Kind.SOUGHT})
+KINDS_OF_ENVIRONMENT = KINDS_OF_SOFTWARE | {Kind.VARIABLE, Kind.PROGRAM}
 KINDS_OF_PATH = KINDS_OF_OUTPUT | {Kind.READ, Kind.ASKED, Kind.EXISTS, Kind.LISTED}
 
 # A kind, a name, a state, and the number of the function whose call named this path in its arguments, or else 0.

@@ -4,7 +4,7 @@ import importlib.util
 import os
 import sys
 import types
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from typing import Any
 
@@ -18,6 +18,7 @@ class _SnapshotLoader(SourceFileLoader):
         return compile(finder.sources[self.path], self.path, "exec", dont_inherit=True)
 
     def exec_module(self, module: types.ModuleType) -> None:
+        finder.on_load()
         with world.importing(self.name):
             super().exec_module(module)
 
@@ -28,6 +29,8 @@ class _Finder:
         self.sources: dict[str, bytes] = {}
         self.distributions: dict[str, str] = {}
         self._roots: set[str] = set()
+        # It is called just before the source of a shipped module runs.
+        self.on_load: Callable[[], object] = lambda: None
 
     def add(self, name: str, file: str | None, folders: list[str]) -> None:
         if file is None:

@@ -100,6 +100,11 @@ def digest_of(path: str, state: State, goes_on: Callable[[], bool] = lambda: Tru
     return hasher.digest()[:16] if not left and (status.st_size, status.st_mtime_ns) == state[:2] else None
 
 
+def digest_of_bytes(content: bytes) -> bytes:
+    """Return what `digest_of` gives for a file with this content."""
+    return hashlib.sha256(content).digest()[:16]
+
+
 def names_in(folder: str, pattern: str = "") -> tuple[str, ...]:
     """Return the sorted names in a folder, without journals and bytecode. A glob pattern picks those that it needs."""
     try:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ...protocol.facts import KINDS_OF_OUTPUT, KINDS_OF_PATH, Fact, Kind
+from ...protocol.facts import KINDS_OF_ENVIRONMENT, KINDS_OF_OUTPUT, KINDS_OF_PATH, Fact, Kind
 from ...system.file_states import State, dependable, is_file, state_of
 from ...work.nodes import Node
 from ...worker.child.watching.account import presence
@@ -95,7 +95,7 @@ class Changes:
             return self._places.stored(working_folder_of(setting))
         if kind == Kind.PROJECT_FOLDER:
             return os.path.realpath(self._places.root)
-        if kind not in (Kind.VARIABLE, Kind.PACKAGE, Kind.PROGRAM):
+        if kind not in KINDS_OF_ENVIRONMENT:
             return state
         if setting not in self._variables:
             self._variables[setting] = variables_of(setting)
@@ -152,6 +152,9 @@ def _described(kind: int, name: str, then: Any, now: Any) -> str:
         return f"the variable {name} has changed"
     if kind == Kind.PACKAGE:
         return f"it used {then}, and now {now or 'that'} is {'installed' if now else 'not installed'}"
+    if kind == Kind.SOUGHT:
+        sought = f"the entry points {name}" if name.startswith("[") else f"the module {name}"
+        return f"it looked for {sought}, and found {then or 'nothing'} where there is now {now or 'nothing'}"
     if kind == Kind.PROGRAM:
         return f"it ran {shown(then)}, and PATH now leads to {shown(now) if now else f'no {name}'}"
     if kind == Kind.WORKING_FOLDER:

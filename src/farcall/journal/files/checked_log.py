@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 
-from ...protocol.facts import KINDS_OF_PATH, Fact, Kind, Use
+from ...protocol.facts import KINDS_OF_PATH, KINDS_OF_SOFTWARE, Fact, Kind, Use
 from ...system.file_states import folders_above
 from ...work.nodes import Node
 from .changes import ChangedFact, Changes
@@ -72,7 +72,7 @@ class CheckedLog:
         return (self.changed[position] for position in sorted(positions) if position < use.length)
 
     def _counts(self, fact: Fact) -> bool:
-        return self._with_files or fact[0] in (Kind.VARIABLE, Kind.PACKAGE)
+        return self._with_files or fact[0] == Kind.VARIABLE or fact[0] in KINDS_OF_SOFTWARE
 
     def _check(self, position: int, node: Node) -> ChangedFact | None:
         kind, name, _, function = fact = self.facts[position]

@@ -19,7 +19,16 @@ from pathlib import Path
 from ...packing.inspection.ownership import is_installed
 from ...protocol.batches import encode
 from ...protocol.facts import Kind
-from ...system.file_states import State, dependable, digest_of, has_same_stamp, is_file, paths_below, state_of
+from ...system.file_states import (
+    State,
+    dependable,
+    digest_of,
+    folders_above,
+    has_same_stamp,
+    is_file,
+    paths_below,
+    state_of,
+)
 from ...system.files import publish
 from ..database import Database, storable
 from .logs import all_parts
@@ -110,7 +119,7 @@ class ProjectFolder:
             self._is_compared = True
 
     def _unexplained(self, changes: Mapping[str, str]) -> dict[bytes, str]:
-        """Return one change for each set of families that know of it, unless a call has named it or a task wrote it."""
+        """Return one change for each set of families that know of it, unless a task wrote the file."""
         if not changes:
             return {}
         readers: dict[str, set[bytes]] = {}
@@ -118,12 +127,9 @@ class ProjectFolder:
             if not self._database.select("SELECT 1 FROM leavings WHERE path = ? LIMIT 1", os.fsencode(name)):
                 readers[name] = set()
         for family, facts in all_parts(self._database):
-            for kind, name, _, function in facts:
+            for kind, name, _, _ in facts:
                 if name in readers and kind == Kind.READ:
-                    if function:
-                        del readers[name]
-                    else:
-                        readers[name].add(family)
+                    readers[name].add(family)
         for name in readers.keys() & self._earlier_names():
             readers[name].add(EARLIER)
         return {
@@ -181,9 +187,21 @@ def _is_unchanged(path: str, then: State, now: State) -> bool:
 
 
 def _files_in(root: str) -> dict[str, State]:
-    stored = Places(root).stored
-    found = paths_below(root, functools.partial(_counts, _own_output()))
-    return {stored(path): state for path, state in found if is_file(state) or type(state) is str}
+    """Return the files and links of the project, with what those lead to, as a folder of data on another disk."""
+    stored, counts = Places(root).stored, functools.partial(_counts, _own_output())
+    project = os.path.realpath(root)
+    files, tops, seen = {}, [project], {project}
+    for top in tops:
+        for path, state in [(top, state_of(top)), *paths_below(top, counts)]:
+            if is_file(state) or type(state) is str:
+                files[stored(path)] = state
+            if type(state) is str:
+                target = os.path.realpath(path)
+                is_new = seen.isdisjoint([target, *folders_above(target)])
+                if is_new and counts(target) and not Path(project).is_relative_to(target):
+                    tops.append(target)
+                    seen.add(target)
+    return files
 
 
 def _counts(own_output: Iterable[os.stat_result], path: str) -> bool:

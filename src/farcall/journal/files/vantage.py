@@ -5,7 +5,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from ...protocol.facts import KINDS_OF_PATH, BatchUsage, Fact, Kind
+from ...protocol.facts import KINDS_OF_ENVIRONMENT, KINDS_OF_PATH, KINDS_OF_SOFTWARE, BatchUsage, Fact, Kind
 from ...system.file_states import FolderIdentity, folders_above, identity_of, names_in
 from ...system.foreign_paths import to_windows
 from ...worker.child.watching.present import look_at
@@ -51,7 +51,7 @@ class Vantage:
             # Any other is the worker's own, which the client's does not move.
             is_the_clients = state == working_folder_of(self._setting)
             return (kind, name, self._places.stored(state), 0) if is_the_clients else _NOTHING
-        if kind in (Kind.VARIABLE, Kind.PACKAGE, Kind.PROGRAM):
+        if kind in KINDS_OF_ENVIRONMENT:
             return self._of_the_environment(kind, name, state)
         return fact
 
@@ -63,7 +63,7 @@ class Vantage:
 
     def _of_the_environment(self, kind: int, name: str, state: Any) -> Fact:
         kinship = self._kinship
-        if kind != Kind.PACKAGE:
+        if kind not in KINDS_OF_SOFTWARE:
             follows = kinship.environment
         elif os.path.isabs(name):  # It belongs to another Python, which the task has started.
             follows = self._usage.folders is None

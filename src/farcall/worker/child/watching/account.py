@@ -7,7 +7,7 @@ from typing import Any
 from ....packing.relocation import candidates
 from ....protocol.facts import Kind
 from ....shipping.importing import finder
-from ....system.file_states import State, folders_above, is_file
+from ....system.file_states import State, digest_of_bytes, folders_above, is_file
 from .present import portable
 from .scope import Scope
 from .trail import Access, Accesses
@@ -65,6 +65,13 @@ class Accountant:
             elif original := self._original(folder):
                 account.found.append((Kind.OF_A_COPY, original, (Kind.LISTED, (pattern, ()))))
         return account
+
+    def of_source(self, path: str) -> Finding:
+        """Return the fact that a shipped module was read. A worker runs the text that was sent, and not the file."""
+        text, path = finder.sources[path], os.path.realpath(path)
+        state = len(text), 0, 0, digest_of_bytes(text)
+        original = self._original(path) if path.startswith(self._scope.scratch) else ""
+        return (Kind.OF_A_COPY, original, (Kind.READ, state)) if original else (Kind.READ, path, state)
 
     def _passing(self, accesses: Accesses, places: Collection[str], named: Callable[[], Collection[str]]) -> set[str]:
         """Return the temporary files and folders, and the other folders that the task has made and removed."""

@@ -5,14 +5,13 @@ import sys
 from collections.abc import Callable, Iterator
 
 from ....protocol.facts import Kind
+from ....shipping.importing import finder
 from ....system.variables import counts_in_a_journal
 from .account import Finding
-from .present import digest_of_variable, version_of
+from .imports import CARRIERS, ImportWatch
+from .present import digest_of_variable, presence_of, version_of
 from .trail import Accesses
 from .variables import notice_variables
-
-# A new version of these changes how tasks travel, and not what they compute.
-_CARRIERS = frozenset({"farcall", "cloudpickle", "dask", "distributed", "ray", "hyperqueue", "dispy", "pycos"})
 
 
 class Environment:
@@ -24,8 +23,12 @@ class Environment:
         self._environ: dict[str, str] = {}
         self._read: set[str] = set()
         self.modules = len(sys.modules)
-        self._packages = {name.partition(".")[0] for name in sys.modules} | _CARRIERS | sys.stdlib_module_names
+        self._packages = {name.partition(".")[0] for name in sys.modules} | CARRIERS | sys.stdlib_module_names
         notice_variables(self._note_variable)
+        self._imports = ImportWatch(on_news)
+        # What has been entered of that.
+        self._sought: set[str] = set()
+        self._sources: set[str] = set()
 
     def look_again(self) -> None:
         """Take note of new surroundings."""
@@ -39,12 +42,24 @@ class Environment:
         for module in self._new_packages(accesses):
             if version := version_of(module):
                 yield Kind.PACKAGE, module, version
+        for name in sorted(self._imports.sought - self._sought - self._packages):
+            self._sought.add(name)
+            yield Kind.SOUGHT, name, presence_of(name)
         if accesses.programs:
             searched = self._environ.get("PATH", "").split(os.pathsep)
             for folder, name in map(os.path.split, sorted(accesses.programs)):
                 # Which Python that is changes with the environment's folder, and its packages count by themselves.
                 if folder in searched and not name.startswith("python"):
                     yield Kind.PROGRAM, name, os.path.realpath(os.path.join(folder, name))
+
+    def new_sources(self) -> set[str]:
+        """Return the paths of the user's modules that count as data, since no key is known to cover them."""
+        if not self._imports.has_imported_by_name:
+            return set()
+        loaded = (sys.modules[name] for name in list(sys.modules) if name.partition(".")[0] in finder.modules)
+        new = ({getattr(module, "__file__", "") for module in loaded} & finder.sources.keys()) - self._sources
+        self._sources |= new
+        return new
 
     def _note_variable(self, name: str) -> None:
         if name not in self._read:
@@ -58,7 +73,7 @@ class Environment:
             new = {name.partition(".")[0] for name in list(sys.modules)}
         for path in accesses.packages:
             site, name = os.path.split(path)
-            if name not in _CARRIERS:
+            if name not in CARRIERS:
                 new.add(name if site in sys.path else path)
         new -= self._packages
         self._packages |= new

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import types
 from collections.abc import Hashable, Iterable
 from typing import Any
@@ -9,7 +10,8 @@ from typing import Any
 from ....system.file_states import folders_above
 from .mentions import Mentions, mentions_in, spelled_by
 
-_MOST_LINKS = 40
+_MOST_LINKS, _MANY_FILES = 40, 1000
+_IN_QUOTES = re.compile(r"""(?=["']([^"'\n]+)["'])""")
 
 
 class Naming:
@@ -19,7 +21,7 @@ class Naming:
         self._numbers: dict[Hashable, int] = {}
         # By number and folders: the paths that the code itself spells out.
         self._spelled: dict[tuple[int, tuple[str, ...]], set[str]] = {}
-        self._outside: dict[tuple[int, tuple[str, ...]], set[str]] = {}
+        self._inputs: dict[tuple[int, tuple[str, ...]], set[str]] = {}
         # The links that tasks have followed, with their targets. Asking the system would take a call for each text.
         self.links: dict[str, str] = {}
 
@@ -39,21 +41,30 @@ class Naming:
         """Return the paths in the call's code. Every call of the function may use those."""
         key = call.number, call.places
         if key not in self._spelled:
-            texts = spelled_by([*mentions_in(call.function).functions, *call.mentions.functions])
+            texts = _texts_in_code(call)
             self._spelled[key] = {
                 self.without_links(path) for place in call.places for path in paths_from(place, texts)
             }
         return self._spelled[key]
 
-    def spelled_outside(self, call: "NamedCall") -> set[str]:
-        """Return those of the paths in the call's code that lead to something outside the project's folder."""
+    def spelled_inputs(self, call: "NamedCall") -> set[str]:
+        """Return what the call's code names and may read unseen: files, and the folders outside the project's.
+
+        Folders within it mostly take outputs too, and the client compares them between runs.
+        """
         key = call.number, call.places
-        if key not in self._outside:
-            within = tuple(os.path.join(place, "") for place in call.places)
-            outside = (path for path in self.spelled(call) if not path.startswith(within))
+        if key in self._inputs:
+            return self._inputs[key]
+        texts, within = _texts_in_code(call), tuple(os.path.join(place, "") for place in call.places)
+        inputs = set()
+        for path in set().union(*(existing_in(place, texts) for place in call.places)):
             # A folder at the top, such as /tmp, holds much besides one task's input.
-            self._outside[key] = {path for path in outside if path.count(os.sep) > 1 and os.path.lexists(path)}
-        return self._outside[key]
+            is_outside = not os.path.join(path, "").startswith(within) and path.count(os.sep) > 1
+            if not path.endswith(".log") and (is_outside or os.path.isfile(path)):
+                inputs.add(path)
+        # Later calls depend on a long list of files as their process first found it.
+        self._inputs[key] = inputs if len(inputs) <= _MANY_FILES else set()
+        return inputs
 
 
 class NamedCall:
@@ -94,3 +105,20 @@ def identity_of(function: Any) -> Hashable:
 
 def paths_from(folder: str, texts: Iterable[str]) -> set[str]:
     return {os.path.normpath(os.path.join(folder, text)) for text in texts}
+
+
+def existing_in(folder: str, texts: Iterable[str]) -> set[str]:
+    """Return what the texts name, as a library may read them: from `folder`, after ~, or in quotes, as in SQL.
+
+    A pattern stands for the folder that it starts from.
+    """
+    names = set()
+    for text in texts:
+        for name in text, *_IN_QUOTES.findall(text):
+            start, star, _ = os.path.expanduser(name).partition("*")
+            names.add(os.path.dirname(start) if star else start)
+    return set(filter(os.path.lexists, paths_from(folder, names - {""})))
+
+
+def _texts_in_code(call: NamedCall) -> set[str]:
+    return spelled_by([*mentions_in(call.function).functions, *call.mentions.functions])

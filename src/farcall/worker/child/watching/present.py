@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import importlib.util
 import os
 import re
 import shutil
@@ -27,6 +28,8 @@ def look_at(kind: int, name: str, recorded: Any, environ: Mapping[str, str]) -> 
     if kind == Kind.PROGRAM:
         found = shutil.which(name, path=environ.get("PATH"))
         return found and os.path.realpath(found)
+    if kind == Kind.SOUGHT:
+        return presence_of(name)
     assert kind == Kind.PACKAGE
     return version_of(name)
 
@@ -60,13 +63,36 @@ def version_of(module: str) -> str:
     """
     site, name = os.path.split(module)
     for folder in [site] if site else sys.path:
-        records = _records_in(folder, os.stat(folder).st_mtime_ns) if os.path.isdir(folder) else []
+        records = _records(folder)
         # Reading all records takes long, and most modules are named after their distribution.
         namesakes = [record for record in records if record.lower().startswith(f"{name.lower()}-")]
         for candidates in namesakes, records:
             if found := [_described(folder, record) for record in candidates if name in _modules_of(folder, record)]:
                 return ", ".join(found)
     return ""
+
+
+def presence_of(name: str) -> str:
+    """Return the distributions that have a group of entry points, or else the name of a module if it can be found."""
+    if name.startswith("["):
+        found = ((folder, record) for folder in sys.path for record in _records(folder))
+        return ", ".join(
+            sorted({record.partition("-")[0] for folder, record in found if name in _groups_of(folder, record)})
+        )
+    try:
+        spec = importlib.util.find_spec(name)
+    except (ImportError, ValueError):
+        return ""
+    return name if spec and spec.origin else ""  # Any folder passes for a package that has no origin.
+
+
+@functools.cache
+def _groups_of(folder: str, record: str) -> list[str]:
+    return re.findall(r"^\[.*\]", _read(folder, record, "entry_points.txt"), re.MULTILINE)
+
+
+def _records(folder: str) -> list[str]:
+    return _records_in(folder, os.stat(folder).st_mtime_ns) if os.path.isdir(folder) else []
 
 
 @functools.lru_cache(64)

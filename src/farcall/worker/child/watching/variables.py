@@ -10,7 +10,10 @@ from typing import Any
 from ....packing.inspection.ownership import is_installed
 
 # These functions of the standard library look up a name that their caller has given them.
-_PASSING_ON = frozenset({"get", "getenv", "getenvb", "__contains__", "setdefault", "pop", "expandvars"})
+_PASSING_ON = frozenset(
+    {"get", "getenv", "getenvb", "__contains__", "setdefault", "pop"} | {"expandvars", "expanduser", "home"}
+)
+_STANDARD = frozenset({"os", "collections", "_collections_abc", "posixpath", "ntpath", "pathlib"})
 
 
 def notice_variables(on_read: Callable[[str], object]) -> None:
@@ -51,7 +54,7 @@ def _asker(frame: FrameType | None) -> FrameType | None:
 
 
 def _is_standard(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__") in ("os", "collections.abc", "_collections_abc", "posixpath", "ntpath")
+    return str(frame.f_globals.get("__name__")).partition(".")[0] in _STANDARD
 
 
 def _is_the_users(frame: FrameType) -> bool:

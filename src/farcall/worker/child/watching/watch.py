@@ -23,7 +23,7 @@ from .fresh_starts import FreshStarts
 from .labels import PAUSED
 from .log import ProcessLog
 from .mentions import Mentions, mentions_in
-from .naming import NamedCall, Naming, identity_of, paths_from
+from .naming import NamedCall, Naming, existing_in, identity_of, paths_from
 from .opening_a_view import open_view
 from .scope import Scope
 from .trail import Accesses
@@ -213,9 +213,9 @@ class TaskWatch:
     def _mention(self, mentions: Mentions, since: int | None) -> None:
         """Code that is not watched may use any path that it is given, and any text that names a file."""
         folder = self._places[0]
-        paths = paths_from(folder, mentions.paths) | set(filter(os.path.lexists, paths_from(folder, mentions.texts)))
+        paths = paths_from(folder, mentions.paths) | existing_in(folder, mentions.texts)
         if call := self._named_call():
-            paths |= self._naming.spelled_outside(call)
+            paths |= self._naming.spelled_inputs(call)
         if paths:
             self._view.mention(sorted(paths), since)
 
@@ -280,6 +280,7 @@ class TaskWatch:
         if self._distant:
             for findings in account.found, account.consumed, account.own:
                 findings[:] = map(self._distant.with_digest, findings)
+        account.found += map(self._accountant.of_source, sorted(self._environment.new_sources()))
         for path, state in account.left.items():
             self._left[path] = state, accesses.ended, path in self._left
         return account

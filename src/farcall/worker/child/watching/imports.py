@@ -1,0 +1,73 @@
+"""Notices the uses of the import system that leave no trace in `sys.modules`, or none that a task's key covers."""
+
+import functools
+import importlib
+import sys
+from collections.abc import Callable
+from types import FrameType, ModuleType
+from typing import Any
+
+from ....packing.hooks.on_import import when_imported
+from ....packing.inspection.ownership import is_installed
+from ....shipping.importing import finder
+
+# A new version of these changes how tasks travel, and not what they compute.
+CARRIERS = frozenset({"farcall", "cloudpickle", "dask", "distributed", "ray", "hyperqueue", "dispy", "pycos"})
+
+
+class ImportWatch:
+    """Collects what tasks have looked for. `on_news` is called when there is more."""
+
+    def __init__(self, on_news: Callable[[], object]) -> None:
+        self._on_news = on_news
+        # The top-level modules that were not found, and the groups of entry points, each in brackets.
+        self.sought: frozenset[str] = frozenset()
+        # Whether a library has imported one of the user's modules, by a name that it may have read anywhere.
+        self.has_imported_by_name = False
+        sys.meta_path.append(self)
+        finder.on_load = lambda: self._note_importer(sys._getframe(2))
+        self._watch_import_module()
+        when_imported("importlib.metadata", self._watch_entry_points)
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        """As the last of the finders, this is asked only for what the others lack."""
+        if path is None:
+            self._note_sought(name)
+
+    def _note_sought(self, name: str) -> None:
+        if name not in self.sought:
+            self.sought |= {name}
+            self._on_news()
+
+    def _note_importer(self, frame: FrameType | None) -> None:
+        while frame and str(frame.f_globals.get("__name__")).startswith(("importlib", __name__)):
+            frame = frame.f_back
+        if frame and is_installed(frame.f_code.co_filename):
+            library = str(frame.f_globals.get("__name__")).partition(".")[0]
+            if library not in CARRIERS and library not in sys.stdlib_module_names:
+                self.has_imported_by_name = True
+                self._on_news()
+
+    def _watch_import_module(self) -> None:
+        """The module may have been loaded already, for another task."""
+        original = importlib.import_module
+
+        @functools.wraps(original)
+        def import_module(name: str, package: str | None = None) -> ModuleType:
+            if not self.has_imported_by_name and name.partition(".")[0] in finder.modules:
+                self._note_importer(sys._getframe(1))
+            return original(name, package)
+
+        importlib.import_module = import_module
+
+    def _watch_entry_points(self) -> None:
+        cls = sys.modules["importlib.metadata"].EntryPoints
+        original = cls.select
+
+        @functools.wraps(original)
+        def select(entry_points: Any, **wanted: Any) -> Any:
+            if "group" in wanted:
+                self._note_sought(f"[{wanted['group']}]")
+            return original(entry_points, **wanted)
+
+        cls.select = select
