@@ -355,3 +355,19 @@ def test_a_traceback_that_travelled_knows_where_each_function_starts():
     *_, (frame, line) = traceback.walk_tb(arrived.__traceback__)
     assert (frame.f_code.co_firstlineno, frame.f_lineno, line) == (3, 5003, 5003)
     assert traceback.extract_tb(arrived.__traceback__)[-1].lineno == 5003
+
+
+def test_a_numpy_view_of_a_shared_array_in_initargs_stays_shared():
+    np = pytest.importorskip("numpy")
+
+    def set_up(view):
+        global out
+        out = view
+
+    def fill(index):
+        out[index] = index + 1
+
+    whole = np.frombuffer(multiprocessing.RawArray("d", 5))
+    with farcall.Executor(workers=1, initializer=set_up, initargs=(whole[1::2],)) as ex:
+        list(ex.map(fill, range(2)))
+    assert whole.tolist() == [0, 1, 0, 2, 0]

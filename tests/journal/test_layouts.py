@@ -1,7 +1,9 @@
 """Tasks that share files and folders: an unchanged run runs nothing, and an edit gives what a plain run would."""
 
+import contextlib
 import os
 import shutil
+import sqlite3
 
 import pytest
 
@@ -243,3 +245,75 @@ def test_a_checkpoint_follows_the_same_rule(job, change, expected):
     job.write(GO, "")
     change(job)
     assert job.run(script).value == expected
+
+
+WRITERS = {
+    "database": """
+connection = functools.cache(lambda: sqlite3.connect("out", isolation_level=None))
+def write():
+    connection().executescript(f"PRAGMA journal_mode = {MODE}; CREATE TABLE IF NOT EXISTS t (x); DELETE FROM t")
+    connection().execute("INSERT INTO t VALUES (?)", [open("input").read()])
+    return ran("write") or Path("out")
+def read(path): return sqlite3.connect(path).execute("SELECT x FROM t").fetchone()[0]
+""",
+    "appended": """
+def write():
+    subprocess.run("cat input >> out", shell=True)
+    return ran("write") or Path("out")
+def read(path): return path.read_text()[-1]
+""",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("writer", "mode"), [("database", "DELETE"), ("database", "WAL"), ("appended", "")])
+def test_an_output_that_goes_on_changing_is_the_last_writers(job, writer, mode):
+    def go():
+        return job.go(f"MODE = {mode!r}{WRITERS[writer]}", "ex.submit(read, ex.submit(write)).result()")
+
+    for text in "121":
+        job.write("input", text)
+        assert go().value == text
+    assert go()[:2] == ("1", [])
+    (job.folder / "out").unlink()
+    assert go()[:2] == ("1", ["write"])
+
+
+@pytest.mark.slow
+def test_the_readers_of_a_database_with_a_log_resume(job):
+    with contextlib.closing(sqlite3.connect(job.folder / "rows.db")) as database:
+        database.executescript("PRAGMA journal_mode = WAL; CREATE TABLE t (x); INSERT INTO t VALUES (1)")
+    source = """
+connection = functools.cache(lambda: sqlite3.connect("rows.db"))
+def read(k): return ran(k) or connection().execute("SELECT x FROM t").fetchone()[0]
+"""
+    assert job.go(source, "list(ex.map(read, range(3)))").value == [1] * 3
+    assert job.go(source, "list(ex.map(read, range(3)))") == ([1] * 3, [], "")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("prepare", "solve"),
+    [
+        ("Path('deck').write_text(os.path.abspath('input'))", "open(open('deck').read()).read()"),
+        ("os.system('ln -sf $(pwd)/input deck')", "open('deck').read()"),
+    ],
+)
+def test_a_copy_of_the_project_does_not_read_the_originals_input(job, tmp_path, prepare, solve):
+    source = f"def prepare(): ran('prepare'), {prepare}\ndef solve(_): return ran('solve') or {solve}"
+    body = "ex.submit(solve, ex.submit(prepare)).result()"
+    job.write("input", "1")
+    job.go(source, body)
+    copy = Project(shutil.copytree(job.folder, tmp_path / "copy", symlinks=True))
+    for text in "23":
+        copy.write("input", text)
+        assert copy.go(source, body).value == text
+    assert copy.go(source, body).ran == []
+
+
+@pytest.mark.slow
+def test_forget_brings_back_an_output_that_a_removed_stage_had_changed(job):
+    source = "def solve(): Path('out').write_text('1')\ndef scale(_): Path('out').write_text('2')"
+    job.go(source, "ex.submit(scale, ex.submit(solve)).result()")
+    farcall("forget", job.journal, "solve")
+    assert job.go(source, "ex.submit(solve).result() or open('out').read()").value == "1"

@@ -1,6 +1,7 @@
 """A new seed runs the recorded tasks that drew again, and no others."""
 
 import copy
+import functools
 import os
 import random
 import time
@@ -44,10 +45,18 @@ def draws(results):
     return [value for value, _ in results]
 
 
-KINDS = ["random", "none", "numpy", "none", "borrowed"]
+def plain(_=None):
+    return 0, os.urandom(8)
+
+
+def of_numpy(_):
+    return task("numpy")
+
+
+FUNCTIONS = [lambda _: task("random"), plain, of_numpy, plain, lambda _: task("borrowed")]
 WAYS = {
-    "map": lambda ex: list(ex.map(task, KINDS)),
-    "submit": lambda ex: [future.result() for future in [ex.submit(task, kind) for kind in KINDS]],
+    "map": lambda ex: [result for function in FUNCTIONS for result in ex.map(function, [0])],
+    "submit": lambda ex: [future.result() for future in [ex.submit(function, 0) for function in FUNCTIONS]],
 }
 
 
@@ -60,6 +69,17 @@ def test_a_new_seed_runs_what_drew_from_that_library(run, body):
     third = run(body, 2, 2)
     assert reran(second, third) == [True, False, False, False, True]
     assert draws(third) == draws(run(body, 2, 2, journal=None))
+
+
+@pytest.mark.parametrize("keeper", ["cache", "per_worker"])
+def test_a_new_seed_runs_the_tasks_that_use_what_their_process_had_drawn(run, keeper):
+    def body(ex):
+        cached, model = functools.cache(lambda: random.random()), farcall.per_worker(lambda: [random.random()])
+        if keeper == "cache":
+            return list(ex.map(lambda _: time.sleep(0.05) or cached(), range(3)))
+        return [ex.submit(lambda: model[0]).result(), ex.submit(lambda: +model[0]).result()]
+
+    assert set(run(body, 1)).isdisjoint(run(body, 2))
 
 
 def test_an_unseeded_script_resumes_until_it_sets_a_seed(run):

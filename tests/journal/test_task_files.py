@@ -159,11 +159,13 @@ def apart(n):
         assert job.go(source, body)[:2] == (([{text}, {text}], 1), ran)
 
 
-def test_an_input_that_is_also_everyones_reference_concerns_all(job):
-    source = """
+@pytest.mark.parametrize("reference", ['Path("in/0")', 'DATA / "0"', 'Path(f"{DATA}/0")'])
+def test_an_input_that_is_also_everyones_reference_concerns_all(job, reference):
+    source = f"""
+DATA = Path("in")
 @functools.lru_cache
 def load(path): return int(open(path).read())
-def compare(path): return load(path) - load(Path("in/0"))
+def compare(path): return load(path) - load({reference})
 """
     for k in range(3):
         job.write(f"in/{k}", str(k))

@@ -18,7 +18,7 @@ def solve(case):
         Path(GO).parent.mkdir(exist_ok=True)
         while os.environ.get("WAIT_TOKEN"):
             time.sleep(0.01)
-    code = f"print(text := open({{str(case)!r}}).read() + open('included').read())"
+    code = f"print(text := open({{str(case)!r}}).read() + open('inc' + 'luded').read())"
     return unseen(code + f"; open('out{{case.name}}', 'w').write(text)")
 def all_cases(ex):
     values = [ex.submit(solve, Path("in", name)).result() for name in "012"]

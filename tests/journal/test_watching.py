@@ -56,6 +56,7 @@ def by_a_link_in_a_temporary_folder():
 def by_a_descriptor_of_a_folder(): return os.read(os.open("b", 0, dir_fd=os.open("at", 0)), 1).decode()
 def by_the_cache_folder(): return (Path.home() / ".cache/survey/stations").read_text()
 def by_a_variable(): return os.environ["MESH"]
+def by_a_copied_variable(): return os.environ.copy()["MESH"]
 def by_a_new_variable(): return os.getenv("EXTRA", "1")
 def by_a_program_on_the_path(): return subprocess.check_output(["solver"], text=True).strip()
 def by_a_database():

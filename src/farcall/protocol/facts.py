@@ -38,12 +38,14 @@ class Kind:
     NOTHING = 14
     # A top-level module that was looked for in vain, or a group of entry points in brackets; and what provides it.
     SOUGHT = 15
+    # An output that goes on changing after the task: one that it left open, or appended to and named.
+    GROWING = 16
 
 
 KINDS_OF_OUTPUT = frozenset({Kind.WROTE, Kind.UPDATED})
 KINDS_OF_SOFTWARE = frozenset({Kind.PACKAGE, Kind.SOUGHT})
 KINDS_OF_ENVIRONMENT = KINDS_OF_SOFTWARE | {Kind.VARIABLE, Kind.PROGRAM}
-KINDS_OF_PATH = KINDS_OF_OUTPUT | {Kind.READ, Kind.ASKED, Kind.EXISTS, Kind.LISTED}
+KINDS_OF_PATH = KINDS_OF_OUTPUT | {Kind.READ, Kind.ASKED, Kind.EXISTS, Kind.LISTED, Kind.GROWING}
 
 # A kind, a name, a state, and the number of the function whose call named this path in its arguments, or else 0.
 Fact = tuple[int, str, Any, int]

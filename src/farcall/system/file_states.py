@@ -39,6 +39,8 @@ def state_of(path: str) -> State:
         status = _status(path)
         mode = status.st_mode
         if stat.S_ISREG(mode):
+            if not status.st_size and path.endswith("-wal"):
+                return None  # SQLite makes an empty log for whoever reads a database.
             return status.st_size, status.st_mtime_ns, status.st_ctime_ns, None
         if stat.S_ISLNK(mode):
             return os.readlink(path)

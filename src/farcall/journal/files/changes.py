@@ -76,7 +76,7 @@ class Changes:
         now = self._now(fact, node)
         if isinstance(now, Exception):
             return fact
-        if kind == Kind.EXISTS:
+        if kind in (Kind.EXISTS, Kind.GROWING):
             now = presence(now)
         elif kind in KINDS_OF_PATH and kind != Kind.LISTED and not name.startswith(ON_A_WORKER):
             now = dependable(path := self._places.actual(name), now)
@@ -107,6 +107,12 @@ class Changes:
             return ChangedFact(f"no worker could check {shown(name)} ({now})")
         if kind == Kind.LISTED:
             return self._compare_listings(name, set(then[1]), set(now[1]))
+        if kind == Kind.GROWING:
+            # Nobody saw its last state. It is the work of the last run whose tasks wrote to it.
+            if presence(now) != then:
+                return self._compare_paths(Kind.EXISTS, name, then, now)
+            last = self._leavings.last_run_that_changed(name)
+            return ChangedFact(f"another run has written to {shown(name)}", frozenset({last})) if last else None
         if kind in KINDS_OF_PATH:
             return self._compare_paths(kind, name, then, now)
         return None if then == now else ChangedFact(_described(kind, shown(name), then, now))

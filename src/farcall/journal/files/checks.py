@@ -24,7 +24,7 @@ from .checked_log import CheckedLog
 from .evidence import Evidence
 from .leavings import Leavings
 from .logs import add_part, load_log
-from .places import Places
+from .places import Places, names_folder
 from .project_folder import ProjectFolder
 
 # Stands for the id of a result where there is only a checkpoint.
@@ -81,7 +81,7 @@ class FileChecks:
             self._changes.prefetch((fact for use in every_use for fact in use.own), node)
         found = []
         for alike, uses in entries:
-            found += self._judge(claim._replace(positions=alike), uses)
+            found += self._judge(claim._replace(positions=alike), uses, self._leading_back(evidence.root, uses))
         return found
 
     def writers(self) -> list[Writer]:
@@ -127,10 +127,17 @@ class FileChecks:
                 for log in self._logs.values():
                     log.look_again_at(name, node)
 
-    def _judge(self, claim: Claim, uses: Sequence[Use]) -> list[tuple[range, str]]:
-        """Judge calls that have all used the same."""
+    def _leading_back(self, root: str, uses: Sequence[Use]) -> set[str]:
+        """Return the outputs that would lead a task of this copy of the project to the original, which is at `root`."""
+        if root == self._places.root or not os.path.isdir(root) or os.path.samefile(root, self._places.root):
+            return set()
+        outputs = (name for use in uses for kind, name, _, _ in use.own if kind in KINDS_OF_OUTPUT)
+        return {name for name in outputs if names_folder(self._places.actual(name), os.path.realpath(root))}
+
+    def _judge(self, claim: Claim, uses: Sequence[Use], overwritten: set[str]) -> list[tuple[range, str]]:
+        """Judge calls that have all used the same. Their `overwritten` outputs must be made again for a reader."""
         node, positions = claim.node, claim.positions
-        holding, stale, overwritten = IndexSet(positions.start, positions.stop), [], set()
+        holding, stale = IndexSet(positions.start, positions.stop), []
         for use in uses:
             for fact, change, some in self._changes_for(use, claim):
                 for start, stop in self._unexcused(change, use, claim._replace(positions=some)):

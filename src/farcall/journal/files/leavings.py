@@ -44,9 +44,18 @@ class Leavings:
         # A task that is cut off reports nothing. What several others have overwritten, it may have overwritten too.
         if any(is_shared for _, is_shared, _ in rows):
             for run, started, ended in self._unfinished_runs:
-                if not is_file(now) or started <= now[2] / 1e9 <= ended + _SECONDS_TO_END:
+                # A missing file has no time, but a later run may have left it in place.
+                is_its_work = (
+                    started <= now[2] / 1e9 <= ended + _SECONDS_TO_END if is_file(now) else run >= max(rows)[0]
+                )
+                if is_its_work:
                     runs.add(run)
         return frozenset(runs)
+
+    def last_run_that_changed(self, name: str) -> frozenset[int]:
+        """Return the latest earlier run whose tasks changed the path, if there is one."""
+        query = "SELECT run FROM leavings WHERE path = ? AND run != ? ORDER BY run DESC LIMIT 1"
+        return frozenset(run for (run,) in self._database.select(query, os.fsencode(name), self._database.run))
 
     def has_changed_in_this_run(self, name: str, now: State) -> bool:
         """Such a path was written before the task that is being judged, so no later task excuses it."""

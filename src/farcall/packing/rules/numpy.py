@@ -64,8 +64,25 @@ def _reduce_ufunc(ufunc: Any) -> Any:
 
 
 def _reduce_array(array: Any) -> Any:
+    if array.base is not None and (shared := _as_a_view_of_lent_memory(array)):
+        return shared
     sent_as_a_buffer = array.flags.forc and array.dtype.kind in "biufc"
     return NotImplemented if sent_as_a_buffer else _as_it_is(array) or NotImplemented
+
+
+def _as_a_view_of_lent_memory(array: Any) -> Any:
+    """A recipe, if the array views a `multiprocessing.RawArray` that workers may share."""
+    owner = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.obj if isinstance(owner, memoryview) else owner.base
+    if not hasattr(owner, "_wrapper") or "multiprocessing.sharedctypes" not in sys.modules:
+        return None
+    from ..lending import lender
+
+    if not lender.lend(owner):
+        return None
+    offset = array.ctypes.data - np.frombuffer(owner, "B").ctypes.data
+    return np.ndarray, (array.shape, array.dtype, owner, offset, array.strides)
 
 
 def _as_it_is(array: Any) -> Any:

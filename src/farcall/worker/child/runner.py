@@ -171,11 +171,13 @@ class Runner:
         """What to call in place of a task's function, which has just been loaded."""
         if self.upkeep:
             self._copies.look_into_new_modules()
-        return self._seeding.wrap(self._watch.wrap(function) if self._watch else function)
+        if self._watch:
+            return self._seeding.wrap(self._watch.wrap(function), self._watch.identity_of(function))
+        return self._seeding.wrap(function, None)
 
     @contextlib.contextmanager
     def _outside_tasks(self) -> Iterator[None]:
-        with self._seeding.aside(), self._copies.aside():
+        with self._seeding.building(), self._copies.aside():
             yield
 
     @property

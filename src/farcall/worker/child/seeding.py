@@ -1,10 +1,11 @@
 """Starts each task of a seeded script on its own random stream, and finds out which tasks draw."""
 
+import collections
 import contextlib
 import importlib
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from ...packing.randomness.libraries import RandomLibrary, libraries
@@ -29,6 +30,11 @@ class Seeding:
         # With a journal: the position of each library before the batch.
         self._before: dict[RandomLibrary, object] = {}
         self._is_hooked = self._is_aside = False
+        # What a process has drawn it may have kept. These are the libraries that each function has drawn from, and
+        # those that a `per_worker` object has, which any function may use.
+        self._function: Hashable = None
+        self._drawn_by: dict[Hashable, set[RandomLibrary]] = collections.defaultdict(set)
+        self._drawn_for_all: set[RandomLibrary] = set()
 
     def begin(self, streams: Sequence[Stream | None], note_use: NoteUse | None) -> None:
         """Before a batch. `streams` has one for each task, or is empty if the script has no seed."""
@@ -45,8 +51,9 @@ class Seeding:
     def looks_after_each_task(self) -> bool:
         return bool(self._streams and self._note_use)
 
-    def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def wrap(self, function: Callable[..., Any], identity: Hashable) -> Callable[..., Any]:
         """The stream starts last of all, since whatever is loaded for the task may draw, or set a seed."""
+        self._function = identity
         if self._note_use and self._row() == 0:
             self._look_from_here()
         if not self._streams:
@@ -64,7 +71,7 @@ class Seeding:
             seeds, _, _, numbers = self._stream
             for (name, seed), number in zip(seeds, numbers, strict=True):
                 library = libraries.get(name)
-                if library in self._started and _has_drawn(library, self._started[library]):
+                if library in self._started and self._may_depend_on(library, self._started[library]):
                     self._note_use(seed_label(name), seed_digest(seed, number), position)
 
     def note_unseeded_draws(self, positions: range) -> None:
@@ -75,12 +82,17 @@ class Seeding:
         if not self._note_use:
             return
         for library in list(libraries.values()):
-            if not _has_drawn(library, self._before.get(library, library.position_at_import)):
+            if not self._may_depend_on(library, self._before.get(library, library.position_at_import)):
                 continue
             for position in positions:
                 stream = self._streams[position] if self._streams else None
                 if not stream or library.name not in dict(stream[0]):
                     self._note_use(seed_label(library.name), b"", position)
+
+    def _may_depend_on(self, library: RandomLibrary, since: object) -> bool:
+        if _has_drawn(library, since):
+            self._drawn_by[self._function].add(library)
+        return library in self._drawn_by[self._function] or library in self._drawn_for_all
 
     def for_checkpoint(self, state: object) -> object:
         """What to save in place of the running task's state, so that it goes on in its streams where it has stopped.
@@ -117,6 +129,16 @@ class Seeding:
                 library.set_state(state)
                 library.was_read = was_read
             self._start_libraries(but=known)
+
+    @contextlib.contextmanager
+    def building(self) -> Iterator[None]:
+        """This goes around the making of a `per_worker` object, and notes what that draws."""
+        with self.aside():
+            before = {library: library.position() for library in list(libraries.values())}
+            yield
+            for library in list(libraries.values()):
+                if library.position() != before.get(library, library.position_at_import):
+                    self._drawn_for_all.add(library)
 
     def _look_from_here(self) -> None:
         if self._note_use:

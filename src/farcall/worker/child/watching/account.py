@@ -1,7 +1,7 @@
 """Turns the accesses of one task into facts: what must stay as it is for the task's result to hold."""
 
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from ....packing.relocation import candidates
@@ -44,7 +44,7 @@ class Accountant:
         """`places` are the project's and the working folder. `named` gives the paths in the call and its result."""
         account = Account()
         passing = self._passing(accesses, places, named)
-        for path, access, found, left in accesses.paths:
+        for path, access, found, left in _with_logs_in_databases(accesses):
             if passing and (path in passing or not passing.isdisjoint(folders_above(path))):
                 # Another task may have listed the folder while this was in it.
                 if path in passing and not self._is_temporary(path, places):
@@ -116,9 +116,9 @@ class Accountant:
         is_only_appended = access & Access.APPEND and not has_read and not access & Access.REPLACES
         if is_only_appended:
             if path in named():
-                account.own.append((Kind.EXISTS, path, presence(left)))
+                account.own.append((Kind.GROWING, path, presence(left)))
         elif access & Access.HELD:  # Later tasks write to it unseen, as to a log.
-            account.own.append((Kind.EXISTS, path, presence(left)))
+            account.own.append((Kind.GROWING, path, presence(left)))
         elif found is None and left is None and access & ~(Access.REMOVE | Access.ASK | Access.PROBE):
             # It came and went. But a database's log would have been read, had it been there.
             if access & Access.UPDATE:
@@ -136,6 +136,15 @@ class Accountant:
     def _original(self, copy: str) -> str:
         original = os.sep + copy[len(self._scope.scratch) :].partition(os.sep)[2]
         return original if original != os.sep and copy in map(os.path.realpath, candidates(original)) else ""
+
+
+def _with_logs_in_databases(accesses: Accesses) -> Iterator[tuple[str, int, State, State]]:
+    """Take a write to SQLite's log, while that stays open, for one to the database. It moves there on closing."""
+    writing = Access.CHANGED | Access.HELD
+    logs = {path for path, access, _, _ in accesses.paths if access & writing == writing and path.endswith("-wal")}
+    for path, access, found, left in accesses.paths:
+        if path not in logs:
+            yield path, access | writing if logs and f"{path}-wal" in logs else access, found, left
 
 
 def _is_shipped(path: str) -> bool:

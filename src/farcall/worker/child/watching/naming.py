@@ -38,13 +38,12 @@ class Naming:
         return self._numbers.setdefault(key, len(self._numbers) + 1)
 
     def spelled(self, call: "NamedCall") -> set[str]:
-        """Return the paths in the call's code. Every call of the function may use those."""
+        """Return the paths in the call's code, and their last parts. Every call of the function may use those."""
         key = call.number, call.places
         if key not in self._spelled:
             texts = _texts_in_code(call)
-            self._spelled[key] = {
-                self.without_links(path) for place in call.places for path in paths_from(place, texts)
-            }
+            paths = {self.without_links(path) for place in call.places for path in paths_from(place, texts)}
+            self._spelled[key] = paths | set(map(os.path.basename, paths))
         return self._spelled[key]
 
     def spelled_inputs(self, call: "NamedCall") -> set[str]:
@@ -91,7 +90,9 @@ class NamedCall:
         """Return whether the arguments name the path, or a folder above it, and the function's code does not."""
         if not self.paths or (path not in self.paths and self.paths.isdisjoint(folders_above(path))):
             return False
-        return path not in self._naming.spelled(self)
+        spelled = self._naming.spelled(self)
+        # The code may join a file's name to its folder, as in DATA / "train.csv".
+        return path not in spelled and not (path in self.paths and os.path.basename(path) in spelled)
 
 
 def identity_of(function: Any) -> Hashable:

@@ -42,6 +42,11 @@ def notice_variables(on_read: Callable[[str], object]) -> None:
             frame = frame.f_back
         if frame:
             copying_at[0] = frame.f_code, frame.f_lasti
+            if _is_the_users(frame):
+                # Nobody sees what is read from the copy, so the names that this function spells out count.
+                for constant in frame.f_code.co_consts:
+                    if type(constant) is str and constant.isidentifier() and constant.isupper():
+                        on_read(constant)
         return iterate(self)  # type: ignore[no-any-return]
 
     environ.__getitem__, environ.__iter__ = __getitem__, __iter__

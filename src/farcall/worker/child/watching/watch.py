@@ -89,6 +89,8 @@ class TaskWatch:
         self._is_bare = not request.tracked
         self._settle(0)
 
+    identity_of = staticmethod(identity_of)
+
     def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Return what to call in place of a task's function."""
         if self._is_bare:
@@ -163,9 +165,10 @@ class TaskWatch:
         with self._lock, self.paused():
             use = self._use(self._take(is_final=False), None, is_final=False)
             # It goes on writing after the checkpoint, so what it has written only has to be there.
-            own = [fact for fact in use.own if fact[0] not in KINDS_OF_OUTPUT] + self._values.get(self._row(), [])
+            outputs = KINDS_OF_OUTPUT | {Kind.GROWING}
+            own = [fact for fact in use.own if fact[0] not in outputs] + self._values.get(self._row(), [])
             for kind, path, state, _ in use.own:
-                if kind in KINDS_OF_OUTPUT and state is not None:
+                if kind in outputs and state is not None:
                     own.append((Kind.EXISTS, path, presence(state), 0))
             return self._usage([(0, use._replace(own=own))], 0, self._log.facts)
 
