@@ -134,3 +134,16 @@ def test_a_linked_folder_belongs_to_the_project(job):
         assert job.go(QUERY, "ex.submit(computed).result()").value == text
     job.write("../unrelated", "")
     assert job.go(QUERY, "ex.submit(computed).result()").stderr == ""
+
+
+def test_a_folder_that_only_a_variable_or_the_search_path_names_is_no_input(job, tmp_path):
+    source = "def task(): return ran('task') or [bool(os.environ), len(sys.path) > 0, runpy.run_path('empty.py') and 1]"
+    job.write("empty.py", "")
+    job.variables |= {
+        "TOOL": str(tmp_path / "tool"),
+        "PYTHONPATH": f"{os.environ['PYTHONPATH']}{os.pathsep}{tmp_path / 'tool'}",
+    }
+    for text, ran in ("1", ["task"]), ("22", []):
+        job.write("../tool/notes.txt", text)
+        job.write(f"multirun/{text}/multirun.yaml", text)
+        assert job.go(source, "ex.submit(task).result()").ran == ran

@@ -39,8 +39,8 @@ SNAPSHOT = "snapshot"
 EARLIER = b"earlier"
 # Logs, prose, notebooks, Python source, and what editors and file managers leave.
 _EXEMPT = re.compile(
-    r".*\.(log(\.\d+)?|md|rst|tex|docx?|odt|ipynb|pyi?|pyc|sw[op])|.*~|nohup\.out|slurm-[\d_]+\.out|\.DS_Store"
-    r"|(README|LICENSE|NOTES|TODO|CHANGELOG)(\.txt)?",
+    r".*\.(log(\.\d+)?|md|rst|tex|docx?|odt|ipynb|pyi?|pyc|sw[op])|.*~|nohup\.out|multirun\.yaml"
+    r"|slurm-[\d_]+\.out|\.DS_Store|(README|LICENSE|NOTES|TODO|CHANGELOG)(\.txt)?",
     re.IGNORECASE,
 )
 _SECONDS_FOR_DIGESTS = 10

@@ -5,7 +5,7 @@ import contextlib
 import importlib
 import sys
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 from ...packing.randomness.libraries import RandomLibrary, libraries
@@ -30,15 +30,17 @@ class Seeding:
         # With a journal: the position of each library before the batch.
         self._before: dict[RandomLibrary, object] = {}
         self._is_hooked = self._is_aside = False
-        # What a process has drawn it may have kept. These are the libraries that each function has drawn from, and
-        # those that a `per_worker` object has, which any function may use.
-        self._function: Hashable = None
-        self._drawn_by: dict[Hashable, set[RandomLibrary]] = collections.defaultdict(set)
+        # What a process has drawn it may have kept. These are the functions that have drawn from each library,
+        # and the libraries from which a `per_worker` object has, which any function may use.
+        self._drawers: dict[RandomLibrary, set[Hashable]] = collections.defaultdict(set)
         self._drawn_for_all: set[RandomLibrary] = set()
+        # The function of the running task, and those of its batch so far.
+        self._function: Hashable = None
+        self._functions: set[Hashable] = set()
 
     def begin(self, streams: Sequence[Stream | None], note_use: NoteUse | None) -> None:
         """Before a batch. `streams` has one for each task, or is empty if the script has no seed."""
-        self._streams, self._note_use = streams, note_use
+        self._streams, self._note_use, self._functions = streams, note_use, set()
         if streams and not self._is_hooked:
             self._is_hooked = True
             self._hook_imports()
@@ -54,6 +56,7 @@ class Seeding:
     def wrap(self, function: Callable[..., Any], identity: Hashable) -> Callable[..., Any]:
         """The stream starts last of all, since whatever is loaded for the task may draw, or set a seed."""
         self._function = identity
+        self._functions.add(identity)
         if self._note_use and self._row() == 0:
             self._look_from_here()
         if not self._streams:
@@ -71,7 +74,7 @@ class Seeding:
             seeds, _, _, numbers = self._stream
             for (name, seed), number in zip(seeds, numbers, strict=True):
                 library = libraries.get(name)
-                if library in self._started and self._may_depend_on(library, self._started[library]):
+                if library in self._started and self._may_depend_on(library, self._started[library], [self._function]):
                     self._note_use(seed_label(name), seed_digest(seed, number), position)
 
     def note_unseeded_draws(self, positions: range) -> None:
@@ -82,17 +85,25 @@ class Seeding:
         if not self._note_use:
             return
         for library in list(libraries.values()):
-            if not self._may_depend_on(library, self._before.get(library, library.position_at_import)):
-                continue
-            for position in positions:
-                stream = self._streams[position] if self._streams else None
-                if not stream or library.name not in dict(stream[0]):
+            unseeded = (
+                [position for position in positions if not self._is_seeded(library, position)]
+                if self._streams
+                else positions
+            )
+            since = self._before.get(library, library.position_at_import)
+            if unseeded and self._may_depend_on(library, since, self._functions):
+                for position in unseeded:
                     self._note_use(seed_label(library.name), b"", position)
 
-    def _may_depend_on(self, library: RandomLibrary, since: object) -> bool:
+    def _is_seeded(self, library: RandomLibrary, position: int) -> bool:
+        stream = self._streams[position]
+        return bool(stream and library.name in dict(stream[0]))
+
+    def _may_depend_on(self, library: RandomLibrary, since: object, functions: Collection[Hashable]) -> bool:
+        """Return whether a call of one of these functions has drawn, now or earlier in this process."""
         if _has_drawn(library, since):
-            self._drawn_by[self._function].add(library)
-        return library in self._drawn_by[self._function] or library in self._drawn_for_all
+            self._drawers[library].update(functions)
+        return library in self._drawn_for_all or not self._drawers[library].isdisjoint(functions)
 
     def for_checkpoint(self, state: object) -> object:
         """What to save in place of the running task's state, so that it goes on in its streams where it has stopped.

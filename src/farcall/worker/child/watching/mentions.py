@@ -60,7 +60,7 @@ def spelled_by(functions: Iterable[types.FunctionType]) -> set[str]:
     waiting = list(functions)
     while waiting:
         function = waiting.pop()
-        if function not in seen and not is_installed(function.__code__.co_filename):
+        if function not in seen and _is_the_users(function.__code__.co_filename):
             seen.add(function)
             found = mentions_in(function, *_named_by(function))
             spelled |= found.paths | found.texts
@@ -76,10 +76,20 @@ def _named_by(function: types.FunctionType) -> Iterator[object]:
         yield code.co_consts
     values = [function.__globals__.get(name, sys.modules.get(name)) for name in names]
     for value in values:
-        if issubclass(type(value), type | types.ModuleType):
-            yield [member for name, member in vars(value).items() if name in names]
-        else:
+        if not issubclass(type(value), type | types.ModuleType):
             yield value
+        elif not _is_a_librarys(value):
+            yield [member for name, member in vars(value).items() if name in names]
+
+
+def _is_the_users(file: str) -> bool:
+    return not file.startswith("<frozen") and not is_installed(file)
+
+
+def _is_a_librarys(holder: Any) -> bool:
+    """What a library's module or class holds, such as `sys.path` and `os.environ`, names no input of the task's."""
+    name = str(holder.__module__ if issubclass(type(holder), type) else vars(holder).get("__name__"))
+    return name in sys.builtin_module_names or is_installed(str(getattr(sys.modules.get(name), "__file__", "")))
 
 
 def _in_shared(digest: object, obj: object) -> Mentions:
@@ -102,6 +112,6 @@ def _parts(item: Any, found: Mentions) -> Iterable[Any]:
         return [item._farcall_recipe]
     elif cls.__module__ == "numpy" and cls.__name__ == "ndarray":
         return item.ravel().tolist() if item.dtype.kind in "OU" else ()
-    elif not issubclass(cls, _OPAQUE) and cls.__module__ not in ("logging", "threading"):
+    elif not issubclass(cls, _OPAQUE) and cls.__module__ not in ("logging", "threading", "os"):
         return gc.get_referents(item)
     return ()

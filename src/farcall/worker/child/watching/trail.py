@@ -114,10 +114,7 @@ class Trail:
         if path is not spelled and not self.scope.counts(path):
             return False
         if path in self._overwritten:
-            if access & (Access.LOOKS | Access.APPEND):
-                self._on_overwritten(self._overwritten[path])
-            elif access & Access.WRITE:
-                del self._overwritten[path]  # From now on it holds the work of this run.
+            self._meet_overwritten(access, path)
         if path not in self._fixed:
             self._add(access, path, state)
         if access & (Access.REPLACES | Access.MAKE) and not is_file(state):
@@ -210,6 +207,12 @@ class Trail:
             self._clear()
         return taken
 
+    def _meet_overwritten(self, access: int, path: str) -> None:
+        if access & (Access.LOOKS | Access.APPEND):
+            self._on_overwritten(self._overwritten[path])
+        elif access & Access.WRITE:
+            del self._overwritten[path]  # From now on it holds the work of this run.
+
     def _add(self, access: int, path: str, state: State) -> None:
         before = self._accesses.get(path, 0)
         if before & Access.REPLACES:
@@ -230,6 +233,8 @@ class Trail:
         state = state_of(path)
         if type(state) is not str or not follows or not links_left:
             return path, state
+        if path in self._overwritten:
+            self._meet_overwritten(Access.READ, path)
         target, target_state = self._resolve(os.path.join(os.path.dirname(path), state), True, links_left - 1)
         # A link that leads to the project changes when the project moves.
         if self.scope.counts(path) and target not in self._fixed:
