@@ -233,6 +233,48 @@ def test_a_generator_that_a_module_makes_with_a_fixed_seed_is_refused_on_a_secon
     assert (in_turn, unseeded) == ("4", "2") and "random generator model.fixed" in refusal
 
 
+@pytest.mark.slow
+def test_so_is_one_that_the_module_keeps_inside_another_object(tmp_path):
+    module = """if True:
+        import functools, random, types, numpy
+        class Model: rng = numpy.random.default_rng(0)
+        uniform, box = numpy.random.default_rng(1).random, types.SimpleNamespace(all=[random.Random(2)])
+        def default(rng=random.Random(3)): return rng.random()
+        sequence = numpy.random.SeedSequence(4)
+        def draw(): return Model.rng.random(), uniform(), box.all[0].random(), default(), sequence.spawn(1)
+    """
+    (tmp_path / "model.py").write_text(module)
+    source = """
+        import farcall, model
+        draws = {
+            "within model.Model": lambda: model.Model.rng.random(),
+            "within model.uniform": lambda: model.uniform(),
+            "within model.box": lambda: model.box.all[0].random(),
+            "within model.default": model.default,
+            "model.sequence": lambda: model.sequence.spawn(1),
+        }
+        with farcall.Executor(workers=1) as ex:
+            ex.submit(model.draw).result()
+            for name, draw in draws.items():
+                assert f"generator {name}," in str(ex.options(fresh=True).submit(draw).exception()), name
+    """
+    run_script(tmp_path, source)
+
+
+def test_a_seed_sequence_is_refused_only_if_several_tasks_spawn_from_it(ex):
+    def draw(seed):
+        return np.random.default_rng(seed).random()
+
+    def spawn(sequence):
+        return draw(sequence.spawn(1)[0])
+
+    sequence = np.random.SeedSequence(1)
+    assert list(ex.map(draw, [sequence] * 3)) == [draw(sequence)] * 3
+    assert len(set(ex.map(spawn, sequence.spawn(3)))) == 3
+    with pytest.raises(farcall.FarcallError, match="drew from copies"):
+        list(ex.map(spawn, [sequence] * 3))
+
+
 def test_neither_side_keeps_a_generator_alive():
     def count_held(_):
         return sum(type(obj).__name__ == "_HeldCopy" for obj in gc.get_objects())

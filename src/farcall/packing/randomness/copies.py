@@ -1,5 +1,6 @@
 """Marks the copies of a user's generator that go to tasks, so that a worker can say which one a task drew from."""
 
+import functools
 import os
 import weakref
 from collections.abc import Callable
@@ -25,9 +26,8 @@ class SentGenerator:
 
 
 by_token: weakref.WeakValueDictionary[bytes, SentGenerator] = weakref.WeakValueDictionary()
-_by_identity: weakref.WeakKeyDictionary[Any, SentGenerator] = weakref.WeakKeyDictionary()
-# By id. The generators of an older torch cannot be held weakly.
-_kept_for_good: dict[int, tuple[object, SentGenerator]] = {}
+# By the id of a generator's identity: a weak reference to that, and its origin. An older torch's are held for good.
+_by_identity: dict[int, tuple[object, SentGenerator]] = {}
 
 # On a worker, it is told of each copy that has been rebuilt, and of its origin's token.
 on_arrival: Callable[[Any, bytes], None] | None = None
@@ -50,9 +50,10 @@ def origin_of(generator: Any, token: bytes | None = None) -> SentGenerator:
     cls = type(generator)
     new = SentGenerator(token or _new_token(), f"of the class {cls.__module__.partition('.')[0]}.{cls.__qualname__}")
     try:
-        origin = _by_identity.setdefault(identity, new)
+        reference: object = weakref.ref(identity, functools.partial(_by_identity.pop, id(identity)))
     except TypeError:
-        origin = _kept_for_good.setdefault(id(identity), (identity, new))[1]
+        reference = identity
+    origin = _by_identity.setdefault(id(identity), (reference, new))[1]
     return by_token.setdefault(origin.token, origin)
 
 

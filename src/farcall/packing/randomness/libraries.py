@@ -43,6 +43,7 @@ class RandomLibrary(abc.ABC):
         # Set whenever the state of the process-wide generator is read, since numbers can be drawn from that too.
         self.was_read = False
         self.position_at_import: object = None
+        self.first_snapshot = b""
 
     @property
     def seed(self) -> Seed | None:
@@ -85,6 +86,13 @@ class RandomLibrary(abc.ABC):
     def set_state(self, state: Any) -> None: ...
 
     @abc.abstractmethod
+    def snapshot(self) -> bytes:
+        """The state of the process-wide generator, for `resume` in any process. Equal states give equal bytes."""
+
+    @abc.abstractmethod
+    def resume(self, snapshot: bytes) -> None: ...
+
+    @abc.abstractmethod
     def position(self) -> object:
         """Something that changes when numbers are drawn from the process-wide generator."""
 
@@ -125,6 +133,7 @@ outside_tasks: Callable[[], contextlib.AbstractContextManager[None]] = contextli
 
 def add_library(library: RandomLibrary) -> None:
     library.position_at_import = library.position()
+    library.first_snapshot, library.was_read = library.snapshot(), library.was_read
     libraries[library.name] = library
     _in_force.seeds = None
 

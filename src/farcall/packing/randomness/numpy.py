@@ -3,6 +3,7 @@
 import copy
 import ctypes
 import functools
+import marshal
 import pickle
 from typing import Any
 
@@ -13,7 +14,7 @@ from .libraries import RandomLibrary, Seed, add_library
 
 # Not `np.random`, which is not set until its import has ended.
 from numpy.random import mtrand  # isort: skip
-from numpy.random import MT19937 as _MT19937, BitGenerator, Generator, RandomState  # isort: skip
+from numpy.random import MT19937 as _MT19937, BitGenerator, Generator, RandomState, SeedSequence  # isort: skip
 
 _PROCESS_WIDE: Any = mtrand._rand
 _STATE: Any = vars(_MT19937)["state"]
@@ -22,7 +23,7 @@ _SIZE_OF_STATE = 4 * twister.N + 4
 
 
 class _NumPy(RandomLibrary):
-    name, generator_types = "numpy.random", (Generator, RandomState, BitGenerator)
+    name, generator_types = "numpy.random", (Generator, RandomState, BitGenerator, SeedSequence)
 
     def __init__(self) -> None:
         super().__init__()
@@ -48,6 +49,15 @@ class _NumPy(RandomLibrary):
     def set_state(self, state: Any) -> None:
         _PROCESS_WIDE.set_state(state)
 
+    def snapshot(self) -> bytes:
+        return marshal.dumps((type(_PROCESS_WIDE._bit_generator).__name__, _listed(self.get_state())), 2)
+
+    def resume(self, snapshot: bytes) -> None:
+        kind, state = marshal.loads(snapshot)
+        if kind != type(_PROCESS_WIDE._bit_generator).__name__:
+            mtrand.set_bit_generator(MT19937() if kind == "MT19937" else getattr(np.random, kind)())
+        self.set_state(state)
+
     def position(self) -> object:
         bits = _PROCESS_WIDE._bit_generator
         if isinstance(bits, MT19937):  # Its `state` takes a hundred times as long.
@@ -58,8 +68,8 @@ class _NumPy(RandomLibrary):
         return _bits_of(generator) is _PROCESS_WIDE._bit_generator
 
     def identity_of(self, generator: Any) -> object:
-        """Unlike a generator, its lock can be held weakly."""
-        return _bits_of(generator).lock
+        """Unlike a generator, its lock can be held weakly, and so can the pool of a `SeedSequence`."""
+        return generator.pool if isinstance(generator, SeedSequence) else _bits_of(generator).lock
 
     def holder_of_state(self, generator: Any) -> Any:
         """A `RandomState` may have a normal value in hand."""
@@ -67,6 +77,8 @@ class _NumPy(RandomLibrary):
 
     def state_of(self, generator: Any) -> Any:
         """To spawn children counts as a draw, since copies spawn the same ones."""
+        if isinstance(generator, SeedSequence):
+            return {"pool": _plain(generator.pool)}, generator.n_children_spawned
         bits = _bits_of(generator)
         state = generator.get_state(legacy=False) if isinstance(generator, RandomState) else bits.state
         return _plain(state), getattr(bits._seed_seq, "n_children_spawned", 0)
@@ -129,6 +141,13 @@ def _plain(state: Any) -> Any:
     if isinstance(state, dict):
         return {name: _plain(part) for name, part in state.items()}
     return state.tobytes() if isinstance(state, np.ndarray) else state
+
+
+def _listed(state: Any) -> Any:
+    """A state with lists in place of its arrays."""
+    if isinstance(state, dict):
+        return {name: _listed(part) for name, part in state.items()}
+    return state.tolist() if isinstance(state, np.ndarray | np.generic) else state
 
 
 def _start_from(state: Any) -> bytes:

@@ -1,6 +1,7 @@
 """The module `random`, and all that farcall uses of its private parts."""
 
 import _random
+import marshal
 import random
 from typing import Any
 
@@ -21,6 +22,12 @@ class _Python(RandomLibrary):
 
     def set_state(self, state: Any) -> None:
         _PROCESS_WIDE.setstate(state)
+
+    def snapshot(self) -> bytes:
+        return marshal.dumps(self.get_state(), 2)
+
+    def resume(self, snapshot: bytes) -> None:
+        self.set_state(marshal.loads(snapshot))
 
     def position(self) -> object:
         return _random.Random.getstate(_PROCESS_WIDE)

@@ -56,6 +56,13 @@ class _Torch(RandomLibrary):
         torch.set_rng_state(state[0])
         torch.cuda.set_rng_state_all(state[1])
 
+    def snapshot(self) -> bytes:
+        """Only that of the CPU, since a worker has other devices."""
+        return _as_bytes(torch.default_generator)
+
+    def resume(self, snapshot: bytes) -> None:
+        torch.default_generator.set_state(torch.frombuffer(bytearray(snapshot), dtype=torch.uint8))
+
     def position(self) -> object:
         """Where an accelerator is in use, every task is taken to draw."""
         if torch.cuda.is_initialized() or torch.backends.mps.is_available():

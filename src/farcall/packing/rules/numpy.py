@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import PackError
+from .. import context
 from ..hooks import foreign
 from ..native.naming import by_name
 from ..randomness.copies import reduce_copy
@@ -27,6 +28,8 @@ def rule_for(cls: type) -> Rule | None:
     random = sys.modules.get("numpy.random")
     if random and issubclass(cls, (random.Generator, random.RandomState, random.BitGenerator)):
         return _reduce_generator
+    if random and cls is random.SeedSequence:
+        return _reduce_seed_sequence
     if not issubclass(cls, np.ndarray) or cls.__reduce_ex__ is not np.ndarray.__reduce_ex__:
         return None
     masked = sys.modules.get("numpy.ma")
@@ -51,6 +54,16 @@ def _reduce_generator(generator: Any) -> Any:
         return by_name("numpy.random.mtrand", "_rand._bit_generator")
     bits = getattr(generator, "_bit_generator", generator)
     return NotImplemented if bits is hidden._bit_generator else reduce_copy(generator)
+
+
+def _reduce_seed_sequence(sequence: Any) -> Any:
+    """Copies of one spawn the same children. One within a generator is watched as a part of that."""
+    latest = context.current.notes.generators[-1:] if context.current.notes else []
+    return (
+        NotImplemented
+        if any(getattr(each, "_seed_seq", None) is sequence for each in latest)
+        else reduce_copy(sequence)
+    )
 
 
 def _reduce_ufunc(ufunc: Any) -> Any:

@@ -11,6 +11,8 @@ from ...packing.inspection.ownership import is_installed
 from ...packing.randomness.copies import origin_of
 from ...packing.randomness.libraries import RandomLibrary, library_of
 from ...protocol.streams import Draw
+from ...shipping.world.owners import MACHINERY
+from .module_generators import generators_in
 
 
 class _HeldCopy:
@@ -52,14 +54,18 @@ class GeneratorCopies:
         if len(sys.modules) == self._module_count:
             return
         modules = sys.modules.copy()
-        for name in modules.keys() - self._modules:
+        seen: dict[int, object] = {}
+        # In the order in which their imports ended, so that a generator is named after the module that made it.
+        for name in [name for name in modules if name not in self._modules]:
             space = vars(modules[name]) if type(modules[name]) is types.ModuleType else {}
             if not isinstance(file := space.get("__file__"), str) or is_installed(file):
                 continue
-            for variable, value in list(space.items()):
+            if name.partition(".")[0] in MACHINERY:
+                continue
+            for value, origin in generators_in(name, space, seen):
                 library = library_of(value)
                 if library and not library.is_process_wide(value) and id(library.identity_of(value)) not in self.held:
-                    self._hold(value, f"{name}.{variable}")
+                    self._hold(value, origin)
         self._modules, self._module_count = set(modules), len(modules)
 
     def take_draws(self, position: int) -> list[Draw]:
