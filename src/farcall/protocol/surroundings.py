@@ -30,6 +30,10 @@ class Surroundings(NamedTuple):
     log_levels: Mapping[str, int]
     logging_disabled: int
     warning_filters: Sequence[WarningFilter]
+    # For imports that the client made earlier: what the script's variables were then, as `former_values` gives it; and
+    # the client's folder in which it made the executor.
+    former_variables: Sequence[Mapping[str, str | None]] = ()
+    first_folder: str | None = None
 
 
 class Preparation(NamedTuple):

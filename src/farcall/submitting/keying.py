@@ -1,6 +1,7 @@
 """Gives functions, calls and rows their journal keys: the present one, an outline, and those of earlier formats."""
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..journal.earlier.keying import EarlierKeys
@@ -8,6 +9,7 @@ from ..keys import outlines
 from ..keys.calls import CallKeys, digest
 from ..keys.module_changes import FindChanges
 from ..packing.inspection.sharing import Tie
+from ..shipping.world.import_parts import Confirmation
 from ..work.nodes import FormerKey, PackedFunction
 from ..work.setting import Setting
 from .arguments import Arguments
@@ -38,7 +40,7 @@ class Keyer:
     def use_module_changes(self, find: FindChanges) -> None:
         """Count what `find` gives in the keys of every format. Call it again whenever its answers have changed."""
         for keys in self.formats:
-            keys.module_changes = find
+            keys.module_changes = functools.partial(_changes_for_keys, find, keys is self.keys)
             keys.renew_module_changes()
 
     def of_setting(
@@ -122,3 +124,11 @@ class Keyer:
             parts = outlines.of_arguments(fn, args, kwargs)
             columns = [""] * (tie >= Tie.STATE) + [label for label, _ in parts[: len(args)]]
             self.keys.outliner.add((function.key, key), function.name, "call", parts, columns)
+
+
+def _changes_for_keys(find: FindChanges, is_present_format: bool, start: object) -> Iterator[tuple[str, object]]:
+    for label, value in find(start):
+        if type(value) is not Confirmation:
+            yield label, value
+        elif is_present_format:
+            yield label, value.value

@@ -32,7 +32,7 @@ class SettingSource:
         self._packer, self.options, self.workers_are_here = packer, options, workers_are_here
         self._lock = threading.RLock()
         # The variables that counted for the latest setting's key.
-        self._counted: Mapping[str, str | None] = {}
+        self._counted: object = None
         self._current = self._observe(None, packer.world.current())
 
     def current(self) -> Setting:
@@ -52,7 +52,7 @@ class SettingSource:
         )
         if not last or last.code is not packer.bundles:
             last = self._prepare(world, observation)
-        elif last.world is not world or observation.counted != self._counted:
+        elif last.world is not world or (observation.counted, observation.counted_at_imports) != self._counted:
             last = dataclasses.replace(last, world=world, key=self._key(observation))
         env = {**options.env, **observation.passed_on}
         threads = exported_counts()
@@ -81,7 +81,7 @@ class SettingSource:
     def _key(self, observation: Observation) -> bytes:
         """What the initializer and the variables add to journal keys."""
         options, keyer = self.options, self._packer.keyer
-        self._counted = observation.counted
+        self._counted = observation.counted, observation.counted_at_imports
         if not keyer:
             return b""
         from .keying import CommonValue  # Slow to import, and most runs have no journal.
@@ -90,6 +90,11 @@ class SettingSource:
         values = [
             CommonValue(f"the variable {name}", value, not self.workers_are_here and name not in options.passed_on)
             for name, value in observation.counted.items()
+            if name not in options.env
+        ]
+        values += [
+            CommonValue(f"the variable {name} at an import", former, is_correction=False)
+            for name, former in observation.counted_at_imports.items()
             if name not in options.env
         ]
         with lending(allowed=self.workers_are_here):

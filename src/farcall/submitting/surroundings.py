@@ -38,6 +38,12 @@ class Observation:
             for name in (*filter(variables.is_set_by_own_code, own), *self.passed_on)
             if counts_in_a_journal(name)
         }
+        former = variables.former_values()
+        # Those that had other values when one of the user's modules was imported, each with those values.
+        self.counted_at_imports: dict[str, list[str | None]] = {}
+        for name, value in (pair for values in former for pair in values.items()):
+            if value != os.environ.get(name) and counts_in_a_journal(name):
+                self.counted_at_imports.setdefault(name, []).append(value)
         loggers = list(logging.root.manager.loggerDict.items())
         levels = {name: logger.level for name, logger in loggers if isinstance(logger, logging.Logger) and logger.level}
         surroundings = Surroundings(
@@ -54,6 +60,8 @@ class Observation:
                 for action, text, classes, module, line in self._filters
                 for cls in (classes if isinstance(classes, tuple) else [classes])
             ],
+            former_variables=former,
+            first_folder=first_folder,
         )
         self.encoded = encode(surroundings)
 

@@ -18,7 +18,7 @@ from ..packing.inspection.usage import usage_of
 from ..packing.parts import Packed
 from ..shipping.collecting import Collector
 from ..shipping.origins import private_origins
-from ..shipping.world import imports, libraries
+from ..shipping.world import import_parts, imports, libraries
 from ..shipping.world.adoption import baseline_of
 from ..shipping.world.applying import EARLIER, IMPORTED, PATCH, PLUG_IN, UNUSED_IMPORT, WorldPart
 from ..shipping.world.baselines import baselines
@@ -172,6 +172,7 @@ class WorldWatcher:
             ]
             if ARGUMENTS in reached:
                 found.append(("sys.argv", sys.argv[1:]))
+            found += import_parts.for_keys(reached, functools.partial(_is_under, used=self._libraries(reached)))
             plug_ins = self._own_plug_ins(links, reached)
             return found + [(f"the plug-in {name}", sys.modules.get(name)) for name in plug_ins]
 
@@ -340,7 +341,11 @@ class WorldWatcher:
             parts.append(
                 WorldPart(PLUG_IN if plug_in.extends else UNUSED_IMPORT, plug_in.extends or "sys", plug_in.module)
             )
-        if parts and any(name == IMPORT for _, name in self._reached):
+        used = {module for module, name in self._reached if name == IMPORT}
+        if used := used | {plug_in.module for plug_in in self._plug_ins_for(self._reached)} & baselines.keys():
+            forerunners = import_parts.forerunners(used, self._plug_ins)
+            self._send(set().union(*forerunners.values()), None)
+            parts.append(import_parts.part_for(used, forerunners))
             parts.append(WorldPart(IMPORTED, "", sorted(name for name in baselines if name in sys.modules)))
         encoded = [part.encode() for part in parts]
         return {data: self._blobs.get(data) or self._store.add([data], linger=False)[0] for data in encoded}
@@ -365,7 +370,11 @@ class WorldWatcher:
     def _plug_ins_for(self, reached: dict[Link, LinkState]) -> list[PlugIn]:
         """Those that a worker would not import anyway."""
         used = self._libraries(reached)
-        found = [PlugIn(other, module) for (module, _), each in reached.items() for other in sorted(each.extended_by)]
+        found = [
+            PlugIn(other, module)
+            for (module, _), each in reached.items()
+            for other in import_parts.in_import_order(each.extended_by)
+        ]
         for module, extends in self._plug_ins:
             if not extends or (extends, IMPORT) in reached or (not is_own_module(extends) and _is_under(extends, used)):
                 found.append(PlugIn(module, extends))

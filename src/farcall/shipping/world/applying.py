@@ -21,6 +21,7 @@ from ...packing.parts import unpack
 from ...packing.pickler import this_process
 from . import edits, libraries
 from .owners import MACHINERY, is_library, library_of
+from .reenacting import as_on_the_client
 
 # A bundle that starts with this is a part of the world.
 MARK = b"farcall world\n"
@@ -35,6 +36,8 @@ PLUG_IN, UNUSED_IMPORT = "plug-in", "unused import"
 IMPORTED = "imported"
 # The payload lists the encoded edits that were in force when the client imported this module.
 EARLIER = "earlier"
+# The payload has, by module, the start, sequels and files of the client's import of it, and its forerunners.
+CIRCUMSTANCES = "circumstances"
 
 
 class WorldPart(NamedTuple):
@@ -122,7 +125,7 @@ class AppliedWorld:
             return
         with self._paused():
             for held in list(self._held.values()):
-                if not held.is_due and held.part.kind not in (IMPORTED, EARLIER):
+                if not held.is_due and held.part.kind not in (IMPORTED, EARLIER, CIRCUMSTANCES):
                     module = held.part.module
                     when_imported(module, self._callbacks.setdefault(module, functools.partial(self._arrived, module)))
         self._is_settled = True
@@ -131,11 +134,13 @@ class AppliedWorld:
     def importing(self, module: str) -> Iterator[None]:
         """Around the import of one of the user's modules."""
         parts = [held.part for held in self._held.values()]
+        records = [part.payload[module] for part in parts if part.kind == CIRCUMSTANCES and module in part.payload]
+        fixed = {part.module: self._fixed.get(part.module, {}) for part in parts if part.kind == SETTINGS}
         if any(part.kind == IMPORTED and module in part.payload for part in parts):
             earlier = [
                 data for part in parts if part.kind == EARLIER and part.module == module for data in part.payload
             ]
-            with self._paused(), self._as_it_was(earlier):
+            with self._paused(), self._as_it_was(earlier), as_on_the_client(module, records, fixed):
                 yield
             for held in self._in_force(SETTINGS):  # The module may have made its own, which the script then changed.
                 self._put_settings(held)

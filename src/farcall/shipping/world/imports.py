@@ -6,7 +6,7 @@ import threading
 import types
 from collections.abc import Iterator, Sequence
 
-from . import libraries
+from . import circumstances, libraries
 from .baselines import Baseline, baselines, current_baseline
 from .changes import Change, change_of
 from .owners import is_own_module, name_of, namespace_of
@@ -41,7 +41,8 @@ def watching(module: types.ModuleType, text: bytes) -> Iterator[None]:
                     importing.earlier[baseline.module, changed] = change_of(baseline, changed)
     importing.depth += 1
     try:
-        yield
+        with circumstances.recording(name, namespace_of(module)):
+            yield
     finally:
         importing.depth -= 1
     if sys.modules.get(name) is module and is_own_module(name):

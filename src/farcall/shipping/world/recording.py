@@ -45,10 +45,12 @@ class _EndingSpec(ModuleSpec):
             self.__class__ = ModuleSpec  # type: ignore[assignment]
             text = vars(self).pop("text")
             if is_own_module(self.name):
+                from .circumstances import note_unseen
                 from .imports import note_import, sparing_the_import
 
                 with sparing_the_import():
                     note_import(self.name, text).was_seen = False
+                    note_unseen(self.name, namespace_of(sys.modules[self.name]))
 
 
 _recorder = _ImportRecorder()
@@ -67,10 +69,13 @@ def start() -> None:
             spec.__class__ = _EndingSpec
     if finished:
         from .adoption import adopt
+        from .circumstances import note_unseen
         from .imports import sparing_the_import
 
         with sparing_the_import():
             adopt(finished)
+            for name in finished:
+                note_unseen(name, namespace_of(sys.modules[name]))
     variables.start(own)
 
 

@@ -16,14 +16,38 @@ _PATHS = re.compile(r"(.*LIBRARY_|PYTHON)?PATH|(PYTHON)?HOME|LD_PRELOAD")
 _PLUMBING = ("os", "_collections_abc", "collections.abc")
 _SET_FOR_THEMSELVES = (MACHINERY - {"pytest", "_pytest", "IPython"}) | {"importlib", "_frozen_importlib", "dask"}
 
+# The working folder when farcall was imported, unless that is gone.
+try:
+    FIRST_FOLDER: str | None = os.getcwd()
+except FileNotFoundError:
+    FIRST_FOLDER = None
+
 # By name: True if the user's own code set it, and False if a function that this code called did, as `load_dotenv` does.
 _set: dict[str, bool] = {}
+# For each mark: the variables that the script has set between it and the next, with their values at the mark.
+_former: list[dict[str, str | None]] = []
 
 
 def set_by_the_script() -> dict[str, str | None]:
     """The variables that go with tasks, with None for one that the script has removed."""
     names = [name for name, is_own in list(_set.items()) if is_own or name in os.environ]
-    return {name: os.environ.get(name) for name in names if not belongs_to_the_job(name) and not _PATHS.fullmatch(name)}
+    return {name: os.environ.get(name) for name in names if _goes_with_tasks(name)}
+
+
+def mark() -> int:
+    """A number for the variables as they are now. It is the same until the script sets one."""
+    if not _former or _former[-1]:
+        _former.append({})
+    return len(_former) - 1
+
+
+def former_values() -> list[dict[str, str | None]]:
+    """A variable's value at a mark is in the first dict from there on that has it, or else is the present one."""
+    return [dict(values) for values in _former if values]
+
+
+def _goes_with_tasks(name: str) -> bool:
+    return not belongs_to_the_job(name) and not _PATHS.fullmatch(name)
 
 
 def is_set_by_own_code(name: str) -> bool:
@@ -60,6 +84,8 @@ def _note(name: str, frame: types.FrameType | None) -> None:
         frame = frame.f_back
     if frame:
         _set[name] = is_direct or _set.get(name, False)
+        if _former and _goes_with_tasks(name):
+            _former[-1].setdefault(name, os.environ.get(name))  # That changes only after this.
 
 
 def _note_earlier_variables(own_modules: list[str]) -> None:

@@ -6,11 +6,12 @@ import gc
 import os
 import pickle
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from ...packing.hooks.on_import import when_imported
 from ...protocol.surroundings import Surroundings
+from ...shipping.world import reenacting
 from ...shipping.world.applying import world
 from ...system.processes import at_fork, own_memory
 from . import logs
@@ -36,6 +37,9 @@ class Upkeep:
         self._fixed_environ: dict[str, str | None] = {name: os.environ.get(name) for name in own}
         self._fixed_folder: str | None = None
         self._is_disturbed = False
+        self._former_variables: Sequence[Mapping[str, str | None]] = ()
+        self._folders: dict[str | None, str] = {}
+        reenacting.place = self._place
         self._memory = own_memory()
         logs.forward_records(streams.log)
         for name in "chdir", "fchdir", "putenv", "unsetenv":
@@ -57,6 +61,9 @@ class Upkeep:
         has_folder = surroundings.folder and (is_local or os.path.isdir(surroundings.folder))
         self._folder = surroundings.folder if surroundings.folder and has_folder else self._own_folder
         self._environ = {**(surroundings.environ or self._own_environ), **surroundings.variables}
+        self._former_variables = surroundings.former_variables
+        self._folders = {surroundings.first_folder: self._own_folder} if not is_local else {}
+        self._folders[surroundings.folder] = self._folder
         sys.argv[:] = surroundings.argv
         sys.setrecursionlimit(max(surroundings.recursion_limit, self._least_recursion_limit))
         self._is_disturbed = True
@@ -102,6 +109,16 @@ class Upkeep:
             self._memory = own_memory()
         else:
             self._memory = min(self._memory, memory)
+
+    def _place(self) -> reenacting.Place:
+        return reenacting.Place(
+            former_variables=self._former_variables,
+            fixed_variables=self._fixed_environ.keys(),
+            has_fixed_folder=self._fixed_folder is not None,
+            folders=self._folders,
+            folder=self._folder,
+            variables=self._environ,
+        )
 
     def _note(self) -> None:
         self._is_disturbed = True
