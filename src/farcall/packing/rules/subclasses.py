@@ -38,7 +38,10 @@ _HASHING = frozenset({set, frozenset, dict, collections.defaultdict, collections
 
 
 def _in_python(cls: type, *names: str) -> bool:
-    return any(isinstance(getattr(cls, name, None), types.FunctionType) for name in names)
+    """It runs no descriptor. Those of a `MagicMock` make a further mock when they are read, and so on for ever."""
+    members = [next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None) for name in names]
+    functions = [member.__func__ if type(member) is staticmethod else member for member in members]
+    return types.FunctionType in map(type, functions)
 
 
 def _owner(cls: type, name: str) -> type:
