@@ -236,20 +236,19 @@ def test_a_change_that_cannot_travel_is_refused_in_the_tasks_that_reach_it(proje
     run_script(project(lab=LAB), source)
 
 
-def test_what_the_initializer_and_tasks_leave_in_a_module_outlasts_other_changes(project):
+def test_what_the_initializer_leaves_in_a_module_outlasts_other_changes(project):
     source = """
         import decimal, farcall, lab
         def start():
             lab.GONE, decimal.getcontext().prec = "the initializer's", 5
         def task():
-            lab.ITEMS.append(0)
             return lab.GONE, lab.SCALE, len(lab.ITEMS), decimal.getcontext().prec
         lab.GONE = "the script's"
         lab.ITEMS.append(2)
         with farcall.Executor(workers=1, initializer=start) as ex:
             for lab.SCALE in 3, 4:
                 decimal.getcontext().prec = 40 + lab.SCALE
-                assert ex.submit(task).result() == ("the initializer's", lab.SCALE, lab.SCALE, 5)
+                assert ex.submit(task).result() == ("the initializer's", lab.SCALE, 2, 5)
     """
     run_script(project(lab=LAB), source)
 

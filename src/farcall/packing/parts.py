@@ -4,7 +4,7 @@ import contextvars
 import pickle
 import sys
 import types
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ..errors import UnpackError
@@ -100,15 +100,17 @@ def pack(
     roots: Roots | None = None,
     in_band: bool = False,
     for_task: bool = False,
+    substitute: Callable[[object], object] | None = None,
 ) -> Packed:
     """Pack `obj` without instances of `leave_out`, nor (if asked) the classes that would travel by value.
 
     `roots` is called only after a failure. It names the parts of `obj` that an error's path starts from.
     With `in_band`, every buffer is in the pieces. With `for_task`, workers can tell copies of one generator.
+    `substitute` is asked about every object, as pickle's `persistent_id` is.
     """
     notice_new_reducers()
     try:
-        pickler = _idle.pop()
+        pickler = _substituting_pickler(substitute) if substitute else _idle.pop()
     except IndexError:
         pickler = _PartsPickler()
     pickler.leave_out = leave_out
@@ -153,8 +155,14 @@ def pack(
         if buffers or pickler.globals_ref or pickler.views:
             pickler.start_again()
         # A pickler whose dump failed may keep half a frame, so it is not used again.
-        if done:
+        if done and not substitute:
             _idle.append(pickler)
+
+
+def _substituting_pickler(substitute: Callable[[object], object]) -> _PartsPickler:
+    pickler = _PartsPickler()
+    pickler.persistent_id = pickler.substitute = substitute
+    return pickler
 
 
 def unpack(data: Any, buffers: Sequence[Any] = (), externals: Sequence[Any] = ()) -> Any:

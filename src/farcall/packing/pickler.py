@@ -42,6 +42,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     # The ids of what the payload holds strongly, which decides what its weak references must keep alive.
     held: Container[int] | None = ()
     surveying = False
+    # A `persistent_id` of the caller's.
+    substitute: Callable[[object], object] | None = None
     in_band: Callable[[pickle.PickleBuffer], bool] | None = None
 
     def __init__(self, file: Any, protocol: int = 5, buffer_callback: Any = None) -> None:
@@ -69,12 +71,16 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def dump_guarded(self, obj: object) -> None:
         if number_checks:
-            self.persistent_id = check_number
+            self.persistent_id: Any = self._check_and_substitute if self.substitute else check_number
         if sys.getrecursionlimit() <= SAFE_RECURSION_LIMIT:
             c_dump(self, obj)
         else:
             with _lower_recursion_limit():
                 c_dump(self, obj)
+
+    def _check_and_substitute(self, obj: object) -> object:
+        check_number(obj)
+        return self.substitute(obj) if self.substitute else None
 
     def recover(self, obj: object, failure: type[Exception], roots: Roots | None) -> bytes | None:
         """After a failed dump: dump `obj` after all and return None, or return its stream, or raise."""

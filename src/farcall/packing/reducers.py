@@ -14,6 +14,7 @@ from .classes import reduce_class
 from .inspection.compiled import home_of
 from .inspection.imports import imported_by
 from .inspection.nature import DISPATCHER_CODE, global_names, is_compiled
+from .inspection.texts import names_in_texts
 from .refusals.paths import PER_WORKER_ADVICE
 from .refusals.tracer import whichmodule
 from .registry import Rule, foreign_reducer, reduce_made_class, rule_for
@@ -179,7 +180,9 @@ def _reduce_function(pickler: Any, function: types.FunctionType) -> Any:
 @functools.lru_cache(maxsize=4096)
 def _overlooked_globals(code: types.CodeType) -> tuple[str, ...]:
     """The globals that `code` may use, of which cloudpickle does not find all."""
-    return global_names(code) if "globals" in global_names(code) else _globals_of_class_bodies(code)
+    if "globals" in global_names(code):
+        return global_names(code)
+    return *_globals_of_class_bodies(code), *names_in_texts(code).names
 
 
 def _globals_of_class_bodies(code: types.CodeType) -> tuple[str, ...]:

@@ -22,7 +22,7 @@ class Surroundings(NamedTuple):
     # Only for workers on the client's machine.
     environ: Mapping[str, str] | None
     authkey: bytes | None
-    # For other workers: the variables that the script has set, with None for one that it has removed.
+    # The variables that the script has set, with None for one that it has removed.
     variables: Mapping[str, str | None]
     argv: Sequence[str]
     recursion_limit: int

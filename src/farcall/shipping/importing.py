@@ -1,5 +1,6 @@
 """Imports shipped modules ahead of anything of the same name on the worker."""
 
+import contextlib
 import importlib.util
 import os
 import sys
@@ -19,7 +20,7 @@ class _SnapshotLoader(SourceFileLoader):
 
     def exec_module(self, module: types.ModuleType) -> None:
         finder.on_load()
-        with world.importing(self.name):
+        with finder.around_load(self.name), world.importing(self.name):
             super().exec_module(module)
 
 
@@ -31,6 +32,8 @@ class _Finder:
         self._roots: set[str] = set()
         # It is called just before the source of a shipped module runs.
         self.on_load: Callable[[], object] = lambda: None
+        # It takes the module's name.
+        self.around_load: Callable[[str], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 
     def add(self, name: str, file: str | None, folders: list[str]) -> None:
         if file is None:

@@ -50,7 +50,7 @@ class Observation:
             folder=self._folder if here or self._folder != first_folder else None,
             environ=dict(os.environ) if here else None,
             authkey=self._authkey and bytes(self._authkey),
-            variables={} if here else own,
+            variables=own,
             argv=list(map(str, self._argv)),
             recursion_limit=self._limit,
             log_levels={"root": logging.root.level, **levels},

@@ -18,9 +18,9 @@ from ..packing.inspection.usage import usage_of
 from ..packing.parts import Packed
 from ..shipping.collecting import Collector
 from ..shipping.origins import private_origins
-from ..shipping.world import import_parts, imports, libraries
+from ..shipping.world import aliases, caches, import_parts, imports, libraries
 from ..shipping.world.adoption import baseline_of
-from ..shipping.world.applying import EARLIER, IMPORTED, PATCH, PLUG_IN, UNUSED_IMPORT, WorldPart
+from ..shipping.world.applying import EARLIER, IMPORTED, PATCH, PLUG_IN, REVISION, UNUSED_IMPORT, WorldPart
 from ..shipping.world.baselines import baselines
 from ..shipping.world.changes import Change, change_of_settings, packed_change
 from ..shipping.world.dependencies import libraries_under
@@ -88,7 +88,7 @@ class WorldWatcher:
         self._store, self._send, self._on_change = store, send, on_change
         self._collector, self._notice_reloads = collector, notice_reloads
         self._lock = threading.RLock()
-        self._graph = LinkGraph(collector)
+        self._graph, self._joiner = LinkGraph(collector), aliases.Joiner()
         # All that tasks have reached so far; and the modules and the code that were looked at for that.
         self._reached: dict[Link, LinkState] = self._graph.closure([_EVERY_TASKS])
         self._modules: set[str] = set()
@@ -100,6 +100,10 @@ class WorldWatcher:
         self._sweeper = Sweeper()
         self._plug_ins: list[PlugIn] = []
         self._has_refusals = False
+        caches.count_clearings()
+        # How often the script has changed what tasks had reached; and the links that they had, which are not watched.
+        self._revision, self._clearings = 0, caches.clearings
+        self._dropped: set[Link] = set()
         self._blobs: dict[bytes, Blob] = {}
         # Those whose tasks may yet come to reach more, as the later rows of a `map` do.
         self._worlds: weakref.WeakSet[World] = weakref.WeakSet()
@@ -170,6 +174,7 @@ class WorldWatcher:
             found: list[tuple[str, object]] = [
                 (label, change.for_keys()) for label, change in self._changes(reached, with_settings=True)
             ]
+            found += aliases.described(reached)
             if ARGUMENTS in reached:
                 found.append(("sys.argv", sys.argv[1:]))
             found += import_parts.for_keys(reached, functools.partial(_is_under, used=self._libraries(reached)))
@@ -256,17 +261,22 @@ class WorldWatcher:
         """Look at everything again, and start another world if anything has changed."""
         started = time.perf_counter()
         imports.importing.has_submitted = True
+        has_begun = bool(self._next_sweep)
         is_dropping = self._slow_seconds >= _SECONDS_OF_SLOW_CHECKS
         self._graph.forget_what_changed(has_imported=self._imports != imports.count)
         self._imports = imports.count
-        before, refused = self._blobs, self._refused()
+        before, refused, differences = self._blobs, self._refused(), self._differences()
         self._reached = self._graph.closure(self._reached)
         if is_dropping:
+            self._dropped.update(self._reached)
             self._reached = {link: each for link, each in self._reached.items() if each.change or not each.slow_checks}
             self._graph.forget_all_but(self._reached)
             self._slow_seconds, self._worlds = 0.0, weakref.WeakSet()
         self._read_settings()
         self._patches = self._patches_of(self._libraries(self._reached))
+        if has_begun and (self._differences() != differences or self._clearings != caches.clearings):
+            self._revision += 1
+        self._clearings = caches.clearings
         self._blobs = self._parts()
         world = self._latest.world
         if is_dropping or list(before) != list(self._blobs) or refused != self._refused() or world not in self._worlds:
@@ -279,7 +289,10 @@ class WorldWatcher:
     def _grow(self, links: Iterable[Link]) -> None:
         """No earlier task can reach what is new, so it is added to their worlds too."""
         known = self._libraries(self._reached)
-        self._reached |= self._graph.closure(links)
+        found = self._graph.closure(links)
+        if any(found[link].change for link in found.keys() & self._dropped - self._reached.keys()):
+            self._revision += 1
+        self._reached |= found
         if new := self._libraries(self._reached) - known:
             old = {change.label for _, change in self._patches}
             self._patches += [pair for pair in self._patches_of(new) if pair[1].label not in old]
@@ -297,6 +310,7 @@ class WorldWatcher:
         places.entries += self._library_attributes.values()
         places.entries = list({(id(space), name): (space, name) for space, name in places.entries}.values())
         places.entries.append((sys.modules, "__main__"))  # So the wider check fails after any import or reload.
+        places.entries.append((vars(caches), "clearings"))
         places.readers += [_borrowed_settings.get, *self._stamps]
         is_in_place, count, collector = places.check(), len(sys.modules), self._collector()
         self._exact_check = lambda: len(sys.modules) == count and not collector.has_reloads() and is_in_place()
@@ -326,7 +340,7 @@ class WorldWatcher:
     def _parts(self) -> dict[bytes, Blob]:
         """The parts of the world as tasks have reached it, each encoded and as a blob."""
         parts = []
-        changes = [each.change for each in self._reached.values() if each.change]
+        changes = self._joiner.changes(self._reached)
         for change in (*self._settings.values(), *(change for _, change in self._patches), *changes):
             if change.part:
                 self._send(set(), change.packed)
@@ -347,6 +361,8 @@ class WorldWatcher:
             self._send(set().union(*forerunners.values()), None)
             parts.append(import_parts.part_for(used, forerunners))
             parts.append(WorldPart(IMPORTED, "", sorted(name for name in baselines if name in sys.modules)))
+        if self._revision:
+            parts.append(WorldPart(REVISION, "", self._revision))
         encoded = [part.encode() for part in parts]
         return {data: self._blobs.get(data) or self._store.add([data], linger=False)[0] for data in encoded}
 
@@ -360,6 +376,12 @@ class WorldWatcher:
         if with_settings:
             settings = self._settings.items()
             yield from ((change.label, change) for name, change in settings if change.content and _is_under(name, used))
+
+    def _differences(self) -> dict[str, WorldPart | None]:
+        """How the modules and the libraries differ from what their imports leave, by label."""
+        changes = [each.change for each in self._reached.values() if each.change]
+        changes += [*self._settings.values(), *(change for _, change in self._patches)]
+        return {change.label: change.part for change in changes}
 
     def _refused(self) -> list[str]:
         return [label for label, change in self._changes(self._reached, with_settings=False) if change.refusal]

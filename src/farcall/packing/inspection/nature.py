@@ -10,6 +10,7 @@ from typing import Any
 from .. import cloudpickle_internals as internals
 from ..registry import rule_for
 from ..state import slot_descriptors
+from .texts import names_in_texts
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range, type(...), type(NotImplemented)})
 
@@ -122,14 +123,14 @@ def nested_code(code: types.CodeType) -> list[types.CodeType]:
 
 @functools.lru_cache(maxsize=4096)
 def global_names(code: types.CodeType) -> tuple[str, ...]:
-    """The globals that `code` may use. The body of a nested class reads them with LOAD_NAME."""
+    """The globals that `code` may use, also in a query. The body of a nested class reads them with LOAD_NAME."""
     names = (
         step.argval
         for part in nested_code(code)
         for step in dis.get_instructions(part)
         if step.opname in _GLOBAL_OPERATIONS or (step.opname == "LOAD_NAME" and step.argval != "__name__")
     )
-    found = dict.fromkeys(names)
+    found = dict.fromkeys([*names, *names_in_texts(code).names])
     return tuple(found | dict.fromkeys(_quoted_names(code)) if "globals" in found else found)
 
 

@@ -48,10 +48,13 @@ class WatchedPlaces:
         self.dicts: list[dict[Any, Any]] = []
         # Functions whose answers must stay equal.
         self.readers: list[Callable[[], object]] = []
+        # The lists, sets and dicts that `add_nested` has found.
+        self.nested: list[Any] = []
 
     def add(self, other: "WatchedPlaces") -> None:
         for name, places in vars(other).items():
-            getattr(self, name).extend(places)
+            if name != "nested":
+                getattr(self, name).extend(places)
 
     def add_cell(self, cell: object) -> None:
         self.holders += (cell, _BOUNDARY)
@@ -83,6 +86,7 @@ class WatchedPlaces:
             seen.update(by_id)
             if changeable := _of_types(level, kinds & {list, set, dict}):
                 self.readers.append(_Contents(changeable).are_the_same)
+                self.nested += changeable
         return list(dict(zip(map(id, others), others, strict=True)).values())
 
     def check(self) -> Callable[[], bool]:

@@ -18,10 +18,11 @@ from ...packing.inspection.usage import Usage, usage_of_statements
 from .baselines import Assumption, Baseline, baselines, current_baseline
 from .changes import change_of
 from .edits import ATTRIBUTE, Edit
+from .makeup import is_a_librarys, may_change_within
 from .owners import home_of, is_own_module, is_users_class, namespace_of
 from .reach import ANY_MODULE, WHOLE, Link, Links, links_of_global
 from .script import ScriptCode, script_code
-from .states import is_a_librarys, may_change_within, rebinding, state_fields, whole_value
+from .states import rebinding, state_fields, whole_value
 
 _DYNAMIC = frozenset({"setattr", "vars", "__dict__", "globals", "patch", "exec"})
 

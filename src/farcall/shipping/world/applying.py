@@ -21,6 +21,7 @@ from ...packing.parts import unpack
 from ...packing.pickler import this_process
 from . import edits, libraries
 from .owners import MACHINERY, is_library, library_of
+from .payloads import load_edits
 from .reenacting import as_on_the_client
 
 # A bundle that starts with this is a part of the world.
@@ -36,6 +37,8 @@ PLUG_IN, UNUSED_IMPORT = "plug-in", "unused import"
 IMPORTED = "imported"
 # The payload lists the encoded edits that were in force when the client imported this module.
 EARLIER = "earlier"
+# The payload says how often the script has changed something that the executor's tasks could reach. It has no module.
+REVISION = "revision"
 # The payload has, by module, the start, sequels and files of the client's import of it, and its forerunners.
 CIRCUMSTANCES = "circumstances"
 
@@ -69,7 +72,7 @@ class _Given:
             _import_plug_in(self.part)
             self.is_in_force = True
         elif self.part.kind != SETTINGS:
-            self.other = list(map(edits.Edit._make, unpack(self.part.payload)))
+            self.other = load_edits(self.part.payload)
         self.is_loaded = True
 
     def swap(self) -> None:
@@ -103,6 +106,10 @@ class AppliedWorld:
         self._depth = 0
         self._is_settled = True
 
+    @property
+    def revision(self) -> int:
+        return max((held.part.payload for held in self._held.values() if held.part.kind == REVISION), default=0)
+
     def add(self, name: object, data: bytes | memoryview) -> None:
         """Take a part. It has no effect until `settle`."""
         self._held[name] = _Given(WorldPart.decode(data))
@@ -125,7 +132,7 @@ class AppliedWorld:
             return
         with self._paused():
             for held in list(self._held.values()):
-                if not held.is_due and held.part.kind not in (IMPORTED, EARLIER, CIRCUMSTANCES):
+                if not held.is_due and held.part.kind not in (IMPORTED, EARLIER, CIRCUMSTANCES, REVISION):
                     module = held.part.module
                     when_imported(module, self._callbacks.setdefault(module, functools.partial(self._arrived, module)))
         self._is_settled = True

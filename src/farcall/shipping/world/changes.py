@@ -1,18 +1,27 @@
 """Packs the edits to one global of a module, or says why they cannot travel."""
 
+import collections
+import contextvars
 import functools
 import sys
+import threading
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from ...errors import PackError
-from ...packing.parts import Packed, pack, unpack
+from ...packing.inspection import nature
+from ...packing.inspection.usage import usage_of
+from ...packing.parts import Packed, pack
 from .applying import EDITS, SETTINGS, WorldPart
 from .baselines import Baseline, current_baseline
-from .edits import ATTRIBUTE, CONTENT, ITEM, Edit, Path, describe, follow
+from .caches import CACHED_FUNCTION
+from .edits import ASSIGNMENT, ATTRIBUTE, CONTENT, ENTRY, ITEM, Edit, Path, describe, follow
+from .makeup import Makeup, makeup_of
+from .owners import SCRIPT_NAMES, home_of
+from .payloads import COPY, Substitutes, load_edits, pack_edits
 from .script import names_that_the_script_assigns
-from .states import ABSENT, CACHED_FUNCTION
+from .states import ABSENT
 
 _ADVICE = "Have the module make it when it is first needed, in place of None, or assign farcall.per_worker(make)."
 
@@ -28,13 +37,19 @@ class Change(NamedTuple):
     part: WorldPart | None = None
     packed: Packed | None = None
     refusal: PackError | None = None
+    # By id, the objects in the pickle that another global may have too.
+    held: Mapping[int, Any] = {}
+    substitutes: Substitutes = types.MappingProxyType({})
+
+    def edits(self) -> list[Edit]:
+        return list(map(Edit._make, self.content)) if isinstance(self.content, list) else []
 
     def as_it_was(self) -> "Change":
         """This change for a later time, when its objects may have changed further."""
-        return self._replace(content=None)
+        return self._replace(content=None, held={}, substitutes={})
 
     def for_keys(self) -> object:
-        return unpack(self.part.payload) if self.content is None and self.part else self.content
+        return list(map(tuple, load_edits(self.part.payload))) if self.content is None and self.part else self.content
 
     def refuse(self) -> None:
         if self.refusal:
@@ -43,7 +58,8 @@ class Change(NamedTuple):
 
 def change_of(baseline: Baseline, name: str) -> Change | None:
     """None if the global has not changed, or only by values that stay the worker's own."""
-    if not (edits := baseline.edits(name)):
+    edits = [kept for edit in baseline.edits(name) if (kept := _with_assigned_values(baseline, edit))]
+    if not edits:
         return None
     label = f"{baseline.module}.{name}"
     change = packed_change(EDITS, baseline.module, label, edits)
@@ -58,14 +74,15 @@ def packed_change(kind: str, module: str, label: str, edits: list[Edit]) -> Chan
     def roots() -> list[tuple[str, object]]:
         return [(describe(module, path), value) for edit in edits for path, value in _values(edit)]
 
+    substitutes: dict[int, tuple[Any, ...]] = {}
     try:
-        edits = [_detached(module, edit) for edit in edits]
-        packed = pack(list(map(tuple, edits)), in_band=True, roots=roots, for_task=True)
+        edits = [_detached(module, edit, substitutes) for edit in edits]
+        payload, packed, met = pack_edits(edits, substitutes, roots)
     except PackError as error:
         reason = f"the script has put it there since the import of {module}, and {error.reason}"
         return Change(label, None, refusal=PackError(reason, _ADVICE, error.path or label))
-    part = WorldPart(kind, module, b"".join(packed.pieces))
-    return Change(label, list(map(tuple, edits)), part, packed._replace(pieces=[]))
+    held = _shareable(met[1:], edits)
+    return Change(label, list(map(tuple, edits)), WorldPart(kind, module, payload), packed, None, held, substitutes)
 
 
 def change_of_settings(library: str, values: dict[str, Any]) -> Change:
@@ -77,14 +94,43 @@ def change_of_settings(library: str, values: dict[str, Any]) -> Change:
     return Change(label, values, WorldPart(SETTINGS, library, b"".join(packed.pieces)), packed._replace(pieces=[]))
 
 
+def _with_assigned_values(baseline: Baseline, edit: Edit) -> Edit | None:
+    """A library's object also changes by being used. So only what the user's code assigns by name is sent."""
+    if edit.kind != ASSIGNMENT:
+        return edit
+    assigned = names_that_the_script_assigns()
+    owner = functools.reduce(follow, edit.path, sys.modules[baseline.module])
+    names = [name for name in edit.values if name in assigned or baseline.assigns(name)]
+    values = {name: value for name in names if (value := getattr(owner, name, ABSENT)) is not ABSENT}
+    return edit._replace(values=values) if values else None
+
+
+def _shareable(objects: list[Any], edits: list[Edit]) -> dict[int, Any]:
+    """By id: those that can change, and the functions and classes of modules that no name leads to."""
+    kinds = {cls for cls in set(map(type, objects)) if makeup_of(cls) not in (Makeup.NONE, Makeup.WRAPPER)}
+    found = [obj for obj in objects if type(obj) in kinds]
+    counts = collections.Counter(map(id, found))
+    counts.subtract(id(edit.values) for edit in edits)
+    return {id(obj): obj for obj in found if counts[id(obj)] and not _is_named(obj)}
+
+
+def _is_named(obj: Any) -> bool:
+    if not issubclass(type(obj), type | types.FunctionType):
+        return False
+    return obj.__module__ in SCRIPT_NAMES or bool(home_of(obj)) or not nature.travels_by_value(obj)
+
+
 def _values(edit: Edit) -> list[tuple[Path, Any]]:
     if edit.kind == CONTENT:
         return [(edit.path, edit.values)]
     return [((*edit.path, (edit.kind, key)), value) for key, value in edit.values.items()]
 
 
-def _detached(module: str, edit: Edit) -> Edit:
-    """A value that has taken the name of the one it replaces, as by `functools.wraps`, must not travel as that name."""
+def _detached(module: str, edit: Edit, substitutes: dict[int, tuple[Any, ...]]) -> Edit:
+    """A value that has taken the name of the one it replaces, as by `functools.wraps`, must not travel as that name.
+
+    Its copy is added to `substitutes`, for the parts of the value that refer back to it.
+    """
     if edit.kind != ATTRIBUTE:
         return edit
     values = dict(edit.values)
@@ -92,6 +138,7 @@ def _detached(module: str, edit: Edit) -> Edit:
         is_definition = issubclass(type(value), type | types.FunctionType) or type(value) is CACHED_FUNCTION
         if is_definition and _is_found_by_name(value, path):
             values[path[-1][1]] = _nameless_copy(value, describe(module, path))
+            substitutes[id(value)] = COPY, values[path[-1][1]]
     return edit._replace(values=values)
 
 
@@ -99,23 +146,24 @@ def _is_found_by_name(definition: Any, path: Path) -> bool:
     names = str(getattr(definition, "__qualname__", "")).split(".")
     if names[-1] != path[-1][1] or definition.__module__ == "__main__":
         return False
-    found: Any = sys.modules.get(definition.__module__)
+    module = nature.module_of(definition, ".".join(names))  # One that `exec` has made may not say.
+    found: Any = sys.modules.get(module)
     for name in names:
         found = getattr(found, name, None)
-    return found is definition and not _is_defined_there(definition)
+    return found is definition and not _is_defined_there(definition, module)
 
 
-def _is_defined_there(definition: Any) -> bool:
+def _is_defined_there(definition: Any, module: str) -> bool:
     """Whether a worker has the same under its name: it is only being given a second name in another module."""
     name = definition.__qualname__.partition(".")[0]
-    if baseline := current_baseline(definition.__module__):
+    if baseline := current_baseline(module):
         path = tuple((ATTRIBUTE, part) for part in definition.__qualname__.split("."))
         return name not in baseline.assumptions and baseline.state(name).former(path) is definition
-    return type(definition) is not CACHED_FUNCTION and _was_written_in_its_module(definition)
+    return type(definition) is not CACHED_FUNCTION and _was_written_in(definition, module)
 
 
-def _was_written_in_its_module(definition: Any) -> bool:
-    return isinstance(definition, type) or definition.__globals__.get("__name__") == definition.__module__
+def _was_written_in(definition: Any, module: str) -> bool:
+    return isinstance(definition, type) or definition.__globals__.get("__name__") == module
 
 
 def _nameless_copy(definition: Any, label: str) -> object:
@@ -144,12 +192,18 @@ def _without_what_stays(module: str, edit: Edit, stays: Callable[[Path], bool]) 
 
 def _stays(baseline: Baseline, name: str, path: Path) -> bool:
     """Whether the value at `path`, if it cannot travel, is one that the module has made for itself."""
+    if path[-1][0] == ENTRY:
+        return True
     key, state = path[-1][1], baseline.state(name)
     former = state.former(path)
-    owner = functools.reduce(follow, path[:-1], sys.modules[baseline.module])
+    owner: Any = functools.reduce(follow, path[:-1], sys.modules[baseline.module])
     value = follow(owner, path[-1])
     if (assumption := baseline.assumptions.get(name)) and key not in assumption.assigned and value is former:
         return True
+    if type(owner) is contextvars.ContextVar:
+        return "set" in usage_of(baseline.code).names
+    if former is ABSENT and isinstance(owner, threading.local):  # Each thread starts without it.
+        former = None
     if former is ABSENT:
         return type(getattr(type(owner), str(key), None)) is functools.cached_property
     if former is not None and not (assumption and baseline.literals.get(name, ABSENT) is None):

@@ -1,15 +1,22 @@
 """An edit is one change to an object inside a module, in a form that another process can make in its own copy."""
 
 import collections
+import contextvars
 import gc
 import sys
+import threading
 import types
 from typing import Any, NamedTuple
 
 from ...packing.state import attributes_of, slot_descriptors
+from . import caches
 
-# The kinds of step from an object to one that it holds. The first two are also kinds of edit.
-ATTRIBUTE, ITEM, PROXIED = "attribute", "item", "proxied"
+# The kinds of step from an object to one that it holds, which are also kinds of edit. An entry is a cached result.
+ATTRIBUTE, ITEM, ENTRY = "attribute", "item", "entry"
+# Steps to the dict behind a read-only proxy, and to another module.
+PROXIED, MODULE = "proxied", "module"
+# These set attributes of a library's object as an assignment does, through its properties.
+ASSIGNMENT = "assignment"
 # These replace all that a container holds from some position on.
 CONTENT = "content"
 
@@ -18,6 +25,8 @@ Path = tuple[Step, ...]
 
 _FUNCTION_FIELDS = ("__code__", "__defaults__", "__kwdefaults__")
 _ABSENT = object()
+# For each context variable that an edit has set: what takes its value away again.
+_tokens: dict[contextvars.ContextVar[Any], contextvars.Token[Any]] = {}
 
 
 class Edit(NamedTuple):
@@ -26,7 +35,7 @@ class Edit(NamedTuple):
     # From the module to the object that has changed.
     path: Path
     kind: str
-    # For attributes and items: a dict of those to set, and the names or keys of those to delete.
+    # For all but content: a dict of those to set, and the names or keys of those to delete.
     # For content: what comes after the first `kept` items.
     values: Any
     removed: tuple[Any, ...] = ()
@@ -35,11 +44,29 @@ class Edit(NamedTuple):
 
 def describe(module: str, path: Path) -> str:
     """The expression for the object at `path`, such as `config.TABLE['size']`."""
-    return module + "".join(f"[{key!r}]" if kind == ITEM else f".{key}" for kind, key in path if kind != PROXIED)
+    text = module
+    for kind, key in path:
+        if kind == MODULE:
+            text = key
+        elif kind == ITEM:
+            text += f"[{key!r}]"
+        elif kind == ENTRY:
+            text += f"({', '.join([*map(repr, key[0]), *(f'{name}={value!r}' for name, value in key[1])])})"
+        elif kind != PROXIED:
+            text += f".{key}"
+    return text
 
 
 def fields_of(obj: Any) -> dict[str, Any]:
-    """The attributes of a module, class, function, closure cell or instance that an edit can set, as a new dict."""
+    """The attributes of a module, class, function, closure cell or instance that an edit can set, as a new dict.
+
+    Those of a `threading.local` are this thread's, and a context variable has its value as the attribute "get()".
+    """
+    if type(obj) is contextvars.ContextVar:
+        context = contextvars.copy_context()
+        return {"get()": context[obj]} if obj in context else {}
+    if issubclass(type(obj), threading.local):
+        return attributes_of(obj) | _own_dict(obj)
     if issubclass(type(obj), type):
         return dict(vars(obj))
     if type(obj) is types.FunctionType:
@@ -55,7 +82,15 @@ def follow(obj: Any, step: Step) -> Any:
         return dict.__getitem__(obj, key) if isinstance(obj, dict) else obj[key]
     if kind == PROXIED:
         return gc.get_referents(obj)[0]
-    return vars(obj)[key] if issubclass(type(obj), type) else object.__getattribute__(obj, key)
+    if kind == ENTRY:
+        return caches.entries_of(obj)[key]
+    if kind == MODULE:
+        return sys.modules[key]
+    if kind == ASSIGNMENT:
+        return getattr(obj, key)
+    if issubclass(type(obj), type | threading.local | contextvars.ContextVar):
+        return fields_of(obj)[key]
+    return object.__getattribute__(obj, key)
 
 
 def make(module: str, edit: Edit, *, is_undoing: bool = False) -> Edit:
@@ -67,6 +102,10 @@ def make(module: str, edit: Edit, *, is_undoing: bool = False) -> Edit:
         target = follow(target, step)
     if edit.kind == CONTENT:
         return edit._replace(values=_replace_content(target, edit.values, edit.kept))
+    if edit.kind == ENTRY:
+        return _change_entries(target, edit)
+    if edit.kind == ASSIGNMENT:
+        return _assign(target, edit)
     if edit.kind == ITEM and edit.removed and not is_undoing:
         # As a whole, so that undoing it puts the keys back in their order.
         removed = set(edit.removed)
@@ -82,6 +121,34 @@ def make(module: str, edit: Edit, *, is_undoing: bool = False) -> Edit:
     for key, value in edit.values.items():
         put(target, key, value)
     return edit._replace(values=former, removed=tuple(key for key in touched if key not in former))
+
+
+def _change_entries(cached: Any, edit: Edit) -> Edit:
+    had, touched = caches.entries_of(cached), dict.fromkeys([*edit.values, *edit.removed])
+    caches.set_entries(cached, {key: value for key, value in had.items() if key not in touched} | edit.values)
+    former = {key: had[key] for key in touched if key in had}
+    return edit._replace(values=former, removed=tuple(key for key in touched if key not in had))
+
+
+def _assign(obj: Any, edit: Edit) -> Edit:
+    former = {name: value for name in edit.values if (value := getattr(obj, name, _ABSENT)) is not _ABSENT}
+    for name, value in edit.values.items():
+        setattr(obj, name, value)
+    return edit._replace(values=former)
+
+
+def _own_dict(obj: Any) -> dict[str, Any]:
+    base: Any = threading.local if issubclass(type(obj), threading.local) else object
+    found: dict[str, Any] = base.__getattribute__(obj, "__dict__")
+    return found
+
+
+def _set_variable(variable: contextvars.ContextVar[Any], value: object) -> None:
+    if value is not _ABSENT:
+        if (token := variable.set(value)).old_value is token.MISSING:
+            _tokens[variable] = token
+    elif variable in _tokens:
+        variable.reset(_tokens.pop(variable))
 
 
 def _dict_base(mapping: Any) -> Any:
@@ -100,8 +167,10 @@ def _put_attribute(obj: Any, name: str, value: object) -> None:
     cls = type(obj)
     is_field = cls in (types.FunctionType, types.CellType) or name in dict(slot_descriptors(cls))
     base: Any = type if issubclass(cls, type) else object
-    if base is object and not is_field:
-        _put_item(object.__getattribute__(obj, "__dict__"), name, value)
+    if cls is contextvars.ContextVar:
+        _set_variable(obj, value)
+    elif base is object and not is_field:
+        _put_item(_own_dict(obj), name, value)
     elif value is _ABSENT:
         base.__delattr__(obj, name)
     else:

@@ -12,7 +12,7 @@ from .adoption import baseline_of
 from .baselines import baselines
 from .changes import Change, change_of
 from .owners import is_own_module, library_of, namespace_of
-from .reach import ANY_MODULE, ARGUMENTS, IMPORT, LIBRARY, NOT_IMPORTED, WHOLE, Link, Links, links_of_global
+from .reach import ANY_MODULE, ARGUMENTS, IMPORT, LIBRARY, NOT_IMPORTED, VALUES, WHOLE, Link, Links, links_of_global
 from .states import GlobalState
 
 # Before the name of a global that an import uses. What that leads to counts, but its present value does not.
@@ -82,9 +82,11 @@ class LinkGraph:
             return _unchanging(links_of_global(*link).found if is_own_module(module) and name != IMPORT else ())
         if name == IMPORT:
             return self._import_of(module)
-        if name == WHOLE:
+        if name in (WHOLE, VALUES):
             places.dicts.append(baseline.namespace)
-            found = links_of_global(*link).found | {(module, each) for each in baseline.all_names()}
+            found = links_of_global(*link).found
+            if name == WHOLE:
+                found |= {(module, each) for each in baseline.all_names()}
             return LinkState(frozenset(found), places, places.check(), [])
         state = GlobalState(module, name, baseline.value(name))
         places.add(state.places)

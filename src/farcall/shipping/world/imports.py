@@ -6,7 +6,7 @@ import threading
 import types
 from collections.abc import Iterator, Sequence
 
-from . import circumstances, libraries
+from . import caches, circumstances, libraries
 from .baselines import Baseline, baselines, current_baseline
 from .changes import Change, change_of
 from .owners import is_own_module, name_of, namespace_of
@@ -33,6 +33,7 @@ count = 0
 def watching(module: types.ModuleType, text: bytes) -> Iterator[None]:
     """Around running the module's code, which is `text`."""
     name, left_over = name_of(module), dict(namespace_of(module))
+    caches.count_clearings()  # Before the module can take the method from one of its caches.
     if not importing.depth:
         importing.has_submitted, importing.earlier = False, {}
         with sparing_the_import():

@@ -1,7 +1,7 @@
 """Finds what code can reach: the globals of the user's modules, and the libraries.
 
-Code reaches the names that it spells, such as `config.SCALE`, and all that their values hold or reach in turn. Code
-that holds a module itself, or looks names up by reflection, reaches every global of that module.
+Code reaches the names that it spells, such as `config.SCALE` or the variable in a query, and all that their values hold
+or reach in turn. Code that holds a module itself, or looks names up by reflection, reaches every global of that module.
 """
 
 import contextlib
@@ -15,8 +15,10 @@ from typing import Any
 
 from ...packing.inspection import nature
 from ...packing.inspection.imports import IMPORTERS, imported_by, imports_by_computed_name
+from ...packing.inspection.texts import names_in_texts
 from ...packing.inspection.usage import Chain, Usage, usage_of
 from ..origins import private_origins
+from .caches import CACHED_FUNCTION
 from .owners import (
     MACHINERY,
     SCRIPT_NAMES,
@@ -28,11 +30,12 @@ from .owners import (
     name_of,
     namespace_of,
 )
-from .states import CACHED_FUNCTION
 
 # A module and one of its globals, or one of the words below.
 Link = tuple[str, str]
 WHOLE = "<all globals>"
+# Those that hold numbers, texts, dates, lists or arrays, as the operands of a query do.
+VALUES = "<plain values>"
 # What importing one of the user's modules uses; and one of the user's that the client has not imported.
 IMPORT, NOT_IMPORTED = "<import>", "<not imported>"
 # With the top-level name of an installed package or of a standard module.
@@ -114,6 +117,7 @@ class Links:
         elif is_users_namespace(obj.__globals__) or "__file__" not in obj.__globals__:
             cells = dict(zip(obj.__code__.co_freevars, map(gc.get_referents, obj.__closure__ or ()), strict=True))
             self._code(usage_of(obj.__code__), obj.__globals__, cells)
+            self._texts(obj.__code__, obj.__globals__)
             self._pending += (obj.__defaults__, obj.__kwdefaults__, vars(obj))
             if is_own_module(module := str(obj.__globals__.get("__name__"))):
                 self.found.add((module, IMPORT))
@@ -123,6 +127,18 @@ class Links:
             self.found.add((library_of(str(obj.__globals__.get("__name__"))), LIBRARY))
             if obj.__module__ != obj.__globals__.get("__name__") or "<locals>" in obj.__qualname__:
                 self._pending += (obj.__closure__, vars(obj))  # It may wrap the user's code.
+
+    def _texts(self, code: types.CodeType, namespace: dict[str, Any]) -> None:
+        """The globals that a query or a formula names. One that is computed may name any that holds plain values."""
+        names, has_others = names_in_texts(code)
+        module = str(namespace.get("__name__"))
+        if not is_own_module(module):
+            self._pending += map(namespace.get, names)
+            return
+        self.found.update((module, name) for name in names)
+        self._pending += filter(namespace_of, map(namespace.get, names))
+        if has_others:
+            self.found.add((module, VALUES))
 
     def _imports_by_name(self, function: types.FunctionType) -> None:
         """It may import what it names, and by a computed name any of the user's modules."""
@@ -218,6 +234,13 @@ def _is_bare(package: dict[str, Any]) -> bool:
     return not package.get("__file__")
 
 
+def _is_operand(value: Any) -> bool:
+    cls = type(value)
+    if cls in (list, tuple, set, frozenset):
+        return all(map(nature.is_immutable, set(map(type, value))))
+    return nature.is_immutable(cls) or nature.library_of(cls) in ("numpy", "pandas")
+
+
 def links_of_global(module: str, name: str) -> Links:
     """What the value of a global leads to. A module that it names is reached only by the code that uses the global."""
     links, namespace = Links((module, name)), namespace_of(sys.modules.get(module))
@@ -228,6 +251,8 @@ def links_of_global(module: str, name: str) -> Links:
                 links.found.add((module, each))
             if namespace_of(value):
                 links.add_object(value)
+    elif name == VALUES:
+        links.found.update((module, each) for each, value in list(namespace.items()) if _is_operand(value))
     elif name != "__builtins__" and not namespace_of(namespace.get(name)):
         links.add_object(namespace.get(name))
     return links

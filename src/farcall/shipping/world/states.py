@@ -1,72 +1,37 @@
 """The state of one global of a module at some moment, and the edits that lead from there to its present state."""
 
 import collections
-import enum
+import contextvars
 import functools
 import gc
-import io
 import itertools
 import operator
-import sys
+import threading
 import types
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from ...packing import registry
 from ...packing.inspection import nature
 from ...packing.inspection.places import LARGE, WatchedPlaces
-from ...packing.parts import pack
-from ...packing.state import native_base, slot_descriptors
-from .edits import ATTRIBUTE, CONTENT, ITEM, PROXIED, Edit, Path, Step, fields_of
-from .owners import home_of, is_library, is_users_class, is_users_namespace, namespace_of
+from ...packing.inspection.sharing import is_changeable
+from ...packing.state import slot_descriptors
+from . import caches
+from .caches import CACHED_FUNCTION as CACHED_FUNCTION
+from .edits import ASSIGNMENT, ATTRIBUTE, CONTENT, ENTRY, ITEM, PROXIED, Edit, Path, Step, fields_of
+from .makeup import (
+    CONTAINERS,
+    WRAPPERS,
+    Makeup,
+    digest_of_array,
+    digest_of_pickle,
+    is_a_librarys,
+    is_constant,
+    makeup_of,
+    may_change_within,
+)
+from .owners import home_of, is_users_class, is_users_namespace
 
 ABSENT = object()
-
-CACHED_FUNCTION = type(functools.cache(repr))
-# Objects that never change, with the attributes that lead on from them.
-_WRAPPERS: dict[type, tuple[str, ...]] = {
-    types.MethodType: ("__func__", "__self__"),
-    classmethod: ("__func__",),
-    staticmethod: ("__func__",),
-    property: ("fget", "fset", "fdel"),
-    functools.partial: ("func", "args", "keywords"),
-    functools.cached_property: ("func",),
-    CACHED_FUNCTION: ("__wrapped__",),
-}
-_CONTAINERS = (dict, list, set, collections.deque)
-_RECORDS = {("types", "SimpleNamespace"), ("argparse", "Namespace")}
-# Their objects belong to the process, describe types, or change only by caching.
-_STATELESS_LIBRARIES = frozenset(
-    {"_abc", "_thread", "threading", "multiprocessing", "concurrent", "asyncio", "logging", "loguru", "os", "farcall"}
-    | {
-        "typing",
-        "typing_extensions",
-        "inspect",
-        "dataclasses",
-        "__future__",
-        "pathlib",
-        "weakref",
-        "_weakrefset",
-        "sqlite3",
-    }
-)
-
-
-class _Makeup(enum.Enum):
-    """How the state of an object is found."""
-
-    NONE = enum.auto()
-    FUNCTION = enum.auto()
-    CLASS = enum.auto()
-    WRAPPER = enum.auto()
-    # A container, a closure cell, or an instance whose attributes are all its state.
-    OPEN = enum.auto()
-    ARRAY = enum.auto()
-    # A library's object, whose state is what its pickle holds.
-    OPAQUE = enum.auto()
-
-
-_makeups: dict[type, _Makeup] = registry.new_cache()
 
 
 class _Noted(NamedTuple):
@@ -89,6 +54,8 @@ class GlobalState:
         self._home, self.value = (module, name), value
         self._path: Path = ((ATTRIBUTE, name),)
         self._nodes: list[_Noted] = []
+        # The large containers that count as one object, each with the containers within.
+        self._plain_data: list[tuple[_Noted, list[Any]]] = []
         # What is quick to check; and the checks that read the bytes of arrays and of libraries' objects.
         self.places = WatchedPlaces()
         self.slow_checks: list[Callable[[], bool]] = []
@@ -129,29 +96,62 @@ class GlobalState:
                 return node.held.get(path[-1][1], ABSENT)
         return ABSENT
 
+    def find(self, wanted: set[int]) -> Iterator[tuple[Path, Any]]:
+        """The objects within that have one of these ids, each after its path."""
+        for key in self._by_id.keys() & wanted:
+            yield self._by_id[key].path, self._by_id[key].obj
+        for node, inner in self._plain_data:
+            if not wanted.isdisjoint(map(id, inner)) and callable(node.held) and node.held():
+                yield from ((path, obj) for path, obj in _plain_parts(node.path, node.obj) if id(obj) in wanted)
+
+    def arrays(self) -> list[tuple[Path, Any]]:
+        return [(node.path, node.obj) for node in self._nodes if makeup_of(type(node.obj)) is Makeup.ARRAY]
+
+    @functools.cached_property
+    def _by_id(self) -> dict[int, _Noted]:
+        return {id(node.obj): node for node in self._nodes}
+
     def _visit(self, path: Path, obj: Any) -> list[tuple[Step, Any]]:
         """Note the object's own state. Returns the objects that it holds."""
-        kind = _kind_of(type(obj))
-        if kind in (_Makeup.FUNCTION, _Makeup.CLASS):
+        kind = makeup_of(type(obj))
+        if kind in (Makeup.FUNCTION, Makeup.CLASS):
             return self._definition(path, obj, kind)
-        if kind is _Makeup.WRAPPER:
+        if kind is Makeup.WRAPPER:
             if isinstance(obj, tuple):
                 return self._sequence(path, obj, list(obj))
             if type(obj) is types.MappingProxyType:
                 return [((PROXIED, None), gc.get_referents(obj)[0])]
-            return [((ATTRIBUTE, name), getattr(obj, name, None)) for name in _WRAPPERS[type(obj)]]
-        if kind is _Makeup.OPEN:
+            parts = [((ATTRIBUTE, name), getattr(obj, name, None)) for name in WRAPPERS[type(obj)]]
+            return [*parts, *self._entries(path, obj)] if type(obj) is CACHED_FUNCTION else parts
+        if kind is Makeup.OPEN:
             return [*self._container(path, obj), *self._instance(path, obj)]
-        if kind is _Makeup.ARRAY and not _is_constant(obj):
-            self._by_digest(path, obj, _digest_of_array, CONTENT)
-        elif kind is _Makeup.OPAQUE:
-            self._by_digest(path, obj, _digest_of_pickle, None)
+        if kind is Makeup.ARRAY and not is_constant(obj):
+            self._by_digest(path, obj, digest_of_array, CONTENT)
+        elif kind is Makeup.OPAQUE:
+            self._by_digest(path, obj, digest_of_pickle, None)
+            self._options(path, obj)
         return []
 
-    def _definition(self, path: Path, obj: Any, kind: _Makeup) -> list[tuple[Step, Any]]:
+    def _entries(self, path: Path, cached: Any) -> list[tuple[Step, Any]]:
+        if home_of(cached) not in (None, self._home) or not caches.is_users_cache(cached):
+            return []
+        self.places.dicts.append(caches.table_of(cached))
+        entries = self._older.get((id(cached), ENTRY))
+        if not isinstance(entries, dict):
+            entries = caches.entries_of(cached)
+        self._nodes.append(_Noted(path, cached, entries, ENTRY))
+        return [((ENTRY, arguments), result) for arguments, result in entries.items()]
+
+    def _options(self, path: Path, obj: Any) -> None:
+        """A library's object may have no pickle, or one that is only its name. Its numbers and texts still show."""
+        if type(obj).__dictoffset__ and (options := _options_of(obj)):
+            self.places.entries += [(object.__getattribute__(obj, "__dict__"), name) for name in options]
+            self._nodes.append(_Noted(path, obj, options, ASSIGNMENT))
+
+    def _definition(self, path: Path, obj: Any, kind: Makeup) -> list[tuple[Step, Any]]:
         if path != self._path and home_of(obj) not in (None, self._home):
             return []  # It is part of another global.
-        if kind is _Makeup.CLASS:
+        if kind is Makeup.CLASS:
             if not is_users_class(obj):
                 return []
             members = gc.get_referents(vars(obj))[0]
@@ -167,6 +167,8 @@ class GlobalState:
         cls = type(obj)
         if cls is types.CellType:
             self.places.add_cell(obj)
+        elif cls is contextvars.ContextVar or issubclass(cls, threading.local):
+            self.places.readers.append(_reader_of_fields(obj))
         elif cls.__dictoffset__ or nature.slots_of(cls):
             if cls.__dictoffset__:
                 self.places.add_container(object.__getattribute__(obj, "__dict__"))
@@ -184,7 +186,7 @@ class GlobalState:
         return [((ATTRIBUTE, name), value) for name, value in fields.items()]
 
     def _container(self, path: Path, obj: Any) -> list[tuple[Step, Any]]:
-        if not isinstance(obj, _CONTAINERS):
+        if not isinstance(obj, CONTAINERS):
             return []
         self.places.add_container(obj)
         kind = ITEM if isinstance(obj, dict) else CONTENT
@@ -214,7 +216,9 @@ class GlobalState:
         inner.readers = within.readers
         self.places.add(inner)
         # Ahead of the container's own node, whose edit this one's includes.
-        self._nodes.insert(len(self._nodes) - 1, _Noted(path, obj, inner.check(), CONTENT))
+        node = _Noted(path, obj, inner.check(), CONTENT)
+        self._nodes.insert(len(self._nodes) - 1, node)
+        self._plain_data.append((node, within.nested))
         return True
 
     def _by_digest(self, path: Path, obj: Any, digest: Callable[[Any], bytes | None], kind: str | None) -> None:
@@ -229,6 +233,10 @@ class GlobalState:
             if held():
                 return None
             return whole_content(path, obj) if kind else self._replacement(path, obj)
+        if kind == ENTRY and isinstance(held, dict):
+            return _edit_of_entries(path, obj, held)
+        if kind == ASSIGNMENT and isinstance(held, dict):
+            return _edit_of_options(path, obj, held)
         now = state_fields(obj) if kind == ATTRIBUTE else _items_of(obj)
         if isinstance(held, list):
             return _edit_of_content(path, obj, held, list(now))
@@ -262,17 +270,29 @@ def rebinding(path: Path, value: object) -> Edit:
 def whole_content(path: Path, container: Any) -> Edit:
     if isinstance(container, set):
         return Edit(path, CONTENT, set(container))
-    return Edit(path, CONTENT, _items_of(container) if isinstance(container, _CONTAINERS) else container)
+    return Edit(path, CONTENT, _items_of(container) if isinstance(container, CONTAINERS) else container)
 
 
 def whole_value(path: Path, value: object) -> list[Edit]:
     """The edits that give the object at `path` the whole state of `value`: in place, where that can be done."""
-    if _kind_of(type(value)) is _Makeup.OPAQUE:
+    if makeup_of(type(value)) is Makeup.OPAQUE:
         return [rebinding(path, value)]
     edits = [Edit(path, ATTRIBUTE, fields)] if (fields := state_fields(value)) else []
-    if isinstance(value, _CONTAINERS) or (_kind_of(type(value)) is _Makeup.ARRAY and not _is_constant(value)):
+    if isinstance(value, CONTAINERS) or (makeup_of(type(value)) is Makeup.ARRAY and not is_constant(value)):
         edits.append(whole_content(path, value))
     return edits
+
+
+def is_replaced(path: Path, edits: list[Edit]) -> bool:
+    """Whether these edits put another object at `path`, or at a place on the way there."""
+    for edit in edits:
+        if len(edit.path) < len(path) and path[: len(edit.path)] == edit.path:
+            kind, key = path[len(edit.path)]
+            if edit.kind == CONTENT and kind == ITEM and not (edit.kept and key < edit.kept):
+                return True
+            if edit.kind == kind and (key in edit.values or key in edit.removed):
+                return True
+    return False
 
 
 def is_same(first: object, second: object) -> bool:
@@ -293,22 +313,9 @@ def state_fields(obj: Any) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if not _is_bookkeeping(name, value)}
 
 
-def may_change_within(value: object) -> bool:
-    return _kind_of(type(value)) in (_Makeup.OPEN, _Makeup.ARRAY, _Makeup.OPAQUE)
-
-
-def is_a_librarys(name: str, value: object) -> bool:
-    """Whether a global is only a library's object of that name, as after `from scipy.stats import norm`."""
-    if _kind_of(type(value)) is not _Makeup.OPAQUE:
-        return False
-    parts = str(type(value).__module__).split(".")
-    homes = [namespace_of(sys.modules.get(".".join(parts[:end]))) for end in range(1, len(parts) + 1)]
-    return any(home.get(name) is value and is_library(home) for home in homes)
-
-
 def _is_bookkeeping(name: str, value: object) -> bool:
     is_reserved = name.startswith("_") and name.endswith("_")
-    is_method = type(value) is types.FunctionType or type(value) in _WRAPPERS
+    is_method = type(value) is types.FunctionType or type(value) in WRAPPERS
     return name.startswith(("_abc_", "__annotat")) or (is_reserved and not is_method)
 
 
@@ -316,6 +323,64 @@ def _items_of(container: Any) -> dict[Any, Any] | list[Any]:
     if isinstance(container, collections.OrderedDict):
         return dict(collections.OrderedDict.items(container))
     return dict(dict.items(container)) if isinstance(container, dict) else list(container)
+
+
+def _plain_parts(path: Path, container: Any) -> list[tuple[Path, Any]]:
+    """A container of plain data and all the containers within it, each after its path."""
+    found, seen = [(path, container)], {id(container)}
+    for start, outer in found:
+        if isinstance(outer, set | frozenset):
+            continue
+        for key, item in dict.items(outer) if isinstance(outer, dict) else enumerate(outer):
+            if type(item) not in nature.ATOMS and id(item) not in seen:
+                seen.add(id(item))
+                found.append(((*start, (ITEM, key)), item))
+    return found
+
+
+def _reader_of_fields(obj: Any) -> Callable[[], bool]:
+    """For an object whose fields depend on the thread or the context that reads them."""
+    before = fields_of(obj)
+
+    def is_unchanged() -> bool:
+        now = fields_of(obj)
+        return now.keys() == before.keys() and all(map(operator.is_, now.values(), before.values()))
+
+    return is_unchanged
+
+
+def _options_of(obj: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields_of(obj).items() if type(value) in nature.ATOMS}
+
+
+def _edit_of_options(path: Path, obj: Any, held: dict[str, Any]) -> Edit | None:
+    """It only names the attributes and properties that may have been assigned, since to read a property runs code."""
+    now = fields_of(obj)
+    names = [name for name, value in held.items() if name in now and not is_same(now[name], value)]
+    if not names:
+        return None
+    members = (member for base in type(obj).__mro__ for member in vars(base).items())
+    names += [name for name, member in members if isinstance(member, property) and member.fset]
+    return Edit(path, ASSIGNMENT, dict.fromkeys(names))
+
+
+def _edit_of_entries(path: Path, cached: Any, held: dict[caches.Arguments, Any]) -> Edit | None:
+    """A new result is sent if the script can have changed it. A worker works out any other for itself."""
+    now = caches.entries_of(cached)
+    values = {
+        arguments: result
+        for arguments, result in now.items()
+        if type(result) not in nature.ATOMS and arguments not in held and is_changeable(result)
+        if not any(map(_is_individual, (*arguments[0], *(value for _, value in arguments[1]))))
+    }
+    removed = tuple(key for key, result in held.items() if not is_same(now.get(key, ABSENT), result))
+    values |= {key: now[key] for key in removed if key in now}
+    return Edit(path, ENTRY, values, removed) if values or removed else None
+
+
+def _is_individual(obj: object) -> bool:
+    """Whether no copy of it would find its entry, as for the `self` of most methods."""
+    return type(obj).__eq__ is object.__eq__ and may_change_within(obj)
 
 
 def _are_same(first: list[Any], second: list[Any]) -> bool:
@@ -350,66 +415,3 @@ def _replaced_by(edit: Edit, node: _Noted) -> Iterator[Path]:
             else range(len(edit.values) if callable(node.held) else len(node.held))
         )
         yield from ((*edit.path, (ITEM, key)) for key in keys)
-
-
-def _kind_of(cls: type) -> _Makeup:
-    return _makeups.get(cls) or _makeups.setdefault(cls, _makeup_of(cls))
-
-
-def _makeup_of(cls: type) -> _Makeup:
-    if cls is types.FunctionType:
-        return _Makeup.FUNCTION
-    if issubclass(cls, type):
-        return _Makeup.CLASS
-    if cls in _WRAPPERS or cls is types.MappingProxyType or issubclass(cls, tuple):
-        return _Makeup.WRAPPER
-    if cls is types.CellType or (cls.__module__, cls.__name__) in _RECORDS:
-        return _Makeup.OPEN
-    if issubclass(cls, _CONTAINERS) and (cls.__module__ in ("builtins", "collections") or is_users_class(cls)):
-        return _Makeup.OPEN
-    if cls is bytearray or (cls.__module__, cls.__name__) in (("numpy", "ndarray"), ("numpy", "memmap")):
-        return _Makeup.ARRAY
-    if (
-        nature.is_immutable(cls)
-        or issubclass(cls, types.ModuleType | enum.Enum | io.IOBase)
-        or cls.__module__ in ("builtins", "types", "collections.abc")
-        or nature.library_of(cls) in _STATELESS_LIBRARIES
-        or nature.is_native_code(cls)
-    ):
-        return _Makeup.NONE
-    if cls.__module__ == "itertools":  # Python warns when one is pickled, and from 3.14 on cannot do it.
-        return _Makeup.NONE
-    if is_users_class(cls):
-        return _Makeup.OPEN if native_base(cls) in (object, types.SimpleNamespace) else _Makeup.OPAQUE
-    # A descriptor, such as a function that a library has compiled, is code and not data.
-    return _Makeup.NONE if any("__get__" in vars(base) for base in cls.__mro__) else _Makeup.OPAQUE
-
-
-def _is_constant(array: Any) -> bool:
-    """Whether nothing can write to an array, or what does so writes to a file that workers read for themselves."""
-    while hasattr(array, "flags") and type(array).__name__ != "memmap":
-        if array.flags.writeable:
-            return False
-        array = array.base
-    return type(array) is not bytearray
-
-
-def _digest_of_array(array: Any) -> bytes | None:
-    import xxhash  # Only the client has it.
-
-    if type(array) is bytearray or (array.flags.c_contiguous and array.dtype.kind in "biufc"):
-        return xxhash.xxh3_128_digest(array)
-    return _digest_of_pickle(array)
-
-
-def _digest_of_pickle(obj: object) -> bytes | None:
-    import xxhash
-
-    try:
-        packed = pack(obj)
-    except Exception:
-        return None
-    digest = xxhash.xxh3_128()
-    for part in (*packed.pieces, *(buffer.raw() for buffer in packed.buffers)):
-        digest.update(part)
-    return digest.digest()

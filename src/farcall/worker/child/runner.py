@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import pickle
 import queue
 import sys
 import threading
@@ -17,7 +18,8 @@ from ...protocol.cells import SCALARS, Decoder
 from ...protocol.pipes import CALLED_AT, INITIALIZING, INSTALLING, PHASE, RETURNED, ROW, SERVING, UNTRACKED
 from ...protocol.requests import Request
 from ...protocol.streams import DRAW_LABEL
-from ...protocol.surroundings import Preparation
+from ...protocol.surroundings import Preparation, Surroundings
+from ...shipping.importing import finder
 from ...shipping.packages.provisions import NotReady, Provisions
 from ...shipping.placement import activate_all
 from ...shipping.world.applying import world
@@ -25,6 +27,7 @@ from ...system.files import map_file
 from .. import checkpoints
 from .collecting import Collected
 from .generator_copies import GeneratorCopies
+from .leftovers import Leftovers
 from .loading import Loader
 from .saving import Saver
 from .seeding import Seeding
@@ -49,6 +52,10 @@ class Runner:
         self.upkeep: Upkeep | None = None
         self._watch: TaskWatch | None = None
         self._is_prepared = False
+        self._leftovers = Leftovers()
+        # The latest request's bundles and surroundings; and what tells its world from one that the script has changed.
+        self._given: object = None
+        self._revision: object = None
         self._tasks_left: int | None = None
         self._event_loop: asyncio.Runner | None = None
         self._timer: queue.SimpleQueue[tuple[Collected, float, float] | None] = queue.SimpleQueue()
@@ -66,7 +73,10 @@ class Runner:
         if request.dropped:
             self._loader.let_go(request.dropped)
         try:
-            self._prepare(request)
+            if (request.bundles, request.surroundings) == self._given:
+                self._prepare(request)
+            elif not self._prepare_for_another_world(request):
+                return collected.final(0)._replace(is_last=True)
         except NotReady as later:
             return collected.final(0)._replace(wanted=later.wanted, is_last=not later.wanted)
         except Exception as error:
@@ -139,12 +149,30 @@ class Runner:
             if self._current:
                 self._tell(news)
 
+    def _prepare_for_another_world(self, request: Request) -> bool:
+        """Return False if only a new process will do, as tasks may have kept something that came of the former one."""
+        self._given = None
+        with self._leftovers.setting_up():
+            self._prepare(request)
+        self._given = request.bundles, request.surroundings
+        if not self.upkeep:
+            return True
+        surroundings: Surroundings = pickle.loads(request.surroundings)
+        revision = world.revision, surroundings.variables, surroundings.folder, surroundings.argv
+        if revision == self._revision:
+            return True
+        self._revision = revision
+        self._loader.forget()  # The script's functions have globals of their own.
+        return not self._leftovers.are_there
+
     def _prepare(self, request: Request) -> None:
         self._board[PHASE] = INSTALLING
         if request.watching and self.upkeep and not self._watch:
             from .watching.watch import TaskWatch  # Most runs have no journal.
 
             self._watch = TaskWatch(request, self._folder, self._board, self.row)
+        if self.upkeep:
+            finder.around_load = self._leftovers.setting_up
         with self._watch.paused() if self._watch else contextlib.nullcontext():
             activate_all(self._provisions.take(request.bundles), self.bundles, self._folder)
             if self.upkeep:
@@ -177,7 +205,7 @@ class Runner:
 
     @contextlib.contextmanager
     def _outside_tasks(self) -> Iterator[None]:
-        with self._seeding.building(), self._copies.aside():
+        with self._seeding.building(), self._copies.aside(), self._leftovers.setting_up():
             yield
 
     @property

@@ -1,0 +1,197 @@
+"""State that is no plain global goes with a task too, and so does what two globals have in common."""
+
+import functools
+import textwrap
+
+import pytest
+
+from farcall.shipping.world import caches
+
+from support.processes import run_script
+from support.resuming import Job
+
+CHECKING = """
+import farcall, pytest
+ex = farcall.Executor(workers=1)
+def check(task, expected):
+    assert (ex.submit(task).result(), task()) == (expected, expected)
+"""
+
+
+def run(folder, source):
+    run_script(folder, CHECKING + textwrap.dedent(source) + "\nex.shutdown()")
+
+
+def test_mocks_in_a_module_hold_while_they_are_there(project):
+    source = """
+        import lab
+        from unittest import mock
+        for options in {}, {"autospec": True}:
+            with mock.patch("lab.load", return_value=5, **options):
+                check(lab.use, 5)
+            check(lab.use, 1)
+    """
+    run(project(lab="def load(): return 1\ndef use(): return load()"), source)
+
+
+def test_caches_closures_and_the_state_of_a_thread_hold(project):
+    lab = """
+        import contextvars, functools, threading
+        @functools.lru_cache
+        def settings(name="first", *, by=1): return {"rate": 1}
+        @functools.cache
+        def early(): return [1]
+        early()
+        def singleton(cls):
+            made = {}
+            return lambda: made.get(cls) or made.setdefault(cls, cls())
+        @singleton
+        class Config:
+            size = 1
+        class Own(threading.local):
+            size = 1
+        variable, local, own = contextvars.ContextVar("variable", default=1), threading.local(), Own()
+        def all_of(): return (
+            settings()["rate"], settings("a", by=2)["rate"], early()[0], Config().size,
+            variable.get(), getattr(local, "size", 1), own.size,
+        )
+    """
+    source = """
+        import lab
+        check(lab.all_of, (1,) * 7)
+        for n in 2, 3:
+            lab.settings()["rate"] = lab.settings("a", by=2)["rate"] = lab.early()[0] = lab.Config().size = n
+            token, lab.local.size, lab.own.size = lab.variable.set(n), n, n
+            check(lab.all_of, (n,) * 7)
+            lab.variable.reset(token)
+            del lab.local.size
+            check(lab.all_of, (n, n, n, n, 1, 1, n))
+    """
+    run(project(lab=lab), source)
+
+
+def test_what_a_module_keeps_for_itself_in_such_places_stays_the_workers(project):
+    lab = """
+        import contextvars, functools, os, sqlite3, threading
+        local, variable = threading.local(), contextvars.ContextVar("variable", default=None)
+        link, process = functools.cache(lambda: sqlite3.connect("")), functools.cache(lambda: os.getpid())
+        def use():
+            local.link = getattr(local, "link", None) or sqlite3.connect("")
+            variable.set(variable.get() or sqlite3.connect(""))
+            return process() == os.getpid() and all([link(), local.link, variable.get()])
+    """
+    source = """
+        import lab, sqlite3
+        lab.use()
+        check(lab.use, True)
+        lab.local.other = sqlite3.connect("")
+        with pytest.raises(farcall.PackError, match="lab.local.other"):
+            ex.submit(lab.use)
+    """
+    run(project(lab=lab), source)
+
+
+@pytest.mark.parametrize("size", [None, 8])
+@pytest.mark.parametrize("typed", [False, True])
+def test_the_entries_of_a_cache_can_be_read_and_written(size, typed):
+    first, second = (functools.lru_cache(size, typed)(lambda *args, n=n, **named: [n]) for n in (1, 2))
+    calls = [((), ()), ((1,), ()), (((1, 2),), ()), (("a", 2), (("b", 3), ("c", 4))), ((), (("b", 3),))]
+    results = [first(*args, **dict(named)) for args, named in calls]
+    assert caches.entries_of(first) == dict(zip(calls, results, strict=True))
+    second("gone")
+    caches.set_entries(second, caches.entries_of(first))
+    assert second.cache_info().currsize == len(calls)
+    assert [second(*args, **dict(named)) for args, named in calls] == results and second("gone") == [2]
+
+
+@pytest.mark.slow
+def test_an_assignment_holds_in_a_librarys_object_whose_pickle_does_not_show_it(project):
+    pytest.importorskip("pint")
+    lab = """
+        import ftplib, pint, sqlite3
+        units, client = pint.UnitRegistry(), ftplib.FTP()
+        client.link = sqlite3.connect("")
+        def use(): return units("1 m").to_base_units().magnitude, client.encoding
+    """
+    source = """
+        import lab
+        lab.units.default_system, lab.client.encoding = "cgs", "ascii"
+        check(lab.use, (100, "ascii"))
+    """
+    run(project(lab=lab), source)
+
+
+ALIASES = """
+    import numpy
+    STATE = PART = ACTIVE = FIRST = None
+    DEFAULT, GRID, MANY = {"size": [1]}, numpy.zeros(6).reshape(2, 3), [{"n": n} for n in range(100)]
+    def pushed(whole):
+        whole += 1
+        total = float(PART.sum())
+        whole -= 1
+        return total
+"""
+
+
+def test_what_globals_have_in_common_is_kept(project):
+    source = """
+        import lab, numpy, other
+        lab.STATE = numpy.ones(6)
+        lab.PART = lab.STATE[3:]
+        check(lambda: lab.STATE.size, 6)
+        check(lambda: lab.pushed(lab.STATE), 6)
+        lab.PART, lab.GRID[1] = lab.GRID[:, 1], 5
+        check(lambda: lab.pushed(lab.GRID), 7)
+        lab.ACTIVE = lab.DEFAULT
+        check(lambda: lab.ACTIVE is lab.DEFAULT, True)
+        lab.ACTIVE["size"].append(2)
+        check(lambda: (lab.ACTIVE is lab.DEFAULT, lab.ACTIVE), (True, {"size": [1, 2]}))
+        lab.DEFAULT = {"old": lab.DEFAULT}
+        check(lambda: (lab.ACTIVE is lab.DEFAULT["old"], lab.ACTIVE), (True, {"size": [1, 2]}))
+        lab.ACTIVE = lab.MANY[7]
+        check(lambda: lab.ACTIVE is lab.MANY[7], True)
+        lab.ACTIVE["n"] = 0
+        check(lambda: (lab.ACTIVE is lab.MANY[7], lab.ACTIVE), (True, {"n": 0}))
+        lab.FIRST = other.SECOND = [3]
+        check(lambda: lab.FIRST is other.SECOND, True)
+        assert ex.options(fresh=True).submit(other.second).result() == [3]
+    """
+    run(project(lab=ALIASES, other="SECOND = None\ndef second(): return SECOND"), source)
+
+
+@pytest.mark.slow
+def test_a_copy_in_place_of_an_alias_reruns_a_task(project):
+    source = """
+        import lab
+        lab.ACTIVE = lab.DEFAULT if sys.argv[1:] else dict(lab.DEFAULT)
+        with farcall.Executor(workers=1, journal="run.farcall") as ex:
+            print(ex.submit(lab.is_default).result())
+    """
+    job = Job(project(lab="ACTIVE, DEFAULT = None, {'a': 1}\ndef is_default(): return ACTIVE is DEFAULT"))
+    assert (job.run(source, "alias").value, job.run(source).value) == (True, False)
+
+
+@pytest.mark.slow
+def test_a_global_that_only_a_text_names_goes_with_the_task(project):
+    pytest.importorskip("pandas")
+    lab = """
+        import pandas, sys
+        LOW = HIGH = SHIFT = BY = 0
+        frame = lambda: pandas.DataFrame({"x": range(10)})
+        def evaluate(text): return sys._getframe(1).f_globals[text.split()[-1]]
+        def spelled(): return len(frame().query("x >= @LOW")), evaluate("2 * SHIFT"), fit("y ~ x + BY")
+        def given(text): return len(frame().query(text))
+        fit = evaluate
+    """
+    source = """
+        import lab, sqlite3
+        lab.LOW, lab.HIGH, lab.SHIFT, lab.BY, LIMIT = 7, 4, 5, 6, 2
+        lab.x = x = sqlite3.connect("")
+        check(lambda: len(lab.frame().query("x < @LIMIT")), 2)
+        del lab.x
+        check(lab.spelled, (3, 5, 6))
+        lab.x = x
+        with farcall.Executor(workers=1) as other:
+            assert other.submit(lab.given, "x < @HIGH").result() == 4
+    """
+    run(project(lab=lab), source)
