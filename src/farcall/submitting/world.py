@@ -20,18 +20,17 @@ from ..shipping.collecting import Collector
 from ..shipping.origins import private_origins
 from ..shipping.world import aliases, caches, import_parts, imports, libraries
 from ..shipping.world.adoption import baseline_of
-from ..shipping.world.applying import EARLIER, IMPORTED, PATCH, PLUG_IN, REVISION, UNUSED_IMPORT, WorldPart
+from ..shipping.world.applying import EARLIER, IMPORTED, PLUG_IN, REVISION, UNUSED_IMPORT, WorldPart
 from ..shipping.world.baselines import baselines
-from ..shipping.world.changes import Change, change_of_settings, packed_change
+from ..shipping.world.changes import Change, change_of_settings
 from ..shipping.world.dependencies import libraries_under
-from ..shipping.world.edits import describe
 from ..shipping.world.graph import LinkGraph, LinkState
 from ..shipping.world.owners import is_own_module, library_of, namespace_of
-from ..shipping.world.patches import Patch, Sweeper, is_standard
+from ..shipping.world.patches import is_standard
+from ..shipping.world.patching import PackedPatch, PatchFinder
 from ..shipping.world.plug_ins import PlugIn, find_plug_ins
 from ..shipping.world.reach import ARGUMENTS, IMPORT, LIBRARY, NOT_IMPORTED, WHOLE, Link, Links
 from ..shipping.world.script import script_code
-from ..shipping.world.states import rebinding
 from ..system.files import size_of
 from ..work.setting import World
 
@@ -93,11 +92,13 @@ class WorldWatcher:
         self._reached: dict[Link, LinkState] = self._graph.closure([_EVERY_TASKS])
         self._modules: set[str] = set()
         self._code: set[types.CodeType] = set()
+        # The attributes and keys that this code assigns.
+        self._assigned: set[str] = set()
         self._library_attributes: dict[tuple[int, str], tuple[dict[str, Any], str]] = {}
         self._unreached_names: dict[str, re.Pattern[bytes]] = {}
         self._settings: dict[str, Change] = {}
-        self._patches: list[tuple[Patch, Change]] = []
-        self._sweeper = Sweeper()
+        self._patches: list[PackedPatch] = []
+        self._patch_finder = PatchFinder()
         self._plug_ins: list[PlugIn] = []
         self._has_refusals = False
         caches.count_clearings()
@@ -146,6 +147,7 @@ class WorldWatcher:
             return
         with self._lock:
             links = self._links_of(packed)
+            self._assigned |= links.assigned
             if (
                 not links.found <= self._reached.keys()
                 or not links.library_attributes.keys() <= self._library_attributes.keys()
@@ -154,7 +156,7 @@ class WorldWatcher:
                 self._grow(links.found)
             self._note_unreached_names(packed.modules)
             if self._has_refusals:
-                for _, change in self._changes(self._graph.closure([*links.found, _EVERY_TASKS]), with_settings=False):
+                for _, change in self._changes(self._closure(links.found), with_settings=False):
                     change.refuse()
 
     def changes_reached_by(self, start: object) -> list[tuple[str, object]]:
@@ -170,7 +172,7 @@ class WorldWatcher:
                 links = Links().add_object(start).found
             if not links <= self._reached.keys():
                 self._grow(links)
-            reached = self._graph.closure([*links, _EVERY_TASKS])
+            reached = self._closure(links)
             found: list[tuple[str, object]] = [
                 (label, change.for_keys()) for label, change in self._changes(reached, with_settings=True)
             ]
@@ -273,7 +275,8 @@ class WorldWatcher:
             self._graph.forget_all_but(self._reached)
             self._slow_seconds, self._worlds = 0.0, weakref.WeakSet()
         self._read_settings()
-        self._patches = self._patches_of(self._libraries(self._reached))
+        self._patches = []
+        self._add_patches(known=set())
         if has_begun and (self._differences() != differences or self._clearings != caches.clearings):
             self._revision += 1
         self._clearings = caches.clearings
@@ -293,9 +296,7 @@ class WorldWatcher:
         if any(found[link].change for link in found.keys() & self._dropped - self._reached.keys()):
             self._revision += 1
         self._reached |= found
-        if new := self._libraries(self._reached) - known:
-            old = {change.label for _, change in self._patches}
-            self._patches += [pair for pair in self._patches_of(new) if pair[1].label not in old]
+        self._add_patches(known)
         before, self._blobs = self._blobs, self._parts()
         for world in list(self._worlds):
             world.blobs = [*world.blobs, *(blob for data, blob in self._blobs.items() if data not in before)]
@@ -306,7 +307,9 @@ class WorldWatcher:
         places = WatchedPlaces()
         for each in self._reached.values():
             places.add(each.places)
-        places.entries += [(patch.namespace, patch.path[-1][1]) for patch, _ in self._patches]
+        for patch in self._patches:
+            places.add(patch.places)
+        places.add(self._patch_finder.places())
         places.entries += self._library_attributes.values()
         places.entries = list({(id(space), name): (space, name) for space, name in places.entries}.values())
         places.entries.append((sys.modules, "__main__"))  # So the wider check fails after any import or reload.
@@ -329,19 +332,31 @@ class WorldWatcher:
         now = _settings_now()
         self._settings = {name: change_of_settings(name, now[name]) for name in now if name in libraries.ever_changed}
 
-    def _patches_of(self, used: set[str]) -> list[tuple[Patch, Change]]:
-        found = []
-        for patch in self._sweeper.patches(used):
-            if _is_under(patch.module, used):
-                label = describe(patch.module, patch.path)
-                found.append((patch, packed_change(PATCH, patch.module, label, [rebinding(patch.path, patch.value)])))
-        return found
+    def _add_patches(self, known: set[str]) -> None:
+        """Find those of the reached libraries that are not `known`, and follow what they can reach in turn."""
+        while new := self._libraries(self._reached) - known:
+            known = known | new
+            old = {patch.change.label for patch in self._patches}
+            for patch in self._patch_finder.patches(new, functools.partial(_is_under, used=new)):
+                if patch.change.label not in old:
+                    self._patches.append(patch)
+                    self._reached |= self._graph.closure(patch.links)
+
+    def _closure(self, links: Iterable[Link]) -> dict[Link, LinkState]:
+        """All that a task with these links can reach, also through the patches of the libraries that it uses."""
+        reached = self._graph.closure([*links, _EVERY_TASKS])
+        while True:
+            used = self._libraries(reached)
+            further = {link for patch in self._patches if _is_under(patch.module, used) for link in patch.links}
+            if further <= reached.keys():
+                return reached
+            reached |= self._graph.closure(further)
 
     def _parts(self) -> dict[bytes, Blob]:
         """The parts of the world as tasks have reached it, each encoded and as a blob."""
         parts = []
         changes = self._joiner.changes(self._reached)
-        for change in (*self._settings.values(), *(change for _, change in self._patches), *changes):
+        for change in (*self._settings.values(), *(patch.change for patch in self._patches), *changes):
             if change.part:
                 self._send(set(), change.packed)
                 parts.append(change.part)
@@ -352,9 +367,8 @@ class WorldWatcher:
                 parts.append(WorldPart(EARLIER, module, [change.part.encode() for change in earlier if change.part]))
         for plug_in in self._plug_ins_for(self._reached):
             self._send({plug_in.module}, None)
-            parts.append(
-                WorldPart(PLUG_IN if plug_in.extends else UNUSED_IMPORT, plug_in.extends or "sys", plug_in.module)
-            )
+            kind = PLUG_IN if is_own_module(plug_in.module) else UNUSED_IMPORT  # A worker may lack an installed one.
+            parts.append(WorldPart(kind, plug_in.extends or "sys", plug_in.module))
         used = {module for module, name in self._reached if name == IMPORT}
         if used := used | {plug_in.module for plug_in in self._plug_ins_for(self._reached)} & baselines.keys():
             forerunners = import_parts.forerunners(used, self._plug_ins)
@@ -372,7 +386,10 @@ class WorldWatcher:
                 yield each.change.label, each.change
             yield from ((f"{change.label} at the import of {module}", change.as_it_was()) for change in each.earlier)
         used = self._libraries(reached)
-        yield from ((change.label, change) for patch, change in self._patches if _is_under(patch.module, used))
+        for patch in self._patches:
+            stays = patch.change.refusal and patch.is_made_again(self._reached, self._assigned)
+            if _is_under(patch.module, used) and not stays:
+                yield patch.change.label, patch.change
         if with_settings:
             settings = self._settings.items()
             yield from ((change.label, change) for name, change in settings if change.content and _is_under(name, used))
@@ -380,7 +397,7 @@ class WorldWatcher:
     def _differences(self) -> dict[str, WorldPart | None]:
         """How the modules and the libraries differ from what their imports leave, by label."""
         changes = [each.change for each in self._reached.values() if each.change]
-        changes += [*self._settings.values(), *(change for _, change in self._patches)]
+        changes += [*self._settings.values(), *(patch.change for patch in self._patches)]
         return {change.label: change.part for change in changes}
 
     def _refused(self) -> list[str]:

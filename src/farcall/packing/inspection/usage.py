@@ -31,6 +31,8 @@ class Usage(NamedTuple):
     assigned: frozenset[str]
     # Every global and attribute that it mentions.
     names: frozenset[str]
+    # The variables that it binds by importing, each with what it imports.
+    imported: tuple[tuple[str, Chain], ...]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -66,7 +68,8 @@ class _UsageReader:
             for origin in self._imported.get(use.start, ()):
                 attributes = (*origin.attributes, *use.attributes)
                 self._chains[Chain(origin.start, attributes, is_import=True, is_assigned=use.is_assigned)] = None
-        return Usage(tuple(self._chains), frozenset(self._assigned), frozenset(self._names))
+        imported = tuple((name, origin) for name, origins in self._imported.items() for origin in origins)
+        return Usage(tuple(self._chains), frozenset(self._assigned), frozenset(self._names), imported)
 
     def read(self, code: types.CodeType, start: int, stop: int) -> None:
         steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]

@@ -18,7 +18,7 @@ from .baselines import Baseline, current_baseline
 from .caches import CACHED_FUNCTION
 from .edits import ASSIGNMENT, ATTRIBUTE, CONTENT, ENTRY, ITEM, Edit, Path, describe, follow
 from .makeup import Makeup, makeup_of
-from .owners import SCRIPT_NAMES, home_of
+from .owners import SCRIPT_NAMES, home_of, library_of
 from .payloads import COPY, Substitutes, load_edits, pack_edits
 from .script import names_that_the_script_assigns
 from .states import ABSENT
@@ -163,7 +163,8 @@ def _is_defined_there(definition: Any, module: str) -> bool:
 
 
 def _was_written_in(definition: Any, module: str) -> bool:
-    return isinstance(definition, type) or definition.__globals__.get("__name__") == module
+    """Or in another module of that library, as the wrapper is that one of its decorators has made."""
+    return isinstance(definition, type) or library_of(str(definition.__globals__.get("__name__"))) == library_of(module)
 
 
 def _nameless_copy(definition: Any, label: str) -> object:

@@ -1,5 +1,6 @@
 """Finds where the script has put its own code in installed modules: in their globals, classes and tables."""
 
+import copyreg
 import functools
 import gc
 import operator
@@ -15,7 +16,7 @@ from .owners import MACHINERY, SCRIPT_NAMES, is_library, is_users_class, is_user
 from .states import CACHED_FUNCTION
 
 # Their attributes are the process's hooks and streams, and no part of an answer.
-_NOT_PATCHES = frozenset({"sys", "threading", "signal", "atexit", *SCRIPT_NAMES, *MACHINERY})
+NOT_PATCHED = frozenset({"sys", "threading", "signal", "atexit", *SCRIPT_NAMES, *MACHINERY})
 _HELD_CODE: dict[type, str] = {
     classmethod: "__func__",
     staticmethod: "__func__",
@@ -72,10 +73,10 @@ class Sweeper:
 
 
 def _sweep_all(libraries: set[str]) -> Iterator[_Swept]:
-    with_packages = not all(is_standard(library) or library in _NOT_PATCHES for library in libraries)
+    with_packages = not all(is_standard(library) or library in NOT_PATCHED for library in libraries)
     for name, module in list(sys.modules.items()):
         library = library_of(name)
-        if library not in _NOT_PATCHES and (library in libraries or (with_packages and not is_standard(library))):
+        if library not in NOT_PATCHED and (library in libraries or (with_packages and not is_standard(library))):
             known = _swept.get(name)
             if not known or known.module is not module or known.read_versions() != known.versions:
                 known = _swept[name] = _sweep(name, module)
@@ -98,7 +99,8 @@ def _sweep(name: str, module: object) -> _Swept:
         Patch(name, (*path, (ATTRIBUTE, key)), value, space)
         for path, space in spaces.items()
         for key, value in list(space.items())
-        if _is_users_code(value) and key.strip("_")  # The interactive prompt keeps its last results in `_`.
+        if is_users_code(value) or (not path and _was_made_to_order(value, key, namespace))
+        if key.strip("_")  # The interactive prompt keeps its last results in `_`.
     ]
     # A table that is not keyed by names is a cache.
     patches += [
@@ -106,17 +108,36 @@ def _sweep(name: str, module: object) -> _Swept:
         for path, table in tables.items()
         if not ATOMS.issuperset(map(type, list(table.values())))
         for key, value in list(table.items())
-        if type(key) is str and _is_users_code(value)
+        if type(key) is str and is_users_code(value)
     ]
     return _Swept(module, read_versions, read_versions(), patches)
 
 
-def _is_users_code(value: Any) -> bool:
+def _was_made_to_order(value: object, name: str, namespace: dict[str, Any]) -> bool:
+    """Whether it is a class that its module does not define, and that is pickled as the order for it, as DEAP's are."""
+    if not issubclass(type(value), type) or type(value) not in copyreg.dispatch_table:
+        return False
+    if vars(value).get("__module__") != namespace["__name__"]:
+        return False
+    names = _names_in_module(namespace["__name__"])
+    return bool(names) and name not in names
+
+
+@functools.cache
+def _names_in_module(module: str) -> tuple[str, ...]:
+    try:
+        names: tuple[str, ...] = namespace_of(sys.modules[module])["__loader__"].get_code(module).co_names
+    except (AttributeError, ImportError, KeyError, OSError):
+        return ()
+    return names
+
+
+def is_users_code(value: Any) -> bool:
     cls = type(value)
     if cls is types.FunctionType:
         return is_users_namespace(value.__globals__)
     if cls in _HELD_CODE:
-        return _is_users_code(getattr(value, _HELD_CODE[cls]))
+        return is_users_code(getattr(value, _HELD_CODE[cls]))
     if issubclass(cls, type):
         return is_users_class(value)
     if not cls.__flags__ & _HEAP_TYPE:
@@ -127,4 +148,4 @@ def _is_users_code(value: Any) -> bool:
     if "__get__" not in vars(cls) or not cls.__dictoffset__:
         return False
     held = object.__getattribute__(value, "__dict__").values()
-    return any(issubclass(type(each), type | types.FunctionType) and _is_users_code(each) for each in held)
+    return any(issubclass(type(each), type | types.FunctionType) and is_users_code(each) for each in held)

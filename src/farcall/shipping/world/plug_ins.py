@@ -95,10 +95,32 @@ def _imports_of(chains: Iterable[Chain], namespace: dict[str, Any]) -> Iterator[
 
 
 def _of_installed(module: str) -> list[PlugIn]:
-    namespace = namespace_of(sys.modules[module])
-    effects = _effects_in_file(str(namespace.get("__file__")))
-    targets = [library_of(_module_behind(namespace.get(start), module)) for start, registers in effects if registers]
+    """What its inner modules register counts too, unless that is with a standard module, which most packages do."""
+    prefix = f"{module}."
+    inner = [name for name in list(sys.modules) if name.startswith(prefix) and _may_register(name)]
+    targets = [
+        *_registered_with(module),
+        *(each for name in inner for each in _registered_with(name) if not is_standard(each)),
+    ]
     return [PlugIn(module, target) for target in targets if target and target != library_of(module)]
+
+
+def _registered_with(module: str) -> list[str]:
+    namespace = namespace_of(sys.modules.get(module))
+    effects = _effects_in_file(str(namespace.get("__file__")))
+    return [library_of(_module_behind(namespace.get(start), module)) for start, registers in effects if registers]
+
+
+@functools.cache
+def _may_register(module: str) -> bool:
+    """Whether its statements have a name with "register" in it. This is far quicker than parsing its source."""
+    try:
+        loader = namespace_of(sys.modules.get(module))["__loader__"]
+        if not loader.path.endswith(".py") or b"register" not in loader.get_data(loader.path):
+            return False
+        return any("register" in name.lower() for name in loader.get_code(loader.name).co_names)
+    except (AttributeError, ImportError, KeyError, OSError, SyntaxError):
+        return False
 
 
 @functools.cache
@@ -149,7 +171,7 @@ def _effects(tree: ast.Module) -> list[_Effect]:
             case _:
                 for field in ("body", "orelse", "finalbody", "handlers"):
                     statements += getattr(statement, field, ())
-        for target in targets:
+        for target in (*targets, *_registering_calls(statement)):
             if names := _dotted(target):
                 is_assignment = isinstance(statement, ast.Assign | ast.AugAssign)
                 registers = is_assignment or any("register" in name.lower() for name in names)
@@ -157,6 +179,14 @@ def _effects(tree: ast.Module) -> list[_Effect]:
                 if names[0] in functions:
                     statements += functions.pop(names[0]).body
     return found
+
+
+def _registering_calls(statement: ast.AST) -> list[ast.Call]:
+    """Those whose result a statement uses, as `status = register(name) and status` does."""
+    if not isinstance(statement, ast.Assign | ast.Return) or not statement.value:
+        return []
+    calls = [node for node in ast.walk(statement.value) if isinstance(node, ast.Call)]
+    return [call for call in calls if any("register" in name.lower() for name in _dotted(call))]
 
 
 def _dotted(node: ast.expr) -> list[str]:
