@@ -142,7 +142,7 @@ def test_returned_exceptions_count_as_failed_and_run_again_with_their_dependents
     source = """
         import itertools, os, farcall
         def read(n):
-            return 1 // (n % 2 + os.path.exists("mended"))
+            return 1 // (n % 2 + os.path.exists("__pycache__/mended"))
         with farcall.Executor(workers=1, journal="run") as ex:
             lenient = ex.options(return_exceptions=True)
             values = lenient.array(read, range(4)), lenient.submit(read, 0)
@@ -151,7 +151,7 @@ def test_returned_exceptions_count_as_failed_and_run_again_with_their_dependents
             assert list(itertools.islice(endless, 100))[1::2] == [1] * 50
     """
     assert run_script(tmp_path, source).stdout == "3\n"
-    (tmp_path / "mended").touch()
+    (tmp_path / "__pycache__" / "mended").mkdir(parents=True)  # The journal does not look there.
     assert run_script(tmp_path, source).stdout == "0\n"
     counts = "SELECT sum(failed), sum(reused) FROM stages WHERE name = 'read' GROUP BY run"
     assert sqlite3.connect(tmp_path / "run").execute(counts).fetchall() == [(3, 0), (0, 2)]

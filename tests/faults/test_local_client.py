@@ -65,7 +65,7 @@ def test_after_each_kill_only_tasks_in_flight_run_again(tmp_path, seed):
         assert "farcall" not in stderr
         for name, value in map(str.split, stdout.splitlines()):
             assert seen.setdefault(name, value) == value, name
-        wait_until(lambda: not os.listdir(tmp_path / "scratch"))
+        wait_until(lambda: not os.listdir(tmp_path / ".scratch"))
         starts += len(job.ran())
     assert client.returncode == 0, stderr
     assert len(set(seen.values())) == len(stdout.splitlines()) == SEEN
@@ -143,6 +143,6 @@ def test_a_signal_stops_everything_and_the_run_resumes(tmp_path, number, moment)
         client.send_signal(number)
         # Python ignores the interruption of an exit handler when it sets the status.
         assert client.wait(5) == -number or moment == "exit"
-    wait_until(lambda: not any(map(is_running, pids)) and not os.listdir(tmp_path / "scratch"), 5)
+    wait_until(lambda: not any(map(is_running, pids)) and not os.listdir(tmp_path / ".scratch"), 5)
     (tmp_path / "open").touch()
     assert job.run(source) == ("through", ["waiting"], "")

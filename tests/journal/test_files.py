@@ -167,7 +167,7 @@ def test_many_tasks_take_few_commits(tmp_path):
 
 
 FILLING = """
-    import resource
+    import contextlib, resource
 
     def draw(x): return noise(), bytes(size)
 
@@ -178,14 +178,17 @@ FILLING = """
         if limit:
             resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
         count = (12 << 20) // size
-        futures = list(ex.array(draw, range(count))) if way else [ex.submit(draw, x) for x in range(count)]
+        futures = list(ex.array(draw, range(count))) if way else []
+        with contextlib.suppress(farcall.JournalError):  # The disk may be full before all are submitted.
+            while len(futures) < count:
+                futures.append(ex.submit(draw, len(futures)))
         for future in futures:
             try:
                 seen.append(future.result(60)[0])
             except farcall.JournalError as failure:
                 seen.append(None)
                 error = str(failure)
-    print((seen, error))
+    print((seen + [None] * (count - len(seen)), error))
 """
 
 

@@ -79,4 +79,4 @@ def test_all_that_a_task_printed_comes_with_its_result(capsys):
             lines = [str(n)] * (20_000 if n % 500 == 99 else 1)
             ex.options(name=f"task {n}").submit(print, "\n".join(lines)).result(60)
             printed = capsys.readouterr().out.splitlines()
-            assert len(printed) == len(lines) and all(re.fullmatch(rf"\[task {n}#\d+\] {n}", line) for line in printed)
+            assert printed == lines

@@ -89,7 +89,8 @@ class Run:
             undo.callback(scratch.close)
             self.shelf = Shelf(budget, scratch.folder)
             undo.callback(self.shelf.close)
-            store = self.store = BlobStore(scratch.folder, lambda *freed: mailbox.post(events.BlobFreed(*freed)))
+            blob_freed = events.BlobFreed  # A blob may be freed at exit, when this module has lost its globals.
+            store = self.store = BlobStore(scratch.folder, lambda *freed: mailbox.post(blob_freed(*freed)))
             undo.callback(self._keeping_results, store.close, self.shelf)
             decode = Decoder(lambda blob: _writable(store[blob].read())).decode
             self.packer = Packer(self.id, collector, store, self.shelf)

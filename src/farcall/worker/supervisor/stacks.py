@@ -1,5 +1,6 @@
 """Asks a child where its task is, and reads the stacks that `faulthandler` writes."""
 
+import itertools
 import math
 import re
 import time
@@ -72,6 +73,6 @@ def _tidy(dump: str) -> str:
     """The main thread's stack, which comes last, as a traceback has it and without farcall's own frames."""
     python = dump.partition("C stack trace")[0]  # Python 3.14 adds that one.
     frames = _FRAME.findall(python.rpartition("most recent call first")[2])[::-1]
-    shown = [frame for frame in frames if not _OWN_FILE.search(frame[0])]
-    start = shown[:1] == [frame for frame in frames[:1] if frame[0] == "<string>"]
-    return "\n".join(f'  File "{file}", line {line}, in {function}' for file, line, function in shown[start:])
+    after_the_start = itertools.dropwhile(lambda frame: frame[0] == "<string>", frames)
+    shown = [frame for frame in after_the_start if not _OWN_FILE.search(frame[0])]
+    return "\n".join(f'  File "{file}", line {line}, in {function}' for file, line, function in shown)
