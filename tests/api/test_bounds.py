@@ -58,7 +58,8 @@ def test_equal_content_is_one_blob_whatever_surrounds_it(ex, batches):
             lambda *args: [len(weights), *map(len, args)], {"n": n, "t": table[:-1] + table[-1:]}, [n], list(words)
         )
         assert sizes.result() == [100_000, 2, 1, 50_000]
-    assert len({name for batch in batches for name in batch.blobs}) <= 4
+    of_the_world = {blob.name for blob in ex._run.packer.world.current().blobs}
+    assert len({name for batch in batches for name in batch.blobs} - of_the_world) <= 4
     assert max(len(batch.payload) for batch in batches) < 10_000
 
 

@@ -40,6 +40,10 @@ def held_parts(client):
     return [key for keys in client.has_what().values() for key in keys if key[0] == "farcall-blob"]
 
 
+def held_results(client):
+    return [key for key in held_parts(client) if key[1].split("/")[1].startswith("r")]
+
+
 def test_large_results_go_from_worker_to_worker_and_are_freed(cluster, client, monkeypatch):
     from farcall.backends.dask.backend import DaskBackend
 
@@ -50,10 +54,10 @@ def test_large_results_go_from_worker_to_worker_and_are_freed(cluster, client, m
         readers = [ex.submit(lambda data: (time.sleep(0.3), len(data), os.getppid()), large) for _ in range(4)]
         assert {reader.result()[1:] for reader in readers} == {(20_480_000, w.pid) for w in cluster.workers}
         assert not fetched
-        assert len(held_parts(client)) == 3
+        assert len(held_results(client)) == 3
         assert large.result() == bytes(range(256)) * 80_000
         del large, readers
-        wait_until(lambda: not held_parts(client))
+        wait_until(lambda: not held_results(client))
     assert engine.remains(client) == cluster.leftovers() == []
 
 

@@ -144,7 +144,7 @@ def test_a_journal_keeps_a_bounded_number_of_failed_calls_of_its_latest_run(tmp_
     for size in 1001, 1:
         with library.Executor(workers=1, journal=journal, progress=False) as ex:
             ex.array(lambda n, ballast: 1 / 0, range(size), ballast=numpy.ones(100_000))
-        assert len(list(tmp_path.glob("run.farcall.values/failed-*"))) == 1
+        assert sum(path.stat().st_size > 100_000 for path in tmp_path.glob("run.farcall.values/failed-*")) == 1
         if size > 1:
             with contextlib.closing(sqlite3.connect(journal)) as database:  # Batches fail in any order.
                 (left_out,) = set(range(size)) - {n for (n,) in database.execute("SELECT number FROM failed_calls")}

@@ -145,7 +145,8 @@ def test_a_cluster_gets_the_variables_that_the_script_set_but_not_those_of_a_job
                 os.environ.update(MODE="fast", CUDA_VISIBLE_DEVICES="7", TMP="/nowhere")
                 del os.environ["GONE"]
                 mode, gone, librarys, devices, folder = ex.submit(look).result()
-                assert (mode, gone, librarys) == ("fast", None, None) and devices != "7" and folder != "/nowhere"
+                assert (mode, gone, librarys) == ("fast", None, None), (mode, gone, librarys)
+                assert devices != "7" and folder != "/nowhere", (devices, folder)
                 assert set_by_the_script()["EARLY"] == "before farcall"
     """
     run_script(tmp_path, source, env={"GONE": "1"})

@@ -32,14 +32,15 @@ def script_code() -> list[ScriptCode]:
     """Earlier cells first, and then the user's frames from the outermost on. A module's own import is left out."""
     main = namespace_of(sys.modules.get("__main__"))
     found = [ScriptCode(code, main, len(code.co_code)) for code in _earlier_cells()]
-    innermost = sys._current_frames()
     for thread in dict.fromkeys([threading.main_thread().ident or 0, threading.get_ident()]):
-        frames: list[types.FrameType] = []
-        frame = innermost.get(thread)
+        running = []
+        frame = sys._current_frames().get(thread)
         while frame:
-            frames.insert(0, frame)
+            if _is_scripts(frame):
+                running.append(ScriptCode(frame.f_code, frame.f_globals, _furthest(frame.f_code, frame.f_lasti)))
+            # No frame is kept: this one would be part of a cycle, and hold on to its callers' arguments.
             frame = frame.f_back
-        found += [ScriptCode(f.f_code, f.f_globals, _furthest(f.f_code, f.f_lasti)) for f in frames if _is_scripts(f)]
+        found += reversed(running)
     return found
 
 
