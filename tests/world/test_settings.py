@@ -135,7 +135,7 @@ def test_a_cluster_gets_the_variables_that_the_script_set_but_not_those_of_a_job
         import distributed, farcall
         sys.path.append(os.path.abspath("site-packages"))
         def look():
-            return [os.environ.get(name) for name in ("MODE", "GONE", "BY_A_LIBRARY", "CUDA_VISIBLE_DEVICES", "TMP")]
+            return [os.environ.get(name) for name in ("MODE", "GONE", "CUDA_VISIBLE_DEVICES", "TMP")]
         if __name__ == "__main__":
             from farcall.shipping.world.variables import set_by_the_script
             cluster = distributed.LocalCluster(n_workers=1, threads_per_worker=1, dashboard_address=None)
@@ -144,8 +144,8 @@ def test_a_cluster_gets_the_variables_that_the_script_set_but_not_those_of_a_job
                 sys.path.pop()
                 os.environ.update(MODE="fast", CUDA_VISIBLE_DEVICES="7", TMP="/nowhere")
                 del os.environ["GONE"]
-                mode, gone, librarys, devices, folder = ex.submit(look).result()
-                assert (mode, gone, librarys) == ("fast", None, None), (mode, gone, librarys)
+                mode, gone, devices, folder = ex.submit(look).result()
+                assert (mode, gone) == ("fast", None) and "BY_A_LIBRARY" not in set_by_the_script()
                 assert devices != "7" and folder != "/nowhere", (devices, folder)
                 assert set_by_the_script()["EARLY"] == "before farcall"
     """
