@@ -50,6 +50,42 @@ def test_a_module_draws_the_same_weights_from_torch(project):
     run_script(project(model=model), f"{CHECK}\n        import farcall, model\n        check(model.weights)")
 
 
+def test_a_generator_without_a_seed_draws_the_same_on_import_and_not_afterwards(project):
+    pytest.importorskip("numpy")
+    data = """
+        import numpy
+        rng = numpy.random.default_rng()
+        others = [*rng.spawn(1), numpy.random.RandomState()]
+        TEST = [each.random() for each in (rng, *others)]
+    """
+    source = """
+        import data
+        def split(): return ran("split") or data.TEST
+        def draw(_): return ran("draw") or [each.random() for each in (data.rng, *data.others)]
+        with farcall.Executor(workers=1, journal="run.farcall") as ex:
+            first, second = ex.options(fresh=True).map(draw, range(2))
+            print(ex.submit(split).result() == data.TEST and len({*first, *second}) == 6)
+    """
+    job = Job(project(data=data))
+    assert job.run(source)[:2] == (True, ["draw", "draw", "split"])
+    assert job.run(source)[:2] == (True, ["split"])
+
+
+def test_other_draws_of_a_module_that_came_before_farcall_are_refused_where_tasks_reach_them(project):
+    pytest.importorskip("numpy")
+    data = "import numpy\nTEST, WEIGHTS = numpy.random.permutation(100), numpy.random.rand(3)\nWEIGHTS[:] = 1"
+    seeded = "import os, random\nrandom.seed(1)\nTEST, PROCESS = random.random(), os.getpid()"
+    source = """
+        import data, seeded, farcall
+        with farcall.Executor(workers=1) as ex:
+            assert ex.submit(lambda: data.WEIGHTS.sum()).result() == 3
+            assert ex.submit(lambda: seeded.PROCESS and seeded.TEST).result() == seeded.TEST
+            error = ex.submit(lambda: data.TEST).exception()
+            assert "data.TEST" in str(error) and "Import farcall before data" in str(error), error
+    """
+    run_script(project(data=data, seeded=seeded), source)
+
+
 def test_a_journal_reruns_the_tasks_that_reach_other_draws_of_an_import(project):
     data = """
         import random, threading
@@ -177,3 +213,11 @@ def test_plug_ins_are_imported_in_the_scripts_order(project, imports):
             assert ex.submit(registry.names).result() == registry.names()
     """
     run_script(project(registry=REGISTRY, stock=PLUG_IN, mine=PLUG_IN), source)
+
+
+def test_a_plug_in_that_registers_and_then_imports_another_is_imported_too(project):
+    source = f"""{CHECK}
+        import farcall, registry, stock
+        check(registry.names)
+    """
+    run_script(project(registry=REGISTRY, stock=f"{PLUG_IN}\nimport mine", mine=PLUG_IN), source)

@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any
 
 # How many saved states of a process-wide generator are known again when they are restored.
@@ -99,6 +99,9 @@ class RandomLibrary(abc.ABC):
     @abc.abstractmethod
     def is_process_wide(self, generator: Any) -> bool: ...
 
+    def seed_anew(self, entropies: Collection[int]) -> None:  # noqa: B027 (Only NumPy shows its entropy.)
+        """Give a random seed to every generator that comes from one of these answers of `entropy_for_a_generator`."""
+
     def identity_of(self, generator: Any) -> object:
         """An object that lives as long as the generator's state does, and is the same for all that draw from it."""
         return generator
@@ -129,6 +132,25 @@ libraries: dict[str, RandomLibrary] = {}
 
 # What the process does within this is no task's doing. A worker replaces it.
 outside_tasks: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+
+
+_entropy_filters: list[Callable[[int], int]] = []
+
+
+@contextlib.contextmanager
+def entropy_passed_through(function: Callable[[int], int]) -> Iterator[None]:
+    """Within, `function` gets the entropy of each generator that is made without a seed, and returns what to use."""
+    _entropy_filters.append(function)
+    try:
+        yield
+    finally:
+        _entropy_filters.remove(function)
+
+
+def entropy_for_a_generator(fresh: int) -> int:
+    for function in list(_entropy_filters):
+        fresh = function(fresh)
+    return fresh
 
 
 def add_library(library: RandomLibrary) -> None:

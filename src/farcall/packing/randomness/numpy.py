@@ -3,21 +3,24 @@
 import copy
 import ctypes
 import functools
+import gc
 import marshal
 import pickle
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 from . import twister
-from .libraries import RandomLibrary, Seed, add_library
+from .libraries import RandomLibrary, Seed, add_library, entropy_for_a_generator
 
 # Not `np.random`, which is not set until its import has ended.
-from numpy.random import mtrand  # isort: skip
+from numpy.random import bit_generator, mtrand  # isort: skip
 from numpy.random import MT19937 as _MT19937, BitGenerator, Generator, RandomState, SeedSequence  # isort: skip
 
 _PROCESS_WIDE: Any = mtrand._rand
 _STATE: Any = vars(_MT19937)["state"]
+_fresh_entropy: Any = vars(bit_generator)["randbits"]
 # In bytes: a block and the position in it.
 _SIZE_OF_STATE = 4 * twister.N + 4
 
@@ -66,6 +69,20 @@ class _NumPy(RandomLibrary):
 
     def is_process_wide(self, generator: Any) -> bool:
         return _bits_of(generator) is _PROCESS_WIDE._bit_generator
+
+    def seed_anew(self, entropies: Collection[int]) -> None:
+        """A bit generator refers to its `SeedSequence`, and spawned children have their parent's entropy."""
+        objects: list[Any] = gc.get_objects()
+        sequences: dict[int, Any] = {
+            id(each): each
+            for each in objects
+            if type(each) is SeedSequence and type(each.entropy) is int and each.entropy in entropies
+        }
+        for each in sequences.values():
+            each.__init__(_fresh_entropy(128), spawn_key=each.spawn_key, pool_size=each.pool_size)
+        for each in objects:
+            if issubclass(type(each), BitGenerator) and id(each._seed_seq) in sequences:
+                each.state = type(each)(each._seed_seq).state
 
     def identity_of(self, generator: Any) -> object:
         """Unlike a generator, its lock can be held weakly, and so can the pool of a `SeedSequence`."""
@@ -174,6 +191,7 @@ def _watch() -> None:
         mtrand.set_bit_generator(bits)
         _library.set_state(state)
         _library.bits = bits
+    vars(bit_generator)["randbits"] = lambda bits: entropy_for_a_generator(_fresh_entropy(bits))
     add_library(_library)
 
 

@@ -8,9 +8,10 @@ import threading
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from ...packing.randomness.libraries import entropy_passed_through
 from ...packing.randomness.libraries import libraries as random_libraries
 from . import libraries, variables
-from .opened_files import OpenedFile, OpenedFiles
+from .opened_files import OpenedFile, OpenedFiles, innermost_module
 
 
 class Circumstances(NamedTuple):
@@ -44,6 +45,11 @@ class ImportRecord:
         self.namespace, self.start = namespace, _now()
         self.sequels: list[Sequel] = []
         self.files: list[OpenedFile] = []
+        # What the system gave to each generator that it made without a seed, after the line that asked for it.
+        self.entropy: list[tuple[int, int]] = []
+        # False if it came before farcall. Then `checksums` keeps those of its globals that have been asked for.
+        self.was_seen = True
+        self.checksums: dict[str, int] = {}
         # These order the starts and ends of all imports.
         self.started = self.ended = next(_clock)
         # Whether its own statements have moved a process-wide generator, and whether that had no new seed by then.
@@ -59,6 +65,11 @@ class ImportRecord:
             seed = random_libraries[name].seed
             self.depends_on_earlier_draws |= seed is None or seed is self._seeds.get(name)
         return self._latest
+
+    def note_entropy(self, entropy: int) -> int:
+        if innermost_module() is self.namespace:
+            self.entropy.append((running_line(self.namespace), entropy))
+        return entropy
 
     def add_sequel(self, module: str) -> None:
         """After the import of `module` within this one."""
@@ -97,7 +108,7 @@ def recording(module: str, namespace: dict[str, Any]) -> Iterator[None]:
     record, files = ImportRecord(namespace), OpenedFiles(namespace)
     _running.records.append(record)
     try:
-        with files.noticed():
+        with files.noticed(), entropy_passed_through(record.note_entropy):
             yield
     finally:
         _running.records.pop()
@@ -110,6 +121,7 @@ def recording(module: str, namespace: dict[str, Any]) -> Iterator[None]:
 def note_unseen(module: str, namespace: dict[str, Any]) -> None:
     """For a module that was imported before farcall. The present is the nearest to its import that can be known."""
     record = records[module] = ImportRecord(namespace)
+    record.was_seen = False
     record.end()
 
 

@@ -8,15 +8,17 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ...errors import PackError
-from ...packing.parts import pack
+from ...packing.parts import Packed, pack
 from . import libraries
-from .applying import CIRCUMSTANCES, WorldPart
+from .applying import CHECKSUMS, CIRCUMSTANCES, WorldPart
 from .baselines import baselines, current_baseline
 from .circumstances import Circumstances, ImportRecord, records, working_folder
 from .graph import LinkState
 from .owners import is_users_class, namespace_of
 from .reach import ARGUMENTS, IMPORT, Link
+from .reenacting import ClientsImport
 from .states import state_fields
+from .unseen_draws import checksum
 from .variables import FIRST_FOLDER
 
 Reached = Mapping[Link, LinkState]
@@ -68,8 +70,30 @@ def part_for(used: Collection[str], earlier: Mapping[str, list[str]]) -> WorldPa
     for module, record in _current(list(records)):
         sequels = [(line, other, _plain(changes)) for line, other, changes in record.sequels]
         files = list(map(tuple, record.files)) if module in used else []
-        payload[module] = _plain(record.start), sequels, files, earlier.get(module, [])
+        told = ClientsImport(
+            start=_plain(record.start),
+            sequels=sequels,
+            files=files,
+            entropy=record.entropy,
+            was_seen=record.was_seen,
+            forerunners=earlier.get(module, []),
+        )
+        payload[module] = tuple(told)
     return WorldPart(CIRCUMSTANCES, "", payload)
+
+
+def checksum_parts(reached: Reached) -> list[WorldPart]:
+    """For the modules that were imported before farcall: how a worker can tell that it has drawn other numbers."""
+    unseen = {module: record for module, record in _current(list(records)) if not record.was_seen}
+    found: dict[str, dict[str, int]] = {}
+    for module, name in sorted(_used_globals(reached, unseen)):
+        baseline, known = current_baseline(module), unseen[module].checksums
+        if baseline and name not in known:
+            is_as_imported = name not in baseline.literals and not baseline.edits(name)
+            known[name] = checksum(baseline.value(name)) if is_as_imported else 0
+        if known.get(name):
+            found.setdefault(module, {})[name] = known[name]
+    return [WorldPart(CHECKSUMS, module, checksums) for module, checksums in found.items()]
 
 
 def for_keys(reached: Reached, uses_library: Callable[[str], bool]) -> Iterator[tuple[str, object]]:
@@ -89,10 +113,10 @@ def for_keys(reached: Reached, uses_library: Callable[[str], bool]) -> Iterator[
         for file in record.files:
             if file.digest:
                 yield f"the file {file.from_module} {when}", Confirmation(file.digest)
-    drawn = {module: record for module, record in imported.items() if record.has_drawn}
+    drawn = {module: record for module, record in imported.items() if record.has_drawn or record.entropy}
     for module, name in _used_globals(reached, drawn):
         if baseline := current_baseline(module):
-            data = _data_in(baseline.state(name).value, set())
+            data = _data_in(baseline.state(name).value, set(), with_generators=not drawn[module].entropy)
             if data is not None:
                 is_known = not drawn[module].depends_on_earlier_draws
                 yield f"{module}.{name}, of a module that draws on import", Confirmation(data) if is_known else data
@@ -130,7 +154,7 @@ def _used_globals(reached: Reached, modules: Collection[str]) -> set[Link]:
     return {link for link in found if link[0] in modules and not link[1].startswith("<")}
 
 
-def _data_in(value: Any, seen: set[int]) -> object:
+def _data_in(value: Any, seen: set[int], *, with_generators: bool) -> object:
     """The value without its code and without what cannot travel, or None if nothing is left."""
     if id(value) in seen or type(value) is object or namespace_of(value):
         return None
@@ -140,18 +164,18 @@ def _data_in(value: Any, seen: set[int]) -> object:
         parts = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values(), *cells]
     elif issubclass(type(value), type):
         parts = list(state_fields(value).values()) if is_users_class(value) else []
-    elif _can_travel(value):
+    elif (packed := _packed(value)) and (with_generators or not packed.generators):
         return value
     elif isinstance(value, dict | list | tuple):
         parts = list(value.values() if isinstance(value, dict) else value)
     else:
         parts = list(state_fields(value).values()) if is_users_class(type(value)) else []
-    return [data for part in parts if (data := _data_in(part, seen)) is not None] or None
+    found = [_data_in(part, seen, with_generators=with_generators) for part in parts]
+    return [data for data in found if data is not None] or None
 
 
-def _can_travel(value: object) -> bool:
+def _packed(value: object) -> Packed | None:
     try:
-        pack(value)
+        return pack(value)
     except PackError:
-        return False
-    return True
+        return None

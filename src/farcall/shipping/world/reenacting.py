@@ -11,10 +11,23 @@ from typing import Any, NamedTuple
 
 from ...packing.hooks.on_import import when_imported
 from ...packing.parts import unpack
+from ...packing.randomness.libraries import entropy_passed_through
 from ...packing.randomness.libraries import libraries as random_libraries
-from . import libraries
+from . import libraries, unseen_draws
 from .circumstances import Circumstances, running_line
 from .opened_files import OpenedFile, as_they_were, innermost_module
+
+
+class ClientsImport(NamedTuple):
+    """What a worker is told of an `ImportRecord`. The calls that a journal keeps hold these, so this is a format."""
+
+    start: tuple[Any, ...]
+    sequels: Sequence[tuple[int, str, Any]]
+    files: Sequence[tuple[Any, ...]]
+    entropy: Sequence[tuple[int, int]]
+    was_seen: bool
+    # The modules that must be imported before it.
+    forerunners: Sequence[str]
 
 
 class Place(NamedTuple):
@@ -44,15 +57,38 @@ def as_on_the_client(
     if not records or module not in sys.modules:
         yield
         return
-    namespace = vars(sys.modules[module])
-    start, sequels, *_ = records[-1]
-    files = [OpenedFile._make(file) for record in records for file in record[2]]
-    for forerunner in dict.fromkeys(name for record in records for name in record[3]):
+    namespace, imports = vars(sys.modules[module]), list(map(ClientsImport._make, records))
+    for forerunner in dict.fromkeys(name for each in imports for name in each.forerunners):
         with contextlib.suppress(Exception):  # A task that needs it has it as a plug-in, and fails then.
             importlib.import_module(forerunner)
-    reading = as_they_were(files, namespace) if files else contextlib.nullcontext()
-    with _Reenactment(namespace, fixed_settings).running(start, sequels), reading:
+    latest = imports[-1]
+    with _Reenactment(namespace, fixed_settings).running(latest.start, latest.sequels), contextlib.ExitStack() as stack:
+        if files := [OpenedFile._make(file) for each in imports for file in each.files]:
+            stack.enter_context(as_they_were(files, namespace))
+        if latest.entropy:
+            stack.enter_context(_with_entropy(list(latest.entropy), namespace))
+        if not latest.was_seen:
+            stack.enter_context(unseen_draws.noticed(module))
         yield
+
+
+@contextlib.contextmanager
+def _with_entropy(unused: list[tuple[int, int]], namespace: dict[str, Any]) -> Iterator[None]:
+    """The generators that the module makes without a seed draw as the client's did, but only until its import ends."""
+    given = {entropy for _, entropy in unused}
+
+    def replace(fresh: int) -> int:
+        line = running_line(namespace) if innermost_module() is namespace else None
+        if found := next((each for each in unused if each[0] == line), None):
+            unused.remove(found)
+        return found[1] if found else fresh
+
+    try:
+        with entropy_passed_through(replace):
+            yield
+    finally:
+        for library in list(random_libraries.values()):
+            library.seed_anew(given)
 
 
 class _Reenactment:
