@@ -220,4 +220,5 @@ def test_a_plug_in_that_registers_and_then_imports_another_is_imported_too(proje
         import farcall, registry, stock
         check(registry.names)
     """
-    run_script(project(registry=REGISTRY, stock=f"{PLUG_IN}\nimport mine", mine=PLUG_IN), source)
+    plug_in = f"import registry\n{PLUG_IN}"
+    run_script(project(registry=REGISTRY, stock=f"{plug_in}\nimport mine", mine=plug_in), source)

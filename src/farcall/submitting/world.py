@@ -373,7 +373,7 @@ class WorldWatcher:
         if used := used | {plug_in.module for plug_in in self._plug_ins_for(self._reached)} & baselines.keys():
             forerunners = import_parts.forerunners(used, self._plug_ins)
             self._send(set().union(*forerunners.values()), None)
-            parts.append(import_parts.part_for(used, forerunners))
+            parts += [import_parts.part_for(used, forerunners), *import_parts.checksum_parts(self._reached)]
             parts.append(WorldPart(IMPORTED, "", sorted(name for name in baselines if name in sys.modules)))
         if self._revision:
             parts.append(WorldPart(REVISION, "", self._revision))

@@ -19,7 +19,7 @@ from ...errors import UnpackError
 from ...packing.hooks.on_import import when_import_ends, when_imported
 from ...packing.parts import unpack
 from ...packing.pickler import this_process
-from . import edits, libraries
+from . import edits, libraries, unseen_draws
 from .owners import MACHINERY, is_library, library_of
 from .payloads import load_edits
 from .reenacting import as_on_the_client
@@ -39,8 +39,10 @@ IMPORTED = "imported"
 EARLIER = "earlier"
 # The payload says how often the script has changed something that the executor's tasks could reach. It has no module.
 REVISION = "revision"
-# The payload has, by module, the start, sequels and files of the client's import of it, and its forerunners.
+# The payload has, by module, the client's import of it: a `reenacting.ClientsImport` as a plain tuple.
 CIRCUMSTANCES = "circumstances"
+# The payload has checksums of the globals of a module that the client imported before farcall.
+CHECKSUMS = "checksums"
 
 
 class WorldPart(NamedTuple):
@@ -70,6 +72,9 @@ class _Given:
     def load(self) -> None:
         if self.part.kind in (PLUG_IN, UNUSED_IMPORT):
             _import_plug_in(self.part)
+            self.is_in_force = True
+        elif self.part.kind == CHECKSUMS:
+            unseen_draws.check(self.part.module, self.part.payload)
             self.is_in_force = True
         elif self.part.kind != SETTINGS:
             self.other = load_edits(self.part.payload)
@@ -219,7 +224,7 @@ class AppliedWorld:
             with self._lock:
                 try:
                     if self._depth == 1:
-                        self._catch_up(SETTINGS, PATCH, PLUG_IN, UNUSED_IMPORT, EDITS)
+                        self._catch_up(SETTINGS, PATCH, PLUG_IN, UNUSED_IMPORT, CHECKSUMS, EDITS)
                 except BaseException:
                     self._is_settled = False  # The next batch fails too, and does not run without the part.
                     raise

@@ -17,7 +17,8 @@ class _Importing(threading.local):
     """The state of one thread's outermost import."""
 
     def __init__(self) -> None:
-        self.depth = 0
+        # The modules that it is within, from the outermost on.
+        self.modules: list[types.ModuleType] = []
         # What the script had changed before it.
         self.earlier: dict[tuple[str, str], Change | None] = {}
         # Whether a task has been submitted within it. Such a module is a program, and no worker should import it.
@@ -34,22 +35,25 @@ def watching(module: types.ModuleType, text: bytes) -> Iterator[None]:
     """Around running the module's code, which is `text`."""
     name, left_over = name_of(module), dict(namespace_of(module))
     caches.count_clearings()  # Before the module can take the method from one of its caches.
-    if not importing.depth:
+    if not importing.modules:
         importing.has_submitted, importing.earlier = False, {}
         with sparing_the_import():
             for baseline in _all_but(name):
                 for changed in baseline.changed_names():
                     importing.earlier[baseline.module, changed] = change_of(baseline, changed)
-    importing.depth += 1
+    elif not importing.has_submitted:
+        with sparing_the_import():  # What the outer module has done so far is not this one's doing.
+            _note_effects(name_of(importing.modules[-1]), namespace_of(importing.modules[-1]))
+    importing.modules.append(module)
     try:
         with circumstances.recording(name, namespace_of(module)):
             yield
     finally:
-        importing.depth -= 1
+        importing.modules.pop()
     if sys.modules.get(name) is module and is_own_module(name):
         with sparing_the_import():
             _note_end(name, text, left_over)
-    if not importing.depth:
+    if not importing.modules:
         importing.earlier = {}
 
 
@@ -67,7 +71,7 @@ def _note_end(module: str, text: bytes, left_over: dict[str, object]) -> None:
         if name in left_over and left_over[name] is baseline.value(name) and name not in baseline.code.co_names:
             baseline.disown(name)
     if not importing.has_submitted:
-        _note_effects(baseline)
+        _note_effects(module, baseline.namespace)
 
 
 def note_import(module: str, text: bytes, older: Sequence[GlobalState] = ()) -> Baseline:
@@ -83,14 +87,14 @@ def _all_but(module: str) -> list[Baseline]:
     return [baseline for name in list(baselines) if name != module and (baseline := current_baseline(name))]
 
 
-def _note_effects(imported: Baseline) -> None:
+def _note_effects(module: str, namespace: dict[str, object]) -> None:
     """What an import has changed in other modules is not the script's doing: a worker imports the module too.
 
     An inner import answers for the modules that it holds something of, and the outermost one for all the rest.
     """
-    others = _all_but(imported.module)
-    if importing.depth:
-        values = imported.namespace.values()
+    others = _all_but(module)
+    if importing.modules:
+        values = list(namespace.values())
         held = {
             *map(name_of, values),
             *(v.__module__ for v in values if issubclass(type(v), type | types.FunctionType)),
@@ -100,4 +104,4 @@ def _note_effects(imported: Baseline) -> None:
         for name in baseline.changed_names():
             if (baseline.module, name) not in importing.earlier:
                 baseline.accept(name)
-                baseline.extended_by.setdefault(name, set()).add(imported.module)
+                baseline.extended_by.setdefault(name, set()).add(module)

@@ -66,7 +66,7 @@ class _Summer(pickle.Pickler):
             if obj.dtype.hasobject:
                 return None
             content = obj if obj.ndim and obj.flags.c_contiguous and obj.dtype.kind in "biufc" else obj.tobytes()
-        elif isinstance(obj, getattr(sys.modules.get("torch"), "Tensor", ())):
+        elif issubclass(cls, getattr(sys.modules.get("torch"), "Tensor", ())):
             content = obj.detach().cpu().contiguous().flatten().view(sys.modules["torch"].uint8).numpy()
         else:
             return None
