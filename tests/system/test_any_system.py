@@ -1,7 +1,6 @@
 """What each system does in its own way, in freshly started programs. `make test-windows` runs these too."""
 
 import os
-import re
 import subprocess
 import sys
 

@@ -360,3 +360,15 @@ def test_a_plug_in_is_not_imported_in_the_middle_of_its_package(project):
     package = "from . import table\nNAME = 'kinds'\nfrom . import kinds\ndef names(): return table.NAMES"
     kinds = "from lab import NAME, table\ntable.NAMES.append(NAME)"
     run_script(project(lab____init__=package, lab__table="NAMES = []", lab__kinds=kinds), source)
+
+
+def test_changes_hold_in_a_script_that_has_a_rule_of_packing(project):
+    source = """
+        import copyreg, farcall, config
+        class Handle: pass
+        copyreg.pickle(Handle, lambda handle: (Handle, ()))
+        config.SIZE = 2
+        with farcall.Executor(workers=1) as ex:
+            assert ex.submit(config.size).result() == 2
+    """
+    run_script(project(config="SIZE = 1\ndef size(): return SIZE"), source)

@@ -31,7 +31,7 @@ def with_own_rules(obj: object) -> object:
             with contextlib.suppress(PackError):
                 _packed[cls] = pack((cls, rule, covers_subclasses), in_band=True)
     sent = {(cls.__module__, cls.__qualname__): packed for cls in rules if (packed := _packed.get(cls))}
-    return _Accompanied(obj, sent) if sent else obj
+    return Accompanied(obj, sent) if sent else obj
 
 
 def _is_own(rule: object) -> bool:
@@ -43,7 +43,9 @@ def _is_own_file(path: str) -> bool:
     return not is_installed(path) and not path.startswith("<frozen")
 
 
-class _Accompanied:
+class Accompanied:
+    """An object that travels together with the user's rules of packing."""
+
     def __init__(self, obj: object, rules: dict[Name, Packed]) -> None:
         self.obj, self.rules = obj, rules
 

@@ -17,6 +17,7 @@ from ...packing.inspection import nature
 from ...packing.inspection.imports import IMPORTERS, imported_by, imports_by_computed_name
 from ...packing.inspection.texts import names_in_texts
 from ...packing.inspection.usage import Chain, Usage, usage_of
+from ...packing.own_rules import Accompanied
 from ..origins import private_origins
 from .caches import CACHED_FUNCTION
 from .owners import (
@@ -92,6 +93,8 @@ class Links:
             self._module(obj)
         elif cls in (types.FunctionType, CACHED_FUNCTION) or issubclass(cls, type):
             self._definition(obj)
+        elif cls is Accompanied:
+            self._pending.append(obj.obj)
         elif nature.is_resident(cls) or not (cls in _FRAMES or nature.library_of(cls) in _DEAD_ENDS):
             self._pending += (cls, *gc.get_referents(obj))
             if cls.__name__ == "ndarray" and obj.dtype.hasobject:
