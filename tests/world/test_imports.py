@@ -142,6 +142,24 @@ def test_a_module_finds_the_variables_arguments_folder_and_settings_of_its_impor
     run_script(project(config=CONFIG, prepare=PREPARE), source)
 
 
+@pytest.mark.engine
+def test_so_does_one_on_a_cluster(project):
+    pytest.importorskip("distributed")
+    source = """
+        import distributed, farcall, os
+        if __name__ == "__main__":
+            os.environ["STEPS"] = "1"
+            import config
+            cluster = distributed.LocalCluster(n_workers=1, threads_per_worker=1, dashboard_address=None)
+            with cluster, farcall.Executor(cluster) as ex:
+                os.environ["STEPS"] = "2"
+                os.mkdir("run")
+                os.chdir("run")
+                assert ex.submit(config.look).result() == config.look()
+    """
+    run_script(project(config=CONFIG, prepare=PREPARE), source)
+
+
 @pytest.mark.parametrize(
     "setting", ["os.environ['STEPS'] = str({})", "sys.argv[1:] = [str({})]", "decimal.getcontext().prec = {}"]
 )

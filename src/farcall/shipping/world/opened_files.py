@@ -175,9 +175,14 @@ class _Open:
 
 
 def innermost_module() -> dict[str, Any] | None:
-    """The globals of the innermost module that this thread is importing, which may be a library's."""
+    """The globals of the innermost module that this thread is importing, which may be a library's.
+
+    It is None while Python is looking for a module, since what the finders do is no module's doing.
+    """
     frame: Any = sys._getframe(1)
     while frame and not (frame.f_code.co_name == "<module>" and frame.f_globals.get("__spec__")):
+        if frame.f_code.co_filename == "<frozen importlib._bootstrap>":
+            return None
         frame = frame.f_back
     return frame.f_globals if frame else None
 
