@@ -70,6 +70,25 @@ def test_caches_closures_and_the_state_of_a_thread_hold(project):
     run(project(lab=lab), source)
 
 
+@pytest.mark.slow
+def test_the_state_of_a_thread_holds_in_coroutines_and_through_joblib(project):
+    lab = """
+        import contextvars, threading
+        variable, local = contextvars.ContextVar("variable"), threading.local()
+        async def read(): return variable.get()
+    """
+    source = """
+        import farcall.integrations.joblib, joblib, lab
+        for n in 2, 3:
+            lab.variable.set(n)
+            lab.local.size = n
+            assert ex.submit(lab.read).result() == n
+            with joblib.parallel_config("farcall", executor=ex):
+                assert joblib.Parallel(2)(joblib.delayed(lambda: lab.local.size)() for _ in range(9)) == [n] * 9
+    """
+    run(project(lab=lab), source)
+
+
 def test_what_a_module_keeps_for_itself_in_such_places_stays_the_workers(project):
     lab = """
         import contextvars, functools, os, sqlite3, threading

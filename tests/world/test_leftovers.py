@@ -19,13 +19,20 @@ LAB = """
         def scale(self): return config.SCALE
     NET = Net()
     def held(): return NET.scale
+    exec('''class Memo:
+        def __init__(self, function): self.results = functools.update_wrapper(self, function) and {}
+        def __call__(self): return self.results.setdefault((), self.__wrapped__())
+        def __reduce__(self): return self.__qualname__
+    ''', library := {"__name__": "functools", "functools": functools})
+    @library["Memo"]
+    def decorated(): return config.SCALE
     @functools.cache
     def data(): return open("data").read(), os.environ.get("MODE")
     def count(): return CALLS.append(0) or len(CALLS)
 """
 
 
-@pytest.mark.parametrize("task", ["lab.cached", "lab.lazy", "lab.tabled", "lab.held", "own"])
+@pytest.mark.parametrize("task", ["lab.cached", "lab.lazy", "lab.tabled", "lab.held", "lab.decorated", "own"])
 def test_nothing_is_kept_that_came_of_a_former_value(project, task):
     source = f"""
         import config, farcall, functools, lab

@@ -31,6 +31,7 @@ from ..shipping.world.patching import PackedPatch, PatchFinder
 from ..shipping.world.plug_ins import PlugIn, find_plug_ins
 from ..shipping.world.reach import ARGUMENTS, IMPORT, LIBRARY, NOT_IMPORTED, WHOLE, Link, Links
 from ..shipping.world.script import script_code
+from ..shipping.world.states import thread_locals
 from ..system.files import size_of
 from ..work.setting import World
 
@@ -52,7 +53,14 @@ def with_this_threads_settings(work: Callable[[], None]) -> Callable[[], None]:
     """`work` for another thread, whose calls then have the settings that this one has now. Many belong to a thread."""
     context = contextvars.copy_context()
     context.run(_borrowed_settings.set, _settings_now())
-    return functools.partial(context.run, work)
+    attributes = [(local, dict(vars(local))) for local in list(thread_locals.values())]
+
+    def run() -> None:
+        for local, own in attributes:
+            vars(local).update(own)
+        context.run(work)
+
+    return run
 
 
 def _settings_now() -> dict[str, libraries.Values]:

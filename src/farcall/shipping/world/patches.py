@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from ...packing.inspection.nature import ATOMS
 from ...packing.inspection.places import version_reader
+from .caches import CACHED_FUNCTION
 from .edits import ATTRIBUTE, ITEM, Path
 from .owners import MACHINERY, SCRIPT_NAMES, is_library, is_users_class, is_users_namespace, library_of, namespace_of
-from .states import CACHED_FUNCTION
 
 # Their attributes are the process's hooks and streams, and no part of an answer.
 NOT_PATCHED = frozenset({"sys", "threading", "signal", "atexit", *SCRIPT_NAMES, *MACHINERY})

@@ -8,6 +8,7 @@ import itertools
 import operator
 import threading
 import types
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from ...packing.inspection.places import LARGE, WatchedPlaces
 from ...packing.inspection.sharing import is_changeable
 from ...packing.state import slot_descriptors
 from . import caches
-from .caches import CACHED_FUNCTION as CACHED_FUNCTION
+from .caches import CACHED_FUNCTION
 from .edits import ASSIGNMENT, ATTRIBUTE, CONTENT, ENTRY, ITEM, PROXIED, Edit, Path, Step, fields_of
 from .makeup import (
     CONTAINERS,
@@ -32,6 +33,9 @@ from .makeup import (
 from .owners import home_of, is_users_class, is_users_namespace
 
 ABSENT = object()
+
+# By id, each `threading.local` that has been found in a global.
+thread_locals: weakref.WeakValueDictionary[int, threading.local] = weakref.WeakValueDictionary()
 
 
 class _Noted(NamedTuple):
@@ -169,6 +173,8 @@ class GlobalState:
             self.places.add_cell(obj)
         elif cls is contextvars.ContextVar or issubclass(cls, threading.local):
             self.places.readers.append(_reader_of_fields(obj))
+            if cls is not contextvars.ContextVar:
+                thread_locals[id(obj)] = obj
         elif cls.__dictoffset__ or nature.slots_of(cls):
             if cls.__dictoffset__:
                 self.places.add_container(object.__getattribute__(obj, "__dict__"))

@@ -15,7 +15,8 @@ import types
 from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
-from ...packing.inspection.nature import ATOMS
+from ...packing.inspection.nature import ATOMS, is_native_code
+from ...packing.state import attributes_of
 from ...shipping.world.caches import CACHED_FUNCTION, table_of
 
 _CONTAINERS = (dict, list, set, collections.deque, types.CellType, threading.local)
@@ -68,9 +69,15 @@ class _Record:
         seen: dict[int, Any] = {}
         level = _members(self._namespaces[0])
         while level:
-            by_id = {id(obj): obj for obj in level if type(obj) not in ATOMS and id(obj) not in seen}
+            # These loops run in C, as a module may hold a great many objects.
+            kinds = set(map(type, level)) - ATOMS
+            objects = list(itertools.compress(level, map(kinds.__contains__, map(type, level))))
+            by_id = dict(zip(map(id, objects), objects, strict=True))
+            new = map(by_id.__getitem__, list(itertools.filterfalse(seen.__contains__, by_id)))
             seen |= by_id
-            level = [part for cls, alike in itertools.groupby(by_id.values(), type) for part in self._parts(cls, alike)]
+            level = []
+            for cls, alike in itertools.groupby(new, type):
+                level += self._parts(cls, alike)
         self._before = self._read()
 
     def holds(self) -> bool:
@@ -89,9 +96,11 @@ class _Record:
             return [part for obj in alike for part in self._definition(obj)]
         if issubclass(cls, _WRAPPERS):
             return gc.get_referents(*alike)
-        if not (issubclass(cls, _CONTAINERS) or self._is_users(cls) or _is_record_or_table(cls)):
-            return []
         objects = list(alike)
+        if not (issubclass(cls, _CONTAINERS) or self._is_users(cls) or _is_record_or_table(cls)):
+            is_callable = any("__call__" in vars(base) for base in cls.__mro__) and not is_native_code(cls)
+            # What a library's decorator has made may have a cache.
+            objects = [obj for obj in objects if is_callable and "__wrapped__" in attributes_of(obj)]
         if cls.__dictoffset__:
             for obj in objects:
                 with contextlib.suppress(AttributeError):
@@ -130,4 +139,5 @@ def _is_record_or_table(cls: type) -> bool:
 
 def _members(namespace: Mapping[str, Any]) -> list[Any]:
     """The values in a module or a class, without what Python adds as they are used, such as `__slotnames__`."""
-    return [value for name, value in list(namespace.items()) if str(name)[:2] != "__" or callable(value)]
+    members = [(str(name), value) for name, value in list(namespace.items()) if not str(name).startswith("__annotat")]
+    return [value for name, value in members if not name.startswith("__") or callable(value)]

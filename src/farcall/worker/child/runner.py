@@ -1,6 +1,7 @@
 """Runs the tasks of a batch one after another, within its time limit."""
 
 import contextlib
+import contextvars
 import itertools
 import os
 import pickle
@@ -243,7 +244,7 @@ class Runner:
 
         # One loop for all tasks, as a client that a `per_worker` holds needs.
         self._event_loop = self._event_loop or asyncio.Runner()
-        return self._event_loop.run(value)
+        return self._event_loop.run(value, context=contextvars.copy_context())
 
     def _tracked(self, rows: Iterable[Any]) -> Iterator[Any]:
         for ended, row in enumerate(rows, 1):
