@@ -28,7 +28,7 @@ class Leftovers:
     """Keeps, for one process, a record of the user's modules as imports, edits and other setting up have left them."""
 
     def __init__(self) -> None:
-        self._records: dict[str, _Record | None] = {}
+        self._records: dict[str, _ModuleRecord | None] = {}
         self._depth = 0
         self._lock = threading.RLock()
         # As of the start of the latest `setting_up`.
@@ -56,10 +56,10 @@ class Leftovers:
     def _renew(self) -> None:
         for module, record in list(self._records.items()):
             if module in sys.modules and not (record and record.holds()):
-                self._records[module] = _Record(module, self._records)
+                self._records[module] = _ModuleRecord(module, self._records)
 
 
-class _Record:
+class _ModuleRecord:
     """All that one module holds in its globals, containers, caches and closures, and in the user's own objects."""
 
     def __init__(self, module: str, users_modules: Container[str]) -> None:
