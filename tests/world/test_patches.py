@@ -182,9 +182,13 @@ def test_a_mock_holds_while_it_is_in_place(tmp_path, install):
     assert "lab.GRAVITY" in run_script(tmp_path, source, env=install(lab=LIBRARY)).stdout
 
 
-def test_what_only_a_task_writes_to_a_library_is_not_sent(tmp_path, install):
+def test_neither_a_tasks_own_write_nor_a_broken_proxy_is_refused(tmp_path, install):
     source = """
         import farcall, lab
+        class Proxy:
+            __dict__ = property(lambda self: 1 / 0)
+        proxy = Proxy()
+        proxy.__class__
         def task():
             lab.REGISTRY["own"] = 5
             return lab.REGISTRY["own"]

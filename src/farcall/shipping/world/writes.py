@@ -5,6 +5,7 @@ something that they call.
 """
 
 import collections
+import dis
 import gc
 import sys
 import types
@@ -183,13 +184,15 @@ def _layers(function: Any) -> list[types.FunctionType]:
 
 
 def _scope(code: types.CodeType, namespace: dict[str, Any]) -> _Scope:
-    variables = {}
-    for name, origin in usage_of(code).imported:
+    variables, within = {}, nested_code(code)
+    has_imports = any(dis.opmap["IMPORT_NAME"] in each.co_code[::2] for each in within)  # Far quicker than reading it.
+    imported = usage_of(code).imported if has_imports else ()
+    for name, origin in imported:
         found = _by_dotted_name((*origin.start.split("."), *origin.attributes))
         is_global = code.co_name == "<module>" and name in namespace
         if found.module and not (is_global and namespace[name] is not found.obj):
             variables[name] = found
-    return _Scope(code, namespace, variables, {each.co_name: each for each in nested_code(code)[1:]})
+    return _Scope(code, namespace, variables, {each.co_name: each for each in within[1:]})
 
 
 def _variable(scope: _Scope, name: str) -> _Located:
@@ -216,7 +219,7 @@ def _by_dotted_name(names: tuple[str, ...]) -> _Located:
 
 
 def _attribute(owner: _Located, name: str) -> _Located:
-    """No code of the object's runs for this."""
+    """No property and no `__getattr__` runs for this."""
     if issubclass(type(owner.obj), type):
         base = next((base for base in owner.obj.__mro__ if name in vars(base)), owner.obj)
         owner = _located(base, owner.module if base is owner.obj else "", owner.path)
@@ -242,7 +245,7 @@ def _attributes_of(obj: Any) -> dict[str, Any]:
         attributes: dict[str, Any] = (
             gc.get_referents(vars(obj))[0] if issubclass(type(obj), type) else object.__getattribute__(obj, "__dict__")
         )
-    except AttributeError:
+    except Exception:  # It has none, or it is a proxy that has nothing to stand for.
         return {}
     return attributes if type(attributes) is dict else {}
 
