@@ -178,6 +178,20 @@ def test_what_globals_have_in_common_is_kept(project):
     run(project(lab=ALIASES, other="SECOND = None\ndef second(): return SECOND"), source)
 
 
+def test_packing_views_leaves_no_buffer_to_the_collector_of_cycles(project):
+    """CPython may crash there."""
+    source = """
+        import gc, lab, numpy, pickle
+        gc.disable()
+        lab.STATE = numpy.ones(6)
+        lab.PART = lab.STATE[3:]
+        lab.FIRST = [whole := numpy.ones(4), whole[2:]]
+        check(lambda: (lab.pushed(lab.STATE), len(lab.FIRST)), (6, 2))
+        assert pickle.PickleBuffer not in map(type, gc.get_objects())
+    """
+    run(project(lab=ALIASES), source)
+
+
 @pytest.mark.slow
 def test_a_copy_in_place_of_an_alias_reruns_a_task(project):
     source = """

@@ -34,9 +34,14 @@ def pack_edits(
         return substitutes.get(id(obj))
 
     ask = substitute if substitutes else met.append
-    packed = pack(list(map(tuple, edits)), in_band=True, roots=roots, for_task=True, substitute=ask)
+    try:
+        packed = pack(list(map(tuple, edits)), in_band=True, roots=roots, for_task=True, substitute=ask)
+        held = [obj for obj in met if type(obj) is not pickle.PickleBuffer]
+    finally:
+        # CPython crashes if a `PickleBuffer` and its memoryview are left to the collector of cycles.
+        met.clear()
     payload = b"".join(packed.pieces)
-    return pickle.dumps(payload, 5) if substitutes else payload, packed._replace(pieces=[]), met
+    return pickle.dumps(payload, 5) if substitutes else payload, packed._replace(pieces=[]), held
 
 
 def load_edits(payload: bytes) -> list[Edit]:
