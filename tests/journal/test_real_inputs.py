@@ -27,6 +27,7 @@ FORMATS = {
 # The argument of task `k`, how the task gets its number from that argument `x`, and whether `x` names the file.
 NAMINGS = {
     "text": ("name(k)", "read(x)", True),
+    "dict": ("{'input': os.path.abspath(name(k))}", "read(x['input'])", True),
     "folder": ("Path(name(k)).parent", "read(x / 'input')", True),
     "future": ("ex.submit(Path, name(k))", "read(x)", True),
     "computed": ("k", "read(name(x))", False),

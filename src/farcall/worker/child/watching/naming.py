@@ -38,12 +38,12 @@ class Naming:
         return self._numbers.setdefault(key, len(self._numbers) + 1)
 
     def spelled(self, call: "NamedCall") -> set[str]:
-        """Return the paths in the call's code, and their last parts. Every call of the function may use those."""
+        """Return the paths in the call's code, and the names within them. Every call of the function may use those."""
         key = call.number, call.places
         if key not in self._spelled:
             texts = _texts_in_code(call)
             paths = {self.without_links(path) for place in call.places for path in paths_from(place, texts)}
-            self._spelled[key] = paths | set(map(os.path.basename, paths))
+            self._spelled[key] = {*call.places, *paths, *(name for text in texts for name in re.split(r"[/\\]", text))}
         return self._spelled[key]
 
     def spelled_inputs(self, call: "NamedCall") -> set[str]:
@@ -91,8 +91,12 @@ class NamedCall:
         if not self.paths or (path not in self.paths and self.paths.isdisjoint(folders_above(path))):
             return False
         spelled = self._naming.spelled(self)
-        # The code may join a file's name to its folder, as in DATA / "train.csv".
-        return path not in spelled and not (path in self.paths and os.path.basename(path) in spelled)
+        # The code may join names to a folder, as in DATA / "train.csv".
+        while path not in spelled:
+            path, name = os.path.split(path)
+            if not name or name not in spelled:
+                return True
+        return False
 
 
 def identity_of(function: Any) -> Hashable:
