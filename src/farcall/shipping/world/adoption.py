@@ -19,7 +19,7 @@ from .baselines import Assumption, Baseline, baselines, current_baseline
 from .changes import change_of
 from .edits import ATTRIBUTE, Edit
 from .makeup import is_a_librarys, may_change_within
-from .owners import home_of, is_own_module, is_users_class, namespace_of
+from .owners import home_of, is_own_module, is_users_class, namespace_of, own_modules
 from .reach import ANY_MODULE, WHOLE, Link, Links, links_of_global
 from .script import ScriptCode, script_code
 from .states import rebinding, state_fields, whole_value
@@ -71,7 +71,7 @@ class _Touched:
         pending = list(start.found)
         for module, name in pending:
             if (module, name) == ANY_MODULE:
-                wholes = {(each, WHOLE) for each in list(sys.modules) if is_own_module(each)} - self.globals
+                wholes = {(each, WHOLE) for each in own_modules()} - self.globals
                 pending += wholes
                 self.globals |= wholes
             elif name == WHOLE or not name.startswith("<"):

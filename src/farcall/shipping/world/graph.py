@@ -11,7 +11,7 @@ from ..collecting import Collector
 from .adoption import baseline_of
 from .baselines import baselines
 from .changes import Change, change_of
-from .owners import is_own_module, library_of, namespace_of
+from .owners import is_own_module, library_of, namespace_of, own_modules
 from .reach import ANY_MODULE, ARGUMENTS, IMPORT, LIBRARY, NOT_IMPORTED, VALUES, WHOLE, Link, Links, links_of_global
 from .states import GlobalState
 
@@ -73,7 +73,7 @@ class LinkGraph:
         module, name = link
         places = WatchedPlaces()
         if link == ANY_MODULE:
-            return _unchanging((each, WHOLE) for each in list(sys.modules) if is_own_module(each))
+            return _unchanging((each, WHOLE) for each in own_modules())
         if name.startswith(_AT_IMPORT):
             return _unchanging(map(_at_import, links_of_global(module, name.removeprefix(_AT_IMPORT)).found))
         if name == NOT_IMPORTED:

@@ -56,6 +56,14 @@ def is_own_module(name: str) -> bool:
     return is_own_source(name, namespace.get("__file__")) and namespace.get("__name__") == name
 
 
+def own_modules() -> list[str]:
+    """Return the user's modules that a computed name may stand for. Those that a test runner has loaded are not."""
+    loaders = {
+        name: namespace_of(sys.modules.get(name)).get("__loader__") for name in list(sys.modules) if is_own_module(name)
+    }
+    return [name for name, loader in loaders.items() if library_of(type(loader).__module__) != "_pytest"]
+
+
 def is_users_namespace(namespace: dict[str, Any]) -> bool:
     """Whether these are the globals of the script or of one of the user's modules."""
     name = str(namespace.get("__name__"))

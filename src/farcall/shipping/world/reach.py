@@ -119,7 +119,10 @@ class Links:
                 self.found.add((library_of(str(obj.__module__)), LIBRARY))
         elif is_users_namespace(obj.__globals__) or "__file__" not in obj.__globals__:
             cells = dict(zip(obj.__code__.co_freevars, map(gc.get_referents, obj.__closure__ or ()), strict=True))
-            self._code(usage_of(obj.__code__), obj.__globals__, cells)
+            usage = usage_of(obj.__code__)
+            if obj.__name__ == "__init__" and not any(chain.is_assigned for chain in usage.chains):
+                usage = usage._replace(assigned=frozenset())  # It assigns only to a new object.
+            self._code(usage, obj.__globals__, cells)
             self._texts(obj.__code__, obj.__globals__)
             self._pending += (obj.__defaults__, obj.__kwdefaults__, vars(obj))
             if is_own_module(module := str(obj.__globals__.get("__name__"))):
