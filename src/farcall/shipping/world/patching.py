@@ -19,7 +19,7 @@ from .patches import Sweeper, is_users_code
 from .reach import Link, Links
 from .script import script_code
 from .states import ABSENT, rebinding, whole_content
-from .writes import Place, ScriptWrites, mocked_places
+from .writes import ScriptWrites, WrittenPlace, mocked_places
 
 
 class PackedPatch(NamedTuple):
@@ -29,7 +29,7 @@ class PackedPatch(NamedTuple):
     links: frozenset[Link]
     places: WatchedPlaces
     # If the script's code is known to write it.
-    place: Place | None = None
+    place: WrittenPlace | None = None
 
     def is_made_again(self, reached: Container[Link], assigned: Container[str]) -> bool:
         """Whether the code that workers run writes there too. It has `reached` globals, and `assigned` names."""
@@ -71,11 +71,11 @@ class PatchFinder:
         return places
 
 
-def _lies_within(place: Place | None, others: Container[tuple[str, Path]]) -> bool:
+def _lies_within(place: WrittenPlace | None, others: Container[tuple[str, Path]]) -> bool:
     return bool(place and any((place.module, place.path[: end + 1]) in others for end in range(len(place.path))))
 
 
-def _watch_place(place: Place, places: WatchedPlaces) -> None:
+def _watch_place(place: WrittenPlace, places: WatchedPlaces) -> None:
     if not place.step:
         places.add_nested(place.owner)
     elif place.step[0] == ITEM or issubclass(type(place.owner), type | types.ModuleType):
@@ -84,7 +84,7 @@ def _watch_place(place: Place, places: WatchedPlaces) -> None:
         places.add_container(place.namespace())
 
 
-def _of_place(place: Place) -> PackedPatch | None:
+def _of_place(place: WrittenPlace) -> PackedPatch | None:
     if not place.step:
         return _of_container(place)
     path = (*place.path, place.step)
@@ -96,7 +96,7 @@ def _of_place(place: Place) -> PackedPatch | None:
     return patch._replace(place=place)
 
 
-def _is_the_librarys_own(value: Any, place: Place) -> bool:
+def _is_the_librarys_own(value: Any, place: WrittenPlace) -> bool:
     """Whether it is the function or class that the library defines there, as when a patch has been undone."""
     if not issubclass(type(value), type | types.FunctionType | types.BuiltinFunctionType) or not place.step:
         return False
@@ -118,7 +118,7 @@ def _of_value(module: str, label: str, edit: Edit, value: object) -> PackedPatch
     return PackedPatch(module, change, frozenset(Links().add_object(value).found if change.part else ()), places)
 
 
-def _of_container(place: Place) -> PackedPatch:
+def _of_container(place: WrittenPlace) -> PackedPatch:
     """Which entries are the script's is not known, so all go. A worker keeps the others that it has in a table."""
     label, content = describe(place.module, place.path), place.owner.copy()
     edit = Edit(place.path, ITEM, dict(content)) if isinstance(content, dict) else whole_content(place.path, content)

@@ -34,7 +34,7 @@ _NOT_WRITTEN = NOT_PATCHED | {"tempfile"}
 TABLES = (dict, collections.OrderedDict, collections.defaultdict)
 
 
-class Place(NamedTuple):
+class WrittenPlace(NamedTuple):
     """An attribute or an entry of an object in a library; or, without a `step`, all that a container holds."""
 
     module: str
@@ -75,8 +75,8 @@ class ScriptWrites:
     """The places to which some code of the script writes."""
 
     def __init__(self, script: list[ScriptCode]) -> None:
-        self._found: dict[object, Place] = {}
-        self._mocked: list[Place] = []
+        self._found: dict[object, WrittenPlace] = {}
+        self._mocked: list[WrittenPlace] = []
         self._seen: set[object] = set()
         self._classes: dict[int, type] = {}
         self._called: dict[str, None] = {"__init__": None}
@@ -152,7 +152,7 @@ class ScriptWrites:
                 self._pending += [scope._replace(code=code) for code in nested_code(function.__code__)]
 
 
-def mocked_places(script: list[ScriptCode]) -> Iterator[Place]:
+def mocked_places(script: list[ScriptCode]) -> Iterator[WrittenPlace]:
     """Those that `unittest.mock` has patched just now, if the script uses that. This looks through the whole heap."""
     mock = sys.modules.get("unittest.mock")
     if not (patcher_class := namespace_of(mock).get("_patch")) or not any(_uses(part, mock) for part in script):
@@ -250,7 +250,7 @@ def _attributes_of(obj: Any) -> dict[str, Any]:
     return attributes if type(attributes) is dict else {}
 
 
-def _place(found: _Located, statement: Statement) -> Place | None:
+def _place(found: _Located, statement: Statement) -> WrittenPlace | None:
     obj, module, path = found
     library = library_of(module)
     if statement.action is Action.READ or library in _NOT_WRITTEN:
@@ -258,13 +258,15 @@ def _place(found: _Located, statement: Statement) -> Place | None:
     if not is_library(namespace_of(sys.modules.get(module))):
         return None
     if statement.action is Action.SET_ITEM and type(obj) in TABLES:
-        return Place(module, path, obj, (ITEM, statement.key))
+        return WrittenPlace(module, path, obj, (ITEM, statement.key))
     if statement.action in (Action.SET_ITEM, Action.CHANGE):
         # Those of the standard modules are caches, or hold settings that travel as such.
         return (
-            Place(module, path, obj, None) if type(obj) in (*TABLES, list, set) and not is_standard(library) else None
+            WrittenPlace(module, path, obj, None)
+            if type(obj) in (*TABLES, list, set) and not is_standard(library)
+            else None
         )
     is_instance = not issubclass(type(obj), type | types.ModuleType)
     if is_instance and (is_standard(library) or library in libraries.TABLE or not type(obj).__dictoffset__):
         return None
-    return Place(module, path, obj, (ATTRIBUTE, statement.key), statement.action is Action.DELETE_ATTRIBUTE)
+    return WrittenPlace(module, path, obj, (ATTRIBUTE, statement.key), statement.action is Action.DELETE_ATTRIBUTE)
