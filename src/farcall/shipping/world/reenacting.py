@@ -30,7 +30,7 @@ class ClientsImport(NamedTuple):
     forerunners: Sequence[str]
 
 
-class Place(NamedTuple):
+class Whereabouts(NamedTuple):
     """What a worker's process needs to know to put the client's circumstances into its own terms."""
 
     # As `variables.former_values` gives them.
@@ -46,7 +46,7 @@ class Place(NamedTuple):
 
 
 # Gives this process's place. Whoever keeps up its surroundings replaces it.
-place: Callable[[], Place] = Place
+place: Callable[[], Whereabouts] = Whereabouts
 
 
 @contextlib.contextmanager
