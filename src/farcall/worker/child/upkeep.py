@@ -110,8 +110,8 @@ class Upkeep:
         else:
             self._memory = min(self._memory, memory)
 
-    def _place(self) -> reenacting.Place:
-        return reenacting.Place(
+    def _place(self) -> reenacting.Whereabouts:
+        return reenacting.Whereabouts(
             former_variables=self._former_variables,
             fixed_variables=self._fixed_environ.keys(),
             has_fixed_folder=self._fixed_folder is not None,
