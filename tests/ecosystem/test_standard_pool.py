@@ -371,3 +371,9 @@ def test_a_numpy_view_of_a_shared_array_in_initargs_stays_shared():
     with farcall.Executor(workers=1, initializer=set_up, initargs=(whole[1::2],)) as ex:
         list(ex.map(fill, range(2)))
     assert whole.tolist() == [0, 1, 0, 2, 0]
+
+
+def test_what_a_module_prints_on_import_is_in_piped_output_once(tmp_path):
+    (tmp_path / "table.py").write_text("print('n')\ndef row(n): print(n)")
+    source = "import farcall, table\nwith farcall.Executor(workers=1) as ex: list(ex.map(table.row, [2, 3]))"
+    assert run_script(tmp_path, source).stdout == "n\n2\n3\n"

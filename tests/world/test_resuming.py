@@ -2,6 +2,7 @@
 
 import pytest
 
+from support.processes import run_script
 from support.resuming import Job
 
 CONFIG = "SCALE, STARTED, TABLE = 1, None, {}"
@@ -93,3 +94,19 @@ def test_an_edit_to_a_plug_in_or_a_patch_reruns_the_tasks_that_can_reach_it(proj
     assert job.run(source.format(2))[:2] == ([1, "2", 0], ["encode"])
     project(plug_in="import config\nconfig.TABLE['size'] = 22")
     assert job.run(source.format(2))[:2] == ([22, "2", 0], ["look"])
+
+
+@pytest.mark.slow
+def test_a_filter_that_makes_warnings_errors_counts(tmp_path):
+    source = """
+        import sys, warnings, farcall
+        def careful():
+            try:
+                return warnings.warn("rough") or "accepted"
+            except UserWarning:
+                return "rejected"
+        warnings.simplefilter(sys.argv[1], UserWarning)
+        with farcall.Executor(workers=1, journal="run.farcall") as ex:
+            print(ex.submit(careful).result(), end="")
+    """
+    assert [run_script(tmp_path, source, action).stdout for action in ("ignore", "error")] == ["accepted", "rejected"]

@@ -52,7 +52,7 @@ class SettingSource:
         )
         if not last or last.code is not packer.bundles:
             last = self._prepare(world, observation)
-        elif last.world is not world or (observation.counted, observation.counted_at_imports) != self._counted:
+        elif last.world is not world or observation.all_counted != self._counted:
             last = dataclasses.replace(last, world=world, key=self._key(observation))
         env = {**options.env, **observation.passed_on}
         threads = exported_counts()
@@ -81,7 +81,7 @@ class SettingSource:
     def _key(self, observation: Observation) -> bytes:
         """What the initializer and the variables add to journal keys."""
         options, keyer = self.options, self._packer.keyer
-        self._counted = observation.counted, observation.counted_at_imports
+        self._counted = observation.all_counted
         if not keyer:
             return b""
         from .keying import CommonValue  # Slow to import, and most runs have no journal.
@@ -97,5 +97,7 @@ class SettingSource:
             for name, former in observation.counted_at_imports.items()
             if name not in options.env
         ]
+        if errors := observation.warnings_as_errors:
+            values.append(CommonValue("the filters that make warnings errors", errors, is_correction=False))
         with lending(allowed=self.workers_are_here):
             return keyer.of_setting(options.initializer, options.initargs, options.env, values)

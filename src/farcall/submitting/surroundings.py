@@ -64,6 +64,9 @@ class Observation:
             first_folder=first_folder,
         )
         self.encoded = encode(surroundings)
+        # Only these bear on a result.
+        self.warnings_as_errors = [tuple(each) for each in surroundings.warning_filters if each.action == "error"]
+        self.all_counted = self.counted, self.counted_at_imports, self.warnings_as_errors
 
     def still_holds(self) -> bool:
         if _levels_cache.get("mark") is not self._mark or warnings.filters != self._filters:

@@ -110,6 +110,8 @@ class AppliedWorld:
         self._earlier: list[_Given] = []
         self._depth = 0
         self._is_settled = True
+        # It goes around an import that the client has made too. A child replaces it.
+        self.repeating: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
     @property
     def revision(self) -> int:
@@ -152,7 +154,7 @@ class AppliedWorld:
             earlier = [
                 data for part in parts if part.kind == EARLIER and part.module == module for data in part.payload
             ]
-            with self._paused(), self._as_it_was(earlier), as_on_the_client(module, records, fixed):
+            with self._paused(), self._as_it_was(earlier), as_on_the_client(module, records, fixed), self.repeating():
                 yield
             for held in self._in_force(SETTINGS):  # The module may have made its own, which the script then changed.
                 self._put_settings(held)

@@ -1,14 +1,16 @@
 """The child's standard streams: they say which task is printing, and no task can spoil them for the next."""
 
 import contextlib
+import functools
 import gc
 import io
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ...protocol.pipes import ROW_MARK
+from ...shipping.world.applying import world
 
 # The concrete base of all files. Asking the abstract one about every object would be slow.
 _FILE = io.IOBase.__mro__[1]
@@ -25,8 +27,11 @@ class MarkedStream(io.TextIOWrapper):
         super().__init__(buffer, encoding="utf-8", errors="backslashreplace", newline="\n", line_buffering=True)
         self._row = row
         self.marked: int | None = None
+        self.diverted_to: MarkedStream | None = None
 
     def write(self, text: str) -> int:
+        if self.diverted_to:
+            return self.diverted_to.write(text)
         row = self._row()
         if row != self.marked:
             self.marked = row
@@ -45,6 +50,7 @@ class Streams:
         self.out, self.err, self.log = MarkedStream(1, row), MarkedStream(2, row), MarkedStream(log_fd, row)
         self._originals = {fd: os.dup(fd) for fd in (1, 2)}
         sys.stdout, sys.stderr = self.out, self.err
+        world.repeating = functools.partial(_diverting, self.out, self.err)
 
     def restore(self, *, descriptors: bool) -> None:
         if sys.stdout is not self.out or sys.stderr is not self.err:
@@ -73,6 +79,16 @@ class Streams:
                 with contextlib.suppress(OSError, ValueError, AttributeError):
                     stream.flush()
                     stream.marked = None
+
+
+@contextlib.contextmanager
+def _diverting(out: MarkedStream, err: MarkedStream) -> Iterator[None]:
+    """What a module prints on import is in the script's standard output already, so a worker's goes to the other."""
+    before, out.diverted_to = out.diverted_to, err
+    try:
+        yield
+    finally:
+        out.diverted_to = before
 
 
 def flush_files() -> None:
