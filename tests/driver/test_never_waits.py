@@ -34,7 +34,7 @@ def passes(ex, held, slow):
 
 
 def test_an_upload(monkeypatch):
-    held = hold_up(monkeypatch, Remote, "put")
+    held = hold_up(monkeypatch, Remote, "put", lambda backend, name, path: path.stat().st_size >= LARGE)
     with farcall.Executor(workers=1) as ex:
         slow = [ex.submit(len, os.urandom(LARGE)) for _ in range(3)]
         assert held[0].wait(30) and slow[0].cancel()

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import signal
 import time
 
@@ -62,7 +63,7 @@ def test_after_each_kill_only_tasks_in_flight_run_again(tmp_path, seed):
                 time.sleep(rng.uniform(0, 0.06))
                 client.kill()
             stdout, stderr = client.communicate(timeout=60)
-        assert "farcall" not in stderr
+        assert "farcall" not in re.sub("`farcall keep .*`", "", stderr)
         for name, value in map(str.split, stdout.splitlines()):
             assert seen.setdefault(name, value) == value, name
         wait_until(lambda: not os.listdir(tmp_path / ".scratch"))

@@ -317,3 +317,36 @@ def test_forget_brings_back_an_output_that_a_removed_stage_had_changed(job):
     job.go(source, "ex.submit(scale, ex.submit(solve)).result()")
     farcall("forget", job.journal, "solve")
     assert job.go(source, "ex.submit(solve).result() or open('out').read()").value == "1"
+
+
+IN_PLACE = """
+def solve(k): return Path(f"out{k}").write_text("1") and Path(f"out{k}")
+def scale(path, factor): return path.write_text(str(value := int(path.read_text()) * factor)) and value
+def scale_all(paths, factor): return [scale(path, factor) for path in paths]
+def scale_unnamed(_, factor): return scale_all([Path(f"out{k}") for k in range(30)], factor)
+solved = lambda ex: ex.array(solve, range(30))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "body",
+    [
+        "list(ex.array(scale, solved(ex), factor={}).results())",
+        "ex.submit(scale_all, solved(ex), {}).result()",
+        "ex.submit(scale_all, [ex.submit(solve, k) for k in range(30)], {}).result()",
+    ],
+)
+def test_no_file_is_changed_twice_by_a_task_that_was_halted(job, body):
+    for factor in 2, 3, 4:
+        assert job.go(IN_PLACE, body.format(factor), 2).value == [factor] * 30
+
+
+@pytest.mark.slow
+def test_a_halted_task_that_has_changed_an_input_is_refused_until_the_writers_are_forgotten(job):
+    body = "ex.submit(scale_unnamed, len(list(solved(ex).results())), {}).result()"
+    job.go(IN_PLACE, body.format(2))
+    with pytest.raises(AssertionError, match=r"needs .*out1, .* Use `farcall forget` on the stage solve"):
+        job.go(IN_PLACE, body.format(3))
+    farcall("forget", job.journal, "solve")
+    assert job.go(IN_PLACE, body.format(3)).value == [3] * 30

@@ -37,6 +37,7 @@ class Contents(NamedTuple):
 def encode_request(flight: Flight, contents: Contents, timing: Timing) -> bytes:
     assignment, stage = flight.assignment, flight.assignment.stage
     timed = assignment.policy.timeout is not None
+    may_be_halted = bool(flight.watching and flight.watching.overwritten)
     request = Request(
         attempt=flight.name,
         bundles=[bundle.name for bundle in contents.bundles],
@@ -48,7 +49,7 @@ def encode_request(flight: Flight, contents: Contents, timing: Timing) -> bytes:
         time_limit=_OVERRUN * timing.batch_seconds,
         timed=timed,
         # If an untracked batch crashes, its parts run again tracked, and so find the culprit.
-        tracked=timed or assignment.losses > 0 or not stage or stage.pace.seconds > _WORTH_TRACKING,
+        tracked=timed or may_be_halted or assignment.losses > 0 or not stage or stage.pace.seconds > _WORTH_TRACKING,
         inline_limit=_INLINE_RESULT,
         dropped=contents.dropped,
         checkpoints=flight.checkpoints,

@@ -105,7 +105,7 @@ class Losses:
         assert report.fault
         kind, row, text, stack = report.fault
         if kind == "halted":
-            self._halted(flight, row if row >= 0 else None, int(text), report, now)
+            self._halted(flight, row if row >= 0 else None, text, report, now)
             return
         if kind == "killed" and "SIGKILL" in text and report.peak > self._memory.share(flight, report.host):
             kind, text = "memory", "its process was killed while it held more than its share of memory"
@@ -164,24 +164,35 @@ class Losses:
         reference, blob.reference = blob.reference, NOWHERE
         self._engine.release(reference)
 
-    def _halted(self, flight: Flight, culprit: int | None, reason: int, report: Report, now: float) -> None:
+    def _halted(self, flight: Flight, culprit: int | None, numbers: str, report: Report, now: float) -> None:
         """The watcher of its files has stopped a task. That is not to blame, and runs again once it can go on."""
         assert flight.watching
-        assignment, name, failure = flight.assignment, flight.label(culprit), None
+        assignment, name, refusal = flight.assignment, flight.label(culprit), ""
+        node, (reason, has_consumed) = assignment.span_at(culprit or 0).node, map(int, numbers.split())
+        twice = "It has changed one of its inputs by now, so it cannot start again."
         if reason == NEEDS_PRIVILEGES:
-            self._journal.stop_tracing(assignment.span_at(culprit or 0).node.work.name)
+            self._journal.stop_tracing(node.work.name)
             self._events.emit(logging.INFO, "%s starts a program that cannot be traced, so it runs again without", name)
-        elif not (failure := self._overwritten.failures.get(path := flight.watching.overwritten[reason - 1])):
-            assignment.history = assignment.history._replace(awaited_file=path)
-            if writer := self._overwritten.restore(path):
-                text = "%s runs again, because %s needs its file %s, which a later task has overwritten"
-                self._events.emit(logging.WARNING, text, writer, name, path)
+            if has_consumed:
+                refusal = f"{name} starts a program that cannot be traced. {twice} Set FARCALL_WATCH=python."
+        else:
+            path = flight.watching.overwritten[reason - 1]
+            need = f"{name} needs {path}, which a later task has overwritten."
+            if failure := self._overwritten.failures.get(path):
+                refusal = f"{need} Its writer ran again: {failure.summary}"
+            elif has_consumed:
+                refusal = f"{need} {twice} Use `farcall forget` on the stage {self._overwritten.writer_of(path)}."
+            else:
+                paths = self._overwritten.needed_by(node, path)
+                assignment.history = assignment.history._replace(awaited_files=tuple(paths))
+                if writer := self._overwritten.restore(paths):
+                    text = "%s runs again, because %s needs its file %s, which a later task has overwritten"
+                    self._events.emit(logging.WARNING, text, writer, name, path)
         self._flights.remove(flight)
-        given_up = self._dispatcher.lose(assignment, now, 1 if failure else 0, culprit)
+        given_up = self._dispatcher.lose(assignment, now, 1 if refusal else 0, culprit)
         self._ledger.unclaim(assignment.tasks[assignment.settled : assignment.kept])
-        if given_up and failure:
-            text = f"{name} needs {path}, which a later task has overwritten. Its writer ran again: {failure.summary}"
-            self._give_up(flight, "lost", report, given_up, Cause(name, JournalError(text)))
+        if given_up and refusal:
+            self._give_up(flight, "lost", report, given_up, Cause(name, JournalError(refusal)))
 
     def _refuse(self, flight: Flight, error: ResourceError) -> None:
         self._flights.remove(flight)

@@ -7,12 +7,12 @@ import collections
 import dataclasses
 import functools
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from ..blobs.shelf import Shelf
 from ..journal.base import Writer
 from ..planning.causes import Cause
-from ..planning.nodes import Watch
+from ..planning.nodes import Rows, Task, Watch
 from ..protocol.facts import KINDS_OF_OUTPUT, BatchUsage, Kind
 from ..work.flights import Ending
 from ..work.nodes import CallNode, Node, WorkGraph
@@ -54,8 +54,8 @@ class OverwrittenFiles:
         """Return the files that a task must not get as they are."""
         return tuple(self._overwritten | dict.fromkeys(self._replays))
 
-    def is_being_restored(self, path: str) -> bool:
-        return path in self._replays
+    def are_being_restored(self, paths: Iterable[str]) -> bool:
+        return not self._replays.keys().isdisjoint(paths)
 
     def add(self, writers: Iterable[Writer]) -> None:
         """Take note of calls that are about to end, while their inputs are still there."""
@@ -90,24 +90,35 @@ class OverwrittenFiles:
                 span, writes = assignment.span_at(position), {fact[1]: True for fact in outputs}
                 self.add([Writer(span.node, span.start, reads & self._steps.keys(), writes)])
 
-    def restore(self, path: str) -> str:
-        """Replay what it takes to have the file as its latest writer left it. Return that writer's label.
+    def writer_of(self, path: str) -> str:
+        return self._steps[path][-1].node.work.name
+
+    def needed_by(self, reader: Node, path: str) -> list[str]:
+        """Return the path, and the files of the steps that the reader depends on. It may use each up as it goes."""
+        if not isinstance(reader, Task) or not reader.needs:
+            return [path]
+        is_upstream = _steps_before(reader)
+        return [path, *(other for other in self.paths() if is_upstream(self._steps[other][-1]))]
+
+    def restore(self, paths: Sequence[str]) -> str:
+        """Replay what it takes to have the files as their latest writers left them. Return one writer's label.
 
         That is empty if nothing is left to start.
         """
-        last = self._steps[path][-1]
-        if path in self._overwritten and path not in self._replays and path not in self.failures:
-            name, wanted = last.node.work.name, [path]
-            self._stops[name] += 1
-            if self._stops[name] >= _STOPS_BEFORE_ALL:
-                free = (
-                    other for other in self._overwritten if other not in self._replays and other not in self.failures
-                )
-                wanted = [other for other in free if self._steps[other][-1].node.work.name == name]
-            for step in sorted(self._plan(wanted), key=lambda step: step.number):
-                self._replay(step)
-            return last.node.work.label(last.row)
-        return ""
+        if not (wanted := list(filter(self._needs_a_replay, paths))):
+            return ""
+        last, name = self._steps[wanted[0]][-1], self.writer_of(wanted[0])
+        self._stops[name] += 1
+        if self._stops[name] >= _STOPS_BEFORE_ALL:
+            wanted += [
+                path for path in self._overwritten if self._needs_a_replay(path) and self.writer_of(path) == name
+            ]
+        for step in sorted(self._plan(wanted), key=lambda step: step.number):
+            self._replay(step)
+        return last.node.work.label(last.row)
+
+    def _needs_a_replay(self, path: str) -> bool:
+        return path in self._overwritten and path not in self._replays and path not in self.failures
 
     def _plan(self, paths: Iterable[str]) -> set[_Step]:
         """Before a replay come the writers of what it reads, and after it the last writers of what it writes."""
@@ -141,3 +152,14 @@ class OverwrittenFiles:
                 self.failures[path], self._overwritten[path] = task.cause, None
             elif self._steps[path][-1] is step:
                 self._overwritten.pop(path, None)
+
+
+def _steps_before(reader: CallNode) -> Callable[[_Step], bool]:
+    """Return a test for the steps that a call of `submit` depends on directly."""
+    rows: dict[Node, list[Sequence[int]]] = collections.defaultdict(list)
+    for need in reader.needs:
+        if isinstance(need, Rows):
+            rows[need.stage].append(need.indices)
+        else:
+            rows[need].append([0])
+    return lambda step: any(step.row in indices for indices in rows.get(step.node, ()))

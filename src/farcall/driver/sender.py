@@ -141,7 +141,7 @@ class Sender:
         if any(task.state is not State.RUNNING for task in assignment.tasks):
             self._dispatcher.recall(assignment)
             return
-        if self._overwritten.is_being_restored(assignment.history.awaited_file):
+        if self._overwritten.are_being_restored(assignment.history.awaited_files):
             self._dispatcher.postpone(assignment, now + _TIME_TO_RESTORE)
             return
         gatherer, columns, stage = Gatherer(self._shelf), [], assignment.stage

@@ -39,8 +39,8 @@ class History(NamedTuple):
     # The longest time limit that has cut it short since it last made progress, and how long it had then run.
     lifetime: float = 0
     cut_after: float = 0
-    # A file that must be restored before it is sent again.
-    awaited_file: str = ""
+    # The files that must be restored before it is sent again.
+    awaited_files: tuple[str, ...] = ()
 
 
 class Assignment(Generic[T, S]):

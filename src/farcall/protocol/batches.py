@@ -151,7 +151,7 @@ class Fault(NamedTuple):
 
     It is "broken" if it ended before any task, and "unstarted" if it never ran. A batch is "declined" by a worker that
     it should avoid or that has too little time left, and "moved" if its worker was ending as planned. A watched task is
-    "halted" if it cannot go on as it is, and the text is then the number that its watcher gave.
+    "halted" if it cannot go on as it is, and the text is then the two numbers that its watcher gave.
     """
 
     kind: Literal[

@@ -9,8 +9,9 @@ import struct
 # Stacks follow the numbers: then, on a signal, and when the child crashes.
 # A watcher of the child's files says in SUSPENDED whether a signal has stopped the child, which the system then hides.
 # It says in HALTED why it has ended the child: NEEDS_PRIVILEGES, or one more than a position in `Watching.overwritten`.
-ROW, CALLED_AT, RETURNED, PHASE, WISH, LOOK, LOOKOUT, SUSPENDED, HALTED = range(9)
-BOARD_SIZE = 9 * 8
+# HAS_CONSUMED says that the task had by then changed a file that it had read, so it cannot simply start again.
+ROW, CALLED_AT, RETURNED, PHASE, WISH, LOOK, LOOKOUT, SUSPENDED, HALTED, HAS_CONSUMED = range(10)
+BOARD_SIZE = 10 * 8
 NEEDS_PRIVILEGES = -1
 NOT_STARTED, UNTRACKED = -1, -2
 SERVING, INSTALLING, INITIALIZING = range(3)

@@ -86,7 +86,7 @@ class Runner:
         finally:
             self._board[PHASE] = SERVING
         if self._watch:
-            self._watch.begin(request)
+            self._watch.begin(request, collected.halt)
             collected.on_paths = self._watch.returned
         self._seeding.begin(request.streams, self._watch.used_value if self._watch else None)
         if self._examines_each_task:

@@ -196,7 +196,7 @@ class Process:
         self._drain(output)
         row, status = self.row, self._process.returncode
         if reason := int(self._board[pipes.HALTED]):
-            return Fault("halted", row, str(reason))
+            return Fault("halted", row, f"{reason} {self._board[pipes.HAS_CONSUMED]:.0f}")
         text = f"its process {ending(status)}"
         if status == -_SIGKILL:
             if self.meter.memory_ran_out():

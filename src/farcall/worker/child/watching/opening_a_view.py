@@ -1,10 +1,8 @@
 """Chooses the best view of its tasks' files that a child can have."""
 
-import os
 import sys
 from typing import Any
 
-from ....protocol.pipes import HALTED
 from .python_view import PythonView
 from .scope import Scope
 from .views import FileView
@@ -29,8 +27,4 @@ def _best_view(wanted: str, scope: Scope, board: Any) -> FileView:
         except OSError as error:
             reason += f" ({error})"
 
-    def halt(position: int) -> None:
-        board[HALTED] = position + 1
-        os._exit(1)
-
-    return PythonView(scope, reason, halt)
+    return PythonView(scope, reason, board)

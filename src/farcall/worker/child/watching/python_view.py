@@ -13,6 +13,7 @@ import urllib.parse
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ....protocol.pipes import HALTED, HAS_CONSUMED
 from .commands import note_command
 from .labels import PAUSED
 from .opening import access_by_flags, access_by_mode
@@ -22,12 +23,12 @@ from .views import FileView
 
 
 class PythonView(FileView):
-    """`reason` says why there is no better view. `on_overwritten` is as for `Trail`."""
+    """`reason` says why there is no better view. `board` is shared with the supervisor."""
 
-    def __init__(self, scope: Scope, reason: str, on_overwritten: Callable[[int], object]) -> None:
+    def __init__(self, scope: Scope, reason: str, board: Any) -> None:
         super().__init__()
-        self.blindness = reason
-        self._trail, self._lock, self._pid = Trail(scope, self.announce, on_overwritten), threading.RLock(), os.getpid()
+        self.blindness, self._board = reason, board
+        self._trail, self._lock, self._pid = Trail(scope, self.announce, self._halt), threading.RLock(), os.getpid()
         handlers: dict[str, Callable[..., object]] = {
             "open": lambda path, mode, flags: self._note(
                 access_by_flags(flags, 0o600 if mode is None else 0o666), path
@@ -69,6 +70,10 @@ class PythonView(FileView):
             if is_final:
                 self.has_news[0] = 0
             return self._trail.take(is_final)
+
+    def _halt(self, position: int) -> None:
+        self._board[HAS_CONSUMED], self._board[HALTED] = self._trail.has_consumed(), position + 1
+        os._exit(1)
 
     def _handle(self, handler: Callable[..., object], *arguments: Any) -> None:
         label = self.labels.of(threading.get_native_id())

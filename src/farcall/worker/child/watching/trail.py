@@ -175,6 +175,15 @@ class Trail:
     def note_working_folder(self) -> None:
         self._uses_working_folder = True
 
+    def has_consumed(self) -> bool:
+        """Return whether the task has changed or removed a file after reading it."""
+        for path, access in self._accesses.items():
+            first, vouched = self._found[path]
+            is_used_up = access & (Access.READ | Access.UPDATE) and access & Access.CHANGES and is_file(first)
+            if is_used_up and _has_changed(path, first, vouched, state_of(path), access):
+                return True
+        return False
+
     def take(self, is_final: bool, open_files: Callable[[], Collection[str]] = tuple) -> Accesses:
         """Return the accesses so far. Unless that `is_final`, the task goes on. `open_files` are open for writing."""
         accesses, found = dict(self._accesses), dict(self._found)

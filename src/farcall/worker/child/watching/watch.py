@@ -50,6 +50,7 @@ class TaskWatch:
         self._function: Hashable = None
         self._surroundings: bytes | None = None
         self._told: object = None
+        self._end_batch: Callable[[], object] = lambda: None
         self._places: tuple[str, ...] = ()
         self._start_batch()
         if self._view.blindness:
@@ -81,8 +82,9 @@ class TaskWatch:
     def wants_a_new_process(self, request: Request) -> bool:
         return self._fresh_starts.is_due(Watching.decode(request.watching), request.calls[0].function.cell)
 
-    def begin(self, request: Request) -> None:
-        """Start a batch. The initializer has run."""
+    def begin(self, request: Request, end_batch: Callable[[], object]) -> None:
+        """Start a batch. The initializer has run. `end_batch` makes the running task its last."""
+        self._end_batch = end_batch
         self._start_batch()
         self._function = request.calls[0].function.cell
         # The quickest tasks are not followed one by one. Whatever one of them uses concerns them all.
@@ -146,6 +148,7 @@ class TaskWatch:
                 self._running = None
                 self._uses = {0: self._use(self._take(is_final=True), None, is_final=True)}
         self._settle(None)
+        self._end_batch = lambda: None  # It holds the batch's results.
         return self.report(is_final=True)
 
     def report(self, *, is_final: bool = False) -> bytes:
@@ -237,6 +240,9 @@ class TaskWatch:
             position, result = self._row(), None if type(value) in SCALARS else value
             self._uses[position] = self._use(self._take(is_final=True, result=result), result, is_final=True)
             self._uses[position + 1] = Use(self._log.id, len(self._log.facts))
+            # A later task may be halted, and would take this one's result with it. Its changes must not be made twice.
+            if self._watching.overwritten and self._uses[position].own:
+                self._end_batch()
             self._call = self._running = None
 
     def _take(self, *, is_final: bool, result: Any = None) -> Accesses:

@@ -7,7 +7,7 @@ import signal
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from .....protocol.pipes import HALTED, NEEDS_PRIVILEGES, SUSPENDED
+from .....protocol.pipes import HALTED, HAS_CONSUMED, NEEDS_PRIVILEGES, SUSPENDED
 from ..scope import Scope
 from ..trail import Trail
 from ..views import FileView
@@ -89,7 +89,7 @@ class Watcher:
 
     def _halt(self, reason: int) -> NoReturn:
         """Tell the supervisor why, and end. The kernel then kills all that was traced."""
-        self._board[HALTED] = reason
+        self._board[HAS_CONSUMED], self._board[HALTED] = self._trail.has_consumed(), reason
         os._exit(0)
 
     def _answer(self) -> None:
