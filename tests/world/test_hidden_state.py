@@ -228,3 +228,36 @@ def test_a_global_that_only_a_text_names_goes_with_the_task(project):
             assert other.submit(lab.given, "x < @HIGH").result() == 4
     """
     run(project(lab=lab), source)
+
+
+@pytest.mark.slow
+def test_an_option_of_a_part_of_a_librarys_object_travels(tmp_path):
+    pytest.importorskip("pint")
+    (tmp_path / "units.py").write_text("import pint\nureg = pint.UnitRegistry()\ndef label(): return str(ureg('2 km'))")
+    source = """
+        import farcall, units
+        units.ureg.formatter.default_format = "~C"
+        with farcall.Executor(workers=1) as ex:
+            assert ex.submit(units.label).result() == units.label() == "2 km"
+    """
+    run_script(tmp_path, source)
+
+
+@pytest.mark.slow
+def test_autoreload_works_for_a_module_that_was_imported_before_farcall(tmp_path):
+    pytest.importorskip("IPython")
+    (tmp_path / "lab.py").write_text("\ndef double(x):\n    return 2 * x\n")
+    source = """
+        import os, pathlib, time
+        from IPython.core.interactiveshell import InteractiveShell
+        shell, lab = InteractiveShell.instance(), pathlib.Path("lab.py")
+        call = "results.append(ex.submit(lab.double, 1).result())"
+        start = "import lab, farcall; results, ex = [], farcall.Executor(1)"
+        for cell in "%load_ext autoreload", "%autoreload 2", start, call:
+            shell.run_cell(cell).raise_error()
+        lab.write_text(lab.read_text().replace("2 *", "30 *"))
+        os.utime(lab, (time.time() + 5,) * 2)
+        shell.run_cell(call).raise_error()
+        assert shell.user_ns["results"] == [2, 30]
+    """
+    run_script(tmp_path, source, env={"IPYTHONDIR": str(tmp_path / ".ipython")})

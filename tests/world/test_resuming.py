@@ -110,3 +110,38 @@ def test_a_filter_that_makes_warnings_errors_counts(tmp_path):
             print(ex.submit(careful).result(), end="")
     """
     assert [run_script(tmp_path, source, action).stdout for action in ("ignore", "error")] == ["accepted", "rejected"]
+
+
+REUSED = """
+    import farcall, lab
+    {use}
+    with farcall.Executor(workers=1, journal="run.farcall") as ex:
+        print(ex.submit(lab.task).result())
+"""
+
+
+@pytest.mark.parametrize(
+    ("library", "module", "use"),
+    [
+        ("logging", "logging.basicConfig(filename=f'{os.urandom(4).hex()}.log'); value = 1", ""),
+        pytest.param(
+            "xarray",
+            "os.path.exists('a.nc') or xarray.Dataset({'t': ('x', [1.0])}).to_netcdf('a.nc')\n"
+            "value = xarray.open_dataset('a.nc')",
+            "float(lab.value.t[0])",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            "sqlalchemy",
+            "value = sqlalchemy.create_engine('sqlite:///x.db')",
+            "lab.value.connect().close()",
+            marks=pytest.mark.slow,
+        ),
+    ],
+)
+def test_ordinary_modules_resume_after_the_script_has_used_them(tmp_path, library, module, use):
+    pytest.importorskip(library)
+    task = "def task(): return type(value).__name__, os.urandom(8)"
+    (tmp_path / "lab.py").write_text(f"import os, {library}\n{module}\n{task}")
+    _, second, third = (run_script(tmp_path, REUSED.format(use=use)).stdout for _ in range(3))
+    assert second == third

@@ -82,7 +82,9 @@ def refuse_if_edited(source: Source) -> None:
             on_disk = set(nested_code(compile(source.text, source.path, "exec", dont_inherit=True)))
     except (OSError, SyntaxError, ValueError, RecursionError):
         return
-    if any(code.co_filename == source.path and code not in on_disk for code in _loaded_code(source)):
+    # A function that has got other code since farcall came, as from IPython's autoreload, travels as a change.
+    loaded = baseline.first_code() if baseline else _loaded_code(source)
+    if any(code.co_filename == source.path and code not in on_disk for code in loaded):
         raise PackError(
             f"{source.path} was edited after its import and before farcall's, so the code that runs here is gone",
             f"Bring this process up to date with importlib.reload({source.module}).",

@@ -14,7 +14,12 @@ from ...packing.registry import new_cache, user_rules
 Form = Callable[[Any, Callable[[Any], Any]], Any]
 
 _FILES = {name: name for name in ("joblib", "networkx", "numpy", "pandas", "pydantic", "scipy", "sklearn", "torch")}
-_FILES |= {"multiprocessing": "multiprocessing", "omegaconf": "omegaconf", "pydantic_core": "pydantic"}
+_FILES |= {
+    "multiprocessing": "multiprocessing",
+    "omegaconf": "omegaconf",
+    "pydantic_core": "pydantic",
+    "xarray": "xarray",
+}
 # By class: the files that have a form for it, each with that form.
 _forms: dict[type, list[tuple[str, Form]]] = new_cache()
 

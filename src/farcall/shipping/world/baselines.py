@@ -64,6 +64,12 @@ class Baseline:
             return ABSENT
         return value
 
+    def first_code(self) -> list[types.CodeType]:
+        """Return the code that its functions and methods had when this baseline was made."""
+        held = (fields for state in self._states.values() for fields in state.contents().values())
+        found = (fields.get("__code__") for fields in held if isinstance(fields, dict))
+        return [code for code in found if type(code) is types.CodeType]
+
     def all_names(self) -> list[str]:
         """The globals that it has or has had."""
         return list(dict.fromkeys([*self._states, *self.names()]))

@@ -199,7 +199,9 @@ def _stays(baseline: Baseline, name: str, path: Path) -> bool:
     former = state.former(path)
     owner: Any = functools.reduce(follow, path[:-1], sys.modules[baseline.module])
     value = follow(owner, path[-1])
-    if (assumption := baseline.assumptions.get(name)) and key not in assumption.assigned and value is former:
+    assumption = baseline.assumptions.get(name)
+    # It is still the object that the import made, and may have opened a connection since.
+    if value is former and not (assumption and key in assumption.assigned):
         return True
     if type(owner) is contextvars.ContextVar:
         return "set" in usage_of(baseline.code).names

@@ -14,6 +14,7 @@ from .applying import CHECKSUMS, CIRCUMSTANCES, WorldPart
 from .baselines import baselines, current_baseline
 from .circumstances import Circumstances, ImportRecord, records, working_folder
 from .graph import LinkState
+from .makeup import only_reports
 from .owners import is_users_class, namespace_of
 from .reach import ARGUMENTS, IMPORT, Link
 from .reenacting import ClientsImport
@@ -156,7 +157,7 @@ def _used_globals(reached: Reached, modules: Collection[str]) -> set[Link]:
 
 def _data_in(value: Any, seen: set[int], *, with_generators: bool) -> object:
     """The value without its code and without what cannot travel, or None if nothing is left."""
-    if id(value) in seen or type(value) is object or namespace_of(value):
+    if id(value) in seen or type(value) is object or namespace_of(value) or only_reports(type(value)):
         return None
     seen.add(id(value))
     if type(value) is types.FunctionType:

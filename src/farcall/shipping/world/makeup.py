@@ -29,9 +29,11 @@ WRAPPERS: dict[type, tuple[str, ...]] = {
 }
 CONTAINERS = (dict, list, set, collections.deque)
 _RECORDS = {("types", "SimpleNamespace"), ("argparse", "Namespace")}
+_REPORTING_LIBRARIES = frozenset({"logging", "loguru", "rich", "structlog", "tqdm"})
 # Their objects belong to the process, describe types, or change only by caching.
 _STATELESS_LIBRARIES = frozenset(
-    {"_abc", "_thread", "threading", "multiprocessing", "concurrent", "asyncio", "logging", "loguru", "os", "farcall"}
+    {"_abc", "_thread", "threading", "multiprocessing", "concurrent", "asyncio", "os", "farcall"}
+    | _REPORTING_LIBRARIES
     | {
         "typing",
         "typing_extensions",
@@ -61,6 +63,11 @@ class Makeup(enum.Enum):
 
 
 _makeups: dict[type, Makeup] = registry.new_cache()
+
+
+def only_reports(cls: type) -> bool:
+    """Return whether its objects only show progress or keep a log."""
+    return nature.library_of(cls) in _REPORTING_LIBRARIES
 
 
 def may_change_within(value: object) -> bool:

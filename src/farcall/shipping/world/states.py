@@ -134,6 +134,9 @@ class GlobalState:
         elif kind is Makeup.OPAQUE:
             self._by_digest(path, obj, digest_of_pickle, None)
             self._options(path, obj)
+            for name, part in fields_of(obj).items():
+                if not name.startswith("_") and nature.library_of(type(part)) == nature.library_of(type(obj)):
+                    self._options((*path, (ATTRIBUTE, name)), part)
         return []
 
     def _entries(self, path: Path, cached: Any) -> list[tuple[Step, Any]]:
@@ -356,7 +359,8 @@ def _reader_of_fields(obj: Any) -> Callable[[], bool]:
 
 
 def _options_of(obj: Any) -> dict[str, Any]:
-    return {name: value for name, value in fields_of(obj).items() if type(value) in nature.ATOMS}
+    defaults = {name: value for base in type(obj).__mro__[::-1] for name, value in vars(base).items() if name[0] != "_"}
+    return {name: value for name, value in (defaults | fields_of(obj)).items() if type(value) in nature.ATOMS}
 
 
 def _edit_of_options(path: Path, obj: Any, held: dict[str, Any]) -> Edit | None:

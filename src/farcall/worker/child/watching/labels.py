@@ -19,6 +19,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ....packing.hooks.on_import import when_imported
+from ....shipping import origins
 
 # The label of a thread whose accesses are not the task's. Any other label is a glob pattern.
 PAUSED = "\0"
@@ -57,6 +58,7 @@ class Labels:
         self._pause_in(importlib.machinery.FileFinder, "_fill_cache")
         self._pause_in(linecache, "updatecache")
         self._pause_in(linecache, "checkcache")
+        self._pause_in(origins, "_recorded_files")  # farcall asks within a task whether a module is the user's.
         when_imported(
             "importlib.metadata", lambda: self._pause_in(sys.modules["importlib.metadata"].FastPath, "children")
         )
