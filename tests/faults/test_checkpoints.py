@@ -211,7 +211,7 @@ class State:
 
 def simulate(case):
     state = farcall.restore()
-    while state is None and "GO" not in os.environ:
+    while state is None and "GO_TOKEN" not in os.environ:
         farcall.checkpoint(State(Phase.HOT))
         time.sleep(0.01)
     return state == State(Phase.HOT), case
@@ -237,5 +237,5 @@ def test_after_a_killed_client_it_goes_on_with_the_scripts_own_classes_unless_it
         stack.callback(client.kill)
         assert client.stdout.readline() == b"saved\n"
     (tmp_path / "resuming").touch()
-    printed = subprocess.check_output([*command, case], cwd=tmp_path, env={**os.environ, "GO": "1"}, timeout=60)
+    printed = subprocess.check_output([*command, case], cwd=tmp_path, env={**os.environ, "GO_TOKEN": "1"}, timeout=60)
     assert printed.decode().strip() == expected

@@ -96,8 +96,9 @@ def test_a_frozen_worker_loses_its_batches_and_results_and_is_tidied_when_it_wak
         farcall.wait([made])
         assert client.has_what()[cluster.address_of(stopped)]
         with frozen(stopped.pid):
-            used = ex.array(lambda data, given: (time.sleep(0.2), data[-1] + len(given))[1], made, given=bytes(SIZE))
             waits = [ex.submit(time.sleep, 0.2) for _ in range(3)]
+            wait_until(lambda: any(future.done() for future in waits))
+            used = ex.array(lambda data, given: (time.sleep(0.2), data[-1] + len(given))[1], made, given=bytes(SIZE))
             assert [data[0] for data in made.results()] == list(range(6))
             assert list(used.results()) == [SIZE + i for i in range(6)]
             assert [future.result(30) for future in waits] == [None] * 3
@@ -190,14 +191,14 @@ def test_a_task_saves_and_moves_whenever_its_worker_leaves(cluster, tmp_path):
 
 
 def test_a_last_checkpoint_counts_when_dask_reports_the_loss_first(cluster, tmp_path, monkeypatch):
-    poll, result_if_kept = DaskConnection._poll, internals.result_if_kept
+    poll, result_if_kept, first = DaskConnection._poll, internals.result_if_kept, {}
 
     async def late_poll(connection):
         await asyncio.sleep(0.5)
         await poll(connection)
 
     async def result_unless_gone(client, key):
-        return await result_if_kept(client, key) if (tmp_path / "done").exists() else None
+        return await result_if_kept(client, key) if first.setdefault("key", key) != key else None
 
     monkeypatch.setattr(DaskConnection, "_poll", late_poll)
     monkeypatch.setattr(internals, "result_if_kept", result_unless_gone)

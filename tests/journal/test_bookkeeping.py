@@ -131,7 +131,7 @@ def test_checkpoints_that_are_replaced_while_the_disk_is_busy_are_never_written(
     written, is_free, sync = [], threading.Event(), database.sync
 
     def slow_sync(path):
-        if Path(path).parent.name.endswith(".values"):
+        if Path(path).parent.name.endswith(".values") and not Path(path).name.startswith("failed-"):
             written.append(path)
             assert is_free.wait(60)
         sync(path)

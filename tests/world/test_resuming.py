@@ -145,3 +145,23 @@ def test_ordinary_modules_resume_after_the_script_has_used_them(tmp_path, librar
     (tmp_path / "lab.py").write_text(f"import os, {library}\n{module}\n{task}")
     _, second, third = (run_script(tmp_path, REUSED.format(use=use)).stdout for _ in range(3))
     assert second == third
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "lookup", ["sys.modules['config'].SCALE", "sys.modules.get('config').SCALE", "('x' in sys.modules) + config.SCALE"]
+)
+def test_a_module_that_is_looked_up_by_a_literal_name_is_the_only_one_in_reach(tmp_path, lookup):
+    (tmp_path / "config.py").write_text("SCALE = 1")
+    (tmp_path / "clock.py").write_text("STARTED = 0")
+    source = f"""
+        import os, sys, time, farcall, clock, config
+        clock.STARTED, config.SCALE = time.time(), 3
+        def task():
+            import config
+            return {lookup}, os.urandom(4)
+        with farcall.Executor(workers=1, journal="run.farcall") as ex:
+            print(*ex.submit(task).result())
+    """
+    first, second = (run_script(tmp_path, source).stdout for _ in range(2))
+    assert first == second and first.startswith("3 ")

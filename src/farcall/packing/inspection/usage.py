@@ -63,7 +63,7 @@ class _UsageReader:
 
     def usage(self) -> Usage:
         for use, is_local in self._uses:
-            if not is_local:
+            if not is_local or use.is_import or use.start == "globals":
                 self._chains[use] = None
             for origin in self._imported.get(use.start, ()):
                 attributes = (*origin.attributes, *use.attributes)
@@ -134,6 +134,22 @@ def _chain(start: str, steps: Sequence[dis.Instruction], at: int) -> Chain:
     while steps[at].opname in _ATTRIBUTE_READS:
         attributes.append(steps[at].argval)
         at += 1
+    if start == "sys" and attributes[:1] == ["modules"] and (lookup := _in_sys_modules(attributes[1:], steps, at)):
+        return lookup
     if steps[at].opname in _ATTRIBUTE_WRITES:
         return Chain(start, (*attributes, steps[at].argval), is_assigned=True)
     return Chain(start, tuple(attributes))
+
+
+def _in_sys_modules(method: list[str], steps: Sequence[dis.Instruction], at: int) -> Chain | None:
+    """Return what a use of `sys.modules` comes to, unless it may get any module. `at` is the step that follows."""
+    key = steps[at]
+    if not method and key.opname == "CONTAINS_OP":
+        return Chain("sys", ())
+    use = steps[min(at + 1, len(steps) - 1)]
+    is_subscript = not method and (use.opname == "BINARY_SUBSCR" or use.argrepr == "[]")
+    if not is_subscript and not (method == ["get"] and use.opname in ("PRECALL", "CALL")):
+        return None
+    if key.opname == "LOAD_CONST" and type(key.argval) is str:
+        return _chain("", steps, at + 2)._replace(start=key.argval, is_import=True)
+    return Chain("globals", ()) if key.opname == "LOAD_GLOBAL" and key.argval == "__name__" else None

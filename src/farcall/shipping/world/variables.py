@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from ...system.variables import belongs_to_the_job
@@ -93,7 +93,6 @@ def _note_earlier_variables(own_modules: list[str]) -> None:
     inherited = _inherited()
     if inherited == dict(os.environ):
         return
-    from ...packing.inspection.nature import nested_code
     from ...packing.inspection.usage import usage_of
     from .script import script_code
 
@@ -107,9 +106,16 @@ def _note_earlier_variables(own_modules: list[str]) -> None:
     if inherited is None:
         _set.update({name: True for each in code for name in usage_of(each).assigned if name in os.environ})
     elif code:
-        constants = [constant for each in code for part in nested_code(each) for constant in part.co_consts]
-        words = {word for each in constants for word in (each if type(each) is tuple else [each]) if type(word) is str}
+        words = set(_texts_in(tuple(code)))
         _set.update({name: name in words for name, _ in inherited.items() ^ os.environ.items()})
+
+
+def _texts_in(constant: object) -> Iterator[str]:
+    if type(constant) is str:
+        yield constant
+    elif isinstance(constant, tuple | types.CodeType):
+        for part in constant if isinstance(constant, tuple) else constant.co_consts:
+            yield from _texts_in(part)
 
 
 def _inherited() -> dict[str, str] | None:
