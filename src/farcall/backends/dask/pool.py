@@ -53,7 +53,7 @@ class Pool:
         if not importlib.util.find_spec("cryptography"):
             raise BackendError(
                 "farcall closes the Dask cluster that it starts to other users with a key, and needs a package "
-                "to make one: pip install cryptography"
+                "to make one, which its dask extra has: pip install cryptography"
             )
         self._slots, self._totals = pool_size(settings.workers, settings.resources)
         self._folder = settings.folder

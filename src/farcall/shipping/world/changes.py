@@ -187,7 +187,7 @@ def _without_what_stays(module: str, edit: Edit, stays: Callable[[Path], bool]) 
         by_item = edit._replace(kind=ITEM)
         kept = _without_what_stays(module, by_item, stays)
         return edit if kept and len(kept.values) == len(edit.values) else kept
-    values = {path[-1][1]: value for path, value in _values(edit) if not stays(path) or _can_travel(value)}
+    values = {path[-1][1]: value for path, value in _values(edit) if not stays(path) or can_travel(value)}
     return edit._replace(values=values) if values or edit.removed else None
 
 
@@ -215,7 +215,7 @@ def _stays(baseline: Baseline, name: str, path: Path) -> bool:
     return any(maker and maker.assigns(key) for maker in makers) and key not in names_that_the_script_assigns()
 
 
-def _can_travel(value: object) -> bool:
+def can_travel(value: object) -> bool:
     try:
         pack(value)
     except PackError:

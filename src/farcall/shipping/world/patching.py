@@ -5,14 +5,12 @@ import types
 from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
-from ...errors import PackError
 from ...packing.inspection import nature
 from ...packing.inspection.places import WatchedPlaces
 from ...packing.inspection.unchanged import watch
-from ...packing.parts import pack
 from ...packing.state import attributes_of
 from .applying import PATCH
-from .changes import Change, packed_change
+from .changes import Change, can_travel, packed_change
 from .edits import ITEM, Edit, Path, describe
 from .owners import library_of
 from .patches import Sweeper, is_users_code
@@ -124,7 +122,7 @@ def _of_container(place: WrittenPlace) -> PackedPatch:
     edit = Edit(place.path, ITEM, dict(content)) if isinstance(content, dict) else whole_content(place.path, content)
     change = packed_change(PATCH, place.module, label, [edit])
     if change.refusal and isinstance(content, dict):
-        content = {key: value for key, value in content.items() if _holds_users_code(value) or _can_travel(value)}
+        content = {key: value for key, value in content.items() if _holds_users_code(value) or can_travel(value)}
         change = packed_change(PATCH, place.module, label, [edit._replace(values=content)])
     return PackedPatch(place.module, change, frozenset(Links().add_object(content).found), WatchedPlaces(), place)
 
@@ -133,11 +131,3 @@ def _holds_users_code(value: object) -> bool:
     return is_users_code(value) or (
         nature.is_plain(type(value)) and any(map(is_users_code, attributes_of(value).values()))
     )
-
-
-def _can_travel(value: object) -> bool:
-    try:
-        pack(value)
-    except PackError:
-        return False
-    return True

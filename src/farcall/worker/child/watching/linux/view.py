@@ -23,6 +23,10 @@ class KernelView(FileView):
 
     def __init__(self, scope: Scope, board: Any) -> None:
         super().__init__()
+        # To try would also stop a task of another run that has started this one.
+        with open("/proc/self/status", "rb") as status:
+            if b"\nTracerPid:\t0\n" not in status.read():
+                raise OSError("its worker is traced already")
         self._mailbox = kernel.memory_file()
         watcher = Watcher(self, scope, board, self._mailbox)
         ours, theirs = socket.socketpair()
