@@ -63,6 +63,7 @@ def is_changed_by_edit(tmp_path, monkeypatch):
         {"post.py": "from . import sim\nimport importlib\ndef load(name): return importlib.import_module(name)"},
     ],
 )
+@pytest.mark.slow
 def test_a_module_that_is_out_of_reach_does_not_count(is_changed_by_edit, files):
     assert not is_changed_by_edit(files)
 
@@ -95,6 +96,7 @@ def test_a_module_that_is_out_of_reach_does_not_count(is_changed_by_edit, files)
         {"sim.py": "class Base: pass\nX = lambda: Base.__subclasses__()"},
     ],
 )
+@pytest.mark.slow
 def test_a_module_that_may_be_reached_counts(is_changed_by_edit, files):
     assert is_changed_by_edit(files)
 

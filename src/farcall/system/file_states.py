@@ -118,17 +118,16 @@ def names_in(folder: str, pattern: str = "") -> tuple[str, ...]:
             names.difference_update(journal + ending for ending in _BESIDE_A_JOURNAL)
     names.discard("__pycache__")
     if pattern:
-        steps = pattern.lower().replace(os.sep, "/").split("/")
-        names = {name for name in names if any(_may_match(folder, name, step) for step in steps)}
-        # A pattern that ends in ** also matches files.
-        names.update(names_in(folder) if steps[-1] == "**" else ())
+        *ways, last = pattern.lower().replace(os.sep, "/").split("/")
+        names = {
+            name for name in names if fnmatch.fnmatchcase(name.lower(), last) or _is_on_the_way(folder, name, ways)
+        }
     return tuple(sorted(names))
 
 
-def _may_match(folder: str, name: str, step: str) -> bool:
-    if step == "**":
-        return os.path.isdir(os.path.join(folder, name))
-    return fnmatch.fnmatchcase(name.lower(), step)
+def _is_on_the_way(folder: str, name: str, steps: list[str]) -> bool:
+    """Return whether this is a folder that one of a pattern's earlier steps matches."""
+    return any(fnmatch.fnmatchcase(name.lower(), step) for step in steps) and os.path.isdir(os.path.join(folder, name))
 
 
 def paths_below(folder: str, is_wanted: Callable[[str], bool] = lambda path: True) -> Iterator[tuple[str, State]]:
