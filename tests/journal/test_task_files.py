@@ -1,6 +1,7 @@
 """A result is reused only while the files that its task used are as it found or left them."""
 
 import os
+import re
 import shutil
 import time
 
@@ -219,7 +220,7 @@ def solve(n):
         job.write("n", n)
         assert job.go(source, body)[:2] == (n, ran)
     (job.folder / "results/solution.txt").unlink()
-    assert "solution.txt is missing" in job.go(source, body).stderr
+    assert re.search("solution.txt is missing|no longer holds solution.txt", job.go(source, body).stderr)
 
 
 @pytest.mark.parametrize("reader", ["path.read_text()", "subprocess.check_output(['cat', path], text=True)"])

@@ -42,7 +42,7 @@ def test_a_detached_run_can_be_read_stopped_and_resumed(tmp_path):
     wait_until(lambda: status_of(journal)["done"] == 2, 60)
     farcall("cancel", journal)
     assert status_of(journal)["state"] == "interrupted"
-    (tmp_path / "go").touch()
+    (tmp_path / "go").mkdir()  # A new file would be a change that tasks which are not watched may have read.
     assert "results [0, 1, 4, 9]" in farcall("run", "--journal", journal, "script.py", cwd=tmp_path).stdout
     assert (tmp_path / "ran").read_text().split() == ["0", "1", "2", "3"]
     assert "script.py" in farcall("report", journal, "-o", "-").stdout

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...errors import BackendError
 from ..base import Backend, Batch, Disconnected, Reply, Settings, Worker
+from ..common.small_blobs import content_if_small
 from . import internals, targets
 from .pool import Pool
 
@@ -69,7 +70,9 @@ class DaskBackend(Backend):
     def put(self, name: str, path: Path) -> Any:
         connection = self._live()
         blob = connection.new_blob(name)
-        self._loop.call_soon_threadsafe(connection.put, blob, path)
+        blob.content = content_if_small(path)
+        if blob.content is None:
+            self._loop.call_soon_threadsafe(connection.put, blob, path)
         return blob
 
     def fetch(self, reference: Any, path: Path) -> None:

@@ -45,6 +45,8 @@ class PartsReference:
     parts: int = 0
     upload: "asyncio.Task[bool] | None" = None
     released: bool = False
+    # A small blob has this in place of parts.
+    content: bytes | None = None
 
 
 @dataclasses.dataclass
@@ -214,7 +216,10 @@ class DaskConnection:
             self._held_back -= 1
         if failed:
             raise BatchLost("no Dask worker took the batch's input", missing=failed)
-        blobs = {name: (blob.token, blob.parts) for name, blob in batch.blobs.items()}
+        blobs = {
+            name: (blob.token if blob.content is None else blob.content, blob.parts)
+            for name, blob in batch.blobs.items()
+        }
         arguments = None, self._name, batch.attempt, batch.payload, blobs, request.get("GPU", 0)
         key = BATCH, self._name, batch.attempt
         wishes = {"avoid": list(batch.avoid), "duration": batch.duration}

@@ -154,6 +154,8 @@ class WorkerSide:
 
         def pull(name: str) -> Iterator[bytes]:
             token, count = blobs[name]
+            if isinstance(token, bytes):  # It is the content of a small blob.
+                yield token
             for part in range(count):
                 yield self._wait(self._get(name, (BLOB, token, part), blobs, holders), stopped)
 

@@ -15,6 +15,7 @@ from ...shipping import runtime
 from ...system.files import read_parts
 from ..base import Backend, Batch, BatchLost, Disconnected, Reply, Settings, Worker
 from ..common import hosts
+from ..common.small_blobs import content_if_small
 from .connection import RayConnection
 from .flights import RayTasks
 from .internals import check_version, drop_reports
@@ -85,6 +86,8 @@ class RayBackend(Backend):
     def put(self, name: str, path: Path) -> Any:
         if self._is_on_this_machine:
             return self._keep(name, [str(path)])
+        if (content := content_if_small(path)) is not None:
+            return self._keep(name, [content])
 
         def store() -> list[Any]:
             require_ray()

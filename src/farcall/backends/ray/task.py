@@ -137,6 +137,8 @@ def _node() -> str:
 
 
 def _source(name: str, references: Sequence[Any]) -> "Iterator[bytes] | str":
+    if isinstance(references[0], bytes):
+        return iter(references)
     if not isinstance(references[0], str):
         return _parts(name, references)
     if not os.access(references[0], os.R_OK):
@@ -158,7 +160,7 @@ def _lost(blobs: Mapping[str, Sequence[Any]]) -> list[str]:
     deadline = time.monotonic() + _SURVEY_SECONDS
     for name, references in blobs.items():
         try:
-            if not isinstance(references[0], str):
+            if not isinstance(references[0], str | bytes):
                 ray.get(references[-1], timeout=max(0, deadline - time.monotonic()))
         except ray.exceptions.ObjectLostError:
             lost.append(name)

@@ -26,6 +26,7 @@ def serve(config: dict[str, Any]) -> None:
     fds = settle_in(config["pipes"])
     requests, replies = fds["requests"], fds["replies"]
     board = memoryview(mmap.mmap(fds["board"], BOARD_SIZE)).cast("d")
+    os.lseek(fds["board"], BOARD_SIZE, os.SEEK_SET)  # On Windows, to map a file rewinds it. Stacks go after the board.
     atexit.register(lambda: _finalize(runner))  # Before any task registers anything, so that it runs last.
     runner = Runner(config["folder"], board, lambda news: send(replies, encode_news(news)))
     streams = Streams(runner.row, fds["log"])
