@@ -60,7 +60,7 @@ def spelled_by(functions: Iterable[types.FunctionType]) -> set[str]:
     waiting = list(functions)
     while waiting:
         function = waiting.pop()
-        if function not in seen and _is_the_users(function.__code__.co_filename):
+        if function not in seen and _is_the_users(function):
             seen.add(function)
             found = mentions_in(function, *_named_by(function))
             spelled |= found.paths | found.texts
@@ -82,14 +82,17 @@ def _named_by(function: types.FunctionType) -> Iterator[object]:
             yield [member for name, member in vars(value).items() if name in names]
 
 
-def _is_the_users(file: str) -> bool:
-    return not file.startswith("<frozen") and not is_installed(file)
+def _is_the_users(function: types.FunctionType) -> bool:
+    file, module = function.__code__.co_filename, str(function.__globals__.get("__name__"))
+    return not file.startswith("<frozen") and not is_installed(file) and not module.startswith("farcall.")
 
 
 def _is_a_librarys(holder: Any) -> bool:
     """What a library's module or class holds, such as `sys.path` and `os.environ`, names no input of the task's."""
     name = str(holder.__module__ if issubclass(type(holder), type) else vars(holder).get("__name__"))
-    return name in sys.builtin_module_names or is_installed(str(getattr(sys.modules.get(name), "__file__", "")))
+    if name in sys.builtin_module_names or name.partition(".")[0] == "farcall":
+        return True
+    return is_installed(str(getattr(sys.modules.get(name), "__file__", "")))
 
 
 def _in_shared(digest: object, obj: object) -> Mentions:

@@ -122,7 +122,8 @@ def existing_in(folder: str, texts: Iterable[str]) -> set[str]:
         for name in text, *_IN_QUOTES.findall(text):
             start, star, _ = os.path.expanduser(name).partition("*")
             names.add(os.path.dirname(start) if star else start)
-    return set(filter(os.path.lexists, paths_from(folder, names - {""})))
+    # A lone ~ is more often part of a formula than a wish for the whole home folder.
+    return set(filter(os.path.lexists, paths_from(folder, names - {""}))) - {os.path.expanduser("~")}
 
 
 def _texts_in_code(call: NamedCall) -> set[str]:
