@@ -56,7 +56,7 @@ def _recording(table, folder):
 def _importing(table, folder):
     def seconds(journal):
         with _executor(journal) as ex:
-            return ex.options(reuse=False).submit(tasks.time_imports, "numpy", "scipy.stats", "pandas").result()
+            return ex.options(reuse=False).submit(tasks.time_imports).result()
 
     if table.wants(workload := "Journal on, a task that imports NumPy, SciPy and pandas"):
         rounds = [(seconds(folder / "importing.farcall"), seconds(None)) for _ in range(2 * table.runs + 1)]

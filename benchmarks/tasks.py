@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import importlib
 import pickle
 import time
 
@@ -55,10 +54,12 @@ def read_folder(folder):
     return sum(map(read_number, folder.glob("*.txt")))
 
 
-def time_imports(*names):
+def time_imports():
     start = time.perf_counter()
-    for name in names:
-        importlib.import_module(name)
+    import numpy  # noqa: F401
+    import pandas  # noqa: F401
+    import scipy.stats  # noqa: F401
+
     return time.perf_counter() - start
 
 
