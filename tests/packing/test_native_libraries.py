@@ -1,5 +1,6 @@
 """Shared libraries that the user built, and workers on which they are missing or different."""
 
+import importlib.util
 import platform
 import shutil
 import subprocess
@@ -114,8 +115,11 @@ def test_symbol_or_export_that_is_missing_or_different(tmp_path):
 
 @pytest.mark.slow
 def test_compiled_cffi_module_and_importable_numba_objects(tmp_path):
-    for module in "cffi", "numba", "setuptools":
+    for module in "cffi", "numba":
         pytest.importorskip(module)
+    # It cannot be imported in a process where another test has looked for pip.
+    if not importlib.util.find_spec("setuptools"):
+        pytest.skip("needs setuptools")
     (tmp_path / "kernels.py").write_text("import numba\n@numba.njit(cache=True)\ndef one(): return 1\n")
     send = """
         import cffi, farcall, kernels, numba, pathlib
