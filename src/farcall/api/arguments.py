@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from ..submitting.settings import ProcessOptions
-from ..system.given import path_text, type_name
+from ..system.validation import path_text, type_name
 
 
 def whole_number(name: str, value: Any, least: int) -> int:

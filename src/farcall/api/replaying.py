@@ -23,7 +23,7 @@ from ..protocol.requests import FailedCall
 from ..protocol.streams import Stream, entropies
 from ..shipping.packages.needs import COPY, NEEDS, TOOLS
 from ..shipping.placement import borrowed
-from ..system.given import path_text, wrong_type
+from ..system.validation import path_text, wrong_type
 from ..work.flights import MOST_FAILED_CALLS
 from ..worker.child.initializing import run_initializer
 from ..worker.child.loading import Loader, NotLoaded

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from ..system.given import type_name, wrong_type
+from ..system.validation import type_name, wrong_type
 from ..work.nodes import Node, WorkRows
 from .arrays import Array, deadline_in
 from .executor import Submitter

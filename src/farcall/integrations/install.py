@@ -11,7 +11,7 @@ from typing import Any
 from ..packing.hooks.on_import import when_imported
 from ..packing.install import hook_picklers
 from ..packing.native.standins import CallOnArrival
-from ..system.given import wrong_type
+from ..system.validation import wrong_type
 
 _first_call = threading.Lock()
 

@@ -13,7 +13,7 @@ from ..errors import JournalError
 from ..planning.intervals import RunMap
 from ..protocol.cells import Cell, Decoder, blob_names
 from ..system.files import read_file
-from ..system.given import path_text
+from ..system.validation import path_text
 from . import schema
 from .database import storable
 from .records import Record, file_checksum, load_record

@@ -10,7 +10,7 @@ import tempfile
 from typing import NamedTuple
 
 from ..errors import PackError
-from ..system.given import wrong_type
+from ..system.validation import wrong_type
 from .pickler import Pickler, dumps, explain
 from .refusals.advice import fitted
 from .refusals.paths import PER_WORKER_ADVICE, describe

@@ -13,7 +13,7 @@ from typing import Any
 import cloudpickle
 
 from ..errors import PackError, UnpackError
-from ..system.given import wrong_type
+from ..system.validation import wrong_type
 from . import registry
 from .context import number_checks
 from .reducers import Reducer, WeakReferenceFound, reducer_for

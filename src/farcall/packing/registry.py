@@ -6,7 +6,7 @@ import importlib
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from ..system.given import wrong_type
+from ..system.validation import wrong_type
 from .cloudpickle_internals import REDUCERS
 from .state import has_default
 

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any, SupportsIndex, TypeVar, cast
 
 from ..errors import PackError
-from ..system.given import wrong_type
 from ..system.processes import at_fork
+from ..system.validation import wrong_type
 from . import context
 from .forwarding import Forwarding
 from .leases import ResidentKey, lease

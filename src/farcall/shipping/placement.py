@@ -14,7 +14,7 @@ from ..packing.relocation import for_a_while, relocate
 from ..system import disk
 from ..system.files import read_file
 from ..system.foreign_paths import below_root, from_windows
-from ..system.given import path_text
+from ..system.validation import path_text
 from . import bundles
 from .importing import finder
 from .world.applying import MARK, world

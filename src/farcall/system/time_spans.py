@@ -6,7 +6,7 @@ import numbers
 import re
 from typing import Any
 
-from .given import wrong_type
+from .validation import wrong_type
 
 TimeSpan = float | datetime.timedelta | str
 

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ...system.given import type_name
+from ...system.validation import type_name
 from ..context import Labelled
 from ..inspection.nature import global_names, is_resident
 from ..state import attributes_of

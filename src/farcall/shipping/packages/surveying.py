@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
-from ...system.given import wrong_type
+from ...system.validation import wrong_type
 from ..origins import installed_origin
 from . import inventory
 from .needs import Needs, Package, normalised
