@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from farcall import Executor
+from farcall.system.files import atomic_write, link_or_copy
 from farcall.system.processes import has_ended
 
 from support.commands import GATED_JOB, farcall, status_of
@@ -79,3 +80,19 @@ def test_all_that_a_task_printed_comes_with_its_result(capsys):
             ex.options(name=f"task {n}").submit(print, "\n".join(lines)).result(60)
             printed = capsys.readouterr().out.splitlines()
             assert printed == lines
+
+
+def test_a_file_is_replaced_whole_or_not_at_all_and_no_draft_stays(tmp_path):
+    path = tmp_path / "result"
+    path.write_text("old")
+    with pytest.raises(ZeroDivisionError), atomic_write(path) as draft:
+        draft.write_text("half")
+        raise ZeroDivisionError
+    assert (path.read_text(), os.listdir(tmp_path)) == ("old", ["result"])
+    with atomic_write(path) as draft:
+        draft.write_text("new")
+        assert path.read_text() == "old"
+    assert (path.read_text(), os.listdir(tmp_path)) == ("new", ["result"])
+    with atomic_write(path) as draft:
+        link_or_copy(path, draft)
+    assert (path.read_text(), os.listdir(tmp_path)) == ("new", ["result"])

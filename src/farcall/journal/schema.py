@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import JournalError
+from ..system.files import atomic_write
 
 FORMAT = 3
 APPLICATION_ID = 0x46435231
@@ -244,15 +245,13 @@ def format_of(database: sqlite3.Connection) -> int:
 
 
 def create(path: Path) -> None:
-    draft = values_folder(path) / "draft"
-    draft.unlink(missing_ok=True)
-    draft.touch(0o600)
-    with contextlib.closing(sqlite3.connect(draft)) as database:
-        database.executescript(
-            "PRAGMA page_size = 16384; PRAGMA journal_mode = OFF; BEGIN;"
-            f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT};"
-            f"{_FORMAT_1} {''.join(_UPGRADES.values())} COMMIT;"
-        )
-    for leftover in (*_LOGS, "-shm"):
-        Path(f"{path}{leftover}").unlink(missing_ok=True)
-    os.replace(draft, path)
+    with atomic_write(path, stem=values_folder(path) / "draft") as draft:
+        draft.touch(0o600)
+        with contextlib.closing(sqlite3.connect(draft)) as database:
+            database.executescript(
+                "PRAGMA page_size = 16384; PRAGMA journal_mode = OFF; BEGIN;"
+                f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT};"
+                f"{_FORMAT_1} {''.join(_UPGRADES.values())} COMMIT;"
+            )
+        for leftover in (*_LOGS, "-shm"):
+            Path(f"{path}{leftover}").unlink(missing_ok=True)

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
-from ..system.files import publish, remove
+from ..system.files import atomic_write, publish, remove
 from ..system.private import make_private_folder
 from .channel import SshChannel
 
@@ -63,16 +63,13 @@ def _holds(path: str, digest: str) -> bool:
 
 
 def _receive(path: str, channel: SshChannel) -> None:
-    draft = os.path.join(os.path.dirname(path), f".{os.urandom(6).hex()}.part")
+    folder = os.path.join(os.path.dirname(path), "")  # The file's own name may be too long to add to.
     try:
-        with open(draft, "wb") as file:
+        with atomic_write(path, stem=folder) as draft, open(draft, "wb") as file:
             channel.receive_file(file)
-        _remove_bytecode(path)
-        os.replace(draft, path)
+            _remove_bytecode(path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, path) from None
-    finally:
-        remove(draft)
 
 
 def _remove(path: str) -> None:

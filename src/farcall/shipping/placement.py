@@ -12,7 +12,7 @@ from ..errors import UnpackError
 from ..packing.pickler import this_process
 from ..packing.relocation import for_a_while, relocate
 from ..system import disk
-from ..system.files import read_file
+from ..system.files import atomic_write, read_file
 from ..system.foreign_paths import below_root, from_windows
 from ..system.validation import path_text
 from . import bundles
@@ -116,19 +116,17 @@ def _unpack(layout: bundles.Layout, files: list[bundles.File], root: str) -> Cal
 
     for folder in {*layout.folders, *(os.path.dirname(file.path) for file in files)}:
         os.makedirs(place(folder), exist_ok=True)
-    # The draft lies outside the tree, where a task that lists a folder cannot see it.
-    draft = f"{root}.{os.urandom(8).hex()}"
     for file in files:
         if os.path.lexists(place(file.path)):
             continue
-        if file.content is None:
-            _is_here(file)
-            disk.link(file.path, draft)
-        else:
-            with open(draft, "wb") as target:
-                target.write(file.content)
-            os.chmod(draft, 0o700 if file.is_executable else 0o600)
-        os.replace(draft, place(file.path))
+        # The draft lies outside the tree, where a task that lists a folder cannot see it.
+        with atomic_write(place(file.path), stem=root) as draft:
+            if file.content is None:
+                _is_here(file)
+                disk.link(file.path, draft)
+            else:
+                draft.write_bytes(file.content)
+                draft.chmod(0o700 if file.is_executable else 0o600)
     return place
 
 

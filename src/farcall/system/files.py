@@ -4,7 +4,9 @@ import contextlib
 import mmap
 import os
 import pickle
+import shutil
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, BinaryIO
 
 from . import disk
@@ -56,16 +58,33 @@ def read_file(path: "str | os.PathLike[str]") -> bytearray:
     return data
 
 
-def publish(path: str, parts: Iterable[Any]) -> None:
-    """Write a file so that nobody sees part of it."""
-    draft = f"{path}.{os.urandom(6).hex()}.part"
+@contextlib.contextmanager
+def atomic_write(path: disk.AnyPath, *, stem: disk.AnyPath | None = None) -> Iterator[Path]:
+    """Give the block a fresh path at which to make a file, and then rename that draft to `path`.
+
+    A reader finds the old file or the whole new one, and a block that raises leaves nothing behind. The draft is
+    called `STEM.RANDOM.part`. The stem is `path` unless another is given, which must be on the same file system.
+    """
+    draft = f"{os.fspath(stem or path)}.{os.urandom(6).hex()}.part"
     try:
-        with open(draft, "wb") as file:
-            write_parts(file, parts)
+        yield Path(draft)
         disk.replace(draft, path)
-    except BaseException:
-        remove(draft)
-        raise
+    finally:
+        remove(draft)  # Renaming a hard link onto another link to the same file succeeds, and leaves both.
+
+
+def publish(path: disk.AnyPath, parts: Iterable[Any]) -> None:
+    """Write buffers to a file, so that nobody sees part of it."""
+    with atomic_write(path) as draft, open(draft, "wb") as file:
+        write_parts(file, parts)
+
+
+def link_or_copy(source: disk.AnyPath, target: disk.AnyPath) -> None:
+    """Make a new file with the content of `source`: a hard link where the file system allows one, or else a copy."""
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copyfile(source, target)
 
 
 def remove(path: "str | os.PathLike[str]") -> None:

@@ -3,8 +3,6 @@
 import collections
 import contextlib
 import functools
-import os
-import shutil
 import threading
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -15,7 +13,7 @@ from typing import Any
 from ...errors import BackendError, ResourceError
 from ...planning.resources import Amounts, Capacity
 from ...system.event_log import log
-from ...system.files import remove
+from ...system.files import atomic_write, link_or_copy, remove
 from ...system.threads import Threads
 from ..base import Backend, Batch, BatchLost, Demand, Disconnected, Reply, Worker
 
@@ -230,7 +228,7 @@ class Value:
         return reference
 
     def copy_to(self, path: Path) -> None:
-        _link(self._file(), path)
+        link_or_copy(self._file(), path)
 
     def release(self) -> None:
         self._is_released = True
@@ -250,19 +248,16 @@ class Value:
         return self._path
 
     def _bring(self, member: Member, generation: int, reference: Any) -> None:
-        draft = self._path.with_name(f"{self._name}.part")
         try:
-            if member.backend.shares_disk:
-                _link(member.folder / self._name, draft)
-            elif generation == member.generation:
-                member.backend.fetch(reference, draft)
-            else:
-                raise Disconnected("the connection to it was lost")
-            draft.replace(self._path)
+            with atomic_write(self._path) as draft:
+                if member.backend.shares_disk:
+                    link_or_copy(member.folder / self._name, draft)
+                elif generation == member.generation:
+                    member.backend.fetch(reference, draft)
+                else:
+                    raise Disconnected("the connection to it was lost")
         except BackendError as error:
             raise BatchLost(f"a result on {member.name} is gone: {error}", [self._name]) from error
-        finally:
-            remove(draft)
 
 
 def changed(batch: Batch, **fields: Any) -> Batch:
@@ -281,10 +276,3 @@ def _outcome(future: "Future[Reply]") -> Reply | BaseException:
         return future.result()
     except (Exception, CancelledError) as error:
         return error
-
-
-def _link(source: Path, target: Path) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copyfile(source, target)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ....errors import BackendError
 from ....shipping import bootstrap, runtime
-from ....system.files import remove
+from ....system.files import atomic_write, link_or_copy, remove
 from ....system.private import make_private_folder
 from ...base import BatchLost
 from .messages import CLOSED, shows
@@ -106,12 +106,5 @@ class Spool:
 
 
 def _place(source: Path, target: Path) -> None:
-    draft = target.with_name(f"{target.name}.{os.urandom(6).hex()}.part")
-    try:
-        try:
-            os.link(source.resolve(), draft)
-        except OSError:
-            shutil.copyfile(source, draft)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    with atomic_write(target) as draft:
+        link_or_copy(source.resolve(), draft)
