@@ -6,6 +6,8 @@ import time
 import pytest
 
 import farcall
+from farcall.backends import Settings
+from farcall.backends.several.backend import _divide
 from farcall.testing import Conformance
 
 from support import dask
@@ -64,6 +66,11 @@ def test_losing_a_member_moves_its_work(tmp_path, caplog):
         gate.open()
         assert list(array.results(90)) == [n * n for n in range(6)]
     assert "dask" in caplog.text
+
+
+def test_an_option_goes_to_every_member_that_takes_it(tmp_path):
+    settings = Settings(["local", "slurm", "dispy://a"], "run", tmp_path, 3, {}, {"secret": "s"})
+    assert [(own.workers, own.options) for own in _divide(settings)] == [(3, {}), (3, {}), (None, {"secret": "s"})]
 
 
 def test_bad_lists():

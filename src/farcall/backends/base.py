@@ -1,7 +1,8 @@
 """What farcall needs of an engine. Dependencies, retries and batching live above this line."""
 
 import abc
-from collections.abc import Callable, Collection, Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,30 +35,37 @@ class Worker(NamedTuple):
     resources: Mapping[str, float]
 
 
-class _BatchFields(NamedTuple):
-    # Never used twice.
+@dataclasses.dataclass(slots=True)
+class Batch:
+    """A batch is the work that one worker does in one call of `Host.run`.
+
+    The fields that have defaults are wishes about placement. An adapter may ignore them, because a `Host` that does
+    not meet them hands the batch back. Unpacking a batch gives the five that an adapter cannot ignore.
+    """
+
+    # The batch's name, which is never used twice.
     attempt: str
-    # For `Host.run`. At most 8 MiB.
+    # The bytes to pass to `Host.run`. There are at most 8 MiB.
     payload: bytes
     # Name -> reference, from `put` or from an earlier reply. Each must be in the host's folder before the run.
     blobs: Mapping[str, Any]
-    # Always holds "CPU".
+    # What it needs of its worker. This always holds "CPU".
     resources: Mapping[str, float]
     # Takes what `Host.run` reports while it runs, from any thread. Each is at most 8 MiB. They may be lost, late or
     # repeated, but checkpoints travel in them, so most should arrive within seconds.
     report: Callable[[bytes], None]
-
-
-class Batch(_BatchFields):
-    """Work for one worker. The attributes below are wishes: a `Host` that does not meet them hands the batch back."""
-
     # Workers that it must not go to. They are named only while another worker meets its request.
     avoid: Collection[str] = ()
     # Workers that have cost it most of its chances, and have finished nothing. An adapter that starts workers may
     # hold it for one on another machine, and hand it back as `planned` if none comes. A `Host` ignores this.
-    doubted: Collection[str] = ()
-    # The seconds that a worker must have left, by `duration=`; and those that it is expected to take. 0 if unknown.
-    duration = expected = 0.0
+    suspects: Collection[str] = ()
+    # The seconds that a worker must have left, by `duration=`. 0 if that was not given.
+    duration: float = 0.0
+    # The seconds that it is expected to take, by earlier tasks of its kind. 0 if that is unknown.
+    expected: float = 0.0
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.attempt, self.payload, self.blobs, self.resources, self.report))
 
 
 class Demand(NamedTuple):
@@ -116,7 +124,7 @@ class Backend(abc.ABC):
 
     # Rough seconds that a batch costs beyond its tasks, and how long a batch of short tasks should run.
     overhead = 0.005
-    box = 0.25
+    batch_seconds = 0.25
     # Whether workers may still join. If not, a request that no worker meets is refused.
     grows = True
     # If not, `workers` only estimates the slots, and every request is passed on unchecked.
@@ -139,12 +147,9 @@ class Backend(abc.ABC):
         """Connect, or raise `BackendError` with what to do."""
 
     @classmethod
-    def options_for(cls, target: Any) -> Collection[str] | None:
-        """The keywords that it takes, "workers" and "resources" among them. In a list of back ends it gets only those.
-
-        With None, it gets those that no other member names.
-        """
-        return None
+    def options_for(cls, target: Any) -> Collection[str]:
+        """Return the keywords of `Executor` that it takes. In a list of back ends it gets only those."""
+        return "workers", "resources"
 
     @abc.abstractmethod
     def workers(self) -> Sequence[Worker]:
@@ -178,12 +183,8 @@ class Backend(abc.ABC):
         """Try once to reach the engine again; raise `Disconnected` if it is still away."""
         raise Disconnected("this back end cannot reconnect")
 
-    def backlog(self, batches: int, seconds: float) -> None:  # noqa: B027
-        """Told about once a second of the ready work that is not yet submitted, for clusters that adapt."""
-
-    def demand(self, demands: Sequence[Demand]) -> None:
-        """As `backlog`, for each request."""
-        self.backlog(sum(demand.batches for demand in demands), sum(demand.seconds for demand in demands))
+    def demand(self, demands: Sequence[Demand]) -> None:  # noqa: B027
+        """Hear of the ready work that is not yet submitted, about once a second. It is for clusters that adapt."""
 
     def check(self, resources: Mapping[str, float], duration: float) -> None:  # noqa: B027
         """Raise `ResourceError` if no worker can ever meet this. Called from any thread, before tasks are taken."""

@@ -26,7 +26,7 @@ class LocalBackend(Backend):
     """One `Host` in this process, with a thread for each batch that runs. Blobs are the client's own files."""
 
     overhead = 0.0005
-    box = 0.05
+    batch_seconds = 0.05
     grows = False
     shares_disk = puts_in_parallel = submits_at_once = True
 

@@ -12,7 +12,7 @@ from ..errors import BackendError, JournalError, ResourceError, TaskTimeout, Wor
 from ..journal.base import Journal
 from ..planning.causes import Cause
 from ..planning.dispatcher import CRASH, LOSS, MISHAP, TIMEOUT, Dispatcher
-from ..protocol.batches import Report
+from ..protocol.batches import Fault, Report
 from ..protocol.pipes import NEEDS_PRIVILEGES
 from ..system.event_log import EventLog
 from ..work.flights import Flight
@@ -30,6 +30,7 @@ _BLAME = {"crash": CRASH, "timeout": TIMEOUT, "unstarted": MISHAP, "mishap": MIS
 _RECORDED_AS_THEY_ARE = "crash", "killed", "timeout", "broken"
 # Beyond its usual chances, a task may try workers that have never finished anything, up to this many in all.
 _MOST_TRIES = 8
+_SIGKILL = 9
 _MOST_OF_A_LIFE = 0.6
 _TOO_LONG = (
     "Give it workers with a longer time limit, and say what it needs with options(duration=...); "
@@ -103,14 +104,17 @@ class Losses:
 
     def fault(self, flight: Flight, report: Report, now: float) -> None:
         assert report.fault
-        kind, row, text, stack = report.fault
+        fault = report.fault
+        kind, row, text, stack = fault.kind, fault.row, fault.text, fault.stack
         if kind == "halted":
-            self._halted(flight, row if row >= 0 else None, text, report, now)
+            self._halted(flight, row if row >= 0 else None, fault, report, now)
             return
-        if kind == "killed" and "SIGKILL" in text and report.peak > self._memory.share(flight, report.host):
+        if kind == "killed" and fault.signal == _SIGKILL and report.peak > self._memory.share(flight, report.host):
             kind, text = "memory", "its process was killed while it held more than its share of memory"
         elif kind == "timeout":
             text += " and was stopped"
+        elif fault.stderr:
+            text += f". Its last stderr:\n{fault.stderr}"
         text += f"\nIt was here (most recent call last):\n{stack}" if stack else ""
         self._lose(flight, kind, row if row >= 0 else None, report, text, now)
 
@@ -164,11 +168,11 @@ class Losses:
         reference, blob.reference = blob.reference, NOWHERE
         self._engine.release(reference)
 
-    def _halted(self, flight: Flight, culprit: int | None, numbers: str, report: Report, now: float) -> None:
+    def _halted(self, flight: Flight, culprit: int | None, fault: Fault, report: Report, now: float) -> None:
         """The watcher of its files has stopped a task. That is not to blame, and runs again once it can go on."""
         assert flight.watching
         assignment, name, refusal = flight.assignment, flight.label(culprit), ""
-        node, (reason, has_consumed) = assignment.span_at(culprit or 0).node, map(int, numbers.split())
+        node, reason, has_consumed = assignment.span_at(culprit or 0).node, fault.reason, fault.has_changed_inputs
         twice = "It has changed one of its inputs by now, so it cannot start again."
         if reason == NEEDS_PRIVILEGES:
             self._journal.stop_tracing(node.work.name)

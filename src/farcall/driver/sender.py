@@ -217,7 +217,7 @@ class Sender:
         references = {blob.name: blob.reference for blob in flight.blobs}
         report = functools.partial(_report, self._post, assignment.attempt)
         batch = Batch(flight.name, payload, references, dict(assignment.policy.resources), report)
-        batch.avoid, batch.doubted = flight.avoid, flight.doubted
+        batch.avoid, batch.suspects = flight.avoid, flight.doubted
         batch.duration, batch.expected = assignment.policy.duration, flight.expected
         self._engine.submit(assignment.attempt, batch)
 

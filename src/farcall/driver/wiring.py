@@ -53,7 +53,7 @@ def make_driver(
     backend, post = engine.backend, mailbox.post
     events, residents, helpers = EventLog(), HeldResidents(), make_threads("helper", _MOST_HELPERS)
     graph: WorkGraph = Graph()
-    windows: Windows[CallWork, StageWork] = Windows(engine.capacity, Timing(backend.box, backend.overhead))
+    windows: Windows[CallWork, StageWork] = Windows(engine.capacity, Timing(backend.batch_seconds, backend.overhead))
     dispatcher = Dispatcher(graph, windows)
     remote = not (backend.shares_disk or journal.keeps_results)
     retention = Retention(results_stay_remote=remote)

@@ -151,7 +151,7 @@ class Fault(NamedTuple):
 
     It is "broken" if it ended before any task, and "unstarted" if it never ran. A batch is "declined" by a worker that
     it should avoid or that has too little time left, and "moved" if its worker was ending as planned. A watched task is
-    "halted" if it cannot go on as it is, and the text is then the two numbers that its watcher gave.
+    "halted" if it cannot go on as it is.
     """
 
     kind: Literal[
@@ -159,8 +159,17 @@ class Fault(NamedTuple):
     ]
     # The position of the task that was running; negative if none, or if that is not known.
     row: int
+    # What happened, in one line for people. No code should search it.
     text: str
     stack: str = ""
+    # The signal that killed the child, or 0.
+    signal: int = 0
+    # The last that a child wrote to standard error before it died.
+    stderr: str = ""
+    # For "halted": `NEEDS_PRIVILEGES`, or else the number, from 1, of the overwritten file that the task would read.
+    reason: int = 0
+    # For "halted": whether the task has already changed a file that it read, so that it cannot start again.
+    has_changed_inputs: bool = False
 
 
 class Printed(NamedTuple):

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...errors import BackendError
-from ..base import Backend, Batch, Disconnected, Reply, Settings, Worker
+from ..base import Backend, Batch, Demand, Disconnected, Reply, Settings, Worker
 from ..common.small_blobs import content_if_small
 from . import internals, targets
 from .pool import Pool
@@ -26,7 +26,7 @@ class DaskBackend(Backend):
     """Passes each call on to a `DaskConnection`, on an event loop in a thread of its own."""
 
     overhead = 0.015
-    box = 0.75
+    batch_seconds = 0.75
     puts_in_parallel = submits_at_once = True
 
     def __init__(self, settings: Settings) -> None:
@@ -94,9 +94,9 @@ class DaskBackend(Backend):
         if self._connection:
             self._loop.call_soon_threadsafe(self._connection.cancel, attempt)
 
-    def backlog(self, batches: int, seconds: float) -> None:
+    def demand(self, demands: Sequence[Demand]) -> None:
         if self._connection:
-            self._connection.backlog = batches, seconds
+            self._connection.backlog = sum(d.batches for d in demands), sum(d.seconds for d in demands)
 
     def reconnect(self) -> None:
         self._disconnect()

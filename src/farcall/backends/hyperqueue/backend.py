@@ -23,7 +23,7 @@ class HyperQueueBackend(Backend):
     """Leaves batches in the spool, and keeps HyperQueue supplied with tasks that take them."""
 
     overhead = 0.03
-    box = 1.0
+    batch_seconds = 1.0
     lists_workers = False
     puts_in_parallel = True
 

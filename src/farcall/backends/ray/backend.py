@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -61,6 +61,10 @@ class RayBackend(Backend):
         except BaseException:
             self._connection.release(lost=True)
             raise
+
+    @classmethod
+    def options_for(cls, target: Any) -> Collection[str]:
+        return ("workers", "resources") if RayConnection.would_start_an_instance(target) else ()
 
     def _attach(self) -> None:
         self._generation = self._connection.generation

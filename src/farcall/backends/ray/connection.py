@@ -65,6 +65,10 @@ class RayConnection:
         self.is_fixed = not self.is_client and internals.started_the_head()
 
     @staticmethod
+    def would_start_an_instance(target: str) -> bool:
+        return target == "ray" and not ray.is_initialized() and (os.environ.get("RAY_ADDRESS") or "local") == "local"
+
+    @staticmethod
     def acquire(target: str, size: dict[str, Any] | None) -> "RayConnection":
         global _current
         if target != "ray":

@@ -18,7 +18,7 @@ from typing import Any
 from ...errors import BackendError, ResourceError
 from ..base import Backend, Batch, BatchLost, Demand, Reply, Settings, Worker
 from ..connecting import backend_class, open_backend, scheme_of
-from .member import Member, Value, changed
+from .member import Member, Value
 
 # A slot that is about to come free is better than one that must first be found.
 _WAIT_FOR_A_SLOT = 1.0
@@ -81,7 +81,8 @@ class Several(Backend):
                 undo.callback(self._members[-1].close)
             self._undo = undo.pop_all()
         backends = [member.backend for member in self._members]
-        self.overhead, self.box = max(b.overhead for b in backends), max(b.box for b in backends)
+        self.overhead = max(backend.overhead for backend in backends)
+        self.batch_seconds = max(backend.batch_seconds for backend in backends)
         self.lists_workers = all(backend.lists_workers for backend in backends)
         self.lacks = {name: why for b in backends for name, why in b.lacks.items() if name in _LACKED_BY_ALL}
 
@@ -186,7 +187,9 @@ class Several(Backend):
         job.member, job.since = member, time.monotonic()
         if self._is_in_good_hands(job, member):
             self._settle(job, member)
-        batch = changed(job.batch, attempt=job.attempt, report=functools.partial(self._report, job, job.moves))
+        batch = dataclasses.replace(
+            job.batch, attempt=job.attempt, report=functools.partial(self._report, job, job.moves)
+        )
         member.submit(batch, functools.partial(self._landed, job, job.moves, member, member.generation))
 
     def _settle(self, job: _Job, member: Member) -> None:
@@ -247,14 +250,13 @@ def _divide(settings: Settings) -> list[Settings]:
     sizes = {"workers": settings.workers, "resources": settings.resources}
     given = {**{name: size for name, size in sizes.items() if size}, **settings.options}
     taken = [backend_class(scheme_of(target)).options_for(target) for target in settings.target]
-    named = {name for names in taken for name in names or ()}
-    unnamed = given.keys() - named
-    if unnamed and None not in taken:
+    named = {name for names in taken for name in names}
+    if unnamed := given.keys() - named:
         known = f"they take {', '.join(sorted(named))}" if named else "they take no options"
         raise TypeError(f"no back end of {name_of(settings.target)} has an option {min(unnamed)!r}; {known}")
     divided = []
     for number, (target, names) in enumerate(zip(settings.target, taken, strict=True)):
-        own = {name: value for name, value in given.items() if name in (unnamed if names is None else names)}
+        own = {name: value for name, value in given.items() if name in names}
         size = own.pop("workers", None), own.pop("resources", {})
         divided.append(Settings(target, f"{settings.run}{number}", settings.folder / f"member{number}", *size, own))
     return divided

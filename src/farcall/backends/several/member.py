@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import threading
 import time
@@ -168,7 +169,7 @@ class Member:
         self._calls.run(functools.partial(self._step, self._submit, batch, landed))
 
     def _submit(self, batch: Batch, landed: Landed) -> None:
-        own = changed(batch, blobs={name: value.reference_on(self) for name, value in batch.blobs.items()})
+        own = dataclasses.replace(batch, blobs={name: value.reference_on(self) for name, value in batch.blobs.items()})
         with self._alone:
             future = self.backend.submit(own)
         future.add_done_callback(lambda future: landed(_outcome(future)))
@@ -258,13 +259,6 @@ class Value:
                     raise Disconnected("the connection to it was lost")
         except BackendError as error:
             raise BatchLost(f"a result on {member.name} is gone: {error}", [self._name]) from error
-
-
-def changed(batch: Batch, **fields: Any) -> Batch:
-    """As `_replace`, which would drop the batch's wishes."""
-    other = batch._replace(**fields)
-    vars(other).update(vars(batch))
-    return other
 
 
 def _capacity(workers: Sequence[Worker], without: Collection[str] = ()) -> Capacity:

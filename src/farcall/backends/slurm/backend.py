@@ -30,7 +30,7 @@ class SlurmBackend(Backend):
     """One thread reads the spool. Another runs SLURM's commands, so that a slow controller delays no result."""
 
     overhead = 0.02
-    box = 0.5
+    batch_seconds = 0.5
     puts_in_parallel = True
 
     @classmethod
@@ -98,7 +98,7 @@ class SlurmBackend(Backend):
             return refused
         with self._lock:
             nodes = self._fleet.nodes_to_avoid(shape, batch.avoid)
-            doubted = self._fleet.node_to_doubt(batch.doubted)
+            doubted = self._fleet.node_to_doubt(batch.suspects)
             if load := self._allocator.backlog.get(shape):
                 self._allocator.backlog[shape] = load.less_one()
         future = self._exchange.submit(batch, shape.name, _needs(shape, batch), nodes, doubted)

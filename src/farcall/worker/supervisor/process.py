@@ -9,6 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
+from typing import Literal
 
 from ...protocol import pipes
 from ...protocol.batches import Fault, Moving, News, Outcome, decode_news
@@ -196,18 +197,17 @@ class Process:
         self._drain(output)
         row, status = self.row, self._process.returncode
         if reason := int(self._board[pipes.HALTED]):
-            return Fault("halted", row, f"{reason} {self._board[pipes.HAS_CONSUMED]:.0f}")
-        text = f"its process {ending(status)}"
-        if status == -_SIGKILL:
+            has_changed = bool(self._board[pipes.HAS_CONSUMED])
+            return Fault("halted", row, "its watcher halted it", reason=reason, has_changed_inputs=has_changed)
+        text, killer = f"its process {ending(status)}", max(0, -status)
+        if killer == _SIGKILL:
             if self.meter.memory_ran_out():
-                return Fault("memory", row, "the kernel killed its process because memory ran out")
+                return Fault("memory", row, "the kernel killed its process because memory ran out", signal=killer)
             text += " (often a sign that memory ran out)"
-        if stderr := output.last_stderr():
-            text += f". Its last stderr:\n{stderr}"
         if row == NOT_STARTED and status > 0:
-            return Fault("broken", row, text)
-        from_outside = -status in (_SIGKILL, signal.SIGTERM)
-        return Fault("killed" if from_outside else "crash", row, text, self.stacks.take())
+            return Fault("broken", row, text, stderr=output.last_stderr())
+        kind: Literal["killed", "crash"] = "killed" if killer in (_SIGKILL, signal.SIGTERM) else "crash"
+        return Fault(kind, row, text, self.stacks.take(), killer, output.last_stderr())
 
     def _end(self, fault: Fault, output: Output, grace: float) -> Fault:
         """A task that handles SIGTERM gets `grace` seconds to end by itself."""
