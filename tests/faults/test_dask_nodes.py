@@ -254,5 +254,7 @@ def test_a_frozen_worker_is_noticed_within_a_minute(cluster, tmp_path):
         future = ex.submit(counter.task)
         node = psutil.Process(worker_of(cluster, counter.process(1)).pid)
         with frozen(node.pid, *(process.pid for process in node.children(recursive=True))):
+            frozen_at = time.monotonic()
             counter.process(2)
+            assert time.monotonic() - frozen_at < 60
             counter.finish(future)

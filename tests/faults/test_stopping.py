@@ -153,6 +153,27 @@ def test_a_timeout_bounds_loading_but_allows_for_imports(ex, tmp_path, monkeypat
 
 
 @slow
+@pytest.mark.parametrize("way_out", ["frozen", "timeout", "cancel"])
+def test_a_process_that_stopped_while_idle_holds_up_no_large_request(way_out, monkeypatch):
+    monkeypatch.setattr(process, *(("_FROZEN_SECONDS", 1) if way_out == "frozen" else ("_LOADING_SECONDS", 0)))
+    monkeypatch.setattr(process, "_IMPORTING_SECONDS", 0)
+    monkeypatch.setattr(process, "GRACE_SECONDS", 0.1)
+    texts = [str(n).ljust(190, "x") for n in range(600)]  # They travel in the request, and are more than a pipe holds.
+    with farcall.Executor(workers=1) as ex:
+        os.kill(pid := ex.submit(os.getpid).result(), signal.SIGSTOP)
+        future = ex.options(timeout=1 if way_out == "timeout" else None).submit(max, *texts)
+        if way_out == "frozen":
+            assert future.result(20) == max(texts)
+        elif way_out == "timeout":
+            assert isinstance(future.exception(20), farcall.TaskTimeout)
+        else:
+            wait_until(future.running)
+            time.sleep(0.3)
+            farcall.cancel(future)
+        assert ex.submit(os.getpid).result(20) != pid and has_ended(pid)
+
+
+@slow
 def test_a_stopped_process_is_replaced(ex, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(process, "_FROZEN_SECONDS", 1)
     future = ex.submit(gated(tmp_path / "gate"), "done")

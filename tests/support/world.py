@@ -83,7 +83,7 @@ class InlineChild:
     def __init__(self, world, folder, env):
         self.world, self.env, self.kind, self.progress = world, env, None, [0] * 5
         self.meter, self.was_terminated = types.SimpleNamespace(peak=0), False
-        self.stacks = types.SimpleNamespace(glimpse=lambda now: "")
+        self.stacks = types.SimpleNamespace(sample=lambda now: "")
         self.runner = runner.Runner(folder, self.progress, None)
 
     def run(self, request, timeout, output, tick):

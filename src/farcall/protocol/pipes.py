@@ -2,32 +2,51 @@
 
 import os
 import struct
+from typing import Any
 
-# The numbers at the start of that file. The child shows the position of the running task, when a timed task was called,
-# the position of the last that returned, and its phase. The supervisor says in WISH what it wants of the task.
-# It sets LOOK to ask for the stack, and the thread whose id is in LOOKOUT clears that once it has written one.
-# Stacks follow the numbers: then, on a signal, and when the child crashes.
-# A watcher of the child's files says in SUSPENDED whether a signal has stopped the child, which the system then hides.
-# It says in HALTED why it has ended the child: NEEDS_PRIVILEGES, or one more than a position in `Watching.overwritten`.
-# HAS_CONSUMED says that the task had by then changed a file that it had read, so it cannot simply start again.
-ROW, CALLED_AT, RETURNED, PHASE, WISH, LOOK, LOOKOUT, SUSPENDED, HALTED, HAS_CONSUMED = range(10)
-BOARD_SIZE = 10 * 8
-NEEDS_PRIVILEGES = -1
+# The shared status is an array of floats at the start of a file that both processes map. Either reads it without asking
+# the other, so it also tells where a child was that is frozen or dead. The child's stacks follow it in that file.
+SharedStatus = Any
+STATUS_SIZE = 10 * 8
+
+# The child writes these positions of it.
+ROW = 0  # The position of the running task in its batch, or else NOT_STARTED or UNTRACKED.
+CALLED_AT = 1  # When a task with a timeout was called, by `time.monotonic`; 0 while none runs.
+RETURNED = 2  # The position of the last such task that has returned.
+PHASE = 3  # SERVING, INSTALLING or INITIALIZING.
+SAMPLER_THREAD = 6  # The system's id of the thread that writes the stack on request.
+# The supervisor writes these.
+WISH = 4  # What it wants of the task: GO_ON, SAVE_AND_MOVE or STOP.
+STACK_WANTED = 5  # The sampler clears this once it has written a stack.
+# The watcher of the child's files writes these.
+SUSPENDED = 7  # Whether a signal has stopped the child. The system hides that of a process which is traced.
+HALTED = 8  # Why it has ended the child: NEEDS_PRIVILEGES, or one more than a position in `Watching.overwritten`.
+HAS_CHANGED_INPUTS = 9  # Whether the task had by then changed a file that it had read, so that it cannot start again.
+
 NOT_STARTED, UNTRACKED = -1, -2
 SERVING, INSTALLING, INITIALIZING = range(3)
 GO_ON, SAVE_AND_MOVE, STOP = range(3)
+NEEDS_PRIVILEGES = -1
 
-# Written into the child's output when another task starts to print.
+# The child writes this into its output, with a task's position, when another task starts to print.
 ROW_MARK = "\0\1{}\2"
 
-# The stream on which a child sends log records, a line of JSON each.
+# Beside "stdout" and "stderr", output has two streams. The first has log records, as a line of JSON each.
 LOG = "log"
+# The second has the present state of the lines that a task keeps redrawing. A blank text says that there are none left.
+BARS = "bars"
 
 _LENGTH = struct.Struct("<Q")
 
 
+def framed(data: bytes) -> bytes:
+    """Return a message as it goes through a pipe: its length, and then itself."""
+    return _LENGTH.pack(len(data)) + data
+
+
 def send(fd: int, data: bytes) -> None:
-    view = memoryview(_LENGTH.pack(len(data)) + data)
+    """Write a message, and wait until the pipe has taken all of it."""
+    view = memoryview(framed(data))
     while view:
         view = view[os.write(fd, view) :]
 

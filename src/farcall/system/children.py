@@ -7,10 +7,10 @@ import sys
 from typing import Any
 
 if sys.platform == "win32":
-    from .windows.children import APART, JANITOR, LOOKOUT_SIGNAL, STACK_SIGNAL, c_library, settle_in
+    from .windows.children import APART, JANITOR, SAMPLER_SIGNAL, STACK_SIGNAL, c_library, settle_in
     from .windows.children import WindowsChild as Child
 else:
-    from .posix.children import APART, JANITOR, LOOKOUT_SIGNAL, STACK_SIGNAL, c_library, settle_in
+    from .posix.children import APART, JANITOR, SAMPLER_SIGNAL, STACK_SIGNAL, c_library, settle_in
     from .posix.children import PosixChild as Child
 
 # APART: options of `Popen` for a process that Ctrl-C and a hang-up must not reach. JANITOR: a command that removes the
@@ -18,8 +18,8 @@ else:
 __all__ = [
     "APART",
     "JANITOR",
-    "LOOKOUT_SIGNAL",
     "OWN_GROUP",
+    "SAMPLER_SIGNAL",
     "STACK_SIGNAL",
     "Child",
     "c_library",

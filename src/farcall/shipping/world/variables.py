@@ -1,13 +1,13 @@
 """Knows which environment variables the script has set, as against those it inherited or a library set for itself."""
 
-import functools
 import os
 import re
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
+from ...system.call_hooks import call_after
 from ...system.variables import belongs_to_the_job
 from .owners import MACHINERY, is_users_namespace, library_of, namespace_of
 
@@ -57,21 +57,14 @@ def is_set_by_own_code(name: str) -> bool:
 def start(own_modules: list[str]) -> None:
     """Begin to watch. `own_modules` are the user's that have been imported so far."""
     for name in "putenv", "unsetenv":
-        watched = _watched(getattr(os, name))
-        setattr(os, name, watched)
-        setattr(sys.modules[os.name], name, watched)  # Where a pickle finds it.
+        call_after(os, name, _on_change)
     _note_earlier_variables(own_modules)
 
 
-def _watched(change: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(change)
-    def watched(name: Any, *value: Any) -> None:
-        change(name, *value)
-        frame = sys._getframe(1)
-        if frame.f_globals.get("__name__") == "os":  # Otherwise `os.environ` does not change.
-            _note(os.fsdecode(name), frame)
-
-    return watched
+def _on_change(name: Any, *_: Any) -> None:
+    frame = sys._getframe(2)
+    if frame.f_globals.get("__name__") == "os":  # Otherwise `os.environ` does not change.
+        _note(os.fsdecode(name), frame)
 
 
 def _note(name: str, frame: types.FrameType | None) -> None:

@@ -19,30 +19,32 @@ _source = procfs if procfs.IS_THERE else ps
 # On the first a child writes its stack; few programs use it. The second does that without interrupting the task's own
 # system calls, and only Linux can aim it at one thread.
 STACK_SIGNAL = signal.SIGURG
-LOOKOUT_SIGNAL = signal.SIGRTMIN + 5 if hasattr(signal, "SIGRTMIN") else 0
+SAMPLER_SIGNAL = signal.SIGRTMIN + 5 if hasattr(signal, "SIGRTMIN") else 0
 JANITOR = "/bin/sh", "-c", 'read line || { sleep 0.3; rm -rf -- "$0"; }'
 APART: Mapping[str, Any] = {"start_new_session": True}
 
 
 class PosixChild:
-    """`arguments` makes Python's from the names that the child has for its pipes and for `board`."""
+    """`arguments` makes Python's from the names that the child has for its pipes and for `status`."""
 
     def __init__(
-        self, arguments: Callable[[dict[str, int]], Sequence[str]], env: Mapping[str, str], board: int
+        self, arguments: Callable[[dict[str, int]], Sequence[str]], env: Mapping[str, str], status: int
     ) -> None:
-        requests, self.requests = os.pipe()
+        requests, self._requests = os.pipe()
+        os.set_blocking(self._requests, False)
+        self._unsent = memoryview(b"")
         replies, its_replies = os.pipe()
         lifeline, own_lifeline = os.pipe()
         log, its_log = os.pipe()
-        self._ends = [self.requests, replies, own_lifeline, log]
+        self._ends = [self._requests, replies, own_lifeline, log]
         fds = {"requests": requests, "replies": its_replies, "lifeline": lifeline, "log": its_log}
         try:
             self.process = subprocess.Popen(
-                [sys.executable, *arguments({**fds, "board": board})],
+                [sys.executable, *arguments({**fds, "status": status})],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                pass_fds=[*fds.values(), board],
+                pass_fds=[*fds.values(), status],
                 env=env,
                 start_new_session=True,
             )
@@ -61,17 +63,37 @@ class PosixChild:
             self._poll.register(fd, select.POLLIN)
         self._family: list[int] = []
 
+    def send(self, data: bytes) -> None:
+        """Write to its requests without waiting, since it may be frozen. What does not fit goes out during `read`."""
+        self._unsent = memoryview(bytes(self._unsent) + data if self._unsent else data)
+        self._write()
+        if self._unsent:
+            self._poll.register(self._requests, select.POLLOUT)
+
+    def _write(self) -> None:
+        try:
+            self._unsent = self._unsent[os.write(self._requests, self._unsent) :] or memoryview(b"")
+        except BlockingIOError:
+            pass
+        except OSError:  # It has died, which its other pipes show.
+            self._unsent = memoryview(b"")
+
     def read(self, seconds: float) -> list[tuple[str, bytes]]:
         """What has come on each pipe. One that has ended gives nothing, once."""
         found = []
         for fd, _ in self._poll.poll(seconds * 1000):
+            if fd == self._requests:
+                self._write()
+                if not self._unsent:
+                    self._poll.unregister(fd)
+                continue
             if not (data := os.read(fd, 1 << 16)):
                 self._poll.unregister(fd)
             found.append((self._names[fd], data))
         return found
 
     def has_replies(self) -> bool:
-        return any(self._names[fd] == "replies" for fd, _ in self._poll.poll(0))
+        return any(self._names.get(fd) == "replies" for fd, _ in self._poll.poll(0))
 
     def descendants(self, *, exactly: bool = False) -> list[int]:
         children: dict[int, list[int]] = {}

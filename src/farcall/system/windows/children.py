@@ -1,4 +1,4 @@
-"""A supervised process on Windows: a job object holds all that it starts, and a thread waits for its replies."""
+"""A supervised process on Windows: a job object holds all that it starts, and threads wait on its pipes."""
 
 import contextlib
 import ctypes
@@ -16,7 +16,7 @@ import msvcrt  # noqa: E402
 
 from .calls import call, handle_from  # noqa: E402
 
-STACK_SIGNAL = LOOKOUT_SIGNAL = 0
+STACK_SIGNAL = SAMPLER_SIGNAL = 0
 _REMOVE = "import shutil, sys, time; sys.stdin.read() or time.sleep(1) or shutil.rmtree(sys.argv[1], True)"
 JANITOR = sys.executable, "-I", "-S", "-c", _REMOVE
 # Ctrl-C and the closing of a console do not reach it.
@@ -32,16 +32,18 @@ class WindowsChild:
     """As `PosixChild`."""
 
     def __init__(
-        self, arguments: Callable[[dict[str, int]], Sequence[str]], env: Mapping[str, str], board: int
+        self, arguments: Callable[[dict[str, int]], Sequence[str]], env: Mapping[str, str], status: int
     ) -> None:
         self._job = handle_from("CreateJobObjectW", 0, 0)
         limits = (ctypes.c_uint64 * 18)(0, 0, _KILL_ON_CLOSE | _NO_CRASH_DIALOG)
         call("SetInformationJobObject", self._job, _EXTENDED_LIMITS, limits, ctypes.sizeof(limits))
-        requests, self.requests = os.pipe()
+        requests, own_requests = os.pipe()
+        # What is yet to be written there. None closes the pipe.
+        self._unsent: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         own_replies, replies = os.pipe()
         pipes = {name: _output_pipe() for name in ("log", "stdout", "stderr")}
         self._output = {name: own for name, (own, _) in pipes.items()}
-        fds = {"requests": requests, "replies": replies, "log": pipes["log"][1], "board": board}
+        fds = {"requests": requests, "replies": replies, "log": pipes["log"][1], "status": status}
         handles = {name: msvcrt.get_osfhandle(fd) for name, fd in fds.items()}
         self._replies: queue.Queue[bytes] = queue.Queue(_MOST_UNREAD)
         self._is_closed = False
@@ -66,6 +68,10 @@ class WindowsChild:
             for fd in requests, replies, *(its for _, its in pipes.values()):
                 os.close(fd)
             threading.Thread(target=self._copy_replies, args=(own_replies,), name="farcall-pipe", daemon=True).start()
+            threading.Thread(target=self._copy_requests, args=(own_requests,), name="farcall-pipe", daemon=True).start()
+
+    def send(self, data: bytes) -> None:
+        self._unsent.put(data)
 
     def read(self, seconds: float) -> list[tuple[str, bytes]]:
         # Not in threads, where what was printed before a reply could fall behind it.
@@ -97,11 +103,18 @@ class WindowsChild:
     def close(self) -> None:
         self._is_closed = True
         output, self._output = self._output, {}
-        for fd in self.requests, *output.values():
+        self._unsent.put(None)
+        for fd in output.values():
             os.close(fd)
         call("CloseHandle", self._job)
 
     close_pipes = close
+
+    def _copy_requests(self, fd: int) -> None:
+        with contextlib.suppress(OSError), open(fd, "wb") as pipe:  # If it has died, its other pipes show that.
+            while data := self._unsent.get():
+                pipe.write(data)
+                pipe.flush()
 
     def _copy_replies(self, fd: int) -> None:
         with open(fd, "rb", buffering=0) as pipe:

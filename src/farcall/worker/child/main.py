@@ -11,30 +11,33 @@ from typing import Any
 from ...packing.hooks.on_import import when_imported
 from ...packing.residents import close_all
 from ...protocol.batches import encode_news
-from ...protocol.pipes import BOARD_SIZE, send, take_frame
+from ...protocol.pipes import STATUS_SIZE, send, take_frame
 from ...protocol.requests import Request
 from ...shipping.world import recording
+from ...system.call_hooks import call_before
 from ...system.children import STACK_SIGNAL, c_library, settle_in
-from .lookout import post_lookout
+from .process_state import ProcessState
 from .runner import Runner
+from .stack_sampler import start_stack_sampler
 from .streams import Streams, flush_files
-from .upkeep import Upkeep, call_before
 
 
 def serve(config: dict[str, Any]) -> None:
     recording.stop()
     fds = settle_in(config["pipes"])
     requests, replies = fds["requests"], fds["replies"]
-    board = memoryview(mmap.mmap(fds["board"], BOARD_SIZE)).cast("d")
-    os.lseek(fds["board"], BOARD_SIZE, os.SEEK_SET)  # On Windows, to map a file rewinds it. Stacks go after the board.
+    status = memoryview(mmap.mmap(fds["status"], STATUS_SIZE)).cast("d")
+    os.lseek(
+        fds["status"], STATUS_SIZE, os.SEEK_SET
+    )  # On Windows, to map a file rewinds it. Stacks go after the status.
     atexit.register(lambda: _finalize(runner))  # Before any task registers anything, so that it runs last.
-    runner = Runner(config["folder"], board, lambda news: send(replies, encode_news(news)))
+    runner = Runner(config["folder"], status, lambda news: send(replies, encode_news(news)))
     streams = Streams(runner.row, fds["log"])
-    upkeep = runner.upkeep = Upkeep(streams, config["own"], runner.interrupt)
+    process_state = runner.process_state = ProcessState(streams, config["own"], runner.interrupt)
     when_imported("multiprocessing", lambda: _allow_nesting(config["folder"], runner.bundles))
     threading.Thread(target=runner.keep_time, name="farcall-time-limit", daemon=True).start()
-    _show_stacks(fds["board"])
-    post_lookout(board, fds["board"])
+    _show_stacks(fds["status"])
+    start_stack_sampler(status, fds["status"])
     flush_native_output = c_library().fflush
     received = bytearray()
     pid = os.getpid()
@@ -46,7 +49,7 @@ def serve(config: dict[str, Any]) -> None:
         flush_native_output(None)
         send(replies, encode_news(outcome))
         del request, outcome
-        upkeep.collect_garbage()
+        process_state.collect_garbage()
     close_all()
 
 

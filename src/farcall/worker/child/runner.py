@@ -16,7 +16,17 @@ from typing import TYPE_CHECKING, Any
 from ...packing.randomness import copies, libraries
 from ...protocol.batches import News, Note, Outcome
 from ...protocol.cells import SCALARS, Decoder
-from ...protocol.pipes import CALLED_AT, INITIALIZING, INSTALLING, PHASE, RETURNED, ROW, SERVING, UNTRACKED
+from ...protocol.pipes import (
+    CALLED_AT,
+    INITIALIZING,
+    INSTALLING,
+    PHASE,
+    RETURNED,
+    ROW,
+    SERVING,
+    UNTRACKED,
+    SharedStatus,
+)
 from ...protocol.requests import Request
 from ...protocol.streams import DRAW_LABEL
 from ...protocol.surroundings import Preparation, Surroundings
@@ -30,9 +40,9 @@ from .collecting import Collected
 from .generator_copies import GeneratorCopies
 from .leftovers import Leftovers
 from .loading import Loader
+from .process_state import ProcessState
 from .saving import Saver
 from .seeding import Seeding
-from .upkeep import Upkeep
 
 if TYPE_CHECKING:
     import asyncio
@@ -41,16 +51,16 @@ if TYPE_CHECKING:
 
 
 class Runner:
-    """Serves one child. It shows where it is on `board`, and gives `tell` what cannot wait for the batch's end."""
+    """Serves one child. It shows where it is on `status`, and gives `tell` what cannot wait for the batch's end."""
 
-    def __init__(self, folder: str, board: Any, tell: Callable[[News], None]) -> None:
-        self._folder, self._board, self._tell = folder, board, tell
+    def __init__(self, folder: str, status: SharedStatus, tell: Callable[[News], None]) -> None:
+        self._folder, self._status, self._tell = folder, status, tell
         decoder = Decoder(lambda name: map_file(os.path.join(folder, name)))
-        self._loader, self._saver = Loader(decoder), Saver(folder, board, decoder, self.row, self._tell_in_turn)
+        self._loader, self._saver = Loader(decoder), Saver(folder, status, decoder, self.row, self._tell_in_turn)
         self._provisions = Provisions(folder, lambda text: self._tell_in_turn(Note(text)))
         self.bundles: list[str] = []
         # Set where this is a process of its own.
-        self.upkeep: Upkeep | None = None
+        self.process_state: ProcessState | None = None
         self._watch: TaskWatch | None = None
         self._is_prepared = False
         self._leftovers = Leftovers()
@@ -67,7 +77,7 @@ class Runner:
         self._loader.wrap, self._saver.with_streams = self._wrap, self._seeding.for_checkpoint
 
     def run(self, request: Request) -> Outcome:
-        self._board[ROW] = 0
+        self._status[ROW] = 0
         collected = self._current = Collected(self._folder, request)
         if self._watch and self._watch.wants_a_new_process(request):
             return collected.final(0)._replace(is_last=True)
@@ -84,7 +94,7 @@ class Runner:
             collected.add_unloaded(error)
             return collected.final(0)
         finally:
-            self._board[PHASE] = SERVING
+            self._status[PHASE] = SERVING
         if self._watch:
             self._watch.begin(request, collected.halt)
             collected.on_paths = self._watch.returned
@@ -108,7 +118,7 @@ class Runner:
             if request.tracked:
                 rows = self._tracked(rows)
             else:
-                self._board[ROW] = UNTRACKED
+                self._status[ROW] = UNTRACKED
             self._run_rows(
                 self._timed(function) if request.timed else function, rows, len(columns) == 1, collected, unloadable
             )
@@ -133,7 +143,7 @@ class Runner:
         return outcome._replace(is_last=outcome.is_last or self._tasks_left <= 0)
 
     def interrupt(self) -> None:
-        """Have the running task followed by `Upkeep.restore`."""
+        """Have the running task followed by `ProcessState.restore`."""
         if current := self._current:
             current.interrupted = True
 
@@ -156,7 +166,7 @@ class Runner:
         with self._leftovers.setting_up():
             self._prepare(request)
         self._given = request.bundles, request.surroundings
-        if not self.upkeep:
+        if not self.process_state:
             return True
         surroundings: Surroundings = pickle.loads(request.surroundings)
         revision = world.revision, surroundings.variables, surroundings.folder, surroundings.argv
@@ -167,38 +177,38 @@ class Runner:
         return not self._leftovers.are_there
 
     def _prepare(self, request: Request) -> None:
-        self._board[PHASE] = INSTALLING
-        if request.watching and self.upkeep and not self._watch:
+        self._status[PHASE] = INSTALLING
+        if request.watching and self.process_state and not self._watch:
             from .watching.watch import TaskWatch  # Most runs have no journal.
 
-            self._watch = TaskWatch(request, self._folder, self._board, self.row)
-        if self.upkeep:
+            self._watch = TaskWatch(request, self._folder, self._status, self.row)
+        if self.process_state:
             finder.around_load = self._leftovers.setting_up
         with self._watch.paused() if self._watch else contextlib.nullcontext():
             activate_all(self._provisions.take(request.bundles), self.bundles, self._folder)
-            if self.upkeep:
-                self.upkeep.enter(request.surroundings)
+            if self.process_state:
+                self.process_state.enter(request.surroundings)
         if self._watch:
             self._watch.follow(request)
         world.settle()
         if self._is_prepared:
             return
         self._is_prepared = True
-        if self.upkeep:
+        if self.process_state:
             copies.on_arrival, libraries.outside_tasks = self._copies.arrived, self._outside_tasks
         initializer, self._tasks_left = Preparation._make(request.preparation)
-        if initializer is not None and self.upkeep:
-            self._board[PHASE] = INITIALIZING
+        if initializer is not None and self.process_state:
+            self._status[PHASE] = INITIALIZING
             try:
                 with self._copies.aside():
-                    self.upkeep.initialize(lambda: self._loader.decode(initializer))
+                    self.process_state.initialize(lambda: self._loader.decode(initializer))
             except BaseException as error:
                 error.add_note("The executor's initializer raised this, so the task did not run.")
                 self._loader.failure = error
 
     def _wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """What to call in place of a task's function, which has just been loaded."""
-        if self.upkeep:
+        if self.process_state:
             self._copies.look_into_new_modules()
         if self._watch:
             return self._seeding.wrap(self._watch.wrap(function), self._watch.identity_of(function))
@@ -230,8 +240,8 @@ class Runner:
 
     def _goes_on(self, collected: Collected) -> bool:
         """After a task that may have disturbed the process, or been asked to be the last."""
-        if self.upkeep:
-            self.upkeep.restore()
+        if self.process_state:
+            self.process_state.restore()
         if collected.unexamined < len(collected.cells):
             self._examine(collected)
         collected.interrupted = collected.unexamined != sys.maxsize
@@ -249,13 +259,13 @@ class Runner:
     def _tracked(self, rows: Iterable[Any]) -> Iterator[Any]:
         for ended, row in enumerate(rows, 1):
             yield row
-            self._board[ROW] = ended
+            self._status[ROW] = ended
 
     def _run_calls(self, request: Request, collected: Collected) -> None:
         for row, call in enumerate(request.calls[: self._tasks_left]):
             if call.after and not collected.failures.keys().isdisjoint(call.after):
                 break
-            self._board[ROW] = row
+            self._status[ROW] = row
             started = time.perf_counter()
             try:
                 function, args, kwargs = self._loader.bind(call, collected.cells)
@@ -303,11 +313,11 @@ class Runner:
 
     def _timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def timed(*args: Any, **kwargs: Any) -> Any:
-            self._board[CALLED_AT] = time.monotonic()
+            self._status[CALLED_AT] = time.monotonic()
             try:
                 return self._awaited(function(*args, **kwargs))
             finally:
-                self._board[RETURNED], self._board[CALLED_AT] = self._board[ROW], 0
+                self._status[RETURNED], self._status[CALLED_AT] = self._status[ROW], 0
 
         return timed
 

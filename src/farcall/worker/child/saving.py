@@ -17,7 +17,7 @@ from ...packing.classes import keeping_known_classes
 from ...packing.parts import pack, unpack
 from ...protocol.batches import Moving, News, Saved, blob_prefix, encode
 from ...protocol.cells import Decoder
-from ...protocol.pipes import SAVE_AND_MOVE, STOP, WISH
+from ...protocol.pipes import SAVE_AND_MOVE, STOP, WISH, SharedStatus
 from ...protocol.requests import Request
 from ...system.files import read_file, size_of, slices, write_parts
 from .. import checkpoints
@@ -38,9 +38,9 @@ class Saver:
     """Serves the batches of one child. `row` gives the running task's position, and `tell` reaches the supervisor."""
 
     def __init__(
-        self, folder: str, board: Any, decoder: Decoder, row: Callable[[], int], tell: Callable[[News], None]
+        self, folder: str, status: SharedStatus, decoder: Decoder, row: Callable[[], int], tell: Callable[[News], None]
     ) -> None:
-        self._folder, self._board, self._decoder, self._row, self._tell = folder, board, decoder, row, tell
+        self._folder, self._status, self._decoder, self._row, self._tell = folder, status, decoder, row, tell
         self._pid, self._lock = os.getpid(), threading.Lock()
         # What a save last cost, by the code that asked for it.
         self._costs: weakref.WeakKeyDictionary[CodeType, float] = weakref.WeakKeyDictionary()
@@ -63,7 +63,7 @@ class Saver:
         self._handles_sigterm = False
 
     def offer(self, state: object) -> None:
-        if monotonic() >= self._due or self._board[WISH]:
+        if monotonic() >= self._due or self._status[WISH]:
             with self._lock:
                 self._consider(state, sys._getframe(2).f_code)
 
@@ -90,7 +90,7 @@ class Saver:
         if caller not in self._costs:  # Also so that a state which cannot be packed shows at once.
             parts = self._pack(state)
             self._costs[caller] = monotonic() - began + size_of(parts) / _BYTES_PER_SECOND
-        moving = self._board[WISH] == SAVE_AND_MOVE
+        moving = self._status[WISH] == SAVE_AND_MOVE
         if moving or began >= self._saved_at + self._pause(caller):
             self._save(parts or self._pack(state))
             self._saved_at = monotonic()
@@ -134,8 +134,8 @@ class Saver:
             self._handles_sigterm = True
 
     def _on_sigterm(self, number: int, _: object) -> None:
-        if os.getpid() == self._pid and self._board[WISH] != STOP:
-            self._board[WISH] = SAVE_AND_MOVE
+        if os.getpid() == self._pid and self._status[WISH] != STOP:
+            self._status[WISH] = SAVE_AND_MOVE
         else:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)

@@ -13,7 +13,7 @@ from typing import Literal
 
 from ...protocol import pipes
 from ...protocol.batches import Fault, Moving, News, Outcome, decode_news
-from ...protocol.pipes import BOARD_SIZE, CALLED_AT, NOT_STARTED, RETURNED, ROW, WISH, send, take_frame
+from ...protocol.pipes import CALLED_AT, NOT_STARTED, RETURNED, ROW, STATUS_SIZE, WISH, framed, take_frame
 from ...system.children import Child, ending
 from ...system.disk import nameless_file
 from ...system.processes import at_fork, variable_name
@@ -60,22 +60,22 @@ class Process:
         self._received = bytearray()
         self._cancelled = self._hung_up = False
         self._grace = GRACE_SECONDS
-        self._board_file = nameless_file(folder)
+        self._status_file = nameless_file(folder)
         path = [entry or os.getcwd() for entry in sys.path if isinstance(entry, str)]
         config = {"home": _HOME, "path": path, "folder": folder, "own": [*map(variable_name, env), *_TASK_VARIABLES]}
         try:
-            self._board_file.write(bytes(BOARD_SIZE))  # The child's stacks follow, at the offset that both share.
-            self._board = memoryview(mmap.mmap(self._board_file.fileno(), BOARD_SIZE)).cast("d")
+            self._status_file.write(bytes(STATUS_SIZE))  # The child's stacks follow, at the offset that both share.
+            self._status = memoryview(mmap.mmap(self._status_file.fileno(), STATUS_SIZE)).cast("d")
             self._child = Child(
                 lambda pipes: [*_FLAGS, "-c", _BOOT, json.dumps({**config, "pipes": pipes})],
                 {**os.environ, **{variable_name(name): value for name, value in env.items()}, **_TASK_VARIABLES},
-                self._board_file.fileno(),
+                self._status_file.fileno(),
             )
         except BaseException:
-            self._board_file.close()
+            self._status_file.close()
             raise
         self._process, self.pid = self._child.process, self._child.process.pid
-        self.meter, self.stacks = Meter(self._child), Stacks(self._child, self._board, self._board_file)
+        self.meter, self.stacks = Meter(self._child), Stacks(self._child, self._status, self._status_file)
         _open.add(self)
 
     @property
@@ -85,7 +85,7 @@ class Process:
     @property
     def row(self) -> int:
         """As in `Fault`."""
-        return int(self._board[ROW])
+        return int(self._status[ROW])
 
     def alive(self) -> bool:
         return self._process.poll() is None and not (self._cancelled or self._hung_up)
@@ -94,13 +94,12 @@ class Process:
         self, request: bytes, timeout: float | None, output: Output, tick: Callable[[News | None], None]
     ) -> Outcome | Fault:
         """Run one batch. `tick` is called now and then, and with all that the child says before the end."""
-        board, meter = self._board, self.meter
-        board[ROW] = board[RETURNED] = NOT_STARTED
-        board[CALLED_AT] = board[WISH] = 0
+        status, meter = self._status, self.meter
+        status[ROW] = status[RETURNED] = NOT_STARTED
+        status[CALLED_AT] = status[WISH] = 0
         meter.begin(time.monotonic())
         self.stacks.begin()
-        with contextlib.suppress(OSError):  # It has died, which shows below.
-            send(self._child.requests, request)
+        self._child.send(framed(request))
         self._step: list[float] = []
         while True:
             if not self._read(output, _POLL_SECONDS):
@@ -119,7 +118,7 @@ class Process:
             if not self.alive() and not self._child.has_replies():
                 return self._death(output)
             tick(None)
-            meter.look(now := time.monotonic(), is_suspended=bool(board[pipes.SUSPENDED]))
+            meter.look(now := time.monotonic(), is_suspended=bool(status[pipes.SUSPENDED]))
             if meter.stopped_for > _FROZEN_SECONDS:
                 text = f"its process stood still for {_FROZEN_SECONDS} s after a stop signal"
                 return self._end(Fault("frozen", self.row, text), output, grace=0)
@@ -128,15 +127,14 @@ class Process:
 
     def ask_to_move(self) -> None:
         """A task that has checkpoints saves at the next, and `run` then ends."""
-        self._board[WISH] = pipes.SAVE_AND_MOVE
+        self._status[WISH] = pipes.SAVE_AND_MOVE
 
     def cancel(self, grace: float = GRACE_SECONDS) -> None:
         """Make `run` stop the child. Safe from any thread."""
         self._grace, self._cancelled = grace, True
 
     def ask_to_stop(self) -> None:
-        with contextlib.suppress(OSError):
-            send(self._child.requests, b"")
+        self._child.send(framed(b""))
 
     def close(self, output: Output | None = None) -> None:
         """End the child and all that it started. With `output`, it first gets time to close what it holds."""
@@ -149,7 +147,7 @@ class Process:
         self._child.kill()
         _open.discard(self)
         self._child.close()
-        self._board_file.close()
+        self._status_file.close()
 
     def _read(self, output: Output, seconds: float) -> bool:
         arrived = self._child.read(seconds)
@@ -171,7 +169,7 @@ class Process:
                 break
 
     def _overrun(self, timeout: float, now: float) -> Fault | None:
-        row, called_at, returned, phase = step = list(self._board[:WISH])
+        row, called_at, returned, phase = step = list(self._status[:WISH])
         if step != self._step:
             self._step, self._step_began, self._importing_at = step, now, now
         if phase == pipes.INSTALLING or now < (called_at or self._importing_at + _LOADING_SECONDS) + timeout:
@@ -195,23 +193,23 @@ class Process:
     def _death(self, output: Output) -> Fault:
         self._child.kill()
         self._drain(output)
-        row, status = self.row, self._process.returncode
-        if reason := int(self._board[pipes.HALTED]):
-            has_changed = bool(self._board[pipes.HAS_CONSUMED])
+        row, code = self.row, self._process.returncode
+        if reason := int(self._status[pipes.HALTED]):
+            has_changed = bool(self._status[pipes.HAS_CHANGED_INPUTS])
             return Fault("halted", row, "its watcher halted it", reason=reason, has_changed_inputs=has_changed)
-        text, killer = f"its process {ending(status)}", max(0, -status)
+        text, killer = f"its process {ending(code)}", max(0, -code)
         if killer == _SIGKILL:
             if self.meter.memory_ran_out():
                 return Fault("memory", row, "the kernel killed its process because memory ran out", signal=killer)
             text += " (often a sign that memory ran out)"
-        if row == NOT_STARTED and status > 0:
+        if row == NOT_STARTED and code > 0:
             return Fault("broken", row, text, stderr=output.last_stderr())
         kind: Literal["killed", "crash"] = "killed" if killer in (_SIGKILL, signal.SIGTERM) else "crash"
         return Fault(kind, row, text, self.stacks.take(), killer, output.last_stderr())
 
     def _end(self, fault: Fault, output: Output, grace: float) -> Fault:
         """A task that handles SIGTERM gets `grace` seconds to end by itself."""
-        self._board[WISH] = pipes.STOP
+        self._status[WISH] = pipes.STOP
         deadline = time.monotonic() + (grace if grace and self._child.terminate() else 0)
         while time.monotonic() < deadline and self._process.poll() is None and not self._has_answered():
             self._read(output, 0.01)
@@ -232,7 +230,7 @@ def _let_go_after_fork() -> None:
     for process in _open:
         with contextlib.suppress(OSError):
             process._child.close_pipes()
-            process._board_file.close()
+            process._status_file.close()
     _open.clear()
 
 

@@ -52,7 +52,7 @@ class Reporter:
         if (row := max(0, self._process.row)) != self._row:
             self._row, self._row_began = row, now
         is_long = now > self._began + _SECONDS_UNWATCHED
-        stack = self._process.stacks.glimpse(now) if self._watched and is_long else ""
+        stack = self._process.stacks.sample(now) if self._watched and is_long else ""
         part = self._next_part(now)
         has_output = now > self._reported_at + _OUTPUT_SECONDS and self.output.has_lines()
         has_grown = self._process.meter.peak > 1.25 * self._told_peak + _WORTH_TELLING

@@ -4,10 +4,10 @@ import itertools
 import math
 import re
 import time
-from typing import IO, Any
+from typing import IO
 
-from ...protocol.pipes import BOARD_SIZE, LOOK, LOOKOUT
-from ...system.children import LOOKOUT_SIGNAL, STACK_SIGNAL, Child
+from ...protocol.pipes import SAMPLER_THREAD, STACK_WANTED, STATUS_SIZE, SharedStatus
+from ...system.children import SAMPLER_SIGNAL, STACK_SIGNAL, Child
 
 _FRAME = re.compile(r'^  File "(.*)", line (\S+) in (.*)$', re.MULTILINE)
 _OWN_FILE = re.compile(r"farcall[/\\]worker[/\\]child[/\\]")
@@ -17,29 +17,29 @@ _SECONDS_TO_ANSWER = 2.0
 
 
 class Stacks:
-    """The child writes them to `file`, after the numbers of `board`, at the offset that both share."""
+    """The child writes them to `file`, after the numbers of `status`, at the offset that both share."""
 
-    def __init__(self, child: Child, board: Any, file: IO[bytes]) -> None:
-        self._child, self._board, self._file = child, board, file
+    def __init__(self, child: Child, status: SharedStatus, file: IO[bytes]) -> None:
+        self._child, self._status, self._file = child, status, file
         self._latest, self._is_asking = "", False
         self._next_step_at = 0.0
 
     def begin(self) -> None:
         """Before a batch."""
         if self._next_step_at:
-            self._board[LOOK] = 0
+            self._status[STACK_WANTED] = 0
             self.take()
             self._latest, self._is_asking, self._next_step_at = "", False, 0
 
-    def glimpse(self, now: float) -> str:
+    def sample(self, now: float) -> str:
         """Where the task was a moment ago. It does not wait, so it is called again and again."""
-        if self._is_asking and not self._board[LOOK]:
+        if self._is_asking and not self._status[STACK_WANTED]:
             self._latest, self._is_asking, self._next_step_at = self.take(), False, now + _SECONDS_BETWEEN_GLIMPSES
         elif now >= self._next_step_at and not self._is_asking:
-            self._board[LOOK], self._is_asking, self._next_step_at = 1, True, now + _SECONDS_TO_ANSWER
-        elif now >= self._next_step_at and (lookout := int(self._board[LOOKOUT])):
+            self._status[STACK_WANTED], self._is_asking, self._next_step_at = 1, True, now + _SECONDS_TO_ANSWER
+        elif now >= self._next_step_at and (lookout := int(self._status[SAMPLER_THREAD])):
             # Once is enough: the task stays there until the lookout answers.
-            self._latest, self._next_step_at = self._ask(lookout, LOOKOUT_SIGNAL), math.inf
+            self._latest, self._next_step_at = self._ask(lookout, SAMPLER_SIGNAL), math.inf
         return self._latest
 
     def interrupt(self) -> str:
@@ -48,18 +48,18 @@ class Stacks:
 
     def take(self) -> str:
         """The latest that was written."""
-        size = self._file.tell() - BOARD_SIZE
-        self._file.seek(BOARD_SIZE)
+        size = self._file.tell() - STATUS_SIZE
+        self._file.seek(STATUS_SIZE)
         written = self._file.read(size)
-        self._file.seek(BOARD_SIZE)
+        self._file.seek(STATUS_SIZE)
         return _tidy(written.decode(errors="replace"))
 
     def _ask(self, thread: int, signal: int) -> str:
         self.take()
         if not self._child.signal_thread(thread, signal):
-            self._board[LOOK] = 1  # The lookout answers, unless native code holds the interpreter.
-        sizes = [BOARD_SIZE]
-        while len(sizes) < 100 and not BOARD_SIZE < sizes[-1] == sizes[-2]:
+            self._status[STACK_WANTED] = 1  # The lookout answers, unless native code holds the interpreter.
+        sizes = [STATUS_SIZE]
+        while len(sizes) < 100 and not STATUS_SIZE < sizes[-1] == sizes[-2]:
             time.sleep(0.01)
             sizes.append(self._file.tell())
         return self.take()

@@ -13,7 +13,7 @@ import urllib.parse
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ....protocol.pipes import HALTED, HAS_CONSUMED
+from ....protocol.pipes import HALTED, HAS_CHANGED_INPUTS, SharedStatus
 from .commands import note_command
 from .labels import PAUSED
 from .opening import access_by_flags, access_by_mode
@@ -23,11 +23,11 @@ from .views import FileView
 
 
 class PythonView(FileView):
-    """`reason` says why there is no better view. `board` is shared with the supervisor."""
+    """`reason` says why there is no better view. `status` is shared with the supervisor."""
 
-    def __init__(self, scope: Scope, reason: str, board: Any) -> None:
+    def __init__(self, scope: Scope, reason: str, status: SharedStatus) -> None:
         super().__init__()
-        self.blindness, self._board = reason, board
+        self.blindness, self._status = reason, status
         self._trail, self._lock, self._pid = Trail(scope, self.announce, self._halt), threading.RLock(), os.getpid()
         handlers: dict[str, Callable[..., object]] = {
             "open": lambda path, mode, flags: self._note(
@@ -72,7 +72,7 @@ class PythonView(FileView):
             return self._trail.take(is_final)
 
     def _halt(self, position: int) -> None:
-        self._board[HAS_CONSUMED], self._board[HALTED] = self._trail.has_consumed(), position + 1
+        self._status[HAS_CHANGED_INPUTS], self._status[HALTED] = self._trail.has_changed_inputs(), position + 1
         os._exit(1)
 
     def _handle(self, handler: Callable[..., object], *arguments: Any) -> None:

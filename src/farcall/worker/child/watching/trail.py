@@ -175,7 +175,7 @@ class Trail:
     def note_working_folder(self) -> None:
         self._uses_working_folder = True
 
-    def has_consumed(self) -> bool:
+    def has_changed_inputs(self) -> bool:
         """Return whether the task has changed or removed a file after reading it."""
         for path, access in self._accesses.items():
             first, vouched = self._found[path]

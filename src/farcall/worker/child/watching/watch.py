@@ -14,6 +14,7 @@ from typing import Any
 
 from ....protocol.cells import SCALARS, is_atom
 from ....protocol.facts import KINDS_OF_OUTPUT, KINDS_OF_PATH, BatchUsage, Fact, Kind, Use, Watching
+from ....protocol.pipes import SharedStatus
 from ....protocol.requests import Request
 from ....system.file_states import State, file_system_in_view
 from .account import Account, Accountant, Finding, presence
@@ -33,12 +34,12 @@ from .views import BLIND
 class TaskWatch:
     """There is one in each child of a run with a journal. `row` gives the position of the running task."""
 
-    def __init__(self, request: Request, scratch: str, board: Any, row: Callable[[], int]) -> None:
+    def __init__(self, request: Request, scratch: str, status: SharedStatus, row: Callable[[], int]) -> None:
         self._row, self._pid, self._lock = row, os.getpid(), threading.RLock()
         self._watching = Watching.decode(request.watching)
         self._distant = None if self._watching.file_system == file_system_in_view() else DistantClient()
         scope = Scope(scratch)
-        self._view = open_view(self._watching.view, scope, board)
+        self._view = open_view(self._watching.view, scope, status)
         self._accountant = Accountant(scope)
         self._environment = Environment(self._view.announce)
         self._log, self._naming, self._fresh_starts = ProcessLog(), Naming(), FreshStarts()

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from .....protocol.pipes import SharedStatus
 from ..scope import Scope
 from ..trail import Accesses
 from ..views import FileView
@@ -21,14 +22,14 @@ from .watcher import Watcher, read_message, write_message
 class KernelView(FileView):
     """It raises `OSError` if the system does not allow it. Make it before any of the user's code has run."""
 
-    def __init__(self, scope: Scope, board: Any) -> None:
+    def __init__(self, scope: Scope, status: SharedStatus) -> None:
         super().__init__()
         # To try would also stop a task of another run that has started this one.
-        with open("/proc/self/status", "rb") as status:
-            if b"\nTracerPid:\t0\n" not in status.read():
+        with open("/proc/self/status", "rb") as file:
+            if b"\nTracerPid:\t0\n" not in file.read():
                 raise OSError("its worker is traced already")
         self._mailbox = kernel.memory_file()
-        watcher = Watcher(self, scope, board, self._mailbox)
+        watcher = Watcher(self, scope, status, self._mailbox)
         ours, theirs = socket.socketpair()
         with ours:
             with theirs:

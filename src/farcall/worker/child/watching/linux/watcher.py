@@ -7,7 +7,7 @@ import signal
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from .....protocol.pipes import HALTED, HAS_CONSUMED, NEEDS_PRIVILEGES, SUSPENDED
+from .....protocol.pipes import HALTED, HAS_CHANGED_INPUTS, NEEDS_PRIVILEGES, SUSPENDED, SharedStatus
 from ..scope import Scope
 from ..trail import Trail
 from ..views import FileView
@@ -24,8 +24,8 @@ class Watcher:
     The child writes each question into the file `mailbox` and rings the bell, and then finds the answer there.
     """
 
-    def __init__(self, view: FileView, scope: Scope, board: Any, mailbox: int) -> None:
-        self._view, self._board, self._mailbox, self._child = view, board, mailbox, os.getpid()
+    def __init__(self, view: FileView, scope: Scope, status: SharedStatus, mailbox: int) -> None:
+        self._view, self._status, self._mailbox, self._child = view, status, mailbox, os.getpid()
         self._trail = Trail(scope, view.announce, lambda position: self._halt(position + 1))
         self.calls = Calls(self._trail, view.labels, self._child, self._answer, lambda: self._halt(NEEDS_PRIVILEGES))
         self._threads: dict[int, TracedThread] = {}
@@ -45,11 +45,11 @@ class Watcher:
         values, arguments = registers.values, operator.itemgetter(*machine.argument_registers)
         while True:
             try:
-                thread, status = os.waitpid(-1, kernel.WAIT_FOR_THREADS)
+                thread, code = os.waitpid(-1, kernel.WAIT_FOR_THREADS)
             except ChildProcessError:
                 return
-            if status >> 16 != kernel.EVENT_SECCOMP:
-                self._on_other_event(thread, status)
+            if code >> 16 != kernel.EVENT_SECCOMP:
+                self._on_other_event(thread, code)
                 continue
             # A filter of the task's own may stop at other calls.
             if registers.read(thread) and (handle := handlers.get(values[machine.number_register])):
@@ -61,9 +61,9 @@ class Watcher:
                     self._trail.note_blindness(f"one of its programs could not be looked into ({error})")
             kernel.resume(thread)
 
-    def _on_other_event(self, thread: int, status: int) -> None:
-        event, number = status >> 16, os.WSTOPSIG(status)
-        if not os.WIFSTOPPED(status):
+    def _on_other_event(self, thread: int, code: int) -> None:
+        event, number = code >> 16, os.WSTOPSIG(code)
+        if not os.WIFSTOPPED(code):
             self._forget(thread)
             return
         if event == kernel.EVENT_EXEC:
@@ -72,7 +72,7 @@ class Watcher:
                 self._forget(gone)
         is_suspended = event == kernel.EVENT_STOP and number in _STOP_SIGNALS
         if thread == self._child and event == kernel.EVENT_STOP:
-            self._board[SUSPENDED] = is_suspended
+            self._status[SUSPENDED] = is_suspended
         if is_suspended:
             kernel.leave_suspended(thread)
         else:
@@ -89,7 +89,7 @@ class Watcher:
 
     def _halt(self, reason: int) -> NoReturn:
         """Tell the supervisor why, and end. The kernel then kills all that was traced."""
-        self._board[HAS_CONSUMED], self._board[HALTED] = self._trail.has_consumed(), reason
+        self._status[HAS_CHANGED_INPUTS], self._status[HALTED] = self._trail.has_changed_inputs(), reason
         os._exit(0)
 
     def _answer(self) -> None:

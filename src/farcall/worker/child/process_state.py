@@ -7,12 +7,12 @@ import os
 import pickle
 import sys
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
 
 from ...packing.hooks.on_import import when_imported
 from ...protocol.surroundings import Surroundings
 from ...shipping.world import reenacting
 from ...shipping.world.applying import world
+from ...system.call_hooks import call_before
 from ...system.processes import at_fork, own_memory
 from . import logs
 from .initializing import LoadInitializer, run_initializer
@@ -22,7 +22,7 @@ from .streams import Streams
 _GROWTH = 16 << 20
 
 
-class Upkeep:
+class ProcessState:
     """`own` names the variables that the supervisor has set. `disturbed` is called when a task changes something."""
 
     def __init__(self, streams: Streams, own: Collection[str], disturbed: Callable[[], object]) -> None:
@@ -126,21 +126,6 @@ class Upkeep:
 
     def _mark(self, *_: object, **__: object) -> None:
         self.streams.mark()
-
-
-def call_before(owner: object, name: str, notice: Callable[..., object]) -> None:
-    """Not an audit hook, which would slow every call of `id`."""
-    if not (original := getattr(owner, name, None)):  # Not every system has it.
-        return
-
-    @functools.wraps(original)
-    def noticed(*args: Any, **keywords: Any) -> Any:
-        notice(*args, **keywords)
-        return original(*args, **keywords)
-
-    setattr(owner, name, noticed)
-    if owner is os:
-        setattr(sys.modules[os.name], name, noticed)  # Where a pickle finds it.
 
 
 def _set_authkey(key: bytes) -> None:

@@ -1,0 +1,51 @@
+"""Lets parts of farcall hear of calls to a function of the standard library, such as `os.putenv`.
+
+An audit hook would do that too, but it slows every audited event, and one of those is each call of `id`. So the
+function is replaced by a wrapper. There is only one wrapper for a function, however many parts listen.
+"""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+# A listener gets the call's arguments. The frame of the caller is two above its own.
+Listener = Callable[..., object]
+
+
+class _Listeners(NamedTuple):
+    before: list[Listener]
+    after: list[Listener]
+
+
+def call_before(owner: object, name: str, listener: Listener) -> None:
+    """Call `listener` before each call of a module's or class's function. Do nothing if this system lacks that."""
+    _listeners_of(owner, name).before.append(listener)
+
+
+def call_after(owner: object, name: str, listener: Listener) -> None:
+    """Call `listener` after each call of that function that did not raise."""
+    _listeners_of(owner, name).after.append(listener)
+
+
+@functools.cache
+def _listeners_of(owner: object, name: str) -> _Listeners:
+    listeners = _Listeners([], [])
+    if not hasattr(owner, name):
+        return listeners
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **keywords: Any) -> Any:
+        for listener in listeners.before:
+            listener(*args, **keywords)
+        value = original(*args, **keywords)
+        for listener in listeners.after:
+            listener(*args, **keywords)
+        return value
+
+    setattr(owner, name, wrapper)
+    if owner is os:
+        setattr(sys.modules[os.name], name, wrapper)  # A pickle of the function looks for it in `posix` or `nt`.
+    return listeners
