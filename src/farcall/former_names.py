@@ -1,4 +1,8 @@
-"""Public objects that have moved. Payloads and journal keys name their old modules, so those names stay."""
+"""Keeps the old modules of public objects that have moved, because stored payloads and journal keys name them.
+
+A pickle refers to a class or function by its module, so that module must stay importable for as long as the pickle may
+be loaded. A key hashes the same name, so keys go on using the old one.
+"""
 
 import importlib
 import sys
@@ -10,7 +14,6 @@ _NEW_HOMES = {
     "farcall.running.executor": "farcall.api.executor",
     "farcall.running.waiting": "farcall.api.waiting",
     "farcall.storage.reading": "farcall.journal.reading",
-    "farcall.storage.schema": "farcall.journal.schema",
     "farcall.worker.host": "farcall.worker.supervisor.host",
 }
 _FORMER_PACKAGES = ("farcall.running", "farcall.storage")
@@ -20,6 +23,8 @@ NAME_IN_KEYS = {new: old for old, new in _NEW_HOMES.items()}
 
 
 class _FormerModules:
+    """An import hook that makes each former module on demand, from the members of its new home."""
+
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         if name in _NEW_HOMES or name in _FORMER_PACKAGES:
             return ModuleSpec(name, self, is_package=name in _FORMER_PACKAGES)  # type: ignore[arg-type]

@@ -8,6 +8,7 @@ import random
 import pytest
 
 from farcall.packing.inspection.disjoint import are_disjoint
+from farcall.packing.inspection.traversal import traverse
 
 Pair = collections.namedtuple("Pair", "a b")
 Colour = enum.Enum("Colour", "RED")
@@ -88,3 +89,18 @@ def test_arrays():
     assert are_disjoint([(array, scalar), (array.copy(), scalar)])
     assert not are_disjoint([[array], Row(array)])
     assert not are_disjoint([numpy.array([None]), 1])
+
+
+def test_a_traversal_expands_each_object_once_and_goes_to_any_depth():
+    shared = []
+    top = chain = [shared, shared, 1, "text"]
+    for _ in range(5000):
+        chain.append(chain := [top])
+    expanded = []
+
+    def expand(level):
+        expanded.extend(map(id, level))
+        return [item for items in level for item in items]
+
+    assert list(traverse([top, top], expand)) == expanded
+    assert len(set(expanded)) == len(expanded) == 5002

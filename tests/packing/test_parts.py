@@ -14,7 +14,7 @@ import pytest
 
 import farcall
 from farcall.packing import context
-from farcall.packing.inspection.imports import imported_by
+from farcall.packing.inspection.imports import computes_an_import, imported_by, imports_by_computed_name
 from farcall.packing.parts import LARGE_BUFFER, pack, unpack
 
 
@@ -119,3 +119,19 @@ def test_a_number_check_names_the_number(monkeypatch):
                 send(list(range(30)))
     finally:
         context.number_checks.remove(refuse_seven)
+
+
+@pytest.mark.parametrize(
+    ("call", "is_computed"),
+    [
+        ("import_module('models')", False),
+        ("import_module('.models', 'lab')", False),
+        ("import_module(name)", True),
+        ("import_module('model_' + name)", True),
+        ("import_module(f'model_{name}')", True),
+        ("import_module('.models', name)", True),
+    ],
+)
+def test_a_name_that_only_starts_with_a_literal_is_computed(call, is_computed):
+    code = compile(f"lambda name: {call}", "", "eval")
+    assert computes_an_import(code) == imports_by_computed_name(code) == is_computed

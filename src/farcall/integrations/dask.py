@@ -1,4 +1,7 @@
-"""Per-stage resources for existing Dask graphs."""
+"""Computes an existing Dask graph with other resources for each of its stages.
+
+The graph runs on the user's own client, as Dask's tasks. This module only annotates its layers.
+"""
 
 import inspect
 import uuid

@@ -38,6 +38,8 @@ def install(client: Any = None) -> None:
 
 
 class _InheritedHooks:
+    """An entry in multiprocessing's settings, whose unpickling calls `install()` in each new child process."""
+
     def __reduce__(self) -> tuple[Any, ...]:
         return inherit_hooks, ()
 
@@ -54,7 +56,7 @@ def _hook_dask() -> None:
 
 
 def before_loading(value: object) -> CallOnArrival:
-    """Arrives as `value`, having first given the receiving process this farcall and its hooks."""
+    """Wrap `value` so that it arrives as itself, having first given the receiver this farcall and its hooks."""
     from ..shipping.runtime import installer
 
     hooks = CallOnArrival(exec, f"import {__name__} as module; module.install()", {})
@@ -62,7 +64,10 @@ def before_loading(value: object) -> CallOnArrival:
 
 
 def _hook_ray_exports(module_name: str) -> None:
-    """A Ray worker loads a task's function, or an actor's class, before anything else of the user's."""
+    """Have each function and class that Ray exports bring the hooks along.
+
+    A Ray worker loads a task's function, or an actor's class, before anything else of the user's.
+    """
     module: Any = sys.modules[module_name]
     unhooked = module.pickle_dumps
 

@@ -1,4 +1,6 @@
-"""`install()` on a Dask cluster, scheduler included: it unpickles each graph and pickles the tasks."""
+"""Carries `install()` to a Dask cluster. The scheduler needs it too, since it unpickles each graph and pickles the
+tasks.
+"""
 
 import asyncio
 import functools

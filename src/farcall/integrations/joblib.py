@@ -1,4 +1,8 @@
-"""Importing this module gives joblib a back end called "farcall"."""
+"""Gives joblib a back end called "farcall", as soon as this module is imported.
+
+joblib groups a `Parallel`'s calls into batches and hands them to the back end. Each batch becomes one task of an
+executor, or one task for each call where a journal or a seed must know the calls apart.
+"""
 
 import functools
 import operator
@@ -53,7 +57,10 @@ class _SharedExecutor:
             return self._executor
 
     def give_back(self, *, abandoned: bool = False) -> None:
-        """Abandoned work may run for hours, so then the workers go, as they do with joblib's own pool."""
+        """End a use of the executor.
+
+        Abandoned work may run for hours, so then the workers go, as in joblib's own pool.
+        """
         with self._lock:
             self._users -= 1
             if abandoned and self._executor and not self._users:
@@ -120,7 +127,10 @@ class _Call:
         return len(self._sent) < self._n_jobs * batch.tasks and 0 < _slots(self._executor) <= self._n_jobs
 
     def _divide(self, calls: Any, callback: Callback) -> None:
-        """joblib sizes batches by the clock. A journal, and a seed's streams, need each call by itself."""
+        """Queue a batch, as one task or as several.
+
+        joblib sizes batches by the clock. A journal, and a seed's streams, need each call by itself.
+        """
         tasks = [calls]
         if (
             len(calls) > 1
@@ -132,7 +142,7 @@ class _Call:
         self._waiting += ((batch, number, task) for number, task in enumerate(tasks))
 
     def _is_recorded_whole(self, calls: Any) -> bool:
-        """As batches are in a journal of format 1."""
+        """Return whether a journal of format 1, which recorded whole batches, has a result for this one."""
         run = self._executor._run
         if not (former := run.packer.keyer and run.packer.keyer.former):
             return False
@@ -166,6 +176,8 @@ def _slots(executor: Submitter) -> int:
 
 
 class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
+    """The back end that joblib talks to. It borrows an executor for each call of a `Parallel`."""
+
     default_n_jobs = -1
     supports_retrieve_callback = supports_inner_max_num_threads = True
 
@@ -185,7 +197,7 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
             _shared.give_back(abandoned=abandoned)
 
     def _is_nested(self) -> bool:
-        """Within a task, a pool for each worker would swamp the machine."""
+        """Return whether this runs within a task, where a pool for each worker would swamp the machine."""
         return not self._given and _TASK_PROCESS_MODULE in sys.modules
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:

@@ -1,4 +1,8 @@
-"""The parts of an object that bear on its behaviour, as a fingerprint counts them."""
+"""Lists the parts of an object that bear on its behaviour, as a fingerprint counts them.
+
+There is a function for each kind of object. Each leaves out caches, line numbers and random tokens, which a pickle
+would hold. The order of the parts is part of the journal's format.
+"""
 
 import abc
 import enum
@@ -28,7 +32,7 @@ def of_function(
     function: types.FunctionType,
     used_part: Callable[[types.FunctionType, str, Any], Any] = lambda function, name, value: value,
 ) -> list[Any]:
-    """`used_part` gives what counts of one of the function's globals."""
+    """Return the parts of a function that travels by value. `used_part` gives what counts of one of its globals."""
     if function.__code__ is nature.DISPATCHER_CODE:  # Its closure holds a cache.
         return [dict(vars(function)["registry"]), function.__qualname__]
     if annotations.is_annotator(function):
@@ -67,6 +71,7 @@ def of_cell(cell: types.CellType) -> list[Any]:
 
 
 def of_class(cls: type, settle: Callable[[dict[str, Any]], dict[str, Any]]) -> list[Any]:
+    """Return the parts of a class that travels by value. `settle` takes libraries' caches out of its members."""
     members = {name: value for name, value in sorted(vars(cls).items()) if name not in _NOT_BEHAVIOUR}
     members = annotations.settled(cls, members)
     if not members.get("__annotations__"):  # Merely reading it creates it.
@@ -122,6 +127,7 @@ def reduced(obj: Any, *, use_rule: bool = True) -> Any:
 
 
 def of_recipe(obj: Any, recipe: tuple[Any, ...]) -> list[Any]:
+    """Return the parts of a reduce tuple, with sets out of hash order and without farcall's own random tokens."""
     padded: tuple[Any, ...] = (*recipe, None, None, None, None)
     rebuild, arguments, state, items, pairs, set_state = padded[:6]
     # These list their members in hash order. A subclass with its own recipe may mean the order.

@@ -1,4 +1,4 @@
-"""What a code object does, apart from where its source stands."""
+"""Makes a digest of what a code object does. Its file and line numbers are left out, so moving code reruns nothing."""
 
 import dis
 import functools
@@ -6,12 +6,6 @@ import hashlib
 import marshal
 import types
 from typing import Any
-
-from ..packing.inspection.imports import IMPORTERS
-from ..packing.inspection.nature import nested_code
-
-_FILLERS = frozenset({"EXTENDED_ARG", "PUSH_NULL", "NOP"})
-_AFTER_WHOLE_ARGUMENT = frozenset({"PRECALL", "CALL", "KW_NAMES", "LOAD_CONST"})
 
 
 @functools.lru_cache(maxsize=4096)
@@ -39,16 +33,3 @@ def _constant(value: Any) -> Any:
     if isinstance(value, slice):  # A constant from Python 3.14.
         return ["slice", _constant((value.start, value.stop, value.step))]
     return tuple(map(_constant, value)) if isinstance(value, tuple) else value
-
-
-@functools.lru_cache(maxsize=4096)
-def computes_an_import(code: types.CodeType) -> bool:
-    """Whether `code` may import a module whose name it does not spell out."""
-    for part in nested_code(code):
-        steps = [step for step in dis.get_instructions(part) if step.opname not in _FILLERS]
-        for step, name, after in zip(steps, steps[1:], [*steps[2:], steps[-1]], strict=False):
-            is_load = step.opname.startswith("LOAD_") and step.opname != "LOAD_CONST"
-            is_literal = name.opname == "LOAD_CONST" and after.opname in _AFTER_WHOLE_ARGUMENT
-            if is_load and step.argval in IMPORTERS and not is_literal:
-                return True
-    return False

@@ -1,4 +1,8 @@
-"""The keys by which the journal knows calls again, made in the thread that submits them."""
+"""Makes the keys by which the journal knows calls again, in the thread that submits them.
+
+A key covers the function, its arguments, the user's modules that they can reach, and the script's changes to those.
+Files and variables are not in it: workers observe those, and `journal/files/` judges them.
+"""
 
 import inspect
 import logging
@@ -29,7 +33,10 @@ def digest(*parts: object) -> bytes:
 
 
 class CallKeys:
-    """What has no stable fingerprint gets a random one, which no later run can match."""
+    """Makes the keys of one run's functions, arguments and rows. Any thread may use it.
+
+    What has no stable fingerprint gets a random one, which no later run can match, and a warning once for each name.
+    """
 
     _dialect_class, _code_class = Dialect, CodeDigests
     # Keeps these keys apart from those of earlier formats, whose results were recorded with less about their files.
@@ -49,6 +56,7 @@ class CallKeys:
         self.use_code_of(collector)
 
     def use_code_of(self, collector: Collector) -> None:
+        """Take the user's modules from this collector from now on, as after a reload."""
         code = self.code = self._code_class(collector, self._dialect.project)
         self._fingerprinter = Fingerprinter(self._of_module, self._dialect, self._of_changes)
         self._files = code.of_listed_files()
@@ -101,18 +109,19 @@ class CallKeys:
         return self._files
 
     def of_function(self, fn: Callable[..., Any], name: str, setting: bytes) -> bytes:
-        """`setting` stands for the initializer and the variables, if there are any."""
+        """Return a function's key. `setting` stands for the initializer and the variables, if there are any."""
         return self._with_arguments_of(fn, self._of_function_with_code(fn, name, setting))
 
     def _of_function_with_code(self, fn: Callable[..., Any], name: str, setting: bytes) -> bytes:
         return digest(self.of(fn, name), self._of_listed_files(name), *([setting] if setting else []), *self._format)
 
     def of_atoms(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> str | bytes:
+        """Return the key of arguments that are all numbers, text and the like. Their repr serves, and is cheapest."""
         text = repr((args, keywords))
         return self.of((args, keywords), "") if self._dialect.project.may_be_in_repr(text) else text
 
     def of_rows(self, rows: Sequence[Any], kinds: set[type], name: str) -> list[Any]:
-        """A tag for each, which does not depend on its neighbours. `kinds` has their types, if those are known."""
+        """Return a key for each row, which does not depend on its neighbours. `kinds` has their types, if known."""
         # An int is its own, as in a range; 1.0 and True must differ.
         if kinds == {int} and max(map(abs, rows)) < LARGEST_INT:
             return list(rows)
@@ -124,7 +133,7 @@ class CallKeys:
         return repr(atom) if below is None else f"in the project {below!r}"
 
     def of_part(self, obj: object) -> bytes:
-        """Empty, with no warning, if it is not stable."""
+        """Return the fingerprint of a part of a call, for an outline. It is empty, with no warning, if not stable."""
         try:
             with self._lock:
                 return self._fingerprinter.of(obj, self._dependencies)
@@ -132,6 +141,7 @@ class CallKeys:
             return b""
 
     def of(self, obj: object, name: str) -> bytes:
+        """Return the key of any object. `name` is that of the task, for the warning if it has no stable one."""
         try:
             with self._lock:
                 return self._fingerprinter.of(obj, self._dependencies)
@@ -178,6 +188,7 @@ class CallKeys:
             return [self.of(row, name) for row in rows]
 
     def let_go(self) -> None:
+        """Drop the references to the user's functions, and so to all that they hold."""
         self._fingerprinter.let_go()
         self._without_code.let_go()
 

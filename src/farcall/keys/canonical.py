@@ -1,4 +1,8 @@
-"""Writes an object graph in a form that depends only on its content and on what is shared within it."""
+"""Writes an object graph in a form that depends only on its content and on what is shared within it.
+
+The hash of that form is the object's fingerprint, so every tag and every order in this file is part of the journal's
+format. `anatomy.py` says which parts each kind of object has.
+"""
 
 import enum
 import itertools
@@ -12,6 +16,7 @@ from typing import Any, NamedTuple, Protocol
 from ..former_names import NAME_IN_KEYS
 from ..packing.context import Incidental
 from ..packing.inspection import nature
+from ..packing.inspection.imports import computes_an_import
 from ..packing.residents import Shared
 from . import anatomy, bytecode
 from .dialect import Dialect
@@ -26,7 +31,11 @@ _SORT_KEY_NESTING = 4
 
 
 class Walked(NamedTuple):
-    """A function or class, walked by itself so that the result can be kept."""
+    """The summary of a function or class, which is walked by itself so that the result can be kept.
+
+    It lists the mutable objects within, because a walk that uses the summary must notice those that it also meets
+    elsewhere.
+    """
 
     digest: bytes
     mutables: list[Any]
@@ -35,6 +44,8 @@ class Walked(NamedTuple):
 
 
 class Digests(Protocol):
+    """What a walk asks of its surroundings: the digests that are costly, and so are kept from one walk to the next."""
+
     dialect: Dialect
     leave_out: tuple[type, ...]
     hash: Callable[[Any], bytes]
@@ -48,13 +59,20 @@ class Digests(Protocol):
 
 
 class _TupleEnd(NamedTuple):
+    """A mark on the stack that says that all the items of a tuple or frozenset have been written."""
+
     value: Any
     start: int
     numbered: int
 
 
 class Walk:
-    """Visits depth first, without recursion. A mutable object met again is written as its number."""
+    """One pass over an object graph, which writes a token for each thing that it meets.
+
+    It visits depth first, without recursion. A mutable object that is met again is written as its number, so `[a, a]`
+    differs from `[a, copy(a)]`. With `summarise`, each function or class that travels by value is written as its kept
+    summary.
+    """
 
     def __init__(self, around: Digests, *, summarise: bool) -> None:
         self.around, self.summarise = around, summarise
@@ -75,14 +93,19 @@ class Walk:
         return self.around.hash(b"".join(self.out))
 
     def write(self, *fields: Any) -> None:
-        """Every token is a marshalled value, and so delimits itself. Only tags are written as lists."""
+        """Add a token.
+
+        Every token is a marshalled value, and so delimits itself. Only tags are written as lists.
+        """
         self.out.append(marshal.dumps(list(fields), 2))
 
     def open(self, tag: str, parts: Any) -> None:
+        """Write the tag of something that has parts, and visit those next."""
         self.out.append(marshal.dumps([tag, len(parts)], 2))
         self.stack += reversed(parts)
 
     def is_new(self, obj: Any) -> bool:
+        """Number a mutable object and return True; or, if it has a number already, write that and return False."""
         number = self.numbers.setdefault(id(obj), len(self.mutables))
         if number < len(self.mutables):
             self.write("again", number)
@@ -137,7 +160,10 @@ class Walk:
             self._container(obj)
 
     def _close(self, end: _TupleEnd) -> None:
-        """A tuple's identity must not count, yet one that is held many times must not be walked as often."""
+        """Replace the tokens of a tuple by their hash.
+
+        A tuple's identity must not count, yet one that is held many times must not be walked as often.
+        """
         token = marshal.dumps(["frozen", self.around.hash(b"".join(self.out[end.start :]))], 2)
         self.out[end.start :] = [token]
         if len(self.mutables) == end.numbered:
@@ -155,7 +181,10 @@ class Walk:
             self.open(tag, [part for pair in obj.items() for part in pair] if tag == "dict" else obj)
 
     def _write_flat(self, values: Any) -> bool:
-        """False if one of them may be a path in the project, and they must be visited one by one."""
+        """Write simple values as one token.
+
+        Return False if one may be a path in the project, and needs its own visit.
+        """
         token = marshal.dumps(values, 2)
         if self.project.may_be_in(token):
             return False
@@ -163,6 +192,7 @@ class Walk:
         return True
 
     def in_order(self, members: Iterable[Any], nesting: int = 0) -> list[Any]:
+        """Return the members of a set in an order that is the same in every process, or raise `Unstable`."""
         keyed: dict[bytes, list[Any]] = {}
         for member in members:
             glance = _Glance(self.around, nesting)
@@ -188,7 +218,10 @@ class Walk:
             self._definition(obj)
         elif is_class:
             recipe = anatomy.by_rule(obj)
-            self._definition(obj) if recipe is NotImplemented else self._recipe(obj, recipe)
+            if recipe is NotImplemented:
+                self._definition(obj)
+            else:
+                self._recipe(obj, recipe)
         elif cls is types.ModuleType:
             if nature.travels_by_value(obj):
                 self.open("module", anatomy.of_module(obj))
@@ -233,7 +266,7 @@ class Walk:
             self.around.met_class(obj)
             self.open("class", self.dialect.class_parts(obj))
             return
-        if self.dialect.counts_code and bytecode.computes_an_import(obj.__code__):
+        if self.dialect.counts_code and computes_an_import(obj.__code__):
             raise Unstable(f"{obj.__qualname__} imports a module by a name that it computes")
         for name in sorted(self.dialect.imports_of(obj)):
             if digest := self.around.module_digest(name):
@@ -272,7 +305,10 @@ class _Glance(Walk):
             super().visit(obj)
 
     def in_order(self, members: Iterable[Any], nesting: int = 0) -> list[Any]:
-        """Only constants are followed into a further set, as objects may lead back round."""
+        """Sort the members of a set within the member.
+
+        Only constants are followed into a further set, as objects may lead back round.
+        """
         members = list(members)
         if self.nesting < _SORT_KEY_NESTING and all(map(_is_constant, members)):
             return super().in_order(members, self.nesting + 1)

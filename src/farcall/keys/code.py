@@ -1,4 +1,9 @@
-"""Digests of the user's code that ignore comments, layout and where the files lie."""
+"""Makes digests of the user's modules that ignore comments, layout and where the files lie.
+
+A function that is imported on the worker counts by its module's source, and by that of the modules which it can reach.
+The digest is of syntax trees, statement by statement, so that an edit to a function that a task certainly cannot call
+does not rerun that task. Wherever there is doubt, the code counts.
+"""
 
 import ast
 import hashlib
@@ -49,6 +54,8 @@ class _Reached(NamedTuple):
 
 
 class NamedDigest(NamedTuple):
+    """A digest with the words by which a message names it, such as "the file sim.py", and those of its parts."""
+
     name: str
     digest: bytes
     parts: Sequence["NamedDigest"] = ()

@@ -1,4 +1,8 @@
-"""The choices that tell the keys of one journal format from those of another."""
+"""Holds the choices that tell the keys of one journal format from those of another.
+
+The walk in `canonical.py` is the same for all formats, and asks its dialect wherever they differ. The dialects of
+earlier formats are in `journal/earlier/formats.py`.
+"""
 
 import pathlib
 import types
@@ -10,7 +14,10 @@ from .project import Project
 
 
 class Dialect:
-    """The dialect of the present format."""
+    """Says which parts of functions, classes and instances count in a key.
+
+    This class is the present format's dialect.
+    """
 
     # Whether the user's modules and libraries count by their content, and not only by their names.
     counts_code = True
@@ -22,13 +29,16 @@ class Dialect:
         """What counts in place of a function or an instance."""
         return obj
 
-    def form_for(self, cls: type) -> forms.Form | None:
+    def form_for(self, cls: type) -> forms.KeyForm | None:
         return forms.form_for(cls)
 
     def reduced(self, obj: Any) -> Any:
         return anatomy.reduced(obj)
 
     def recipe(self, obj: Any) -> Any:
+        """Return the reduce tuple by which an instance counts: that of its library's form if it has one, or else its
+        own.
+        """
         cls = type(obj)
         if form := self.form_for(cls):
             return form(obj, self.reduced)
@@ -47,6 +57,7 @@ class Dialect:
         return anatomy.of_class(cls, self.class_members)
 
     def class_members(self, members: dict[str, Any]) -> dict[str, Any]:
+        """Return a class's members without the addresses and hashes that pydantic and attrs put there."""
         if "__pydantic_core_schema__" in members:
             from .forms.pydantic import class_members
 

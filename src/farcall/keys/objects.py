@@ -1,4 +1,8 @@
-"""Fingerprints of objects: equal in every process for equal behaviour, and different otherwise."""
+"""Makes the fingerprints of objects: equal in every process for equal behaviour, and different otherwise.
+
+Small plain data takes the short way of `plain_data.py`, and all else is walked by `canonical.py`. This module chooses
+between them, and keeps what is costly to work out again.
+"""
 
 import hashlib
 import marshal
@@ -25,7 +29,12 @@ _KEPT_BUFFERS = 16
 
 
 class Fingerprinter:
-    """`module_digest` takes "module", or "module:name" where only that top-level name is used."""
+    """Makes fingerprints, and remembers those of functions, classes and shared objects while they stay unchanged.
+
+    Imported code counts by what `module_digest` says of it. That takes "module", or "module:name" where only that
+    top-level name is used. `changes_digest` gives what the script has changed within the reach of a module or a
+    by-value definition.
+    """
 
     def __init__(
         self,
@@ -33,13 +42,15 @@ class Fingerprinter:
         dialect: Dialect | None = None,
         changes_digest: Callable[[object], bytes] = lambda obj: b"",
     ) -> None:
-        """`changes_digest` gives what the script has changed within the reach of a module or a by-value definition."""
         self._known = _Known(module_digest, changes_digest, dialect or Dialect())
         # The by-value classes met so far, by module and qualified name.
         self.classes = self._known.classes
 
     def of(self, obj: object, leave_out: tuple[type, ...] = ()) -> bytes:
-        """16 bytes. Instances of `leave_out` count only as their positions among `pack`'s externals."""
+        """Return the 16 bytes of a fingerprint, or raise `Unstable`.
+
+        Instances of `leave_out`, such as futures, count only as their positions among `pack`'s externals.
+        """
         return _OnePass(self._known, leave_out).fingerprint(obj)
 
     def of_each(self, rows: Sequence[Any]) -> list[bytes]:
@@ -61,7 +72,7 @@ class Fingerprinter:
 
 
 class _Known:
-    """What is kept from one call to the next."""
+    """What a `Fingerprinter` keeps from one call to the next."""
 
     def __init__(
         self, module_digest: Callable[[str], bytes], changes_digest: Callable[[object], bytes], dialect: Dialect
@@ -78,7 +89,7 @@ class _Known:
 
 
 class _OnePass:
-    """One call, during which nothing is taken to change."""
+    """One call of a `Fingerprinter`. Nothing is taken to change meanwhile, so each part is checked only once."""
 
     def __init__(self, memory: _Known, leave_out: tuple[type, ...]) -> None:
         self.memory, self.leave_out, self.dialect = memory, leave_out, memory.dialect
@@ -161,7 +172,7 @@ class _OnePass:
         return digest
 
     def buffer_digest(self, buffer: pickle.PickleBuffer) -> bytes:
-        """Many rows may hold the same large array."""
+        """Return the digest of a buffer. The last few large ones are remembered, since many rows may hold one array."""
         view = buffer.raw()
         array = view.obj
         if view.nbytes < LARGE_BUFFER or getattr(array, "nbytes", None) != view.nbytes:
@@ -198,7 +209,10 @@ class _OnePass:
         return summary
 
     def shared_digest(self, handle: Shared) -> bytes:
-        """Workers get the object as it was when shared. If it has changed since, its pickle must do."""
+        """Return the digest of what a `share` handle stands for.
+
+        Workers get the object as it was when shared. If it has changed since, its pickle must do.
+        """
         self.memory.code_uses += 1
         known, key = self.memory.shared, handle._farcall_digest
         if key not in known:

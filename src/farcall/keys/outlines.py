@@ -1,4 +1,9 @@
-"""Names the parts of a call in the user's words, each with a short digest, so that a later run can say what differs."""
+"""Names the parts of a call in the user's words, so that a later run can say why a task runs again.
+
+A key says only that something differs. An *outline* is a tree of the call's parts, such as "the global SCALE", each
+with a short digest. The journal stores it, and comparing two outlines finds the part that changed. Outlines only
+explain: they never decide whether a result is reused, so they may be cut short.
+"""
 
 import collections
 import functools
@@ -20,7 +25,7 @@ from ..packing.state import attributes_of
 from . import anatomy, forms, package_uses
 from .code import CodeDigests, NamedDigest
 
-Parts = Iterable[tuple[str, Any]]
+NamedParts = Iterable[tuple[str, Any]]
 # By what the user would call it, each part of a call: a short digest, and the parts within it.
 Outline = dict[str, tuple[str, list[str]]]
 
@@ -37,7 +42,11 @@ _DIGEST_BYTES = 4
 
 
 class Outliner:
-    """Keeps each outline under a tag: the key, or the part of a key, that it explains. Any thread may use it."""
+    """Makes and keeps a run's outlines, each under a tag: the key, or the part of a key, that it explains.
+
+    `changes_of` gives the script's changes to modules that something can reach. None of the three functions that it is
+    given may raise. Any thread may use it.
+    """
 
     def __init__(
         self,
@@ -45,7 +54,6 @@ class Outliner:
         files_of: Callable[[str], list[NamedDigest]],
         changes_of: Callable[[object], list[NamedDigest]],
     ) -> None:
-        """`changes_of` gives the script's changes to modules that something can reach. None of the three may raise."""
         self._fingerprint, self._files_of, self._changes_of = fingerprint, files_of, changes_of
         self._known: dict[object, Outline] = {}
         self.unsaved: collections.deque[tuple[object, str]] = collections.deque()
@@ -53,7 +61,7 @@ class Outliner:
         self._seconds: dict[str, float] = collections.defaultdict(float)
 
     def has_room(self, name: str, kind: object) -> bool:
-        """Only the first calls of each name get an outline, so that outlines cost next to nothing."""
+        """Return whether to make another outline. Only the first calls of each name get one, so they cost little."""
         made = self._made.get((name, kind), 0)
         if made >= _MOST_OF_A_KIND or len(self._known) >= _MOST_IN_A_RUN:
             return False
@@ -70,7 +78,7 @@ class Outliner:
             self._keep(tag, name, merged | {ROOT: ("", [label for outline in outlines for label in outline[ROOT][1]])})
 
     def take_unsaved(self) -> list[tuple[str, int, str]]:
-        """Each with its name and its tag's number. Only one thread may call it."""
+        """Return the new outlines as JSON, each after its name and its tag's number. Only one thread may call this."""
         names = dict(self.unsaved.popleft() for _ in range(len(self.unsaved)))
         return [(name, number_of(tag), json.dumps(self._known[tag])) for tag, name in names.items()]
 
@@ -78,7 +86,8 @@ class Outliner:
         self._known[tag] = outline
         self.unsaved.append((tag, name))
 
-    def add(self, tag: object, name: str, kind: object, roots: Parts, columns: Sequence[str] = ()) -> None:
+    def add(self, tag: object, name: str, kind: object, roots: NamedParts, columns: Sequence[str] = ()) -> None:
+        """Make the outline of `roots`, breadth first, until it is too large or has taken too long."""
         self._made[name, kind] += 1
         if tag in self._known:
             return
@@ -103,7 +112,7 @@ class Outliner:
     def _digest(self, obj: Any) -> str:
         return (obj.digest if type(obj) is NamedDigest else self._fingerprint(obj))[:_DIGEST_BYTES].hex()
 
-    def _parts(self, label: str, obj: Any) -> Parts:
+    def _parts(self, label: str, obj: Any) -> NamedParts:
         cls = type(obj)
         if cls in nature.ATOMS:
             return ()
@@ -125,7 +134,7 @@ class Outliner:
             return *of_callable(fn), *of_arguments(fn, args, keywords)
         return _of_binder(label, obj) or _of_container(label, obj) or _of_instance(label, obj)
 
-    def _of_function(self, function: types.FunctionType) -> Parts:
+    def _of_function(self, function: types.FunctionType) -> NamedParts:
         code, name, space = function.__code__, function.__qualname__.rpartition("<locals>.")[2], function.__globals__
         yield f"the function {name}", NamedDigest("", self._fingerprint((code, function.__doc__)))
         positional = zip(code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1], strict=False)
@@ -144,7 +153,7 @@ def number_of(tag: object) -> int:
     return xxhash.xxh3_64_intdigest(repr(tag).encode()) >> 1
 
 
-def of_callable(fn: Any) -> Parts:
+def of_callable(fn: Any) -> NamedParts:
     code, args, keywords, _ = unbind(fn)
     if code is operator.call and args:
         return ("the callable", args[0]), *of_arguments(None, args[1:], keywords)
@@ -152,7 +161,7 @@ def of_callable(fn: Any) -> Parts:
 
 
 def of_arguments(fn: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    """The positional ones come first."""
+    """Return each argument with its label, by its parameter's name if possible. The positional ones come first."""
     function, bound, _, owner = unbind(fn)
     if function is operator.call and bound:
         function = inspect.getattr_static(owner, "__call__", None)
@@ -165,28 +174,31 @@ def of_arguments(fn: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> l
 
 def of_setting(
     initializer: object, initargs: tuple[Any, ...], variables: Mapping[str, bytes], common: Mapping[str, bytes]
-) -> Parts:
-    """`variables` and `common` hold fingerprints. So little of each is kept that no value could be confirmed by it."""
+) -> NamedParts:
+    """Yield the parts of what an executor sets up for all its tasks.
+
+    `variables` and `common` hold fingerprints. So little of each is kept that no value could be confirmed by it.
+    """
     yield from (("the initializer", initializer), ("initargs", initargs))
     yield from _named(NamedDigest(f"the variable {name} of env=", digest[:2]) for name, digest in variables.items())
     yield from _named(NamedDigest(label, digest[:2]) for label, digest in common.items())
 
 
-def of_surroundings(code: CodeDigests) -> Parts:
+def of_surroundings(code: CodeDigests) -> NamedParts:
     return ("the version of Python", sys.version_info[:2]), *_named(code.listed_files())
 
 
-def _named(digests: Iterable[NamedDigest]) -> Parts:
+def _named(digests: Iterable[NamedDigest]) -> NamedParts:
     return [(named.name, named) for named in digests]
 
 
-def _of_class(cls: type) -> Parts:
+def _of_class(cls: type) -> NamedParts:
     own = {name: value for name, value in vars(cls).items() if not name.startswith(("__", "_abc")) or callable(value)}
     bases = [(f"the class {base.__name__}", base) for base in cls.__bases__]
     return *((f"the attribute {cls.__name__}.{name}", value) for name, value in own.items()), *bases
 
 
-def _of_binder(label: str, obj: Any) -> Parts:
+def _of_binder(label: str, obj: Any) -> NamedParts:
     cls = type(obj)
     if cls is Shared:
         return _of_container(label, obj._farcall_object) or list(_of_instance(label, obj._farcall_object))
@@ -205,7 +217,7 @@ def _of_binder(label: str, obj: Any) -> Parts:
     return [(f"{label}.{inner}", getattr(obj, inner))] if inner else ()
 
 
-def _of_container(label: str, obj: Any) -> Parts:
+def _of_container(label: str, obj: Any) -> NamedParts:
     cls = type(obj)
     base = next((base for base in (dict, list, tuple) if issubclass(cls, base)), None)
     if base is None or base.__len__(obj) > _MOST_BRANCHES:

@@ -1,4 +1,8 @@
-"""What a function that travels by value takes from a package, so that the package's other modules need not count."""
+"""Finds what a function that travels by value takes from a package, so that its other modules need not count.
+
+A script's function that calls `lab.sim.run` holds all of `lab` as a global. Without this, any edit in that package
+would rerun it.
+"""
 
 import dis
 import functools
@@ -6,7 +10,7 @@ import types
 from typing import Any, NamedTuple
 
 from ..packing.inspection import nature
-from ..packing.inspection.imports import imported_by
+from ..packing.inspection.imports import imported_by, imports_in
 from ..shipping.origins import private_origins
 
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
@@ -23,10 +27,12 @@ def imports_of(function: types.FunctionType) -> set[str]:
     modules = imported_by(function.__code__, function.__globals__.get("__package__"))
     if not modules:
         return modules
-    held, members = _import_statements(function.__code__)
-    for package, member in members:
+    imports = imports_in(function.__code__)
+    held = {each.bound for each in imports if each.bound}
+    for each in imports:
+        package = each.module.lstrip(".")
         if package not in held and package in modules and any(name.startswith(f"{package}.") for name in modules):
-            modules.add(f"{package}:{member}")
+            modules.update(f"{package}:{member}" for member in each.members)
     narrowed = {name.partition(":")[0] for name in modules if ":" in name}
     return (modules - narrowed) | held
 
@@ -54,16 +60,12 @@ def _is_the_users(module: str) -> bool:
     return bool(private_origins(module))
 
 
-def _steps(code: types.CodeType) -> list[dis.Instruction]:
-    return [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-
-
 @functools.lru_cache(maxsize=4096)
 def _attribute_chains(code: types.CodeType, name: str) -> frozenset[tuple[str, ...]]:
     """For each use of the global, the attributes that are taken from it at once: ("sim", "run") for `lab.sim.run`."""
     chains = set()
     for part in nature.nested_code(code):
-        steps = _steps(part)
+        steps = [step for step in dis.get_instructions(part) if step.opname != "EXTENDED_ARG"]
         for at, step in enumerate(steps):
             if step.opcode in dis.hasname and step.argval == name and step.opname not in _ATTRIBUTE_LOADS:
                 end = at + 1
@@ -71,19 +73,3 @@ def _attribute_chains(code: types.CodeType, name: str) -> frozenset[tuple[str, .
                     end += 1
                 chains.add(tuple(load.argval for load in steps[at + 1 : end]))
     return frozenset(chains)
-
-
-@functools.lru_cache(maxsize=4096)
-def _import_statements(code: types.CodeType) -> tuple[frozenset[str], frozenset[tuple[str, str]]]:
-    """The modules that the code may hold whole, and each module and member of a `from ... import ...`."""
-    held, members = set(), set()
-    for part in nature.nested_code(code):
-        steps = _steps(part)
-        for at, step in enumerate(steps):
-            if step.opname == "IMPORT_NAME" and (names := steps[at - 1].argval):
-                members |= {(step.argval, member) for member in names}
-            elif step.opname == "IMPORT_NAME" and steps[at + 1].opname == "IMPORT_FROM":  # import lab.sim as sim
-                held.add(step.argval)
-            elif step.opname == "IMPORT_NAME":
-                held.add(step.argval.partition(".")[0])
-    return frozenset(held), frozenset(members)

@@ -1,4 +1,8 @@
-"""The short way to a canonical form, for the small trees of plain data that most arguments are."""
+"""The short way to a canonical form, for the small trees of plain data that most arguments are.
+
+It builds nested lists for one call of `marshal`, where the long way, in `canonical.py`, writes a token for each object.
+The two give different bytes, so the limits here, which choose between them, are part of the journal's format.
+"""
 
 import pathlib
 from collections.abc import Callable
@@ -16,17 +20,22 @@ _UNSET = object()
 
 
 class NotPlain(Exception):
-    pass
+    """Raised for an object that must take the long way."""
 
 
 class _PlainClass(NamedTuple):
+    """What is known of a class whose instances are nothing but their attributes."""
+
     digest: bytes
     held: frozenset[int]  # The mutable objects that the class itself holds
     slots: list[str]
 
 
 class PlainForms:
-    """`describe` gives a class's digest and the ids of what it holds, or None if it needs the long way."""
+    """Turns plain data into something that `marshal` writes in the same way in every process.
+
+    `describe` gives a class's digest and the ids of what it holds, or None if it needs the long way.
+    """
 
     def __init__(self, describe: Callable[[type], tuple[bytes, frozenset[int]] | None], dialect: Dialect) -> None:
         self._describe, self._dialect = describe, dialect

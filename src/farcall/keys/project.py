@@ -1,10 +1,14 @@
-"""The folder that moves as a whole, so that a path inside it counts by where it lies within it."""
+"""Recognises paths in the project's folder, so that keys stay the same when that folder is moved."""
 
 import os
 
 
 class Project:
-    """With no folder, or the root of all, every path counts as it is spelled."""
+    """The folder that moves as a whole. A path inside it counts by where it lies within it.
+
+    With no folder, or the root of all, every path counts as it is spelled. The two `may_be_in` methods are quick tests
+    that spare most values a search for paths.
+    """
 
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
         spellings = [] if folder is None else [os.path.abspath(folder), os.path.realpath(folder)]

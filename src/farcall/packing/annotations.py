@@ -1,4 +1,8 @@
-"""From Python 3.14, annotations are computed when first read, by a function that cannot travel. Their values do."""
+"""Lets the annotations of functions and classes travel as values.
+
+From Python 3.14, annotations are computed when first read, by a function that cannot travel. So they are read here, and
+the receiver gets a stand-in for that function.
+"""
 
 import functools
 import sys
@@ -12,7 +16,7 @@ _TEXTS = 4
 
 
 def annotations_of(owner: Any) -> dict[str, Any]:
-    """Of a function or class. If one names what only a type checker imports, all are text."""
+    """Return the annotations of a function or class. If one names what only a type checker imports, all are text."""
     if sys.version_info < (3, 14):
         return owner.__annotations__  # type: ignore[no-any-return]
     import annotationlib
@@ -46,7 +50,7 @@ def readable(function: types.FunctionType) -> types.FunctionType:
 
 
 def is_annotator(function: types.FunctionType) -> bool:
-    """`functools.wraps` leaves these on objects of any kind."""
+    """Return whether this function computes annotations. `functools.wraps` leaves these on objects of any kind."""
     return ARE_LAZY and function.__name__ == "__annotate__"
 
 
@@ -58,7 +62,7 @@ def results_of(annotator: types.FunctionType) -> dict[str, Any]:
 
 
 def annotate(values: dict[str, Any], form: int) -> dict[str, Any]:
-    """With `functools.partial`, it stands for an annotator."""
+    """Give stored annotations in the format that is asked for. With `functools.partial`, it stands for an annotator."""
     if sys.version_info >= (3, 14) and form == _TEXTS:
         import annotationlib
 

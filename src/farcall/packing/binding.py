@@ -11,7 +11,7 @@ from .inspection import nature
 
 
 class Unbound(NamedTuple):
-    """`function(*args, ..., **keywords)` does what the callable does."""
+    """A callable taken apart, such that `function(*args, ..., **keywords)` does what it does."""
 
     function: Callable[..., Any]
     args: tuple[Any, ...]
@@ -21,6 +21,7 @@ class Unbound(NamedTuple):
 
 
 def unbind(fn: Any) -> Unbound:
+    """Take apart a partial, a method or a callable object, so that each task can get its own copy of the values."""
     cls = type(fn)
     if cls is functools.partial:
         inner = unbind(fn.func)

@@ -1,4 +1,4 @@
-"""`check`: everything that would keep an object from travelling, and what makes it large."""
+"""`farcall.check`, which lists everything that would keep an object from travelling, and what makes it large."""
 
 import dataclasses
 import io
@@ -35,18 +35,24 @@ os._exit(0)
 
 
 class Problem(NamedTuple):
+    """A part of an object that cannot travel: the path to it, why not, and what to do."""
+
     path: str
     reason: str
     advice: str
 
 
 class Part(NamedTuple):
+    """One of the largest parts of an object: the path to it, and about how many bytes it packs to."""
+
     path: str
     size: int
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class CheckReport:
+    """What `check` has found. It is true if the object can travel, and prints as a short report."""
+
     problems: list[Problem]
     # In bytes. When there are problems, this is about the size of the rest.
     size: int
@@ -61,7 +67,8 @@ class CheckReport:
 
     def __repr__(self) -> str:
         count = len(self.problems)
-        lines = [f"{'ok' if self.ok else f'{count} problem' + 's' * (count > 1)}, {self.size:,} bytes"]
+        verdict = {0: "ok", 1: "1 problem"}.get(count, f"{count} problems")
+        lines = [f"{verdict}, {self.size:,} bytes"]
         for problem in self.problems:
             lines += [f"{problem.path}: {problem.reason}", f"    {problem.advice}"]
         if self.largest:

@@ -1,4 +1,8 @@
-"""Classes that travel by value: first an empty class, so that cycles can refer to it, then its attributes."""
+"""Sends classes by value: first an empty class, so that cycles can refer to it, and then its attributes.
+
+Each class has a token, so that it is one class however many payloads bring it, and is the original again when a result
+brings it home. A later payload refreshes the attributes of a copy, and never those of an original.
+"""
 
 import contextlib
 import contextvars
@@ -144,7 +148,10 @@ def _may_be_skipped(owner: type) -> bool:
 
 @contextlib.contextmanager
 def _without_hooks(bases: tuple[Any, ...], metaclass: type, skips: Callable[[type], bool]) -> Iterator[None]:
-    """A copied base or metaclass arrives with what its hooks did, and the keywords that they took are gone."""
+    """Switch off, for a while, the hooks of bases and metaclasses that run when a class is made.
+
+    A copied base or metaclass arrives with what its hooks did, and the keywords that they took are gone.
+    """
     places = [(ancestor, "__init_subclass__") for base in bases for ancestor in base.__mro__]
     places += [(owner, name) for owner in metaclass.__mro__ for name in ("__prepare__", "__new__", "__init__")]
     hooks = {
@@ -190,7 +197,7 @@ def fill_class(cls: Any, state: tuple[dict[str, Any], dict[str, dict[str, Any]]]
 
 @contextlib.contextmanager
 def keeping_known_classes() -> Iterator[None]:
-    """For loading a payload that may be older than the classes which are here."""
+    """Leave the attributes of known classes alone, while loading a payload that may be older than they are."""
     token = _keeping.set(True)
     try:
         yield
@@ -204,6 +211,9 @@ def last_filling(cls: type) -> object:
 
 
 def _setter(cls: type) -> Any:
-    """A metaclass written in Python may forbid assignment; one written in C may depend on seeing it."""
+    """Return the `__setattr__` of the nearest compiled metaclass.
+
+    A metaclass written in Python may forbid assignment; one written in C may depend on seeing it.
+    """
     setters = (vars(base).get("__setattr__") for base in type.mro(type(cls)))
     return next(setter for setter in setters if isinstance(setter, types.WrapperDescriptorType))

@@ -1,4 +1,4 @@
-"""Every use of cloudpickle's private API."""
+"""Holds every use of cloudpickle's private API, so that a new version of it can break only this file."""
 
 import functools
 import sys
@@ -79,7 +79,10 @@ def reduce_code(code: types.CodeType) -> tuple[Any, ...]:
 
 
 def before_filling_functions(adjust: Callable[[dict[str, Any], dict[str, Any]], None]) -> Callable[[], None]:
-    """Call `adjust(its namespace, the globals that it is about to get)` for each function, until the result is."""
+    """Call `adjust(its namespace, the globals that it is about to get)` for each function that is unpickled.
+
+    Returns the function that ends this.
+    """
     fill = _cloudpickle._function_setstate
 
     @functools.wraps(fill)

@@ -1,4 +1,7 @@
-"""What a rule may tell the `pack` call that it is running under."""
+"""Lets a rule tell the `pack` call that it is running under what the payload needs besides its bytes.
+
+A rule is given only the object, so these notes are kept for each thread. Under a plain `dumps` nobody takes notes.
+"""
 
 import operator
 import threading
@@ -9,6 +12,8 @@ from .leases import Lease
 
 
 class Notes:
+    """What the rules have noted while one object was packed. `Packed` in `parts.py` describes the fields."""
+
     def __init__(self) -> None:
         self.single_use = False
         self.modules: set[str] = set()
@@ -22,6 +27,8 @@ class Notes:
 
 
 class _Current(threading.local):
+    """The notes of the `pack` call that this thread is in, if it is in one."""
+
     notes: Notes | None = None
 
 

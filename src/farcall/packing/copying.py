@@ -12,11 +12,11 @@ _MOST_PARTS = 16
 
 
 class _NotSimple(Exception):
-    pass
+    """Raised at an object that only a pickle can copy faithfully."""
 
 
 def quick_copier(original: Any) -> Callable[[], Any] | None:
-    """For a small tree of plain data, something several times quicker than unpickling it. Else None."""
+    """Return a function that copies a small tree of plain data several times quicker than unpickling it, or None."""
     try:
         return _copier(original, set()) or (lambda: original)
     except _NotSimple:
@@ -24,7 +24,7 @@ def quick_copier(original: Any) -> Callable[[], Any] | None:
 
 
 def _copier(obj: Any, seen: set[int]) -> Callable[[], Any] | None:
-    """None if `obj` cannot change."""
+    """Return a function that copies `obj`, or None if it cannot change and so needs no copy."""
     cls: Any = type(obj)
     if cls in nature.ATOMS:
         return None
@@ -81,4 +81,5 @@ def _copies(calls: list[tuple[Any, Any, Any]]) -> Iterator[tuple[Any, Any, Any]]
 
 
 def calls_are_apart(calls: list[tuple[Any, Any, Any]]) -> bool:
+    """Return whether the calls of a batch of joblib's share nothing mutable, so that they need no copies."""
     return are_disjoint([(*unbind(function)[1:3], args, keywords) for function, args, keywords in calls])

@@ -1,4 +1,7 @@
-"""A base for handles that behave as the object that they stand for."""
+"""A base for handles that behave as the object that they stand for.
+
+Python looks special methods up on the class and not through `__getattr__`, so each operator is forwarded by name.
+"""
 
 import math
 import operator

@@ -1,4 +1,8 @@
-"""Hooks the rules into pickle, each copy of cloudpickle, and multiprocessing's pickler."""
+"""Hooks farcall's rules into pickle, each copy of cloudpickle, and multiprocessing's pickler.
+
+This is the packing half of `farcall.install()`, by which a program that uses another library directly can send what
+farcall can. No library is imported for this: each is hooked when the program imports it.
+"""
 
 import functools
 import importlib
@@ -54,6 +58,8 @@ def _with_hooks(reduced: Any) -> Any:
 
 
 class _AfterHooks:
+    """A rebuild function that installs the hooks in whichever process unpickles it."""
+
     def __init__(self, function: Callable[..., Any]) -> None:
         self.function = function
 
@@ -96,7 +102,7 @@ def _hook_libraries() -> None:
             warnings.warn(f"farcall.install() cannot cover {rule_file}: {error!r}", RuntimeWarning, stacklevel=1)
 
 
-def _reduce(kind: foreign.Kind, sender: Any, obj: Any) -> Any:
+def _reduce(kind: foreign.PicklerKind, sender: Any, obj: Any) -> Any:
     cls = type(obj)
     if registry.installed_rule_for(cls) is None:
         return NotImplemented
@@ -110,7 +116,10 @@ def _reduce(kind: foreign.Kind, sender: Any, obj: Any) -> Any:
 
 
 def _shares_nothing(reducer: object, obj: object) -> bool:
-    """One shared array makes multiprocessing take every array of its class for a shared one."""
+    """Return whether multiprocessing would mistake a plain ctypes array for a shared one.
+
+    One shared array makes it take every array of that class for shared.
+    """
     return getattr(reducer, "__module__", None) == "multiprocessing.sharedctypes" and not hasattr(obj, "_wrapper")
 
 

@@ -8,7 +8,10 @@ ResidentKey = bytes | str
 
 
 class Lease:
-    """Held by the user's handle, and by each task that may still use the object."""
+    """A token that lives for as long as a `share` or `per_worker` object can still be used.
+
+    The user's handle holds it, and so does each task that may use the object. Only a weak table knows it otherwise.
+    """
 
     __slots__ = ("__weakref__", "key")
 

@@ -58,7 +58,10 @@ class Accompanied:
 
 
 def adopt_rules(rules: dict[Name, bytes], obj: object) -> object:
-    """A rule is loaded only when an object of its class is packed, so that it imports nothing in vain."""
+    """Register the rules that came with `obj`, and return it.
+
+    A rule is loaded only when an object of its class is packed, so that it imports nothing in vain.
+    """
     for name, data in rules.items():
         if _adopted.get(name) != data:
             _adopted[name] = data

@@ -1,4 +1,9 @@
-"""Packing in parts, for callers that send large buffers and shared objects separately."""
+"""Packs an object in parts, for callers that send large buffers and shared objects separately.
+
+This is how every argument and result of a task is packed. Unlike `dumps`, it copies no large buffer, can leave objects
+such as futures out, and reports what the payload needs. It runs for every call, so picklers are reused and `pack` is
+written for speed.
+"""
 
 import contextvars
 import pickle
@@ -20,6 +25,8 @@ _externals: contextvars.ContextVar[Sequence[Any]] = contextvars.ContextVar("exte
 
 
 class Packed(NamedTuple):
+    """A packed object, with all that must go with it."""
+
     # The pickle stream as the pickler wrote it. A large `bytes` or `bytearray` is its own piece, not copied.
     pieces: list[Any]
     # Out-of-band buffers of at least LARGE_BUFFER bytes. They are views of the caller's memory.
@@ -43,10 +50,13 @@ class Packed(NamedTuple):
 
 
 def external(position: int) -> Any:
+    """Stands in a pickle for an object that was left out, and gives what `unpack` was told to put in its place."""
     return _externals.get()[position]
 
 
 class _PartsPickler(Pickler):
+    """A reusable pickler that collects its stream in pieces, and sets large buffers and left-out objects aside."""
+
     def __init__(self) -> None:
         self.pieces: list[Any] = []
         self.buffers: list[pickle.PickleBuffer] = []
@@ -166,6 +176,7 @@ def _substituting_pickler(substitute: Callable[[object], object]) -> _PartsPickl
 
 
 def unpack(data: Any, buffers: Sequence[Any] = (), externals: Sequence[Any] = ()) -> Any:
+    """Rebuild what `pack` made, with `externals` in place of what was left out, or raise `UnpackError`."""
     token = _externals.set(externals) if externals else None
     try:
         return pickle.loads(data, buffers=buffers) if buffers else pickle.loads(data)

@@ -1,4 +1,4 @@
-"""Which folders a pickle names, and loading its paths in another place or on another system."""
+"""Finds which folders a pickle names, and loads its paths in a moved project or on another operating system."""
 
 import io
 import os
@@ -27,6 +27,8 @@ def names_folder(data: bytes, folder: str) -> bool:
 
 
 def load_moved(data: bytes, old_folder: str, new_folder: str) -> Any:
+    """Load a pickle so that each `Path` in `old_folder` leads to the same place in `new_folder`."""
+
     def move(*parts: str) -> pathlib.Path:
         path = pathlib.Path(*parts)
         return pathlib.Path(new_folder, path.relative_to(old_folder)) if path.is_relative_to(old_folder) else path
@@ -39,7 +41,7 @@ def has_foreign_paths(data: Any) -> bool:
 
 
 def load_foreign(data: Any, buffers: Sequence[Any]) -> Any:
-    """A pickle of another system. A relative path means the same here, and so does that of a file which was sent."""
+    """Load a pickle of another system. A relative path means the same here, and so does that of a sent file."""
 
     def translate(*parts: str) -> pathlib.PurePath:
         path = pathlib.PurePosixPath(*parts) if _FOREIGN is pathlib.PosixPath else pathlib.PureWindowsPath(*parts)

@@ -1,4 +1,9 @@
-"""`dumps` and `loads`: cloudpickle's C pickler, with farcall's rules asked first."""
+"""`dumps` and `loads`: cloudpickle's C pickler, with farcall's rules asked first.
+
+Most objects are pickled once, in C. Three things take another pass: a weak reference, which must know what else the
+payload holds; arrays that share memory; and a failure, which the slow pickler in `refusals/tracer.py` repeats to find
+the path to the culprit.
+"""
 
 import contextlib
 import copyreg
@@ -37,6 +42,8 @@ def learn(cls: type) -> Reducer | None:
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A pickler that applies farcall's rules, and can start again when one pass is not enough."""
+
     # cloudpickle's own table is folded into `reducers`, which is much quicker to ask than its ChainMap.
     dispatch_table = copyreg.dispatch_table
     # The ids of what the payload holds strongly, which decides what its weak references must keep alive.
@@ -70,6 +77,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.views.clear()
 
     def dump_guarded(self, obj: object) -> None:
+        """Dump `obj`, checking numbers for addresses if a rule asks for that, and without overflowing the C stack."""
         if number_checks:
             self.persistent_id: Any = self._check_and_substitute if self.substitute else check_number
         if sys.getrecursionlimit() <= SAFE_RECURSION_LIMIT:
@@ -119,6 +127,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self.recover(obj, failure, roots)
 
     def _survey(self, obj: object) -> Container[int]:
+        """Dump `obj` without its weak references, and return the ids of all that it holds strongly."""
         self.start_again()
         self.surveying = True
         try:
@@ -130,6 +139,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 class _BytesPickler(Pickler):
+    """The pickler of `dumps`, which writes everything to one buffer."""
+
     held = None
 
     def __init__(self) -> None:
@@ -162,6 +173,7 @@ def _lower_recursion_limit() -> Iterator[None]:
 
 
 def explain(chain: Sequence[Any], error: Exception, roots: Sequence[tuple[str, object]] = ()) -> PackError:
+    """Return the error for the user, given the chain of objects from the root to the one that raised `error`."""
     path = describe(chain, roots)
     if isinstance(error, PackError):
         # An error that has a path already comes from a rule that packed its parts itself.
@@ -199,7 +211,9 @@ def loads(data: bytes) -> Any:
 
 
 def load_again(data: Any, buffers: Sequence[Any], error: Exception) -> Any:
-    """After `error`. A system cannot make another's `Path`."""
+    """Deal with an `error` of loading: load a pickle that only holds another system's `Path`, or raise
+    `UnpackError`.
+    """
     if isinstance(error, NotImplementedError):
         from .paths import has_foreign_paths, load_foreign  # Slow to import
 

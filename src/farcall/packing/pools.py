@@ -1,4 +1,7 @@
-"""An executor or a process pool stays with its process. A task that can reach one gets a stand-in for it."""
+"""Keeps an executor or a process pool in its own process. A task that can reach one gets a stand-in for it.
+
+Many objects hold a pool that their tasks never use, so only a use of it is refused.
+"""
 
 from typing import Any, NoReturn
 
@@ -44,7 +47,7 @@ def refusal_of(cls: type) -> tuple[str, str] | None:
 
 
 def reduce_pool(pool: object) -> Any:
-    """Outside a task's payload, as in `dumps`, there is no later use at which to refuse it."""
+    """The rule for pools. Outside a task's payload, as in `dumps`, it refuses at once, for there is no later use."""
     refusal = refusal_of(type(pool))
     assert refusal
     if context.current.notes is None:

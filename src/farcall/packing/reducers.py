@@ -1,4 +1,8 @@
-"""Decides, once for each type, how the pickler takes its instances apart."""
+"""Decides, once for each type, how the pickler takes its instances apart.
+
+A *reducer* is a rule as the pickler calls it. It tries the type's rule, if it has one, and then what cloudpickle or the
+class itself would do. On the way it notes the modules, functions and paths that the payload holds.
+"""
 
 import dis
 import functools
@@ -30,11 +34,13 @@ _rebuilders: set[types.FunctionType] = set()
 
 
 class WeakReferenceFound(Exception):
-    """The pickler must first learn which objects the payload holds strongly."""
+    """Ends a dump at its first weak reference: the pickler must first learn which objects the payload
+    holds strongly.
+    """
 
 
 def reducer_for(cls: type) -> Reducer | None:
-    """None leaves the instances of `cls` to the C pickler."""
+    """Return the reducer for instances of `cls`, or None to leave them to the C pickler."""
     usual, kind = _usual_reducer(cls), kind_of(cls)
     if kind is None:
         return usual
@@ -186,7 +192,10 @@ def _overlooked_globals(code: types.CodeType) -> tuple[str, ...]:
 
 
 def _globals_of_class_bodies(code: types.CodeType) -> tuple[str, ...]:
-    """A class statement inside a function reads globals by an instruction that cloudpickle overlooks."""
+    """Return the globals that the classes defined within `code` read.
+
+    A class statement inside a function reads globals by an instruction that cloudpickle overlooks.
+    """
     names: list[str] = []
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):

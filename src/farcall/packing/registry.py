@@ -1,4 +1,8 @@
-"""Finds the rule for a type: the user's own first, then the rule file of the library that defines it."""
+"""Finds the rule for a type: the user's own first, and then the rule file of the library that defines it.
+
+A rule file is imported only when an object of its library is met, so farcall depends on none of those libraries. The
+answers are cached by type.
+"""
 
 import copyreg
 import functools
@@ -163,7 +167,10 @@ def has_users_rule(cls: type) -> bool:
 
 
 def _current_entry(table: Any, cls: type) -> Rule:
-    """An entry may be replaced without changing the count that `notice_new_reducers` watches."""
+    """Return a rule that looks its entry up at each use.
+
+    An entry may be replaced without changing the count that `notice_new_reducers` watches.
+    """
     return lambda obj: table[cls](obj) if cls in table else NotImplemented
 
 
@@ -197,6 +204,7 @@ def reduce_made_class(cls: type) -> Any:
 
 
 def _candidate_files(cls: type) -> Iterator[str]:
+    """Yield the names of the rule files that may have a rule for `cls`, in the order in which they are asked."""
     if name := _FILES_BY_TYPE_NAME.get(f"{cls.__module__}.{cls.__name__}"):
         yield name
     is_exception = issubclass(cls, BaseException)

@@ -1,4 +1,8 @@
-"""Where the sender's files are in this process."""
+"""Records where the copies of the sender's files are in this process.
+
+A payload names a file by the sender's path. `shipping/` says here where it has put each copy, and rebuild functions
+ask.
+"""
 
 import contextlib
 import os

@@ -1,4 +1,8 @@
-"""Objects that belong to a worker rather than to a task: `per_worker` and `share`."""
+"""Worker objects, which belong to a worker rather than to a task: `per_worker` and `share`.
+
+The user holds a handle that behaves as the object. It travels as a recipe or a pickle, and each process makes the
+object once and keeps it until the client says that no task can need it. Stored payloads name this module.
+"""
 
 import atexit
 import os
@@ -80,6 +84,8 @@ def _built_here() -> dict[ResidentKey, tuple[Any, Any]]:
 
 
 class PerWorker(Forwarding):
+    """The handle that `per_worker` returns. Its attributes have a prefix, so as to hide none of the object's."""
+
     __slots__ = ("_farcall_lease", "_farcall_received", "_farcall_recipe", "_farcall_token")
 
     def __init__(self, token: str, recipe: tuple[Any, ...], received: bool = True) -> None:
@@ -99,7 +105,10 @@ class PerWorker(Forwarding):
         return built[token][0]
 
     def _farcall_is_dormant(self) -> bool:
-        """Libraries inspect what they are about to send, which must not build it in the sender."""
+        """Return whether this is the sender's handle, and its object has not been built.
+
+        Libraries inspect what they are about to send, which must not build it in the sender.
+        """
         return not self._farcall_received and self._farcall_token not in _built_here()
 
     @property  # type: ignore[misc]
@@ -168,6 +177,8 @@ def per_worker(
 
 
 class Shared(Forwarding):
+    """The handle that `share` returns. It holds the object, and the pickle that was made of it at that moment."""
+
     __slots__ = ("_farcall_data", "_farcall_digest", "_farcall_lease", "_farcall_notes", "_farcall_object")
 
     def __init__(self, obj: object, data: bytes, notes: context.Notes, marked: bytes | None = None) -> None:
@@ -226,6 +237,7 @@ def share(obj: T) -> T:
 
 
 def load_shared(digest: bytes, data: Any) -> Any:
+    """Rebuild a shared object, unless this process has it already."""
     with _loading:
         if digest not in _shared:
             _shared[digest] = loads(data)

@@ -1,4 +1,8 @@
-"""Checks that a path on the worker leads to the content that the sender had open."""
+"""Checks that a path on the worker leads to the content that the sender had open.
+
+An open file travels as its path. Another machine may have a different file there, which must be an error and not a
+wrong result.
+"""
 
 import functools
 import hashlib
@@ -10,7 +14,7 @@ from ..system.disk import path_of_open_file
 from .pickler import this_process
 
 # Size, digest, and the time of the last change for a file too large to read whole.
-Stamp = tuple[int, bytes, int | None]
+ContentStamp = tuple[int, bytes, int | None]
 
 _ALWAYS_READ = 1 << 20
 _READ_WHOLE = 256 << 20
@@ -37,7 +41,7 @@ def path_of(descriptor: int, name: object) -> str:
     )
 
 
-def stamp(path: str) -> Stamp:
+def stamp(path: str) -> ContentStamp:
     status = os.stat(path)
     # Two quick writes can have one time, so only files that are costly to read are remembered.
     digest = _digest if status.st_size > _ALWAYS_READ else _digest.__wrapped__
@@ -57,7 +61,7 @@ def _digest(path: str, size: int, version: object) -> bytes:
         return digest.digest()
 
 
-def require_same(path: str, expected: Stamp) -> None:
+def require_same(path: str, expected: ContentStamp) -> None:
     advice = "Keep it on a disk that the workers share, or send its content."
     try:
         found = stamp(path)

@@ -1,4 +1,8 @@
-"""Objects that are compared by identity: sentinels, and whatever pickles as its own name."""
+"""Keeps the identity of objects that are compared with `is`: sentinels, and whatever pickles as its own name.
+
+A copy of `MISSING = object()` would fail every `is MISSING`. So one that a worker can import is sent as its name. Any
+other gets a random token, and each process makes one object for each token.
+"""
 
 import functools
 import os

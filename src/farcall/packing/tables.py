@@ -13,7 +13,7 @@ _flatten = itertools.chain.from_iterable
 
 
 class InstanceTable:
-    """Unpickles as a list of the instances."""
+    """The attributes of many instances, column by column. It unpickles as a list of the instances."""
 
     def __init__(self, cls: type, names: tuple[str, ...], columns: list[list[Any]]) -> None:
         self._recipe = cls, names, columns
@@ -23,7 +23,7 @@ class InstanceTable:
 
 
 def as_table(rows: Sequence[Any], cls: type) -> InstanceTable | None:
-    """None unless the rows are distinct, and nothing but the same attributes with values that cannot change."""
+    """Return a table of the rows, or None unless they are distinct and have the same attributes, all simple values."""
     if len(rows) < _WORTH_IT or not cls.__dictoffset__ or not nature.is_plain(cls) or nature.slots_of(cls):
         return None
     if cls.__new__ is not object.__new__ or len(set(map(id, rows))) < len(rows):  # type: ignore[comparison-overlap]

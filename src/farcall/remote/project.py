@@ -24,10 +24,6 @@ from .mirror import mirrored
 # An executor imports its engine by itself, so the script shows only the back end's name.
 _BACKEND = re.compile(rb"""Executor\(\s*(?:backend\s*=\s*)?["'](dask|ray|hq|dispy)["']|\b(dask|ray|hq|dispy)://""")
 _EXTRAS = {"hq": "hyperqueue"}
-# Stricter than for workers, since these files stay on the host.
-_MAY_BE_SECRET = re.compile(
-    r"(.*[._-])?(token|secrets?|credentials|passwords?|api_?key)(\.(txt|json|ya?ml|toml|ini))?|.*\.(key|env)", re.I
-)
 
 
 class SentProject:
@@ -47,8 +43,7 @@ class SentProject:
         modules = {name for source in sources for name in source.imports()}
         snapshots = Collector((), workers_share_disk=True).closure(sorted(modules))
         for path in [*found, *(path for snapshot in snapshots for path in snapshot.files)]:
-            is_named = path in named or selection.is_code(path)
-            if is_named or not _MAY_BE_SECRET.fullmatch(os.path.basename(path)):
+            if path in named or not selection.may_be_secret(path):
                 self.files[mirrored(path)] = path
             elif mirrored(path) not in self.files:
                 self.left_out.append(path)

@@ -21,7 +21,7 @@ def unpack(archive: bytes, home: str) -> str:
 
 
 def find_home(archive: bytes, digest: str) -> str:
-    """That of an installed farcall, if it is the client's; else a copy among this user's temporary files."""
+    """Return the home of an installed farcall if it equals the client's, or else of a copy among temporary files."""
     files = _files(archive)
     own = {name: data for name, data in files.items() if name.startswith("farcall/")}
     for home in map(os.path.dirname, _package_folders("farcall")):
@@ -83,7 +83,7 @@ def _holds(folder: str, files: dict[str, bytes]) -> bool:
 
 
 def private_folder() -> str:
-    """A folder that only this user can write. Anyone may have taken the usual name first."""
+    """Return a temporary folder that only this user can write. Anyone may have taken the usual name first."""
     folder = os.path.join(tempfile.gettempdir(), f"farcall-runtime-{os.getuid()}")
     try:
         os.makedirs(folder, 0o700, exist_ok=True)

@@ -1,4 +1,4 @@
-"""The bytes in which files travel: a header in JSON, then the contents one after another."""
+"""Encodes and decodes bundles, the bytes in which files travel: a header in JSON, and then the files' contents."""
 
 import json
 import os
@@ -11,6 +11,8 @@ _LENGTH_SIZE = 8
 
 
 class File(NamedTuple):
+    """One file of a bundle."""
+
     path: str  # Absolute, on the sender
     content: bytes | memoryview | None  # None if the worker is to read the original
     is_executable: bool = False
@@ -47,6 +49,7 @@ def encode(layout: Layout, files: list[File]) -> bytes:
 
 
 def decode(data: bytes | memoryview) -> tuple[Layout, list[File]]:
+    """Return what a bundle holds. Raises `UnpackError` if it is damaged, or names a path outside its own folder."""
     view = memoryview(data).cast("B")
     position = _LENGTH_SIZE + int.from_bytes(view[:_LENGTH_SIZE])
     files = []

@@ -21,12 +21,18 @@ _VENDOR_FOLDERS = ("/opt/", "/usr/")
 
 
 class Bundle(NamedTuple):
+    """An encoded bundle, with the name under which workers keep it."""
+
     name: str
     data: bytes
 
 
 class Collector:
-    """One executor's view of the user's code. Each file is read once, so bundles and digests agree."""
+    """One executor's view of the user's code, and the growing list of bundles that its tasks need.
+
+    Each file is read once, so that what workers run and what the journal's keys count always agree. When a module is
+    reloaded, `renewed` gives a new collector with a new `tree`: the name of the folder into which workers unpack.
+    """
 
     def __init__(
         self, files: Iterable[str | os.PathLike[str]], *, workers_share_disk: bool, packages: Choice = ()
@@ -58,7 +64,7 @@ class Collector:
         return bool(self._reloads.found())
 
     def renewed(self) -> "Collector":
-        """This one; or, once a module has been reloaded, another that has read it again."""
+        """Return this collector; or, once a module has been reloaded, another that has read it again."""
         if not (reloaded := self._reloads.found()):
             return self
         with self._lock:

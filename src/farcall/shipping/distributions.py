@@ -28,6 +28,8 @@ def editable_metadata(module: str, texts: Iterable[bytes]) -> dict[str, str]:
 
 
 class _Sent(importlib.metadata.Distribution):
+    """An editable install as `importlib.metadata` sees it on a worker: nothing but its metadata."""
+
     def __init__(self, text: str) -> None:
         self.text = text
 

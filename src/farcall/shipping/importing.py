@@ -25,6 +25,8 @@ class _SnapshotLoader(SourceFileLoader):
 
 
 class _Finder:
+    """The import hook that knows the shipped modules, their sources and their metadata. A process has one."""
+
     def __init__(self) -> None:
         self.modules: dict[str, tuple[str | None, list[str]]] = {}
         self.sources: dict[str, bytes] = {}
@@ -36,6 +38,7 @@ class _Finder:
         self.around_load: Callable[[str], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 
     def add(self, name: str, file: str | None, folders: list[str]) -> None:
+        """Make a shipped module importable, and forget any other of that name that was imported before."""
         if file is None:
             folders = list(dict.fromkeys([*self.modules.get(name, (None, []))[1], *folders]))
         self.modules[name] = file, folders
@@ -70,7 +73,10 @@ class _Finder:
 
 
 def _namespace_spec(name: str, folders: list[str], others: Sequence[str]) -> ModuleSpec:
-    """The worker may have other portions of the namespace installed, which must stay importable."""
+    """Return the spec of a shipped namespace package.
+
+    The worker may have other portions of the namespace installed, which must stay importable.
+    """
     ours = [os.path.dirname(folder) for folder in folders]
     for search in [*ours, *others], ours:
         spec = PathFinder.find_spec(name, search)

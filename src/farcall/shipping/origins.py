@@ -1,4 +1,8 @@
-"""Finds where a module comes from, without importing it."""
+"""Finds where a module comes from, without importing it.
+
+That decides whether it is *private*, which is to say the user's own and to be sent, or installed, which workers are
+expected to have.
+"""
 
 import functools
 import inspect
@@ -15,6 +19,8 @@ _NAMESPACE_LEVELS = 2
 
 
 class Origin(NamedTuple):
+    """Where a module's files are."""
+
     name: str
     file: str | None  # None for a namespace package
     folders: tuple[str, ...]  # Empty unless it is a package
@@ -77,7 +83,9 @@ def private_modules() -> list[str]:
     folders = [(path, "") for path in map(os.path.abspath, sys.path) if not is_installed(f"{path}/")]
     names = set()
     for folder, prefix in folders:
-        for entry in os.listdir(folder) if os.access(folder, os.R_OK) and os.path.isdir(folder) else ():
+        if not (os.access(folder, os.R_OK) and os.path.isdir(folder)):
+            continue
+        for entry in os.listdir(folder):
             path, name = os.path.join(folder, entry), inspect.getmodulename(entry)
             if (name and path != script) or os.path.isfile(os.path.join(path, "__init__.py")):
                 names.add(prefix + (name or entry))

@@ -1,4 +1,8 @@
-"""Puts a bundle to use on a worker, and finds the entries of `files=`."""
+"""Puts a bundle to use on a worker, and finds the entries of `files=`.
+
+A worker that already sees the same files at the same paths uses them in place. Any other unpacks copies, in a tree that
+mirrors the sender's paths, so that relative paths between the files still hold.
+"""
 
 import contextlib
 import copy
@@ -81,7 +85,8 @@ def borrowed(bundles_data: Sequence[bytes], folder: str) -> Iterator[None]:
     def take_out() -> dict[str, Any]:
         return {name: sys.modules.pop(name) for name in list(sys.modules) if f"{name}.".startswith(names)}
 
-    own, state = take_out(), copy.deepcopy((vars(finder), _listed, sys.path))
+    own = take_out()
+    shipped, listed, search_path = copy.deepcopy((vars(finder), _listed, sys.path))
     try:
         with for_a_while(), world.borrowed():
             for data in bundles_data:
@@ -90,10 +95,10 @@ def borrowed(bundles_data: Sequence[bytes], folder: str) -> Iterator[None]:
     finally:
         take_out()
         sys.modules.update(own)
-        vars(finder).update(state[0])
+        vars(finder).update(shipped)
         _listed.clear()
-        _listed.update(state[1])
-        sys.path[:] = state[2]
+        _listed.update(listed)
+        sys.path[:] = search_path
 
 
 def _is_here(file: bundles.File) -> bool:

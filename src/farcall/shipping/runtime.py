@@ -1,4 +1,4 @@
-"""The client's farcall, for workers that lack it or have another version."""
+"""Packs the client's farcall, for workers that lack it or have another version. `bootstrap.py` unpacks it."""
 
 import functools
 import hashlib
@@ -63,6 +63,8 @@ class FarFunction:
 
 
 class _Installer:
+    """An object whose unpickling runs the bootstrap, and so installs the client's farcall."""
+
     def __reduce__(self) -> tuple[Any, ...]:
         source = f"{bootstrap_source()}\ninstall(ARCHIVE, DIGEST)\n"
         return exec, (source, {"__name__": "farcall_bootstrap", "ARCHIVE": archive(), "DIGEST": digest()})

@@ -1,4 +1,9 @@
-"""Which files of a folder may be sent."""
+"""Decides which files of a folder may be sent with the user's code.
+
+Hidden files, caches, environments and journals are skipped. Secrets come in two degrees. Private keys and stores of
+credentials never go. A file that only has a suspicious name may be data that a package needs, so it goes to workers,
+but not unasked to a host that runs the whole script, where the copy would stay.
+"""
 
 import os
 import re
@@ -14,6 +19,10 @@ _SECRET_NAME = re.compile(
     r"id_(rsa|dsa|ecdsa|ed25519)(_sk)?|.*\.(p12|pfx|ppk|jks|keystore|keytab)|credentials(\.json)?",
     re.IGNORECASE,
 )
+_SUSPICIOUS_NAME = re.compile(
+    r"(.*[._-])?(token|secrets?|credentials|passwords?|api_?key)(\.(txt|json|ya?ml|toml|ini))?|.*\.(key|env)",
+    re.IGNORECASE,
+)
 _PRIVATE_KEY = re.compile(rb"PRIVATE KEY(?: BLOCK)?-----(?:\s|\\[rn])+(?:[\w+/]{4}|Proc-Type)")
 _CODE_NAME = re.compile(r".*\.(py|so(\.\d+)*)")
 
@@ -23,12 +32,18 @@ def is_code(path: str) -> bool:
 
 
 def is_secret(path: str) -> bool:
+    """Return whether the file is a private key or a store of credentials, by its name or by its first 64 KiB."""
     if _SECRET_NAME.fullmatch(os.path.basename(path)):
         return True
     if is_code(path):
         return False
     with open(path, "rb") as file:
         return _PRIVATE_KEY.search(file.read(64 * 1024)) is not None
+
+
+def may_be_secret(path: str) -> bool:
+    """Return whether the file's name, such as `token.txt` or `prod.env`, suggests that it holds a secret."""
+    return not is_code(path) and _SUSPICIOUS_NAME.fullmatch(os.path.basename(path)) is not None
 
 
 def is_environment(folder: str) -> bool:
@@ -79,7 +94,9 @@ def files_under(folder: str, _above: tuple[str, ...] = ()) -> Iterator[str]:
 
 
 def _is_of_a_journal(path: str) -> bool:
-    """Whatever its name, a journal has a lock in the folder beside it."""
+    """Return whether the path is a journal or one of its files. Whatever its name, a journal has a lock in the folder
+    beside it.
+    """
     return os.path.exists(re.sub(r"(\.values|-wal|-shm|-journal)$", "", path) + ".values/lock")
 
 

@@ -1,4 +1,4 @@
-"""The user's files as they were when an executor first needed them."""
+"""Reads the user's files as they are when an executor first needs them, so that a later edit cannot reach its tasks."""
 
 import copy
 import itertools
@@ -31,7 +31,11 @@ log = logging.getLogger("farcall")
 
 
 class Snapshot:
-    """Files that travel together."""
+    """Files that travel together: a module or package with its data, a shared library, or all of `files=`.
+
+    `title` is what an error calls it, and `base` the folder from which digests name its files. Past the size limit only
+    sources are read, which serves workers that can read the originals.
+    """
 
     def __init__(self, title: str, base: str, tree: str) -> None:
         self.title, self.base = title, base
@@ -102,6 +106,7 @@ def _modules_held(module: types.ModuleType) -> Iterable[str]:
 
 
 def of_module(origin: Origin, tree: str) -> Snapshot:
+    """Read a private module or package, with the data that it names and the libraries that it links to."""
     name, file, folders = origin
     base = os.path.dirname(file) if file else ""
     snapshot = Snapshot(f"the {'package' if folders else 'module'} {name}", base, tree)
@@ -180,6 +185,7 @@ def of_libraries(paths: list[str], tree: str) -> Snapshot:
 
 
 def of_listed(files: Iterable[str | os.PathLike[str]], tree: str) -> Snapshot:
+    """Read the entries of `files=`, and raise if one is missing, is a secret, or cannot be sent."""
     snapshot = Snapshot("files=", os.getcwd(), tree)
     if isinstance(files, str | os.PathLike):
         files = [files]

@@ -1,19 +1,25 @@
-"""Reads from a module's source what it imports, and which files near it it uses."""
+"""Reads from a module's source what it imports, and which files near it it uses.
+
+Shipping comes before any run, so neither can be observed. Both are read from the syntax tree.
+"""
 
 import ast
 import os
 import warnings
 from functools import cached_property
 
+from ..packing.inspection.imports import IMPORTERS
 from . import selection
 
 _SAME_PATH = frozenset({"Path", "PurePath", "str", "fspath", "abspath", "realpath", "normpath", "resolve", "absolute"})
-_BY_NAME = ("import_module", "__import__")
-_IMPORTERS = (*_BY_NAME, "run_module", "resolve_name", "spec_from_file_location", "run_path")
+# Every function that loads code by a name or a path.
+_LOADERS = (*IMPORTERS, "run_module", "resolve_name", "spec_from_file_location", "run_path")
 _WRITERS = frozenset({"mkdir", "makedirs", "write_text", "write_bytes", "touch", "FileHandler"})
 
 
 class Source:
+    """The text of one of the user's modules. It is parsed when first asked about, and never run."""
+
     def __init__(self, module: str, path: str, text: bytes) -> None:
         self.module, self.path, self.text = module, path, text
         self.package = module if os.path.basename(path) == "__init__.py" else module.rpartition(".")[0]
@@ -39,7 +45,7 @@ class Source:
             elif isinstance(node, ast.ImportFrom):
                 base = self._absolute(node.module or "", node.level)
                 names.update([base, *(f"{base}.{alias.name}" for alias in node.names)])
-            elif isinstance(node, ast.Call) and _called(node) in _BY_NAME:
+            elif isinstance(node, ast.Call) and _called(node) in IMPORTERS:
                 for argument in node.args[:1]:
                     if isinstance(argument, ast.Constant) and isinstance(name := argument.value, str):
                         names.add(self._absolute(name.lstrip("."), len(name) - len(name.lstrip("."))))
@@ -48,16 +54,16 @@ class Source:
     @cached_property
     def computes_an_import(self) -> bool:
         """Whether it may import a module outside its own package by a name that it does not spell out."""
-        if not any(name.encode() in self.text for name in _IMPORTERS) or self.tree is None:
+        if not any(name.encode() in self.text for name in _LOADERS) or self.tree is None:
             return False
         nodes = list(ast.walk(self.tree))
         calls = {node.func: node for node in nodes if isinstance(node, ast.Call)}
         for node in nodes:
-            if isinstance(node, ast.alias) and node.name in _IMPORTERS and node.asname:
+            if isinstance(node, ast.alias) and node.name in _LOADERS and node.asname:
                 return True
-            if getattr(node, "attr", None) in _IMPORTERS or getattr(node, "id", None) in _IMPORTERS:
+            if getattr(node, "attr", None) in _LOADERS or getattr(node, "id", None) in _LOADERS:
                 call = calls.get(node)  # type: ignore[call-overload]
-                if not (call and call.args and _called(call) in _BY_NAME and self._is_known(call)):
+                if not (call and call.args and _called(call) in IMPORTERS and self._is_known(call)):
                     return True
         return False
 

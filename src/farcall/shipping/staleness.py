@@ -68,7 +68,10 @@ def _has_changed(source: Source, spec: object, code: list[types.CodeType]) -> bo
 
 
 def refuse_if_edited(source: Source) -> None:
-    """If farcall did not see the module's import, its source may not be the code that this process runs."""
+    """Raise `PackError` if the file on disk no longer has the code that this process runs.
+
+    If farcall did not see the module's import, its source may not be the code that this process runs.
+    """
     if (baseline := current_baseline(source.module)) and baseline.was_seen:
         return
     module = sys.modules.get(source.module)

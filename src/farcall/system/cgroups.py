@@ -38,7 +38,7 @@ def _folders(controller: str) -> Iterator[Path]:
 
 
 def _numbers(path: Path) -> list[int]:
-    """Without "max" and "-1", which mean no limit."""
+    """Return the numbers in a file, without "max" and "-1", which mean no limit."""
     return [int(word) for word in _text(path).split() if word.isdigit()]
 
 

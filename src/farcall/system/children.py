@@ -45,7 +45,7 @@ def ending(status: int) -> str:
 
 
 def signal_group(process: "subprocess.Popen[bytes]", name: str) -> bool:
-    """Of one that has its `OWN_GROUP`. Returns False if the system cannot send that signal."""
+    """Signal a process that has its `OWN_GROUP`, and its children. Return False if the system lacks that signal."""
     if sys.platform != "win32":
         os.killpg(process.pid, getattr(signal, name))
     elif name == "SIGINT":

@@ -1,4 +1,4 @@
-"""What is done to files in another way on each system."""
+"""The operations on files that each system does in its own way, under one name each."""
 
 import os
 import sys
@@ -39,7 +39,7 @@ is_on_network: Callable[[Path], bool] = _files.is_on_network
 
 
 def read_at(fd: int, size: int, offset: int) -> bytes:
-    """Fewer bytes only at the end of the file."""
+    """Read `size` bytes from an offset. There are fewer only at the end of the file."""
     data = memoryview(bytearray(size))
     filled = 0
     while filled < size and (count := read_into(fd, data[filled:], offset + filled)):

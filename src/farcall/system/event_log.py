@@ -1,4 +1,4 @@
-"""Logging of events that can come in floods."""
+"""Logs events that can come in floods, such as lost workers, without burying the rest of the log."""
 
 import logging
 import time
@@ -9,7 +9,7 @@ _BURST, _WINDOW_SECONDS = 10, 30
 
 
 class EventLog:
-    """A line per event, up to a few of each kind in a while. The rest are counted."""
+    """Writes a line for each event, up to ten of a kind in thirty seconds, and only counts the rest."""
 
     def __init__(self) -> None:
         # By message template: when its window began, and how many came since.

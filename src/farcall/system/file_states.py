@@ -1,4 +1,9 @@
-"""What is at a path now, in a form that can be compared later and on another machine."""
+"""Describes what is at a path now, in a form that can be compared later and on another machine.
+
+Workers record these *states*, and the journal compares them. A file's size and times are its *stamp*, which proves it
+unchanged without reading it. That holds only once the file system's clock has ticked since the last write; until then a
+digest must serve.
+"""
 
 import fnmatch
 import functools

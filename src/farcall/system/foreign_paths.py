@@ -18,7 +18,7 @@ def from_windows(path: str) -> str:
 
 
 def to_windows(path: str) -> str:
-    """On Windows, the reverse. Other paths stay as they are."""
+    """Undo `from_windows`, if this is Windows. Other paths stay as they are."""
     if not (found := re.match(r"/([A-Za-z]|UNC):(?=/)", path)) or os.name != "nt":
         return path
     return os.path.normpath(f"/{path[5:]}" if found[1] == "UNC" else path[1:])

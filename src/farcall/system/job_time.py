@@ -7,7 +7,7 @@ from .time_spans import seconds
 
 
 def job_time() -> tuple[float, float] | None:
-    """The seconds left and the whole limit. None outside a job, without a limit, or if SLURM does not answer."""
+    """Return the seconds left and the whole limit; or None outside a job, without a limit, or if SLURM is silent."""
     if not (job := os.environ.get("SLURM_JOB_ID")):
         return None
     # The user's SQUEUE_* variables could hide the job.

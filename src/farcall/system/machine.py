@@ -55,13 +55,19 @@ def pool_size(workers: int | None, declared: Mapping[str, float]) -> tuple[int, 
 
 
 def _slurm(name: str) -> int:
-    """0 if it is not set. Of a list such as "2(x3),1", the first: a batch script runs on the first node."""
+    """Return the number in one of SLURM's variables, or 0 if it is not set.
+
+    Of a list such as "2(x3),1" it takes the first, since a batch script runs on the first node.
+    """
     number = re.match(r"\d+", os.environ.get(f"SLURM_{name}", ""))
     return int(number[0]) if number else 0
 
 
 def _slurm_cpus() -> int:
-    """A batch script has its job's CPUs on this node, and each task of `srun` its own part of them."""
+    """Return the CPUs that SLURM has given to this process, or 0 outside a job.
+
+    A batch script has its job's CPUs on this node, and each task of `srun` its own part of them.
+    """
     per_task, on_node = _slurm("CPUS_PER_TASK"), _slurm("CPUS_ON_NODE")
     if siblings := _slurm("STEP_TASKS_PER_NODE"):
         return per_task or math.ceil(on_node / siblings)

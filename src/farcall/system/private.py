@@ -10,7 +10,7 @@ import sys
 
 
 class NotPrivate(PermissionError):
-    """Another user owns a folder or a file, or could have changed what it holds."""
+    """Raised if another user owns a folder or a file, or could have changed what it holds."""
 
 
 def make_private_folder(path: "str | os.PathLike[str]") -> None:
@@ -79,7 +79,10 @@ def _others_may_write(status: os.stat_result) -> bool:
 
 
 def _is_personal_group(gid: int) -> bool:
-    """Many systems give each user a group of the same name, and let that group write in every new folder."""
+    """Return whether this group holds only the user.
+
+    Many systems give each user a group of the same name, and let that group write in every new folder.
+    """
     import grp
     import pwd
 

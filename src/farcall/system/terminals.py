@@ -1,4 +1,4 @@
-"""What a terminal allows."""
+"""Tells whether progress can be redrawn on a terminal, and whether another program is using that just now."""
 
 import contextlib
 import os

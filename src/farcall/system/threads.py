@@ -1,6 +1,7 @@
-"""Threads that work beside their owner.
+"""A small pool of daemon threads, to which an owner that must not wait hands its slow work.
 
-Not `ThreadPoolExecutor`, which refuses work once the interpreter begins to exit, when a run may still be finishing.
+`ThreadPoolExecutor` will not do: it refuses work once the interpreter begins to exit, when a run may still be
+finishing.
 """
 
 import contextlib

@@ -1,4 +1,4 @@
-"""Spans of time, as users write them."""
+"""Reads spans of time as users write them. Each function takes the option's name, for its error messages."""
 
 import datetime
 import math
@@ -16,7 +16,7 @@ _NUMBER = r"(\d+\.?\d*|\.\d+)"
 
 
 def seconds(name: str, value: Any) -> float:
-    """Of any sign. `value` is seconds, a `timedelta`, or text such as "90s", "1h 30m" or "2-12:00:00"."""
+    """Return a span of any sign as seconds. It is a number, a `timedelta`, or text such as "1h 30m" or "2-12:00:00"."""
     if isinstance(value, datetime.timedelta):
         return value.total_seconds()
     if isinstance(value, str):
@@ -29,12 +29,14 @@ def seconds(name: str, value: Any) -> float:
 
 
 def pause(name: str, value: Any) -> float:
+    """Return a span that is zero or more, and may be infinite."""
     if (span := seconds(name, value)) < 0:
         raise ValueError(f"{name} must be zero or more seconds, not {value}")
     return span
 
 
 def finite_pause(name: str, value: Any) -> float:
+    """Return a span that is zero or more, and finite."""
     if (span := pause(name, value)) == math.inf:
         raise ValueError(f"{name} must be a finite number of seconds")
     return span

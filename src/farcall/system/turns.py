@@ -25,15 +25,18 @@ def turn_at(path: str) -> Iterator[bool]:
 
 
 def try_lock(file: IO[Any], *, shared: bool = False) -> bool:
-    """The lock goes with the open file, also to a child that inherits it, except on Windows."""
+    """Lock a file without waiting, and return whether that worked.
+
+    The lock goes with the open file, also to a child that inherits it, except on Windows.
+    """
     return _files.lock(file.fileno(), shared=shared)
 
 
 def try_lock_for_this_process(file: IO[Any]) -> bool:
-    """Another kind of lock, which no fork inherits. It ends when this process closes any descriptor of the file."""
+    """As `try_lock`, but no fork inherits this kind. It ends when the process closes any descriptor of the file."""
     return _files.lock_for_this_process(file.fileno())
 
 
 def is_locked_by_a_process(file: IO[Any]) -> bool:
-    """Whether another has that kind of lock. Asking does not keep anyone from taking it."""
+    """Return whether another process holds the lock of `try_lock_for_this_process`. Asking takes no lock."""
     return _files.is_locked(file.fileno())

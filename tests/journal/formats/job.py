@@ -11,9 +11,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-from farcall.storage.schema import FORMAT
-
 import farcall
+from farcall.journal.schema import FORMAT
 
 OFFSET = 100
 

@@ -27,7 +27,10 @@ LogPrefix = tuple[bytes, int]
 
 
 class EarlierEvidence(NamedTuple):
-    """Positions count from the record's first call."""
+    """What the calls of one record of format 2 used.
+
+    Positions count from the record's first call.
+    """
 
     # The project's folder at the time.
     root: str

@@ -29,7 +29,11 @@ _SHARED = 2
 
 
 class EarlierFileChecks:
-    """For the thread of lookups. A finding is the end of a sentence, or empty if nothing has changed."""
+    """Applies format 2's rule for files to the evidence of that format, in the thread of lookups.
+
+    Its answers are *findings*: the end of a sentence that tells the user what has changed, or empty text if nothing
+    has.
+    """
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -96,13 +100,15 @@ class EarlierFileChecks:
                 first, finding = self._found[key]
                 if first < count:
                     yield positions, finding
-        for position in range(start, stop) if evidence.own else ():
+        if not evidence.own:
+            return
+        for position in range(start, stop):
             findings = (self._finding(seen, name, folder) for seen in evidence.own.get(position, ()))
             if finding := next(filter(None, findings), ""):
                 yield range(position, position + 1), finding
 
     def save(self) -> None:
-        """In the writer's thread."""
+        """Store the digests that are new. Only the writer's thread may call this."""
         while self._unsaved:
             self._database.put("digests", *self._unsaved.popleft())
 
@@ -123,7 +129,7 @@ class EarlierFileChecks:
         return bool(path)
 
     def _load_log(self, log: bytes) -> list[Seen]:
-        """As far as it is whole."""
+        """Return the files that one process had read, as far as the stored list is whole."""
         files: list[Seen] = []
         for position, file in self._database.select(
             "SELECT position, file FROM kept_files WHERE log = ? ORDER BY 1", log
@@ -165,9 +171,9 @@ class EarlierFileChecks:
         elif isinstance(content, tuple):
             change = self._in_listing(stored, path, content, name)
         elif kind == kinds.LOG or is_folder(stamp) or is_folder(now):
-            change = "has changed" * (now[0] < stamp[0] or is_folder(now) != is_folder(stamp))
+            change = "has changed" if now[0] < stamp[0] or is_folder(now) != is_folder(stamp) else ""
         else:
-            change = "has changed" * (now[0] != stamp[0] or not content or self._digest(path, now) != content)
+            change = "has changed" if now[0] != stamp[0] or not content or self._digest(path, now) != content else ""
         if not change or (kind in (kinds.GIVEN, kinds.TREE, kinds.TOO_LARGE) and self._is_shared(name, stored)):
             return ""
         return f"{stored.removeprefix(IN_PROJECT + os.sep).removeprefix(IN_WORKING_FOLDER)} {change}"
@@ -193,7 +199,10 @@ class EarlierFileChecks:
         return "holds a file that has changed, come or gone"
 
     def _digest(self, path: str, stamp: Stamp) -> bytes | None:
-        """A file that was only touched is read once, and not again by later runs."""
+        """Return the digest of a file.
+
+        A file that was only touched is read once, and not again by later runs.
+        """
         key = os.fsencode(path), repr(stamp)
         if key not in self._found:
             known = self._database.select("SELECT digest FROM digests WHERE path = ? AND stamp = ?", *key)

@@ -1,4 +1,7 @@
-"""What a file or folder is like now, in the forms that format 2 recorded."""
+"""Describes a file or folder as it is now, in the forms that format 2 recorded.
+
+It resembles `system/file_states.py`, and must not follow that: a digest made in any other way would match no record.
+"""
 
 import fnmatch
 import hashlib
@@ -24,7 +27,7 @@ _BESIDE_A_JOURNAL = ".values", "-wal", "-shm", "-journal", ".log", ".run", ".htm
 
 
 def stamp_from(status: os.stat_result) -> Stamp | None:
-    """None for a pipe, a socket or a device."""
+    """Return the stamp of a file or folder, or None for a pipe, a socket or a device."""
     if stat.S_ISREG(status.st_mode):
         return status.st_size, status.st_mtime_ns, status.st_ctime_ns
     return (-1, status.st_mtime_ns, status.st_ctime_ns) if stat.S_ISDIR(status.st_mode) else None
@@ -47,7 +50,7 @@ def is_settled(stamp: Stamp) -> bool:
 
 
 def digest_of(path: str, stamp: Stamp) -> bytes | None:
-    """None unless the file has this stamp to the end."""
+    """Return the digest of a file, or None unless it has this stamp to the end."""
     try:
         with open(path, "rb", buffering=0) as file:
             hasher = hashlib.sha256()
@@ -62,7 +65,7 @@ def digest_of(path: str, stamp: Stamp) -> bytes | None:
 
 
 def names_in(folder: str, pattern: str = "") -> list[str] | None:
-    """Sorted, without journals and bytecode. Only those that matter to a glob `pattern`, if there is one."""
+    """Return a folder's sorted names, without journals and bytecode. A glob `pattern` picks those that matter to it."""
     try:
         names = set(os.listdir(folder))
     except (OSError, ValueError):
@@ -98,7 +101,7 @@ def tree_of(folder: str) -> dict[str, Stamp] | None:
 
 
 def tree_stamp(files: dict[str, Stamp]) -> Stamp:
-    """It changes with any of theirs."""
+    """Return one stamp for all the files of a folder, which changes with any of theirs."""
     latest = max([stamp[2] for stamp in files.values()], default=1)
     return -1, int.from_bytes(_hashed(list(files.items()))[:7]), latest
 

@@ -31,9 +31,11 @@ _FORMS_OF_2 = frozenset({"joblib", "networkx", "numpy", "pandas", "pydantic", "s
 
 
 class _Dialect2(Dialect):
+    """Format 2 had fewer forms for libraries' objects, and counted an imported package whole."""
+
     _later_rules = _RULES_AFTER_2
 
-    def form_for(self, cls: type) -> forms.Form | None:
+    def form_for(self, cls: type) -> forms.KeyForm | None:
         return forms.form_for(cls, among=_FORMS_OF_2)
 
     def reduced(self, obj: Any) -> Any:
@@ -50,6 +52,8 @@ class _Dialect2(Dialect):
 
 
 class _Dialect1(_Dialect2):
+    """Format 1 had no forms at all, and lacked the rules and the wrappers that came after it."""
+
     _later_rules = _RULES_AFTER_1
 
     def stand_in(self, obj: Any) -> Any:
@@ -57,7 +61,7 @@ class _Dialect1(_Dialect2):
             return obj._farcall_target()
         return operator.call if obj is call_apart else obj
 
-    def form_for(self, cls: type) -> forms.Form | None:
+    def form_for(self, cls: type) -> forms.KeyForm | None:
         return None
 
     def recipe(self, obj: Any) -> Any:
@@ -68,14 +72,16 @@ class _Dialect1(_Dialect2):
 
 
 class _Code2(CodeDigests):
-    """A package counted whole, for every task that used any of it."""
+    """The digests of code in format 2, where a package counted whole for every task that used any of it."""
 
     def _sources_in_reach(self, snapshots: list[Snapshot], module: str, name: str) -> set[Source] | None:
         return None
 
 
 class _Code1(_Code2):
-    """Results were recorded without their files. These digests cover the data that a module's source seems to name."""
+    """The digests of code in format 1. It did not record a task's files, so these cover the data that a source seems to
+    name.
+    """
 
     def _counts(self, snapshot: Snapshot, path: str) -> bool:
         return True
@@ -98,7 +104,7 @@ class Keys2(CallKeys):
         return self._of_each_with_code(rows, name)
 
     def _explain(self, name: str, reason: Unstable) -> None:
-        """It had no stable key then, so there is nothing to find."""
+        """Give no warning. A call that had no stable key then has no result to find."""
 
 
 class Keys1(Keys2):

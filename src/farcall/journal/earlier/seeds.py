@@ -12,7 +12,9 @@ from ..database import Database
 
 
 class EarlierSeeds:
-    """The thread of lookups asks, and the writer's saves."""
+    """The journal's table of which earlier results belong to which seeds. The thread of lookups asks, and the writer's
+    saves.
+    """
 
     def __init__(self, database: Database) -> None:
         self._database = database

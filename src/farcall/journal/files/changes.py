@@ -33,7 +33,10 @@ class ChangedFact(NamedTuple):
 
 
 class Changes:
-    """For the thread of lookups. It looks at each thing once in a round of lookups."""
+    """Says of any fact whether it still holds, and asks a worker about what the client cannot see.
+
+    It belongs to the thread of lookups, and remembers each answer until the next round of lookups begins.
+    """
 
     def __init__(self, places: Places, contents: FileContents, leavings: Leavings, ask_a_worker: AskAWorker) -> None:
         self._places, self._contents, self._leavings, self._ask_a_worker = places, contents, leavings, ask_a_worker

@@ -1,4 +1,8 @@
-"""What has changed among the facts that one worker's process had found."""
+"""Finds what has changed among the facts that one worker's process had found.
+
+A process keeps one log of facts, and each result depends on the log up to some length, since a task may use what an
+earlier one left in memory. Thousands of results share a log, so it is checked once for all of them.
+"""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -12,10 +16,11 @@ _Excuses = frozenset[frozenset[int]]
 
 
 class CheckedLog:
-    """The log is checked in order, each fact when the first task that may have kept it is looked up.
+    """One process's log, with the positions of the facts that no longer hold.
 
-    That is the point of the script at which the process found it. A fact that held then is looked at again only for a
-    task that found it for itself, or when a task of this run writes to its path.
+    The log is checked in order, each fact when the first task that may have kept it is looked up. That is the point of
+    the script at which the process found it. A fact that held then is looked at again only for a task that found it for
+    itself, or when a task of this run writes to its path.
     """
 
     def __init__(self, facts: Sequence[Fact], changes: Changes, *, with_files: bool) -> None:
@@ -42,7 +47,7 @@ class CheckedLog:
         self.checked = length
 
     def look_again_at(self, name: str, node: Node) -> None:
-        """A task of this run has changed the path, and so perhaps the listing of its folder."""
+        """Check again the facts about a path that a task of this run has changed, and about its folder's listing."""
         for position in range(self._indexed, min(self.checked, len(self.facts))):
             self._positions.setdefault(self.facts[position][1], []).append(position)
         self._indexed = self.checked

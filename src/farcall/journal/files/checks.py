@@ -1,8 +1,9 @@
 """The rule by which a result or a checkpoint is reused.
 
-What a task found must be as it found it, and what it wrote as it left it. A path may also be as the tasks of a run
-that used the result last left it. The same goes for what its process had found before, except for the paths that only
-other calls of its function named.
+What a task found must be as it found it, and what it wrote as it left it. A path may also be as the tasks of a run that
+used the result last left it: such a run *excuses* the change. Otherwise a pipeline that updates a file in place would
+never finish. The same goes for what the task's process had found before, which it may have kept in memory, except for
+the paths that only other calls of its function named.
 """
 
 import functools
@@ -21,10 +22,11 @@ from ..base import Writer
 from ..database import Database
 from .changes import ChangedFact, Changes
 from .checked_log import CheckedLog
+from .copied_project import CopiedProject
 from .evidence import Evidence
 from .leavings import Leavings
 from .logs import add_part, load_log
-from .places import Places, names_folder
+from .places import Places
 from .project_folder import ProjectFolder
 
 # Stands for the id of a result where there is only a checkpoint.
@@ -33,7 +35,9 @@ _KEPT = ", and an earlier task of its process used that"
 
 
 class Claim(NamedTuple):
-    """Some neighbouring calls of a node, and where in a record the results are that they would take."""
+    """A request to reuse results: some neighbouring calls of a node, and the positions in a record that they would
+    take.
+    """
 
     node: Node
     positions: range
@@ -43,11 +47,16 @@ class Claim(NamedTuple):
 
 
 class FileChecks:
-    """For the thread of lookups."""
+    """Applies the rule to recorded evidence, in the thread of lookups.
+
+    Lookups come in rounds, and within one round each path is looked at once. A round also collects the reused calls
+    whose outputs a later task has overwritten, since those must run again if another task comes to read them.
+    """
 
     def __init__(self, database: Database, changes: Changes, leavings: Leavings, folder: ProjectFolder) -> None:
         self._database, self._changes, self._leavings, self._folder = database, changes, leavings, folder
         self._places = Places(database.root)
+        self.copied_project = CopiedProject(database)
         self.draws = RecordedDraws()
         self._logs: dict[tuple[bytes, bool], CheckedLog] = {}
         self._touched: set[CheckedLog] = set()
@@ -62,6 +71,7 @@ class FileChecks:
     def look_afresh(self) -> None:
         """Begin a round of lookups."""
         self._changes.look_afresh()
+        self.copied_project.look_afresh()
         for log in self._touched:
             log.fresh_from = log.checked
         self._touched.clear()
@@ -81,20 +91,24 @@ class FileChecks:
             self._changes.prefetch((fact for use in every_use for fact in use.own), node)
         found = []
         for alike, uses in entries:
-            found += self._judge(claim._replace(positions=alike), uses, self._leading_back(evidence.root, uses))
+            outputs = (name for use in uses for kind, name, _, _ in use.own if kind in KINDS_OF_OUTPUT)
+            leading_back = self.copied_project.leading_back(evidence.root, outputs)
+            found += self._judge(claim._replace(positions=alike), uses, leading_back)
         return found
 
     def writers(self) -> list[Writer]:
         """End a round, and return its calls that wrote a file which a later task overwrites, or which overwrite one."""
+        writers, self._writers = self._writers, []
+        if not self._overwritten:
+            return []
         found, actual = [], self._places.actual
-        for node, row, uses, overwritten in self._writers if self._overwritten else ():
+        for node, row, uses, overwritten in writers:
             outputs = [(kind, name) for use in uses for kind, name, _, _ in use.own if kind in KINDS_OF_OUTPUT]
             writes = {actual(name): name not in overwritten for _, name in outputs if name in self._overwritten}
             if writes:
                 reads = {name for kind, name in outputs if kind == Kind.UPDATED}
                 reads.update(self._log(use.log, node).facts[at][1] for use in uses for at in use.found)
                 found.append(Writer(node, row, set(map(actual, reads & self._overwritten)), writes))
-        self._writers = []
         # These calls do not depend on each other, so the one whose files are there counts as the last.
         return sorted(found, key=lambda writer: any(writer.writes.values()))
 
@@ -109,7 +123,7 @@ class FileChecks:
         return Evidence(evidence.root, evidence.watched, entries, evidence.with_paths)
 
     def save(self) -> None:
-        """This is for the writer's thread."""
+        """Store the logs that `restated` has made. Only the writer's thread may call this."""
         while self._unsaved:
             add_part(self._database, *self._unsaved.pop())
 
@@ -126,13 +140,6 @@ class FileChecks:
             for name in {news.popleft() for _ in range(len(news))}:
                 for log in self._logs.values():
                     log.look_again_at(name, node)
-
-    def _leading_back(self, root: str, uses: Sequence[Use]) -> set[str]:
-        """Return the outputs that would lead a task of this copy of the project to the original, which is at `root`."""
-        if root == self._places.root or not os.path.isdir(root) or os.path.samefile(root, self._places.root):
-            return set()
-        outputs = (name for use in uses for kind, name, _, _ in use.own if kind in KINDS_OF_OUTPUT)
-        return {name for name in outputs if names_folder(self._places.actual(name), os.path.realpath(root))}
 
     def _judge(self, claim: Claim, uses: Sequence[Use], overwritten: set[str]) -> list[tuple[range, str]]:
         """Judge calls that have all used the same. Their `overwritten` outputs must be made again for a reader."""

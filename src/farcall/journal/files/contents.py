@@ -20,7 +20,11 @@ _FREE_SECONDS, _SHARE_OF_TIME = 10.0, 0.25
 
 
 class FileContents:
-    """The writer's thread and that of lookups may both use it. `background` reads the large files."""
+    """Works out and stores digests, by a file's name and stamp.
+
+    A small file is read at once. A large one is read by `background`, at a pace that leaves the disk to the tasks. The
+    writer's thread and that of lookups may both use this object.
+    """
 
     def __init__(self, database: Database, background: Threads) -> None:
         self._database, self._background = database, background
@@ -60,7 +64,7 @@ class FileContents:
             self._background.wait_until_idle()
 
     def save(self) -> None:
-        """This is for the writer's thread."""
+        """Store the digests that are new. Only the writer's thread may call this."""
         while self._unsaved:
             self._database.put("contents", *self._unsaved.popleft())
 

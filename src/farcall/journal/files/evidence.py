@@ -1,4 +1,8 @@
-"""The `files` column of a record or a checkpoint: what its calls used."""
+"""The evidence that is stored with results and checkpoints, in their `files` column: what each of their calls used.
+
+This is a stored format. A record of format 2 has another layout in that column, and `read_evidence` tells the two
+apart.
+"""
 
 import bisect
 import pickle
@@ -13,7 +17,10 @@ _FORMAT = 3
 
 
 class Evidence(NamedTuple):
-    """Positions count from the record's first call. Paths are spelled as `places.py` has it."""
+    """What the calls of one record used. Neighbouring calls that used the same share one entry.
+
+    Positions count from the record's first call. Paths are spelled as `places.py` has it.
+    """
 
     # The project's folder at the time.
     root: str

@@ -25,7 +25,10 @@ _NEW_SEED = "a seed has changed, and the earlier release that ran it did not rec
 
 
 class Judge:
-    """Judges recorded results in the thread of lookups. Its `recorder` and `commit` hooks are for the writer's."""
+    """Says whether recorded results and checkpoints still hold, whichever format they were recorded in.
+
+    The thread of lookups asks. The `recorder`, `before_commit` and `after_commit` are for the writer's thread.
+    """
 
     def __init__(self, database: Database, kinship: Kinship, background: Threads, ask_a_worker: AskAWorker) -> None:
         self._database, self._places = database, Places(database.root)
@@ -97,6 +100,7 @@ class Judge:
 
     def before_commit(self, state: str) -> None:
         if state != "running":
+            self._checks.copied_project.save()
             self._contents.finish(waits=state == "finished")
         self._contents.save()
         self._checks.save()

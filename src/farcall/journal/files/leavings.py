@@ -1,4 +1,8 @@
-"""The last state in which the tasks of each run left each path. That excuses a file which has changed."""
+"""Keeps the last state in which the tasks of each run left each path: that run's *leavings*.
+
+A file that differs from what a task found was either edited from outside, or rewritten by a later task of the same
+pipeline. Only the first makes the result stale, and the leavings tell the two apart.
+"""
 
 import ast
 import collections
@@ -20,13 +24,14 @@ _SECONDS_TO_END = 5
 
 
 class Leavings:
-    """The writer's thread adds to it, and that of lookups asks."""
+    """The journal's table of leavings. The writer's thread adds to it, and that of lookups asks."""
 
     def __init__(self, database: Database) -> None:
         self._database, self._opened = database, time.time_ns()
         # What this run's tasks have changed: all of it, and what `checks.py` has yet to hear of.
         self._changed: set[str] = set()
         self.news: collections.deque[str] = collections.deque()
+        # False while the journal has no earlier results, so that a first run need not remember its paths.
         self.is_asked = False
         self.results_of = functools.lru_cache(64)(self._results_of)
 
@@ -58,7 +63,9 @@ class Leavings:
         return frozenset(run for (run,) in self._database.select(query, os.fsencode(name), self._database.run))
 
     def has_changed_in_this_run(self, name: str, now: State) -> bool:
-        """Such a path was written before the task that is being judged, so no later task excuses it."""
+        """Return whether the present run has written the path. That was before the task that is being judged, so no
+        later task excuses it.
+        """
         return name in self._changed or (is_file(now) and now[2] >= self._opened)
 
     @functools.cached_property

@@ -1,4 +1,8 @@
-"""How long the tasks of each name take, and what they all read. A child needs both to choose a fresh process."""
+"""Measures how long the tasks of each name take, and which files they all read.
+
+A result depends on all that its process had read before. A long task is therefore worth a fresh process, unless that
+would have to load the same inputs again. The child makes that choice, from these figures.
+"""
 
 from collections.abc import Collection, Iterable
 
@@ -8,6 +12,8 @@ _MOST_COMMON, _MOST_REMEMBERED = 1000, 100_000
 
 
 class _Mean:
+    """The running mean of some tasks' durations."""
+
     def __init__(self) -> None:
         self._seconds, self.count = 0.0, 0
 

@@ -1,4 +1,8 @@
-"""Stores the logs of workers' processes in parts, and reads them back."""
+"""Stores the logs of facts that workers' processes keep, and reads them back.
+
+A log grows with each batch, so it is stored in parts. Each part has a checksum, and a log counts only as far as it has
+no gap. A result that needs more of it than that is computed again.
+"""
 
 import pickle
 import sqlite3

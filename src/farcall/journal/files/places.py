@@ -1,6 +1,9 @@
-"""How a journal spells a path, so that it means the same after the project has moved."""
+"""Translates between real paths and the names by which a journal stores them.
 
-import mmap
+A path in the project's folder is stored relative to that folder, so that it means the same after the project has moved.
+A path that only a worker can see is marked, so that the client never checks a file of its own in its place.
+"""
+
 import os
 import pickle
 from collections.abc import Mapping
@@ -10,7 +13,6 @@ from ...packing.native.standins import CallOnArrival
 from ...packing.paths import load_moved
 from ...protocol.batches import encode
 from ...protocol.cells import Cell
-from ...system.file_states import is_file, state_of
 from ...work.setting import Setting
 
 # A stored name starts with the first for a path in the project's folder, and with the second for anything that
@@ -35,18 +37,6 @@ class Places:
 def shown(name: str) -> str:
     """Return a stored name as the user would write it."""
     return name.removeprefix(ON_A_WORKER).removeprefix(IN_PROJECT + os.sep).removeprefix(IN_PROJECT) or os.curdir
-
-
-def names_folder(path: str, folder: str) -> bool:
-    """Return whether a link, or a file of text, holds a path in `folder`."""
-    start, state = os.path.join(folder, ""), state_of(path)
-    if not is_file(state):
-        return type(state) is str and os.path.join(state, "").startswith(start)
-    try:
-        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-            return b"\0" not in content[:4096] and content.find(os.fsencode(start)) >= 0
-    except (OSError, ValueError):  # An empty file cannot be mapped.
-        return False
 
 
 def working_folder_of(setting: object) -> str:

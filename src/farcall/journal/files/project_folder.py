@@ -49,9 +49,11 @@ _LAST_WRITES = 2_000_000_000
 
 
 class ProjectFolder:
-    """Both the writer's thread and that of lookups may use it.
+    """Compares the project's folder with its snapshot, and keeps the *surprises*: changes that no record explains.
 
-    `earlier_names` gives the paths that the records of earlier formats know of.
+    A task that was not fully watched may have read any such file, so a surprise makes its result stale. `earlier_names`
+    gives the paths that the records of earlier formats know of. Both the writer's thread and that of lookups may use
+    this object.
     """
 
     def __init__(self, database: Database, earlier_names: Callable[[], Collection[str]]) -> None:
@@ -94,7 +96,7 @@ class ProjectFolder:
             self._unsaved, self._may_renew = [], self._is_compared
 
     def after_commit(self, *, is_last: bool) -> None:
-        """Only now that the journal has the changes may the snapshot that shows them be replaced."""
+        """Renew the snapshot. It must not be replaced before the journal has the changes that it shows."""
         if not self._is_followed or not self._may_renew:
             return
         if is_last or not self._is_renewed:

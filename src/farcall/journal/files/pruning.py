@@ -1,4 +1,4 @@
-"""Drops what the journal knows of files, once no result needs it."""
+"""Drops what the journal knows of files, once no result needs it. `farcall forget` and `farcall prune` call this."""
 
 import os
 import sqlite3

@@ -1,4 +1,7 @@
-"""Records what workers say that tasks have used. All but `watching` is for the writer's thread."""
+"""Stores what workers say that tasks have used, and tells them how to watch the next batch.
+
+All but `FileRecorder.watching` is for the writer's thread.
+"""
 
 import collections
 import os

@@ -1,4 +1,8 @@
-"""Decides for each fact whether the client can check it, or only a worker."""
+"""Decides for each fact whether the client can check it on a resume, or only a worker.
+
+A worker on another machine may share some folders with the client and have its own `/scratch`, variables and packages.
+Checking at the client is far cheaper, but is right only where both see the same thing.
+"""
 
 import os
 import sys

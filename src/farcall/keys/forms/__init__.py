@@ -1,7 +1,8 @@
-"""What libraries' pickles hold besides their values: addresses, caches, padding and random names.
+"""Leaves out of keys what libraries' pickles hold besides their values: addresses, caches, padding and random names.
 
-Each file here is named after its library and defines `form_for(cls)`, which returns a `Form` or None. A form leaves out
-only what is known to follow from the rest, or to have no effect. What merely looks like a cache stays in the key.
+Without that, an equal object would get another key in each run, and its task would never be reused. Each file here is
+named after its library and defines `form_for(cls)`, which returns a `KeyForm` or None. A form leaves out only what is
+known to follow from the rest, or to have no effect. What merely looks like a cache stays in the key.
 """
 
 import importlib
@@ -11,7 +12,7 @@ from typing import Any
 from ...packing.registry import new_cache, user_rules
 
 # Takes an object and the function that gives its recipe. Returns a recipe that need not be fit to rebuild it.
-Form = Callable[[Any, Callable[[Any], Any]], Any]
+KeyForm = Callable[[Any, Callable[[Any], Any]], Any]
 
 _FILES = {name: name for name in ("joblib", "networkx", "numpy", "pandas", "pydantic", "scipy", "sklearn", "torch")}
 _FILES |= {
@@ -21,10 +22,10 @@ _FILES |= {
     "xarray": "xarray",
 }
 # By class: the files that have a form for it, each with that form.
-_forms: dict[type, list[tuple[str, Form]]] = new_cache()
+_forms: dict[type, list[tuple[str, KeyForm]]] = new_cache()
 
 
-def form_for(cls: type, among: frozenset[str] | None = None) -> Form | None:
+def form_for(cls: type, among: frozenset[str] | None = None) -> KeyForm | None:
     """The form of the class's instances, if it has one: in any file here, or in those named by `among`."""
     if cls not in _forms:
         libraries = [str(base.__module__).partition(".")[0] for base in cls.__mro__]
@@ -38,7 +39,7 @@ def form_for(cls: type, among: frozenset[str] | None = None) -> Form | None:
 
 
 def is_a(cls: type, *names: str) -> bool:
-    """By name, so that nothing is imported for the sake of asking. Only a library's own classes count."""
+    """Return whether the class derives from a library's class with one of these names, without importing that."""
     return any(base.__name__ in names and str(base.__module__).partition(".")[0] in _FILES for base in cls.__mro__)
 
 
@@ -49,7 +50,7 @@ def with_state(recipe: Any, change: Callable[[Any], Any], kind: type = dict) -> 
     return (*recipe[:2], change(recipe[2]), *recipe[3:])
 
 
-def without(*names: str) -> Form:
+def without(*names: str) -> KeyForm:
     """The form that leaves out these attributes."""
     return lambda obj, reduce: with_state(reduce(obj), lambda state: omitting(state, *names))
 

@@ -1,13 +1,13 @@
-"""A `Manager`'s proxy holds the address of a server, which is new in every run."""
+"""Keys a `Manager`'s locks by their kind, and refuses its other proxies, whose content starts afresh in each run."""
 
 from collections.abc import Callable
 from typing import Any
 
 from ..errors import Unstable
-from . import Form, is_a
+from . import KeyForm, is_a
 
 
-def form_for(cls: type) -> Form | None:
+def form_for(cls: type) -> KeyForm | None:
     if cls.__name__ == "AcquirerProxy" and is_a(cls, "BaseProxy"):
         return _of_lock
     return _refuse if is_a(cls, "BaseProxy") else None

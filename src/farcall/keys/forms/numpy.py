@@ -1,17 +1,17 @@
-"""Padding between and inside items holds whatever the memory held before."""
+"""Keys NumPy's arrays without the padding between and inside items, which holds whatever the memory held before."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from . import Form, is_a, without
+from . import KeyForm, is_a, without
 
 # x86's long double uses this many of its 12 or 16 bytes.
 _EXTENDED_BYTES, _EXTENDED_MANTISSA = 10, 63
 
 
-def form_for(cls: type) -> Form | None:
+def form_for(cls: type) -> KeyForm | None:
     if cls in (np.ndarray, np.recarray, np.void, np.longdouble, np.clongdouble):
         return _without_padding
     if is_a(cls, "MaskedArray") and not is_a(cls, "MaskedConstant"):
@@ -40,7 +40,7 @@ def _used_bytes(dtype: Any) -> Any:
 
 
 def _with_fill_value(array: Any, reduce: Callable[[Any], Any]) -> Any:
-    """Reading it, as printing does, stores the default."""
+    """Key a masked array as if its fill value had been read. Reading it, as printing does, stores the default."""
     if array._fill_value is None:
         array = array.view()
         array.fill_value  # noqa: B018

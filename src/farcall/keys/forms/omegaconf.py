@@ -1,4 +1,4 @@
-"""An OmegaConf config caches what its resolvers gave, and Hydra leaves the time of day in that cache.
+"""Keys an OmegaConf config without its resolvers' cache, where Hydra leaves the time of day.
 
 A value's interpolations are resolved where it is read, on the worker. So a value counts with all that they depend on.
 """
@@ -14,7 +14,7 @@ from omegaconf.basecontainer import BaseContainer
 from ...packing import context
 from ...system.variables import counts_in_a_journal
 from ..errors import Unstable
-from . import Form, is_a, without
+from . import KeyForm, is_a, without
 
 # The name in `${name:arguments}`, and the variable in `${oc.env:NAME}` or `${oc.env:NAME,default}`.
 _RESOLVER = re.compile(r"\$\{\s*([\w.\-]+)\s*:")
@@ -23,7 +23,7 @@ _VARIABLE = re.compile(r"""\$\{\s*oc\.env\s*:\s*['"]?([\w.\-]+)['"]?\s*[,}]""")
 _COMPUTED_RESOLVER = re.compile(r"\$\{\s*[\w.\-]*\$\{[^{}]*\}[\w.\-]*\s*:")
 
 
-def form_for(cls: type) -> Form | None:
+def form_for(cls: type) -> KeyForm | None:
     if is_a(cls, "Metadata"):
         return without("resolver_cache")
     return _of_node if is_a(cls, "Node") else None

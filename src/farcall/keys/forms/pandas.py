@@ -1,4 +1,4 @@
-"""Reading a frame fills caches and regroups its columns into blocks."""
+"""Keys pandas' frames column by column, because merely reading one fills caches and regroups its blocks."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from . import Form, omitting, with_state, without
+from . import KeyForm, omitting, with_state, without
 
 
-def form_for(cls: type) -> Form | None:
+def form_for(cls: type) -> KeyForm | None:
     if issubclass(cls, pd.DataFrame | pd.Series):
         return _by_column
     # The `_cache` of a class of the user's may be anything.

@@ -1,17 +1,17 @@
-"""A schema refers to each class by a name that ends in its address."""
+"""Keys pydantic's schemas with their references renumbered, since each ends in the address of a class."""
 
 from collections.abc import Callable
 from typing import Any
 
 from ...packing.state import attributes_of
-from . import Form, is_a, omitting, with_state
+from . import KeyForm, is_a, omitting, with_state
 
 _REFERENCES = ("ref", "schema_ref")
 # Members of a schema that are the user's own data.
 _VALUES = ("default", "expected", "members", "custom_error_context")
 
 
-def form_for(cls: type) -> Form | None:
+def form_for(cls: type) -> KeyForm | None:
     if is_a(cls, "SchemaValidator", "SchemaSerializer"):
         return _of_compiled_schema
     if is_a(cls, "Decorator"):
@@ -31,7 +31,10 @@ def _of_holder(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def class_members(members: dict[str, Any]) -> dict[str, Any]:
-    """Of a model or a dataclass. Once it is complete, it has no more use for the variables around its definition."""
+    """Return the members of a model or a dataclass that count.
+
+    Once it is complete, it has no more use for the variables around its definition.
+    """
     if members.get("__pydantic_complete__"):
         members = omitting(members, "__pydantic_parent_namespace__")
     members = omitting(members, "__pydantic_setattr_handlers__")  # A cache that assignments fill.
@@ -39,7 +42,7 @@ def class_members(members: dict[str, Any]) -> dict[str, Any]:
 
 
 def _renumbered(part: Any, seen: dict[object, Any]) -> Any:
-    """`seen` has the number of each reference, and the copy of each dict by its id."""
+    """Return a copy of part of a schema. `seen` has the number of each reference, and each dict's copy by its id."""
     if type(part) in (list, tuple):
         return type(part)(_renumbered(item, seen) for item in part)
     if type(part) is not dict:

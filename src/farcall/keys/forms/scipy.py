@@ -1,11 +1,11 @@
-"""Sparse matrices, triangulations and distributions keep what they have worked out. A k-d tree holds pointers."""
+"""Keys SciPy's sparse matrices, triangulations and distributions without caches, and k-d trees without pointers."""
 
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from . import Form, is_a, with_state, without
+from . import KeyForm, is_a, with_state, without
 
 _CACHES = {
     "_cs_matrix": "_has_sorted_indices _has_canonical_format",
@@ -17,7 +17,7 @@ _CACHES = {
 _NODE_WORDS, _POINTERS = 9, slice(5, 7)
 
 
-def form_for(cls: type) -> Form | None:
+def form_for(cls: type) -> KeyForm | None:
     if is_a(cls, "cKDTree"):
         return _without_pointers
     return next((without(*names.split()) for base, names in _CACHES.items() if is_a(cls, base)), None)

@@ -1,14 +1,14 @@
-"""Estimators count their queries and note addresses, and a search gives each fit a random name and the time."""
+"""Keys scikit-learn's objects without their query counts and addresses, and a search's fits without names and times."""
 
 from collections.abc import Callable
 from typing import Any
 
-from . import Form, is_a, omitting, with_state, without
+from . import KeyForm, is_a, omitting, with_state, without
 
 _TREE_STATE, _QUERY_COUNTS = 13, slice(7, 11)
 
 
-def form_for(cls: type) -> Form | None:
+def form_for(cls: type) -> KeyForm | None:
     if is_a(cls, "_VectorizerMixin"):
         return without("_stop_words_id")
     if is_a(cls, "BinaryTree64", "BinaryTree32", "BinaryTree"):

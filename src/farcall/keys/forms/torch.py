@@ -1,4 +1,6 @@
-"""A storage's pickle names it by its address, and a module numbers its hooks through the whole process."""
+"""Keys torch's storages by content instead of by address, and renumbers a module's hooks, whose ids are
+process-wide.
+"""
 
 import ctypes
 import re
@@ -8,12 +10,12 @@ from typing import Any
 import torch
 import xxhash
 
-from . import Form, with_state
+from . import KeyForm, with_state
 
 _HOOK_TABLE = re.compile(r"_(backward|forward|load_state_dict|state_dict)_(pre_|post_)?hooks\w*")
 
 
-def form_for(cls: type) -> Form | None:
+def form_for(cls: type) -> KeyForm | None:
     if issubclass(cls, torch.TypedStorage | torch.UntypedStorage):
         return _of_storage
     if issubclass(cls, torch.nn.Module):

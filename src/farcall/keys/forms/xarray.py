@@ -1,9 +1,9 @@
-"""A data set that xarray reads lazily holds a file's manager and locks, each with a random name."""
+"""Keys a data set that xarray reads lazily without the random names of its file manager and its locks."""
 
-from . import Form, is_a, with_state
+from . import KeyForm, is_a, with_state
 
 
-def form_for(cls: type) -> Form | None:
+def form_for(cls: type) -> KeyForm | None:
     if is_a(cls, "CachingFileManager"):
         return lambda manager, reduce: with_state(reduce(manager), lambda state: state[:-1], tuple)
     if is_a(cls, "SerializableLock", "CombinedLock"):

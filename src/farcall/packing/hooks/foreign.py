@@ -7,18 +7,20 @@ from typing import Any, Literal
 from .. import registry
 from ..pickler import dumps, loads
 
-Kind = Literal["farcall", "cloudpickle", "pickle"]
+PicklerKind = Literal["farcall", "cloudpickle", "pickle"]
 
 
 class _Sender(threading.local):
-    # The pickler that the rule now running works for. Plain pickle cannot send code by value.
-    kind: Kind = "farcall"
+    """Says for each thread which pickler the running rule works for, since some rules must then give another recipe."""
+
+    # Plain pickle cannot send code by value.
+    kind: PicklerKind = "farcall"
 
 
 current = _Sender()
 
 
-def run_as(kind: Kind, function: Callable[[Any], Any], obj: object) -> Any:
+def run_as(kind: PicklerKind, function: Callable[[Any], Any], obj: object) -> Any:
     outer, current.kind = current.kind, kind
     try:
         return function(obj)
@@ -31,7 +33,7 @@ def sealed(obj: object) -> tuple[Any, ...]:
     return loads, (run_as("cloudpickle", dumps, obj),)
 
 
-def reduce_for(kind: Kind, obj: object) -> Any:
+def reduce_for(kind: PicklerKind, obj: object) -> Any:
     """What the rule for `obj` gives under `install()`, or NotImplemented."""
     rule = registry.installed_rule_for(type(obj))
     return NotImplemented if rule is None else run_as(kind, rule, obj)

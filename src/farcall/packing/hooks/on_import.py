@@ -73,6 +73,8 @@ class _NotifyingLoader:
 
 
 class _ImportWatcher:
+    """A finder on `sys.meta_path` that lets the others find an awaited module, and then wraps its loader."""
+
     def __init__(self) -> None:
         # Other post-import hooks search sys.meta_path in turn, which would lead back here.
         self._searching: set[tuple[int, str]] = set()

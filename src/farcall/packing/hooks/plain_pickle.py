@@ -66,7 +66,10 @@ def hook_family(base: type) -> None:
 
 
 def _reduce(obj: Any, unhooked: Callable[[Any], Any], caller: FrameType) -> Any:
-    """`copy` uses the same hooks as `pickle`, and must go on giving what it gave."""
+    """Reduce an object for whoever called the hook.
+
+    `copy` uses the same hooks as `pickle`, and must go on giving what it gave.
+    """
     if caller.f_code is copy.copy.__code__:
         return unhooked(obj)
     if caller.f_code is copy.deepcopy.__code__:
@@ -94,7 +97,10 @@ def _copied(original: object, reduced: Any) -> Any:
 
 
 class _Copy:
-    """`deepcopy` does not know the sixth item of a reduce tuple, the function that sets the state."""
+    """Deep-copies as the object that a recipe makes.
+
+    `deepcopy` itself does not know the sixth item of a reduce tuple, the function that sets the state.
+    """
 
     def __init__(self, original: object, reduced: tuple[Any, ...]) -> None:
         self.original, self.reduced = original, reduced

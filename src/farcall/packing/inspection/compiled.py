@@ -19,7 +19,9 @@ def home_of(obj: Any) -> tuple[str, str] | None:
     for module_name, module in _modules(homes):
         if vars(module).get(name) is obj:
             return module_name, name
-        for path in _paths(module, obj, name) if module_name in homes else ():
+        if module_name not in homes:
+            continue
+        for path in _paths(module, obj, name):
             found: object = module
             for part in path.split("."):
                 found = getattr(found, part, None)

@@ -1,4 +1,9 @@
-"""Whether objects have nothing mutable in common, so that it cannot show if they share a pickle."""
+"""Tells whether objects have nothing mutable in common.
+
+Each task is promised its own copy of its arguments. Many rows can go in one pickle, which is far quicker, only if that
+cannot show: if no row could see what a task does to another. This runs over every row of a `map`, so it has a loop of
+its own, which sorts each level by type in C and stops at the first object that it meets twice.
+"""
 
 import collections
 import enum
@@ -15,6 +20,8 @@ from . import nature
 
 
 class _Holds(enum.IntEnum):
+    """What the instances of a type can hold, which decides how the walk treats them."""
+
     LEAF = enum.auto()
     FROZEN = enum.auto()  # Cannot change, but may hold something that can.
     MUTABLE = enum.auto()
@@ -35,7 +42,7 @@ _holds_objects = attrgetter("dtype.hasobject")
 
 
 def are_disjoint(objects: Sequence[Any]) -> bool:
-    """True only if no mutable object is reachable from two of `objects`. False when that is not known."""
+    """Return True only if no mutable object is reachable from two of `objects`, and False when that is not known."""
     kinds, arrays = dict(_BUILTIN_KINDS), list[Any]()
     reached = _reach(list(objects), kinds, arrays, stop_at_repeat=True)
     if reached is not _REPEAT:

@@ -1,4 +1,8 @@
-"""What a type or a definition is like: unchangeable, plain data, or sent by value."""
+"""Classifies types and definitions: whether they are unchangeable, plain data, or sent by value.
+
+Packing, keys and the script's world must agree on these answers, so all ask here. A definition travels *by value* when
+a worker could not import it, as with everything in the script itself.
+"""
 
 import copyreg
 import dis

@@ -165,7 +165,7 @@ class _Contents:
         return items, list(map(len, self._containers))
 
     def are_the_same(self) -> object:
-        """True, or else an object that is equal to no other answer."""
+        """Return True if nothing has changed, or else an object that is equal to no other answer."""
         try:
             items, sizes = self._read()
         except RuntimeError:  # Another thread is resizing a container.

@@ -1,7 +1,8 @@
-"""Whether things that were packed apart have state in common, so that only one pickle keeps them faithful.
+"""Tells whether things that were packed apart have state in common, so that only one pickle keeps them faithful.
 
-They have, if code of both uses one changeable object, or one variable that either assigns; or if both hold one object
-that is equal only to itself. Sizes, and what the code does with an object, play no part.
+A function is sent once and its arguments with each call, which would split an object that both use into two. They have
+state in common if code of both uses one changeable object, or one variable that either assigns; or if both hold one
+object that is equal only to itself. Sizes, and what the code does with an object, play no part.
 """
 
 import collections
@@ -19,6 +20,7 @@ from ..parts import Packed
 from ..state import attributes_of
 from . import nature
 from .ownership import is_installed
+from .traversal import traverse
 
 _CONTAINERS = (list, dict, set, collections.deque)
 _WEAK_CONTAINERS = (weakref.WeakKeyDictionary, weakref.WeakSet)
@@ -39,6 +41,8 @@ class Tie(enum.IntEnum):
 
 
 class _Kind(enum.Enum):
+    """What sort of state the instances of a type have."""
+
     STATELESS = enum.auto()
     FUNCTION = enum.auto()
     FROZEN = enum.auto()
@@ -80,7 +84,10 @@ class Reach:
 
 
 class _State:
-    """Objects are known by their ids, and variables by their cell's id or their namespace's id and their name."""
+    """The changeable objects and the variables that some code uses.
+
+    Objects are known by their ids, and variables by their cell's id or their namespace's id and their name.
+    """
 
     def __init__(self, callables: Sequence[Any], roots: Sequence[Any]) -> None:
         self.variables: set[object] = set()
@@ -95,7 +102,7 @@ class _State:
         self.has_individuals = _Kind.INDIVIDUAL in map(_kind, self.objects.values())
 
     def _add_function(self, function: types.FunctionType) -> list[Any]:
-        """Returns the values that it uses."""
+        """Note a function's variables, and return the values that it uses."""
         code, space = function.__code__, function.__globals__
         assigned_globals, assigned_cells = nature.assigned_names(code)
         values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
@@ -114,9 +121,10 @@ class _State:
 
 
 def tie_between(function: Reach, classes: dict[Reach, bool], packed: Packed, values: Sequence[Any]) -> Tie:
-    """Of a function and `values`, which `packed` holds without their classes.
+    """Return what must be packed together with `values` when they are given to a function.
 
-    `classes` has each of those, with whether the function's own pickle holds it too.
+    `packed` holds the values without their classes. `classes` has each of those, with whether the function's own pickle
+    holds it too.
     """
     with_function = [function, *(reach for reach, is_in_function in classes.items() if is_in_function)]
     apart = [reach for reach, is_in_function in classes.items() if not is_in_function]
@@ -136,7 +144,10 @@ def tie_between(function: Reach, classes: dict[Reach, bool], packed: Packed, val
 
 
 def _hold_the_same(owners: Sequence[Reach], packed: Packed, values: Sequence[Any]) -> bool:
-    """Plain data is left out: a task is promised its own copy of that."""
+    """Return whether the values hold a function or an individual object that one of the owners uses too.
+
+    Plain data is left out: a task is promised its own copy of that.
+    """
     callables = set(map(id, packed.callables))
     states = [o.state for o in owners if o.state.has_individuals or not o.state.functions.isdisjoint(callables)]
     given = {id(obj) for obj in _under(values) if _kind(obj) in (_Kind.INDIVIDUAL, _Kind.FUNCTION)} if states else set()
@@ -148,16 +159,19 @@ def is_changeable(obj: object) -> bool:
 
 
 def _under(values: Sequence[Any]) -> list[Any]:
-    """`values` and what they hold, without what is stateless."""
-    found: dict[int, Any] = {}
-    level = list(values)
-    while not nature.ATOMS.issuperset(map(type, level)):
-        parents, level = level, []
-        for obj in parents:
-            if (kind := _kind(obj)) is not _Kind.STATELESS and id(obj) not in found:
-                found[id(obj)] = obj
-                level += _parts(obj, kind)
-    return list(found.values())
+    """Return `values` and what they hold, without what is stateless."""
+    found = []
+
+    def expand(level: Iterable[Any]) -> list[Any]:
+        held: list[Any] = []
+        for obj in level:
+            if (kind := _kind(obj)) is not _Kind.STATELESS:
+                found.append(obj)
+                held += _parts(obj, kind)
+        return held
+
+    traverse(values, expand)
+    return found
 
 
 def _parts(obj: Any, kind: _Kind) -> Iterable[Any]:

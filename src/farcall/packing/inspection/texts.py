@@ -1,4 +1,7 @@
-"""Finds the variables that code names only in a text, for a library that looks them up in its caller's frame."""
+"""Finds the variables that code names only in a text, for a library that looks them up in its caller's frame.
+
+In `frame.query("x > @LIMIT")`, no instruction loads `LIMIT`, so cloudpickle would leave that global behind.
+"""
 
 import dis
 import functools
@@ -20,6 +23,8 @@ _FORMULA = re.compile(r"[\w)]~[\w(]|\s~\s")
 
 
 class NamesInTexts(NamedTuple):
+    """The variables that a piece of code may name in its queries, expressions and formulas."""
+
     names: tuple[str, ...]
     # Whether it gives such a library a text that it does not spell out, which may name any variable.
     has_others: bool
@@ -27,7 +32,7 @@ class NamesInTexts(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def names_in_texts(code: types.CodeType) -> NamesInTexts:
-    """For `code` and all the code within it."""
+    """Return the names in the texts of `code` and of all the code within it."""
     names, has_others = _own_names(code)
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):

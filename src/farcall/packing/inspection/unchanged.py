@@ -1,4 +1,9 @@
-"""A check, far cheaper than packing, that a function or class is still as it was when it was packed."""
+"""A check, far cheaper than packing, that a function or class is still as it was when it was packed.
+
+A task must get the globals that its function had at submission, but packing the function for every call would be slow.
+So the places that it depends on are listed once, and each call only compares what they hold. An object of a kind that
+cannot be watched in this way is packed every time.
+"""
 
 import abc
 import dataclasses
@@ -7,7 +12,7 @@ import functools
 import gc
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import cloudpickle
@@ -15,6 +20,7 @@ import cloudpickle
 from .. import annotations, registry
 from . import nature
 from .places import LARGE, WatchedPlaces
+from .traversal import traverse
 
 # Beyond this many references, outside plain data, checking is no longer much cheaper than packing.
 _MOST_REFERENCES = 5000
@@ -44,14 +50,14 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
 
 
 class _Unwatchable(Exception):
-    pass
+    """Raised at an object that could change without any watched place showing it."""
 
 
 def watch(obj: object) -> Callable[[], bool] | None:
     """A check that is true only while `obj` would pack as it does now, or None if no check is cheap."""
     survey = _Survey()
     try:
-        survey.cover(obj)
+        traverse([obj], survey.expand)
     except _Unwatchable:
         return None
     return survey.check()
@@ -65,17 +71,17 @@ class _Survey(WatchedPlaces):
         _rules_marker.setdefault(object, object())
         self.views.append(_rules_marker.values())
         self.readers.append(cloudpickle.list_registry_pickle_by_value)
+        # Every reference that was met, in order.
         self.pending: list[Any] = []
 
-    def cover(self, root: object) -> None:
-        seen: dict[int, object] = {}
-        self.pending.append(root)
-        for obj in self.pending:
-            if type(obj) not in nature.ATOMS and id(obj) not in seen:
-                seen[id(obj)] = obj
-                self._visit(obj)
-                if len(self.pending) > _MOST_REFERENCES:
-                    raise _Unwatchable
+    def expand(self, level: Iterable[Any]) -> list[Any]:
+        """Watch the places of these objects, and return what they hold."""
+        start = len(self.pending)
+        for obj in level:
+            self._visit(obj)
+            if len(self.pending) >= _MOST_REFERENCES:
+                raise _Unwatchable
+        return self.pending[start:]
 
     def _visit(self, obj: Any) -> None:
         cls = type(obj)

@@ -1,4 +1,7 @@
-"""Reads from bytecode which variables a piece of code uses, and which attributes it takes from each."""
+"""Reads from bytecode which variables a piece of code uses, and which attributes it takes from each.
+
+`shipping/world/` follows these chains to find which of the script's changes a task can reach.
+"""
 
 import dis
 import functools
@@ -26,6 +29,8 @@ class Chain(NamedTuple):
 
 
 class Usage(NamedTuple):
+    """All that a piece of code reads, assigns and imports."""
+
     chains: tuple[Chain, ...]
     # The globals, attributes and literal keys that the code assigns or deletes.
     assigned: frozenset[str]
@@ -52,6 +57,8 @@ def usage_of_statements(code: types.CodeType, start: int = 0, stop: int | None =
 
 
 class _UsageReader:
+    """Collects a `Usage` from one or more code objects, instruction by instruction."""
+
     def __init__(self, *, with_functions: bool) -> None:
         self._with_functions = with_functions
         self._chains: dict[Chain, None] = {}

@@ -1,4 +1,4 @@
-"""The worker's side: it rebuilds what the script has lent. Payloads name these functions."""
+"""The worker's side of lending: it rebuilds what the script has lent. Payloads name these functions."""
 
 import functools
 import multiprocessing
@@ -14,7 +14,7 @@ Loan = tuple[Any, str]
 
 
 class _Links(threading.local):
-    """Each thread has its own connection, because it may have to wait on it."""
+    """This thread's connections to lenders. Each thread has its own, because it may have to wait on one."""
 
     def __init__(self) -> None:
         # By process too, since a fork must not use its parent's.

@@ -1,4 +1,4 @@
-"""The script's side: it keeps what was lent, and answers the workers that have this process's key."""
+"""The script's side of lending: it keeps what was lent, and answers the workers that have this process's key."""
 
 import collections
 import contextlib

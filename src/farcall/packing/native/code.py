@@ -78,10 +78,13 @@ def _name_symbol(address: int, image: loader.Image, symbols: list[str | None]) -
 
 
 def cython_export(address: int) -> tuple[str, str, str] | None:
+    """Return the module, the key and the C signature under which Cython exports the function at this address."""
     if address not in _exports:
         for module, namespace in naming.namespaces():
             table = namespace.get("__pyx_capi__")
-            for key, capsule in table.items() if isinstance(table, dict) else ():
+            if not isinstance(table, dict):
+                continue
+            for key, capsule in table.items():
                 if type(capsule).__name__ == "PyCapsule":
                     pointer, signature = open_capsule(capsule)
                     if "(" in signature:

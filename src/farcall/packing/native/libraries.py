@@ -19,6 +19,8 @@ _PACKAGE_FOLDERS = ("site-packages", "dist-packages")
 
 
 class Library(NamedTuple):
+    """How a shared library travels: its path at the sender, its digest, and whether its symbols were global."""
+
     path: str
     # None for an installed library: any build of it will do, as with an installed package.
     digest: str | None
@@ -26,7 +28,10 @@ class Library(NamedTuple):
 
 
 def describe(image: loader.Image, *, exact: bool = False) -> Library | None:
-    """None stands for the running program. `exact` asks for this very build of an installed library too."""
+    """Describe a loaded library, or return None for the running program.
+
+    `exact` asks for this very build of an installed library too.
+    """
     if not image.path:
         return None
     digest = None

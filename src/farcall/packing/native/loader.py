@@ -1,4 +1,4 @@
-"""What the dynamic loader and the kernel know of this process. Where they do not say, the answer is None."""
+"""Asks the dynamic loader and the kernel about this process's memory. Where they do not say, the answer is None."""
 
 import ctypes
 import functools
@@ -16,6 +16,8 @@ _SHT_DYNSYM, _STT_FUNC, _STT_GNU_IFUNC, _STB_GLOBAL = 11, 2, 10, 1
 
 
 class Mapping(NamedTuple):
+    """The region of the process's memory that holds an address, and the file that is mapped there, if any."""
+
     writable: bool
     path: str
     deleted: bool
@@ -30,6 +32,8 @@ class Image(NamedTuple):
 
 
 class _AddressInfo(ctypes.Structure):
+    """The `Dl_info` that `dladdr` fills in."""
+
     _fields_ = (
         ("file", ctypes.c_char_p),
         ("base", ctypes.c_size_t),
@@ -39,6 +43,8 @@ class _AddressInfo(ctypes.Structure):
 
 
 class _LinkMap(ctypes.Structure):
+    """The start of the loader's `link_map`, an entry in its list of open libraries."""
+
     _fields_ = (
         ("base", ctypes.c_size_t),
         ("name", ctypes.c_char_p),

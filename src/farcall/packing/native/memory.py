@@ -19,6 +19,8 @@ CData: Any = ctypes.Array.__base__
 
 
 class Block(NamedTuple):
+    """A stretch of memory, and the Python object that owns it."""
+
     start: int
     size: int
     owner: Any
@@ -46,7 +48,9 @@ def block_of(obj: Any) -> Block | None:
 
 
 def _cffi_block(cdata: Any) -> Block:
-    """`ffi.new("struct s *")[0]` shares its memory with the pointer, which stands for both."""
+    """Return the memory that cffi allocated. `ffi.new("struct s *")[0]` shares it with the pointer, which stands for
+    both.
+    """
     ffi = _cffi()
     if ffi.typeof(cdata).kind in ("struct", "union"):
         return Block(int(ffi.cast("uintptr_t", ffi.addressof(cdata))), ffi.sizeof(cdata), cdata, is_borrowed=True)
@@ -64,7 +68,7 @@ def _is_array(obj: object) -> bool:
 
 
 def _whole_block(obj: Any) -> Block | None:
-    """A view may show memory that a C library allocated, and whose extent is unknown."""
+    """Return all the memory that `obj` owns or views, or None if a C library allocated it, and its size is unknown."""
     if isinstance(obj, CData) and not obj._b_needsfree_:
         return None
     if not _is_array(obj) or obj.flags.owndata or type(obj.base) is bytes:  # As unpickling leaves it.
@@ -144,6 +148,7 @@ def name_data(block: Block, address: int) -> CallOnArrival:
 
 
 def inside(owner: Any, offset: int, writable: bool) -> Place:
+    """Rebuild a pointer, as an offset into the copy of the object that it pointed into."""
     # Engines hand out read-only views of memory that other tasks share.
     if writable and _is_array(owner) and not owner.flags.writeable:
         owner = owner.copy(order="K")

@@ -1,4 +1,4 @@
-"""Objects that a module holds under a name."""
+"""Sends native objects that a module holds under a name as that name, and finds them again."""
 
 import functools
 import importlib
@@ -33,7 +33,10 @@ def has_name(obj: object, module: str, qualname: str) -> bool:
 
 
 def sendable(function: Any) -> Any:
-    """A callback decorator takes over the function's name, which is all that plain pickle sends."""
+    """Return a callback's Python function in a form that the pickler at work can send.
+
+    A callback decorator takes over the function's name, which is all that plain pickle sends.
+    """
     if foreign.current.kind != "pickle" or not isinstance(function, types.FunctionType):
         return function
     if has_name(function, function.__module__, function.__qualname__):

@@ -11,7 +11,7 @@ BUILD_IT_THERE = "Create it where it is used: handle = farcall.per_worker(make_h
 
 
 class CallOnArrival:
-    """Arrives as `function(*args)`."""
+    """A part of a recipe that arrives as the result of `function(*args)`."""
 
     __slots__ = ("args", "function")
 
@@ -23,7 +23,7 @@ class CallOnArrival:
 
 
 class Refusal:
-    """Raises when the pickler reaches it, so that the error's path ends at the part that it stands for."""
+    """A part of a recipe that raises when the pickler reaches it, so that the error's path ends at that part."""
 
     __slots__ = ("advice", "reason")
 

@@ -1,4 +1,8 @@
-"""Identity across processes, for things that are costly or wrong to build twice."""
+"""Gives objects an identity across processes, for things that are costly or wrong to build twice.
+
+A compiled function, for one, travels with a random token. A process builds one object for each token, however many
+payloads bring it.
+"""
 
 import collections
 import threading
@@ -30,7 +34,10 @@ def token_of(obj: object) -> Incidental:
 
 
 def renew(obj: object) -> None:
-    """`obj` has changed, so copies made under its old token no longer stand for it."""
+    """Give `obj` a new token when it is next sent.
+
+    It has changed, so copies under the old one no longer stand for it.
+    """
     with _lock:
         _objects.pop(_tokens.pop(id(obj), ""), None)
 

@@ -1,4 +1,7 @@
-"""`per_worker` is the usual way out. This finds the places where it is none, and says what to do there."""
+"""Fits an error's advice to the place of the failure.
+
+The usual way out is `per_worker`. That is no help for a result, inside a factory or behind a decorator.
+"""
 
 import contextlib
 import inspect
@@ -31,7 +34,10 @@ def fitted(advice: str, chain: Sequence[Any], roots: Sequence[tuple[str, object]
 
 
 def _ends_in_a_decorator(chain: Sequence[Any]) -> bool:
-    """What the function under the decorators uses is the user's own again."""
+    """Return whether the last object is held by a decorator's wrapper.
+
+    What the function under the decorators uses is the user's own again.
+    """
     inner = None
     for obj in chain:
         if callable(obj) and (wrapped := _wrapped_by(obj)) is not None:

@@ -1,4 +1,8 @@
-"""What makes no sense as a task's own argument, although it can be copied."""
+"""Refuses arguments that can be copied, but whose copy would be of no use to a task.
+
+A lock inside an object travels as a new lock. But one that is passed as an argument is meant to coordinate tasks, and a
+copy would silently fail to.
+"""
 
 import _thread
 import queue
@@ -34,7 +38,7 @@ def may_be_meant_to_be_shared(cls: type) -> bool:
 
 
 def refuse_if_meant_to_be_shared(value: object, name: str) -> None:
-    """`name` is the path that the error shows, such as "argument guard"."""
+    """Raise `PackError` for a lock, queue or pool. `name` is the path that it shows, such as "argument guard"."""
     if refusal := pools.refusal_of(type(value)):
         raise PackError(*refusal, name)
     if may_be_meant_to_be_shared(type(value)):

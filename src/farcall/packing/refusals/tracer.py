@@ -32,6 +32,12 @@ Steps = Iterator[Any]
 
 
 class Tracer:
+    """Pickles one object in Python, and collects its problems and its large parts, each with the way to it.
+
+    If it meets no problem, `data` is a valid pickle. So it also serves for objects that are nested too deeply for the C
+    pickler.
+    """
+
     def __init__(
         self,
         reduce: Callable[[Any], Any],

@@ -12,7 +12,7 @@ from typing import Any
 from ...errors import PackError
 from ...system.disk import read_at
 from ..registry import Rule
-from ..same_file import Stamp, path_of, require_same, stamp
+from ..same_file import ContentStamp, path_of, require_same, stamp
 
 _STREAMS = ("stdout", "stderr", "__stdout__", "__stderr__")
 # The attribute under which each keeps its compressed file.
@@ -85,7 +85,7 @@ def _reduce_raw(file: io.FileIO) -> Any:
     return open_raw, (path, stamp(path), file.tell(), path if isinstance(file.name, int) else file.name)
 
 
-def open_raw(path: str, expected: Stamp, offset: int, name: Any) -> io.FileIO:
+def open_raw(path: str, expected: ContentStamp, offset: int, name: Any) -> io.FileIO:
     require_same(path, expected)
     file = io.FileIO(path)
     file.name = name

@@ -7,7 +7,7 @@ import h5py
 
 from ...errors import PackError
 from ..registry import Rule
-from ..same_file import Stamp, path_of, require_same, stamp
+from ..same_file import ContentStamp, path_of, require_same, stamp
 
 _ADVICE = 'Send the values, dataset[...], or open it on the worker: farcall.per_worker(h5py.File, path, "r")'
 
@@ -32,7 +32,7 @@ def _reduce_object(obj: Any) -> Any:
     return open_file, (path, stamp(path), file.swmr_mode)
 
 
-def open_file(path: str, expected: Stamp, swmr: bool) -> Any:
+def open_file(path: str, expected: ContentStamp, swmr: bool) -> Any:
     require_same(path, expected)
     return h5py.File(path, "r", swmr=swmr)
 

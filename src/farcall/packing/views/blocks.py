@@ -1,4 +1,4 @@
-"""A block is the memory that a group of views has in common, as one part of a payload."""
+"""Sends the memory that a group of views has in common as one part of a payload, called a block."""
 
 import ctypes
 import pickle
@@ -47,7 +47,10 @@ class SharedBlock:
         return content
 
     def _reduce_objects(self) -> Any:
-        """Addresses cannot travel, so it loads as an array. That is filled last, as its items may hold its views."""
+        """Reduce a block of Python objects, whose addresses cannot travel, to an array of them.
+
+        That is filled last, as its items may hold its views.
+        """
         import numpy as np
 
         items = np.empty(self.size // _POINTER_SIZE, object)
@@ -84,7 +87,7 @@ def fill_objects(block: Any, items: list[object]) -> None:
 
 
 def address_of(buffer: Any) -> int:
-    """Of the first item of any object that offers its memory, whether writable and contiguous or not."""
+    """Return the address of the first item of any object that offers its memory, even read-only or strided."""
     described = (ctypes.c_void_p * 16)()  # A `Py_buffer`, which starts with the address.
     ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(buffer), described, _WITH_STRIDES_AND_FORMAT)
     address = described[0]

@@ -1,4 +1,4 @@
-"""The kinds of object that view memory. Each has a file here, which is loaded only once its library is."""
+"""Finds the file that knows how a type views memory. Each is loaded only once its library is."""
 
 import importlib
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ class Sharing(Protocol):
 
 
 class ViewKind(Protocol):
-    """What each of those files defines."""
+    """What each of those files defines: the module itself is the implementation of this protocol."""
 
     def covers(self, cls: type) -> bool:
         """Whether instances are pickled in the way that this file knows."""
@@ -43,7 +43,7 @@ class ViewKind(Protocol):
         """The arrays within that must share with no other."""
 
     def extent_of(self, view: Any) -> "Extent | None":
-        """None if it has no items in this process's memory."""
+        """Return where the view's items are, or None if it has none in this process's memory."""
 
     def reduce(self, obj: Any, sharing: Sharing | None) -> Any:
         """A recipe, or NotImplemented for the usual one. There is no `sharing` until some has been found."""

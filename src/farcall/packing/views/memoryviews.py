@@ -1,4 +1,4 @@
-"""Memoryviews, as a `ViewKind`."""
+"""The `ViewKind` of memoryviews: where one's items are, and how to rebuild it on a shared block."""
 
 from collections.abc import Sequence
 from typing import Any

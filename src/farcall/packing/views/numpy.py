@@ -1,4 +1,4 @@
-"""NumPy's arrays, as a `ViewKind`."""
+"""The `ViewKind` of NumPy's arrays: where an array's items are, and how to rebuild it on a shared block."""
 
 import sys
 from collections.abc import Sequence

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from .extents import Extent
 
 # Gives the ids of all that the payload holds. That takes time, so it is called only when it matters.
-Held = Callable[[], Container[int]]
+HeldIds = Callable[[], Container[int]]
 
 
 class Overlaps:
@@ -26,7 +26,10 @@ class Overlaps:
         self._copied = {id(holder) for holders in private.values() if len(holders) > 1 for holder in holders}
 
     def place_of(self, view: Any) -> "PlaceInBlock | None":
-        """It goes by address, because a recipe may make its views anew each time that it is asked."""
+        """Return where a view is in its block, or None if it overlaps no other.
+
+        It goes by address, because a recipe may make its views anew each time that it is asked.
+        """
         from .blocks import PlaceInBlock
 
         extent = None if id(view) in self._private else _extent_of(view)
@@ -47,7 +50,7 @@ class Overlaps:
         return description
 
 
-def find_overlaps(objects: Sequence[Any], held: Held) -> Overlaps | None:
+def find_overlaps(objects: Sequence[Any], held: HeldIds) -> Overlaps | None:
     """Look among the arrays, tensors and memoryviews of `objects`. Return None if none can change another."""
     if _are_plainly_apart(objects):
         return None
@@ -79,7 +82,7 @@ def _are_plainly_apart(objects: Sequence[Any]) -> bool:
     return all(start + size <= following for (start, size), (following, _) in itertools.pairwise(spans))
 
 
-def _blocks(views: Sequence[Any], held: Held) -> list["SharedBlock"]:
+def _blocks(views: Sequence[Any], held: HeldIds) -> list["SharedBlock"]:
     owners = {id(owner): owner for owner in map(_owner_of, views)}
     whole = [owner for owner in owners.values() if _can_be_a_block(owner)]
     if whole:
@@ -104,7 +107,7 @@ def _blocks(views: Sequence[Any], held: Held) -> list["SharedBlock"]:
 
 
 def _of_a_kind(objects: Sequence[Any]) -> list[Any]:
-    """It asks about each class once, as there may be a great many objects."""
+    """Return the objects that view memory. It asks about each class once, as there may be a great many objects."""
     classes = set(filter(kind_of, set(map(type, objects))))
     return [obj for obj in objects if type(obj) in classes] if classes else []
 
@@ -132,7 +135,7 @@ def _owner_of(view: Any) -> Any:
 
 
 def _owns_its_memory(owner: Any) -> bool:
-    """If so, only its own views can overlap it. Anything else, such as a tensor, may have its memory from elsewhere."""
+    """Return whether only its own views can overlap it. A tensor, say, may have its memory from elsewhere."""
     if type(owner) in (bytes, bytearray, mmap.mmap):
         return True
     return isinstance(owner, _class("numpy", "ndarray")) and owner.flags.owndata
@@ -146,5 +149,5 @@ def _can_be_a_block(owner: Any) -> bool:
 
 
 def _class(module: str, name: str) -> Any:
-    """For `isinstance`. Nothing is an instance of a class whose module has not been imported."""
+    """Return a class for `isinstance`, or an empty tuple if its module is not imported, and so has no instances."""
     return getattr(sys.modules.get(module), name, ())

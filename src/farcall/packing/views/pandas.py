@@ -1,4 +1,4 @@
-"""pandas' frames, series and indexes, as a `ViewKind`.
+"""The `ViewKind` of pandas' frames, series and indexes, which must be kept apart rather than together.
 
 Two of them may hold one array, which pandas copies when either is written to. Its pickles drop the record of who else
 holds the array, so each must arrive with its own.

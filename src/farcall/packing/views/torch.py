@@ -1,4 +1,4 @@
-"""torch's tensors, as a `ViewKind`. Their own pickle gives each a copy of its whole storage."""
+"""The `ViewKind` of torch's tensors, whose own pickle would give each a copy of its whole storage."""
 
 from collections.abc import Sequence
 from typing import Any

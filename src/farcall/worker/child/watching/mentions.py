@@ -4,12 +4,12 @@ import gc
 import pathlib
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ....packing import residents
-from ....packing.inspection import nature
 from ....packing.inspection.ownership import is_installed
+from ....packing.inspection.traversal import traverse
 
 _LONGEST_PATH = 4096
 _CONTAINERS = frozenset({list, tuple, dict, set, frozenset})
@@ -29,26 +29,29 @@ _of_shared: dict[object, Mentions] = {}
 
 
 def mentions_in(*values: Any) -> Mentions:
-    """Walk the values level by level, so that most of the work on large containers is the garbage collector's."""
-    found, level, shared = Mentions(set(), set(), set()), list(values), residents.shared_by_id()
-    seen: dict[int, object] = {}
-    while level:
-        kinds = set(map(type, level))
-        if str in kinds:
+    """Return the paths, texts and functions within the values. Large containers are opened by the garbage collector."""
+    found, shared = Mentions(set(), set(), set()), residents.shared_by_id()
+
+    def with_texts_noted(level: Collection[Any]) -> Collection[Any]:
+        if str in set(map(type, level)):
             found.texts.update([item for item in level if type(item) is str and len(item) < _LONGEST_PATH])
-        if kinds <= nature.ATOMS:
-            break
-        new = {id(item): item for item in level if type(item) not in nature.ATOMS and id(item) not in seen}
-        if seen:
-            for key in shared.keys() & new.keys():
-                inner = _in_shared(shared[key], new.pop(key))
-                found.paths.update(inner.paths)
-                found.texts.update(inner.texts)
-        seen |= new
-        containers = [item for item in new.values() if type(item) in _CONTAINERS]
-        level = [part for item in new.values() if type(item) not in _CONTAINERS for part in _parts(item, found)]
-        level += gc.get_referents(*containers)
-        level += [key for mapping in containers if type(mapping) is dict for key in mapping]
+        return level
+
+    def expand(level: Collection[Any]) -> Collection[Any]:
+        if shared and (known := (shared.keys() & map(id, level)).difference(map(id, values))):
+            for item in level:
+                if id(item) in known:
+                    inner = _in_shared(shared[id(item)], item)
+                    found.paths.update(inner.paths)
+                    found.texts.update(inner.texts)
+            level = [item for item in level if id(item) not in known]
+        containers = [item for item in level if type(item) in _CONTAINERS]
+        held = [part for item in level if type(item) not in _CONTAINERS for part in _parts(item, found)]
+        held += gc.get_referents(*containers)
+        held += [key for mapping in containers if type(mapping) is dict for key in mapping]
+        return with_texts_noted(held)
+
+    traverse(with_texts_noted(values), expand)
     found.texts.difference_update([text for text in found.texts if "\0" in text or not text])
     return found
 
