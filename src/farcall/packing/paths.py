@@ -61,6 +61,8 @@ def load_foreign(data: Any, buffers: Sequence[Any]) -> Any:
 
 def _load_with(cls: type, make: Callable[..., object], data: Any, buffers: Sequence[Any]) -> Any:
     class Unpickler(pickle.Unpickler):
+        """Calls `make` wherever the pickle would make an instance of `cls`."""
+
         def find_class(self, module: str, name: str) -> Any:
             return make if (found := super().find_class(module, name)) is cls else found
 

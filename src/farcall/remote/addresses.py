@@ -11,6 +11,8 @@ _HOST = re.compile(r"(?!-)([\w.+\\@-]+@)?(?!-)([\w.+%:-]+|\[[\w.%:]+\])")
 
 
 class RunAddress(NamedTuple):
+    """Where a run's journal is: on this machine if `host` is None, or else on that host."""
+
     host: str | None
     # On another host, it is relative to the home there.
     journal: str
@@ -23,7 +25,7 @@ class RunAddress(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> "RunAddress":
-        """A file that exists here keeps its name, colon or not."""
+        """Read an address as the user has typed it. A file that exists here keeps its name, colon or not."""
         path, match = os.path.expanduser(text), _WITH_HOST.fullmatch(text)
         if not match or os.path.splitdrive(text)[0] or os.path.lexists(path):
             return cls(None, path)
@@ -33,7 +35,7 @@ class RunAddress(NamedTuple):
 
 
 def checked_host(host: str) -> str:
-    """As `ssh` takes it."""
+    """Return a host as `ssh` takes it, or raise if `ssh` could mistake it for anything else."""
     if not _HOST.fullmatch(host):
         raise FarcallError(f"{host!r} is not a host. Give NAME or USER@NAME; ports and options go in ~/.ssh/config.")
     return host.replace("[", "").replace("]", "")

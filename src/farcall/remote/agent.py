@@ -1,4 +1,7 @@
-"""On the host: serves one command of a client, and ends with the connection. At first it has no packages."""
+"""The host's end of a connection: it serves one request of a client, and ends with the connection.
+
+It starts with only the standard library, and gets the packages that it needs from the request.
+"""
 
 import contextlib
 import os
@@ -22,7 +25,7 @@ from .mirror import on_host
 
 
 def serve(home: str) -> None:
-    """`home` holds the client's farcall."""
+    """Serve one request on the standard streams, and exit. `home` is the folder with the client's farcall."""
     channel = SshChannel(sys.stdin.buffer, open(os.dup(1), "wb"))  # noqa: SIM115
     os.dup2(2, 1)
     try:

@@ -1,4 +1,7 @@
-"""What a client and its agent say to each other over one connection. None of it is a pickle."""
+"""The protocol between a client and its agent: frames of JSON, of a file's content, or of a standard stream.
+
+None of it is a pickle, so the two sides need not run the same Python.
+"""
 
 import json
 import struct
@@ -28,9 +31,10 @@ def whole_frames(data: bytes) -> bytes:
 
 
 class SshChannel:
-    """Any thread may send. Receiving raises `EOFError` once the other side has gone.
+    """One side of a connection, over the standard streams of `ssh`.
 
-    Sending to a side that has gone does nothing, since its last words may still be there to read.
+    Any thread may send. Receiving raises `EOFError` once the other side has gone. Sending to a side that has gone does
+    nothing, since its last words may still be there to read.
     """
 
     def __init__(self, incoming: IO[bytes], outgoing: IO[bytes]) -> None:

@@ -1,4 +1,4 @@
-"""On the client: has another host run a script or a command, or send its journal."""
+"""The client's end of a connection: it has another host run a script or a command, or send its journal."""
 
 import contextlib
 import json
@@ -35,7 +35,7 @@ def run_on(
     listed: Sequence[str],
     detach: bool,
 ) -> tuple[int, RunAddress]:
-    """The status is the script's, as far as it is known."""
+    """Send a script's project to a host and run it there. Return its exit status, as far as known, and its address."""
     address = RunAddress(checked_host(host), journal or default_journal(mirrored(script)))
     project = SentProject(script, listed, backend, arguments)
     for path in project.left_out:
@@ -92,7 +92,7 @@ def command_on(
 
 
 def fetch(address: RunAddress) -> int:
-    """Into the working folder."""
+    """Copy a journal from another host into the working folder, with its values and its log."""
     arrival = copies.Arrival(os.path.basename(address.journal.rstrip("/")))
     with contextlib.closing(arrival):
         talk = _Talk(address, {"file": lambda channel, message: arrival.receive(message["file"], channel)})
@@ -102,7 +102,10 @@ def fetch(address: RunAddress) -> int:
 
 
 class _Talk:
-    """One request to an agent. `handlers` take further messages, by their first key."""
+    """One request to an agent, from connecting to its exit status.
+
+    It shows the agent's output and notes itself. `handlers` take further messages, by their first key.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,6 @@
-"""A consistent copy of a journal that may be live, with its large values and its log."""
+"""Copies a journal from a host to the client, with its large values and its log. The copy is consistent even if it is
+live.
+"""
 
 import contextlib
 import os
@@ -20,7 +22,10 @@ _JOURNAL, _LOG, _VALUE = "journal", "log", "value "
 
 
 def send_copy(journal: str, channel: SshChannel, *, latest: list[float] | None, values: Mapping[str, int]) -> None:
-    """On the host. The client has a journal whose `latest` run has that id and start, and `values` of those sizes."""
+    """On the host, send what the client lacks of a journal.
+
+    The client has a journal whose `latest` run has that id and start, and `values` of those sizes.
+    """
 
     def send(name: str, path: "str | Path") -> bool:
         with contextlib.suppress(FileNotFoundError), open(path, "rb") as file:
@@ -61,7 +66,7 @@ def _settle(database: sqlite3.Connection, files: set[str]) -> None:
 
 
 class Arrival:
-    """On the client. An earlier copy stays as it is until all of the new one is here."""
+    """Receives a journal's files on the client. An earlier copy stays as it is until all of the new one is here."""
 
     def __init__(self, journal: str) -> None:
         self._journal, self._latest = journal, launches.latest_run(journal)
@@ -71,7 +76,7 @@ class Arrival:
         self._arrived: dict[str, str] = {}
 
     def held(self) -> dict[str, Any]:
-        """The keywords of `send_copy`."""
+        """Return what the client has already, as the keywords of `send_copy`."""
         return {
             "latest": self._latest and self._latest[:2],
             "values": _value_sizes(self._journal) if self._latest else {},
@@ -89,12 +94,13 @@ class Arrival:
             channel.receive_file(file)
 
     def finish(self) -> list[str]:
-        """Gives the names of the journal and the log, as far as they came."""
+        """Move the files into place, and return the names of the journal and the log, as far as they came."""
         if self._arrived.keys() - {self._journal, launches.log_of(self._journal)}:
             make_private_folder(_values(self._journal))
         for target, draft in self._arrived.items():
-            for suffix in ("-wal", "-shm", "-journal") if target == self._journal else ():
-                Path(target + suffix).unlink(missing_ok=True)
+            if target == self._journal:
+                for suffix in "-wal", "-shm", "-journal":
+                    Path(target + suffix).unlink(missing_ok=True)
             os.replace(draft, target)
         return [name for name in (self._journal, launches.log_of(self._journal)) if name in self._arrived]
 

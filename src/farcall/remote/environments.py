@@ -1,4 +1,4 @@
-"""On the host: a virtual environment with the client's farcall and packages, ahead of the host's own."""
+"""Builds on the host a virtual environment with the client's farcall and packages, ahead of the host's own."""
 
 import os
 import shlex
@@ -21,7 +21,7 @@ TOOLS_FILE = "tools.zip"
 
 
 def get_packages(needs: Needs, home: str, channel: SshChannel) -> None:
-    """Put them on this process's path, after `home`."""
+    """Get the packages that `needs` asks for, and put them on this process's path, after `home`."""
     rules, copies, told = Rules(os.path.join(home, TOOLS_FILE)), dict[str, str](), set[str]()
 
     def tell(names: str) -> None:
@@ -61,6 +61,9 @@ def python_with(own_folders: Sequence[str] = ()) -> str:
 
 
 def variables_for(python: str) -> dict[str, str]:
-    """The host's PYTHONPATH is in the environment already, behind the client's packages."""
+    """Return the environment variables with which to start this interpreter.
+
+    The host's PYTHONPATH is in the environment already, behind the client's packages.
+    """
     path = os.pathsep.join([os.path.dirname(python), os.environ.get("PATH", os.defpath)])
     return {**{name: value for name, value in os.environ.items() if name != "PYTHONPATH"}, "PATH": path}

@@ -19,6 +19,7 @@ _STOPPING = [("SIGINT", 0), ("SIGTERM", 20), ("SIGKILL", 25)]
 
 
 def keep(journal: str, spool: int | None, words: list[str]) -> int:
+    """Run `farcall run WORDS` to its end, and return its status. `spool` is a file that gets its output as frames."""
     # A handler also undoes an inherited SIG_IGN for the script.
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, lambda *_: launches.note(journal, stop=True))
@@ -57,7 +58,10 @@ def _stop(script: "subprocess.Popen[bytes]", name: str, journal: str) -> None:
 
 
 def _copy(pipes: dict[int, bytes], spool: int | None, seconds: float) -> bool:
-    """Through a file, so that the script never waits for a connection."""
+    """Copy what the script has printed to the log and the spool.
+
+    Those are files, so it never waits for a connection.
+    """
     if not pipes:
         time.sleep(seconds)
         return False

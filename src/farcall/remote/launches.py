@@ -1,4 +1,4 @@
-"""A script that runs by itself, and the two files that this keeps beside its journal.
+"""Launches a script so that it runs by itself, and keeps two files about that beside its journal.
 
 `JOURNAL.log` has the output of every launch. `JOURNAL.run` tells of the latest, in lines of JSON. The script's keeper
 holds a lock on it, and since all goes through that file, it works from any machine that has the folder.
@@ -27,6 +27,8 @@ _START_SECONDS, _GRACE_SECONDS = 8.0, 1.5
 
 
 class Launch(NamedTuple):
+    """One start of a script, as `JOURNAL.run` tells of it. `stop` asks its keeper to end it."""
+
     started: float
     host: str
     python: str
@@ -40,6 +42,8 @@ class Launch(NamedTuple):
 
 
 class LatestRun(NamedTuple):
+    """The last run that a journal has recorded."""
+
     id: int
     started: float
     state: str
@@ -85,7 +89,7 @@ def note(journal: str, **fields: object) -> None:
 
 
 def latest_run(journal: str) -> LatestRun | None:
-    """None if the journal cannot be read, or has no run yet."""
+    """Return the journal's last run, or None if it cannot be read or has no run yet."""
     from ..display import summary  # It needs packages that a host may not have yet.
 
     with contextlib.suppress(JournalError), summary.latest_run(journal) as (found, _):
@@ -100,7 +104,10 @@ def is_live(journal: str) -> bool:
 
 @contextlib.contextmanager
 def claim(journal: str, address: str) -> Iterator[IO[bytes]]:
-    """The right to launch a script with this journal, for `start`."""
+    """Hold the right to launch a script with this journal, or raise if one is running.
+
+    It gives the record for `start`.
+    """
     refusal = FarcallError(f"{address} is still running. See `farcall status`, or stop it with `farcall cancel`.")
     if is_live(journal):
         raise refusal
@@ -161,7 +168,10 @@ def early_failure(keeper: "subprocess.Popen[bytes]", journal: str) -> tuple[int,
 
 
 def await_journal(journal: str, *, patiently: bool) -> None:
-    """A detached script has no run in its journal until it makes its executor."""
+    """Raise if a launched script has not opened its journal, after waiting for that if `patiently`.
+
+    A detached script has no run in its journal until it makes its executor.
+    """
     while (launch := latest_launch(journal)) and launch.is_live and patiently and not _has_opened(journal, launch):
         time.sleep(POLL_SECONDS)
     if launch and not os.path.exists(journal):

@@ -1,4 +1,4 @@
-"""The host keeps the client's files under one folder, by their whole paths, so that relative paths hold."""
+"""Mirrors the client's files on a host, under one folder and by their whole paths, so that relative paths hold."""
 
 import contextlib
 import glob
@@ -36,7 +36,10 @@ def make_root() -> None:
 
 
 def update(script: str, files: Mapping[str, Any], folders: Sequence[str], channel: SshChannel) -> None:
-    """On the host. Each of `files` has its digest, whether it is executable, and the client's path."""
+    """On the host, bring the mirror up to date by asking for the files that differ.
+
+    Each of `files` has its digest, whether it is executable, and the client's path.
+    """
     listing = Path(on_host(f"{script}.sent"))
     earlier: dict[str, str] = {}
     with contextlib.suppress(OSError, ValueError):
@@ -78,7 +81,7 @@ def _remove(path: str) -> None:
 
 
 def _remove_bytecode(path: str) -> None:
-    """Python would take it for current after an edit of equal size within one second."""
+    """Remove a source's bytecode, which Python would take for current after an edit of equal size within one second."""
     folder = os.path.join(os.path.dirname(path), "__pycache__")
     for stale in glob.glob(os.path.join(glob.escape(folder), f"{glob.escape(PurePath(path).stem)}.*.pyc")):
         remove(stale)

@@ -27,7 +27,10 @@ _EXTRAS = {"hq": "hyperqueue"}
 
 
 class SentProject:
-    """`files` and `import_folders` go by their paths on the host, which start at the home there."""
+    """All that a script needs on another host: its files, the folders that it imports from, and its packages.
+
+    `files` and `import_folders` go by their paths on the host, which start at the home there.
+    """
 
     def __init__(self, script: str, listed: Sequence[str], backend: str | None, arguments: Sequence[str]) -> None:
         self.files: dict[str, str | bytes] = {}
@@ -72,7 +75,10 @@ class SentProject:
         return selection.files_under(os.path.abspath(entry))
 
     def _metadata_of(self, snapshots: list[Snapshot], script: str) -> list[str]:
-        """Many editable installs look up their own version on import."""
+        """Add the metadata of editable installs to the files, and return the folder that holds it, if there is any.
+
+        Many editable installs look up their own version on import.
+        """
         folder = f"{mirrored(script)}.metadata"
         metadata = {name: text for snapshot in snapshots for name, text in snapshot.layout.distributions.items()}
         for name, text in metadata.items():
@@ -81,7 +87,7 @@ class SentProject:
 
 
 def _import_folders(snapshots: list[Snapshot]) -> list[str]:
-    """In the order in which the client searches them."""
+    """Return the folders from which the user's modules are imported, in the order in which the client searches them."""
     order = list(map(os.path.abspath, sys.path))
     roots = {archive for snapshot in snapshots for archive in snapshot.layout.import_archives}
     for name, (file, folders) in [item for snapshot in snapshots for item in snapshot.layout.modules.items()]:

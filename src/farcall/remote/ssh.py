@@ -1,4 +1,8 @@
-"""One connection by the system's `ssh`, with the client's own farcall as the agent at its far end."""
+"""Opens a connection by the system's `ssh`, and starts the client's own farcall as the agent at its far end.
+
+The host needs only `sh` and a Python. A shell script finds that Python, and a short program asks for farcall's source
+unless the host has it cached.
+"""
 
 import contextlib
 import functools
@@ -79,7 +83,7 @@ serve(home)
 
 @contextlib.contextmanager
 def connect(host: str, *, same_python: bool) -> Iterator[SshChannel]:
-    """What `ssh` says goes straight to the user, as do its prompts."""
+    """Give a channel to an agent on the host. What `ssh` says goes straight to the user, as do its prompts."""
     options = [word for option in _OPTIONS for word in ("-o", option)]
     # Ctrl-C is for this process to act on.
     handler = signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -1,4 +1,6 @@
-"""argparse compares `SUPPRESS`, a string, by identity, and the copy of a string is another string."""
+"""The rule for argparse's parsers and actions, which compare `SUPPRESS` by identity. A copy of that string would not
+do.
+"""
 
 import argparse
 from typing import Any

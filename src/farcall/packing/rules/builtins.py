@@ -1,4 +1,4 @@
-"""Types of the interpreter itself, and plain classes that pickle's defaults get wrong."""
+"""Rules for the types of the interpreter itself, and for plain classes that pickle's defaults get wrong."""
 
 import contextlib
 import gc
@@ -64,7 +64,7 @@ def installed_rule_for(cls: type) -> Rule | None:
 
 
 def _reduce_type_variable(variable: Any) -> Any:
-    """cloudpickle drops a default, which `typing_extensions` keeps as an attribute."""
+    """Reduce a `TypeVar` with its default, which `typing_extensions` keeps as an attribute and cloudpickle drops."""
     recipe = REDUCERS[typing.TypeVar](variable)
     default = getattr(variable, "__dict__", {}).get("__default__", NotImplemented)
     if default is NotImplemented or recipe[0] is getattr:
@@ -73,13 +73,13 @@ def _reduce_type_variable(variable: Any) -> Any:
 
 
 def _reduce_mapping_proxy(proxy: Any) -> Any:
-    """It stays a view of the dict, where cloudpickle would make it a view of a copy."""
+    """Reduce a read-only view so that it stays a view of its dict. cloudpickle would make it a view of a copy."""
     [mapping] = gc.get_referents(proxy)
     return (types.MappingProxyType, (mapping,)) if type(mapping) is dict else NotImplemented
 
 
 def _reduce_view(view: Any, held: Container[int] = ()) -> Any:
-    """It follows its dict if that travels too. Otherwise only what it shows is sent."""
+    """Reduce a dict's keys, values or items. The view follows its dict if that travels too, and else is copied."""
     [mapping] = gc.get_referents(view)
     if id(mapping) in held and type(mapping) is dict:
         return operator.methodcaller(_VIEWS[type(view)]), (mapping,)
@@ -133,7 +133,10 @@ def make_property(cls: type[property], *accessors: Any) -> property:
 
 
 def _reduce_forwarder(obj: Any) -> Any:
-    """Loading asks the empty instance for `__setstate__`, which its `__getattr__` cannot answer yet."""
+    """Reduce an object whose `__getattr__` passes questions on to another.
+
+    Loading asks the empty instance for `__setstate__`, which its `__getattr__` cannot answer yet.
+    """
     cls = type(obj)
     if issubclass(cls, dict) and (aliased := _reduce_attribute_dict(obj, None)) is not NotImplemented:
         return aliased
@@ -149,7 +152,10 @@ def _reduce_forwarder(obj: Any) -> Any:
 
 
 def _reduce_total_forwarder(obj: Any) -> Any:
-    """A `__getattribute__` that forwards pickle's own questions would have the object inside sent instead."""
+    """Reduce an object that forwards every attribute.
+
+    A `__getattribute__` that forwards pickle's own questions would have the object inside sent instead.
+    """
     with contextlib.suppress(AttributeError):
         if obj.__reduce_ex__.__self__ is obj and obj.__getstate__.__self__ is obj:
             return NotImplemented
@@ -173,7 +179,10 @@ def _reduce_forwarder_if_needed(obj: Any) -> Any:
 
 
 def _reduce_attribute_dict(obj: Any, otherwise: Rule | None) -> Any:
-    """After `self.__dict__ = self`, keys and attributes are one thing, and pickle would make them two."""
+    """Reduce a dict that is its own `__dict__`.
+
+    After `self.__dict__ = self`, keys and attributes are one thing, and pickle would make them two.
+    """
     if not type(obj).__dictoffset__ or object.__getattribute__(obj, "__dict__") is not obj:
         return otherwise(obj) if otherwise else NotImplemented
     return make_attribute_dict, (type(obj),), None, None, iter(dict.items(obj))

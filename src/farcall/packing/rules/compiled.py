@@ -1,4 +1,4 @@
-"""Functions of compiled modules, such as pybind11's and nanobind's, which pickle cannot find by name."""
+"""The rule for functions of compiled modules, such as pybind11's and nanobind's, which pickle cannot find by name."""
 
 import sys
 import types
@@ -27,7 +27,10 @@ def installed_rule_for(cls: type) -> None:
 
 
 def _reduce_builtin(function: Any) -> Any:
-    """pybind11 binds each function to a record of its own: once a capsule, now one that stands for the module."""
+    """Reduce a built-in function that is not where it says it is.
+
+    pybind11 binds each function to a record of its own: once a capsule, now one that stands for the module.
+    """
     owner = type(function.__self__)
     if owner.__name__ != "PyCapsule":
         if function.__module__ is None or not (owner is types.ModuleType or owner.__module__ == "pybind11_builtins"):

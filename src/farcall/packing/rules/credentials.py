@@ -1,4 +1,7 @@
-"""Objects that hold secrets which the program found in its surroundings, or private keys."""
+"""Refuses objects that hold private keys, or secrets which the program found in its surroundings.
+
+Many of them would pickle without complaint, and so end up on workers and in journals. `os.environ` is sent as its name.
+"""
 
 import os
 from typing import Any
@@ -39,7 +42,7 @@ def rule_for(cls: type) -> Rule | None:
 
 
 def installed_rule_for(cls: type) -> Rule | None:
-    """Only those that other picklers would have refused, for the lock inside, before `install()`."""
+    """Refuse only those that other picklers would have refused anyway, for the lock inside."""
     locked = ("BaseClient", "RefreshableCredentials", "Session")
     return rule_for(cls) if any(base.__name__ in locked for base in cls.__mro__) else None
 

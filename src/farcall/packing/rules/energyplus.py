@@ -1,4 +1,7 @@
-"""EnergyPlus: the API object and its parts are built anew. States are in energyplus_states.py."""
+"""Rules for EnergyPlus's API object and its parts, which wrap a C library and so are built anew on the receiver.
+
+States are in `energyplus_states.py`.
+"""
 
 import ctypes
 from typing import Any, NoReturn

@@ -20,7 +20,7 @@ from ...errors import FarcallError, PackError, UnpackError
 from .. import context
 
 # Attribute of EnergyPlusAPI, method name, arguments after the state, keywords.
-Call = tuple[str, str, tuple[Any, ...], dict[str, Any]]
+SetUpCall = tuple[str, str, tuple[Any, ...], dict[str, Any]]
 
 NEW_STATE_ADVICE = "Make a state inside the task: state = api.state_manager.new_state()"
 IMPORT_ADVICE = "Put `import farcall` before `new_state()`, and send the state as it was returned. " + NEW_STATE_ADVICE
@@ -30,8 +30,10 @@ _COPIES_BETWEEN_COLLECTIONS = 4
 
 
 class SetUpLog:
+    """The record of one state: the calls that have set it up, and how far in its life it is."""
+
     def __init__(self) -> None:
-        self.calls: list[Call] = []
+        self.calls: list[SetUpCall] = []
         self.has_run = False
         self.deleted = False
         # Callbacks are given the bare address, so after a run has begun that too stands for the state.
@@ -65,7 +67,7 @@ class SimulatorState(int):
         # The calls come after the state itself, because their callbacks may refer to it.
         return rebuild_state, (engine_version(),), {"calls": list(self.record.calls)}
 
-    def __setstate__(self, saved: dict[str, list[Call]]) -> None:
+    def __setstate__(self, saved: dict[str, list[SetUpCall]]) -> None:
         for part, method, args, kwargs in saved["calls"]:
             api = _replaying_api()
             api.functional.initialized = False
@@ -125,7 +127,7 @@ def _replaying_api() -> Any:
 
 
 def _engine_has_read_input(state: SimulatorState) -> bool:
-    """Catches a run that was started through the C library itself."""
+    """Return whether the state has run, even if that was started through the C library itself."""
     exchange = _replaying_api().exchange
     ask = getattr(exchange, "get_input_file_path", None)
     return ask is not None and str(ask.__wrapped__(exchange, state)) not in ("", ".")
@@ -183,7 +185,10 @@ def _before_run(record: SetUpLog) -> None:
 
 
 def _register(record: SetUpLog, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """pyenergyplus keeps callbacks in a global list, which would keep every copy and its task alive."""
+    """Register a callback, and have a copied state hold it itself.
+
+    pyenergyplus keeps callbacks in a global list, which would keep every copy and its task alive.
+    """
     names = method.__globals__
     kept = names.get("all_callbacks", names.get("error_callbacks", []))
     count = len(kept)
@@ -195,7 +200,10 @@ def _register(record: SetUpLog, method: Callable[..., Any], *args: Any, **kwargs
 
 
 def _watched(part: str | None, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
-    """`part` is the attribute of the API on which to replay the call, or None if there is no need to."""
+    """Wrap a method that takes a state, so that it reports to that state's record.
+
+    `part` is the attribute of the API on which to replay the call, or None if there is no need to.
+    """
     registers = name.startswith("callback_")
 
     def watched(self: Any, state: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,4 +1,9 @@
-"""Exceptions with their links, and tracebacks without their frames' variables."""
+"""Rules for exceptions, which keep their causes and notes, and for tracebacks, which leave their frames' variables
+behind.
+
+pickle rebuilds an exception by calling its class with its `args`, which fails or changes the message for most classes
+that have their own constructor. So no constructor is called here.
+"""
 
 import contextlib
 import functools
@@ -19,6 +24,10 @@ _PLAIN = frozenset({str, int, float, bool, bytes, type(None)})
 
 
 class _Probing(threading.local):
+    """Says whether this thread is only trying out if a linked exception can travel, and so need not
+    follow its links.
+    """
+
     active = False
 
 
@@ -191,7 +200,10 @@ def _line_table(lines_down: int) -> bytes:
 
 
 def make_traceback(entries: list[tuple[Any, ...]]) -> types.TracebackType | None:
-    """An entry may end with the line on which its function starts, from which IPython numbers the source."""
+    """Rebuild a traceback from its entries.
+
+    An entry may end with the line on which its function starts, from which IPython numbers the source.
+    """
     trace = None
     for filename, line, name, qualname, module, *start in reversed(entries):
         first_line = max(min([line, *start]), 0)

@@ -1,4 +1,7 @@
-"""Fortran routines that f2py wrapped, such as SciPy's BLAS and LAPACK. They do not know their own module."""
+"""Sends Fortran routines that f2py wrapped, such as SciPy's BLAS and LAPACK, by name.
+
+They do not know their own module, so the extension modules are searched for them.
+"""
 
 import importlib.machinery
 from typing import Any

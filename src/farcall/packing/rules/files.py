@@ -1,4 +1,7 @@
-"""Files open for reading. Each layer (text, decompression, buffer, descriptor) is rebuilt on the next."""
+"""Rules for files that are open for reading, which are opened again on the receiver at the same position.
+
+Each layer (text, decompression, buffer, descriptor) is rebuilt on the next. A file that is open for writing is refused.
+"""
 
 import gc
 import io
@@ -26,7 +29,7 @@ def rule_for(cls: type) -> Rule | None:
 
 
 def installed_rule_for(cls: type) -> Rule | None:
-    """cloudpickle sends the content of a text file, which needs no shared disk."""
+    """Leave text files to cloudpickle, which sends their content and so needs no shared disk."""
     return _reduce_file if cls in _LAYERS and cls is not io.TextIOWrapper else None
 
 
@@ -94,7 +97,7 @@ def open_raw(path: str, expected: ContentStamp, offset: int, name: Any) -> io.Fi
 
 
 def open_content(content: bytes, offset: int, name: Any) -> io.FileIO:
-    """A file that no path leads to, as the original is."""
+    """Rebuild a file that had been deleted, as another that no path leads to."""
     with tempfile.NamedTemporaryFile() as copy:
         copy.write(content)
         copy.flush()

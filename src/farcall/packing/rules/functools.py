@@ -1,4 +1,4 @@
-"""Cached functions and single-dispatch functions that cannot be imported. A cache arrives empty."""
+"""Rules for sort keys, and for cached and single-dispatch functions that cannot be imported. A cache arrives empty."""
 
 import functools
 import gc
@@ -50,7 +50,8 @@ def reduce_dispatcher(dispatcher: Any) -> Any:
 
 
 def fill_dispatcher(dispatcher: Any, state: tuple[dict[type, Any], dict[str, Any]]) -> None:
-    for cls, function in state[0].items():
+    registry, attributes = state
+    for cls, function in registry.items():
         dispatcher.register(cls, function)
-    for name, value in state[1].items():
+    for name, value in attributes.items():
         setattr(dispatcher, name, value)

@@ -1,4 +1,7 @@
-"""Files, groups, datasets and attributes of an HDF5 file that is open for reading."""
+"""Rules for the groups, datasets and attributes of an HDF5 file that is open for reading.
+
+The receiver opens it again.
+"""
 
 import operator
 from typing import Any

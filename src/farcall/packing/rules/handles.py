@@ -1,4 +1,7 @@
-"""Things of the standard library that stand for something outside the object, and so have no copy."""
+"""Refuses, each with its own advice, things such as sockets and cursors that stand for something outside the object.
+
+A finished future is the exception: it travels with its outcome.
+"""
 
 from typing import Any
 
@@ -48,7 +51,7 @@ def rule_for(cls: type) -> Rule | None:
 
 
 def installed_rule_for(cls: type) -> Rule | None:
-    """Other picklers can hand over some of these. But only a lock kept them from copying the ones below."""
+    """Cover only what a lock alone kept other picklers from copying. They can hand over some of the rest."""
     if any(base.__name__ in ("Popen", "Executor", "Future") for base in cls.__mro__):
         return rule_for(cls)
     return None

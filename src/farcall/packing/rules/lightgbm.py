@@ -30,6 +30,8 @@ def rule_for(cls: type) -> Rule | None:
 
 
 class _OtherThreadsLogger:
+    """Stands in for LightGBM's logger: it drops this thread's messages, and passes on those of other threads."""
+
     def __init__(self, logger: Any) -> None:
         self._logger, self._thread = logger, threading.get_ident()
 

@@ -1,4 +1,4 @@
-"""What the XGBoost and LightGBM rules share."""
+"""What the rules for XGBoost and LightGBM share: saving through a temporary file, and knowing a data set's copies."""
 
 import os
 import tempfile
@@ -30,7 +30,7 @@ def with_subclasses(cls: Any) -> list[type]:
 
 
 def saved_by(save: Callable[[str], object]) -> bytes:
-    """Both libraries write their binary format only to a named file."""
+    """Return the bytes that `save` writes. Both libraries write their binary format only to a named file."""
     with tempfile.TemporaryDirectory(prefix="farcall-") as folder:
         path = os.path.join(folder, "data.bin")
         save(path)

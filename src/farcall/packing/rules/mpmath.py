@@ -1,4 +1,7 @@
-"""mpmath's three contexts belong to the process, and its numbers are rounded to the receiver's precision."""
+"""Rules for mpmath. Its three contexts belong to the process, so they travel by name.
+
+Its numbers travel as their exact values, since its own pickles round them to the receiver's precision.
+"""
 
 from typing import Any
 
@@ -35,7 +38,7 @@ def _is_made_by_context(cls: type) -> bool:
 
 
 def reduce_made_class(cls: type) -> Any:
-    """Each context makes its own `mpf`, `mpc` and `matrix`."""
+    """Send an `mpf`, `mpc` or `matrix` class as an attribute of its context, since each context makes its own."""
     context = _context_of(cls)
     name = next((name for name, value in getattr(context, "__dict__", {}).items() if value is cls), None)
     return (getattr, (Labelled("its context", context), name)) if name else NotImplemented

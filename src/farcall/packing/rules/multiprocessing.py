@@ -1,4 +1,8 @@
-"""The locks, queues, pipes, shared values and proxies of `multiprocessing`, which stand for things outside them."""
+"""Rules for the locks, queues, pipes, shared values and proxies of `multiprocessing`.
+
+A copy of one would be connected to nothing. So it is lent to local workers, as `packing/lending/` describes, or
+refused.
+"""
 
 import sys
 from collections.abc import Callable
@@ -44,7 +48,10 @@ def _lending(reason: str, reduce: Callable[[Any, str], Any]) -> Rule:
 
 
 def _as_if_spawning(reduce: Callable[[], Any]) -> Any:
-    """These objects give their parts only to a process that is being started."""
+    """Call `reduce` as if a child process were being started.
+
+    These objects give their parts only to a process that is being started.
+    """
     outer = spawning.get_spawning_popen()
     spawning.set_spawning_popen(lender)  # type: ignore[arg-type]
     try:
@@ -85,7 +92,10 @@ def reduce_raw_value(value: Any) -> Any:
 
 
 def _keep_proxy(proxy: Any) -> Any:
-    """A manager drops an object with its last proxy, which may be this one until a worker has loaded its own."""
+    """Keep a manager's proxy alive while a task may need it, and let it pickle as usual.
+
+    A manager drops an object with its last proxy, which may be this one until a worker has loaded its own.
+    """
     if notes := context.current.notes:
         notes.leases.add(KeepAlive(f"proxy of {proxy._token.id}", proxy))
     return NotImplemented

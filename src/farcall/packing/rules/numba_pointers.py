@@ -1,4 +1,7 @@
-"""A `cfunc`'s machine code outlives it, so programs often keep only its `.ctypes`. That travels as the `cfunc`."""
+"""Makes the `.ctypes` pointer of a Numba `cfunc` hold that `cfunc`, so that it can travel as one.
+
+A `cfunc`'s machine code outlives it, so programs often keep only the pointer.
+"""
 
 import functools
 import sys

@@ -1,4 +1,7 @@
-"""What NumPy's own pickles change: byte order, being read-only, the attributes of subclasses, maps and generators."""
+"""Rules that keep what NumPy's own pickles change: byte order, being read-only, and the attributes of subclasses.
+
+They also refuse writable memory maps, and mark the copies of random generators.
+"""
 
 import functools
 import gc
@@ -39,14 +42,17 @@ def rule_for(cls: type) -> Rule | None:
 
 
 def installed_rule_for(cls: type) -> Rule | None:
-    """NumPy's own subclasses are left alone: joblib, for one, has its own way with memory maps."""
+    """Leave NumPy's own subclasses alone: joblib, for one, has its own way with memory maps."""
     if cls is np.ufunc:
         return _reduce_ufunc
     return None if cls.__module__.partition(".")[0] == "numpy" or not issubclass(cls, np.ndarray) else rule_for(cls)
 
 
 def _reduce_generator(generator: Any) -> Any:
-    """The one behind the functions of `numpy.random` belongs to the process, and SciPy's distributions hold it."""
+    """Send the process's own generator by name, and any other as a copy.
+
+    The one behind the functions of `numpy.random` belongs to the process, and SciPy's distributions hold it.
+    """
     hidden = np.random.mtrand._rand
     if generator is hidden:
         return by_name("numpy.random.mtrand", "_rand")
@@ -57,7 +63,10 @@ def _reduce_generator(generator: Any) -> Any:
 
 
 def _reduce_seed_sequence(sequence: Any) -> Any:
-    """Copies of one spawn the same children. One within a generator is watched as a part of that."""
+    """Send a seed sequence as a copy that is watched like a generator's.
+
+    Copies of one spawn the same children. One within a generator is watched as a part of that.
+    """
     latest = context.current.notes.generators[-1:] if context.current.notes else []
     return (
         NotImplemented
@@ -67,7 +76,7 @@ def _reduce_seed_sequence(sequence: Any) -> Any:
 
 
 def _reduce_ufunc(ufunc: Any) -> Any:
-    """Numba and `frompyfunc` make ufuncs too, and they cannot be found by name."""
+    """Reduce a ufunc that Numba or `frompyfunc` has made, which cannot be found by name."""
     if ufunc.__name__.endswith(" (vectorized)"):
         function = next(part for part in gc.get_referents(ufunc) if callable(part))
         make = functools.partial(np.frompyfunc, **({} if ufunc.identity is None else {"identity": ufunc.identity}))

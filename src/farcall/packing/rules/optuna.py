@@ -1,4 +1,4 @@
-"""An Optuna trial writes what it suggests to its study's storage, which a copy reaches only if that is shared."""
+"""Refuses an Optuna trial whose study is in memory. A copy would write what it suggests to a copy of the study."""
 
 from typing import Any
 

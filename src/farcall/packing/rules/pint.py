@@ -1,6 +1,6 @@
-"""Pint compares registries by identity, and a pickled quantity joins whichever is the receiver's default.
+"""Rules for Pint, by which a registry travels only as a name in a module, and takes its quantities with it.
 
-So a registry travels only as a name in a module, and takes its quantities with it.
+Pint compares registries by identity, and its own pickle has a quantity join whichever is the receiver's default.
 """
 
 import contextlib
@@ -35,7 +35,7 @@ def installed_rule_for(cls: type) -> None:
 
 
 def reduce_made_class(cls: type) -> Any:
-    """Each registry makes its own `Quantity` and `Unit`."""
+    """Send a `Quantity` or `Unit` class as an attribute of its registry, since each registry makes its own."""
     registry = vars(cls).get("_REGISTRY")
     is_its_own = registry is not None and vars(registry).get(cls.__name__) is cls
     return (getattr, (context.Labelled("its registry", registry), cls.__name__)) if is_its_own else NotImplemented

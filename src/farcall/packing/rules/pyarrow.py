@@ -1,4 +1,7 @@
-"""An Arrow slice pickles with all of its parent's data. Chunked arrays, batches and tables pickle as arrays."""
+"""The rule that trims an Arrow slice, which would otherwise be pickled with all of its parent's data.
+
+Chunked arrays, batches and tables pickle as arrays, so it covers those too.
+"""
 
 from typing import Any
 
@@ -44,7 +47,7 @@ def _trimmed(array: Any) -> Any:
 
 
 def _has_views(kind: Any) -> bool:
-    """`nbytes` does not measure these."""
+    """Return whether the type has views within it, which `nbytes` does not measure."""
     return "_view" in str(kind)
 
 

@@ -1,4 +1,7 @@
-"""`validate_call` keeps every global of the script, to look up annotations. Its finished validators need none."""
+"""The rule for functions under pydantic's `validate_call`, which travel without the script's globals.
+
+The wrapper keeps all of those to look up annotations, but its finished validators need none.
+"""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""`scipy.LowLevelCallable`: made again from its function, its user data and its signature."""
+"""The rule for `scipy.LowLevelCallable`, which is made again from its function, its user data and its signature."""
 
 from typing import Any
 

@@ -1,7 +1,7 @@
-"""Subclasses of standard types that inherit a recipe which does not fit them.
+"""Rules for subclasses of standard types that inherit a recipe which does not fit them.
 
-Such a recipe calls the subclass's constructor with the base's arguments, fills it through overridden methods
-before it has attributes, or leaves the attributes out.
+Such a recipe calls the subclass's constructor with the base's arguments, fills it through overridden methods before it
+has attributes, or leaves the attributes out.
 """
 
 import collections
@@ -38,7 +38,10 @@ _HASHING = frozenset({set, frozenset, dict, collections.defaultdict, collections
 
 
 def _in_python(cls: type, *names: str) -> bool:
-    """It runs no descriptor. Those of a `MagicMock` make a further mock when they are read, and so on for ever."""
+    """Return whether any of these methods of the class is written in Python.
+
+    It runs no descriptor. Those of a `MagicMock` make a further mock when they are read, and so on for ever.
+    """
     members = [next((vars(base)[name] for base in cls.__mro__ if name in vars(base)), None) for name in names]
     functions = [member.__func__ if type(member) is staticmethod else member for member in members]
     return types.FunctionType in map(type, functions)
@@ -92,7 +95,10 @@ def _reduce_without_new(obj: object) -> Any:
 
 
 def _reduce_hashable(obj: object) -> Any:
-    """In a graph whose nodes keep each other in sets, a node is hashed before it has its state."""
+    """Reduce an object so that it has its simple attributes from the start.
+
+    In a graph whose nodes keep each other in sets, a node is hashed before it has its state.
+    """
     attributes = getattr(obj, "__dict__", None) or attributes_of(obj)
     if _HASHING.isdisjoint(map(type, attributes.values())):
         return NotImplemented

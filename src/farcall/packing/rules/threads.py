@@ -1,4 +1,7 @@
-"""Locks, and what is built on them. Events, semaphores and queues need only their lock and condition."""
+"""Rules for locks and what is built on them. A free lock arrives as a new one, and a held lock or a thread is refused.
+
+Events, semaphores and queues need no rule beyond those for their lock and condition.
+"""
 
 import _thread
 import gc
@@ -105,13 +108,14 @@ def _reduce_simple_queue(waiting: Any) -> Any:
 
 
 def fill_simple_queue(waiting: Any, state: tuple[list[Any], dict[str, Any]]) -> None:
-    for item in state[0]:
+    items, attributes = state
+    for item in items:
         queue.SimpleQueue.put(waiting, item)
-    set_attributes(waiting, state[1])
+    set_attributes(waiting, attributes)
 
 
 def _reduce_local(local: Any) -> Any:
-    """The thread that loads it sees what the sending thread saw."""
+    """Reduce a thread-local object, so that the thread that loads it sees what the sending thread saw."""
     args: tuple[Any, ...] = ()
     keywords: dict[str, Any] = {}
     if type(local).__init__ is not threading.local.__init__:

@@ -1,4 +1,4 @@
-"""Small tools of the standard library that pickle refuses or replaces, although a copy of them is easy."""
+"""Rules for small tools of the standard library, such as CSV readers and loggers, that pickle refuses or replaces."""
 
 import gc
 import itertools
@@ -35,7 +35,9 @@ def installed_rule_for(cls: type) -> Rule | None:
 
 
 def _source_and_dialect(table: Any) -> tuple[Any, dict[str, Any]]:
-    """Only the garbage collector can see what a reader reads from, or a writer writes to."""
+    """Return what a reader reads from or a writer writes to, which only the garbage collector can see,
+    and its dialect.
+    """
     dialect = table.dialect
     source = next(part for part in gc.get_referents(table) if part is not dialect and part is not type(table))
     return source, {name: getattr(dialect, name) for name in _DIALECT}
@@ -47,7 +49,7 @@ def _reduce_reader(reader: Any) -> Any:
 
 
 class _AfterBlanks:
-    """A reader's `line_num` can be set only by having it read that many lines."""
+    """Yields some blank lines and then the real ones, since a reader's `line_num` can be set only by reading."""
 
     def __init__(self, lines: Any, count: int) -> None:
         self.lines, self._all = lines, itertools.chain(itertools.repeat("", count), lines)
@@ -83,7 +85,7 @@ def _reduce_scanner(scanner: Any) -> Any:
 
 
 def _reduce_logger(logger: Any) -> Any:
-    """One that `getLogger` did not make would arrive as the worker's logger of that name."""
+    """Copy a logger that `getLogger` did not make. It would otherwise arrive as the worker's logger of that name."""
     if logger is logger.root or logger.manager.loggerDict.get(logger.name) is logger:
         return NotImplemented
     own = {name: value for name, value in attributes_of(logger).items() if name not in ("_cache", "manager")}
@@ -91,7 +93,10 @@ def _reduce_logger(logger: Any) -> Any:
 
 
 def _reduce_context_manager(manager: Any) -> Any:
-    """As a decorator it is never entered, and makes a new generator for each call."""
+    """Reduce a `contextmanager` that serves as a decorator.
+
+    As a decorator it is never entered, and makes a new generator for each call.
+    """
     if not hasattr(manager, "func"):
         return NotImplemented
     own = {name: value for name, value in attributes_of(manager).items() if name != "gen"}
@@ -103,7 +108,7 @@ def _reduce_system_random(source: Any) -> Any:
 
 
 def _reduce_random(generator: Any) -> Any:
-    """The one behind the module's functions belongs to the process."""
+    """Send the generator behind the module's functions by name, since it belongs to the process, and copy any other."""
     if generator is vars(random)["_inst"]:
         return by_name("random", "_inst")
     recipe = reduce_copy(generator)

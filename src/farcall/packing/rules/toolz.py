@@ -1,4 +1,4 @@
-"""`curry` sends a decorated function by name, also when it is a script's, whose names a worker does not have."""
+"""The rule for toolz's `curry`, whose own pickle names a decorated function even if a worker cannot import it."""
 
 from typing import Any
 

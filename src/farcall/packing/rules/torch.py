@@ -1,4 +1,6 @@
-"""torch's default generators belong to the process. Any other is the user's, and is copied."""
+"""The rule for torch's random generators. The default ones belong to the process; any other is the user's, and is
+copied.
+"""
 
 from typing import Any
 

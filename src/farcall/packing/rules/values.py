@@ -1,4 +1,4 @@
-"""Enum members, compiled struct layouts and regular expression matches."""
+"""Rules for enum members, compiled struct layouts and regular expression matches."""
 
 import enum
 import itertools
@@ -31,7 +31,7 @@ def installed_rule_for(cls: type) -> Rule | None:
 
 
 def _reduce_member(member: enum.Enum) -> Any:
-    """By name, since the copy of a value need not equal it."""
+    """Send an enum's member by name, since the copy of its value need not equal that value."""
     cls = type(member)
     if cls.__members__.get(member._name_) is member:
         return operator.getitem, (cls, member._name_)

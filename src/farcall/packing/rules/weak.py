@@ -1,7 +1,7 @@
-"""Weak references and weak containers.
+"""Rules for weak references and weak containers.
 
-A target that the payload also holds strongly is held weakly, as before. Any other target is alive thanks to
-something that stays behind, so the copy of the reference keeps it alive instead.
+A target that the payload also holds strongly is held weakly, as before. Any other target is alive thanks to something
+that stays behind, so the copy of the reference keeps it alive instead.
 """
 
 import weakref
@@ -16,7 +16,7 @@ _KEPT = "_kept_alive"
 
 
 class _Keeper:
-    """Stands as a weak reference's callback, which is the one thing that it holds strongly."""
+    """Keeps a weak reference's target alive by being its callback, which is the one thing that it holds strongly."""
 
     def __init__(self, target: object, callback: Any) -> None:
         self.target, self.callback = target, callback
@@ -86,7 +86,7 @@ def _reduce_container(container: Any, held: Container[int] = ()) -> Any:
         items = targets = list(container)
     else:
         items = list(container.items())
-        targets = [pair[base is weakref.WeakValueDictionary] for pair in items]
+        targets = [value if base is weakref.WeakValueDictionary else key for key, value in items]
     made_anew = {*vars(base()), _KEPT}
     own = {name: value for name, value in attributes_of(container).items() if name not in made_anew}
     if kept := [target for target in targets if id(target) not in held]:
@@ -101,8 +101,9 @@ def make_container(cls: type, base: Any) -> Any:
 
 
 def fill_container(container: Any, state: tuple[list[Any], dict[str, Any]]) -> None:
-    set_attributes(container, state[1])
-    container.update(state[0])
+    items, attributes = state
+    set_attributes(container, attributes)
+    container.update(items)
 
 
 # The pickler gives such rules the ids of what the payload holds strongly.

@@ -1,4 +1,6 @@
-"""Functions under `wrapt` decorators, and its other proxies. They refuse to be pickled, and hide their own state."""
+"""Rules for functions under `wrapt` decorators, and for its other proxies, which refuse pickling and
+hide their state.
+"""
 
 import ctypes
 import inspect

@@ -151,7 +151,7 @@ def rebuild_quantile_matrix(
 
 
 class _Gone:
-    """Gives a dead weak reference."""
+    """An object that is made only to be dropped, and so to give a dead weak reference."""
 
 
 def _find_ref(matrix: Any) -> Any:

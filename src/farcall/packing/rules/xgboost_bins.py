@@ -20,11 +20,11 @@ Bins = dict[str, Any]
 
 
 class Mismatch(Exception):
-    """A rebuilt matrix is not the same as its original."""
+    """Raised if a rebuilt matrix is not the same as its original."""
 
 
 class Unsorted(Mismatch):
-    """XGBoost cannot give back this matrix's contents."""
+    """Raised for a matrix that was built from unsorted indices, whose contents XGBoost cannot give back."""
 
 
 def read(matrix: Any) -> Bins:
@@ -81,7 +81,10 @@ def same(left: Any, right: Any) -> bool:
 
 
 def cached_cuts_are_current(matrix: Any, load_copy: Callable[[], Any]) -> bool:
-    """A DMatrix keeps the cuts of its first training, even when its weights change. A copy starts afresh."""
+    """Return whether a copy of the matrix would train with the same cuts.
+
+    A DMatrix keeps the cuts of its first training, even when its weights change. A copy starts afresh.
+    """
     try:
         cut_starts, cuts = matrix.get_quantile_cut()
     except XGBoostError:

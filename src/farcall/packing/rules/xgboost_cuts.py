@@ -13,7 +13,7 @@ import numpy as np
 _MARGIN = np.float32(1e-5)
 _LARGEST = np.finfo(np.float32).max
 # Where it is rounded twice, the bound above a negative value depends on its magnitude.
-_NEGATIVE_MAGNITUDES = [-(2.0**power) for power in range(-18, 10)] * (sys.platform == "win32")
+_NEGATIVE_MAGNITUDES = [-(2.0**power) for power in range(-18, 10)] if sys.platform == "win32" else []
 
 
 def _bound_below(values: Any) -> Any:

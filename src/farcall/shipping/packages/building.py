@@ -22,6 +22,8 @@ _AT_ONCE = 4
 
 
 class Built(NamedTuple):
+    """The outcome of one attempt to build: what was added, what failed, and what must first come from the client."""
+
     # To go first on `sys.path`, if anything was lacking; and what it holds.
     folder: str | None = None
     packages: Sequence[Package] = ()
@@ -32,11 +34,14 @@ class Built(NamedTuple):
 
 
 class _CopyWanted(Exception):
-    pass
+    """Raised for a package that can be had only as a copy of the client's files."""
 
 
 class Builder:
-    """`copies` has the paths of the client's copies, by name. `tell` is given the names of what takes time."""
+    """Meets one `Needs` on this machine, by filling the cache with the packages that it lacks.
+
+    `copies` has the paths of the client's copies, by name. `tell` is given the names of what takes time.
+    """
 
     def __init__(self, needs: Needs, rules: Rules, copies: Mapping[str, str], tell: Callable[[str], object]) -> None:
         self._needs, self._rules, self._copies, self._tell = needs, rules, copies, tell
@@ -148,7 +153,10 @@ class Builder:
             return chosen
 
     def _as_on_client(self, package: Package) -> Package:
-        """So that it can be copied if its download fails. Any build of that version will do."""
+        """Describe a chosen version as the client has it, so that it can be copied if its download fails.
+
+        Any build of that version will do.
+        """
         theirs = self._needs.client.get(package.name)
         if theirs and theirs.version == package.version and not theirs.digest and not package.digest:
             return theirs._replace(content="")
@@ -207,7 +215,10 @@ class Builder:
             subprocess.run(command, capture_output=True)
 
     def _install_the_same(self, package: Package, draft: str) -> None:
-        """An index may have another project of that name and version, so its files must equal the client's."""
+        """Install from an index, and check the result against the client's files.
+
+        An index may have another project of that name and version, so its files must equal the client's.
+        """
         self._installers.install(package, draft, only_wheels=bool(package.content))
         metadata = inventory.metadata_in(draft).get(package.name)
         if package.content and (not metadata or contents.as_read(metadata).content != package.content):
@@ -225,7 +236,10 @@ class Builder:
             raise NotInstalled(f"{error}\nIt cannot be copied either, because {obstacle}") from None
 
     def _once(self, subject: str, attempt: Callable[[], Any]) -> Any:
-        """Otherwise each worker in turn would wait for the same failure."""
+        """Make an attempt, unless it has already failed in this run.
+
+        Otherwise each worker would wait for that failure.
+        """
         with contextlib.suppress(OSError, ValueError), open(f"{subject}.failed", "rb") as file:
             run, reason = json.load(file)
             if run == self._needs.run:

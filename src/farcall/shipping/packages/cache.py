@@ -1,4 +1,7 @@
-"""farcall's own folder on a machine. Many processes use it at once, and any may be killed halfway."""
+"""Keeps farcall's own folder on a machine, which holds packages and environments from one run to the next.
+
+Many processes use it at once, and any may be killed halfway, so each entry appears whole or not at all.
+"""
 
 import contextlib
 import glob
@@ -31,7 +34,7 @@ def cache_folder() -> str:
 
 
 def platform_name() -> str:
-    """Unlike machines may share a home."""
+    """Return a name for this Python and system, under which its entries are kept. Unlike machines may share a home."""
     python = f"{sys.implementation.cache_tag}{getattr(sys, 'abiflags', '')}"
     return "-".join([python, sysconfig.get_platform(), *filter(None, platform.libc_ver())])
 
@@ -47,12 +50,16 @@ def name_for(*content: object) -> str:
 
 
 def make_once(folder: str, fill: Callable[[str], object]) -> str:
-    """`fill` makes a folder at the path that it is given. Nobody sees that until it is whole."""
+    """Make `folder` unless it exists, and return it.
+
+    `fill` makes a folder at the path that it is given. Nobody sees that until it is whole.
+    """
     if os.path.isdir(folder):
         return folder
     with turn_at(f"{folder}.lock") as is_alone:
-        for abandoned in glob.glob(f"{glob.escape(folder)}.draft-*") if is_alone else ():
-            shutil.rmtree(abandoned, ignore_errors=True)
+        if is_alone:
+            for abandoned in glob.glob(f"{glob.escape(folder)}.draft-*"):
+                shutil.rmtree(abandoned, ignore_errors=True)
         if not os.path.isdir(folder):
             draft = f"{folder}.draft-{os.urandom(6).hex()}"
             try:
@@ -78,7 +85,7 @@ def joined(folders: Sequence[str]) -> str:
 
 
 def _not_packages_of(top: str) -> Callable[[str, list[str]], list[str]]:
-    """The folder goes first on `sys.path`, where a backport would hide the standard library."""
+    """Return a filter of what must not be copied: commands, and backports that would hide the standard library."""
     unwanted = {"bin", *sys.stdlib_module_names}
     return lambda folder, names: [name for name in names if folder == top and name.removesuffix(".py") in unwanted]
 

@@ -76,7 +76,7 @@ def _digests(metadata: str, hash_of: Callable[[RecordedFile], str]) -> FileDiges
 
 
 def _is_content(path: str) -> bool:
-    """Commands and most metadata are left out, since they differ from one installer to the next."""
+    """Return whether a file counts. Commands and most metadata do not, since they differ between installers."""
     top = path.partition("/")[0]
     if top.endswith(".dist-info"):
         return path == f"{top}/entry_points.txt"

@@ -17,7 +17,10 @@ from .needs import COPY, TOOLS, Package, url_of
 
 
 def describe(name: str, metadata: str | None) -> Package | None:
-    """None if it is not installed, or is an editable install, whose code travels as the user's own."""
+    """Describe an installed distribution in full.
+
+    Returns None if it is not installed, or is an editable install, whose code travels as the user's own.
+    """
     if not metadata or not (package := inventory.package_at(name, metadata)):
         return None
     origin = inventory.origin_at(metadata)
@@ -44,7 +47,7 @@ def describe(name: str, metadata: str | None) -> Package | None:
 
 
 def _public_url(origin: dict[str, Any]) -> str:
-    """From `direct_url.json`. Empty for a file of the client's, and where a token may be part of it."""
+    """Return the URL in a `direct_url.json`; or empty text if it names a file of the client's, or may hold a token."""
     parts = urllib.parse.urlsplit(origin.get("url", ""))
     if not parts.hostname or parts.query or parts.password or parts.username not in (None, "git"):
         return ""
@@ -82,7 +85,7 @@ def write_copy(name: str, file: IO[bytes]) -> None:
 
 
 def tools() -> bytes:
-    """What `Rules` loads on a worker. Equal sources give equal bytes."""
+    """Return a blob with the `packaging` library, which `Rules` loads on a worker. Equal sources give equal bytes."""
     out, folder = io.BytesIO(), Path(packaging.__file__).parent
     with zipfile.ZipFile(out, "w") as zipped:
         for path in sorted(folder.glob("*.py")):

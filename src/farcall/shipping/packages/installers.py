@@ -25,11 +25,11 @@ _PLANNED_BY_UV = re.compile(r"^ \+ ([\w.-]+)(?:==(\S+))?(?: \(from (.+)\)| @ (\S
 
 
 class NotInstalled(Exception):
-    """Its text says why."""
+    """Raised if a package could not be installed. Its text says why."""
 
 
 class Installers:
-    """Tries each installer in turn. Safe from any thread."""
+    """The installers that this machine has, which are tried in turn until one succeeds. Any thread may use it."""
 
     def __init__(self) -> None:
         uv = shutil.which("uv") or shutil.which("uv", path=os.path.dirname(sys.executable))
@@ -116,5 +116,5 @@ class Installers:
 
 
 def _direct_url(planned: dict[str, Any]) -> str:
-    """For an item of pip's report. It is empty for a package from an index."""
+    """Return the URL of an item of pip's report, or empty text for a package from an index."""
     return url_of(planned["download_info"]) if planned["is_direct"] else ""

@@ -1,4 +1,8 @@
-"""The distributions that this process has. Every child may ask, and `importlib.metadata` is slow to import."""
+"""Lists the distributions that this process has, and reads their metadata.
+
+Every child may ask, and `importlib.metadata` is slow to import, so the files are read directly. A distribution is known
+here by the path of its metadata.
+"""
 
 import contextlib
 import json
@@ -10,7 +14,7 @@ from .needs import Package, normalised
 
 
 def metadata_in(folder: str) -> dict[str, str]:
-    """Name -> the path of its metadata."""
+    """Return the distributions in a folder: the path of each one's metadata, by its normalised name."""
     try:
         entries = sorted(os.listdir(folder or os.curdir))
     except OSError:
@@ -23,12 +27,14 @@ def metadata_in(folder: str) -> dict[str, str]:
 
 
 def installed() -> dict[str, str]:
-    """The same for all of `sys.path`, where the first of a name wins."""
+    """Return `metadata_in` for all of `sys.path`, where the first of a name wins."""
     return {name: path for folder in reversed(sys.path) for name, path in metadata_in(folder).items()}
 
 
 def version_at(metadata: str | None) -> str | None:
-    for path in (os.path.join(metadata, "METADATA"), os.path.join(metadata, "PKG-INFO"), metadata) if metadata else ():
+    if not metadata:
+        return None
+    for path in os.path.join(metadata, "METADATA"), os.path.join(metadata, "PKG-INFO"), metadata:
         with contextlib.suppress(OSError), open(path, encoding="utf-8", errors="replace") as lines:
             return next((line.partition(":")[2].strip() for line in lines if line.startswith("Version:")), None)
     return None
@@ -72,7 +78,7 @@ def tags_at(metadata: str) -> list[str]:
 
 
 def package_at(name: str, metadata: str | None) -> Package | None:
-    """With its version and requirements."""
+    """Return a distribution with just its version and its requirements, or None if it is not installed."""
     from importlib.metadata import Distribution
 
     version = version_at(metadata)

@@ -5,7 +5,10 @@ from .needs import Package
 
 
 def will_do(metadata: str | None, package: Package) -> bool:
-    """A site's own build of the client's version will do, but not what is known to be other code."""
+    """Return whether the distribution at `metadata` can stand for the client's `package`.
+
+    A site's own build of the client's version will do, but not what is known to be other code.
+    """
     if not metadata or not inventory.is_build_of(version := inventory.version_at(metadata), package.version):
         return False
     if package.commit and package.commit == inventory.commit_at(metadata):
@@ -19,7 +22,7 @@ def will_do(metadata: str | None, package: Package) -> bool:
 
 
 def is_built_from_the_same_sources(metadata: str | None, package: Package) -> bool:
-    """As far as can be seen of a compiled project that was installed from a folder, on each of two platforms."""
+    """Return whether two builds of a compiled project, each installed from a folder, have the same Python sources."""
     if not metadata or package.commit or not inventory.is_build_of(inventory.version_at(metadata), package.version):
         return False
     return bool(package.sources) and contents.as_recorded(metadata).sources == package.sources

@@ -54,6 +54,8 @@ class Package(NamedTuple):
 
 
 class Needs(NamedTuple):
+    """What the client asks of a machine's packages, with a description of its own to go by."""
+
     # Whether to "compare" versions only, to "match" the client's, or to "satisfy" the requirements by any version.
     mode: Literal["compare", "match", "satisfy"]
     requirements: Sequence[str]

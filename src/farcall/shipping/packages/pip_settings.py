@@ -1,4 +1,4 @@
-"""The indexes that pip is set up to use on this machine. Sites name their own there, and uv does not read that."""
+"""Reads which indexes pip is set up to use on this machine. Sites name their own there, and uv does not read that."""
 
 import configparser
 import contextlib

@@ -15,14 +15,17 @@ from .requirements import Rules
 
 
 class NotReady(Exception):
-    """The batch is to come again: with copies of the `wanted` packages, or else to a new process."""
+    """Raised to have a batch sent again: with copies of the `wanted` packages, or else to a new process."""
 
     def __init__(self, wanted: Sequence[str] = ()) -> None:
         self.wanted = wanted
 
 
 class Provisions:
-    """Takes the blobs about packages out of a batch's bundles. `tell` shows the user what takes time; "" ends that."""
+    """Takes the blobs about packages out of a batch's bundles, and meets what they ask for before its tasks run.
+
+    `tell` shows the user what takes time, and empty text ends that.
+    """
 
     def __init__(self, folder: str, tell: Callable[[str], object]) -> None:
         self._folder, self._tell = folder, tell
@@ -34,7 +37,7 @@ class Provisions:
         self._is_warm = False
 
     def take(self, bundles: Iterable[str]) -> list[str]:
-        """Returns the other bundles, once tasks may run."""
+        """Meet the needs among these bundles, and return the other bundles once tasks may run."""
         others = [name for name in bundles if not self._claims(name)]
         while self._unmet:
             self._meet(self._unmet[0])
@@ -45,7 +48,7 @@ class Provisions:
         return others
 
     def new_differences(self) -> list[tuple[str, str, str]]:
-        """Each is a distribution's name, the client's version and the one here."""
+        """Return the differences that are not yet reported: each a name, the client's version and the one here."""
         found, self._differences = self._differences, []
         return found
 
@@ -99,7 +102,10 @@ class Provisions:
             importlib.invalidate_caches()
 
     def _forget(self, modules: list[str]) -> None:
-        """Versions that an earlier task has imported cannot be replaced; those that start-up imported can."""
+        """Drop these modules from `sys.modules`, or ask for a new process.
+
+        Versions that an earlier task has imported cannot be replaced; those that start-up imported can.
+        """
         starts = tuple(f"{module}." for module in modules)
         loaded = [name for name in list(sys.modules) if f"{name}.".startswith(starts)]
         if loaded and self._is_warm:
@@ -123,7 +129,7 @@ def _with_commit(version: str, commit: str) -> str:
 
 
 class _Refusals:
-    """Fails only the tasks that import what could not be matched, and keeps them from using another version."""
+    """An import hook that fails only the tasks which import what could not be matched, so none uses another version."""
 
     def __init__(self, reasons: dict[str, str]) -> None:
         self._reasons = reasons

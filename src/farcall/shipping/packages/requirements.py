@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 from .needs import Package, normalised
 
 
-class Reached(NamedTuple):
+class Resolution(NamedTuple):
+    """All that some requirements lead to: the packages that meet them, and those that nothing met."""
+
     packages: dict[str, Package]
     # Requirements that nothing met, without their markers, each with its name.
     unmet: dict[str, str]
@@ -19,16 +21,20 @@ class Reached(NamedTuple):
 
 
 class Rules:
-    """`archive` is a zip of `packaging`. It is loaded under another name, since tasks may need another version."""
+    """Applies the rules of requirements, markers and wheel tags as they hold on this machine.
+
+    A worker may lack the `packaging` library, so `archive` is a zip of the client's. It is loaded under another name,
+    since tasks may need another version.
+    """
 
     def __init__(self, archive: str | None = None) -> None:
         self._library = "_farcall_packaging" if archive else "packaging"
         if archive:
             sys.modules.setdefault(self._library, types.ModuleType(self._library)).__path__ = [f"{archive}/packaging"]
 
-    def follow(self, requirements: Iterable[str], find: Callable[[str, Any], Package | None]) -> Reached:
-        """`find` is given a name and its `Requirement`."""
-        library, reached = self._module("requirements"), Reached({}, {}, {})
+    def follow(self, requirements: Iterable[str], find: Callable[[str, Any], Package | None]) -> Resolution:
+        """Follow requirements to any depth. `find` is given a name and its `Requirement`, and chooses the package."""
+        library, reached = self._module("requirements"), Resolution({}, {}, {})
         queue, seen = [(text, "", "") for text in requirements], set()
         for text, extra, user in queue:
             try:

@@ -17,7 +17,7 @@ Choice = Literal["match"] | Sequence[str] | None
 
 
 def checked(packages: object) -> Choice:
-    """The argument of `Executor`."""
+    """Return the `packages=` of `Executor` in its normal form, or raise if it is not valid."""
     if packages is None:
         return None
     if isinstance(packages, str):
@@ -40,7 +40,10 @@ def checked(packages: object) -> Choice:
 
 
 class Survey:
-    """Says once of each distribution that it is needed. Those `sent_otherwise` are left out."""
+    """Turns the modules that tasks import into `Needs`, naming each distribution only once in a run.
+
+    Those that are `sent_otherwise` are left out.
+    """
 
     def __init__(self, choice: Choice, run: str, sent_otherwise: Iterable[str] = ("farcall", "cloudpickle")) -> None:
         self._choice, self._run, self._sent_otherwise = choice, run, set(sent_otherwise)
@@ -50,7 +53,7 @@ class Survey:
         return self._needs("satisfy", self._choice) if self._choice and self._choice != "match" else None
 
     def of_modules(self, modules: Iterable[str], further: Sequence[str] = ()) -> Needs | None:
-        """`further` are requirements to match as well."""
+        """Return the needs that these modules add, if any. `further` are requirements to match as well."""
         if self._choice not in (None, "match"):
             return None
         found = {name: path for module in modules for name, path in _providers(module) if name not in self._told}

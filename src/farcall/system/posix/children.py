@@ -25,7 +25,11 @@ APART: Mapping[str, Any] = {"start_new_session": True}
 
 
 class PosixChild:
-    """`arguments` makes Python's from the names that the child has for its pipes and for `status`."""
+    """A Python process in a session of its own, with pipes for its requests, replies, log and output.
+
+    It also gets a *lifeline*: a pipe whose closing kills it and its process group, so that it cannot outlive its
+    supervisor. `arguments` makes Python's arguments from the names that the child has for its pipes and for `status`.
+    """
 
     def __init__(
         self, arguments: Callable[[dict[str, int]], Sequence[str]], env: Mapping[str, str], status: int
@@ -105,7 +109,7 @@ class PosixChild:
         return found
 
     def signal_thread(self, thread: int, number: int) -> bool:
-        """The main thread's id is the process's. Returns whether signals can be sent."""
+        """Signal one thread, and return whether signals can be sent. The main thread's id is the process's."""
         # What `kill` sends goes to any thread if the one that is meant cannot take it just then.
         if tgkill := getattr(c_library(), "tgkill", None):
             tgkill(self.process.pid, thread, number)
@@ -139,14 +143,14 @@ class PosixChild:
 
 
 def send_signal(pids: Sequence[int], number: int) -> None:
-    """A negative id stands for a process group."""
+    """Signal those of the processes that still exist. A negative id stands for a process group."""
     for pid in pids:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.kill(pid, number)
 
 
 def settle_in(names: Mapping[str, int]) -> dict[str, int]:
-    """In the child. Gives its descriptors, and has it end with its supervisor."""
+    """Set up the child from within: have it end with its supervisor, and return its descriptors by name."""
     for fd in names.values():
         os.set_inheritable(fd, False)
     _end_when_closed(names["lifeline"])
@@ -164,7 +168,7 @@ def c_library() -> Any:
 
 
 def _end_when_closed(lifeline: int) -> None:
-    """In both ways, the process group ends even while native code holds the interpreter."""
+    """Kill the process group when the lifeline closes, even while native code holds the interpreter."""
     if sys.platform == "linux" and procfs.IS_THERE:
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""Files on Linux and macOS."""
+"""The Linux and macOS side of `system/disk.py` and `system/turns.py`, which say what each function is for."""
 
 import contextlib
 import fcntl

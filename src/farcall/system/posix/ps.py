@@ -14,6 +14,8 @@ _RECENT_SECONDS = 1
 
 
 class Listed(NamedTuple):
+    """One process as `ps` lists it, with its memory in bytes and its age in seconds."""
+
     parent: int
     memory: int
     age: int
@@ -21,7 +23,7 @@ class Listed(NamedTuple):
 
 
 def output_of(*command: str) -> str:
-    """Of a program of the system's. Empty if it cannot be run."""
+    """Return the output of one of the system's programs, or empty text if it cannot be run."""
     import subprocess  # Slow to import, and every worker imports this module.
 
     env = {"PATH": os.pathsep.join([os.environ.get("PATH", ""), os.defpath, "/sbin"]), "LC_ALL": "C"}
@@ -54,7 +56,7 @@ def parents() -> dict[int, int]:
 
 
 def recent_parents() -> dict[int, int]:
-    """The questions about memory and state are answered from this same look."""
+    """Return each process's parent, from a recent look. Questions about memory and state use that same look."""
     _list_once_in(int(time.monotonic() / _RECENT_SECONDS))
     return {pid: listed.parent for pid, listed in _latest.items()}
 
@@ -94,7 +96,7 @@ def reset_peak_memory(pid: int) -> None:
 
 
 def own_memory() -> int:
-    """The most so far, which also grows when garbage piles up."""
+    """Return the most memory that this process has held so far, which also grows when garbage piles up."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 

@@ -29,7 +29,11 @@ _OUTPUT_PIPE_BYTES = 1 << 20
 
 
 class WindowsChild:
-    """As `PosixChild`."""
+    """A Python process in a job object, with the same methods as `PosixChild`.
+
+    Closing the job kills all its processes, so they cannot outlive the supervisor. There are no signals, so it cannot
+    be asked to end, only killed.
+    """
 
     def __init__(
         self, arguments: Callable[[dict[str, int]], Sequence[str]], env: Mapping[str, str], status: int

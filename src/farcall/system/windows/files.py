@@ -80,7 +80,7 @@ def replace(source: str | os.PathLike[str], target: str | os.PathLike[str]) -> N
 
 
 def link(source: str | os.PathLike[str], target: str | os.PathLike[str]) -> None:
-    """A symbolic link would need a privilege."""
+    """Give a file a second path, by a hard link or a copy. A symbolic link would need a privilege."""
     try:
         os.link(source, target)
     except FileExistsError:
@@ -108,7 +108,7 @@ def sync(path: str | os.PathLike[str]) -> None:
 
 
 def status_of(file: str | os.PathLike[str] | int) -> os.stat_result:
-    """Python's own `st_ctime` is the time of creation here."""
+    """Return `os.stat`, with the time of the last change as `st_ctime`. Python's own is the time of creation here."""
     status, times = os.stat(file), (ctypes.c_int64 * 5)()
     with contextlib.suppress(OSError), contextlib.ExitStack() as stack:
         if isinstance(file, int):

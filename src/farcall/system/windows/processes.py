@@ -18,6 +18,8 @@ _earlier_peaks: dict[tuple[int, int], int] = {}
 
 
 class _MemoryCounters(ctypes.Structure):
+    """Windows's `PROCESS_MEMORY_COUNTERS`, with names for the two sizes of the working set."""
+
     _fields_ = (
         ("size", ctypes.c_uint64),
         ("peak", ctypes.c_size_t),
@@ -37,7 +39,7 @@ def _created(process: int) -> int:
 
 
 def _memory(pid: int) -> tuple[tuple[int, int], _MemoryCounters]:
-    """Ids are soon used again, so a process is also named by its time of creation."""
+    """Return a name for a process, and its memory. Ids are soon used again, so the name has its time of creation."""
     with contextlib.suppress(OSError), _opened(pid) as process:
         return (pid, _created(process)), filled("K32GetProcessMemoryInfo", process, _MemoryCounters())
     return (pid, 0), _MemoryCounters()

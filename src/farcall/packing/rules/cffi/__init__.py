@@ -1,4 +1,7 @@
-"""cffi: declarations, libraries and data, in ABI mode and in API mode."""
+"""Rules for cffi's declarations, libraries and data, in ABI mode and in API mode.
+
+As for ctypes, no address travels: `packing/native/` gives each a name that means the same on the receiver.
+"""
 
 import functools
 import sys
@@ -44,7 +47,7 @@ def watch() -> None:
 
 
 def _watch_libraries() -> None:
-    """Each `dlopen` makes a class of its own."""
+    """Hook the class of each library that cffi opens, now or later. Each `dlopen` makes a class of its own."""
     ffi_class = sys.modules["cffi.api"].FFI
     unhooked = ffi_class.dlopen
 

@@ -1,4 +1,4 @@
-"""cffi data: what `ffi.new` owns travels as bytes, and a pointer as the name of its target."""
+"""Sends cffi's data: what `ffi.new` owns travels as bytes, and a pointer as the name of its target."""
 
 import ctypes
 import gc

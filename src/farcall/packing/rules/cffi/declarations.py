@@ -1,4 +1,4 @@
-"""`FFI` objects, which replay their `cdef` calls or are imported, and the C types that they declare."""
+"""Sends `FFI` objects, which replay their `cdef` calls or are imported, and the C types that they declare."""
 
 import contextlib
 import gc
@@ -54,8 +54,9 @@ def rebuild_ffi(token: str, cls: Any, steps: list[Any], packing: dict[str, int])
                 ffi.cdef(step, override=True)
             else:
                 ffi.include(step)
-        for path, record in _records(ffi) if packing else ():
-            record.packed = packing.get(path, record.packed)
+        if packing:
+            for path, record in _records(ffi):
+                record.packed = packing.get(path, record.packed)
     return ffi
 
 
@@ -75,7 +76,7 @@ def reduce_compiled_ffi(ffi: Any) -> Any:
 
 
 def _is_generated(namespace: dict[str, Any]) -> bool:
-    """Other modules hold the same `ffi`, having imported it."""
+    """Return whether this is the module that cffi generated, and not another that has imported its `ffi`."""
     library = namespace.get("lib")
     if type(library) is backend.Lib and library_name(library) == namespace.get("__name__"):
         return True

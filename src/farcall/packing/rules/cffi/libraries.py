@@ -1,4 +1,6 @@
-"""What `ffi.dlopen` returns, and the `lib` of a compiled module."""
+"""Sends what `ffi.dlopen` returns, which the receiver opens again, and the `lib` of a compiled module, which it
+imports.
+"""
 
 import gc
 import inspect

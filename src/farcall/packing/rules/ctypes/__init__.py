@@ -1,4 +1,8 @@
-"""ctypes: libraries, function pointers, data, and the classes of all three."""
+"""Rules for ctypes: libraries, function pointers, data, and the classes of all three.
+
+No address travels. `layout.py` finds the pointers within an object, `targets.py` finds what each points to, and
+`packing/native/` gives that a name which means the same on the receiver.
+"""
 
 import ctypes
 

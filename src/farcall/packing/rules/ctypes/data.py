@@ -1,4 +1,4 @@
-"""Numbers, arrays, structures and pointers: their bytes, with each address replaced by its name."""
+"""Sends ctypes' numbers, arrays, structures and pointers as their bytes, with each address replaced by its name."""
 
 import ctypes
 import mmap
@@ -74,6 +74,7 @@ def _block_to_share(obj: Any, targets: Targets) -> Block | None:
 
 
 def _content(obj: Any, targets: Targets) -> tuple[bytes, list[tuple[int, str, CallOnArrival | Refusal]]]:
+    """Return the object's bytes with its addresses blanked, and for each address its offset, label and stand-in."""
     start, size = ctypes.addressof(obj), ctypes.sizeof(obj)
     if not layout.holds_pointers(type(obj)):
         return bytes((ctypes.c_char * size).from_address(start)), []
@@ -90,7 +91,7 @@ def _content(obj: Any, targets: Targets) -> tuple[bytes, list[tuple[int, str, Ca
     return bytes(content), list(links.values())
 
 
-def _refusal(obj: Any, slot: layout.Slot) -> Refusal:
+def _refusal(obj: Any, slot: layout.PointerSlot) -> Refusal:
     what = f"{type(obj).__name__}{slot.label}" if slot.label else f"this {slot.cls.__name__}"
     reason = f"{what} points to memory that Python does not own, so its extent and meaning are unknown"
     if layout.simple_code(slot.cls) in ("z", "Z"):
@@ -131,7 +132,7 @@ def _pointer_to(place: Place) -> Any:
 
 
 def simple_pointer(cls: Any, place: Place) -> Any:
-    """A `c_void_p` or the like can keep its target alive only by being cast from a pointer that does."""
+    """Rebuild a `c_void_p` or the like. It can keep its target alive only by being cast from a pointer that does."""
     if layout.simple_code(cls) == "O":
         obj = _blank(cls)
         obj.value = place.keeper

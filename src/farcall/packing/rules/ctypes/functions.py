@@ -1,4 +1,4 @@
-"""Function pointers: the name of the code, and how it has been set up to be called."""
+"""Sends a ctypes function pointer as the name of its code, with the types that it has been set up to be called with."""
 
 import ctypes
 import gc
@@ -36,7 +36,10 @@ def reduce_function(function: Any) -> Any:
 
 
 def _name_in_library(function: Any, address: int) -> CallOnArrival | None:
-    """The name that the user looked up is the one most likely to exist in another build of the library."""
+    """Name a function by the library and the symbol that it was looked up with, if it was.
+
+    The name that the user looked up is the one most likely to exist in another build of the library.
+    """
     kept, symbol = function._objects, getattr(function, "__name__", None)
     library = kept.get("0") if isinstance(kept, dict) else None
     if not isinstance(library, ctypes.CDLL) or not isinstance(symbol, str):

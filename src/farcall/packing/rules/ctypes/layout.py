@@ -1,4 +1,4 @@
-"""Where the pointers are in a ctypes class."""
+"""Finds where the pointers are in the instances of a ctypes class."""
 
 import ctypes
 import weakref
@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 from .types import FunctionPointer
 
 
-class Slot(NamedTuple):
+class PointerSlot(NamedTuple):
+    """One pointer within an instance: its offset in bytes, the path by which an error names it, and its class."""
+
     offset: int
     label: str
     cls: type
@@ -51,16 +53,16 @@ def holds_pointers(cls: Any) -> bool:
     return _holds_pointers[cls]
 
 
-def slots(cls: Any, offset: int = 0, label: str = "", overlaid: bool = False) -> Iterator[Slot]:
+def slots(cls: Any, offset: int = 0, label: str = "", overlaid: bool = False) -> Iterator[PointerSlot]:
     if not holds_pointers(cls):
         return
     if is_pointer(cls):
-        yield Slot(offset, label, cls, overlaid)
+        yield PointerSlot(offset, label, cls, overlaid)
     elif hasattr(cls, "_length_") and not hasattr(cls, "_fields_"):
         item, size = list(slots(cls._type_, overlaid=overlaid)), ctypes.sizeof(cls._type_)
         for k in range(cls._length_):
             for slot in item:
-                yield Slot(offset + k * size + slot.offset, f"{label}[{k}]{slot.label}", slot.cls, slot.overlaid)
+                yield PointerSlot(offset + k * size + slot.offset, f"{label}[{k}]{slot.label}", slot.cls, slot.overlaid)
     else:
         for name, kind, start in _fields(cls):
             yield from slots(kind, offset + start, f"{label}.{name}", overlaid or issubclass(cls, ctypes.Union))

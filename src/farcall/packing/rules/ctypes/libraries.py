@@ -1,4 +1,4 @@
-"""`CDLL` and its subclasses: opened again, with the functions that have been looked up and set up."""
+"""Sends a `CDLL` as its library, which the receiver opens again, with the functions that were looked up and set up."""
 
 import ctypes
 from typing import Any

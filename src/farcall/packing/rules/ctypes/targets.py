@@ -62,6 +62,11 @@ def _is_owner(item: Any) -> bool:
 
 
 class Targets:
+    """Names the addresses within one ctypes object.
+
+    It reads what the object keeps alive only as far as it needs to, and searches the whole heap as a last resort.
+    """
+
     def __init__(self, obj: Any) -> None:
         self._unread = kept_alive(obj)
         self._blocks: dict[int, Block] = {}

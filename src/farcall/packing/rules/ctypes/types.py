@@ -1,4 +1,7 @@
-"""ctypes classes. Those without a name travel as a description, because layouts must be built in order."""
+"""Sends ctypes classes.
+
+One that cannot be imported travels as a description, because layouts must be built in order.
+"""
 
 import ctypes
 import pkgutil
@@ -52,6 +55,11 @@ Description = tuple[Any, ...]
 
 
 class Definition(NamedTuple):
+    """What it takes to make one ctypes class again.
+
+    Stored payloads hold these, so the name and the fields must stay.
+    """
+
     token: Any
     metaclass: type | None  # None for those of ctypes, which have no importable name.
     name: str
@@ -99,6 +107,8 @@ def prototype(flags: int, result: Any, arguments: Any) -> Any:
 
 
 class _Describer:
+    """Describes a class, and collects in a table the definitions of all the classes that it refers to."""
+
     def __init__(self) -> None:
         self.positions: dict[type, int] = {}
         self.table: list[Definition | None] = []
@@ -147,7 +157,11 @@ class _Describer:
 
 
 class _Builder:
-    """Using a structure by value freezes its layout, so it gets its fields first. A pointer can wait."""
+    """Makes classes from their descriptions.
+
+    Using a structure by value freezes its layout, so it gets its fields first. A pointer to it can wait, which lets a
+    structure point to itself.
+    """
 
     def __init__(self, table: list[Definition]) -> None:
         self.table = table
