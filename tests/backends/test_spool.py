@@ -7,14 +7,14 @@ import time
 import pytest
 
 from farcall.backends import Batch, BatchLost
-from farcall.backends.common.spool import exchange, job
+from farcall.backends.common.spool import exchange, job, peers
 from farcall.backends.common.spool.client import Spool
-from farcall.backends.common.spool.messages import Offer
+from farcall.backends.common.spool.messages import FOLDERS, Offer
 from farcall.protocol.batches import Fault, Report
 
 from support.processes import wait_until
 
-BIG = os.urandom(4 << 20)
+BIG = Report("short", 0, note="x" * (4 << 20)).encode()
 
 
 class Host:
@@ -22,7 +22,7 @@ class Host:
         self.name, self.stopped = name, threading.Event()
 
     def run(self, attempt, payload, env, report):
-        report(BIG if payload == b"big" else b"began")
+        report(BIG if payload == b"big" else Report(self.name, 0).encode())
         if payload == b"wait":
             self.stopped.wait(60)
             return Report(self.name, 0, fault=Fault("killed", 0, "")).encode(), []
@@ -40,7 +40,7 @@ class Host:
 class Rig:
     def __init__(self, folder):
         self.spool = Spool(folder, 5)
-        for name in "blobs", "orders", "replies", "running":
+        for name in FOLDERS:
             (folder / name).mkdir()
         self.exchange, self.reports, self.threads = exchange.Exchange(self.spool), [], []
 
@@ -111,9 +111,11 @@ def test_a_job_runs_as_many_batches_as_fit(rig):
 def test_a_silent_job_loses_its_batch_even_one_that_it_never_announced(rig, monkeypatch):
     future = rig.submit()
     (order,) = rig.exchange.orders()
-    job.SpoolJob(str(rig.spool.path), 5, "7.1", Offer("", ""))._send("beat", ("node", "a", {}, ""), 100)
+    job.SpoolJob(str(rig.spool.path), 5, "7.1", Offer("", ""))._outbox.send("offer", ("node", "a", {}, ""), 100)
     (rig.spool.path / "orders" / order.key).rename(rig.spool.path / "running" / f"{order.key}@7.1")
-    monkeypatch.setattr(exchange, "FROZEN_SECONDS", 0.05)
+    monkeypatch.setattr(peers, "FROZEN_SECONDS", 0.05)
+    monkeypatch.setattr(peers, "BEAT_SECONDS", 0)
+    rig.spool.file_wait = 0
     rig.until(future.done)
     assert (future.exception().worker, future.exception().blameless) == ("node", True)
     assert not os.listdir(rig.spool.path / "running")
@@ -122,7 +124,7 @@ def test_a_silent_job_loses_its_batch_even_one_that_it_never_announced(rig, monk
 def test_the_clients_own_pause_is_not_a_jobs_silence(rig):
     rig.start("alive")
     rig.until(lambda: rig.exchange.peers)
-    rig.exchange._polled_at = time.monotonic() - 3600
+    rig.exchange._watch._counted_at = time.monotonic() - 3600
     rig.exchange.poll()
     assert not rig.exchange.peers["alive"].is_frozen
 

@@ -19,6 +19,8 @@ open_to_read: Callable[[AnyPath], int] = _files.open_to_read
 take_away: Callable[[Path], int] = _files.take_away
 # Unbuffered, on that folder's disk, and gone when it is closed. It does not keep the folder from being removed.
 nameless_file: Callable[[AnyPath], IO[bytes]] = _files.nameless_file
+# The same, but on Linux it is in memory and leaves the folder alone, which may be on a file server.
+memory_file: Callable[[AnyPath], IO[bytes]] = _files.memory_file
 # At an offset, and safe beside other threads. They give a count, and on Windows they move the file's position.
 read_into: Callable[[int, memoryview, int], int] = _files.read_into
 write_at: Callable[[int, memoryview, int], int] = _files.write_at

@@ -141,9 +141,11 @@ def serve(run_folder: str) -> None:
 
 def _wind_up(binding: Binding, run_folder: str) -> None:
     """Cancel every batch. The folder goes last: a task that finds none holds its worker while it waits for it."""
+    from farcall.backends.common.spool.bulletin import abandon
+
     with contextlib.suppress(OSError):
         open(f"{run_folder}/orders/closed", "wb").close()
-    shutil.rmtree(f"{run_folder}/running", ignore_errors=True)
+    abandon(run_folder)
     deadline = time.monotonic() + _STOPPING_SECONDS
     with contextlib.suppress(Exception):
         while binding.progress() and time.monotonic() < deadline:

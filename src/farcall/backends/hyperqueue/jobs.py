@@ -41,7 +41,7 @@ class JobTracker:
     def __init__(self, server: Server, spool: Spool, launcher: Launcher) -> None:
         self._server, self._launcher, self._file_wait = server, launcher, spool.file_wait
         self.exchange, self._supply, self._census = Exchange(spool), Supply(server, launcher), Census()
-        self.waiting_for = ""
+        self._spool, self.waiting_for = spool, ""
         # Ready batches by shape, as told last and the time before.
         self._backlog: dict[str, int] = {}
         self._earlier_backlog: dict[str, int] = {}
@@ -159,7 +159,7 @@ class JobTracker:
             if error := errors.get(TaskId.parse(task).task):
                 self._expect_end(task, _FAREWELL_SECONDS * (_WORKER_LOST in error), _loss(peer, error))
                 if _WORKER_LOST in error:
-                    self._launcher.dismiss(task)  # It may still run, under a worker that is frozen or cut off.
+                    self._spool.dismiss(task)  # It may still run, under a worker that is frozen or cut off.
             elif not job.left:
                 self._expect_end(task, self._file_wait, None)
         for number in errors.keys() - {TaskId.parse(task).task for task in peers}:

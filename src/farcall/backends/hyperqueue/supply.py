@@ -75,9 +75,9 @@ class Launcher:
     def command(self, job: int, shape: str, is_spare: bool) -> list[str]:
         return ["/bin/sh", "-c", self._script, "farcall", str(self._folder), str(job), shape, "spare" * is_spare]
 
-    def dismiss(self, job_or_task: object) -> None:
+    def dismiss(self, job: int) -> None:
         with contextlib.suppress(OSError):
-            (self._folder / DISMISSED / str(job_or_task)).touch()
+            (self._folder / DISMISSED / str(job)).touch()
 
     def forget(self, job: int) -> None:
         remove(self._folder / DISMISSED / str(job))

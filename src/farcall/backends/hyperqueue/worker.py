@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 import re
 import signal
 import socket
@@ -13,7 +12,7 @@ from ...system.other_process import command_and_age
 from ..common.spool.job import SpoolJob
 from ..common.spool.messages import Offer, Terms
 
-# A file in this folder of the spool ends the task that it names, or keeps those of a job from starting.
+# A file in this folder of the spool keeps the tasks of the job that it names from starting.
 DISMISSED = "dismissed"
 _IDLE_SECONDS = 0.5
 # A task stays long enough to repay its first batch, but it must let other jobs have their turn.
@@ -45,9 +44,7 @@ def main(folder: str, file_wait: float, task_id: str, shape: str, worker_pid: st
 
     def tick() -> None:
         stay = max(_SHORTEST_STAY, _STAY_PER_FIRST * (task.first_ended_at - began))
-        if os.path.exists(f"{folder}/{DISMISSED}/{task_id}"):
-            task.terminate(_GRACE_SECONDS)
-        elif time.monotonic() > began + stay:
+        if time.monotonic() > began + stay:
             task.drain()
 
     task.serve(_IDLE_SECONDS, _LONGEST_STAY, tick)

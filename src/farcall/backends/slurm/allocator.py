@@ -10,7 +10,6 @@ import time
 from collections.abc import Sequence
 
 from ...errors import BackendError, ResourceError
-from ...system.files import publish
 from ..base import BatchLost
 from ..common.spool.exchange import Exchange, Ticket
 from ..common.spool.messages import DOUBT_SECONDS
@@ -20,7 +19,6 @@ from .fleet import Fleet, SlurmJob
 from .folder import JobFiles
 from .shapes import Shape, Shapes, is_for_all_jobs
 from .sizing import Load, Need, share
-from .worker import NOTES
 
 _QUEUE_SECONDS = 10
 # Between arrays of one shape, so that jobs which end one after another are replaced together.
@@ -230,10 +228,7 @@ class Allocator:
         jobs = [job for job in self._fleet.jobs.values() if job.is_leaving or job.true_end]
         if (state := [(job.id, job.is_leaving, job.true_end) for job in jobs]) != self._notes and jobs:
             now = time.monotonic()
-            notes = {
-                job.id: {"leave": job.is_leaving, "time": job.true_end and (job.true_end - now, job.lifetime)}
-                for job in jobs
-            }
-            with contextlib.suppress(OSError):
-                publish(f"{self._files.path}/{NOTES}", [json.dumps(notes).encode()])
-                self._notes = state
+            for job in jobs:
+                time_left = job.true_end and (job.true_end - now, job.lifetime)
+                self._exchange.spool.tell(job.id, {"leave": job.is_leaving, "time": time_left})
+            self._notes = state

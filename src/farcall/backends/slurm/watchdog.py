@@ -4,7 +4,6 @@ A thread could not: a client that is suspended, or busy in native code, would lo
 """
 
 import contextlib
-import itertools
 import os
 import select
 import shutil
@@ -14,9 +13,8 @@ import sys
 import time
 
 from ...shipping import bootstrap
-from ...system.files import publish
+from ..common.spool.bulletin import abandon, pulse
 from . import commands
-from .worker import PULSE
 
 _PULSE_SECONDS = 3
 _PATIENCE = 100
@@ -34,13 +32,13 @@ def start_watchdog(folder: str) -> "subprocess.Popen[bytes]":
 def watch(folder: str, client: str) -> None:
     # When the client's own job is cancelled, every process in it is signalled.
     signal.signal(signal.SIGTERM, lambda *_: None)
-    for count in itertools.count():
-        with contextlib.suppress(OSError):
-            publish(f"{folder}/{PULSE}", [str(count).encode()])
+    while True:
+        pulse(folder)
         # A fork of the client may keep the pipe open.
         if select.select([sys.stdin], [], [], _PULSE_SECONDS)[0] or os.getppid() != int(client):
             break
     end_jobs(folder, _PATIENCE)
+    abandon(folder)
     shutil.rmtree(folder, ignore_errors=True)
     time.sleep(_PULSE_SECONDS)  # An `sbatch` that the client had started may still add a job.
     end_jobs(folder, _PATIENCE)

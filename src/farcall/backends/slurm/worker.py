@@ -7,6 +7,7 @@ import os
 import signal
 import sys
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from ...planning.resources import describe
@@ -17,15 +18,11 @@ from ..common.spool.messages import Offer, Terms
 from . import commands
 from .commands import end_of, state_in
 
-# Files in the run's folder. The watchdog rewrites the first while the client lives; the client writes the second.
-PULSE, NOTES = "pulse", "notes"
 IDLE_SECONDS = 20
 # For its first seconds, a job that started with this share of its time left counts as having all of it.
 FRESH_SECONDS, FRESH_SHARE = 5, 0.85
 # How long a job does without the pulse; and if it has never seen it move. One may follow the other, within two minutes.
 _ORPHAN_SECONDS, _FIRST_PULSE_SECONDS = 70, 30
-# A longer gap between two looks at the pulse is the filesystem's, which has held up the client too.
-_LONGEST_GAP = 5
 _MISSED_SECONDS = 12
 # SLURM follows its SIGTERM with SIGKILL after a time that each site sets, often 30 s.
 _GRACE_SECONDS = 20
@@ -50,7 +47,7 @@ def main(folder: str, file_wait: float, began: str, shape: str, lifetime: str, t
     # After a slow start it goes by the time that it really has, or it would hold out for a fresher job.
     job.set_end(left, min(float(lifetime), left / FRESH_SHARE))
     job.serve(IDLE_SECONDS, tick=job.tick)
-    if job.silence > _MISSED_SECONDS:
+    if job.client_silence > _MISSED_SECONDS:
         # Or each would start in turn, and wait for a client that is gone. One that lives replaces them.
         with contextlib.suppress(commands.Refused):
             queued = [other for other, listing in commands.jobs_of(folder).items() if listing.state == "PENDING"]
@@ -67,10 +64,8 @@ class _ClockedJob(SpoolJob):
 
     def __init__(self, folder: str, file_wait: float, job_id: str, offer: Offer) -> None:
         super().__init__(folder, file_wait, job_id, offer)
-        self._made_at = self._ticked_at = time.monotonic()
-        self._last: dict[str, Any] = {}
-        self._news(PULSE)
-        self.silence, self._patience = 0.0, max(_FIRST_PULSE_SECONDS, 1.5 * file_wait)
+        self._made_at = time.monotonic()
+        self._patience = max(_FIRST_PULSE_SECONDS, 1.5 * file_wait)
 
     def set_end(self, seconds_left: float, lifetime: float) -> None:
         # SLURM's own signal can be half a minute early or late. This clock ends a little before the limit.
@@ -80,30 +75,18 @@ class _ClockedJob(SpoolJob):
         is_fresh = time.monotonic() < self._made_at + FRESH_SECONDS
         return super().has_time_for(terms) and (is_fresh or terms.seconds <= self.seconds_left())
 
+    def hear(self, note: Mapping[str, Any]) -> None:
+        if note["leave"]:
+            self.drain()
+        if note["time"]:
+            self.set_end(*note["time"])
+
     def tick(self) -> None:
-        now = time.monotonic()
-        self.silence, self._ticked_at = self.silence + min(now - self._ticked_at, _LONGEST_GAP), now
-        if self._news(PULSE) is not None:
-            self.silence, self._patience = 0, max(self._patience, _ORPHAN_SECONDS)
-        if note := (self._news(NOTES) or {}).get(self._id):
-            if note["leave"]:
-                self.drain()
-            if note["time"]:
-                self.set_end(*note["time"])
         if self.seconds_left() < _LAST_SECONDS:
             self.drain()
-        if self.silence > self._patience:
-            print(f"the client has given no sign of life for {self.silence:.0f} s", flush=True)
+        if self.client_silence > max(_ORPHAN_SECONDS if self.has_heard_pulse else 0, self._patience):
+            print(f"the client has given no sign of life for {self.client_silence:.0f} s", flush=True)
             self.terminate(0)
-
-    def _news(self, name: str) -> Any:
-        try:
-            with open(f"{self._folder}/{name}", "rb") as file:
-                content = json.load(file)
-        except (OSError, ValueError):
-            return None
-        before, self._last[name] = self._last.get(name), content
-        return None if content == before else content
 
 
 def _given() -> dict[str, float]:

@@ -34,6 +34,12 @@ def nameless_file(folder: str | os.PathLike[str]) -> IO[bytes]:
     return tempfile.TemporaryFile(dir=folder, buffering=0)
 
 
+def memory_file(folder: str | os.PathLike[str]) -> IO[bytes]:
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("farcall"), "r+b", buffering=0)
+    return nameless_file(folder)
+
+
 def sync(path: str | os.PathLike[str]) -> None:
     fd = open_to_read(path)
     try:

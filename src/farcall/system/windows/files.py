@@ -95,6 +95,9 @@ def nameless_file(folder: str | os.PathLike[str]) -> IO[bytes]:
     return tempfile.TemporaryFile(prefix="farcall.", dir=os.path.dirname(folder), buffering=0)
 
 
+memory_file = nameless_file
+
+
 def take_away(path: Path) -> int:
     with open(path, "rb") as original, nameless_file(path.parent) as copy:
         shutil.copyfileobj(original, copy)

@@ -15,7 +15,7 @@ from ...protocol import pipes
 from ...protocol.batches import Fault, Moving, News, Outcome, decode_news
 from ...protocol.pipes import CALLED_AT, NOT_STARTED, RETURNED, ROW, STATUS_SIZE, WISH, framed, take_frame
 from ...system.children import Child, ending
-from ...system.disk import nameless_file
+from ...system.disk import memory_file
 from ...system.processes import at_fork, variable_name
 from ..checkpoints import IN_A_TASK
 from .meter import Meter
@@ -60,7 +60,7 @@ class Process:
         self._received = bytearray()
         self._cancelled = self._hung_up = False
         self._grace = GRACE_SECONDS
-        self._status_file = nameless_file(folder)
+        self._status_file = memory_file(folder)
         path = [entry or os.getcwd() for entry in sys.path if isinstance(entry, str)]
         config = {"home": _HOME, "path": path, "folder": folder, "own": [*map(variable_name, env), *_TASK_VARIABLES]}
         try:

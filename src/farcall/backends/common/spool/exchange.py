@@ -1,36 +1,39 @@
-"""The client's view of the orders that are out, and of the jobs that take them."""
+"""The exchange is the client's view of the orders that are out, and of the jobs that take them."""
 
-import contextlib
+import collections
 import copy
 import dataclasses
+import hashlib
 import itertools
-import math
-import os
 import pickle
 import threading
 import time
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
+from typing import Any
 
 from ....errors import BackendError
 from ....protocol.batches import encode
-from ....system.files import publish, remove
 from ...base import Batch, BatchLost, Reply
 from .client import Spool
-from .messages import Offer, Terms, shape_of
+from .messages import Offer, Terms, make_key, shape_of
+from .peers import Peer, SilenceWatch
 
-FROZEN_SECONDS = 40.0
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.003, 0.5
-# A longer gap between two polls is the client's own, or the filesystem's, and does not count as a job's silence.
-_LONGEST_GAP = 5.0
+__all__ = ["Exchange", "Peer", "Ticket"]
+
+_SHORTEST_PAUSE, _LONGEST_PAUSE, _IDLE_PAUSE = 0.003, 0.5, 1.0
+# A reply may wait for this share of the time that its batch took.
+_SHARE_OF_WAITING = 0.02
+# A job that looks for orders by itself takes one within this time. Only after that does the bulletin wake the others.
+_TAKING_SECONDS = 0.05
 _MOST_REMEMBERED = 10_000
-# Not an exchange's own: a spool gets a new one with each connection.
+# These are not an exchange's own, because a spool gets a new exchange with each connection.
 _numbers = itertools.count()
 
 
 @dataclasses.dataclass
 class Ticket:
-    """An order that is out."""
+    """A ticket is the client's record of an order that is out."""
 
     key: str
     attempt: str
@@ -47,40 +50,25 @@ class Ticket:
         return shape_of(self.key)
 
 
-@dataclasses.dataclass
-class Peer:
-    """A job that has been heard from. It has no offer yet if its first message is late."""
-
-    offer: Offer | None = None
-    ends_at: float = math.inf
-    silence: float = 0.0
-    has_worked: bool = False
-    # Why it ended, once all its messages are in: "idle", "drained", "closed", "signalled" or "failed".
-    ended: str = ""
-    received: int = 0
-    # What it said last: why it ends, and how many messages came before.
-    farewell: tuple[str, int] | None = None
-
-    @property
-    def is_frozen(self) -> bool:
-        return self.silence > FROZEN_SECONDS and not self.farewell
-
-
 class Exchange:
-    """One thread polls, and only that one reads `peers` and calls `job_ended`. The rest is for any thread.
+    """The exchange turns batches into orders, and jobs' messages into the ends of their futures.
 
     It sends again the batches of a job that falls silent. For a job that ends, the adapter says what was lost.
+    One thread polls, and only that one reads `peers` and calls `job_ended`. The rest is for any thread.
     """
 
     def __init__(self, spool: Spool) -> None:
-        self._spool = spool
+        self.spool = spool
         self._lock = threading.Lock()
         self._orders: dict[str, Ticket] = {}
         self._keys: dict[str, str] = {}
         self.peers: dict[str, Peer] = {}
         # Jobs that have ended, with the error for a batch that turns out to have been theirs.
         self._ended: dict[str, Exception] = {}
-        self._polled_at = self._changed_at = self._swept_at = time.monotonic()
+        self._watch = SilenceWatch(spool, self.peers, self._ended)
+        # How long the last few batches took.
+        self._durations = collections.deque([0.0], maxlen=8)
+        self._sweep_at = self._announce_at = 0.0
         self._wake = threading.Event()
 
     def orders(self) -> list[Ticket]:
@@ -91,129 +79,155 @@ class Exchange:
         self, batch: Batch, shape: str, seconds: float = 0, avoid: Collection[str] = (), doubted: str | None = None
     ) -> "Future[Reply]":
         """Offer a batch to the jobs of a shape, a word without dots, that have `seconds` left."""
-        key = f"{next(_numbers):09}-{shape}"
         terms = Terms(dict(batch.resources), seconds, (*batch.avoid, *avoid), doubted)
+        head = encode(tuple(terms))
+        key = make_key(next(_numbers), hashlib.blake2b(head, digest_size=8).hexdigest(), shape)
         order = Ticket(key, batch.attempt, terms, batch.report, Future(), time.monotonic())
         with self._lock:
             self._orders[key], self._keys[batch.attempt] = order, key
         try:
-            with self._spool.writing():
-                parts = encode(tuple(terms)), encode((batch.payload, list(batch.blobs)))
-                publish(f"{self._spool.path}/orders/{key}", parts)
+            self.spool.add_order(key, head + encode((batch.payload, list(batch.blobs), len(self.peers))))
         except BackendError:
-            self._drop(key)
+            self._withdraw(key)
             raise
         self.wake()
         return order.future
 
     def cancel(self, attempt: str) -> None:
-        self._drop(self._keys.get(attempt, ""))
+        self._withdraw(self._keys.get(attempt, ""))
+        self.wake()
 
     def cancel_all(self) -> None:
         for order in self.orders():
-            self._drop(order.key)
+            self._withdraw(order.key)
+        self.spool.write_bulletin()
 
     def lose(self, order: Ticket, error: Exception) -> None:
-        if self._drop(order.key):
+        if self._withdraw(order.key):
             order.future.set_exception(copy.copy(error))
 
     def job_ended(self, job: str, error: Exception) -> None:
         """Forget a job, and fail with `error` what it had taken, also if that only shows later."""
         self.peers.pop(job, None)
+        self.spool.bulletin.forget(job)
         self._ended[job] = error
         if len(self._ended) > _MOST_REMEMBERED:
             del self._ended[next(iter(self._ended))]
-        self._swept_at = -math.inf
+        self._sweep_at = 0
+        self.wake()
 
     def wake(self) -> None:
-        self._changed_at = time.monotonic()
         self._wake.set()
 
     def pause(self) -> None:
-        """Wait between polls: hardly at all while batches come and go."""
-        quiet = time.monotonic() - self._changed_at
-        self._wake.wait(min(max(quiet / 100, _SHORTEST_PAUSE), _LONGEST_PAUSE))
+        """Wait between polls, for a small share of the time that batches take. The number of jobs does not matter."""
+        now, orders = time.monotonic(), self.orders()
+        pause = _IDLE_PAUSE
+        if orders:
+            youngest = now - max(order.since for order in orders)
+            pause = _SHARE_OF_WAITING * max(youngest, min(self._durations))
+            pause = min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+            if youngest < 3 * _TAKING_SECONDS:
+                pause = min(pause, _TAKING_SECONDS)  # The bulletin may soon have to tell of it.
+        self._wake.wait(pause)
         self._wake.clear()
 
     def poll(self) -> None:
-        """Deliver what the jobs have sent."""
-        now = time.monotonic()
-        gap, self._polled_at = min(now - self._polled_at, _LONGEST_GAP), now
-        for peer in self.peers.values():
-            peer.silence += gap
-        for job, kind, data in self._spool.take_messages():
+        """Deliver what the jobs have sent, and update the bulletin. Raise `BackendError` if the folder is unusable."""
+        self._watch.count()
+        for job, data in self.spool.take_messages():
             peer = Peer() if job in self._ended else self.peers.setdefault(job, Peer())
-            self._receive(job, peer, kind, data)
-            peer.silence = 0
+            peer.silence, peer.received = 0, peer.received + 1
+            for kind, *content in pickle.loads(data):
+                self._receive(job, peer, kind, content)
+            if job in self._ended and not peer.farewell:
+                self.spool.dismiss(job)
+        self._watch.judge(expects_jobs=bool(self._orders))
         for peer in self.peers.values():
-            if peer.farewell and (peer.received >= peer.farewell[1] or peer.silence > self._spool.file_wait):
+            if peer.farewell and (peer.received >= peer.farewell[1] or peer.silence > self.spool.file_wait):
                 peer.ended = peer.farewell[0]
-        if now > self._swept_at + 1:
-            self._swept_at = now
+        now = time.monotonic()
+        if now >= self._sweep_at:
+            self._sweep_at = now + 1
             self._sweep()
+        if now >= self._announce_at or not self._orders:
+            self._announce_at = now + _TAKING_SECONDS
+            self._announce(now)
 
-    def _receive(self, job: str, peer: Peer, kind: str, data: bytes) -> None:
-        content, now = pickle.loads(data), time.monotonic()
-        if kind == "end":
-            peer.farewell = content
-            return
-        peer.received += 1
-        if kind == "beat":
-            if not peer.offer:
-                self._changed_at = now
-            peer.offer, peer.ends_at = Offer._make(content[0]), now + content[1]
-            return
-        key, *rest = content
+    def _receive(self, job: str, peer: Peer, kind: str, content: list[Any]) -> None:
+        match kind, content:
+            case "offer", [offer, seconds_left]:
+                peer.offer, peer.ends_at = Offer._make(offer), time.monotonic() + seconds_left
+            case "end", [reason, files]:
+                peer.farewell = reason, files
+            case "start", [key]:
+                self._taken(key, job, peer)
+            case "report", [key, data]:
+                if order := self._taken(key, job, peer):
+                    order.report(data)
+            case "missing", [key, names]:
+                if order := self._taken(key, job, peer):
+                    self.lose(order, BatchLost(f"a worker misses files in {self.spool.path}", names))
+            case "reply", [key, data, names]:
+                self._finish(self._taken(key, job, peer), data, names)
+
+    def _taken(self, key: str, job: str, peer: Peer) -> Ticket | None:
+        """Note that a job has an order. Return its ticket, or stop the batch if it is not wanted any more."""
         peer.has_worked = True
         with self._lock:
             if (order := self._orders.get(key)) and not order.job:
-                order.job, order.since = job, now
+                order.job, order.since = job, time.monotonic()
         if not order:
-            remove(f"{self._spool.path}/running/{key}@{job}")
-        if kind == "reply":
-            self._changed_at = now
-            self._finish(order, *rest)
-        elif kind == "report" and order:
-            order.report(*rest)
+            self.spool.remove_order(key, job)
+            self.spool.bulletin.stop(key)
+        return order
 
-    def _finish(self, order: Ticket | None, reply: bytes | None, names: list[str]) -> None:
-        if reply is None:
-            if order:
-                self.lose(order, BatchLost(f"a worker misses files in {self._spool.path}", names))
-            return
+    def _finish(self, order: Ticket | None, reply: bytes, names: list[str]) -> None:
         for name in names:
-            self._spool.adopt(name)
-        if order and self._drop(order.key):
+            self.spool.adopt(name)
+        if order and self._forget(order.key):
+            self._durations.append(time.monotonic() - order.since)
             order.future.set_result(Reply(reply, {name: name for name in names}))
+            self.spool.remove_order(order.key, order.job)
         else:
             for name in names:
-                self._spool.release(name)
+                self.spool.release(name)
+
+    def _announce(self, now: float) -> None:
+        left_waiting = collections.defaultdict(list)
+        for order in self.orders():
+            if not order.job and now > order.since + _TAKING_SECONDS:
+                left_waiting[order.shape].append(order.key)
+        self.spool.bulletin.waiting = {shape: (len(keys), max(keys)) for shape, keys in left_waiting.items()}
+        self.spool.write_bulletin()
 
     def _sweep(self) -> None:
         """Fail the orders of jobs that are gone. One may have taken an order, and not lived to say so."""
         errors = {job: _frozen(job, peer) for job, peer in self.peers.items() if peer.is_frozen}
         if not (orders := self.orders()) or not (errors or self._ended):
             return
-        takers: dict[str, str] = {}
-        if not all(order.job for order in orders):
-            with contextlib.suppress(OSError):
-                takers = dict(name.partition("@")[::2] for name in os.listdir(self._spool.path / "running"))
+        takers = {} if all(order.job for order in orders) else self.spool.takers()
         for order in orders:
             job = order.job or takers.get(order.key, "")
             if error := errors.get(job) or self._ended.get(job):
                 order.job = job
                 self.lose(order, error)
 
-    def _drop(self, key: str) -> bool:
-        with self._lock:
-            if not (order := self._orders.pop(key, None)):
-                return False
-            del self._keys[order.attempt]
-        # If a job has just taken it, its file goes when the job says so.
-        remove(f"{self._spool.path}/running/{key}@{order.job}" if order.job else f"{self._spool.path}/orders/{key}")
+    def _withdraw(self, key: str) -> bool:
+        """Take an order back, and stop its batch if a job may have it. Return whether it was still out."""
+        if not (order := self._forget(key)):
+            return False
+        if not self.spool.remove_order(key, order.job) or order.job:
+            self.spool.bulletin.stop(key)
         return True
+
+    def _forget(self, key: str) -> Ticket | None:
+        with self._lock:
+            if order := self._orders.pop(key, None):
+                del self._keys[order.attempt]
+        return order
 
 
 def _frozen(job: str, peer: Peer) -> BatchLost:
-    text = f"its job, {job}, has given no sign of life for {FROZEN_SECONDS:g} s"
+    text = f"its job, {job}, has given no sign of life for {peer.silence:.0f} s"
     return BatchLost(text, worker=peer.offer.name if peer.offer else job, blameless=True)

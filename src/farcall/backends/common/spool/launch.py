@@ -1,4 +1,4 @@
-"""How a job that serves the spool starts. It finds a Python, and says why if the worker is unfit."""
+"""This is how a job that serves the spool starts: it finds a Python, and says why if the worker is unfit."""
 
 import os
 import re
@@ -7,6 +7,8 @@ import sys
 import time
 from collections.abc import Sequence
 from typing import Any
+
+from .messages import FOLDERS
 
 # The exit status of a job whose worker cannot serve this run. Its stderr says why, after the mark.
 UNFIT, UNFIT_MARK = 78, "farcall: "
@@ -22,7 +24,7 @@ if "%d.%d" % sys.version_info[:2] != version:
     unfit("runs Python %d.%d and the client Python %s. Pass python= with an interpreter of that version."
           % (sys.version_info[:2] + (version,)))
 deadline = min(time.time(), float(made_at)) + float(file_wait)
-while not all(os.path.isdir(folder + "/" + name) for name in ("runtime", "blobs", "orders", "replies", "running")):
+while not all(os.path.isdir(folder + "/" + name) for name in {("runtime", *FOLDERS)!r}):
     if time.time() > deadline:
         unfit("cannot see the shared folder %s. Pass shared_folder= with a folder that the client and "
               "all workers have under the same path." % os.path.dirname(folder))
@@ -45,7 +47,7 @@ os._exit(0)
 
 
 def shell_lines(folder: os.PathLike[str], module: str, python: Sequence[str] | None, file_wait: float) -> str:
-    """Lines for any POSIX shell, which end in `main(folder, file_wait, *"$@")` of a module of farcall's."""
+    """Return lines for any POSIX shell, which end in `main(folder, file_wait, *"$@")` of a module of farcall's."""
     version = "{}.{}".format(*sys.version_info)
     choices = [python] if python else [[sys.executable], [f"python{version}"], ["python3"]]
     given = ["-c", _BOOT, os.fspath(folder), module, version, os.getcwd(), str(file_wait), str(time.time())]
@@ -61,7 +63,7 @@ def shell_lines(folder: os.PathLike[str], module: str, python: Sequence[str] | N
 
 
 def python_command(python: Any) -> list[str] | None:
-    """The option `python=`, checked."""
+    """Check the option `python=`, and return it as a command."""
     if python is None:
         return None
     words = python if isinstance(python, list | tuple) else [python]
@@ -71,6 +73,6 @@ def python_command(python: Any) -> list[str] | None:
 
 
 def why_unfit(stderr: str) -> str | None:
-    """Why a failed job's worker can run no batch at all, if that is the case."""
+    """Return why a failed job's worker can run no batch at all, if that is the case."""
     found = re.search(f"^{UNFIT_MARK}(.*)", stderr, re.MULTILINE)
     return found[1] if found else None

@@ -1,19 +1,20 @@
-"""What the two sides of the spool tell each other. Records cross as plain tuples."""
+"""The records and names that both sides of the spool know. Records cross as plain tuples."""
 
-import os
-import time
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
+FOLDERS = ("alive", "blobs", "orders", "replies", "running")
 CLOSED = "closed"
-# A job that has nothing else to say sends a beat this often.
-BEAT_SECONDS = 4.0
+# A job that has had nothing to say for this long renames its sign of life.
+BEAT_SECONDS = 6.0
+# The name of a sign of life ends in this when its job finds no room for its messages.
+FULL = "full"
 # How long an order waits for a job that is not on the node which it doubts.
 DOUBT_SECONDS = 60
 
 
 class Terms(NamedTuple):
-    """What a job must know before it takes an order."""
+    """An order's terms are what a job must know before it takes the order."""
 
     resources: Mapping[str, float]
     # The seconds that the job must have left.
@@ -25,7 +26,7 @@ class Terms(NamedTuple):
 
 
 class Offer(NamedTuple):
-    """A job's account of itself, sent with each beat."""
+    """An offer is a job's account of itself, which it sends when it starts."""
 
     # Its host's name, which jobs in one worker of the engine may share.
     name: str
@@ -38,22 +39,14 @@ class Offer(NamedTuple):
         return self.name in terms.avoid or self.node in terms.avoid or self.node == terms.doubted
 
 
+def make_key(number: int, terms_digest: str, shape: str) -> str:
+    """Name an order. Keys sort by age, and a job that has read one order's terms knows all with the same digest."""
+    return f"{number:09}.{terms_digest}-{shape}"
+
+
 def shape_of(key: str) -> str:
     return key.partition("-")[2]
 
 
-def shows(*paths: str, within: float) -> bool:
-    """Wait for any of these files."""
-    deadline, pause = time.monotonic() + within, 0.005
-    while not any(map(os.path.exists, paths)):
-        if time.monotonic() > deadline:
-            return False
-        try:
-            for path in paths:
-                # Opening its folder makes a network filesystem drop what it has cached of it.
-                os.scandir(os.path.dirname(path)).close()
-        except FileNotFoundError:
-            return False
-        time.sleep(pause)
-        pause = min(2 * pause, 0.5)
-    return True
+def digest_of(key: str) -> str:
+    return key.partition("-")[0].partition(".")[2]
