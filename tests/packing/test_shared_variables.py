@@ -6,7 +6,7 @@ import types
 import pytest
 
 import farcall
-from farcall.packing.inspection.sharing import Reach, Tie, tie_between
+from farcall.packing.inspection.sharing import Reach, SharedState, shared_state_between
 from farcall.packing.parts import pack
 
 from support.processes import run_script
@@ -46,7 +46,9 @@ def test_a_callback_needs_the_function_only_if_both_use_something_changeable(bod
     setting = SETTING.replace("LOG, TOTAL, FLAT[", "len(LOG), TOTAL, FLAT[").replace("RNG.random()", "RNG")
     exec(f"{setting}\ndef callback(x): {body}", space)
     run, arguments = space["run"], [space["callback"]]
-    assert (tie_between(Reach(pack(run).callables), {}, pack(arguments), arguments) >= Tie.STATE) is together
+    assert (
+        shared_state_between(Reach(pack(run).callables), {}, pack(arguments), arguments) >= SharedState.STATE
+    ) is together
 
 
 def test_tasks_give_what_a_plain_call_gives(tmp_path):

@@ -41,6 +41,6 @@ def unbind(fn: Any) -> Unbound:
 def _is_only_code(fn: Any) -> bool:
     """A function, also a decorated or a compiled one; a class; or a handle for an object of the worker's."""
     cls = type(fn)
-    if nature.is_resident(cls) or nature.is_native_code(cls) or nature.is_immutable(cls) or isinstance(fn, type):
+    if nature.is_worker_object(cls) or nature.is_native_code(cls) or nature.is_immutable(cls) or isinstance(fn, type):
         return True
     return inspect.isroutine(fn) or "__wrapped__" in getattr(fn, "__dict__", ())

@@ -11,7 +11,7 @@ from ..blobs.store import Blob
 from ..errors import PackError
 from ..packing import context
 from ..packing.inspection.disjoint import are_disjoint
-from ..packing.inspection.sharing import Tie
+from ..packing.inspection.sharing import SharedState
 from ..packing.parts import Packed
 from ..packing.pickler import Roots
 from ..packing.refusals.arguments import may_be_meant_to_be_shared
@@ -125,9 +125,9 @@ class RowPacker:
         table = as_table(rows, *kinds) if len(kinds) == 1 else None
         if not (table or scalars or not kinds or are_disjoint(rows)):
             return None
-        packed, tie = self._pack(table or rows, rows, self._roots(rows))
+        packed, shared_state = self._pack(table or rows, rows, self._roots(rows))
         # A worker looks at all the generators that it holds after each task, so those are rebuilt one row at a time.
-        if tie is not Tie.NONE or has_dependencies(packed) or packed.generators:
+        if shared_state is not SharedState.NONE or has_dependencies(packed) or packed.generators:
             return None
         size = size_of([*packed.pieces, *packed.buffers])
         fitting = max(1, min(_MOST_ROWS, len(rows) * _PIECE_BYTES // size))
@@ -162,10 +162,10 @@ class RowPacker:
         for row in rows:
             refuse_shared_tools(row, self._fn, self._position)
             roots = self._roots([row], len(cells))
-            packed, tie = (None, Tie.NONE) if is_atom(row) else self._pack(row, [row], roots)
-            if tie is Tie.CLASSES:
+            packed, shared_state = (None, SharedState.NONE) if is_atom(row) else self._pack(row, [row], roots)
+            if shared_state is SharedState.CLASSES:
                 packed = pack_arguments(row, roots, whole=True)
-            if needs_function := tie >= Tie.STATE:
+            if needs_function := shared_state >= SharedState.STATE:
                 packed = pack_arguments((self._fn, row), roots, whole=True)
                 self._packer.warn_if_heavy(self._name, packed)
             if packed and (needs_function or has_dependencies(packed)):
@@ -197,26 +197,29 @@ class RowPacker:
 
         return roots
 
-    def _pack(self, obj: object, rows: Sequence[Any], roots: Roots) -> tuple[Packed, Tie]:
+    def _pack(self, obj: object, rows: Sequence[Any], roots: Roots) -> tuple[Packed, SharedState]:
         packed = pack_arguments(obj, roots, whole=self.holds_calls)
         is_plain = not (packed.externals or packed.callables or packed.single_use) and _is_plain_array(rows)
         if self.holds_calls:
             self._packer.warn_if_heavy(self._name, packed)
         if self.holds_calls or is_plain or not self._reach:
-            return packed, Tie.NONE
-        tie = CellMaker(self._packer).tie(self._reach, packed, rows)
-        self.is_tied |= tie is not Tie.NONE
-        if tie < Tie.STATE:
-            return packed, tie
+            return packed, SharedState.NONE
+        shared_state = CellMaker(self._packer).shared_state(self._reach, packed, rows)
+        self.is_tied |= shared_state is not SharedState.NONE
+        if shared_state < SharedState.STATE:
+            return packed, shared_state
         # Only one of a task's arguments can bring the function.
-        if (tie is Tie.IDENTITY and self.can_start_again) or self._bringers[0] not in (None, self._position):
+        if (shared_state is SharedState.IDENTITY and self.can_start_again) or self._bringers[0] not in (
+            None,
+            self._position,
+        ):
             raise NeedsWholeCalls(
                 "it and another argument each have state in common with the function, and are packed apart",
                 "Pass both as lists, or submit each task by itself",
                 roots()[0][0],
             )
         self._bringers[0] = self._position
-        return packed, tie
+        return packed, shared_state
 
     def _piece(
         self,

@@ -8,7 +8,7 @@ from ..journal.earlier.keying import EarlierKeys
 from ..keys import outlines
 from ..keys.calls import CallKeys, digest
 from ..keys.module_changes import FindChanges
-from ..packing.inspection.sharing import Tie
+from ..packing.inspection.sharing import SharedState
 from ..shipping.world.import_parts import Confirmation
 from ..work.nodes import FormerKey, PackedFunction
 from ..work.setting import Setting
@@ -73,20 +73,20 @@ class Keyer:
         self, function: PackedFunction, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> CallKey:
         key = self.keys.of_atoms(args, kwargs)
-        self._outline(function, key, fn, args, kwargs, Tie.NONE)
+        self._outline(function, key, fn, args, kwargs, SharedState.NONE)
         return CallKey(key, self.former.of_atoms(function, args, kwargs) if self.former else ())
 
     def of_objects(
-        self, function: PackedFunction, fn: Callable[..., Any], arguments: Arguments, tie: Tie, inputs: bytes
+        self, function: PackedFunction, fn: Callable[..., Any], arguments: Arguments, shared: SharedState, inputs: bytes
     ) -> CallKey:
         """`inputs` says which of the call's inputs its dependencies are."""
         apart, whole = tuple(arguments), tuple(arguments.after(fn))
-        if tie >= Tie.STATE:
+        if shared >= SharedState.STATE:
             key = self.keys.of_arguments(whole, function.name) + inputs + b"with its function"
         else:
             key = self.keys.of_arguments(apart, function.name) + inputs
-        self._outline(function, key, fn, *arguments.as_given(), tie)
-        return CallKey(key, self.former.of_objects(function, apart, whole, tie, inputs) if self.former else ())
+        self._outline(function, key, fn, *arguments.as_given(), shared)
+        return CallKey(key, self.former.of_objects(function, apart, whole, shared, inputs) if self.former else ())
 
     def of_rows(self, rows: Sequence[Any], kinds: set[type], name: str, position: int, are_calls: bool) -> list[Any]:
         tags = self.keys.of_rows(rows, kinds, name)
@@ -118,11 +118,11 @@ class Keyer:
         fn: Callable[..., Any],
         args: Sequence[Any],
         kwargs: dict[str, Any],
-        tie: Tie,
+        shared: SharedState,
     ) -> None:
         if self.keys.outliner.has_room(function.name, "call"):
             parts = outlines.of_arguments(fn, args, kwargs)
-            columns = [""] * (tie >= Tie.STATE) + [label for label, _ in parts[: len(args)]]
+            columns = [""] * (shared >= SharedState.STATE) + [label for label, _ in parts[: len(args)]]
             self.keys.outliner.add((function.key, key), function.name, "call", parts, columns)
 
 

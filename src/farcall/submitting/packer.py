@@ -13,7 +13,7 @@ from ..blobs.store import Blob, BlobStore
 from ..packing import context
 from ..packing.binding import unbind
 from ..packing.inspection.disjoint import are_disjoint
-from ..packing.inspection.sharing import Reach, Tie, tie_between
+from ..packing.inspection.sharing import Reach, SharedState, shared_state_between
 from ..packing.inspection.unchanged import watch
 from ..packing.leases import Lease
 from ..packing.native.standins import CallOnArrival
@@ -114,11 +114,11 @@ class CellMaker:
         self.weight += inline_size(cell)
         return cell
 
-    def tie(self, reach: FunctionReach, packed: Packed, values: Sequence[Any]) -> Tie:
+    def shared_state(self, reach: FunctionReach, packed: Packed, values: Sequence[Any]) -> SharedState:
         """Of a function and `values`, which `packed` holds."""
         own, held = reach
         classes = {self._class(item).reach: item in held for item in packed.externals if isinstance(item, type)}
-        return Tie.IDENTITY if packed.single_use else tie_between(own, classes, packed, values)
+        return SharedState.IDENTITY if packed.single_use else shared_state_between(own, classes, packed, values)
 
     def _class(self, cls: type) -> PackedClass:
         return self._classes.get(id(cls)) or self._classes.setdefault(id(cls), self._packer.packed_class(cls))
@@ -233,13 +233,15 @@ class Packer:
             assert reach
             if has_dependencies(values):
                 reach = None
-            elif (tie := maker.tie(reach, values, [args, keywords])) >= Tie.STATE:
+            elif (shared := maker.shared_state(reach, values, [args, keywords])) >= SharedState.STATE:
                 sent = with_own_rules(fn)
                 packed, single_use = pack_for_task(sent, roots=roots), True
                 self.warn_if_heavy(name, packed)
                 reach = Reach(packed.callables, [fn]), [*held, *values.externals]
             else:
-                values = pack_arguments([args, keywords], roots, whole=True) if tie is Tie.CLASSES else values
+                values = (
+                    pack_arguments([args, keywords], roots, whole=True) if shared is SharedState.CLASSES else values
+                )
                 self.warn_if_heavy(name, values)
                 bound = maker.cell(values, _INLINE_FUNCTION)
                 reach = Reach([*packed.callables, *values.callables], [fn, code, args, keywords]), held
@@ -355,18 +357,18 @@ class Packer:
         def roots() -> list[tuple[str, object]]:
             return [(argument_name(fn, slot), value) for slot, value in zip(given.slots, given.values, strict=True)]
 
-        sent, tie = given, Tie.NONE if known.reach else Tie.IDENTITY
+        sent, shared = given, SharedState.NONE if known.reach else SharedState.IDENTITY
         groups = [(given.slots, pack_arguments(given.values, roots))] if known.reach and given.values else []
         if known.reach and groups:
-            tie = maker.tie(known.reach, groups[0][1], given.values)
-        if tie >= Tie.STATE:
+            shared = maker.shared_state(known.reach, groups[0][1], given.values)
+        if shared >= SharedState.STATE:
             # With the function as a first argument. A callback, for one, must have the same globals as it has.
             caller = self._function(operator.call, function.setting).packed
             function = caller._replace(name=function.name, pace=function.pace, key=function.key)
             sent = given.after(fn)
             groups = [(sent.slots, pack_arguments(sent.values, lambda: [(function.name, fn), *roots()], whole=True))]
             self.warn_if_heavy(function.name, groups[0][1])
-        elif tie is Tie.CLASSES:
+        elif shared is SharedState.CLASSES:
             groups = [(given.slots, pack_arguments(given.values, roots, whole=True))]
         elif len(given.values) > 1 and size_of(groups[0][1].pieces) > _WORTH_SPLITTING and are_disjoint(given.values):
             # Apart, one that stays the same from call to call is sent once.
@@ -379,7 +381,7 @@ class Packer:
             nested = [maker.position(e) for _, p in groups for e in p.externals if not isinstance(e, type)]
             # a[0] and a[:1] name the same result.
             inputs = repr(nested).encode() + bytes([many for _, many in maker.inputs])
-            key = self.keyer.of_objects(known.packed, fn, given, tie, inputs)
+            key = self.keyer.of_objects(known.packed, fn, given, shared, inputs)
         parts = cells, sent.direct, maker.inputs, maker.blobs, maker.leases
         return PackedCall(function, tuple(sent.positional), sent.keywords, key[0], key[1], maker.weight, *parts)
 

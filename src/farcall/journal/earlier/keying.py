@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from ...keys.calls import CallKeys
-from ...packing.inspection.sharing import Tie
+from ...packing.inspection.sharing import SharedState
 from ...shipping.collecting import Collector
 from ...work.nodes import FormerKey, PackedFunction
 from ..database import Database
@@ -40,17 +40,17 @@ class EarlierKeys:
         ]
 
     def of_objects(
-        self, function: PackedFunction, apart: object, whole: object, tie: Tie, inputs: bytes
+        self, function: PackedFunction, apart: object, whole: object, shared: SharedState, inputs: bytes
     ) -> list[FormerKey]:
         """`apart` is the call's arguments, and `whole` is the same with the function as the first of them."""
         found: list[FormerKey] = []
-        name, is_whole = function.name, tie >= Tie.STATE
+        name, is_whole = function.name, shared >= SharedState.STATE
         if key := function.former_keys.get(1):
             keys = self.formats[1]
             # Format 1 chose between these two by sizes and bytecode. Apart, a call that needs identity went wrong.
-            if tie is not Tie.NONE:
+            if shared is not SharedState.NONE:
                 found.append(FormerKey(1, self._caller_in_format_1(), keys.of(whole, name) + inputs, 1 - is_whole))
-            if tie is not Tie.IDENTITY:
+            if shared is not SharedState.IDENTITY:
                 found.append(FormerKey(1, key, keys.of(apart, name) + inputs, -is_whole))
         if key := function.former_keys.get(2):
             if is_whole:

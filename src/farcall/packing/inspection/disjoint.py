@@ -119,7 +119,7 @@ def _is_only_a_name(function: Any) -> bool:
 
 
 def _kind_of(cls: type) -> _Holds:
-    if issubclass(cls, type | enum.Enum) or nature.is_immutable(cls) or nature.is_resident(cls):
+    if issubclass(cls, type | enum.Enum) or nature.is_immutable(cls) or nature.is_worker_object(cls):
         return _Holds.LEAF
     if (cls.__module__, cls.__name__) == ("numpy", "ndarray"):
         return _Holds.ARRAY

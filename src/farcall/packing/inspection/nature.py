@@ -77,7 +77,7 @@ def is_immutable(cls: type) -> bool:
     return cls.__name__ in _IMMUTABLE.get(library, ())
 
 
-def is_resident(cls: type) -> bool:
+def is_worker_object(cls: type) -> bool:
     """Whether instances are `share` or `per_worker` handles, which stand for one object for good."""
     return cls.__module__ == "farcall.packing.residents"
 

@@ -29,10 +29,11 @@ _BINDERS = (types.MethodType, types.BuiltinMethodType, functools.partial)
 _STATELESS_LIBRARIES = frozenset({"_abc", "_thread", "cffi", "dataclasses", "logging", "os", "typing"})
 
 
-class Tie(enum.IntEnum):
-    """What must be in one pickle with some arguments."""
+class SharedState(enum.IntEnum):
+    """How much some arguments share with code, and so what must be in one pickle with them. Each includes the last."""
 
     NONE = enum.auto()
+    # Their own classes, which have state in common with each other or with the arguments.
     CLASSES = enum.auto()
     # The function too, because its code and theirs use one changeable object.
     STATE = enum.auto()
@@ -120,7 +121,9 @@ class _State:
         return values
 
 
-def tie_between(function: Reach, classes: dict[Reach, bool], packed: Packed, values: Sequence[Any]) -> Tie:
+def shared_state_between(
+    function: Reach, classes: dict[Reach, bool], packed: Packed, values: Sequence[Any]
+) -> SharedState:
     """Return what must be packed together with `values` when they are given to a function.
 
     `packed` holds the values without their classes. `classes` has each of those, with whether the function's own pickle
@@ -130,17 +133,17 @@ def tie_between(function: Reach, classes: dict[Reach, bool], packed: Packed, val
     apart = [reach for reach, is_in_function in classes.items() if not is_in_function]
     given = [Reach(packed.callables)] if packed.callables else []
     if _hold_the_same(with_function, packed, values):
-        return Tie.IDENTITY
+        return SharedState.IDENTITY
     pairs = list(itertools.product(with_function, given)) + [(function, reach) for reach in apart]
     if any(first.shares_variables_with(second) for first, second in pairs):
-        return Tie.IDENTITY
+        return SharedState.IDENTITY
     if any(first.shares_objects_with(second) for first, second in pairs):
-        return Tie.STATE
+        return SharedState.STATE
     # The pickle of a class holds its bases, and the classes that its methods use.
     pairs = [(a, b) for a, b in itertools.combinations(apart, 2) if a.state.functions.isdisjoint(b.state.functions)]
     pairs += itertools.product(apart, given)
     tied = any(first.has_state_in_common_with(second) for first, second in pairs)
-    return Tie.CLASSES if tied or _hold_the_same(apart, packed, values) else Tie.NONE
+    return SharedState.CLASSES if tied or _hold_the_same(apart, packed, values) else SharedState.NONE
 
 
 def _hold_the_same(owners: Sequence[Reach], packed: Packed, values: Sequence[Any]) -> bool:
@@ -203,7 +206,7 @@ def _kind_of(cls: type) -> _Kind:
         issubclass(cls, type | types.ModuleType | enum.Enum | property | classmethod | staticmethod)
         or cls in (object, types.MemberDescriptorType, types.MappingProxyType)
         or nature.is_immutable(cls)
-        or nature.is_resident(cls)
+        or nature.is_worker_object(cls)
         or nature.library_of(cls) in _STATELESS_LIBRARIES
         or nature.is_native_code(cls)
         or cls.__name__ == "_tuplegetter"

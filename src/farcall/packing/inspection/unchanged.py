@@ -107,7 +107,7 @@ class _Survey(WatchedPlaces):
             self.pending += (obj.func, obj.args, obj.keywords, vars(obj))
         elif cls is _CACHED_FUNCTION:  # Its cache does not travel.
             self.pending.append(vars(obj))
-        elif nature.is_immutable(cls) or nature.is_resident(cls) or _is_class_metadata(cls):
+        elif nature.is_immutable(cls) or nature.is_worker_object(cls) or _is_class_metadata(cls):
             pass
         elif cls.__module__ == "typing":
             self.pending += [getattr(obj, name, None) for name in _ALIAS_PARTS]

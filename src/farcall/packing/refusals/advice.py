@@ -9,7 +9,7 @@ import types
 from collections.abc import Sequence
 from typing import Any
 
-from ..inspection.nature import is_resident
+from ..inspection.nature import is_worker_object
 
 _SENT_BACK = ("the result", "the exception")
 _FOR_A_RESULT = "Return plain data instead: what you need from it, or a path or settings to make it again."
@@ -25,7 +25,7 @@ def fitted(advice: str, chain: Sequence[Any], roots: Sequence[tuple[str, object]
     """`advice`, unless it suggests `per_worker` where that cannot help the last object of `chain`."""
     if "per_worker" not in advice:
         return advice
-    if any(is_resident(type(obj)) for obj in chain[:-1]):
+    if any(is_worker_object(type(obj)) for obj in chain[:-1]):
         return _FOR_A_FACTORY
     for name, _ in roots:
         if name.startswith(_SENT_BACK):

@@ -12,7 +12,7 @@ from typing import Any
 
 from ...system.validation import type_name
 from ..context import Labelled
-from ..inspection.nature import global_names, is_resident
+from ..inspection.nature import global_names, is_worker_object
 from ..state import attributes_of
 
 PER_WORKER_ADVICE = "Build it on the worker instead: thing = farcall.per_worker(make_thing, *args)"
@@ -44,7 +44,7 @@ def describe(chain: Sequence[Any], roots: Sequence[tuple[str, object]] = ()) -> 
 def _title(obj: Any) -> str:
     if issubclass(type(obj), types.FunctionType | types.MethodType | type):
         return str(getattr(obj, "__qualname__", "method")).rpartition("<locals>.")[2]
-    if is_resident(type(obj)):  # "per_worker" here would read as advice.
+    if is_worker_object(type(obj)):  # "per_worker" here would read as advice.
         return type(obj).__name__
     return "" if type(obj) is Labelled else type_name(obj)
 

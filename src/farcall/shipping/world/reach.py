@@ -95,7 +95,7 @@ class Links:
             self._definition(obj)
         elif cls is Accompanied:
             self._pending.append(obj.obj)
-        elif nature.is_resident(cls) or not (cls in _FRAMES or nature.library_of(cls) in _DEAD_ENDS):
+        elif nature.is_worker_object(cls) or not (cls in _FRAMES or nature.library_of(cls) in _DEAD_ENDS):
             self._pending += (cls, *gc.get_referents(obj))
             if cls.__name__ == "ndarray" and obj.dtype.hasobject:
                 self._pending.append(obj.tolist())
