@@ -48,6 +48,13 @@ CELLS = {
             time.sleep(4)
         list(ex.options(name="<b>slow</b>").map(slow, range(2)));
     """,
+    "own bar": """
+        def draw():
+            print("\\r<i>1/2", end="")
+            time.sleep(1.5)
+            print("\\r<i>2/2")
+        ex.submit(draw).result()
+    """,
     "end": "ex.shutdown()",
 }
 
@@ -67,6 +74,7 @@ def run_cells(folder):
             key = content["transient"]["display_id"]
             displays[cell] += [key] * (message["msg_type"] == "display_data")
             latest[key] = content["data"]
+            printed["all displays"] += content["data"]["text/html"]
         return cell if content.get("execution_state") == "idle" else None
 
     manager = KernelManager(transport="ipc", ip=str(folder / "k"))
@@ -105,6 +113,8 @@ def test_a_notebook_on_a_real_kernel(tmp_path_factory, monkeypatch):
     assert "&lt;b&gt;slow" in bars["text/html"] and "<b>" not in bars["text/html"]
     assert bars["text/plain"].split()[:3] == ["<b>slow</b>", "2/2", "done"] and "\n" not in bars["text/plain"]
     assert background["text/plain"].split()[:3] == ["nap", "1/1", "done"]
+    assert "<pre>[draw#0] &lt;i&gt;1/2</pre>" in printed["all displays"] and printed["own bar"] == "[draw#0] <i>2/2\n"
+    assert not [display for display in when_it_ended["own bar"] if "1/2" in display["text/plain"]]
     assert displays["start"] == displays["unrelated"] == displays["end"] == []
 
 

@@ -27,6 +27,8 @@ class Settings(NamedTuple):
 
 
 class Worker(NamedTuple):
+    """One of the engine's workers, as the adapter lists it."""
+
     # The name that its `Host` has, and that `BatchLost` gives.
     name: str
     # How many batches it runs at once, at most.
@@ -80,6 +82,8 @@ class Demand(NamedTuple):
 
 
 class Reply(NamedTuple):
+    """What came of a batch that reached a `Host`, whether its tasks succeeded or not."""
+
     # From `Host.run`. At most 32 MiB.
     data: bytes
     # Name -> reference, for each blob that the batch made. They stay on the engine until released.

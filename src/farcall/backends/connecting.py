@@ -1,4 +1,7 @@
-"""From what the user named to an open back end."""
+"""Turns what the user named, a URL or a cluster object, into an open back end.
+
+An adapter's module is imported only when it is asked for, so that no engine has to be installed but the one in use.
+"""
 
 import contextlib
 import importlib
@@ -31,6 +34,7 @@ _MEANT = {
 
 
 def scheme_of(target: object) -> str:
+    """Return the name of the back end that a URL or an object stands for."""
     if isinstance(target, str):
         match = re.fullmatch(r"([A-Za-z][\w+.-]*)(://.*)?", target)
         if not match:
@@ -49,6 +53,7 @@ def starts_its_workers(target: object) -> bool:
 
 
 def require_known(scheme: str) -> None:
+    """Raise `BackendError` if there is no such back end, without importing a built-in one."""
     if scheme not in _BUILT_IN:
         _from_entry_point(scheme)
 

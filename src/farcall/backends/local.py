@@ -1,10 +1,13 @@
-"""Processes on this machine."""
+"""The back end for processes on this machine.
+
+There is no engine below it, so it counts resources itself, and starts each batch as soon as that fits.
+"""
 
 import contextlib
 import functools
 import socket
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -18,12 +21,14 @@ from ..worker.supervisor.host import Host
 from .base import Backend, Batch, Reply, Settings, Worker
 from .common.gpus import Gpus, Shares
 
+# Fractions of a resource may add up to a little more than their total.
 _SLACK = 1e-9
+# At most this many children are started before there is work for them.
 _STARTED_EARLY = 8
 
 
 class LocalBackend(Backend):
-    """One `Host` in this process, with a thread for each batch that runs. Blobs are the client's own files."""
+    """Runs one `Host` in this process, with a thread for each running batch. Blobs are the client's own files."""
 
     overhead = 0.0005
     batch_seconds = 0.05
@@ -37,6 +42,7 @@ class LocalBackend(Backend):
             raise TypeError(f"Executor() got an unexpected keyword argument {next(iter(settings.options))!r}")
         slots, self._totals = pool_size(settings.workers, settings.resources)
         self._free, self._gpus = dict(self._totals), Gpus(self._totals.get("GPU", 0))
+        self._env_without_gpus = self._gpus.env({})
         self._slots = self._free_slots = slots
         self._folder = settings.folder
         self._lock = threading.Lock()
@@ -50,6 +56,7 @@ class LocalBackend(Backend):
         return [Worker(socket.gethostname(), self._slots, self._totals)]
 
     def put(self, name: str, path: Path) -> Any:
+        """Link a file into the host's folder. Most are there already, and then there is nothing to refer to."""
         if path.parent == self._folder:
             return None
         link = self._folder / name
@@ -90,24 +97,28 @@ class LocalBackend(Backend):
             if not self._free_slots:
                 break
             request = entry[0].resources
-            short = {name for name, amount in request.items() if amount > self._free.get(name, 0) + _SLACK}
-            if short or not reserved.isdisjoint(request):
-                reserved |= short
-            elif (shares := self._gpus.take(request["GPU"]) if "GPU" in request else {}) is None:
+            fits = reserved.isdisjoint(request)
+            for name, amount in request.items():
+                if amount > self._free.get(name, 0) + _SLACK:
+                    reserved.add(name)
+                    fits = False
+            if not fits:
+                continue
+            shares = self._gpus.take(request["GPU"]) if "GPU" in request else {}
+            if shares is None:
                 reserved.add("GPU")
-            else:
-                self._book(request, -1)
-                self._waiting.remove(entry)
-                self._threads.run(functools.partial(self._run, *entry, shares))
-
-    def _book(self, request: Mapping[str, float], sign: int) -> None:
-        self._free_slots += sign
-        for name, amount in request.items():
-            self._free[name] += sign * amount
+                continue
+            self._free_slots -= 1
+            for name, amount in request.items():
+                self._free[name] -= amount
+            self._waiting.remove(entry)
+            self._threads.run(functools.partial(self._run, *entry, shares))
 
     def _run(self, batch: Batch, future: "Future[Reply]", shares: Shares) -> None:
+        """Run a batch, in a thread of its own. Its slot is free again before anyone hears that it has ended."""
+        env = self._gpus.env(shares) if shares else self._env_without_gpus
         try:
-            data, made = self._host.run(batch.attempt, batch.payload, env=self._gpus.env(shares), report=batch.report)
+            data, made = self._host.run(batch.attempt, batch.payload, env=env, report=batch.report)
         except Exception as error:
             future.set_exception(BackendError(f"cannot run a worker process: {error}"))
             return
@@ -115,6 +126,9 @@ class LocalBackend(Backend):
             if shares:
                 self._gpus.give_back(shares)
             with self._lock:
-                self._book(batch.resources, +1)
-                self._admit()
+                self._free_slots += 1
+                for name, amount in batch.resources.items():
+                    self._free[name] += amount
+                if self._waiting:
+                    self._admit()
         future.set_result(Reply(data, dict.fromkeys(made)))

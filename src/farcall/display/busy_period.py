@@ -1,4 +1,8 @@
-"""One unbroken period of work: how fast each stage goes, and which stages deserve a row."""
+"""Follows one unbroken period of work: how fast each stage goes, and which stages deserve a row.
+
+A run may have many thousands of stages, so an update costs only as much as the stages that are unfinished or have
+changed.
+"""
 
 import heapq
 import itertools
@@ -15,6 +19,8 @@ _LEAST_TIMED = 0.5
 
 
 class Row(NamedTuple):
+    """The figures of one stage, or the sums of several, as a view shows them."""
+
     name: str
     total: int
     done: int
@@ -29,6 +35,7 @@ class Row(NamedTuple):
         return self.done + self.failed + self.cancelled
 
     def cells(self) -> list[str]:
+        """Return the texts of its columns. Those with nothing to say are empty."""
         counts = {"running": self.running, "failed": self.failed, "cancelled": self.cancelled}
         return [
             f"{self.done:,}/{self.total:,} done",
@@ -39,6 +46,8 @@ class Row(NamedTuple):
 
 
 class _Stage:
+    """One stage within a period. Its rate comes from recent samples, each a time and the tasks computed by then."""
+
     def __init__(self, tally: Tally, since: float, earlier: int) -> None:
         self.tally = tally
         self.counts = (0, 0, 0, 0, 0)
@@ -68,14 +77,18 @@ class _Stage:
 
 
 def _computed(tally: Tally) -> int:
+    """Return how many tasks have really run. Reused results take no time, and would distort the rate."""
     return tally.done - tally.reused + tally.failed
 
 
 def is_news(tally: Tally, earlier: dict[int, int]) -> bool:
+    """Return whether a stage has work left, or has done some since it was last shown."""
     return tally.pending > 0 or earlier.get(tally.id) != _computed(tally)
 
 
 class BusyPeriod:
+    """The stages that have been active since the executor was last idle, with the sums of their counts."""
+
     def __init__(self, started: float, earlier: dict[int, int]) -> None:
         """`earlier` is what each stage had computed before this period. It is kept up to date."""
         self.started = self.last_busy = self._now = started
@@ -104,7 +117,7 @@ class BusyPeriod:
             self.last_busy = now
 
     def rows(self, most: int) -> list[Row]:
-        """At most `most` rows. The last one sums up the stages that had to be left out."""
+        """Return at most `most` rows, running stages first. The last row sums up the stages that had to be left out."""
         any_running = bool(self._sums[-1])
         if len(self._stages) <= most:
             return [self._stages[key].row(self._now, any_running) for key in sorted(self._stages)]

@@ -1,4 +1,8 @@
-"""Shows how a run is going: in a terminal, a notebook or a log."""
+"""Shows how a run is going, and what its tasks print: in a terminal, a notebook or a log.
+
+Work comes in busy periods. Each period gets a `View`, which appears once it has lasted for a while and leaves its final
+counts behind. The `Screen` decides what kind of view that is.
+"""
 
 import contextlib
 import dataclasses
@@ -8,9 +12,11 @@ import time
 from collections.abc import Sequence
 from typing import TextIO
 
+from ..protocol.pipes import BARS
 from ..system.terminals import can_redraw
 from ..work.tally import Tally
 from .busy_period import BusyPeriod, is_news
+from .task_bars import TaskBars
 from .text import one_line, printed_lines
 from .views import InTurn, Log, Screen, View, write
 
@@ -20,13 +26,18 @@ _PAUSE = 0.5
 
 @dataclasses.dataclass
 class _Display:
+    """A busy period, the view that shows it, and whether that has appeared yet."""
+
     period: BusyPeriod
     view: View
     shown: bool = False
 
 
 class Progress:
-    """Called from the driver's thread only, except for the constructor. It never raises."""
+    """The display of one executor. Only the driver's thread calls it, except for the constructor. It never raises.
+
+    `setting` is the executor's `progress`: True shows counts at once, None after a delay, and False never.
+    """
 
     def __init__(self, setting: bool | None, in_turn: InTurn = lambda then: then()) -> None:
         self._setting = setting
@@ -34,13 +45,18 @@ class Progress:
         # By notebook cell; elsewhere there is at most one.
         self._displays: dict[int, _Display] = {}
         self._updated = time.monotonic()
+        # By stage: how many of its tasks earlier periods have shown.
         self._computed: dict[int, int] = {}
+        self._task_bars = TaskBars()
 
     def update(self, tallies: Sequence[Tally], waiting: str) -> None:
-        """Called a few times a second with the stages that are unfinished or have changed."""
+        """Bring the display up to date. It is called a few times a second, with the stages that are unfinished or
+        changed.
+        """
+        now, cell = time.monotonic(), self._screen.cell
+        self._show_task_bars(any(tally.pending for tally in tallies), now)
         if self._setting is False:
             return
-        now, cell = time.monotonic(), self._screen.cell
         previous, self._updated = self._updated, now
         for other, display in self._displays.items():
             if other != cell:
@@ -63,7 +79,9 @@ class Progress:
 
     def printed(self, task: str, stream: str, text: str) -> None:
         """Pass on what a task printed. Standard output that nobody watches may be data, so it stays as it is."""
-        if stream == "stdout" and not self._screen.shows_stdout and not _is_for_people(sys.stdout):
+        if stream == BARS:
+            self._task_bars.note(task, text, time.monotonic())
+        elif stream == "stdout" and not self._screen.shows_stdout and not _is_for_people(sys.stdout):
             write(sys.stdout, text)
         elif text:
             name = one_line(task, 80)
@@ -71,9 +89,19 @@ class Progress:
             self._screen.run(lambda: write(getattr(sys, stream), lines))
 
     def close(self) -> None:
+        self._show_task_bars(False, time.monotonic())
         for key in list(self._displays):
             self._end(key)
         self._screen.close()
+
+    def _show_task_bars(self, is_busy: bool, now: float) -> None:
+        """These are a part of what tasks print, so they are shown whatever the setting is."""
+        if is_busy:
+            self._task_bars.forget_silent(now)
+        else:
+            self._task_bars.clear()
+        with contextlib.suppress(Exception):
+            self._screen.show_task_bars(self._task_bars, now)
 
     def _end(self, key: int) -> None:
         display = self._displays.pop(key)
@@ -99,7 +127,7 @@ def _this_screen(in_turn: InTurn) -> Screen:
 
             return Notebook(shell, in_turn)
         if can_redraw(sys.stderr):
-            from .terminal import Terminal
+            from .terminal import TerminalScreen
 
-            return Screen(Terminal)
+            return TerminalScreen()
     return Screen(Log)

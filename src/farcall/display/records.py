@@ -6,7 +6,10 @@ import logging
 
 
 def show_records(task: str, lines: str) -> str:
-    """Returns, as text, those for which the client has no handler."""
+    """Hand on records, which come as a line of JSON each.
+
+    Return, as text, those for which the client has no handler.
+    """
     unhandled = []
     for line in lines.splitlines():
         with contextlib.suppress(Exception):  # A flood is cut anywhere; and a handler must not end the run.

@@ -16,20 +16,37 @@ from ..system.processes import at_fork
 from ..system.terminals import in_other_hands
 from . import text
 from .busy_period import BusyPeriod, Row
-from .views import View, write
+from .task_bars import TaskBars
+from .views import Screen, View, write
 
 _MOST_ROWS = 10
 _ERASE_BELOW, _DOWN_OR_SCROLL, _SAVE_CURSOR, _RESTORE_CURSOR = "\x1b[J", "\x1bD", "\x1b7", "\x1b8"
 
 
+class TerminalScreen(Screen):
+    """A terminal that understands escape sequences, so that bars can be redrawn in place."""
+
+    def __init__(self) -> None:
+        super().__init__(Terminal)
+
+    def show_task_bars(self, bars: TaskBars, now: float) -> None:
+        columns, height = _size()
+        if lines := bars.lines(max(2, min(_MOST_ROWS, height // 3))):
+            _drawing.draw(self, [line[: columns - 1] for line in lines])
+        else:
+            _drawing.leave(self, [])
+
+
 class Terminal(View):
+    """Shows a period of work as a bar for each stage, with what the run waits for below them."""
+
     def show(self, period: BusyPeriod, waiting: str, now: float) -> None:
         columns, height = _size()
         notes = textwrap.wrap(waiting, columns - 1, max_lines=3, placeholder=" ...")
-        _screen.draw(self, bars(period.rows(max(2, min(_MOST_ROWS, height // 3))), columns - 1) + notes)
+        _drawing.draw(self, bars(period.rows(max(2, min(_MOST_ROWS, height // 3))), columns - 1) + notes)
 
     def end(self, period: BusyPeriod) -> None:
-        _screen.leave(self, bars(period.rows(_MOST_ROWS), _size()[0] - 1))
+        _drawing.leave(self, bars(period.rows(_MOST_ROWS), _size()[0] - 1))
 
 
 def _size() -> tuple[int, int]:
@@ -41,6 +58,7 @@ def _size() -> tuple[int, int]:
 
 
 def bars(rows: list[Row], width: int) -> list[str]:
+    """Return a line for each row, of at most `width` characters. In a narrow terminal the bar itself is left out."""
     from tqdm import tqdm  # Slow to import, and short runs show no bar.
 
     figures = text.table([["", *row.cells()] for row in rows])
@@ -58,8 +76,11 @@ def bars(rows: list[Row], width: int) -> list[str]:
     return lines
 
 
-class _Screen:
-    """The bars of every executor in this process. The program's own writes erase them first."""
+class _Drawing:
+    """All that is drawn below the cursor, for every executor in this process.
+
+    While anything is, the standard streams are hooked, so that the program's own writes erase it first.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
@@ -69,6 +90,7 @@ class _Screen:
         self._drawn = self._mid_line = False
 
     def draw(self, owner: object, lines: list[str]) -> None:
+        """Replace the lines of one owner, and draw all again."""
         with self._lock:
             if not self._blocks:
                 self._stream, self._mid_line = sys.stderr, False
@@ -87,18 +109,20 @@ class _Screen:
             self._drawn = True
 
     def leave(self, owner: object, last_lines: list[str]) -> None:
+        """Remove the lines of one owner, and print `last_lines` as ordinary output."""
         with self._lock:
             if self._blocks.pop(owner, None) is None:
                 return
             self._erase()
             if not self._blocks:
                 self._unhook.close()
-            if not in_other_hands(self._stream):
-                self._send("\n" * self._mid_line + "".join(f"{line}\n" for line in last_lines))
+            if last_lines and not in_other_hands(self._stream):
+                start = "\n" if self._mid_line else ""
+                self._send(start + "".join(f"{line}\n" for line in last_lines))
                 self._mid_line = False
 
     def forget(self) -> None:
-        """A forked child has no driver thread, which may have held the lock."""
+        """Start afresh in a forked child. It has no driver thread, which may have held the lock."""
         self._lock, self._blocks, self._drawn = threading.RLock(), {}, False
         self._unhook.close()
 
@@ -113,7 +137,9 @@ class _Screen:
             self._send(_ERASE_BELOW)
 
     def _hook(self, stream: Any) -> None:
-        """On the stream itself, not on `sys`, because logging handlers hold the stream."""
+        """Have a stream erase the drawing before each write. It is the stream that changes, because logging handlers
+        hold it.
+        """
         if not stream.isatty() or "write" in vars(stream):
             return
         unhooked: Callable[[str], int] = stream.write
@@ -130,5 +156,5 @@ class _Screen:
         self._unhook.callback(vars(stream).pop, "write", None)
 
 
-_screen = _Screen()
-at_fork(after_in_child=_screen.forget)
+_drawing = _Drawing()
+at_fork(after_in_child=_drawing.forget)

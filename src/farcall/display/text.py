@@ -1,4 +1,4 @@
-"""Numbers for people to read, and a task's text made harmless."""
+"""Formats numbers for people to read, and makes a task's text harmless for a terminal."""
 
 import re
 
@@ -8,17 +8,18 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud
 
 
 def harmless(text: str) -> str:
-    """Without a terminal's escape sequences, and with other control characters spelled out."""
+    """Return the text without a terminal's escape sequences, and with other control characters spelled out."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], _SEQUENCE.sub("", text))
 
 
 def one_line(text: str, most: int) -> str:
+    """Return the start of a text as one harmless line, of at most `most` characters."""
     line = " ".join(harmless(text[: 4 * most]).split())
     return line if len(line) <= most else line[: most - 3] + "..."
 
 
 def printed_lines(text: str) -> list[str]:
-    """What a terminal would be left showing: of a line that is redrawn, only its last form."""
+    """Return what a terminal would be left showing: of a line that is redrawn, only its last form."""
     return [harmless(line.rstrip("\r").rpartition("\r")[2]) for line in text.removesuffix("\n").split("\n")]
 
 
@@ -57,7 +58,7 @@ def size(count: float) -> str:
 
 
 def table(rows: list[list[str]], left: int = 1) -> list[str]:
-    """Aligned columns, of which the first `left` are flush left. Empty columns take no room."""
+    """Return lines with aligned columns, of which the first `left` are flush left. Empty columns take no room."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
         "  ".join(

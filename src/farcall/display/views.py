@@ -1,4 +1,4 @@
-"""What every form of progress does, and the plainest form."""
+"""What every form of progress has in common, and the plainest form, which is lines in a log."""
 
 import abc
 import contextlib
@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .busy_period import BusyPeriod
+from .task_bars import TaskBars
 
 # Has the driver update the display with all that was submitted so far, and then make the call.
 InTurn = Callable[[Callable[[], None]], None]
@@ -37,7 +38,7 @@ class View(abc.ABC):
 
 
 class Screen:
-    """Where the user is looking."""
+    """The place where the user is looking. This base class stands for a log, in which nothing can be redrawn."""
 
     # Only in a notebook does it change.
     cell = 0
@@ -51,12 +52,17 @@ class Screen:
         """Call `action` so that what it prints lands here."""
         action()
 
+    def show_task_bars(self, bars: TaskBars, now: float) -> None:
+        """Show the bars that tasks draw. Where nothing can be redrawn, each gets a line now and then."""
+        if lines := bars.take_log_lines(now):
+            write(sys.stderr, "".join(f"{line}\n" for line in lines))
+
     def close(self) -> None:
         pass
 
 
 class Log(View):
-    """A plain line now and then: the longer the run, the rarer."""
+    """Writes a plain line now and then: the longer the run, the rarer."""
 
     delay = 5.0
     _LONGEST_GAP = 600.0

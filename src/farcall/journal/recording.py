@@ -16,6 +16,7 @@ from ..planning.causes import Cause, Causes
 from ..planning.nodes import Stage, Task
 from ..protocol.batches import Failure, Printed, encode
 from ..protocol.facts import Watching
+from ..protocol.pipes import BARS
 from ..system.threads import Action, Threads
 from ..work.flights import Ending, Flight
 from ..work.nodes import (
@@ -196,7 +197,8 @@ class Recorder(Journal):
             self._add_record(span, 1, self.reserve_ids(1), lambda: [[None]], None)
 
     def record_output(self, work: Work, name: str, printed: Printed) -> None:
-        self._add_row("output", work.tally.id, name, printed.stream, printed.text)
+        if printed.stream != BARS:  # The last state of a bar comes again, as a line.
+            self._add_row("output", work.tally.id, name, printed.stream, printed.text)
 
     def record_status(self, tallies: Iterable[Tally], waiting: str, state: str = "running") -> None:
         self._changed.update(tallies)

@@ -4,9 +4,10 @@ These records are encoded as plain tuples, so that a supervisor can be loaded un
 engine's own farcall, and by another Python.
 """
 
+import functools
 import math
 import pickle
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 MAX_PAYLOAD = 8 << 20
@@ -14,20 +15,24 @@ MAX_PAYLOAD = 8 << 20
 FULL_REPLY = 16 << 20
 
 
-def encode(message: object) -> bytes:
-    return pickle.dumps(message, protocol=5)
+# Every message is a pickle of this protocol, whichever Python makes it.
+encode: Callable[[object], bytes] = functools.partial(pickle.dumps, protocol=5)
+# Makes a record from all its fields. Unlike `_make`, it runs no Python code, and every call has several records.
+new_record = tuple.__new__
 
 
 def blob_prefix(attempt: str, pid: int) -> str:
-    """How the names of a batch's results start, so that its supervisor can remove them if the child dies."""
+    """Return how the names of a batch's results start, so that its supervisor can remove them if the child dies."""
     return f"r{attempt}-{pid}-"
 
 
 class Order(NamedTuple):
-    """The payload of a batch."""
+    """What a supervisor needs to know to run a batch. Encoded, it is the batch's payload."""
 
     attempt: str
+    # The client's version of Python, which the worker must have too.
     python: tuple[int, int]
+    # The seconds that each task may take; whether the batch gets a child of its own; and its libraries' threads.
     timeout: float | None
     fresh: bool
     threads: int
@@ -52,11 +57,11 @@ class Order(NamedTuple):
 
     @classmethod
     def decode(cls, data: bytes) -> "Order":
-        return cls._make(pickle.loads(data))
+        return new_record(cls, pickle.loads(data))
 
 
 class Failure(NamedTuple):
-    """A task's exception: as a cell, and as text for readers that must not unpickle it."""
+    """The exception of a task. It is here as a cell, and also as text for readers that must not unpickle it."""
 
     cell: Any
     type: str
@@ -66,12 +71,16 @@ class Failure(NamedTuple):
 
 
 def encode_failures(failures: Mapping[int, Failure]) -> bytes:
-    """By position. `Failure._make` takes each value of the unpickled dict."""
+    """Encode the failures of a batch, by position. `Failure._make` takes each value of the unpickled dict."""
     return encode({position: tuple(failure) for position, failure in failures.items()}) if failures else b""
 
 
 class Outcome(NamedTuple):
-    """What became of the first `ended` tasks of a batch."""
+    """What became of the first `ended` tasks of a batch.
+
+    A batch may end early, for its time or its size, and then hands the other tasks back. If one slow task holds it up,
+    an outcome that is not `final` gives the results before that task, and frees those after it.
+    """
 
     ended: int
     # Tasks from this position on are handed back.
@@ -132,17 +141,17 @@ class Moving(NamedTuple):
 
 
 News = Outcome | Saved | Note | Moving
-_NEWS = Outcome, Saved, Note, Moving
+_NEWS: tuple[type[News], ...] = Outcome, Saved, Note, Moving
 
 
 def encode_news(news: News) -> bytes:
-    """From a child to its supervisor."""
+    """Encode a message from a child to its supervisor."""
     return encode((_NEWS.index(type(news)), *news))
 
 
 def decode_news(data: bytes | bytearray) -> News:
     kind, *fields = pickle.loads(data)
-    news: News = _NEWS[kind](*fields)
+    news: News = new_record(_NEWS[kind], fields)
     return news
 
 
@@ -173,9 +182,13 @@ class Fault(NamedTuple):
 
 
 class Printed(NamedTuple):
+    """A piece of what a task has printed."""
+
     # Counts up within a batch, because reports may be lost or repeated.
     number: int
+    # The position of the task, if that is known.
     row: int | None
+    # "stdout", "stderr", `LOG` or `BARS`.
     stream: str
     text: str
 
@@ -183,6 +196,7 @@ class Printed(NamedTuple):
 class Report(NamedTuple):
     """What a supervisor says of a batch, at its end and now and then while it runs."""
 
+    # The host's name with the child's process id, for people; and when the batch began, by `time.time`.
     worker: str
     started: float
     output: Sequence[Printed] = ()
@@ -205,12 +219,14 @@ class Report(NamedTuple):
     stack: str = ""
 
     def encode(self) -> bytes:
-        worker, started, output, outcome, fault, saved = self[:6]
+        worker, started, output, outcome, fault, saved, *rest = self
         records = outcome and tuple(outcome), fault and tuple(fault), saved and tuple(saved)
-        return encode((worker, started, list(map(tuple, output)), *records, *self[6:]))
+        return encode((worker, started, list(map(tuple, output)), *records, *rest))
 
     @classmethod
     def decode(cls, data: bytes) -> "Report":
         worker, started, output, outcome, fault, saved, *rest = pickle.loads(data)
-        records = outcome and Outcome._make(outcome), fault and Fault._make(fault), saved and Saved._make(saved)
-        return cls(worker, started, list(map(Printed._make, output)), *records, *rest)
+        outcome = outcome and new_record(Outcome, outcome)
+        fault = fault and new_record(Fault, fault)
+        saved = saved and new_record(Saved, saved)
+        return new_record(cls, (worker, started, list(map(Printed._make, output)), outcome, fault, saved, *rest))

@@ -1,4 +1,4 @@
-"""What a supervisor and its child share: messages on a pipe, marks in the output, and a file that both map."""
+"""The ways in which a supervisor and its child talk: messages on pipes, marks in the output, and shared status."""
 
 import os
 import struct

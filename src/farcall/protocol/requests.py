@@ -1,11 +1,15 @@
-"""What the client asks of a child. The supervisor passes it on unread."""
+"""What the client asks of a child: the calls of a batch, with their functions and arguments.
+
+The supervisor passes a request on unread. A batch is either some separate calls, or some rows of an array. An array has
+one call, whose varying arguments come as columns.
+"""
 
 import pickle
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..packing.leases import ResidentKey
-from .batches import encode
+from .batches import encode, new_record
 from .cells import Cell, Definition
 from .streams import Stream
 
@@ -14,10 +18,14 @@ Slot = int | str
 
 
 class OneCell(NamedTuple):
+    """The result of one task, which another depends on."""
+
     cell: Cell
 
 
 class Cells(NamedTuple):
+    """Several values: the rows of a column, or the results of an array that a task depends on."""
+
     cells: Sequence[Cell]
     # Whether every cell is its own value.
     plain: bool
@@ -71,6 +79,8 @@ Columns = Sequence[tuple[int, Sequence[ColumnPart]]]
 
 
 class Function(NamedTuple):
+    """A packed function. A child keeps it loaded for later batches, under this record as its key."""
+
     cell: Cell
     # Whether it must be rebuilt for each task.
     single_use: bool
@@ -83,6 +93,11 @@ class Function(NamedTuple):
 
 
 class Call(NamedTuple):
+    """One call.
+
+    Arguments that are atoms stand in it as they are, and the others are put in their slots on the worker.
+    """
+
     function: Function
     # With None wherever a cell or a dependency goes.
     args: tuple[Any, ...]
@@ -97,6 +112,8 @@ class Call(NamedTuple):
 
 
 class Request(NamedTuple):
+    """All that a child needs to run one batch."""
+
     attempt: str
     bundles: Sequence[str]
     # The pickled `Surroundings`, and the fields of a `Preparation`.
@@ -134,7 +151,7 @@ class Request(NamedTuple):
     @classmethod
     def decode(cls, data: bytes | bytearray) -> "Request":
         *head, columns, calls = pickle.loads(data)
-        return _new(cls, (*head, *unflatten(columns, calls)))
+        return new_record(cls, (*head, *unflatten(columns, calls)))
 
 
 class FailedCall(NamedTuple):
@@ -159,31 +176,34 @@ class FailedCall(NamedTuple):
         return cls(bundles, initializer, folder, stream[0] if stream else None, columns, calls[0])
 
 
+# The numbers of these are a part of `FailedCall`'s format.
+_KINDS = OneCell, Cells, Earlier, BoundRow, Slices, PackedRows, LazyRows, Function
+_NUMBERS: dict[type, int] = {kind: number for number, kind in enumerate(_KINDS)}
+
+
 def flatten(columns: Columns, calls: Sequence[Call]) -> tuple[Any, Any]:
-    """As plain tuples, which pickle several times faster than named ones."""
+    """Return the records as plain tuples, which pickle several times faster. Each starts with its class's number."""
     known: dict[int, tuple[Any, ...]] = {}
 
     def flat(record: tuple[Any, ...]) -> tuple[Any, ...]:
-        """One tuple for one record, so that the pickle holds it once."""
+        """Give the same tuple for the same record, so that the pickle holds it once."""
         return known.get(id(record)) or known.setdefault(id(record), (_NUMBERS[type(record)], *record))
 
-    flat_calls = [
-        (flat(function), args, kwargs, groups, direct, after, list(map(flat, sources)) if sources else ())
-        for function, args, kwargs, groups, direct, after, sources in calls
-    ]
-    return [(position, list(map(flat, parts))) for position, parts in columns], flat_calls
+    flat_calls = []
+    for function, args, kwargs, groups, direct, after, sources in calls:
+        flat_sources = list(map(flat, sources)) if sources else ()
+        flat_calls.append((flat(function), args, kwargs, groups, direct, after, flat_sources))
+    return [(position, list(map(flat, parts))) for position, parts in columns] if columns else [], flat_calls
 
 
-def unflatten(columns: Any, calls: Any) -> tuple[Columns, list[Call]]:
-    return [(position, list(map(_named, parts))) for position, parts in columns], [
-        _new(Call, (_named(call[0]), *call[1:-1], call[-1] and list(map(_named, call[-1])))) for call in calls
-    ]
-
-
-_KINDS = OneCell, Cells, Earlier, BoundRow, Slices, PackedRows, LazyRows, Function
-_NUMBERS: dict[type, int] = {kind: number for number, kind in enumerate(_KINDS)}
-_new = tuple.__new__
+def unflatten(flat_columns: Any, flat_calls: Any) -> tuple[Columns, list[Call]]:
+    """Return the records that `flatten` was given."""
+    calls = []
+    for function, args, kwargs, groups, direct, after, flat_sources in flat_calls:
+        sources = flat_sources and list(map(_named, flat_sources))
+        calls.append(new_record(Call, (_named(function), args, kwargs, groups, direct, after, sources)))
+    return [(position, list(map(_named, parts))) for position, parts in flat_columns] if flat_columns else [], calls
 
 
 def _named(flat: tuple[Any, ...]) -> Any:
-    return _new(_KINDS[flat[0]], flat[1:])
+    return new_record(_KINDS[flat[0]], flat[1:])

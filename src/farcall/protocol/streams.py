@@ -1,4 +1,8 @@
-"""What the client and a child tell each other about random numbers."""
+"""What the client and a child tell each other about random numbers.
+
+In a seeded script each task gets a stream of its own, which follows from the seed and the call. The child says which
+tasks have drawn from copies of one generator, since those would get the same numbers.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -36,7 +40,7 @@ class Draw(NamedTuple):
 
 
 def entropies(stream: Stream) -> Iterator[tuple[str, bytes]]:
-    """Each seeded library's name, with the 32 bytes from which its stream starts."""
+    """Yield each seeded library's name, with the 32 bytes from which its stream starts."""
     import hashlib  # Slow to import, and most scripts have no seed.
 
     seeds, family, arguments, numbers = stream
@@ -46,10 +50,10 @@ def entropies(stream: Stream) -> Iterator[tuple[str, bytes]]:
 
 
 def seed_label(library: str) -> str:
-    """The name under which the journal knows that a task has drawn from a library's process-wide generator."""
+    """Return the name under which the journal knows that a task has drawn from a library's process-wide generator."""
     return f"the seed of {library}"
 
 
 def seed_digest(seed: bytes, number: int) -> bytes:
-    """The value under that label. The number keeps a call from taking the result of an identical one."""
+    """Return the value under that label. The number keeps a call from taking the result of an identical one."""
     return seed + (number % NUMBERS_IN_A_SERIES).to_bytes(6)

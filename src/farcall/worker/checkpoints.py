@@ -1,4 +1,7 @@
-"""`farcall.checkpoint` and `farcall.restore`. Payloads name this module, so it stays here."""
+"""`farcall.checkpoint` and `farcall.restore`, with which a task that is lost goes on from where it was.
+
+They only find the running batch's `Saver`, which does the work. Payloads name this module, so it stays here.
+"""
 
 import os
 from typing import Any, Protocol
@@ -11,6 +14,8 @@ IN_A_TASK = "FARCALL_IN_A_TASK"
 
 
 class StateKeeper(Protocol):
+    """What these two functions need of the `Saver`, whose module a script need not import."""
+
     def offer(self, state: object) -> None: ...
 
     def restore(self, default: Any) -> Any: ...

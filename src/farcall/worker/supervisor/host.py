@@ -3,22 +3,24 @@
 import collections
 import contextlib
 import glob
+import itertools
 import math
 import os
 import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
 from ...protocol.batches import Fault, News, Order, Outcome, Report, blob_prefix
 from ...protocol.pipes import NOT_STARTED
 from ...system.files import publish, remove
 from .output import Output
 from .process import GRACE_SECONDS, Process
-from .reporting import Reporter
+from .reporting import Reporter, SendReport
 from .thread_counts import exported_counts, thread_limits
 
+# How long a worker keeps the slot of a batch that it has declined.
 _DECLINING_SECONDS = 1.0
 # How long before its time limit a worker lets go of its tasks; and how much of that limit a fresh one has left.
 _NOTICE_SHARE, _LONGEST_NOTICE, _FRESH_SHARE = 0.15, 120, 0.75
@@ -27,7 +29,10 @@ _SIGNAL_SECONDS = 0.5
 
 
 class Host:
-    """The far side of one executor in one of the engine's processes. Safe to use from many threads.
+    """The worker's side of one executor: it keeps children, and runs each batch in one of them.
+
+    A child that has finished a batch stays for the next, with its imports and `per_worker` objects. A host is safe to
+    use from many threads, with one for each running batch.
 
     Blobs are the files in `folder`. The caller makes the folder, and removes it after `close`.
     """
@@ -36,16 +41,21 @@ class Host:
         self.folder = os.fspath(folder)
         self._machine = socket.gethostname()
         self._name = name or self._machine
-        self._lock = threading.Condition()
+        self._lock = threading.Lock()
+        self._batch_ended = threading.Condition(self._lock)
         self._idle: list[Process] = []
+        # By attempt; and the most that have run at once.
         self._busy: dict[str, Process] = {}
         self._most_busy = 1
+        # A cancellation may come before its batch does.
         self._cancelled: collections.deque[str] = collections.deque(maxlen=256)
         self._closed = self._has_run = False
+        # By `limit_time`: when tasks are asked to save and move, when they are stopped, and the worker's life in all.
         self._moves_at = self._stops_at = self._lifetime = math.inf
         self._grace = GRACE_SECONDS
 
     def path(self, blob: str) -> str:
+        """Return where a blob is, or would be."""
         return os.path.join(self.folder, blob)
 
     def store(self, blob: str, parts: Iterable[bytes | memoryview]) -> None:
@@ -67,30 +77,33 @@ class Host:
         payload: bytes,
         *,
         env: Mapping[str, str] | None = None,
-        report: Callable[[bytes], object] | None = None,
+        report: SendReport | None = None,
     ) -> tuple[bytes, list[str]]:
         """Run a batch to its end, and return the reply and the names of the blobs that it left in the folder.
 
         `env` is set in the child, for example CUDA_VISIBLE_DEVICES. `report` is for `Batch.report`.
         """
         order = Order.decode(payload)
-        reply = Report(self._name, time.time(), (), None, None, None, self._name, self._machine, 0, 0, self._lifetime)
         if order.python != sys.version_info[:2]:
             text = "it runs Python {}.{} and the client Python {}.{}. Use the same minor version on both."
             fault = Fault("broken", NOT_STARTED, text.format(*sys.version_info[:2], *order.python))
-            return reply._replace(fault=fault).encode(), []
+            return self._not_begun(fault).encode(), []
         if reason := self._reason_to_decline(order):
-            data = reply._replace(fault=Fault("declined", NOT_STARTED, reason)).encode()
+            data = self._not_begun(Fault("declined", NOT_STARTED, reason)).encode()
             if report and time.monotonic() < self._moves_at:
                 # An engine that cannot steer batches then finds this slot taken, and picks another.
                 report(data)
                 time.sleep(_DECLINING_SECONDS)
             return data, []
         if report and order.announce:
-            report(reply.encode())
-        reply = self._supervise(attempt, order, env or {}, reply, report)
-        made = [name for names in reply.outcome.blobs.values() for name in names] if reply.outcome else []
-        return reply.encode(), [*made, reply.saved.blob] if reply.saved else made
+            report(self._not_begun(None).encode())
+        reply = self._supervise(attempt, order, env or {}, report)
+        made: list[str] = []
+        if reply.outcome:
+            made += itertools.chain.from_iterable(reply.outcome.blobs.values())
+        if reply.saved:
+            made.append(reply.saved.blob)
+        return reply.encode(), made
 
     def limit_time(self, seconds_left: float, lifetime: float = math.inf) -> None:
         """Say that this worker will end: by a time limit of `lifetime` seconds in all, or else for another reason.
@@ -114,6 +127,7 @@ class Host:
         _retire(due)
 
     def cancel(self, attempt: str) -> None:
+        """Stop a batch, even one that has not come yet. Its `run` then returns."""
         with self._lock:
             self._cancelled.append(attempt)
             if process := self._busy.get(attempt):
@@ -125,18 +139,18 @@ class Host:
             self._closed = True
             for process in self._busy.values():
                 process.cancel()
-            self._lock.wait_for(lambda: not self._busy, timeout=10)
+            self._batch_ended.wait_for(lambda: not self._busy, timeout=10)
             idle, self._idle = self._idle, []
         _retire(idle)
 
-    def _supervise(
-        self,
-        attempt: str,
-        order: Order,
-        env: Mapping[str, str],
-        reply: Report,
-        report: Callable[[bytes], object] | None,
-    ) -> Report:
+    def _not_begun(self, fault: Fault | None) -> Report:
+        """Return the report of a batch that no child has been given."""
+        return Report(
+            self._name, time.time(), fault=fault, host=self._name, machine=self._machine, lifetime=self._lifetime
+        )
+
+    def _supervise(self, attempt: str, order: Order, env: Mapping[str, str], send: SendReport | None) -> Report:
+        """Run a batch in a child, keep that child for the next batch if it is fit for one, and return the reply."""
         request = order.request
         if isinstance(request, str):
             with open(self.path(request), "rb") as file:
@@ -144,11 +158,11 @@ class Host:
         try:
             process = self._acquire(attempt, {**thread_limits(order.threads), **order.env, **env}, order)
         except OSError as error:
-            return reply._replace(fault=Fault("unstarted", NOT_STARTED, f"no process could be started: {error}"))
+            return self._not_begun(Fault("unstarted", NOT_STARTED, f"no process could be started: {error}"))
         if process is None:
-            return reply._replace(fault=Fault("killed", NOT_STARTED, "cancelled"))
-        reply = Report(f"{self._name} (pid {process.pid})", *reply[1:])
-        reporter = Reporter(reply, order, process, self.folder, report)
+            return self._not_begun(Fault("killed", NOT_STARTED, "cancelled"))
+        reporter = Reporter(order, process, self.folder, send, self._name, self._machine)
+        reporter.lifetime = self._lifetime
 
         def tick(news: News | None) -> None:
             if (now := time.monotonic()) >= self._stops_at:
@@ -157,23 +171,25 @@ class Host:
                 process.ask_to_move()
             reporter.tick(news)
 
-        healthy = stays = False
+        end = reply = None
         try:
             end = process.run(request, order.timeout, reporter.output, tick)
-            if isinstance(end, Outcome):
-                healthy, stays = True, not (order.fresh or end.is_last)
-                # Before another batch can have the child, and its meter.
-                reply = reporter.report(final=True, outcome=end) if stays else reply
+            if isinstance(end, Outcome) and not (order.fresh or end.is_last):
+                # The child stays, so this must be made before another batch can have it, and its meter.
+                reply = reporter.report(final=True, outcome=end)
         finally:
-            if not stays:
-                process.close(reporter.output if healthy else None)
-            self._give_back(attempt, process if stays else None)
+            if not reply:
+                process.close(reporter.output if isinstance(end, Outcome) else None)
+            self._give_back(attempt, process if reply else None)
         if isinstance(end, Fault):
             return self._after_fault(attempt, order, process, reporter, end)
-        reply = reply if stays else reporter.report(final=True, outcome=end)
-        return reply._replace(saved=reporter.end(keep=reporter.saved.row in end.failed)) if reporter.saved else reply
+        reply = reply or reporter.report(final=True, outcome=end)
+        if reporter.saved:
+            return reply._replace(saved=reporter.end(keep=reporter.saved.row in end.failed))
+        return reply
 
     def _after_fault(self, attempt: str, order: Order, process: Process, reporter: Reporter, fault: Fault) -> Report:
+        """Return the reply for a child that has been lost, and remove the results that it left unreported."""
         if process.was_terminated:
             time.sleep(_SIGNAL_SECONDS)
         if fault.kind == "moved" or (fault.kind == "killed" and time.monotonic() >= self._moves_at):
@@ -184,9 +200,10 @@ class Host:
         for orphan in glob.glob(glob.escape(self.path(blob_prefix(order.attempt, process.pid))) + "*"):
             if not saved or orphan != self.path(saved.blob):
                 remove(orphan)
-        return reporter.report(final=True)._replace(fault=fault, saved=saved, lifetime=self._lifetime)
+        return reporter.report(final=True, fault=fault)._replace(saved=saved, lifetime=self._lifetime)
 
     def _reason_to_decline(self, order: Order) -> str:
+        """Return why the batch should go to another worker, or nothing if it may run here."""
         if self._name in order.avoid:
             return "it is to run on another worker"
         now = time.monotonic()
@@ -200,23 +217,28 @@ class Host:
         return ""
 
     def _acquire(self, attempt: str, env: Mapping[str, str], order: Order) -> Process | None:
+        """Return a child for the batch, which is started if none is idle; or None if the batch has been cancelled."""
         with self._lock:
             if self._closed or attempt in self._cancelled:
                 return None
-            # The latest first: a light load then stays on the child that is already warm.
-            for process in [] if order.fresh else self._idle[::-1]:
-                if process.env == env and process.kind in (None, order.kind):
-                    self._idle.remove(process)
-                    if process.alive():
-                        break
-                    process.close()
-            else:
-                process = Process(self.folder, env)
+            process = None if order.fresh else self._take_idle(env, order.kind)
+            process = process or Process(self.folder, env)
             self._busy[attempt], process.kind = process, order.kind
             self._most_busy = max(self._most_busy, len(self._busy))
             return process
 
+    def _take_idle(self, env: Mapping[str, str], kind: str) -> Process | None:
+        """Return the idle child that fits and was used last, so that a light load stays on one that is warm."""
+        for process in self._idle[::-1]:
+            if process.env == env and process.kind in (None, kind):
+                self._idle.remove(process)
+                if process.alive():
+                    return process
+                process.close()
+        return None
+
     def _give_back(self, attempt: str, process: Process | None) -> None:
+        """Note that a batch has ended. `process` is its child, if that can serve another."""
         with self._lock:
             self._busy.pop(attempt, None)
             if process:
@@ -226,12 +248,15 @@ class Host:
             surplus = self._idle[: -3 * self._most_busy]
             del self._idle[: len(surplus)]
             if self._closed:
-                self._lock.notify_all()
+                self._batch_ended.notify_all()
         if surplus:
             _retire(surplus)
 
 
 def _retire(processes: list[Process]) -> None:
+    """End idle children, side by side. No batch is there to carry what they print, so it goes to this process's
+    streams.
+    """
     for process in processes:
         process.ask_to_stop()
     for process in processes:

@@ -1,4 +1,7 @@
-"""Measures a child's memory while a batch runs, and notices if the child has been stopped."""
+"""Measures a child's memory while a batch runs, and notices if the child has been stopped.
+
+The client needs the peak to tell which task ran out of memory, and how much it should ask for next.
+"""
 
 import time
 
@@ -12,36 +15,45 @@ _SHARE_OF_TIME = 0.01
 
 
 class Meter:
+    """The measurements of one child, which start anew with each batch."""
+
     def __init__(self, child: Child) -> None:
         self._child, self._pid, self._kills = child, child.process.pid, processes.memory_kills()
 
     def begin(self, now: float) -> None:
+        """Start on a batch."""
         # The most bytes that the child and its descendants have held, and the seconds for which it has stood still.
         self.peak, self.stopped_for = 0, 0.0
         self._began, self._due = now, now + _SHORTEST_PAUSE
 
     def look(self, now: float, *, is_suspended: bool) -> None:
-        """As often as is cheap. The kernel keeps each process's own peak, but not that of their sum."""
+        """Measure the child and all that it has started, if that is due.
+
+        The kernel keeps each process's own peak, but not that of their sum, so this samples. It keeps to a hundredth of
+        the time.
+        """
         if now < self._due:
             return
         work_began = time.thread_time()
-        family = [self._pid, *self._child.descendants()]
-        together = sum(map(processes.share_of_memory, family)) if len(family) > 1 else 0
-        self.peak = max(self.peak, together, *map(processes.peak_memory, family))
+        pids = [self._pid, *self._child.descendants()]
+        together = sum(map(processes.share_of_memory, pids)) if len(pids) > 1 else 0
+        self.peak = max(self.peak, together, *map(processes.peak_memory, pids))
         pause = max(_SHORTEST_PAUSE, (time.thread_time() - work_began) / _SHARE_OF_TIME)
         # By pauses and not by the clock, because this process may have been stopped with it.
         self.stopped_for = self.stopped_for + pause if is_suspended or processes.is_stopped(self._pid) else 0
         self._due = now + pause
 
-    def glance(self) -> None:
-        """Cheap enough for every turn, so that little is missed before a kill."""
+    def read_peak(self) -> None:
+        """Read the child's own peak. That is cheap enough for every turn, so little is missed before a kill."""
         self.peak = max(self.peak, processes.peak_memory(self._pid))
 
     def end(self, now: float) -> None:
+        """Take the last measurement of a batch, and reset the kernel's peak for the next."""
         if now > self._began + _WORTH_MEASURING:
-            self.glance()
+            self.read_peak()
             processes.reset_peak_memory(self._pid)
             self._kills = processes.memory_kills()
 
     def memory_ran_out(self) -> bool:
+        """Return whether the kernel has killed any process for memory since the last batch that was measured."""
         return processes.memory_kills() > self._kills

@@ -1,4 +1,8 @@
-"""One child process, as its supervisor sees it: start it, give it a batch, watch it and end it."""
+"""One child process, as its supervisor sees it: start it, give it a batch, watch it and end it.
+
+A child may crash, hang or be frozen at any moment, so nothing here waits on it without a limit. What it is doing is
+read from the shared status, which needs no answer from it.
+"""
 
 import contextlib
 import json
@@ -27,14 +31,16 @@ GRACE_SECONDS = 5.0
 _POLL_SECONDS = 0.05
 # Beyond a task's timeout: time to start and unpack; and time for imports, the initializer, or packing the result.
 _LOADING_SECONDS, _IMPORTING_SECONDS = 10, 120
+# How long a child may stand still after a stop signal; and how long it gets to close what it holds.
 _FROZEN_SECONDS = 30
 _CLOSING_SECONDS = 10
 _SIGKILL = 9
+# The folder from which this farcall was imported.
 _HOME = os.path.abspath(os.path.join(__file__, *[os.pardir] * 4))
 # An executor within a task must not take the run's own cluster and journal as its defaults.
 _TASK_VARIABLES = {"FARCALL_BACKEND": "", "FARCALL_JOURNAL": "", IN_A_TASK: "1"}
 _FLAGS = ["-P", "-B"] if sys.flags.dont_write_bytecode else ["-P"]
-# In a function, so that `__main__` has no names that could hide the script's.
+# The child's program. It is in a function, so that `__main__` has no names that could hide the script's.
 _BOOT = """\
 def __boot__():
     import json, sys
@@ -50,16 +56,19 @@ __boot__()
 
 
 class Process:
-    """A child, with the pipes to it. One thread at a time may use it, but any may cancel it."""
+    """A child with its pipes and its shared status. One thread at a time may use it, but any may cancel it."""
 
     def __init__(self, folder: str, env: Mapping[str, str]) -> None:
         self.env = env
-        # That of its first batch.
+        # The `Order.kind` of its first batch, which is then the only kind that it serves.
         self.kind: str | None = None
         self.idle_since = 0.0
         self._received = bytearray()
         self._cancelled = self._hung_up = False
         self._grace = GRACE_SECONDS
+        # For a timed batch: what the child last showed, since when, and when it was last seen to import.
+        self._step: list[float] = []
+        self._step_began = self._importing_at = 0.0
         self._status_file = memory_file(folder)
         path = [entry or os.getcwd() for entry in sys.path if isinstance(entry, str)]
         config = {"home": _HOME, "path": path, "folder": folder, "own": [*map(variable_name, env), *_TASK_VARIABLES]}
@@ -80,11 +89,12 @@ class Process:
 
     @property
     def was_terminated(self) -> bool:
+        """Whether a SIGTERM from someone else has ended it, as at the end of a scheduler's job."""
         return self._process.returncode == -signal.SIGTERM and not self._cancelled
 
     @property
     def row(self) -> int:
-        """As in `Fault`."""
+        """The position of the running task in its batch. It is negative if there is none, or if that is not known."""
         return int(self._status[ROW])
 
     def alive(self) -> bool:
@@ -93,17 +103,21 @@ class Process:
     def run(
         self, request: bytes, timeout: float | None, output: Output, tick: Callable[[News | None], None]
     ) -> Outcome | Fault:
-        """Run one batch. `tick` is called now and then, and with all that the child says before the end."""
+        """Run one batch, and return its outcome or why there is none. After a fault the child is dead.
+
+        What the child prints goes to `output`. `tick` is called many times a second, and with all that the child says
+        before the end.
+        """
         status, meter = self._status, self.meter
         status[ROW] = status[RETURNED] = NOT_STARTED
         status[CALLED_AT] = status[WISH] = 0
         meter.begin(time.monotonic())
         self.stacks.begin()
         self._child.send(framed(request))
-        self._step: list[float] = []
+        self._step = []
         while True:
             if not self._read(output, _POLL_SECONDS):
-                meter.glance()
+                meter.read_peak()
             while frame := take_frame(self._received):
                 news = decode_news(frame)
                 if isinstance(news, Outcome) and news.final:
@@ -126,7 +140,7 @@ class Process:
                 return self._end(fault, output, GRACE_SECONDS)
 
     def ask_to_move(self) -> None:
-        """A task that has checkpoints saves at the next, and `run` then ends."""
+        """Have a task that uses checkpoints save at its next one. `run` then ends with the fault "moved"."""
         self._status[WISH] = pipes.SAVE_AND_MOVE
 
     def cancel(self, grace: float = GRACE_SECONDS) -> None:
@@ -134,6 +148,7 @@ class Process:
         self._grace, self._cancelled = grace, True
 
     def ask_to_stop(self) -> None:
+        """Have an idle child close what it holds and exit. An empty request means that."""
         self._child.send(framed(b""))
 
     def close(self, output: Output | None = None) -> None:
@@ -150,6 +165,7 @@ class Process:
         self._status_file.close()
 
     def _read(self, output: Output, seconds: float) -> bool:
+        """Wait up to `seconds` for the child's pipes, take what has come, and return whether anything has."""
         arrived = self._child.read(seconds)
         for pipe, data in arrived:
             if pipe != "replies":
@@ -163,13 +179,19 @@ class Process:
         return bool(arrived)
 
     def _drain(self, output: Output) -> None:
-        # Bounded, because a thread that the task left behind may print for ever.
+        """Read what is left in the pipes, but not without end: a thread that the task left may print for ever."""
         for _ in range(32):
             if not self._read(output, 0):
                 break
 
     def _overrun(self, timeout: float, now: float) -> Fault | None:
-        row, called_at, returned, phase = step = list(self._status[:WISH])
+        """Return the fault if a timed task has taken too long.
+
+        The timeout is for the call itself. Loading its arguments and packing its result get more time, and imports more
+        still, since a cold network disk can make them very slow. Installing packages has no limit here.
+        """
+        step = list(self._status[:WISH])
+        row, called_at, returned, phase = step
         if step != self._step:
             self._step, self._step_began, self._importing_at = step, now, now
         if phase == pipes.INSTALLING or now < (called_at or self._importing_at + _LOADING_SECONDS) + timeout:
@@ -191,6 +213,7 @@ class Process:
         return Fault("timeout", int(row), text, stack)
 
     def _death(self, output: Output) -> Fault:
+        """Return why the child has died, from its exit status and what it left in the shared status."""
         self._child.kill()
         self._drain(output)
         row, code = self.row, self._process.returncode
@@ -208,7 +231,7 @@ class Process:
         return Fault(kind, row, text, self.stacks.take(), killer, output.last_stderr())
 
     def _end(self, fault: Fault, output: Output, grace: float) -> Fault:
-        """A task that handles SIGTERM gets `grace` seconds to end by itself."""
+        """Stop the child because of `fault`. A task that handles SIGTERM gets `grace` seconds to end by itself."""
         self._status[WISH] = pipes.STOP
         deadline = time.monotonic() + (grace if grace and self._child.terminate() else 0)
         while time.monotonic() < deadline and self._process.poll() is None and not self._has_answered():
@@ -226,6 +249,7 @@ _open: set[Process] = set()
 
 
 def _let_go_after_fork() -> None:
+    """Close a fork's copies of the pipes, which would keep the children alive after their host was killed."""
     # A fork that kept the lifelines would keep the children alive after their host was killed.
     for process in _open:
         with contextlib.suppress(OSError):

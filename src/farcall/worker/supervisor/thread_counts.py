@@ -1,4 +1,8 @@
-"""The variables that tell numerical libraries how many threads to start."""
+"""The variables that tell numerical libraries how many threads to start.
+
+Left alone, each library in each child would start a thread for every core of the machine. They read these variables
+when they are loaded, so a child gets them at its start.
+"""
 
 import functools
 import os
@@ -16,12 +20,12 @@ THREAD_VARIABLES = (_OPENMP, *_FOLLOW_OPENMP, *_OTHERS)
 
 @functools.cache
 def thread_limits(threads: int) -> Mapping[str, str]:
-    """The variables that give every library this many threads."""
+    """Return the variables that give every library this many threads."""
     return dict.fromkeys(THREAD_VARIABLES, str(threads))
 
 
 def exported_counts() -> dict[str, str]:
-    """The counts that the user has set for this process. Within a task there are none, since farcall set those."""
+    """Return the counts that the user has set for this process. Within a task there are none: farcall set those."""
     if IN_A_TASK in os.environ:
         return {}
     counts = {name: os.environ[name] for name in THREAD_VARIABLES if os.environ.get(name)}
