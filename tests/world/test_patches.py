@@ -271,3 +271,31 @@ def test_a_write_counts_in_a_journal_for_the_tasks_that_use_the_library(tmp_path
     assert job.run(source, 1, 1).ran == []
     assert job.run(source, 2, 1)[:2] == ((2, 1), ["uses"])
     assert job.run(source, 2, 3)[:2] == ((2, 3), ["uses"])
+
+
+def test_an_assignment_through_a_librarys_setter_is_made_again(tmp_path, install):
+    library = """
+        _hidden = {"rate": 1, "mode": "a"}
+        class Forwarding:
+            def __getattr__(self, name): return _hidden[name]
+            def __setattr__(self, name, value): _hidden[name] = value
+        class Slotted: __slots__ = ("size",)
+        class Options:
+            rate = property(lambda self: _hidden["rate"], lambda self, new: _hidden.update(rate=float(new)))
+            style = property(lambda self: Forwarding())
+        options, slotted = Options(), Slotted()
+        slotted.size = 1
+        def state(): return _hidden["rate"], _hidden["mode"], slotted.size
+    """
+    source = """
+        import farcall, library
+        alias = library.options
+        with farcall.Executor(workers=1) as ex:
+            assert ex.submit(library.state).result() == (1, "a", 1)
+            for number in 2, 3:
+                alias.rate = str(number)
+                library.options.style.mode = [number]
+                library.slotted.size = number
+                assert ex.submit(library.state).result() == library.state() == (number, [number], number)
+    """
+    run_script(tmp_path, source, env=install(library=library))

@@ -237,3 +237,37 @@ def test_an_accessor_that_the_script_registers_with_pandas_is_there(tmp_path):
             assert ex.submit(lambda series: series.twice.total, pandas.Series([1, 2])).result() == 6
     """
     run_script(tmp_path, source)
+
+
+@pytest.mark.slow
+def test_what_the_script_sets_on_duckdbs_default_connection_holds(tmp_path):
+    pytest.importorskip("duckdb")
+    source = """
+        import duckdb, farcall, pytest
+        def task():
+            query = "select 7 / 2, getvariable('x'), timestamptz '2020-01-01 00:00:00+00'::varchar"
+            return duckdb.execute(query).fetchone()
+        duckdb.sql("set timezone = 'Asia/Tokyo'")
+        with farcall.Executor(workers=1) as ex:
+            assert ex.submit(abs, -1).result() == 1
+            for is_on, x in (True, "[1, 2]"), (False, "'it''s'"), (True, "null"):
+                duckdb.sql(f"SET integer_division = {is_on}; SET VARIABLE x = {x}")
+                assert ex.submit(task).result() == task() and task()[0] == (3 if is_on else 3.5)
+                with pytest.raises(farcall.PackError, match="fetchall"):
+                    ex.submit(task)
+                assert duckdb.fetchall() == []
+    """
+    run_script(tmp_path, source)
+
+
+@pytest.mark.slow
+def test_a_script_may_submit_while_it_fetches_from_duckdb(tmp_path):
+    pytest.importorskip("duckdb")
+    source = """
+        import duckdb, farcall
+        double = lambda x: duckdb.sql(f"select 2 * {x}").fetchall()[0][0]
+        with farcall.Executor(workers=1) as ex:
+            duckdb.execute("from range(3)")
+            assert [ex.submit(double, x).result() for (x,) in iter(duckdb.fetchone, None)] == [0, 2, 4]
+    """
+    run_script(tmp_path, source)

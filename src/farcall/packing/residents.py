@@ -5,8 +5,11 @@ object once and keeps it until the client says that no task can need it. Stored 
 """
 
 import atexit
+import collections
+import functools
 import os
 import pickle
+import sys
 import threading
 import types
 import warnings
@@ -98,8 +101,7 @@ class PerWorker(Forwarding):
         built, token = _built_here(), self._farcall_token
         if token not in built:
             factory, args, keywords, close = self._farcall_recipe
-            with libraries.outside_tasks():
-                built[token] = (factory(*args, **keywords), close)
+            built[token] = libraries.build_once(token.partition(" ")[2], lambda: factory(*args, **keywords)), close
             if self._farcall_received:
                 _received[token] = None
         return built[token][0]
@@ -173,7 +175,25 @@ def per_worker(
         raise wrong_type("factory", "a function that builds the object", factory)
     if close is not None and not callable(close):
         raise wrong_type("close", "a function that takes the object", close)
-    return cast(T, PerWorker(os.urandom(16).hex(), (factory, args, keywords, close), received=False))
+    name = _name_for(factory, [*args, *keywords.values()], str(sys._getframe(1).f_globals.get("__name__")))
+    return cast(T, PerWorker(f"{os.urandom(16).hex()} {name}", (factory, args, keywords, close), received=False))
+
+
+def _name_for(factory: object, values: list[Any], module: str) -> str:
+    """Return a name for a new handle that is the same in every run, from which a seeded script's workers draw for it.
+
+    Handles that are alike are numbered, starting afresh with each seed. Paths are left out, as a project may move.
+    """
+    plain = [repr(value) for value in values if type(value) in (int, float, str) and os.sep not in str(value)]
+    recipe = f"per_worker({', '.join([getattr(factory, '__qualname__', type(factory).__name__), *plain])}) of {module}"
+    counts = _handles_made(libraries.current_seeds())
+    counts[recipe] += 1
+    return recipe if counts[recipe] == 1 else f"{recipe} (number {counts[recipe]})"
+
+
+@functools.lru_cache(maxsize=1)
+def _handles_made(seeds: object) -> collections.Counter[str]:
+    return collections.Counter()
 
 
 class Shared(Forwarding):

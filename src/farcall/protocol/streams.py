@@ -9,10 +9,12 @@ from typing import NamedTuple
 
 from ..packing.randomness.copies import is_from_a_task
 
-# The stream of one task: the name and the seed's digest of each seeded library; a digest of the function; what stands
-# for the arguments; and for each of those libraries, the task's number among the identical calls since it was seeded.
+# The name and the seed's digest of each seeded library.
+Seeds = tuple[tuple[str, bytes], ...]
+# The stream of one task: the seeds; a digest of the function; what stands for the arguments; and for each seeded
+# library, the task's number among the identical calls since it was seeded.
 # It is a plain tuple because a batch has one for each task.
-Stream = tuple[tuple[tuple[str, bytes], ...], bytes, object, tuple[int, ...]]
+Stream = tuple[Seeds, bytes, object, tuple[int, ...]]
 
 # The calls of each journal have a series of numbers, and those without a journal have another.
 NUMBERS_IN_A_SERIES = 1 << 48

@@ -9,7 +9,7 @@ import threading
 import time
 import types
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ..blobs.store import Blob, BlobStore
@@ -18,7 +18,7 @@ from ..packing.inspection.usage import usage_of
 from ..packing.parts import Packed
 from ..shipping.collecting import Collector
 from ..shipping.origins import private_origins
-from ..shipping.world import aliases, caches, import_parts, imports, libraries
+from ..shipping.world import aliases, caches, frozen, import_parts, imports, libraries
 from ..shipping.world.adoption import baseline_of
 from ..shipping.world.applying import EARLIER, IMPORTED, PLUG_IN, REVISION, UNUSED_IMPORT, WorldPart
 from ..shipping.world.baselines import baselines
@@ -29,7 +29,7 @@ from ..shipping.world.owners import is_own_module, library_of, namespace_of
 from ..shipping.world.patches import is_standard
 from ..shipping.world.patching import PackedPatch, PatchFinder
 from ..shipping.world.plug_ins import PlugIn, find_plug_ins
-from ..shipping.world.reach import ARGUMENTS, IMPORT, LIBRARY, NOT_IMPORTED, WHOLE, Link, Links
+from ..shipping.world.reach import ARGUMENTS, IMPORT, LIBRARY, NOT_IMPORTED, WHOLE, Link, Links, compiled_functions
 from ..shipping.world.script import script_code
 from ..shipping.world.states import thread_locals
 from ..system.files import size_of
@@ -63,8 +63,8 @@ def with_this_threads_settings(work: Callable[[], None]) -> Callable[[], None]:
     return run
 
 
-def _settings_now() -> dict[str, libraries.Values]:
-    return {name: libraries.changed(name) for name in libraries.loaded()} | (_borrowed_settings.get() or {})
+def _settings_now(used: Container[str] = ()) -> dict[str, libraries.Values]:
+    return {name: libraries.changed(name) for name in libraries.loaded(used)} | (_borrowed_settings.get() or {})
 
 
 def _never() -> bool:
@@ -105,6 +105,7 @@ class WorldWatcher:
         self._library_attributes: dict[tuple[int, str], tuple[dict[str, Any], str]] = {}
         self._unreached_names: dict[str, re.Pattern[bytes]] = {}
         self._settings: dict[str, Change] = {}
+        self._with_settings: list[str] = []
         self._patches: list[PackedPatch] = []
         self._patch_finder = PatchFinder()
         self._plug_ins: list[PlugIn] = []
@@ -166,6 +167,9 @@ class WorldWatcher:
             if self._has_refusals:
                 for _, change in self._changes(self._closure(links.found), with_settings=False):
                     change.refuse()
+                if packed.source and frozen.is_any_out_of_date():
+                    for function in compiled_functions(packed.source[0]):
+                        frozen.refuse_if_out_of_date(function)
 
     def changes_reached_by(self, start: object) -> list[tuple[str, object]]:
         """For a journal's keys: the changed values, each after its label, that `start` can reach.
@@ -305,6 +309,8 @@ class WorldWatcher:
             self._revision += 1
         self._reached |= found
         self._add_patches(known)
+        if libraries.loaded(self._used_libraries()) != self._with_settings:
+            self._read_settings()
         before, self._blobs = self._blobs, self._parts()
         for world in list(self._worlds):
             world.blobs = [*world.blobs, *(blob for data, blob in self._blobs.items() if data not in before)]
@@ -329,16 +335,22 @@ class WorldWatcher:
         # What changed while the links were followed is not in the parts, so the next call must look again.
         if not self._library_check() or not all(each.is_unchanged() for each in self._reached.values()):
             self._exact_check = holds = _never
-        self._has_refusals = bool(self._refused())
+        self._has_refusals = bool(self._refused()) or frozen.is_any_out_of_date()
         self._latest = _Latest(world, holds, [check for each in self._reached.values() for check in each.slow_checks])
 
     def _read_settings(self) -> None:
         places = WatchedPlaces()
-        self._stamps = [libraries.stamp(name) for name in libraries.loaded()]
+        used = self._used_libraries()
+        self._with_settings = libraries.loaded(used)
+        self._stamps = [libraries.stamp(name) for name in self._with_settings]
         places.readers += [sys.modules.__len__, *self._stamps]
         self._library_check = places.check()
-        now = _settings_now()
+        now = _settings_now(used)
         self._settings = {name: change_of_settings(name, now[name]) for name in now if name in libraries.ever_changed}
+
+    def _used_libraries(self) -> set[str]:
+        """A compiled part stands for its library, as `_duckdb` does in the name of `duckdb.execute`."""
+        return {library.lstrip("_") for library in self._libraries(self._reached)}
 
     def _add_patches(self, known: set[str]) -> None:
         """Find those of the reached libraries that are not `known`, and follow what they can reach in turn."""

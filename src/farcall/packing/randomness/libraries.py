@@ -42,8 +42,15 @@ class RandomLibrary(abc.ABC):
         self._seeds_of_saved_states: dict[Hashable, Seed | None] = {}
         # Set whenever the state of the process-wide generator is read, since numbers can be drawn from that too.
         self.was_read = False
+        # The process-wide generator as it was before anyone could draw from it.
         self.position_at_import: object = None
         self.first_snapshot = b""
+        self.first_seed: Seed | None = None
+
+    def note_first_state(self) -> None:
+        was_read = self.was_read
+        self.position_at_import, self.first_snapshot = self.position(), self.snapshot()
+        self.was_read = was_read
 
     @property
     def seed(self) -> Seed | None:
@@ -130,9 +137,13 @@ _in_force = _InForce()
 # Those that this process has imported, by name.
 libraries: dict[str, RandomLibrary] = {}
 
-# What the process does within this is no task's doing. A worker replaces it.
-outside_tasks: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
+def _just_build(name: str, build: Callable[[], Any]) -> Any:
+    return build()
+
+
+# Makes the object of a `per_worker` handle with that name. A worker replaces this, as it is no task's doing.
+build_once: Callable[[str, Callable[[], Any]], Any] = _just_build
 
 _entropy_filters: list[Callable[[int], int]] = []
 
@@ -154,8 +165,7 @@ def entropy_for_a_generator(fresh: int) -> int:
 
 
 def add_library(library: RandomLibrary) -> None:
-    library.position_at_import = library.position()
-    library.first_snapshot, library.was_read = library.snapshot(), library.was_read
+    library.note_first_state()
     libraries[library.name] = library
     _in_force.seeds = None
 

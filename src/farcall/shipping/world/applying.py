@@ -196,7 +196,7 @@ class AppliedWorld:
         """Around the executor's initializer."""
         yield
         sent = {held.part.module: unpack(held.part.payload) for held in self._in_force(SETTINGS)}
-        for name in libraries.loaded():
+        for name in libraries.loaded(sent):
             given = sent.get(name, {})
             self._fixed[name] = {key: new for key, new in libraries.changed(name).items() if given.get(key) != new}
 

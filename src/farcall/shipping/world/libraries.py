@@ -7,7 +7,7 @@ import copy
 import functools
 import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
 
 from ...packing.inspection.places import version_reader
@@ -24,6 +24,8 @@ class LibrarySettings(NamedTuple):
     write: Callable[[Any, str, Any], object]
     # Gives a function that is quicker than `read`, and whose answer changes when the settings do.
     stamp: Callable[[Any], Callable[[], object]] | None = None
+    # Whether to read them starts or disturbs something, so that it is done only for tasks that use the library.
+    only_if_used: bool = False
 
 
 _DECIMAL = {"prec": 28, "rounding": "ROUND_HALF_EVEN", "Emin": -999999, "Emax": 999999, "capitals": 1, "clamp": 0}
@@ -199,6 +201,12 @@ def _read_jax(jax: Any) -> Values:
     return {name: getattr(value, "value", value) for name, value in values.items()}  # Some are members of an enum.
 
 
+def _duckdb() -> Any:
+    from . import duckdb_settings  # Slow to import.
+
+    return duckdb_settings
+
+
 TABLE = {
     "decimal": LibrarySettings(
         read=_read_decimal,
@@ -240,6 +248,13 @@ TABLE = {
         write=lambda matplotlib, name, value: matplotlib.rcParams.update({name: value}),
         stamp=lambda matplotlib: version_reader([matplotlib.rcParams]),
     ),
+    "duckdb": LibrarySettings(
+        read=lambda duckdb: _duckdb().read(duckdb),
+        defaults=lambda duckdb: _duckdb().defaults(duckdb),
+        write=lambda duckdb, name, value: _duckdb().write(duckdb, name, value),
+        stamp=lambda duckdb: _duckdb().stamp(duckdb),
+        only_if_used=True,
+    ),
 }
 
 # The libraries that have had other settings than their defaults in this process. A module may have set those on its
@@ -247,9 +262,10 @@ TABLE = {
 ever_changed: set[str] = set()
 
 
-def loaded() -> list[str]:
-    """The libraries of the table whose import has ended."""
-    return [name for name in TABLE if _is_ready(namespace_of(sys.modules.get(name)))]
+def loaded(used: Container[str] = ()) -> list[str]:
+    """Return the libraries of the table whose import has ended, and whose settings count if tasks have `used` these."""
+    names = [name for name, library in TABLE.items() if name in used or not library.only_if_used]
+    return [name for name in names if _is_ready(namespace_of(sys.modules.get(name)))]
 
 
 def _is_ready(namespace: dict[str, Any]) -> bool:

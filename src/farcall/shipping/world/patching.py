@@ -1,5 +1,6 @@
 """Packs the script's patches to libraries: the places that hold its code, and those to which its code writes."""
 
+import functools
 import sys
 import types
 from collections.abc import Callable, Container
@@ -11,7 +12,8 @@ from ...packing.inspection.unchanged import watch
 from ...packing.state import attributes_of
 from .applying import PATCH
 from .changes import Change, can_travel, packed_change
-from .edits import ITEM, Edit, Path, describe
+from .edits import ASSIGNMENT, ITEM, Edit, Path, describe
+from .makeup import digest_of_pickle
 from .owners import library_of
 from .patches import Sweeper, is_users_code
 from .reach import Link, Links
@@ -76,17 +78,25 @@ def _lies_within(place: WrittenPlace | None, others: Container[tuple[str, Path]]
 def _watch_place(place: WrittenPlace, places: WatchedPlaces) -> None:
     if not place.step:
         places.add_nested(place.owner)
+    elif place.step[0] == ASSIGNMENT:
+        places.readers.append(functools.partial(_pickle_behind_a_setter, place))
     elif place.step[0] == ITEM or issubclass(type(place.owner), type | types.ModuleType):
         places.entries.append((place.namespace(), place.step[1]))
     else:
         places.add_container(place.namespace())
 
 
+def _pickle_behind_a_setter(place: WrittenPlace) -> object:
+    """A getter may make an equal object anew each time."""
+    value = place.value()
+    return repr(value) if type(value) in nature.ATOMS else digest_of_pickle(value)
+
+
 def _of_place(place: WrittenPlace) -> PackedPatch | None:
     if not place.step:
         return _of_container(place)
     path = (*place.path, place.step)
-    value = place.namespace().get(place.step[1], ABSENT)
+    value = place.value()
     if (value is ABSENT and not place.may_be_absent) or _is_the_librarys_own(value, place):
         return None
     patch = _of_value(place.module, describe(place.module, path), rebinding(path, value), value)

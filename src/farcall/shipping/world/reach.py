@@ -61,6 +61,7 @@ class Links:
         self.library_attributes: dict[tuple[int, str], tuple[dict[str, Any], str]] = {}
         self.assigned: set[str] = set()
         self.names: set[str] = set()
+        self.compiled: list[types.FunctionType] = []
         self._home = home
         self._pending: list[Any] = []
         self._seen: dict[int, object] = {}
@@ -235,6 +236,29 @@ class Links:
                 self.found.add((library_of(name_of(owner)), LIBRARY))
 
 
+class _CompiledCalls(Links):
+    """Takes from a compiled object only its Python functions. Its other parts lead to all that Numba has ever seen."""
+
+    def _visit(self, obj: Any) -> None:
+        if nature.library_of(type(obj)) != "numba":
+            super()._visit(obj)
+            return
+        from ...packing.rules.numba.captures import python_functions
+
+        self.compiled += python_functions(obj)
+        self._pending += python_functions(obj)
+
+
+def compiled_functions(obj: object) -> list[types.FunctionType]:
+    """Return the functions that Numba compiles, of all that `obj` can reach."""
+    gathered, seen = [_CompiledCalls().add_object(obj)], set[Link]()
+    for links in gathered:
+        new = {(module, name) for module, name in links.found - seen if is_own_module(module)}
+        seen |= new
+        gathered += [links_of_global(module, name, _CompiledCalls) for module, name in new]
+    return [function for links in gathered for function in links.compiled]
+
+
 def _is_bare(package: dict[str, Any]) -> bool:
     """Whether it is a namespace package, which only leads to its modules."""
     return not package.get("__file__")
@@ -247,9 +271,9 @@ def _is_operand(value: Any) -> bool:
     return nature.is_immutable(cls) or nature.library_of(cls) in ("numpy", "pandas")
 
 
-def links_of_global(module: str, name: str) -> Links:
+def links_of_global(module: str, name: str, kind: type[Links] = Links) -> Links:
     """What the value of a global leads to. A module that it names is reached only by the code that uses the global."""
-    links, namespace = Links((module, name)), namespace_of(sys.modules.get(module))
+    links, namespace = kind((module, name)), namespace_of(sys.modules.get(module))
     links.found.add((module, IMPORT))
     if name == WHOLE:
         for each, value in list(namespace.items()):

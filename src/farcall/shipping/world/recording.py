@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from typing import Any
 
+from ...packing.hooks.on_import import when_imported
 from . import variables
 from .owners import is_own_module, is_own_source, namespace_of
 
@@ -77,6 +78,13 @@ def start() -> None:
             for name in finished:
                 note_unseen(name, namespace_of(sys.modules[name]))
     variables.start(own)
+    when_imported("numba.core.compiler", _watch_numba)
+
+
+def _watch_numba() -> None:
+    from . import frozen
+
+    frozen.watch()
 
 
 def stop() -> None:

@@ -24,7 +24,7 @@ def noticed(module: str) -> Iterator[None]:
     before = {name: (library.snapshot(), library.seed) for name, library in list(libraries.items())}
     yield
     for name, library in list(libraries.items()):
-        snapshot, seed = before.get(name, (library.first_snapshot, None))
+        snapshot, seed = before.get(name, (library.first_snapshot, library.first_seed))
         if (library.seed is seed or not library.seed) and library.snapshot() != snapshot:
             _drawn[module] = {key: checksum(value) for key, value in list(vars(sys.modules[module]).items())}
 

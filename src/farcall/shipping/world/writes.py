@@ -5,6 +5,7 @@ something that they call.
 """
 
 import collections
+import contextlib
 import dis
 import gc
 import sys
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple
 from ...packing.inspection.nature import nested_code
 from ...packing.inspection.usage import usage_of
 from . import libraries
-from .edits import ATTRIBUTE, ITEM, Path, Step
+from .edits import ASSIGNMENT, ATTRIBUTE, ITEM, Path, Step
 from .owners import (
     MACHINERY,
     is_library,
@@ -28,6 +29,7 @@ from .owners import (
 from .patches import NOT_PATCHED, is_standard
 from .script import ScriptCode
 from .statements import Action, Statement, statements_of
+from .states import ABSENT
 
 # The temporary folder belongs to the job.
 _NOT_WRITTEN = NOT_PATCHED | {"tempfile"}
@@ -50,6 +52,17 @@ class WrittenPlace(NamedTuple):
     def namespace(self) -> dict[Any, Any]:
         """The dict that holds it."""
         return self.owner if self.step and self.step[0] == ITEM else _attributes_of(self.owner)
+
+    def value(self) -> object:
+        """Return what is there now. Behind a setter, that runs the library's getter."""
+        assert self.step
+        kind, key = self.step
+        if kind != ASSIGNMENT:
+            return self.namespace().get(key, ABSENT)
+        try:
+            return getattr(self.owner, key)
+        except Exception:  # The script has not set it yet, or it can only be written.
+            return ABSENT
 
 
 class _Located(NamedTuple):
@@ -120,7 +133,7 @@ class ScriptWrites:
             found = _by_dotted_name(names) if statement.is_text else _variable(scope, names[0])
             self._note_class(found.obj)
             for name in () if statement.is_text else names[1:]:
-                found = _attribute(found, name)
+                found = _attribute(found, name, runs_getters=statement.action is Action.SET_ATTRIBUTE)
                 self._note_class(found.obj)
             if statement.action is Action.CALL or (statement.action is Action.READ and "register" in names[-1]):
                 self._call(found.obj, names[-1], None)  # A decorator is called without brackets.
@@ -201,11 +214,13 @@ def _variable(scope: _Scope, name: str) -> _Located:
     if name in scope.code.co_varnames or name not in scope.namespace:
         return _Located(None)
     value = scope.namespace[name]
-    # As after `from library import settings`.
+    # As after `from library import settings`, or `options = library.settings`.
     parts = str(type(value).__module__).split(".")
-    homes = [".".join(parts[:end]) for end in range(1, len(parts) + 1)]
-    held = (home for home in homes if namespace_of(sys.modules.get(home)).get(name) is value)
-    return _located(value, next(held, str(scope.namespace.get("__name__"))), ((ATTRIBUTE, name),))
+    for home in [".".join(parts[:end]) for end in range(1, len(parts) + 1)]:
+        names = [key for key, held in list(namespace_of(sys.modules.get(home)).items()) if held is value]
+        if names:
+            return _located(value, home, ((ATTRIBUTE, name if name in names else names[0]),))
+    return _located(value, str(scope.namespace.get("__name__")), ((ATTRIBUTE, name),))
 
 
 def _by_dotted_name(names: tuple[str, ...]) -> _Located:
@@ -218,15 +233,25 @@ def _by_dotted_name(names: tuple[str, ...]) -> _Located:
     return _Located(None)
 
 
-def _attribute(owner: _Located, name: str) -> _Located:
-    """No property and no `__getattr__` runs for this."""
+def _attribute(owner: _Located, name: str, *, runs_getters: bool = False) -> _Located:
+    """No property and no `__getattr__` runs for this, except on the way to a library's attribute that is assigned."""
     if issubclass(type(owner.obj), type):
         base = next((base for base in owner.obj.__mro__ if name in vars(base)), owner.obj)
         owner = _located(base, owner.module if base is owner.obj else "", owner.path)
     value = _attributes_of(owner.obj).get(name)
+    if value is None and runs_getters and not namespace_of(owner.obj) and _is_in_a_library(owner):
+        with contextlib.suppress(Exception):
+            return _located(getattr(owner.obj, name), owner.module, (*owner.path, (ASSIGNMENT, name)))
     if value is None and "__path__" in namespace_of(owner.obj):
         value = sys.modules.get(f"{name_of(owner.obj)}.{name}")
     return _located(value, owner.module, (*owner.path, (ATTRIBUTE, name)))
+
+
+def _is_in_a_library(found: _Located) -> bool:
+    library = library_of(found.module)
+    if is_standard(library) or library in _NOT_WRITTEN or library in libraries.TABLE:
+        return False
+    return is_library(namespace_of(sys.modules.get(found.module)))
 
 
 def _located(obj: Any, module: str, path: Path) -> _Located:
@@ -250,6 +275,15 @@ def _attributes_of(obj: Any) -> dict[str, Any]:
     return attributes if type(attributes) is dict else {}
 
 
+def _has_a_setter(obj: Any, name: str) -> bool:
+    """Return whether an assignment goes through a property, a slot or a `__setattr__`, and not to the object's dict."""
+    members = {key: member for base in reversed(type(obj).__mro__) for key, member in vars(base).items()}
+    if issubclass(type(obj), type | types.ModuleType):
+        return isinstance(members.get(name), property)
+    is_forwarded = members["__setattr__"] is not vars(object)["__setattr__"] and name not in _attributes_of(obj)
+    return is_forwarded or hasattr(type(members.get(name)), "__set__")
+
+
 def _place(found: _Located, statement: Statement) -> WrittenPlace | None:
     obj, module, path = found
     library = library_of(module)
@@ -267,6 +301,10 @@ def _place(found: _Located, statement: Statement) -> WrittenPlace | None:
             else None
         )
     is_instance = not issubclass(type(obj), type | types.ModuleType)
-    if is_instance and (is_standard(library) or library in libraries.TABLE or not type(obj).__dictoffset__):
+    if is_instance and (is_standard(library) or library in libraries.TABLE):
+        return None
+    if statement.action is not Action.DELETE_ATTRIBUTE and _has_a_setter(obj, statement.key):
+        return WrittenPlace(module, path, obj, (ASSIGNMENT, statement.key))
+    if is_instance and not type(obj).__dictoffset__:
         return None
     return WrittenPlace(module, path, obj, (ATTRIBUTE, statement.key), statement.action is Action.DELETE_ATTRIBUTE)

@@ -62,11 +62,24 @@ class GeneratorCopies:
                 continue
             if name.partition(".")[0] in MACHINERY:
                 continue
-            for value, origin in generators_in(name, space, seen):
-                library = library_of(value)
-                if library and not library.is_process_wide(value) and id(library.identity_of(value)) not in self.held:
-                    self._hold(value, origin)
+            self.look_into_globals(name, space, seen)
         self._modules, self._module_count = set(modules), len(modules)
+
+    def look_into_globals(self, module: str, namespace: dict[str, Any], seen: dict[int, object]) -> None:
+        """The objects in `seen` are passed over, and those met are added."""
+        values = [(name, value) for name, value in list(namespace.items()) if not str(name).startswith("__")]
+        seen[id(namespace)] = namespace
+        # A generator that is a global itself is named so, even if an earlier global holds it too.
+        for name, value in sorted(values, key=lambda pair: not library_of(pair[1])):
+            self.look_into(value, f"{module}.{name}", seen)
+
+    def look_into(self, value: object, name: str, seen: dict[int, object] | None = None) -> None:
+        """Watch the generators within a value that every worker makes in the same way, and keeps."""
+        for generator in generators_in(value, {} if seen is None else seen):
+            library = library_of(generator)
+            assert library
+            if not library.is_process_wide(generator) and id(library.identity_of(generator)) not in self.held:
+                self._hold(generator, name if generator is value else f"within {name}")
 
     def take_draws(self, position: int) -> list[Draw]:
         """After the task at `position`."""

@@ -1,6 +1,7 @@
-"""Finds the random generators that one of the user's modules holds, at any depth."""
+"""Finds the random generators within a value that a worker keeps, such as a global of one of the user's modules."""
 
 import gc
+import itertools
 import types
 from collections.abc import Iterator
 from typing import Any
@@ -14,20 +15,25 @@ _DEAD_ENDS = (types.ModuleType, types.FrameType, types.TracebackType, types.Code
 _DEAD_END_LIBRARIES = frozenset({"logging", "threading", "concurrent", "asyncio", "multiprocessing", *MACHINERY})
 
 
-def generators_in(module: str, namespace: dict[str, Any], seen: dict[int, object]) -> Iterator[tuple[Any, str]]:
-    """Each comes with what an error calls it. The objects in `seen` are passed over, and those met are added."""
-    values = [(name, value) for name, value in list(namespace.items()) if not str(name).startswith("__")]
-    seen[id(namespace)] = namespace
-    for name, value in sorted(values, key=lambda pair: not library_of(pair[1])):
-        pending = [value]
-        for obj in pending:
-            if type(obj) in nature.ATOMS or id(obj) in seen:
+def generators_in(value: object, seen: dict[int, object]) -> Iterator[Any]:
+    """Yield the generators at any depth. The objects in `seen` are passed over, and those met are added."""
+    level = [value]
+    while level:
+        # A value may hold millions of numbers in plain containers, so those are gone through by loops that run in C.
+        kinds = set(map(type, level)) - nature.ATOMS
+        objects = itertools.compress(level, map(kinds.__contains__, map(type, level)))
+        new = {id(obj): obj for obj in objects if id(obj) not in seen}
+        seen |= new
+        level = []
+        for cls, alike in itertools.groupby(new.values(), type):
+            if cls in (list, tuple, set):
+                level += gc.get_referents(*alike)
                 continue
-            seen[id(obj)] = obj
-            if library_of(obj):
-                yield obj, f"{module}.{name}" if obj is value else f"within {module}.{name}"
-            else:
-                pending += [part for part in _parts_of(obj) if type(part) not in nature.ATOMS]
+            for obj in alike:
+                if library_of(obj):
+                    yield obj
+                else:
+                    level += _parts_of(obj)
 
 
 def _parts_of(obj: Any) -> list[Any]:

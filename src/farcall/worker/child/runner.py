@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import functools
 import itertools
 import os
 import pickle
@@ -15,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...packing.randomness import copies, libraries
 from ...protocol.batches import News, Note, Outcome
-from ...protocol.cells import SCALARS, Decoder
+from ...protocol.cells import SCALARS, Cell, Decoder
 from ...protocol.pipes import (
     CALLED_AT,
     INITIALIZING,
@@ -33,10 +34,12 @@ from ...protocol.surroundings import Preparation, Surroundings
 from ...shipping.importing import finder
 from ...shipping.packages.provisions import NotReady, Provisions
 from ...shipping.placement import activate_all
+from ...shipping.world import frozen
 from ...shipping.world.applying import world
 from ...system.files import map_file
 from .. import checkpoints
 from .collecting import Collected
+from .drawn_caches import HandWrittenCaches, give_caches_streams
 from .generator_copies import GeneratorCopies
 from .leftovers import Leftovers
 from .loading import Loader
@@ -74,6 +77,7 @@ class Runner:
         self._current: Collected | None = None
         self._stopped_at = 0.0
         self._seeding, self._copies = Seeding(self.row), GeneratorCopies(self._examine_running_task)
+        self._caches = HandWrittenCaches(self._seeding)
         self._loader.wrap, self._saver.with_streams = self._wrap, self._seeding.for_checkpoint
 
     def run(self, request: Request) -> Outcome:
@@ -81,6 +85,9 @@ class Runner:
         collected = self._current = Collected(self._folder, request)
         if self._watch and self._watch.wants_a_new_process(request):
             return collected.final(0)._replace(is_last=True)
+        if self.process_state and self._seeding.needs_a_new_process(request.streams[0] if request.streams else None):
+            return collected.final(0)._replace(is_last=True)
+        self._seeding.expect(request.streams)
         if request.dropped:
             self._loader.let_go(request.dropped)
         try:
@@ -98,7 +105,7 @@ class Runner:
         if self._watch:
             self._watch.begin(request, collected.halt)
             collected.on_paths = self._watch.returned
-        self._seeding.begin(request.streams, self._watch.used_value if self._watch else None)
+        self._seeding.begin(self._watch.used_value if self._watch else None)
         if self._examines_each_task:
             self._examine_running_task()
         self._saver.begin(request, self._watch)
@@ -174,7 +181,7 @@ class Runner:
             return True
         self._revision = revision
         self._loader.forget()  # The script's functions have globals of their own.
-        return not self._leftovers.are_there
+        return not (self._leftovers.are_there or frozen.is_any_out_of_date())
 
     def _prepare(self, request: Request) -> None:
         self._status[PHASE] = INSTALLING
@@ -195,29 +202,41 @@ class Runner:
             return
         self._is_prepared = True
         if self.process_state:
-            copies.on_arrival, libraries.outside_tasks = self._copies.arrived, self._outside_tasks
+            copies.on_arrival, libraries.build_once = self._copies.arrived, self._build_once
+            give_caches_streams(self._seeding, self._copies.look_into)
         initializer, self._tasks_left = Preparation._make(request.preparation)
         if initializer is not None and self.process_state:
             self._status[PHASE] = INITIALIZING
             try:
-                with self._copies.aside():
-                    self.process_state.initialize(lambda: self._loader.decode(initializer))
+                self._initialize(self.process_state, initializer)
             except BaseException as error:
                 error.add_note("The executor's initializer raised this, so the task did not run.")
                 self._loader.failure = error
+
+    def _initialize(self, process_state: ProcessState, initializer: Cell) -> None:
+        load = functools.cache(lambda: self._loader.decode(initializer))
+        with self._seeding.own_stream("initializer"), self._copies.aside():
+            process_state.initialize(load)
+        space = getattr(load()[0], "__globals__", {})
+        if space.get("__name__") == "__main__":
+            self._copies.look_into_globals("__main__", space, {})
 
     def _wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """What to call in place of a task's function, which has just been loaded."""
         if self.process_state:
             self._copies.look_into_new_modules()
-        if self._watch:
-            return self._seeding.wrap(self._watch.wrap(function), self._watch.identity_of(function))
-        return self._seeding.wrap(function, None)
+        identity = self._watch.identity_of(function) if self._watch else None
+        wrapped = self._watch.wrap(function) if self._watch else function
+        if self.process_state and self._seeding.has_streams:
+            wrapped = self._caches.guard(wrapped, function)
+        return self._seeding.wrap(wrapped, identity)
 
-    @contextlib.contextmanager
-    def _outside_tasks(self) -> Iterator[None]:
-        with self._seeding.building(), self._copies.aside(), self._leftovers.setting_up():
-            yield
+    def _build_once(self, name: str, build: Callable[[], Any]) -> Any:
+        """Make the object of a `per_worker` handle."""
+        with self._seeding.own_stream(name), self._copies.aside(), self._leftovers.setting_up():
+            built = build()
+        self._copies.look_into(built, name)
+        return built
 
     @property
     def _examines_each_task(self) -> bool:
@@ -264,6 +283,8 @@ class Runner:
     def _run_calls(self, request: Request, collected: Collected) -> None:
         for row, call in enumerate(request.calls[: self._tasks_left]):
             if call.after and not collected.failures.keys().isdisjoint(call.after):
+                break
+            if row and request.streams and self._seeding.needs_a_new_process(request.streams[row]):
                 break
             self._status[ROW] = row
             started = time.perf_counter()

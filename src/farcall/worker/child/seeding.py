@@ -1,16 +1,23 @@
-"""Starts each task of a seeded script on its own random stream, and finds out which tasks draw."""
+"""Starts each task of a seeded script on its own random stream, and finds out which tasks draw.
+
+What a process does only once, such as an import or the making of a `per_worker` object, falls to whichever task comes
+first. So it has a stream of its own, which is the same on every worker, and the task's stream goes on untouched.
+"""
 
 import collections
 import contextlib
+import functools
 import importlib
 import sys
 import threading
 from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any
 
+from ...packing.hooks.on_import import when_imported
+from ...packing.randomness import LIBRARIES
 from ...packing.randomness.libraries import RandomLibrary, libraries
 from ...packing.randomness.states import WithStates
-from ...protocol.streams import Stream, entropies, seed_digest, seed_label
+from ...protocol.streams import Seeds, Stream, entropies, seed_digest, seed_label
 from ...system.processes import at_fork
 
 # Is told the label of a value, its digest, and the position of a task that has used it.
@@ -18,7 +25,7 @@ NoteUse = Callable[[str, bytes, int], object]
 
 
 class Seeding:
-    """Serves the batches of one child. `row` gives the position of the running task."""
+    """Sets the process-wide generators of one child. `row` gives the position of the running task in its batch."""
 
     def __init__(self, row: Callable[[], int]) -> None:
         self._row = row
@@ -29,25 +36,42 @@ class Seeding:
         self._started: dict[RandomLibrary, object] = {}
         # With a journal: the position of each library before the batch.
         self._before: dict[RandomLibrary, object] = {}
-        self._is_hooked = self._is_aside = False
+        self._is_hooked = self._is_importing = self._is_in_task = False
+        # The seeds under which the process has come to keep something that depends on them. It serves no others.
+        self._bound_to: Seeds | None = None
         # What a process has drawn it may have kept. These are the functions that have drawn from each library,
-        # and the libraries from which a `per_worker` object has, which any function may use.
+        # and the libraries from which a cache or a `per_worker` object has, which any function may use.
         self._drawers: dict[RandomLibrary, set[Hashable]] = collections.defaultdict(set)
         self._drawn_for_all: set[RandomLibrary] = set()
         # The function of the running task, and those of its batch so far.
         self._function: Hashable = None
         self._functions: set[Hashable] = set()
 
-    def begin(self, streams: Sequence[Stream | None], note_use: NoteUse | None) -> None:
-        """Before a batch. `streams` has one for each task, or is empty if the script has no seed."""
-        self._streams, self._note_use, self._functions = streams, note_use, set()
+    def expect(self, streams: Sequence[Stream | None]) -> None:
+        """Take the streams of a batch, before anything is loaded for it. There are none if the script has no seed."""
+        self._streams = streams
         if streams and not self._is_hooked:
             self._is_hooked = True
+            importlib.import_module("hashlib")  # Starting a stream needs it, and each later import starts one.
             self._hook_imports()
+            for name in LIBRARIES.keys() - libraries.keys():
+                when_imported(name, functools.partial(self._join, name))
             at_fork(before=self._note_fork)
         if not streams and self._started:
             self._start(None)
+
+    def begin(self, note_use: NoteUse | None) -> None:
+        """Start to look for draws, just before the batch's first task is loaded."""
+        self._note_use, self._functions = note_use, set()
         self._look_from_here()
+
+    @property
+    def has_streams(self) -> bool:
+        return bool(self._streams)
+
+    def needs_a_new_process(self, stream: Stream | None) -> bool:
+        """Return whether this process keeps something that a task with this stream would have drawn otherwise."""
+        return self._bound_to is not None and self._bound_to != (stream[0] if stream else ())
 
     @property
     def looks_after_each_task(self) -> bool:
@@ -64,7 +88,11 @@ class Seeding:
 
         def seeded(*args: Any, **keywords: Any) -> Any:
             self._start(self._streams[self._row()])
-            return function(*args, **keywords)
+            self._is_in_task = True
+            try:
+                return function(*args, **keywords)
+            finally:
+                self._is_in_task = False
 
         return seeded
 
@@ -116,40 +144,65 @@ class Seeding:
         drawn = [library for library, start in self._started.items() if start is None or _has_drawn(library, start)]
         return WithStates(state, {library.name: library.get_state() for library in drawn}) if drawn else state
 
-    @contextlib.contextmanager
-    def aside(self) -> Iterator[None]:
-        """For what a worker does only once, in whichever task comes first. The task's stream goes on as if it had not.
+    def expect_a_cache(self) -> bool:
+        """Return whether a cache that is made now is to have streams. If it has none, seeded tasks must not find it."""
+        if self._is_in_task and not self._is_importing:
+            return False
+        if not self._seeds():
+            self._bound_to = ()
+        return bool(self._seeds())
 
-        A library that is imported meanwhile joins the stream.
+    def can_change_streams(self) -> bool:
+        """An import draws as a whole. Another thread cannot put a generator back, since the task may be drawing."""
+        return not self._is_importing and threading.current_thread() is threading.main_thread()
+
+    def positions(self) -> dict[RandomLibrary, object]:
+        return {library: library.position() for library in self._started}
+
+    def has_certainly_moved(self, before: dict[RandomLibrary, object]) -> bool:
+        """A library whose position cannot be read, as on a GPU, gives another each time."""
+        return any(position != library.position() == library.position() for library, position in before.items())
+
+    @contextlib.contextmanager
+    def own_stream(self, name: str) -> Iterator[list[RandomLibrary]]:
+        """Give the making of something that the process keeps the stream of that name, and note what it draws.
+
+        The list that this yields has, at the end, the libraries that were drawn from.
         """
-        if not self._stream or self._is_aside:
+        drawn: list[RandomLibrary] = []
+        with self._apart(name):
+            before = {library: library.position() for library in list(libraries.values())}
+            yield drawn
+            for library in list(libraries.values()):
+                if library.position() != before.get(library, library.position_at_import):
+                    drawn.append(library)
+        self._drawn_for_all.update(drawn)
+        if drawn and not self._is_importing:
+            self._bound_to = self._seeds()
+
+    @contextlib.contextmanager
+    def _apart(self, name: str) -> Iterator[None]:
+        """Draw from the stream of that name within. A library that is imported meanwhile then joins the task's."""
+        if not (seeds := self._seeds()) or not self.can_change_streams():
             yield
             return
-        # Another thread cannot put a generator back, since the task may be drawing from it.
-        is_in_turn = threading.current_thread() is threading.main_thread()
-        known, saved = set(self._started), []
-        for library in known if is_in_turn else set():
-            was_read = library.was_read
-            saved.append((library, library.get_state(), was_read))
-        self._is_aside = is_in_turn
+        stream, started = self._stream, self._started
+        saved = [(library, library.was_read, library.get_state()) for library in started]
+        self._stream, self._started = (seeds, b"", name, (0,) * len(seeds)), {}
+        self._start_libraries(but=set())
         try:
             yield
         finally:
-            self._is_aside &= not is_in_turn
-            for library, state, was_read in saved:
+            for library, was_read, state in saved:
                 library.set_state(state)
                 library.was_read = was_read
-            self._start_libraries(but=known)
+            self._stream, self._started = stream, self._started | started
+            self._start_libraries(but=set(started))
 
-    @contextlib.contextmanager
-    def building(self) -> Iterator[None]:
-        """This goes around the making of a `per_worker` object, and notes what that draws."""
-        with self.aside():
-            before = {library: library.position() for library in list(libraries.values())}
-            yield
-            for library in list(libraries.values()):
-                if library.position() != before.get(library, library.position_at_import):
-                    self._drawn_for_all.add(library)
+    def _seeds(self) -> Seeds:
+        """Return those of the task that is running or being loaded."""
+        stream = self._streams[min(self._row(), len(self._streams) - 1)] if self._streams else None
+        return stream[0] if stream else ()
 
     def _look_from_here(self) -> None:
         if self._note_use:
@@ -170,16 +223,28 @@ class Seeding:
                 library.start_stream(entropy)
                 self._started[library] = _start_looking(library) if self._note_use else None
 
+    def _join(self, name: str) -> None:
+        """Start a library that has just been imported on the present stream, which is nobody's draw or seed."""
+        if library := libraries.get(name):
+            self._start_libraries(but=set(self._started))
+            library.note_first_state()
+            library.first_seed = library.seed
+
     def _hook_imports(self) -> None:
         """Every `import` of a new module calls this private function, and Python has no hook for an import's end."""
         machinery: Any = vars(importlib)["_bootstrap"]
         find_and_load = machinery._find_and_load
 
         def import_aside(name: str, *arguments: Any) -> Any:
-            if name in sys.modules:
+            if name in sys.modules or self._is_importing:
                 return find_and_load(name, *arguments)
-            with self.aside():
-                return find_and_load(name, *arguments)
+            is_in_turn = self.can_change_streams()
+            with self._apart(f"import {name}"):
+                self._is_importing |= is_in_turn
+                try:
+                    return find_and_load(name, *arguments)
+                finally:
+                    self._is_importing &= not is_in_turn
 
         machinery._find_and_load = import_aside
 

@@ -13,6 +13,8 @@ from ....errors import PackError
 from ...inspection.nature import global_names
 
 _SCALARS = (bool, int, float, complex, str, bytes, type(None), numpy.generic)
+# Numba copies a contiguous array up to this size into the machine code, and reads any other in place.
+LARGEST_FROZEN_ARRAY = 10**6
 
 
 def python_functions(obj: Any) -> list[Any]:
@@ -83,6 +85,15 @@ def mark(value: Any) -> Any:
     if isinstance(value, numpy.generic):
         return value.dtype, value.tobytes()
     return (type(value), repr(value)) if isinstance(value, _SCALARS) else _Identical(value)
+
+
+def mark_with_content(value: Any) -> Any:
+    """As `mark`, with the items of each array that Numba would copy into the machine code."""
+    if isinstance(value, tuple):
+        return type(value), [mark_with_content(item) for item in value]
+    if isinstance(value, numpy.ndarray) and value.flags.forc and value.nbytes <= LARGEST_FROZEN_ARRAY:
+        return value.shape, value.dtype, hashlib.sha1(value.tobytes("A")).digest()
+    return mark(value)
 
 
 def refuse_function_values(kind: Any, holder: str) -> None:

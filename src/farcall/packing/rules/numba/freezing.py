@@ -13,11 +13,9 @@ from numba.core.typing.templates import builtin_registry
 
 from ....errors import PackError
 from ...inspection.nature import global_names, nested_code
-from .captures import captured, mark, python_functions, reachable
+from .captures import LARGEST_FROZEN_ARRAY, captured, mark, python_functions, reachable
 
 _MISSING = object()
-# Numba copies a contiguous array up to this size into the machine code, and reads any other in place.
-_LARGEST_FROZEN_ARRAY = 10**6
 
 
 def statements_in(blocks: Iterable[Any]) -> Iterator[Any]:
@@ -91,7 +89,7 @@ def refuse_changed_arrays(function: Any, library: Any, frozen: dict[str, Any]) -
         name: array
         for name, value in values.items()
         for array in (value if isinstance(value, tuple) else [value])
-        if isinstance(array, numpy.ndarray) and array.flags.forc and array.nbytes <= _LARGEST_FROZEN_ARRAY
+        if isinstance(array, numpy.ndarray) and array.flags.forc and array.nbytes <= LARGEST_FROZEN_ARRAY
     }
     if not arrays:
         return
