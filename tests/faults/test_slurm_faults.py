@@ -34,14 +34,15 @@ def test_a_checkpointing_task_outlives_its_job_and_one_that_cannot_is_told_why(t
     assert "duration=" in words and "checkpoint" in words
 
 
-def test_a_job_killed_for_memory_is_replaced_by_a_larger_one():
+@pytest.mark.parametrize("backend", ["slurm", ["local", "slurm"]], ids=["alone", "in a list"])
+def test_a_job_killed_for_memory_is_replaced_by_a_larger_one(backend):
     def hungry():
         held = bytearray(b"x") * (400 << 20)
         time.sleep(3)
         return len(held) >> 20, int(os.environ["SLURM_MEM_PER_NODE"])
 
-    with farcall.Executor("slurm") as ex:
-        used, given = ex.options(resources={"memory": "300 MiB"}).submit(hungry).result(90)
+    with farcall.Executor(backend) as ex:
+        used, given = ex.options(resources={"memory": "300 MiB", "ssd": 1}).submit(hungry).result(90)
     assert used == 400 and given >= 600
 
 

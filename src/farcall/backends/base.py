@@ -200,3 +200,17 @@ class Backend(abc.ABC):
     def waiting_for(self) -> str:
         """Why work does not start, in the engine's words, if it knows. Called from any thread, and must not wait."""
         return ""
+
+
+def lacking_for(backend: Backend, request: Mapping[str, float]) -> str:
+    """Return the part of a request that the back end's `lacks` rule out, with the reason; or nothing."""
+    for name, amount in request.items():
+        features = [name]
+        if name != "CPU":
+            features.append("resources")
+        if amount % 1:
+            features.append("fractions")
+        for feature in features:
+            if feature in backend.lacks:
+                return f"{name}: {amount:g}: {backend.lacks[feature]}"
+    return ""

@@ -1,4 +1,8 @@
-"""The `farcall` command."""
+"""The `farcall` command: it parses the words, runs one command here or over SSH, and reports any error.
+
+A command's module is imported only when it is needed, so that each starts quickly. Commands raise their errors, and
+`main` prints them as one plain message, without a traceback or a terminal's escape sequences.
+"""
 
 import argparse
 import io
@@ -6,6 +10,7 @@ import os
 import sys
 from collections.abc import Sequence
 
+from ..display.text import harmless
 from ..errors import FarcallError
 from ..remote.addresses import RunAddress
 from .arguments import parse
@@ -15,6 +20,7 @@ _AS_THE_RUN = ("debug",)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
     words = sys.argv[1:] if argv is None else list(argv)
     options = parse(words)
     if options.command == "run" and not options.detach and options.on is None:
@@ -32,9 +38,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Otherwise Python complains when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (FarcallError, OSError) as error:
-        print(f"farcall: {error}", file=sys.stderr)
+    except Exception as error:
+        print(f"farcall: {harmless(_explained(error))}", file=sys.stderr)
         return 2
+
+
+def _explained(error: Exception) -> str:
+    """Return the message of an error. The library refuses bad input with these kinds, and any other is named."""
+    if isinstance(error, FarcallError | OSError | ValueError | TypeError):
+        return str(error)
+    return f"{type(error).__name__}: {error}"
 
 
 def _dispatch(options: argparse.Namespace, words: list[str]) -> int:
@@ -51,7 +64,7 @@ def _dispatch(options: argparse.Namespace, words: list[str]) -> int:
 
 
 def _elsewhere(address: RunAddress, options: argparse.Namespace, words: list[str]) -> int:
-    """Any command that takes an address runs on its host just as it was typed."""
+    """Run a command for a journal on another host. Most run there just as they were typed."""
     from ..remote import client
     from .journals import write_page
 
@@ -66,6 +79,7 @@ def _elsewhere(address: RunAddress, options: argparse.Namespace, words: list[str
 
 
 def _here(journal: str, options: argparse.Namespace) -> int:
+    """Run a command for a journal on this machine."""
     from ..remote.launches import await_journal
 
     match options.command:

@@ -3,14 +3,23 @@
 import argparse
 import textwrap
 from os.path import expanduser
+from typing import NoReturn
 
 from .. import __version__
+from ..display.text import harmless
 
 _BACKENDS = "local, slurm, dask, dask://HOST:PORT, ray, ray://HOST:PORT, hq:///SERVER/DIR or dispy://HOST1,HOST2"
 
 
+class _Parser(argparse.ArgumentParser):
+    """A parser whose complaints, which quote the user's words, are harmless to a terminal."""
+
+    def error(self, message: str) -> NoReturn:
+        super().error(harmless(message))
+
+
 def parse(argv: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="farcall",
         description="Run any Python function on any cluster, and finish.",
         epilog=_epilog(
@@ -155,7 +164,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
         "doctor",
         "connect, list the workers, run a task and compare versions",
         ["", "dask://scheduler:8786", "ray://head:10001 --timeout 120"],
-        "0 if tasks run, 1 if not",
+        "0 if tasks run, 1 if not, or 2 for a bad option of the back end",
     )
     doctor.add_argument(
         "backend", nargs="?", metavar="BACKEND", help=f"{_BACKENDS}; default: $FARCALL_BACKEND, else local"
@@ -166,7 +175,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
 
     options = parser.parse_args(argv)
     if options.command == "run":
-        words = options.words[options.words[:1] == ["--"] :]
+        words = options.words[1:] if options.words[:1] == ["--"] else options.words
         if not words:
             run.error("name the script to run")
         options.script, *options.arguments = words

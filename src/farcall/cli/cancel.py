@@ -1,9 +1,14 @@
-"""`farcall cancel`."""
+"""`farcall cancel`, which stops a run or one of its tasks.
+
+The client may be on another machine that shares the disk, so it is asked through a file beside the journal, and not by
+a signal.
+"""
 
 import sys
 import time
 
 from ..display.summary import latest_run
+from ..display.text import harmless
 from ..errors import FarcallError
 from ..journal.reading import find_task
 from ..journal.stopping import ask_to_stop, request_for
@@ -15,6 +20,7 @@ _STOPPING_SECONDS = 45
 
 
 def cancel(journal: str) -> int:
+    """Ask a run to stop, and wait until it has."""
     launch = launches.latest_launch(journal)
     if launch and launch.is_live:
         require_owner(launches.record_of(journal))
@@ -35,6 +41,7 @@ def cancel(journal: str) -> int:
 
 
 def cancel_task(journal: str, task: str) -> int:
+    """Have the client cancel one task, and wait until it has taken the request."""
     with latest_run(journal) as (summary, database):
         require_running(summary, f"no task of {journal} can be stopped")
         require_owner(journal)
@@ -46,11 +53,12 @@ def cancel_task(journal: str, task: str) -> int:
     _await_taken(journal)
     ask_to_stop(journal, run, (stage, number))
     _await_taken(journal)
-    print(f"Cancelled {label}. The rest of the run goes on.", file=sys.stderr)
+    print(f"Cancelled {harmless(label)}. The rest of the run goes on.", file=sys.stderr)
     return 0
 
 
 def _await_taken(journal: str) -> None:
+    """Wait until the client has removed the file with a request. There is room for only one at a time."""
     deadline = time.monotonic() + _STOPPING_SECONDS
     while request_for(journal).exists():
         if time.monotonic() > deadline or not launches.is_live(journal):

@@ -1,4 +1,4 @@
-"""`farcall stack` and `farcall debug`."""
+"""`farcall stack` and `farcall debug`, which look inside a task: one that is running, and one that has failed."""
 
 import pdb
 import sys
@@ -17,7 +17,10 @@ _MOST_TASKS = 1000
 
 
 def stack(journal: str, task: str | None) -> int:
-    """Workers report stacks every few seconds. This waits for those that are newer than the question."""
+    """Print where tasks are.
+
+    Workers report that every few seconds, so this waits for reports newer than the question.
+    """
     deadline, asked_at = time.monotonic() + _SECONDS_TO_ANSWER, 0.0
     while True:
         with latest_run(journal) as (summary, database):
@@ -38,7 +41,7 @@ def stack(journal: str, task: str | None) -> int:
     if task and not found:
         raise FarcallError(f"{label} is not running")
     for running, where, seen in found:
-        age = f", as of {text.duration(summary.updated - seen)} ago" * (seen <= asked_at)
+        age = f", as of {text.duration(summary.updated - seen)} ago" if seen <= asked_at else ""
         print(text.harmless(f"{running.task} on {running.worker}, for {text.duration(round(running.seconds))}{age}:"))
         print(text.harmless(where or "  (its worker has not said where it is)"), end="\n\n")
     if not found:
@@ -47,6 +50,7 @@ def stack(journal: str, task: str | None) -> int:
 
 
 def debug(journal: str, task: str) -> int:
+    """Run a failed task again in this process, and open the debugger where it raises."""
     from ..api.replaying import replay  # Slow to import
 
     try:
@@ -60,5 +64,5 @@ def debug(journal: str, task: str) -> int:
         traceback.print_exception(error.with_traceback(frames))
         pdb.post_mortem(frames)
         return 1
-    print(f"{task} does not fail here. It returned {text.one_line(repr(value), 1000)}", file=sys.stderr)
+    print(f"{text.harmless(task)} does not fail here. It returned {text.one_line(repr(value), 1000)}", file=sys.stderr)
     return 0

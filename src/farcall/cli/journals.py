@@ -1,4 +1,4 @@
-"""`farcall status` and `farcall report`."""
+"""`farcall status` and `farcall report`, which show a journal's latest run and change nothing."""
 
 import shutil
 import sys
@@ -27,10 +27,12 @@ def _status(journal: str, *, watch: bool, as_json: bool) -> int:
     if watch and summary.state == "running":
         on_screen = not as_json and can_redraw(sys.stdout)
         try:
-            print(_OTHER_SCREEN * on_screen, end="")
+            if on_screen:
+                print(_OTHER_SCREEN, end="")
             summary = _watch(journal, as_json, on_screen)
         finally:
-            print(_USUAL_SCREEN * on_screen, end="", flush=True)
+            if on_screen:
+                print(_USUAL_SCREEN, end="", flush=True)
     print(forms.as_json(summary) if as_json else forms.as_text(summary))
     return int(watch and (summary.state != "finished" or summary.counts()["failed"] > 0))
 
@@ -41,6 +43,7 @@ def _read(journal: str) -> Summary:
 
 
 def _watch(journal: str, as_json: bool, on_screen: bool) -> Summary:
+    """Show the status again and again, and return the first summary in which the run has ended."""
     due = 0.0
     while True:
         began = time.monotonic()
@@ -67,6 +70,7 @@ def report(journal: str, output: str | None) -> int:
 
 
 def write_page(page: bytes, output: str) -> int:
+    """Write a report to a file, or with "-" to standard output. A slip of the hand must not replace a journal."""
     if output == "-":
         sys.stdout.buffer.write(page)
         sys.stdout.flush()
@@ -78,7 +82,7 @@ def write_page(page: bytes, output: str) -> int:
         target.write_bytes(page)
     except OSError as error:
         raise FarcallError(f"cannot write {target}: {error.strerror}") from error
-    print(f"Wrote {target} ({text.size(len(page))})", file=sys.stderr)
+    print(f"Wrote {text.harmless(output)} ({text.size(len(page))})", file=sys.stderr)
     return 0
 
 
@@ -90,7 +94,7 @@ def _holds_a_database(path: Path) -> bool:
 
 
 def require_running(summary: Summary, otherwise: str) -> None:
+    """Raise unless the run is live. The message starts with `otherwise`."""
     if summary.state != "running":
-        raise FarcallError(
-            f"{otherwise}: {'its client is dead' if summary.state == 'killed' else f'it is {summary.state}'}"
-        )
+        reason = "its client is dead" if summary.state == "killed" else f"it is {summary.state}"
+        raise FarcallError(f"{otherwise}: {reason}")

@@ -1,4 +1,4 @@
-"""`farcall run` with `--detach` or `--on`."""
+"""`farcall run` with `--detach` or `--on`, which starts the script in another process or on another host."""
 
 import argparse
 import os
@@ -32,6 +32,10 @@ def launch(options: argparse.Namespace) -> int:
 
 
 def _detach(script: str, arguments: list[str], backend: str | None, journal: str | None) -> tuple[int, RunAddress]:
+    """Start the script apart from this terminal.
+
+    Return its exit status if it fails at once, else 0; and its address.
+    """
     journal = journal or os.environ.get("FARCALL_JOURNAL") or launches.default_journal(script)
     journal = os.path.abspath(os.path.expanduser(journal))
     words = [*([f"--backend={backend}"] if backend else []), "--", script, *arguments]

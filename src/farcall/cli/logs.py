@@ -1,4 +1,8 @@
-"""`farcall logs`."""
+"""`farcall logs`, which prints what a run or one of its tasks has printed.
+
+There are two sources. A detached run has a log file, with the script's own output too. The journal has only the tasks'
+output, but knows which task printed what.
+"""
 
 import os
 import sqlite3
@@ -28,7 +32,7 @@ def logs(journal: str, task: str | None, *, follow: bool) -> int:
 
 
 def _log_is_current(journal: str) -> bool:
-    """It is not if the script has since been run in the foreground."""
+    """Return whether the log file is of the latest run. It is not if the script has since run in the foreground."""
     if not os.path.isfile(log := launches.log_of(journal)):
         return False
     launch, run = launches.latest_launch(journal), launches.latest_run(journal)
@@ -36,6 +40,7 @@ def _log_is_current(journal: str) -> bool:
 
 
 def _of_log(journal: str) -> Callable[[], None]:
+    """Return a function that prints what has been added to the log file since its last call."""
     launch = launches.latest_launch(journal)
     position = launch.offset if launch else 0
 
@@ -51,6 +56,7 @@ def _of_log(journal: str) -> Callable[[], None]:
 
 
 def _of_journal(journal: str, task: str | None, follow: bool) -> Callable[[], None]:
+    """Return a function that prints the output that the journal has recorded since its last call."""
     launches.await_journal(journal, patiently=follow)
     with latest_run(journal) as (summary, database):
         run, last = summary.run, 0
@@ -74,7 +80,7 @@ def _of_journal(journal: str, task: str | None, follow: bool) -> Callable[[], No
 
 
 def _find(task: str, summary: Summary, database: sqlite3.Connection) -> tuple[str, int]:
-    """Its label in the journal, and the run in which it printed: an earlier one, if its result was reused."""
+    """Return a task's label, and the run in which it printed. That is an earlier one if its result was reused."""
     _, stage, number, label = find_task(database, task)
     (run,) = database.execute("SELECT max(run) FROM output WHERE task = ?", (label,)).fetchone()
     query = (
@@ -86,6 +92,7 @@ def _find(task: str, summary: Summary, database: sqlite3.Connection) -> tuple[st
 
 
 def _trouble(journal: str) -> str:
+    """Return what went wrong with a run that has ended, if anything did."""
     launch, run = launches.latest_launch(journal), launches.latest_run(journal)
     if launch and launch.status is not None and _log_is_current(journal):
         return f"the script ended with status {launch.status}" if launch.status else ""

@@ -10,6 +10,7 @@ import os
 import sys
 import types
 
+from ..display.text import harmless
 from ..integrations.install import install
 
 
@@ -19,7 +20,7 @@ def run(script: str, arguments: list[str], backend: str | None, journal: str | N
         with open(path, "rb") as file:
             source = file.read()
     except OSError as error:
-        print(f"farcall: cannot open the script {script}: {error.strerror}", file=sys.stderr)
+        print(f"farcall: cannot open the script {harmless(script)}: {error.strerror}", file=sys.stderr)
         return 2
     if backend:
         os.environ["FARCALL_BACKEND"] = backend

@@ -1,1 +1,1 @@
-"""Several engines as one back end, built on what any adapter offers."""
+"""A list of back ends that acts as one. It is built only on what every adapter offers."""

@@ -18,7 +18,8 @@ from typing import Any
 from ...errors import BackendError, ResourceError
 from ..base import Backend, Batch, BatchLost, Demand, Reply, Settings, Worker
 from ..connecting import backend_class, open_backend, scheme_of
-from .member import Member, Value
+from .member import Member
+from .values import Origin, Value
 
 # A slot that is about to come free is better than one that must first be found.
 _WAIT_FOR_A_SLOT = 1.0
@@ -29,10 +30,12 @@ _LACKED_BY_ALL = ("timeout", "fresh", "warm", "reports")
 
 
 def only_member(target: object) -> object:
+    """Return the member of a list of one, which needs none of this; and any other target as it is."""
     return target[0] if isinstance(target, list | tuple) and len(target) == 1 else target
 
 
 def name_of(target: object) -> str:
+    """Return what messages call a back end, or a list of them."""
     if not isinstance(target, list | tuple):
         return scheme_of(target)
     if not target:
@@ -41,36 +44,46 @@ def name_of(target: object) -> str:
 
 
 @dataclasses.dataclass(eq=False)
-class _Job:
+class _HeldBatch:
+    """A batch that the list has been given and that has not ended. It may move from member to member."""
+
     batch: Batch
     future: "Future[Reply]"
+    # When it came, or last moved.
     since: float
     member: Member | None = None
     # Goes up with each move, so that late news from an earlier member can be told.
     moves: int = 0
     has_reported: bool = False
+    # Why members have handed it back for good.
     refusals: dict[Member, str] = dataclasses.field(default_factory=dict)
 
     @property
     def attempt(self) -> str:
-        """Its name on its member. No name is used twice."""
+        """Its name on its present member. That changes with each move, because no name may be used twice."""
         return f"{self.batch.attempt}-{self.moves}" if self.moves else self.batch.attempt
 
     @property
     def is_overdue(self) -> bool:
-        """Each move doubles the time, so that a batch which is only slow to load ends somewhere."""
+        """Whether it should have reported by now. Each move doubles the time, so a batch that loads slowly ends
+        somewhere.
+        """
         return time.monotonic() > self.since + _SILENCE * (1 << self.moves)
 
 
 class Several(Backend):
+    """The back end for a list. It holds each batch until a member can take it, and moves those that are stuck."""
+
     puts_in_parallel = submits_at_once = True
+    # A member that shares the disk has a folder of its own, so its results too must be fetched.
+    shares_disk = False
 
     def __init__(self, settings: Settings, patience: float) -> None:
         """`patience` is how many seconds a member may be away."""
         self._folder, self._lock = settings.folder / "crossing", threading.RLock()
-        self._jobs: dict[str, _Job] = {}
-        # The jobs that have no slot, oldest first. Some of them are with a member.
-        self._waiting: dict[_Job, None] = {}
+        self._batches: dict[str, _HeldBatch] = {}
+        # The batches that have no slot, oldest first. Some of them are with a member.
+        self._waiting: dict[_HeldBatch, None] = {}
         self._members: list[Member] = []
         self._folder.mkdir()
         with contextlib.ExitStack() as undo:
@@ -90,7 +103,15 @@ class Several(Backend):
     def grows(self) -> bool:  # type: ignore[override]
         return any(member.backend.grows for member in self._members if not member.is_gone)
 
+    @property
+    def grows_by_queue(self) -> bool:  # type: ignore[override]
+        return any(member.backend.grows_by_queue for member in self._members if not member.trouble)
+
     def workers(self) -> Sequence[Worker]:
+        """List the workers of all members.
+
+        The driver polls this, so it also serves as the clock for waiting batches.
+        """
         for member in self._members:
             try:
                 member.look()
@@ -99,11 +120,11 @@ class Several(Backend):
         if all(member.is_gone for member in self._members):
             raise self._refused(member.trouble for member in self._members)
         with self._lock:
-            for job in self._jobs.values():
-                if job.member and not job.has_reported and not self._is_in_good_hands(job, job.member):
-                    self._waiting[job] = None
-            for job in list(self._waiting):
-                self._place(job)
+            for held in self._batches.values():
+                if held.member and not held.has_reported and not self._is_in_good_hands(held, held.member):
+                    self._waiting[held] = None
+            for held in list(self._waiting):
+                self._place(held)
             return [worker for member in self._members for worker in member.workers]
 
     def put(self, name: str, path: Path) -> Any:
@@ -116,22 +137,22 @@ class Several(Backend):
         reference.release()
 
     def submit(self, batch: Batch) -> "Future[Reply]":
-        job = _Job(batch, Future(), time.monotonic())
+        held = _HeldBatch(batch, Future(), time.monotonic())
         with self._lock:
-            self._jobs[batch.attempt], self._waiting[job] = job, None
-            self._place(job)
-        return job.future
+            self._batches[batch.attempt], self._waiting[held] = held, None
+            self._place(held)
+        return held.future
 
     def cancel(self, attempt: str) -> None:
         with self._lock:
-            if job := self._jobs.get(attempt):
-                self._end(job, cancel=True)
+            if held := self._batches.get(attempt):
+                self._end(held, cancel=True)
                 self._fill_slots()
 
     def close(self) -> None:
         with self._lock:
-            for job in list(self._jobs.values()):
-                self._end(job, cancel=False)
+            for held in list(self._batches.values()):
+                self._end(held, cancel=False)
         self._undo.close()
 
     def check(self, resources: Mapping[str, float], duration: float) -> None:
@@ -143,110 +164,121 @@ class Several(Backend):
         raise self._refused(reasons)
 
     def demand(self, demands: Sequence[Demand]) -> None:
-        """Every member hears of all the work that it does not have: none can tell how far it will grow."""
+        """Tell every member of all the work that it does not have, since none can know how far it will grow."""
         with self._lock:
             for member in self._members:
-                held = [job.batch for job in self._waiting if job.member is not member]
-                more = [Demand(b.resources, 1, b.duration or b.expected, b.duration, b.expected) for b in held]
+                others = [held.batch for held in self._waiting if held.member is not member]
+                more = [Demand(b.resources, 1, b.duration or b.expected, b.duration, b.expected) for b in others]
                 member.tell(_merged([*demands, *more]))
+
+    def most_memory(self, resources: Mapping[str, float]) -> float:
+        able = [member for member in self._members if not member.refusal(resources)]
+        return max((member.backend.most_memory(resources) for member in able), default=0)
 
     def waiting_for(self) -> str:
         reasons = (member.trouble or member.backend.waiting_for() for member in self._members if not member.is_gone)
         return "; ".join(filter(None, reasons))
 
     def _fill_slots(self) -> None:
-        for job in list(self._waiting):
+        for held in list(self._waiting):
             if not any(member.has_room({}) for member in self._members):
                 break
-            self._place(job)
+            self._place(held)
 
-    def _place(self, job: _Job) -> None:
-        request, holder = job.batch.resources, job.member
-        refusals = {member: job.refusals.get(member) or member.refusal(request) for member in self._members}
+    def _place(self, held: _HeldBatch) -> None:
+        """Find a member for a batch that has no slot, by the rules at the top of this file."""
+        request, holder = held.batch.resources, held.member
+        refusals = {member: held.refusals.get(member) or member.refusal(request) for member in self._members}
         others = [m for m, refusal in refusals.items() if not (refusal or m.trouble or m is holder)]
-        fitting = [member for member in others if member.meets(request, job.batch.avoid)]
-        if holder and self._is_in_good_hands(job, holder):
-            self._settle(job, holder)
+        fitting = [member for member in others if member.meets(request, held.batch.avoid)]
+        if holder and self._is_in_good_hands(held, holder):
+            self._settle(held, holder)
         elif roomy := next((member for member in fitting if member.has_room(request)), None):
-            self._send(job, roomy)
+            self._send(held, roomy)
         elif all(refusals.values()):
-            self._fail(job, self._refused(refusals.values()))
-        elif others and not holder and (not fitting or time.monotonic() > job.since + _WAIT_FOR_A_SLOT):
-            self._send(job, next((member for member in others if member.backend.grows), (fitting or others)[0]))
+            self._fail(held, self._refused(refusals.values()))
+        elif others and not holder and (not fitting or time.monotonic() > held.since + _WAIT_FOR_A_SLOT):
+            self._send(held, next((member for member in others if member.backend.grows), (fitting or others)[0]))
 
-    def _is_in_good_hands(self, job: _Job, member: Member) -> bool:
-        is_silent = job.is_overdue and "reports" not in member.backend.lacks
-        return member.meets(job.batch.resources, job.batch.avoid) and not is_silent
+    def _is_in_good_hands(self, held: _HeldBatch, member: Member) -> bool:
+        """Return whether the member has a worker for the batch, and has not been silent about it for too long."""
+        is_silent = held.is_overdue and "reports" not in member.backend.lacks
+        return member.meets(held.batch.resources, held.batch.avoid) and not is_silent
 
     def _refused(self, reasons: Iterable[str]) -> Exception:
         kind = BackendError if all(member.is_gone for member in self._members) else ResourceError
         return kind("; ".join(reasons))
 
-    def _send(self, job: _Job, member: Member) -> None:
-        self._take_back(job, cancel=True)
-        job.member, job.since = member, time.monotonic()
-        if self._is_in_good_hands(job, member):
-            self._settle(job, member)
+    def _send(self, held: _HeldBatch, member: Member) -> None:
+        self._take_back(held, cancel=True)
+        held.member, held.since = member, time.monotonic()
+        if self._is_in_good_hands(held, member):
+            self._settle(held, member)
         batch = dataclasses.replace(
-            job.batch, attempt=job.attempt, report=functools.partial(self._report, job, job.moves)
+            held.batch, attempt=held.attempt, report=functools.partial(self._report, held, held.moves)
         )
-        member.submit(batch, functools.partial(self._landed, job, job.moves, member, member.generation))
+        member.submit(batch, functools.partial(self._landed, held, held.moves, member, member.generation))
 
-    def _settle(self, job: _Job, member: Member) -> None:
-        self._waiting.pop(job, None)
-        member.book(job.attempt, job.batch.resources)
+    def _settle(self, held: _HeldBatch, member: Member) -> None:
+        """Note that the batch has a slot on the member, so that it no longer looks for one."""
+        self._waiting.pop(held, None)
+        member.book(held.attempt, held.batch.resources)
 
-    def _take_back(self, job: _Job, *, cancel: bool) -> None:
-        if job.member:
-            job.member.forget(job.attempt, cancel=cancel)
-            job.member, job.moves = None, job.moves + 1
+    def _take_back(self, held: _HeldBatch, *, cancel: bool) -> None:
+        if held.member:
+            held.member.forget(held.attempt, cancel=cancel)
+            held.member, held.moves = None, held.moves + 1
 
-    def _end(self, job: _Job, *, cancel: bool) -> None:
-        self._take_back(job, cancel=cancel)
-        self._waiting.pop(job, None)
-        del self._jobs[job.batch.attempt]
+    def _end(self, held: _HeldBatch, *, cancel: bool) -> None:
+        self._take_back(held, cancel=cancel)
+        self._waiting.pop(held, None)
+        del self._batches[held.batch.attempt]
 
-    def _fail(self, job: _Job, error: BaseException) -> None:
-        self._end(job, cancel=False)
-        job.future.set_exception(error)
+    def _fail(self, held: _HeldBatch, error: BaseException) -> None:
+        self._end(held, cancel=False)
+        held.future.set_exception(error)
 
-    def _report(self, job: _Job, moves: int, data: bytes) -> None:
+    def _report(self, held: _HeldBatch, moves: int, data: bytes) -> None:
         with self._lock:
-            if moves != job.moves or not job.member:
+            if moves != held.moves or not held.member:
                 return
-            job.has_reported = True
-            self._settle(job, job.member)
-        job.batch.report(data)
+            held.has_reported = True
+            self._settle(held, held.member)
+        held.batch.report(data)
 
-    def _landed(self, job: _Job, moves: int, member: Member, generation: int, end: Reply | BaseException) -> None:
+    def _landed(
+        self, held: _HeldBatch, moves: int, member: Member, generation: int, end: Reply | BaseException
+    ) -> None:
+        """Take a member's answer. One from before the batch's latest move is dropped."""
         made = end.blobs if isinstance(end, Reply) else {}
-        values = {name: Value(name, self._folder / name, (member, generation, made[name])) for name in made}
+        values = {name: Value(name, self._folder / name, Origin(member, generation, made[name])) for name in made}
         with self._lock:
-            if moves != job.moves:
+            if moves != held.moves:
                 for value in values.values():
                     value.release()
             elif isinstance(end, Reply):
-                self._end(job, cancel=False)
-                job.future.set_result(Reply(end.data, values))
-            elif isinstance(end, ResourceError) and not job.has_reported:
-                self._take_back(job, cancel=False)
-                job.refusals[member], self._waiting[job] = str(end), None
-                self._place(job)
+                self._end(held, cancel=False)
+                held.future.set_result(Reply(end.data, values))
+            elif isinstance(end, ResourceError) and not held.has_reported:
+                self._take_back(held, cancel=False)
+                held.refusals[member], self._waiting[held] = str(end), None
+                self._place(held)
             elif isinstance(end, BackendError) and not isinstance(end, BatchLost):
                 self._lose(member, end)
             else:
-                self._fail(job, end)
+                self._fail(held, end)
             self._fill_slots()
 
     def _lose(self, member: Member, error: Exception) -> None:
+        """Give up the batches of a member that is lost. The driver sends them again, and they go to the others."""
         with self._lock:
             member.mark_lost(error)
-            for job in [job for job in self._jobs.values() if job.member is member]:
-                self._fail(job, BatchLost(member.trouble, blameless=True))
+            for held in [held for held in self._batches.values() if held.member is member]:
+                self._fail(held, BatchLost(member.trouble, blameless=True))
 
 
 def _divide(settings: Settings) -> list[Settings]:
-    """Settings for each member, with the options that it takes, and a name and a folder of its own."""
+    """Return settings for each member, with the options that it takes, and a name and a folder of its own."""
     sizes = {"workers": settings.workers, "resources": settings.resources}
     given = {**{name: size for name, size in sizes.items() if size}, **settings.options}
     taken = [backend_class(scheme_of(target)).options_for(target) for target in settings.target]
@@ -257,14 +289,24 @@ def _divide(settings: Settings) -> list[Settings]:
     divided = []
     for number, (target, names) in enumerate(zip(settings.target, taken, strict=True)):
         own = {name: value for name, value in given.items() if name in names}
-        size = own.pop("workers", None), own.pop("resources", {})
-        divided.append(Settings(target, f"{settings.run}{number}", settings.folder / f"member{number}", *size, own))
+        workers, resources = own.pop("workers", None), own.pop("resources", {})
+        run, folder = f"{settings.run}{number}", settings.folder / f"member{number}"
+        divided.append(Settings(target, run, folder, workers, resources, own))
     return divided
 
 
 def _merged(demands: Sequence[Demand]) -> list[Demand]:
+    """Return one demand for each request."""
     alike = collections.defaultdict(list)
     for demand in demands:
         alike[frozenset(demand.resources.items())].append(demand)
-    columns = (zip(*group, strict=True) for group in alike.values())
-    return [Demand(r[0], sum(count), sum(seconds), max(d), max(e)) for r, count, seconds, d, e in columns]
+    return [
+        Demand(
+            resources=group[0].resources,
+            batches=sum(demand.batches for demand in group),
+            seconds=sum(demand.seconds for demand in group),
+            duration=max(demand.duration for demand in group),
+            expected=max(demand.expected for demand in group),
+        )
+        for group in alike.values()
+    ]
