@@ -12,9 +12,8 @@ from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, Literal, Self, TypeVar
 
-from ..backends.connecting import require_known, scheme_of
 from ..driver.events import ShutdownAsked, TaskAdded
-from ..errors import BackendError, FarcallError, JournalError, ResourceError
+from ..errors import FarcallError, JournalError, ResourceError
 from ..packing.parts import pack
 from ..packing.randomness.libraries import current_seeds
 from ..planning import resources as resource_requests
@@ -31,10 +30,12 @@ from .declaring import Options, declare, seeder_source
 from .futures import TaskFuture
 from .mapping import Stream, read_once
 from .run import Run, RunSettings
+from .sites import BackendChoice
 
 T = TypeVar("T")
 
 _KEEP: Any = object()
+_RECONNECT_SECONDS = 300
 _running: "weakref.WeakSet[Run]" = weakref.WeakSet()
 
 
@@ -204,7 +205,8 @@ class Executor(Submitter):
     """Runs functions on local processes or on a cluster.
 
     `backend` is "local", "dask", "dask://host:port", a Dask client or cluster, "ray", "ray://host:port", "slurm",
-    "hq:///server/dir", "dispy://host1,host2" or a list of these; by default FARCALL_BACKEND, else "local". `workers`
+    "hq:///server/dir", "dispy://host1,host2", the name of a site in farcall.toml, or a list of these; by default
+    FARCALL_BACKEND, else "local". A site gives the keywords that are left out here. `workers`
     and `resources` size a pool that farcall starts. `files` are placed on the workers, where `farcall.locate` finds
     them. With `journal` (by default FARCALL_JOURNAL), a run records its results and does only what is missing. Further
     keywords go to the back end. `max_workers`, `initializer`, `initargs` and `max_tasks_per_child` are as in
@@ -227,7 +229,7 @@ class Executor(Submitter):
         max_tasks_per_child: int | None = None,
         env: Mapping[str, str] | Iterable[str] | None = None,
         packages: Literal["match"] | Iterable[str] | None = None,
-        reconnect_timeout: TimeSpan = 300,
+        reconnect_timeout: TimeSpan = _KEEP,
         **backend_options: Any,
     ) -> None:
         sizes = {"workers": workers, "max_workers": max_workers}
@@ -237,29 +239,38 @@ class Executor(Submitter):
         if len(counts) > 1:
             raise ValueError("workers and max_workers mean the same; give only one number of workers")
         backend_options.pop("mp_context", None)  # Workers are always new interpreters.
-        journal_is_default = journal is None
-        journal = os.environ.get("FARCALL_JOURNAL") or None if journal_is_default else journal
-        totals = resource_requests.parse({} if resources is None else resources)
-        if totals.get("CPU") == 0:
-            raise ResourceError("a pool needs some CPU")
-        settings = RunSettings(
-            _default_backend() if backend is None else backend,
-            min(counts, default=None),
-            totals,
-            files,
-            None if journal is None else arguments.path("journal", journal),
-            None if progress is None else arguments.flag("progress", progress),
-            time_spans.pause("reconnect_timeout", reconnect_timeout),
-            backend_options,
-            arguments.process_options(initializer, initargs, max_tasks_per_child, env),
-            checked(packages),
-        )
-        try:
-            run = Run(settings)
-        except JournalError as error:
-            if journal_is_default:
-                error.args = (f"FARCALL_JOURNAL: {error}",)
-            raise
+        choice = BackendChoice(backend)
+        journal_variable = os.environ.get("FARCALL_JOURNAL") or None if journal is None else None
+        journal = choice.value("journal", journal_variable or journal)
+        resources, progress = choice.value("resources", resources), choice.value("progress", progress)
+        if reconnect_timeout is _KEEP:
+            reconnect_timeout = choice.keywords.get("reconnect_timeout", _RECONNECT_SECONDS)
+        max_tasks_per_child = choice.value("max_tasks_per_child", max_tasks_per_child)
+        with choice.naming_the_sites():
+            totals = resource_requests.parse({} if resources is None else resources)
+            if totals.get("CPU") == 0:
+                raise ResourceError("a pool needs some CPU")
+            settings = RunSettings(
+                target=choice.target,
+                workers=choice.value("workers", min(counts, default=None)),
+                resources=totals,
+                files=choice.with_files(files),
+                journal=None if journal is None else arguments.path("journal", journal),
+                progress=None if progress is None else arguments.flag("progress", progress),
+                reconnect_timeout=time_spans.pause("reconnect_timeout", reconnect_timeout),
+                backend_options=choice.backend_options(backend_options),
+                process=choice.with_variables(
+                    arguments.process_options(initializer, initargs, max_tasks_per_child, env)
+                ),
+                packages=checked(choice.value("packages", packages)),
+                member_options=choice.member_options,
+            )
+            try:
+                run = Run(settings)
+            except JournalError as error:
+                if journal_variable:
+                    error.args = (f"FARCALL_JOURNAL: {error}",)
+                raise
         run.start()
         journal_path = None if settings.journal is None else os.path.realpath(settings.journal)
         super().__init__(run, Options(seeder=seeder_source(journal_path, run.id)), None)
@@ -285,15 +296,6 @@ class Executor(Submitter):
         else:
             self.shutdown()
         return False
-
-
-def _default_backend() -> str:
-    target = os.environ.get("FARCALL_BACKEND") or "local"
-    try:
-        require_known(scheme_of(target))
-    except BackendError as error:
-        raise BackendError(f"FARCALL_BACKEND: {error}") from error.__cause__
-    return target
 
 
 def _finish_at_exit() -> None:

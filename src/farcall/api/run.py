@@ -55,6 +55,8 @@ class RunSettings(NamedTuple):
     backend_options: Mapping[str, Any]
     process: ProcessOptions = ProcessOptions()
     packages: Choice = None
+    # For a list of back ends: what a site gives to each of them.
+    member_options: Sequence[Mapping[str, Any]] = ()
 
 
 class Run:
@@ -186,7 +188,8 @@ class Run:
         given = settings.workers, settings.resources, settings.backend_options
         opening = Settings(settings.target, self.id, self.store.folder, *given)
         is_list = isinstance(settings.target, list | tuple)
-        backend = Several(opening, settings.reconnect_timeout) if is_list else open_backend(opening)
+        patience, member_options = settings.reconnect_timeout, settings.member_options
+        backend = Several(opening, patience, member_options) if is_list else open_backend(opening)
         try:
             engine = Engine(backend, name, settings.reconnect_timeout, self.mailbox.post, self._make_threads)
         except BaseException:

@@ -52,6 +52,17 @@ def starts_its_workers(target: object) -> bool:
     return isinstance(target, str) and (target in ("local", "dask", "ray", "hq") or scheme_of(target) == "slurm")
 
 
+def is_built_in(scheme: str) -> bool:
+    return scheme in _BUILT_IN
+
+
+def backend_names() -> list[str]:
+    """Return the schemes of farcall's back ends, and of those that other packages have registered."""
+    from importlib.metadata import entry_points  # Slow to import, and rarely needed.
+
+    return [*_BUILT_IN, *entry_points(group=ENTRY_POINT_GROUP).names]
+
+
 def require_known(scheme: str) -> None:
     """Raise `BackendError` if there is no such back end, without importing a built-in one."""
     if scheme not in _BUILT_IN:
@@ -95,4 +106,5 @@ def _from_entry_point(scheme: str) -> type[Backend]:
         except Exception as error:
             raise BackendError(f"the {scheme} back end ({entry.value}) failed to load: {error}") from error
         return found
-    raise BackendError(f"there is no back end called {scheme!r}. " + _MEANT.get(scheme, f"Use {_FORMS}."))
+    advice = _MEANT.get(scheme, f"Use {_FORMS}. No farcall.toml here has a site of that name.")
+    raise BackendError(f"there is no back end called {scheme!r}. {advice}")

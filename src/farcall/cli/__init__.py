@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 from ..display.text import harmless
 from ..errors import FarcallError
-from ..remote.addresses import RunAddress
+from ..remote.addresses import RunAddress, checked_host
 from .arguments import parse
 
 # The commands that run the user's code, and so need the run's own packages and the terminal's input.
@@ -65,9 +65,12 @@ def _dispatch(options: argparse.Namespace, words: list[str]) -> int:
 
 def _elsewhere(address: RunAddress, options: argparse.Namespace, words: list[str]) -> int:
     """Run a command for a journal on another host. Most run there just as they were typed."""
+    from ..backends.sites.site import find_site
     from ..remote import client
     from .journals import write_page
 
+    if (site := find_site(str(address.host), None)) and site.host:
+        address = RunAddress(checked_host(site.host), address.journal)
     if options.command == "fetch":
         return client.fetch(address)
     if options.command == "report":

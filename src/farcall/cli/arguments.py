@@ -64,10 +64,12 @@ def parse(argv: list[str]) -> argparse.Namespace:
         "the script's own; 0 once a detached one is under way; 2 if it cannot be started; 255 if the connection drops",
     )
     run.usage = "farcall run [-h] [OPTIONS] SCRIPT [ARGS ...]"
-    run.add_argument("--backend", help=f"for executors that name none: {_BACKENDS}")
+    run.add_argument("--backend", help=f"for executors that name none: a site of farcall.toml, {_BACKENDS}")
     run.add_argument("--journal", help="for executors that name none; the same command then resumes")
     run.add_argument("--detach", action="store_true", help="go on after logout, with a journal and a log")
-    run.add_argument("--on", metavar="HOST", help="send the script, its modules and its packages there with ssh")
+    run.add_argument(
+        "--on", metavar="HOST", help="send the script, its modules and its packages there with ssh; may be a site"
+    )
     run.add_argument(
         "--file",
         type=expanduser,
@@ -163,14 +165,14 @@ def parse(argv: list[str]) -> argparse.Namespace:
     doctor = command(
         "doctor",
         "connect, list the workers, run a task and compare versions",
-        ["", "dask://scheduler:8786", "ray://head:10001 --timeout 120"],
+        ["", "physics", "dask://scheduler:8786", "ray://head:10001 --timeout 120"],
         "0 if tasks run, 1 if not, or 2 for a bad option of the back end",
     )
     doctor.add_argument(
-        "backend", nargs="?", metavar="BACKEND", help=f"{_BACKENDS}; default: $FARCALL_BACKEND, else local"
+        "backend", nargs="?", metavar="BACKEND", help=f"a site, {_BACKENDS}; default: $FARCALL_BACKEND, else local"
     )
     doctor.add_argument(
-        "--timeout", type=seconds, default=30.0, help="seconds to connect, and again for tasks (default: 30)"
+        "--timeout", type=seconds, help="seconds to connect, and again for tasks (default: 30, and 600 for a queue)"
     )
 
     options = parser.parse_args(argv)

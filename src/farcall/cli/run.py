@@ -1,4 +1,4 @@
-"""`farcall run`: a script as the real `__main__`.
+"""This is `farcall run`, which runs a script as the real `__main__`.
 
 `runpy.run_path` will not do: it takes the module away when the script's last line has run, while threads and
 exit handlers may still pickle its functions.

@@ -19,6 +19,7 @@ from typing import IO, Any
 
 from ..errors import FarcallError
 from ..shipping.packages.needs import Needs
+from ..system.private import private_opener
 from . import environments, launches, mirror
 from .channel import STDERR, STDIN, STDOUT, SshChannel, frame, whole_frames
 from .mirror import on_host
@@ -31,7 +32,7 @@ def serve(home: str) -> None:
     try:
         request = channel.hear()
         environments.get_packages(Needs.from_json(request.pop("needs")), home, channel)
-        services: dict[str, Callable[..., int]] = {"run": _run, "command": _command, "fetch": _fetch}
+        services: dict[str, Callable[..., int]] = {"run": _run, "command": _command, "doctor": _doctor, "fetch": _fetch}
         channel.say(status=services[request.pop("service")](channel, on_host(request.pop("journal")), **request))
     except (FarcallError, OSError) as error:
         channel.say(error=str(error))
@@ -87,18 +88,35 @@ def _relay(keeper: "subprocess.Popen[bytes]", spool: IO[bytes], channel: SshChan
 def _command(
     channel: SshChannel, journal: str, *, words: list[str | None], as_the_run: bool, terminal: dict[str, str]
 ) -> int:
-    """Runs `farcall WORDS`, with the journal in place of None."""
-    launch = launches.latest_launch(journal) if as_the_run else None
-    python = launch.python if launch else environments.python_with()
+    """Run `farcall WORDS`, with the journal in place of None."""
+    filled = [journal if word is None else word for word in words]
+    if as_the_run and (launch := launches.latest_launch(journal)):
+        return _run_farcall(channel, launch.python, filled, launch.folder, terminal)
+    return _run_farcall(channel, environments.python_with(), filled, None, terminal)
+
+
+def _doctor(channel: SshChannel, _: str, *, words: list[str], sites: str) -> int:
+    """Run `farcall doctor` in a folder whose `farcall.toml` holds the client's site."""
+    mirror.make_root()
+    with tempfile.TemporaryDirectory(prefix="doctor-", dir=on_host(mirror.ROOT)) as folder:
+        with open(os.path.join(folder, "farcall.toml"), "w", encoding="utf-8", opener=private_opener) as file:
+            file.write(sites)
+        return _run_farcall(channel, environments.python_with(), words, folder, {})
+
+
+def _run_farcall(
+    channel: SshChannel, python: str, words: list[str], folder: str | None, terminal: dict[str, str]
+) -> int:
+    """Run the command, with its input and output passed through the channel, and return its exit status."""
     output, its_output = pty.openpty() if terminal else os.pipe()
     if terminal:
         tty.setraw(its_output)
     process = subprocess.Popen(
-        [python, "-P", "-m", "farcall", *(journal if word is None else word for word in words)],
+        [python, "-P", "-m", "farcall", *words],
         stdin=subprocess.PIPE,
         stdout=its_output,
         stderr=subprocess.PIPE,
-        cwd=launch.folder if launch else None,
+        cwd=folder,
         env=environments.variables_for(python) | terminal,
     )
     os.close(its_output)

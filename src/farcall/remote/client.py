@@ -12,6 +12,8 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import IO, Any
 
+from ..backends.sites.files import as_toml
+from ..backends.sites.site import Site
 from ..display import text
 from ..errors import FarcallError
 from ..shipping.packages.copying import write_copy
@@ -20,7 +22,7 @@ from .addresses import RunAddress, checked_host
 from .channel import MESSAGE, STDIN, STDOUT, SshChannel, frame
 from .launches import default_journal
 from .mirror import digest_of, mirrored
-from .project import SentProject, needs_of
+from .project import SentProject, extras_for, needs_of
 
 _CONNECTION_LOST = 255
 
@@ -34,10 +36,11 @@ def run_on(
     journal: str | None,
     listed: Sequence[str],
     detach: bool,
+    sites: Sequence[Site] = (),
 ) -> tuple[int, RunAddress]:
     """Send a script's project to a host and run it there. Return its exit status, as far as known, and its address."""
     address = RunAddress(checked_host(host), journal or default_journal(mirrored(script)))
-    project = SentProject(script, listed, backend, arguments)
+    project = SentProject(script, listed, backend, arguments, host, sites)
     for path in project.left_out:
         _note(f"Not sending {path}, which may be a secret. Name it with --file to send it.")
     files = {
@@ -91,6 +94,14 @@ def command_on(
     return talk.ask("command", needs=needs_of(), words=words, as_the_run=as_the_run, terminal=terminal)
 
 
+def doctor_on(site: Site, timeout: float | None) -> int:
+    """Have a site's host run `farcall doctor` for it."""
+    talk = _Talk(RunAddress(checked_host(site.host or site.name), ""), {}, passes_interrupts=True)
+    words = ["doctor", *([f"--timeout={timeout}"] if timeout else []), "--", site.name]
+    sites = as_toml({site.name: site.table_for_its_host()})
+    return talk.ask("doctor", needs=needs_of(extras=extras_for(site.backends)), words=words, sites=sites)
+
+
 def fetch(address: RunAddress) -> int:
     """Copy a journal from another host into the working folder, with its values and its log."""
     arrival = copies.Arrival(os.path.basename(address.journal.rstrip("/")))
@@ -121,7 +132,7 @@ class _Talk:
 
     def ask(self, service: str, **request: object) -> int:
         host = str(self._address.host)
-        with ssh.connect(host, same_python=service == "run") as channel:
+        with ssh.connect(host, same_python=service in ("run", "doctor")) as channel:
             channel.say(service=service, journal=self._address.journal, **request)
             try:
                 while (status := self._take(channel, *channel.receive())) is None:

@@ -13,13 +13,13 @@ from ..system.files import atomic_write, publish, remove
 from ..system.private import make_private_folder
 from .channel import SshChannel
 
-_ROOT = "farcall-runs"
+ROOT = "farcall-runs"
 
 
 def mirrored(path: str) -> str:
     """Where a path of the client's is on the host, from the home there."""
     whole = PurePath(os.path.abspath(path))
-    return "/".join(filter(None, [_ROOT, whole.drive.strip(":\\").replace("\\", "/"), *whole.parts[1:]]))
+    return "/".join(filter(None, [ROOT, whole.drive.strip(":\\").replace("\\", "/"), *whole.parts[1:]]))
 
 
 def on_host(path: str) -> str:
@@ -32,7 +32,7 @@ def digest_of(file: Any) -> str:
 
 
 def make_root() -> None:
-    make_private_folder(on_host(_ROOT))
+    make_private_folder(on_host(ROOT))
 
 
 def update(script: str, files: Mapping[str, Any], folders: Sequence[str], channel: SshChannel) -> None:

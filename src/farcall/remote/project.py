@@ -11,6 +11,8 @@ from typing import IO
 
 from packaging.requirements import Requirement
 
+from ..backends.sites.files import FILE_NAME, as_toml
+from ..backends.sites.site import Site, sites_for_host
 from ..errors import FarcallError
 from ..shipping import selection
 from ..shipping.collecting import Collector
@@ -32,7 +34,15 @@ class SentProject:
     `files` and `import_folders` go by their paths on the host, which start at the home there.
     """
 
-    def __init__(self, script: str, listed: Sequence[str], backend: str | None, arguments: Sequence[str]) -> None:
+    def __init__(
+        self,
+        script: str,
+        listed: Sequence[str],
+        backend: str | None,
+        arguments: Sequence[str],
+        host: str = "",
+        sites: Sequence[Site] = (),
+    ) -> None:
         self.files: dict[str, str | bytes] = {}
         self.folders = [mirrored(os.curdir)]
         self.left_out: list[str] = []
@@ -52,10 +62,13 @@ class SentProject:
                 self.left_out.append(path)
         self.import_folders = [*map(mirrored, _import_folders(snapshots)), *self._metadata_of(snapshots, script)]
         sources += [source for snapshot in snapshots for source in snapshot.sources]
-        texts = [os.fsencode(f"{backend}://"), *map(os.fsencode, arguments), *(source.text for source in sources)]
+        texts = [*map(os.fsencode, arguments), *(source.text for source in sources)]
+        sites = [*sites, *sites_for_host(host, b"\n".join(texts).decode(errors="replace"), script)]
+        self._add_sites(sites, script)
+        backends = [backend or "local", *(url for site in sites for url in site.backends)]
         engines = {b"".join(names).decode() for text in texts for names in _BACKEND.findall(text)}
         modules.update(name for snapshot in snapshots for name in snapshot.imports)
-        self.needs = needs_of(modules, [_EXTRAS.get(name, name) for name in engines])
+        self.needs = needs_of(modules, extras_for([*engines, *backends]))
 
     def open(self, name: str) -> IO[bytes]:
         content = self.files[name]
@@ -63,6 +76,12 @@ class SentProject:
 
     def is_executable(self, name: str) -> bool:
         return isinstance(path := self.files[name], str) and os.access(path, os.X_OK)
+
+    def _add_sites(self, sites: Sequence[Site], script: str) -> None:
+        """Put these beside the script, where they are found first. Other sites may hold secrets, and stay here."""
+        if sites:
+            path = mirrored(os.path.join(os.path.dirname(script), FILE_NAME))
+            self.files[path] = as_toml({site.name: site.table_for_its_host() for site in sites}).encode()
 
     def _files_of(self, entry: str) -> Iterable[str]:
         if not os.path.isdir(entry):
@@ -94,6 +113,12 @@ def _import_folders(snapshots: list[Snapshot]) -> list[str]:
         if file:
             roots.add(Origin(name, file, tuple(folders)).root)
     return sorted(roots, key=lambda root: (order.index(root) if root in order else len(order), root))
+
+
+def extras_for(backends: Iterable[str]) -> list[str]:
+    """Return the names of farcall's extras that would install the engines of these back ends."""
+    schemes = {url.partition("://")[0] for url in backends}
+    return sorted(_EXTRAS.get(scheme, scheme) for scheme in schemes)
 
 
 def needs_of(modules: Iterable[str] = (), extras: Sequence[str] = ()) -> Needs:

@@ -65,6 +65,13 @@ def private_opener(path: str, flags: int) -> int:
     return descriptor
 
 
+def others_may_change(status: os.stat_result) -> bool:
+    """Return whether any user but this one and root can write the file that has this status."""
+    if sys.platform == "win32":
+        return False  # Access lists decide there, and a file inherits those of the user's profile.
+    return status.st_uid not in (os.geteuid(), 0) or _others_may_write(status)
+
+
 def _check_owner(path: "str | os.PathLike[str]", status: os.stat_result) -> None:
     # Sites make links from a home to a larger disk as root.
     is_sites_link = stat.S_ISLNK(status.st_mode) and status.st_uid == 0

@@ -78,8 +78,8 @@ class Several(Backend):
     # A member that shares the disk has a folder of its own, so its results too must be fetched.
     shares_disk = False
 
-    def __init__(self, settings: Settings, patience: float) -> None:
-        """`patience` is how many seconds a member may be away."""
+    def __init__(self, settings: Settings, patience: float, defaults: Sequence[Mapping[str, Any]] = ()) -> None:
+        """`patience` is how many seconds a member may be away. `defaults` has options for each member alone."""
         self._folder, self._lock = settings.folder / "crossing", threading.RLock()
         self._batches: dict[str, _HeldBatch] = {}
         # The batches that have no slot, oldest first. Some of them are with a member.
@@ -87,7 +87,7 @@ class Several(Backend):
         self._members: list[Member] = []
         self._folder.mkdir()
         with contextlib.ExitStack() as undo:
-            for own in _divide(settings):
+            for own in _divide(settings, defaults):
                 own.folder.mkdir()
                 backend = open_backend(own)
                 self._members.append(Member(backend, scheme_of(own.target), own.folder, patience))
@@ -277,7 +277,7 @@ class Several(Backend):
                 self._fail(held, BatchLost(member.trouble, blameless=True))
 
 
-def _divide(settings: Settings) -> list[Settings]:
+def _divide(settings: Settings, defaults: Sequence[Mapping[str, Any]] = ()) -> list[Settings]:
     """Return settings for each member, with the options that it takes, and a name and a folder of its own."""
     sizes = {"workers": settings.workers, "resources": settings.resources}
     given = {**{name: size for name, size in sizes.items() if size}, **settings.options}
@@ -288,7 +288,8 @@ def _divide(settings: Settings) -> list[Settings]:
         raise TypeError(f"no back end of {name_of(settings.target)} has an option {min(unnamed)!r}; {known}")
     divided = []
     for number, (target, names) in enumerate(zip(settings.target, taken, strict=True)):
-        own = {name: value for name, value in given.items() if name in names}
+        own = dict(defaults[number]) if defaults else {}
+        own |= {name: value for name, value in given.items() if name in names}
         workers, resources = own.pop("workers", None), own.pop("resources", {})
         run, folder = f"{settings.run}{number}", settings.folder / f"member{number}"
         divided.append(Settings(target, run, folder, workers, resources, own))

@@ -20,7 +20,7 @@ from .launch import UNFIT, UNFIT_MARK
 from .messages import CLOSED, DOUBT_SECONDS, Offer, Terms
 from .orders import WaitingOrders
 from .outbox import Outbox
-from .pace import Pace
+from .pace import CallPace
 
 # An engine that signals every process of a job may reach the child this much sooner.
 _SIGNAL_SECONDS = 0.3
@@ -49,7 +49,7 @@ class SpoolJob:
         self._folder, self._file_wait, self._id, self._offer = folder, file_wait, job_id, offer
         self._host = Host(f"{folder}/blobs", offer.name)
         self._gpus = Gpus(offer.totals.get("GPU", 0))
-        self._pace = Pace()
+        self._pace = CallPace()
         self._orders = WaitingOrders(folder, job_id, offer.shape, self._pace.spend)
         self._bulletin = BulletinReader(folder, self._pace.spend)
         self._outbox = Outbox(folder, job_id, self._pace)

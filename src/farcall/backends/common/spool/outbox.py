@@ -10,7 +10,7 @@ from ....protocol.batches import encode
 from ....system.files import remove
 from .file_calls import CALLS_TO_WRITE, is_full, write_whole
 from .messages import BEAT_SECONDS, FULL
-from .pace import Pace
+from .pace import CallPace
 
 # Beyond so many bytes of reports they are sent at once; and if that keeps failing, further ones are dropped.
 _WORTH_SENDING, _MOST_HELD = 1 << 20, 64 << 20
@@ -22,7 +22,7 @@ FULL_SECONDS = 10
 class Outbox:
     """Messages wait here and leave together in one file. They stay until a write succeeds. Any thread may add one."""
 
-    def __init__(self, folder: str, job: str, pace: Pace) -> None:
+    def __init__(self, folder: str, job: str, pace: CallPace) -> None:
         self._folder, self._job, self._pace = folder, job, pace
         self._lock = threading.RLock()
         self._messages: list[tuple[object, ...]] = []

@@ -15,7 +15,7 @@ _SHORTEST_BETWEEN_MESSAGES, _LONGEST_BETWEEN_MESSAGES = 0.02, 10.0
 _MOST_DEBT = 8.0
 
 
-class Pace:
+class CallPace:
     """A job is quick just after a batch has begun or ended, and keeps to one system call a second once it is quiet.
 
     A quiet job pays for each call afterwards, with a second in which it makes no other. Messages and readings of the
