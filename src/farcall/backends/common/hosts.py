@@ -1,7 +1,10 @@
-"""The far side for engines whose worker processes live long: one `Host` for each run in each process.
+"""The worker's side for engines whose worker processes live long: one `Host` for each run in each process.
 
-A node keeps a run's files in `<FARCALL_SCRATCH or tmp>/farcall-<run>/`, with a folder for each process. The
-processes of one node signal to each other with marker files there, so one task can cancel or close for all.
+Such an engine calls a plain function for each batch, and has no place for a run's children and files. This module keeps
+them between calls, and removes them when the run ends or its client is gone.
+
+A node keeps a run's files in `<FARCALL_SCRATCH or tmp>/farcall-<run>/`, with a folder for each process. The processes
+of one node signal to each other with marker files there, so one task can cancel or close for all.
 """
 
 import collections
@@ -20,6 +23,7 @@ from typing import TypeVar
 from ...system.files import read_parts
 from ...system.private import is_private_folder, make_private_folder
 from ...worker.supervisor.host import Host
+from .small_blobs import split_payload
 
 # The engine holds every blob, so a file here is only a cache.
 CACHE_SECONDS = 5.0
@@ -43,7 +47,7 @@ _ends: dict[str | None, tuple[float, float]] = {None: (math.inf, math.inf)}
 
 
 class BlobsMissing(Exception):
-    """Its arguments name blobs that the engine has lost."""
+    """The engine has lost the blobs that are named in this exception's arguments."""
 
 
 def run_batch(
@@ -65,6 +69,8 @@ def run_batch(
     Blobs in `wanted` stay cached however long they go unused; the caller may change it at any time.
     If the engine may give the devices in `env` to others after the batch, their child ends unless another soon follows.
     """
+    payload, small = split_payload(payload)
+    needed = frozenset([*blobs, *small])
     with _lock:
         if run in _closed_runs:
             raise RuntimeError("the executor of this batch is closed")
@@ -76,30 +82,29 @@ def run_batch(
             kept.lent.append(env)
         if (run, attempt) in _cancelled:
             kept.host.cancel(attempt)
-        kept.running[attempt] = time.time(), frozenset(blobs)
-        writing = {blob: kept.writing.setdefault(blob, threading.Lock()) for blob in blobs}
+        kept.running[attempt] = time.time(), needed
     host = kept.host
     made: list[str] = []
     try:
-        for blob, parts in blobs.items():
-            with writing[blob]:
-                if not os.path.exists(host.path(blob)):
-                    source = parts()
-                    if isinstance(source, str):
-                        os.symlink(source, host.path(blob))
-                    else:
-                        host.store(blob, source)
+        for blob, content in small.items():
+            host.store(blob, [content])
+        for blob, source in blobs.items():
+            if not os.path.exists(host.path(blob)):
+                kept.bring(blob, source)
         data, made = host.run(attempt, payload, env=env, report=report)
         return data, {blob: keep(blob, read_parts(host.path(blob))) for blob in made}
     finally:
         with _lock:
             del kept.running[attempt]
             kept.active_at = time.monotonic()
-            kept.used_at.update(dict.fromkeys([*blobs, *made], kept.active_at))
+            kept.used_at.update(dict.fromkeys([*needed, *made], kept.active_at))
 
 
 def limit_time(seconds_left: float, lifetime: float = math.inf, run: str | None = None) -> None:
-    """`Host.limit_time` for the present and future hosts of this process, or of one run. A later call replaces it."""
+    """Call `Host.limit_time` for the present and future hosts of this process, or of one run.
+
+    A later call replaces it.
+    """
     with _lock:
         _ends[run] = time.monotonic() + seconds_left, lifetime
         for kept in _hosts.values():
@@ -145,19 +150,33 @@ class _RunHost:
         self.limit_time()
         # Attempt -> when it started, and the blobs that it reads.
         self.running: dict[str, tuple[float, frozenset[str]]] = {}
+        # By blob: a lock for its transfer, and when a batch last used it.
         self.writing: dict[str, threading.Lock] = {}
         self.used_at: dict[str, float] = {}
         self.wanted: Container[str] = ()
+        # The environments that name devices which the engine may give to others between batches.
         self.lent: list[Mapping[str, str]] = []
         self.active_at = time.monotonic()
         self.wake = threading.Event()
         threading.Thread(target=self._reap, name="farcall-reaper", daemon=True).start()
 
+    def bring(self, blob: str, source: Callable[[], Parts | str]) -> None:
+        """Put a blob in the folder. Batches that need it at the same time wait for one transfer."""
+        with self.writing.setdefault(blob, threading.Lock()):
+            if os.path.exists(self.host.path(blob)):
+                return
+            if isinstance(found := source(), str):
+                os.symlink(found, self.host.path(blob))
+            else:
+                self.host.store(blob, found)
+
     def limit_time(self) -> None:
+        """Give the host the earlier of the process's end and the run's."""
         ends_at, lifetime = min(_ends[None], _ends.get(self._run, _ends[None]))
         self.host.limit_time(ends_at - time.monotonic(), lifetime)
 
     def _reap(self) -> None:
+        """Watch until the run is over here, and then close the host and remove its files."""
         try:
             sweep_node()
             self._watch()
@@ -172,6 +191,10 @@ class _RunHost:
             _remove_if_unused(self._run_folder)
 
     def _watch(self) -> None:
+        """Act on the markers that other processes leave, and evict blobs.
+
+        Return once the run is closed, or long idle.
+        """
         tidied_at = time.monotonic()
         while not self.wake.wait(_TICK_SECONDS):
             names = _listing(self._run_folder)
@@ -195,6 +218,7 @@ class _RunHost:
                 _sweep(self._run_folder)
 
     def _evict(self) -> None:
+        """Remove the blobs that no batch has used for a while."""
         for blob in _listing(self.host.folder):
             with _lock, contextlib.suppress(OSError):
                 if blob != _LOCK and self._unused(blob):
@@ -233,6 +257,7 @@ def _listing(folder: str) -> list[str]:
 
 
 def _mark(run: str, marker: str) -> None:
+    """Leave a marker file for the run's other processes on this node."""
     # Without the folder, no process here has anything of the run.
     if is_private_folder(folder := _run_folder(run)):
         with contextlib.suppress(OSError):
@@ -258,6 +283,7 @@ def _claim_folder(run_folder: str) -> tuple[str, int]:
 
 
 def _remove_if_abandoned(folder: str) -> bool:
+    """Remove a process's folder if nobody holds its lock. Return whether it is gone."""
     import fcntl
 
     try:
@@ -293,6 +319,7 @@ def sweep_node() -> None:
 
 
 def _remove_if_unused(run_folder: str) -> None:
+    """Remove a run's folder if only markers are left in it."""
     names = _listing(run_folder)
     if all(name == _CLOSED or name.startswith(_CANCEL) for name in names):
         with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""The adapter."""
+"""The Dask back end as the driver sees it. It bridges from the driver's threads to the connection's event loop."""
 
 import asyncio
 import contextlib
@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...errors import BackendError
-from ..base import Backend, Batch, Demand, Disconnected, Reply, Settings, Worker
-from ..common.small_blobs import content_if_small
+from ..base import Batch, Demand, Disconnected, Reply, Settings, Worker
+from ..common.small_blobs import StoringBackend
 from . import internals, targets
 from .pool import Pool
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _OPENING_SECONDS = 30
 
 
-class DaskBackend(Backend):
+class DaskBackend(StoringBackend):
     """Passes each call on to a `DaskConnection`, on an event loop in a thread of its own."""
 
     overhead = 0.015
@@ -67,12 +67,10 @@ class DaskBackend(Backend):
     def workers(self) -> Sequence[Worker]:
         return self._live().workers
 
-    def put(self, name: str, path: Path) -> Any:
+    def _store(self, name: str, path: Path) -> Any:
         connection = self._live()
         blob = connection.new_blob(name)
-        blob.content = content_if_small(path)
-        if blob.content is None:
-            self._loop.call_soon_threadsafe(connection.put, blob, path)
+        self._loop.call_soon_threadsafe(connection.put, blob, path)
         return blob
 
     def fetch(self, reference: Any, path: Path) -> None:
@@ -81,11 +79,11 @@ class DaskBackend(Backend):
             for part in range(reference.parts):
                 file.write(self._wait(connection.get(reference, part)))
 
-    def release(self, reference: Any) -> None:
+    def _free(self, reference: Any) -> None:
         if self._connection:
             self._loop.call_soon_threadsafe(self._connection.release, reference)
 
-    def submit(self, batch: Batch) -> "Future[Reply]":
+    def _send(self, batch: Batch) -> "Future[Reply]":
         reply: Future[Reply] = Future()
         self._loop.call_soon_threadsafe(self._live().submit, batch, reply)
         return reply
@@ -119,6 +117,7 @@ class DaskBackend(Backend):
             self._loop.close()
 
     def _connect(self) -> None:
+        """Make a new connection. A cluster of farcall's own is started anew for each."""
         if self._closed:
             raise Disconnected("the executor is closed")
         if self._pool:
@@ -146,13 +145,14 @@ class DaskBackend(Backend):
             self._wait(connection.close())
 
     def _live(self) -> "DaskConnection":
+        """Return the connection, or raise `Disconnected`."""
         connection = self._connection
         if connection is None or connection.broken:
             raise connection.disconnected() if connection else Disconnected("not connected to the Dask scheduler")
         return connection
 
     def _wait(self, work: Coroutine[Any, Any, Any]) -> Any:
-        """Another thread may close the back end meanwhile."""
+        """Run a coroutine on the loop, and return its value. Another thread may close the back end meanwhile."""
         with contextlib.suppress(RuntimeError):
             future = asyncio.run_coroutine_threadsafe(work, self._loop)
             while not wait([future], 0.5).done and self._thread.is_alive():

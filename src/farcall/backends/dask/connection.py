@@ -1,4 +1,8 @@
-"""One connection to a Dask scheduler. All of it runs on one event loop."""
+"""One connection to a Dask scheduler. All of it runs on one event loop.
+
+Batches go through Dask's ordinary `submit`. All else goes through the scheduler's plugin: blobs, and a long poll that
+brings the workers, reports and losses.
+"""
 
 import asyncio
 import contextlib
@@ -40,27 +44,29 @@ _RUN = FarFunction("backends.dask.worker_plugin", "run")
 
 @dataclasses.dataclass
 class PartsReference:
+    """The reference to a blob in Dask's memory, whose keys are `(BLOB, token, part)`."""
+
     name: str
     token: str
     parts: int = 0
     upload: "asyncio.Task[bool] | None" = None
     released: bool = False
-    # A small blob has this in place of parts.
-    content: bytes | None = None
 
 
 @dataclasses.dataclass
-class _Carried:
+class _SentBatch:
+    """A batch that has been submitted and has not ended, with the asyncio task that waits for it."""
+
     report: Callable[[bytes], None]
     reply: "Future[Reply]"
     task: "asyncio.Task[None]"
-    # How many have come; and what its worker answered, while that waits for more.
+    # How many reports have come; and what its worker answered, while that waits for more.
     reports: int = 0
     outcome: Any = None
 
 
 class _Plugin:
-    """Unpickles as the plugin that a module of this folder defines."""
+    """A stand-in that unpickles as the plugin of one of this folder's modules, even where farcall is not installed."""
 
     def __init__(self, module: str, *args: Any) -> None:
         self._recipe = FarFunction(f"backends.dask.{module}", "plugin"), (runtime.archive(), *args)
@@ -70,21 +76,27 @@ class _Plugin:
 
 
 class DaskConnection:
-    """A Dask client of its own and the two plugins. Once broken it stays so, and the back end makes another."""
+    """A Dask client of farcall's own, with the two plugins. Once broken it stays so, and the back end makes another.
+
+    It is `owned` if farcall has started the cluster.
+    """
 
     def __init__(self, target: Target, run: str, number: int, *, owned: bool) -> None:
         self.workers: Sequence[Worker] = ()
+        # The batches and seconds of ready work that the driver has not submitted.
         self.backlog: tuple[int, float] = (0, 0)
         # Why the connection is of no more use.
         self.broken = ""
         self._target, self._run, self._owned = target, run, owned
         self._name = f"farcall-session-{run}-{number}"
         self._client: Any = None
-        self._batches: dict[str, _Carried] = {}
+        self._batches: dict[str, _SentBatch] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
         self._uploading = asyncio.Semaphore(_PARTS_IN_FLIGHT)
+        # How many batches wait for uploads. The scheduler cannot see those, so they count as backlog.
         self._held_back = 0
         self._released: list[Any] = []
+        # The latest batch's request, by which the scheduler's plugin judges how many fit on a worker.
         self._request: Mapping[str, float] = {}
         self._numbers = itertools.count()
 
@@ -156,21 +168,22 @@ class DaskConnection:
         if self.broken:
             reply.set_exception(self.disconnected())
         else:
-            self._batches[batch.attempt] = _Carried(batch.report, reply, self._spawn(self._carry(batch)))
+            self._batches[batch.attempt] = _SentBatch(batch.report, reply, self._spawn(self._run_batch(batch)))
 
     def cancel(self, attempt: str, error: Exception | None = None) -> None:
-        if carried := self._batches.pop(attempt, None):
-            carried.task.cancel()
+        """Drop a batch. With `error`, its future fails with that; without, nobody waits for it."""
+        if sent_batch := self._batches.pop(attempt, None):
+            sent_batch.task.cancel()
             if not self.broken:
                 self._spawn(self._tell("drop", attempt=attempt))
             if error:
                 with contextlib.suppress(InvalidStateError):
-                    carried.reply.set_exception(error)
+                    sent_batch.reply.set_exception(error)
 
     def disconnected(self) -> Disconnected:
         return Disconnected(f"lost the Dask scheduler at {self._target.address} ({self.broken})")
 
-    async def _carry(self, batch: Batch) -> None:
+    async def _run_batch(self, batch: Batch) -> None:
         try:
             if (outcome := await self._compute(batch)) is None:
                 await self._ask("miss", attempt=batch.attempt)
@@ -184,24 +197,24 @@ class DaskConnection:
 
     def _land(self, attempt: str, outcome: Any) -> None:
         """End a batch, once the reports that its worker sent before this have come too."""
-        if not (carried := self._batches.get(attempt)):
+        if not (sent_batch := self._batches.get(attempt)):
             return
-        carried.outcome = outcome
-        if carried.reports < outcome.get("reports", 0):
+        sent_batch.outcome = outcome
+        if sent_batch.reports < outcome.get("reports", 0):
             return
         if "lost" in outcome:
             self.cancel(attempt, BatchLost(**outcome["lost"]))
             return
         del self._batches[attempt]
-        carried.task.cancel()
+        sent_batch.task.cancel()
         made = {name: PartsReference(name, *where) for name, where in outcome["made"].items()}
         if made:
             self._spawn(self._tell("accept", attempt=attempt))
         with contextlib.suppress(InvalidStateError):
-            carried.reply.set_result(Reply(outcome["data"], made))
+            sent_batch.reply.set_result(Reply(outcome["data"], made))
 
     async def _compute(self, batch: Batch) -> Any:
-        """The batch's outcome, or None if Dask no longer has it."""
+        """Submit a batch once its blobs are uploaded. Return its outcome, or None if Dask no longer has it."""
         amounts = {name: on_grid(amount) for name, amount in batch.resources.items()}
         request = self._request = {
             self._name: 0,
@@ -216,14 +229,13 @@ class DaskConnection:
             self._held_back -= 1
         if failed:
             raise BatchLost("no Dask worker took the batch's input", missing=failed)
-        blobs = {
-            name: (blob.token if blob.content is None else blob.content, blob.parts)
-            for name, blob in batch.blobs.items()
-        }
+        blobs = {name: (blob.token, blob.parts) for name, blob in batch.blobs.items()}
         arguments = None, self._name, batch.attempt, batch.payload, blobs, request.get("GPU", 0)
         key = BATCH, self._name, batch.attempt
-        wishes = {"avoid": list(batch.avoid), "duration": batch.duration}
-        with dask.annotate(span={"name": (SPAN,), "ids": (SPAN,)}, **{WISHES: wishes} if any(wishes.values()) else {}):
+        annotations: dict[str, Any] = {"span": {"name": (SPAN,), "ids": (SPAN,)}}
+        if batch.avoid or batch.duration:
+            annotations[WISHES] = {"avoid": list(batch.avoid), "duration": batch.duration}
+        with dask.annotate(**annotations):
             future = self._client.submit(_RUN, *arguments, key=key, resources=request, retries=0)
         try:
             if error := await future.exception():
@@ -233,6 +245,7 @@ class DaskConnection:
             future.release()
 
     async def _upload(self, blob: PartsReference, path: Path) -> bool:
+        """Send a file in parts, a few at a time, and return whether all were stored."""
         parts = read_parts(path)
 
         async def send() -> bool:
@@ -275,6 +288,7 @@ class DaskConnection:
             self._break(str(error) or repr(error))
 
     async def _poll(self) -> None:
+        """Tell the plugin of the backlog, wait a moment for its news, and act on that."""
         batches, seconds = self.backlog
         news = await self._ask("poll", batches=batches + self._held_back, seconds=seconds, request=self._request)
         for text in news.get("warnings", ()):
@@ -282,11 +296,11 @@ class DaskConnection:
         if "workers" in news:
             self.workers = [Worker(*worker) for worker in news["workers"]]
         for attempt, data in news.get("reports", ()):
-            if carried := self._batches.get(attempt):
-                carried.reports += 1
-                carried.report(data)
-                if carried.outcome:
-                    self._land(attempt, carried.outcome)
+            if sent_batch := self._batches.get(attempt):
+                sent_batch.reports += 1
+                sent_batch.report(data)
+                if sent_batch.outcome:
+                    self._land(attempt, sent_batch.outcome)
         for attempt, outcome in news.get("answers", ()):
             self._land(attempt, outcome)
         for attempt, loss in news.get("lost", ()):
@@ -301,6 +315,7 @@ class DaskConnection:
         return await internals.ask_plugin(self._client, self._name, action, arguments)
 
     async def _tell(self, action: str, **arguments: Any) -> Any:
+        """Call the plugin as `_ask` does, but break the connection on an error instead of raising."""
         try:
             return await self._ask(action, **arguments)
         except Exception as error:
@@ -308,6 +323,7 @@ class DaskConnection:
             return None
 
     def _break(self, reason: str, *, frozen: bool = False) -> None:
+        """Give the connection up, and fail every batch on it."""
         if not self.broken:
             self.broken = reason
             # A cluster of farcall's own can only have died, and one of these batches may be to blame.
@@ -328,5 +344,6 @@ class DaskConnection:
 
 
 def on_grid(amount: float) -> float:
+    """Round an amount down to one that Dask can add and subtract without error."""
     grid = _GRID if amount < 2**20 else 1
     return max(grid, math.floor(amount / grid) * grid) if amount else 0

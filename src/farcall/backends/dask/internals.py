@@ -62,6 +62,7 @@ def check_worker(worker: Any) -> None:
 
 
 def check_version(role: str) -> None:
+    """Refuse a version of Dask that is too old. `role` names this process in the message."""
     import distributed
 
     # A build from source without tags is "0+unknown", and is judged by what it has.
@@ -98,7 +99,10 @@ def _unsupported(role: str, reason: str) -> BackendError:
 
 
 async def unless(work: Awaitable[T], hopeless: Callable[[], Awaitable[bool]]) -> T | None:
-    """Dask waits for a frozen worker for ever. This gives None once `hopeless` says so."""
+    """Return what `work` gives, or None once `hopeless` says so.
+
+    Dask itself would wait for a frozen worker for ever.
+    """
     task = asyncio.ensure_future(work)
     try:
         while not (await asyncio.wait([task], timeout=_LOOKING_SECONDS))[0]:
@@ -112,7 +116,10 @@ async def unless(work: Awaitable[T], hopeless: Callable[[], Awaitable[bool]]) ->
 async def read_part(
     server: Any, key: Any, holders: Collection[str], locate: Callable[[], Awaitable[Collection[str]]]
 ) -> Any:
-    """Bring a key's data to a worker or the scheduler. None if `holders` lack it, or one drops out of `locate`."""
+    """Bring a key's data to a worker or the scheduler.
+
+    Return None if `holders` lack it, or one drops out of `locate`.
+    """
     from distributed.utils_comm import gather_from_workers
 
     async def one_is_gone() -> bool:
@@ -134,19 +141,24 @@ async def ask_plugin(server: Any, name: str, action: str, arguments: Mapping[str
 
 
 def hasten_stream(client: Any) -> Callable[[], bool]:
-    """Dask holds messages back for 10 ms to batch them, and these are batches. Gives a test that it is still open."""
+    """Have the client send at once, and return a test that its stream is still open.
+
+    Dask holds messages back for 10 ms to batch them, but these are batches already.
+    """
     stream = client.scheduler_comm
     stream.interval = 0.001
     return lambda: client.scheduler_comm is stream and not stream.closed()
 
 
 async def add_scheduler_plugin(client: Any, name: str, pickled: bytes) -> None:
-    """`Client.register_plugin` takes only an instance, and this one's class is made where it arrives."""
+    """Register a pickled plugin. `Client.register_plugin` takes only an instance, and this class is made where it
+    arrives.
+    """
     await client.scheduler.register_scheduler_plugin(plugin=pickled, name=name, idempotent=False)
 
 
 async def result_if_kept(client: Any, key: Any) -> Any:
-    """None if it is lost. `Future.result` would wait for it to be computed again."""
+    """Return a task's result, or None if it is lost. `Future.result` would wait for it to be computed again."""
     answer = await client.scheduler.gather(keys=[key])
     return answer["data"][key] if answer["status"] == "OK" else None
 
@@ -159,7 +171,10 @@ def adapts(cluster: Any) -> bool:
 
 
 async def tell_worker(scheduler: Any, address: str, **message: Any) -> Any:
-    """Its answer or its error. One that is frozen gets the message when it wakes."""
+    """Send a worker a message, and return its answer or its error.
+
+    One that is frozen gets the message when it wakes.
+    """
     while address in scheduler.workers:
         answer = (await scheduler.broadcast(msg=message, workers=[address], on_error="return"))[address]
         if not isinstance(answer, OSError):
@@ -169,7 +184,7 @@ async def tell_worker(scheduler: Any, address: str, **message: Any) -> Any:
 
 
 async def ask_nanny(scheduler: Any, address: str, expression: str) -> Any:
-    """The expression's value in the process that started the worker, which has no farcall."""
+    """Return the expression's value in the process that started the worker, which has no farcall."""
     from distributed.protocol import deserialize
 
     message = {"op": "run", "function": pickle.dumps(eval), "args": pickle.dumps((expression,))}
@@ -178,7 +193,7 @@ async def ask_nanny(scheduler: Any, address: str, expression: str) -> Any:
 
 
 def set_resources(scheduler: Any, address: str, amounts: Mapping[str, float]) -> None:
-    """`Scheduler.add_resources` would forget what is in use."""
+    """Set totals of a worker in the scheduler's records. `Scheduler.add_resources` would forget what is in use."""
     worker = scheduler.workers[address]
     for name, amount in amounts.items():
         worker.resources[name] = scheduler.resources.setdefault(name, {})[address] = amount
@@ -203,12 +218,12 @@ def restrict(task: Any, addresses: set[str] | None) -> None:
 
 
 def spare_from_blame(task: Any) -> None:
-    """With `allowed-failures: 0`, Dask would fail the task before the plugin can tell why its worker went."""
+    """Keep Dask from failing a task, under `allowed-failures: 0`, before the plugin can tell why its worker went."""
     task.suspicious = -1
 
 
 def can_move(scheduler: Any, tasks: Iterable[Any]) -> bool:
-    """Whether stealing is on, and none of these is being moved already."""
+    """Return whether stealing is on, and none of these is being moved already."""
     stealing = scheduler.extensions.get("stealing")
     return bool(stealing) and not any(task in stealing.in_flight for task in tasks)
 
@@ -232,13 +247,16 @@ def release(scheduler: Any, keys: Collection[Any], client: str) -> None:
 
 
 def show_activity(scheduler: Any, key: Any, client: str) -> None:
-    """Dask's idle time-out and Dask Gateway's both count from the last change of any key's state."""
+    """Add and drop a key.
+
+    Dask's idle time-out and Dask Gateway's both count from the last change of any key's state.
+    """
     adopt(scheduler, {key: 0}, [], client)
     release(scheduler, [key], client)
 
 
 def trim_span(scheduler: Any, name: str) -> None:
-    """A span gains a note for each task, and a group each time that the tasks ran out."""
+    """Keep a span from growing. It gains a note for each task, and a group each time that the tasks ran out."""
     extension = scheduler.extensions.get("spans")
     if span := extension and extension.spans.get(name):
         span.groups -= set(sorted(span.groups, key=lambda group: (not group.done, group.stop))[:-1])
@@ -271,14 +289,14 @@ def restore_adaptive_target(scheduler: Any) -> None:
 
 
 def add_worker_resources(worker: Any, totals: Mapping[str, float]) -> None:
-    """`Worker.set_resources` would have the scheduler forget what is in use."""
+    """Add totals in the worker's own records. `Worker.set_resources` would have the scheduler forget what is in use."""
     for name, total in totals.items():
         worker.state.total_resources.setdefault(name, total)
         worker.state.available_resources.setdefault(name, total)
 
 
 def drop_worker_resources(worker: Any, names: Iterable[str]) -> None:
-    """Dask gives a task's resources back when its thread ends, and fails if their names are gone by then."""
+    """Remove totals, but not those of unfinished tasks: Dask fails if it cannot give them back when a thread ends."""
     unfinished = [task for task in worker.state.tasks.values() if task.state not in ("memory", "error")]
     for name in set(names) - {name for task in unfinished for name in task.resource_restrictions or ()}:
         worker.state.total_resources.pop(name, None)
@@ -290,7 +308,7 @@ def keep_part(worker: Any, key: Any, data: bytes) -> None:
 
 
 def age(worker: Any) -> float:
-    """Dask counts `--lifetime` from when it made the worker, and only its folder's lock tells when that was."""
+    """Return how old a worker is. Dask counts `--lifetime` from its making, which only its folder's lock tells."""
     for path in f"{worker.local_directory}.dirlock", worker.local_directory:
         with contextlib.suppress(OSError):
             return max(0, time.time() - os.path.getmtime(path))

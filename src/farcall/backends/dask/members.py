@@ -14,7 +14,8 @@ ROUND_SECONDS = 0.25
 # Longer rounds mean that the scheduler itself stood still, which says nothing about the workers.
 _LONGEST_ROUND = 1.0
 _ASKING_SECONDS = 5
-_MOST_DOUBTS = 3
+# A silent worker is frozen once its process has not been seen to run so many times in a row.
+_MOST_FAILED_CHECKS = 3
 _ALIVE = "running", "sleeping"
 # A worker that goes this close to its time limit went for that reason.
 _NEAR_THE_LIMIT = 5
@@ -24,6 +25,8 @@ _CLOSED = -1
 
 @dataclasses.dataclass
 class DaskMember:
+    """A Dask worker whose plugin has joined this session."""
+
     threads: int
     offer: Mapping[str, float]
     # Its host's name, its process id and when that process began.
@@ -50,7 +53,7 @@ class DaskMember:
         return not (self.inquiry or self.leaving or self.seconds_left <= 0)
 
     def departure(self) -> dict[str, Any]:
-        """The arguments of `BatchLost` for a batch that was running when this worker went."""
+        """Return the arguments of `BatchLost` for a batch that was running when this worker went."""
         if self.seconds_left < _NEAR_THE_LIMIT:
             return {"message": "the Dask worker reached its time limit", "lifetime": self.lifetime}
         if self.retiring or self.leaving:
@@ -59,7 +62,7 @@ class DaskMember:
 
 
 class Members:
-    """Every batch asks for the resource `name`, which only the members that take work have."""
+    """The members of one session. Every batch asks for the resource `name`, which only those that take work have."""
 
     def __init__(self, scheduler: Any, name: str, patience: float, warn: Callable[[str], None]) -> None:
         self._scheduler, self._name, self._patience, self._warn = scheduler, name, patience, warn
@@ -102,6 +105,7 @@ class Members:
                 member.inquiry, member.frozen = None, False
 
     def meeting(self, request: Mapping[str, float]) -> set[str]:
+        """Return the addresses of the members that take work and whose totals meet the request."""
         workers = self._scheduler.workers
         return {
             address
@@ -110,20 +114,28 @@ class Members:
         }
 
     def worth_asking(self, holders: Collection[str]) -> list[str]:
-        """Those that answer. Failing that, the silent ones, unless they are frozen and others can do without them."""
+        """Return the holders that answer. Failing that, return the silent ones, unless they are frozen and others can
+        do without them.
+
+        Each is a worker's address.
+        """
         silent = {address: member for address in holders if (member := self.all.get(address)) and member.inquiry}
         answering = [address for address in holders if address not in silent]
         return answering or [address for address, member in silent.items() if not (member.frozen and self.ready)]
 
     async def _inquire(self, address: str, member: DaskMember) -> None:
-        doubts = 0
+        failed_checks = 0
         while not member.frozen:
-            doubts = 0 if await self._still_runs(address, member) else doubts + 1
-            member.frozen = doubts == _MOST_DOUBTS
+            failed_checks = 0 if await self._still_runs(address, member) else failed_checks + 1
+            member.frozen = failed_checks == _MOST_FAILED_CHECKS
             await asyncio.sleep(1)
 
     async def _still_runs(self, address: str, member: DaskMember) -> bool:
-        """A Dask task that holds the GIL silences its worker too. Only another process there can tell which it is."""
+        """Return whether a silent worker's process runs.
+
+        A Dask task that holds the GIL silences its worker too, and only another process on that machine can tell the
+        two apart.
+        """
         import psutil  # type: ignore[import-untyped, unused-ignore]
 
         host, pid, began = member.process

@@ -1,4 +1,4 @@
-"""The cluster that farcall starts when it is given none."""
+"""The Dask cluster that farcall starts when it is given none. It lives in a process of its own, for one executor."""
 
 import importlib.util
 import json

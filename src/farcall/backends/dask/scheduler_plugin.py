@@ -38,17 +38,21 @@ _NOWHERE = frozenset({"farcall-nowhere"})
 
 
 def plugin(*args: Any) -> Any:
+    """Make the plugin. Its class is made here, so that it derives from the scheduler's own version of Dask."""
     from distributed import SchedulerPlugin
 
     return type("FarcallSession", (SchedulerSide, SchedulerPlugin), {})(*args)
 
 
 def sessions(plugins: Mapping[str, Any]) -> list[Any]:
+    """Return the plugins of all farcall executors among these, whichever version of farcall each comes from."""
     return [found for found in plugins.values() if hasattr(found, "farcall_run")]
 
 
 class SchedulerSide:
-    """The plugin. The client and the workers reach its `_on_*` methods through one handler of the scheduler."""
+    """The body of the plugin. The client and the workers reach its `_on_*` methods through one handler of the
+    scheduler.
+    """
 
     def __init__(self, run: str, name: str, client: str, worker_plugin: bytes, patience: float) -> None:
         self.farcall_run, self.name = run, name
@@ -89,6 +93,7 @@ class SchedulerSide:
         self._watching.cancel()
 
     def transition(self, key: Any, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
+        """Follow the states of this session's batches. One that Dask would run again is restricted to no worker."""
         if type(key) is not tuple or key[:2] != (BATCH, self.name):
             return
         task = self._scheduler.tasks.get(key)
@@ -112,12 +117,16 @@ class SchedulerSide:
             member.retiring = msg["status"] in ("closing", "closing_gracefully")
 
     def remove_worker(self, scheduler: Any, worker: str, **kwargs: Any) -> None:
+        """Tell the client of the batches that a worker took with it, and whether each had begun."""
         if member := self._members.remove(worker):
             self._refresh()
             loss, threads = member.departure(), member.threads
             for task in [task for task in self._batches if task in self._dropped]:
                 unfinished = self._dropped.pop(task)
-                running, threads = unfinished and threads > 0, threads - unfinished
+                # Batches start in the order in which they came, so only the first few were running.
+                running = unfinished and threads > 0
+                if unfinished:
+                    threads -= 1
                 self._lose(task.key[2], worker, loss if running else {**loss, "lifetime": None, "blameless": True})
 
     def remove_client(self, scheduler: Any, client: str) -> None:
@@ -129,7 +138,7 @@ class SchedulerSide:
         return self._ending
 
     def workers_wanted(self, target_seconds: float) -> int:
-        """Dask sizes a cluster by the tasks that it sees, and it sees only a window of farcall's."""
+        """Return how many workers this session could use. Dask itself sees only a window of farcall's batches."""
         running = [task.processing_on.executing.get(task, 0) for task in self._batches if task.processing_on]
         # Until a first task ends, the client has no idea how long they take.
         longest = max(running, default=0)
@@ -137,10 +146,14 @@ class SchedulerSide:
         slots = min(self._backlog + len(self._batches), max(1, math.ceil(seconds / target_seconds)))
         fits = [self._fit(self._scheduler.workers[address]) for address in self._members.ready]
         needed = math.ceil(slots / max(1, *fits)) if fits else min(1, slots)
-        return needed and needed + len(self._members.all) - len(fits)
+        unusable = len(self._members.all) - len(fits)
+        return needed + unusable if needed else 0
 
     async def _handle(self, action: str, arguments: dict[str, Any]) -> Any:
-        """Dask answers None for a handler that is gone, and so does this once the session ends."""
+        """Call an `_on_*` method.
+
+        Dask answers None for a handler that is gone, and so does this once the session ends.
+        """
         if self._ending:
             return None
         answer = getattr(self, f"_on_{action}")(**arguments)
@@ -153,11 +166,14 @@ class SchedulerSide:
         if not self._invitations:
             return []
         done, waiting = await asyncio.wait(self._invitations.values(), timeout=_JOINING_SECONDS)
-        answers = () if waiting or self._members.all else [invitation.result() for invitation in done]
+        if waiting or self._members.all:
+            return []
+        answers = [invitation.result() for invitation in done]
         errors = [answer.get("exception_text") if isinstance(answer, dict) else answer for answer in answers]
         return [str(error) for error in errors if error]
 
     async def _on_poll(self, batches: int, seconds: float, request: Mapping[str, float]) -> dict[str, Any]:
+        """Take the client's backlog, and return the news for it, after a short wait if there is none."""
         self._backlog, self._backlog_seconds, self._request = batches, seconds, request
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._has_news.wait(), 0 if self._members_changed else _POLL_SECONDS)
@@ -210,7 +226,10 @@ class SchedulerSide:
         self._on_release([(BATCH, self.name, attempt), *self._made.pop(attempt, ())])
 
     def _on_miss(self, attempt: str) -> None:
-        """The loss queues behind the checkpoint and the answer that a leaving worker may have sent."""
+        """Report a batch as lost.
+
+        That queues behind the checkpoint and the answer that a leaving worker may have sent.
+        """
         message = "Dask dropped the batch, as it does when a cluster is restarted"
         self._lose(attempt, "", {"message": message, "blameless": True})
 
@@ -244,6 +263,7 @@ class SchedulerSide:
             self._refresh()
 
     async def _on_report(self, attempt: str, data: bytes) -> bool:
+        """Queue a report for the client, and return whether there was room."""
         while self._report_bytes > _MOST_REPORT_BYTES:
             if self._ending or time.monotonic() > self._polled_at + _CLIENT_SECONDS:
                 return False
@@ -253,7 +273,7 @@ class SchedulerSide:
         return True
 
     def _on_answer(self, attempt: str, outcome: dict[str, Any]) -> None:
-        """Dask takes no result from a worker that is closing."""
+        """Pass on the outcome of a batch, since Dask takes no result from a worker that is closing."""
         self._post("answers", (attempt, outcome))
 
     def _on_locate(self, keys: Sequence[Any]) -> list[list[str]]:
@@ -271,7 +291,7 @@ class SchedulerSide:
     # Placement
 
     async def _watch(self) -> None:
-        """Until the session ends, also while its client is stopped."""
+        """Look after the workers until the session ends, also while its client is stopped."""
         shown_at = -math.inf
         while True:
             self._members.listen()
@@ -284,13 +304,14 @@ class SchedulerSide:
             await asyncio.sleep(ROUND_SECONDS)
 
     def _refresh(self) -> None:
+        """Steer and place the batches again if the workers that take work have changed."""
         before = self._members.ready
         if self._members.refresh():
             self._members_changed = True
             self._has_news.set()
             steered = [task for task in self._batches if self._steer(task)]
             waits = any(task.state == "no-worker" for task in steered)
-            for address in self._members.ready.keys() - (() if waits else before.keys()):
+            for address in list(self._members.ready) if waits else self._members.ready.keys() - before.keys():
                 internals.place_waiting(self._scheduler, address, self.name)
 
     def _steer(self, task: Any) -> bool:
@@ -304,12 +325,17 @@ class SchedulerSide:
         return True
 
     def _take_from_the_silent(self) -> None:
-        """A batch moves only if another worker can run it, and stays where it runs on a worker that is merely busy."""
+        """Take batches from silent workers, if another worker can run them. One that runs on a merely busy worker
+        stays.
+        """
         threads = {address: member.threads for address, member in self._members.all.items() if member.inquiry}
-        for task in list(self._batches) if threads else ():
+        if not threads:
+            return
+        for task in list(self._batches):
             worker = task.processing_on or next(iter(task.who_has or ()), None)
             if worker and (address := worker.address) in threads:
-                threads[address] -= bool(task.processing_on)
+                if task.processing_on:
+                    threads[address] -= 1
                 member = self._members.all[address]
                 if (member.frozen or threads[address] < 0) and self._members.meeting(task.resource_restrictions):
                     text = f"the Dask worker has not answered for {member.silent_for:.0f} s"
@@ -332,6 +358,7 @@ class SchedulerSide:
                 free.remove(thief)
 
     def _fit(self, worker: Any) -> int:
+        """Return how many batches like the latest fit on a worker."""
         fits = [worker.resources.get(name, 0) // amount for name, amount in self._request.items() if amount]
         return int(min([worker.nthreads, *fits]))
 
@@ -343,6 +370,7 @@ class SchedulerSide:
         self._has_news.set()
 
     async def _clean_up(self) -> None:
+        """Remove all that the session has added to the scheduler and its workers."""
         scheduler = self._scheduler
         self._watching.cancel()
         if client := scheduler.clients.get(self._client):

@@ -1,4 +1,4 @@
-"""From what the user named to a scheduler's address, and what is known of the cluster behind it."""
+"""Finds the scheduler behind what the user named: a URL, a client or a cluster object."""
 
 import sys
 from typing import Any, NamedTuple
@@ -9,13 +9,15 @@ from . import internals
 
 
 class Target(NamedTuple):
+    """A scheduler's address, with the TLS settings for it and the user's cluster object, if there are any."""
+
     address: str
     security: Any = None
     cluster: Any = None
 
 
 def find(target: Any) -> Target | None:
-    """None means that farcall has to start a cluster."""
+    """Return the scheduler to use, or None if farcall has to start a cluster."""
     if target == "dask":
         try:
             return _of_client(sys.modules["distributed"].default_client())
@@ -38,7 +40,7 @@ def is_closed(cluster: Any) -> bool:
 
 
 def is_fixed(cluster: Any, workers: int) -> bool:
-    """Whether `workers` are all that the cluster will have."""
+    """Return whether `workers` are all that the cluster will have."""
     from distributed import LocalCluster
 
     if not isinstance(cluster, LocalCluster):

@@ -1,4 +1,4 @@
-"""SIGTERM ends a Dask worker's process at once. This holds it up while the executors there take their leave."""
+"""Delays a Dask worker's end on SIGTERM, which is otherwise immediate, while the tasks there save their state."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ Farewell = Callable[[], Awaitable[None] | None]
 
 
 class _Handler:
-    """Stands in for the process's own handler, once."""
+    """A signal handler that waits for the farewells, and then passes the signal to the handler that it replaced."""
 
     def __init__(self, previous: Any) -> None:
         self.previous, self._pid, self._loop = previous, os.getpid(), asyncio.get_running_loop()
@@ -38,7 +38,9 @@ async def _pass_on_after(waits: list[Awaitable[None]]) -> None:
 
 @contextlib.contextmanager
 def before_sigterm(farewell: Farewell) -> Iterator[None]:
-    """Does nothing for a worker that is a thread in somebody else's program."""
+    """Within the block, have SIGTERM wait for `farewell`. This does nothing in a worker that is a thread of another
+    program.
+    """
     handler: Any = signal.getsignal(signal.SIGTERM)
     if threading.current_thread() is not threading.main_thread() or handler in (None, signal.SIG_IGN):
         yield

@@ -1,7 +1,8 @@
-"""One executor's plugin in a Dask worker: it runs batches, moves blobs in and out of Dask's memory, and takes leave.
+"""One executor's plugin in a Dask worker. It runs batches, moves blobs in and out of Dask's memory, and has tasks save
+when the worker is about to go.
 
-A blob's parts are not dependencies of the Dask task. If they were, all would have to fit in the worker's
-memory at once, and every batch that shares one would go to the worker that holds it.
+A blob's parts are not dependencies of the Dask task. If they were, all would have to fit in the worker's memory at
+once, and every batch that shares one would go to the worker that holds it.
 """
 
 import asyncio
@@ -36,12 +37,14 @@ _TRIES = 3
 
 
 def plugin(name: str) -> Any:
+    """Make the plugin. Its class is made here, so that it derives from the worker's own version of Dask."""
     from distributed import WorkerPlugin
 
     return type("FarcallMember", (WorkerSide, WorkerPlugin), {})(name)
 
 
 def run(session: str, attempt: str, payload: bytes, blobs: Blobs, gpus: float) -> dict[str, Any]:
+    """Run a batch. This is the function of its Dask task."""
     from distributed import get_worker
 
     worker = get_worker()
@@ -54,7 +57,9 @@ def _closed(address: str) -> dict[str, Any]:
 
 
 class WorkerSide:
-    """The plugin. Dask calls `setup`, `teardown` and `transition` on its loop, and `run` in a task's thread."""
+    """The body of the plugin. Dask calls `setup`, `teardown` and `transition` on its loop, and `run` in a task's
+    thread.
+    """
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -87,8 +92,8 @@ class WorkerSide:
         await self._find_time_limit()
         process = socket.gethostname(), self._process.pid, self._process.create_time()
         self._background.enter_context(before_sigterm(self._terminated))
-        for chore in self._forget_released, self._follow_time_limit:
-            self._background.callback(asyncio.create_task(chore()).cancel)
+        for loop in self._forget_released, self._follow_time_limit:
+            self._background.callback(asyncio.create_task(loop()).cancel)
         await self._ask("join", address=self._address, offer=offer, added=added, process=process)
         await self._tell_time_limit()
 
@@ -103,9 +108,11 @@ class WorkerSide:
         deadline = time.monotonic() + 5
         while time.monotonic() < deadline and any(self._owns(task.key) for task in worker.state.executing):
             await asyncio.sleep(0.01)
-        internals.drop_worker_resources(worker, [self.name, *(() if sessions(worker.plugins) else IMPLIED.values())])
+        is_last = not sessions(worker.plugins)
+        internals.drop_worker_resources(worker, [self.name, *IMPLIED.values()] if is_last else [self.name])
 
     def transition(self, key: Any, start: str, finish: str, **kwargs: Any) -> None:
+        """Stop a running batch that Dask has dropped. Dask itself cannot stop a thread."""
         if finish in ("cancelled", "released") and self._owns(key):
             if finish == "cancelled" or start == "executing":
                 self._cancelled.add(key[2])
@@ -114,7 +121,7 @@ class WorkerSide:
             self._cancelled.discard(key[2])
 
     def run(self, attempt: str, payload: bytes, blobs: Blobs, gpus: float) -> dict[str, Any]:
-        """The batch's outcome, with the number of reports that the client must wait for."""
+        """Run a batch, and return its outcome with the number of reports that the client must wait for."""
         sending: concurrent.futures.Future[Any] | None = None
         sent = 0
 
@@ -154,8 +161,6 @@ class WorkerSide:
 
         def pull(name: str) -> Iterator[bytes]:
             token, count = blobs[name]
-            if isinstance(token, bytes):  # It is the content of a small blob.
-                yield token
             for part in range(count):
                 yield self._wait(self._get(name, (BLOB, token, part), blobs, holders), stopped)
 
@@ -190,6 +195,7 @@ class WorkerSide:
         return _closed(address) if stopped() else {"data": data, "made": made}
 
     def _offer(self) -> dict[str, float]:
+        """Return this worker's totals under farcall's names. All executors on it share one record of its GPUs."""
         from distributed.system import MEMORY_LIMIT
 
         worker, state = self._worker, self._worker.state
@@ -221,6 +227,8 @@ class WorkerSide:
         internals.keep_part(self._worker, key, part)
 
     async def _get(self, name: str, key: Any, blobs: Blobs, holders: dict[Any, Sequence[str]]) -> Any:
+        """Return a part of a blob from whichever worker has it. `holders` caches where the batch's parts are."""
+
         async def locate() -> Any:
             return (await self._ask("locate", keys=[key]))[0]
 
@@ -238,6 +246,7 @@ class WorkerSide:
         raise hosts.BlobsMissing(name)
 
     async def _forget_released(self) -> None:
+        """Let the files of blobs go once no worker holds them, which means that the client has released them."""
         while True:
             await asyncio.sleep(_FORGETTING_SECONDS)
             if keys := {name: (BLOB, token, 0) for name, token in self._pulled.items()}:
@@ -249,7 +258,7 @@ class WorkerSide:
     # The worker's end
 
     async def _find_time_limit(self) -> None:
-        """The earlier of `--lifetime` and the limit of the SLURM job."""
+        """Find when this worker ends: by the earlier of `--lifetime` and the limit of its SLURM job."""
         in_job, lifetime = await asyncio.to_thread(job_time), self._worker.lifetime
         limits = [in_job] if in_job else []
         if lifetime:
@@ -264,7 +273,7 @@ class WorkerSide:
             await self._ask("limit", address=self._address, seconds_left=left, lifetime=self._lifetime)
 
     async def _follow_time_limit(self) -> None:
-        """An administrator can change a job's limit. Asking again at half the time left costs SLURM few calls."""
+        """Ask again at half the time left, because an administrator can change a job's limit."""
         while self._ends_at < math.inf:
             await asyncio.sleep(max(_ASKING_SLURM_SECONDS, (self._ends_at - time.monotonic()) / 2))
             await self._find_time_limit()
@@ -272,7 +281,7 @@ class WorkerSide:
                 await self._tell_time_limit()
 
     def _terminated(self) -> Awaitable[None] | None:
-        """A nanny also sends SIGTERM, to a worker that has run out of memory."""
+        """Return the farewell to wait for on SIGTERM. There is none if a nanny sent that because memory ran out."""
         limit = self._worker.memory_manager.memory_limit
         return None if limit and self._process.memory_info().rss > 0.9 * limit else self._leave()
 
@@ -281,6 +290,7 @@ class WorkerSide:
         await asyncio.shield(self._leaving)
 
     async def _wind_down(self) -> None:
+        """Have running tasks save and move, wait for their replies, and close the host."""
         deadline, left = time.monotonic() + FAREWELL_SECONDS, self._ends_at - time.monotonic()
         if left > NOTICE_SECONDS:
             hosts.limit_time(NOTICE_SECONDS, run=self.farcall_run)

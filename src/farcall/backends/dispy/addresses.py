@@ -1,4 +1,4 @@
-"""The nodes that a dispy URL names."""
+"""Reads the list of nodes from a dispy URL."""
 
 import re
 from typing import NamedTuple
@@ -11,6 +11,8 @@ _NODE = re.compile(r"(?:(?P<name>\w[\w.-]*)|\[(?P<ipv6>[0-9a-f:.]+)\])(?::(?P<po
 
 
 class Address(NamedTuple):
+    """Where a node listens. As text it leaves out the usual port, and is then the worker's name."""
+
     host: str
     port: int
 

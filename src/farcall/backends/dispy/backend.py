@@ -127,6 +127,9 @@ class DispyBackend(Backend):
         return [session for node in self._nodes if (session := node.session) and not session.end]
 
     def _wait_for_nodes(self) -> None:
+        """Wait until the nodes are ready or have said why not. One is enough, but a mistake such as a wrong secret is
+        raised.
+        """
         started = time.monotonic()
         deadline = started + _CONNECT_SECONDS
         with self._lock:
@@ -148,6 +151,7 @@ class DispyBackend(Backend):
 
     @staticmethod
     def _troubles(nodes: list[Node]) -> str:
+        """Return a message that says why each of these nodes is not in use."""
         lines = [f"cannot use dispy node {node.address}: {node.trouble or 'it has not answered yet'}" for node in nodes]
         lines = [line if line.endswith("?") else f"{line}." for line in lines]
         return "\n".join(lines if len(lines) <= 6 else [*lines[:5], f"Nor {len(lines) - 5} more nodes."])
@@ -159,7 +163,9 @@ class DispyBackend(Backend):
             if not self._waiting:
                 return
             sessions = self._sessions()
-            rooms = {session: _room(session) for session in sessions if not (session.doubtful or session.leaving_at)}
+            rooms = {
+                session: _room(session) for session in sessions if not (session.is_unresponsive or session.leaving_at)
+            }
             for job in list(self._waiting):
                 if not any(room["slots"] > 0 for room in rooms.values()):
                     break
@@ -180,13 +186,16 @@ class DispyBackend(Backend):
 
 
 def _room(session: Session) -> dict[str, float]:
+    """Return what is free on a node, with its free CPUs of dispy's own under "slots"."""
     jobs = session.jobs()
     room = {name: total - sum(job.resources.get(name, 0) for job in jobs) for name, total in session.totals.items()}
     return {**room, "slots": session.cpus - len(jobs)}
 
 
 def _suited(job: Job, sessions: list[Session]) -> list[Session]:
-    """If no node meets the job's wishes, any may take it and hand it back."""
+    """Return the nodes that could run the job and meet its wishes. If none meets them, any may take it and hand it
+    back.
+    """
     able = [session for session in sessions if _fits(job, session.totals)]
     allowed = [session for session in able if session.name not in job.avoid]
     return [session for session in allowed if session.ends_at >= time.monotonic() + job.duration] or allowed or able

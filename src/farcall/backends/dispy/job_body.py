@@ -27,7 +27,11 @@ _REPORTING_SECONDS = 30
 
 
 def farcall_job(uid: int, order: dict[str, Any]) -> tuple[str, str] | None:
-    """The outcome goes as a provisional result, which is acknowledged. Only excuses are returned."""
+    """Pass an order to the keeper, and its answer to the client.
+
+    The answer goes as a provisional result, because dispy acknowledges those. Only a failure is returned, as its kind
+    and its text.
+    """
     _wait_until_registered(uid)
     try:
         _let_go_of_node_sockets()
@@ -54,6 +58,7 @@ def farcall_job(uid: int, order: dict[str, Any]) -> tuple[str, str] | None:
 
 
 def _relay(keeper: socket.socket) -> None:
+    """Pass the keeper's reports to the client, and then the files that the batch made, and its answer."""
     send, send_file, most_bytes = (
         globals()[name] for name in ("dispy_provisional_result", "dispy_send_file", "MaxFileSize")
     )
@@ -95,6 +100,7 @@ def _pass_on_interrupt(keeper: socket.socket) -> None:
 
 
 def _mismatch(order: dict[str, Any]) -> str:
+    """Return how this node's versions differ from the client's, if they do."""
     python = "{}.{}".format(*sys.version_info)
     for name, here in ("Python", python), ("dispy", sys.modules["dispy"].__version__):
         wanted = order["versions"][name]
@@ -104,6 +110,7 @@ def _mismatch(order: dict[str, Any]) -> str:
 
 
 def _start_keeper(source: str, archive: bytes, config: dict[str, Any]) -> None:
+    """Unpack the client's farcall in the computation's folder, and start the keeper from it."""
     # dispy opens the run's folder to a group, which only a node that runs jobs as another user (--suid) needs.
     if os.stat(os.curdir).st_uid == os.geteuid():
         os.chmod(os.curdir, 0o700)
@@ -126,13 +133,13 @@ def _start_keeper(source: str, archive: bytes, config: dict[str, Any]) -> None:
 
 
 def _service_end() -> float | None:
-    """The node's --service_end. It hides itself from a job's globals, but this process is a fork of it."""
+    """Return the node's --service_end. The node hides itself from a job's globals, but this process is a fork of it."""
     frames = (frame for frame, _ in traceback.walk_stack(None))
     return next(filter(None, (getattr(frame.f_locals.get("self"), "service_end", None) for frame in frames)), None)
 
 
 def _let_go_of_node_sockets() -> None:
-    """Or this fork would hold the node's connections open, and its port too after the node was killed."""
+    """Close this fork's copies of the node's sockets. They would hold its port even after the node was killed."""
     with open(os.devnull) as null:
         for fd in map(int, os.listdir("/dev/fd")):
             with contextlib.suppress(OSError):
@@ -141,7 +148,7 @@ def _let_go_of_node_sockets() -> None:
 
 
 def _wait_until_registered(uid: int) -> None:
-    """A job that ends before the node has noted its start kills the node's reply thread, and so the node."""
+    """Wait until the node has noted this job's start. A job that ends sooner kills the node's reply thread."""
     note = os.path.join(globals()["dispy_job_path"], os.pardir, os.pardir, f"job_{uid}.pkl")
     deadline = time.monotonic() + 5
     while not os.path.exists(os.path.normpath(note)) and time.monotonic() < deadline:

@@ -10,7 +10,7 @@ from typing import Any
 
 @dataclasses.dataclass(eq=False)
 class FileReference:
-    """A reference. Every blob is on the client, so none is lost with a node."""
+    """The reference to a blob. Every blob has a file on the client, so none is lost with a node."""
 
     name: str
     path: Path
@@ -20,7 +20,10 @@ class FileReference:
 
 @dataclasses.dataclass(eq=False)
 class Job:
-    """It holds one of a node's CPUs from its placement until the node lets go, which is after its end."""
+    """One dispy job.
+
+    It holds one of a node's CPUs from its placement until the node lets go, which is after its end.
+    """
 
     # For the keeper. Its "kind" is "start", "batch", "tidy" or "stop".
     order: dict[str, Any]
@@ -45,6 +48,7 @@ class Job:
     odd_rounds: int = 0
 
     def settle(self, outcome: object) -> None:
+        """End its future with a result or an exception, unless that has ended already."""
         self.order, self.blobs = {}, {}
         with contextlib.suppress(InvalidStateError):
             if isinstance(outcome, BaseException):

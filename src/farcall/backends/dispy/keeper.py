@@ -35,6 +35,8 @@ def main() -> None:
 
 
 class Keeper:
+    """Answers the jobs of one run on one node, with a thread for each, and sends the client a pulse every second."""
+
     def __init__(self, config: dict[str, Any]) -> None:
         self._config = config
         self._folder = os.getcwd()
@@ -61,6 +63,7 @@ class Keeper:
             self._retire()
 
     def _accept(self) -> None:
+        """Take jobs' connections until the client, the node or the run's folder is gone."""
         poll = select.poll()
         poll.register(self._door, select.POLLIN)
         with contextlib.suppress(AttributeError, OSError):
@@ -73,6 +76,10 @@ class Keeper:
                 threading.Thread(target=self._attend, args=(self._door.accept()[0],), daemon=True).start()
 
     def _attend(self, job: socket.socket) -> None:
+        """Serve one job.
+
+        If it goes before it has delivered the answer, its batch is stopped and its results removed.
+        """
         with job, job.makefile("rb") as stream:
             try:
                 order = pickle.load(stream)
@@ -103,6 +110,8 @@ class Keeper:
                 self._release(made)
 
     def _answer(self, job: socket.socket, order: dict[str, Any], made: list[str]) -> None:
+        """Carry out a job's order, and send it the answer. The names of new blobs are added to `made`."""
+
         def send(message: dict[str, Any]) -> None:
             with contextlib.suppress(OSError):
                 job.sendall(pickle.dumps(message))
@@ -139,7 +148,7 @@ class Keeper:
                 os.remove(path)
 
     def _end_within(self, seconds: float, lifetime: float = math.inf) -> None:
-        """Without a `lifetime`, the node is leaving, and starts no more tasks."""
+        """Say when this worker ends. Without a `lifetime`, the node is leaving, and starts no more tasks."""
         self._ends_at = min(self._ends_at, time.monotonic() + seconds)
         self._host.limit_time(self._ends_at - time.monotonic(), lifetime)
 
@@ -150,6 +159,7 @@ class Keeper:
         return False
 
     def _leave(self) -> None:
+        """On SIGTERM, give tasks a moment to save, and then end."""
         deadline = time.monotonic() + _FAREWELL_SECONDS
         self._end_within(_NOTICE_SECONDS)
         self._is_leaving(None)
@@ -183,6 +193,7 @@ class Keeper:
         self._deserted = True
 
     def _retire(self) -> None:
+        """Stop the children, free the node for other clients, and remove all files of the run."""
         self._door.close()
         with self._lock:
             for job in self._jobs.values():
@@ -205,6 +216,7 @@ class Keeper:
 
 
 def _exchange(client: socket.socket, kind: bytes, news: dict[str, Any]) -> bytes:
+    """Send one message to the client's port, in dispy's framing, and return the answer of at most five letters."""
     message = kind + b":" + pickle.dumps(news)
     client.sendall(struct.pack(">L", len(message)) + message)
     with client.makefile("rb") as stream:

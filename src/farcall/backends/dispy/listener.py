@@ -1,4 +1,4 @@
-"""dispy's client port, to which nodes bring replies. A node takes it as the client's identity."""
+"""Listens on dispy's client port, to which nodes bring replies. A node takes that port as the client's identity."""
 
 import contextlib
 import functools
@@ -18,6 +18,8 @@ _TIMEOUT = 30.0
 
 
 class Recipient(Protocol):
+    """What the listener needs of a `Session`."""
+
     def take_reply(self, reply: wire.JobReply) -> bool: ...
     def take_pulse(self, living: list[int], ended: list[int]) -> None: ...
     def take_notice(self, uid: int | None) -> bool: ...
@@ -25,7 +27,7 @@ class Recipient(Protocol):
 
 
 class Listener:
-    """Shared by the executors of a process, which lets them share nodes too."""
+    """The server on one port. The executors of a process share it, which lets them share nodes too."""
 
     def __init__(self, host: str, port: int) -> None:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -71,6 +73,7 @@ class Listener:
             logger.debug("dropped a connection to dispy's client port: %r", error)
 
     def _answer(self, channel: wire.Channel) -> None:
+        """Give one message to the session whose token it has, and tell the node whether it was taken."""
         kind, _, body = channel.receive().partition(b":")
         if kind == b"JOB_REPLY":
             reply = wire.load_reply(body)
@@ -104,7 +107,10 @@ _listeners: dict[tuple[str, int], Listener] = {}
 
 
 def listen(user: object, host: str, port: int) -> Listener:
-    """On `port`, or on any port if another process has that one."""
+    """Return the listener for `port`, and count `user` among its users.
+
+    If another process has that port, any is taken.
+    """
     with _lock:
         if (host, port) not in _listeners:
             _listeners[host, port] = Listener(host, port)
@@ -113,6 +119,7 @@ def listen(user: object, host: str, port: int) -> Listener:
 
 
 def leave(user: object) -> None:
+    """Close the listeners that only `user` still needed."""
     with _lock:
         for key, listener in list(_listeners.items()):
             listener.users.discard(user)

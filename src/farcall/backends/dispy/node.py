@@ -33,6 +33,8 @@ _LEAVING_SECONDS = 6.0
 
 
 class Node:
+    """One address of the URL, with a thread that has a `Session` there whenever that is possible."""
+
     def __init__(self, address: Address, secret: str, folder: Path, changed: Callable[[], None]) -> None:
         self.address = address
         # The session while it can take batches, and otherwise why there is none.
@@ -77,6 +79,7 @@ class Node:
         self._changed()
 
     def _attend(self) -> None:
+        """Go through one session: set it up, watch it until it is lost or the run closes, and clear it away."""
         computation = wire.Computation(self.address, self._secret)
         self._close_last()
         replies = listener.listen(self, computation.local_host, self.address.port - 1)
@@ -97,7 +100,7 @@ class Node:
             if session.end:
                 logger.warning("lost dispy node %s: %s", self.address, session.end)
                 self._note(wire.Unusable(session.end))
-            elif not session.doubtful:
+            elif not session.is_unresponsive:
                 self._stop(session)
         finally:
             self.session = None
@@ -107,7 +110,7 @@ class Node:
             self._claimed = False
 
     def _close_last(self) -> None:
-        """The keeper closes the computation too, unless it is the keeper that died."""
+        """Close the last computation on the node. Its keeper does that too, unless it is the keeper that died."""
         if self._unclosed:
             try:
                 self._unclosed.close()
@@ -118,6 +121,7 @@ class Node:
             self._unclosed = None
 
     def _set_up(self, session: Session, port: int) -> None:
+        """Claim the node and start its keeper, or raise `Unusable` with the likeliest cause."""
         computation = session.computation
         session.cpus = computation.open(port)
         config = {
@@ -150,6 +154,7 @@ class Node:
         session.ends_at = time.monotonic() + answer["seconds_left"]
 
     def _watch(self, session: Session) -> None:
+        """Check the node every second, and end the session if the node has stopped, restarted or fallen silent."""
         unanswered = unpulsed = 0.0
         hang_ups, last_round = 0, time.monotonic()
         while not self._closing.wait(_ROUND_SECONDS) and not session.end:
@@ -164,7 +169,7 @@ class Node:
             unanswered = unanswered + elapsed if failure else 0
             unpulsed = 0 if session.pulsed else unpulsed + elapsed
             hang_ups = hang_ups + 1 if isinstance(failure, ConnectionError) else 0
-            session.pulsed, session.doubtful = False, failure is not None
+            session.pulsed, session.is_unresponsive = False, failure is not None
             if session.leaving_at:
                 if all(job.over for job in session.jobs()) or last_round > session.leaving_at + _LEAVING_SECONDS:
                     session.finish("it was shut down")
@@ -191,7 +196,7 @@ class Node:
 
 
 def _run(session: Session, job: Job, seconds: float) -> Any:
-    """The keeper's answer, or None if none came in time."""
+    """Run a job, and return the keeper's answer, or None if none came in time."""
     deadline = time.monotonic() + seconds
     if session.add(job):
         while time.monotonic() < deadline:

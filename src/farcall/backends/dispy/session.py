@@ -24,14 +24,18 @@ _STARTING_SECONDS = 0.1
 
 
 class Session:
-    """Safe from any thread. `changed` is called, with no lock held, when there may be room for a job."""
+    """The client's record of the jobs and blobs on one node, with a thread that sends them.
+
+    It is safe from any thread: the listener brings it the node's messages through the `take_*` methods. `changed` is
+    called, with no lock held, when there may be room for a job.
+    """
 
     def __init__(self, computation: wire.Computation, name: str, folder: Path, changed: Callable[[], None]) -> None:
         self.computation, self.name = computation, name
         self.cpus = 0
         self.totals: dict[str, float] = {}
         # Whether the last request went unanswered, and whether a pulse has come since someone last looked.
-        self.doubtful = self.pulsed = False
+        self.is_unresponsive = self.pulsed = False
         self.ever_replied = False
         self.last_job_at = time.monotonic()
         # When the node's service ends, and when it was found to be shutting down.
@@ -56,6 +60,7 @@ class Session:
         return blob.name in self._held
 
     def add(self, job: Job) -> bool:
+        """Queue a job for sending, and return whether the session still takes any."""
         with self._lock:
             if not self.end:
                 job.uid = self.computation.new_job_id()
@@ -75,6 +80,7 @@ class Session:
             self._held = set()
 
     def lose(self, job: Job, reason: str, *, blameless: bool = False) -> None:
+        """Fail a job as lost, so that the driver sends its batch again."""
         message, planned = f"dispy node {self.name}: {reason}", self.leaving_at is not None
         self._fail(job, BatchLost(message, worker=self.name, blameless=blameless or not job.sent_at, planned=planned))
 
@@ -84,6 +90,7 @@ class Session:
             self._terminate_soon(job)
 
     def finish(self, reason: str, *, blameless: bool = False) -> None:
+        """End the session, and lose all its jobs."""
         with self._lock:
             self.end = self.end or reason
             jobs, self._jobs = self._jobs, {}
@@ -107,6 +114,7 @@ class Session:
             self.computation.terminate_job(uid)
 
     def take_pulse(self, living: list[int], ended: list[int]) -> None:
+        """Take the keeper's list of the jobs that it serves, and of those that have broken off."""
         self.pulsed = True
         for job in self.jobs():
             if job.sent_at and not job.over:
@@ -123,6 +131,7 @@ class Session:
         return True
 
     def take_file(self, uid: int, name: str, receive: Callable[[Path], None]) -> bool:
+        """Receive a result file of a job, and return whether it was wanted and stored."""
         job = self._jobs.get(uid)
         if job is None or job.over:
             return False
@@ -144,6 +153,7 @@ class Session:
             draft.unlink(missing_ok=True)
 
     def take_reply(self, reply: wire.JobReply) -> bool:
+        """Take a report, an answer or the end of a job. Return whether to acknowledge it."""
         self.ever_replied = True
         job = self._jobs.get(reply.uid)
         if job is None:
@@ -152,7 +162,8 @@ class Session:
         if reply.final:
             self.last_job_at = time.monotonic()
             if not job.over:
-                self._take_excuse(job, *message or ("", reply.exception or "the node ended the job"))
+                kind, text = message or ("", reply.exception or "the node ended the job")
+                self._take_failure(job, kind, text)
             self._forget(job)
         elif "report" in message:
             if not job.over:
@@ -161,7 +172,7 @@ class Session:
             self._take_answer(job, message)
         return reply.final or job.answered or not job.over
 
-    def _take_excuse(self, job: Job, kind: str, text: str) -> None:
+    def _take_failure(self, job: Job, kind: str, text: str) -> None:
         if kind == "mismatch":
             self._fail(job, BackendError(text))
         elif kind == "keeper":
@@ -205,7 +216,7 @@ class Session:
         self._changed()
 
     def _terminate_soon(self, job: Job) -> None:
-        """Once, and without waiting. If that fails, `reconcile` tries again."""
+        """Ask the node to end a job, once and without waiting. If that fails, `reconcile` tries again."""
 
         def terminate() -> None:
             with contextlib.suppress(OSError):
@@ -226,7 +237,7 @@ class Session:
             except wire.FileRefused as error:
                 self._fail(job, BackendError(f"dispy node {self.name}: {error}"))
             except OSError as error:
-                self.doubtful = True
+                self.is_unresponsive = True
                 self.lose(job, f"it did not take the job ({error})")
             except Exception as error:
                 self._fail(job, BackendError(f"cannot send a job to dispy node {self.name}: {error!r}"))
@@ -235,6 +246,7 @@ class Session:
             del job
 
     def _send(self, job: Job) -> None:
+        """Upload what the node lacks of a job's blobs, and start the job once the node has a free CPU."""
         order, blobs = job.order, job.blobs
         for blob in blobs.values():
             if not job.over and not self.holds(blob):

@@ -39,7 +39,9 @@ _PICKLE_PROTOCOL = 4
 
 
 class Unusable(Exception):
-    """Why a node cannot be used now. `mistake`: waiting will not help. `busy`: it soon may."""
+    """Says why a node cannot be used now. If it is a `mistake`, waiting will not help; if the node is `busy`, it soon
+    may.
+    """
 
     def __init__(self, reason: str, *, mistake: bool = False, busy: bool = False) -> None:
         super().__init__(reason)
@@ -59,6 +61,8 @@ class Unreadable(Exception):
 
 
 class JobReply(NamedTuple):
+    """What a node brings of a job: a provisional result, or the `final` one."""
+
     token: str
     uid: int
     final: bool
@@ -115,7 +119,10 @@ class Channel:
 
 
 class Computation:
-    """dispy's name for one client's function on one node. Methods raise OSError if no answer comes."""
+    """One client's function on one node, which dispy calls a computation.
+
+    Its methods raise OSError if no answer comes.
+    """
 
     def __init__(self, address: Address, secret: str) -> None:
         """Find the node and prove the secret. Nothing is left on the node until `open`."""
@@ -187,11 +194,11 @@ class Computation:
         return cpus
 
     def new_job_id(self) -> int:
-        """It starts with the computation's, by which the keeper finds the node's records of jobs."""
+        """Return an id that starts with the computation's, by which the keeper finds the node's records of jobs."""
         return int(f"{self.id}{next(self._serials)}")
 
     def start_job(self, uid: int, order: dict[str, Any]) -> bool:
-        """False if the node has no free CPU."""
+        """Have the node start a job. Return False if it has no free CPU."""
         answer = self._ask(b"JOB:" + self._job(uid, (uid, order)), 2 * TIMEOUT)
         if answer not in (b"ACK", b"All CPUs busy!"):
             raise Forgotten
@@ -202,12 +209,12 @@ class Computation:
             channel.send(b"TERMINATE_JOB:" + self._job(uid, ()), self._auth)
 
     def jobs(self) -> set[int]:
-        """The jobs that hold a CPU. The node does not notice that one has died."""
+        """Return the ids of the jobs that hold a CPU. The node does not notice that one has died."""
         answer = self._ask(b"JOBS:" + _dumps({"compute_id": self.id, "auth": self._own_auth}))
         return set(load_plain(answer))
 
     def send_file(self, path: "str | Path", name: str, wanted: Callable[[], bool] = lambda: True) -> bool:
-        """Copy a file into the computation's folder. False if it stopped being wanted on the way."""
+        """Copy a file into the computation's folder. Return False if it stopped being wanted on the way."""
         try:
             file = open(path, "rb")  # noqa: SIM115
         except OSError as error:
@@ -233,7 +240,7 @@ class Computation:
         raise FileRefused(f"an argument of {transfer.stat_buf.st_size:,} bytes is over its --max_file_size")
 
     def close_request(self) -> bytes:
-        """All that has to be sent to end the computation, stop its jobs and remove its folder."""
+        """Return all that has to be sent to end the computation, stop its jobs and remove its folder."""
         request = {"compute_id": self.id, "auth": self._own_auth, "node_ip_addr": self.node[0]}
         return self._auth + _framed(b"CLOSE:" + _dumps({**request, "terminate_pending": True}))
 
@@ -266,7 +273,7 @@ def load_reply(data: bytes) -> JobReply:
 
 
 def load_file_offer(data: bytes) -> tuple[str, int]:
-    """The file's name without its folder, and its size."""
+    """Return the name, without its folder, and the size of a file that a node wants to send."""
     offer = load_plain(data)
     return os.path.basename(offer.name), offer.stat_buf.st_size
 
@@ -280,7 +287,7 @@ def load_plain(data: bytes) -> Any:
 
 
 class _Record:
-    pass
+    """Stands for one of dispy's classes in a message, and only holds its attributes."""
 
 
 class _PlainUnpickler(pickle.Unpickler):

@@ -1,4 +1,4 @@
-"""The adapter."""
+"""The Ray back end as the driver sees it. It keeps the blobs, and leaves the batches to `flights.py`."""
 
 import contextlib
 import dataclasses
@@ -13,9 +13,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from ...errors import BackendError
 from ...shipping import runtime
 from ...system.files import read_parts
-from ..base import Backend, Batch, BatchLost, Disconnected, Reply, Settings, Worker
+from ..base import Batch, BatchLost, Disconnected, Reply, Settings, Worker
 from ..common import hosts
-from ..common.small_blobs import content_if_small
+from ..common.small_blobs import StoringBackend
 from .connection import RayConnection
 from .flights import RayTasks
 from .internals import check_version, drop_reports
@@ -29,12 +29,14 @@ _CLOSING_SECONDS = 30
 
 @dataclasses.dataclass(eq=False)
 class _Stored:
+    """The reference to a blob in Ray's object store."""
+
     name: str
     # Ray frees each object when its last reference is dropped. On one machine, an argument is just its file's path.
     parts: list[Any]
 
 
-class RayBackend(Backend):
+class RayBackend(StoringBackend):
     """Joins the process's connection, this run's tasks and a watch on the cluster."""
 
     overhead = 0.005
@@ -67,6 +69,7 @@ class RayBackend(Backend):
         return ("workers", "resources") if RayConnection.would_start_an_instance(target) else ()
 
     def _attach(self) -> None:
+        """Set up what lasts for one connection: the remote function, the table of batches and the watch."""
         self._generation = self._connection.generation
         if not ray.is_initialized():
             raise Disconnected("Ray was shut down")  # The calls below would start a new instance.
@@ -87,11 +90,9 @@ class RayBackend(Backend):
     def _is_on_this_machine(self) -> bool:
         return self._connection.is_fixed and len(self._watch.nodes) == 1
 
-    def put(self, name: str, path: Path) -> Any:
+    def _store(self, name: str, path: Path) -> Any:
         if self._is_on_this_machine:
             return self._keep(name, [str(path)])
-        if (content := content_if_small(path)) is not None:
-            return self._keep(name, [content])
 
         def store() -> list[Any]:
             require_ray()
@@ -120,11 +121,11 @@ class RayBackend(Backend):
         except OSError as error:
             raise BackendError(f"cannot write a result to {path}: {error}") from error
 
-    def release(self, reference: Any) -> None:
+    def _free(self, reference: Any) -> None:
         self._stored.discard(reference)
         reference.parts.clear()
 
-    def submit(self, batch: Batch) -> "Future[Reply]":
+    def _send(self, batch: Batch) -> "Future[Reply]":
         self._watch.check()
         return self._flights.submit(batch, {name: list(stored.parts) for name, stored in batch.blobs.items()})
 
@@ -159,11 +160,12 @@ class RayBackend(Backend):
 
     def _detach(self) -> None:
         for stored in list(self._stored):
-            self.release(stored)
+            self._free(stored)
         self._watch.stop()
         self._flights.end()
 
     def _close_nodes(self) -> None:
+        """Run a task on each node that was used, which closes the run's hosts there."""
         require_ray()
         nodes = {node["NodeID"] for node in ray.nodes() if node["Alive"]}
         function = _remote("backends.common.hosts", "close")
@@ -178,6 +180,7 @@ class RayBackend(Backend):
 
 
 def _remote(module: str, name: str) -> Any:
+    """Return one of farcall's functions as a Ray function that also works on workers without farcall."""
     recipe, archive = runtime.FarFunction(module, name).recipe, runtime.archive()
     loaded: dict[str, Any] = {}
 

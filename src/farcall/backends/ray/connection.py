@@ -1,4 +1,8 @@
-"""This process's one connection to Ray, which its executors share."""
+"""This process's one connection to Ray, which its executors share.
+
+Ray keeps its connection in globals. So the executors count themselves here, and the last one closes what farcall has
+opened. A connection that the user made is left open.
+"""
 
 import contextlib
 import importlib
@@ -35,7 +39,7 @@ _current: "RayConnection | None" = None
 
 
 def in_background(call: Callable[[], T]) -> "Future[T]":
-    """So that the caller need not wait for ever."""
+    """Make a call in a thread of its own, so that the caller can give up waiting. Ray's calls have no time limit."""
     thread = Threads("ray")
     future = thread.call(call)
     thread.end()
@@ -43,7 +47,9 @@ def in_background(call: Callable[[], T]) -> "Future[T]":
 
 
 class RayConnection:
-    """`address` is None for the user's own connection, and "local" for an instance that is started here."""
+    """A connection and its users. `address` is None for the user's own, and "local" for an instance that is started
+    here.
+    """
 
     def __init__(self, address: str | None, size: dict[str, Any]) -> None:
         self.address, self.size = address, size
@@ -70,6 +76,10 @@ class RayConnection:
 
     @staticmethod
     def acquire(target: str, size: dict[str, Any] | None) -> "RayConnection":
+        """Return the process's connection, which is made if there is none.
+
+        `size` is for an instance that this starts.
+        """
         global _current
         if target != "ray":
             _host_and_port(target)
@@ -89,6 +99,7 @@ class RayConnection:
             return connection
 
     def release(self, *, lost: bool) -> None:
+        """Give the connection back. If it is `lost`, its server is not asked to agree."""
         global _current
         with _lock:
             self._users -= 1
@@ -174,7 +185,7 @@ class RayConnection:
 
 
 def _instance_folder() -> Scratch:
-    """A private folder for an instance's sockets, logs and spilled objects, in place of Ray's shared one."""
+    """Make a private folder for an instance's sockets, logs and spilled objects, in place of Ray's shared one."""
     if chosen := os.environ.get("RAY_TMPDIR"):
         with contextlib.suppress(OSError):  # `Scratch` says what is wrong.
             os.makedirs(chosen, exist_ok=True)
@@ -192,7 +203,7 @@ def _host_and_port(address: str) -> tuple[str, int]:
 
 
 def _reach(address: str) -> None:
-    """Ray itself tries for minutes."""
+    """Fail quickly if nothing listens at the address. Ray itself would try for minutes."""
     if "://" in address and not address.startswith("ray://"):
         return  # A plug-in's scheme.
     where = _host_and_port(address)

@@ -1,4 +1,8 @@
-"""The batches that are out on Ray, from submission to their one end."""
+"""Follows the batches that are out on Ray, from submission to their one end.
+
+Ray does not say where a task runs, and waits for ever for one on a node that is frozen or cut off. So each batch
+announces its node, again and again, and one that falls silent is given up here.
+"""
 
 import collections
 import dataclasses
@@ -35,19 +39,29 @@ _PLANNED = 1, 3, 4
 
 @dataclasses.dataclass(slots=True)
 class _RayTask:
+    """One sending of a batch.
+
+    A batch that has not begun may be sent again, as a new one of these with the same future.
+    """
+
     batch: Batch
     blobs: dict[str, list[Any]]
     future: "Future[Reply]"
     sent_at: float = dataclasses.field(default_factory=time.monotonic)
+    # Ray's reference to its result.
     task: Any = None
+    # Where it runs, once it has said so, and when it last did.
     node: str | None = None
     heard_at: float = math.inf
+    # Whether it uses the CPUs of the Ray task in which this executor lives.
     on_own_cpus: bool = False
     # Set when a node has died and this batch may have been on it.
     must_show_by: float = math.inf
 
 
 class RayTasks:
+    """The table of one run's batches on Ray. Ray's threads, the watch and the driver's may each try to end one."""
+
     def __init__(self, run: str, placing: Placing, keep: Callable[[str, list[Any]], Any], *, is_client: bool) -> None:
         """`keep` gives the reference for a new blob's parts."""
         self._run, self._placing, self._keep = run, placing, keep
@@ -98,7 +112,7 @@ class RayTasks:
             self._start(flight)
 
     def _take(self, flight: _RayTask, replacement: _RayTask | None = None) -> bool:
-        """Whether the caller is the first to end this flight."""
+        """Remove a flight from the table, or replace it there. Return whether the caller is the first to end it."""
         with self._lock:
             if self._flights.get(flight.batch.attempt) is not flight:
                 return False
@@ -113,7 +127,7 @@ class RayTasks:
         self._sender.run(functools.partial(self._interrupt, flight))
 
     def _interrupt(self, flight: _RayTask) -> None:
-        """Ray raises KeyboardInterrupt in the task, and the host then kills the child."""
+        """Cancel the Ray task. Ray raises KeyboardInterrupt in it, and the host then kills the child."""
         if flight.task is None:
             return
         require_ray()
@@ -139,6 +153,7 @@ class RayTasks:
                 flight.future.set_exception(refused if invalid else _disconnected(error))
 
     def _land(self, flight: _RayTask, done: "Future[Any]") -> None:
+        """End a batch with what Ray returned. If its worker died, that waits until the list of nodes can say why."""
         if not self._take(flight):
             return
         if error := done.exception():
@@ -158,6 +173,7 @@ class RayTasks:
             flight.future.set_result(Reply(data, {name: self._keep(name, parts) for name, parts in blobs.items()}))
 
     def _loss(self, error: BaseException, worker: str) -> BackendError:
+        """Return what one of Ray's errors means to farcall."""
         errors = ray.exceptions
         if isinstance(error, errors.RuntimeEnvSetupError):
             return BackendError(f"Ray cannot set up its workers: {error}")
@@ -170,7 +186,10 @@ class RayTasks:
         return _disconnected(error)
 
     def look(self, all_nodes: list[dict[str, Any]]) -> None:
-        """The nodes were listed at most a second ago. Dead ones are among them."""
+        """Pass on the reports that have come, and act on nodes that have died.
+
+        The nodes were listed at most a second ago, and dead ones are among them.
+        """
         nodes = self._placing.nodes = [node for node in all_nodes if node["Alive"]]
         alive = {node["NodeID"] for node in nodes}
         died = self._alive - alive
@@ -193,7 +212,10 @@ class RayTasks:
             )
 
     def _look_after(self, flight: _RayTask, some_died: bool, all_nodes: list[dict[str, Any]]) -> None:
-        """Ray declares a node dead that is cut off, but goes on waiting for the tasks that it sent there."""
+        """Give up a batch whose node is silent or dead, and send again one that may never begin.
+
+        Ray declares a node dead that is cut off, but goes on waiting for the tasks that it sent there.
+        """
         now = time.monotonic()
         if flight.node in self._alive:
             flight.must_show_by = math.inf
@@ -211,18 +233,18 @@ class RayTasks:
             can_move = (
                 not flight.on_own_cpus and now > flight.sent_at + ANNOUNCE_SECONDS and self._fits_own_cpus(flight)
             )
-            if (
-                can_move
-                or now > flight.must_show_by
-                or (now > flight.sent_at + SILENT_SECONDS and self._has_room(flight))
-            ):
+            is_stuck = now > flight.sent_at + SILENT_SECONDS and self._has_room(flight)
+            if can_move or is_stuck or now > flight.must_show_by:
                 again = _RayTask(flight.batch, flight.blobs, flight.future, on_own_cpus=flight.on_own_cpus or can_move)
                 if self._take(flight, again):
                     self._abandon(flight)
                     self._send(again)
 
     def _has_room(self, flight: _RayTask) -> bool:
-        """Whether it is the oldest that waits, and this run leaves it CPUs. It may then be with a frozen worker."""
+        """Return whether it is the oldest that waits, and this run leaves it CPUs.
+
+        It may then be with a frozen worker.
+        """
         flights = list(self._flights.values())
         if flight is not next((other for other in flights if not other.node), None):
             return False

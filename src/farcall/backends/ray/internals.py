@@ -64,7 +64,7 @@ def post_report(key: str, data: bytes) -> None:
 
 
 def take_reports(run: str) -> Iterator[tuple[str, str, bytes]]:
-    """What running batches have posted, as attempt, label and data."""
+    """Yield and remove what running batches have posted, as attempt, label and data."""
     for key in sorted(internal_kv._internal_kv_list(f"{run}/".encode(), namespace=_REPORTS)):
         data = internal_kv._internal_kv_get(key, namespace=_REPORTS)
         internal_kv._internal_kv_del(key, namespace=_REPORTS)
@@ -78,7 +78,9 @@ def drop_reports(run: str) -> None:
 
 
 def cancel_between_events(task: Any, seconds: float) -> None:
-    """`ray.cancel` aborts the process if Ray's event thread ends the task just then. So that thread makes the call."""
+    """Cancel a task from Ray's event thread. From any other, `ray.cancel` aborts the process if the task ends just
+    then.
+    """
     done = threading.Event()
 
     def cancel(_: None) -> None:
@@ -93,7 +95,7 @@ def cancel_between_events(task: Any, seconds: float) -> None:
 
 
 def drain_deadline(node: str) -> float | None:
-    """When the node will be taken away, by the wall clock. It is 0 if Ray waits for its tasks."""
+    """Return when a draining node will be taken away, by the wall clock. It is 0 if Ray waits for its tasks."""
     with contextlib.suppress(Exception):
         return float(ray._private.state.state.get_draining_nodes()[node]) / 1000
     return None
@@ -110,7 +112,7 @@ def client_url() -> str | None:
 
 
 def abandon_client() -> None:
-    """Or else disconnecting waits for the server to agree."""
+    """Close Ray Client's channel, so that disconnecting does not wait for the server to agree."""
     client = ray.util.client.ray.get_context().client_worker
     if client and client.channel:
         client._in_shutdown = True

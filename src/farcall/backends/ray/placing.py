@@ -1,4 +1,4 @@
-"""Where a batch may run: away from the nodes that it must avoid, or on the CPUs of the task that submits it."""
+"""Tells Ray where a batch may run: away from nodes that it must avoid, or on the CPUs of the task that submits it."""
 
 import functools
 import time
@@ -15,7 +15,7 @@ _SILENCE_REMEMBERED = 120
 
 
 class Placing:
-    """Gives `function` the options of each batch. Every request also takes `slot`."""
+    """Gives the remote `function` the options of each batch. Every request also takes the resources in `slot`."""
 
     def __init__(self, function: Any, slot: Mapping[str, float], *, is_client: bool) -> None:
         self._function, self._slot = function, slot
@@ -39,7 +39,9 @@ class Placing:
         return self._with_options(request, self._avoided(batch) if batch.avoid or self._silent_at else ())
 
     def _avoided(self, batch: Batch) -> tuple[tuple[str, str], ...]:
-        """By the label that holds a node's id, whose name differs between versions of Ray."""
+        """Return the labels of the nodes to avoid, unless no other node fits. The label for a node's id differs between
+        versions.
+        """
         since = time.monotonic() - _SILENCE_REMEMBERED
         self._silent_at = {node: at for node, at in self._silent_at.items() if at > since}
         needs = batch.resources.items()

@@ -1,4 +1,4 @@
-"""Between farcall's names for resources and Ray's."""
+"""Translates between farcall's names for resources and Ray's."""
 
 import math
 from collections.abc import Mapping
@@ -13,6 +13,7 @@ _SMALLEST = 0.0001
 
 
 def task_options(request: Mapping[str, float]) -> dict[str, Any]:
+    """Return the options of a Ray task that asks for this."""
     custom = {name: max(amount, _SMALLEST) for name, amount in request.items() if amount > 0}
     gpus = custom.pop("GPU", 0)
     return {
@@ -24,6 +25,7 @@ def task_options(request: Mapping[str, float]) -> dict[str, Any]:
 
 
 def instance_options(workers: int | None, totals: Mapping[str, float]) -> dict[str, Any]:
+    """Return the keywords of `ray.init` for an instance of this size."""
     custom = dict(totals)
     whole = {"num_cpus": custom.pop("CPU", workers), "num_gpus": custom.pop("GPU", None)}
     whole["_memory"] = custom.pop("memory", None)

@@ -1,4 +1,4 @@
-"""One Ray task: run a batch on this worker's host, with its blobs in the object store."""
+"""The body of each Ray task: it runs a batch on this worker's host, with its blobs in the object store."""
 
 import concurrent.futures
 import contextlib
@@ -49,7 +49,10 @@ def worker_name(hostname: str, node: str) -> str:
 
 
 def run_batch(batch: bytes, blobs: Mapping[str, Sequence[Any]] | None = None) -> Any:
-    """Ray moves bytes much sooner than any other value, so all that holds no object reference is pickled here."""
+    """Run a batch, and return what `_run_batch` does.
+
+    Ray moves bytes much sooner than any other value, so all that holds no object reference travels as a pickle.
+    """
     run, attempt, payload, announces_at_once = pickle.loads(batch)
     if announces_at_once:
         post_report(f"{run}/{attempt}/{NODE}", _node().encode())
@@ -88,7 +91,11 @@ def _run_batch(
 
 @functools.cache
 def _announcer() -> list[str]:
-    """A list. A key that stays in it for a while is posted with this node's id, as a sign of life."""
+    """Start this process's announcing thread, and return the list that it looks at.
+
+    A key that stays in the list for a while is posted with this node's id, as a sign of life. A quick batch costs no
+    post.
+    """
     keys: list[str] = []
     node = _node()
 
@@ -109,14 +116,17 @@ def _announcer() -> list[str]:
 
 @functools.cache
 def _allow_interrupts() -> None:
-    """Ray cancels a task as if by SIGINT, which is ignored on a node that a script started in the background."""
+    """Handle SIGINT, by which Ray cancels a task. It is ignored on a node that a script started in the background."""
     if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
         signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @functools.cache
 def _sweep_at_death() -> None:
-    """Ray kills the workers of a dead client, and their children. A detached shell outlasts them to clean up."""
+    """Start a detached shell that cleans up after this process.
+
+    Ray kills a dead client's workers, and their children.
+    """
     ended, _held_for_life = os.pipe()
     sweep = [sys.executable, "-I", "-S", "-B", bootstrap.__file__, "backends.common.hosts", "sweep_node"]
     with contextlib.suppress(OSError):
@@ -137,8 +147,7 @@ def _node() -> str:
 
 
 def _source(name: str, references: Sequence[Any]) -> "Iterator[bytes] | str":
-    if isinstance(references[0], bytes):
-        return iter(references)
+    """Return a blob's parts; or its path, if the client is on this machine."""
     if not isinstance(references[0], str):
         return _parts(name, references)
     if not os.access(references[0], os.R_OK):
@@ -155,12 +164,14 @@ def _parts(name: str, references: Sequence[Any]) -> Iterator[bytes]:
 
 
 def _lost(blobs: Mapping[str, Sequence[Any]]) -> list[str]:
-    """Blobs are lost together, with their worker. Naming them all saves a failed batch for each."""
+    """Return the blobs that Ray has lost. They go together, with their worker, and naming all saves a failed batch for
+    each.
+    """
     lost = []
     deadline = time.monotonic() + _SURVEY_SECONDS
     for name, references in blobs.items():
         try:
-            if not isinstance(references[0], str | bytes):
+            if not isinstance(references[0], str):
                 ray.get(references[-1], timeout=max(0, deadline - time.monotonic()))
         except ray.exceptions.ObjectLostError:
             lost.append(name)

@@ -20,7 +20,10 @@ _LEAST_PATIENCE = 5
 
 
 class ClusterWatch:
-    """Ray's calls have no time limit, so a thread makes them, and silence counts as a lost connection."""
+    """A thread that asks Ray for its nodes and the batches' reports, ten times a second.
+
+    Ray's calls have no time limit, so a long silence of that thread counts as a lost connection.
+    """
 
     def __init__(self, look: Callable[[list[dict[str, Any]]], None]) -> None:
         """`look` is called often, with all nodes, live or dead."""
@@ -42,6 +45,7 @@ class ClusterWatch:
         return [node for node in self._nodes if node["Alive"]]
 
     def check(self) -> None:
+        """Raise `Disconnected` if the connection is lost."""
         asked_at = self._asked_at
         if not self.lost and asked_at and time.monotonic() > asked_at + self._patience:
             self.lost = f"Ray has not answered for {self._patience} s"
@@ -87,7 +91,7 @@ class ClusterWatch:
 
 
 def require_ray() -> None:
-    """Many of Ray's calls would start a new instance."""
+    """Raise unless Ray is connected. Many of its calls would otherwise start a new instance."""
     if not ray.is_initialized():
         raise ConnectionError("Ray was shut down, or its connection was closed")
 
