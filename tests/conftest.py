@@ -22,15 +22,16 @@ def pytest_configure():
 
 def _check_invariants_after_each_event():
     """For every driver in this process, while its state is small."""
-    from farcall.driver import invariants
     from farcall.driver.loop import Driver
+
+    from support import invariants
 
     handle = Driver.handle
 
     def handle_and_check(driver, event):
         handle(driver, event)
-        stages = driver.ledger.stages
-        if len(driver.ledger.tasks) + len(stages) < 100 and sum(stage.done.run_count for stage in stages) < 200:
+        nodes = driver.completion.unfinished
+        if len(nodes) < 100 and sum(node.done.interval_count for node in nodes if hasattr(node, "done")) < 200:
             invariants.check(driver)
 
     Driver.handle = handle_and_check

@@ -30,8 +30,8 @@ if _typing.TYPE_CHECKING:
     from .packing.pickler import dumps, loads
     from .packing.registry import register
     from .packing.residents import per_worker, share
-    from .planning.expressions import index
     from .shipping.placement import locate
+    from .work.expressions import index
     from .worker.checkpoints import checkpoint, restore
 
 __version__ = "0.1.0"

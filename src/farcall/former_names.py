@@ -10,6 +10,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 _NEW_HOMES = {
+    "farcall.planning.expressions": "farcall.work.expressions",
     "farcall.running.arrays": "farcall.api.arrays",
     "farcall.running.executor": "farcall.api.executor",
     "farcall.running.waiting": "farcall.api.waiting",

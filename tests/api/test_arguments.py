@@ -67,10 +67,16 @@ def test_a_span_of_time_has_many_spellings(ex, span, seconds):
         assert f"timeout={float(seconds)}" in repr(ex.options(timeout=given))
 
 
-@pytest.mark.parametrize("given", [{"resources": {"memory": 4}}, {"fresh": "False"}], ids=str)
-def test_what_is_surely_a_slip_is_accepted_with_a_warning(ex, given):
-    with pytest.warns(UserWarning, match="memory=4|fresh='False'"):
-        assert ex.options(**given).submit(abs, -1).result() == 1
+@pytest.mark.parametrize("name", ["fresh", "reuse", "check_files", "return_exceptions"])
+def test_text_is_no_flag(ex, name):
+    with pytest.raises(TypeError, match=f"{name}='False' is text. Write {name}=True or {name}=False"):
+        ex.options(**{name: "False"})
+
+
+def test_a_few_bytes_of_memory_are_a_slip(ex):
+    for ask in ex.options, farcall.Executor:
+        with pytest.raises(farcall.ResourceError, match=r'memory=4 would be that many bytes.*"4 GB"'):
+            ask(resources={"memory": 4})
 
 
 @pytest.mark.parametrize("name", ["FARCALL_BACKEND", "FARCALL_MEMORY_BUDGET", "FARCALL_SCRATCH", "FARCALL_JOURNAL"])

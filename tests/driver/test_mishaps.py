@@ -10,7 +10,7 @@ import pytest
 
 import farcall
 from farcall.backends import Disconnected
-from farcall.blobs.shelf import Shelf
+from farcall.blobs.spill import SpillStore
 from farcall.driver import engine, loop
 from farcall.journal.database import Database
 
@@ -107,7 +107,7 @@ def no_space(*_):
 def test_a_full_disk_at_the_end_loses_no_result(monkeypatch):
     with farcall.Executor(workers=1) as ex:
         futures = [ex.submit(bytes, LARGE + n) for n in range(3)]
-        monkeypatch.setattr(Shelf, "spill", no_space)
+        monkeypatch.setattr(SpillStore, "spill", no_space)
     assert [len(future.result()) for future in futures] == [LARGE, LARGE + 1, LARGE + 2]
 
 

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 import farcall
-from farcall.blobs.shelf import Kept, Shelf
+from farcall.blobs.spill import SpillRef, SpillStore
 from farcall.journal import database, lookups
 
 from support import remote
@@ -74,7 +74,7 @@ def test_a_commit_holds_back_results_but_not_other_work(monkeypatch, tmp_path):
 
 
 def test_the_driver_neither_writes_nor_reads_what_is_over_the_budget(monkeypatch):
-    threads, write, read = set(), Shelf._write, Kept.read
+    threads, write, read = set(), SpillStore.spill, SpillRef.read
 
     def reading(kept):
         if kept.on_disk:
@@ -83,9 +83,9 @@ def test_the_driver_neither_writes_nor_reads_what_is_over_the_budget(monkeypatch
 
     monkeypatch.setenv("FARCALL_MEMORY_BUDGET", "1")
     monkeypatch.setattr(
-        Shelf, "_write", lambda *args: threads.add(("write", threading.current_thread().name)) or write(*args)
+        SpillStore, "spill", lambda *args: threads.add(("write", threading.current_thread().name)) or write(*args)
     )
-    monkeypatch.setattr(Kept, "read", reading)
+    monkeypatch.setattr(SpillRef, "read", reading)
     with farcall.Executor(workers=2) as ex:
         texts = ex.array(str.upper, [f"{n:05000}" for n in range(50)])
         assert ex.submit(lambda all, one: len(all) + len(one), texts, "x" * 5000).result(30) == 5050

@@ -12,8 +12,7 @@ import pytest
 import farcall
 from farcall.api.declaring import Options
 from farcall.api.executor import Submitter
-from farcall.api.run import Run, RunSettings
-from farcall.driver.events import ShutdownAsked
+from farcall.api.run import ExecutorConfig, Run
 
 from support.graphs import random_expression
 from support.world import World
@@ -129,15 +128,15 @@ class Trial:
 
     def live(self):
         """Returns whether the client lived to the end."""
-        settings = RunSettings("simulated", None, {}, (), self.journal, False, 1e9, {})
+        settings = ExecutorConfig("simulated", None, {}, (), self.journal, False, 1e9, {})
         run, self.raised = Run(settings, self.world.threads, self.world.clock), set()
         self.program = Program(Random(self.seed), Submitter(run, Options(), None))
-        run.mailbox.post(ShutdownAsked(False))
+        run.mailbox.post(run.mailbox.shut)
         for _ in range(50_000):
             if self.random.random() < 0.6 and run.driver.turn(0) is None:
                 assert not run.driver.aborted, self.seed
                 run.close()
-                assert all(tally.pending == 0 for tally in run.driver.ledger.tallies), self.seed
+                assert all(tally.pending == 0 for tally in run.driver.completion.tallies), self.seed
                 return True
             self.world.step()
             if self.journal and self.random.random() < 0.005:

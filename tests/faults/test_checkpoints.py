@@ -194,7 +194,7 @@ def test_a_large_state_outlives_a_worker_that_vanishes(monkeypatch):
 
     with farcall.Executor() as ex:
         future = ex.submit(task)
-        wait_until(lambda: future._need.work.checkpoints)
+        wait_until(lambda: future._need.checkpoints)
         workers[0].lose_all(BatchLost("it vanished", worker="a"))
         assert future.result(60) is True
 
@@ -218,7 +218,7 @@ def simulate(case):
 
 with farcall.Executor(journal="run.farcall", workers=1) as ex:
     array = ex.array(simulate, sys.argv[1:])
-    while not array._stage.work.checkpoints and not array._stage.finished:
+    while not array._stage.checkpoints and not array._stage.finished:
         time.sleep(0.01)
     if not array._stage.finished and not os.path.exists("resuming"):
         time.sleep(1.5)

@@ -88,6 +88,6 @@ def test_a_stage_has_the_peak_of_its_own_tasks_and_their_children():
         for task in with_program, lambda _: len(b"x" * (80 * MB)), lambda _: time.sleep(0.05):
             arrays.append(ex.array(task, [1]))
             assert not arrays[-1].failures()
-    both, brief, small = (array._stage.work.tally for array in arrays)
+    both, brief, small = (array._stage.tally for array in arrays)
     assert 200 * MB < both.peak_memory < 300 * MB and both.longest >= 1.5
     assert 80 * MB < brief.peak_memory < 150 * MB and small.peak_memory < 60 * MB

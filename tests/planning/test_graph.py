@@ -4,9 +4,9 @@ from random import Random
 
 import pytest
 
-from farcall.planning.causes import Cause
 from farcall.planning.graph import Graph
-from farcall.planning.nodes import Stage, State
+from farcall.work.failures import Cause
+from farcall.work.nodes import Span, Stage, State
 
 from support.graphs import RandomGraph, members
 
@@ -15,10 +15,10 @@ def observe(nodes):
     ready, failed = set(), set()
     for node in nodes:
         if isinstance(node, Stage):
-            ready |= {(node.work, row) for row in members(node.ready)}
-            failed |= {(node.work, row) for row in members(node.failed)}
+            ready |= {(node.name, row) for row in members(node.ready)}
+            failed |= {(node.name, row) for row in members(node.failed)}
         elif node.state in (State.READY, State.FAILED):
-            (ready if node.state is State.READY else failed).add((node.work, 0))
+            (ready if node.state is State.READY else failed).add((node.name, 0))
     return ready, failed
 
 
@@ -46,7 +46,7 @@ def test_a_task_is_ready_exactly_when_its_own_inputs_are_done(seeds):
             if random.random() < failure_rate:
                 raised.add(key)
                 cause = Cause("", key)
-                graph.fail_rows(node, row, stop, cause) if isinstance(node, Stage) else graph.fail(node, cause)
+                graph.fail(Span(node, row, stop), cause)
                 continue
             while (number, stop) in ready and random.random() < 0.7:
                 stop += 1

@@ -3,7 +3,7 @@ from random import Random
 import pytest
 
 import farcall
-from farcall.planning.intervals import IndexSet, RunMap
+from farcall.work.intervals import IndexSet, IntervalMap
 
 from support.graphs import members, random_expression
 
@@ -11,7 +11,7 @@ from support.graphs import members, random_expression
 def test_index_sets_and_run_maps_behave_like_sets_and_dicts():
     random = Random(1)
     for _ in range(200):
-        runs, plain, run_map, plain_map = IndexSet(), set(), RunMap(), {}
+        runs, plain, run_map, plain_map = IndexSet(), set(), IntervalMap(), {}
         for step in range(25):
             start = random.randrange(40)
             stop = start + random.randrange(10)
@@ -29,7 +29,7 @@ def test_index_sets_and_run_maps_behave_like_sets_and_dicts():
                 run_map.remove(start, stop)
                 plain_map = {row: value for row, value in plain_map.items() if row not in rows}
             assert (members(runs), runs.size) == (plain, len(plain))
-            assert runs.run_count == sum(row - 1 not in plain for row in plain)
+            assert runs.interval_count == sum(row - 1 not in plain for row in plain)
             assert {row: entry[2] for row in range(50) if (entry := run_map.at(row))} == plain_map
 
 

@@ -1,10 +1,12 @@
 """Random task graphs, each with its dependencies spelled out the slow way."""
 
 import operator
+import types
 
-from farcall.planning.expressions import Affine, Table, index
-from farcall.planning.nodes import Gate, Link, Policy, Rows, Stage, Task
-from farcall.planning.pacing import Pace
+from farcall.work.expressions import Affine, Table, index
+from farcall.work.nodes import Barrier, Link, Rows, Stage, Task
+from farcall.work.options import TaskOptions
+from farcall.work.pace import Pace
 
 OPERATORS = [operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod]
 
@@ -49,16 +51,16 @@ def random_link(random, upstream, size):
 
 
 class RandomGraph:
-    """`nodes` in order of declaration, each with its number as `work`; `needs` by (number, row)."""
+    """`nodes` in order of declaration, each with its number as `name`; `needs` by (number, row)."""
 
     def __init__(self, random, retries=0):
-        self.nodes, self.needs, self.row_gates = [], {}, {}
-        pace = Pace()
+        self.nodes, self.needs, self.row_barriers = [], {}, {}
+        call = types.SimpleNamespace(function=types.SimpleNamespace(pace=Pace()), weight=0)
         for number in range(random.randint(2, 9)):
-            policy = Policy((("CPU", random.choice([1.0, 1.0, 2.0])),), retries)
+            policy = TaskOptions((("CPU", random.choice([1.0, 1.0, 2.0])),), retries)
             if random.random() < 0.45:
                 needs, keys = self._some_needs(random, 0.8)
-                node = Task(needs, policy, pace, number)
+                node = Task(call, number, policy, needs)
                 self.needs[number, 0] = keys
             else:
                 node = self._stage(random, number, policy)
@@ -68,15 +70,16 @@ class RandomGraph:
         size = random.choice([0, 1, 3, 8, 20, 33])
         stages = [node for node in self.nodes if isinstance(node, Stage)]
         links = [random_link(random, random.choice(stages), size) for _ in range(random.randint(0, 2) if stages else 0)]
-        stage = Stage(size, policy, [link for link, _ in links], number)
+        stage = Stage(None, number, policy, size, None)
+        stage.links = [link for link, _ in links]
         common, common_keys = self._some_needs(random, 0.25)
-        stage.gate = Gate(common, stage, None) if common else None
-        self.row_gates[number] = []
+        stage.barrier = Barrier(common, stage, None) if common else None
+        self.row_barriers[number] = []
         for row in range(size):
             own, own_keys = self._some_needs(random, 0.04)
             if own:
-                self.row_gates[number].append(Gate(own, stage, row))
-            linked = [(link.upstream.work, needed) for link, rows in links for needed in rows[row]]
+                self.row_barriers[number].append(Barrier(own, stage, row))
+            linked = [(link.upstream.name, needed) for link, rows in links for needed in rows[row]]
             self.needs[number, row] = linked + common_keys + own_keys
         return stage
 
@@ -87,11 +90,11 @@ class RandomGraph:
             node = random.choice([self.nodes[-1], random.choice(self.nodes)])
             if isinstance(node, Task):
                 needs.append(node)
-                keys.append((node.work, 0))
+                keys.append((node.name, 0))
             else:
                 rows = range(node.size)[random.randint(0, 5) : random.randint(0, 40) : random.choice([1, 1, 3, -1])]
                 needs.append(Rows(node, random.choice([rows, list(rows)])))
-                keys += [(node.work, row) for row in rows]
+                keys += [(node.name, row) for row in rows]
         return needs, keys
 
     def declare(self, graph, node):
@@ -99,7 +102,7 @@ class RandomGraph:
             graph.add(node)
         else:
             graph.add_stage(node)
-            graph.grow(node, node.size, self.row_gates[node.work])
+            graph.grow(node, node.size, self.row_barriers[node.name])
 
 
 def members(index_set):

@@ -19,7 +19,7 @@ def whole_number(name: str, value: Any, least: int) -> int:
 
 def flag(name: str, value: object) -> bool:
     if isinstance(value, str):
-        warn(f"{name}={value!r} is text, and counts as {bool(value)}. Write {name}=True or {name}=False.")
+        raise TypeError(f"{name}={value!r} is text. Write {name}=True or {name}=False.")
     return bool(value)
 
 

@@ -5,19 +5,17 @@ import itertools
 import operator
 import time
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any, Generic, NoReturn, SupportsIndex, TypeVar, overload
 
-from ..driver.events import Abandoned, RowsWanted, RowsWatched
 from ..errors import PackError
-from ..planning.expressions import Affine, Index, Table
-from ..planning.nodes import Link, Rows
 from ..submitting.dependencies import Dependency
 from ..system.time_spans import seconds
-from ..work.failures import Unbuilt
+from ..work.expressions import Affine, Index, Table
+from ..work.failures import Cancellation, Unbuilt
 from ..work.futures import PACKED, mark_cancelled
-from ..work.nodes import Input, StageNode, WorkLink, WorkRows
+from ..work.nodes import Input, Link, Rows, Stage, Watch
 from .futures import TaskFuture
 from .reader import error_at
 from .run import Run
@@ -38,12 +36,12 @@ def _refuse_to_pack(self: object) -> NoReturn:
 class Selection(Dependency, Generic[T]):
     """Some of an array's results, as an argument: the same `rows` for any task, or by `link` for each task its own."""
 
-    def __init__(self, array: "Array[T]", rows: WorkRows | None, link: WorkLink | None, text: str) -> None:
+    def __init__(self, array: "Array[T]", rows: Rows | None, link: Link | None, text: str) -> None:
         self._array, self._rows, self._link, self._text = array, rows, link, text
         self._run_id = array._run_id
 
     def __repr__(self) -> str:
-        return f"{self._array._stage.work.name}[{self._text}]"
+        return f"{self._array._stage.name}[{self._text}]"
 
     __reduce__ = _refuse_to_pack
 
@@ -56,17 +54,17 @@ class Selection(Dependency, Generic[T]):
 class Array(Dependency, Generic[T]):
     """The tasks made by `Executor.array`. Their results are kept for as long as this object is."""
 
-    def __init__(self, run: Run, stage: StageNode) -> None:
+    def __init__(self, run: Run, stage: Stage) -> None:
         self._run, self._run_id, self._stage = run, run.id, stage
-        self._results = stage.work.results
+        self._results = stage.results
         self._futures: weakref.WeakValueDictionary[int, TaskFuture[T]] = weakref.WeakValueDictionary()
-        weakref.finalize(self, run.mailbox.post, Abandoned(weakref.ref(stage))).atexit = False
+        weakref.finalize(self, run.mailbox.poster(run.driver.retention.abandon), weakref.ref(stage)).atexit = False
 
     def __len__(self) -> int:
         return self._stage.size
 
     def __repr__(self) -> str:
-        tally = self._stage.work.tally
+        tally = self._stage.tally
         counts = {"done": tally.done, "failed": tally.failed, "cancelled": tally.cancelled}
         states = "".join(f", {count:,} {state}" for state, count in counts.items() if count or state == "done")
         return f"<Array of {tally.name}: {len(self):,} tasks{states}>"
@@ -121,7 +119,15 @@ class Array(Dependency, Generic[T]):
         return Input(Rows(self._stage, range(len(self))), many=True)
 
     def _wait(self, deadline: float | None) -> None:
-        self._results.wait(lambda: self._results.ended.size >= len(self), deadline)
+        self._wait_until(lambda: self._results.ended.size >= len(self), deadline)
+
+    def _wait_until(self, condition: Callable[[], object], deadline: float | None) -> None:
+        """Wait until something holds of the results, or raise `TimeoutError`."""
+        with self._results.changed:
+            if not condition():
+                self._run.mailbox.refuse_if_forked()
+            if not self._results.changed.wait_for(condition, None if deadline is None else deadline - time.monotonic()):
+                raise TimeoutError
 
     def _in_order(self, deadline: float | None) -> Iterator[tuple[int, int, Iterable[T]]]:
         row = 0
@@ -134,15 +140,15 @@ class Array(Dependency, Generic[T]):
         results = self._results
         with results.changed:
             if row not in results.ended and self._stage.links:
-                self._run.mailbox.post(RowsWanted(self._stage, row, row + _LOOK_AHEAD))
-            results.wait(lambda: row in results.ended, deadline)
+                self._run.mailbox.post(self._run.driver.graph.hurry, self._stage, row, row + _LOOK_AHEAD)
+            self._wait_until(lambda: row in results.ended, deadline)
             stop = results.ended.next_gap(row)
         return self._run.reader.run(self._stage, row, stop)
 
     def _as_ended(self, deadline: float | None) -> Iterator[tuple[int, int, Iterable[T]]]:
         seen = position = 0
         while seen < len(self):
-            self._results.wait(lambda: position < len(self._results.order), deadline)  # noqa: B023
+            self._wait_until(lambda: position < len(self._results.order), deadline)  # noqa: B023
             start, stop = self._results.order[position : position + 2]
             seen, position = seen + stop - start, position + 2
             yield from self._runs(start, stop)
@@ -154,7 +160,7 @@ class Array(Dependency, Generic[T]):
             start = end
 
     def _outside(self, row: int) -> str:
-        return f"{row} is out of range for {self._stage.work.name}, an array of {len(self)} tasks"
+        return f"{row} is out of range for {self._stage.name}, an array of {len(self)} tasks"
 
     def _row(self, key: Any, where: str = "") -> int:
         if not hasattr(key, "__index__"):
@@ -174,7 +180,8 @@ class Array(Dependency, Generic[T]):
                 # Under the lock, so that the driver cannot finish the array and stop in between.
                 ended = row in self._results.ended
                 if not ended:
-                    self._run.mailbox.post(RowsWatched(rows, functools.partial(self._complete, future, row)))
+                    watch = Watch([rows], functools.partial(self._complete, future, row))
+                    self._run.mailbox.post(self._run.driver.graph.add, watch)
             if ended:
                 self._complete(future, row)
         return future
@@ -182,10 +189,10 @@ class Array(Dependency, Generic[T]):
     def _complete(self, future: Future[T], row: int) -> None:
         if not (failed := self._results.failure_at(row)):
             future.set_result(PACKED)
-        elif (cause := failed.causes.at(row)).is_cancellation and failed.own:
+        elif isinstance(cause := failed.causes.at(row), Cancellation) and failed.own:
             mark_cancelled(future)
         else:
-            future.set_exception(Unbuilt(self._stage.work.label(row), cause, failed.own))
+            future.set_exception(Unbuilt(self._stage.label(row), cause, failed.own))
 
     def _slice(self, key: slice) -> Selection[T]:
         text = ":".join("" if part is None else repr(part) for part in (key.start, key.stop))
@@ -209,8 +216,8 @@ class _Failures(Mapping[int, BaseException]):
     """A view, because a cancelled array can have more failures than fit in memory."""
 
     def __init__(self, array: Array[Any]) -> None:
-        self._array, self._work = array, array._stage.work
-        self._sets = self._work.results.failed, self._work.results.returned_exceptions
+        self._array, self._stage = array, array._stage
+        self._sets = self._stage.results.failed, self._stage.results.returned_exceptions
 
     def __len__(self) -> int:
         return sum(rows.size for rows in self._sets)
@@ -219,7 +226,7 @@ class _Failures(Mapping[int, BaseException]):
         return (row for run in sorted(itertools.chain(*self._sets)) for row in range(*run))
 
     def __getitem__(self, row: int) -> BaseException:
-        error = self._array[row].result() if row in self._sets[1] else error_at(self._work, row)
+        error = self._array[row].result() if row in self._sets[1] else error_at(self._stage, row)
         if error is None:
             raise KeyError(row)
         return error

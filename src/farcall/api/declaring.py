@@ -7,16 +7,15 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, 
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..driver.events import StageAdded
 from ..packing.randomness.libraries import current_seeds
-from ..planning.expressions import Affine, Index
-from ..planning.nodes import Gate, Link, Policy, Stage
 from ..submitting.columns import NeedsWholeCalls, RowPacker, pack_in_step
 from ..submitting.dependencies import require_own
 from ..submitting.generators import SEVERAL
 from ..submitting.packer import identify
 from ..submitting.settings import SettingSource
-from ..work.nodes import Column, DataColumn, Need, PackedCall, Piece, StageNode, StageWork, WorkGate, WorkLink
+from ..work.expressions import Affine, Index
+from ..work.nodes import ArgumentChunk, Barrier, Column, DataColumn, Link, Need, PackedCall, Stage
+from ..work.options import TaskOptions
 from ..work.results import RowResults
 from .arrays import Array, Selection
 from .run import Run
@@ -40,7 +39,7 @@ def seeder_source(journal: str | None = None, run: str = "") -> Callable[[], "Se
 class Options(NamedTuple):
     """What `Executor.options` has set."""
 
-    policy: Policy = Policy()
+    policy: TaskOptions = TaskOptions()
     name: str | None = None
     # The futures, arrays and selections of `after=`.
     after: tuple[Any, ...] = ()
@@ -60,7 +59,7 @@ def declare(
 ) -> Array[Any]:
     """Make an array. With `shortest`, as for `map`, columns may differ in length."""
     varying = {position: value for position, value in enumerate(arguments) if not _is_shared(value)}
-    size = _size(varying, shortest)
+    size = _size(arguments, varying, shortest)
     name, setting = options.name or identify(fn)[0], (options.settings or run.settings).current()
     shared = [None if position in varying else value for position, value in enumerate(arguments)]
     call = run.packer.call(fn, tuple(shared), keywords, setting, SEVERAL if size is None else size)
@@ -87,7 +86,7 @@ def declare(
         # Read in step, as `zip` would: any may be endless, and they may draw on one source.
         iterators = {position: value for position, value in varying.items() if issubclass(type(value), Iterator)}
         rows = itertools.islice(_zip(list(iterators.values()), shortest), most)
-        read: dict[int, list[Piece]] = {position: [] for position in iterators}
+        read: dict[int, list[ArgumentChunk]] = {position: [] for position in iterators}
         pack_in_step(rows, [packers[position] for position in iterators], list(read.values()))
         if size is None and iterators:
             size = most = DataColumn(next(iter(read.values()))).size
@@ -113,14 +112,14 @@ def declare(
         common = {position: value for position, value in enumerate(arguments) if position not in varying}
         array = options.seeder().for_array(seeds, fn, {**common, **keywords}, reuse=options.policy.reuse)
         if are_whole_calls:
-            stage.work.streams = array.of_values(list(varying.values()))
+            stage.streams = array.of_values(list(varying.values()))
         else:
             made = [(columns[position], value, packers[position]) for position, value in varying.items()]
-            stage.work.streams = array.of_columns(made, stage.size)
+            stage.streams = array.of_columns(made, stage.size)
     if former_calls:
-        stage.work.former_calls = run.packer.call(operator.call, (None,), {}, setting).former_keys[0], former_calls
-    pieces = [piece for column in columns.values() if isinstance(column, DataColumn) for _, _, piece in column.pieces]
-    run.mailbox.offer(StageAdded(stage, row_gates(stage, pieces, stage.size)))
+        stage.former_calls = run.packer.call(operator.call, (None,), {}, setting).former_keys[0], former_calls
+    pieces = [piece for column in columns.values() if isinstance(column, DataColumn) for _, _, piece in column.chunks]
+    run.mailbox.offer(run.driver.admission.add_stage, stage, row_barriers(stage, pieces, stage.size))
     return Array(run, stage)
 
 
@@ -133,7 +132,7 @@ def make_stage(
     size: int,
     *,
     keep_order: bool = True,
-) -> StageNode:
+) -> Stage:
     """`shift` is 1 if the function has become the first argument."""
     links = [column for column in columns.values() if isinstance(column, Link)]
     needs = [need for need, _ in call.inputs]
@@ -144,11 +143,11 @@ def make_stage(
                 raise ValueError(f"after={item!r} uses an index of size {links[-1].start.size}, not {size}")
         else:
             needs.append(run.packer.input(item).need)
-    placed = [(position + shift, column) for position, column in columns.items()]
-    work = StageWork(call, placed, options.name or call.function.name, RowResults(run.shelf, keep_order=keep_order))
-    stage = Stage(size, options.policy._replace(group=call.function.setting), links, work)
+    task_options = options.policy._replace(environment=call.function.environment)
+    stage = Stage(call, options.name or call.function.name, task_options, size, RowResults(keep_order=keep_order))
+    stage.columns, stage.links = [(position + shift, column) for position, column in columns.items()], links
     if needs:
-        stage.gate = Gate(needs, stage, None)
+        stage.barrier = Barrier(needs, stage, None)
     return stage
 
 
@@ -157,12 +156,12 @@ def function_bringers(call: PackedCall, shared: Sequence[Any]) -> list[int | Non
     return [-1 if len(call.args) > len(shared) else None]
 
 
-def row_gates(stage: StageNode, pieces: Iterable[Piece], size: int) -> list[WorkGate]:
+def row_barriers(stage: Stage, pieces: Iterable[ArgumentChunk], size: int) -> list[Barrier]:
     needs: dict[int, list[Need]] = {}
     for piece in pieces:
         if piece.inputs and piece.first < size:
             needs.setdefault(piece.first, []).extend(need for need, _ in piece.inputs)
-    return [Gate(own, stage, row) for row, own in needs.items()]
+    return [Barrier(own, stage, row) for row, own in needs.items()]
 
 
 def _zip(iterators: list[Iterator[Any]], shortest: bool) -> Iterator[tuple[Any, ...]]:
@@ -181,8 +180,13 @@ def _is_shared(value: object) -> bool:
     return issubclass(type(value), Future) or (type(value) is Selection and value._link is None)
 
 
-def _size(varying: dict[int, Any], shortest: bool) -> int | None:
+def _size(arguments: Sequence[Any], varying: dict[int, Any], shortest: bool) -> int | None:
     """The length of the columns, if any of them tells."""
+    if not varying and any(isinstance(value, Future) for value in arguments):
+        raise TypeError(
+            "no positional argument varies by task. A future goes whole to each task; for one task per item of its "
+            "value, wait for that first, as in ex.map(fn, future.result())"
+        )
     if not varying:
         raise TypeError(
             "no positional argument varies by task. A slice with fixed bounds goes whole to each task; "
@@ -220,7 +224,7 @@ def _is_symbolic(value: object) -> bool:
     return isinstance(value, Index | Selection)
 
 
-def _link(run: Run, value: Selection[Any] | Array[Any]) -> WorkLink:
+def _link(run: Run, value: Selection[Any] | Array[Any]) -> Link:
     array = value if isinstance(value, Array) else value._array
     require_own(array, run.id)
     link = Link(array._stage, Affine(len(array), 1, 0)) if isinstance(value, Array) else value._link

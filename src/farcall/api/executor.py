@@ -12,24 +12,22 @@ from concurrent.futures import Future
 from types import TracebackType
 from typing import Any, Literal, Self, TypeVar
 
-from ..driver.events import ShutdownAsked, TaskAdded
 from ..errors import FarcallError, JournalError, ResourceError
 from ..packing.parts import pack
 from ..packing.randomness.libraries import current_seeds
-from ..planning import resources as resource_requests
-from ..planning.nodes import Task
 from ..shipping.packages.surveying import checked
 from ..submitting.dependencies import DEPENDENCIES, require_own
 from ..submitting.settings import ProcessOptions, SettingSource
 from ..system import time_spans
 from ..system.time_spans import TimeSpan
-from ..work.nodes import CallWork
+from ..work import resources as resource_requests
+from ..work.nodes import Task
 from . import arguments
 from .arrays import Array, Selection, deadline_in
 from .declaring import Options, declare, seeder_source
 from .futures import TaskFuture
 from .mapping import Stream, read_once
-from .run import Run, RunSettings
+from .run import ExecutorConfig, Run
 from .sites import BackendChoice
 
 T = TypeVar("T")
@@ -48,7 +46,7 @@ class Submitter(concurrent.futures.Executor):
 
     def __repr__(self) -> str:
         run = self._run
-        pending = sum(tally.pending for tally in list(run.driver.ledger.tallies))
+        pending = sum(tally.pending for tally in list(run.driver.completion.tallies))
         state = "shut down" if run.mailbox.closed.is_set() else f"{self._max_workers} slots, {pending:,} tasks pending"
         policy = self._options.policy
         changed = [
@@ -68,18 +66,17 @@ class Submitter(concurrent.futures.Executor):
         run, options = self._ready(), self._options
         setting = (options.settings or run.settings).current()
         call = run.packer.call(fn, args, kwargs, setting)
-        if (policy := self._policy).group is not setting:
-            policy = self._policy = policy._replace(group=setting)
+        if (policy := self._policy).environment is not setting:
+            policy = self._policy = policy._replace(environment=setting)
         needs = [need for need, _ in call.inputs] if call.inputs else ()
         if options.after:
             needs = [*needs, *(run.packer.input(item).need for item in options.after)]
-        work = CallWork(call, options.name or call.function.name)
+        task = Task(call, options.name or call.function.name, policy, needs)
         if seeds := current_seeds():
-            work.streams = options.seeder().for_call(seeds, fn, args, kwargs, call, reuse=policy.reuse)
-        task = Task(needs, policy, call.function.pace, work, call.weight)
+            task.streams = options.seeder().for_call(seeds, fn, args, kwargs, call, reuse=policy.reuse)
         future: TaskFuture[T] = TaskFuture(run, task)
-        work.future = future
-        run.mailbox.offer(TaskAdded(task))
+        task.future = future
+        run.mailbox.offer(run.driver.admission.add_task, task)
         return future
 
     def array(self, fn: Callable[..., T], /, *columns: Any, **shared: Any) -> Array[T]:
@@ -133,12 +130,6 @@ class Submitter(concurrent.futures.Executor):
         if resources is not _KEEP:
             policy = policy._replace(resources=resource_requests.parse_request({} if resources is None else resources))
             policy = policy._replace(threads=resource_requests.stated_threads(resources or {}))
-            if (
-                0 < dict(policy.resources).get("memory", 0) < 1024
-                and resources
-                and not isinstance(resources["memory"], str)
-            ):
-                arguments.warn(f'memory={resources["memory"]} asks for that many bytes. Write it like "4 GB".')
         if retries is not _KEEP:
             policy = policy._replace(retries=arguments.whole_number("retries", retries, 0))
         if retry_on is not _KEEP:
@@ -250,7 +241,7 @@ class Executor(Submitter):
             totals = resource_requests.parse({} if resources is None else resources)
             if totals.get("CPU") == 0:
                 raise ResourceError("a pool needs some CPU")
-            settings = RunSettings(
+            settings = ExecutorConfig(
                 target=choice.target,
                 workers=choice.value("workers", min(counts, default=None)),
                 resources=totals,
@@ -275,7 +266,7 @@ class Executor(Submitter):
         journal_path = None if settings.journal is None else os.path.realpath(settings.journal)
         super().__init__(run, Options(seeder=seeder_source(journal_path, run.id)), None)
         _running.add(run)
-        weakref.finalize(self, run.mailbox.post, ShutdownAsked(False)).atexit = False
+        weakref.finalize(self, run.mailbox.poster(run.mailbox.shut)).atexit = False
         # Again each time, so that it runs before the exit handlers of an engine that was imported since.
         atexit.unregister(_finish_at_exit)
         atexit.register(_finish_at_exit)

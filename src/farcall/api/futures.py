@@ -1,18 +1,17 @@
 """Real `concurrent.futures.Future`s whose values are unpacked, and fetched, when first asked for."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NoReturn, TypeVar
 
-from ..driver.events import Cancelled
 from ..errors import PackError
-from ..planning.nodes import Task
 from ..submitting.dependencies import Dependency
 from ..work.failures import Unbuilt
 from ..work.futures import PACKED, is_locked_by_this_thread, mark_cancelled, set_up
-from ..work.nodes import Input, Need
+from ..work.nodes import Input, Need, Task
 from .run import Run
 
 T = TypeVar("T")
@@ -24,7 +23,7 @@ class TaskFuture(Future[T], Dependency):
     """The future of a call of `submit`, or of one row of an array."""
 
     # Gives the value that was unpacked last, if it is still there; and whether it has ever been unpacked.
-    _recall: Callable[[], Any] | None = None
+    _cached: Callable[[], Any] | None = None
     _was_unpacked = False
     # For a row of an array: the array, which keeps the results.
     _owner: object = None
@@ -35,7 +34,7 @@ class TaskFuture(Future[T], Dependency):
 
     def __repr__(self) -> str:
         need = self._need
-        name = need.work.name if isinstance(need, Task) else need.work.label(need.indices[0])
+        name = need.name if isinstance(need, Task) else need.node.label(need.indices[0])
         if not self.done():
             state = "running" if self.running() else "pending"
         elif self.cancelled():
@@ -52,24 +51,25 @@ class TaskFuture(Future[T], Dependency):
         )
 
     def running(self) -> bool:
-        return isinstance(self._need, Task) and self._need.work.sent and not self.done()
+        return isinstance(self._need, Task) and self._need.sent and not self.done()
 
     def cancel(self) -> bool:
         task, mailbox = self._need, self._run.mailbox
         if not isinstance(task, Task):
             return self.cancelled()  # Rows are cancelled together, through their array.
         with mailbox.lock:
-            if task.work.sent or task.work.cancelling:
-                return task.work.cancelling
-            task.work.cancelling = True
-        mailbox.post(Cancelled(task))
+            if task.sent or task.cancelling:
+                return task.cancelling
+            task.cancelling = True
+        mailbox.post(self._run.driver.canceller.cancel_task, task)
         mark_cancelled(self)
         return True
 
     def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
-        super().add_done_callback(lambda future: self._run.callbacks.run(fn, future))
+        super().add_done_callback(functools.partial(self._run.call_back, fn))
 
     def result(self, timeout: float | None = None) -> T:
+        self._refuse_endless_wait()
         try:
             try:
                 value: T = Future.result(self, timeout)
@@ -96,20 +96,25 @@ class TaskFuture(Future[T], Dependency):
     def _as_input(self) -> Input:
         return Input(self._need)
 
+    def _refuse_endless_wait(self) -> None:
+        if self._run.mailbox.is_forked and not self.done():
+            self._run.mailbox.refuse_if_forked()
+
     def _failure(self, timeout: float | None) -> BaseException | None:
+        self._refuse_endless_wait()
         error = super().exception(timeout)
         return error.error if isinstance(error, Unbuilt) else error
 
     def _unpacked(self) -> Any:
-        if self._recall and (value := self._recall()) is not None:
+        if self._cached and (value := self._cached()) is not None:
             return value
         value = self._run.reader.read(self._need)
-        recall: Callable[[], Any] | None = lambda: value  # noqa: E731
+        cached: Callable[[], Any] | None = lambda: value  # noqa: E731
         if self._run.reader.blob_bytes(self._need) >= _LARGE or (type(value) is bytes and len(value) > 4096):
             # Keeping every large value that was looked at would undo the memory budget.
             if type(value) in (bytes, str):
-                recall = None
+                cached = None
             with contextlib.suppress(TypeError):
-                recall = weakref.ref(value)
-        self._recall, self._was_unpacked = recall, True
+                cached = weakref.ref(value)
+        self._cached, self._was_unpacked = cached, True
         return value

@@ -4,13 +4,12 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from ..driver.events import RowsRead, StageAdded, StageDiscarded, StageGrown, StopAsked
 from ..packing.randomness.libraries import current_seeds
 from ..submitting.columns import RowPacker, pack_in_step
 from ..submitting.generators import SEVERAL
-from ..work.nodes import Column, DataColumn, Piece
+from ..work.nodes import ArgumentChunk, Column, DataColumn
 from .arrays import Array
-from .declaring import Options, function_bringers, make_stage, row_gates
+from .declaring import Options, function_bringers, make_stage, row_barriers
 from .run import Run
 
 
@@ -19,12 +18,12 @@ def read_once(array: Array[Any], ordered: bool, deadline: float | None) -> Itera
     try:
         for start, stop, values in array._in_order(deadline) if ordered else array._as_ended(deadline):
             yield from values
-            stage.work.results.drop(start, stop)
+            stage.results.drop(start, stop)
     except KeyboardInterrupt:
-        run.mailbox.post(StopAsked([stage], lambda: None))
+        run.mailbox.post(run.driver.canceller.stop, [stage])
         raise
     finally:
-        run.mailbox.post(StageDiscarded(stage))
+        run.mailbox.post(run.driver.canceller.discard, stage)
 
 
 class Stream:
@@ -48,56 +47,56 @@ class Stream:
         call = run.packer.call(fn, shared, {}, setting, SEVERAL)
         self._stage = make_stage(run, options, call, len(call.args) - len(shared), columns, 0, keep_order=not ordered)
         bringers = function_bringers(call, shared)
-        self._stage.work.open = True
+        self._stage.open = True
         seeds = current_seeds()
         self._streams = (
             options.seeder().for_array(seeds, fn, {}, reuse=options.policy.reuse).listed() if seeds else None
         )
-        self._stage.work.streams = self._streams
+        self._stage.streams = self._streams
         make_packer = options.seeder().row_packer if seeds else RowPacker
         self._packers = [
-            make_packer(run.packer, fn, position, self._stage.work.name, setting, bringers) for position in columns
+            make_packer(run.packer, fn, position, self._stage.name, setting, bringers) for position in columns
         ]
-        run.mailbox.offer(StageAdded(self._stage, []))
+        run.mailbox.offer(run.driver.admission.add_stage, self._stage, [])
         self._array: Array[Any] = Array(run, self._stage)
         self._feed()
         if self._error and not self._fed:
-            run.mailbox.post(StageDiscarded(self._stage))
+            run.mailbox.post(run.driver.canceller.discard, self._stage)
             raise self._error
 
     def read(self, deadline: float | None) -> Iterator[Any]:
-        run, results = self._run, self._stage.work.results
+        run, results = self._run, self._stage.results
         try:
             while self._read < self._fed:
                 if self._ordered:
                     runs = [(self._read, *self._array._next_in_order(self._read, deadline))]
                 else:
                     with results.changed:
-                        results.wait(lambda: results.order, deadline)
+                        self._array._wait_until(lambda: results.order, deadline)
                         start, stop = results.order[:2]
                         del results.order[:2]
                     runs = self._array._runs(start, stop)  # type: ignore[assignment]
                 for start, stop, values in runs:
                     yield from values
                     self._read += stop - start
-                    run.mailbox.post(RowsRead(self._stage, start, stop))
+                    run.mailbox.post(run.driver.retention.rows_read, self._stage, start, stop)
                     if self._streams:
                         self._streams.drop(start, stop)
                 self._feed()
             if self._error:
                 raise self._error
         except KeyboardInterrupt:
-            run.mailbox.post(StopAsked([self._stage], lambda: None))
+            run.mailbox.post(run.driver.canceller.stop, [self._stage])
             raise
         finally:
-            run.mailbox.post(StageDiscarded(self._stage))
+            run.mailbox.post(run.driver.canceller.discard, self._stage)
 
     def _feed(self) -> None:
         """An error of the iterables, or of packing, is raised after the results that come before it."""
         if self._items is None:
             return
         room = self._buffersize - (self._fed - self._read)
-        pieces: list[list[Piece]] = [[] for _ in self._packers]
+        pieces: list[list[ArgumentChunk]] = [[] for _ in self._packers]
         try:
             pack_in_step(itertools.islice(self._items, room), self._packers, pieces)
         except Exception as error:
@@ -108,9 +107,9 @@ class Stream:
         if size > self._fed:
             if self._streams:
                 self._streams.extend_from(self._packers)
-            gates = row_gates(self._stage, itertools.chain(*pieces), size)
+            barriers = row_barriers(self._stage, itertools.chain(*pieces), size)
             try:
-                self._run.mailbox.offer(StageGrown(self._stage, size, pieces, gates))
+                self._run.mailbox.offer(self._run.driver.admission.grow_stage, self._stage, size, pieces, barriers)
             except RuntimeError as error:
                 self._items, self._error = None, error
             else:

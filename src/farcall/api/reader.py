@@ -1,36 +1,35 @@
 """Turns stored results into values, in the thread that asks for them."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 from ..backends.base import BatchLost, Disconnected
-from ..blobs.shelf import unhold
-from ..blobs.store import Blob, BlobStore
-from ..driver.engine import Engine
-from ..driver.events import ResultLost
-from ..driver.mailbox import Mailbox
+from ..blobs.spill import load_cell
+from ..blobs.store import Blob
+from ..driver.loop import Driver
 from ..errors import BackendError
-from ..planning.nodes import Rows, Task
 from ..protocol.cells import Cell
 from ..work.failures import error_of
-from ..work.nodes import Need, StageNode, StageWork
-from ..work.results import Chunk
+from ..work.nodes import Need, Rows, Stage, Task
+from ..work.results import ErrorCells, ResultChunk
 
 _MOST_RESTORES = 5
 _PATIENCE = 0.2
+_ERRORS_AT_ONCE = 1024
 
 
-def error_at(work: StageWork, row: int) -> BaseException | None:
-    failed = work.results.failure_at(row)
-    return error_of(work.label(row), failed.causes.at(row), failed.own) if failed else None
+def error_at(stage: Stage, row: int) -> BaseException | None:
+    failed = stage.results.failure_at(row)
+    return error_of(stage.label(row), failed.causes.at(row), failed.own) if failed else None
 
 
 class Reader:
     """It fetches what is still on the engine, and has the driver make again what the engine has lost."""
 
-    def __init__(self, mailbox: Mailbox, engine: Engine, store: BlobStore, decode: Callable[[Cell], Any]) -> None:
-        self._mailbox, self._engine, self._store, self._decode = mailbox, engine, store, decode
+    def __init__(self, driver: Driver) -> None:
+        self._mailbox, self._engine, self._store = driver.mailbox, driver.engine, driver.engine.store
+        self._result_lost = driver.failures.result_lost
 
     def read(self, need: Need) -> Any:
         """The value of a task or row that has ended."""
@@ -43,47 +42,49 @@ class Reader:
             except (BatchLost, Disconnected) as error:
                 self._restore(need, blob, generation, error)
             else:
-                return self._decode(cell)
+                return self._store.decode(cell)
         raise BackendError("the engine lost this result each time that it was computed")
 
     def blob_bytes(self, need: Need) -> int:
         """Roughly how much of the value is in blobs."""
-        blobs = need.work.value_blobs if isinstance(need, Task) else self._store.of_cell(self._cell(need)[0])
+        blobs = need.value_blobs if isinstance(need, Task) else self._store.of_cell(self._cell(need)[0])
         return sum(blob.size or 1 << 20 for blob in blobs)
 
-    def run(self, stage: StageNode, start: int, stop: int) -> tuple[int, Iterable[Any]]:
+    def run(self, stage: Stage, start: int, stop: int) -> tuple[int, Iterable[Any]]:
         """Where the rows that are stored with the ended row `start` stop, and their values."""
-        stop, chunk = _chunk_at(stage.work, start, stop)
+        stop, chunk = _chunk_at(stage, start, stop)
         if chunk.page.blobs:
             return stop, (self.read(Rows(stage, range(row, row + 1))) for row in range(start, stop))
-        cells = stage.work.results.cells(range(start, stop), chunk)
-        return stop, cells if chunk.page.plain else map(self._decode, cells)
+        if isinstance(chunk.page.cells, ErrorCells):
+            stop = min(stop, start + _ERRORS_AT_ONCE)
+        cells = chunk.cells(range(start, stop))
+        return stop, cells if chunk.page.plain else map(self._store.decode, cells)
 
     def _cell(self, need: Need) -> tuple[Cell, object]:
         if isinstance(need, Task):
             if need.cause:
                 raise need.cause.error
             with self._mailbox.lock:
-                value, blobs = need.work.value, need.work.value_blobs
-            return unhold(value), blobs
+                value, blobs = need.value, need.value_blobs
+            return load_cell(value), blobs
         row = need.indices[0]
-        _, chunk = _chunk_at(need.work, row, row + 1)
-        return need.work.results.cells(range(row, row + 1), chunk)[0], chunk
+        _, chunk = _chunk_at(need.node, row, row + 1)
+        return chunk.cells(range(row, row + 1))[0], chunk
 
     def _restore(self, need: Need, blob: Blob, generation: int, error: BackendError) -> None:
         done = threading.Event()
-        self._mailbox.post(ResultLost(need, blob, generation, error, done.set))
+        self._mailbox.post(self._result_lost, need, blob, generation, error, done.set)
         while not done.wait(_PATIENCE):
             if self._mailbox.closed.is_set():
                 raise BackendError(f"the result was on the engine, and the executor has stopped: {error}") from error
 
 
-def _chunk_at(work: StageWork, start: int, stop: int) -> tuple[int, Chunk]:
+def _chunk_at(stage: Stage, start: int, stop: int) -> tuple[int, ResultChunk]:
     """The chunk of an ended row, and where its good rows stop. It raises the row's exception, if it failed."""
-    results = work.results
+    results = stage.results
     with results.changed:
         entry, failed = results.chunks.at(start), results.failed.within(start, stop, most=1)
     if failed and failed[0][0] == start:
-        raise error_at(work, start)  # type: ignore[misc]
+        raise error_at(stage, start)  # type: ignore[misc]
     assert entry
     return min(entry[1], failed[0][0] if failed else stop), entry[2]

@@ -17,14 +17,13 @@ from ..errors import DependencyFailed, FarcallError
 from ..journal.failed_calls import load_failed_call
 from ..packing.classes import keeping_known_classes
 from ..packing.randomness.libraries import libraries
-from ..planning.nodes import Task
 from ..protocol.cells import Decoder
 from ..protocol.requests import FailedCall
 from ..protocol.streams import Stream, entropies
 from ..shipping.packages.needs import COPY, NEEDS, TOOLS
 from ..shipping.placement import borrowed
 from ..system.validation import path_text, wrong_type
-from ..work.flights import MOST_FAILED_CALLS
+from ..work.calls import MOST_FAILED_CALLS
 from ..worker.child.initializing import run_initializer
 from ..worker.child.loading import Loader, NotLoaded
 from .futures import TaskFuture
@@ -47,9 +46,9 @@ def replay(source: "Future[Any] | str | os.PathLike[str]", task: str | None = No
 
 def _of_future(future: TaskFuture[Any]) -> tuple[FailedCall, Callable[[str], Any]]:
     need, run = future._need, future._run
-    row = 0 if isinstance(need, Task) else need.indices[0]
-    error, name = None if future.cancelled() else future._failure(None), need.work.label(row)
-    if not (kept := (need.work.failed_calls or {}).get(row)):
+    row = need.indices[0]
+    error, name = None if future.cancelled() else future._failure(None), need.node.label(row)
+    if not (kept := (need.node.failed_calls or {}).get(row)):
         if error is None or isinstance(error, DependencyFailed):
             raise FarcallError(f"there is nothing to replay: {error or f'{name} did not fail'}")
         raise FarcallError(f"{name} was not kept: it never started, or {MOST_FAILED_CALLS:,} others failed before it")

@@ -2,30 +2,27 @@
 
 import contextlib
 import functools
+import logging
 import os
 import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ..backends.base import Settings
 from ..backends.connecting import open_backend, starts_its_workers
 from ..backends.several.backend import Several, name_of, only_member
 from ..blobs.scratch import Scratch
-from ..blobs.shelf import DEFAULT_BUDGET, Shelf
+from ..blobs.spill import DEFAULT_BUDGET
 from ..blobs.store import BlobStore
 from ..display.progress import Progress
-from ..driver import events
-from ..driver.callbacks import Callbacks
 from ..driver.engine import Engine
+from ..driver.loop import Driver
 from ..driver.mailbox import Mailbox
-from ..driver.wiring import make_driver
 from ..errors import FarcallError, JournalError, ResourceError
 from ..journal.base import Journal
-from ..planning.resources import parse_bytes
-from ..protocol.cells import Decoder
 from ..shipping.collecting import Collector
 from ..shipping.packages.surveying import Choice
 from ..submitting.dependencies import DEPENDENCIES
@@ -33,8 +30,11 @@ from ..submitting.packer import Packer
 from ..submitting.settings import ProcessOptions, SettingSource
 from ..system.event_log import log
 from ..system.threads import Threads
-from ..work.nodes import Node, WorkRows
+from ..work.nodes import Node, Rows
+from ..work.resources import parse_bytes
 from .reader import Reader
+
+F = TypeVar("F")
 
 _STOPPING_SECONDS = 15
 _QUIET_WAIT_SECONDS = 2
@@ -42,7 +42,7 @@ _QUIET_WAIT_SECONDS = 2
 _journal_holders: "weakref.WeakValueDictionary[Path, Run]" = weakref.WeakValueDictionary()
 
 
-class RunSettings(NamedTuple):
+class ExecutorConfig(NamedTuple):
     """The arguments of `Executor`, checked, and with the environment's defaults filled in."""
 
     target: object
@@ -66,9 +66,9 @@ class Run:
     """
 
     def __init__(
-        self, settings: RunSettings, threads: type[Threads] = Threads, clock: Callable[[], float] = time.monotonic
+        self, settings: ExecutorConfig, threads: type[Threads] = Threads, clock: Callable[[], float] = time.monotonic
     ) -> None:
-        self.id, self._threads = os.urandom(6).hex(), threads
+        self.id = os.urandom(6).hex()
         self._thread = threading.Thread(target=self._drive, name="farcall-driver", daemon=True)
         # Why results were lost while closing, until `shutdown` has raised it.
         self._closing_error: FarcallError | None = None
@@ -80,43 +80,22 @@ class Run:
         budget = _memory_budget()
         with contextlib.ExitStack() as undo:
             self._undo = undo
-            mailbox = self.mailbox = Mailbox(lambda: self.callbacks.thread.is_current())
-            callback_thread = threads("callbacks", on_idle=self._wake_if_closing)
-            undo.callback(callback_thread.end)
-            self.callbacks = Callbacks(callback_thread, self._thread)
-            progress = Progress(settings.progress, lambda then: mailbox.post(events.ProgressAsked(then)))
+            mailbox = self.mailbox = Mailbox(threads, clock)
+            undo.callback(mailbox.end_threads)
+            progress = Progress(settings.progress, mailbox.poster(self._show_progress))
             undo.callback(progress.close)
             collector = Collector(settings.files, workers_share_disk=name == "local", packages=settings.packages)
             scratch = Scratch()
             undo.callback(scratch.close)
-            self.shelf = Shelf(budget, scratch.folder)
-            undo.callback(self.shelf.close)
-            blob_freed = events.BlobFreed  # A blob may be freed at exit, when this module has lost its globals.
-            store = self.store = BlobStore(scratch.folder, lambda *freed: mailbox.post(blob_freed(*freed)))
-            undo.callback(self._keeping_results, store.close, self.shelf)
-            decode = Decoder(lambda blob: _writable(store[blob].read())).decode
-            self.packer = Packer(self.id, collector, store, self.shelf)
+            store = self.store = BlobStore(scratch.folder, budget, mailbox.poster(self._release))
+            undo.callback(self._keeping_results, store.close)
+            self.packer = Packer(self.id, collector, store)
             undo.callback(self.packer.close)
-            journal = Journal()
-            if settings.journal is not None:
-                journal = self._open_journal(settings, name, collector, decode)
+            journal = Journal() if settings.journal is None else self._open_journal(settings, name, collector)
             self.settings = SettingSource(self.packer, settings.process, workers_are_here=name == "local")
             self.engine = self._open_engine(settings, name)
-            self.reader = Reader(mailbox, self.engine, store, decode)
-            self.driver = make_driver(
-                run=self.id,
-                mailbox=mailbox,
-                engine=self.engine,
-                journal=journal,
-                store=store,
-                shelf=self.shelf,
-                decode=decode,
-                let_go=self.packer.let_go,
-                progress=progress,
-                callbacks=callback_thread,
-                make_threads=self._make_threads,
-                clock=clock,
-            )
+            self.driver = Driver(self.id, mailbox, self.engine, journal, store, progress, self.packer.let_go)
+            self.reader = Reader(self.driver)
             self._undo = undo.pop_all()
 
     def start(self) -> None:
@@ -128,8 +107,8 @@ class Run:
         if self.mailbox.is_forked:
             return
         self.mailbox.shut(seal=False)
-        self.mailbox.post(events.ShutdownAsked(cancel_futures))
-        if wait and not self.callbacks.thread.is_current():
+        self.mailbox.post(self.driver.canceller.shut_down, cancel_futures)
+        if wait and not self.mailbox.callbacks.is_current():
             try:
                 self.mailbox.closed.wait()
             except BaseException:
@@ -143,22 +122,29 @@ class Run:
         """End the run now, without waiting for its tasks."""
         if not self.mailbox.is_forked:
             self.mailbox.closing = True  # Without the lock, which an interrupted thread may have left held.
-            self.mailbox.post(events.Aborted(None))
+            self.mailbox.post(self.driver.abort)
             self.mailbox.closed.wait(_STOPPING_SECONDS)
 
-    def cancel(self, targets: Sequence[Node | WorkRows] | None) -> None:
+    def cancel(self, targets: Sequence[Node | Rows] | None) -> None:
         """Stop these tasks, or with None all, and wait until they count as cancelled."""
         done = threading.Event()
-        self.mailbox.post(events.StopAsked(targets, done.set))
+        self.mailbox.post(self.driver.canceller.stop, targets, done.set)
         while not (self.mailbox.is_forked or self.mailbox.closed.is_set() or done.wait(0.1)):
             pass
+
+    def call_back(self, callback: Callable[[F], object], future: F) -> None:
+        """Call a future's done-callback where it is due, as with any future; but never in the driver's thread."""
+        if threading.current_thread() is self._thread:
+            self.mailbox.callbacks.run(functools.partial(_call_and_log, callback, future))
+        else:
+            callback(future)
 
     def close(self) -> None:
         """After the driver's last turn."""
         driver, mailbox = self.driver, self.mailbox
         try:
             with self._undo:
-                self._note_lost_results(driver.housekeeper.failure)
+                self._note_lost_results(driver.background.failure)
                 driver.status.end("failed" if mailbox.error else "interrupted" if driver.aborted else "finished")
                 self._keeping_results(driver.journal.flush)
         except Exception as error:
@@ -174,33 +160,33 @@ class Run:
 
     def _stop_as_asked(self, task: tuple[int, int] | None) -> None:
         if task:
-            self.mailbox.post(events.TaskStopAsked(*task))
+            self.mailbox.post(self.driver.canceller.stop_by_number, *task)
         else:
             log.warning("the run was stopped by `farcall cancel`")
             self.stop()
 
-    def _make_threads(self, name: str, most: int) -> Threads:
-        threads = self._threads(name, most, lambda error: self.mailbox.post(events.Aborted(error)))
-        self._undo.callback(threads.end)
-        return threads
+    def _show_progress(self, then: Callable[[], object]) -> None:
+        self.driver.status.tick()
+        then()
 
-    def _open_engine(self, settings: RunSettings, name: str) -> Engine:
+    def _release(self, path: Path, reference: Any) -> None:
+        self.engine.release(path, reference)
+
+    def _open_engine(self, settings: ExecutorConfig, name: str) -> Engine:
         given = settings.workers, settings.resources, settings.backend_options
         opening = Settings(settings.target, self.id, self.store.folder, *given)
         is_list = isinstance(settings.target, list | tuple)
         patience, member_options = settings.reconnect_timeout, settings.member_options
         backend = Several(opening, patience, member_options) if is_list else open_backend(opening)
         try:
-            engine = Engine(backend, name, settings.reconnect_timeout, self.mailbox.post, self._make_threads)
+            engine = Engine(backend, name, settings.reconnect_timeout, self.store, self.mailbox)
         except BaseException:
             backend.close()
             raise
         self._undo.callback(engine.close)
         return engine
 
-    def _open_journal(
-        self, settings: RunSettings, backend: str, collector: Collector, decode: Callable[[Any], Any]
-    ) -> Journal:
+    def _open_journal(self, settings: ExecutorConfig, backend: str, collector: Collector) -> Journal:
         # Imported here because most runs have no journal, and start-up time counts.
         from ..journal.database import Database
         from ..journal.earlier.keying import earlier_keys
@@ -231,19 +217,19 @@ class Run:
             matched_packages=settings.packages == "match",
             listed_packages=settings.packages not in (None, "match"),
         )
-        checks = WorkerChecks(self.packer, self.mailbox, decode, lambda: self.driver.aborted)
-        judge = Judge(database, kinship, self._make_threads("contents", 1), checks.ask)
-        lookups = Lookups(database, keys, judge, self.store, self.shelf, decode, self.packer.definition)
+        checks = WorkerChecks(self.packer, lambda: self.driver)
+        judge = Judge(database, kinship, self.mailbox.threads("contents", 1), checks.ask)
+        lookups = Lookups(database, keys, judge, self.store, self.packer.definition)
         self._undo.callback(lookups.forget)
-        looking = self._make_threads("lookups", 1)
+        looking = self.mailbox.threads("lookups", 1)
         self._undo.callback(looking.wait_until_idle)
-        resumer = Resumer(lookups, keys, self.shelf, looking)
-        return Recorder(database, resumer, lookups, self.shelf, self._make_threads("journal", 1))
+        resumer = Resumer(lookups, keys, looking)
+        return Recorder(database, resumer, lookups, self.mailbox.threads("journal", 1))
 
     def _give_up_journal(self, path: str | os.PathLike[str]) -> None:
         """Finish the tasks and close, for a new executor of this process, as when a notebook's cell is run again."""
         is_needed = self.is_in_with_block and not self.mailbox.closing
-        if is_needed or self.mailbox.is_forked or not self._thread.is_alive() or self.callbacks.thread.is_current():
+        if is_needed or self.mailbox.is_forked or not self._thread.is_alive() or self.mailbox.callbacks.is_current():
             return
         self.shutdown(wait=False)
         try:
@@ -267,10 +253,6 @@ class Run:
             if not (isinstance(error, JournalError) and isinstance(self.mailbox.error, JournalError)):
                 self._closing_error = self._closing_error or error
 
-    def _wake_if_closing(self) -> None:
-        if self.mailbox.closing:
-            self.mailbox.post(events.Woken())
-
 
 def _memory_budget() -> float:
     try:
@@ -279,5 +261,8 @@ def _memory_budget() -> float:
         raise ResourceError(f"FARCALL_MEMORY_BUDGET: {error}") from None
 
 
-def _writable(data: bytes | bytearray) -> bytearray:
-    return data if isinstance(data, bytearray) else bytearray(data)
+def _call_and_log(callback: Callable[[F], object], future: F) -> None:
+    try:
+        callback(future)
+    except BaseException:
+        logging.getLogger("concurrent.futures").exception("exception calling callback for %r", future)

@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from ..system.validation import type_name, wrong_type
-from ..work.nodes import Node, WorkRows
+from ..work.nodes import Node, Rows
 from .arrays import Array, deadline_in
 from .executor import Submitter
 from .futures import TaskFuture
@@ -28,6 +28,9 @@ def wait(items: Waitable | Iterable[Waitable], timeout: float | None = None) -> 
     listed = _listed(items, "wait")
     arrays = {item for item in listed if isinstance(item, Array)}
     futures = {item for item in listed if isinstance(item, Future)}
+    for future in futures:
+        if isinstance(future, TaskFuture):
+            future._refuse_endless_wait()
     done: set[Waitable] = {*concurrent.futures.wait(futures, deadline and deadline - time.monotonic()).done}
     for array in arrays:
         with contextlib.suppress(TimeoutError):
@@ -38,7 +41,7 @@ def wait(items: Waitable | Iterable[Waitable], timeout: float | None = None) -> 
 
 def cancel(items: Submitter | Waitable | Iterable[Submitter | Waitable]) -> None:
     """Cancel the futures, the arrays, or all of an executor's work, and stop what runs. The executor stays usable."""
-    by_run: dict[Run, list[Node | WorkRows]] = {}
+    by_run: dict[Run, list[Node | Rows]] = {}
     for item in _listed(items, "cancel", Submitter):
         if isinstance(item, Submitter):
             item._run.cancel(None)

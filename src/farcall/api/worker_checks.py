@@ -4,45 +4,37 @@ import concurrent.futures
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..blobs.shelf import unhold
+from ..blobs.spill import load_cell
 from ..driver.errands import frozen_call, new_errand
-from ..driver.events import ErrandAdded
-from ..driver.mailbox import Mailbox
+from ..driver.loop import Driver
 from ..errors import BackendError
-from ..planning.nodes import Task
-from ..planning.pacing import Pace
-from ..protocol.cells import Cell
 from ..submitting.packer import Packer
-from ..work.nodes import CallWork, Node
-from ..work.setting import Setting
+from ..work.nodes import Node, Task
 from ..worker.child.watching.present import look_on_a_worker
 
 _PATIENCE = 0.2
 
 
 class WorkerChecks:
-    """`decode` rebuilds a cell. `has_stopped` says whether the run has been cut short."""
+    """This runs such a look as an errand. `driver` gives the run's driver, which is made after the journal."""
 
-    def __init__(
-        self, packer: Packer, mailbox: Mailbox, decode: Callable[[Cell], Any], has_stopped: Callable[[], bool]
-    ) -> None:
-        self._packer, self._mailbox, self._decode, self._has_stopped = packer, mailbox, decode, has_stopped
+    def __init__(self, packer: Packer, driver: Callable[[], Driver]) -> None:
+        self._packer, self._driver = packer, driver
 
     def ask(self, node: Node, facts: Sequence[tuple[int, str, Any]]) -> Sequence[Any]:
         """Return the present states of the facts on a worker that could run these tasks. This waits for one."""
-        setting, shelf = node.policy.group, self._packer.shelf
-        assert isinstance(setting, Setting)
-        call = self._packer.call(look_on_a_worker, (facts,), {}, setting)
-        errand = frozen_call(Task((), node.policy, Pace(), CallWork(call, "")), 0, shelf)
-        assert errand
-        task = new_errand(node, 0, errand)
-        task.policy = task.policy._replace(check_files=False, timeout=None, duration=0, fresh=False)
-        future = task.work.future = concurrent.futures.Future()
-        self._mailbox.post(ErrandAdded(task))
+        assert node.options.environment
+        driver, call = self._driver(), self._packer.call(look_on_a_worker, (facts,), {}, node.options.environment)
+        inputs = frozen_call(Task(call, "", node.options), 0)
+        assert inputs
+        task = new_errand(node, 0, inputs)
+        task.options = task.options._replace(check_files=False, timeout=None, duration=0, fresh=False)
+        future = task.future = concurrent.futures.Future()
+        driver.mailbox.post(driver.admission.add_unseen, task)
         while not concurrent.futures.wait([future], _PATIENCE).done:
-            if self._has_stopped():
+            if driver.aborted:
                 raise BackendError("the run has stopped")
         if task.cause:
             raise task.cause.error
-        states: Sequence[Any] = self._decode(unhold(task.work.value))
+        states: Sequence[Any] = self._packer.store.decode(load_cell(task.value))
         return states

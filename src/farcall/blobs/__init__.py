@@ -1,1 +1,1 @@
-"""The client's packed values: files for large ones, and a memory budget for the rest."""
+"""This package keeps the client's packed values: large ones as files, and the rest within a memory budget."""

@@ -1,4 +1,4 @@
-"""The digest by which equal content is sent once. It holds within one run only."""
+"""This module computes the digest by which equal content is sent once. It holds within one run only."""
 
 import contextlib
 import os

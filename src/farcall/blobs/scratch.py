@@ -1,4 +1,4 @@
-"""The client's scratch folder, which goes away even if the client is killed."""
+"""This module makes the client's scratch folder, which goes away even if the client is killed."""
 
 import contextlib
 import os

@@ -1,20 +1,21 @@
-"""Large values, each a file on the client, a reference on the engine, or both."""
+"""This module keeps track of large values. Each is a file on the client, a reference on the engine, or both."""
 
 import collections
 import contextlib
+import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..errors import BackendError
-from ..protocol.cells import Cell, blob_names
+from ..protocol.cells import Cell, Decoder, blob_names
 from ..system.disk import take_away
 from ..system.files import read_file, remove, size_of, write_parts
 from .digests import digest_of
-from .shelf import Kept, Segment, Shelf
+from .spill import Segment, SpillRef, SpillStore
 
 NOWHERE: Any = object()
 
@@ -24,7 +25,7 @@ _WORTH_A_DESCRIPTOR, _MOST_DESCRIPTORS = 16 << 20, 128
 
 
 class Blob:
-    """A large value. Only the driver sets its `reference`; hold `lock` to bring its file or move it."""
+    """A blob is one large value. Only the driver sets its `reference`; hold `lock` to bring its file or move it."""
 
     def __init__(self, name: str, path: Path, on_free: Callable[[Path, Any], None]) -> None:
         self.name, self.path, self._on_free = name, path, on_free
@@ -36,7 +37,7 @@ class Blob:
         # Whether a failed call needs it, to be replayed.
         self.is_for_replay = False
         # Its content once the scratch folder is gone.
-        self.kept: Kept | None = None
+        self.kept: SpillRef | None = None
         self.lock = threading.Lock()
 
     @property
@@ -56,10 +57,13 @@ class Blob:
 
 
 class BlobStore:
-    """A blob lives while somebody holds its `Blob`. Then `on_free` gets its path and reference, in any thread."""
+    """The blob store has all packed values of a run: the large ones as blobs, and the small ones in `spill`.
 
-    def __init__(self, folder: Path, on_free: Callable[[Path, Any], None]) -> None:
-        self.folder, self._on_free = folder, on_free
+    A blob lives while somebody holds its `Blob`. Then `on_free` gets its path and reference, in any thread.
+    """
+
+    def __init__(self, folder: Path, budget: float, on_free: Callable[[Path, Any], None]) -> None:
+        self.folder, self.spill, self._on_free = folder, SpillStore(budget, folder), on_free
         # Two locks, so that the driver, which adopts, never waits for a file that is being added.
         self._lock, self._adding = threading.Lock(), threading.Lock()
         self._by_name: weakref.WeakValueDictionary[str, Blob] = weakref.WeakValueDictionary()
@@ -68,6 +72,8 @@ class BlobStore:
         self._last_bytes: tuple[object, str] = None, ""
         # Content can return while the engine is still freeing it, so names are never used twice.
         self._serials = itertools.count()
+        # Rebuilds the value of a cell whose blobs are on the client.
+        self.decode = Decoder(functools.partial(_read_writable, self._by_name)).decode
 
     def __getitem__(self, name: str) -> Blob:
         return self._by_name[name]
@@ -83,7 +89,7 @@ class BlobStore:
         return [self._by_name[name] for name in blob_names(cell)] if type(cell) is tuple else ()
 
     def add(self, parts: Sequence[Any], *, linger: bool = True) -> tuple[Blob, bool]:
-        """The blob with this content, and whether it is new."""
+        """Return the blob with this content, and whether it is new."""
         digest = self._digest(parts)
         with self._adding:
             blob = self._by_digest.get(digest)
@@ -105,13 +111,13 @@ class BlobStore:
         return blob, new
 
     def adopt(self, name: str, path: Path | None = None) -> Blob:
-        """The blob of this name, which is made if there is none."""
+        """Return the blob of this name, which is made if there is none."""
         with self._lock:
             if (blob := self._by_name.get(name)) is None:
                 blob = self._by_name[name] = Blob(name, path or self.folder / name, self._on_free)
         return blob
 
-    def close(self, shelf: Shelf) -> None:
+    def close(self) -> None:
         """Move the results that are still held out of the scratch folder. One that fails does not stop the rest."""
         self._recent.clear()
         self._last_bytes = None, ""
@@ -123,10 +129,11 @@ class BlobStore:
                 descriptors += as_it_lies
                 try:
                     with blob.lock:
-                        blob.kept = _open_for_good(blob) if as_it_lies else _shelve(blob, shelf)
+                        blob.kept = _open_for_good(blob) if as_it_lies else _spilled(blob, self.spill)
                         remove(blob.path)
                 except OSError as error:
                     failure = error
+        self.spill.close()
         if failure:
             raise BackendError(f"a result could not be kept past the end of the run: {failure}") from failure
 
@@ -143,13 +150,20 @@ class BlobStore:
         return digest
 
 
-def _open_for_good(blob: Blob) -> Kept:
-    return Kept(blob.size, segment=Segment(take_away(blob.path)))
+def _read_writable(blobs: Mapping[str, Blob], name: str) -> bytearray:
+    data = blobs[name].read()
+    return data if isinstance(data, bytearray) else bytearray(data)
 
 
-def _shelve(blob: Blob, shelf: Shelf) -> Kept:
-    data = read_file(blob.path)
-    try:
-        return shelf.spill(data)
-    except OSError:  # The disk is full, and memory is better than losing it.
-        return Kept(len(data), bytes(data))
+def _open_for_good(blob: Blob) -> SpillRef:
+    ref = SpillRef(blob.size)
+    ref.move_to(Segment(take_away(blob.path)), 0)
+    return ref
+
+
+def _spilled(blob: Blob, store: SpillStore) -> SpillRef:
+    data = bytes(read_file(blob.path))
+    ref = SpillRef(len(data), data)
+    with contextlib.suppress(OSError):  # The disk is full, and memory is better than losing it.
+        store.spill(ref)
+    return ref

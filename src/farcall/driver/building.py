@@ -1,100 +1,162 @@
-"""From an assignment, and the readers of its inputs, to the payload of a batch."""
+"""This module turns a batch into the payload that its worker gets.
 
+The payload is an `Order` for the worker's supervisor. That holds the `Request` for the child process, or the name of a
+blob that holds it.
+"""
+
+import functools
 import sys
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable
 
 from ..blobs.store import Blob, BlobStore
-from ..packing.leases import ResidentKey
-from ..planning.pacing import Timing
+from ..journal.base import Journal
+from ..planning.batches import BatchRecord, checkpoints_of
+from ..planning.dispatcher import Dispatcher
 from ..protocol.batches import MAX_PAYLOAD, Order
-from ..protocol.requests import Call, ColumnPart, Request
-from ..protocol.streams import Stream
-from ..work.flights import Flight
-from ..work.nodes import WorkAssignment
-from ..work.setting import Setting
-from .errands import Errand
-from .gathering import Read
+from ..protocol.requests import Request
+from ..work.environment import WorkerEnvironment
+from ..work.nodes import Stage, State
+from .admission import Admission
+from .gathering import Gatherer, Inputs
+from .mailbox import Mailbox
+from .overwritten import OverwrittenFiles
+from .supplies import Supplies
 
+_PYTHON = sys.version_info[:2]
+_LARGEST_REQUEST = MAX_PAYLOAD - (256 << 10)
+_INLINE_RESULT = 1 << 20
+# A row that takes fewer seconds than this would be slowed by saying that it runs.
 _WORTH_TRACKING = 2e-6
 # How far past its intended length a batch may run.
 _OVERRUN = 1.5
-_INLINE_RESULT = 1 << 20
-_PYTHON = sys.version_info[:2]
+# How long a batch waits for its inputs to be made again, and for its files to be restored.
+_TIME_TO_REDO, _TIME_TO_RESTORE = 0.5, 0.1
+_SECONDS_BETWEEN_STACKS, _STACKS_PER_SECOND = 2.0, 100
 
 
-class Contents(NamedTuple):
-    """What goes into a request."""
+class PayloadBuilder:
+    """The builder gathers a batch's inputs and encodes it. If the batch cannot go yet, it goes back to the queue."""
 
-    setting: Setting
-    bundles: Sequence[Blob]
-    checksummed: bool
-    dropped: Sequence[ResidentKey]
-    calls: Sequence[Call | Read[Call]]
-    columns: Sequence[tuple[int, Sequence[Read[ColumnPart]]]]
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        admission: Admission,
+        journal: Journal,
+        overwritten: OverwrittenFiles,
+        supplies: Supplies,
+        store: BlobStore,
+        mailbox: Mailbox,
+    ) -> None:
+        self._dispatcher, self._admission, self._journal, self._overwritten = (
+            dispatcher,
+            admission,
+            journal,
+            overwritten,
+        )
+        self._supplies, self._store, self._mailbox = supplies, store, mailbox
 
+    def build(self, batch: BatchRecord, then: Callable[[str, tuple[bytes, Blob | None]], object]) -> None:
+        """Call `then` with the batch's name, payload and further blob: at once, or later if that takes the disk."""
+        if not (inputs := self._gather(batch)):
+            return
+        environment = inputs.call.function.environment
+        bundles = [*environment.bundles, *self._supplies.package_copies]
+        batch.blobs = list(dict.fromkeys([*inputs.blobs, *bundles, *environment.blobs, *_take_checkpoints(batch)]))
+        batch.inputs_at_risk = inputs.at_risk if self._admission.retention.results_stay_remote else ()
+        if watching := self._journal.watching(batch.node):
+            batch.watching = (
+                watching if batch.options.errand else watching._replace(overwritten=self._overwritten.paths())
+            )
+        request, order = self._request(batch, environment, bundles), self._order(batch, environment)
+        encoded = None if inputs.reads_disk else inputs.encode(request)
+        if encoded and len(encoded) <= _LARGEST_REQUEST:
+            then(batch.name, (order(request=encoded).encode(), None))
+        else:
+            self._mailbox.defer(
+                lambda: self._payload(order, encoded or inputs.encode(request)), functools.partial(then, batch.name)
+            )
 
-def encode_request(flight: Flight, contents: Contents, timing: Timing) -> bytes:
-    assignment, stage = flight.assignment, flight.assignment.stage
-    timed = assignment.policy.timeout is not None
-    may_be_halted = bool(flight.watching and flight.watching.overwritten)
-    request = Request(
-        attempt=flight.name,
-        bundles=[bundle.name for bundle in contents.bundles],
-        surroundings=contents.setting.surroundings,
-        preparation=tuple(contents.setting.preparation),
-        retry_on=assignment.policy.retry_on,
-        return_exceptions=assignment.policy.return_exceptions,
-        checksummed=contents.checksummed,
-        time_limit=_OVERRUN * timing.batch_seconds,
-        timed=timed,
+    def _gather(self, batch: BatchRecord) -> Inputs | None:
+        dispatcher, history = self._dispatcher, batch.history
+        if any([task.state is not State.RUNNING for task in batch.tasks]):  # noqa: C419
+            dispatcher.take_back(batch, "a task of it has ended")
+            return None
+        if history.awaited_files and self._overwritten.are_being_restored(history.awaited_files):
+            dispatcher.take_back(batch, "its files are being restored", history, _TIME_TO_RESTORE)
+            return None
+        gatherer = Gatherer()
+        inputs: Inputs = batch.options.errand or gatherer.inputs(batch.spans)
+        dispatcher.hand_back(batch, inputs.size)
+        if not gatherer.gone:
+            return inputs
+        self._admission.redo(gatherer.gone)
+        # Each broken connection loses results, and work that may be the cause must not shed its history so.
+        if history.disconnects and gatherer.can_be_completed:
+            dispatcher.take_back(batch, "its inputs are being made again", history, _TIME_TO_REDO)
+            return None
+        dispatcher.take_back(batch, "its inputs are gone")
+        for node, start, stop, _ in batch.spans:
+            if isinstance(node, Stage):
+                dispatcher.graph.block_again(node, start, stop)
+        return None
+
+    def _request(
+        self, batch: BatchRecord, environment: WorkerEnvironment, bundles: list[Blob]
+    ) -> Callable[..., Request]:
+        """Return a request that lacks only its inputs. It refers to nothing that the driver changes."""
+        options, watching = batch.options, batch.watching
         # If an untracked batch crashes, its parts run again tracked, and so find the culprit.
-        tracked=timed or may_be_halted or assignment.losses > 0 or not stage or stage.pace.seconds > _WORTH_TRACKING,
-        inline_limit=_INLINE_RESULT,
-        dropped=contents.dropped,
-        checkpoints=flight.checkpoints,
-        watching=flight.watching.encode() if flight.watching else b"",
-        streams=_streams(assignment),
-        size=assignment.kept,
-        calls=[call if isinstance(call, Call) else call() for call in contents.calls],
-        columns=[(at, [read() for read in parts]) for at, parts in contents.columns],
-    )
-    return request.encode()
+        is_quick = batch.has_rows and batch.node.pace.seconds <= _WORTH_TRACKING and not batch.history.losses
+        return functools.partial(
+            Request,
+            attempt=batch.name,
+            bundles=[bundle.name for bundle in bundles],
+            surroundings=environment.surroundings,
+            preparation=tuple(environment.preparation),
+            retry_on=options.retry_on,
+            return_exceptions=options.return_exceptions,
+            checksummed=self._admission.retention.results_stay_remote,
+            time_limit=_OVERRUN * self._dispatcher.windows.timing.batch_seconds,
+            timed=options.timeout is not None,
+            tracked=not is_quick or options.timeout is not None or bool(watching and watching.overwritten),
+            inline_limit=_INLINE_RESULT,
+            dropped=self._supplies.dropped_objects(),
+            checkpoints=batch.checkpoints,
+            watching=watching.encode() if watching else b"",
+        )
+
+    def _order(self, batch: BatchRecord, environment: WorkerEnvironment) -> Callable[..., Order]:
+        """Return an order that lacks only its request."""
+        options, slots = batch.options, self._dispatcher.windows.lanes[batch.options.resources].slots
+        return functools.partial(
+            Order,
+            attempt=batch.name,
+            python=_PYTHON,
+            timeout=options.timeout,
+            fresh=options.fresh,
+            threads=options.threads or 1,
+            env=environment.env if options.threads else {**environment.thread_counts, **environment.env},
+            # A child keeps one view of its files, and what an unwatched task reads must not be kept for a watched one.
+            kind=f"{environment.kind}-{batch.watching.view}" if batch.watching else environment.kind,
+            announce=batch.placement.is_tentative,
+            avoid=list(batch.placement.avoid),
+            duration=options.duration,
+            expected=batch.placement.expected,
+            client_folder=str(self._store.folder),
+            watched=max(_SECONDS_BETWEEN_STACKS, slots / _STACKS_PER_SECOND) if batch.watching else 0,
+        )
+
+    def _payload(self, order: Callable[..., Order], request: bytes) -> tuple[bytes, Blob | None]:
+        """Put a request in its order, or in a blob if it does not fit. This is for a helper's thread."""
+        blob = None if len(request) <= _LARGEST_REQUEST else self._store.add([request], linger=False)[0]
+        return order(request=blob.name if blob else request).encode(), blob
 
 
-def _streams(assignment: WorkAssignment) -> Sequence[Stream | None]:
-    if isinstance(errand := assignment.policy.errand, Errand):
-        return errand.streams
-    if stage := assignment.stage:
-        streams = stage.work.streams
-        return [stream for run in assignment.runs for stream in streams.of_rows(range(*run))] if streams else ()
-    each = [task.work.streams for task in assignment.tasks[: assignment.kept]]
-    return [streams.of_rows((0,))[0] if streams else None for streams in each] if any(each) else ()
-
-
-def fits_in_order(request: bytes) -> bool:
-    return len(request) <= MAX_PAYLOAD - (256 << 10)
-
-
-def encode_order(flight: Flight, setting: Setting, request: bytes, store: BlobStore) -> tuple[bytes, Blob | None]:
-    """A request that does not fit is written to a blob."""
-    policy = flight.assignment.policy
-    blob = None if fits_in_order(request) else store.add([request], linger=False)[0]
-    order = Order(
-        attempt=flight.name,
-        python=_PYTHON,
-        timeout=policy.timeout,
-        fresh=policy.fresh,
-        threads=policy.threads or 1,
-        env=setting.env if policy.threads else {**setting.thread_counts, **setting.env},
-        # A child keeps one view of its files, and what an unwatched task reads must not be kept for a watched one.
-        kind=f"{setting.kind}-{flight.watching.view}" if flight.watching else setting.kind,
-        announce=flight.unplaced,
-        request=blob.name if blob else request,
-        avoid=list(flight.avoid),
-        duration=policy.duration,
-        expected=flight.expected,
-        client_folder=str(store.folder),
-        watched=flight.watched,
-    )
-    return order.encode(), blob
+def _take_checkpoints(batch: BatchRecord) -> list[Blob]:
+    """Have a batch's tasks go on from their checkpoints, and return those."""
+    if not (saved := checkpoints_of(batch.open)):
+        return []
+    batch.checkpoints = {position: blob.name for position, blob in saved.items()}
+    if not batch.history.cut_after:  # A task that can go on makes good use of any time that a worker has left.
+        batch.placement = batch.placement._replace(expected=0)
+    return list(saved.values())

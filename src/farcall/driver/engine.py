@@ -1,203 +1,263 @@
-"""The driver's side of a back end: its workers, its blobs, and whether it can be reached."""
+"""This module is the driver's side of a back end: its workers, its blobs, and whether it can be reached."""
 
 import collections
 import contextlib
 import functools
-import os
+import logging
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from ..backends.base import Backend, Batch, BatchLost, Demand, Disconnected, Worker
-from ..blobs.store import NOWHERE, Blob
+from ..backends.base import Backend, Batch, BatchLost, Demand, Disconnected, Reply, Worker, lacking_for
+from ..blobs.store import NOWHERE, Blob, BlobStore
 from ..errors import BackendError, ResourceError
+from ..planning.batches import BatchRecord
 from ..planning.lanes import Backlog
-from ..planning.nodes import Policy
-from ..planning.resources import Amounts, Capacity
-from ..system.event_log import log
-from ..system.files import remove
-from ..system.threads import MakeThreads
-from .events import BatchFailed, BatchLanded, PollEnded, Post, Uploaded, WorkersListed
+from ..system.event_log import EventLog, log
+from ..system.files import atomic_write, remove
+from ..work.options import TaskOptions
+from ..work.resources import Amounts, Capacity
+from .mailbox import Mailbox
+
+T = TypeVar("T")
 
 _POLL_SECONDS, _LONGEST_PAUSE = 0.5, 5.0
 _MOST_UPLOADS = 16
 
 
 class Engine:
-    """Makes the back end's calls in other threads, as far apart as it asks, and posts what came of them.
+    """The engine makes a back end's calls in other threads, as far apart as that asks, and posts what comes of them.
+
+    When the connection breaks, every batch and reference is void. `generation` then goes up, and calls and news of
+    earlier generations are dropped. The engine may stay away for `patience` seconds.
 
     `check` and `bring` are for any thread, and change nothing here. The rest is for the driver.
     """
 
-    def __init__(self, backend: Backend, name: str, patience: float, post: Post, make_threads: MakeThreads) -> None:
-        """`patience` is how many seconds the engine may be away."""
-        self.backend, self.name, self._patience, self._post = backend, name, patience, post
-        self.workers, self.capacity = self._listed(backend.workers())
-        # The last few that left, since news of a batch can come after that of its worker.
+    # The driver sets these.
+    on_new_workers: Callable[[], object]
+    on_disconnected: Callable[[Exception], object]
+
+    def __init__(self, backend: Backend, name: str, patience: float, store: BlobStore, mailbox: Mailbox) -> None:
+        self.backend, self.name, self.store, self._patience, self._mailbox = backend, name, store, patience, mailbox
+        self.workers = backend.workers()
+        self.capacity = self._capacity_of(self.workers)
+        # The last few workers that left, since news of a batch can come after that of its worker.
         self.departed: collections.deque[Worker] = collections.deque(maxlen=64)
-        # Goes up with each loss of the connection, so that late news of the same loss can be told.
         self.generation = 0
         self.down_since: float | None = None
         self.down_because = ""
-        self._polling = self._closed = False
-        self._pause, self._polled_at = _POLL_SECONDS, 0.0
-        self._calls, self._polls = make_threads("engine", 1), make_threads("monitor", 1)
-        self._uploads = make_threads("upload", _MOST_UPLOADS) if backend.puts_in_parallel else self._calls
+        self._is_polling = self._is_closed = False
+        self._pause, self._next_poll, self._events = _POLL_SECONDS, 0.0, EventLog()
+        # The blobs on their way to the engine, each with whom to tell.
+        self._uploading: dict[Blob, list[Callable[[BackendError | None], object]]] = {}
+        self._calls, self._polls = mailbox.threads("engine", 1), mailbox.threads("monitor", 1)
+        self._uploads = mailbox.threads("upload", _MOST_UPLOADS) if backend.puts_in_parallel else self._calls
 
-    def check(self, policy: Policy) -> None:
+    def close(self) -> None:
+        """Close the back end, after the calls that must not overlap that."""
+        self._is_closed = True
+        self._polls.wait_until_idle(2 if self.down_since is None else None)
+        self._wait_for_calls()
+        self.backend.close()
+
+    # What it can do
+
+    def check(self, options: TaskOptions) -> None:
         """Refuse what this engine cannot do, and what a pool that cannot grow will never offer."""
-        lacks = self.backend.lacks
-        for feature, used in ("timeout", policy.timeout is not None), ("fresh", policy.fresh):
-            if used and feature in lacks:
+        lacks, request = self.backend.lacks, options.resources
+        for feature, is_used in ("timeout", options.timeout is not None), ("fresh", options.fresh):
+            if is_used and feature in lacks:
                 raise BackendError(f"the {self.name} back end does not support {feature}=: {lacks[feature]}")
-        if lacking := self._lacking(policy.resources):
+        if lacking := lacking_for(self.backend, dict(request)):
             raise ResourceError(f"the {self.name} back end cannot give a task {lacking}")
-        self.backend.check(dict(policy.resources), policy.duration)
-        if self.backend.grows or self.capacity.slots_for(policy.resources):
+        self.backend.check(dict(request), options.duration)
+        if self.backend.grows or self.capacity.slots_for(request):
             return
-        listed = WorkersListed(self.workers, self.capacity)
+        workers = self.workers
         with contextlib.suppress(Disconnected):
-            self._post(listed := self._listed(self.backend.workers()))
+            self._mailbox.post(self._set_workers, workers := self.backend.workers())
         # With no worker at all, the pool is between a death and a restart.
-        if listed.workers and not listed.capacity.slots_for(policy.resources):
-            raise ResourceError(listed.capacity.explain_shortfall(policy.resources))
+        if workers and not (capacity := self._capacity_of(workers)).slots_for(request):
+            raise ResourceError(capacity.explain_shortfall(request))
 
-    def can_give(self, request: Amounts) -> bool:
-        return not self._lacking(request)
+    # Batches
 
-    def set_workers(self, listed: WorkersListed) -> None:
-        names = {worker.name for worker in listed.workers}
-        self.departed.extend(worker for worker in self.workers if worker.name not in names)
-        self.workers, self.capacity = listed
+    def submit(
+        self,
+        record: BatchRecord,
+        reported: Callable[[str, bytes], object],
+        landed: Callable[[str, Reply | Exception], object],
+    ) -> None:
+        """Hand over a batch whose blobs are on the engine. The driver gets its news, each time with its name."""
+        batch = Batch(
+            attempt=record.name,
+            payload=record.payload,
+            blobs={blob.name: blob.reference for blob in record.blobs},
+            resources=dict(record.options.resources),
+            report=self._mailbox.poster(reported, record.name),
+            avoid=record.placement.avoid,
+            suspects=record.placement.suspects,
+            duration=record.options.duration,
+            expected=record.placement.expected,
+        )
+        tell = self._mailbox.poster(landed, record.name)
+        if self.backend.submits_at_once:
+            self._submit(batch, tell)
+        else:
+            self._calls.run(functools.partial(self._if_current, self.generation, self._submit, batch, tell))
+
+    def cancel(self, name: str) -> None:
+        self._call_quietly(self.backend.cancel, name)
+
+    def tell_backlog(self, backlog: Mapping[Amounts, Backlog]) -> None:
+        self._call_quietly(self.backend.demand, [Demand(dict(request), *work) for request, work in backlog.items()])
+
+    # Blobs
+
+    def upload(self, blob: Blob, then: Callable[[BackendError | None], object]) -> bool:
+        """Put a blob on the engine, and call back with the error, if any. Say whether it was not on its way already."""
+        if is_new := blob not in self._uploading:
+            put = functools.partial(self._if_current, self.generation, _or_loss, self.backend.put, blob.name, blob.path)
+            self._mailbox.defer(put, functools.partial(self._uploaded, blob, self.generation), self._uploads)
+        self._uploading.setdefault(blob, []).append(then)
+        return is_new
 
     def bring(self, blob: Blob) -> None:
         """Get a blob onto the client's disk, and wait for that."""
         with blob.lock:
             if blob.on_disk:
                 return
+            self._mailbox.refuse_if_forked()
             reference = blob.reference
-            if reference is NOWHERE or self._closed:
+            if reference is NOWHERE or self._is_closed:
                 raise BatchLost("the result is no longer on the engine", [blob.name])
-            draft = blob.path.with_name(f"{blob.name}.part")
-            try:
+            with atomic_write(blob.path) as draft:
                 self.backend.fetch(reference, draft)
-                os.replace(draft, blob.path)
-            finally:
-                draft.unlink(missing_ok=True)
             blob.look_on_disk()
 
-    def upload(self, blob: Blob) -> None:
-        self._uploads.run(functools.partial(self._if_current, self.generation, self._put, blob, self.generation))
+    def forget(self, blob: Blob) -> None:
+        """Note that the engine has lost a blob, or some of it."""
+        reference, blob.reference = blob.reference, NOWHERE
+        self.release(None, reference)
 
-    def submit(self, attempt: int, batch: Batch) -> None:
-        if self.backend.submits_at_once:
-            self._submit(attempt, batch)
-        else:
-            self._calls.run(functools.partial(self._if_current, self.generation, self._submit, attempt, batch))
-
-    def cancel(self, name: str) -> None:
-        self._tidy(self.backend.cancel, name)
-
-    def release(self, reference: Any, path: Path | None = None) -> None:
-        """Free a blob on the engine, and then remove its file."""
+    def release(self, path: Path | None, reference: Any) -> None:
+        """Free a blob on the engine, and then remove its file, unless that is the journal's."""
         if reference is not NOWHERE:
-            self._tidy(self.backend.release, reference)
-        if path:
+            self._call_quietly(self.backend.release, reference)
+        if path and path.parent == self.store.folder:
             self._calls.run(functools.partial(remove, path))
 
-    def tell_backlog(self, backlog: Mapping[Amounts, Backlog]) -> None:
-        self._tidy(self.backend.demand, [Demand(dict(request), *work) for request, work in backlog.items()])
+    # The connection
 
-    def mark_down(self, error: Exception, now: float) -> None:
-        log.warning("lost %s (%s); reconnecting for up to %g s", self.name, error, self._patience)
-        self.generation += 1
-        self.down_since, self.down_because = now, str(error)
-
-    def poll(self, now: float) -> None:
-        """When it is due, ask for the workers; and first reconnect, if need be."""
+    def poll(self, *, at_once: bool = False) -> None:
+        """Ask for the workers when it is due; and first reconnect, if need be."""
+        now, is_down = self._mailbox.clock(), self.down_since is not None
         if self.down_since is not None and now > self.down_since + self._patience:
             raise BackendError(
                 f"lost {self.name} ({self.down_because}) and could not reconnect within "
                 f"{self._patience:g} s. Executor(reconnect_timeout=...) sets how long to try."
             )
-        if not self._polling and now >= self._polled_at + self._pause:
-            self._polling = True
-            self._polls.run(functools.partial(self._ask, self.generation, self.down_since is not None))
+        if not self._is_polling and (now >= self._next_poll or (at_once and not is_down)):
+            self._is_polling = True
+            then = functools.partial(self._polled, self.generation, is_down)
+            self._mailbox.defer(functools.partial(self._ask_for_workers, is_down), then, self._polls)
 
-    def poll_soon(self, now: float) -> None:
-        if self.down_since is None and self.backend.grows:
-            self._polled_at = now - self._pause
-            self.poll(now)
+    def lose_connection(self, generation: int, error: Exception) -> None:
+        """Take the engine to be away, unless this is late news of a break that is known."""
+        if generation != self.generation or self.down_since is not None:
+            return
+        log.warning("lost %s (%s); reconnecting for up to %g s", self.name, error, self._patience)
+        self.generation, self.down_since, self.down_because = generation + 1, self._mailbox.clock(), str(error)
+        self._uploading.clear()
+        self.on_disconnected(error)
+        for blob in self.store.all():
+            blob.reference = NOWHERE
 
-    def poll_ended(self, reconnected: bool, now: float) -> None:
-        if reconnected:
-            log.warning("reconnected to %s", self.name)
-            self.down_since = None
-        self._polling, self._polled_at = False, now
+    def _polled(self, generation: int, was_down: bool, answer: Sequence[Worker] | BackendError) -> None:
+        if isinstance(answer, Disconnected):
+            self.lose_connection(generation, answer)
+        elif not isinstance(answer, BackendError):
+            self._set_workers(answer)
+            if was_down:
+                log.warning("reconnected to %s", self.name)
+                self.down_since = None
         self._pause = _POLL_SECONDS if self.down_since is None else min(1.5 * self._pause, _LONGEST_PAUSE)
+        self._is_polling, self._next_poll = False, self._mailbox.clock() + self._pause
 
-    def close(self) -> None:
-        """Wait for the calls that must not overlap it."""
-        self._closed = True
-        self._polls.wait_until_idle(2 if self.down_since is None else None)
-        self._uploads.wait_until_idle()
-        self._calls.wait_until_idle()
-        self.backend.close()
+    def _set_workers(self, workers: Sequence[Worker]) -> None:
+        if workers == self.workers:
+            return
+        old, new = {worker.name: worker for worker in self.workers}, {worker.name for worker in workers}
+        for name in old.keys() - new:
+            self._events.emit(logging.INFO, "worker %s left", name)
+            self.departed.append(old[name])
+        for name in new - old.keys():
+            self._events.emit(logging.INFO, "worker %s joined", name)
+        self.workers, self.capacity = workers, self._capacity_of(workers)
+        self.on_new_workers()
 
-    def _lacking(self, request: Amounts) -> str:
-        lacks = self.backend.lacks
-        for name, amount in request:
-            features = [name, *["resources"] * (name != "CPU"), *["fractions"] * bool(amount % 1)]
-            if reason := next((lacks[feature] for feature in features if feature in lacks), None):
-                return f"{name}: {amount:g}: {reason}"
-        return ""
+    def _capacity_of(self, workers: Sequence[Worker]) -> Capacity:
+        return Capacity(((worker.slots, worker.resources) for worker in workers), is_known=self.backend.lists_workers)
 
-    def _listed(self, workers: Sequence[Worker]) -> WorkersListed:
-        offers = ((worker.slots, worker.resources) for worker in workers)
-        return WorkersListed(workers, Capacity(offers, is_known=self.backend.lists_workers))
+    def _uploaded(self, blob: Blob, generation: int, answer: Any) -> None:
+        if generation == self.generation:
+            error = answer if isinstance(answer, BackendError) else None
+            blob.reference = NOWHERE if error else answer
+            for then in self._uploading.pop(blob):
+                then(error)
 
-    def _tidy(self, call: Callable[..., object], *args: object) -> None:
-        """A call that must not end the run, nor keep it from ending."""
+    def _call_quietly(self, call: Callable[..., object], *args: object) -> None:
+        """Make a call that must not end the run, nor keep it from ending."""
         generation = self.generation
 
-        def tidy() -> None:
-            if generation == self.generation:
-                with contextlib.suppress(Exception):
+        def quietly() -> None:
+            with contextlib.suppress(Exception):
+                if generation == self.generation:
                     call(*args)
 
         if self.down_since is None:
-            self._calls.run(tidy)
+            self._calls.run(quietly)
 
     # In other threads
 
-    def _if_current(self, generation: int, call: Callable[..., object], *args: object) -> None:
-        if generation == self.generation and not self._closed:
-            call(*args)
+    def _if_current(self, generation: int, call: Callable[..., T], *args: object) -> T | None:
+        return call(*args) if generation == self.generation and not self._is_closed else None
 
-    def _put(self, blob: Blob, generation: int) -> None:
-        try:
-            self._post(Uploaded(blob, generation, self.backend.put(blob.name, blob.path), None))
-        except (BatchLost, Disconnected) as error:
-            self._post(Uploaded(blob, generation, NOWHERE, error))
+    def _submit(self, batch: Batch, tell: Callable[[Reply | Exception], object]) -> None:
+        answer = _or_loss(self.backend.submit, batch)
+        if isinstance(answer, BackendError):
+            tell(answer)
+        else:
+            answer.add_done_callback(lambda future: tell(_reply_or_error(future)))
 
-    def _submit(self, attempt: int, batch: Batch) -> None:
-        try:
-            self.backend.submit(batch).add_done_callback(lambda reply: self._post(BatchLanded(attempt, reply)))
-        except (BatchLost, Disconnected) as error:
-            self._post(BatchFailed(attempt, error))
-
-    def _ask(self, generation: int, reconnect: bool) -> None:
+    def _ask_for_workers(self, reconnect: bool) -> Sequence[Worker] | BackendError:
         try:
             if reconnect:
-                self._uploads.wait_until_idle()
-                self._calls.wait_until_idle()
+                self._wait_for_calls()
                 self.backend.reconnect()
-            workers = self.backend.workers()
+            return self.backend.workers()
         except (BatchLost, Disconnected) as error:
-            self._post(PollEnded(generation, False, error if isinstance(error, Disconnected) else None))
+            return error
         except Exception as error:
             raise error if isinstance(error, BackendError) else BackendError(f"{self.name} failed: {error!r}") from None
-        else:
-            if workers != self.workers:
-                self._post(self._listed(workers))
-            self._post(PollEnded(generation, reconnect, None))
+
+    def _wait_for_calls(self) -> None:
+        self._uploads.wait_until_idle()
+        self._calls.wait_until_idle()
+
+
+def _or_loss(call: Callable[..., T], *args: object) -> T | BackendError:
+    """Return what a call returns, or the error if that is one from which the run can go on."""
+    try:
+        return call(*args)
+    except (BatchLost, Disconnected) as error:
+        return error
+
+
+def _reply_or_error(future: Future[Reply]) -> Reply | Exception:
+    try:
+        return future.result()
+    except Exception as error:
+        return error

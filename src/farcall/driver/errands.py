@@ -1,46 +1,59 @@
-"""Tasks that the journal needs and the user has not asked for. They are neither shown nor recorded."""
+"""This module keeps single calls together with their inputs, so that they can be made after those are freed.
 
-import dataclasses
+A failed call is kept for `farcall.replay`. An *errand* is a task that the journal needs and the user has not asked for.
+It is neither shown nor recorded.
+"""
+
+import functools
+import pickle
 from collections.abc import Sequence
 
-from ..blobs.shelf import Shelf
-from ..blobs.store import Blob
-from ..planning.nodes import Stage, Task
-from ..planning.pacing import Pace
-from ..protocol.requests import Call, ColumnPart
-from ..protocol.streams import Stream
-from ..work.nodes import CallNode, CallWork, Node, PackedCall
+from ..journal.base import Journal
+from ..protocol.requests import FailedCall
+from ..work.calls import MOST_FAILED_CALLS, KeptCall
+from ..work.nodes import Node, Span, Task
+from ..work.pace import Pace
 from ..work.tally import Tally
-from .gathering import Gatherer, Read
+from .gathering import Gatherer, Inputs
 
 
-@dataclasses.dataclass(eq=False)
-class Errand:
-    """One call with all its inputs. No two are equal, so each has a batch to itself."""
-
-    call: PackedCall
-    read: Read[Call]
-    columns: Sequence[tuple[int, Sequence[Read[ColumnPart]]]]
-    blobs: Sequence[Blob]
-    # Its random stream, if it has one.
-    streams: Sequence[Stream]
-
-
-def frozen_call(node: Node, row: int, shelf: Shelf) -> Errand | None:
-    """Return a call of the node as an errand, or None if its inputs are gone."""
-    if not node.work.call:
+def frozen_call(node: Node, row: int) -> Inputs | None:
+    """Return one row's call with its inputs, or None if some of that is gone."""
+    if not node.call:
         return None
-    gatherer = Gatherer(shelf)
-    read = gatherer.call(node.work.call)
-    placed = node.work.columns if isinstance(node, Stage) else ()
-    columns = [(position, gatherer.column(column, [(row, row + 1)])) for position, column in placed]
-    streams = node.work.streams.of_rows([row]) if node.work.streams else []
-    return Errand(node.work.call, read, columns, list(gatherer.blobs), streams) if gatherer.complete else None
+    gatherer = Gatherer()
+    inputs = gatherer.inputs([Span(node, row, row + 1)])
+    inputs.reads_disk = True  # What is in memory now may have been spilled by the time that it is read.
+    return None if gatherer.gone else inputs
 
 
-def new_errand(node: Node, row: int, errand: Errand, after: Sequence[CallNode] = ()) -> CallNode:
+def new_errand(node: Node, row: int, inputs: Inputs, after: Sequence[Task] = ()) -> Task:
     """Return a task that runs where those of `node` do. What it prints goes under the name of that row."""
-    work = CallWork(errand.call, node.work.name)
-    work.tally, work.serial = Tally(node.work.tally.id, node.work.name, total=1), node.work.number(row)
-    policy = node.policy._replace(errand=errand, reuse=False, return_exceptions=False)
-    return Task(after, policy, Pace(), work)
+    task = Task(
+        inputs.call, node.name, node.options._replace(errand=inputs, reuse=False, return_exceptions=False), after
+    )
+    task.pace, task.tally, task.serial = Pace(), Tally(node.tally.id, node.name, total=1), node.number(row)
+    return task
+
+
+def keep_failed_calls(span: Span, journal: Journal) -> None:
+    """Keep what tasks that have failed were given, up to a number for each node."""
+    node = span.node
+    room = 0 if node.options.errand else MOST_FAILED_CALLS - len(node.failed_calls or ())
+    for row in range(span.start, span.stop)[:room]:
+        if inputs := frozen_call(node, row):
+            environment = inputs.call.function.environment
+            bundles = environment.bundles
+            blobs = [*inputs.blobs, *bundles, *environment.blobs]
+            for blob in blobs:
+                blob.is_for_replay = True
+            kept = KeptCall(functools.partial(_read_failed_call, inputs, [bundle.name for bundle in bundles]), blobs)
+            node.failed_calls = node.failed_calls or {}
+            node.failed_calls[row] = kept
+            journal.record_failed_call(node, row, kept)
+
+
+def _read_failed_call(inputs: Inputs, bundles: Sequence[str]) -> FailedCall:
+    environment, (calls, columns) = inputs.call.function.environment, inputs.read()
+    folder, stream = pickle.loads(environment.surroundings).folder, inputs.streams[0] if inputs.streams else None
+    return FailedCall(bundles, environment.preparation.initializer, folder, stream, columns, calls[0])

@@ -1,20 +1,20 @@
-"""Collects the results and blobs that one batch needs.
+"""This module collects the arguments, upstream results and blobs that one batch needs.
 
-The driver only looks things up. What it gets are readers, which may take the disk, and are safe in any thread.
+The driver only looks them up, since they may be on the disk. What it gets are *readers*: functions that return a part
+of the request, and that are safe in any thread.
 """
 
+import collections
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Generic, TypeVar
+from typing import TypeVar
 
-from ..blobs.shelf import Held, HeldCell, Kept, Shelf, unhold
+from ..blobs.spill import CellOrRef, CellRef, SpillRef, load_cell
 from ..blobs.store import Blob
-from ..planning.expressions import Index
-from ..planning.intervals import IndexSet, Run
-from ..planning.nodes import State, Task
 from ..planning.pacing import MOST_BYTES
-from ..protocol.cells import Cell, inline_size
+from ..protocol.cells import inline_size
 from ..protocol.requests import (
     BoundRow,
     Call,
@@ -24,23 +24,29 @@ from ..protocol.requests import (
     LazyRows,
     OneCell,
     PackedRows,
+    Request,
     Slices,
     Source,
 )
+from ..protocol.streams import Stream
+from ..work.calls import LazyColumn
+from ..work.expressions import Index
+from ..work.intervals import IndexSet, Interval
 from ..work.nodes import (
-    CallNode,
+    ArgumentChunk,
+    ChunkKind,
     Column,
     DataColumn,
-    Form,
     Input,
-    LazyColumn,
+    Link,
+    Node,
     PackedCall,
-    Piece,
-    StageNode,
-    Work,
-    WorkLink,
+    Span,
+    Stage,
+    State,
+    Task,
 )
-from ..work.results import Chunk, RowResults
+from ..work.results import ResultChunk
 
 T = TypeVar("T")
 Read = Callable[[], T]
@@ -51,200 +57,229 @@ _BLOB_WEIGHT = 1 << 20
 _new = tuple.__new__
 
 
+@dataclasses.dataclass(eq=False)
+class Inputs:
+    """These are all that some tasks are given. They stay readable after the tasks' nodes have let go of them."""
+
+    # The first of the calls as it was packed, and the number of tasks.
+    call: PackedCall
+    size: int
+    # A call for each task; or one for all rows, with the columns that vary by row, each with its position.
+    calls: Sequence[Call | Read[Call]]
+    columns: Sequence[tuple[int, Sequence[Read[ColumnPart]]]]
+    # The tasks' random streams, if any has one.
+    streams: Sequence[Stream | None]
+    blobs: Sequence[Blob]
+    # The upstream results that may one day be made again.
+    at_risk: Sequence[tuple[Node, range]]
+    reads_disk: bool
+
+    def read(self) -> tuple[list[Call], list[tuple[int, list[ColumnPart]]]]:
+        calls = [call if isinstance(call, Call) else call() for call in self.calls]
+        return calls, [(position, [read() for read in parts]) for position, parts in self.columns]
+
+    def encode(self, request: Callable[..., Request]) -> bytes:
+        """Complete a request with these inputs, and encode it."""
+        calls, columns = self.read()
+        return request(size=self.size, calls=calls, columns=columns, streams=self.streams).encode()
+
+
 class Gatherer:
-    """Notes results that are gone, freed or lost. Unless it is `complete`, its readers must not be called."""
+    """A gatherer serves one batch. If it finds that some results are `gone`, its readers must not be called."""
 
-    def __init__(self, shelf: Shelf) -> None:
-        self._shelf = shelf
-        self.blobs: dict[Blob, None] = {}
-        self.gone_tasks: dict[CallNode, None] = {}
-        self.gone_rows: dict[StageNode, IndexSet] = {}
-        self.reads_disk = False
-        # Among the inputs, those that may one day be made again.
-        self.inputs_at_risk: list[tuple[Work, range]] = []
-        # Bytes of upstream results so far, roughly.
-        self._weight = 0.0
-        self._tasks: dict[CallNode, Read[OneCell]] = {}
-        self._rows: dict[tuple[StageNode, range], Read[Cells]] = {}
-
-    @property
-    def complete(self) -> bool:
-        return not (self.gone_tasks or self.gone_rows)
+    def __init__(self) -> None:
+        # The rows whose results were freed, or were lost with the engine.
+        self.gone: dict[Node, IndexSet] = collections.defaultdict(IndexSet)
+        self._blobs: dict[Blob, None] = {}
+        self._at_risk: list[tuple[Node, range]] = []
+        # Bytes of upstream results so far, roughly; and whether any reader takes the disk.
+        self._weight, self._reads_disk = 0.0, False
+        # Each upstream result has one reader, which gives one object, so that the batch's pickle holds it once.
+        self._tasks: dict[Task, Read[OneCell]] = {}
+        self._rows: dict[tuple[Stage, range], Read[Cells]] = {}
 
     @property
     def can_be_completed(self) -> bool:
-        """Whether none of what is gone has failed since."""
-        rows_failed = any(stage.failed.meets(*run) for stage, rows in self.gone_rows.items() for run in rows)
-        return not rows_failed and not any(task.cause for task in self.gone_tasks)
+        """This says whether none of what is gone has failed since."""
+        return not any(node.has_failed(*some) for node, rows in self.gone.items() for some in rows)
 
-    def require(self, blobs: Iterable[Blob]) -> bool:
-        """Returns whether none is lost."""
-        present = True
-        for blob in blobs:
-            self.blobs[blob] = None
-            present &= not blob.lost
-        return present
+    def inputs(self, spans: Sequence[Span]) -> Inputs:
+        """Return the inputs of some rows of a stage; or of as many calls of `submit` as they leave room for."""
+        node, columns = spans[0].node, []
+        assert node.call
+        streams: Sequence[Stream | None] = ()
+        calls: Sequence[Call | Read[Call]]
+        if isinstance(node, Stage):
+            intervals = [(start, stop) for _, start, stop, _ in spans]
+            calls, size = [self._call(node.call)], sum([stop - start for start, stop in intervals])
+            columns = [(position, self._column(column, intervals)) for position, column in node.columns]
+            if node.streams:
+                streams = [stream for rows in intervals for stream in node.streams.of_rows(range(*rows))]
+        else:
+            calls = self._calls(spans)
+            size = len(calls)
+            if any(each := [span.node.streams for span in spans[:size]]):
+                streams = [its.of_rows((0,))[0] if its else None for its in each]
+        return Inputs(node.call, size, calls, columns, streams, list(self._blobs), self._at_risk, self._reads_disk)
 
-    def tasks(self, tasks: Sequence[CallNode]) -> list[Call | Read[Call]]:
-        """As many of the tasks as their inputs leave room for. Those with nothing to read need no reader."""
+    def sources(self, inputs: Sequence[Input], earlier: Mapping[Node, int] = {}) -> list[Read[Source]]:
+        """Return readers of upstream results. `earlier` has the positions of the tasks that run in the same batch."""
+        sources: list[Read[Source]] = []
+        for need, many in inputs:
+            if isinstance(need, Task):
+                sources.append(functools.partial(Earlier, earlier[need]) if need in earlier else self._value_of(need))
+            else:
+                sources.append(self._cells_of(*need) if many else functools.partial(_read_one, self._cells_of(*need)))
+        return sources
+
+    def _calls(self, spans: Sequence[Span]) -> list[Call | Read[Call]]:
+        """Return calls of `submit`. This is a hot loop, so those that have nothing to read get no reader."""
         calls: list[Call | Read[Call]] = []
-        earlier: dict[CallNode, int] = {}
-        for task in tasks:
-            call = task.work.call
+        earlier: dict[Node, int] = {}
+        for task, _, _, _ in spans:
+            assert isinstance(task, Task) and task.call
+            call = task.call
+            # The positions of the tasks in this batch that it must come after.
             after: tuple[int, ...] = ()
-            assert call
             for need in task.needs:
-                if not isinstance(need, Task):
-                    continue
-                if need in earlier:
-                    after = (*after, earlier[need])
-                    self.inputs_at_risk.append((need.work, range(1)))
-                elif need.state is not State.DONE:
-                    self.gone_tasks[need] = None
+                if need.node in earlier:
+                    after = (*after, earlier[need.node])
+                    self._at_risk.append((need.node, range(1)))
+                elif isinstance(need, Task) and need.state is not State.DONE:
+                    self.gone[need].add(0, 1)
             if task.dependents:
                 earlier[task] = len(calls)
             if not (call.groups or call.blobs or call.function.blobs) and len(after) == len(task.needs):
                 sources = [_new(Earlier, (position,)) for position in after[: len(call.inputs)]] if after else ()
-                fields = call.function.function, call.args, call.kwargs, (), call.direct, after, sources
-                calls.append(_new(Call, fields))
+                calls.append(
+                    _new(Call, (call.function.function, call.args, call.kwargs, (), call.direct, after, sources))
+                )
                 continue
-            calls.append(self.call(call, earlier, after))
+            calls.append(self._call(call, earlier, after))
             if self._weight > MOST_BYTES:
                 break
         return calls
 
-    def call(self, call: PackedCall, earlier: Mapping[CallNode, int] = {}, after: Sequence[int] = ()) -> Read[Call]:
-        if call.blobs or call.function.blobs:
-            self.require((*call.blobs, *call.function.blobs))
-        for _, held in call.groups:
-            self._note(held)
-        return functools.partial(_read_call, call, self.sources(call.inputs, earlier) if call.inputs else (), after)
+    def _call(self, call: PackedCall, earlier: Mapping[Node, int] = {}, after: Sequence[int] = ()) -> Read[Call]:
+        self._require((*call.blobs, *call.function.blobs))
+        for _, kept in call.groups:
+            self._note_where(kept)
+        return functools.partial(_read_call, call, self.sources(call.inputs, earlier), after)
 
-    def column(self, column: Column, runs: Sequence[Run]) -> list[Read[ColumnPart]]:
+    def _column(self, column: Column, intervals: Sequence[Interval]) -> list[Read[ColumnPart]]:
         if isinstance(column, Index):
-            return [functools.partial(Cells, column.values(*run), True) for run in runs]
+            return [functools.partial(Cells, column.values(*rows), True) for rows in intervals]
         if isinstance(column, LazyColumn):
-            self.require(column.blobs)
-            return [functools.partial(LazyRows, column.cell, range(*run)) for run in runs]
+            self._require(column.blobs)
+            return [functools.partial(LazyRows, column.cell, range(*rows)) for rows in intervals]
         if isinstance(column, DataColumn):
-            return self._pieces(column, runs)
+            return self._chunks(column, intervals)
         if column.stop is None:
-            return [self.rows(column.upstream, column.start.values(*run)) for run in runs]
-        return [self._slices(column, run) for run in runs]
+            return [self._cells_of(column.upstream, column.start.values(*rows)) for rows in intervals]
+        return [self._slices(column, rows) for rows in intervals]
 
-    def rows(self, stage: StageNode, indices: Sequence[int]) -> Read[Cells]:
-        if isinstance(indices, range) and (stage, indices) in self._rows:
-            return self._rows[stage, indices]
-        read = self._read_rows(stage, [indices])
-        if isinstance(indices, range):
-            read = self._rows[stage, indices] = _Once(read)
-        return read
-
-    def _read_rows(self, stage: StageNode, groups: Iterable[Sequence[int]]) -> Read[Cells]:
-        results = stage.work.results
-        found: list[tuple[range, Chunk]] = []
-        for rows, chunk in itertools.chain.from_iterable(map(results.pieces, groups)):
-            gone: Iterable[int] = rows
-            if chunk:
-                found.append((rows, chunk))
-                if stage.work.checksums:
-                    self.inputs_at_risk.append((stage.work, rows))
-                self._note(chunk.page.kept)
-                blobs = chunk.page.blobs
-                gone = [row for row in rows if not self.require(blobs.get(row + chunk.shift, ()))] if blobs else ()
-            for row in gone:
-                self.gone_rows.setdefault(stage, IndexSet()).add(row, row + 1)
-            self._weight += len(rows) * stage.work.heaviest
-        return functools.partial(_read_chunks, results, found)
-
-    def _slices(self, link: WorkLink, run: Run) -> Read[Slices]:
-        """Windows that overlap, as running sums do, share their cells."""
-        assert link.stop is not None
-        starts, stops = link.start.values(*run), link.stop.values(*run)
-        if link.step == 1 and isinstance(starts, range) and isinstance(stops, range) and _slide(starts, stops):
-            groups = [range(*link.hull(*run))]
-            starts, stops = (_less(bounds, groups[0].start) for bounds in (starts, stops))
-        else:
-            groups, starts, stops = _merged(link.windows(*run))
-        read = self._read_rows(link.upstream, groups)
-        return lambda: Slices(*read(), starts, stops)
-
-    def _pieces(self, column: DataColumn, runs: Sequence[Run]) -> list[Read[ColumnPart]]:
+    def _chunks(self, column: DataColumn, intervals: Sequence[Interval]) -> list[Read[ColumnPart]]:
         parts: list[Read[ColumnPart]] = []
         previous = None
-        wanted: list[Run] = []
-        for piece, low, high in (found for run in runs for found in column.within(*run)):
-            self._note(piece.content)
-            for blobs in piece.blobs[low:high] if piece.form is Form.APART else piece.blobs:
-                self.require(blobs)
-            if piece.form is Form.APART:
-                parts.append(functools.partial(_read_cells, self._shelf, piece.content, slice(low, high)))
-            elif piece.form is not Form.TOGETHER:
-                parts.append(functools.partial(_read_bound_row, piece, self.sources(piece.inputs)))
-            elif piece is previous:
+        # The rows that are wanted of the latest chunk that is packed whole. It is sent once for all of them.
+        wanted: list[Interval] = []
+        for chunk, low, high in (found for rows in intervals for found in column.within(*rows)):
+            self._note_where(chunk.content)
+            self._require(itertools.chain(*(chunk.blobs[low:high] if chunk.kind is ChunkKind.APART else chunk.blobs)))
+            if chunk.kind is ChunkKind.APART:
+                parts.append(functools.partial(_read_cells, chunk.content, slice(low, high)))
+            elif chunk.kind is not ChunkKind.TOGETHER:
+                parts.append(functools.partial(_read_bound_row, chunk, self.sources(chunk.inputs)))
+            elif chunk is previous:
                 wanted.append((low, high))
             else:
                 wanted = [(low, high)]
-                parts.append(functools.partial(_read_packed_rows, piece.content, wanted))
-            previous = piece
+                parts.append(functools.partial(_read_packed_rows, chunk.content, wanted))
+            previous = chunk
         return parts
 
-    def sources(self, inputs: Sequence[Input], earlier: Mapping[CallNode, int] = {}) -> list[Read[Source]]:
-        sources: list[Read[Source]] = []
-        for need, many in inputs:
-            if isinstance(need, Task):
-                sources.append(functools.partial(Earlier, earlier[need]) if need in earlier else self._task(need))
-            else:
-                sources.append(self.rows(*need) if many else functools.partial(_read_one, self.rows(*need)))
-        return sources
+    def _slices(self, link: Link, rows: Interval) -> Read[Slices]:
+        """Return a reader of each row's slice. Slices that overlap, as running sums do, share their cells."""
+        assert link.stop is not None
+        starts, stops = link.start.values(*rows), link.stop.values(*rows)
+        if link.step == 1 and isinstance(starts, range) and isinstance(stops, range) and _slide(starts, stops):
+            groups = [range(*link.hull(*rows))]
+            starts, stops = (_counted_from(groups[0].start, bounds) for bounds in (starts, stops))
+        else:
+            groups, starts, stops = _merged(link.windows(*rows))
+        read = self._read_groups(link.upstream, groups)
+        return lambda: Slices(*read(), starts, stops)
 
-    def _task(self, task: CallNode) -> Read[OneCell]:
+    def _cells_of(self, stage: Stage, indices: Sequence[int]) -> Read[Cells]:
+        if not isinstance(indices, range):
+            return self._read_groups(stage, [indices])
+        if (stage, indices) not in self._rows:
+            self._rows[stage, indices] = _once(self._read_groups(stage, [indices]))
+        return self._rows[stage, indices]
+
+    def _read_groups(self, stage: Stage, groups: Iterable[Sequence[int]]) -> Read[Cells]:
+        found: list[tuple[range, ResultChunk]] = []
+        for rows, chunk in itertools.chain.from_iterable(map(stage.results.locate, groups)):
+            gone: Iterable[int] = rows
+            if chunk:
+                found.append((rows, chunk))
+                if stage.checksums:
+                    self._at_risk.append((stage, rows))
+                self._reads_disk |= chunk.page.cells.on_disk
+                blobs = chunk.page.blobs
+                gone = [row for row in rows if not self._require(blobs.get(row + chunk.shift, ()))] if blobs else ()
+            for row in gone:
+                self.gone[stage].add(row, row + 1)
+            self._weight += len(rows) * stage.heaviest
+        return functools.partial(_read_chunks, found)
+
+    def _value_of(self, task: Task) -> Read[OneCell]:
         if task not in self._tasks:
-            work = task.work
-            if task.state is not State.DONE or work.freed or not self.require(work.value_blobs):
-                self.gone_tasks[task] = None
-            if work.checksums:
-                self.inputs_at_risk.append((work, range(1)))
-            held = work.value
-            self._note(held)
-            self._tasks[task] = _Once(lambda: OneCell(unhold(held)))
-            self._weight += held.kept.size if type(held) is HeldCell else inline_size(held)
-            self._weight += len(work.value_blobs) * _BLOB_WEIGHT
+            if task.state is not State.DONE or task.freed or not self._require(task.value_blobs):
+                self.gone[task].add(0, 1)
+            if task.checksums:
+                self._at_risk.append((task, range(1)))
+            self._note_where(kept := task.value)
+            self._tasks[task] = _once(lambda: OneCell(load_cell(kept)))
+            self._weight += kept.ref.size if type(kept) is CellRef else inline_size(kept)
+            self._weight += len(task.value_blobs) * _BLOB_WEIGHT
         return self._tasks[task]
 
-    def _note(self, held: Held | Kept) -> None:
-        kept = held.kept if type(held) is HeldCell else held
-        self.reads_disk |= type(kept) is Kept and kept.on_disk
+    def _require(self, blobs: Iterable[Blob]) -> bool:
+        """Have blobs go with the batch, and say whether none of them is lost."""
+        self._blobs |= (required := dict.fromkeys(blobs))
+        return not any(blob.lost for blob in required)
+
+    def _note_where(self, kept: CellOrRef | SpillRef) -> None:
+        ref = kept.ref if type(kept) is CellRef else kept
+        self._reads_disk |= type(ref) is SpillRef and ref.on_disk
 
 
-class _Once(Generic[T]):
-    """Gives the same object to all who ask, so that the batch's pickle holds it once."""
+def _once(read: Read[T]) -> Read[T]:
+    """Return a reader that reads only the first time. `functools.cache` takes many times as long to set up."""
+    values: list[T] = []
 
-    __slots__ = ("_read", "_values")
+    def read_once() -> T:
+        if not values:
+            values.append(read())
+        return values[0]
 
-    def __init__(self, read: Read[T]) -> None:
-        self._read = read
-        self._values: list[T] = []
-
-    def __call__(self) -> T:
-        if not self._values:
-            self._values.append(self._read())
-        return self._values[0]
+    return read_once
 
 
 def _slide(starts: range, stops: range) -> bool:
-    """Whether the windows move up and leave no gap."""
+    """Say whether slices move up and leave no gap."""
     return 0 < starts.step <= stops.step and starts.start + starts.step <= stops.start
 
 
-def _less(bounds: range, shift: int) -> Sequence[int]:
-    """Not below 0."""
-    shifted = range(bounds.start - shift, bounds.stop - shift, bounds.step)
+def _counted_from(first: int, bounds: range) -> Sequence[int]:
+    """Return the bounds of slices as positions among the rows from `first` on. One before that counts as 0."""
+    shifted = range(bounds.start - first, bounds.stop - first, bounds.step)
     return shifted if shifted.start >= 0 else [bound if bound > 0 else 0 for bound in shifted]
 
 
 def _merged(windows: Iterable[range]) -> tuple[list[range], list[int], list[int]]:
-    """The upstream rows to send, and where each window starts and stops among them."""
+    """Return the upstream rows to send, and where each slice starts and stops among them."""
     groups: list[range] = []
     before, starts, stops = 0, [], []
     for window in windows:
@@ -260,29 +295,27 @@ def _merged(windows: Iterable[range]) -> tuple[list[range], list[int], list[int]
 
 
 def _read_call(call: PackedCall, sources: Sequence[Read[Source]], after: Sequence[int]) -> Call:
-    groups = call.groups and [(slots, unhold(held)) for slots, held in call.groups]
+    groups = call.groups and [(slots, load_cell(kept)) for slots, kept in call.groups]
     found = [read() for read in sources] if sources else ()
     return Call(call.function.function, call.args, call.kwargs, groups, call.direct, after, found)
 
 
-def _read_chunks(results: RowResults, found: Sequence[tuple[range, Chunk]]) -> Cells:
-    cells: list[Cell] = []
-    for rows, chunk in found:
-        cells += results.cells(rows, chunk)
-    return Cells(cells, all(chunk.page.plain for _, chunk in found))
+def _read_chunks(found: Sequence[tuple[range, ResultChunk]]) -> Cells:
+    cells = itertools.chain.from_iterable(chunk.cells(rows) for rows, chunk in found)
+    return Cells(list(cells), all(chunk.page.plain for _, chunk in found))
 
 
 def _read_one(rows: Read[Cells]) -> OneCell:
     return OneCell(rows().cells[0])
 
 
-def _read_cells(shelf: Shelf, kept: Kept, rows: slice) -> Cells:
-    return Cells(shelf.load(kept)[rows], False)
+def _read_cells(ref: SpillRef, rows: slice) -> Cells:
+    return Cells(ref.load()[rows], False)
 
 
-def _read_bound_row(piece: Piece, sources: Sequence[Read[Source]]) -> BoundRow:
-    return BoundRow(unhold(piece.content), [read() for read in sources], piece.form is Form.WITH_FUNCTION)
+def _read_bound_row(chunk: ArgumentChunk, sources: Sequence[Read[Source]]) -> BoundRow:
+    return BoundRow(load_cell(chunk.content), [read() for read in sources], chunk.kind is ChunkKind.WITH_FUNCTION)
 
 
-def _read_packed_rows(held: Held, runs: Sequence[Run]) -> PackedRows:
-    return PackedRows(unhold(held), runs)
+def _read_packed_rows(kept: CellOrRef, intervals: Sequence[Interval]) -> PackedRows:
+    return PackedRows(load_cell(kept), intervals)

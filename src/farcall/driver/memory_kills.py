@@ -1,65 +1,61 @@
-"""Who ran out of memory, and what it asks for next."""
+"""This module works out which batch ran out of memory, and has its tasks ask for more.
+
+An engine that is short of memory may kill the latest batch and not the largest, and it goes on killing until the
+culprit's memory is free. So a kill is compared with what the other batches on that worker held.
+"""
 
 import math
 
+from ..backends.base import lacking_for
+from ..planning.batches import BatchRecord
 from ..planning.dispatcher import Dispatcher
+from ..planning.losses import Loss, LossKind
 from ..planning.memory import larger_request
-from ..planning.resources import describe, describe_bytes, meets
 from ..protocol.batches import Report
-from ..work.flights import Flight
-from ..work.nodes import CallWork, StageWork
+from ..work.resources import describe, describe_bytes, meets
 from .engine import Engine
-from .flights import Flights
 
-# Another program may have held memory the first time.
-_WITH_ALL_MEMORY = 1 / 2
-# An engine goes on killing until the culprit's memory is free.
 _SECONDS_TO_FREE = 10
 
 
 class MemoryKills:
-    def __init__(self, dispatcher: Dispatcher[CallWork, StageWork], flights: Flights, engine: Engine) -> None:
-        self._dispatcher, self._flights, self._engine = dispatcher, flights, engine
-        # The latest culprit's worker, its peak, and when it was found.
-        self._last = "", 0, -math.inf
+    """This remembers the latest batch that was found to have taken the memory."""
 
-    def share(self, flight: Flight, host: str) -> float:
-        """What it asked for, or else a slot's part of its worker's."""
-        asked = dict(flight.assignment.policy.resources).get("memory")
+    def __init__(self, dispatcher: Dispatcher, engine: Engine) -> None:
+        self._dispatcher, self._engine = dispatcher, engine
+        self._culprit, self._found_at = Report("", 0), -math.inf
+
+    def share(self, batch: BatchRecord, host: str) -> float:
+        """Return the memory that a batch asked for, or else a slot's part of its worker's."""
         workers = [worker for worker in (*self._engine.workers, *self._engine.departed) if worker.name == host]
-        return asked or (workers and workers[0].resources.get("memory", 0) / max(1, workers[0].slots)) or math.inf
+        of_a_slot = workers[0].resources.get("memory", 0) / max(1, workers[0].slots) if workers else 0
+        return dict(batch.options.resources).get("memory") or of_a_slot or math.inf
 
-    def larger_neighbour(self, killed: Flight, report: Report) -> Flight | None:
-        """An engine that is short of memory may kill the latest batch, and not the largest."""
-        reports = {flight: flight.report for flight in self._flights if flight.report and flight is not killed}
-        near = [flight for flight, its in reports.items() if report.host in ("", its.host)]
-        largest = max(near, key=lambda flight: reports[flight].peak, default=None)
-        if largest and reports[largest].peak > max(2 * report.peak, self.share(largest, reports[largest].host)):
-            return largest
-        return None
+    def larger_neighbour(self, killed: BatchRecord, report: Report) -> BatchRecord | None:
+        """Return a batch on the same worker that holds far more than the one that was killed, and than its share."""
+        reports = {batch: batch.report for batch in self._dispatcher.out() if batch.report and batch is not killed}
+        near = [batch for batch, its in reports.items() if report.host in ("", its.host)]
+        largest = max(near, key=lambda batch: reports[batch].peak, default=None)
+        is_larger = largest and reports[largest].peak > max(2 * report.peak, self.share(largest, reports[largest].host))
+        return largest if is_larger else None
 
-    def follows_a_larger_one(self, report: Report, now: float) -> bool:
-        host, peak, found_at = self._last
-        return now < found_at + _SECONDS_TO_FREE and report.host in ("", host) and peak > 2 * report.peak
+    def follows_a_larger_one(self, report: Report) -> bool:
+        is_recent = self._dispatcher.now < self._found_at + _SECONDS_TO_FREE
+        return is_recent and report.host in ("", self._culprit.host) and self._culprit.peak > 2 * report.peak
 
-    def enlarge(
-        self, flight: Flight, culprit: int | None, report: Report, text: str, now: float
-    ) -> tuple[float, str, str]:
-        """Has the task, and the rest of its stage, ask for more. Returns the blame, the text and the advice."""
-        request, engine = flight.assignment.policy.resources, self._engine
-        share, self._last = self.share(flight, report.host), (report.host, report.peak, now)
+    def enlarge(self, batch: BatchRecord, loss: Loss, report: Report) -> tuple[Loss, str]:
+        """Have the task, and the rest of its stage, ask for more. Return the loss as it now stands, and any advice."""
+        request, engine, share = batch.options.resources, self._engine, self.share(batch, report.host)
+        self._culprit, self._found_at = Report("", 0, host=report.host, peak=report.peak), self._dispatcher.now
         # One that held little was killed for a neighbour, or grew between two measurements.
         is_measured = report.peak and "memory" in dict(request)
         peak = report.peak if is_measured else max(report.peak, share if share < math.inf else 0)
-        workers = [*engine.workers, *engine.departed]
-        offers = [worker.resources for worker in workers if meets(worker.resources, request)]
+        offers = [each.resources for each in (*engine.workers, *engine.departed) if meets(each.resources, request)]
         larger = larger_request(request, peak, offers, engine.backend.most_memory(dict(request)))
-        text += f" (it had reached {describe_bytes(report.peak)})" if report.peak else ""
-        if larger and engine.can_give(larger):
-            self._dispatcher.enlarge(flight.assignment.span_at(culprit or 0).node.pace, request, larger)
-            return 0, f"{text}; it and its stage now ask for {{{describe(larger)}}}", ""
-        return (
-            _WITH_ALL_MEMORY,
-            text,
-            f". It ran out of memory with {{{describe(request)}}}, and no worker offers more.",
-        )
+        text = loss.incident.text + (f" (it had reached {describe_bytes(report.peak)})" if report.peak else "")
+        if not larger or lacking_for(engine.backend, dict(larger)):
+            advice = f". It ran out of memory with {{{describe(request)}}}, and no worker offers more."
+            return loss._replace(kind=LossKind.ALL_MEMORY, incident=loss.incident._replace(text=text)), advice
+        self._dispatcher.enlarge(batch.span_at(loss.culprit or 0).node.pace, request, larger)
+        text += f"; it and its stage now ask for {{{describe(larger)}}}"
+        return loss._replace(incident=loss.incident._replace(text=text)), ""

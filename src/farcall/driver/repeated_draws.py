@@ -1,4 +1,8 @@
-"""Fails a task that has drawn the same random numbers as another, from a copy of the same generator."""
+"""This module fails a task that has drawn the same random numbers as another, from a copy of the same generator.
+
+Each task gets its own copy of its arguments. So tasks that are all given one generator draw the same numbers, where
+plain calls would each go on from the last. Workers report the state from which each task drew, and it is compared here.
+"""
 
 import pickle
 import weakref
@@ -6,10 +10,11 @@ from typing import NamedTuple
 
 from ..errors import FarcallError
 from ..packing.randomness.copies import by_token, is_from_a_task
+from ..planning.batches import BatchRecord
 from ..protocol.batches import Failure, Outcome, encode, encode_failures
 from ..protocol.streams import Draw
 from ..work.draws import RecordedDraws
-from ..work.nodes import Work, WorkAssignment
+from ..work.nodes import Node, Task
 
 _ADVICE = (
     "Give each task a generator of its own, as in ex.map(task, rng.spawn(n)), or pass it a seed and make the generator "
@@ -18,38 +23,38 @@ _ADVICE = (
 
 
 class _Drawer(NamedTuple):
-    """The first task that drew from a generator in some state."""
+    """A drawer is the first task that drew from a generator in some state."""
 
-    work: "weakref.ref[Work]"
+    node: "weakref.ref[Node]"
     row: int
     label: str
-    attempt: int
+    attempt: str
     copy: bytes
 
 
 class DrawChecker:
-    """Serves one run. A generator that was sent keeps its own record, which all executors share."""
+    """This checks the draws of one run. A generator that was sent keeps its own record, which all executors share."""
 
     def __init__(self, recorded: RecordedDraws | None) -> None:
         self._recorded = recorded
         # For the generators that modules and tasks make on the workers: the drawers of each, by its origin.
         self._of_workers: dict[str | bytes, dict[bytes, _Drawer]] = {}
 
-    def checked(self, assignment: WorkAssignment, outcome: Outcome) -> Outcome:
-        """The outcome, with a failure in place of each result that was made from repeated draws."""
+    def checked(self, batch: BatchRecord, outcome: Outcome) -> Outcome:
+        """Return the outcome, with a failure in place of each result that was made from repeated draws."""
         errors: dict[int, FarcallError] = {}
         for draw in map(Draw._make, outcome.draws):
-            is_new_result = assignment.settled <= draw.position < outcome.ended and draw.position not in outcome.failed
-            if not is_new_result or not (error := self._refusal(assignment, draw)):
+            is_new_result = batch.ended <= draw.position < outcome.ended and draw.position not in outcome.failed
+            if not is_new_result or not (error := self._refusal(batch, draw)):
                 continue
             if not outcome.final:  # It is refused when the batch has ended, and it is known what has used its result.
                 return _only_first(outcome, draw.position)
             errors[draw.position] = error
-            if _is_used_within_batch(assignment, draw.position):
+            if _is_used_within_batch(batch, draw.position):
                 outcome = _only_first(outcome, draw.position + 1)._replace(kept=draw.position + 1)
-        return _with_failures(outcome, errors, assignment.policy.return_exceptions) if errors else outcome
+        return _with_failures(outcome, errors, batch.options.return_exceptions) if errors else outcome
 
-    def _refusal(self, assignment: WorkAssignment, draw: Draw) -> FarcallError | None:
+    def _refusal(self, batch: BatchRecord, draw: Draw) -> FarcallError | None:
         sent = None
         if isinstance(draw.origin, str):
             drawers, name = self._of_workers.setdefault(draw.origin, {}), f"{draw.origin}, which each worker has made"
@@ -59,13 +64,13 @@ class DrawChecker:
             drawers, name = self._of_workers.setdefault(draw.origin, {}), "that an earlier task has returned"
         else:  # It went to one task only, and the script has dropped it.
             return None
-        span = assignment.span_at(draw.position)
-        work, row = span.node.work, span.start
-        if self._recorded and (reused := self._recorded.note(draw.key, sent, work, row)):
-            return _error(f"{work.label(row)} and the recorded {reused}", name)
-        this = _Drawer(weakref.ref(work), row, work.label(row), assignment.attempt, draw.copy)
+        span = batch.span_at(draw.position)
+        node, row = span.node, span.start
+        if self._recorded and (reused := self._recorded.note(draw.key, sent, node, row)):
+            return _error(f"{node.label(row)} and the recorded {reused}", name)
+        this = _Drawer(weakref.ref(node), row, node.label(row), batch.name, draw.copy)
         first = drawers.setdefault(draw.state, this)
-        if first.work() is work and first.row == row:
+        if first.node() is node and first.row == row:
             if first.attempt != this.attempt or first.copy == this.copy:
                 drawers[draw.state] = this
                 return None
@@ -84,11 +89,16 @@ def _error(who: str, generator: str) -> FarcallError:
     )
 
 
-def _is_used_within_batch(assignment: WorkAssignment, position: int) -> bool:
-    tasks = assignment.tasks
-    if not tasks or not tasks[position].dependents:
+def _is_used_within_batch(batch: BatchRecord, position: int) -> bool:
+    task = batch.span_at(position).node
+    if not (isinstance(task, Task) and task.dependents):
         return False
-    return any(need is tasks[position] for later in tasks[position + 1 :] for need in later.needs)
+    return any(
+        need is task
+        for later, _, _, _ in batch.spans[position + 1 :]
+        if isinstance(later, Task)
+        for need in later.needs
+    )
 
 
 def _only_first(outcome: Outcome, count: int) -> Outcome:

@@ -1,245 +1,139 @@
-"""Takes the planner's assignments to the engine: gathers, builds, uploads and submits."""
+"""This module takes batches from the planner to the engine, and looks after those that wait there."""
 
 import functools
-import itertools
-from collections.abc import Sequence
 
-from ..backends.base import Batch
-from ..blobs.shelf import Shelf
-from ..blobs.store import NOWHERE, Blob, BlobStore
-from ..journal.base import Journal
+from ..blobs.store import NOWHERE, Blob
+from ..errors import BackendError
+from ..planning.batches import BatchRecord, BatchState
 from ..planning.dispatcher import Dispatcher
-from ..planning.nodes import State
-from ..planning.windows import Window, Windows
-from ..protocol.requests import Call
-from ..system.threads import Threads
-from ..work.flights import Flight
-from ..work.nodes import CallWork, StageWork, WorkAssignment
-from .building import Contents, encode_order, encode_request, fits_in_order
+from ..planning.windows import Window
+from .building import PayloadBuilder
+from .cancelling import Canceller
 from .engine import Engine
-from .errands import Errand
-from .events import BatchBuilt, BatchFailed, BatchReported, Post, Uploaded
-from .flights import Flights
-from .gathering import Gatherer, Read
-from .ledger import Ledger
-from .overwritten import OverwrittenFiles
-from .packages import Packages
-from .residents import HeldResidents
-from .steering import MOST_DECLINES, Steering
+from .fetching import Fetcher
 
-# A batch keeps its turn for this long while it is built and uploaded. Then others may pass it.
-_TIME_TO_PREPARE = 0.1
+# A batch keeps its place in its window for this long while it is prepared, or waits for a certain worker.
+_TIME_TO_PREPARE, _TIME_TO_BE_TAKEN = 0.1, 2.0
 _FEWEST_PASSED = 8
-_TIME_TO_BE_TAKEN = 2.0
-_POSTPONEMENT, _TIME_TO_RESTORE = 0.5, 0.1
 # Seconds of waiting work for each slot; and how many batches are then out, for each slot and besides.
 _WORTH_GROWING, _GROWTH, _LEAST_QUEUED = 10, 4, 32
-_SECONDS_BETWEEN_STACKS, _STACKS_PER_SECOND = 2.0, 100
 
 
 class Sender:
-    """A batch that needs neither the disk nor an upload is submitted in the turn in which it is formed."""
+    """The sender has each batch built, uploads its blobs, and submits it.
+
+    A batch that needs neither the disk nor an upload is submitted in the turn in which it is formed.
+    """
 
     def __init__(
-        self,
-        run: str,
-        dispatcher: Dispatcher[CallWork, StageWork],
-        windows: Windows[CallWork, StageWork],
-        flights: Flights,
-        ledger: Ledger,
-        engine: Engine,
-        store: BlobStore,
-        shelf: Shelf,
-        results_stay_remote: bool,
-        journal: Journal,
-        overwritten: OverwrittenFiles,
-        residents: HeldResidents,
-        packages: Packages,
-        steering: Steering,
-        helpers: Threads,
-        post: Post,
+        self, dispatcher: Dispatcher, builder: PayloadBuilder, canceller: Canceller, engine: Engine, fetcher: Fetcher
     ) -> None:
-        self._run, self._dispatcher, self._windows, self._flights = run, dispatcher, windows, flights
-        self._ledger, self._engine, self._store, self._shelf = ledger, engine, store, shelf
-        self._results_stay_remote, self._residents = results_stay_remote, residents
-        self._journal, self._overwritten = journal, overwritten
-        self._packages, self._steering, self._helpers, self._post = packages, steering, helpers, post
-        # The blobs on their way to the engine, each with the batches that wait for it.
-        self._uploading: dict[Blob, list[Flight]] = {}
+        self._dispatcher, self._windows, self._builder = dispatcher, dispatcher.windows, builder
+        self._canceller, self._engine, self._fetcher = canceller, engine, fetcher
 
-    def fill(self, now: float) -> None:
-        """Form batches until every window is full."""
-        while self._engine.down_since is None and (assignment := self._dispatcher.take()):
-            self._form(assignment, now)
+    def fill(self) -> None:
+        """Send batches until every window is full."""
+        while self._engine.down_since is None and (batch := self._dispatcher.take()):
+            self._builder.build(batch, self._built)
 
-    def let_others_pass(self, now: float) -> None:
-        """Keep batches that are slow to prepare, or that no worker takes, from holding up the rest of their window."""
-        preparing = [flight for flight in self._flights if not flight.submitted]
-        for count, flight in enumerate(preparing):
-            lane = self._windows.occupants.get(flight.assignment)
-            if lane and now > flight.since + _TIME_TO_PREPARE and count < max(_FEWEST_PASSED, 2 * lane.slots):
-                self._windows.vacate(flight.assignment)
-        # One that waits for a busy worker, because it must avoid another, would leave that other idle.
-        choosy = [flight for flight in self._flights if flight.avoid and flight.assignment.history.troubles]
-        for count, flight in enumerate([flight for flight in choosy if not flight.report]):
-            lane = self._windows.occupants.get(flight.assignment)
-            if lane and now > flight.since + _TIME_TO_BE_TAKEN and count < lane.slots:
-                self._windows.vacate(flight.assignment)
-        stranded: dict[Window[CallWork, StageWork], list[Flight]] = {}
-        for flight in self._flights.stranded(now) if self._engine.down_since is None else ():
-            if lane := self._windows.occupants.get(flight.assignment):
-                stranded.setdefault(self._windows.window_of[lane], []).append(flight)
-        for window, flights in stranded.items():
-            least = min(window.lanes, key=lambda lane: lane.resources, default=None)
-            if least and all(least.resources < flight.assignment.policy.resources for flight in flights):
-                assignment = self._dispatcher.take_beyond_window(least, window.busy - len(flights))
-                if assignment:
-                    self._form(assignment, now)
+    def workers_changed(self) -> None:
+        """Tell the planner, and take back the batches that avoid all the workers that are left."""
+        dispatcher, health, capacity = self._dispatcher, self._dispatcher.health, self._engine.capacity
+        health.listed, health.lists_all = (
+            {each.name: each.resources for each in self._engine.workers},
+            capacity.is_known,
+        )
+        health.forget_silent(dispatcher.now)
+        self._windows.resize(capacity)
+        for batch in dispatcher.out():
+            avoid = batch.placement.avoid
+            if avoid and capacity.is_known and not batch.report and health.eligible(batch) <= set(avoid):
+                self._canceller.withdraw(batch, "it avoids every worker", batch.history)
 
-    def show_backlog(self, now: float) -> None:
-        """Queue enough batches with the engine for its cluster to grow severalfold. They can still be taken back."""
-        if not self._engine.backend.grows_by_queue or self._engine.down_since is not None:
-            return
-        for flight in self._flights.stranded(now) if self._steering.health.aside else ():
-            if not {*self._steering.to_avoid(flight.assignment, now)} <= {*flight.avoid}:
-                self._flights.withdraw(flight, until=now)
-        for lane in [lane for window in self._windows for lane in window.lanes]:
-            is_worth_it = lane.backlog(self._windows.timing).seconds > _WORTH_GROWING * lane.slots
-            for _ in range(_GROWTH * lane.slots + _LEAST_QUEUED - lane.in_window if is_worth_it else 0):
-                if not lane.has_work or not (assignment := self._dispatcher.take_beyond_window(lane, 0)):
-                    break
-                self._form(assignment, now, is_surplus=True)
+    def review_waiting(self) -> None:
+        """Keep the batches that are slow to start from holding up others, and show a cluster that it should grow."""
+        self._canceller.review_unschedulable()
+        self._let_others_pass()
+        if self._engine.down_since is None:
+            self._send_smaller_requests()
+            if self._engine.backend.grows_by_queue and not self._canceller.cancels_unstarted:
+                self._show_backlog()
 
-    def review_avoided(self, now: float) -> None:
-        """After a change of workers, take back the batches that avoid all that are left."""
-        for flight in self._flights if self._windows.capacity.is_known else ():
-            if flight.avoid and not flight.report and self._steering.eligible(flight.assignment) <= {*flight.avoid}:
-                self._flights.withdraw(flight, until=now)
+    def _built(self, name: str, built: tuple[bytes, Blob | None]) -> None:
+        """Go on with a batch that has its payload, and a blob with its request if that did not fit."""
+        if batch := self._dispatcher.find(name):
+            batch.payload, blob = built
+            batch.bytes_sent, batch.blobs = len(batch.payload), [*batch.blobs, blob] if blob else batch.blobs
+            self._submit(batch)
 
-    def built(self, flight: Flight, payload: bytes, blob: Blob | None, now: float) -> None:
-        if flight in self._flights:
-            flight.payload, flight.bytes_sent = payload, len(payload)
-            flight.blobs += [blob] if blob else []
-            self._dispatch(flight, now)
+    def _uploaded(self, name: str, error: BackendError | None) -> None:
+        if error:
+            self._fetcher.landed(name, error)
+        elif batch := self._dispatcher.find(name):
+            batch.uploads_left -= 1
+            if not batch.uploads_left:
+                self._submit(batch)
 
-    def uploaded(self, news: Uploaded, now: float) -> None:
-        if news.generation != self._engine.generation:
-            return
-        news.blob.reference = news.reference
-        for flight in self._uploading.pop(news.blob):
-            if news.error:
-                self._post(BatchFailed(flight.assignment.attempt, news.error))
-                continue
-            flight.awaited -= 1
-            if not flight.awaited and flight in self._flights:
-                self._dispatch(flight, now)
-
-    def forget_uploads(self) -> None:
-        self._uploading.clear()
-
-    def _form(self, assignment: WorkAssignment, now: float, *, is_surplus: bool = False) -> None:
-        if any(task.state is not State.RUNNING for task in assignment.tasks):
-            self._dispatcher.recall(assignment)
-            return
-        if self._overwritten.are_being_restored(assignment.history.awaited_files):
-            self._dispatcher.postpone(assignment, now + _TIME_TO_RESTORE)
-            return
-        gatherer, columns, stage = Gatherer(self._shelf), [], assignment.stage
-        calls: Sequence[Call | Read[Call]]
-        if isinstance(errand := assignment.policy.errand, Errand):
-            calls, columns, gatherer.reads_disk = [errand.read], list(errand.columns), True
-            gatherer.require(errand.blobs)
-        elif stage:
-            assert stage.work.call
-            calls = [gatherer.call(stage.work.call)]
-            columns = [(position, gatherer.column(column, assignment.runs)) for position, column in stage.work.columns]
-        else:
-            calls = gatherer.tasks(assignment.tasks)
-            self._dispatcher.keep_only(assignment, len(calls))
-        if not gatherer.complete:
-            self._ledger.redo(gatherer.gone_tasks, gatherer.gone_rows)
-            # Each broken connection loses results, and work that may be the cause must not shed its history so.
-            if assignment.cuts and gatherer.can_be_completed:
-                self._dispatcher.postpone(assignment, now + _POSTPONEMENT)
-            else:
-                self._dispatcher.recall(assignment, recheck=True)
-            return
-        call = (stage or assignment.tasks[0]).work.call
-        assert call
-        setting, dropped = call.function.setting, self._residents.dropped()
-        bundles = [*setting.bundles, *self._packages.copies]
-        contents = Contents(setting, bundles, self._results_stay_remote, dropped, calls, columns)
-        gatherer.require((*contents.bundles, *setting.blobs))
-        lane = self._windows.lane(assignment.policy.resources)
-        unplaced = is_surplus or not lane.slots or not (lane.answered or self._windows.capacity.is_known)
-        checkpoints = _checkpoints(assignment)
-        gatherer.require(checkpoints.values())
-        flight = Flight(assignment, f"{self._run}-{assignment.attempt}", list(gatherer.blobs), now, unplaced)
-        flight.inputs_at_risk = gatherer.inputs_at_risk if self._results_stay_remote else ()
-        flight.avoid, history = self._steering.to_avoid(assignment, now), assignment.history
-        flight.doubted = self._steering.health.doubted(assignment)
-        if checkpoints:  # A task that can go on makes good use of any time that a worker has left.
-            flight.checkpoints = {position: blob.name for position, blob in checkpoints.items()}
-        if history.cut_after or not checkpoints:
-            longest = max((stage or assignment.tasks[0]).pace.longest, 2 * history.cut_after)
-            flight.expected = longest if history.declines < MOST_DECLINES else 0
-        if watching := self._journal.watching(stage or assignment.tasks[0]):
-            flight.watching = watching if errand else watching._replace(overwritten=self._overwritten.paths())
-            flight.watched = max(_SECONDS_BETWEEN_STACKS, lane.slots / _STACKS_PER_SECOND)
-        self._flights.add(flight)
-        request = None if gatherer.reads_disk else encode_request(flight, contents, self._windows.timing)
-        if request and fits_in_order(request):
-            self.built(flight, *encode_order(flight, contents.setting, request, self._store), now)
-        else:
-            self._helpers.run(functools.partial(self._build, flight, contents, request))
-
-    def _build(self, flight: Flight, contents: Contents, request: bytes | None) -> None:
-        """In a helper's thread."""
-        request = request or encode_request(flight, contents, self._windows.timing)
-        self._post(BatchBuilt(flight, *encode_order(flight, contents.setting, request, self._store)))
-
-    def _dispatch(self, flight: Flight, now: float) -> None:
+    def _submit(self, batch: BatchRecord) -> None:
         """Submit the batch, or else begin the uploads after which this is called again."""
-        assignment = flight.assignment
-        if absent := [blob for blob in flight.blobs if blob.reference is NOWHERE]:
-            if any(blob.lost for blob in absent):
-                self._flights.withdraw(flight, recheck=True)
-            else:
-                self._upload(flight, absent)
-            return
-        tasks = assignment.tasks[: assignment.kept]
-        if tasks and not self._ledger.claim(tasks):
-            self._flights.withdraw(flight)
-            return
-        if flight.unplaced and not self._windows.lane(assignment.policy.resources).slots:
-            self._ledger.unclaim(tasks)
-        payload, flight.payload, flight.submitted, flight.since = flight.payload, b"", True, now
-        references = {blob.name: blob.reference for blob in flight.blobs}
-        report = functools.partial(_report, self._post, assignment.attempt)
-        batch = Batch(flight.name, payload, references, dict(assignment.policy.resources), report)
-        batch.avoid, batch.suspects = flight.avoid, flight.doubted
-        batch.duration, batch.expected = assignment.policy.duration, flight.expected
-        self._engine.submit(assignment.attempt, batch)
+        absent, tasks = [blob for blob in batch.blobs if blob.reference is NOWHERE], batch.tasks
+        if absent and any(blob.lost for blob in absent):
+            self._dispatcher.take_back(batch, "an input was lost")
+        elif absent:
+            batch.uploads_left = len(absent)
+            then = functools.partial(self._uploaded, batch.name)
+            batch.bytes_sent += sum([blob.size for blob in absent if self._engine.upload(blob, then)])
+        elif tasks and not self._canceller.claim(tasks):
+            self._dispatcher.take_back(batch, "a task of it was cancelled")
+        else:
+            self._dispatcher.move(batch, BatchState.SUBMITTED)
+            if batch.placement.is_tentative and not self._windows.lane(batch.options.resources).slots:
+                for task in tasks:
+                    task.allow_cancelling()
+            self._engine.submit(batch, self._fetcher.reported, self._fetcher.landed)
+            batch.payload, batch.since = b"", self._dispatcher.now
 
-    def _upload(self, flight: Flight, blobs: Sequence[Blob]) -> None:
-        flight.awaited = len(blobs)
-        for blob in blobs:
-            if blob not in self._uploading:
-                flight.bytes_sent += blob.size
-                self._engine.upload(blob)
-            self._uploading.setdefault(blob, []).append(flight)
+    def _let_others_pass(self) -> None:
+        """Free the places of some batches that are slow to prepare, or that wait for a busy worker to avoid another."""
+        out, now = self._dispatcher.out(), self._dispatcher.now
+        for count, batch in enumerate(batch for batch in out if batch.state is BatchState.PREPARING):
+            slots = self._windows.lane(batch.options.resources).slots
+            if now > batch.since + _TIME_TO_PREPARE and count < max(_FEWEST_PASSED, 2 * slots):
+                self._windows.vacate(batch)
+        avoiding = (batch for batch in out if batch.placement.avoid and batch.history.failed_on and not batch.report)
+        for count, batch in enumerate(avoiding):
+            if now > batch.since + _TIME_TO_BE_TAKEN and count < self._windows.lane(batch.options.resources).slots:
+                self._windows.vacate(batch)
 
+    def _send_smaller_requests(self) -> None:
+        """Where batches that no worker takes have filled a window, try the smallest request that waits in it."""
+        stuck: dict[Window, list[BatchRecord]] = {}
+        for batch in self._dispatcher.out():
+            if batch.holds_place and self._dispatcher.is_unschedulable(batch):
+                stuck.setdefault(self._windows.window_of[batch.options.resources], []).append(batch)
+        for window, batches in stuck.items():
+            least = min(window.lanes, default=None)
+            is_smaller = least and all(least < batch.options.resources for batch in batches)
+            if (
+                least
+                and is_smaller
+                and (smaller := self._dispatcher.take_beyond_window(least, window.busy - len(batches)))
+            ):
+                self._builder.build(smaller, self._built)
 
-def _checkpoints(assignment: WorkAssignment) -> dict[int, Blob]:
-    """By position."""
-    if not (stage := assignment.stage):
-        tasks = enumerate(assignment.tasks[: assignment.kept])
-        return {position: task.work.checkpoints[0] for position, task in tasks if task.work.checkpoints}
-    if not (saved := stage.work.checkpoints):
-        return {}
-    rows = (zip(span.positions, itertools.count(span.start)) for span in assignment.spans(0, assignment.kept))
-    return {position: saved[row] for position, row in itertools.chain.from_iterable(rows) if row in saved}
-
-
-def _report(post: Post, attempt: int, data: bytes) -> None:
-    post(BatchReported(attempt, data))
+    def _show_backlog(self) -> None:
+        """Queue enough batches with the engine for its cluster to grow severalfold. They can still be taken back."""
+        dispatcher, health = self._dispatcher, self._dispatcher.health
+        for batch in filter(dispatcher.is_unschedulable, dispatcher.out()):
+            if health.aside and not set(health.to_avoid(batch, dispatcher.now)) <= set(batch.placement.avoid):
+                self._canceller.withdraw(batch, "it could go to a worker that is now set aside", batch.history)
+        for request, lane in self._windows.waiting().items():
+            is_worth_it = lane.backlog(self._windows.timing).seconds > _WORTH_GROWING * lane.slots
+            for _ in range(_GROWTH * lane.slots + _LEAST_QUEUED - lane.in_window):
+                if not (
+                    is_worth_it
+                    and lane.has_work
+                    and (surplus := dispatcher.take_beyond_window(request, 0, is_surplus=True))
+                ):
+                    break
+                self._builder.build(surplus, self._built)

@@ -1,148 +1,161 @@
-"""Says, a few times a second, how the run is going and what it waits for."""
+"""This module says how the run is going, what it waits for, and what its tasks have printed."""
 
-import logging
-from collections.abc import Iterator, Sequence
+import collections
+import heapq
+import time
+from collections.abc import Sequence
 
-from ..backends.base import Worker
 from ..display.progress import Progress
+from ..display.records import show_records
 from ..journal.base import Journal
-from ..planning import resources
-from ..planning.lanes import Lane
-from ..planning.windows import Windows
-from ..system.event_log import EventLog, log
-from ..work.nodes import CallWork, StageWork
-from ..work.tally import Activity, Tally
-from .activity import running_tasks
+from ..planning.batches import BatchRecord, BatchState
+from ..planning.dispatcher import Dispatcher
+from ..protocol.batches import Printed
+from ..protocol.pipes import LOG
+from ..system.event_log import log
+from ..work.resources import Amounts, describe
+from ..work.tally import Activity, Sighting, Tally
 from .engine import Engine
-from .flights import Flights
-from .packages import Packages
-from .steering import Steering
+from .supplies import Supplies
 
 _SLOW_TICK_SECONDS = 1.0
-_WARN_AFTER, _WARN_AGAIN = 3.0, 300.0
-# Where workers cannot be listed, silence is the only sign that none fits.
-_SILENT_TOO_LONG = 6.0
-_LONG_WAIT = 30.0
+# A wait is logged after so many seconds, and then now and again. Where workers cannot be listed, silence is the only
+# sign that none fits.
+_WARN_AFTER, _SILENT_TOO_LONG, _LONG_WAIT, _WARN_AGAIN = 3.0, 6.0, 30.0, 300.0
+# A batch that has run for longer than this has been reported.
+_SECONDS_TO_REPORT = 2.0
+_MOST_LISTED = 1000
 
 
 class Status:
-    """Tells the display, the log, the journal and the engine. It drops finished ones from `tallies` once told."""
+    """This tells the display, the log, the journal and the engine, a few times a second.
+
+    It drops the finished ones from `tallies` once they have been told.
+    """
 
     def __init__(
         self,
         tallies: dict[Tally, None],
-        flights: Flights,
-        windows: Windows[CallWork, StageWork],
+        dispatcher: Dispatcher,
         engine: Engine,
-        steering: Steering,
-        packages: Packages,
+        supplies: Supplies,
         journal: Journal,
         progress: Progress,
-        events: EventLog,
     ) -> None:
-        self._tallies, self._flights, self._windows, self._engine = tallies, flights, windows, engine
-        self._packages, self._journal, self._progress, self._events = packages, journal, progress, events
-        self._steering = steering
-        self._warn_at: dict[resources.Amounts, float] = {}
+        self._tallies, self._dispatcher, self._engine = tallies, dispatcher, engine
+        self._supplies, self._journal, self._progress = supplies, journal, progress
+        # When to log a wait next, by its request. () is for the engine's own reason.
+        self._warn_at: dict[Amounts, float] = {}
         self._next_slow_tick = self._next_long_wait_line = 0.0
         self._has_backlog = False
 
-    def tick(self, now: float) -> None:
-        tallies, waiting = self._tallies, self._explain(now)
-        self._count_running()
-        self._progress.update(list(tallies), waiting)
-        if now >= self._next_slow_tick:
+    def tick(self) -> None:
+        now, waiting = self._dispatcher.now, self._explain_wait()
+        self._show(waiting)
+        if is_slow_tick := now >= self._next_slow_tick:
             self._next_slow_tick = now + _SLOW_TICK_SECONDS
-            self._record_activity(now)
-            self._journal.record_status(tallies, waiting)
-            for tally in [tally for tally in tallies if not tally.pending]:
-                del tallies[tally]
-            self._tell_backlog()
-        elif not self._has_backlog:
-            self._tell_backlog(if_any=True)
-
-    def workers_changed(self, before: Sequence[Worker], after: Sequence[Worker]) -> None:
-        old, new = {worker.name for worker in before}, {worker.name for worker in after}
-        for name in old - new:
-            self._events.emit(logging.INFO, "worker %s left", name)
-        for name in new - old:
-            self._events.emit(logging.INFO, "worker %s joined", name)
+            self._record(waiting, "running")
+            for tally in [tally for tally in self._tallies if not tally.pending]:
+                del self._tallies[tally]
+        # A cluster that adapts hears of new work at once.
+        if is_slow_tick or not self._has_backlog:
+            backlog = self._dispatcher.windows.backlog()
+            self._has_backlog = bool(backlog)
+            if backlog or is_slow_tick:
+                self._engine.tell_backlog(backlog)
 
     def end(self, state: str) -> None:
-        self._count_running()
-        self._progress.update(list(self._tallies), "")
+        self._show("")
         self._progress.close()
-        for tally in self._tallies:
-            tally.executing = 0
-        self._journal.record_activity(Activity([], self._steering.set_aside()))
-        self._journal.record_status(self._tallies, "", state)
+        self._record("", state)
 
-    def _record_activity(self, now: float) -> None:
-        if self._journal.keeps_results:
-            for tally in self._tallies:
-                tally.executing = 0
-            tasks = running_tasks(
-                self._flights, self._windows, now, has_reports="reports" not in self._engine.backend.lacks
-            )
-            self._journal.record_activity(Activity(tasks, self._steering.set_aside()))
+    def show_output(self, batch: BatchRecord, output: Sequence[Printed]) -> None:
+        """Show and record what a batch has printed, unless an earlier report has brought it."""
+        for printed in output:
+            if printed.number > batch.printed:
+                batch.printed, name = printed.number, batch.label(printed.row)
+                if printed.stream == LOG:
+                    printed = printed._replace(stream="stderr", text=show_records(name, printed.text))
+                if printed.text:
+                    self._progress.printed(name, printed.stream, printed.text)
+                    self._journal.record_output(batch.span_at(printed.row or 0).node, name, printed)
 
-    def _tell_backlog(self, *, if_any: bool = False) -> None:
-        backlog = self._windows.backlog()
-        self._has_backlog = bool(backlog)
-        if backlog or not if_any:
-            self._engine.tell_backlog(backlog)
-
-    def _count_running(self) -> None:
+    def _show(self, waiting: str) -> None:
         for tally in self._tallies:
             tally.running = 0
-        if not self._engine.workers and self._engine.backend.waiting_for():
-            return
-        for flight in self._flights:
-            assignment = flight.assignment
-            if assignment.stage:
-                assignment.stage.work.tally.running += assignment.kept - assignment.settled
-            for task in assignment.tasks[assignment.settled : assignment.kept]:
-                task.work.tally.running += 1
+        if self._engine.workers or not self._engine.backend.waiting_for():
+            for batch in self._dispatcher.out():
+                for node, start, stop, _ in batch.open:
+                    node.tally.running += stop - start
+        self._progress.update(list(self._tallies), waiting)
 
-    def _explain(self, now: float) -> str:
-        engine = self._engine
+    def _record(self, waiting: str, state: str) -> None:
+        if self._journal.keeps_results:
+            self._journal.record_activity(Activity(self._count_executing(), dict(self._dispatcher.health.aside)))
+            self._journal.record_status(self._tallies, waiting, state)
+
+    def _count_executing(self) -> list[Sighting]:
+        """Tell the tasks that a worker is at from those that wait with the engine. Return the oldest of them."""
+        dispatcher, has_reports = self._dispatcher, "reports" not in self._engine.backend.lacks
+        to_wall_clock = round(time.time() - dispatcher.now, 1)
+        for tally in self._tallies:
+            tally.executing = 0
+        tasks: list[Sighting] = []
+        busy: collections.Counter[Amounts] = collections.Counter()
+        for batch in sorted(dispatcher.out(), key=lambda batch: batch.report is None):
+            report, request = batch.report, batch.options.resources
+            is_too_new_to_tell = not has_reports or dispatcher.now < batch.since + _SECONDS_TO_REPORT
+            may_have_begun = batch.state is BatchState.SUBMITTED and is_too_new_to_tell
+            if report or (may_have_begun and busy[request] < dispatcher.windows.lane(request).slots):
+                busy[request] += 1
+                node, row, _, _ = batch.span_at(max(batch.ended, report.row if report else 0))
+                node.tally.executing += 1
+                if report:
+                    seen = batch.reported_at + to_wall_clock
+                    started = seen - report.row_seconds
+                    tasks.append(Sighting(node.tally.id, node.number(row), report.worker, started, report.stack, seen))
+        return heapq.nsmallest(_MOST_LISTED, tasks, key=lambda task: task.started)
+
+    def _explain_wait(self) -> str:
+        """Return what the run waits for, if that is anything but tasks at work."""
+        engine, now, out = self._engine, self._dispatcher.now, self._dispatcher.out()
         if engine.down_since is not None:
             return f"reconnecting to {engine.name} for {now - engine.down_since:.0f} s: {engine.down_because}"
-        if reason := self._packages.waiting_for() or next(self._notes(), ""):
+        notes = (batch.report.note for batch in out if batch.report)
+        if reason := self._supplies.waiting_for() or next(filter(None, notes), ""):
             return reason
         if reason := engine.backend.waiting_for():
-            self._warn_now_and_then((), reason, _WARN_AFTER, now)
-            return reason
-        lanes = dict.fromkeys(self._windows.occupants.values())
-        reasons = {lane.resources: reason for lane in lanes if (reason := self._shortfall(lane, now))}
+            return self._warn_now_and_then((), reason, _WARN_AFTER)
+        requests = dict.fromkeys(batch.options.resources for batch in out if batch.holds_place)
+        reasons = {request: reason for request in requests if (reason := self._shortfall(request))}
         self._warn_at = {request: when for request, when in self._warn_at.items() if request in reasons}
-        oldest = next(iter(self._flights), None)
-        if reasons or not oldest or (waited := now - oldest.since) < _LONG_WAIT:
+        oldest = min(out, key=lambda batch: batch.since, default=None)
+        if reasons or not oldest or now < oldest.since + _LONG_WAIT:
             return "; ".join(reasons.values())
-        where = "on" if oldest.submitted else "on its way to"
-        reason = f"{oldest.label(oldest.assignment.settled)} has been {where} {engine.name} for {waited:.0f} s"
+        where = "on its way to" if oldest.state is BatchState.PREPARING else "on"
+        reason = f"{oldest.label(oldest.ended)} has been {where} {engine.name} for {now - oldest.since:.0f} s"
         if now >= self._next_long_wait_line:
             self._next_long_wait_line = now + _WARN_AGAIN
-            self._events.emit(logging.INFO, "%s", reason)
+            log.info("%s", reason)
         return reason
 
-    def _shortfall(self, lane: Lane[CallWork, StageWork], now: float) -> str:
-        capacity, name = self._windows.capacity, self._engine.name
+    def _shortfall(self, request: Amounts) -> str:
+        capacity, lane = self._engine.capacity, self._dispatcher.windows.lane(request)
         if not lane.slots:
-            reason, patience = capacity.explain_shortfall(lane.resources), _WARN_AFTER
-        elif not capacity.is_known and not lane.answered:
-            request = resources.describe(lane.resources)
-            reason = f"no task that needs {{{request}}} has started yet, and {name} cannot tell if a worker fits"
-            patience = _SILENT_TOO_LONG
-        else:
+            return self._warn_now_and_then(
+                request, f"waiting for a worker: {capacity.explain_shortfall(request)}", _WARN_AFTER
+            )
+        if capacity.is_known or lane.answered:
             return ""
-        self._warn_now_and_then(lane.resources, reason := f"waiting for a worker: {reason}", patience, now)
-        return reason
+        reason = (
+            f"waiting for a worker: no task that needs {{{describe(request)}}} has started yet, and "
+            f"{self._engine.name} cannot tell if a worker fits"
+        )
+        return self._warn_now_and_then(request, reason, _SILENT_TOO_LONG)
 
-    def _notes(self) -> Iterator[str]:
-        return (flight.report.note for flight in self._flights if flight.report and flight.report.note)
-
-    def _warn_now_and_then(self, request: resources.Amounts, text: str, patience: float, now: float) -> None:
+    def _warn_now_and_then(self, request: Amounts, text: str, patience: float) -> str:
+        now = self._dispatcher.now
         if now >= self._warn_at.setdefault(request, now + patience):
             self._warn_at[request] = now + _WARN_AGAIN
             log.warning("%s", text)
+        return text

@@ -1,23 +1,26 @@
-"""What the driver asks of a journal."""
+"""This module defines what the driver asks of a journal."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ..blobs.store import Blob
-from ..planning.causes import Cause, Causes
+from ..planning.batches import Accepted, BatchRecord
 from ..protocol.batches import Printed
 from ..protocol.cells import Cell
 from ..protocol.facts import Watching
+from ..work.calls import KeptCall
 from ..work.draws import RecordedDraws
-from ..work.flights import Ending, Flight
-from ..work.nodes import CallNode, KeptCall, Node, StageNode, Work, WorkGraph, WorkSpan
-from ..work.results import Chunk
+from ..work.failures import Cause, Causes
+from ..work.nodes import Node, Span, Stage, Task
+from ..work.results import ResultChunk
 from ..work.tally import Activity, Tally
 from .files.evidence import Evidence
 
 
 class ReusedTask(NamedTuple):
-    task: CallNode
+    """This is the recorded result that a call of `submit` takes in place of running."""
+
+    task: Task
     cell: Cell
     blobs: Sequence[Blob]
     # The result's id, and whether the journal has it at another place.
@@ -31,10 +34,12 @@ class ReusedTask(NamedTuple):
 
 
 class ReusedRows(NamedTuple):
-    stage: StageNode
+    """These are the recorded results that some rows take in place of running. The fields are as in `ReusedTask`."""
+
+    stage: Stage
     start: int
     stop: int
-    chunk: Chunk
+    chunk: ResultChunk
     row_bytes: float
     moved: bool
     # What to add to a row to get its result's id. The chunk has the same for the id that dependents know.
@@ -44,15 +49,15 @@ class ReusedRows(NamedTuple):
 
 
 class Resumed(NamedTuple):
-    """It has no result, but an earlier run saved its state."""
+    """This is a task that has no result, but whose state an earlier run has saved."""
 
-    work: Work
+    node: Node
     row: int
     checkpoint: Blob
 
 
 class Writer(NamedTuple):
-    """A call that has ended, and that wrote a file which another call of the script overwrites."""
+    """A writer is a call that has ended, and that wrote a file which another call of the script overwrites."""
 
     node: Node
     row: int
@@ -66,7 +71,7 @@ Found = Reuse | Resumed | Writer
 
 
 class Journal:
-    """The form for a run without one: it records nothing, and finds nothing.
+    """This is the interface of a journal, and what a run without one gets: it records nothing, and finds nothing.
 
     Only the driver calls it, except for `keep_files`, and only `flush` waits for the disk.
     """
@@ -75,9 +80,9 @@ class Journal:
     keeps_results = False
     draws: RecordedDraws | None = None
 
-    def add_task(self, task: CallNode) -> None: ...
+    def add_task(self, task: Task) -> None: ...
 
-    def add_stage(self, stage: StageNode) -> None: ...
+    def add_stage(self, stage: Stage) -> None: ...
 
     def watching(self, node: Node) -> Watching | None:
         """Return how a worker is to watch what these tasks use."""
@@ -86,12 +91,17 @@ class Journal:
     def stop_tracing(self, name: str) -> None:
         """Watch the tasks of this name without the kernel's help from now on."""
 
-    def screen(self, graph: WorkGraph, then: Callable[[list[Found]], object]) -> None:
-        """Hold back the ready work that an earlier run may have done. `then` is told, in any thread, what it did."""
+    def look_up(self, nodes: Iterable[Node], then: Callable[[list[Found]], object]) -> list[Node]:
+        """Look for earlier results of ready tasks, and tell `then`, in any thread, what is found.
 
-    def release(self, graph: WorkGraph, found: list[Found]) -> list[Reuse]:
-        """Let go of what was held back. Returns those of `found` that the caller must now end."""
-        return []
+        Return the nodes for which there can be none, so that they need not wait. The driver calls this at each turn,
+        because one question is asked at a time.
+        """
+        return list(nodes)
+
+    def take_answer(self, found: list[Found]) -> tuple[list[Reuse], list[Span]]:
+        """Return those of `found` whose tasks still wait, for the caller to end; and all that was asked about."""
+        return [], []
 
     def keep_files(self, blobs: Iterable[Blob]) -> Mapping[str, str | None]:
         """Copy large results, and give their checksums."""
@@ -100,25 +110,26 @@ class Journal:
     def reserve_ids(self, count: int) -> int:
         return 0
 
-    def record(self, ending: Ending, then: Callable[[], object]) -> None:
-        """`then` is called, in any thread, once it is committed. Those calls keep their order."""
+    def record(self, batch: BatchRecord, accepted: Accepted, then: Callable[[], object]) -> None:
+        """Record results, and call `then`, in any thread, once they are committed. Those calls keep their order."""
 
     def record_loss(
-        self, flight: Flight, kind: str, worker: str, started: float, given_up: tuple[WorkSpan, Cause] | None
-    ) -> None: ...
+        self, batch: BatchRecord, kind: str, worker: str, started: float, given_up: tuple[Span, Cause] | None
+    ) -> None:
+        """Record how a batch was lost, and the task that is given up for it, if any."""
 
-    def record_checkpoint(self, span: WorkSpan, checkpoint: Blob, attempt: str) -> None:
-        """Keep this in place of the one in `Work.checkpoints`, where a later run's `release` puts it."""
+    def record_checkpoint(self, span: Span, checkpoint: Blob, attempt: str) -> None:
+        """Keep a checkpoint in place of the one in `Node.checkpoints`, which is where a later run puts it."""
 
-    def record_failed_call(self, work: Work, row: int, call: KeptCall) -> None: ...
+    def record_failed_call(self, node: Node, row: int, call: KeptCall) -> None: ...
 
     def record_activity(self, activity: Activity) -> None:
-        """It goes with the next `record_status`."""
+        """Record what the workers are doing, with the next `record_status`."""
 
-    def record_unrun(self, span: WorkSpan, causes: Causes) -> None:
-        """These did not run, because what they need has failed."""
+    def record_unrun(self, span: Span, causes: Causes) -> None:
+        """Record that tasks did not run, because what they need has failed."""
 
-    def record_output(self, work: Work, name: str, printed: Printed) -> None: ...
+    def record_output(self, node: Node, name: str, printed: Printed) -> None: ...
 
     def record_status(self, tallies: Iterable[Tally], waiting: str, state: str = "running") -> None: ...
 

@@ -83,8 +83,8 @@ class StoredCheckpoints:
 
     def add(self, call: Claimant, blob: Blob, attempt: str, replaced: Blob | None) -> None:
         """Note a checkpoint for `save`. On a slow disk, a later one often replaces it before that."""
-        work, inputs = call.node.work, _inputs_of(blob.path)
-        self._unsaved[blob.name] = _Unsaved(work.name, work.family, call.place, _digest_of(call.tags, 0), blob)
+        node, inputs = call.node, _inputs_of(blob.path)
+        self._unsaved[blob.name] = _Unsaved(node.name, node.family, call.place, _digest_of(call.tags, 0), blob)
         stored = self._judge.recorder.store(BatchUsage.decode(inputs), call.node) if inputs else []
         own = [use._replace(runs=[self._database.run]) for _, use in stored]
         self._uses[blob.name] = {**self._uses.get(replaced.name if replaced else "", {}), attempt: own}
@@ -137,16 +137,14 @@ class StoredCheckpoints:
             log.warning("the checkpoint %s is damaged, so its task starts from the beginning", path)
             return None
         if finding := uses if isinstance(uses, str) else self._judge.checkpoint(uses, node, call.row):
-            log.warning(
-                "%s starts from the beginning, and not from its checkpoint: %s", node.work.label(call.row), finding
-            )
+            log.warning("%s starts from the beginning, and not from its checkpoint: %s", node.label(call.row), finding)
             self._stale.append(stored.file)
             return None
         assert not isinstance(uses, str)
         self._uses[stored.file] = {"earlier runs": uses}
         blob = self._store.adopt(stored.file, path)
         blob.look_on_disk()
-        return Resumed(node.work, call.row, blob)
+        return Resumed(node, call.row, blob)
 
 
 def uses_in(files: bytes) -> Sequence[Use] | None:

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 from ..keys.calls import CallKeys
 from ..keys.outlines import COLUMNS, ROOT, ROW, Outline, number_of
-from ..planning.intervals import IndexSet
-from ..planning.nodes import Link
-from ..work.nodes import CallNode, StageNode
+from ..work.intervals import IndexSet
+from ..work.nodes import Link, Stage, Task
 from .database import Database, storable
 from .recall import Recall, Tags
 
@@ -37,12 +36,12 @@ class Differences:
         self.suspects: dict[str, list[_Suspect]] = {}
         self._explained: set[str] = set()
 
-    def outline_family(self, stage: StageNode) -> None:
+    def outline_family(self, stage: Stage) -> None:
         """In the driver's thread. That of a call of `submit` is its function's."""
-        work = stage.work
-        if work.call and not self._keys.outliner.known(work.family):
-            function = work.call.function.key
-            self._keys.outliner.merge(work.family, work.name, function, (function, work.call.key))
+        node = stage
+        if node.call and not self._keys.outliner.known(node.family):
+            function = node.call.function.key
+            self._keys.outliner.merge(node.family, node.name, function, (function, node.call.key))
 
     def save(self) -> None:
         """In the writer's thread."""
@@ -61,28 +60,28 @@ class Differences:
             name, f"has changed since the journal recorded it: {cause}. Its tasks and their dependents run again."
         )
 
-    def note_missed_task(self, task: CallNode, recall: Recall, tags: Tags) -> None:
-        work = task.work
-        if self._has_room(work.name) and (recorded := recall.unclaimed_at(0, work.place)):
+    def note_missed_task(self, task: Task, recall: Recall, tags: Tags) -> None:
+        node = task
+        if self._has_room(node.name) and (recorded := recall.unclaimed_at(0, node.place)):
             result, (old,) = recorded
-            old, new = (work.family, old[0]), (work.family, tags[0][0][0])
+            old, new = (node.family, old[0]), (node.family, tags[0][0][0])
             if old != new:
-                self._suspect(work.name, recall, result, work.label(), old, new, "an argument")
+                self._suspect(node.name, recall, result, node.label(), old, new, "an argument")
 
-    def note_missed_rows(self, stage: StageNode, recall: Recall, start: int, tags: Tags, rows: IndexSet) -> None:
+    def note_missed_rows(self, stage: Stage, recall: Recall, start: int, tags: Tags, rows: IndexSet) -> None:
         """`tags` are those from `start` on."""
-        work = stage.work
-        names = (self._keys.outliner.known(work.family) or {}).get(COLUMNS, ("", []))[1]
+        node = stage
+        names = (self._keys.outliner.known(node.family) or {}).get(COLUMNS, ("", []))[1]
         for row in itertools.islice((row for run in rows for row in range(*run)), _MOST_ROWS_LOOKED_AT):
-            if not self._has_room(work.name):
+            if not self._has_room(node.name):
                 return
-            result, recorded = recall.unclaimed_at(work.place, row) or (0, ())
+            result, recorded = recall.unclaimed_at(node.place, row) or (0, ())
             # A result that was computed again has its own explanation.
-            for (position, column), old, now in zip(work.columns, recorded, tags, strict=False):
+            for (position, column), old, now in zip(node.columns, recorded, tags, strict=False):
                 old, new = _own_part(old), _own_part(now[row - start])
                 if old != new and not isinstance(column, Link):
                     name = names[position] if position < len(names) else "an argument"
-                    self._suspect(work.name, recall, result, work.label(row), old, new, name)
+                    self._suspect(node.name, recall, result, node.label(row), old, new, name)
                     break
 
     def settle(self, *, is_last: bool) -> None:

@@ -10,8 +10,7 @@ import xxhash
 from ..errors import JournalError
 from ..protocol.requests import FailedCall
 from ..system.files import read_file, remove
-from ..work.flights import MOST_FAILED_CALLS
-from ..work.nodes import KeptCall
+from ..work.calls import MOST_FAILED_CALLS, KeptCall
 from . import schema
 from .database import Database
 from .reading import find_task

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from ..keys.without_code import without_code
-from ..planning.intervals import IndexSet, RunMap
-from ..work.nodes import Work
+from ..work.intervals import IndexSet, IntervalMap
+from ..work.nodes import Node
 from .database import SCRIPT_START, Database, storable
 from .recall import Hit, Key, Tags, append_hit
 from .records import Record
@@ -59,24 +59,24 @@ class Keeping:
     def __bool__(self) -> bool:
         return bool(self._requests)
 
-    def covers(self, work: Work) -> bool:
-        return bool(self._requests) and (None in self._requests or storable(work.name) in self._requests)
+    def covers(self, node: Node) -> bool:
+        return bool(self._requests) and (None in self._requests or storable(node.name) in self._requests)
 
-    def may_have(self, work: Work) -> bool:
-        return self.covers(work) and without_code(work.family) in self._families
+    def may_have(self, node: Node) -> bool:
+        return self.covers(node) and without_code(node.family) in self._families
 
     def claim(
-        self, work: Work, tags: Tags, rows: Iterable[int], given: IndexSet, on_doubt: Callable[[], None]
+        self, node: Node, tags: Tags, rows: Iterable[int], given: IndexSet, on_doubt: Callable[[], None]
     ) -> list[Hit]:
         """Take a result for each of these rows of `tags`, other than those that this run was `given` already.
 
         `on_doubt` is called if a row's arguments fit several results that came from different calls.
         """
-        family = without_code(work.family)
+        family = without_code(node.family)
         if family not in self._candidates:
             self._candidates[family] = self._index(family)
         by_key = self._candidates[family]
-        requested = max(self._requests.get(name, 0) for name in (None, storable(work.name)))
+        requested = max(self._requests.get(name, 0) for name in (None, storable(node.name)))
         hits: list[Hit] = []
         for row in rows:
             twins = by_key.get(without_code(tuple(column[row] for column in tags)), collections.deque())
@@ -124,9 +124,9 @@ class Keeping:
         return dict(self._database.select("SELECT id, script_start FROM runs"))
 
     @functools.cached_property
-    def _latest_uses(self) -> RunMap[tuple[int, int, int]]:
+    def _latest_uses(self) -> IntervalMap[tuple[int, int, int]]:
         """By result: the latest earlier run that used it, the stage, and what to subtract to get the row."""
-        uses: RunMap[tuple[int, int, int]] = RunMap()
+        uses: IntervalMap[tuple[int, int, int]] = IntervalMap()
         query = "SELECT run, stage, start, count, result FROM uses WHERE run < ? ORDER BY run"
         for row in self._database.select(query, self._database.run):
             run, stage, start, count, result = row

@@ -7,18 +7,17 @@ import shlex
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ..blobs.shelf import Shelf
 from ..blobs.store import Blob, BlobStore
 from ..errors import UnpackError
 from ..keys.calls import CallKeys
-from ..planning.intervals import IndexSet
 from ..protocol.batches import encode
 from ..protocol.cells import Cell, Definition, blob_names
 from ..system.event_log import EventLog, log
-from ..work.nodes import CallNode, FormerPlace, Node, StageNode, Work
-from ..work.results import Chunk, Page
+from ..work.intervals import IndexSet
+from ..work.nodes import FormerPlace, Node, Stage, Task
+from ..work.results import ResultChunk, ResultPage
 from .base import Found, ReusedRows, ReusedTask
 from .checkpoints import Claimant, StoredCheckpoints
 from .database import Database
@@ -34,14 +33,14 @@ from .records import Record, file_checksum
 
 
 class TaskQuery(NamedTuple):
-    task: CallNode
+    task: Task
     tags: Tags
     # For each of the task's `former` places.
     former_tags: Sequence[Tags] = ()
 
 
 class RowsQuery(NamedTuple):
-    stage: StageNode
+    stage: Stage
     start: int
     stop: int
     tags: Callable[[], Tags]
@@ -54,14 +53,19 @@ class _OpenRecord:
     """A record whose results are being handed out."""
 
     def __init__(
-        self, record: Record, page: Page, spoiled: IndexSet, evidence: Evidence | EarlierEvidence | None
+        self,
+        record: Record,
+        page: ResultPage,
+        size: int,
+        spoiled: IndexSet,
+        evidence: Evidence | EarlierEvidence | None,
     ) -> None:
         count = record.count
         self.id, self.page, self.unclaimed, self.evidence = record.id, page, count, evidence
         # The id by which dependents know its first result.
         self.identity = record.identity_of(record.id)
         blobs = {blob for some in page.blobs.values() for blob in some}
-        self.row_bytes = (page.kept.size + sum(blob.size for blob in blobs)) / count
+        self.row_bytes = (size + sum(blob.size for blob in blobs)) / count
         # Positions whose values cannot be used.
         self.spoiled = spoiled
 
@@ -75,17 +79,14 @@ class Lookups:
         keys: CallKeys,
         judge: Judge,
         store: BlobStore,
-        shelf: Shelf,
-        decode: Callable[[Cell], Any],
         define: Callable[[type], tuple[Definition, Sequence[Blob]]],
     ) -> None:
-        self._database, self._keys, self._store, self._shelf = database, keys, store, shelf
-        self._decode, self._define = decode, define
+        self._database, self._keys, self._store, self._define = database, keys, store, define
         self.families_by_name = database.earlier_families()
         self.judge, self.checkpoints = judge, StoredCheckpoints(database, store, judge)
         self.is_resuming = bool(self.families_by_name or self.checkpoints.unclaimed)
         # This run's stages, by family and series.
-        self.stages: weakref.WeakValueDictionary[tuple[bytes, int], StageNode] = weakref.WeakValueDictionary()
+        self.stages: weakref.WeakValueDictionary[tuple[bytes, int], Stage] = weakref.WeakValueDictionary()
         # The families that may still have unclaimed results.
         self._recalls: dict[bytes, Recall | None] = {
             family: None for families in self.families_by_name.values() for family in families
@@ -118,18 +119,17 @@ class Lookups:
         self, tasks: Sequence[TaskQuery], rows: Sequence[RowsQuery], then: Callable[[list[Found]], object]
     ) -> None:
         found: list[Found] = []
-        asked: dict[StageNode, IndexSet] = {}
+        asked: dict[Stage, IndexSet] = {}
         self.judge.look_afresh()
         for query in rows:
             asked.setdefault(query.stage, IndexSet()).add(query.start, query.stop)
             found += self._find_rows_by_any_key(query, asked)
-        unfinished: dict[bytes, list[tuple[CallNode, int, Tags]]] = {}
+        unfinished: dict[bytes, list[tuple[Task, int, Tags]]] = {}
         for task in tasks:
-            work = task.task.work
             if reused := self._find_task_by_any_key(task):
                 found.append(reused)
                 continue
-            for known, tags in zip(work.places, [*task.former_tags, task.tags], strict=True):
+            for known, tags in zip(task.task.places, [*task.former_tags, task.tags], strict=True):
                 if known.family in self.checkpoints.unclaimed:
                     unfinished.setdefault(known.family, []).append((task.task, known.place, tags))
         for family, waiting in unfinished.items():
@@ -151,36 +151,36 @@ class Lookups:
             return None
         return recall
 
-    def _is_due(self, asked: dict[StageNode, IndexSet], family: bytes, place: SeriesPlace) -> bool:
+    def _is_due(self, asked: dict[Stage, IndexSet], family: bytes, place: SeriesPlace) -> bool:
         """Whether the call at `place` is yet to make its claim, and soon will."""
         series, row = place
         stage = self.stages.get((family, series))
         if stage is None or row in asked.get(stage, ()):
             return False
-        return row in stage.unscreened or row in stage.dirty
+        return row in stage.awaiting_lookup or row in stage.dirty
 
     def _find_task_by_any_key(self, query: TaskQuery) -> ReusedTask | None:
-        task, work, findings = query.task, query.task.work, list[str]()
-        for known, tags in zip(work.places, [*query.former_tags, query.tags], strict=True):
+        task, findings = query.task, list[str]()
+        for known, tags in zip(task.places, [*query.former_tags, query.tags], strict=True):
             if found := self._find_task(query._replace(tags=tags), known, findings):
                 # A result stays in the family that recorded it.
-                return found if known is work else found._replace(moved=False)
-        for hit in self._vouched(work, query.tags, [0]):
+                return found if known is task else found._replace(moved=False)
+        for hit in self._vouched(task, query.tags, [0]):
             opened = self._open(self.keeping, hit, task)
             if opened and hit.result - hit.record not in opened.spoiled:
                 return self._reused_task(task, hit, opened, is_vouched=True)
         if findings:
-            self._explain_files(work, 0, findings[0])
-        if recall := self._recall(work.family):
+            self._explain_files(task, 0, findings[0])
+        if recall := self._recall(task.family):
             self.differences.note_missed_task(task, recall, query.tags)
         return None
 
-    def _find_rows_by_any_key(self, query: RowsQuery, asked: dict[StageNode, IndexSet]) -> list[Found]:
-        work, missed = query.stage.work, IndexSet(query.start, query.stop)
+    def _find_rows_by_any_key(self, query: RowsQuery, asked: dict[Stage, IndexSet]) -> list[Found]:
+        stage, missed = query.stage, IndexSet(query.start, query.stop)
         found: list[Found] = []
         findings: list[tuple[range, str]] = []
         read_tags: Callable[[], Tags] = functools.cache(query.tags)
-        for known, read in zip(work.places, [*query.former_tags, read_tags], strict=True):
+        for known, read in zip(stage.places, [*query.former_tags, read_tags], strict=True):
             if not missed or not self._recall(known.family):
                 continue
             tags, is_due = read(), functools.partial(self._is_due, asked, known.family)
@@ -192,19 +192,19 @@ class Lookups:
                 reused, stale = self._find_rows(query._replace(start=start, stop=stop, tags=own), known, is_due)
                 for rows in reused:
                     missed.remove(rows.start, rows.stop)
-                    found.append(rows if known is work else rows._replace(moved=False))
+                    found.append(rows if known is stage else rows._replace(moved=False))
                 findings += stale
                 wanted += _runs(rows for rows, _ in stale)
-        if missed and self.keeping.may_have(work):
+        if missed and self.keeping.may_have(stage):
             for rows in self._find_vouched_rows(query.stage, query.start, read_tags(), missed):
                 missed.remove(rows.start, rows.stop)
                 found.append(rows)
         for stale_rows, finding in findings:
             for row, _ in missed.within(stale_rows.start, stale_rows.stop, most=1):
-                self._explain_files(work, row, finding)
-        if missed and (recall := self._recall(work.family)):
+                self._explain_files(stage, row, finding)
+        if missed and (recall := self._recall(stage.family)):
             self.differences.note_missed_rows(query.stage, recall, query.start, read_tags(), missed)
-        for known, read in zip(work.places, [*query.former_tags, query.tags], strict=True):
+        for known, read in zip(stage.places, [*query.former_tags, query.tags], strict=True):
             if missed and known.family in self.checkpoints.unclaimed:
                 tags = read()
                 rows_missed = (row for run in missed for row in range(*run))
@@ -212,10 +212,10 @@ class Lookups:
                 found += self.checkpoints.claim(known.family, calls)
         return found
 
-    def _find_task(self, query: TaskQuery, known: Work | FormerPlace, findings: list[str]) -> ReusedTask | None:
+    def _find_task(self, query: TaskQuery, known: Node | FormerPlace, findings: list[str]) -> ReusedTask | None:
         """Adds to `findings` why results of the same call no longer hold."""
         task, recall = query.task, self._recall(known.family)
-        is_vouched = self._is_vouched(task.work, known)
+        is_vouched = self._is_vouched(task, known)
         while recall and (hits := recall.claim(0, known.place, query.tags)):
             hit = hits[0]
             opened, position = self._open(recall, hit, task), hit.result - hit.record
@@ -231,13 +231,13 @@ class Lookups:
         return None
 
     def _find_rows(
-        self, query: RowsQuery, known: Work | FormerPlace, is_due: Callable[[SeriesPlace], bool]
+        self, query: RowsQuery, known: Node | FormerPlace, is_due: Callable[[SeriesPlace], bool]
     ) -> tuple[list[ReusedRows], list[tuple[range, str]]]:
         """Also gives the rows whose results no longer hold, and why."""
         stage, start = query.stage, query.start
         if not (recall := self._recall(known.family)):
             return [], []
-        found, stale, is_vouched = [], [], self._is_vouched(stage.work, known)
+        found, stale, is_vouched = [], [], self._is_vouched(stage, known)
         for hit in recall.claim(known.place, start, query.tags(), query.length, is_due):
             if opened := self._open(recall, hit, stage):
                 usable, first = IndexSet(start + hit.start, start + hit.stop), hit.result - hit.record
@@ -250,31 +250,31 @@ class Lookups:
                 found += self._reused_rows(stage, start, hit, opened, usable, is_vouched=is_vouched)
         return found, stale
 
-    def _is_vouched(self, work: Work, known: Work | FormerPlace) -> bool:
+    def _is_vouched(self, node: Node, known: Node | FormerPlace) -> bool:
         """An earlier format has no keys for arguments alone. `farcall keep` takes what has the same whole key there."""
-        return known is not work and self.keeping.covers(work)
+        return known is not node and self.keeping.covers(node)
 
-    def _vouched(self, work: Work, tags: Tags, rows: Iterable[int]) -> list[Hit]:
-        if not self.keeping.may_have(work):
+    def _vouched(self, node: Node, tags: Tags, rows: Iterable[int]) -> list[Hit]:
+        if not self.keeping.may_have(node):
             return []
         news = (
             "runs again in spite of `farcall keep`: it was called with equal arguments under different code, "
             "globals or files, and nothing tells which of those results is meant."
         )
-        return self.keeping.claim(work, tags, rows, self._given, functools.partial(self.explain, work.name, news))
+        return self.keeping.claim(node, tags, rows, self._given, functools.partial(self.explain, node.name, news))
 
-    def _find_vouched_rows(self, stage: StageNode, start: int, tags: Tags, missed: IndexSet) -> list[ReusedRows]:
+    def _find_vouched_rows(self, stage: Stage, start: int, tags: Tags, missed: IndexSet) -> list[ReusedRows]:
         """`tags` are those from the row `start` on."""
         found = []
-        for hit in self._vouched(stage.work, tags, [row - start for run in missed for row in range(*run)]):
+        for hit in self._vouched(stage, tags, [row - start for run in missed for row in range(*run)]):
             if opened := self._open(self.keeping, hit, stage):
                 rows = IndexSet(start + hit.start, start + hit.stop)
                 found += self._reused_rows(stage, start, hit, opened, rows, is_vouched=True)
         return found
 
-    def _reused_task(self, task: CallNode, hit: Hit, opened: _OpenRecord, *, is_vouched: bool) -> ReusedTask:
+    def _reused_task(self, task: Task, hit: Hit, opened: _OpenRecord, *, is_vouched: bool) -> ReusedTask:
         position = hit.result - hit.record
-        cell, blobs = self._shelf.load(opened.page.kept)[position], opened.page.blobs.get(position, ())
+        cell, blobs = opened.page.cells.load()[position : position + 1][0], opened.page.blobs.get(position, ())
         identity = opened.identity + position
         if self._has_copies:
             self._given.add(identity, identity + 1)
@@ -285,12 +285,12 @@ class Lookups:
         return reused._replace(vouched_record=hit.record, restated=self.judge.restated(opened.evidence, claim))
 
     def _reused_rows(
-        self, stage: StageNode, start: int, hit: Hit, opened: _OpenRecord, rows: IndexSet, *, is_vouched: bool
+        self, stage: Stage, start: int, hit: Hit, opened: _OpenRecord, rows: IndexSet, *, is_vouched: bool
     ) -> list[ReusedRows]:
         """Those of the hit's `rows` whose values can be used. The hit counts its rows from `start`."""
         result_shift = hit.result - start - hit.start
         shift = result_shift - hit.record
-        chunk = Chunk(opened.page, shift, opened.identity + shift)
+        chunk = ResultChunk(opened.page, shift, opened.identity + shift)
         for low, high in opened.spoiled:
             rows.remove(low - shift, high - shift)
         if self._has_copies:
@@ -305,10 +305,10 @@ class Lookups:
         restated = self.judge.restated(opened.evidence, claim)
         return [rows._replace(vouched_record=hit.record, restated=restated) for rows in reused]
 
-    def _explain_files(self, work: Work, row: int, finding: str) -> None:
+    def _explain_files(self, node: Node, row: int, finding: str) -> None:
         self.explain_change(
-            work.name,
-            f"runs again where what it used has changed, and so do its dependents. For {work.label(row)}, {finding}.",
+            node.name,
+            f"runs again where what it used has changed, and so do its dependents. For {node.label(row)}, {finding}.",
         )
 
     def _open(self, recall: Recall | Keeping, hit: Hit, node: Node) -> _OpenRecord | None:
@@ -333,7 +333,8 @@ class Lookups:
                         elif own:
                             blobs[position] = own
                 data = encode(cells)
-            opened = _OpenRecord(record, Page(self._shelf.keep(data), bool(record.plain), blobs), spoiled, evidence)
+            page = ResultPage(self._store.spill.keep(data), bool(record.plain), blobs)
+            opened = _OpenRecord(record, page, len(data), spoiled, evidence)
         opened.unclaimed -= hit.stop - hit.start
         if opened.unclaimed:
             self._opened[hit.record] = opened
@@ -345,13 +346,13 @@ class Lookups:
             path = self._database.values / name
             if file_checksum(path) != checksums[name]:
                 template = "a result of %s in %s is damaged and will be computed again"
-                self._events.emit(logging.WARNING, template, node.work.name, path)
+                self._events.emit(logging.WARNING, template, node.name, path)
                 return None
             blob = self._store.adopt(name, path)
             blob.look_on_disk()
             blobs.append(blob)
         if record.is_foreign_code(cell, self._database.values):
-            self.explain(node.work.name, f"runs again: its results hold code of Python {record.python}")
+            self.explain(node.name, f"runs again: its results hold code of Python {record.python}")
             return None
         if type(cell) is bytes:
             return cell
@@ -359,10 +360,10 @@ class Lookups:
         for definition in cell[2]:
             # Otherwise the value would be of a look-alike class, and unequal to the script's own instances.
             classes = self._classes_for(definition)
-            if not classes and (record.origin is not None or self.keeping.covers(node.work)):
+            if not classes and (record.origin is not None or self.keeping.covers(node)):
                 classes = self._keys.classes_named(*definition[:2])  # The user has vouched for the edited class.
             if len(classes) > 1:
-                self.explain(node.work.name, f"runs again: several classes {definition[1]} could be its result's")
+                self.explain(node.name, f"runs again: several classes {definition[1]} could be its result's")
                 return None
             if classes:
                 definition, own = self._define(classes[0])
@@ -375,9 +376,7 @@ class Lookups:
     def _in_new_place(self, cell: Cell, old_root: str, node: Node) -> Cell:
         moved = cell and with_moved_paths(cell, old_root, self._database.root)
         if cell and not moved:
-            self.explain(
-                node.work.name, f"runs again: its large results hold paths in {old_root}, where the project was"
-            )
+            self.explain(node.name, f"runs again: its large results hold paths in {old_root}, where the project was")
         return moved
 
     def _classes_for(self, definition: Definition) -> list[type]:
@@ -386,7 +385,7 @@ class Lookups:
         key = definition, len(candidates)
         if candidates and key not in self._counterparts:
             try:
-                self._counterparts[key] = self._keys.counterparts(self._decode(definition[2]), candidates)
+                self._counterparts[key] = self._keys.counterparts(self._store.decode(definition[2]), candidates)
             except UnpackError:
                 self._counterparts[key] = candidates
         return self._counterparts.get(key, [])

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import JournalError
-from ..planning.intervals import RunMap
 from ..protocol.cells import Cell, Decoder, blob_names
 from ..system.files import read_file
 from ..system.validation import path_text
+from ..work.intervals import IntervalMap
 from . import schema
 from .database import storable
 from .records import Record, file_checksum, load_record
@@ -25,7 +25,7 @@ class StageResults(Mapping[int, Any]):
     def __init__(self, path: Path, name: str) -> None:
         self._path, self._name = path, name
         # Row -> what to add to it to get its result's id.
-        self.shifts: RunMap[int] = RunMap()
+        self.shifts: IntervalMap[int] = IntervalMap()
         self._latest: tuple[Record, list[Cell]] | None = None
         self._decoder = Decoder(lambda blob: read_file(schema.values_folder(path) / blob))
 

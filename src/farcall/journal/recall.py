@@ -14,7 +14,7 @@ import pickle
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from ..planning.intervals import IndexSet, RunMap
+from ..work.intervals import IndexSet, IntervalMap
 from .database import Database, RecordedPlace
 from .records import Record
 
@@ -42,11 +42,11 @@ class Recall:
 
     def __init__(self, database: Database, family: bytes) -> None:
         self._database, self._family = database, family
-        self._records: RunMap[None] = RunMap()
+        self._records: IntervalMap[None] = IntervalMap()
         # Per series: position -> what to add to it to get the id of the latest call that ended there.
-        self._places: dict[int, RunMap[int]] = {}
+        self._places: dict[int, IntervalMap[int]] = {}
         # The reverse: id -> its latest series, and what to subtract to get its position.
-        self._homes: RunMap[tuple[int, int]] = RunMap()
+        self._homes: IntervalMap[tuple[int, int]] = IntervalMap()
         self._extents: dict[int, int] = {}
         self._unclaimed = IndexSet()
         self._changed = False
@@ -58,7 +58,7 @@ class Recall:
         for first, count, series, start, extent, move, succeeded in places:
             if move in outdated:
                 continue
-            self._places.setdefault(series, RunMap()).put(start, start + count, first - start)
+            self._places.setdefault(series, IntervalMap()).put(start, start + count, first - start)
             self._homes.put(first, first + count, (series, first - start))
             self._extents[series] = extent
             if move is None:
@@ -137,7 +137,7 @@ class Recall:
         extent = self._extents.get(series, start + size if series < self._last_series else 0)
         hits: list[Hit] = []
         unfinished = IndexSet(0, min(size, extent - start))
-        for low, high, shift in self._places.get(series, RunMap()).overlapping(start, start + size):
+        for low, high, shift in self._places.get(series, IntervalMap()).overlapping(start, start + size):
             low, high, shift = max(low, start) - start, min(high - start, size), shift + start
             entry = self._records.at(low + shift)
             if not entry or not (loaded := self._load(entry[0])):

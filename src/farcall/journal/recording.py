@@ -9,28 +9,15 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from ..blobs.shelf import Shelf
 from ..blobs.store import Blob
-from ..planning.assignments import Span
-from ..planning.causes import Cause, Causes
-from ..planning.nodes import Stage, Task
+from ..planning.batches import Accepted, BatchRecord, checkpoints_of
 from ..protocol.batches import Failure, Printed, encode
 from ..protocol.facts import Watching
 from ..protocol.pipes import BARS
 from ..system.threads import Action, Threads
-from ..work.flights import Ending, Flight
-from ..work.nodes import (
-    CallNode,
-    DataColumn,
-    FormerKey,
-    FormerPlace,
-    KeptCall,
-    Node,
-    StageNode,
-    Work,
-    WorkGraph,
-    WorkSpan,
-)
+from ..work.calls import FormerKey, KeptCall
+from ..work.failures import Cause, Causes
+from ..work.nodes import DataColumn, FormerPlace, Node, Span, Stage, Task
 from ..work.tally import Activity, Tally
 from .base import Found, Journal, Reuse, ReusedTask
 from .checkpoints import Claimant
@@ -50,8 +37,8 @@ class Recorder(Journal):
 
     keeps_results = True
 
-    def __init__(self, database: Database, resumer: Resumer, lookups: Lookups, shelf: Shelf, writer: Threads) -> None:
-        self._database, self._resumer, self._shelf, self._writer = database, resumer, shelf, writer
+    def __init__(self, database: Database, resumer: Resumer, lookups: Lookups, writer: Threads) -> None:
+        self._database, self._resumer, self._writer = database, resumer, writer
         self._lookups, self._checkpoints, self._judge = lookups, lookups.checkpoints, lookups.judge
         self._failed_calls, self._activity = FailedCallWriter(database), Activity([], {})
         self._renewals = Renewals(database)
@@ -66,19 +53,19 @@ class Recorder(Journal):
         self._commits: collections.deque[tuple[list[Action], Action | None]] = collections.deque()
         self._failure: BaseException | None = None
 
-    def add_task(self, task: CallNode) -> None:
-        assert task.work.call
-        self._add(task.work, task.work.call.function.key)
-        if task.work.call.former_keys:
-            task.work.former = [self._count(key.function, key) for key in task.work.call.former_keys]
+    def add_task(self, task: Task) -> None:
+        assert task.call
+        self._add(task, task.call.function.key)
+        if task.call.former_keys:
+            task.former = [self._count(key.function, key) for key in task.call.former_keys]
 
-    def add_stage(self, stage: StageNode) -> None:
-        self._add(stage.work, stage_family(stage))
-        assert stage.work.call
-        former: list[tuple[FormerKey, DataColumn | None]] = [(key, None) for key in stage.work.call.former_keys]
-        if stage.work.former_calls and stage.work.former_calls[0].format == 1:
-            former.append(stage.work.former_calls)
-        stage.work.former = [self._count(stage_family(stage, *each), *each) for each in former]
+    def add_stage(self, stage: Stage) -> None:
+        self._add(stage, stage_family(stage))
+        assert stage.call
+        former: list[tuple[FormerKey, DataColumn | None]] = [(key, None) for key in stage.call.former_keys]
+        if stage.former_calls and stage.former_calls[0].format == 1:
+            former.append(stage.former_calls)
+        stage.former = [self._count(stage_family(stage, *each), *each) for each in former]
         self._resumer.add_stage(stage)
 
     def watching(self, node: Node) -> Watching:
@@ -87,30 +74,29 @@ class Recorder(Journal):
     def stop_tracing(self, name: str) -> None:
         self._judge.recorder.untraceable.add(name)
 
-    def screen(self, graph: WorkGraph, then: Callable[[list[Found]], object]) -> None:
-        self._resumer.screen(graph, self._counts, then)
+    def look_up(self, nodes: Iterable[Node], then: Callable[[list[Found]], object]) -> list[Node]:
+        return self._resumer.look_up(nodes, self._counts, then)
 
-    def release(self, graph: WorkGraph, found: list[Found]) -> list[Reuse]:
-        reused = self._resumer.release(graph, found)
+    def take_answer(self, found: list[Found]) -> tuple[list[Reuse], list[Span]]:
+        reused, asked = self._resumer.take_answer(found)
         for reuse in reused:
-            span: WorkSpan
             if isinstance(reuse, ReusedTask):
-                span, result, identity = Span(0, reuse.task, 0, 1), reuse.result, reuse.identity
-                reuse.task.work.result_id = identity
+                span, result, identity = Span(reuse.task, 0, 1), reuse.result, reuse.identity
+                reuse.task.result_id = identity
             else:
-                span = Span(0, reuse.stage, reuse.start, reuse.stop)
+                span = Span(reuse.stage, reuse.start, reuse.stop)
                 result, identity = reuse.start + reuse.result_shift, reuse.start + reuse.chunk.id_shift
-            work, count = span.node.work, span.stop - span.start
+            node, count = span.node, span.stop - span.start
             if reuse.vouched_record is not None:
                 content = functools.partial(self._renewals.content, reuse.vouched_record, result, count, reuse.restated)
                 result = self.reserve_ids(count)
                 self._add_calls([span], count, result, content, identity)
-            work.tally.reused += count
-            self._add_row("uses", work.tally.id, work.number(span.start), count, result)
+            node.tally.reused += count
+            self._add_row("uses", node.tally.id, node.number(span.start), count, result)
             if reuse.moved:
                 series, start, extent = self._place(span)
-                self._add_row("moves", work.family, self._next_id, series, start, count, extent, result)
-        return reused
+                self._add_row("moves", node.family, self._next_id, series, start, count, extent, result)
+        return reused, asked
 
     def keep_files(self, blobs: Iterable[Blob]) -> Mapping[str, str | None]:
         return self._database.add_files({blob.name: blob.path for blob in blobs})
@@ -119,68 +105,65 @@ class Recorder(Journal):
         self._next_id += count
         return self._next_id - count
 
-    def record(self, ending: Ending, then: Callable[[], object]) -> None:
-        accepted, outcome, first_id = ending.accepted, ending.outcome, ending.first_id
-        if ending.flight.assignment.policy.errand:  # Only what it has done to files counts.
-            self._writes.append(functools.partial(self._judge.recorder.evidence, ending, {}))
+    def record(self, batch: BatchRecord, accepted: Accepted, then: Callable[[], object]) -> None:
+        outcome, first_id = accepted.outcome, accepted.first_id
+        if batch.options.errand:  # Only what it has done to files counts.
+            self._writes.append(functools.partial(self._judge.recorder.evidence, batch.node, outcome, {}))
             self._commit(then)
             return
-        for position, node, _, _ in (*accepted.succeeded, *accepted.failed):
+        for node, _, _, position in (*accepted.succeeded, *accepted.failed):
             if isinstance(node, Task):
-                node.work.result_id = first_id + position
+                node.result_id = first_id + position
         cells = functools.cache(lambda: pickle.loads(outcome.cells))
-        resumed = _checkpoints_in(accepted.succeeded) if ending.flight.checkpoints else {}
-        evidence = functools.cache(lambda: self._evidence(ending, resumed))
+        resumed = checkpoints_of(accepted.succeeded) if batch.checkpoints else {}
+        evidence = functools.cache(lambda: self._evidence(batch, accepted, resumed))
         if outcome.files:  # Also if all have failed: later tasks may depend on what these read.
             self._writes.append(evidence)
-        for span in accepted.succeeded if ending.flight.saved or ending.flight.checkpoints else ():
-            self._drop_checkpoints(span)
+        if batch.saved or batch.checkpoints:
+            self._drop_checkpoints(accepted.succeeded)
         for spans in _neighbours(accepted.succeeded):
-            first, work = spans[0], spans[0].node.work
+            first, node = spans[0], spans[0].node
             positions = range(first.position, spans[-1].positions.stop)
-            content = functools.partial(_content, ending, positions, cells, evidence)
+            content = functools.partial(_content, accepted, positions, cells, evidence)
             self._add_calls(spans, len(positions), first_id + first.position, content)
-            self._add_row("uses", work.tally.id, work.number(first.start), len(positions), first_id + first.position)
-            self._changed.add(work.tally)
+            self._add_row("uses", node.tally.id, node.number(first.start), len(positions), first_id + first.position)
+            self._changed.add(node.tally)
         for span in accepted.failed:
             self._add_failed_calls(span, first_id + span.position)
         if accepted.failed:
-            self._writes.append(functools.partial(self._write_failures, ending))
+            self._writes.append(functools.partial(self._write_failures, accepted))
         if outcome.final:
-            self._add_batch(ending.flight, ending.worker, ending.started, outcome.seconds, "done", outcome.size)
+            self._add_batch(batch, accepted.worker, accepted.started, outcome.seconds, "done", outcome.size)
         self._commit(then)
 
     def record_loss(
-        self, flight: Flight, kind: str, worker: str, started: float, given_up: tuple[WorkSpan, Cause] | None
+        self, batch: BatchRecord, kind: str, worker: str, started: float, given_up: tuple[Span, Cause] | None
     ) -> None:
-        if flight.assignment.policy.errand:
+        if batch.options.errand:
             return
         if given_up:
             span, cause = given_up
-            work, error = span.node.work, cause.error
+            node, error = span.node, cause.error
             self._add_failed_calls(span, self.reserve_ids(1))
-            row = work.tally.id, work.number(span.start), 1, type(error).__name__, str(error), "", worker, None
+            row = node.tally.id, node.number(span.start), 1, type(error).__name__, str(error), "", worker, None
             self._add_row("failures", *row)
-        flight.failed += bool(given_up)
-        flight.retried += flight.assignment.kept - flight.assignment.settled - bool(given_up)
-        self._add_batch(flight, worker, started, max(0, time.time() - started), kind, 0)
+        self._add_batch(batch, worker, started, max(0, time.time() - started), kind, 0)
 
-    def record_checkpoint(self, span: WorkSpan, checkpoint: Blob, attempt: str) -> None:
-        if span.node.policy.errand:
+    def record_checkpoint(self, span: Span, checkpoint: Blob, attempt: str) -> None:
+        if span.node.options.errand:
             return
-        node, place, replaced = span.node, self._place(span)[:2], (span.node.work.checkpoints or {}).get(span.start)
-        row = span.start, span.start + 1
-        tags = stage_tags(node, *row, self._shelf) if isinstance(node, Stage) else task_tags([node]).__iter__
+        node, place, replaced = span.node, self._place(span)[:2], (span.node.checkpoints or {}).get(span.start)
+        tags = _tags([span])
 
         def write() -> None:
             self._checkpoints.add(Claimant(node, span.start, place, list(tags()), 0), checkpoint, attempt, replaced)
 
         self._writes.append(write)
-        self._drop_checkpoints(span)
+        self._drop_checkpoints([span])
         self._commit(None)
 
-    def record_failed_call(self, work: Work, row: int, call: KeptCall) -> None:
-        self._writes.append(functools.partial(self._failed_calls.add, work.tally.id, work.number(row), call))
+    def record_failed_call(self, node: Node, row: int, call: KeptCall) -> None:
+        self._writes.append(functools.partial(self._failed_calls.add, node.tally.id, node.number(row), call))
         self._commit(None)
 
     def record_activity(self, activity: Activity) -> None:
@@ -188,17 +171,17 @@ class Recorder(Journal):
             self._activity = activity
             self._writes.append(functools.partial(self._database.set_activity, activity))
 
-    def record_unrun(self, span: WorkSpan, causes: Causes) -> None:
-        if span.node.policy.errand:
+    def record_unrun(self, span: Span, causes: Causes) -> None:
+        if span.node.options.errand:
             return
         self._writes.append(functools.partial(self._write_unrun, span, causes))
         if isinstance(span.node, Task):
             # It has no key, but its place must not look like one that a kill left open.
             self._add_record(span, 1, self.reserve_ids(1), lambda: [[None]], None)
 
-    def record_output(self, work: Work, name: str, printed: Printed) -> None:
+    def record_output(self, node: Node, name: str, printed: Printed) -> None:
         if printed.stream != BARS:  # The last state of a bar comes again, as a line.
-            self._add_row("output", work.tally.id, name, printed.stream, printed.text)
+            self._add_row("output", node.tally.id, name, printed.stream, printed.text)
 
     def record_status(self, tallies: Iterable[Tally], waiting: str, state: str = "running") -> None:
         self._changed.update(tallies)
@@ -214,57 +197,52 @@ class Recorder(Journal):
         if self._failure:
             raise self._failure
 
-    def _add(self, work: Work, family: bytes) -> None:
+    def _add(self, node: Node, family: bytes) -> None:
         self._judge.folder.note_first_task()
-        work.family, work.place = family, self._counts[family]
+        node.needs_lookup = self._lookups.is_resuming and node.options.reuse
+        node.family, node.place = family, self._counts[family]
         self._counts[family] += 1
-        self._changed.add(work.tally)
+        self._changed.add(node.tally)
 
     def _count(self, family: bytes, key: FormerKey, calls: DataColumn | None = None) -> FormerPlace:
         self._counts[family] += 1
         return FormerPlace(family, self._counts[family] - 1, key, calls)
 
-    def _place(self, span: WorkSpan) -> tuple[int, int, int]:
+    def _place(self, span: Span) -> tuple[int, int, int]:
         """The series, the position in it, and its length so far."""
-        work = span.node.work
+        node = span.node
         if isinstance(span.node, Stage):
-            return work.place, span.start, span.node.size
-        return 0, work.place, self._counts[work.family]
+            return node.place, span.start, span.node.size
+        return 0, node.place, self._counts[node.family]
 
-    def _drop_checkpoints(self, span: WorkSpan) -> None:
-        for row, checkpoint in (span.node.work.checkpoints or {}).items():
-            if span.start <= row < span.stop:
-                self._writes.append(functools.partial(self._checkpoints.drop, checkpoint.name))
+    def _drop_checkpoints(self, spans: Sequence[Span]) -> None:
+        for checkpoint in checkpoints_of(spans).values():
+            self._writes.append(functools.partial(self._checkpoints.drop, checkpoint.name))
 
     def _add_calls(
         self,
-        spans: Sequence[WorkSpan],
+        spans: Sequence[Span],
         count: int,
         first_id: int,
         content: "_Content | None",
         origin: int | None = None,
     ) -> None:
-        _, node, start, stop = spans[0]
-        if isinstance(node, Stage):
-            self._add_record(spans[0], count, first_id, stage_tags(node, start, stop, self._shelf), content, origin)
-        else:
-            tags = task_tags([span.node for span in spans if isinstance(span.node, Task)])
-            self._add_record(spans[0], count, first_id, lambda: tags, content, origin)
+        self._add_record(spans[0], count, first_id, _tags(spans), content, origin)
 
-    def _add_failed_calls(self, span: WorkSpan, first_id: int) -> None:
-        if span.node.work.call:
+    def _add_failed_calls(self, span: Span, first_id: int) -> None:
+        if span.node.call:
             self._add_calls([span], span.stop - span.start, first_id, None)
 
     def _add_record(
         self,
-        span: WorkSpan,
+        span: Span,
         count: int,
         first_id: int,
         tags: Callable[[], Tags],
         content: "_Content | None",
         origin: int | None = None,
     ) -> None:
-        name, family, place = span.node.work.name, span.node.work.family, self._place(span)
+        name, family, place = span.node.name, span.node.family, self._place(span)
 
         def write() -> None:
             plain, blobs, cells, files = content() if content else (None, "{}", None, None)
@@ -273,10 +251,12 @@ class Recorder(Journal):
 
         self._writes.append(write)
 
-    def _add_batch(self, flight: Flight, worker: str, started: float, seconds: float, outcome: str, size: int) -> None:
-        stage = flight.assignment.span_at(0).node.work.tally.id
-        counts = flight.assignment.settled, flight.failed, flight.retried
-        self._add_row("batches", stage, worker, started, seconds, *counts, outcome, flight.bytes_sent, size)
+    def _add_batch(
+        self, batch: BatchRecord, worker: str, started: float, seconds: float, outcome: str, size: int
+    ) -> None:
+        stage = batch.node.tally.id
+        counts = batch.ended, batch.failed, batch.retried
+        self._add_row("batches", stage, worker, started, seconds, *counts, outcome, batch.bytes_sent, size)
 
     def _add_row(self, table: str, *row: Any) -> None:
         self._writes.append(functools.partial(self._database.add, table, *row))
@@ -311,30 +291,30 @@ class Recorder(Journal):
             if then:
                 then()
 
-    def _evidence(self, ending: Ending, resumed: Mapping[int, Blob]) -> Evidence | None:
+    def _evidence(self, batch: BatchRecord, accepted: Accepted, resumed: Mapping[int, Blob]) -> Evidence | None:
         """`resumed` has by position the latest checkpoints of the tasks that may have gone on from one."""
-        inherited = {at: self._checkpoints.used_before(blob, ending.flight.name) for at, blob in resumed.items()}
-        return self._judge.recorder.evidence(ending, inherited)
+        inherited = {at: self._checkpoints.used_before(blob, batch.name) for at, blob in resumed.items()}
+        return self._judge.recorder.evidence(batch.node, accepted.outcome, inherited)
 
     def _set_state(self, state: str, waiting: str) -> None:
         self._state, self._waiting = state, waiting
 
-    def _write_failures(self, ending: Ending) -> None:
-        failures = pickle.loads(ending.outcome.failures)
-        for span in ending.accepted.failed:
-            work = span.node.work
+    def _write_failures(self, accepted: Accepted) -> None:
+        failures = pickle.loads(accepted.outcome.failures)
+        for span in accepted.failed:
+            node = span.node
             for row, position in enumerate(span.positions, span.start):
                 failure = Failure._make(failures[position])
                 texts = failure.type, failure.message, failure.traceback
-                self._database.add("failures", work.tally.id, work.number(row), 1, *texts, ending.worker, None)
+                self._database.add("failures", node.tally.id, node.number(row), 1, *texts, accepted.worker, None)
 
-    def _write_unrun(self, span: WorkSpan, causes: Causes) -> None:
-        work = span.node.work
+    def _write_unrun(self, span: Span, causes: Causes) -> None:
+        node = span.node
         step = span.stop - span.start if isinstance(causes, Cause) else 1
         for row in range(span.start, span.stop, step):
             cause = causes.at(row)
             texts = "DependencyFailed", cause.summary, "", "", cause.name
-            self._database.add("failures", work.tally.id, work.number(row), step, *texts)
+            self._database.add("failures", node.tally.id, node.number(row), step, *texts)
 
 
 # Gives a record's `plain`, `blobs`, `cells` and `files`.
@@ -342,34 +322,32 @@ _Content = Callable[[], tuple[int, str, bytes, bytes | None]]
 
 
 def _content(
-    ending: Ending, positions: range, cells: Callable[[], list[Any]], evidence: Callable[[], Evidence | None]
+    accepted: Accepted, positions: range, cells: Callable[[], list[Any]], evidence: Callable[[], Evidence | None]
 ) -> tuple[int, str, bytes, bytes | None]:
     files = whole.part(positions.start, positions.stop).encode() if (whole := evidence()) else None
-    outcome = ending.outcome
+    outcome = accepted.outcome
     data = outcome.cells if len(positions) == outcome.ended else encode(cells()[positions.start : positions.stop])
-    names = (blob.name for position, blobs in ending.blobs.items() if position in positions for blob in blobs)
-    return int(outcome.plain), json.dumps({name: ending.checksums[name] for name in names}), data, files
+    names = (blob.name for position, blobs in accepted.blobs.items() if position in positions for blob in blobs)
+    return int(outcome.plain), json.dumps({name: accepted.checksums[name] for name in names}), data, files
 
 
-def _checkpoints_in(spans: Iterable[WorkSpan]) -> dict[int, Blob]:
-    """Return the latest checkpoints of these tasks, by their positions in the batch."""
-    return {
-        span.position + row - span.start: checkpoint
-        for span in spans
-        for row, checkpoint in (span.node.work.checkpoints or {}).items()
-        if span.start <= row < span.stop
-    }
+def _tags(spans: Sequence[Span]) -> Callable[[], Tags]:
+    """Return a reader of the tags of some rows of a stage, or of calls of `submit`."""
+    node, start, stop, _ = spans[0]
+    if isinstance(node, Stage):
+        return stage_tags(node, start, stop)
+    tags = task_tags([span.node for span in spans if isinstance(span.node, Task)])
+    return lambda: tags
 
 
-def _neighbours(spans: Sequence[WorkSpan]) -> list[list[WorkSpan]]:
+def _neighbours(spans: Sequence[Span]) -> list[list[Span]]:
     """Groups that can share a record: one run of a stage, or calls of one function that followed each other."""
     if spans and isinstance(spans[0].node, Stage):
         return [[span] for span in spans]
 
-    def key(numbered: tuple[int, WorkSpan]) -> tuple[object, ...]:
-        count, (position, task, _, _) = numbered
-        work = task.work
-        return work.family, work.tally, position - count, work.place - count, work.number(0) - count
+    def key(numbered: tuple[int, Span]) -> tuple[object, ...]:
+        count, (task, _, _, position) = numbered
+        return task.family, task.tally, position - count, task.place - count, task.number(0) - count
 
-    live = [span for span in spans if span.node.work.call]
+    live = [span for span in spans if span.node.call]
     return [[span for _, span in group] for _, group in itertools.groupby(enumerate(live), key)]

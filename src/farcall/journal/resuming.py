@@ -1,44 +1,45 @@
-"""Holds back the ready tasks that an earlier run may have done, until the journal has been asked."""
+"""This module asks the journal about the ready tasks that an earlier run may have done."""
 
 import collections
 import functools
 import itertools
 import math
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable
 
-from ..blobs.shelf import Shelf
 from ..keys.calls import CallKeys
-from ..planning.graph import first_urgent
-from ..planning.intervals import Run
-from ..planning.nodes import State
+from ..planning.readiness import first_urgent
 from ..system.threads import Threads
-from ..work.nodes import CallNode, StageNode, Work, WorkGraph
-from .base import Found, Resumed, Reuse, ReusedTask, Writer
+from ..work.nodes import Node, Span, Stage, State, Task
+from .base import Found, Resumed, Reuse, ReusedRows, ReusedTask
 from .database import storable
 from .lookups import Lookups, RowsQuery, TaskQuery
 from .tags import former_task_tags, stage_tags, task_tags
 
-_ROWS_AT_ONCE, _RUNS_AT_ONCE = 100_000, 1000
+_ROWS_AT_ONCE, _INTERVALS_AT_ONCE = 100_000, 1000
 _ENOUGH_READY = 400_000
 # Of the earlier families of a name, to find the one that an edited call is most like.
 _MOST_COMPARED = 20
 
 
 class Resumer:
-    """One question at a time is with `lookups`, in `thread`. Rows stay unscreened until its answer is released."""
+    """The resumer turns the tasks that wait for a lookup into questions, in the driver's thread.
 
-    def __init__(self, lookups: Lookups, keys: CallKeys, shelf: Shelf, thread: Threads) -> None:
-        self._lookups, self._keys, self._shelf, self._thread = lookups, keys, shelf, thread
+    One question at a time is with `lookups`, in `thread`. The graph holds the tasks back meanwhile, and the driver
+    tells it of the answer.
+    """
+
+    def __init__(self, lookups: Lookups, keys: CallKeys, thread: Threads) -> None:
+        self._lookups, self._keys, self._thread = lookups, keys, thread
         self.differences = lookups.differences
         self._seen: set[bytes] = set()
-        self._tasks: list[CallNode] = []
-        self._stages: collections.OrderedDict[StageNode, None] = collections.OrderedDict()
-        self._question: tuple[Sequence[TaskQuery], Sequence[RowsQuery]] | None = None
+        # What is yet to be asked about, and what the present question is about.
+        self._tasks: list[Task] = []
+        self._stages: collections.OrderedDict[Stage, None] = collections.OrderedDict()
+        self._asked: list[Span] = []
 
-    def add_stage(self, stage: StageNode) -> None:
-        stage.screening = self._lookups.is_resuming and stage.policy.reuse
+    def add_stage(self, stage: Stage) -> None:
         self.differences.outline_family(stage)
-        for known in stage.work.places:
+        for known in stage.places:
             if self._lookups.may_have(known.family):
                 self._lookups.stages[known.family, known.place] = stage
 
@@ -46,92 +47,80 @@ class Resumer:
         if self.differences.suspects:
             self._thread.run(functools.partial(self.differences.settle, is_last=is_last))
 
-    def screen(self, graph: WorkGraph, in_use: Container[bytes], then: Callable[[list[Found]], object]) -> None:
-        """`in_use` has the families of this run so far."""
-        if not self._lookups.is_resuming:
-            return
-        for stage in graph.unscreened_stages:
-            if self._may_have(stage.work, in_use):
-                self._stages[stage] = None
-            else:
-                stage.screening = False
-                _give_back(graph, stage, stage.unscreened)
-        graph.unscreened_stages.clear()
-        ready, graph.ready_tasks = graph.ready_tasks, []
-        for task in ready:
-            held = task.policy.reuse and not task.work.screened and self._may_have(task.work, in_use)
-            (self._tasks if held else graph.ready_tasks).append(task)
-            task.work.screened = True
-        if self._question is None and (self._tasks or self._stages):
+    def look_up(
+        self, nodes: Iterable[Node], in_use: Container[bytes], then: Callable[[list[Found]], object]
+    ) -> list[Node]:
+        """Do what `Journal.look_up` says. `in_use` has the families of this run so far."""
+        unknown: list[Node] = []
+        for node in nodes:
+            if not self._may_have(node, in_use):
+                node.needs_lookup = False
+                unknown.append(node)
+            elif isinstance(node, Stage):
+                self._stages[node] = None
+            elif isinstance(node, Task):
+                self._tasks.append(node)
+        if not self._asked and (self._tasks or self._stages):
             self._ask(then)
+        return unknown
 
-    def release(self, graph: WorkGraph, found: list[Found]) -> list[Reuse]:
-        assert self._question
-        (tasks, rows), self._question = self._question, None
+    def take_answer(self, found: list[Found]) -> tuple[list[Reuse], list[Span]]:
+        """Do what `Journal.take_answer` says. Some tasks may have been cancelled meanwhile."""
+        asked, self._asked = self._asked, []
         wanted: list[Reuse] = []
-        for reuse in found:  # Some may have been cancelled meanwhile.
-            if isinstance(reuse, Writer):
-                continue
-            if isinstance(reuse, Resumed):
-                reuse.work.keep_checkpoint(reuse.row, reuse.checkpoint)
-                continue
-            if isinstance(reuse, ReusedTask):
-                wanted += [reuse] * (reuse.task.state is State.READY)
-                continue
-            for start, stop in reuse.stage.unscreened.within(reuse.start, reuse.stop):
-                reuse.stage.unscreened.remove(start, stop)
-                wanted.append(reuse._replace(start=start, stop=stop))
-        reused = {reuse.task for reuse in wanted if isinstance(reuse, ReusedTask)}
-        graph.ready_tasks += [query.task for query in tasks if query.task not in reused]
-        for stage, start, stop, *_ in rows:
-            _give_back(graph, stage, stage.unscreened.within(start, stop))
-        return wanted
+        for each in found:
+            if isinstance(each, Resumed):
+                each.node.keep_checkpoint(each.row, each.checkpoint)
+            elif isinstance(each, ReusedTask) and each.task.state is State.READY:
+                wanted.append(each)
+            elif isinstance(each, ReusedRows):
+                waiting = each.stage.awaiting_lookup.within(each.start, each.stop)
+                wanted += [each._replace(start=start, stop=stop) for start, stop in waiting]
+        return wanted, asked
 
     def _ask(self, then: Callable[[list[Found]], object]) -> None:
-        tasks = [_about(task) for task in self._tasks if task.state is State.READY]
-        self._tasks = []
+        tasks, self._tasks = [_about(task) for task in self._tasks if task.state is State.READY], []
+        rows = self._next_rows()
+        self._asked = [Span(query.task, 0, 1) for query in tasks]
+        self._asked += [Span(query.stage, query.start, query.stop) for query in rows]
+        if self._asked:
+            self._thread.run(functools.partial(self._lookups.answer, tasks, rows, then))
+
+    def _next_rows(self) -> list[RowsQuery]:
+        """Return a bounded number of rows to ask about. Stages take turns, and rows that are waited for go first."""
         rows: list[RowsQuery] = []
         room = _ROWS_AT_ONCE
         for _ in range(len(self._stages)):
             stage, _ = self._stages.popitem(last=False)
-            if stage.unscreened:
+            if stage.awaiting_lookup:
                 self._stages[stage] = None
-            wanted = first_urgent(stage, stage.unscreened)
+            wanted = first_urgent(stage, stage.awaiting_lookup)
             if not wanted and stage.ready.size > _ENOUGH_READY:
                 continue
-            length = math.inf if stage.work.open else stage.size
-            for start, stop in stage.unscreened.within(*(wanted or (0, stage.size)), _RUNS_AT_ONCE):
+            length = math.inf if stage.open else stage.size
+            for start, stop in stage.awaiting_lookup.within(*(wanted or (0, stage.size)), _INTERVALS_AT_ONCE):
                 if room > 0:
                     stop = min(stop, start + room)
-                    tags = functools.partial(stage_tags, stage, start, stop, self._shelf)
-                    rows.append(RowsQuery(stage, start, stop, tags(), length, list(map(tags, stage.work.former))))
+                    tags = functools.partial(stage_tags, stage, start, stop)
+                    rows.append(RowsQuery(stage, start, stop, tags(), length, list(map(tags, stage.former))))
                     room -= stop - start
             if room <= 0:
                 break
-        if tasks or rows:
-            self._question = tasks, rows
-            self._thread.run(functools.partial(self._lookups.answer, tasks, rows, then))
+        return rows
 
-    def _may_have(self, work: Work, in_use: Container[bytes]) -> bool:
+    def _may_have(self, node: Node, in_use: Container[bytes]) -> bool:
+        """Say whether the journal may have results of a node. If not because of an edit, have that explained."""
         lookups = self._lookups
-        may_have = lookups.may_have(work.family) or any(lookups.may_have(known.family) for known in work.former)
-        may_have = may_have or lookups.keeping.may_have(work)
-        if work.family not in self._seen:
-            self._seen.add(work.family)
-            earlier = lookups.families_by_name.get(storable(work.name), ())
+        may_have = any(lookups.may_have(known.family) for known in node.places) or lookups.keeping.may_have(node)
+        if node.family not in self._seen:
+            self._seen.add(node.family)
+            earlier = lookups.families_by_name.get(storable(node.name), ())
             # If all that the journal knows by this name is still in use, this is an addition and not an edit.
             unused = [] if may_have else list(itertools.islice((f for f in earlier if f not in in_use), _MOST_COMPARED))
-            if unused and not self._keys.is_unstable(work.name):
-                self._thread.run(functools.partial(self.differences.explain_edit, work.name, work.family, unused))
+            if unused and not self._keys.is_unstable(node.name):
+                self._thread.run(functools.partial(self.differences.explain_edit, node.name, node.family, unused))
         return may_have
 
 
-def _about(task: CallNode) -> TaskQuery:
-    return TaskQuery(task, task_tags([task]), [former_task_tags(task, known) for known in task.work.former])
-
-
-def _give_back(graph: WorkGraph, stage: StageNode, runs: Iterable[Run]) -> None:
-    for run in list(runs):
-        stage.unscreened.remove(*run)
-        graph.give_back_rows(stage, *run)
-    graph.taken_from(stage)
+def _about(task: Task) -> TaskQuery:
+    return TaskQuery(task, task_tags([task]), [former_task_tags(task, known) for known in task.former])

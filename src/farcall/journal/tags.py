@@ -10,20 +10,20 @@ from typing import Any
 
 import xxhash
 
-from ..blobs.shelf import Kept, Shelf
+from ..blobs.spill import SpillRef
 from ..keys.calls import digest
 from ..keys.without_code import joined, without_code
-from ..planning.expressions import Index
-from ..planning.nodes import Link, Task
-from ..work.nodes import CallNode, Column, DataColumn, FormerKey, FormerPlace, LazyColumn, Need, StageNode
+from ..work.calls import FormerKey, LazyColumn
+from ..work.expressions import Index
+from ..work.nodes import Column, DataColumn, FormerPlace, Link, Need, Stage, Task
 from .recall import Tags
 
 
-def stage_family(stage: StageNode, former: FormerKey | None = None, calls: DataColumn | None = None) -> bytes:
+def stage_family(stage: Stage, former: FormerKey | None = None, calls: DataColumn | None = None) -> bytes:
     """What all rows have in common: now, or under a `former` key, as whole `calls` if those are given."""
-    call = stage.work.call
+    call = stage.call
     assert call
-    columns = [(0, calls)] if calls else stage.work.columns
+    columns = [(0, calls)] if calls else stage.columns
     kinds = [(position + (former.shift if former else 0), _kind(column, former)) for position, column in columns]
     needs = len(stage.links), bool(_common_needs(stage, calls))
     if former:
@@ -32,34 +32,32 @@ def stage_family(stage: StageNode, former: FormerKey | None = None, calls: DataC
     return joined(digest(*parts), digest(*without_code(parts)))
 
 
-def task_tags(tasks: Sequence[CallNode]) -> Tags:
-    return [[(task.work.call and task.work.call.key, *map(_ids_of, task.needs)) for task in tasks]]
+def task_tags(tasks: Sequence[Task]) -> Tags:
+    return [[(task.call and task.call.key, *map(_ids_of, task.needs)) for task in tasks]]
 
 
-def former_task_tags(task: CallNode, former: FormerPlace) -> Tags:
+def former_task_tags(task: Task, former: FormerPlace) -> Tags:
     return [[(former.key.call, *map(_ids_of, task.needs))]]
 
 
-def stage_tags(
-    stage: StageNode, start: int, stop: int, shelf: Shelf, former: FormerPlace | None = None
-) -> Callable[[], Tags]:
+def stage_tags(stage: Stage, start: int, stop: int, former: FormerPlace | None = None) -> Callable[[], Tags]:
     calls = former and former.calls
-    columns: list[Column] = [calls] if calls else [column for _, column in stage.work.columns]
+    columns: list[Column] = [calls] if calls else [column for _, column in stage.columns]
     columns += stage.links[sum(isinstance(column, Link) for column in columns) :]  # Those of `after=`.
-    readers = [_column_tags(column, start, stop, shelf, former.key if former else None) for column in columns]
+    readers = [_column_tags(column, start, stop, former.key if former else None) for column in columns]
     if calls and (needs := _common_needs(stage, calls)):
         tag = digest(*map(_ids_of, needs))
         readers.append(lambda: [tag] * (stop - start))
-    elif stage.gate and not calls:
-        tag = stage.work.gate_tag = stage.work.gate_tag or digest(*map(_ids_of, stage.gate.needs))
+    elif stage.barrier and not calls:
+        tag = stage.barrier_tag = stage.barrier_tag or digest(*map(_ids_of, stage.barrier.needs))
         readers.append(lambda: [tag] * (stop - start))
     return lambda: [read() for read in readers]
 
 
-def _common_needs(stage: StageNode, calls: DataColumn | None) -> Sequence[Need]:
+def _common_needs(stage: Stage, calls: DataColumn | None) -> Sequence[Need]:
     """Whole calls hold the inputs that the rows have in common, which leaves what they only wait for."""
-    assert stage.work.call
-    return stage.gate.needs[len(stage.work.call.inputs) if calls else 0 :] if stage.gate else ()
+    assert stage.call
+    return stage.barrier.needs[len(stage.call.inputs) if calls else 0 :] if stage.barrier else ()
 
 
 def _kind(column: Column, former: FormerKey | None) -> object:
@@ -71,24 +69,22 @@ def _kind(column: Column, former: FormerKey | None) -> object:
     return "values"
 
 
-def _column_tags(
-    column: Column, start: int, stop: int, shelf: Shelf, former: FormerKey | None
-) -> Callable[[], Sequence[Any]]:
+def _column_tags(column: Column, start: int, stop: int, former: FormerKey | None) -> Callable[[], Sequence[Any]]:
     if isinstance(column, Index):
         return functools.partial(column.values, start, stop)
     if isinstance(column, LazyColumn):
         return functools.partial(range, start, stop)
     if isinstance(column, DataColumn):
-        pieces = [
+        chunks = [
             (
-                piece.former_tags if former else piece.tags,
+                chunk.former_tags if former else chunk.tags,
                 slice(low, high),
-                [(_ids_of(need), many) for need, many in piece.inputs],
+                [(_ids_of(need), many) for need, many in chunk.inputs],
             )
-            for piece, low, high in column.within(start, stop)
+            for chunk, low, high in column.within(start, stop)
         ]
-        return functools.partial(_read_pieces, pieces, shelf, former)
-    results = column.upstream.work.results
+        return functools.partial(_read_chunks, chunks, former)
+    results = column.upstream.results
     if column.stop is not None:
         windows = list(map(results.ids, column.windows(start, stop)))
         return lambda: list(map(_digest_of_ids, windows))
@@ -96,19 +92,19 @@ def _column_tags(
     return lambda: ids[0] if len(ids) == 1 else list(itertools.chain.from_iterable(ids))
 
 
-def _read_pieces(
-    pieces: Sequence[tuple[Kept | None, slice, Sequence[object]]], shelf: Shelf, former: FormerKey | None
+def _read_chunks(
+    chunks: Sequence[tuple[SpillRef | None, slice, Sequence[object]]], former: FormerKey | None
 ) -> list[Any]:
     tags: list[Any] = []
-    for kept, rows, inputs in pieces:
+    for kept, rows, inputs in chunks:
         assert kept
-        own = shelf.load(kept)[former.format][rows] if former else shelf.load(kept)[rows]
+        own = kept.load()[former.format][rows] if former else kept.load()[rows]
         tags += [(own[0], *inputs)] if inputs else own
     return tags
 
 
 def _ids_of(need: Need) -> int | bytes:
-    return need.work.result_id if isinstance(need, Task) else _digest_of_ids(need.work.results.ids(need.indices))
+    return need.result_id if isinstance(need, Task) else _digest_of_ids(need.node.results.ids(need.indices))
 
 
 def _digest_of_ids(ids: list[range]) -> bytes:

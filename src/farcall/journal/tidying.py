@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import JournalError
-from ..planning.intervals import IndexSet, Run
 from ..protocol.batches import encode
 from ..protocol.cells import blob_names
+from ..work.intervals import IndexSet, Interval
 from . import schema
 from .checkpoints import uses_in
 from .database import storable, writing
@@ -221,7 +221,7 @@ def _ids(runs: Iterable[tuple[int, int]]) -> IndexSet:
     return ids
 
 
-def _rest(first: int, count: int, doomed: IndexSet) -> list[Run]:
+def _rest(first: int, count: int, doomed: IndexSet) -> list[Interval]:
     left = IndexSet(first, first + count)
     for run in doomed.within(first, first + count):
         left.remove(*run)

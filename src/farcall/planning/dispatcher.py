@@ -1,277 +1,244 @@
-"""Keeps the books on batches in flight, so that each task ends once whatever the engine loses or repeats."""
+"""This module has the table of batches, and is the only place where a batch changes its state.
+
+Engines lose, repeat and reorder messages. News counts only if its batch is out, and only for the tasks that are still
+open in it. So each task ends once.
+"""
 
 import collections
 import heapq
 import itertools
 import math
-from bisect import bisect_left
-from collections.abc import Collection, Iterator, Mapping
-from typing import Generic, NamedTuple
+from collections.abc import Sequence
 
-from .assignments import Assignment, Span
+from ..protocol.batches import Outcome
+from ..work.intervals import IndexSet
+from ..work.nodes import Node, Span, Stage, State, Task
+from ..work.pace import Pace
+from ..work.resources import Amounts
+from .batches import OUT, BatchRecord, BatchState, Placement, in_parts, size_of_spans, split
 from .graph import Graph
+from .health import Health
 from .lanes import Lane
-from .nodes import S, Stage, State, T, Task
-from .pacing import Pace
-from .resources import Amounts
+from .losses import MOST_DECLINES, PARTS, Decision, History
 from .windows import Windows
 
-# A task is given up when its blame reaches 1. A crash is its own doing; a kill or a lost worker seldom is.
-# A task that never started is not to blame at all, but that counts a little, so that it cannot recur for ever.
-CRASH, LOSS, TIMEOUT, MISHAP = 1 / 3, 1 / 5, 1.0, 1 / 50
-_SPLIT = 4
-_FIRST_DELAY, _LONGEST_DELAY = 0.05, 2.0
-# Work that was out this often when the connection broke may be what breaks it.
-_CUTS_OF_A_SUSPECT = 3
+_TRANSITIONS_KEPT = 200
+# An engine that cannot list its workers gets this long to start a batch.
+_TIME_TO_START = 3.0
 
 
-class Accepted(NamedTuple, Generic[T, S]):
-    succeeded: list[Span[T, S]]
-    failed: list[Span[T, S]]
-    # One row each.
-    retried: list[Span[T, S]]
+class Dispatcher:
+    """The dispatcher hands out batches, accepts what has ended in them, and puts the rest back in the queue.
 
-
-class Dispatcher(Generic[T, S]):
-    """Hands out batches, and takes back what did not end.
-
-    The caller ends the spans that it is given, by telling the graph. After a final `accept` it also vacates the
-    batch's place in its window, once those ends are recorded.
+    The caller ends the tasks that it is given, by telling the graph.
     """
 
-    def __init__(self, graph: Graph[T, S], windows: Windows[T, S]) -> None:
-        self._graph, self._windows = graph, windows
-        self.in_flight: dict[int, Assignment[T, S]] = {}
-        self._attempts = itertools.count(1)
-        self._delayed: list[tuple[float, int, Assignment[T, S]]] = []
-        # Suspects go first, and with ever fewer others beside them, until one is alone and can be blamed.
-        self._suspects: collections.deque[Assignment[T, S]] = collections.deque()
-        self._on_trial: set[int] = set()
-        self._company = math.inf
+    def __init__(self, run: str, windows: Windows) -> None:
+        self.graph, self.windows, self.health = Graph(), windows, Health()
+        # The time of the news at hand. The driver sets it, so that nothing here reads a clock.
+        self.now = 0.0
+        # Every batch that has not ended, by name.
+        self.batches: dict[str, BatchRecord] = {}
+        # For debugging: the latest changes of state, each as its time, the batch's name, the new state and why.
+        self.transitions: collections.deque[tuple[float, str, BatchState, str]] = collections.deque(
+            maxlen=_TRANSITIONS_KEPT
+        )
+        self._names = map(f"{run}-{{}}".format, itertools.count(1))
+        # A queued batch waits in its lane, in this heap until its time comes, or among those that may be what breaks
+        # the connection. Those go first, and with few others beside them.
+        self._delayed: list[tuple[float, str]] = []
+        self._on_trial: list[BatchRecord] = []
 
     @property
-    def next_due(self) -> float | None:
-        return self._delayed[0][0] if self._delayed else None
+    def next_due(self) -> float:
+        return self._delayed[0][0] if self._delayed else math.inf
 
-    def collect(self, now: float) -> None:
+    def out(self) -> list[BatchRecord]:
+        """Return the batches that are being prepared, or are with the engine."""
+        return [batch for batch in self.batches.values() if batch.state in OUT]
+
+    def find(self, name: str) -> BatchRecord | None:
+        """Return the batch that some news is about, unless the news comes too late."""
+        batch = self.batches.get(name)
+        return batch if batch and batch.state in OUT else None
+
+    def is_unschedulable(self, batch: BatchRecord) -> bool:
+        """Say whether no worker is known to be able to run a batch that is out."""
+        if not batch.placement.is_tentative or batch.state is BatchState.RUNNING:
+            return False
+        return self.now > batch.since + _TIME_TO_START or not self.windows.lane(batch.options.resources).slots
+
+    def move(self, batch: BatchRecord, state: BatchState, why: str = "") -> None:
+        assert state > batch.state, f"{batch.name} cannot go from {batch.state.name} to {state.name}"
+        batch.state = state
+        self.transitions.append((self.now, batch.name, state, why))
+
+    # Out of the queue
+
+    def collect(self) -> None:
         """Move what is ready, or due again, into the lanes."""
-        graph, lane_of = self._graph, self._lane_to_fill
-        for task in graph.ready_tasks:
-            lane = lane_of(task)
+        for task in self.graph.ready_tasks:
+            lane = self._lane_to_fill(task)
             (lane.unblocked if task.needs else lane.independent).append(task)
-        graph.ready_tasks.clear()
-        for stage in graph.ready_stages:
-            lane_of(stage).add_stage(stage)
-        graph.ready_stages.clear()
-        while self._delayed and self._delayed[0][0] <= now:
-            self._queue_again(heapq.heappop(self._delayed)[2])
+        for stage in self.graph.ready_stages:
+            self._lane_to_fill(stage).add_stage(stage)
+        self.graph.ready_tasks, self.graph.ready_stages = [], {}
+        while self._delayed and self._delayed[0][0] <= self.now:
+            if batch := self.batches.get(heapq.heappop(self._delayed)[1]):
+                self._enqueue(batch)
 
-    def take(self) -> Assignment[T, S] | None:
-        if not self._on_trial:
-            self._company = math.inf
-        if len(self.in_flight) > self._company:
-            return None
-        if not self._suspects:
-            return self._start(self._windows.take())
-        if len(self.in_flight) > self._suspects[0].company:
-            return None
-        suspect = self._suspects.popleft()
-        self._start(suspect)
-        self._on_trial.add(suspect.attempt)
-        self._company = min(self._company, suspect.company)
-        return suspect
+    def take(self) -> BatchRecord | None:
+        """Start the next batch, if there is room for one."""
+        batch = self._take_during_trial() if self._on_trial else self.windows.take()
+        return batch and self.start(batch)
 
-    def take_beyond_window(self, lane: Lane[T, S], busy: int) -> Assignment[T, S] | None:
-        """As if only `busy` batches were out."""
-        return self._start(self._windows.take_from(lane, busy))
+    def take_beyond_window(self, request: Amounts, busy: int, *, is_surplus: bool = False) -> BatchRecord | None:
+        """Start the next batch of a lane, as if only `busy` were out. A surplus one is only to make a cluster grow."""
+        batch = self.windows.take_from(request, busy)
+        return batch and self.start(batch, is_surplus=is_surplus)
 
-    def accept(
-        self, assignment: Assignment[T, S], ended: int, kept: int, failures: Mapping[int, bool], now: float
-    ) -> Accepted[T, S]:
-        """The first `ended` tasks ended, and those from `kept` on will not run. `failures` is true to retry."""
-        accepted: Accepted[T, S] = Accepted([], [], [])
-        self.keep_only(assignment, kept)
-        if not failures:
-            accepted.succeeded.extend(assignment.spans(assignment.settled, ended))
-            assignment.settled = max(ended, assignment.settled)
-            return accepted
-        failed = sorted(failures)
-        for position, node, start, stop in assignment.spans(assignment.settled, ended):
-            for at in failed[bisect_left(failed, position) : bisect_left(failed, position + stop - start)]:
-                row = start + at - position
-                if row > start:
-                    accepted.succeeded.append(Span(position, node, start, row))
-                if failures[at] and self._retry(assignment, Span(at, node, row, row + 1), now):
-                    accepted.retried.append(Span(at, node, row, row + 1))
-                elif accepted.failed and (last := accepted.failed[-1]).node is node and last.stop == row:
-                    accepted.failed[-1] = Span(last.position, node, last.start, row + 1)
-                else:
-                    accepted.failed.append(Span(at, node, row, row + 1))
-                position, start = at + 1, row + 1
-            if start < stop:
-                accepted.succeeded.append(Span(position, node, start, stop))
-        if accepted.retried and assignment.history.troubles and not assignment.policy.backoff:
-            # Together and with their history, so that they go to another worker.
-            self._queue_again(assignment.only(accepted.retried))
-        assignment.settled = max(ended, assignment.settled)
-        return accepted
+    def start(self, batch: BatchRecord, *, is_surplus: bool = False) -> BatchRecord:
+        """Give a batch a place in its window, and decide where it should run."""
+        self._add(batch)
+        self.move(batch, BatchState.PREPARING)
+        self.windows.occupy(batch)
+        if isinstance(batch.node, Stage):
+            self.graph.look_again(batch.node)
+        lane, history = self.windows.lanes[batch.options.resources], batch.history
+        batch.since = self.now
+        batch.placement = Placement(
+            avoid=self.health.to_avoid(batch, self.now),
+            suspects=self.health.suspects(batch),
+            expected=max(batch.node.pace.longest, 2 * history.cut_after) if history.declines < MOST_DECLINES else 0,
+            is_tentative=is_surplus or not lane.slots or not (lane.answered or self.windows.capacity.is_known),
+        )
+        return batch
 
-    def keep_only(self, assignment: Assignment[T, S], kept: int) -> None:
-        if kept >= (last := assignment.kept):
-            return
-        if assignment.history.troubles and not any(task.waiting for task in assignment.tasks[kept:last]):
-            # With their history, or they would go back to the worker on which they failed.
-            for part in assignment.part(kept, last).rest_in_parts(_SPLIT):
-                self._queue_again(part)
-        else:
-            self._hand_back(assignment, kept, last)
-        assignment.kept = kept
+    # Back into the queue
 
-    def land(self, assignment: Assignment[T, S]) -> None:
-        """No further news of this batch counts."""
-        del self.in_flight[assignment.attempt]
-        self._on_trial.discard(assignment.attempt)
+    def requeue(self, spans: Sequence[Span], history: History | None = None, delay: float = 0, parts: int = 1) -> None:
+        """Put tasks that were taken from a batch back in the queue. This is the only way back.
 
-    def lose(
-        self, assignment: Assignment[T, S], now: float, blame: float, culprit: int | None = None, *, spare: bool = False
-    ) -> Span[T, S] | None:
-        """Send a lost batch's work again, in parts. Returns a task that has used up its chances, if not spared."""
-        self._take_back(assignment)
-        first, last = assignment.settled, assignment.kept
-        assignment.losses += 1
-        if culprit is None or not first <= culprit < last:
-            delay = min(_FIRST_DELAY * 2 ** min(assignment.losses, 20), _LONGEST_DELAY)
-            if assignment.count > 1 or first == last:
-                for part in assignment.rest_in_parts(_SPLIT):
-                    self._delay(part, now + delay)
-                return None
-            culprit = 0
-        else:
-            delay = 0
-            self._hand_back(assignment, culprit + 1, last)
-            if first < culprit:
-                # On their own, so that the next culprit cannot cost their results once more.
-                self._delay(assignment.part(first, culprit), now)
-        alone = assignment.part(culprit, culprit + 1)
-        alone.blame += blame
-        if alone.blame > 0.999 and not spare:
-            return assignment.span_at(culprit)
-        self._delay(alone, now + delay)
-        return None
+        With a history they stay together, in at most `parts` new batches that wait for `delay` seconds. Without one
+        they are ready again like any others, and are batched afresh.
+        """
+        for span in reversed(spans):
+            node = span.node
+            if isinstance(node, Task) and not (history and history.may_have_run):
+                node.allow_cancelling()
+            if history:
+                continue
+            if isinstance(node, Task) and node.state is State.RUNNING and not node.needs:
+                node.state = State.READY
+                self._lane_to_fill(node).independent.appendleft(node)  # Ahead of those that were submitted later.
+            else:
+                self.graph.give_back(span)
+        if history:
+            for part in in_parts(spans, parts):
+                self._add(batch := BatchRecord(part, history))
+                heapq.heappush(self._delayed, (self.now + delay, batch.name))
 
-    def cut_off(self, sent: Collection[Assignment[T, S]], now: float) -> Span[T, S] | None:
-        """The connection broke with these batches out. Returns a task that has broken it too often."""
-        for assignment in sent:
-            was_alone_on_trial = len(sent) == assignment.count == 1 and assignment.attempt in self._on_trial
-            assignment.cuts += 1
-            assignment.company = len(sent) // _SPLIT
-            if was_alone_on_trial:
-                return self.lose(assignment, now, LOSS)
-            self._take_back(assignment)
-            for part in assignment.rest_in_parts(_SPLIT if assignment.cuts > 1 else 1):
-                self._queue_again(part)
-        return None
+    def hand_back(self, batch: BatchRecord, first: int) -> None:
+        """Requeue the tasks from a position on, which the batch will not start after all."""
+        if first < batch.count:
+            spans = batch.take(first)
+            # Without their history, they would go back to the worker on which they failed. But a task that went along
+            # with one that it needs must wait for that in the graph.
+            is_chained = any(isinstance(span.node, Task) and span.node.unmet for span in spans)
+            self.requeue(spans, batch.history if batch.history.failed_on and not is_chained else None, parts=PARTS)
 
-    def recall(self, assignment: Assignment[T, S], *, recheck: bool = False) -> None:
-        """Take back a batch that never left, or is no longer wanted. Nobody is to blame."""
-        self._take_back(assignment)
-        self._hand_back(assignment, assignment.settled, assignment.kept, recheck=recheck)
+    def take_back(self, batch: BatchRecord, why: str, history: History | None = None, delay: float = 0) -> None:
+        """Close a batch for which nobody is to blame, and requeue all that is open in it."""
+        self.requeue(batch.take(), history, delay)
+        self.close(batch, why)
 
-    def give_up(self, assignment: Assignment[T, S]) -> list[Span[T, S]]:
-        """Take back a batch that can never run. The caller fails what is returned."""
-        self._take_back(assignment)
-        return list(assignment.spans(assignment.settled, assignment.kept))
-
-    def postpone(self, assignment: Assignment[T, S], until: float) -> None:
-        """As `recall`, but the work stays together and keeps its history."""
-        self._take_back(assignment)
-        if assignment.settled < assignment.kept:
-            self._delay(assignment.part(assignment.settled, assignment.kept), until)
-
-    def withdraw(self, stage: Stage[T, S]) -> None:
-        """Return to the graph the stage's rows that wait to be sent again."""
-        lane = self._windows.lanes.get(stage.policy.resources)
-        for assignment in (*self._suspects, *(entry[2] for entry in self._delayed), *(lane.again if lane else ())):
-            if assignment.stage is stage:
-                self._hand_back(assignment, 0, assignment.count)
-        if lane:
-            lane.again = collections.deque(other for other in lane.again if other.stage is not stage)
-        self._suspects = collections.deque(other for other in self._suspects if other.stage is not stage)
-        self._delayed = sorted(entry for entry in self._delayed if entry[2].stage is not stage)
+    def follow(self, batch: BatchRecord, decision: Decision, culprit: int | None, why: str) -> Sequence[Span]:
+        """Close a lost batch and carry out the decision. Return the tasks that are given up."""
+        batch.retried += size_of_spans(batch.open)
+        if culprit is not None:
+            self.requeue(batch.take(culprit + 1))
+            # Those before it go on their own, so that the next culprit cannot cost their results once more.
+            self.requeue(batch.take(0, culprit), decision.history._replace(blame=0))
+        given_up = batch.take() if decision.gives_up else ()
+        batch.failed += size_of_spans(given_up)
+        batch.retried -= size_of_spans(given_up)
+        self.requeue(batch.take(), decision.history, decision.delay, decision.parts)
+        self.close(batch, why)
+        return given_up
 
     def enlarge(self, pace: Pace, request: Amounts, larger: Amounts) -> None:
-        """From now on, the tasks of this pace that have `request` get `larger`."""
+        """Give the tasks of this pace that have `request` the `larger` one, from now on."""
         if request in pace.enlarged:
             return
         pace.enlarged = {old: larger if new == request else new for old, new in pace.enlarged.items()}
         pace.enlarged[request] = larger
-        if lane := self._windows.lanes.get(request):
-            self._graph.ready_tasks += (*lane.unblocked, *lane.independent)
-            self._graph.ready_stages.update(lane.stages)
-            again = list(lane.again)
+        if lane := self.windows.lanes.get(request):  # All that waits there finds its lane anew.
+            self.graph.ready_tasks += (*lane.unblocked, *lane.independent)
+            self.graph.ready_stages.update(lane.stages)
+            for batch in lane.again:
+                heapq.heappush(self._delayed, (self.now, batch.name))
             lane.clear()
-            for assignment in again:
-                self._queue_again(assignment)
 
-    def waiting_again(self) -> Iterator[Assignment[T, S]]:
-        yield from self._suspects
-        yield from (entry[2] for entry in self._delayed)
-        yield from (assignment for lane in self._windows.lanes.values() for assignment in lane.again)
+    # To an end
 
-    def _start(self, assignment: Assignment[T, S] | None) -> Assignment[T, S] | None:
-        if assignment:
-            assignment.attempt = next(self._attempts)
-            self.in_flight[assignment.attempt] = assignment
-            self._windows.occupy(assignment)
-            if assignment.stage:
-                self._graph.taken_from(assignment.stage)
-        return assignment
+    def accept(self, batch: BatchRecord, outcome: Outcome) -> tuple[Sequence[Span], Sequence[Span], Sequence[Span]]:
+        """Take the tasks that have ended out of a batch. Return those that succeeded, failed, and are tried again."""
+        self.hand_back(batch, outcome.kept)
+        ended = batch.take(0, outcome.ended)
+        batch.ended = max(batch.ended, outcome.ended)
+        if not outcome.failed:
+            return ended, (), ()
+        failed, succeeded = split(ended, IndexSet.of((position, position + 1) for position in sorted(outcome.failed)))
+        retried: list[Span] = []
+        for tries, positions in _count_retries(failed, outcome).items():
+            again, failed = split(failed, positions)
+            self.requeue(again, batch.history, batch.options.backoff * 2 ** min(tries, 60))
+            retried += again
+        batch.failed += size_of_spans(failed)
+        batch.retried += size_of_spans(retried)
+        return succeeded, failed, retried
 
-    def _take_back(self, assignment: Assignment[T, S]) -> None:
-        self.land(assignment)
-        self._windows.vacate(assignment)
+    def close(self, batch: BatchRecord, why: str) -> None:
+        """Let no further news of a batch count. It ends now, or when this is called again after its last commit."""
+        batch.blobs = ()
+        if not batch.uncommitted:
+            self.move(batch, BatchState.ENDED, why)
+            self.windows.vacate(batch)
+            del self.batches[batch.name]
+        elif batch.state is not BatchState.RECORDING:
+            self.move(batch, BatchState.RECORDING, why)
 
-    def _queue_again(self, assignment: Assignment[T, S]) -> None:
-        first = assignment.span_at(0).node
-        lane, assignment.policy = self._lane_to_fill(first), first.policy
-        (self._suspects if assignment.cuts >= _CUTS_OF_A_SUSPECT else lane.again).append(assignment)
+    def _add(self, batch: BatchRecord) -> None:
+        batch.name = batch.name or next(self._names)
+        self.batches[batch.name] = batch
 
-    def _lane_to_fill(self, node: Task[T, S] | Stage[T, S]) -> Lane[T, S]:
-        policy = node.policy
-        if node.pace.enlarged and (larger := node.pace.enlarged.get(policy.resources)):
-            policy = node.policy = policy._replace(resources=larger)
-        return self._windows.lane_to_fill(policy.resources)
+    def _enqueue(self, batch: BatchRecord) -> None:
+        lane = self._lane_to_fill(batch.node)
+        batch.options = batch.node.options
+        (self._on_trial if batch.history.may_break_connection else lane.again).append(batch)
 
-    def _delay(self, assignment: Assignment[T, S], until: float) -> None:
-        heapq.heappush(self._delayed, (until, next(self._attempts), assignment))
+    def _lane_to_fill(self, node: Node) -> Lane:
+        if node.pace.enlarged and (larger := node.pace.enlarged.get(node.options.resources)):
+            node.options = node.options._replace(resources=larger)
+        return self.windows.lane_to_fill(node.options.resources)
 
-    def _hand_back(self, assignment: Assignment[T, S], first: int, last: int, *, recheck: bool = False) -> None:
-        if stage := assignment.stage:
-            give = self._graph.recheck_rows if recheck else self._graph.give_back_rows
-            for span in assignment.spans(first, last):
-                give(stage, span.start, span.stop)
-        for task in reversed(assignment.tasks[first:last]):
-            if task.needs or task.state is not State.RUNNING:
-                self._graph.give_back(task)
-            else:
-                task.state = State.READY
-                self._lane_to_fill(task).independent.appendleft(task)
+    def _take_during_trial(self) -> BatchRecord | None:
+        self._on_trial = [batch for batch in self._on_trial if batch.state is BatchState.QUEUED or batch.state in OUT]
+        waiting = next((batch for batch in self._on_trial if batch.state is BatchState.QUEUED), None)
+        limits = [batch.history.most_beside for batch in self._on_trial if batch.state in OUT or batch is waiting]
+        return None if len(self.out()) > min(limits, default=math.inf) else waiting or self.windows.take()
 
-    def _retry(self, assignment: Assignment[T, S], span: Span[T, S], now: float) -> bool:
-        position, node, row, _ = span
-        retried = node.retried.get(row, 0) if isinstance(node, Stage) else node.retried
-        if retried >= node.policy.retries:
-            return False
-        if isinstance(node, Stage):
-            node.retried[row] = retried + 1
-        else:
-            node.retried += 1
-        if node.policy.backoff:
-            self._delay(assignment.part(position, position + 1), now + node.policy.backoff * 2 ** min(retried, 60))
-        elif assignment.history.troubles:
-            pass
-        elif isinstance(node, Stage):
-            self._graph.give_back_rows(node, row, row + 1)
-        else:
-            self._graph.give_back(node)
-        return True
+
+def _count_retries(failed: Sequence[Span], outcome: Outcome) -> dict[int, IndexSet]:
+    """Use up a retry of each task that has one. Return their positions, by how many each had used before."""
+    by_tries: dict[int, IndexSet] = collections.defaultdict(IndexSet)
+    for span in failed:
+        node = span.node
+        if not node.options.retries:
+            break
+        retried = node.retried = node.retried or {}
+        for row, position in enumerate(span.positions, span.start):
+            if outcome.failed[position] and (tries := retried.get(row, 0)) < node.options.retries:
+                retried[row] = tries + 1
+                by_tries[tries].add(position, position + 1)
+    return by_tries

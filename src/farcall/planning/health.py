@@ -1,122 +1,149 @@
-"""Tells a bad worker from a bad task, by whether the same work succeeds elsewhere."""
+"""This module tells a bad worker from a bad task, by whether the same work succeeds elsewhere.
+
+A worker is *set aside* when several batches that failed on it have then succeeded on others, or when all fails on it
+while the like succeeds elsewhere. It gets no work for a while, and is then tried again.
+"""
 
 import dataclasses
 import math
-from collections.abc import Set
-from typing import Any
+import pickle
+from collections.abc import Collection, Mapping, Set
 
-from .assignments import Assignment, Trouble
-from .pacing import Pace
+from ..protocol.batches import Failure, Outcome
+from ..work.pace import Pace
+from ..work.resources import meets
+from .batches import BatchRecord
+from .losses import MOST_DECLINES, Incident, Prospects
 
-# Batches that failed on a worker and then succeeded elsewhere; or that failed in a row while their like succeeded.
 _STRIKES, _FAILURES_IN_A_ROW, _SUCCESSES_IN_A_ROW = 3, 8, 4
 _FIRST_PAUSE, _LONGEST_PAUSE = 30.0, 600.0
+# A worker that has been silent for this many seconds is forgotten.
 _REMEMBERED = 3600.0
 
 
 @dataclasses.dataclass(slots=True)
 class _Standing:
+    """A standing is what is known of one worker."""
+
     machine: str = ""
     heard_at: float = 0
     succeeded_at: float = -math.inf
-    # Its latest batches in a row that succeeded, or that failed; and of the last of those, the pace and the cause.
+    # Its latest batches in a row that succeeded, or that failed; and of the last of those, the pace and the words.
     successes: int = 0
     failures: int = 0
     pace: Pace | None = None
-    cause: str = ""
-    strikes: set[int] = dataclasses.field(default_factory=set)
+    text: str = ""
+    # The batches that failed on it since its last success, and whose work then succeeded elsewhere.
+    strikes: set[str] = dataclasses.field(default_factory=set)
     times_aside: int = 0
+    aside_until: float = 0
 
 
 class Health:
-    """Workers go by name. `aside` has those that get no work, with the time at which each is tried again."""
+    """This keeps the standing of each worker, by name, and says which workers a batch should avoid."""
 
     def __init__(self) -> None:
-        self._records: dict[str, _Standing] = {}
-        self._suspects: set[str] = set()
-        self.aside: dict[str, float] = {}
+        # The totals of the workers that the engine lists, and whether those are all that it has.
+        self.listed: Mapping[str, Mapping[str, float]] = {}
+        self.lists_all = True
+        # The workers that are set aside, each with what goes wrong there. One stays here until it succeeds.
+        self.aside: dict[str, str] = {}
+        self._standings: dict[str, _Standing] = {}
+        # The workers on which anything has ever succeeded, and those on which all has lately failed.
+        self._proven: set[str] = set()
+        self._failing: set[str] = set()
 
     def heard(self, name: str, machine: str, now: float) -> bool:
-        """Returns whether it is new."""
-        if is_new := name not in self._records:
-            self._records[name] = _Standing(machine)
-        self._records[name].heard_at = now
+        """Note a word from a worker, and say whether it is new."""
+        if is_new := name not in self._standings:
+            self._standings[name] = _Standing(machine)
+        self._standings[name].heard_at = now
         return is_new
 
-    def names(self) -> Set[str]:
-        return self._records.keys()
-
     def forget_silent(self, now: float) -> None:
-        for name in [name for name, record in self._records.items() if now > record.heard_at + _REMEMBERED]:
-            del self._records[name]
-            self._suspects.discard(name)
-            self.aside.pop(name, None)
+        self._standings = {name: its for name, its in self._standings.items() if now <= its.heard_at + _REMEMBERED}
+        self._proven &= self._standings.keys()
+        self._failing &= self._standings.keys()
+        self.aside = {name: text for name, text in self.aside.items() if name in self._standings}
 
-    def succeeded(self, name: str, assignment: Assignment[Any, Any], now: float) -> list[tuple[str, str]]:
-        """Returns the other workers that this shows to be bad, each with what goes wrong there."""
-        record = self._records[name]
-        if record.failures or record.strikes:
-            record.failures, record.strikes, record.times_aside = 0, set(), 0
-            self._suspects.discard(name)
-            self.aside.pop(name, None)
-        record.succeeded_at = now
-        record.successes += 1
-        if not (assignment.history.troubles or self._suspects):
-            return []
-        bad: dict[str, str] = {}
-        for other, trouble in assignment.history.troubles.items():
-            if (its := self._records.get(other)) and trouble.when > its.succeeded_at:
-                its.strikes.add(trouble.attempt)
-                bad |= {other: trouble.cause} if len(its.strikes) >= _STRIKES else {}
-        if record.successes >= _SUCCESSES_IN_A_ROW:
-            pace = assignment.span_at(0).node.pace
-            bad |= {other: self._records[other].cause for other in self._suspects if self._records[other].pace is pace}
-        return [(other, cause) for other, cause in bad.items() if other not in self.aside]
+    def eligible(self, batch: BatchRecord) -> Set[str]:
+        """Return the workers that could run a batch."""
+        if not self.lists_all:
+            return {*self._standings, *self.listed}
+        return {name for name, totals in self.listed.items() if meets(totals, batch.options.resources)}
 
-    def set_aside(self, name: str, now: float) -> None:
-        record = self._records[name]
-        self.aside[name] = now + min(_FIRST_PAUSE * 2 ** min(record.times_aside, 10), _LONGEST_PAUSE)
-        record.times_aside += 1
+    def prospects(self, batch: BatchRecord) -> Prospects:
+        return Prospects(self.eligible(batch), self._proven)
 
-    def failed(self, name: str, assignment: Assignment[Any, Any], cause: str, now: float) -> None:
-        """No task of the batch succeeded."""
-        self.heard(name, "", now)
-        record = self._records[name]
-        record.successes, record.failures = 0, record.failures + 1
-        record.pace, record.cause = assignment.span_at(0).node.pace, cause
-        if record.failures >= _FAILURES_IN_A_ROW:
-            self._suspects.add(name)
-        if self.aside.get(name, math.inf) <= now:
-            self.set_aside(name, now)
-        note_trouble(assignment, name, cause, now)
+    def ended(self, name: str, batch: BatchRecord, outcome: Outcome, now: float) -> Mapping[str, str]:
+        """Take in how tasks have ended on a worker. Return the other workers that this has had set aside."""
+        any_succeeded = len(outcome.failed) < outcome.ended
+        found_bad = self._succeeded(name, batch, now) if any_succeeded else {}
+        if outcome.failed and (len(self.listed) > 1 or not self.lists_all):
+            incident = Incident(now, batch.name, "")
+            if outcome.final and not any_succeeded:
+                failure = Failure._make(pickle.loads(outcome.failures)[0])
+                incident = incident._replace(text=f"{failure.type}: {failure.message[:200]}")
+                self.failed(name, batch, incident)
+            batch.history = batch.history.with_failure(name, incident)  # So that a retry goes to another worker.
+        return found_bad
 
-    def is_aside(self, now: float) -> set[str]:
-        return {name for name, until in self.aside.items() if now < until}
+    def failed(self, name: str, batch: BatchRecord, incident: Incident) -> None:
+        """Take in that no task of a batch has succeeded on a worker."""
+        self.heard(name, "", incident.when)
+        standing = self._standings[name]
+        standing.successes, standing.failures = 0, standing.failures + 1
+        standing.pace, standing.text = batch.node.pace, incident.text
+        if standing.failures >= _FAILURES_IN_A_ROW:
+            self._failing.add(name)
+        if name in self.aside and standing.aside_until <= incident.when:
+            self._set_aside(standing, incident.when)
 
-    def to_avoid(self, assignment: Assignment[Any, Any], eligible: Set[str], now: float) -> set[str]:
-        """As many of the doubtful workers as leaves one of `eligible`."""
-        history, avoided = assignment.history, set[str]()
-        machines = {record.machine for name in history.troubles if (record := self._records.get(name))} - {""}
-        neighbours = {name for name, record in self._records.items() if record.machine in machines} if machines else ()
-        for names in self.is_aside(now), history.declined_by, history.troubles, neighbours:
-            if eligible - (more := avoided.union(names)):
+    def to_avoid(self, batch: BatchRecord, now: float) -> Collection[str]:
+        """Return as many of the doubtful workers, the worst first, as leaves one that can run the batch."""
+        history, standings = batch.history, self._standings
+        if not (self.aside or history.failed_on or history.declined_by) or history.declines >= MOST_DECLINES:
+            return ()
+        aside = {name for name in self.aside if now < standings[name].aside_until}
+        machines = {standings[name].machine for name in history.failed_on if name in standings} - {""}
+        neighbours = {name for name, its in standings.items() if its.machine in machines} if machines else ()
+        eligible, avoided = self.eligible(batch), set[str]()
+        for names in aside, history.declined_by, history.failed_on, neighbours:
+            # An engine that cannot list its workers may always have another.
+            if eligible - (more := avoided.union(names)) or not self.lists_all:
                 avoided = more
-        return avoided
+        return sorted(avoided & eligible)
 
-    def may_be_innocent(self, assignment: Assignment[Any, Any], eligible: Set[str]) -> bool:
-        """Whether it has failed only on workers where nothing succeeds, and there is another to try."""
-        tried = assignment.history.troubles
-        return not (eligible.isdisjoint(tried) or eligible <= tried.keys()) and self._are_unproven(tried.keys())
+    def suspects(self, batch: BatchRecord) -> Collection[str]:
+        """Return the workers on which a task has used up most of its chances, if nothing succeeds on any of them."""
+        history = batch.history
+        return list(history.failed_on) if history.blame > 0.5 and self._proven.isdisjoint(history.failed_on) else ()
 
-    def doubted(self, assignment: Assignment[Any, Any]) -> list[str]:
-        """The workers on which it has used up most of its chances, if nothing succeeds on any of them."""
-        tried = assignment.history.troubles
-        return list(tried) if assignment.blame > 0.5 and self._are_unproven(tried.keys()) else []
+    def _succeeded(self, name: str, batch: BatchRecord, now: float) -> Mapping[str, str]:
+        standing = self._standings[name]
+        if standing.failures or standing.strikes:
+            standing.failures, standing.strikes, standing.times_aside = 0, set(), 0
+            self._failing.discard(name)
+            self.aside.pop(name, None)
+        standing.succeeded_at, standing.successes = now, standing.successes + 1
+        self._proven.add(name)
+        bad: dict[str, str] = {}
+        for other, incident in batch.history.failed_on.items():
+            if (its := self._standings.get(other)) and incident.when > its.succeeded_at:
+                its.strikes.add(incident.batch)
+                if len(its.strikes) >= _STRIKES:
+                    bad[other] = incident.text
+        for other in self._failing:
+            if standing.successes >= _SUCCESSES_IN_A_ROW and self._standings[other].pace is batch.node.pace:
+                bad[other] = self._standings[other].text
+        if not bad:
+            return bad
+        bad = {other: bad[other] for other in bad.keys() - self.aside.keys() if other in self.eligible(batch)}
+        for other in bad:
+            self._set_aside(self._standings[other], now)
+        self.aside |= bad
+        return bad
 
-    def _are_unproven(self, names: Set[str]) -> bool:
-        return all(self._records[name].succeeded_at == -math.inf for name in names & self._records.keys())
-
-
-def note_trouble(assignment: Assignment[Any, Any], name: str, cause: str, now: float) -> None:
-    history = assignment.history
-    assignment.history = history._replace(troubles={name: Trouble(now, assignment.attempt, cause), **history.troubles})
+    def _set_aside(self, standing: _Standing, now: float) -> None:
+        standing.aside_until = now + min(_FIRST_PAUSE * 2 ** min(standing.times_aside, 10), _LONGEST_PAUSE)
+        standing.times_aside += 1

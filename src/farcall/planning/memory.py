@@ -1,15 +1,17 @@
-"""What a task asks for after it was killed for memory."""
+"""This module decides what a task asks for after it was killed for memory."""
 
 import math
 from collections.abc import Iterable, Mapping
 
-from .resources import Amounts
+from ..work.resources import Amounts
 
 
 def larger_request(
     request: Amounts, peak: float, offers: Iterable[Mapping[str, float]], obtainable: float
 ) -> Amounts | None:
-    """Twice the memory or more, up to the largest worker's. Then more CPUs, to keep neighbours off. None if it has all.
+    """Return a request with twice the memory or more, up to the largest worker's; or None if it has all that there is.
+
+    Once it has all of a worker's memory it also gets all its CPUs, which keeps neighbours off.
 
     `offers` are the totals of the workers that meet the request, and `obtainable` is what a new one could have.
     """

@@ -1,52 +1,71 @@
-"""How many tasks fit in a batch, from what earlier ones took."""
+"""This module decides how many tasks go in a batch, from what earlier ones took.
+
+A batch should run long enough that the engine's overhead is small beside it, and so briefly that results come steadily
+and no worker is left with a long tail of work.
+"""
 
 import math
 from typing import NamedTuple
 
-from .resources import Amounts
+from ..protocol.batches import Outcome, Report
+from ..work.nodes import Stage
+from ..work.pace import Pace
+from .batches import BatchRecord, size_of_spans
 
-MOST_TASKS = 400_000
+_MOST_TASKS = 400_000
 # Bytes of inputs, and of results, that a batch aims to stay under.
 MOST_BYTES = 4 << 20
-_FASTEST = 1e-8
 _BATCHES_PER_SECOND = 1000
 
 
 class Timing(NamedTuple):
-    """Of an engine: how long a batch of short tasks should run, and what it costs beyond its tasks."""
+    """An engine's timing says how long a batch of short tasks should run, and what one costs beyond its tasks."""
 
     batch_seconds: float
     overhead: float
 
     def for_slots(self, slots: int) -> "Timing":
-        """On a large cluster batches are longer, so that one client can keep every slot supplied."""
+        """Lengthen the batches on a large cluster, so that one client can keep every slot supplied."""
         return self._replace(batch_seconds=max(self.batch_seconds, slots / _BATCHES_PER_SECOND))
 
 
-class Pace:
-    """What the tasks of one function or stage have lately taken."""
+def batch_size(stage: Stage, available: int, slots: int, timing: Timing) -> int:
+    """Return how many of a stage's rows to send together, when `available` are left to share among the slots."""
+    pace, ready = stage.pace, min(available, stage.ready.size)
+    # Unmeasured tasks go alone, unless they are so many that a slow one holds back no noticeable share of them.
+    timely = timing.batch_seconds / pace.seconds if pace.sample else min(ready / slots / 1000, 256)
+    fitting = min(timely, MOST_BYTES / max(1.0, stage.weight, pace.bytes), _MOST_TASKS)
+    # The last tasks are spread over all slots, but not so thinly that the batches cost more than the tasks.
+    share = max(available / slots, 4 * timing.overhead / pace.seconds)
+    return 1 if stage.options.fresh else max(1, min(int(fitting), math.ceil(share)))
 
-    __slots__ = ("bytes", "enlarged", "longest", "sample", "seconds")
 
-    def __init__(self) -> None:
-        # Per task, and how many tasks were last measured.
-        self.seconds = math.inf
-        self.bytes = self.longest = 0.0
-        self.sample = 0
-        # For each request that proved too small, the one to use instead.
-        self.enlarged: dict[Amounts, Amounts] = {}
+def observe_outcome(batch: BatchRecord, outcome: Outcome) -> None:
+    """Learn how long a batch's tasks take, and how large their results are."""
+    count = max(1, outcome.ended)
+    size, node = outcome.size / count, batch.node
+    if not outcome.final:
+        # A slow task holds the batch up, and those that were handed back may be as slow.
+        batch.span_at(max(0, outcome.kept - 1)).node.pace.observe(outcome.seconds, size)
+    elif batch.has_rows and outcome.ended:
+        node.pace.observe(max([outcome.seconds / count, *outcome.durations]), size, count)
+        node.tally.longest = max(node.tally.longest, node.pace.longest)
+    elif outcome.ended:
+        by_pace: dict[Pace, list[float]] = {}
+        for (node, _, _, _), seconds in zip(batch.spans, outcome.durations, strict=False):
+            by_pace.setdefault(node.pace, []).append(seconds)
+            if seconds > node.tally.longest:
+                node.tally.longest = seconds
+        for pace, all_seconds in by_pace.items():
+            mean, overran = sum(all_seconds) / len(all_seconds), count < batch.count and pace is node.pace
+            pace.observe(max(mean, all_seconds[-1]) if overran else mean, size, len(all_seconds))
 
-    def observe(self, seconds: float, size: float, sample: int = 1) -> None:
-        """A speed-up may be luck, so it counts by half, on a log scale, unless far more tasks showed it."""
-        seconds = max(seconds, _FASTEST)
-        doubtful = seconds < self.seconds and sample < 16 * self.sample
-        self.seconds = math.sqrt(seconds * self.seconds) if doubtful else seconds
-        self.bytes, self.sample, self.longest = size, sample, max(self.longest, seconds)
 
-    def batch_size(self, ready: int, available: int, slots: int, weight: float, timing: Timing) -> int:
-        # Unmeasured tasks go alone, unless they are so many that a slow one holds back no noticeable share of them.
-        timely = timing.batch_seconds / self.seconds if self.sample else min(ready / slots / 1000, 256)
-        fitting = min(timely, MOST_BYTES / max(1.0, weight, self.bytes), MOST_TASKS)
-        # The last tasks are spread over all slots, but not so thinly that the batches cost more than the tasks.
-        share = max(available / slots, 4 * timing.overhead / self.seconds)
-        return max(1, min(int(fitting), math.ceil(share)))
+def observe_usage(batch: BatchRecord, report: Report) -> None:
+    """Note the memory that a batch uses, for all its tasks alike, and the time so far of a task that runs alone."""
+    is_alone = not batch.ended and size_of_spans(batch.open) == 1
+    for span in batch.open:
+        tally = span.node.tally
+        tally.peak_memory = max(tally.peak_memory, report.peak)
+        if is_alone and not report.outcome:
+            tally.longest = max(tally.longest, report.seconds)

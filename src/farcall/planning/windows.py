@@ -1,113 +1,120 @@
-"""Limits how much is with the engine, however many distinct requests there are."""
+"""This module limits how many batches are with the engine, however many distinct requests there are.
+
+An engine that is handed a million tasks slows down or refuses them, and they could no longer be cancelled or batched
+better. So it gets at most two batches for each slot, and the rest waits on the client.
+"""
 
 import collections
 import math
-from collections.abc import Iterator
-from typing import Generic
 
-from .assignments import Assignment
+from ..work.resources import Amounts, Capacity
+from .batches import BatchRecord
 from .lanes import Backlog, Lane
-from .nodes import S, T
 from .pacing import Timing
-from .resources import Amounts, Capacity
 
 _MOST_IDLE_LANES = 64
 
 
-class Window(Generic[T, S]):
-    """Lanes that compete for the same slots. They take turns, and together have at most two batches out per slot."""
+class Window:
+    """A window is a group of lanes that compete for the same slots. They take turns, and share one limit."""
 
     def __init__(self) -> None:
-        # Those that have work.
-        self.lanes: collections.OrderedDict[Lane[T, S], None] = collections.OrderedDict()
+        # Those that have work, by request.
+        self.lanes: collections.OrderedDict[Amounts, Lane] = collections.OrderedDict()
+        # The batches that hold a place in it.
         self.busy = 0
 
 
-class Windows(Generic[T, S]):
-    """A lane for each request, sorted into a few windows.
+class Windows:
+    """This has a lane for each request, and sorts the lanes into a few windows.
 
     Requests share a window if they name the same resources, and about as many of each can run at once. Where that is
     not known, or is none, their amounts must be within a factor of two.
     """
 
     def __init__(self, capacity: Capacity, timing: Timing) -> None:
-        self.capacity, self._engines_timing = capacity, timing
-        self.timing = timing.for_slots(capacity.slots_for(()))
-        self.lanes: dict[Amounts, Lane[T, S]] = {}
-        self.window_of: dict[Lane[T, S], Window[T, S]] = {}
-        # The batches that count against a window, each with its lane.
-        self.occupants: dict[Assignment[T, S], Lane[T, S]] = {}
-        self._windows: dict[object, Window[T, S]] = {}
-
-    def lane(self, resources: Amounts) -> Lane[T, S]:
-        if (lane := self.lanes.get(resources)) is None:
-            lane = self.lanes[resources] = Lane(resources, 0)
-            self._place(lane)
-        return lane
-
-    def lane_to_fill(self, resources: Amounts) -> Lane[T, S]:
-        lane = self.lane(resources)
-        self.window_of[lane].lanes[lane] = None
-        return lane
+        self.lanes: dict[Amounts, Lane] = {}
+        self.window_of: dict[Amounts, Window] = {}
+        self._windows: dict[object, Window] = {}
+        self._engines_timing = timing
+        self.resize(capacity)
 
     def resize(self, capacity: Capacity) -> None:
-        waiting = [lane for window in self._windows.values() for lane in window.lanes]
+        """Sort the lanes anew, after a change of workers."""
+        waiting = self.waiting()
         self.capacity, self._windows = capacity, {}
         self.timing = self._engines_timing.for_slots(capacity.slots_for(()))
-        for lane in self.lanes.values():
-            self._place(lane)
-        for lane in waiting:
-            self.window_of[lane].lanes[lane] = None
-        for lane in self.occupants.values():
-            self.window_of[lane].busy += 1
+        for request, lane in self.lanes.items():
+            self._place(request, lane)
+        for request in waiting:
+            self.lane_to_fill(request)
 
-    def take(self) -> Assignment[T, S] | None:
+    def lane(self, request: Amounts) -> Lane:
+        if (lane := self.lanes.get(request)) is None:
+            lane = self.lanes[request] = Lane()
+            self._place(request, lane)
+        return lane
+
+    def lane_to_fill(self, request: Amounts) -> Lane:
+        """Return a lane to which the caller adds work, and give it turns."""
+        lane = self.lane(request)
+        self.window_of[request].lanes[request] = lane
+        return lane
+
+    def waiting(self) -> dict[Amounts, Lane]:
+        """Return the lanes that have work."""
+        return {request: lane for window in self._windows.values() for request, lane in window.lanes.items()}
+
+    def backlog(self) -> dict[Amounts, Backlog]:
+        return {request: lane.backlog(self.timing) for request, lane in self.waiting().items()}
+
+    def take(self) -> BatchRecord | None:
+        """Return the next batch for which a window has room."""
         for window in self._windows.values():
             while window.lanes:
-                lane = next(iter(window.lanes))
-                if assignment := self.take_from(lane, window.busy):
-                    return assignment
-                if lane in window.lanes:
+                request = next(iter(window.lanes))
+                if batch := self.take_from(request, window.busy):
+                    return batch
+                if request in window.lanes:
                     break
         return None
 
-    def take_from(self, lane: Lane[T, S], busy: int) -> Assignment[T, S] | None:
-        window = self.window_of[lane]
-        if assignment := lane.take(busy, self.timing):
-            window.lanes.move_to_end(lane)
+    def take_from(self, request: Amounts, busy: int) -> BatchRecord | None:
+        """Return the next batch of a lane that has work, as if `busy` batches were in its window."""
+        lane, lanes = self.lanes[request], self.window_of[request].lanes
+        batch = lane.take(busy, self.timing)
         if not lane.has_work:
-            del window.lanes[lane]
-            if not assignment:
-                self._forget_if_unused(lane)
-        return assignment
+            del lanes[request]
+        elif batch:
+            lanes.move_to_end(request)
+        if not batch:
+            self._forget_if_unused(request)
+        return batch
 
-    def occupy(self, assignment: Assignment[T, S]) -> None:
-        lane = self.occupants[assignment] = self.lane(assignment.policy.resources)
-        self.window_of[lane].busy += 1
-        lane.in_window += 1
+    def occupy(self, batch: BatchRecord) -> None:
+        batch.holds_place = True
+        self.lane(batch.options.resources).in_window += 1
+        self.window_of[batch.options.resources].busy += 1
 
-    def vacate(self, assignment: Assignment[T, S]) -> None:
-        """Let another batch take this one's place. It may be called again."""
-        if lane := self.occupants.pop(assignment, None):
-            self.window_of[lane].busy -= 1
-            lane.in_window -= 1
-            self._forget_if_unused(lane)
+    def vacate(self, batch: BatchRecord) -> None:
+        """Let another batch take this one's place, if it still has one."""
+        if batch.holds_place:
+            batch.holds_place, request = False, batch.options.resources
+            self.lanes[request].in_window -= 1
+            self.window_of[request].busy -= 1
+            self._forget_if_unused(request)
 
-    def _forget_if_unused(self, lane: Lane[T, S]) -> None:
-        if len(self.lanes) > _MOST_IDLE_LANES and not (lane.in_window or lane in self.window_of[lane].lanes):
-            del self.lanes[lane.resources], self.window_of[lane]
+    def _forget_if_unused(self, request: Amounts) -> None:
+        if len(self.lanes) > _MOST_IDLE_LANES and not (
+            self.lanes[request].in_window or request in self.window_of[request].lanes
+        ):
+            del self.lanes[request], self.window_of[request]
 
-    def backlog(self) -> dict[Amounts, Backlog]:
-        return {lane.resources: lane.backlog(self.timing) for window in self for lane in window.lanes}
-
-    def __iter__(self) -> Iterator[Window[T, S]]:
-        return iter(self._windows.values())
-
-    def _place(self, lane: Lane[T, S]) -> None:
-        lane.slots = self.capacity.slots_for(lane.resources)
-        kind: object
+    def _place(self, request: Amounts, lane: Lane) -> None:
+        lane.slots = self.capacity.slots_for(request)
         if lane.slots and self.capacity.is_known:
-            kind = lane.slots.bit_length(), *(name for name, _ in lane.resources)
+            kind: object = lane.slots.bit_length(), *(name for name, _ in request)
         else:
-            kind = tuple((name, math.frexp(amount)[1]) for name, amount in lane.resources)
-        self.window_of[lane] = self._windows.setdefault(kind, Window())
+            kind = tuple((name, math.frexp(amount)[1]) for name, amount in request)
+        window = self.window_of[request] = self._windows.setdefault(kind, Window())
+        window.busy += lane.in_window

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
-from ..blobs.shelf import Kept
+from ..blobs.spill import SpillRef
 from ..blobs.store import Blob
 from ..errors import PackError
 from ..packing import context
@@ -20,8 +20,9 @@ from ..protocol.batches import encode
 from ..protocol.cells import SCALARS, is_atom
 from ..protocol.requests import Slot
 from ..system.files import size_of
-from ..work.nodes import Column, DataColumn, Form, LazyColumn, Piece
-from ..work.setting import Setting
+from ..work.calls import LazyColumn
+from ..work.environment import WorkerEnvironment
+from ..work.nodes import ArgumentChunk, ChunkKind, Column, DataColumn
 from .packer import (
     INLINE_ARGUMENT,
     CellMaker,
@@ -40,7 +41,7 @@ _FIRST_ROWS, _MOST_ROWS = 16, 2048
 _TOO_LONG_TO_EXPAND = 2_000_000
 
 # A piece's `tags` and `former_tags`.
-_Tags = tuple[Kept | None, Kept | None]
+_Tags = tuple[SpillRef | None, SpillRef | None]
 
 
 class NeedsWholeCalls(PackError):
@@ -56,14 +57,14 @@ class RowPacker:
         fn: Callable[..., Any],
         position: int,
         name: str,
-        setting: Setting,
+        setting: WorkerEnvironment,
         bringers: list[int | None],
     ) -> None:
         """`bringers` has the one position whose rows may bring the function, and is shared by an array's columns."""
         self._bringers = bringers
         self._setting = setting
         self._packer, self._fn, self._position, self._name = packer, fn, position, name
-        self._shelf, self._keyer = packer.shelf, packer.keyer
+        self._spill, self._keyer = packer.store.spill, packer.keyer
         self._next_row = 0
         self._rows_per_piece = _FIRST_ROWS
         # Whether each row is a whole call, and whether the caller can start again with such rows.
@@ -88,12 +89,12 @@ class RowPacker:
             return lazy
         if isinstance(values, Collection) and not isinstance(values, Iterator) and len(values) < _TOO_LONG_TO_EXPAND:
             return DataColumn(self.pieces(list(itertools.islice(values, most))))
-        pieces: list[Piece] = []
+        pieces: list[ArgumentChunk] = []
         pack_in_step(zip(itertools.islice(values, most)), [self], [pieces])
         return DataColumn(pieces)
 
-    def pieces(self, rows: Sequence[Any]) -> list[Piece]:
-        pieces: list[Piece] = []
+    def pieces(self, rows: Sequence[Any]) -> list[ArgumentChunk]:
+        pieces: list[ArgumentChunk] = []
         position = 0
         while position < len(rows):
             some = rows[position : position + self._rows_per_piece]
@@ -116,7 +117,7 @@ class RowPacker:
         former_keys = keyer.former.of_sequence(values, self._name) if keyer and keyer.former else {}
         return LazyColumn(len(values), maker.cell(packed), maker.blobs, maker.leases, key, former_keys)
 
-    def _together(self, rows: Sequence[Any]) -> Piece | None:
+    def _together(self, rows: Sequence[Any]) -> ArgumentChunk | None:
         """None if the rows must go apart, or were too many."""
         kinds = set() if _is_plain_array(rows) else set(map(type, rows))
         scalars = bool(kinds) and kinds <= SCALARS
@@ -136,11 +137,11 @@ class RowPacker:
         if size >= INLINE_ARGUMENT and len(rows) > 1:
             return None
         maker = CellMaker(self._packer, self.tasks)
-        content = self._shelf.hold(maker.cell(packed))
-        return self._piece(len(rows), Form.TOGETHER, content, maker, self._tags(rows, kinds))
+        content = self._spill.keep_cell(maker.cell(packed))
+        return self._piece(len(rows), ChunkKind.TOGETHER, content, maker, self._tags(rows, kinds))
 
-    def _apart(self, rows: Sequence[Any]) -> list[Piece]:
-        pieces: list[Piece] = []
+    def _apart(self, rows: Sequence[Any]) -> list[ArgumentChunk]:
+        pieces: list[ArgumentChunk] = []
         shared = CellMaker(self._packer, self.tasks)
         cells: list[Any] = []
         pending: list[Any] = []
@@ -149,9 +150,9 @@ class RowPacker:
         def flush() -> None:
             nonlocal shared
             if cells:
-                kept = self._shelf.keep(encode(cells))
+                kept = self._spill.keep(encode(cells))
                 tags = self._tags(pending, {object})
-                pieces.append(self._piece(len(cells), Form.APART, kept, shared, tags, row_blobs[:]))
+                pieces.append(self._piece(len(cells), ChunkKind.APART, kept, shared, tags, row_blobs[:]))
                 shared = CellMaker(self._packer, self.tasks)
                 cells.clear()
                 pending.clear()
@@ -171,9 +172,11 @@ class RowPacker:
             if packed and (needs_function or has_dependencies(packed)):
                 flush()
                 own = CellMaker(self._packer, self.tasks)
-                content = self._shelf.hold(own.cell(packed))
+                content = self._spill.keep_cell(own.cell(packed))
                 tags = self._tags_of_one(row, needs_function)
-                pieces.append(self._piece(1, Form.WITH_FUNCTION if needs_function else Form.BOUND, content, own, tags))
+                pieces.append(
+                    self._piece(1, ChunkKind.WITH_FUNCTION if needs_function else ChunkKind.BOUND, content, own, tags)
+                )
                 continue
             before = len(shared.blobs)
             cells.append(shared.cell(packed) if packed else row)
@@ -224,15 +227,15 @@ class RowPacker:
     def _piece(
         self,
         count: int,
-        form: Form,
+        form: ChunkKind,
         content: Any,
         maker: CellMaker,
         tags: _Tags,
         row_blobs: Sequence[Sequence[Blob]] = (),
-    ) -> Piece:
+    ) -> ArgumentChunk:
         first, self._next_row = self._next_row, self._next_row + count
         blobs = (row_blobs or [maker.blobs]) if maker.blobs else ()
-        return Piece(
+        return ArgumentChunk(
             first, self._next_row, form, content, maker.inputs, blobs, maker.leases, maker.weight / count, *tags
         )
 
@@ -250,8 +253,8 @@ class RowPacker:
         tag = keyer.of_row(row, self._name, self._position, self.holds_calls, function)
         return self._keep([tag]), self._keep(keyer.former.of_row(row, self._name, function)) if keyer.former else None
 
-    def _keep(self, tags: object) -> Kept:
-        return self._shelf.keep(encode(tags))
+    def _keep(self, tags: object) -> SpillRef:
+        return self._spill.keep(encode(tags))
 
 
 def _arguments_of(call: "functools.partial[Any]", fn: object) -> list[tuple[Slot, object]]:
@@ -269,7 +272,7 @@ def _is_plain_array(values: Any) -> bool:
     return numpy is not None and type(values) is numpy.ndarray and not values.dtype.hasobject
 
 
-def pack_in_step(rows: Iterator[tuple[Any, ...]], packers: list[RowPacker], columns: list[list[Piece]]) -> None:
+def pack_in_step(rows: Iterator[tuple[Any, ...]], packers: list[RowPacker], columns: list[list[ArgumentChunk]]) -> None:
     """Add the rows' values to their columns. After an error, the columns hold the whole rows before it."""
     for group in _settled_groups(rows):
         made = [packer.pieces(values) for packer, values in zip(packers, zip(*group, strict=True), strict=True)]

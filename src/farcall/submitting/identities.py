@@ -18,9 +18,8 @@ from ..keys.errors import Unstable
 from ..keys.objects import Fingerprinter
 from ..keys.project import Project
 from ..packing.inspection import nature
-from ..planning.nodes import Task
 from ..protocol.cells import is_atom
-from ..work.nodes import Need, Piece, Work
+from ..work.nodes import ArgumentChunk, Need, Node
 from .columns import RowPacker
 from .dependencies import Dependency
 
@@ -91,15 +90,15 @@ class Identities:
 
 
 def of_need(need: Need) -> bytes:
-    return of_results(need.work, range(1)) if isinstance(need, Task) else of_results(need.work, need.indices)
+    return of_results(need.node, need.indices)
 
 
-def of_results(work: Work, rows: Sequence[int]) -> bytes:
+def of_results(node: Node, rows: Sequence[int]) -> bytes:
     """Results count as the calls that give them: by the first, the last and their number."""
     ends = [rows[0], rows[-1]] if rows else []
-    if work.streams is None:
-        return digest(work.name, ends, len(rows))
-    return digest([stream[1:] for stream in work.streams.of_rows(ends)], len(rows))
+    if node.streams is None:
+        return digest(node.name, ends, len(rows))
+    return digest([stream[1:] for stream in node.streams.of_rows(ends)], len(rows))
 
 
 class TaggingRowPacker(RowPacker):
@@ -110,7 +109,7 @@ class TaggingRowPacker(RowPacker):
         self._identities = identities
         self.stream_tags: list[Hashable] = []
 
-    def pieces(self, rows: Sequence[Any]) -> list[Piece]:
+    def pieces(self, rows: Sequence[Any]) -> list[ArgumentChunk]:
         pieces = super().pieces(rows)
         self.stream_tags += map(self._identities.of, rows)
         return pieces

@@ -10,8 +10,8 @@ from ..keys.calls import CallKeys, digest
 from ..keys.module_changes import FindChanges
 from ..packing.inspection.sharing import SharedState
 from ..shipping.world.import_parts import Confirmation
-from ..work.nodes import FormerKey, PackedFunction
-from ..work.setting import Setting
+from ..work.calls import FormerKey, PackedFunction
+from ..work.environment import WorkerEnvironment
 from .arguments import Arguments
 
 
@@ -46,7 +46,7 @@ class Keyer:
     def of_setting(
         self, initializer: object, initargs: tuple[Any, ...], env: Mapping[str, str], values: Sequence[CommonValue] = ()
     ) -> bytes:
-        """What a `Setting` adds to the keys of its tasks."""
+        """What a `WorkerEnvironment` adds to the keys of its tasks."""
         if not (initializer or env or values):
             return b""
         key = self.keys.of((initializer, initargs, sorted(env.items())), "the initializer")
@@ -60,7 +60,7 @@ class Keyer:
             self.former.add_setting(key, initializer, initargs, env)
         return key
 
-    def of_function(self, fn: Callable[..., Any], name: str, setting: Setting) -> tuple[bytes, Any]:
+    def of_function(self, fn: Callable[..., Any], name: str, setting: WorkerEnvironment) -> tuple[bytes, Any]:
         """The `key` and the `former_keys` of its `PackedFunction`."""
         keys, outliner = self.keys, self.keys.outliner
         key = keys.of_function(fn, name, setting.key)

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..blobs.shelf import Held, HeldCell, Shelf
+from ..blobs.spill import CellOrRef, CellRef
 from ..blobs.store import Blob, BlobStore
 from ..packing import context
 from ..packing.binding import unbind
@@ -22,13 +22,14 @@ from ..packing.parts import Packed, pack
 from ..packing.pickler import Roots
 from ..packing.refusals.arguments import may_be_meant_to_be_shared, refuse_if_meant_to_be_shared
 from ..packing.residents import ResidentMethod
-from ..planning.pacing import Pace
 from ..protocol.cells import Cell, Definition, inline_size, is_atom, make_cell
 from ..protocol.requests import Function, Slot
 from ..shipping.collecting import Collector
 from ..system.files import size_of
-from ..work.nodes import FormerKey, Input, PackedCall, PackedFunction
-from ..work.setting import Setting
+from ..work.calls import FormerKey, PackedFunction
+from ..work.environment import WorkerEnvironment
+from ..work.nodes import Input, PackedCall
+from ..work.pace import Pace
 from .arguments import Arguments
 from .dependencies import DEPENDENCIES, Dependency, require_own
 from .generators import SEVERAL, RepeatedDraws
@@ -142,8 +143,8 @@ class CellMaker:
 class Packer:
     """Packs for one executor, in any thread."""
 
-    def __init__(self, run_id: str, collector: Collector, store: BlobStore, shelf: Shelf) -> None:
-        self.run_id, self._collector, self.store, self.shelf = run_id, collector, store, shelf
+    def __init__(self, run_id: str, collector: Collector, store: BlobStore) -> None:
+        self.run_id, self._collector, self.store = run_id, collector, store
         # Set if there is a journal.
         self.keyer: Keyer | None = None
         # The user's code, as far as tasks have needed it.
@@ -156,16 +157,21 @@ class Packer:
         self._watched: Recent[int, tuple[object, Callable[[], bool], KnownFunction]] = Recent()
         self._watched_classes: Recent[int, tuple[object, Callable[[], bool], PackedClass]] = Recent()
         # Equal content becomes one object, which a batch's pickle then holds once.
-        self._functions: Recent[tuple[Function, Setting], PackedFunction] = Recent()
+        self._functions: Recent[tuple[Function, WorkerEnvironment], PackedFunction] = Recent()
         self._definitions: Recent[Definition, Definition] = Recent()
-        self._held: Recent[Cell, Held] = Recent(8)
+        self._held: Recent[Cell, CellOrRef] = Recent(8)
         self._paces: Recent[object, Pace] = Recent()
         self.world = WorldWatcher(
             store, lambda: self._collector, self._send_for_world, self._forget_former_world, self._notice_reloads
         )
 
     def call(
-        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], setting: Setting, tasks: int = 1
+        self,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        setting: WorkerEnvironment,
+        tasks: int = 1,
     ) -> PackedCall:
         """An array's columns are None in `args`. If the result has one more, the function became the first."""
         known = self._function(fn, setting)
@@ -184,12 +190,12 @@ class Packer:
                 self.draws.note(packed, tasks)
         return call
 
-    def reach(self, fn: Callable[..., Any], setting: Setting) -> FunctionReach | None:
+    def reach(self, fn: Callable[..., Any], setting: WorkerEnvironment) -> FunctionReach | None:
         return self._function(fn, setting).reach
 
-    def _function(self, fn: Callable[..., Any], setting: Setting) -> KnownFunction:
+    def _function(self, fn: Callable[..., Any], setting: WorkerEnvironment) -> KnownFunction:
         known = self._watched.get(id(fn))
-        if known and known[2].packed.setting is setting and known[1]():
+        if known and known[2].packed.environment is setting and known[1]():
             return known[2]
         if not callable(fn):
             raise TypeError(f"a task needs a callable, not {type(fn).__name__}")
@@ -363,7 +369,7 @@ class Packer:
             shared = maker.shared_state(known.reach, groups[0][1], given.values)
         if shared >= SharedState.STATE:
             # With the function as a first argument. A callback, for one, must have the same globals as it has.
-            caller = self._function(operator.call, function.setting).packed
+            caller = self._function(operator.call, function.environment).packed
             function = caller._replace(name=function.name, pace=function.pace, key=function.key)
             sent = given.after(fn)
             groups = [(sent.slots, pack_arguments(sent.values, lambda: [(function.name, fn), *roots()], whole=True))]
@@ -385,11 +391,11 @@ class Packer:
         parts = cells, sent.direct, maker.inputs, maker.blobs, maker.leases
         return PackedCall(function, tuple(sent.positional), sent.keywords, key[0], key[1], maker.weight, *parts)
 
-    def _hold(self, cell: Cell) -> Held:
+    def _hold(self, cell: Cell) -> CellOrRef:
         held = self._held.get(cell)
         if held is None:
-            held = self.shelf.hold(cell)
-            if type(held) is HeldCell:
+            held = self.store.spill.keep_cell(cell)
+            if type(held) is CellRef:
                 self._held.put(cell, held)
         return held
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from ..keys.calls import digest
 from ..packing.randomness.libraries import Seed
-from ..planning.expressions import Affine, Index
-from ..planning.nodes import Link
 from ..protocol.requests import Function
-from ..work.nodes import Column, DataColumn, LazyColumn, PackedCall
+from ..work.calls import LazyColumn
+from ..work.expressions import Affine, Index
+from ..work.nodes import Column, DataColumn, Link, PackedCall
 from ..work.streams import RandomStreams
 from .columns import RowPacker
 from .counting import CallStream, Numbering
@@ -117,9 +117,9 @@ class ArraySeeder:
             return repr(column)
         if isinstance(column, LazyColumn):
             return self._identities.of(given)
-        if not isinstance(column, Link) or isinstance(column.upstream.work.streams, ListedStreams):
+        if not isinstance(column, Link) or isinstance(column.upstream.streams, ListedStreams):
             return None
-        upstream = column.upstream.work
+        upstream = column.upstream
         source = upstream.streams.description if isinstance(upstream.streams, RangeStreams | SymbolicStreams) else None
         return source or upstream.name, repr(column.start), repr(column.stop), column.step
 
@@ -136,5 +136,5 @@ def _tags_of(column: Column, packer: RowPacker, size: int) -> Iterable[Hashable]
     if isinstance(column, LazyColumn):
         return range(size)
     if column.stop is None:
-        return [of_results(column.upstream.work, [row]) for row in column.start.values(0, size)]
-    return [of_results(column.upstream.work, rows) for rows in column.windows(0, size)]
+        return [of_results(column.upstream, [row]) for row in column.start.values(0, size)]
+    return [of_results(column.upstream, rows) for rows in column.windows(0, size)]

@@ -1,4 +1,4 @@
-"""Gives each call the `Setting` that holds when it is made."""
+"""Gives each call the `WorkerEnvironment` that holds when it is made."""
 
 import dataclasses
 import threading
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ..blobs.digests import digest_of
 from ..packing.lending import lending
 from ..protocol.surroundings import Preparation
-from ..work.setting import Setting, World
+from ..work.environment import WorkerEnvironment, World
 from ..worker.supervisor.thread_counts import exported_counts
 from .packer import Packer
 from .surroundings import Observation
@@ -35,7 +35,7 @@ class SettingSource:
         self._counted: object = None
         self._current = self._observe(None, packer.world.current())
 
-    def current(self) -> Setting:
+    def current(self) -> WorkerEnvironment:
         packer = self._packer
         world = packer.world.current()
         observation, setting = self._current
@@ -45,7 +45,7 @@ class SettingSource:
             self._current = self._observe(setting, world)
             return self._current[1]
 
-    def _observe(self, last: Setting | None, world: World) -> tuple[Observation, Setting]:
+    def _observe(self, last: WorkerEnvironment | None, world: World) -> tuple[Observation, WorkerEnvironment]:
         options, packer = self.options, self._packer
         observation = Observation(
             here=self.workers_are_here, passed_on=options.passed_on, first_folder=packer.first_folder
@@ -60,12 +60,12 @@ class SettingSource:
             return observation, last
         return observation, dataclasses.replace(last, surroundings=observation.encoded, env=env, thread_counts=threads)
 
-    def _prepare(self, world: World, observation: Observation) -> Setting:
+    def _prepare(self, world: World, observation: Observation) -> WorkerEnvironment:
         options, packer = self.options, self._packer
         with lending(allowed=self.workers_are_here):
             cell, maker = packer.initializer(options.initializer, options.initargs)
         preparation = Preparation(cell, options.most_tasks)
-        return Setting(
+        return WorkerEnvironment(
             code=packer.bundles,
             world=world,
             surroundings=b"",

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from ..keys.calls import digest
-from ..planning.expressions import Index
 from ..protocol.streams import Stream
+from ..work.expressions import Index
 from ..work.streams import RandomStreams
 from .columns import RowPacker
 from .counting import Numbering

@@ -33,7 +33,7 @@ from ..shipping.world.reach import ARGUMENTS, IMPORT, LIBRARY, NOT_IMPORTED, WHO
 from ..shipping.world.script import script_code
 from ..shipping.world.states import thread_locals
 from ..system.files import size_of
-from ..work.setting import World
+from ..work.environment import World
 
 _HOME = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # Looking through all the libraries for patches may take this share of the time, and is never so many seconds old.

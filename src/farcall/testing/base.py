@@ -67,7 +67,7 @@ class Base:
             _executors.append(_connect())
         yield _executors[0]
         run = _executors[0]._run
-        if run.mailbox.closing or run.driver.dispatcher.in_flight:
+        if run.mailbox.closing or run.driver.dispatcher.out():
             _stop(_executors)
 
     @pytest.fixture

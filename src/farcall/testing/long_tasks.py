@@ -47,8 +47,8 @@ class LongTasks(Base):
         try:
             if "reports" in lacks(ex):
                 return
-            work = ex.submit(count, tmp_path)._need.work  # type: ignore[attr-defined]
-            wait_until(lambda: work.checkpoints)
+            task = ex.submit(count, tmp_path)._need  # type: ignore[attr-defined]
+            wait_until(lambda: task.checkpoints)
         finally:
             ex._run.stop()
         with new_executor(journal=tmp_path / "run.farcall") as ex:

@@ -1,1 +1,4 @@
-"""What the client keeps of each task: its packed call, its results and its counts."""
+"""This package holds what a run consists of on the client: tasks and arrays, their packed calls, and their results.
+
+It is data, and decides nothing. `planning` decides what runs when, and `driver` carries that out.
+"""

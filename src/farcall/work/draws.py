@@ -1,20 +1,22 @@
-"""Which of a journal's results were drawn from copies of the user's generators."""
+"""This module knows which of a journal's results were drawn from copies of the user's generators."""
 
 import weakref
 from typing import NamedTuple
 
 from ..packing.randomness.copies import SentGenerator
-from .nodes import Work
+from .nodes import Node
 
 
 class _Reused(NamedTuple):
-    work: "weakref.ref[Work]"
+    """This names the task whose recorded result was reused."""
+
+    node: "weakref.ref[Node]"
     row: int
     label: str
 
 
 class RecordedDraws:
-    """Keeps a task from repeating the draws of a result that this run reuses. Any thread may use it.
+    """This keeps a task from repeating the draws of a result that this run reuses. Any thread may use it.
 
     A draw is known by `Draw.key`. The script's generators have no identity that lasts from run to run, so for those the
     key is only a state, and it counts only against a generator that has gone to several tasks.
@@ -26,17 +28,17 @@ class RecordedDraws:
         self._sent: weakref.WeakValueDictionary[bytes, SentGenerator] = weakref.WeakValueDictionary()
         self._made: set[bytes] = set()
 
-    def may_reuse(self, key: bytes, work: Work, row: int) -> bool:
-        """Whether a recorded result with this draw repeats none of this run's. If so, it is taken to be reused."""
+    def may_reuse(self, key: bytes, node: Node, row: int) -> bool:
+        """Say whether a recorded result with this draw repeats none of this run's. If so, it is taken to be reused."""
         if key in self._made or ((sent := self._sent.get(key)) and sent.tasks != 1):
             return False
-        self._reused.setdefault(key, _Reused(weakref.ref(work), row, work.label(row)))
+        self._reused.setdefault(key, _Reused(weakref.ref(node), row, node.label(row)))
         return True
 
-    def note(self, key: bytes, sent: SentGenerator | None, work: Work, row: int) -> str | None:
-        """A task of this run has drawn. Returns the name of the reused task whose draws it repeats, if there is one."""
+    def note(self, key: bytes, sent: SentGenerator | None, node: Node, row: int) -> str | None:
+        """Note that a task has drawn. Return the name of the reused task whose draws it repeats, if there is one."""
         reused = self._reused.get(key)
-        if reused and (reused.work() is not work or reused.row != row) and not (sent and sent.tasks == 1):
+        if reused and (reused.node() is not node or reused.row != row) and not (sent and sent.tasks == 1):
             return reused.label
         if sent:
             self._sent[key] = sent

@@ -1,11 +1,11 @@
-"""What the driver leaves in a future, without unpacking anything, and every use of `Future`'s private fields."""
+"""This module holds every use of the private fields of `concurrent.futures.Future`."""
 
 import _thread
 import threading
 from concurrent.futures import Future
 from typing import Any
 
-# The stored result of a future whose value is still packed.
+# The driver unpacks nothing. It leaves this as the result of a future whose value is still packed.
 PACKED: Any = object()
 
 
@@ -15,7 +15,10 @@ def mark_cancelled(future: Future[Any]) -> None:
 
 
 class _LeanCondition(_thread.RLock):  # type: ignore[misc]
-    """Most futures are never waited for, and a real condition is nine objects for the garbage collector to visit."""
+    """This is a lock that becomes a condition when somebody waits on it.
+
+    Most futures are never waited for, and a real condition is nine objects for the garbage collector to visit.
+    """
 
     __slots__ = ("_real",)
 
@@ -30,7 +33,7 @@ class _LeanCondition(_thread.RLock):  # type: ignore[misc]
 
 
 def set_up(future: Any) -> None:
-    """In place of `Future.__init__`."""
+    """Do what `Future.__init__` does, with a lean condition."""
     future._condition, future._state, future._result, future._exception = _LeanCondition(), "PENDING", None, None
     future._waiters, future._done_callbacks = [], []
 

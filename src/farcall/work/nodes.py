@@ -1,60 +1,50 @@
-"""What the client keeps beside each node of the planner's graph, and the graph's types with that filled in."""
+"""This module defines the nodes of a run's graph, and all that refers to them.
+
+There are two kinds of node. A `Task` is one call of `submit`. A `Stage` is an array or a `map`: any number of tasks,
+called rows, which are kept as intervals and never as an object each. Where the difference does not matter, a task
+counts as a node with the one row 0, and code speaks of a `Span` of rows.
+
+Only the driver's thread changes a node once it has been posted, except where a field says otherwise.
+"""
 
 import abc
+import dataclasses
 import enum
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
-from ..blobs.shelf import Held, Kept
+from ..blobs.spill import CellOrRef, SpillRef
 from ..blobs.store import Blob
 from ..packing.leases import Lease
-from ..planning.assignments import Assignment, Span
-from ..planning.expressions import Index
-from ..planning.graph import Graph
-from ..planning.intervals import IndexSet, RunMap
-from ..planning.nodes import Gate, Link, Rows, Stage, Task
-from ..planning.pacing import Pace
-from ..protocol.cells import Cell
-from ..protocol.requests import FailedCall, Function, Slot
+from ..protocol.requests import Slot
+from .calls import FormerKey, KeptCall, LazyColumn, PackedFunction
+from .expressions import Index
+from .failures import Cause, Causes
+from .intervals import IndexSet, Interval, IntervalMap
+from .options import TaskOptions
+from .pace import Pace
 from .results import RowResults
-from .setting import Setting
 from .streams import RandomStreams
 from .tally import Tally
 
 
+class Rows(NamedTuple):
+    """These are some rows of a stage that another task needs."""
+
+    node: "Stage"
+    indices: Sequence[int]
+
+
 class Input(NamedTuple):
-    """A dependency whose value is an argument: a list of values if `many`."""
+    """An input is a need whose value is an argument. With `many`, the argument is the list of the rows' values."""
 
     need: "Need"
     many: bool = False
 
 
-class FormerKey(NamedTuple):
-    """A key under which an earlier format of the journal may have a call."""
-
-    format: int
-    function: bytes
-    call: str | bytes
-    # What to add to the position of a column, as the function may have counted as the first argument.
-    shift: int = 0
-
-
-class PackedFunction(NamedTuple):
-    function: Function
-    blobs: Sequence[Blob]
-    leases: Sequence[Lease]
-    name: str
-    pace: Pace
-    setting: Setting
-    # Empty without a journal, as is a call's.
-    key: bytes
-    # By earlier format that may have its results.
-    former_keys: Mapping[int, bytes]
-
-
 class PackedCall(NamedTuple):
-    """A call as it was when it was submitted. The fields are those of `Call`, and what keeps its parts alive."""
+    """A packed call holds a function and its arguments as they were at submission. A `Call` is made from it."""
 
     function: PackedFunction
     args: tuple[Any, ...]
@@ -63,124 +53,194 @@ class PackedCall(NamedTuple):
     former_keys: Sequence[FormerKey]
     # Bytes of its own arguments.
     weight: int
-    groups: Sequence[tuple[Sequence[Slot], Held]] = ()
+    groups: Sequence[tuple[Sequence[Slot], CellOrRef]] = ()
     direct: Sequence[tuple[Slot, int]] = ()
     inputs: Sequence[Input] = ()
     blobs: Sequence[Blob] = ()
     leases: Sequence[Lease] = ()
 
 
-class Form(enum.Enum):
-    """What a `Piece` holds: one cell of a list, a kept list of cells, or the cell of one row.
+class ChunkKind(enum.Enum):
+    """This says what the content of an `ArgumentChunk` is.
 
-    That row has inputs, or brings its own copy of the function.
+    TOGETHER is one cell that holds the list of all rows, and APART is a list with a cell for each. The other two are
+    the cell of a single row: BOUND has inputs, and WITH_FUNCTION brings its own copy of the function.
     """
 
     TOGETHER, APART, BOUND, WITH_FUNCTION = range(4)
 
 
-class Piece(NamedTuple):
-    """Neighbouring rows of a `DataColumn`."""
+class ArgumentChunk(NamedTuple):
+    """An argument chunk holds neighbouring rows of a `DataColumn`, packed."""
 
     first: int
     stop: int
-    form: Form
-    content: Held | Kept
+    kind: ChunkKind
+    content: CellOrRef | SpillRef
     inputs: Sequence[Input]
     # For each row if they are APART, and else one entry for all. Empty if there are none.
     blobs: Sequence[Sequence[Blob]]
     leases: Sequence[Lease]
     # Bytes per row.
     weight: float
-    # With a journal: a kept list of what stands for each row in its key.
-    tags: Kept | None
-    # The same for earlier formats: a kept dict of such lists, by format.
-    former_tags: Kept | None = None
+    # With a journal: a list of what stands for each row in its key; and a dict of such lists, by earlier format.
+    tags: SpillRef | None
+    former_tags: SpillRef | None = None
 
 
 class DataColumn:
-    """Values that were packed when they were given."""
+    """A data column is an argument that varies along a stage, and whose values were packed when they were given."""
 
-    def __init__(self, pieces: Sequence[Piece] = ()) -> None:
-        self.pieces: RunMap[Piece] = RunMap()
+    def __init__(self, chunks: Sequence[ArgumentChunk] = ()) -> None:
+        self.chunks: IntervalMap[ArgumentChunk] = IntervalMap()
         self.size = 0
         self.heaviest = self.total_bytes = 0.0
-        self.extend(pieces)
+        self.extend(chunks)
 
-    def extend(self, pieces: Sequence[Piece]) -> None:
-        for piece in pieces:
-            self.pieces.put(piece.first, piece.stop, piece)
-            self.size, self.heaviest = piece.stop, max(self.heaviest, piece.weight)
-            self.total_bytes += piece.weight * (piece.stop - piece.first)
+    def extend(self, chunks: Sequence[ArgumentChunk]) -> None:
+        for chunk in chunks:
+            self.chunks.put(chunk.first, chunk.stop, chunk)
+            self.size, self.heaviest = chunk.stop, max(self.heaviest, chunk.weight)
+            self.total_bytes += chunk.weight * (chunk.stop - chunk.first)
 
-    def within(self, start: int, stop: int) -> list[tuple[Piece, int, int]]:
-        """The pieces of these rows, each with the part of it that they are."""
-        found = self.pieces.overlapping(start, stop)
-        return [(piece, max(low, start) - piece.first, min(high, stop) - piece.first) for low, high, piece in found]
-
-
-class LazyColumn(NamedTuple):
-    """A sequence that is far smaller than its items, such as a parameter grid. Workers get it whole and index it."""
-
-    size: int
-    cell: Cell
-    blobs: Sequence[Blob]
-    leases: Sequence[Lease]
-    key: bytes
-    former_keys: Mapping[int, bytes]
+    def within(self, start: int, stop: int) -> list[tuple[ArgumentChunk, int, int]]:
+        """Return the chunks of these rows, each with the part of it that they are."""
+        found = self.chunks.overlapping(start, stop)
+        return [(chunk, max(low, start) - chunk.first, min(high, stop) - chunk.first) for low, high, chunk in found]
 
 
-class KeptCall(NamedTuple):
-    """A call that failed. `read` may take the disk."""
+@dataclasses.dataclass(eq=False)
+class Link:
+    """A link makes each row of a stage need rows of another.
 
-    read: Callable[[], FailedCall]
-    blobs: Sequence[Blob]
+    Row i needs `upstream[start(i)]`. Given a `stop`, it needs the slice between the two instead, clipped.
+    """
+
+    upstream: "Stage"
+    start: Index
+    stop: Index | None = None
+    step: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.start.size
+
+    @property
+    def heaviest(self) -> float:
+        """This is about how many bytes of upstream results it adds to a batch for each row."""
+        rows = 1.0
+        if self.stop is not None and self.size:
+            low, high = self.hull(0, self.size)
+            overlap = self.step == 1 and self.start.direction in (0, 1)
+            rows = (high - low) / self.size if overlap else (self.stop - self.start).bounds(0, self.size)[1]
+        return max(1, rows) * max(4.0, self.upstream.heaviest)
+
+    def hull(self, start: int, stop: int) -> Interval:
+        """Return upstream rows that hold all that these rows need."""
+        low, high = self.start.bounds(start, stop)
+        high = high + 1 if self.stop is None else self.stop.bounds(start, stop)[1]
+        return max(0, low), max(0, min(high, self.upstream.size))
+
+    def windows(self, start: int, stop: int) -> list[range]:
+        """Return the slice that each of these rows needs."""
+        assert self.stop is not None
+        pairs = zip(self.start.values(start, stop), self.stop.values(start, stop), strict=True)
+        return [range(max(0, low), max(0, min(high, self.upstream.size)), self.step) for low, high in pairs]
+
+    def affected(self, low: int, high: int) -> list[Interval]:
+        """Return intervals that hold every row that needs one of the upstream rows from `low` up to `high`."""
+        if self.stop is None:
+            return self.start.preimage(low, high)
+        far = 1 << 100
+        begun = IndexSet.of(self.start.preimage(-far, high))
+        return [rows for reaching in self.stop.preimage(low + 1, far) for rows in begun.within(*reaching)]
 
 
 class FormerPlace(NamedTuple):
+    """A former place says where an earlier format of the journal may have a node's results."""
+
     family: bytes
     place: int
     key: FormerKey
-    # If its rows counted as whole calls.
+    # Its rows as whole calls, if that format counted them so.
     calls: DataColumn | None = None
 
 
-class Work(abc.ABC):
-    """What a task and a stage have in common. A task is like a stage with the one row 0."""
+class State(enum.Enum):
+    """This is the state of a waiter. A task is RUNNING from when it is put in a batch until its end is recorded."""
 
+    WAITING, READY, RUNNING, DONE, FAILED = range(5)
+
+
+class Waiter:
+    """A waiter waits until all its needs are done, or one has failed. It is a task, a barrier or a watch."""
+
+    needs: "Sequence[Need]"
+    state = State.WAITING
+    # How many of its needs are not done yet.
+    unmet = 0
+    cause: Cause | None = None
+
+
+class Barrier(Waiter):
+    """A barrier holds back one row of a stage, or with None all its rows, until its needs are done."""
+
+    def __init__(self, needs: "Sequence[Need]", stage: "Stage", row: int | None) -> None:
+        self.needs, self.stage, self.row = needs, stage, row
+
+    @property
+    def rows(self) -> Interval:
+        return (0, self.stage.size) if self.row is None else (self.row, self.row + 1)
+
+
+class Watch(Waiter):
+    """A watch stands for somebody outside the graph, who is called back when the wait is over, well or not."""
+
+    def __init__(self, needs: "Sequence[Need]", then: Callable[[], object]) -> None:
+        self.needs, self.then = needs, then
+
+
+class Node(abc.ABC):
+    """A node is what a task and a stage have in common. Defaults on the class keep the many instances small."""
+
+    name: str
+    size: int
+    options: TaskOptions
+    pace: Pace
     tally: Tally
-    # Defaults on the class keep the many instances small and quick to make.
-    # Unfinished nodes that need all of it, and whether the user has dropped its future or array.
-    pins = 0
-    abandoned = False
-    # Whether results were freed that only its recipe can bring back, and the bytes that the recipe keeps alive.
-    freed = False
-    lineage = 0.0
-    # Whether a result that the engine could lose was made from it.
-    feeds_remote = False
-    # By row, for results that may have to be made again: what they were like; and those that a task has used.
-    checksums: dict[int, int] | None = None
-    used: IndexSet | None = None
-    # By row, for tasks that have not succeeded: the latest checkpoint, on the client's disk.
-    checkpoints: dict[int, Blob] | None = None
-    # By row, for `replay`.
-    failed_calls: dict[int, KeptCall] | None = None
-    # For the journal: the part of its key that its rows share, and its place among the nodes that share it.
-    family = b""
-    place = 0
-    # The same for each key under which an earlier format may have it.
-    former: "Sequence[FormerPlace]" = ()
+    # Its recipe. That is dropped once no result can need to be made again.
+    call: PackedCall | None
+    # The bytes of input that a row brings along, roughly.
+    weight: float = 0
     # The random streams of its rows, if the script had set a seed.
     streams: RandomStreams | None = None
 
-    def __init__(self, call: PackedCall, name: str) -> None:
-        # Its recipe, until no result can need to be made again.
-        self.call: PackedCall | None = call
-        self.name = name
+    # These are by row, and are made when first needed: how often it was tried again after it raised; its latest
+    # checkpoint, until it succeeds; and its call, if it has failed.
+    retried: dict[int, int] | None = None
+    checkpoints: dict[int, Blob] | None = None
+    failed_calls: dict[int, KeptCall] | None = None
+
+    # `Retention` keeps these: how many unfinished nodes need all of it; whether the user has dropped its future or
+    # array; whether results were freed that only its recipe can bring back; the bytes that the recipe keeps alive; and
+    # whether a result that the engine could lose was made from it.
+    pins = 0
+    abandoned = freed = feeds_remote = False
+    lineage = 0.0
+    # For results that may have to be made again: what each was like, and those that a task has used.
+    checksums: dict[int, int] | None = None
+    used: IndexSet | None = None
+
+    # For the journal: the part of its key that its rows share, its place among the nodes that share that, the same for
+    # earlier formats, and whether its rows wait for a lookup of earlier results when they become ready.
+    family = b""
+    place = 0
+    former: Sequence[FormerPlace] = ()
+    needs_lookup = False
 
     @property
-    def places(self) -> "Sequence[FormerPlace | Work]":
-        """Where the journal may have its results, in the order in which to look."""
+    def places(self) -> "Sequence[FormerPlace | Node]":
+        """These are the places where the journal may have its results, in the order in which to look."""
         return *self.former, self
 
     def keep_checkpoint(self, row: int, checkpoint: Blob) -> None:
@@ -189,30 +249,60 @@ class Work(abc.ABC):
 
     @abc.abstractmethod
     def number(self, row: int) -> int:
-        """Where the row stands in its tally."""
+        """Return the number that a row has in its tally."""
 
     @abc.abstractmethod
-    def label(self, row: int) -> str: ...
+    def label(self, row: int) -> str:
+        """Return the name by which users know a row."""
+
+    @property
+    @abc.abstractmethod
+    def finished(self) -> bool:
+        """This says whether all its rows have ended, well or not."""
 
     @abc.abstractmethod
-    def result_blobs(self) -> Sequence[Blob]: ...
+    def has_failed(self, start: int, stop: int) -> bool:
+        """Say whether any of these rows has failed."""
+
+    @abc.abstractmethod
+    def result_blobs(self) -> Sequence[Blob]:
+        """Return the large values among the results that it still holds."""
+
+    @abc.abstractmethod
+    def result_bytes(self) -> float:
+        """Return the size of its results, roughly."""
+
+    @abc.abstractmethod
+    def drop_recipe(self) -> None:
+        """Let go of its call and of all that it needs."""
 
 
-class CallWork(Work):
-    """A call of `submit`."""
+class Task(Node, Waiter):
+    """A task is one call of `submit`."""
 
+    size = 1
+    indices = range(1)
     serial = 0
-    # Until the task first ends.
+    # It has its future until it first ends.
     future: Future[Any] | None = None
-    # Set under the mailbox's lock. Unlike a future's own state, `sent` is taken back when a worker returns a task
-    # that it did not start, so that it can be cancelled again.
-    sent = False
-    cancelling = False
-    value: Held = None
+    # Users' threads share these two with the driver, under the mailbox's lock. Unlike a future's own state, `sent` is
+    # taken back when a worker returns a task that it did not start, so that it can be cancelled again.
+    sent = cancelling = False
+    value: CellOrRef = None
     value_blobs: Sequence[Blob] = ()
-    # For the journal: its result's id, and whether an earlier result was looked for.
     result_id = 0
-    screened = False
+    # Its result was lost. The new one must be checked before any other task gets it.
+    is_redone = False
+
+    def __init__(self, call: PackedCall, name: str, options: TaskOptions, needs: "Sequence[Need]" = ()) -> None:
+        self.call, self.name, self.options, self.needs = call, name, options, needs
+        self.pace, self.weight = call.function.pace, call.weight
+        self.dependents: list[Waiter] = []
+
+    @property
+    def node(self) -> "Task":
+        """With this and `indices`, a task reads like `Rows` when it is the need of another."""
+        return self
 
     def number(self, row: int) -> int:
         return self.serial
@@ -220,27 +310,65 @@ class CallWork(Work):
     def label(self, row: int = 0) -> str:
         return f"{self.name}#{self.serial}"
 
+    @property
+    def finished(self) -> bool:
+        return self.state is State.DONE or self.state is State.FAILED
+
+    def has_failed(self, start: int, stop: int) -> bool:
+        return self.state is State.FAILED
+
     def result_blobs(self) -> Sequence[Blob]:
         return self.value_blobs
 
+    def result_bytes(self) -> float:
+        return self.pace.bytes
 
-class StageWork(Work):
-    """An array or a `map`. Each column has its position among the arguments."""
+    def drop_recipe(self) -> None:
+        self.call, self.needs = None, ()
 
-    def __init__(
-        self, call: PackedCall, columns: "Sequence[tuple[int, Column]]", name: str, results: RowResults
-    ) -> None:
-        super().__init__(call, name)
-        self.columns, self.results = columns, results
-        self.tally = Tally(0, name)
-        # Bytes per row of its largest results so far.
-        self.heaviest = 0.0
-        # Whether rows may still be added.
-        self.open = False
-        # For the journal: what stands for the needs of all rows in their keys.
-        self.gate_tag = b""
-        # With a journal of format 1, which may have each row as a whole call: their key, and those calls.
-        self.former_calls: tuple[FormerKey, DataColumn] | None = None
+    def allow_cancelling(self) -> None:
+        """Let its future be cancelled again, since no worker has started it."""
+        if self.future and not self.retried:
+            self.sent = False
+
+
+class Stage(Node):
+    """A stage is an array of tasks.
+
+    Each row is in one of the sets `blocked`, `awaiting_lookup`, `ready`, `done` and `failed`, or else in a batch.
+    """
+
+    # Whether rows may still be added, as to a `map` with a `buffersize`.
+    open = False
+    # The bytes per row of its largest results so far.
+    heaviest = 0.0
+    # For the journal: what stands for its barrier in the keys of its rows; and, if a journal of format 1 may have each
+    # row as a whole call, their key and those calls.
+    barrier_tag = b""
+    former_calls: tuple[FormerKey, DataColumn] | None = None
+
+    def __init__(self, call: PackedCall, name: str, options: TaskOptions, size: int, results: RowResults) -> None:
+        self.call, self.name, self.options, self.size, self.results = call, name, options, size, results
+        self.pace, self.tally = Pace(), Tally(0, name)
+        # Each column has its position among the arguments. `links` has those that are links, and those of `after=`.
+        self.columns: Sequence[tuple[int, Column]] = ()
+        self.links: Sequence[Link] = ()
+        self.barrier: Barrier | None = None
+        self.row_barriers: dict[int, Barrier] = {}
+        self.blocked = IndexSet(0, size)
+        self.awaiting_lookup, self.ready, self.done, self.failed = IndexSet(), IndexSet(), IndexSet(), IndexSet()
+        # Why rows have failed. An entry may also span rows that have not.
+        self.causes: IntervalMap[Causes] = IntervalMap()
+        # Blocked rows that may no longer be; rows whose own barrier is shut; and rows that somebody waits for.
+        self.dirty, self.held, self.urgent = IndexSet(0, size), IndexSet(), IndexSet()
+        # The unfinished stages that link to this one.
+        self.consumers: dict[Stage, None] = {}
+        # By row: the waiters that are blocked on it, each with the indices that it needs and how far it has got.
+        self.waiters: dict[int, list[tuple[Waiter, Sequence[int], int]]] = {}
+
+    @property
+    def finished(self) -> bool:
+        return self.done.size + self.failed.size == self.size
 
     def number(self, row: int) -> int:
         return row
@@ -248,20 +376,57 @@ class StageWork(Work):
     def label(self, row: int) -> str:
         return f"{self.name}[{row}]"
 
+    def has_failed(self, start: int, stop: int) -> bool:
+        return self.failed.meets(start, stop)
+
     def result_blobs(self) -> Sequence[Blob]:
         pages = {id(chunk.page): chunk.page for _, _, chunk in self.results.chunks}
         return [blob for page in pages.values() for blobs in page.blobs.values() for blob in blobs]
 
+    def result_bytes(self) -> float:
+        return self.heaviest * self.size
 
-CallNode: TypeAlias = Task[CallWork, StageWork]
-StageNode: TypeAlias = Stage[CallWork, StageWork]
-Node: TypeAlias = CallNode | StageNode
-WorkRows: TypeAlias = Rows[CallWork, StageWork]
-Need: TypeAlias = CallNode | WorkRows
-WorkGate: TypeAlias = Gate[CallWork, StageWork]
-WorkLink: TypeAlias = Link[CallWork, StageWork]
-WorkGraph: TypeAlias = Graph[CallWork, StageWork]
-WorkSpan: TypeAlias = Span[CallWork, StageWork]
-WorkAssignment: TypeAlias = Assignment[CallWork, StageWork]
-# An argument that varies along an array: given values, an index, or the results of another array.
-Column: TypeAlias = DataColumn | LazyColumn | Index | WorkLink
+    def drop_recipe(self) -> None:
+        self.call, self.columns, self.links, self.barrier, self.row_barriers = None, (), (), None, {}
+
+    def weigh(self) -> None:
+        """Estimate `weight` anew, from its own data and from the upstream results so far."""
+        self.weight = sum(column.heaviest for _, column in self.columns if isinstance(column, DataColumn | Link))
+
+    def cause_at(self, row: int) -> Cause:
+        return self.causes[row].at(row)
+
+    def rows_that_need(self, upstream: "Stage", start: int, stop: int) -> list[Interval]:
+        """Return intervals that hold every row that is linked to one of these rows of `upstream`."""
+        return [rows for link in self.links if link.upstream is upstream for rows in link.affected(start, stop)]
+
+    def barrier_needs(self) -> "list[Need]":
+        return [need for barrier in (self.barrier, *self.row_barriers.values()) if barrier for need in barrier.needs]
+
+
+class Span(NamedTuple):
+    """A span is some consecutive rows of a node. In a batch, `position` says where the first of them is."""
+
+    node: Node
+    start: int
+    stop: int
+    position: int = 0
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def positions(self) -> range:
+        return range(self.position, self.position + self.stop - self.start)
+
+    def part(self, first: int, last: int) -> "Span":
+        """Return the rows at the positions from `first` up to `last`."""
+        shift = self.start - self.position
+        return Span(self.node, first + shift, last + shift, first)
+
+
+# What a task can depend on.
+Need = Task | Rows
+# An argument that varies along a stage: given values, an index, or the results of another stage.
+Column = DataColumn | LazyColumn | Index | Link

@@ -1,98 +1,107 @@
-"""The results of an array: written by the driver, read from any thread."""
+"""This module holds the results of a stage, which the driver writes and any thread reads.
+
+Results stay packed, in the pages in which their batches returned them. Each row is mapped to its place on a page.
+"""
 
 import array
+import pickle
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ..blobs.shelf import Kept, Shelf
+from ..blobs.spill import SpillRef
 from ..blobs.store import Blob
-from ..planning.causes import Causes
-from ..planning.intervals import IndexSet, Run, RunMap
 from ..protocol.cells import Cell
+from .failures import Causes
+from .intervals import IndexSet, IntervalMap, intervals_of
 
 
-class Page(NamedTuple):
-    """The pickled cells that one batch returned."""
+class ErrorCells:
+    """This stands in for the stored cells of rows that never ran, and whose errors are their values.
 
-    kept: Kept
+    One failure can be behind millions of such rows, so a cell is made only when it is read. That is as slow as the
+    disk, and so it is kept out of the driver's thread in the same way.
+    """
+
+    on_disk = True
+
+    def __init__(self, error_at: Callable[[int], BaseException]) -> None:
+        self._error_at = error_at
+
+    def load(self) -> "ErrorCells":
+        return self
+
+    def __getitem__(self, rows: slice) -> list[Cell]:
+        return [pickle.dumps(self._error_at(row)) for row in range(rows.start, rows.stop, rows.step)]
+
+
+class ResultPage(NamedTuple):
+    """A result page is the list of cells that one batch returned. It is `plain` if each cell is its own value."""
+
+    cells: SpillRef | ErrorCells
     plain: bool
     # By position, for the cells that have any.
     blobs: Mapping[int, Sequence[Blob]]
 
 
-class Chunk(NamedTuple):
-    """Where some rows lie on a page."""
+class ResultChunk(NamedTuple):
+    """A result chunk says where some consecutive rows lie on a page."""
 
-    page: Page
+    page: ResultPage
     # What to add to a row to get its position on the page, and its result's id in the journal.
     shift: int
     id_shift: int
 
+    def cells(self, rows: range) -> list[Cell]:
+        """Return the cells of some of its rows. This may wait for the disk."""
+        return self.page.cells.load()[rows.start + self.shift : rows.stop + self.shift : rows.step]
+
 
 class Failed(NamedTuple):
+    """This is what failed rows have in place of a result chunk. Unless the causes are their `own`, they never ran."""
+
     causes: Causes
-    # False if the rows never ran, because of these.
     own: bool
 
 
 class RowResults:
-    """Hold `changed` to `put`, and to read the attributes from another thread than the driver's."""
+    """This says which rows of a stage have ended, and how. Hold `changed` to `put`, or to read from another thread."""
 
-    def __init__(self, shelf: Shelf, *, keep_order: bool) -> None:
+    def __init__(self, *, keep_order: bool) -> None:
         self.changed = threading.Condition()
-        self.ended, self.failed = IndexSet(), IndexSet()
-        # Rows that failed, and whose value is their exception.
-        self.returned_exceptions = IndexSet()
+        # The last has the rows that failed, and whose value is their exception.
+        self.ended, self.failed, self.returned_exceptions = IndexSet(), IndexSet(), IndexSet()
         # An entry of either map may also span other rows of its batch, so the sets are asked first.
-        self.chunks: RunMap[Chunk] = RunMap()
-        self._failures: RunMap[Failed] = RunMap()
-        # The starts and stops of runs, in the order in which they ended.
+        self.chunks: IntervalMap[ResultChunk] = IntervalMap()
+        self._failures: IntervalMap[Failed] = IntervalMap()
+        # With `keep_order`: the starts and stops of intervals, in the order in which they ended.
         self.order = array.array("q")
-        self._shelf, self._keep_order = shelf, keep_order
+        self._keep_order = keep_order
 
-    def put(self, start: int, stop: int, outcome: Chunk | Failed) -> int:
-        """Returns how many of the rows ended for the first time; the others were made again after a loss."""
-        if isinstance(outcome, Chunk):
+    def put(self, start: int, stop: int, outcome: ResultChunk | Failed) -> int:
+        """End these rows, and return how many ended for the first time. The others were made again after a loss."""
+        if isinstance(outcome, ResultChunk):
             self.chunks.stretch(start, stop, outcome)
         else:
             self._failures.stretch(start, stop, outcome)
             self.failed.add(start, stop)
         before = self.ended.size
         if self._keep_order:
-            for run in self._gaps(start, stop) if self.ended.meets(start, stop) else [(start, stop)]:
-                self.order.extend(run)
+            for rows in self.ended.gaps(start, stop):
+                self.order.extend(rows)
         self.ended.add(start, stop)
         self.changed.notify_all()
         return self.ended.size - before
 
-    def _gaps(self, start: int, stop: int) -> Iterator[Run]:
-        for low, high in [*self.ended.within(start, stop), (stop, stop)]:
-            if start < low:
-                yield start, low
-            start = high
-
     def failure_at(self, row: int) -> Failed | None:
         with self.changed:
-            entry = self._failures.at(row) if row in self.failed else None
-        return entry[2] if entry else None
+            return self._failures[row] if row in self.failed else None
 
     def drop(self, start: int, stop: int) -> None:
         with self.changed:
             self.chunks.remove(start, stop)
 
-    def wait(self, condition: Callable[[], object], deadline: float | None) -> None:
-        with self.changed:
-            if not self.changed.wait_for(condition, None if deadline is None else deadline - time.monotonic()):
-                raise TimeoutError
-
-    def cells(self, rows: range, chunk: Chunk) -> list[Cell]:
-        """It may read the disk."""
-        cells: list[Cell] = self._shelf.load(chunk.page.kept)
-        return cells[rows.start + chunk.shift : rows.stop + chunk.shift : rows.step]
-
-    def pieces(self, indices: Sequence[int]) -> Iterator[tuple[range, Chunk | None]]:
+    def locate(self, indices: Sequence[int]) -> Iterator[tuple[range, ResultChunk | None]]:
         """Split `indices`, in order, into ascending ranges that each lie in one chunk, or in none."""
         if not (isinstance(indices, range) and indices.step > 0):
             for row in indices:
@@ -106,16 +115,13 @@ class RowResults:
             indices = indices[len(inside) :]
 
     def ids(self, indices: Sequence[int]) -> list[range]:
-        """The journal's ids for these rows' results, as few ranges as a given sequence of ids allows."""
+        """Return the journal's ids for these rows' results, as few ranges as a given sequence of ids allows."""
         found: list[range] = []
-        for rows, chunk in self.pieces(indices):
+        for rows, chunk in self.locate(indices):
             assert chunk
-            first = rows.start + chunk.id_shift
-            runs = [(first, first + len(rows))]
-            if rows.step > 1:
-                runs = [(row + chunk.id_shift, row + chunk.id_shift + 1) for row in rows]
-            for start, stop in runs:
+            for first, last in intervals_of(rows):
+                start = first + chunk.id_shift
                 if found and found[-1].stop == start:
                     start = found.pop().start
-                found.append(range(start, stop))
+                found.append(range(start, last + chunk.id_shift))
         return found

@@ -1,4 +1,4 @@
-"""The random streams of a call or an array."""
+"""This module defines how a node finds the random streams of its rows, in a script that has set a seed."""
 
 import abc
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from ..protocol.streams import Stream, seed_digest, seed_label
 
 
 class RandomStreams(abc.ABC):
-    """Has a stream for each row. All follow from the seeds that were in force at the call, and from `family`."""
+    """This has a stream for each row. All follow from the seeds that were in force at the call, and from `family`."""
 
     __slots__ = ("family", "seeds")
 
@@ -17,10 +17,10 @@ class RandomStreams(abc.ABC):
 
     @abc.abstractmethod
     def of_rows(self, rows: Sequence[int]) -> list[Stream]:
-        """Any thread may ask."""
+        """Return the streams of these rows. Any thread may ask."""
 
     def digests(self, label: str, rows: Sequence[int]) -> list[bytes]:
-        """For the journal: the value that each of these rows has under the label, or b"" if it has none."""
+        """Return, for the journal, the value that each of these rows has under the label, or b"" if it has none."""
         for at, (library, seed) in enumerate(self.seeds):
             if seed_label(library) == label:
                 return [seed_digest(seed, numbers[at]) for _, _, _, numbers in self.of_rows(rows)]

@@ -1,15 +1,15 @@
-"""The counts of one stage, as progress bars and the journal show them."""
+"""This module defines what progress bars and the journal are told of a run."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ..planning.resources import Amounts
+from .resources import Amounts
 
 
 @dataclasses.dataclass(eq=False, slots=True)
 class Tally:
-    """An array, a `map`, or all calls of `submit` under one name."""
+    """A tally counts the tasks of an array, of a `map`, or of all calls of `submit` under one name."""
 
     id: int
     name: str
@@ -39,6 +39,8 @@ class Tally:
 
 
 class Sighting(NamedTuple):
+    """A sighting is a worker's latest word of a task that runs."""
+
     stage: int
     number: int
     worker: str
@@ -49,7 +51,7 @@ class Sighting(NamedTuple):
 
 
 class Activity(NamedTuple):
-    """What the workers are doing."""
+    """This says what the workers are doing, for `farcall status`."""
 
     oldest_tasks: Sequence[Sighting]
     # The workers that get no tasks for now, each with the cause.

@@ -9,7 +9,7 @@ import sys
 PUBLIC = """
 api.arrays.Array api.executor.Executor api.waiting.wait integrations.install.install journal.reading.read_journal
 packing.check.check packing.pickler.dumps packing.registry.register packing.residents.per_worker
-packing.residents.share planning.expressions.index shipping.placement.locate worker.supervisor.host.Host
+packing.residents.share work.expressions.index shipping.placement.locate worker.supervisor.host.Host
 worker.checkpoints.checkpoint worker.checkpoints.restore api.waiting.cancel
 """
 # The journal sends this to workers, and never stores it.

@@ -14,7 +14,7 @@ from ...errors import BackendError
 from ..base import Backend, Batch, Disconnected, Reply, Settings, Worker
 from .addresses import parse
 from .jobs import FileReference, Job
-from .node import Node
+from .node import DispyNode
 from .session import Session
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ _SLACK = 1e-9
 
 
 class DispyBackend(Backend):
-    """Keeps a `Node` for each address, and the batches that wait for room on one."""
+    """Keeps a `DispyNode` for each address, and the batches that wait for room on one."""
 
     overhead = 0.01
     puts_in_parallel = submits_at_once = True
@@ -44,7 +44,7 @@ class DispyBackend(Backend):
         self._waiting: list[Job] = []
         self._placed: dict[str, tuple[Session, Job]] = {}
         self._served_at = time.monotonic()
-        self._nodes = [Node(address, secret, settings.folder, self._place) for address in addresses]
+        self._nodes = [DispyNode(address, secret, settings.folder, self._place) for address in addresses]
         try:
             for node in self._nodes:
                 node.start()
@@ -150,7 +150,7 @@ class DispyBackend(Backend):
             logger.warning("%s A node joins the run as soon as it can.", self._troubles(missing))
 
     @staticmethod
-    def _troubles(nodes: list[Node]) -> str:
+    def _troubles(nodes: list[DispyNode]) -> str:
         """Return a message that says why each of these nodes is not in use."""
         lines = [f"cannot use dispy node {node.address}: {node.trouble or 'it has not answered yet'}" for node in nodes]
         lines = [line if line.endswith("?") else f"{line}." for line in lines]

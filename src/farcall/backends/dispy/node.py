@@ -32,7 +32,7 @@ _STOP_SECONDS = 12.0
 _LEAVING_SECONDS = 6.0
 
 
-class Node:
+class DispyNode:
     """One address of the URL, with a thread that has a `Session` there whenever that is possible."""
 
     def __init__(self, address: Address, secret: str, folder: Path, changed: Callable[[], None]) -> None:

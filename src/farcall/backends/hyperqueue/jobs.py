@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 
 from ...errors import BackendError
-from ...planning.resources import describe
 from ...system.event_log import log
+from ...work.resources import describe
 from ..base import Batch, BatchLost, Demand, Reply, Worker
 from ..common.spool.client import Spool
 from ..common.spool.exchange import Exchange, Peer, Ticket

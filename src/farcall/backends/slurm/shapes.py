@@ -11,7 +11,7 @@ import time
 from collections.abc import Mapping
 
 from ...errors import BackendError, ResourceError
-from ...planning.resources import describe
+from ...work.resources import describe
 from ..common.spool.job import LEAST_CPU
 from . import commands, gres
 from .commands import Partition, Refused

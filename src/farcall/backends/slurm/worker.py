@@ -10,8 +10,8 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from ...planning.resources import describe
 from ...system.machine import memory_bytes, visible_gpus
+from ...work.resources import describe
 from ..common.spool.job import SpoolJob
 from ..common.spool.launch import UNFIT, UNFIT_MARK
 from ..common.spool.messages import Offer, Terms

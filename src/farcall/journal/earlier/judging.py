@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from ...planning.intervals import IndexSet
 from ...protocol.facts import Fact, Kind, Use
+from ...work.intervals import IndexSet
 from ...work.nodes import Node
 from ..database import Database
 from ..files.changes import Changes
@@ -54,7 +54,7 @@ class EarlierJudge:
     def restated(self, evidence: EarlierEvidence | None, claim: Claim) -> Evidence:
         """Return evidence of the present format by which these results hold as things are now."""
         node, entries = claim.node, []
-        for position in claim.positions if evidence or node.work.streams else claim.positions[:1]:
+        for position in claim.positions if evidence or node.streams else claim.positions[:1]:
             paths = self._files.paths_of(evidence, position, _folder_of(node)) if evidence else ()
             use = self._unwatched_use(paths, node)
             entries.append((position, [use._replace(own=[*use.own, *every_seed(node, position + claim.row_shift)])]))
@@ -73,13 +73,13 @@ class EarlierJudge:
         self._seeds.save()
 
     def _stale_by_files(self, evidence: EarlierEvidence | None, claim: Claim) -> list[tuple[range, str]]:
-        if not claim.node.policy.check_files:
+        if not claim.node.options.check_files:
             return []
         if surprise := self._folder.surprise(claim.positions.start + claim.id_shift, 0, EARLIER):
             return [(claim.positions, f"{surprise}, and the earlier release that ran it did not see all files")]
         if evidence is None:
             return []
-        return list(self._files.stale(evidence, claim.positions, claim.node.work.name, _folder_of(claim.node)))
+        return list(self._files.stale(evidence, claim.positions, claim.node.name, _folder_of(claim.node)))
 
     def _unwatched_use(self, paths: Sequence[str], node: Node) -> Use:
         facts = [self._changes.restated((Kind.READ, self._places.stored(path), None, 0), node) for path in paths]
@@ -87,4 +87,4 @@ class EarlierJudge:
 
 
 def _folder_of(node: Node) -> str:
-    return working_folder_of(node.policy.group)
+    return working_folder_of(node.options.environment)

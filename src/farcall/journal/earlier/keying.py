@@ -9,7 +9,7 @@ from typing import Any
 from ...keys.calls import CallKeys
 from ...packing.inspection.sharing import SharedState
 from ...shipping.collecting import Collector
-from ...work.nodes import FormerKey, PackedFunction
+from ...work.calls import FormerKey, PackedFunction
 from ..database import Database
 from .formats import Keys1, Keys2
 

@@ -6,7 +6,7 @@ run takes the results whatever its seeds are. From then on, other seeds run them
 
 import collections
 
-from ...planning.intervals import IndexSet
+from ...work.intervals import IndexSet
 from ...work.nodes import Node
 from ..database import Database
 
@@ -27,7 +27,7 @@ class EarlierSeeds:
 
     def tied_to_others(self, node: Node, start: int, stop: int) -> IndexSet:
         """Return the ids that belong to other seeds than the calls of `node` have, and tie the rest to these."""
-        streams = node.work.streams
+        streams = node.streams
         seeds = b"".join(digest for _, digest in sorted(streams.seeds)) if streams else b""
         others, untied = IndexSet(), IndexSet(start, stop)
         for known, results in self._results.items():

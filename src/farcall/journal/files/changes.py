@@ -68,7 +68,7 @@ class Changes:
             if is_file(state):
                 self._contents.make_up_for(name, self._places.actual(name), state)
             return None
-        key = fact[:3] if kind in KINDS_OF_PATH else (fact, node.policy.group)
+        key = fact[:3] if kind in KINDS_OF_PATH else (fact, node.options.environment)
         if key not in self._known:
             self._known[key] = self._compare(kind, name, state, self._now(fact, node))
         return self._known[key]
@@ -88,7 +88,7 @@ class Changes:
 
     def _now(self, fact: Fact, node: Node) -> Any:
         kind, name, state, _ = fact
-        setting = node.policy.group
+        setting = node.options.environment
         if name.startswith(ON_A_WORKER):
             self.prefetch([fact], node)
             return self._on_workers[fact[:3]]

@@ -13,10 +13,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ...packing.randomness import LIBRARIES
-from ...planning.intervals import IndexSet
 from ...protocol.facts import KINDS_OF_OUTPUT, Fact, Kind, Use
 from ...protocol.streams import DRAW_LABEL, seed_label
 from ...work.draws import RecordedDraws
+from ...work.intervals import IndexSet
 from ...work.nodes import Node
 from ..base import Writer
 from ..database import Database
@@ -80,14 +80,14 @@ class FileChecks:
     def stale(self, evidence: Evidence, claim: Claim) -> list[tuple[range, str]]:
         """Return the positions whose results no longer hold, each with the end of a sentence that says why."""
         node, positions = claim.node, claim.positions
-        if node.policy.check_files and not evidence.watched:
+        if node.options.check_files and not evidence.watched:
             return [(positions, "it was recorded with check_files=False, so its files are not known")]
         self._hear_of_changes(node)
         entries = list(evidence.within(positions.start, positions.stop))
         every_use = [use for _, uses in entries for use in uses]
         for log, length in {use.log: use.length for use in sorted(every_use, key=lambda use: use.length)}.items():
             self._log(log, node).check_up_to(length, node)
-        if node.policy.check_files:
+        if node.options.check_files:
             self._changes.prefetch((fact for use in every_use for fact in use.own), node)
         found = []
         for alike, uses in entries:
@@ -128,7 +128,7 @@ class FileChecks:
             add_part(self._database, *self._unsaved.pop())
 
     def _log(self, log: bytes, node: Node) -> CheckedLog:
-        key = log, node.policy.check_files
+        key = log, node.options.check_files
         if key not in self._logs:
             self._logs[key] = CheckedLog(load_log(self._database, log), self._changes, with_files=key[1])
         self._touched.add(self._logs[key])
@@ -173,13 +173,13 @@ class FileChecks:
         for fact in use.own:
             if fact[:2] == (Kind.VALUE, DRAW_LABEL):
                 for at in positions:
-                    if not self.draws.may_reuse(fact[2], node.work, at + claim.row_shift):
+                    if not self.draws.may_reuse(fact[2], node, at + claim.row_shift):
                         yield fact, ChangedFact("another task has drawn the same random numbers"), range(at, at + 1)
             elif fact[0] == Kind.VALUE:
                 yield from (
                     (fact, ChangedFact(f"{fact[1]} has changed"), one) for one in _with_another_value(fact, claim)
                 )
-            elif node.policy.check_files:
+            elif node.options.check_files:
                 is_blind |= fact[0] == Kind.BLIND
                 if own_change := self._changes.of(fact, node):
                     yield fact, own_change, positions
@@ -188,7 +188,7 @@ class FileChecks:
                 yield None, change._replace(finding=change.finding + _KEPT), positions
         if is_blind:
             result, run = positions.start + claim.id_shift, max(use.runs, default=0)
-            if surprise := self._folder.surprise(result, run, node.work.family):
+            if surprise := self._folder.surprise(result, run, node.family):
                 reason = log.facts[log.blind_from][1] if log.blind_from < use.length else "an earlier release ran it"
                 yield None, ChangedFact(f"{surprise}, and it may have read that: {reason}"), positions
 
@@ -215,7 +215,7 @@ class FileChecks:
         copy, length = self._copies.get(use.log) or (os.urandom(8), 0)
         restate = functools.partial(self._restated_fact, node)
         if new := log.facts[length : use.length]:
-            self._unsaved.append((copy, length, list(map(restate, new)), node.work.family))
+            self._unsaved.append((copy, length, list(map(restate, new)), node.family))
         self._copies[use.log] = copy, max(length, length + len(new))
         own = [_restated_value(fact, node, row) if fact[0] == Kind.VALUE else restate(fact) for fact in use.own]
         changes = [*log.kept_for(use), *log.found_by(use, node), *(self._changes.of(fact, node) for fact in use.own)]
@@ -240,7 +240,7 @@ def _restated_value(fact: Fact, node: Node, row: int) -> Fact:
 
 
 def _values_of(node: Node, label: str, rows: range) -> list[bytes]:
-    streams = node.work.streams
+    streams = node.streams
     return streams.digests(label, rows) if streams else [b""] * len(rows)
 
 

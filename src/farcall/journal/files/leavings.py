@@ -11,8 +11,8 @@ import os
 import time
 from collections.abc import Callable
 
-from ...planning.intervals import IndexSet
 from ...system.file_states import State, is_file
+from ...work.intervals import IndexSet
 from ..database import Database
 
 _KEEP_THE_LAST = """

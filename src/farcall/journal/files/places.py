@@ -13,7 +13,7 @@ from ...packing.native.standins import CallOnArrival
 from ...packing.paths import load_moved
 from ...protocol.batches import encode
 from ...protocol.cells import Cell
-from ...work.setting import Setting
+from ...work.environment import WorkerEnvironment
 
 # A stored name starts with the first for a path in the project's folder, and with the second for anything that
 # only a worker can look at.
@@ -41,13 +41,13 @@ def shown(name: str) -> str:
 
 def working_folder_of(setting: object) -> str:
     """Return the client's working folder at the call."""
-    assert isinstance(setting, Setting)
+    assert isinstance(setting, WorkerEnvironment)
     return os.path.realpath(pickle.loads(setting.surroundings).folder or os.curdir)
 
 
 def variables_of(setting: object) -> Mapping[str, str]:
     """Return the variables that a task would have on a worker which takes after the client."""
-    assert isinstance(setting, Setting)
+    assert isinstance(setting, WorkerEnvironment)
     return {**(pickle.loads(setting.surroundings).environ or os.environ), **setting.env}
 
 

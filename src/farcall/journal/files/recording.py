@@ -8,9 +8,9 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
+from ...protocol.batches import Outcome
 from ...protocol.facts import KINDS_OF_OUTPUT, KINDS_OF_PATH, BatchUsage, Fact, Kind, Use, Watching
 from ...system.file_states import file_system_in_view
-from ...work.flights import Ending
 from ...work.nodes import Node
 from ..database import Database
 from .contents import FileContents
@@ -43,27 +43,26 @@ class FileRecorder:
 
     def watching(self, node: Node) -> Watching:
         """Return how to watch a batch of these tasks."""
-        name = node.work.name
+        name = node.name
         view: Literal["kernel", "python", "no files"] = "kernel"
-        if not node.policy.check_files:
+        if not node.options.check_files:
             view = "no files"
         elif name in self.untraceable or not self._uses_the_kernel:
             view = "python"
         lengths = self._lengths[name]
-        seconds = lengths.expected(node.policy.duration)
+        seconds = lengths.expected(node.options.duration)
         return Watching(view, self._project, self._file_system, seconds, lengths.common, ())
 
-    def evidence(self, ending: Ending, inherited: Mapping[int, Sequence[Use]]) -> Evidence | None:
+    def evidence(self, node: Node, outcome: Outcome, inherited: Mapping[int, Sequence[Use]]) -> Evidence | None:
         """Return the evidence of all positions of a batch. Some have `inherited` the uses of earlier attempts."""
-        if not ending.outcome.files:
+        if not outcome.files:
             return None
-        node, outcome = ending.flight.assignment.span_at(0).node, ending.outcome
         usage = BatchUsage.decode(outcome.files)
-        if outcome.final and outcome.ended and not node.policy.errand:
+        if outcome.final and outcome.ended and not node.options.errand:
             new = (fact[1] for fact in usage.facts if fact[0] in KINDS_OF_PATH)
-            self._lengths[node.work.name].add(usage.log, outcome.seconds, outcome.ended, new)
+            self._lengths[node.name].add(usage.log, outcome.seconds, outcome.ended, new)
         uses = {position: [use] for position, use in self.store(usage, node)}
-        evidence = Evidence(self._database.root, node.policy.check_files, sorted(uses.items()), set(usage.with_paths))
+        evidence = Evidence(self._database.root, node.options.check_files, sorted(uses.items()), set(usage.with_paths))
         for position, earlier in inherited.items():
             (_, own), (_, following) = (next(evidence.within(at, at + 1)) for at in (position, position + 1))
             uses[position] = [*own, *earlier]
@@ -72,11 +71,11 @@ class FileRecorder:
 
     def store(self, usage: BatchUsage, node: Node) -> list[tuple[int, Use]]:
         """Store the log and the leavings of some tasks, and return their uses as the journal spells them."""
-        vantage = Vantage(self._places, self._kinship, usage, node.policy.group)
+        vantage = Vantage(self._places, self._kinship, usage, node.options.environment)
         known = self._stored.get(usage.log, 0)
         if new := usage.facts[max(0, known - usage.start) :]:
             facts = [self._noted(vantage.stored(fact)) for fact in new]
-            add_part(self._database, usage.log, max(known, usage.start), facts, node.work.family)
+            add_part(self._database, usage.log, max(known, usage.start), facts, node.family)
             # After a lost reply there is a gap, which a later one fills.
             if usage.start <= known:
                 self._stored[usage.log] = usage.start + len(usage.facts)

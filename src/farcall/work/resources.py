@@ -1,4 +1,4 @@
-"""Resource requests: reading them, and matching them against what workers offer."""
+"""This module reads resource requests, and matches them against what workers offer."""
 
 import collections
 import math
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 
 from ..errors import ResourceError
 
-# Amounts by name, in order of the names.
+# A request has amounts by name, in order of the names, so that it can be a key.
 Amounts = tuple[tuple[str, float], ...]
 
 _SLACK = 1e-9
@@ -24,6 +24,8 @@ def parse(resources: Mapping[str, object]) -> dict[str, float]:
         amount = parse_bytes(given) if name == "memory" and isinstance(given, str) else given
         if isinstance(amount, bool) or not isinstance(amount, numbers.Real) or not 0 <= float(amount) < math.inf:
             raise ResourceError(f"the amount of {name} must be a finite number, zero or more, not {given!r}")
+        if name == "memory" and not isinstance(given, str) and 0 < float(amount) < 1024:
+            raise ResourceError(f'memory={given} would be that many bytes. Give it a unit, as in "{given} GB".')
         amounts[name] = float(amount)
     return amounts
 
@@ -36,7 +38,7 @@ def parse_request(resources: Mapping[str, object]) -> Amounts:
 
 
 def stated_threads(resources: Mapping[str, object]) -> int:
-    """How many threads the `CPU` of a request stands for, or 0 if it states none."""
+    """Return how many threads the `CPU` of a request stands for, or 0 if it states none."""
     return max(1, math.floor(parse(resources)["CPU"])) if "CPU" in resources else 0
 
 
@@ -61,16 +63,18 @@ def meets(totals: Mapping[str, float], request: Amounts) -> bool:
 
 
 class Capacity:
-    """What the workers offer at one moment: for each, its slots and its totals."""
+    """A capacity is what the workers offer at one moment: for each, its slots and its totals.
+
+    Some engines cannot list their workers. The capacity is then not known, and any request is taken to fit every slot.
+    """
 
     def __init__(self, offers: Iterable[tuple[int, Mapping[str, float]]], *, is_known: bool = True) -> None:
-        """Unless the totals are known, any request is taken to fit every slot."""
         self.is_known = is_known
         alike = collections.Counter((slots, tuple(totals.items())) for slots, totals in offers)
         self._kinds = [(count, slots, dict(totals)) for (slots, totals), count in alike.items()]
 
     def slots_for(self, request: Amounts) -> int:
-        """How many tasks of this request the workers can run at once."""
+        """Return how many tasks of this request the workers can run at once."""
         asked = [(name, amount) for name, amount in request if amount and self.is_known]
         return sum(
             count * min([slots, *(int(totals.get(name, 0) / amount + _SLACK) for name, amount in asked)])

@@ -1,4 +1,4 @@
-"""What the tasks of a batch have in common besides their policy."""
+"""This module defines what a worker process needs besides a task's own call."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -8,27 +8,27 @@ from ..protocol.surroundings import Preparation
 
 
 class World:
-    """The parts of the script's world at a call, each as a blob. It grows as tasks come to reach more."""
+    """A world holds the script's changes to modules and libraries, as blobs. It grows as tasks come to reach more."""
 
     def __init__(self, blobs: Sequence[Blob] = ()) -> None:
         self.blobs = blobs
 
 
 @dataclasses.dataclass(eq=False, repr=False)
-class Setting:
-    """The client's code and surroundings at a call. A new one is made whenever they change."""
+class WorkerEnvironment:
+    """A worker environment is the client's code and surroundings at a call. A new one is made whenever they change."""
 
     # The user's code. It grows as tasks come to need more.
     code: Sequence[Blob]
     world: World
-    # Pickled.
+    # The pickled `Surroundings`.
     surroundings: bytes
     preparation: Preparation
     # What the initializer needs, and keeps alive.
     blobs: Sequence[Blob]
     leases: Sequence[object]
     env: Mapping[str, str]
-    # Settings of one kind can use the same worker processes.
+    # Environments of one kind can use the same worker processes.
     kind: str
     # What it adds to journal keys.
     key: bytes
@@ -37,6 +37,6 @@ class Setting:
 
     @property
     def bundles(self) -> list[Blob]:
-        """What a worker puts to use before these tasks."""
+        """These are what a worker puts to use before the tasks."""
         world = self.world.blobs  # First, since the code that a part needs is added before the part is.
         return [*self.code, *world]

@@ -1,22 +1,38 @@
-"""Sets and maps of integers, kept as runs so that their cost does not depend on their size."""
+"""This module has sets and maps of integers. They are kept as intervals, so a million rows in a row cost as one."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-# From the first up to, but without, the second.
-Run = tuple[int, int]
+# The integers from the first up to, but without, the second.
+Interval = tuple[int, int]
+
+
+def intervals_of(indices: Sequence[int]) -> list[Interval]:
+    """Return the indices as intervals, in their own order."""
+    if isinstance(indices, range) and indices.step == 1:
+        return [(indices.start, indices.stop)]
+    return [(index, index + 1) for index in indices]
 
 
 class IndexSet:
+    """An index set is a set of integers. Its methods take intervals, and iterating gives its intervals in order."""
+
     __slots__ = ("_edges", "size")
 
     def __init__(self, start: int = 0, stop: int = 0) -> None:
-        # Runs start at the even positions and stop at the odd ones.
+        # Intervals start at the even positions and stop at the odd ones.
         self._edges = [start, stop] if start < stop else []
         self.size = max(0, stop - start)
+
+    @classmethod
+    def of(cls, intervals: Iterable[Interval]) -> "IndexSet":
+        found = cls()
+        for start, stop in intervals:
+            found.add(start, stop)
+        return found
 
     def __bool__(self) -> bool:
         return bool(self._edges)
@@ -24,17 +40,17 @@ class IndexSet:
     def __contains__(self, index: int) -> bool:
         return bool(bisect_right(self._edges, index) % 2)
 
-    def __iter__(self) -> Iterator[Run]:
+    def __iter__(self) -> Iterator[Interval]:
         return zip(self._edges[::2], self._edges[1::2], strict=True)
 
     def __repr__(self) -> str:
         return f"IndexSet({list(self)})"
 
     @property
-    def run_count(self) -> int:
+    def interval_count(self) -> int:
         return len(self._edges) // 2
 
-    def first(self) -> Run:
+    def first(self) -> Interval:
         return self._edges[0], self._edges[1]
 
     def add(self, start: int, stop: int) -> None:
@@ -43,7 +59,7 @@ class IndexSet:
             self._edges[-1] = stop
             self.size += stop - start
         else:
-            self._paint(start, stop, 0)
+            self._assign(start, stop, is_member=True)
 
     def remove(self, start: int, stop: int) -> None:
         if not self._edges:
@@ -52,9 +68,10 @@ class IndexSet:
             self._edges[0] = stop
             self.size -= stop - start
         else:
-            self._paint(start, stop, 1)
+            self._assign(start, stop, is_member=False)
 
-    def _paint(self, start: int, stop: int, parity: int) -> None:
+    def _assign(self, start: int, stop: int, *, is_member: bool) -> None:
+        """Replace the edges within an interval by those of its own two that border on something else."""
         if start >= stop:
             return
         edges = self._edges
@@ -64,8 +81,8 @@ class IndexSet:
             inside.insert(0, start)
         if high % 2:
             inside.append(stop)
-        self.size += (0 if parity else stop - start) - (sum(inside[1::2]) - sum(inside[::2]))
-        edges[low:high] = [start] * (low % 2 == parity) + [stop] * (high % 2 == parity)
+        self.size += (stop - start if is_member else 0) - (sum(inside[1::2]) - sum(inside[::2]))
+        edges[low:high] = [edge for edge, position in ((start, low), (stop, high)) if position % 2 != is_member]
 
     def covers(self, start: int, stop: int) -> bool:
         return start >= stop or self.next_gap(start) >= stop
@@ -75,11 +92,17 @@ class IndexSet:
         return start < stop and bool(position % 2 or (position < len(self._edges) and self._edges[position] < stop))
 
     def next_gap(self, index: int) -> int:
-        """The first integer from `index` on that is not in the set."""
+        """Return the first integer from `index` on that is not in the set."""
         position = bisect_right(self._edges, index)
         return self._edges[position] if position % 2 else index
 
-    def within(self, start: int, stop: int, most: int | None = None) -> list[Run]:
+    def gaps(self, start: int, stop: int) -> list[Interval]:
+        """Return the intervals between `start` and `stop` that are not in the set."""
+        edges = [start, *(edge for interval in self.within(start, stop) for edge in interval), stop]
+        return [(low, high) for low, high in zip(edges[::2], edges[1::2], strict=True) if low < high]
+
+    def within(self, start: int, stop: int, most: int | None = None) -> list[Interval]:
+        """Return the set's intervals between `start` and `stop`, clipped; or only the first `most` of them."""
         edges = self._edges
         low, high = bisect_right(edges, start) & ~1, bisect_left(edges, stop)
         if start >= stop:
@@ -88,13 +111,13 @@ class IndexSet:
             high = min(high, low + 2 * most)
         return [(max(start, edges[at]), min(stop, edges[at + 1])) for at in range(low, high, 2)]
 
-    def take(self, count: int, start: int, stop: int, most_runs: int) -> list[Run]:
+    def take(self, count: int, start: int, stop: int, most_intervals: int) -> list[Interval]:
         """Remove and return the first `count` members between `start` and `stop`."""
         if self._edges and start <= (first := self._edges[0]) and first + count <= min(stop, self._edges[1]):
             self.remove(first, first + count)
             return [(first, first + count)]
-        taken: list[Run] = []
-        for low, high in self.within(start, stop, min(count, most_runs)):
+        taken: list[Interval] = []
+        for low, high in self.within(start, stop, min(count, most_intervals)):
             taken.append((low, min(high, low + count)))
             count -= high - low
             if count <= 0:
@@ -104,8 +127,8 @@ class IndexSet:
         return taken
 
 
-class RunMap(Generic[T]):
-    """A value for each of some runs that do not overlap."""
+class IntervalMap(Generic[T]):
+    """An interval map has a value for each of some intervals that do not overlap. An entry is (start, stop, value)."""
 
     __slots__ = ("_entries", "_starts")
 
@@ -119,6 +142,10 @@ class RunMap(Generic[T]):
     def __bool__(self) -> bool:
         return bool(self._entries)
 
+    def __getitem__(self, index: int) -> T:
+        """Return the value at an index that is known to have one."""
+        return self._entries[bisect_right(self._starts, index) - 1][2]
+
     def put(self, start: int, stop: int, value: T) -> None:
         if self._entries and start < self._entries[-1][1]:
             self.remove(start, stop)
@@ -127,15 +154,11 @@ class RunMap(Generic[T]):
         self._entries.insert(position, (start, stop, value))
 
     def stretch(self, start: int, stop: int, value: T) -> None:
-        """As `put`; but if the run before holds this very value, that run is lengthened across the gap."""
-        if self._entries and start < self._entries[-1][1]:
-            self.remove(start, stop)
+        """Put a value. If the entry before holds an equal one, that is lengthened across the gap, to save memory."""
         before = bisect_left(self._starts, start) - 1
-        if before >= 0 and self._entries[before][2] is value:
-            self._entries[before] = self._starts[before], stop, value
-        else:
-            self._starts.insert(before + 1, start)
-            self._entries.insert(before + 1, (start, stop, value))
+        if before >= 0 and self._entries[before][2] == value:
+            start, stop = self._starts[before], max(stop, self._entries[before][1])
+        self.put(start, stop, value)
 
     def remove(self, start: int, stop: int) -> None:
         low, high = self._positions(start, stop)
@@ -153,7 +176,7 @@ class RunMap(Generic[T]):
         low, high = self._positions(start, stop)
         return self._entries[low:high]
 
-    def _positions(self, start: int, stop: int) -> Run:
+    def _positions(self, start: int, stop: int) -> Interval:
         low = bisect_right(self._starts, start) - 1
         if low < 0 or self._entries[low][1] <= start:
             low += 1

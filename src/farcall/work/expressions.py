@@ -1,4 +1,8 @@
-"""Symbolic indices: integer expressions in one variable, which can be asked about whole ranges at once."""
+"""This module defines symbolic indices, such as `farcall.index(n) // 10 + 1`.
+
+An index is an integer expression in one variable, the row i. It can be asked about a whole interval of rows at once, so
+the planner finds what a million rows need without looking at each.
+"""
 
 import abc
 import collections
@@ -9,7 +13,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from .intervals import Run
+from .intervals import Interval
 
 _UNBOUNDED = 1 << 200
 _PREIMAGE_STEPS = 300
@@ -38,7 +42,7 @@ def _arithmetic(operation: Operator, *, reflected: bool = False) -> Callable[["I
 
 
 class Index(abc.ABC):
-    """An integer for each i in range(size). Combine with +, -, *, // and %."""
+    """An index has an integer for each i in range(size). Combine indices with +, -, *, // and %."""
 
     size: int
     # 1 if it never falls, -1 if it never rises, 0 if it is constant, None if unknown.
@@ -68,21 +72,22 @@ class Index(abc.ABC):
     __hash__ = object.__hash__
 
     @abc.abstractmethod
-    def values(self, start: int, stop: int) -> Sequence[int]: ...
+    def values(self, start: int, stop: int) -> Sequence[int]:
+        """Return the value for each i from `start` up to `stop`."""
 
     @abc.abstractmethod
     def bounds(self, start: int, stop: int) -> tuple[int, int]:
-        """No value for i in start..stop lies outside these two, inclusive. Exact for a single i."""
+        """Return two numbers between which all those values lie, inclusive. They are exact for a single i."""
 
     @abc.abstractmethod
-    def preimage(self, low: int, high: int) -> list[Run]:
-        """Runs that hold every i whose value is in low..high, and perhaps others."""
+    def preimage(self, low: int, high: int) -> list[Interval]:
+        """Return intervals that hold every i whose value is from `low` up to `high`, and perhaps others."""
 
     def at(self, i: int) -> int:
         return self.values(i, i + 1)[0]
 
     def first_outside(self, low: int, high: int) -> int | None:
-        """The first i whose value is not in low..high."""
+        """Return the first i whose value is not from `low` up to `high`."""
         return self._first(lambda least, most: least < low or most >= high)
 
     def _first(self, possible: Callable[[int, int], bool]) -> int | None:
@@ -101,6 +106,8 @@ class Index(abc.ABC):
 
 
 class Affine(Index):
+    """An affine index is `slope * i + offset`. Most indices are, and all questions about one have exact answers."""
+
     def __init__(self, size: int, slope: int, offset: int) -> None:
         self.size, self.slope, self.offset = size, slope, offset
         self.direction = (slope > 0) - (slope < 0)
@@ -120,7 +127,7 @@ class Affine(Index):
         first, last = self.slope * start + self.offset, self.slope * (stop - 1) + self.offset
         return (first, last) if first <= last else (last, first)
 
-    def preimage(self, low: int, high: int) -> list[Run]:
+    def preimage(self, low: int, high: int) -> list[Interval]:
         slope, offset = self.slope, self.offset
         if not slope:
             return [(0, self.size)] if low <= offset < high else []
@@ -130,6 +137,8 @@ class Affine(Index):
 
 
 class Table(Index):
+    """A table is an index whose values are listed."""
+
     def __init__(self, entries: Sequence[int]) -> None:
         self.size, self.direction, self._entries = len(entries), None, entries
 
@@ -147,7 +156,7 @@ class Table(Index):
     def _by_value(self) -> list[int]:
         return sorted(range(self.size), key=self._entries.__getitem__)
 
-    def preimage(self, low: int, high: int) -> list[Run]:
+    def preimage(self, low: int, high: int) -> list[Interval]:
         first, last = (bisect_left(self._by_value, edge, key=self._entries.__getitem__) for edge in (low, high))
         # Looking at everything is cheaper than so many single rows, and it cannot happen often.
         if last - first > max(64, self.size // 16):
@@ -156,6 +165,8 @@ class Table(Index):
 
 
 class Operation(Index):
+    """An operation combines two indices. It answers by interval arithmetic, and by a table where that is too coarse."""
+
     def __init__(self, operation: Operator, left: Index, right: Index) -> None:
         self.size, self._operation, self._left, self._right = left.size, operation, left, right
         self.direction = self._direction() if self.size else 0
@@ -201,14 +212,14 @@ class Operation(Index):
     def _table(self) -> Table:
         return Table(self.values(0, self.size))
 
-    def preimage(self, low: int, high: int) -> list[Run]:
+    def preimage(self, low: int, high: int) -> list[Interval]:
         if (direction := self.direction) is not None:
             sign, edges = (-1, (1 - high, 1 - low)) if direction < 0 else (1, (low, high))
             first, last = (bisect_left(range(self.size), edge, key=lambda i: sign * self.at(i)) for edge in edges)
             return [(first, last)]
         if "_table" in vars(self):
             return self._table.preimage(low, high)
-        found: list[Run] = []
+        found: list[Interval] = []
         unsure = collections.deque([(0, self.size)])
         for _ in range(_PREIMAGE_STEPS):
             if not unsure:
@@ -239,7 +250,7 @@ def _combine(operation: Operator, left: Index, right: Index) -> Index:
 
 
 def index(n: int) -> Index:
-    """A symbolic index over `range(n)`: it selects from arrays, and is itself a column of `Executor.array`."""
+    """Return a symbolic index over `range(n)`: it selects from arrays, and is itself a column of `Executor.array`."""
     if not hasattr(n, "__index__"):
         raise TypeError("n, the size of an index, must be a whole number")
     n = operator.index(n)
