@@ -38,8 +38,8 @@ class Driver:
     """The driver owns all state of a run. In each turn it handles the events that have come, and starts what can start.
 
     Users' threads post to `admission`, `canceller` and `retention`. A batch goes out through `sender`, which has a
-    `PayloadBuilder` make its payload. It comes back through a `Fetcher` and a `Receiver`, and then goes to `ResultHandling`
-    or to `failures`. Every task ends in `completion`. No part knows the driver.
+    `PayloadBuilder` make its payload. It comes back through a `Fetcher` and a `Receiver`, and then goes to
+    `ResultHandling` or to `failures`. Every task ends in `completion`. No part knows the driver.
     """
 
     def __init__(
