@@ -50,6 +50,7 @@ class _Stage:
 
     def __init__(self, tally: Tally, since: float, earlier: int) -> None:
         self.tally = tally
+        # Total, done, failed, cancelled and running, as last observed.
         self.counts = (0, 0, 0, 0, 0)
         self.first = self.last = (since, earlier)
         self._samples = deque([self.first], _SAMPLES)

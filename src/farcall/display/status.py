@@ -1,10 +1,11 @@
-"""A run's summary as text and as JSON."""
+"""Formats a run's summary as text and as JSON. The report uses some of the same pieces."""
 
 import dataclasses
 import json
 import os
 import textwrap
 import time
+from collections.abc import Callable
 
 from . import text
 from .summary import FailureGroup, StageSummary, Summary
@@ -29,14 +30,13 @@ def as_text(summary: Summary) -> str:
     ]
     if len(summary.stages) > 1:
         rows.append([f"all {len(summary.stages):,} stages", *[f"{counts[fields[name]]:,}" for name in columns], "", ""])
-    measured = [name * any(row[at] for row in rows) for at, name in ((-2, "longest"), (-1, "peak memory"))]
-    lines = [
-        f"{title(summary, 40)} on {text.one_line(summary.backend, 80)}: {outcome(summary)}",
-        *([f"The client is {client(summary)}."] if summary.state == "running" else []),
-        *([text.one_line(summary.waiting, 1000)] if summary.waiting else []),
-        "",
-        *text.table([["stage", *columns, *measured], *rows]),
-    ]
+    measured = [name if any(row[at] for row in rows) else "" for at, name in ((-2, "longest"), (-1, "peak memory"))]
+    lines = [f"{title(summary, 40)} on {text.one_line(summary.backend, 80)}: {outcome(summary)}"]
+    if summary.state == "running":
+        lines.append(f"The client is {client(summary)}.")
+    if summary.waiting:
+        lines.append(text.one_line(summary.waiting, 1000))
+    lines += ["", *text.table([["stage", *columns, *measured], *rows])]
     if len(stages) < len(summary.stages):
         lines.append(f"{text.counted(len(summary.stages) - len(stages), 'stage')} not listed; --json has all.")
     if tasks := running_rows(summary)[:_MOST_RUNNING]:
@@ -60,15 +60,17 @@ def client(summary: Summary) -> str:
 
 
 def usage(stage: StageSummary) -> list[str]:
-    """Its longest time and its peak memory, each beside what it asked for."""
-    pairs = (
-        (stage.longest, stage.duration, text.duration),
-        (stage.peak_memory, stage.resources.get("memory"), text.size),
-    )
+    """Return a stage's longest time and its peak memory, each beside what it asked for."""
     return [
-        (shown(used) if used else "-" * bool(asked)) + (f" of {shown(asked)}" if asked else "")
-        for used, asked, shown in pairs
+        _used_of_asked(stage.longest, stage.duration, text.duration),
+        _used_of_asked(stage.peak_memory, stage.resources.get("memory", 0), text.size),
     ]
+
+
+def _used_of_asked(used: float, asked: float, shown: Callable[[float], str]) -> str:
+    if asked:
+        return f"{shown(used) if used else '-'} of {shown(asked)}"
+    return shown(used) if used else ""
 
 
 def running_rows(summary: Summary) -> list[list[str]]:
@@ -90,10 +92,11 @@ def set_aside_rows(summary: Summary) -> list[list[str]]:
 
 
 def outcome(summary: Summary) -> str:
+    """Return a phrase that says how the run stands."""
     took = text.duration(summary.updated - summary.started)
     if summary.state == "running":
         silence = time.time() - summary.updated
-        note = f", but silent for the last {text.duration(silence)}" * (silence > _WORTH_MENTIONING_SILENCE)
+        note = f", but silent for the last {text.duration(silence)}" if silence > _WORTH_MENTIONING_SILENCE else ""
         return f"running for {took}{note}"
     if summary.state == "finished":
         return f"finished in {took}"
@@ -101,20 +104,23 @@ def outcome(summary: Summary) -> str:
 
 
 def example(cause: FailureGroup) -> str:
-    spread = f"In {cause.stages:,} stages. " * (cause.stages > 1)
+    """Return a line that names the first task of a group of failures."""
+    spread = f"In {cause.stages:,} stages. " if cause.stages > 1 else ""
     worker = f" on {text.one_line(cause.worker, 80)}" if cause.worker else ""
     root = f", because {text.one_line(cause.root, 120)} failed" if cause.root else ""
     return f"{spread}{'First' if cause.count > 1 else 'Task'}: {text.one_line(cause.task, 120)}{worker}{root}"
 
 
 def detail(cause: FailureGroup) -> str:
-    """A dependent's traceback would only repeat its root's."""
+    """Return the traceback, or only the message for a task that failed because of another's."""
     if cause.traceback and not cause.root:
         return cause.traceback.rstrip()
     return cause.message.rstrip()
 
 
 def notable(stages: list[StageSummary], most: int) -> list[StageSummary]:
-    """In their own order. Of too many: those that failed, run or are unfinished, then the largest."""
+    """Return at most `most` stages, in their own order. Those that failed, run or are unfinished come before the
+    largest.
+    """
     ranked = sorted(stages, key=lambda s: (not s.failed, not s.running, not s.pending, -s.total))
     return sorted(ranked[:most], key=lambda s: s.id)

@@ -1,4 +1,7 @@
-"""What a journal says of its latest run. Nothing here reads a column that holds a pickle."""
+"""Reads what a journal says of its latest run, for `farcall status` and the report.
+
+The journal may be another user's, so nothing here reads a column that holds a pickle.
+"""
 
 import contextlib
 import dataclasses
@@ -27,6 +30,8 @@ _NUMBER = re.compile(r"\d+")
 
 @dataclasses.dataclass
 class StageSummary:
+    """The counts and measurements of one stage."""
+
     id: int
     name: str
     upstream: list[int]
@@ -49,6 +54,8 @@ class StageSummary:
 
 @dataclasses.dataclass
 class RunningTask:
+    """A task that has been running for long enough to have reported."""
+
     task: str
     worker: str
     started: float
@@ -57,6 +64,8 @@ class RunningTask:
 
 @dataclasses.dataclass
 class WorkerSetAside:
+    """A time in which a worker got no work, because tasks failed there that succeeded elsewhere."""
+
     worker: str
     started: float
     ended: float | None
@@ -79,6 +88,8 @@ class FailureGroup:
 
 @dataclasses.dataclass
 class Summary:
+    """One run, with a bounded sample of its failures and running tasks. `farcall status --json` prints its fields."""
+
     run: int
     # running, finished, interrupted, failed or killed
     state: str
@@ -99,12 +110,14 @@ class Summary:
     set_aside: list[WorkerSetAside] = dataclasses.field(default_factory=list)
 
     def counts(self) -> dict[str, int]:
+        """Return the sums over all stages, of those counts that the journal's format has."""
         known = [name for name in COUNTS if all(getattr(stage, name) is not None for stage in self.stages)]
         return {name: sum(getattr(stage, name) for stage in self.stages) for name in known}
 
 
 @contextlib.contextmanager
 def latest_run(journal: "str | os.PathLike[str]") -> Iterator[tuple[Summary, sqlite3.Connection]]:
+    """Open a journal for reading, and give the summary of its latest run with the database."""
     path = Path(journal).resolve()
     # Asked before the read as well as after, since a run may start or finish in between.
     was_locked = _is_locked(path)
@@ -124,14 +137,28 @@ def _summarise(database: sqlite3.Connection, path: Path, was_locked: bool) -> Su
     if not row:
         raise JournalError(f"{path} holds no run yet")
     run, state, started, updated, backend, python, script, waiting, host, pid = row
-    if state == "running" and not (was_locked or _is_locked(path)):
-        # Another machine's lock may not show here.
-        state = state if host != socket.gethostname() and time.time() - updated < _SILENCE else "killed"
+    # Another machine's lock may not show here.
+    is_live_elsewhere = host != socket.gethostname() and time.time() - updated < _SILENCE
+    if state == "running" and not (was_locked or is_live_elsewhere or _is_locked(path)):
+        state = "killed"
     live = state == "running"
     stages = _stages(database, run, live)
     causes, others = _causes(database, run, {stage.id: stage.name for stage in stages})
-    waiting = waiting if live else ""
-    summary = Summary(run, state, started, updated, backend, python, script, waiting, stages, causes, others, host, pid)
+    summary = Summary(
+        run=run,
+        state=state,
+        started=started,
+        updated=updated,
+        backend=backend,
+        python=python,
+        script=script,
+        waiting=waiting if live else "",
+        stages=stages,
+        failures=causes,
+        other_failures=others,
+        host=host,
+        pid=pid,
+    )
     if schema.format_of(database) > 1:
         _add_usage(database, summary)
         query = "SELECT worker, started, ended, cause FROM set_aside WHERE run = ? ORDER BY started LIMIT ?"
@@ -141,21 +168,18 @@ def _summarise(database: sqlite3.Connection, path: Path, was_locked: bool) -> Su
 
 
 def running_tasks(database: sqlite3.Connection, summary: Summary, most: int) -> list[tuple[RunningTask, str, float]]:
-    """Oldest first, each with its stack and the time of that."""
+    """Return the running tasks, oldest first, each with its stack and the time of that."""
     names = {stage.id: stage.name for stage in summary.stages}
     rows = database.execute(
         "SELECT stage, submitted, number, worker, running.started, stack, seen FROM running JOIN stages"
         " ON (stages.run, stages.id) = (running.run, stage) WHERE running.run = ? ORDER BY 5 LIMIT ?",
-        (summary.run, most * (summary.state == "running")),
+        (summary.run, most if summary.state == "running" else 0),
     )
-    return [
-        (
-            RunningTask(_label(names[stage], submitted, number), worker, began, max(0, summary.updated - began)),
-            stack,
-            at,
-        )
-        for stage, submitted, number, worker, began, stack, at in rows
-    ]
+    found = []
+    for stage, submitted, number, worker, began, stack, seen_at in rows:
+        task = RunningTask(_label(names[stage], submitted, number), worker, began, max(0, summary.updated - began))
+        found.append((task, stack, seen_at))
+    return found
 
 
 def _label(stage: str, is_submitted: object, number: int) -> str:
@@ -174,7 +198,7 @@ def _add_usage(database: sqlite3.Connection, summary: Summary) -> None:
 
 
 def _is_locked(path: Path) -> bool:
-    """Tests the writer's lock without taking it."""
+    """Return whether a client holds the journal. The lock is tested without being taken."""
     if path in schema.open_here:
         return True
     try:
@@ -198,8 +222,8 @@ def _stages(database: sqlite3.Connection, run: int, live: bool) -> list[StageSum
     return stages
 
 
-def _screen(traceback: str, message: str) -> str:
-    """The line that raised, or without a traceback, the message less its numbers."""
+def _place_of_failure(traceback: str, message: str) -> str:
+    """Return what groups failures: the line that raised, or without a traceback, the message less its numbers."""
     start = traceback.rfind('  File "')
     if start < 0:
         return _NUMBER.sub("", message.partition("\n")[0])
@@ -207,7 +231,8 @@ def _screen(traceback: str, message: str) -> str:
 
 
 def _causes(database: sqlite3.Connection, run: int, names: dict[int, str]) -> tuple[list[FailureGroup], int]:
-    database.create_function("place", 2, _screen, deterministic=True)
+    """Return the commonest groups of failures, and how many failures they leave out."""
+    database.create_function("place", 2, _place_of_failure, deterministic=True)
     groups = database.execute(
         "SELECT sum(count), count(DISTINCT stage), min(rowid), sum(sum(count)) OVER () FROM failures"
         " WHERE run = ? GROUP BY type, CASE WHEN root != '' THEN NULL"

@@ -26,6 +26,7 @@ _LARGE_PIECE = 64 << 10
 
 
 def is_atom(value: object) -> bool:
+    """Return whether a value is its own cell."""
     if type(value) is int:
         return -LARGEST_INT < value < LARGEST_INT
     return len(value) <= SHORT_TEXT if type(value) is str else type(value) in SCALARS
@@ -34,7 +35,10 @@ def is_atom(value: object) -> bool:
 def make_cell(
     packed: Packed, externals: tuple[Any, ...], inline_limit: int, store: Callable[[Sequence[Any]], str]
 ) -> Cell:
-    """`store` writes some buffers as one blob, and returns its name."""
+    """Return the cell of a packed value.
+
+    Parts from `inline_limit` bytes on go to `store`, which returns a blob's name.
+    """
     pieces = packed.pieces
     if len(pieces) == 1 and len(pieces[0]) < inline_limit:
         data = bytes(pieces[0])
@@ -51,7 +55,10 @@ def make_cell(
 
 
 def _grouped(pieces: Sequence[Any], alone_from: int) -> Iterator[list[Any]]:
-    """A large `bytes` becomes a blob of its own, so that it is sent once whatever surrounds it."""
+    """Group the pieces of a pickle.
+
+    A large `bytes` gets a blob of its own, so it is sent once whatever surrounds it.
+    """
     group: list[Any] = []
     for piece in pieces:
         if memoryview(piece).nbytes >= max(alone_from, 4 * _LARGE_PIECE):
@@ -63,6 +70,7 @@ def _grouped(pieces: Sequence[Any], alone_from: int) -> Iterator[list[Any]]:
 
 
 def blob_names(cell: Cell) -> Iterator[str]:
+    """Yield the names of the blobs that a cell needs."""
     if type(cell) is tuple:
         pieces, buffers, externals = cell
         yield from (piece for piece in pieces if type(piece) is str)
@@ -73,11 +81,12 @@ def blob_names(cell: Cell) -> Iterator[str]:
 
 
 def checksum_of(cell: Cell) -> int:
-    """For a cell without blobs."""
+    """Return a checksum of a cell that has no blobs."""
     return zlib.crc32(b"".join(cell[0]) if type(cell) is tuple else pickle.dumps(cell, 5))
 
 
 def inline_size(cell: Cell) -> int:
+    """Return roughly how many bytes a cell adds to a message."""
     if type(cell) is tuple:
         return sum([len(piece) for piece in cell[0]])
     return len(cell) if type(cell) is bytes else 8
@@ -111,7 +120,7 @@ class Decoder:
         return known[1] if known else None
 
     def version(self, definition: Definition) -> int:
-        """A number that changes each time that the class had to be loaded again."""
+        """Return a number that changes each time that the class had to be loaded again."""
         return self._load(definition)[2]
 
     def _load(self, definition: Definition) -> tuple[Cell, type, int]:

@@ -193,7 +193,10 @@ def flatten(columns: Columns, calls: Sequence[Call]) -> tuple[Any, Any]:
     for function, args, kwargs, groups, direct, after, sources in calls:
         flat_sources = list(map(flat, sources)) if sources else ()
         flat_calls.append((flat(function), args, kwargs, groups, direct, after, flat_sources))
-    return [(position, list(map(flat, parts))) for position, parts in columns] if columns else [], flat_calls
+    flat_columns = []
+    for position, parts in columns:
+        flat_columns.append((position, list(map(flat, parts))))
+    return flat_columns, flat_calls
 
 
 def unflatten(flat_columns: Any, flat_calls: Any) -> tuple[Columns, list[Call]]:
@@ -202,7 +205,10 @@ def unflatten(flat_columns: Any, flat_calls: Any) -> tuple[Columns, list[Call]]:
     for function, args, kwargs, groups, direct, after, flat_sources in flat_calls:
         sources = flat_sources and list(map(_named, flat_sources))
         calls.append(new_record(Call, (_named(function), args, kwargs, groups, direct, after, sources)))
-    return [(position, list(map(_named, parts))) for position, parts in flat_columns] if flat_columns else [], calls
+    columns = []
+    for position, parts in flat_columns:
+        columns.append((position, list(map(_named, parts))))
+    return columns, calls
 
 
 def _named(flat: tuple[Any, ...]) -> Any:

@@ -1,4 +1,4 @@
-"""What a task finds around it, as the client had it at the call."""
+"""What a task finds around it in its process, as the client had it at the call."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -7,6 +7,8 @@ from .cells import Cell
 
 
 class WarningFilter(NamedTuple):
+    """An entry of `warnings.filters`, in a form that needs no import."""
+
     action: str
     # Patterns, with their flags; a module may also be a plain name.
     message: tuple[str, int] | None
@@ -17,6 +19,8 @@ class WarningFilter(NamedTuple):
 
 
 class Surroundings(NamedTuple):
+    """What a child takes on of the client's process: its folder, variables, arguments, logging and warnings."""
+
     # Workers on other machines get it only if the script has left the folder in which it made the executor.
     folder: str | None
     # Only for workers on the client's machine.

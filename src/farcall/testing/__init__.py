@@ -1,12 +1,14 @@
 """The conformance suite that every back end passes. It needs pytest.
 
-@pytest.fixture(scope="module")
-def backend():
-    with my_cluster(workers=2) as url:
-        yield url
+A test module gives it a cluster through a fixture, and subclasses it:
 
-class TestMine(farcall.testing.Conformance):
-    pass
+    @pytest.fixture(scope="module")
+    def backend():
+        with my_cluster(workers=2) as url:
+            yield url
+
+    class TestMine(farcall.testing.Conformance):
+        pass
 """
 
 import pytest

@@ -21,11 +21,12 @@ def wait_until(condition: Callable[[], object]) -> None:
 
 
 def lacks(executor: Executor) -> Mapping[str, str]:
+    """Return what the executor's back end says that it cannot do. Tests of those features check the refusal instead."""
     return executor._run.engine.backend.lacks
 
 
 def gated(gate: Path) -> Callable[..., Any]:
-    """A task that leaves its pid in `<gate>.pid`, waits for `gate` to exist, and returns its argument."""
+    """Return a task that leaves its pid in `<gate>.pid`, waits for `gate` to exist, and returns its argument."""
     patience = PATIENCE
 
     def wait_for_gate(value: Any = None) -> Any:
@@ -45,6 +46,11 @@ def gated(gate: Path) -> Callable[..., Any]:
 
 
 class Base:
+    """The fixtures that all parts of the suite share.
+
+    Most tests use `ex`, which is one executor for the whole class.
+    """
+
     @pytest.fixture
     def _connect(self, backend: Any, request: pytest.FixtureRequest) -> Callable[..., Executor]:
         try:

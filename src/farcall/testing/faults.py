@@ -1,4 +1,4 @@
-"""Conformance: tasks that fail, crash or hang, and what is left afterwards."""
+"""Tests tasks that fail, crash or hang, and what they leave behind."""
 
 import ctypes
 import os
@@ -17,6 +17,8 @@ from .base import PATIENCE, Base, has_ended, lacks, wait_until
 
 
 class Faults(Base):
+    """The part of the conformance suite about failures, each of which must end in a result or a named error."""
+
     def test_retries_are_for_the_tasks_own_exceptions(self, ex: Executor, tmp_path: Path) -> None:
         def third_time_lucky(counter: Path) -> int:
             with counter.open("a") as file:

@@ -1,4 +1,4 @@
-"""Conformance: graphs, arrays, resources and cancellation."""
+"""Tests that graphs, arrays, resources and cancellation work alike on every back end."""
 
 import concurrent.futures
 import itertools
@@ -16,6 +16,8 @@ from .base import PATIENCE, Base, gated, has_ended, lacks, wait_until
 
 
 class Workloads(Base):
+    """The part of the conformance suite about how tasks depend on each other, and what they ask for."""
+
     def test_futures_are_dependencies_wherever_they_stand(self, ex: Executor) -> None:
         two = ex.submit(int, "2")
         five = ex.submit(operator.add, two, 3)

@@ -1,4 +1,4 @@
-"""Conformance: checkpoints, and stopping tasks that run."""
+"""Tests checkpoints, and stopping tasks that run."""
 
 import dataclasses
 import os
@@ -15,6 +15,8 @@ from .base import PATIENCE, Base, gated, has_ended, lacks, wait_until
 
 
 class LongTasks(Base):
+    """The part of the conformance suite that needs a batch's reports to reach the client while it runs."""
+
     def test_a_task_goes_on_from_its_checkpoint_after_a_crash(self, ex: Executor, tmp_path: Path) -> None:
         @dataclasses.dataclass
         class State:

@@ -13,6 +13,8 @@ from .base import PATIENCE, Base
 
 
 class RandomNumbers(Base):
+    """The part of the conformance suite about seeds and generators."""
+
     @pytest.fixture
     def seed(self) -> Iterator[Callable[[int], None]]:
         """Seeds `random` until the test has ended."""

@@ -1,4 +1,4 @@
-"""Conformance: what goes to a task and what comes back."""
+"""Tests what goes to a task and what comes back."""
 
 import asyncio
 import collections
@@ -27,6 +27,8 @@ from .base import PATIENCE, Base, gated, lacks, wait_until
 
 
 class Values(Base):
+    """The part of the conformance suite about arguments and results, small and large."""
+
     def test_values_arrive_equal_and_of_their_own_type(self, ex: Executor) -> None:
         @dataclasses.dataclass
         class Point:

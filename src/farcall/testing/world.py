@@ -37,6 +37,8 @@ def has_its_own():
 
 
 class ScriptsWorld(Base):
+    """The part of the conformance suite about what the script has changed before a call."""
+
     @pytest.fixture
     def own_module(self, tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Iterator[Callable[[str], Any]]:
         """Imports a new module of the user's that has this source."""

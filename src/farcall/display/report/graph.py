@@ -1,4 +1,4 @@
-"""The stage graph, as SVG: each stage stands to the right of those that it needs."""
+"""Draws the stage graph as SVG. Each stage stands to the right of those that it needs."""
 
 from collections import Counter
 
@@ -27,7 +27,7 @@ def stage_graph(stages: list[StageSummary], colours: dict[int, int]) -> str:
 
 
 def _layout(needs: dict[int, list[int]]) -> dict[int, tuple[int, int]]:
-    """Each stage's column and row. Calls of `submit` share a stage by name, so there can be cycles."""
+    """Return each stage's column and row. Calls of `submit` share a stage by name, so there can be cycles."""
     cells: dict[int, tuple[int, int]] = {}
     if not any(needs.values()):
         return {key: (position % 5, position // 5) for position, key in enumerate(needs)}

@@ -1,4 +1,4 @@
-"""The only ways by which a journal's text gets into the page."""
+"""Escapes a journal's text for the page. No text gets there in any other way."""
 
 import html
 

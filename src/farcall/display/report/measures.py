@@ -25,7 +25,7 @@ class StageTimes:
     bins: dict[int, tuple[int, float]] = dataclasses.field(default_factory=dict)
 
     def quantile(self, share: float) -> float:
-        """The mean duration in the bin that holds this quantile."""
+        """Return the mean duration in the bin that holds this quantile."""
         left = share * sum(count for count, _ in self.bins.values())
         for _, (count, seconds) in sorted(self.bins.items()):
             left -= count
@@ -35,6 +35,8 @@ class StageTimes:
 
 
 class Setback(NamedTuple):
+    """The batches of one stage that were lost or retried in one way. `worker` is one of their `workers`."""
+
     stage: int
     outcome: str
     batches: int
@@ -75,7 +77,7 @@ def setbacks(database: sqlite3.Connection, run: int) -> list[Setback]:
 
 
 def output(database: sqlite3.Connection, run: int) -> list[tuple[str, str, str]]:
-    """The first and last lines that tasks printed, as task, stream and line. A gap has no task."""
+    """Return the first and last lines that tasks printed, as task, stream and line. A gap has no task."""
     query = "SELECT rowid, task, stream, substr(text, 1, ?), length(text) FROM output WHERE run = ?"
     arguments = _OUTPUT_CHARACTERS, run, _OUTPUT_ROWS
     head = database.execute(f"{query} ORDER BY rowid LIMIT ?", arguments).fetchall()

@@ -1,4 +1,4 @@
-"""The sections of the report, in order."""
+"""Puts the report together, section by section. A section with nothing to show is left out."""
 
 import datetime
 import importlib.resources
@@ -27,6 +27,7 @@ _OUTCOMES = {
 
 
 def render(journal: "str | os.PathLike[str]") -> str:
+    """Return the page for a journal's latest run."""
     with latest_run(journal) as (summary, database):
         colours = {stage.id: position % COLOURS for position, stage in enumerate(summary.stages)}
         work = measures.work_by_stage(database, summary.run)
@@ -102,7 +103,7 @@ def _tiles(summary: Summary, work: list[StageTimes], workers: int) -> str:
         (f"{counts['done']:,}", f"of {text.counted(counts['total'], 'task')} done"),
         *[(f"{counts[name]:,}", name) for name in ("reused", "pending", "cancelled") if counts[name]],
         *[(f"{counts[name]:,}", label) for name, label in _IN_FLIGHT.items() if counts.get(name)],
-        (f'<span class="{"bad" * bool(counts["failed"])}">{counts["failed"]:,}</span>', "failed"),
+        (f'<span class="{"bad" if counts["failed"] else ""}">{counts["failed"]:,}</span>', "failed"),
         (f"{sum(w.retried for w in work):,}", "retried"),
         (text.duration(sum(w.seconds for w in work)), f"of work on {text.counted(workers, 'worker')}"),
         (text.size(sum(w.sent for w in work)), "sent"),
@@ -175,7 +176,7 @@ def _histogram(work: StageTimes, lowest: int, highest: int, colour: int) -> str:
 
 def _failures(summary: Summary) -> str:
     causes = [
-        f"<details{' open' * (position == 0)}><summary>"
+        f"<details{' open' if position == 0 else ''}><summary>"
         f'<span class="count">{cause.count:,}</span><b>{line(cause.type, 80)}</b> {line(cause.message, 140)}'
         f"</summary><p>{line(status.example(cause), 300)}</p>"
         f"<pre>{block(status.detail(cause))}</pre></details>"

@@ -1,4 +1,4 @@
-"""What each worker did when, as SVG. Batches are summed into a grid of fixed size."""
+"""Draws what each worker did when, as SVG. Batches are summed into a grid of fixed size, however many there are."""
 
 import itertools
 import math
@@ -17,6 +17,7 @@ _TICKS = 1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 21600, 4
 
 
 def worker_names(database: sqlite3.Connection, run: int) -> list[str]:
+    """Return the run's workers in natural order, with "node2" before "node10"."""
     names = database.execute("SELECT DISTINCT worker FROM batches WHERE run = ? AND worker != ''", (run,))
     return sorted((name for (name,) in names), key=lambda name: re.sub(r"\d+", lambda found: found[0].zfill(12), name))
 
@@ -63,7 +64,9 @@ def timeline(database: sqlite3.Connection, run: int, workers: list[str], colours
 def _grid(
     database: sqlite3.Connection, run: int, start: float, span: float
 ) -> tuple[dict[int, list[list[float]]], dict[int, set[int]]]:
-    """By lane: the mean number of batches of each colour in each column, and where any was cut short."""
+    """Return, by lane, the mean number of batches of each colour in each column; and the columns where any was cut
+    short.
+    """
     # Changes from one column to the next, so that a long batch costs no more than a short one.
     steps: dict[int, list[list[float]]] = defaultdict(lambda: [[0.0] * (_COLUMNS + 2) for _ in range(COLOURS)])
     setbacks: dict[int, set[int]] = defaultdict(set)
@@ -87,7 +90,7 @@ def _grid(
 
 
 def _lane(load: list[list[float]]) -> str:
-    """A column has the colour of the stage that ran most in it, paler if the worker was partly idle."""
+    """Draw one lane. A column has the colour of the stage that ran most in it, paler if the worker was partly idle."""
     columns = list(zip(*load, strict=True))
     full = max([1.0, *map(sum, columns)])
     looks = [(c.index(max(c)), math.ceil(_SHADES * sum(c) / full - 1e-6)) for c in columns]
@@ -105,6 +108,7 @@ def _lane(load: list[list[float]]) -> str:
 
 
 def _ticks(span: float) -> Iterator[float]:
+    """Return round times at which to label the axis, about eight at most."""
     least = span / 8
     if least < 0.5:
         step = 10.0 ** math.ceil(math.log10(least))

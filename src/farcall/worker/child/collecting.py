@@ -36,24 +36,30 @@ _definitions: "weakref.WeakKeyDictionary[type, Definition]" = weakref.WeakKeyDic
 
 
 class Collected:
-    """The cells and failures of one batch, by position."""
+    """The cells and failures of one batch, by position.
+
+    The runner adds to it while the timer's thread may read it for an early outcome. Once its results fill a reply, it
+    halts the batch.
+    """
 
     def __init__(self, folder: str, request: Request) -> None:
         self.cells: list[Cell] = []
         self.failures: dict[int, Failure] = {}
-        self._own: dict[int, bool] = {}
+        self._may_retry: dict[int, bool] = {}
         self.durations: list[float] = []
         self.draws: list[Draw] = []
         # The first position whose task may have drawn without that being known yet.
         self.unexamined = sys.maxsize
-        # Set from any thread: no task starts after the present one; the runner looks up from its loop after it.
+        # Any thread may set these. The first lets no task start after the present one. The second has the runner
+        # look up from its loop after that task.
         self.stop = self.interrupted = False
         self._folder, self._attempt, self._inline_limit = folder, request.attempt, request.inline_limit
         self._request = request
         self._checksums: dict[int, int] = {}
         self._blobs: dict[int, list[str]] = {}
+        # Whether every cell so far is its own value.
         self._plain = True
-        # Told of each `Path` in a result.
+        # This is told of each `Path` in a result.
         self.on_paths: Callable[[Sequence[str]], object] = len
         self._size = self._unloaded = 0
 
@@ -61,6 +67,7 @@ class Collected:
         self.stop = self.interrupted = True
 
     def add(self, value: object) -> None:
+        """Pack the running task's result. One that cannot travel becomes the task's failure."""
         if type(value) is str and len(value) <= SHORT_TEXT:
             self.cells.append(value)
             self._grow(len(value))
@@ -74,11 +81,12 @@ class Collected:
             self.cells.append(cell)
 
     def add_unloaded(self, error: BaseException) -> None:
-        """The task did not begin."""
+        """Record that the task did not begin, because its function or arguments could not be rebuilt."""
         self._unloaded += 1
         self.add_failure(error, own=False)
 
     def add_failure(self, error: BaseException, *, own: bool) -> None:
+        """Record an exception, without farcall's frames. It is the task's `own` if its function raised it."""
         if isinstance(error, NotLoaded) and error.__cause__:
             self.add_unloaded(error.__cause__)
             return
@@ -94,14 +102,17 @@ class Collected:
             cell = self._cell(_stand_in(error, refusal), "the exception")
         cause = error.__cause__ or error
         missing = cause.name if isinstance(cause, ModuleNotFoundError) else None
-        self._own[len(self.cells)] = own and isinstance(error, _classes(self._request.retry_on))
+        self._may_retry[len(self.cells)] = own and isinstance(error, _classes(self._request.retry_on))
         self.failures[len(self.cells)] = Failure(cell, kind, message, text, missing)
         self._plain &= not self._request.return_exceptions
         self.cells.append(cell if self._request.return_exceptions else None)
         self._grow(len(text) + len(message))
 
     def early(self, seconds: float, *, holds_back: bool = False) -> Outcome:
-        """What is known while a slow task still runs. `stop` must be set, and then at most one more task ends."""
+        """Return what is known while a slow task still runs. `stop` must be set, so that at most one more task ends.
+
+        Results that are large or have blobs wait for the final outcome, and so do all if it `holds_back`.
+        """
         ended = len(self.cells)
         count = min([ended, self.unexamined, *list(self._blobs)])
         if holds_back or self._size >= _LARGEST_EARLY_REPORT:
@@ -112,6 +123,7 @@ class Collected:
         return self._outcome(data, count, seconds)._replace(kept=ended + 1, final=False)
 
     def final(self, seconds: float) -> Outcome:
+        """Return the outcome of the batch, which has ended."""
         data = encode(self.cells)
         if len(data) > self._size + 64 * len(self.cells) + _LARGEST_EARLY_REPORT:
             # The fast path does not measure an int, and an int can be of any size.
@@ -126,19 +138,20 @@ class Collected:
         return self._outcome(data, len(self.cells), seconds)
 
     def _outcome(self, data: bytes, ended: int, seconds: float) -> Outcome:
+        """Return the outcome of the first `ended` tasks, whose encoded cells are `data`."""
         return Outcome(
             ended=ended,
             kept=ended,
             final=True,
             cells=data,
             plain=self._plain,
-            failed=_before(ended, self._own),
-            failures=encode_failures(_before(ended, self.failures)),
-            blobs=_before(ended, self._blobs),
+            failed=_before(ended, self._may_retry) if self.failures else {},
+            failures=encode_failures(_before(ended, self.failures)) if self.failures else b"",
+            blobs=_before(ended, self._blobs) if self._blobs else {},
             size=max(self._size, len(data)),
             seconds=seconds,
             durations=self.durations[:ended],
-            draws=[tuple(draw) for draw in self.draws[:] if draw.position < ended],
+            draws=[tuple(draw) for draw in self.draws[:] if draw.position < ended] if self.draws else (),
             residents=some_received(_MOST_RESIDENTS),
             none_loaded=self._unloaded >= ended > 0,
             checksums=list(map(self._checksum, range(ended))) if self._checksums else (),
@@ -148,6 +161,7 @@ class Collected:
         return self._checksums[position] if position in self._checksums else checksum_of(self.cells[position])
 
     def _cell(self, value: object, name: str) -> Cell:
+        """Pack a value, and write its large parts as blobs. An error calls it `name`."""
         packed = pack(value, leave_out_classes=True, roots=lambda: [(name, value)])
         if packed.buffers and sum(buffer.raw().nbytes for buffer in packed.buffers) < self._inline_limit:
             packed = pack(value, leave_out_classes=True, in_band=True)
@@ -180,16 +194,18 @@ class Collected:
 
 @functools.lru_cache(16)
 def _classes(retry_on: bytes) -> Any:
+    """Return the exception classes that `retry_on` names."""
     with keeping_known_classes():
         return pickle.loads(retry_on) if retry_on else BaseException
 
 
 def _before(position: int, by_position: dict[int, T]) -> dict[int, T]:
-    """From a copy, because another thread may be adding to it."""
-    return {at: value for at, value in list(by_position.items()) if at < position} if by_position else {}
+    """Return the entries before a position. It works from a copy, because another thread may be adding to the dict."""
+    return {at: value for at, value in list(by_position.items()) if at < position}
 
 
 def definition_of(cls: type) -> Definition:
+    """Return a class that travels by value as a part of its own, so that a reply holds it only once."""
     if cls not in _definitions:
         packed = pack(cls, in_band=True, roots=lambda: [(f"the result's class {cls.__qualname__}", cls)])
         _definitions[cls] = cls.__module__, cls.__qualname__, b"".join(packed.pieces)
@@ -197,7 +213,10 @@ def definition_of(cls: type) -> Definition:
 
 
 def _traceback_text(error: BaseException) -> str:
-    """When all of an array fails, it is in the same few places, and formatting those is most of the work."""
+    """Format an exception.
+
+    When all of an array fails, that is in the same few places, so the frames' text is cached.
+    """
     if error.__cause__ or error.__context__ or isinstance(error, _TOLD_FROM_FRAMES) or not error.__traceback__:
         return "".join(traceback.format_exception(error))
     places = tuple([(frame.f_code, frame.f_code.co_filename, at) for frame, at in _frames(error.__traceback__)])
@@ -223,7 +242,7 @@ def _describe(error: BaseException) -> tuple[str, str]:
 
 
 def _stand_in(error: BaseException, refusal: BaseException) -> BaseException:
-    """The exception without the parts that cannot travel; failing that, an error that quotes it."""
+    """Return the exception without the parts that cannot travel; or, failing that, an error that quotes it."""
     kind, message = _describe(error)
     for name, value in list(vars(error).items()):
         if not _travels(value):

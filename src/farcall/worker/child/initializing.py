@@ -1,4 +1,8 @@
-"""Runs the initializer so that what it leaves in the script's globals is there for the functions loaded later."""
+"""Runs the initializer so that what it leaves in the script's globals is there for the functions loaded later.
+
+Each function of the script arrives with its own copy of the globals that it uses, so they would not share them
+otherwise.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +14,8 @@ LoadInitializer = Callable[[], tuple[Callable[..., object], tuple[Any, ...]]]
 
 
 def run_initializer(load: LoadInitializer) -> Callable[[], None]:
-    """Returns what ends that effect."""
+    """Load and call the initializer, and return a function that ends its effect on later functions."""
+    # The globals of the functions that come with the initializer; and by module, what it has left in them.
     spaces: list[dict[str, Any]] = []
     left: dict[object, dict[str, Any]] = {}
 
@@ -29,6 +34,9 @@ def run_initializer(load: LoadInitializer) -> Callable[[], None]:
         undo()
         raise
     for space, old in before:
-        kept = {k: v for k, v in space.items() if k[:2] != "__" and (old.get(k, old) is not v or is_changeable(v))}
-        left.setdefault(space.get("__name__"), {}).update(kept)
+        kept = left.setdefault(space.get("__name__"), {})
+        for name, value in space.items():
+            is_new = name not in old or old[name] is not value
+            if not name.startswith("__") and (is_new or is_changeable(value)):
+                kept[name] = value
     return undo

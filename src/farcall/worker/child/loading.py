@@ -1,4 +1,8 @@
-"""Rebuilds the functions and arguments of a request."""
+"""Rebuilds the functions and arguments of a request.
+
+Functions are kept from batch to batch, since loading one may import much. Arguments are rebuilt for each task, and only
+just before it runs, so that each has its own copy and a batch holds one task's at a time.
+"""
 
 import collections
 import copy
@@ -32,7 +36,7 @@ _FUNCTIONS_KEPT = 256
 
 
 class NotLoaded(Exception):
-    """Its cause kept a task's function or arguments from being rebuilt."""
+    """A task's function or arguments could not be rebuilt. The exception's cause says why."""
 
 
 class _WithFunction(NamedTuple):
@@ -55,14 +59,16 @@ class Loader:
         )
 
     def function(self, function: Function) -> Callable[..., Any]:
-        """With its bound values, of which it makes a new copy for each call."""
+        """Return the callable for a function. It makes a new copy of its bound values for each call."""
         if function.bound is None and not self.failure:
             return self.wrap(self._code(function))
         loaded, copy_self = self._function_and_self(function)
         return (lambda *given, **named: loaded(copy_self(), *given, **named)) if copy_self else loaded
 
     def _function_and_self(self, function: Function) -> tuple[Callable[..., Any], Callable[[], Any] | None]:
-        """If its one bound value is quick to copy, what makes that first argument comes apart from it."""
+        """Return the callable, and None. If its one bound value is quick to copy, return the bare function and the
+        copier.
+        """
         if self.failure:
             raise self.failure
         if function.bound is None:
@@ -77,6 +83,9 @@ class Loader:
         self._functions.clear()
 
     def _code(self, function: Function) -> Callable[..., Any]:
+        """Return a function without its bound values, from the cache if what it shares with its classes is still the
+        same.
+        """
         cell, single_use, classes, shares_with_classes, *_ = function
         # Loading another version of a class changes it in place, under the functions that use it.
         versions = [self._decoder.version(definition) for definition in classes] if classes else None
@@ -102,10 +111,13 @@ class Loader:
         return [last_filling(self._decoder.define(definition)) for definition in classes]
 
     def _still_fills(self, classes: Sequence[Definition], fillings: list[object]) -> bool:
-        """Another payload with one of the classes gives it methods that have that payload's globals."""
+        """Return whether the classes are as this function's payload left them. Another payload gives their methods its
+        own globals.
+        """
         return all(map(operator.is_, self._fillings(classes), fillings))
 
     def bind(self, call: Call, earlier: Sequence[Cell]) -> tuple[Callable[..., Any], Sequence[Any], dict[str, Any]]:
+        """Return the function, arguments and keywords of a call. `earlier` has the results of its batch so far."""
         function, args, kwargs, groups, direct, _, sources = call
         try:
             loaded = self.function(function)
@@ -133,7 +145,9 @@ class Loader:
     def array(
         self, call: Call, parts: Columns, size: int, unloadable: list[BaseException]
     ) -> tuple[Callable[..., Any], list[Iterable[Any]]]:
-        """A function and the columns to map it over. A row that cannot be rebuilt leaves its error in `unloadable`."""
+        """Return a function and the columns to map it over. A row that cannot be rebuilt leaves its error in
+        `unloadable`.
+        """
         slots = [slot for slot, _ in parts]
         columns = [self._column(column, unloadable) for _, column in parts]
         if any(type(part) is BoundRow and part.brings_function for _, column in parts for part in column):
@@ -155,6 +169,7 @@ class Loader:
         return functools.partial(self._call_row, call, slots), columns
 
     def _call_row(self, call: Call, slots: Sequence[int], *row: Any) -> Any:
+        """Call one row of an array for which the function or the shared arguments must be rebuilt each time."""
         function, positional, keywords = self.bind(call, ())
         positional = list(positional)
         for slot, value in zip(slots, row, strict=True):
@@ -171,6 +186,7 @@ class Loader:
         return itertools.chain.from_iterable(self._part(part, unloadable) for part in column)
 
     def _part(self, part: ColumnPart, unloadable: list[BaseException]) -> Iterable[Any]:
+        """Return the values of some neighbouring rows of a column. Most are rebuilt only as they are asked for."""
         decode = self._decoder.decode
         match part:
             case Cells(cells, plain):
@@ -199,13 +215,17 @@ class Loader:
 
 
 def _with_bound_values(function: Callable[..., Any], unused: list[Any], load: Callable[[], Any]) -> Callable[..., Any]:
+    """Return a function that calls `function` with a fresh copy of its bound values. `unused` holds the first copy."""
     args, keywords = unused[0]
     copy_values = quick_copier([list(args), keywords])
     del args, keywords
 
     def call(*given: Any, **named: Any) -> Any:
         try:
-            args, keywords = copy_values() if copy_values else unused.pop() if unused else load()
+            if copy_values:
+                args, keywords = copy_values()
+            else:
+                args, keywords = unused.pop() if unused else load()
         except BaseException as error:
             raise NotLoaded from error
         return function(*args, *given, **{**keywords, **named})
@@ -214,6 +234,7 @@ def _with_bound_values(function: Callable[..., Any], unused: list[Any], load: Ca
 
 
 def _guarded(load: Callable[[Any], Any], items: Iterable[Any], unloadable: list[BaseException]) -> Iterator[Any]:
+    """Yield each item, loaded. For one that fails, leave the error in `unloadable` and yield None."""
     for item in items:
         try:
             loaded = [load(item)]

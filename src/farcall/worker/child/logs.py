@@ -1,4 +1,7 @@
-"""Sends tasks' log records to the client, and applies the client's levels and warning filters."""
+"""Sends tasks' log records to the client, and applies the client's levels and warning filters.
+
+Records go as lines of JSON on a pipe of their own, and the client's handlers then treat them like the script's.
+"""
 
 import builtins
 import functools
@@ -23,6 +26,8 @@ _levels: dict[str, int] = {}
 
 
 class _ToClient(logging.Handler):
+    """The root logger's handler in a child."""
+
     def __init__(self, stream: TextIO) -> None:
         super().__init__()
         self._stream = stream
@@ -38,7 +43,7 @@ class _ToClient(logging.Handler):
 
 
 def _was_handled(name: str) -> bool:
-    """Whether a module's own handler has had it. The client, having imported that module too, has the same one."""
+    """Return whether a module's own handler has had the record. The client, having imported that module, has it too."""
     logger = logging.getLogger(name)
     while logger.parent:
         if not all(isinstance(handler, logging.NullHandler) for handler in logger.handlers):
@@ -48,12 +53,13 @@ def _was_handled(name: str) -> bool:
 
 
 def forward_records(stream: TextIO) -> None:
+    """Send all log records to `stream` from now on."""
     handler, configure = _ToClient(stream), logging.basicConfig
     logging.root.addHandler(handler)
 
     @functools.wraps(configure)
     def basic_config(**options: Any) -> None:
-        """It does nothing once there is a handler. A task may still want its own file, or its own level."""
+        """Give a task its own file or level. The real function would do nothing, since the root has a handler."""
         if options.get("filename") or options.get("handlers"):
             logging.root.removeHandler(handler)
             try:
@@ -67,6 +73,7 @@ def forward_records(stream: TextIO) -> None:
 
 
 def set_levels(levels: Mapping[str, int], disabled: int, before: Iterable[str]) -> None:
+    """Set the client's levels, and reset those of the loggers in `before` that no longer have one."""
     for name in {*before, *levels}:
         logging.getLogger(name).setLevel(levels.get(name, logging.NOTSET))
     logging.disable(disabled)
@@ -80,7 +87,9 @@ def set_levels(levels: Mapping[str, int], disabled: int, before: Iterable[str]) 
 
 @functools.cache
 def _level_setter(name: str) -> Callable[[], None]:
-    """A library sets the level of its logger as it is imported, which on the client was before the script did."""
+    """Return what sets a level again after an import. A library sets its own then, which on the client came before the
+    script's.
+    """
 
     def set_level() -> None:
         if name in _levels:
@@ -97,7 +106,10 @@ class _ByName(type):
 
 
 class _UnlessLoading:
-    """The client imported a task's modules before it made warnings errors, so loading them must not raise here."""
+    """The message pattern of an "error" filter, which matches nothing while a payload is loaded.
+
+    The client imported a task's modules before it made warnings errors, so importing them here must not raise.
+    """
 
     def __init__(self, pattern: Any) -> None:
         self._pattern = pattern
@@ -110,6 +122,7 @@ class _UnlessLoading:
 
 
 def set_warning_filters(filters: Iterable[WarningFilter]) -> None:
+    """Replace this process's filters with the client's, without importing their categories."""
     rebuilt = []
     for action, message, module, (home, name), line in filters:
         category = getattr(builtins, name) if home == "builtins" else _ByName(name, (Warning,), {"__module__": home})

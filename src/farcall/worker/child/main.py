@@ -1,4 +1,4 @@
-"""The main loop of the process in which tasks run."""
+"""The main loop of the process in which tasks run: read a request, run it, and write the outcome."""
 
 import atexit
 import faulthandler
@@ -23,13 +23,13 @@ from .streams import Streams, flush_files
 
 
 def serve(config: dict[str, Any]) -> None:
+    """Set the process up, and run batches until the supervisor sends an empty request or goes away."""
     recording.stop()
     fds = settle_in(config["pipes"])
     requests, replies = fds["requests"], fds["replies"]
     status = memoryview(mmap.mmap(fds["status"], STATUS_SIZE)).cast("d")
-    os.lseek(
-        fds["status"], STATUS_SIZE, os.SEEK_SET
-    )  # On Windows, to map a file rewinds it. Stacks go after the status.
+    # Stacks go after the status. On Windows, to map a file rewinds it.
+    os.lseek(fds["status"], STATUS_SIZE, os.SEEK_SET)
     atexit.register(lambda: _finalize(runner))  # Before any task registers anything, so that it runs last.
     runner = Runner(config["folder"], status, lambda news: send(replies, encode_news(news)))
     streams = Streams(runner.row, fds["log"])
@@ -54,7 +54,10 @@ def serve(config: dict[str, Any]) -> None:
 
 
 def _show_stacks(fd: int) -> None:
-    """These work while native code holds the interpreter."""
+    """Have the stack written to `fd` on a crash, on a signal and on `os._exit`.
+
+    The first two need no interpreter lock.
+    """
     faulthandler.enable(fd, all_threads=False)
     if STACK_SIGNAL:
         faulthandler.register(STACK_SIGNAL, fd, all_threads=False)
@@ -63,7 +66,7 @@ def _show_stacks(fd: int) -> None:
 
 
 def _finalize(runner: Runner) -> None:
-    """What tasks left in their globals ends as a module's would."""
+    """Let what tasks have left in their globals end as a module's objects would, with open files flushed first."""
     flush_files()
     runner.forget()
     gc.collect()
@@ -76,7 +79,8 @@ def _allow_nesting(folder: str, bundles: list[str]) -> None:
 
 
 def _receive(fd: int, received: bytearray) -> bytearray | None:
-    while (frame := take_frame(received)) is None:
+    """Wait for the next request. Return None if the pipe is closed."""
+    while not received or (frame := take_frame(received)) is None:
         data = os.read(fd, 1 << 16)
         if not data:
             return None

@@ -1,4 +1,7 @@
-"""Lets a task use `multiprocessing` on the script's functions and classes, which no other process could import."""
+"""Lets a task use `multiprocessing` on the script's functions and classes, which no other process could import.
+
+Its pickler is taught to send them by value, and each new process is given the user's code first.
+"""
 
 import functools
 import gc
@@ -21,7 +24,7 @@ _namespaces: dict[int, dict[str, Any]] = {}
 
 
 def hook(folder: str, bundles: Sequence[str]) -> "_Inheritance":
-    """`bundles` may grow."""
+    """Teach `multiprocessing` in this process. `bundles` is the live list of the user's code, and may grow."""
     from multiprocessing import current_process, reduction
 
     def reducer_override(pickler: Any, obj: Any) -> Any:
@@ -39,6 +42,8 @@ def hook(folder: str, bundles: Sequence[str]) -> "_Inheritance":
 
 
 class _Inheritance:
+    """Sets up a spawned process as it is unpickled there: with the user's code, and with this same hook."""
+
     def __init__(self, folder: str, bundles: Sequence[str]) -> None:
         self._folder, self._bundles = folder, bundles
 
@@ -54,7 +59,7 @@ def _inherit(folder: str, bundles: Sequence[str]) -> _Inheritance:
 
 
 class _SameNamespace(dict[str, Any]):
-    """Loads as the one namespace that all these functions have in a process, as they would in a module."""
+    """Unpickles as the one namespace that all these functions have in a process, as they would in a module."""
 
     def __init__(self, space: dict[str, Any]) -> None:
         super().__init__({name: space[name] for name in ("__name__", "__package__", "__file__") if name in space})
@@ -91,6 +96,8 @@ def _namespace(known_as: int, names: dict[str, Any]) -> dict[str, Any]:
 
 @functools.cache
 def _keep_existing_globals() -> None:
+    """Keep a function that arrives later from resetting the globals that it shares with earlier ones."""
+
     def keep(space: dict[str, Any], arriving: dict[str, Any]) -> None:
         if any(space is known for known in _namespaces.values()):
             arriving.update({name: space[name] for name in arriving if name in space})

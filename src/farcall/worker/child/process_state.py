@@ -23,10 +23,15 @@ _GROWTH = 16 << 20
 
 
 class ProcessState:
-    """`own` names the variables that the supervisor has set. `disturbed` is called when a task changes something."""
+    """The working folder, variables, arguments, logging and standard streams of a child.
+
+    To compare all that after every task would be slow. So the functions that can change it are hooked, and call
+    `disturbed`; and only then is it put back. `own` names the variables that the supervisor has set, which always hold.
+    """
 
     def __init__(self, streams: Streams, own: Collection[str], disturbed: Callable[[], object]) -> None:
         self.streams, self._disturbed = streams, disturbed
+        # The encoded surroundings that are in force, and the loggers whose levels they set.
         self._applied, self._levels = b"", list[str]()
         self._own_folder, self._own_environ = os.getcwd(), dict(os.environ)
         self._folder = self._own_folder
@@ -43,16 +48,16 @@ class ProcessState:
         self._memory = own_memory()
         logs.forward_records(streams.log)
         for name in "chdir", "fchdir", "putenv", "unsetenv":
-            call_before(os, name, lambda *_, **__: self._note())
-        call_before(os, "close", lambda fd=None, **_: self._note() if fd in (1, 2) else None)
-        call_before(os, "dup2", lambda _=None, fd2=None, *__, **___: self._note() if fd2 in (1, 2) else None)
+            call_before(os, name, lambda *_, **__: self._note_change())
+        call_before(os, "close", lambda fd=None, **_: self._note_change() if fd in (1, 2) else None)
+        call_before(os, "dup2", lambda _=None, fd2=None, *__, **___: self._note_change() if fd2 in (1, 2) else None)
         for name in "system", "posix_spawn", "posix_spawnp":
             call_before(os, name, self._mark)
         when_imported("subprocess", lambda: call_before(sys.modules["subprocess"].Popen, "__init__", self._mark))
         at_fork(before=streams.mark)
 
     def enter(self, encoded: bytes) -> None:
-        """Before a batch."""
+        """Take on the encoded `Surroundings` of a batch, unless they are in force already."""
         if encoded == self._applied:
             return
         self._applied = b""
@@ -90,7 +95,7 @@ class ProcessState:
         self.streams.adopt()
 
     def restore(self) -> None:
-        """After a task."""
+        """Undo what a task has done to the streams, the working folder and the variables."""
         self.streams.restore(descriptors=self._is_disturbed)
         if not self._is_disturbed:
             return
@@ -103,7 +108,9 @@ class ProcessState:
         self._is_disturbed = False
 
     def collect_garbage(self) -> None:
-        """The collector counts objects, so a few large ones in cycles could wait for it for ever."""
+        """Collect cycles if the process has grown. The collector counts objects, so a few large ones could wait for
+        ever.
+        """
         if (memory := own_memory()) > self._memory + max(_GROWTH, self._memory // 8):
             gc.collect()
             self._memory = own_memory()
@@ -120,14 +127,15 @@ class ProcessState:
             variables=self._environ,
         )
 
-    def _note(self) -> None:
+    def _note_change(self) -> None:
         self._is_disturbed = True
         self._disturbed()
 
     def _mark(self, *_: object, **__: object) -> None:
+        """Note that another program is about to start, whose output belongs to the running task."""
         self.streams.mark()
 
 
 def _set_authkey(key: bytes) -> None:
-    """A `Manager` of the client's answers only to processes that have its key."""
+    """Take the client's key, since a `Manager` of the client's answers only to processes that have it."""
     sys.modules["multiprocessing.process"].current_process().authkey = key

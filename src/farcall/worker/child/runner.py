@@ -1,4 +1,11 @@
-"""Runs the tasks of a batch one after another, within its time limit."""
+"""Runs the tasks of a batch one after another, in the child's main thread.
+
+Before a batch, the process is given the script's code, settings and variables, unless it has them from the last one.
+Then each task is loaded, called and its result packed, and what it has disturbed is put back.
+
+The client sizes batches by how long earlier tasks took, and may be wrong. So a second thread halts a batch that passes
+its time limit, and the tasks that have not begun are handed back.
+"""
 
 import contextlib
 import contextvars
@@ -54,25 +61,36 @@ if TYPE_CHECKING:
 
 
 class Runner:
-    """Serves one child. It shows where it is on `status`, and gives `tell` what cannot wait for the batch's end."""
+    """Runs the batches of one child.
+
+    It shows which task is running in the shared `status`, and gives `tell` the news that cannot wait for the batch's
+    end.
+    """
 
     def __init__(self, folder: str, status: SharedStatus, tell: Callable[[News], None]) -> None:
         self._folder, self._status, self._tell = folder, status, tell
         decoder = Decoder(lambda name: map_file(os.path.join(folder, name)))
         self._loader, self._saver = Loader(decoder), Saver(folder, status, decoder, self.row, self._tell_in_turn)
         self._provisions = Provisions(folder, lambda text: self._tell_in_turn(Note(text)))
+        # The names of the bundles of the user's code that are in use.
         self.bundles: list[str] = []
-        # Set where this is a process of its own.
+        # This is None where the runner has no process of its own, as in a simulation.
         self.process_state: ProcessState | None = None
         self._watch: TaskWatch | None = None
+        # Whether what is done once in a process, such as the initializer, has been done.
         self._is_prepared = False
+        # Packages whose versions differ from the client's, until a reply has told of them.
+        self._differences: list[tuple[str, str, str]] = []
         self._leftovers = Leftovers()
         # The latest request's bundles and surroundings; and what tells its world from one that the script has changed.
         self._given: object = None
         self._revision: object = None
+        # By `max_tasks_per_child`.
         self._tasks_left: int | None = None
         self._event_loop: asyncio.Runner | None = None
+        # `keep_time` gets each batch of several tasks, with its time limit and its start; and None when it has ended.
         self._timer: queue.SimpleQueue[tuple[Collected, float, float] | None] = queue.SimpleQueue()
+        # Keeps news from another thread from being sent after the batch's final outcome.
         self._reporting = threading.Lock()
         self._current: Collected | None = None
         self._stopped_at = 0.0
@@ -81,27 +99,11 @@ class Runner:
         self._loader.wrap, self._saver.with_streams = self._wrap, self._seeding.for_checkpoint
 
     def run(self, request: Request) -> Outcome:
+        """Run the tasks of a batch until all have ended or the batch is halted, and return what came of them."""
         self._status[ROW] = 0
         collected = self._current = Collected(self._folder, request)
-        if self._watch and self._watch.wants_a_new_process(request):
-            return collected.final(0)._replace(is_last=True)
-        if self.process_state and self._seeding.needs_a_new_process(request.streams[0] if request.streams else None):
-            return collected.final(0)._replace(is_last=True)
-        self._seeding.expect(request.streams)
-        if request.dropped:
-            self._loader.let_go(request.dropped)
-        try:
-            if (request.bundles, request.surroundings) == self._given:
-                self._prepare(request)
-            elif not self._prepare_for_another_world(request):
-                return collected.final(0)._replace(is_last=True)
-        except NotReady as later:
-            return collected.final(0)._replace(wanted=later.wanted, is_last=not later.wanted)
-        except Exception as error:
-            collected.add_unloaded(error)
-            return collected.final(0)
-        finally:
-            self._status[PHASE] = SERVING
+        if refusal := self._get_ready(request, collected):
+            return refusal
         if self._watch:
             self._watch.begin(request, collected.halt)
             collected.on_paths = self._watch.returned
@@ -110,44 +112,49 @@ class Runner:
             self._examine_running_task()
         self._saver.begin(request, self._watch)
         checkpoints.keeper = self._saver
-        unloadable: list[BaseException] = []
-        if request.columns:
-            function, columns = self._loader.array(request.calls[0], request.columns, request.size, unloadable)
-        started = time.perf_counter()
-        if request.size > 1:
-            self._timer.put((collected, request.time_limit, started))
-        if not request.columns:
-            self._run_calls(request, collected)
-        else:
-            rows = columns[0] if len(columns) == 1 else zip(*columns, strict=True)
-            if self._tasks_left is not None:
-                rows = itertools.islice(rows, self._tasks_left)
-            if request.tracked:
-                rows = self._tracked(rows)
-            else:
-                self._status[ROW] = UNTRACKED
-            self._run_rows(
-                self._timed(function) if request.timed else function, rows, len(columns) == 1, collected, unloadable
-            )
-        ended = time.perf_counter()
+        seconds = self._run_array(request, collected) if request.columns else self._run_calls(request, collected)
         checkpoints.keeper = None
         self._saver.end()
         if request.size > 1:
             self._timer.put(None)
-        if request.columns and self._stopped_at > started:
-            collected.durations.append(ended - self._stopped_at)
         with self._reporting:
             self._current = None
-        outcome = collected.final(ended - started)
-        self._seeding.note_unseeded_draws(range(outcome.ended))
+        outcome = collected.final(seconds)
         if self._watch:
+            self._seeding.note_unseeded_draws(range(outcome.ended))
             outcome = outcome._replace(files=self._watch.end(), is_last=self._watch.is_full)
-        if differences := self._provisions.new_differences():
-            outcome = outcome._replace(differences=differences)
+        if self._differences:
+            outcome, self._differences = outcome._replace(differences=self._differences), []
         if self._tasks_left is None:
             return outcome
         self._tasks_left -= outcome.ended
         return outcome._replace(is_last=outcome.is_last or self._tasks_left <= 0)
+
+    def _get_ready(self, request: Request, collected: Collected) -> Outcome | None:
+        """Set the process up for a batch. If no task can begin here, return the outcome that says so."""
+        if self._watch and self._watch.wants_a_new_process(request):
+            return collected.final(0)._replace(is_last=True)
+        if self.process_state and self._seeding.needs_a_new_process(request.streams[0] if request.streams else None):
+            return collected.final(0)._replace(is_last=True)
+        self._seeding.expect(request.streams)
+        if request.dropped:
+            self._loader.let_go(request.dropped)
+        try:
+            if (request.bundles, request.surroundings) != self._given:
+                if not self._prepare_for_another_world(request):
+                    return collected.final(0)._replace(is_last=True)
+            elif request.watching or self._watch:
+                self._prepare(request)
+            else:
+                world.settle()  # All else is as the last batch left it.
+        except NotReady as later:
+            return collected.final(0)._replace(wanted=later.wanted, is_last=not later.wanted)
+        except Exception as error:
+            collected.add_unloaded(error)
+            return collected.final(0)
+        finally:
+            self._status[PHASE] = SERVING
+        return None
 
     def interrupt(self) -> None:
         """Have the running task followed by `ProcessState.restore`."""
@@ -155,20 +162,25 @@ class Runner:
             current.interrupted = True
 
     def forget(self) -> None:
+        """Drop the functions that were kept for later batches, with their globals."""
         self._loader.forget()
 
     def row(self) -> int:
-        """The position of the task that is running."""
+        """Return the position of the running task in its batch."""
         current = self._current
         return len(current.cells) if current else 0
 
     def _tell_in_turn(self, news: News) -> None:
+        """Send news from any thread, unless its batch has ended."""
         with self._reporting:
             if self._current:
                 self._tell(news)
 
     def _prepare_for_another_world(self, request: Request) -> bool:
-        """Return False if only a new process will do, as tasks may have kept something that came of the former one."""
+        """Prepare for other bundles or surroundings than the last batch had, and return whether this process will do.
+
+        It will not if the script has changed its world, and tasks may have kept something that came of the former one.
+        """
         self._given = None
         with self._leftovers.setting_up():
             self._prepare(request)
@@ -184,6 +196,10 @@ class Runner:
         return not (self._leftovers.are_there or frozen.is_any_out_of_date())
 
     def _prepare(self, request: Request) -> None:
+        """Install the batch's packages and code, and enter its surroundings.
+
+        The first time, also run the initializer.
+        """
         self._status[PHASE] = INSTALLING
         if request.watching and self.process_state and not self._watch:
             from .watching.watch import TaskWatch  # Most runs have no journal.
@@ -195,6 +211,7 @@ class Runner:
             activate_all(self._provisions.take(request.bundles), self.bundles, self._folder)
             if self.process_state:
                 self.process_state.enter(request.surroundings)
+        self._differences += self._provisions.new_differences()
         if self._watch:
             self._watch.follow(request)
         world.settle()
@@ -222,7 +239,7 @@ class Runner:
             self._copies.look_into_globals("__main__", space, {})
 
     def _wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """What to call in place of a task's function, which has just been loaded."""
+        """Return what to call in place of a task's function, which has just been loaded."""
         if self.process_state:
             self._copies.look_into_new_modules()
         identity = self._watch.identity_of(function) if self._watch else None
@@ -249,6 +266,7 @@ class Runner:
             current.interrupted = True
 
     def _examine(self, collected: Collected) -> None:
+        """Record the random numbers that the task which has just ended has drawn."""
         position = len(collected.cells) - 1
         self._seeding.note_draws(position)
         for draw in self._copies.take_draws(position):
@@ -258,7 +276,7 @@ class Runner:
         collected.unexamined = position + 1 if self._examines_each_task else sys.maxsize
 
     def _goes_on(self, collected: Collected) -> bool:
-        """After a task that may have disturbed the process, or been asked to be the last."""
+        """Put back what the last task may have disturbed, and return whether another may start."""
         if self.process_state:
             self.process_state.restore()
         if collected.unexamined < len(collected.cells):
@@ -267,6 +285,7 @@ class Runner:
         return not collected.stop
 
     def _awaited(self, value: Any) -> Any:
+        """Return the value, or the result of running it if it is a coroutine."""
         if type(value) is not types.CoroutineType:
             return value
         import asyncio
@@ -276,11 +295,16 @@ class Runner:
         return self._event_loop.run(value, context=contextvars.copy_context())
 
     def _tracked(self, rows: Iterable[Any]) -> Iterator[Any]:
+        """Yield the rows, and show each one's position to the supervisor, so that a crash can be blamed on its task."""
         for ended, row in enumerate(rows, 1):
             yield row
             self._status[ROW] = ended
 
-    def _run_calls(self, request: Request, collected: Collected) -> None:
+    def _run_calls(self, request: Request, collected: Collected) -> float:
+        """Run a batch of separate calls, and return the seconds that it took."""
+        began = time.perf_counter()
+        if request.size > 1:
+            self._timer.put((collected, request.time_limit, began))
         for row, call in enumerate(request.calls[: self._tasks_left]):
             if call.after and not collected.failures.keys().isdisjoint(call.after):
                 break
@@ -290,7 +314,11 @@ class Runner:
             started = time.perf_counter()
             try:
                 function, args, kwargs = self._loader.bind(call, collected.cells)
-                value = self._awaited((self._timed(function) if request.timed else function)(*args, **kwargs))
+                if request.timed:
+                    function = self._timed(function)
+                value = function(*args, **kwargs)
+                if type(value) is types.CoroutineType:
+                    value = self._awaited(value)
             except BaseException as error:
                 collected.durations.append(time.perf_counter() - started)
                 collected.add_failure(error, own=True)
@@ -300,9 +328,33 @@ class Runner:
                     collected.cells.append(value)
                 else:
                     collected.add(value)
+            # The next task must not find this one's arguments and result still in memory.
             function = args = kwargs = value = None  # type: ignore[assignment]
             if not self._goes_on(collected):
                 break
+        return time.perf_counter() - began
+
+    def _run_array(self, request: Request, collected: Collected) -> float:
+        """Run a batch of an array's rows, and return the seconds that it took."""
+        unloadable: list[BaseException] = []
+        function, columns = self._loader.array(request.calls[0], request.columns, request.size, unloadable)
+        began = time.perf_counter()
+        if request.size > 1:
+            self._timer.put((collected, request.time_limit, began))
+        rows = columns[0] if len(columns) == 1 else zip(*columns, strict=True)
+        if self._tasks_left is not None:
+            rows = itertools.islice(rows, self._tasks_left)
+        if request.tracked:
+            rows = self._tracked(rows)
+        else:
+            self._status[ROW] = UNTRACKED
+        if request.timed:
+            function = self._timed(function)
+        self._run_rows(function, rows, len(columns) == 1, collected, unloadable)
+        ended = time.perf_counter()
+        if self._stopped_at > began:
+            collected.durations.append(ended - self._stopped_at)
+        return ended - began
 
     def _run_rows(
         self,
@@ -312,7 +364,10 @@ class Runner:
         collected: Collected,
         unloadable: list[BaseException],
     ) -> None:
-        # Runs once per task of the largest jobs, so all that it touches is local.
+        """Call the function for each row, which is the one argument if `single`, and else a tuple of them.
+
+        This loop runs once for each task of the largest jobs, so all that it touches is local.
+        """
         cells, scalars, system, out, err = collected.cells, SCALARS, sys, sys.stdout, sys.stderr
         for row in rows:
             if unloadable:
@@ -333,6 +388,8 @@ class Runner:
                 break
 
     def _timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap a function so that the supervisor sees when each call began, and can time it out."""
+
         def timed(*args: Any, **kwargs: Any) -> Any:
             self._status[CALLED_AT] = time.monotonic()
             try:
@@ -343,7 +400,11 @@ class Runner:
         return timed
 
     def keep_time(self) -> None:
-        """For a thread of its own. Ends a batch that overruns, and reports the rest if a slow task holds it up."""
+        """Halt each batch that passes its time limit. This runs for ever, in a thread of its own.
+
+        If one slow task then still holds the batch up, an early outcome gives the client the results before it, and the
+        tasks after it.
+        """
         while True:
             armed = self._timer.get()
             assert armed

@@ -1,4 +1,8 @@
-"""Decides when a task's state is worth saving, writes it, and reads it back."""
+"""Decides when a task's state is worth saving, writes it, and reads it back.
+
+A task may offer its state in every step. It is saved only as often as keeps the cost under a twentieth of the task's
+time, and at once when the worker is about to end.
+"""
 
 import functools
 import os
@@ -35,7 +39,9 @@ _BYTES_PER_SECOND = 500e6
 
 
 class Saver:
-    """Serves the batches of one child. `row` gives the running task's position, and `tell` reaches the supervisor."""
+    """Keeps the checkpoints of one child's tasks. `row` gives the running task's position, and `tell` reaches the
+    supervisor.
+    """
 
     def __init__(
         self, folder: str, status: SharedStatus, decoder: Decoder, row: Callable[[], int], tell: Callable[[News], None]
@@ -50,6 +56,7 @@ class Saver:
         checkpoints.runs_tasks = True
 
     def begin(self, request: Request, watch: "TaskWatch | None") -> None:
+        """Start on a batch, which may bring checkpoints for some of its tasks."""
         self._watch = watch
         # Tasks that live to be saved end their batch, so its clock serves for theirs.
         self._attempt, self._given = request.attempt, dict(request.checkpoints)
@@ -58,16 +65,19 @@ class Saver:
         self._checksums: dict[int, int] = {}
 
     def end(self) -> None:
+        """Give up the handler for SIGTERM, if this batch has set one."""
         if self._handles_sigterm and signal.getsignal(signal.SIGTERM) == self._on_sigterm:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         self._handles_sigterm = False
 
     def offer(self, state: object) -> None:
+        """Save the state if that is due, or if the supervisor has a wish. Mostly this only reads the clock."""
         if monotonic() >= self._due or self._status[WISH]:
             with self._lock:
                 self._consider(state, sys._getframe(2).f_code)
 
     def restore(self, default: Any) -> Any:
+        """Return the running task's checkpoint, or `default` if it has none."""
         row = self._row()
         if row not in self._given:
             return default
@@ -85,6 +95,9 @@ class Saver:
         return state
 
     def _consider(self, state: object, caller: CodeType) -> None:
+        """Save if enough time has passed for what a save from `caller` costs. A task that is to move never returns from
+        here.
+        """
         self._handle_sigterm()
         began, parts = monotonic(), None
         if caller not in self._costs:  # Also so that a state which cannot be packed shows at once.
@@ -113,6 +126,7 @@ class Saver:
         return [len(classes).to_bytes(8), classes, *packed.pieces]
 
     def _save(self, parts: list[Any]) -> None:
+        """Write a checkpoint and tell the supervisor, unless it is no progress over the last."""
         row, checksum = self._row(), _checksum(parts)
         # A task that did not restore its checkpoint has begun again, and is not ahead of it.
         if self._checksums.get(row, checksum if row in self._given else None) == checksum:
@@ -127,7 +141,9 @@ class Saver:
         self._tell(Saved(row, self._serial, name, size_of(parts)))
 
     def _handle_sigterm(self) -> None:
-        """A job that is ending signals all its processes. Unless the task has its own plan, it saves and moves."""
+        """Have the task save and move on SIGTERM, which a job that ends sends to all its processes; unless it has its
+        own handler.
+        """
         is_free = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
         if is_free and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, self._on_sigterm)
@@ -146,6 +162,9 @@ def _checksum(parts: list[Any]) -> int:
 
 
 def _split(data: memoryview) -> tuple[memoryview, memoryview]:
-    """A checkpoint is the files that it rests on, its classes and its state. The first two start with their lengths."""
+    """Take the first part off a checkpoint. Its parts are the files that it rests on, its classes and its state.
+
+    The first two start with their lengths.
+    """
     end = 8 + int.from_bytes(data[:8])
     return data[8:end], data[end:]

@@ -22,6 +22,7 @@ def stand_in_for_the_script() -> None:
 
 
 def _find(name: str) -> Any:
+    """Return the script's definition of this name: from the globals of a running function, or from what one holds."""
     if name.isidentifier() and not name.endswith("__"):
         frames = list(_frames_from(sys._getframe(1)))
         for frame in frames:
@@ -62,7 +63,9 @@ def _held_by(frames: list[types.FrameType]) -> Iterator[Any]:
 
 
 def _parts(obj: Any) -> Iterable[Any]:
-    """Modules and the worker's own machinery lead to what other tasks brought, so the search ends there."""
+    """Return what an object holds. The search ends at modules and the worker's machinery, which lead to other tasks'
+    objects.
+    """
     cls = type(obj)
     if issubclass(cls, types.ModuleType | types.FrameType) or str(cls.__module__).startswith(str(__package__)):
         return ()

@@ -1,4 +1,8 @@
-"""Writes where the task is when the supervisor asks, without disturbing it."""
+"""Writes where the task is when the supervisor asks, without disturbing it.
+
+A signal to the main thread could cut short one of the task's system calls. So a thread of its own polls the shared
+status. If native code keeps the interpreter from that thread, the supervisor aims a signal at it instead.
+"""
 
 import faulthandler
 import threading

@@ -1,4 +1,8 @@
-"""The child's standard streams: they say which task is printing, and no task can spoil them for the next."""
+"""The child's standard streams: they say which task is printing, and no task can spoil them for the next.
+
+The tasks of a batch share one pipe for each stream. So a mark with a task's position goes into the pipe before its
+first output, and the supervisor splits the text there.
+"""
 
 import contextlib
 import functools
@@ -17,11 +21,15 @@ _FILE = io.IOBase.__mro__[1]
 
 
 class _Unclosable(io.BufferedWriter):
+    """A buffer that survives a task's `sys.stdout.close()`."""
+
     def close(self) -> None:
         self.flush()
 
 
 class MarkedStream(io.TextIOWrapper):
+    """A text stream that writes a mark whenever another task begins to use it."""
+
     def __init__(self, fd: int, row: Callable[[], int]) -> None:
         buffer = _Unclosable(io.FileIO(fd, "wb", closefd=False))
         super().__init__(buffer, encoding="utf-8", errors="backslashreplace", newline="\n", line_buffering=True)
@@ -44,7 +52,7 @@ class MarkedStream(io.TextIOWrapper):
 
 
 class Streams:
-    """`row` gives the position of the task that is running."""
+    """Standard output, standard error and the stream for log records. `row` gives the position of the running task."""
 
     def __init__(self, row: Callable[[], int], log_fd: int) -> None:
         self.out, self.err, self.log = MarkedStream(1, row), MarkedStream(2, row), MarkedStream(log_fd, row)
@@ -53,27 +61,30 @@ class Streams:
         world.repeating = functools.partial(_diverting, self.out, self.err)
 
     def restore(self, *, descriptors: bool) -> None:
+        """Put back `sys.stdout` and `sys.stderr`, and with `descriptors` also what lies under them."""
         if sys.stdout is not self.out or sys.stderr is not self.err:
             for stream in sys.stdout, sys.stderr:
                 with contextlib.suppress(Exception):
                     stream.flush()
             sys.stdout, sys.stderr = self.out, self.err
-        for fd, original in self._originals.items() if descriptors else ():
-            os.dup2(original, fd)
+        if descriptors:
+            for fd, original in self._originals.items():
+                os.dup2(original, fd)
 
     def adopt(self) -> None:
-        """Leave what the initializer has put in place."""
+        """Take the streams that the initializer has put in place as those to restore."""
         self.out, self.err = sys.stdout, sys.stderr  # type: ignore[assignment]
         self._originals = {fd: os.dup(fd) for fd in (1, 2)}
 
     def mark(self) -> None:
-        """What another program prints from now on belongs to the running task."""
+        """Write the running task's mark now, so that what another program prints belongs to it."""
         for stream in self.out, self.err:
             with contextlib.suppress(OSError, ValueError):
                 stream.write("")
                 stream.flush()
 
     def end_batch(self) -> None:
+        """Flush what was printed. Positions start again with the next batch, so its first output needs a mark."""
         for stream in self.out, self.err, self.log:
             if getattr(stream, "marked", 0) is not None:
                 with contextlib.suppress(OSError, ValueError, AttributeError):
@@ -83,7 +94,7 @@ class Streams:
 
 @contextlib.contextmanager
 def _diverting(out: MarkedStream, err: MarkedStream) -> Iterator[None]:
-    """What a module prints on import is in the script's standard output already, so a worker's goes to the other."""
+    """Send standard output to standard error. What a module prints on import is in the script's output already."""
     before, out.diverted_to = out.diverted_to, err
     try:
         yield
@@ -92,14 +103,20 @@ def _diverting(out: MarkedStream, err: MarkedStream) -> Iterator[None]:
 
 
 def flush_files() -> None:
-    """Before the process is ended; or before a collection, which may close a file ahead of its wrapper."""
+    """Flush every file that is open for writing.
+
+    That is needed before the process is killed, and before a collection, which may close a file ahead of its wrapper.
+    """
     for file in _open_for_writing():
         with contextlib.suppress(Exception):
-            file.flush() if type(file).__module__ == "_io" else file.close()
+            if type(file).__module__ == "_io":
+                file.flush()
+            else:  # Such as a `gzip` file, which is whole only once it is closed.
+                file.close()
 
 
 def _open_for_writing() -> list[io.IOBase]:
-    """The outermost first, as a `gzip` file must end before the file under it."""
+    """Return the open files, the outermost first, as a `gzip` file must end before the file under it."""
     files = []
     for obj in [obj for obj in gc.get_objects() if issubclass(type(obj), _FILE)]:
         with contextlib.suppress(Exception):

@@ -33,7 +33,7 @@ class Account:
 
 
 class Accountant:
-    """Makes the accounts of one process's tasks."""
+    """Makes the accounts of one process's tasks. It remembers their temporary files, which count for none of them."""
 
     def __init__(self, scope: Scope) -> None:
         self._scope = scope
@@ -41,7 +41,10 @@ class Accountant:
         self._temporary: set[str] = set()
 
     def account(self, accesses: Accesses, places: Collection[str], named: Callable[[], Collection[str]]) -> Account:
-        """`places` are the project's and the working folder. `named` gives the paths in the call and its result."""
+        """Return the facts of a task's accesses.
+
+        `places` are the project's and the working folder. `named` gives the paths in the call and its result.
+        """
         account = Account()
         passing = self._passing(accesses, places, named)
         for path, access, found, left in _with_logs_in_databases(accesses):
@@ -95,6 +98,7 @@ class Accountant:
         return path.startswith(folder) and not path.startswith(tuple(within))
 
     def _enter_look(self, account: Account, path: str, access: int, found: State) -> None:
+        """Enter a path that the task did not change, with as much of its state as the task has learned."""
         is_source = path.endswith(".py")
         if access & (Access.READ | Access.UPDATE | Access.MENTION):
             # If it changed meanwhile, nobody knows what the task got, and no state is equal to this one.
@@ -109,6 +113,7 @@ class Accountant:
     def _enter_change(
         self, account: Account, path: str, access: int, found: State, left: State, named: Callable[[], Collection[str]]
     ) -> None:
+        """Enter a path that the task has written, appended to or removed."""
         account.left[path] = left
         has_read = access & (Access.READ | Access.UPDATE)
         if has_read and is_file(found):
@@ -127,13 +132,14 @@ class Accountant:
             account.own.append((Kind.UPDATED if has_read or access & Access.APPEND else Kind.WROTE, path, left))
 
     def _enter_copy(self, account: Account, path: str, access: int, found: State) -> None:
-        """A copy that came with the user's code stands for the client's file."""
+        """Enter the use of a copy that came with the user's code, which stands for the client's file."""
         if is_file(found) and not access & Access.CHANGED and not _is_shipped(path):
             original = self._original(path)
             if original and access & (Access.READ | Access.UPDATE | Access.MENTION):
                 account.found.append((Kind.OF_A_COPY, original, (Kind.READ, portable(path, found))))
 
     def _original(self, copy: str) -> str:
+        """Return the client's path of which this is a copy, or nothing."""
         original = os.sep + copy[len(self._scope.scratch) :].partition(os.sep)[2]
         return original if original != os.sep and copy in map(os.path.realpath, candidates(original)) else ""
 

@@ -1,4 +1,4 @@
-"""What can be told from a command line alone, for a program that cannot be watched."""
+"""Guesses from its command line which files a program uses, where it cannot be watched."""
 
 import glob
 import itertools

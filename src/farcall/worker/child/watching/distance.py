@@ -1,4 +1,4 @@
-"""What a worker adds to its facts if the client may not see the same files."""
+"""Adds to a worker's facts what a client needs that may not see the same files."""
 
 import os
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ class DistantClient:
         self._portable: dict[tuple[str, State], State] = {}
 
     def with_digest(self, finding: Finding) -> Finding:
-        """The client makes the digests of files that it can reach, which those on this machine's disk may not be."""
+        """Add a digest for a file on this machine's own disk. The client makes those of the files that it can reach."""
         kind, path, state = finding
         if kind not in (Kind.READ, Kind.WROTE, Kind.UPDATED):
             return finding

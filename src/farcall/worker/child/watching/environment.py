@@ -1,4 +1,4 @@
-"""The facts about a task that are not files: variables, installed packages, and where programs were found."""
+"""Finds the facts about a task that are not files: variables, installed packages, and where programs were found."""
 
 import os
 import sys
@@ -35,6 +35,7 @@ class Environment:
         self._environ = dict(os.environ)
 
     def findings(self, accesses: Accesses, *, is_final: bool) -> Iterator[Finding]:
+        """Yield the facts that are new since the last task. Packages count once, for the whole process."""
         for name in filter(counts_in_a_journal, sorted(self._read)):
             yield Kind.VARIABLE, name, digest_of_variable(name, self._environ)
         if is_final:

@@ -1,4 +1,8 @@
-"""Decides when a long task should get a new process, so that its result does not depend on other tasks' files."""
+"""Decides when a long task should get a new process, so that its result does not depend on other tasks' files.
+
+A process may keep anything that it has read, so a result depends on all that its process read before. For a long task,
+a new process costs less than running it again after an unrelated file has changed.
+"""
 
 import sys
 from collections.abc import Hashable

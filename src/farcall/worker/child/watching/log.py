@@ -14,7 +14,7 @@ MOST_PATHS = 200_000
 
 
 class ProcessLog:
-    """Facts in the order in which they were first found."""
+    """The facts of one process, in the order in which they were first found. The client gets each only a few times."""
 
     def __init__(self) -> None:
         self.id = os.urandom(8)

@@ -1,4 +1,4 @@
-"""The texts, paths and functions within a task's arguments, its result or its code."""
+"""Finds the texts, paths and functions within a task's arguments, its result or its code."""
 
 import gc
 import pathlib

@@ -1,4 +1,8 @@
-"""Works out which paths a call names in its arguments, and which function it is a call of."""
+"""Works out which paths a call names in its arguments, and which function it is a call of.
+
+If each call of a function reads the file that it is given, a later call does not depend on the earlier ones' files,
+although one process read them all. That exception is made only for paths that the arguments name and the code does not.
+"""
 
 import functools
 import os
@@ -82,7 +86,7 @@ class NamedCall:
 
     @functools.cached_property
     def paths(self) -> set[str]:
-        """These are spelled without links, as facts are."""
+        """The paths that its arguments may name. They are spelled without links, as facts are."""
         paths = paths_from(self.places[0], self.mentions.paths | self.mentions.texts)
         return {self._naming.without_links(path) for path in paths}
 

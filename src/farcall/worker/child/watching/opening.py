@@ -1,4 +1,4 @@
-"""What the flags and the mode of a call that opens or makes something say about the access."""
+"""Works out the kind of an access from the flags and the mode of a call that opens or makes something."""
 
 import os
 

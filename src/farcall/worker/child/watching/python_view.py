@@ -23,7 +23,7 @@ from .views import FileView
 
 
 class PythonView(FileView):
-    """`reason` says why there is no better view. `status` is shared with the supervisor."""
+    """Notes the accesses that Python's audit events show. `reason` says why there is no better view."""
 
     def __init__(self, scope: Scope, reason: str, status: SharedStatus) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""The paths that never count: those of the system, of installed packages, and of the caches that libraries keep."""
+"""Knows the paths that never count: those of the system, of installed packages, and of libraries' own caches."""
 
 import os
 import sys

@@ -1,4 +1,8 @@
-"""The trail of the running task: each path that it has used, with what it found there and what it left."""
+"""The trail of the running task: each path that it has used, with what it found there and what it left.
+
+Both views feed one of these. Paths are resolved to where they really lead, and each link on the way counts as read, so
+that a fact does not depend on how a path was spelled.
+"""
 
 import importlib.util
 import os
@@ -65,11 +69,11 @@ class Accesses(NamedTuple):
 
 
 class Trail:
-    """Takes note of each access just before it happens.
+    """Takes note of each access just before it happens, while the file is still as the task will find it.
 
-    `on_note` is called when there is something to take, and is told whether the task is blind.
-    `on_overwritten` gets the position of a path in the list of
-    overwritten ones, and must stop the task.
+    `on_note` is called when there is something to take, and is told whether the task is blind, which means that it may
+    use files unseen. `on_overwritten` gets the position of a path in the list of overwritten ones, and must stop the
+    task.
     """
 
     def __init__(
@@ -150,6 +154,7 @@ class Trail:
                 self.note(Access.MENTION, inner)
 
     def note_listing(self, spelled: str, pattern: str) -> bool:
+        """Note the names in a folder that a glob pattern could match, and return whether the folder counts."""
         if not self.scope.counts(spelled):
             return False
         folder, _ = self._resolve(spelled, True, _MOST_LINKS)
@@ -217,6 +222,7 @@ class Trail:
         return taken
 
     def _meet_overwritten(self, access: int, path: str) -> None:
+        """Stop a task that is about to read what a later task of an earlier run has left at this path."""
         if access & (Access.LOOKS | Access.APPEND):
             self._on_overwritten(self._overwritten[path])
         elif access & Access.WRITE:
@@ -262,6 +268,7 @@ class Trail:
 
 
 def _has_changed(path: str, first: State, vouched: State, now: State, access: int) -> bool:
+    """Return whether a path differs from how the task found it. Where the times cannot tell, a digest does."""
     if not (is_file(first) and is_file(now)):
         return bool(first != now)
     # A new name for a file changes the time of its inode, and nothing else.

@@ -53,6 +53,7 @@ def notice_variables(on_read: Callable[[str], object]) -> None:
 
 
 def _asker(frame: FrameType | None) -> FrameType | None:
+    """Return the frame that chose the variable's name, past the standard library's functions that only pass it on."""
     while frame and frame.f_code.co_name in _PASSING_ON and _is_standard(frame):
         frame = frame.f_back
     return frame

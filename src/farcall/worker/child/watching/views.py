@@ -1,4 +1,4 @@
-"""What the watch asks of a view of the task's files."""
+"""Defines what the watch asks of a view, which is the source of a task's accesses to files."""
 
 import mmap
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ BLIND = 2
 
 
 class FileView:
-    """The view of a task whose files do not count: it sees nothing."""
+    """The base of all views. It sees nothing, and so also serves for tasks whose files do not count."""
 
     # Why every task that is watched in this way may use files unseen.
     blindness = ""
@@ -22,13 +22,13 @@ class FileView:
         self.has_news = memoryview(mmap.mmap(-1, 1))
 
     def begin(self, folders: Sequence[str], overwritten: Sequence[str]) -> None:
-        """As `Trail.begin`."""
+        """Start a batch, as `Trail.begin` does."""
 
     def mention(self, paths: Sequence[str], since: int | None) -> None:
-        """As `Trail.mention`, for each."""
+        """Note paths that go to code which is not watched, as `Trail.mention` does."""
 
     def take(self, *, is_final: bool) -> Accesses:
-        """As `Trail.take`."""
+        """Return the accesses so far, as `Trail.take` does."""
         if is_final:
             self.has_news[0] = 0
         return Accesses()

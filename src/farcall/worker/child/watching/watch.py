@@ -1,4 +1,8 @@
-"""Follows the tasks of a child, and says with each batch what they used."""
+"""Follows the tasks of a child, and says with each batch what they used.
+
+After a task, its accesses are taken from the view and turned into facts. Most facts go into the process's log, and the
+task's `Use` points into that. A task that has touched nothing costs only a look at one shared byte.
+"""
 
 import contextlib
 import functools
@@ -32,7 +36,10 @@ from .views import BLIND
 
 
 class TaskWatch:
-    """There is one in each child of a run with a journal. `row` gives the position of the running task."""
+    """The runner's handle on watching. There is one in each child of a run with a journal.
+
+    `row` gives the position of the running task.
+    """
 
     def __init__(self, request: Request, scratch: str, status: SharedStatus, row: Callable[[], int]) -> None:
         self._row, self._pid, self._lock = row, os.getpid(), threading.RLock()
@@ -50,7 +57,7 @@ class TaskWatch:
         # What stands for the batch's function before it is loaded.
         self._function: Hashable = None
         self._surroundings: bytes | None = None
-        self._told: object = None
+        self._told_view: object = None
         self._end_batch: Callable[[], object] = lambda: None
         self._places: tuple[str, ...] = ()
         self._start_batch()
@@ -64,7 +71,7 @@ class TaskWatch:
         self._with_paths: list[int] = []
         self._left: dict[str, tuple[State, int, bool]] = {}
         self._running: tuple[Any, tuple[Any, ...], dict[str, Any]] | None = None
-        self._is_bare, self._began = False, time.time_ns()
+        self._is_untracked, self._began = False, time.time_ns()
 
     @property
     def is_full(self) -> bool:
@@ -74,13 +81,14 @@ class TaskWatch:
     @property
     def is_behind(self) -> bool:
         """Whether tasks that have ended may have used something that `report` does not know of."""
-        return self._is_bare and self._has_news()
+        return self._is_untracked and self._has_news()
 
     def paused(self) -> contextlib.AbstractContextManager[None]:
-        """Within, what this thread does is farcall's own work."""
+        """Return a context within which this thread's accesses are farcall's own, and do not count."""
         return self._view.labels.instead(PAUSED)
 
     def wants_a_new_process(self, request: Request) -> bool:
+        """Return whether this batch should go to a fresh child, whose log holds no other task's data."""
         return self._fresh_starts.is_due(Watching.decode(request.watching), request.calls[0].function.cell)
 
     def begin(self, request: Request, end_batch: Callable[[], object]) -> None:
@@ -89,21 +97,23 @@ class TaskWatch:
         self._start_batch()
         self._function = request.calls[0].function.cell
         # The quickest tasks are not followed one by one. Whatever one of them uses concerns them all.
-        self._is_bare = not request.tracked
+        self._is_untracked = not request.tracked
         self._settle(0)
 
     identity_of = staticmethod(identity_of)
 
     def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Return what to call in place of a task's function."""
-        if self._is_bare:
+        if self._is_untracked:
             return function
         if function is pathlib.Path:
             return functools.partial(self._make_path, function)
         return self._watched(function)
 
     def _make_path(self, cls: type, *args: Any, **keywords: Any) -> Any:
-        """To make a `Path` of text runs no code that could have kept anything."""
+        """Make a `Path` as a task. From plain text that runs no code which could have kept anything, so it depends on
+        nothing.
+        """
         if keywords or not all(map(is_atom, args)):
             return self._watched(cls)(*args, **keywords)
         with self._lock:
@@ -112,6 +122,7 @@ class TaskWatch:
         return cls(*args)
 
     def _watched(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap a function so that what each call has used is entered when it ends."""
         has_news, environment, modules = self._view.has_news, self._environment, sys.modules
         identity, naming_functions = identity_of(function), self._naming_functions
         is_blind = bool(self._view.blindness)
@@ -185,8 +196,8 @@ class TaskWatch:
                 self._environment.look_again()
             folder = os.getcwd() if os.path.exists(os.curdir) else os.sep
             self._places = folder, self._watching.project
-            if self._told != (told := (self._places, self._watching.overwritten)):
-                self._told = told
+            if self._told_view != (told := (self._places, self._watching.overwritten)):
+                self._told_view = told
                 self._view.begin(*told)
 
     def _has_news(self) -> bool:
@@ -204,7 +215,7 @@ class TaskWatch:
                 self._uses[position] = Use(self._log.id, len(self._log.facts))
 
     def _look_at_arguments(self) -> None:
-        """This is done before the call, which may change them."""
+        """Find the paths that the running call names. That is done before the call, which may change its arguments."""
         with self._lock, self.paused():
             call = self._named_call()
             assert call
@@ -218,7 +229,9 @@ class TaskWatch:
         return self._call
 
     def _mention(self, mentions: Mentions, since: int | None) -> None:
-        """Code that is not watched may use any path that it is given, and any text that names a file."""
+        """Count these as used. Code that is not watched may use any path that it is given, and any text that names a
+        file.
+        """
         folder = self._places[0]
         paths = paths_from(folder, mentions.paths) | existing_in(folder, mentions.texts)
         if call := self._named_call():
@@ -247,6 +260,7 @@ class TaskWatch:
             self._call = self._running = None
 
     def _take(self, *, is_final: bool, result: Any = None) -> Accesses:
+        """Return the running task's accesses. If it may have used files unseen, those that it mentions are added."""
         if self._running and (self._view.blindness or self._view.has_news[0] == BLIND):
             self._mention(mentions_in(self._running[1:], result), self._began)
         if not self._view.has_news[0]:
@@ -271,6 +285,9 @@ class TaskWatch:
         return Use(self._log.id, length, found, call.number if call else 0, sorted(earlier), own)
 
     def _enter(self, finding: Finding, call: NamedCall | None) -> int:
+        """Add a finding to the log, and return its position. One that only the call's arguments name is tied to its
+        function.
+        """
         kind, name, _ = finding
         if call and kind in KINDS_OF_PATH and call.alone_names(name):
             self._naming_functions.add(identity_of(call.function))
@@ -280,6 +297,7 @@ class TaskWatch:
         return self._log.add(finding)
 
     def _account(self, accesses: Accesses, named: Callable[[], Collection[str]], *, is_final: bool) -> Account:
+        """Turn accesses into facts, and add those about variables, packages and programs."""
         self._naming.links.update({path: found for path, _, found, _ in accesses.paths if type(found) is str})
         account = self._accountant.account(accesses, self._places, named)
         if accesses.uses_working_folder and (account.found or account.own or account.consumed):

@@ -1,4 +1,4 @@
-"""What each system call that the filter stops means for the trail."""
+"""Translates each system call that the filter stops into a note on the trail."""
 
 import os
 import stat

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 
 class Architecture(NamedTuple):
+    """The numbers by which one kind of processor knows its system calls and registers."""
+
     # As seccomp and as a program's ELF header name it.
     audit: int
     elf: int

@@ -1,4 +1,4 @@
-"""A traced thread, as the watcher can read it through /proc while it is stopped."""
+"""Reads the memory and the open files of a traced thread, through /proc, while it is stopped."""
 
 import functools
 import os
@@ -11,7 +11,10 @@ _SHORT_TEXT, _LONGEST_TEXT = 256, 128 << 10
 
 
 class TracedThread:
-    """Its methods raise `OSError` if the thread has gone, or if its process forbids that it be read."""
+    """A thread that the watcher traces.
+
+    Its methods raise `OSError` if it has gone, or if its process forbids reading.
+    """
 
     def __init__(self, id: int) -> None:
         self.id = id

@@ -20,7 +20,10 @@ from .watcher import Watcher, read_message, write_message
 
 
 class KernelView(FileView):
-    """It raises `OSError` if the system does not allow it. Make it before any of the user's code has run."""
+    """The view that a watcher process gives. Make it before any of the user's code has run.
+
+    It raises `OSError` if the system does not allow tracing.
+    """
 
     def __init__(self, scope: Scope, status: SharedStatus) -> None:
         super().__init__()
@@ -50,6 +53,10 @@ class KernelView(FileView):
         return Accesses(*self._ask("take", is_final))
 
     def _ask(self, *question: object) -> Any:
+        """Leave a question in the mailbox and ring the bell.
+
+        The call that rings is stopped until the answer is there.
+        """
         write_message(self._mailbox, question)
         _access(BELL, os.F_OK)
         return read_message(self._mailbox)
@@ -75,6 +82,7 @@ def _fork_twice(watcher: Watcher, line: socket.socket, mailbox: int) -> None:
 
 
 def _become(watcher: Watcher, line: socket.socket, mailbox: int) -> NoReturn:
+    """Turn this fork into the watcher, which traces the child until nothing is left to trace."""
     # A job that ends signals all its processes, and a task that then saves its state must still be able to.
     os.setsid()
     signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())

@@ -19,7 +19,8 @@ _STOP_SIGNALS = frozenset({signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signa
 
 
 class Watcher:
-    """It lives for as long as any process that it traces, so a daemon that a task has left goes on working.
+    """The tracer of one child. It lives for as long as anything that it traces, so a daemon that a task has left goes
+    on.
 
     The child writes each question into the file `mailbox` and rings the bell, and then finds the answer there.
     """
