@@ -8,6 +8,7 @@ import client_costs
 import on_clusters
 import on_journal
 import on_local
+import on_shared_folder
 import on_slurm
 from timing import Table
 
@@ -19,6 +20,8 @@ GROUPS = {
     "hyperqueue": on_clusters.on_hyperqueue,
     "dispy": on_clusters.on_dispy,
     "slurm": on_slurm.run,
+    "file-calls": on_shared_folder.file_calls,
+    "rounds": on_shared_folder.rounds,
     "packing": client_costs.packing,
     "starting": client_costs.starting,
     "growth": client_costs.growth,

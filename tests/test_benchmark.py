@@ -1,5 +1,6 @@
 import pytest
 
+from support import slurm
 from support.processes import ROOT, run_python
 
 GROUPS = "local", "journal", "dask", "ray", "hyperqueue", "dispy", "packing", "starting", "growth", "feeding"
@@ -14,3 +15,12 @@ def test_the_benchmark_runs_at_a_tiny_size():
     table = run_python(ROOT / "benchmarks" / "bench.py", "--scale=0.001", "--runs=1", *GROUPS, timeout=390).stdout
     for subject in "local", "Journal", "resume", "Dask", "Ray", "HyperQueue", "dispy", "cloudpickle", "simulated":
         assert subject in table
+
+
+@pytest.mark.engine
+@pytest.mark.root
+@slurm.MARKS[-1]
+def test_an_optimisers_rounds_run_at_a_tiny_size():
+    pytest.importorskip("dask_jobqueue")
+    table = run_python(ROOT / "benchmarks" / "bench.py", "--scale=0.001", "rounds", timeout=170).stdout
+    assert table.count("| dask-jobqueue |") == 4

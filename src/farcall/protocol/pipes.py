@@ -7,7 +7,7 @@ from typing import Any
 # The shared status is an array of floats at the start of a file that both processes map. Either reads it without asking
 # the other, so it also tells where a child was that is frozen or dead. The child's stacks follow it in that file.
 SharedStatus = Any
-STATUS_SIZE = 10 * 8
+STATUS_SIZE = 11 * 8
 
 # The child writes these positions of it.
 ROW = 0  # The position of the running task in its batch, or else NOT_STARTED or UNTRACKED.
@@ -18,6 +18,7 @@ SAMPLER_THREAD = 6  # The system's id of the thread that writes the stack on req
 # The supervisor writes these.
 WISH = 4  # What it wants of the task: GO_ON, SAVE_AND_MOVE or STOP.
 STACK_WANTED = 5  # The sampler clears this once it has written a stack.
+LONGEST_SAVING_PAUSE = 10  # The seconds to which the pause between checkpoints grows as a task gets older.
 # The watcher of the child's files writes these.
 SUSPENDED = 7  # Whether a signal has stopped the child. The system hides that of a process which is traced.
 HALTED = 8  # Why it has ended the child: NEEDS_PRIVILEGES, or one more than a position in `Watching.overwritten`.

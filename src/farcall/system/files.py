@@ -1,13 +1,15 @@
 """Reading and writing files, and large buffers a slice at a time."""
 
 import contextlib
+import errno
 import mmap
 import os
 import pickle
 import shutil
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Literal
 
 from . import disk
 
@@ -15,6 +17,21 @@ from . import disk
 _WRITE = 256 << 10
 _WORTH_MAPPING = 2 << 20
 PART_SIZE = 8 << 20
+# What a file server answers when it hiccups, and the pauses after which to ask it again.
+_PASSING_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT)
+_RETRY_PAUSES = (0.05, 0.5, 2, 8)
+
+
+def open_patiently(path: "str | os.PathLike[str]", mode: Literal["rb", "wb"]) -> Any:
+    """Open a file that may be on a file server, which now and then fails a call that it would not fail again."""
+    for pause in _RETRY_PAUSES:
+        try:
+            return open(path, mode)
+        except OSError as error:
+            if error.errno not in _PASSING_ERRORS:
+                raise
+        time.sleep(pause)
+    return open(path, mode)
 
 
 def size_of(buffers: Sequence[Any]) -> int:
@@ -42,17 +59,15 @@ def read_parts(path: "str | os.PathLike[str]", size: int = PART_SIZE) -> Iterato
 
 def map_file(path: str) -> Any:
     """A private, writable view of a file: pages are shared until they are changed."""
-    if os.path.getsize(path) >= _WORTH_MAPPING:
-        try:
+    with contextlib.suppress(OSError):  # Each map holds a descriptor, and they can run out.
+        if os.path.getsize(path) >= _WORTH_MAPPING:
             with open(path, "rb") as file:
                 return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-        except OSError:
-            pass  # Each map holds a descriptor, and they can run out.
     return read_file(path)
 
 
 def read_file(path: "str | os.PathLike[str]") -> bytearray:
-    with open(path, "rb") as file:
+    with open_patiently(path, "rb") as file:
         data = bytearray(os.fstat(file.fileno()).st_size)
         file.readinto(data)
     return data
@@ -75,7 +90,7 @@ def atomic_write(path: disk.AnyPath, *, stem: disk.AnyPath | None = None) -> Ite
 
 def publish(path: disk.AnyPath, parts: Iterable[Any]) -> None:
     """Write buffers to a file, so that nobody sees part of it."""
-    with atomic_write(path) as draft, open(draft, "wb") as file:
+    with atomic_write(path) as draft, open_patiently(draft, "wb") as file:
         write_parts(file, parts)
 
 

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 
 from ...errors import UnpackError
+from ...system.files import open_patiently
 from . import inventory
 from .needs import COPY, NEEDS, TOOLS, Needs, Package
 from .requirements import Rules
@@ -54,7 +55,7 @@ class Provisions:
 
     def _claims(self, name: str) -> bool:
         if name not in self._is_ours:
-            with open(path := os.path.join(self._folder, name), "rb") as file:
+            with open_patiently(path := os.path.join(self._folder, name), "rb") as file:
                 kind = file.readline(256).rstrip(b"\n")
                 if kind == NEEDS:
                     self._unmet.append(Needs.from_json(json.load(file)))

@@ -19,7 +19,7 @@ from ...protocol.batches import FULL_REPLY, Failure, Outcome, blob_prefix, encod
 from ...protocol.cells import SHORT_TEXT, Cell, Definition, checksum_of, inline_size, is_atom, make_cell
 from ...protocol.requests import Request
 from ...protocol.streams import Draw
-from ...system.files import write_parts
+from ...system.files import open_patiently, write_parts
 from .loading import NotLoaded
 
 T = TypeVar("T")
@@ -181,7 +181,7 @@ class Collected:
     def _store(self, parts: Sequence[Any]) -> str:
         name = blob_prefix(self._attempt, os.getpid()) + os.urandom(8).hex()
         self._blobs.setdefault(len(self.cells), []).append(name)
-        with open(os.path.join(self._folder, name), "wb") as file:
+        with open_patiently(os.path.join(self._folder, name), "wb") as file:
             write_parts(file, parts)
             self._grow(file.tell())
         return name

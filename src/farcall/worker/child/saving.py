@@ -21,9 +21,9 @@ from ...packing.classes import keeping_known_classes
 from ...packing.parts import pack, unpack
 from ...protocol.batches import Moving, News, Saved, blob_prefix, encode
 from ...protocol.cells import Decoder
-from ...protocol.pipes import SAVE_AND_MOVE, STOP, WISH, SharedStatus
+from ...protocol.pipes import LONGEST_SAVING_PAUSE, SAVE_AND_MOVE, STOP, WISH, SharedStatus
 from ...protocol.requests import Request
-from ...system.files import read_file, size_of, slices, write_parts
+from ...system.files import open_patiently, read_file, size_of, slices, write_parts
 from .. import checkpoints
 from .collecting import definition_of
 from .streams import flush_files
@@ -61,6 +61,7 @@ class Saver:
         # Tasks that live to be saved end their batch, so its clock serves for theirs.
         self._attempt, self._given = request.attempt, dict(request.checkpoints)
         self._saved_at, self._due, self._serial = monotonic(), 0.0, 0
+        self._began = self._saved_at
         # By position: the checksum of the state that was last saved or restored.
         self._checksums: dict[int, int] = {}
 
@@ -116,7 +117,8 @@ class Saver:
             threading.Event().wait()
 
     def _pause(self, caller: CodeType) -> float:
-        return max(_SHORTEST_PAUSE, self._costs[caller] / _SHARE_OF_TIME)
+        by_age = min(2 * (self._saved_at - self._began), self._status[LONGEST_SAVING_PAUSE])
+        return max(_SHORTEST_PAUSE, self._costs[caller] / _SHARE_OF_TIME, by_age)
 
     def _pack(self, state: object) -> list[Any]:
         saved = self.with_streams(state)
@@ -135,7 +137,7 @@ class Saver:
         inputs = self._watch.inputs_so_far() if self._watch else b""
         parts = [len(inputs).to_bytes(8), inputs, *parts]
         name = f"{blob_prefix(self._attempt, self._pid)}c{self._serial}"
-        with open(os.path.join(self._folder, name), "wb") as file:
+        with open_patiently(os.path.join(self._folder, name), "wb") as file:
             write_parts(file, parts)
         self._checksums[row] = checksum
         self._tell(Saved(row, self._serial, name, size_of(parts)))

@@ -14,7 +14,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from ...protocol.batches import Fault, News, Order, Outcome, Report, blob_prefix
 from ...protocol.pipes import NOT_STARTED
-from ...system.files import publish, remove
+from ...system.files import open_patiently, publish, remove
 from .output import Output
 from .process import GRACE_SECONDS, Process
 from .reporting import Reporter, SendReport
@@ -53,6 +53,8 @@ class Host:
         # By `limit_time`: when tasks are asked to save and move, when they are stopped, and the worker's life in all.
         self._moves_at = self._stops_at = self._lifetime = math.inf
         self._grace = GRACE_SECONDS
+        # Where `folder` is on a file server, the pause between a task's checkpoints grows to so many seconds.
+        self.longest_saving_pause = 0.0
 
     def path(self, blob: str) -> str:
         """Return where a blob is, or would be."""
@@ -153,7 +155,7 @@ class Host:
         """Run a batch in a child, keep that child for the next batch if it is fit for one, and return the reply."""
         request = order.request
         if isinstance(request, str):
-            with open(self.path(request), "rb") as file:
+            with open_patiently(self.path(request), "rb") as file:
                 request = file.read()
         try:
             process = self._acquire(attempt, {**thread_limits(order.threads), **order.env, **env}, order)
@@ -161,6 +163,8 @@ class Host:
             return self._not_begun(Fault("unstarted", NOT_STARTED, f"no process could be started: {error}"))
         if process is None:
             return self._not_begun(Fault("killed", NOT_STARTED, "cancelled"))
+        if self.longest_saving_pause:
+            process.space_checkpoints(self.longest_saving_pause)
         reporter = Reporter(order, process, self.folder, send, self._name, self._machine)
         reporter.lifetime = self._lifetime
 

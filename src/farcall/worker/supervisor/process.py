@@ -139,6 +139,9 @@ class Process:
             if timeout is not None and (fault := self._overrun(timeout, now)):
                 return self._end(fault, output, GRACE_SECONDS)
 
+    def space_checkpoints(self, seconds: float) -> None:
+        self._status[pipes.LONGEST_SAVING_PAUSE] = seconds
+
     def ask_to_move(self) -> None:
         """Have a task that uses checkpoints save at its next one. `run` then ends with the fault "moved"."""
         self._status[WISH] = pipes.SAVE_AND_MOVE

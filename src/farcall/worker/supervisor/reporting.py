@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 
 from ...protocol.batches import Fault, News, Note, Order, Outcome, Report, Saved
-from ...system.files import remove
+from ...system.files import open_patiently, remove
 from .output import Output
 from .process import Process
 
@@ -127,7 +127,7 @@ class Reporter:
         if self._order.client_folder == self._folder:
             self._sending = sending._replace(offset=sending.size)
             return sending
-        with open(os.path.join(self._folder, sending.blob), "rb") as file:
+        with open_patiently(os.path.join(self._folder, sending.blob), "rb") as file:
             file.seek(sending.offset)
             data = file.read(_PART_SIZE)
         self._sending = sending._replace(offset=sending.offset + len(data))

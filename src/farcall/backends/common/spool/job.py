@@ -1,5 +1,6 @@
 """The far side of the spool is one job of the engine's, which takes orders, runs them and leaves replies."""
 
+import contextlib
 import math
 import os
 import random
@@ -24,11 +25,13 @@ from .pace import CallPace
 
 # An engine that signals every process of a job may reach the child this much sooner.
 _SIGNAL_SECONDS = 0.3
-_DISMISSAL_SECONDS = 0.5
+_DISMISSAL_SECONDS, _FAREWELL_SECONDS = 0.5, 3.0
 # A longer gap between two ticks is the job's own, or the file system's, and does not count as the client's silence.
 _LONGEST_GAP = 5.0
 # When other jobs have been first so often, the listing is too old to be worth going through.
 _MOST_LOST_RACES = 8
+# A checkpoint takes about 20 file calls, which a job can afford this often.
+_LONGEST_SAVING_PAUSE = 120.0
 _SLACK = 1e-9
 # What a batch counts for at least, so that a job never starts children without end.
 LEAST_CPU = 1 / 8
@@ -48,6 +51,7 @@ class SpoolJob:
         """`job_id` is never used twice in a run, and is safe in a file's name."""
         self._folder, self._file_wait, self._id, self._offer = folder, file_wait, job_id, offer
         self._host = Host(f"{folder}/blobs", offer.name)
+        self._host.longest_saving_pause = _LONGEST_SAVING_PAUSE
         self._gpus = Gpus(offer.totals.get("GPU", 0))
         self._pace = CallPace()
         self._orders = WaitingOrders(folder, job_id, offer.shape, self._pace.spend)
@@ -112,7 +116,9 @@ class SpoolJob:
         finally:
             self._host.close()
             self._bulletin.close()
-        self._outbox.send("end", self._leaving, self._outbox.sent + 1)
+        self._outbox.add("end", self._leaving, self._outbox.sent + 1)
+        with contextlib.suppress(OSError):
+            patiently(self._outbox.flush, _FAREWELL_SECONDS)
         self._outbox.close()
 
     def _work(self, idle_seconds: float, leave_at: float, tick: Callable[[], object]) -> None:
@@ -124,6 +130,7 @@ class SpoolJob:
                 self._batch_ended.clear()
                 self._pace.restart()
                 busy_at = now
+            self._pace.has_room = not self._leaving and self._fits({})
             if self._pace.may_read():
                 self._read_bulletin()
             if now > ticked_at + 1:
@@ -135,7 +142,7 @@ class SpoolJob:
                 self._outbox.send("offer", tuple(self._offer), self.seconds_left())
             if (now > leave_at and not self._is_fresh) or (self.is_near_end() and not self.stays_while_avoided):
                 self.drain()
-            if not self._leaving and self._fits({}):
+            if not self._leaving and self._pace.has_room:
                 self._look_for_orders()
             self._outbox.tend()
             if self._running:

@@ -29,8 +29,8 @@ class WaitingOrders:
         self._spend(CALLS_TO_LIST)
         try:
             names = os.listdir(f"{self._folder}/orders")
-        except OSError:
-            self.is_closed = is_gone(self._folder)
+        except OSError as error:
+            self.is_closed = isinstance(error, FileNotFoundError) and is_gone(self._folder)
             return False
         self.is_closed = CLOSED in names
         self.keys = sorted(name for name in names if shape_of(name) == self._shape)
@@ -75,8 +75,8 @@ class WaitingOrders:
                 with open(self._taken(key), "rb") as file:
                     pickle.load(file)
                     return pickle.load(file)
-            except OSError:
-                if self.was_withdrawn(key):
+            except OSError as error:
+                if isinstance(error, FileNotFoundError) and self.was_withdrawn(key):
                     return None
                 if time.monotonic() > deadline:
                     raise

@@ -3,7 +3,8 @@
 import math
 import time
 
-_SECONDS_PER_CALL = 1.05
+# This is over a second, so that the bound also holds over short spans.
+_SECONDS_PER_CALL = 1.15
 # For how long after a change the next order is likely: when the job is idle, and when it only has some room.
 _EAGER_WHEN_IDLE, _EAGER_WHEN_BUSY = 5.0, 1.0
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.002, 0.5
@@ -12,7 +13,7 @@ _PAUSE_PER_JOB = 0.0005
 _SHORTEST_BETWEEN_READINGS, _LONGEST_BETWEEN_READINGS = 0.2, 4.0
 _SHORTEST_BETWEEN_MESSAGES, _LONGEST_BETWEEN_MESSAGES = 0.02, 10.0
 # The seconds' worth of calls that a job may owe, and still list the orders that the bulletin speaks of.
-_MOST_DEBT = 8.0
+_MOST_DEBT, _SHORTEST_BETWEEN_LISTINGS = 8.0, 1.0
 
 
 class CallPace:
@@ -25,6 +26,8 @@ class CallPace:
     def __init__(self) -> None:
         # How many jobs the run has, and how long the last batch took. Neither calls for haste if it is large.
         self.jobs, self.batch_seconds = 1, 0.0
+        # A job without room reads the bulletin only to learn that it must stop.
+        self.has_room = True
         self._read_at = self._sent_at = -math.inf
         self.restart()
 
@@ -43,7 +46,7 @@ class CallPace:
         if self._quiet() < (_EAGER_WHEN_IDLE if is_idle else _EAGER_WHEN_BUSY):
             is_due = now >= self._listed_at + max(self.jobs * _PAUSE_PER_JOB, self.batch_seconds / 500)
         else:
-            is_due = has_news and now >= max(self._listed_at + 1, self._paid_at - _MOST_DEBT)
+            is_due = has_news and now >= max(self._listed_at + _SHORTEST_BETWEEN_LISTINGS, self._paid_at - _MOST_DEBT)
         if is_due:
             self._listed_at = now
         return is_due
@@ -72,7 +75,8 @@ class CallPace:
     def _reading_due(self) -> float:
         if self._quiet() < _EAGER_WHEN_IDLE:
             return self._read_at + _SHORTEST_BETWEEN_READINGS + self._quiet() / 5
-        return min(self._paid_at, self._read_at + _LONGEST_BETWEEN_READINGS)
+        latest = self._read_at + _LONGEST_BETWEEN_READINGS
+        return min(self._paid_at, latest) if self.has_room else latest
 
     def _quiet(self) -> float:
         return time.monotonic() - self._changed_at
