@@ -76,6 +76,10 @@ def site(tmp_path_factory):
             worker(name, "0.1", theirs, origin=FOLDER, tag=LINUX)
             index.add(name.replace("_", "-"), "0.1", source="BUILD = 'a namesake'")
 
+        client("tampered", "0.1", "plain", tag=LINUX)
+        edited = worker("tampered", "0.1", "plain", tag=LINUX).parent / "tampered" / "__init__.py"
+        edited.write_text(edited.read_text().replace("plain", "edited by hand"))
+
         client("private", "0.1", "the lab's")
         index.add("private", "0.1", source="BUILD = 'a namesake'", hashed=True)
         client("unbuilt", "0.1", "the lab's")
@@ -104,6 +108,7 @@ EXPECTED = {
     "same_commit": "for Linux",
     "released": "the release",
     "rebuilt": "new",
+    "tampered": "plain",
     "same_sources": "as at home",
     "private": "the lab's",
     "unbuilt": "the lab's",

@@ -22,6 +22,83 @@ def run(folder, source):
     run_script(folder, CHECKING + textwrap.dedent(source) + "\nex.shutdown()")
 
 
+@pytest.mark.slow
+def test_subclasses_are_found_wherever_they_were_defined(project):
+    kinds = "import base, config\nclass {}(base.Model):\n    def size(): return config.SIZE"
+    source = """
+        import base, config, second, first
+        def sizes(cls=base.Model): return [(each.__name__, each.size()) for each in cls.__subclasses__()]
+        config.SIZE = 2
+        check(sizes, [("Second", 2), ("First", 2)])
+        class Own(base.Model):
+            def size(): return 5
+        class Inner(Own): pass
+        check(sizes, [("Second", 2), ("First", 2), ("Own", 5)])
+        check(lambda: sizes(Own), [("Inner", 5)])
+    """
+    modules = {"base": "class Model: pass", "first": kinds.format("First"), "second": kinds.format("Second")}
+    run(project(config="SIZE = 1", **modules), source)
+
+
+def test_a_computed_name_finds_a_modules_global_and_is_refused_for_the_scripts(project):
+    source = """
+        import lab, sys
+        lab.RATE_A = RATE_A = 2
+        key = "A"
+        check(lambda: (lab.rate(key), getattr(lab, "RATE_" + key, 0), globals().get("RATE_A", 0)), (2, 2, 2))
+        for search in (
+            lambda: globals().get("RATE_" + key),
+            lambda: globals().get(f"RATE_{key}", 0),
+            lambda: "RATE_" + key in globals(),
+            lambda: [name for name in globals() if key in name],
+            lambda: getattr(sys.modules[__name__], "RATE_" + key, 0),
+        ):
+            with pytest.raises(farcall.PackError, match="looks among its globals"):
+                ex.submit(search)
+    """
+    run(project(lab="def rate(key): return globals().get('RATE_' + key)"), source)
+
+
+def test_a_dict_that_the_module_fills_as_a_cache_keeps_what_cannot_travel(project):
+    lab = """
+        import sqlite3
+        _LINKS, NAMED = {}, {}
+        def link(name):
+            if name not in _LINKS:
+                _LINKS[name] = sqlite3.connect("")
+            return _LINKS[name]
+        def register(name, link): return NAMED.setdefault(name, link)
+        def ask(): return link("a").execute("select 1").fetchone()
+    """
+    source = """
+        import lab
+        lab.register("a", lab.link("a"))
+        check(lab.ask, (1,))
+        with pytest.raises(farcall.PackError, match="lab.NAMED"):
+            ex.submit(lambda: len(lab.NAMED))
+    """
+    run(project(lab=lab), source)
+
+
+def test_an_array_and_its_views_in_one_row_of_a_map_stay_views(tmp_path):
+    pytest.importorskip("numpy")
+    source = """
+        import itertools, numpy as np
+        def push(state, held):
+            state += 1
+            return sum(held).sum()
+        grid = np.zeros((3, 4))
+        assert list(ex.map(push, grid, grid[:, :2])) == [2, 2, 2]
+        assert list(ex.map(push, list(grid), [[grid[0]]] * 3)) == [4, 0, 0]
+        assert list(ex.map(push, itertools.repeat(grid), grid)) == [4, 4, 4]
+        assert list(ex.map(push, iter(grid[1:]), grid[:-1])) == [0, 0]
+        for columns, buffersize in ((iter(grid), grid), None), ((grid, grid), 2):
+            with pytest.raises(farcall.PackError, match="push in task 0: they hold views"):
+                ex.map(push, *columns, buffersize=buffersize)
+    """
+    run(tmp_path, source)
+
+
 def test_mocks_in_a_module_hold_while_they_are_there(project):
     source = """
         import lab

@@ -71,6 +71,18 @@ def test_a_generator_without_a_seed_draws_the_same_on_import_and_not_afterwards(
     assert job.run(source)[:2] == (True, ["split"])
 
 
+def test_a_generator_of_random_without_a_seed_repeats_only_the_imports_draws(project):
+    data = "import random\nfree, fixed = random.Random(), random.Random()\nTEST = free.random()\nfixed.seed(1)"
+    source = """
+        import farcall, data, random
+        with farcall.Executor(workers=1) as ex:
+            first, second = ex.options(fresh=True).map(lambda _: (data.TEST, data.free.random()), range(2))
+            assert ex.submit(lambda: data.fixed.random()).result() == random.Random(1).random()
+        assert first[0] == second[0] == data.TEST and first[1] != second[1]
+    """
+    run_script(project(data=data), source)
+
+
 def test_other_draws_of_a_module_that_came_before_farcall_are_refused_where_tasks_reach_them(project):
     pytest.importorskip("numpy")
     data = "import numpy\nTEST, WEIGHTS = numpy.random.permutation(100), numpy.random.rand(3)\nWEIGHTS[:] = 1"

@@ -95,6 +95,21 @@ def test_a_generator_that_every_worker_makes_alike_is_refused_on_the_second(tmp_
     run_script(tmp_path, source)
 
 
+def test_a_module_that_only_tasks_import_does_not_make_workers_draw_alike(project):
+    source = """
+        import farcall
+        def draw(name):
+            import late
+            return late.DRAWN, getattr(late, name).random()
+        with farcall.Executor(workers=1) as ex:
+            first, second = ex.options(fresh=True).map(draw, ["random"] * 2)
+            assert first[0] == second[0] and first[1] != second[1]
+            first, second = (ex.options(fresh=True).submit(draw, "own").exception() for _ in range(2))
+            assert first is None and "late.own" in str(second)
+    """
+    run_script(project(late="import random\nrandom.seed(0)\nDRAWN, own = random.random(), random.Random(1)"), source)
+
+
 def test_a_cache_that_never_draws_recurses_as_deeply_as_in_a_plain_call(tmp_path):
     source = """
         import farcall, functools, random

@@ -22,6 +22,8 @@ SETTINGS = [
     ("sklearn.set_config(assume_finite=True)", "sklearn.utils.assert_all_finite(numpy.array([numpy.nan]))"),
     ("matplotlib.rcParams['lines.linewidth'] = 7", "matplotlib.rcParams['lines.linewidth']"),
     ("sys.setrecursionlimit(5000)", "(deep := lambda n: n and deep(n - 1))(3000)"),
+    ("locale.setlocale(locale.LC_TIME, 'C.UTF-8')", "locale.setlocale(locale.LC_TIME)"),
+    ("os.environ['TZ'] = 'XXX-9'; time.tzset()", "time.localtime(0).tm_hour"),
     ("sys.argv.append('--fast')", "sys.argv"),
 ]
 
@@ -53,7 +55,9 @@ with farcall.Executor(workers=1) as ex:{steps}"""
 def test_each_setting_holds_from_the_next_call_on(tmp_path):
     for library in "matplotlib", "mpmath", "pandas", "sklearn":
         pytest.importorskip(library)
-    imports = "import decimal, matplotlib, mpmath, numpy, pandas, sklearn, sys\nfrom mpmath import sin"
+    imports = (
+        "import decimal, locale, matplotlib, mpmath, numpy, os, pandas, sklearn, sys, time\nfrom mpmath import sin"
+    )
     compare_with_plain_calls(tmp_path, imports, SETTINGS)
 
 

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..packing.randomness.libraries import current_seeds
+from ..submitting.column_views import refuse_shared_views, without_shared_views
 from ..submitting.columns import NeedsWholeCalls, RowPacker, pack_in_step
 from ..submitting.dependencies import require_own
 from ..submitting.generators import SEVERAL
@@ -70,7 +71,7 @@ def declare(
     make_packer = options.seeder().row_packer if seeds else RowPacker
 
     def as_whole_calls(tasks: int) -> DataColumn:
-        sources = [itertools.repeat(value) if _is_shared(value) else value for value in arguments]
+        sources = [varying.get(position, itertools.repeat(value)) for position, value in enumerate(arguments)]
         whole = RowPacker(run.packer, fn, 0, name, setting, bringers)
         whole.holds_calls, whole.tasks = True, tasks
         return DataColumn(
@@ -80,14 +81,20 @@ def declare(
     try:
         # One more than is needed shows that an iterator is too long, even if it is endless.
         most = size if size is None or shortest else size + 1
+        for position, value in varying.items():
+            if type(value) is itertools.repeat and size is not None:  # As a list it can be read again.
+                varying[position] = list(itertools.islice(value, most))
+        collections = [value for value in varying.values() if _can_be_read_again(value)]
+        refuse_shared_views(collections, name)
         packers = {position: make_packer(run.packer, fn, position, name, setting, bringers) for position in varying}
         for packer in packers.values():
-            packer.can_start_again = all(map(_can_be_read_again, varying.values()))
+            packer.can_start_again = all(_can_be_read_again(arguments[position]) for position in varying)
         # Read in step, as `zip` would: any may be endless, and they may draw on one source.
         iterators = {position: value for position, value in varying.items() if issubclass(type(value), Iterator)}
         rows = itertools.islice(_zip(list(iterators.values()), shortest), most)
         read: dict[int, list[ArgumentChunk]] = {position: [] for position in iterators}
-        pack_in_step(rows, [packers[position] for position in iterators], list(read.values()))
+        checked = without_shared_views(rows, collections, name)
+        pack_in_step(checked, [packers[position] for position in iterators], list(read.values()))
         if size is None and iterators:
             size = most = DataColumn(next(iter(read.values()))).size
             most += not shortest

@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ..packing.randomness.libraries import current_seeds
+from ..submitting.column_views import without_shared_views
 from ..submitting.columns import RowPacker, pack_in_step
 from ..submitting.generators import SEVERAL
+from ..submitting.packer import identify
 from ..work.nodes import ArgumentChunk, Column, DataColumn
 from .arrays import Array
 from .declaring import Options, function_bringers, make_stage, row_barriers
@@ -39,7 +41,9 @@ class Stream:
         ordered: bool,
     ) -> None:
         self._run, self._buffersize, self._ordered = run, buffersize, ordered
-        self._items: Iterator[tuple[Any, ...]] | None = zip(*iterables, strict=False)
+        self._items: Iterator[tuple[Any, ...]] | None = without_shared_views(
+            zip(*iterables, strict=False), [], identify(fn)[0]
+        )
         self._error: Exception | None = None
         self._fed = self._read = 0
         columns: dict[int, Column] = {position: DataColumn() for position in range(len(iterables))}

@@ -13,6 +13,7 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ..blobs.store import Blob, BlobStore
+from ..errors import PackError
 from ..packing.inspection.places import WatchedPlaces
 from ..packing.inspection.usage import usage_of
 from ..packing.parts import Packed
@@ -25,12 +26,13 @@ from ..shipping.world.baselines import baselines
 from ..shipping.world.changes import Change, change_of_settings
 from ..shipping.world.dependencies import libraries_under
 from ..shipping.world.graph import LinkGraph, LinkState
-from ..shipping.world.owners import is_own_module, library_of, namespace_of
+from ..shipping.world.owners import is_own_module, is_users_namespace, library_of, namespace_of
 from ..shipping.world.patches import is_standard
 from ..shipping.world.patching import PackedPatch, PatchFinder
 from ..shipping.world.plug_ins import PlugIn, find_plug_ins
 from ..shipping.world.reach import ARGUMENTS, IMPORT, LIBRARY, NOT_IMPORTED, WHOLE, Link, Links, compiled_functions
 from ..shipping.world.script import script_code
+from ..shipping.world.statements import searches_its_globals
 from ..shipping.world.states import thread_locals
 from ..system.files import size_of
 from ..work.environment import World
@@ -109,12 +111,12 @@ class WorldWatcher:
         self._patches: list[PackedPatch] = []
         self._patch_finder = PatchFinder()
         self._plug_ins: list[PlugIn] = []
-        self._has_refusals = False
+        self._has_refusals = self._has_checks_to_drop = False
         caches.count_clearings()
         # How often the script has changed what tasks had reached; and the links that they had, which are not watched.
         self._revision, self._clearings = 0, caches.clearings
         self._dropped: set[Link] = set()
-        self._blobs: dict[bytes, Blob] = {}
+        self._blobs: dict[object, Blob] = {}
         # Those whose tasks may yet come to reach more, as the later rows of a `map` do.
         self._worlds: weakref.WeakSet[World] = weakref.WeakSet()
         # The places from which tasks were submitted, each with its code, so that the id stays that code's.
@@ -155,6 +157,7 @@ class WorldWatcher:
         if not (self._has_refusals or self._may_reach_more(packed)):
             return
         with self._lock:
+            _refuse_searches_of_globals(packed)
             links = self._links_of(packed)
             self._assigned |= links.assigned
             if (
@@ -211,7 +214,8 @@ class WorldWatcher:
     def _hold_slowly(self, checks: list[Callable[[], bool]]) -> bool:
         started = time.monotonic()
         result = all(check() for check in checks)
-        self._slow_seconds += time.monotonic() - started
+        if self._has_checks_to_drop:
+            self._slow_seconds += time.monotonic() - started
         return result and self._slow_seconds < _SECONDS_OF_SLOW_CHECKS
 
     def _may_reach_more(self, packed: Packed) -> bool:
@@ -313,7 +317,7 @@ class WorldWatcher:
             self._read_settings()
         before, self._blobs = self._blobs, self._parts()
         for world in list(self._worlds):
-            world.blobs = [*world.blobs, *(blob for data, blob in self._blobs.items() if data not in before)]
+            world.blobs = [*world.blobs, *(blob for key, blob in self._blobs.items() if key not in before)]
         self._watch(self._latest.world)
 
     def _watch(self, world: World) -> None:
@@ -336,6 +340,7 @@ class WorldWatcher:
         if not self._library_check() or not all(each.is_unchanged() for each in self._reached.values()):
             self._exact_check = holds = _never
         self._has_refusals = bool(self._refused()) or frozen.is_any_out_of_date()
+        self._has_checks_to_drop = any(each.slow_checks and not each.change for each in self._reached.values())
         self._latest = _Latest(world, holds, [check for each in self._reached.values() for check in each.slow_checks])
 
     def _read_settings(self) -> None:
@@ -372,8 +377,8 @@ class WorldWatcher:
                 return reached
             reached |= self._graph.closure(further)
 
-    def _parts(self) -> dict[bytes, Blob]:
-        """The parts of the world as tasks have reached it, each encoded and as a blob."""
+    def _parts(self) -> dict[object, Blob]:
+        """Return the blobs of the world as tasks have reached it, each under a key that is equal for equal parts."""
         parts = []
         changes = self._joiner.changes(self._reached)
         for change in (*self._settings.values(), *(patch.change for patch in self._patches), *changes):
@@ -397,8 +402,12 @@ class WorldWatcher:
             parts.append(WorldPart(IMPORTED, "", sorted(name for name in baselines if name in sys.modules)))
         if self._revision:
             parts.append(WorldPart(REVISION, "", self._revision))
-        encoded = [part.encode() for part in parts]
-        return {data: self._blobs.get(data) or self._store.add([data], linger=False)[0] for data in encoded}
+        # A pickle may be large, so a part that is only that is not encoded again to be compared.
+        keyed = {part if type(part.payload) is bytes else part.encode(): part for part in parts}
+        return {
+            key: self._blobs.get(key) or self._store.add([part.encode()], linger=False)[0]
+            for key, part in keyed.items()
+        }
 
     def _changes(self, reached: dict[Link, LinkState], *, with_settings: bool) -> Iterator[tuple[str, Change]]:
         for (module, _), each in reached.items():
@@ -444,6 +453,18 @@ class WorldWatcher:
         imported = self._graph.closure((module, IMPORT) for module, _ in start if is_own_module(module))
         names = {plug_in.module for plug_in in self._plug_ins_for(reached)}
         return {name for name in names if is_own_module(name) and (name, IMPORT) not in imported}
+
+
+def _refuse_searches_of_globals(packed: Packed) -> None:
+    """A function that travels by value has only the globals that it names."""
+    for function in packed.callables:
+        is_users = type(function) is types.FunctionType and is_users_namespace(function.__globals__)
+        if is_users and searches_its_globals(function.__code__):
+            raise PackError(
+                "it looks among its globals for names that it computes, and a task has only those that it spells out",
+                "Keep those values in a dict, or move the function and the values to a module.",
+                function.__qualname__,
+            )
 
 
 def _link_to(module: str, name: str) -> Link:

@@ -106,7 +106,7 @@ class RandomLibrary(abc.ABC):
     @abc.abstractmethod
     def is_process_wide(self, generator: Any) -> bool: ...
 
-    def seed_anew(self, entropies: Collection[int]) -> None:  # noqa: B027 (Only NumPy shows its entropy.)
+    def seed_anew(self, entropies: Collection[int]) -> None:  # noqa: B027 (torch does not show its entropy.)
         """Give a random seed to every generator that comes from one of these answers of `entropy_for_a_generator`."""
 
     def identity_of(self, generator: Any) -> object:
@@ -156,6 +156,10 @@ def entropy_passed_through(function: Callable[[int], int]) -> Iterator[None]:
         yield
     finally:
         _entropy_filters.remove(function)
+
+
+def is_entropy_wanted() -> bool:
+    return bool(_entropy_filters)
 
 
 def entropy_for_a_generator(fresh: int) -> int:

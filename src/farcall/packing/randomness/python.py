@@ -1,12 +1,18 @@
 """The module `random`, and all that farcall uses of its private parts."""
 
 import _random
+import functools
 import marshal
+import os
 import random
+import sys
+import weakref
+from collections.abc import Collection
 from typing import Any
 
+from ..inspection.ownership import is_installed
 from . import twister
-from .libraries import RandomLibrary, Seed, add_library
+from .libraries import RandomLibrary, Seed, add_library, entropy_for_a_generator, is_entropy_wanted
 
 _PROCESS_WIDE: random.Random = vars(random)["_inst"]
 
@@ -34,6 +40,13 @@ class _Python(RandomLibrary):
 
     def is_process_wide(self, generator: Any) -> bool:
         return generator is _PROCESS_WIDE or issubclass(type(generator), random.SystemRandom)
+
+    def seed_anew(self, entropies: Collection[int]) -> None:
+        for generator, entropy in list(_made_on_import.items()):
+            if entropy in entropies and not self.was_seeded_between(
+                self.state_of(random.Random(entropy)), self.state_of(generator)
+            ):
+                _seed(generator, int.from_bytes(os.urandom(32)))
 
     def state_of(self, generator: Any) -> Any:
         return _random.Random.getstate(generator), getattr(generator, "gauss_next", None)
@@ -87,7 +100,23 @@ def _earlier_start(state: tuple[int, ...]) -> bytes | None:
     return twister.as_bytes(seeded, twister.N) if seeded else None
 
 
+_seed = random.Random.seed
+# The generators that the user's code has made without a seed during an import, each with the entropy that it was given.
+_made_on_import: weakref.WeakKeyDictionary[random.Random, int] = weakref.WeakKeyDictionary()
+
+
+@functools.wraps(_seed)
+def _seed_with_known_entropy(self: random.Random, a: Any = None, version: int = 2) -> None:
+    """Let the import of one of the user's modules record, or repeat, what the system gives to a new generator."""
+    if a is None and is_entropy_wanted() and type(self) is random.Random:
+        caller: Any = sys._getframe(1)
+        if not is_installed((caller.f_back if caller.f_globals is vars(random) else caller).f_code.co_filename):
+            a = _made_on_import[self] = entropy_for_a_generator(int.from_bytes(os.urandom(16)))
+    _seed(self, a, version)
+
+
 def _watch() -> None:
+    random.Random.seed = _seed_with_known_entropy  # type: ignore[method-assign]
     found = _random.Random.getstate(_PROCESS_WIDE)
     _library.seeded(Seed(_library.name, lambda: _earlier_start(found)))
     _PROCESS_WIDE.__class__ = Random

@@ -46,6 +46,17 @@ def as_recorded(metadata: str) -> FileDigests:
 
 def as_now(metadata: str) -> FileDigests:
     """The digests of the files as they are. Only those are read that have changed since the installer hashed them."""
+    return _digests(metadata, _hasher_of_changes(metadata))
+
+
+def has_edited_sources(metadata: str) -> bool:
+    """Return whether someone has changed one of its Python files since the installer hashed it."""
+    current_hash = _hasher_of_changes(metadata)
+    sources = [file for file in recorded_files(metadata) if file.path.endswith(".py") and _is_content(file.path)]
+    return any(file.hash.startswith(_HASH) and current_hash(file) != file.hash for file in sources)
+
+
+def _hasher_of_changes(metadata: str) -> Callable[[RecordedFile], str]:
     record = os.path.join(metadata, "RECORD")
     installed_at = os.path.getmtime(record) if os.path.exists(record) else 0
 
@@ -59,7 +70,7 @@ def as_now(metadata: str) -> FileDigests:
         except OSError:  # Images are often made smaller by deleting the tests of packages.
             return file.hash if file.hash.startswith(_HASH) else f"{_HASH}="
 
-    return _digests(metadata, current_hash)
+    return current_hash
 
 
 def as_read(metadata: str) -> FileDigests:

@@ -11,6 +11,8 @@ def will_do(metadata: str | None, package: Package) -> bool:
     """
     if not metadata or not inventory.is_build_of(version := inventory.version_at(metadata), package.version):
         return False
+    if version == package.version and contents.has_edited_sources(metadata):
+        return bool(package.sources) and contents.as_now(metadata).sources == package.sources
     if package.commit and package.commit == inventory.commit_at(metadata):
         return True
     if package.digest or _is_from_a_checkout(metadata):

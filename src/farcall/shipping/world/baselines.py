@@ -149,6 +149,26 @@ class Baseline:
         """Whether the module's own code assigns a global, an attribute or a key of this name."""
         return name in usage_of(self.code).assigned
 
+    @functools.cached_property
+    def caches(self) -> set[str]:
+        """The names of the dicts in which one of its functions looks a value up, and stores one that it has made."""
+        found: set[str] = set()
+        for function in [node for node in ast.walk(self.tree) if isinstance(node, ast.FunctionDef)]:
+            given = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
+            looked_in, stores = set(), []
+            for node in ast.walk(function):
+                match node:
+                    case ast.Subscript(table, _, ast.Load()) | ast.Call(ast.Attribute(table, "get")):
+                        looked_in.add(ast.unparse(table))
+                    case ast.Call(ast.Attribute(table, "setdefault"), [_, value]):
+                        looked_in.add(ast.unparse(table))
+                        stores.append((table, value))
+                    case ast.Assign(targets, value):
+                        stores += [(target.value, value) for target in targets if isinstance(target, ast.Subscript)]
+            filled = {ast.unparse(table) for table, value in stores if ast.unparse(value) not in given}
+            found.update(table.rpartition(".")[2] for table in filled & looked_in)
+        return found
+
 
 # By module.
 baselines: dict[str, Baseline] = {}

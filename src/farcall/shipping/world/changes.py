@@ -20,7 +20,8 @@ from .edits import ASSIGNMENT, ATTRIBUTE, CONTENT, ENTRY, ITEM, Edit, Path, desc
 from .makeup import Makeup, makeup_of
 from .owners import SCRIPT_NAMES, home_of, library_of
 from .payloads import COPY, Substitutes, load_edits, pack_edits
-from .script import names_that_the_script_assigns
+from .script import names_that_the_script_assigns, script_code
+from .statements import Action, statements_of
 from .states import ABSENT
 
 _ADVICE = "Have the module make it when it is first needed, in place of None, or assign farcall.per_worker(make)."
@@ -207,12 +208,23 @@ def _stays(baseline: Baseline, name: str, path: Path) -> bool:
         return "set" in usage_of(baseline.code).names
     if former is ABSENT and isinstance(owner, threading.local):  # Each thread starts without it.
         former = None
+    if path[-1][0] == ITEM and isinstance(owner, dict) and _is_a_cache(baseline, path[-2][1]):
+        return True
     if former is ABSENT:
         return type(getattr(type(owner), str(key), None)) is functools.cached_property
     if former is not None and not (assumption and baseline.literals.get(name, ABSENT) is None):
         return False
     makers = [baseline, current_baseline(getattr(owner if isinstance(owner, type) else type(owner), "__module__", ""))]
     return any(maker and maker.assigns(key) for maker in makers) and key not in names_that_the_script_assigns()
+
+
+def _is_a_cache(baseline: Baseline, table: object) -> bool:
+    """Return whether the module fills the dict of that name as it needs to, and the script puts nothing in it."""
+    statements = (
+        each for part in script_code() for code in nature.nested_code(part.code) for each in statements_of(code)
+    )
+    writes = (each for each in statements if each.action in (Action.SET_ITEM, Action.CHANGE))
+    return table in baseline.caches and not any(each.names[-1] == table for each in writes)
 
 
 def can_travel(value: object) -> bool:

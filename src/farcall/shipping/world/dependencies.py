@@ -13,7 +13,7 @@ _STANDARD_USERS = {"_decimal": "decimal", "fractions": "decimal", "statistics": 
 @functools.cache
 def libraries_under(library: str) -> frozenset[str]:
     """`library`, all that it requires or has as an extra, and what those require. All are top-level module names."""
-    if is_standard(library):
+    if is_standard(library) or library.startswith("__"):
         return frozenset({library, _STANDARD_USERS.get(library, library)})
     providers = _providers()
     own = list(map(normalised, providers.get(library, ())))

@@ -201,6 +201,9 @@ def _read_jax(jax: Any) -> Values:
     return {name: getattr(value, "value", value) for name, value in values.items()}  # Some are members of an enum.
 
 
+_LOCALE = dict.fromkeys(["LC_COLLATE", "LC_MONETARY", "LC_NUMERIC", "LC_TIME"], "C")
+
+
 def _duckdb() -> Any:
     from . import duckdb_settings  # Slow to import.
 
@@ -213,6 +216,12 @@ TABLE = {
         defaults=lambda _: _DECIMAL | {"traps": ["DivisionByZero", "InvalidOperation", "Overflow"]},
         write=_write_decimal,
         stamp=_stamp_decimal,
+    ),
+    "locale": LibrarySettings(
+        read=lambda locale: {name: locale.setlocale(getattr(locale, name)) for name in _LOCALE},
+        defaults=lambda _: _LOCALE,
+        write=lambda locale, name, value: locale.setlocale(getattr(locale, name), value),
+        stamp=lambda locale: functools.partial(locale._setlocale, locale.LC_ALL),
     ),
     "numpy": LibrarySettings(read=_read_numpy, defaults=lambda _: _NUMPY, write=_write_numpy, stamp=_stamp_numpy),
     "mpmath": LibrarySettings(

@@ -12,13 +12,14 @@ from ...packing.inspection.unchanged import watch
 from ...packing.state import attributes_of
 from .applying import PATCH
 from .changes import Change, can_travel, packed_change
-from .edits import ASSIGNMENT, ITEM, Edit, Path, describe
+from .edits import ASSIGNMENT, ATTRIBUTE, ITEM, Edit, Path, describe
 from .makeup import digest_of_pickle
 from .owners import library_of
 from .patches import Sweeper, is_users_code
-from .reach import Link, Links
+from .reach import SUBCLASSES, Link, Links
 from .script import script_code
 from .states import ABSENT, rebinding, whole_content
+from .subclasses import derived_classes
 from .writes import ScriptWrites, WrittenPlace, mocked_places
 
 
@@ -61,6 +62,8 @@ class PatchFinder:
                 label, edit = describe(swept.module, swept.path), rebinding(swept.path, swept.value)
                 found.append(_of_value(swept.module, label, edit, swept.value))
                 found[-1].places.entries.append((swept.namespace, swept.path[-1][1]))
+        if SUBCLASSES in used:
+            found.append(_of_subclasses())
         return list({patch.change.label: patch for patch in found}.values())
 
     def places(self) -> WatchedPlaces:
@@ -69,6 +72,15 @@ class PatchFinder:
         for place in self._writes.all:
             _watch_place(place, places)
         return places
+
+
+def _of_subclasses() -> PackedPatch:
+    """A worker keeps the classes in an attribute of `sys`, which every process has."""
+    classes, places = derived_classes()
+    edit = rebinding(((ATTRIBUTE, "_farcall_subclasses"),), classes)
+    patch = _of_value("sys", "the classes that __subclasses__() lists", edit, classes)
+    patch.places.add(places)
+    return patch._replace(module=SUBCLASSES)
 
 
 def _lies_within(place: WrittenPlace | None, others: Container[tuple[str, Path]]) -> bool:

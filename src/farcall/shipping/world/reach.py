@@ -43,6 +43,8 @@ IMPORT, NOT_IMPORTED = "<import>", "<not imported>"
 LIBRARY = "<library>"
 ARGUMENTS: Link = ("sys", "<argv>")
 ANY_MODULE: Link = ("sys", "<modules>")
+# This stands for a library, whose one patch brings the classes that only `__subclasses__()` leads to.
+SUBCLASSES = "__subclasses__"
 
 _REFLECTING_FUNCTIONS, _REFLECTING_ATTRIBUTES = ("globals", "eval", "exec"), frozenset({"f_globals", "__globals__"})
 _PARSING = frozenset({"parse_args", "parse_known_args", "parse_intermixed_args"})
@@ -162,6 +164,8 @@ class Links:
         reflects = any(chain.start in _REFLECTING_FUNCTIONS for chain in usage.chains)
         if is_module and (reflects or not _REFLECTING_ATTRIBUTES.isdisjoint(usage.names)):
             self.found.add((module, WHOLE))
+        if SUBCLASSES in usage.names:
+            self.found.add((SUBCLASSES, LIBRARY))
         if not _PARSING.isdisjoint(usage.names):
             self.found.add(ARGUMENTS)
         for chain in usage.chains:

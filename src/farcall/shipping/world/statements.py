@@ -8,8 +8,12 @@ import types
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from ...packing.inspection.nature import nested_code
+from ...packing.inspection.usage import Chain, usage_of
+
 _LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF", "LOAD_FAST", "STORE_FAST_LOAD_FAST")
 _CHANGING_METHODS = frozenset({"update", "setdefault", "append", "extend", "insert", "add", "remove", "discard"})
+_SEARCHING_FUNCTIONS = frozenset({"getattr", "hasattr", "getmembers", "vars", "dir"})
 _IS_FUNCTION = 1
 _HAS_METHOD_FLAG = sys.version_info >= (3, 12)
 _NULL_FOLLOWS = sys.version_info >= (3, 13)
@@ -53,6 +57,29 @@ def statements_of(code: types.CodeType) -> tuple[Statement, ...]:
         elif isinstance(inner := step.argval, types.CodeType) and _runs_where_it_stands(inner):
             found += [each._replace(offset=step.offset) for each in statements_of(inner)]
     return tuple(found)
+
+
+@functools.lru_cache(maxsize=4096)
+def searches_its_globals(code: types.CodeType) -> bool:
+    """Return whether the code looks among its globals for what it does not spell out, and can do without."""
+    parts = nested_code(code)
+    if Chain("globals", ()) not in usage_of(code).chains:
+        return False
+    if any(type(each) is tuple and set(map(type, each)) == {str} for part in parts for each in part.co_consts):
+        return False  # Those may be the names, and they go with the function.
+    for part in parts:
+        steps = [step for step in dis.get_instructions(part) if step.opname not in ("PRECALL", "PUSH_NULL")]
+        if {"modules", "__name__"} <= set(part.co_names) and not _SEARCHING_FUNCTIONS.isdisjoint(part.co_names):
+            return True
+        for at in [at for at, step in enumerate(steps) if (step.opname, step.argval) == ("LOAD_GLOBAL", "globals")]:
+            use = steps[at + 2]
+            if use.opname == "GET_ITER" or use.argval in ("items", "keys", "values"):
+                return True
+            if use.opname == "CONTAINS_OP" and not _text(steps[at - 1]):
+                return True
+            if use.argval == "get" and not _is_a_whole_text(steps[at + 3 : at + 6]):
+                return True
+    return False
 
 
 def _runs_where_it_stands(code: types.CodeType) -> bool:
@@ -139,6 +166,11 @@ def _by_a_setter(callee: tuple[str, ...], steps: Sequence[dis.Instruction], at: 
     elif "." in (text := _text(steps[at])):
         *owner, key = text.split(".")
         yield Statement(steps[at].offset, action, tuple(owner), key, is_text=True)
+
+
+def _is_a_whole_text(steps: Sequence[dis.Instruction]) -> bool:
+    """Return whether they start with a text that is not the beginning of `"a" + b` or of an f-string."""
+    return bool(_text(steps[0])) and not any(step.opname.startswith(("BINARY_OP", "FORMAT")) for step in steps)
 
 
 def _text(step: dis.Instruction) -> str:

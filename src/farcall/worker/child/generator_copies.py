@@ -97,6 +97,13 @@ class GeneratorCopies:
             for copy in list(self.held.values()):
                 copy.last_state = copy.library.state_of(copy.generator)
 
+    @contextlib.contextmanager
+    def importing(self) -> Iterator[None]:
+        """This goes around an import, whose generators the running task may draw from at once."""
+        with self.aside():
+            yield
+        self.look_into_new_modules()
+
     def _hold(self, generator: Any, origin: bytes | str) -> None:
         library = library_of(generator)
         assert library

@@ -6,6 +6,7 @@ import gc
 import os
 import pickle
 import sys
+import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from ...packing.hooks.on_import import when_imported
@@ -35,6 +36,7 @@ class ProcessState:
         self._applied, self._levels = b"", list[str]()
         self._own_folder, self._own_environ = os.getcwd(), dict(os.environ)
         self._folder = self._own_folder
+        self._time_zone = os.environ.get("TZ")
         self._environ: dict[str, str | None] = {**self._own_environ}
         # What the worker's own frames need, or what the initializer has asked for.
         self._least_recursion_limit = 100
@@ -105,6 +107,9 @@ class ProcessState:
         for name in os.environ.keys() - wanted.keys():
             del os.environ[name]
         os.environ.update(wanted.items() - os.environ.items())
+        if hasattr(time, "tzset") and os.environ.get("TZ") != self._time_zone:
+            self._time_zone = os.environ.get("TZ")
+            time.tzset()
         self._is_disturbed = False
 
     def collect_garbage(self) -> None:

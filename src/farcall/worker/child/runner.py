@@ -81,6 +81,7 @@ class Runner:
         self._is_prepared = False
         # Packages whose versions differ from the client's, until a reply has told of them.
         self._differences: list[tuple[str, str, str]] = []
+        self._is_importing = False
         self._leftovers = Leftovers()
         # The latest request's bundles and surroundings; and what tells its world from one that the script has changed.
         self._given: object = None
@@ -206,7 +207,7 @@ class Runner:
 
             self._watch = TaskWatch(request, self._folder, self._status, self.row)
         if self.process_state:
-            finder.around_load = self._leftovers.setting_up
+            finder.around_load = self._importing
         with self._watch.paused() if self._watch else contextlib.nullcontext():
             activate_all(self._provisions.take(request.bundles), self.bundles, self._folder)
             if self.process_state:
@@ -247,6 +248,18 @@ class Runner:
         if self.process_state and self._seeding.has_streams:
             wrapped = self._caches.guard(wrapped, function)
         return self._seeding.wrap(wrapped, identity)
+
+    @contextlib.contextmanager
+    def _importing(self, module: str) -> Iterator[None]:
+        """This goes around the import of one of the user's modules, which every worker makes in the same way."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._leftovers.setting_up(module))
+            if not self._is_importing and threading.current_thread() is threading.main_thread():
+                self._is_importing = True
+                stack.callback(setattr, self, "_is_importing", False)
+                stack.enter_context(self._seeding.undoing_seeds())
+                stack.enter_context(self._copies.importing())
+            yield
 
     def _build_once(self, name: str, build: Callable[[], Any]) -> Any:
         """Make the object of a `per_worker` handle."""

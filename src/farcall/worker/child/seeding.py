@@ -181,6 +181,15 @@ class Seeding:
             self._bound_to = self._seeds()
 
     @contextlib.contextmanager
+    def undoing_seeds(self) -> Iterator[None]:
+        """Take back, at the end, any seed for a library without a stream. Every worker would go on from it alike."""
+        before = {library: library.seed for library in list(libraries.values())}
+        yield
+        for library in list(libraries.values()):
+            if library not in self._started and library.seed not in (None, before.get(library)):
+                library.start_stream(None)
+
+    @contextlib.contextmanager
     def _apart(self, name: str) -> Iterator[None]:
         """Draw from the stream of that name within. A library that is imported meanwhile then joins the task's."""
         if not (seeds := self._seeds()) or not self.can_change_streams():
