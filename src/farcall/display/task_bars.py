@@ -16,6 +16,8 @@ _LOG_DELAY, _FIRST_GAP, _LONGEST_GAP = 2.0, 10.0, 600.0
 
 @dataclasses.dataclass
 class _BarsOfTask:
+    """The present lines of one task, and when they are next due in a log."""
+
     lines: list[str]
     heard_at: float
     log_at: float

@@ -11,20 +11,22 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 # A listener gets the call's arguments. The frame of the caller is two above its own.
-Listener = Callable[..., object]
+CallListener = Callable[..., object]
 
 
 class _Listeners(NamedTuple):
-    before: list[Listener]
-    after: list[Listener]
+    """Those who listen to one function, in the order in which they are called."""
+
+    before: list[CallListener]
+    after: list[CallListener]
 
 
-def call_before(owner: object, name: str, listener: Listener) -> None:
+def call_before(owner: object, name: str, listener: CallListener) -> None:
     """Call `listener` before each call of a module's or class's function. Do nothing if this system lacks that."""
     _listeners_of(owner, name).before.append(listener)
 
 
-def call_after(owner: object, name: str, listener: Listener) -> None:
+def call_after(owner: object, name: str, listener: CallListener) -> None:
     """Call `listener` after each call of that function that did not raise."""
     _listeners_of(owner, name).after.append(listener)
 

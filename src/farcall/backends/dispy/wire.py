@@ -291,6 +291,8 @@ class _Record:
 
 
 class _PlainUnpickler(pickle.Unpickler):
+    """Loads only plain data and dispy's records, so that a stranger's message can run no code."""
+
     def find_class(self, module: str, name: str) -> Any:
         if module == "dispy" and name in ("_JobReply", "_XferFile", "DispyNodeAvailInfo"):
             return _Record

@@ -25,7 +25,7 @@ _PROCESS_LIST, _EXTENDED_LIMITS = 3, 9
 _KILL_ON_CLOSE, _NO_CRASH_DIALOG = 0x2000, 0x400
 _MOST_LISTED, _MOST_UNREAD = 4096, 256
 # Output is only looked for now and then, and its pipes hold what is printed meanwhile.
-_OUTPUT_PIPE_BYTES = 1 << 20
+_PIPE_BYTES = 1 << 20
 
 
 class WindowsChild:
@@ -41,11 +41,9 @@ class WindowsChild:
         self._job = handle_from("CreateJobObjectW", 0, 0)
         limits = (ctypes.c_uint64 * 18)(0, 0, _KILL_ON_CLOSE | _NO_CRASH_DIALOG)
         call("SetInformationJobObject", self._job, _EXTENDED_LIMITS, limits, ctypes.sizeof(limits))
-        requests, own_requests = os.pipe()
-        # What is yet to be written there. None closes the pipe.
-        self._unsent: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        requests, self._requests = _large_pipe()
         own_replies, replies = os.pipe()
-        pipes = {name: _output_pipe() for name in ("log", "stdout", "stderr")}
+        pipes = {name: _large_pipe() for name in ("log", "stdout", "stderr")}
         self._output = {name: own for name, (own, _) in pipes.items()}
         fds = {"requests": requests, "replies": replies, "log": pipes["log"][1], "status": status}
         handles = {name: msvcrt.get_osfhandle(fd) for name, fd in fds.items()}
@@ -72,10 +70,15 @@ class WindowsChild:
             for fd in requests, replies, *(its for _, its in pipes.values()):
                 os.close(fd)
             threading.Thread(target=self._copy_replies, args=(own_replies,), name="farcall-pipe", daemon=True).start()
-            threading.Thread(target=self._copy_requests, args=(own_requests,), name="farcall-pipe", daemon=True).start()
 
     def send(self, data: bytes) -> None:
-        self._unsent.put(data)
+        """Write a request without waiting, since it may be frozen. The pipe is empty, so only a long one could wait."""
+        with contextlib.suppress(OSError):  # If it has died, its other pipes show that.
+            if len(data) < _PIPE_BYTES:
+                os.write(self._requests, data)
+            else:
+                arguments = os.dup(self._requests), data
+                threading.Thread(target=_write_and_close, args=arguments, name="farcall-pipe", daemon=True).start()
 
     def read(self, seconds: float) -> list[tuple[str, bytes]]:
         # Not in threads, where what was printed before a reply could fall behind it.
@@ -107,18 +110,11 @@ class WindowsChild:
     def close(self) -> None:
         self._is_closed = True
         output, self._output = self._output, {}
-        self._unsent.put(None)
-        for fd in output.values():
+        for fd in self._requests, *output.values():
             os.close(fd)
         call("CloseHandle", self._job)
 
     close_pipes = close
-
-    def _copy_requests(self, fd: int) -> None:
-        with contextlib.suppress(OSError), open(fd, "wb") as pipe:  # If it has died, its other pipes show that.
-            while data := self._unsent.get():
-                pipe.write(data)
-                pipe.flush()
 
     def _copy_replies(self, fd: int) -> None:
         with open(fd, "rb", buffering=0) as pipe:
@@ -132,11 +128,16 @@ class WindowsChild:
                     return
 
 
-def _output_pipe() -> tuple[int, int]:
+def _write_and_close(fd: int, data: bytes) -> None:
+    with contextlib.suppress(OSError), open(fd, "wb") as pipe:
+        pipe.write(data)
+
+
+def _large_pipe() -> tuple[int, int]:
     ends = ctypes.c_ssize_t(), ctypes.c_ssize_t()
-    call("CreatePipe", *map(ctypes.byref, ends), 0, _OUTPUT_PIPE_BYTES)
-    own, its = (msvcrt.open_osfhandle(end.value, os.O_NOINHERIT) for end in ends)
-    return own, its
+    call("CreatePipe", *map(ctypes.byref, ends), 0, _PIPE_BYTES)
+    reading, writing = (msvcrt.open_osfhandle(end.value, os.O_NOINHERIT) for end in ends)
+    return reading, writing
 
 
 def _bytes_waiting(fd: int) -> int:
