@@ -1,6 +1,7 @@
 import dataclasses
 import operator
 import os
+import re
 import threading
 import time
 import tracemalloc
@@ -249,3 +250,29 @@ def test_many_simple_instances_arrive_as_they_were(ex):
         rows = [kind(n) for n in range(100)]
         assert list(ex.map(look, rows)) == list(map(look, rows))
     assert list(ex.map(bump, [Loose(1)] * 100)) == [2] * 100
+
+
+@pytest.mark.parametrize("call", ["map", "array"])
+def test_a_future_is_no_column_and_the_advice_works(ex, call):
+    shards = ex.submit(lambda: [-1, -2])
+    with pytest.raises(TypeError, match=r"A future goes whole to each task.*ex.map\(fn, future.result\(\)\)"):
+        getattr(ex, call)(abs, shards)
+    assert list(ex.map(abs, shards.result())) == [1, 2]
+
+
+@pytest.mark.parametrize("failure", ["one task", "each row"])
+def test_errors_that_are_the_values_of_many_rows_are_made_only_when_read(ex, failure):
+    """Made at once, a billion of them would take hours."""
+    size, returning = 10**9, ex.options(return_exceptions=True, name="rows")
+    if failure == "one task":
+        rows, culprit = returning.array(max, range(size), default=ex.submit(int, "x")), r"int#\d+"
+    else:
+        upstream = ex.array(int, ["x", "y"])
+        farcall.wait(upstream)
+        rows, culprit = returning.array(abs, upstream[farcall.index(size) // (size // 2)]), r"int\[1\]"
+    assert ex.submit(abs, -1).result(30) == 1 and not farcall.wait(rows, 30).not_done
+    last = rows[size - 1].result()
+    assert isinstance(last, farcall.DependencyFailed)
+    assert re.match(rf"rows\[{size - 1}\] did not run, because {culprit} failed: ValueError", str(last))
+    assert "rows[0] did not run" in str(next(rows.results()))
+    assert list(ex.array(lambda error: str(error)[:7], rows[[5, 6]]).results()) == ["rows[5]", "rows[6]"]

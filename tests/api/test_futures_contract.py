@@ -313,3 +313,31 @@ def test_awaiting_a_result_that_cannot_be_rebuilt_raises(ex, size):
     ):
         with pytest.raises(farcall.UnpackError):
             asyncio.run(outcome(future))
+
+
+@pytest.mark.slow
+def test_a_forked_process_reads_what_has_ended_and_is_refused_what_it_would_wait_for_in_vain(tmp_path):
+    source = """
+    import os, signal, time, farcall
+    with farcall.Executor(workers=2) as ex:
+        ended, rows = ex.submit(abs, -1), ex.array(abs, [-2])
+        farcall.wait([ended, rows])
+        waiting, array = ex.submit(time.sleep, 60), ex.array(time.sleep, [60])
+        items, stream = ex.map(time.sleep, [60]), ex.map(time.sleep, [60], buffersize=1)
+        if not os.fork():
+            signal.alarm(20)
+            print(ended.result(), *rows.results())
+            for wait in (
+                waiting.result, waiting.exception, array[0].result, array.failures, items.__next__, stream.__next__,
+                array.results().__next__, array.as_completed().__next__, lambda: farcall.wait(waiting),
+                lambda: farcall.wait(array), lambda: ex.submit(abs, 1),
+            ):
+                try:
+                    wait()
+                except RuntimeError as error:
+                    print("forked process" in str(error), flush=True)
+            os._exit(0)
+        os.wait()
+        farcall.cancel(ex)
+    """
+    assert run_script(tmp_path, source).stdout.split() == ["1", "2"] + ["True"] * 11

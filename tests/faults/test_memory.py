@@ -8,7 +8,7 @@ import time
 import pytest
 
 import farcall
-from farcall.planning.memory import larger_request
+from farcall.planning.losses import larger_request
 from farcall.system import processes
 
 from support import fleet

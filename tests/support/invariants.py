@@ -3,6 +3,7 @@
 import collections
 
 from farcall.planning.batches import OUT, BatchState
+from farcall.planning.graph import error_is_value
 from farcall.work.intervals import IndexSet
 from farcall.work.nodes import Stage, State
 
@@ -43,7 +44,7 @@ def _check_windows(dispatcher):
 def _check_owners(driver):
     """Each task that has not ended is in exactly one place, so it can neither be forgotten nor end twice."""
     graph, out = driver.graph, collections.defaultdict(list)
-    spans = [span for span, _ in graph.upstream_failed if not span.node.has_failed(span.start, span.stop)]
+    spans = [span for span, causes in graph.upstream_failed if error_is_value(span.node, causes)]
     for batch in driver.dispatcher.batches.values():
         spans += batch.open
         spans += [span for accepted in batch.uncommitted for span in (*accepted.succeeded, *accepted.failed)]

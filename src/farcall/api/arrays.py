@@ -11,10 +11,10 @@ from typing import Any, Generic, NoReturn, SupportsIndex, TypeVar, overload
 
 from ..errors import PackError
 from ..submitting.dependencies import Dependency
+from ..system.futures import PACKED, mark_cancelled
 from ..system.time_spans import seconds
 from ..work.expressions import Affine, Index, Table
 from ..work.failures import Cancellation, Unbuilt
-from ..work.futures import PACKED, mark_cancelled
 from ..work.nodes import Input, Link, Rows, Stage, Watch
 from .futures import TaskFuture
 from .reader import error_at

@@ -24,6 +24,7 @@ from ..work import resources as resource_requests
 from ..work.nodes import Task
 from . import arguments
 from .arrays import Array, Selection, deadline_in
+from .checking import check_options
 from .declaring import Options, declare, seeder_source
 from .futures import TaskFuture
 from .mapping import Stream, read_once
@@ -187,7 +188,7 @@ class Submitter(concurrent.futures.Executor):
         if run.mailbox.closed.is_set():
             run.mailbox.refuse_if_shut()  # Before anything is packed into a folder that is gone.
         if not self._checked:
-            run.engine.check(self._options.policy)
+            check_options(run.engine, self._options.policy)
             self._checked = True
         return run
 

@@ -9,8 +9,8 @@ from typing import Any, NoReturn, TypeVar
 
 from ..errors import PackError
 from ..submitting.dependencies import Dependency
+from ..system.futures import PACKED, is_locked_by_this_thread, mark_cancelled, set_up
 from ..work.failures import Unbuilt
-from ..work.futures import PACKED, is_locked_by_this_thread, mark_cancelled, set_up
 from ..work.nodes import Input, Need, Task
 from .run import Run
 

@@ -27,7 +27,7 @@ class WorkerChecks:
         driver, call = self._driver(), self._packer.call(look_on_a_worker, (facts,), {}, node.options.environment)
         inputs = frozen_call(Task(call, "", node.options), 0)
         assert inputs
-        task = new_errand(node, 0, inputs)
+        task = new_errand(node, 0, call, inputs)
         task.options = task.options._replace(check_files=False, timeout=None, duration=0, fresh=False)
         future = task.future = concurrent.futures.Future()
         driver.mailbox.post(driver.admission.add_unseen, task)

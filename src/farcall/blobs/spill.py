@@ -99,7 +99,7 @@ class SpillStore:
         self._freed: collections.deque[int] = collections.deque()
         self._lock, self._writing = threading.Lock(), threading.Lock()
         self._segment: Segment | None = None
-        self._overdue: collections.deque[SpillRef] = collections.deque()
+        self.overdue: collections.deque[SpillRef] = collections.deque()
         self._put_off = self._caught_up = 0
         self._small = functools.lru_cache(16)(_unpickle)
         self._large = functools.lru_cache(4)(_unpickle)
@@ -116,7 +116,7 @@ class SpillStore:
         if wait:
             self.spill(ref)
         else:
-            self._overdue.append(ref)
+            self.overdue.append(ref)
             self._put_off += ref.size
         return ref
 
@@ -131,9 +131,9 @@ class SpillStore:
         return self._put_off - self._caught_up
 
     def write_overdue(self) -> None:
-        for _ in range(len(self._overdue)):
-            self.spill(ref := self._overdue.popleft())
-            self._caught_up += ref.size
+        for _ in range(len(self.overdue)):
+            self.spill(self.overdue[0])
+            self._caught_up += self.overdue.popleft().size
 
     def spill(self, ref: SpillRef) -> None:
         """Move some bytes from memory to the disk."""

@@ -1,12 +1,12 @@
 """This module brings tasks into the run: new ones, and those that must be done again."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from ..journal.base import Journal
 from ..planning.graph import Graph
 from ..work.intervals import IndexSet
-from ..work.nodes import ArgumentChunk, Barrier, DataColumn, Need, Node, Stage, State, Task
+from ..work.nodes import ArgumentChunk, Barrier, DataColumn, Need, Node, Stage, State, Task, Watch
 from ..work.tally import Tally
 from .completion import Completion
 from .retention import Retention
@@ -32,11 +32,13 @@ class Admission:
         self._journal.add_task(task)
         self._graph.add(task)
 
-    def add_unseen(self, task: Task) -> None:
+    def add_unseen(self, task: Task, then: Callable[[], object] | None = None) -> None:
         """Add a task that neither the display nor the journal hears of: an errand, or one that is done again."""
         self._completion.unfinished[task] = None
         self.retention.pin(task.needs)
         self._graph.add(task)
+        if then:
+            self._graph.add(Watch([task], then))
 
     def add_stage(self, stage: Stage, barriers: Sequence[Barrier]) -> None:
         tally = self._number(stage.tally, stage)
@@ -62,8 +64,8 @@ class Admission:
         stage.weigh()
         self._completion.check_finished(stage)
 
-    def redo(self, gone: Mapping[Node, IndexSet]) -> None:
-        """Run again the rows whose results were found to be gone, unless that has begun."""
+    def redo(self, gone: Mapping[Node, IndexSet]) -> bool:
+        """Run again the rows whose results are gone, unless that has begun. Say if all can come back."""
         for node, rows in gone.items():
             if isinstance(node, Task) and node.state is State.DONE:
                 node.is_redone = True
@@ -74,6 +76,7 @@ class Admission:
                         self._completion.unfinished[node] = None
                         self.retention.pin(node.barrier_needs())
                     self._graph.block_again(node, start, stop)
+        return not any(_has_failed(node, rows) for node, rows in gone.items())
 
     def _number(self, tally: Tally, node: Node) -> Tally:
         tally.id, tally.resources, tally.duration = next(self._ids), node.options.resources, node.options.duration
@@ -82,3 +85,7 @@ class Admission:
     def _depend(self, tally: Tally, needs: Sequence[Need]) -> None:
         self.retention.pin(needs)
         tally.upstream.update([need.node.tally.id for need in needs])
+
+
+def _has_failed(node: Node, rows: IndexSet) -> bool:
+    return any(node.failed.meets(*some) for some in rows) if isinstance(node, Stage) else node.finished

@@ -12,45 +12,26 @@ from .failure_handling import FailureHandling
 from .mailbox import Mailbox
 from .retention import Retention
 
-# With more than this waiting to be written, no batch is sent.
-_MOST_OVERDUE = 32 << 20
-
 
 class BackgroundIO:
-    """This has helpers write out what is over the memory budget, and fetch results from the engine.
-
-    It also has them call `let_go`, which drops what the packer has not used lately, and so can run a user's finalizers.
-    """
+    """This has helpers write out what is over the memory budget, and fetch results from the engine."""
 
     def __init__(
-        self,
-        engine: Engine,
-        retention: Retention,
-        failures: FailureHandling,
-        store: BlobStore,
-        mailbox: Mailbox,
-        let_go: Callable[[], object],
+        self, engine: Engine, retention: Retention, failures: FailureHandling, store: BlobStore, mailbox: Mailbox
     ) -> None:
         self._engine, self._retention, self._failures = engine, retention, failures
-        self._store, self._mailbox, self._let_go = store, mailbox, let_go
+        self._store, self._mailbox = store, mailbox
         self._chores: set[Callable[[], object]] = set()
         self._fetches = 0
         # Why a result that a user can reach will not outlive the engine.
         self.failure: BackendError | None = None
 
-    @property
-    def is_behind(self) -> bool:
-        return self._store.spill.overdue_bytes > _MOST_OVERDUE
-
     def catch_up(self) -> None:
-        if self._store.spill.overdue_bytes:
-            self._start(self._store.spill.write_overdue)
+        if self._store.spill.overdue:
+            self.start(self._store.spill.write_overdue)
         if nodes := self._retention.wanted_home:
             self._retention.wanted_home = []
             self._start_fetching([blob for node in nodes for blob in node.result_blobs()], nodes)
-
-    def tick(self) -> None:
-        self._start(self._let_go)
 
     def everything_is_home(self) -> bool:
         """Fetch all results that users can still reach, as futures outlive the engine. Say whether that is done."""
@@ -58,7 +39,7 @@ class BackgroundIO:
             self._start_fetching(away, ())
         return not self._fetches
 
-    def _start(self, chore: Callable[[], object]) -> None:
+    def start(self, chore: Callable[[], object]) -> None:
         """Start a chore, unless it is under way."""
         if chore not in self._chores:
             self._chores.add(chore)

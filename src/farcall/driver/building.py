@@ -17,9 +17,8 @@ from ..protocol.requests import Request
 from ..work.environment import WorkerEnvironment
 from ..work.nodes import Stage, State
 from .admission import Admission
-from .gathering import Gatherer, Inputs
+from .gathering import Inputs
 from .mailbox import Mailbox
-from .overwritten import OverwrittenFiles
 from .supplies import Supplies
 
 _PYTHON = sys.version_info[:2]
@@ -42,56 +41,48 @@ class PayloadBuilder:
         dispatcher: Dispatcher,
         admission: Admission,
         journal: Journal,
-        overwritten: OverwrittenFiles,
         supplies: Supplies,
         store: BlobStore,
         mailbox: Mailbox,
     ) -> None:
-        self._dispatcher, self._admission, self._journal, self._overwritten = (
-            dispatcher,
-            admission,
-            journal,
-            overwritten,
-        )
+        self._dispatcher, self._admission, self._journal = dispatcher, admission, journal
         self._supplies, self._store, self._mailbox = supplies, store, mailbox
 
     def build(self, batch: BatchRecord, then: Callable[[str, tuple[bytes, Blob | None]], object]) -> None:
         """Call `then` with the batch's name, payload and further blob: at once, or later if that takes the disk."""
         if not (inputs := self._gather(batch)):
             return
-        environment = inputs.call.function.environment
-        bundles = [*environment.bundles, *self._supplies.package_copies]
+        environment = batch.options.environment
+        assert environment
+        bundles = [*environment.bundles, *self._supplies.packages.values()]
         batch.blobs = list(dict.fromkeys([*inputs.blobs, *bundles, *environment.blobs, *_take_checkpoints(batch)]))
         batch.inputs_at_risk = inputs.at_risk if self._admission.retention.results_stay_remote else ()
-        if watching := self._journal.watching(batch.node):
-            batch.watching = (
-                watching if batch.options.errand else watching._replace(overwritten=self._overwritten.paths())
-            )
-        request, order = self._request(batch, environment, bundles), self._order(batch, environment)
-        encoded = None if inputs.reads_disk else inputs.encode(request)
+        batch.watching = self._journal.watching(batch.node)
+        request, order = self._request(batch, environment, bundles, inputs), self._order(batch, environment)
+        encoded = None if inputs.reads_disk else _encode(request, inputs)
         if encoded and len(encoded) <= _LARGEST_REQUEST:
             then(batch.name, (order(request=encoded).encode(), None))
         else:
             self._mailbox.defer(
-                lambda: self._payload(order, encoded or inputs.encode(request)), functools.partial(then, batch.name)
+                lambda: self._payload(order, encoded or _encode(request, inputs)), functools.partial(then, batch.name)
             )
 
     def _gather(self, batch: BatchRecord) -> Inputs | None:
         dispatcher, history = self._dispatcher, batch.history
-        if any([task.state is not State.RUNNING for task in batch.tasks]):  # noqa: C419
+        if batch.was_queued and any(task.state is not State.RUNNING for task in batch.tasks):
             dispatcher.take_back(batch, "a task of it has ended")
             return None
-        if history.awaited_files and self._overwritten.are_being_restored(history.awaited_files):
+        if history.awaited_files and self._journal.is_restoring(history.awaited_files):
             dispatcher.take_back(batch, "its files are being restored", history, _TIME_TO_RESTORE)
             return None
-        gatherer = Gatherer()
-        inputs: Inputs = batch.options.errand or gatherer.inputs(batch.spans)
-        dispatcher.hand_back(batch, inputs.size)
-        if not gatherer.gone:
+        inputs: Inputs = batch.options.errand or Inputs(batch.spans)
+        if inputs.size < batch.count:
+            dispatcher.hand_back(batch, inputs.size)
+        if not inputs.gone:
             return inputs
-        self._admission.redo(gatherer.gone)
+        can_come_back = self._admission.redo(inputs.gone)
         # Each broken connection loses results, and work that may be the cause must not shed its history so.
-        if history.disconnects and gatherer.can_be_completed:
+        if history.disconnects and can_come_back:
             dispatcher.take_back(batch, "its inputs are being made again", history, _TIME_TO_REDO)
             return None
         dispatcher.take_back(batch, "its inputs are gone")
@@ -101,7 +92,7 @@ class PayloadBuilder:
         return None
 
     def _request(
-        self, batch: BatchRecord, environment: WorkerEnvironment, bundles: list[Blob]
+        self, batch: BatchRecord, environment: WorkerEnvironment, bundles: list[Blob], inputs: Inputs
     ) -> Callable[..., Request]:
         """Return a request that lacks only its inputs. It refers to nothing that the driver changes."""
         options, watching = batch.options, batch.watching
@@ -122,6 +113,8 @@ class PayloadBuilder:
             inline_limit=_INLINE_RESULT,
             dropped=self._supplies.dropped_objects(),
             checkpoints=batch.checkpoints,
+            streams=inputs.streams,
+            size=inputs.size,
             watching=watching.encode() if watching else b"",
         )
 
@@ -150,6 +143,11 @@ class PayloadBuilder:
         """Put a request in its order, or in a blob if it does not fit. This is for a helper's thread."""
         blob = None if len(request) <= _LARGEST_REQUEST else self._store.add([request], linger=False)[0]
         return order(request=blob.name if blob else request).encode(), blob
+
+
+def _encode(request: Callable[..., Request], inputs: Inputs) -> bytes:
+    calls, columns = inputs.read()
+    return request(calls=calls, columns=columns).encode()
 
 
 def _take_checkpoints(batch: BatchRecord) -> list[Blob]:

@@ -24,10 +24,8 @@ class Canceller:
 
     def __init__(self, dispatcher: Dispatcher, completion: Completion, engine: Engine, mailbox: Mailbox) -> None:
         self._dispatcher, self._completion, self._engine, self._mailbox = dispatcher, completion, engine, mailbox
-        # Whether a shutdown cancels all that has not started; and the stages of which no further row may start.
-        self.cancels_unstarted = False
-        self._discarded: dict[Stage, None] = {}
-        self._has_cancelled = False
+        # Whether a shutdown cancels all that has not started; and whether anything was cancelled since the last look.
+        self.cancels_unstarted = self._has_cancelled = False
 
     def claim(self, tasks: Sequence[Task]) -> bool:
         """Mark the tasks as sent, so that they can no longer be cancelled. Say False if one of them is unwanted."""
@@ -53,9 +51,9 @@ class Canceller:
 
     def discard(self, stage: Stage) -> None:
         """Cancel the rows that have not started, now and whenever a worker hands some back."""
-        self._has_cancelled, stage.open = True, False
+        self._has_cancelled, stage.open, stage.is_discarded = True, False, not stage.finished
         self._completion.open_stages.pop(stage, None)
-        self._discarded[stage] = None
+        self._cancel_waiting_rows(stage, [(0, stage.size)])
         self._completion.check_finished(stage)
 
     def shut_down(self, cancel_unstarted: bool) -> None:
@@ -97,10 +95,8 @@ class Canceller:
                     self._cancel_waiting_rows(node, [(0, node.size)])
                 elif isinstance(node, Task) and node.future and not node.sent:
                     self.cancel_task(node)
-        if self._discarded:
-            for stage in self._discarded:
-                self._cancel_waiting_rows(stage, [(0, stage.size)])
-            self._discarded = {stage: None for stage in self._discarded if not stage.finished}
+        for stage in [node for node in self._dispatcher.graph.ready_stages if node.is_discarded]:
+            self._cancel_waiting_rows(stage, [(0, stage.size)])
 
     def review_unschedulable(self) -> None:
         """Let the tasks that no worker can run be cancelled, and take back the batches of those that were."""
@@ -111,7 +107,7 @@ class Canceller:
                 for task in batch.tasks:
                     task.allow_cancelling()
                 is_cancelled = any(task.state is State.FAILED for task in batch.tasks)
-                if is_cancelled or self.cancels_unstarted or batch.node in self._discarded:
+                if is_cancelled or self.cancels_unstarted or batch.node.is_discarded:
                     self.withdraw(batch, "it was cancelled while no worker could run it")
 
     def _cancel_waiting_rows(self, stage: Stage, among: Iterable[Interval]) -> None:

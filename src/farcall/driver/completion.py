@@ -12,8 +12,8 @@ from ..blobs.store import Blob
 from ..journal.base import Journal, Reuse, ReusedTask
 from ..planning.graph import Graph, error_is_value
 from ..protocol.cells import Cell
+from ..system.futures import PACKED, mark_cancelled
 from ..work.failures import Cancellation, Cause, Causes, Unbuilt, error_of
-from ..work.futures import PACKED, mark_cancelled
 from ..work.intervals import IndexSet
 from ..work.nodes import Node, Span, Stage, Task
 from ..work.results import ErrorCells, Failed, ResultChunk, ResultPage
@@ -131,8 +131,9 @@ class Completion:
             ended = IndexSet.of([*node.done, *node.failed] if isinstance(node, Stage) else [])
             for start, stop in ended.gaps(0, node.size):
                 self.fail(Span(node, start, stop), cause)
-        while self._graph.is_unsettled:
+        while self._graph.busy:
             self._graph.settle()
+            self._graph.ready_tasks, self._graph.ready_stages, self._graph.to_look_up = [], {}, {}
             self.absorb()
 
     def _return_error(self, span: Span, failed: Failed) -> None:

@@ -4,20 +4,18 @@ import collections
 import contextlib
 import functools
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..backends.base import Backend, Batch, BatchLost, Demand, Disconnected, Reply, Worker, lacking_for
+from ..backends.base import Backend, Batch, BatchLost, Disconnected, Reply, Worker
 from ..blobs.store import NOWHERE, Blob, BlobStore
-from ..errors import BackendError, ResourceError
+from ..errors import BackendError
 from ..planning.batches import BatchRecord
-from ..planning.lanes import Backlog
 from ..system.event_log import EventLog, log
 from ..system.files import atomic_write, remove
-from ..work.options import TaskOptions
-from ..work.resources import Amounts, Capacity
+from ..work.resources import Capacity
 from .mailbox import Mailbox
 
 T = TypeVar("T")
@@ -32,7 +30,7 @@ class Engine:
     When the connection breaks, every batch and reference is void. `generation` then goes up, and calls and news of
     earlier generations are dropped. The engine may stay away for `patience` seconds.
 
-    `check` and `bring` are for any thread, and change nothing here. The rest is for the driver.
+    `capacity_now` and `bring` are for any thread, and change nothing here. The rest is for the driver.
     """
 
     # The driver sets these.
@@ -62,25 +60,24 @@ class Engine:
         self._wait_for_calls()
         self.backend.close()
 
-    # What it can do
+    def call_quietly(self, call: Callable[..., object], *args: object) -> None:
+        """Make a call that must not end the run, nor keep it from ending."""
+        generation = self.generation
 
-    def check(self, options: TaskOptions) -> None:
-        """Refuse what this engine cannot do, and what a pool that cannot grow will never offer."""
-        lacks, request = self.backend.lacks, options.resources
-        for feature, is_used in ("timeout", options.timeout is not None), ("fresh", options.fresh):
-            if is_used and feature in lacks:
-                raise BackendError(f"the {self.name} back end does not support {feature}=: {lacks[feature]}")
-        if lacking := lacking_for(self.backend, dict(request)):
-            raise ResourceError(f"the {self.name} back end cannot give a task {lacking}")
-        self.backend.check(dict(request), options.duration)
-        if self.backend.grows or self.capacity.slots_for(request):
-            return
+        def quietly() -> None:
+            with contextlib.suppress(Exception):
+                if generation == self.generation:
+                    call(*args)
+
+        if self.down_since is None:
+            self._calls.run(quietly)
+
+    def capacity_now(self) -> Capacity | None:
+        """Ask for the workers, and wait for the answer. Return None if there are none, or if the engine is away."""
         workers = self.workers
         with contextlib.suppress(Disconnected):
             self._mailbox.post(self._set_workers, workers := self.backend.workers())
-        # With no worker at all, the pool is between a death and a restart.
-        if workers and not (capacity := self._capacity_of(workers)).slots_for(request):
-            raise ResourceError(capacity.explain_shortfall(request))
+        return self._capacity_of(workers) if workers else None
 
     # Batches
 
@@ -88,7 +85,7 @@ class Engine:
         self,
         record: BatchRecord,
         reported: Callable[[str, bytes], object],
-        landed: Callable[[str, Reply | Exception], object],
+        landed: Callable[[str, Future[Reply] | Exception], object],
     ) -> None:
         """Hand over a batch whose blobs are on the engine. The driver gets its news, each time with its name."""
         batch = Batch(
@@ -109,17 +106,14 @@ class Engine:
             self._calls.run(functools.partial(self._if_current, self.generation, self._submit, batch, tell))
 
     def cancel(self, name: str) -> None:
-        self._call_quietly(self.backend.cancel, name)
-
-    def tell_backlog(self, backlog: Mapping[Amounts, Backlog]) -> None:
-        self._call_quietly(self.backend.demand, [Demand(dict(request), *work) for request, work in backlog.items()])
+        self.call_quietly(self.backend.cancel, name)
 
     # Blobs
 
     def upload(self, blob: Blob, then: Callable[[BackendError | None], object]) -> bool:
         """Put a blob on the engine, and call back with the error, if any. Say whether it was not on its way already."""
         if is_new := blob not in self._uploading:
-            put = functools.partial(self._if_current, self.generation, _or_loss, self.backend.put, blob.name, blob.path)
+            put = functools.partial(self._if_current, self.generation, self._put, blob)
             self._mailbox.defer(put, functools.partial(self._uploaded, blob, self.generation), self._uploads)
         self._uploading.setdefault(blob, []).append(then)
         return is_new
@@ -145,7 +139,7 @@ class Engine:
     def release(self, path: Path | None, reference: Any) -> None:
         """Free a blob on the engine, and then remove its file, unless that is the journal's."""
         if reference is not NOWHERE:
-            self._call_quietly(self.backend.release, reference)
+            self.call_quietly(self.backend.release, reference)
         if path and path.parent == self.store.folder:
             self._calls.run(functools.partial(remove, path))
 
@@ -208,29 +202,22 @@ class Engine:
             for then in self._uploading.pop(blob):
                 then(error)
 
-    def _call_quietly(self, call: Callable[..., object], *args: object) -> None:
-        """Make a call that must not end the run, nor keep it from ending."""
-        generation = self.generation
-
-        def quietly() -> None:
-            with contextlib.suppress(Exception):
-                if generation == self.generation:
-                    call(*args)
-
-        if self.down_since is None:
-            self._calls.run(quietly)
-
     # In other threads
 
     def _if_current(self, generation: int, call: Callable[..., T], *args: object) -> T | None:
         return call(*args) if generation == self.generation and not self._is_closed else None
 
-    def _submit(self, batch: Batch, tell: Callable[[Reply | Exception], object]) -> None:
-        answer = _or_loss(self.backend.submit, batch)
-        if isinstance(answer, BackendError):
-            tell(answer)
-        else:
-            answer.add_done_callback(lambda future: tell(_reply_or_error(future)))
+    def _submit(self, batch: Batch, tell: Callable[[Future[Reply] | Exception], object]) -> None:
+        try:
+            self.backend.submit(batch).add_done_callback(tell)
+        except (BatchLost, Disconnected) as error:
+            tell(error)
+
+    def _put(self, blob: Blob) -> Any:
+        try:
+            return self.backend.put(blob.name, blob.path)
+        except (BatchLost, Disconnected) as error:
+            return error
 
     def _ask_for_workers(self, reconnect: bool) -> Sequence[Worker] | BackendError:
         try:
@@ -246,18 +233,3 @@ class Engine:
     def _wait_for_calls(self) -> None:
         self._uploads.wait_until_idle()
         self._calls.wait_until_idle()
-
-
-def _or_loss(call: Callable[..., T], *args: object) -> T | BackendError:
-    """Return what a call returns, or the error if that is one from which the run can go on."""
-    try:
-        return call(*args)
-    except (BatchLost, Disconnected) as error:
-        return error
-
-
-def _reply_or_error(future: Future[Reply]) -> Reply | Exception:
-    try:
-        return future.result()
-    except Exception as error:
-        return error

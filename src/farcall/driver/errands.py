@@ -6,34 +6,46 @@ It is neither shown nor recorded.
 
 import functools
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from ..journal.base import Journal
+from ..journal.base import Journal, StartErrand
 from ..protocol.requests import FailedCall
 from ..work.calls import MOST_FAILED_CALLS, KeptCall
-from ..work.nodes import Node, Span, Task
+from ..work.environment import WorkerEnvironment
+from ..work.nodes import Node, PackedCall, Span, Task
 from ..work.pace import Pace
 from ..work.tally import Tally
-from .gathering import Gatherer, Inputs
+from .admission import Admission
+from .gathering import Inputs
 
 
 def frozen_call(node: Node, row: int) -> Inputs | None:
     """Return one row's call with its inputs, or None if some of that is gone."""
-    if not node.call:
+    if not node.call or (inputs := Inputs([Span(node, row, row + 1)])).gone:
         return None
-    gatherer = Gatherer()
-    inputs = gatherer.inputs([Span(node, row, row + 1)])
     inputs.reads_disk = True  # What is in memory now may have been spilled by the time that it is read.
-    return None if gatherer.gone else inputs
+    return inputs
 
 
-def new_errand(node: Node, row: int, inputs: Inputs, after: Sequence[Task] = ()) -> Task:
+def new_errand(node: Node, row: int, call: PackedCall, inputs: Inputs) -> Task:
     """Return a task that runs where those of `node` do. What it prints goes under the name of that row."""
-    task = Task(
-        inputs.call, node.name, node.options._replace(errand=inputs, reuse=False, return_exceptions=False), after
-    )
+    task = Task(call, node.name, node.options._replace(errand=inputs, reuse=False, return_exceptions=False))
     task.pace, task.tally, task.serial = Pace(), Tally(node.tally.id, node.name, total=1), node.number(row)
     return task
+
+
+def keep_errand(admission: Admission, node: Node, row: int) -> StartErrand | None:
+    """Keep a row's call, and return a function that has it run again."""
+    if not ((call := node.call) and (inputs := frozen_call(node, row))):
+        return None
+
+    def start(after: Sequence[Task], then: Callable[[Task], object]) -> Task:
+        task = new_errand(node, row, call, inputs)
+        task.needs = after
+        admission.add_unseen(task, functools.partial(then, task))
+        return task
+
+    return start
 
 
 def keep_failed_calls(span: Span, journal: Journal) -> None:
@@ -41,19 +53,19 @@ def keep_failed_calls(span: Span, journal: Journal) -> None:
     node = span.node
     room = 0 if node.options.errand else MOST_FAILED_CALLS - len(node.failed_calls or ())
     for row in range(span.start, span.stop)[:room]:
-        if inputs := frozen_call(node, row):
-            environment = inputs.call.function.environment
-            bundles = environment.bundles
-            blobs = [*inputs.blobs, *bundles, *environment.blobs]
+        if (inputs := frozen_call(node, row)) and (environment := node.options.environment):
+            blobs = [*inputs.blobs, *(bundles := environment.bundles), *environment.blobs]
             for blob in blobs:
                 blob.is_for_replay = True
-            kept = KeptCall(functools.partial(_read_failed_call, inputs, [bundle.name for bundle in bundles]), blobs)
+            kept = KeptCall(
+                functools.partial(_read_failed_call, inputs, environment, [bundle.name for bundle in bundles]), blobs
+            )
             node.failed_calls = node.failed_calls or {}
             node.failed_calls[row] = kept
             journal.record_failed_call(node, row, kept)
 
 
-def _read_failed_call(inputs: Inputs, bundles: Sequence[str]) -> FailedCall:
-    environment, (calls, columns) = inputs.call.function.environment, inputs.read()
+def _read_failed_call(inputs: Inputs, environment: WorkerEnvironment, bundles: Sequence[str]) -> FailedCall:
+    calls, columns = inputs.read()
     folder, stream = pickle.loads(environment.surroundings).folder, inputs.streams[0] if inputs.streams else None
     return FailedCall(bundles, environment.preparation.initializer, folder, stream, columns, calls[0])

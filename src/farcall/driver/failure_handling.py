@@ -16,19 +16,16 @@ from ..planning.batches import BatchRecord
 from ..planning.dispatcher import Dispatcher
 from ..planning.losses import WORKERS_FAULTS, Decision, Incident, Loss, LossKind, decide
 from ..protocol.batches import Fault, Report
-from ..protocol.pipes import NEEDS_PRIVILEGES
 from ..system.event_log import EventLog
 from ..work.failures import Cause
-from ..work.nodes import Input, Need, Watch
+from ..work.nodes import Need, Watch
 from .admission import Admission
 from .completion import Completion
 from .engine import Engine
 from .errands import keep_failed_calls
-from .gathering import Gatherer
+from .gathering import Inputs
 from .memory_kills import MemoryKills
-from .overwritten import CANNOT_START_AGAIN, OverwrittenFiles
 
-_SIGKILL = 9
 # One child that ends before its first task may have been short of something for a moment.
 _MOST_BROKEN_STARTS = 3
 # What the journal calls the end of a batch. Any other kind is "lost".
@@ -40,6 +37,7 @@ _TOO_LONG = (
     "Give it workers with a longer time limit, and say what it needs with options(duration=...); "
     "or have it call farcall.checkpoint and farcall.restore, so that it can go on from one worker to the next."
 )
+_CAN_NEVER_FINISH = f". No worker stays long enough for it, so it can never finish. {_TOO_LONG}"
 
 
 class FailureHandling:
@@ -52,10 +50,9 @@ class FailureHandling:
         completion: Completion,
         engine: Engine,
         journal: Journal,
-        overwritten: OverwrittenFiles,
     ) -> None:
         self._dispatcher, self._admission, self._completion = dispatcher, admission, completion
-        self._engine, self._journal, self._overwritten = engine, journal, overwritten
+        self._engine, self._journal = engine, journal
         self._memory, self._events = MemoryKills(dispatcher, engine), EventLog()
         # Whether any child has ever answered, and how many have ended before their first task.
         self.workers_can_run, self._broken_starts = False, 0
@@ -69,8 +66,12 @@ class FailureHandling:
             self._refuse(batch, error)
         elif isinstance(error, BackendError) and not isinstance(error, BatchLost):
             raise error
+        elif not isinstance(error, BatchLost):
+            self._engine_lost(batch, BatchLost(repr(error)))
+        elif error.planned and batch.placement.suspects and not (error.worker or batch.report):
+            self._dispatcher.take_back(batch, "no other machine came for it", batch.history)
         else:
-            self._engine_lost(batch, error if isinstance(error, BatchLost) else BatchLost(repr(error)))
+            self._engine_lost(batch, error)
 
     def disconnected(self, error: Exception) -> None:
         """Requeue every batch that is out, since the connection has broken."""
@@ -94,9 +95,7 @@ class FailureHandling:
             self._engine.lose_connection(generation, error)
         elif generation == self._engine.generation:
             self._engine.forget(blob)
-        gatherer = Gatherer()
-        gatherer.sources([Input(need)])
-        self._admission.redo(gatherer.gone)
+        self._admission.redo(Inputs(needs=[need]).gone)
         self._dispatcher.graph.add(Watch([need], then))
 
     def _engine_lost(self, batch: BatchRecord, lost: BatchLost) -> None:
@@ -110,9 +109,6 @@ class FailureHandling:
             lifetime=lost.lifetime or report.lifetime,
         )
         loss = self._loss(batch, _kind_of(lost, batch), str(lost) or repr(lost), report)
-        if loss.kind is LossKind.UNPLACED:
-            self._follow(batch, loss, self._decide(batch, loss), report, lost)
-            return
         if loss.kind is LossKind.MEMORY and (larger := self._memory.larger_neighbour(batch, report)) and larger.report:
             self._engine.cancel(larger.name)
             text = "it was stopped, since it left its neighbours no memory"
@@ -128,11 +124,7 @@ class FailureHandling:
         if kind is LossKind.HALTED:
             self._halted(batch, report, fault)
             return
-        if (
-            kind is LossKind.KILLED
-            and fault.signal == _SIGKILL
-            and report.peak > self._memory.share(batch, report.host)
-        ):
+        if kind is LossKind.KILLED and self._memory.was_killed_for_memory(batch, report, fault):
             kind, text = LossKind.MEMORY, "its process was killed while it held more than its share of memory"
         elif kind is LossKind.TIMEOUT:
             text += " and was stopped"
@@ -159,18 +151,8 @@ class FailureHandling:
 
     def _halted(self, batch: BatchRecord, report: Report, fault: Fault) -> None:
         """Handle a task that the watcher of its files has stopped. It runs again once it can go on."""
-        loss, refusal = self._loss(batch, LossKind.HALTED, fault.text, report), ""
-        node, name = batch.span_at(loss.culprit or 0).node, batch.label(loss.culprit)
-        if fault.reason != NEEDS_PRIVILEGES:
-            refusal = self._overwritten.restore_for(batch, node, name, fault)
-        else:
-            self._journal.stop_tracing(node.name)
-            self._events.emit(logging.INFO, "%s starts a program that cannot be traced, so it runs again without", name)
-            if fault.has_changed_inputs:
-                refusal = (
-                    f"{name} starts a program that cannot be traced. {CANNOT_START_AGAIN} Set FARCALL_WATCH=python."
-                )
-        loss = loss._replace(kind=LossKind.CANNOT_RESTART) if refusal else loss
+        refusal = self._journal.halted(batch, fault.row if fault.row >= 0 else None, fault)
+        loss = self._loss(batch, LossKind.CANNOT_RESTART if refusal else LossKind.HALTED, fault.text, report)
         self._follow(batch, loss, self._decide(batch, loss), report, JournalError(refusal))
 
     # What follows
@@ -195,11 +177,7 @@ class FailureHandling:
     def _lose(self, batch: BatchRecord, loss: Loss, report: Report, details: str = "") -> None:
         """Handle a loss that the user should hear of."""
         name, worker, health = batch.label(loss.culprit), report.worker, self._dispatcher.health
-        advice = (
-            f". No worker stays long enough for it, so it can never finish. {_TOO_LONG}"
-            if loss.kind is LossKind.MOVED
-            else ""
-        )
+        advice = _CAN_NEVER_FINISH if loss.kind is LossKind.MOVED else ""
         if loss.kind is LossKind.MEMORY:
             loss, advice = self._memory.enlarge(batch, loss, report)
         text, line = loss.incident.text + details, loss.incident.text.partition("\n")[0]
@@ -241,8 +219,6 @@ class FailureHandling:
 
 
 def _kind_of(lost: BatchLost, batch: BatchRecord) -> LossKind:
-    if lost.planned and batch.placement.suspects and not (lost.worker or batch.report):
-        return LossKind.UNPLACED
     if lost.out_of_memory:
         return LossKind.MEMORY
     if lost.planned:

@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Mapping
+from concurrent.futures import Future
 
 from ..backends.base import BatchLost, Disconnected, Reply
 from ..blobs.store import Blob
 from ..journal.base import Journal
 from ..planning.dispatcher import Dispatcher
-from ..protocol.batches import Outcome, Report
+from ..protocol.batches import Report
 from .checkpoints import Checkpoints
 from .engine import Engine
 from .mailbox import Mailbox
@@ -43,17 +44,19 @@ class Fetcher:
         if batch:
             self._receiver.take(batch, report._replace(saved=None), {}, {})
 
-    def landed(self, name: str, reply: Reply | Exception) -> None:
-        """Take the last news of a batch."""
+    def landed(self, name: str, future: Future[Reply] | Exception) -> None:
+        """Take the last news of a batch: its reply, or why it has none."""
+        batch, reply = self._dispatcher.find(name), _reply_or_error(future)
         if isinstance(reply, Exception):
-            self._fetched(name, None, {}, reply)
+            if batch:
+                self._receiver.take_error(batch, reply)
             return
         # They are adopted even if the reply is late or repeated, because dropping them is what frees them.
         blobs = {}
         for blob_name, reference in reply.blobs.items():
             blobs[blob_name] = self._engine.store.adopt(blob_name)
             blobs[blob_name].reference = reference
-        if not (batch := self._dispatcher.find(name)):
+        if not batch:
             return
         report = Report.decode(reply.data)
         if blobs or (report.outcome and report.outcome.wanted):
@@ -63,34 +66,39 @@ class Fetcher:
             self._receiver.take(batch, report, {}, {})
 
     def _fetched(
-        self, name: str, report: Report | None, blobs: Mapping[str, Blob], answer: Mapping[str, str | None] | Exception
+        self, name: str, report: Report, blobs: Mapping[str, Blob], answer: Mapping[str, str | None] | Exception
     ) -> None:
         if not (batch := self._dispatcher.find(name)):
             return
-        if report and report.saved and blobs[report.saved.blob].on_disk:
+        if report.saved:
             self._checkpoints.arrived(batch, report.saved, blobs[report.saved.blob])
         if isinstance(answer, Exception):
             self._receiver.take_error(batch, answer)
-        elif report:
+        else:
             self._receiver.take(batch, report, blobs, answer)
 
-    # In a helper's thread
-
     def _fetch(self, report: Report, blobs: Mapping[str, Blob]) -> Mapping[str, str | None] | Exception:
-        """Return the checksums of the results that the journal has copied, or the error if some are lost."""
+        """Return the checksums of the results that the journal has copied, or the error. This is for a helper."""
         if report.saved:
             self._checkpoints.bring_last(blobs[report.saved.blob])
+        if not (outcome := report.outcome):
+            return {}
+        self._supplies.copy_packages(outcome.wanted)
+        made = [
+            (blobs[name], position in outcome.failed) for position, names in outcome.blobs.items() for name in names
+        ]
         try:
-            return self._fetch_results(report.outcome, blobs) if report.outcome else {}
+            for blob, is_exception in made:
+                blob.look_on_disk()
+                if is_exception or self._journal.keeps_results:
+                    self._engine.bring(blob)
         except (BatchLost, Disconnected) as error:
             return error
+        return self._journal.keep_files([blob for blob, is_exception in made if not is_exception])
 
-    def _fetch_results(self, outcome: Outcome, blobs: Mapping[str, Blob]) -> Mapping[str, str | None]:
-        self._supplies.copy_packages(outcome.wanted)
-        for position, names in outcome.blobs.items():
-            for name in names:
-                blobs[name].look_on_disk()
-                if position in outcome.failed or self._journal.keeps_results:
-                    self._engine.bring(blobs[name])
-        values = [name for position, names in outcome.blobs.items() if position not in outcome.failed for name in names]
-        return self._journal.keep_files([blobs[name] for name in values])
+
+def _reply_or_error(future: Future[Reply] | Exception) -> Reply | Exception:
+    try:
+        return future if isinstance(future, Exception) else future.result()
+    except Exception as error:
+        return error

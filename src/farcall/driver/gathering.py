@@ -5,11 +5,10 @@ of the request, and that are safe in any thread.
 """
 
 import collections
-import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from ..blobs.spill import CellOrRef, CellRef, SpillRef, load_cell
 from ..blobs.store import Blob
@@ -24,7 +23,6 @@ from ..protocol.requests import (
     LazyRows,
     OneCell,
     PackedRows,
-    Request,
     Slices,
     Source,
 )
@@ -39,8 +37,10 @@ from ..work.nodes import (
     DataColumn,
     Input,
     Link,
+    Need,
     Node,
     PackedCall,
+    Rows,
     Span,
     Stage,
     State,
@@ -57,83 +57,49 @@ _BLOB_WEIGHT = 1 << 20
 _new = tuple.__new__
 
 
-@dataclasses.dataclass(eq=False)
 class Inputs:
-    """These are all that some tasks are given. They stay readable after the tasks' nodes have let go of them."""
+    """These are all that some tasks are given. They stay readable after the tasks' nodes have let go of them.
 
-    # The first of the calls as it was packed, and the number of tasks.
-    call: PackedCall
-    size: int
+    They are those of some rows of a stage, or of as many calls of `submit` as their sizes leave room for. If some
+    upstream results turn out to be `gone`, they must not be read. Given `needs`, it only looks for those.
+    """
+
     # A call for each task; or one for all rows, with the columns that vary by row, each with its position.
-    calls: Sequence[Call | Read[Call]]
-    columns: Sequence[tuple[int, Sequence[Read[ColumnPart]]]]
+    calls: Sequence[Call | Read[Call]] = ()
+    columns: Sequence[tuple[int, Sequence[Read[ColumnPart]]]] = ()
     # The tasks' random streams, if any has one.
-    streams: Sequence[Stream | None]
-    blobs: Sequence[Blob]
-    # The upstream results that may one day be made again.
-    at_risk: Sequence[tuple[Node, range]]
-    reads_disk: bool
+    streams: Sequence[Stream | None] = ()
+
+    def __init__(self, spans: Sequence[Span] = (), needs: Sequence[Need] = ()) -> None:
+        # The upstream rows whose results were freed or lost; and those that are there, but may one day be made again.
+        self.gone: dict[Node, IndexSet] = collections.defaultdict(IndexSet)
+        self.at_risk: list[tuple[Node, range]] = []
+        self.blobs: dict[Blob, None] = {}
+        # The number of tasks; whether any reader takes the disk; and the bytes of upstream results so far, roughly.
+        self.size, self.reads_disk, self._weight = 0, False, 0.0
+        # Each upstream result has one reader, which gives one object, so that the batch's pickle holds it once.
+        self._readers: dict[Need, Read[Any]] = {}
+        if needs:
+            self._sources([Input(need) for need in needs])
+        elif isinstance(stage := spans[0].node, Stage):
+            self._gather_rows(stage, [(start, stop) for _, start, stop, _ in spans])
+        else:
+            self._gather_calls(spans)
+        self._readers.clear()
 
     def read(self) -> tuple[list[Call], list[tuple[int, list[ColumnPart]]]]:
         calls = [call if isinstance(call, Call) else call() for call in self.calls]
         return calls, [(position, [read() for read in parts]) for position, parts in self.columns]
 
-    def encode(self, request: Callable[..., Request]) -> bytes:
-        """Complete a request with these inputs, and encode it."""
-        calls, columns = self.read()
-        return request(size=self.size, calls=calls, columns=columns, streams=self.streams).encode()
+    def _gather_rows(self, stage: Stage, intervals: Sequence[Interval]) -> None:
+        assert stage.call
+        self.calls, self.size = [self._call(stage.call)], sum([stop - start for start, stop in intervals])
+        self.columns = [(position, self._column(column, intervals)) for position, column in stage.columns]
+        if stage.streams:
+            self.streams = [stream for rows in intervals for stream in stage.streams.of_rows(range(*rows))]
 
-
-class Gatherer:
-    """A gatherer serves one batch. If it finds that some results are `gone`, its readers must not be called."""
-
-    def __init__(self) -> None:
-        # The rows whose results were freed, or were lost with the engine.
-        self.gone: dict[Node, IndexSet] = collections.defaultdict(IndexSet)
-        self._blobs: dict[Blob, None] = {}
-        self._at_risk: list[tuple[Node, range]] = []
-        # Bytes of upstream results so far, roughly; and whether any reader takes the disk.
-        self._weight, self._reads_disk = 0.0, False
-        # Each upstream result has one reader, which gives one object, so that the batch's pickle holds it once.
-        self._tasks: dict[Task, Read[OneCell]] = {}
-        self._rows: dict[tuple[Stage, range], Read[Cells]] = {}
-
-    @property
-    def can_be_completed(self) -> bool:
-        """This says whether none of what is gone has failed since."""
-        return not any(node.has_failed(*some) for node, rows in self.gone.items() for some in rows)
-
-    def inputs(self, spans: Sequence[Span]) -> Inputs:
-        """Return the inputs of some rows of a stage; or of as many calls of `submit` as they leave room for."""
-        node, columns = spans[0].node, []
-        assert node.call
-        streams: Sequence[Stream | None] = ()
-        calls: Sequence[Call | Read[Call]]
-        if isinstance(node, Stage):
-            intervals = [(start, stop) for _, start, stop, _ in spans]
-            calls, size = [self._call(node.call)], sum([stop - start for start, stop in intervals])
-            columns = [(position, self._column(column, intervals)) for position, column in node.columns]
-            if node.streams:
-                streams = [stream for rows in intervals for stream in node.streams.of_rows(range(*rows))]
-        else:
-            calls = self._calls(spans)
-            size = len(calls)
-            if any(each := [span.node.streams for span in spans[:size]]):
-                streams = [its.of_rows((0,))[0] if its else None for its in each]
-        return Inputs(node.call, size, calls, columns, streams, list(self._blobs), self._at_risk, self._reads_disk)
-
-    def sources(self, inputs: Sequence[Input], earlier: Mapping[Node, int] = {}) -> list[Read[Source]]:
-        """Return readers of upstream results. `earlier` has the positions of the tasks that run in the same batch."""
-        sources: list[Read[Source]] = []
-        for need, many in inputs:
-            if isinstance(need, Task):
-                sources.append(functools.partial(Earlier, earlier[need]) if need in earlier else self._value_of(need))
-            else:
-                sources.append(self._cells_of(*need) if many else functools.partial(_read_one, self._cells_of(*need)))
-        return sources
-
-    def _calls(self, spans: Sequence[Span]) -> list[Call | Read[Call]]:
-        """Return calls of `submit`. This is a hot loop, so those that have nothing to read get no reader."""
+    def _gather_calls(self, spans: Sequence[Span]) -> None:
+        """Gather calls of `submit`. This is a hot loop, so those that have nothing to read get no reader."""
         calls: list[Call | Read[Call]] = []
         earlier: dict[Node, int] = {}
         for task, _, _, _ in spans:
@@ -144,7 +110,7 @@ class Gatherer:
             for need in task.needs:
                 if need.node in earlier:
                     after = (*after, earlier[need.node])
-                    self._at_risk.append((need.node, range(1)))
+                    self.at_risk.append((need.node, range(1)))
                 elif isinstance(need, Task) and need.state is not State.DONE:
                     self.gone[need].add(0, 1)
             if task.dependents:
@@ -158,13 +124,25 @@ class Gatherer:
             calls.append(self._call(call, earlier, after))
             if self._weight > MOST_BYTES:
                 break
-        return calls
+        self.calls, self.size = calls, len(calls)
+        if any(each := [span.node.streams for span in spans[: len(calls)]]):
+            self.streams = [streams.of_rows((0,))[0] if streams else None for streams in each]
 
     def _call(self, call: PackedCall, earlier: Mapping[Node, int] = {}, after: Sequence[int] = ()) -> Read[Call]:
         self._require((*call.blobs, *call.function.blobs))
         for _, kept in call.groups:
             self._note_where(kept)
-        return functools.partial(_read_call, call, self.sources(call.inputs, earlier), after)
+        return functools.partial(_read_call, call, self._sources(call.inputs, earlier), after)
+
+    def _sources(self, inputs: Sequence[Input], earlier: Mapping[Node, int] = {}) -> list[Read[Source]]:
+        """Return readers of upstream results. `earlier` has the positions of the tasks that run in the same batch."""
+        sources: list[Read[Source]] = []
+        for need, many in inputs:
+            if isinstance(need, Task):
+                sources.append(functools.partial(Earlier, earlier[need]) if need in earlier else self._value_of(need))
+            else:
+                sources.append(self._cells_of(*need) if many else functools.partial(_read_one, self._cells_of(*need)))
+        return sources
 
     def _column(self, column: Column, intervals: Sequence[Interval]) -> list[Read[ColumnPart]]:
         if isinstance(column, Index):
@@ -189,7 +167,7 @@ class Gatherer:
             if chunk.kind is ChunkKind.APART:
                 parts.append(functools.partial(_read_cells, chunk.content, slice(low, high)))
             elif chunk.kind is not ChunkKind.TOGETHER:
-                parts.append(functools.partial(_read_bound_row, chunk, self.sources(chunk.inputs)))
+                parts.append(functools.partial(_read_bound_row, chunk, self._sources(chunk.inputs)))
             elif chunk is previous:
                 wanted.append((low, high))
             else:
@@ -213,9 +191,9 @@ class Gatherer:
     def _cells_of(self, stage: Stage, indices: Sequence[int]) -> Read[Cells]:
         if not isinstance(indices, range):
             return self._read_groups(stage, [indices])
-        if (stage, indices) not in self._rows:
-            self._rows[stage, indices] = _once(self._read_groups(stage, [indices]))
-        return self._rows[stage, indices]
+        if (need := Rows(stage, indices)) not in self._readers:
+            self._readers[need] = _once(self._read_groups(stage, [indices]))
+        return self._readers[need]
 
     def _read_groups(self, stage: Stage, groups: Iterable[Sequence[int]]) -> Read[Cells]:
         found: list[tuple[range, ResultChunk]] = []
@@ -224,8 +202,8 @@ class Gatherer:
             if chunk:
                 found.append((rows, chunk))
                 if stage.checksums:
-                    self._at_risk.append((stage, rows))
-                self._reads_disk |= chunk.page.cells.on_disk
+                    self.at_risk.append((stage, rows))
+                self.reads_disk |= chunk.page.cells.on_disk
                 blobs = chunk.page.blobs
                 gone = [row for row in rows if not self._require(blobs.get(row + chunk.shift, ()))] if blobs else ()
             for row in gone:
@@ -234,25 +212,25 @@ class Gatherer:
         return functools.partial(_read_chunks, found)
 
     def _value_of(self, task: Task) -> Read[OneCell]:
-        if task not in self._tasks:
+        if task not in self._readers:
             if task.state is not State.DONE or task.freed or not self._require(task.value_blobs):
                 self.gone[task].add(0, 1)
             if task.checksums:
-                self._at_risk.append((task, range(1)))
+                self.at_risk.append((task, range(1)))
             self._note_where(kept := task.value)
-            self._tasks[task] = _once(lambda: OneCell(load_cell(kept)))
+            self._readers[task] = _once(lambda: OneCell(load_cell(kept)))
             self._weight += kept.ref.size if type(kept) is CellRef else inline_size(kept)
             self._weight += len(task.value_blobs) * _BLOB_WEIGHT
-        return self._tasks[task]
+        return self._readers[task]
 
     def _require(self, blobs: Iterable[Blob]) -> bool:
         """Have blobs go with the batch, and say whether none of them is lost."""
-        self._blobs |= (required := dict.fromkeys(blobs))
+        self.blobs |= (required := dict.fromkeys(blobs))
         return not any(blob.lost for blob in required)
 
     def _note_where(self, kept: CellOrRef | SpillRef) -> None:
         ref = kept.ref if type(kept) is CellRef else kept
-        self._reads_disk |= type(ref) is SpillRef and ref.on_disk
+        self.reads_disk |= type(ref) is SpillRef and ref.on_disk
 
 
 def _once(read: Read[T]) -> Read[T]:

@@ -1,12 +1,13 @@
 """This module has the driver, which puts its parts together and turns them."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 
 from ..blobs.store import BlobStore
 from ..display.progress import Progress
 from ..errors import BackendError, FarcallError
-from ..journal.base import Found, Journal, Writer
+from ..journal.base import Found, Journal
 from ..planning.dispatcher import Dispatcher
 from ..planning.pacing import Timing
 from ..planning.windows import Windows
@@ -18,10 +19,10 @@ from .cancelling import Canceller
 from .checkpoints import Checkpoints
 from .completion import Completion
 from .engine import Engine
+from .errands import keep_errand
 from .failure_handling import FailureHandling
 from .fetching import Fetcher
 from .mailbox import Event, Mailbox
-from .overwritten import OverwrittenFiles
 from .receiver import Receiver
 from .results import ResultHandling
 from .retention import Retention
@@ -32,6 +33,8 @@ from .supplies import Supplies
 TICK_SECONDS = 0.2
 # A tick looks at every live stage. With very many, ticks become rarer, and so stay a small share of the time.
 _TICKS_SHARE = 0.05
+# With more bytes than this waiting to be spilled, no batch is sent.
+_MOST_OVERDUE = 32 << 20
 
 
 class Driver:
@@ -60,19 +63,19 @@ class Driver:
         completion = self.completion = Completion(graph, retention, journal, store.spill, mailbox)
         admission = self.admission = Admission(graph, retention, completion, journal)
         canceller = self.canceller = Canceller(dispatcher, completion, engine, mailbox)
-        overwritten = self._overwritten = OverwrittenFiles(graph, admission)
+        journal.allow_errands(functools.partial(keep_errand, admission))
         supplies, checkpoints = Supplies(store), Checkpoints(engine, journal, store, mailbox)
         status = self.status = Status(completion.tallies, dispatcher, engine, supplies, journal, progress)
-        failures = self.failures = FailureHandling(dispatcher, admission, completion, engine, journal, overwritten)
-        results = ResultHandling(dispatcher, completion, journal, overwritten, supplies, store, mailbox)
+        failures = self.failures = FailureHandling(dispatcher, admission, completion, engine, journal)
+        results = ResultHandling(dispatcher, completion, journal, supplies, store, mailbox)
         receiver = Receiver(dispatcher, engine, results, failures, canceller, status)
         fetcher = Fetcher(dispatcher, engine, journal, checkpoints, supplies, receiver, mailbox)
-        builder = PayloadBuilder(dispatcher, admission, journal, overwritten, supplies, store, mailbox)
+        builder = PayloadBuilder(dispatcher, admission, journal, supplies, store, mailbox)
         self._sender = Sender(dispatcher, builder, canceller, engine, fetcher)
-        self.background = BackgroundIO(engine, retention, failures, store, mailbox, let_go)
+        self.background = BackgroundIO(engine, retention, failures, store, mailbox)
         engine.on_disconnected, engine.on_new_workers = failures.disconnected, self._sender.workers_changed
         self._sender.workers_changed()
-        self.aborted = False
+        self._spill, self._let_go, self.aborted = store.spill, let_go, False
         self._next_tick = mailbox.clock() + TICK_SECONDS
 
     def run(self) -> None:
@@ -97,7 +100,8 @@ class Driver:
         # A reader that was just woken gets the interpreter sooner if there is nothing to look through.
         if self.completion.unfinished or self.dispatcher.batches or self.graph.busy:
             self._advance()
-        self.background.catch_up()
+        if self._spill.overdue or self.retention.wanted_home:
+            self.background.catch_up()
         if self.mailbox.closing and self._is_drained():
             return None
         return 0 if self.graph.busy else max(0, min(self._next_tick, self.dispatcher.next_due) - now)
@@ -133,25 +137,25 @@ class Driver:
         self.status.tick()
         self.engine.poll()
         self._sender.review_waiting()
-        self.background.tick()
+        # The packer drops what it has not used lately. That can run a user's finalizers, so a helper does it.
+        self.background.start(self._let_go)
         self._next_tick = now + max(TICK_SECONDS, (self.mailbox.clock() - now) / _TICKS_SHARE)
 
     def _advance(self) -> None:
         """Work out what follows from the events, and start what can start."""
-        self.canceller.sweep()
         self.graph.settle()
+        self.canceller.sweep()
         self.completion.absorb()
         if self.journal.keeps_results:
             nodes, self.graph.to_look_up = self.graph.to_look_up, {}
             for node in self.journal.look_up(nodes, self.mailbox.poster(self._found)):
                 self.graph.looked_up(node, 0, node.size)
         self.dispatcher.collect()
-        if not self.background.is_behind:
+        if self._spill.overdue_bytes <= _MOST_OVERDUE:
             self._sender.fill()
 
     def _found(self, found: list[Found]) -> None:
         """End the tasks that the journal has results for, and let the others that it was asked about run."""
-        self._overwritten.add(each for each in found if isinstance(each, Writer))
         reused, asked = self.journal.take_answer(found)
         self.completion.reuse(reused)
         for node, start, stop, _ in asked:

@@ -9,13 +9,12 @@ import math
 from ..backends.base import lacking_for
 from ..planning.batches import BatchRecord
 from ..planning.dispatcher import Dispatcher
-from ..planning.losses import Loss, LossKind
-from ..planning.memory import larger_request
-from ..protocol.batches import Report
+from ..planning.losses import Loss, LossKind, larger_request
+from ..protocol.batches import Fault, Report
 from ..work.resources import describe, describe_bytes, meets
 from .engine import Engine
 
-_SECONDS_TO_FREE = 10
+_SIGKILL, _SECONDS_TO_FREE = 9, 10
 
 
 class MemoryKills:
@@ -30,6 +29,10 @@ class MemoryKills:
         workers = [worker for worker in (*self._engine.workers, *self._engine.departed) if worker.name == host]
         of_a_slot = workers[0].resources.get("memory", 0) / max(1, workers[0].slots) if workers else 0
         return dict(batch.options.resources).get("memory") or of_a_slot or math.inf
+
+    def was_killed_for_memory(self, batch: BatchRecord, report: Report, fault: Fault) -> bool:
+        """Say whether a kill was for memory. The kernel does not say so, but it then uses SIGKILL."""
+        return fault.signal == _SIGKILL and report.peak > self.share(batch, report.host)
 
     def larger_neighbour(self, killed: BatchRecord, report: Report) -> BatchRecord | None:
         """Return a batch on the same worker that holds far more than the one that was killed, and than its share."""

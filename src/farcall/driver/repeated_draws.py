@@ -4,16 +4,15 @@ Each task gets its own copy of its arguments. So tasks that are all given one ge
 plain calls would each go on from the last. Workers report the state from which each task drew, and it is compared here.
 """
 
-import pickle
 import weakref
 from typing import NamedTuple
 
 from ..errors import FarcallError
+from ..journal.draws import RecordedDraws
 from ..packing.randomness.copies import by_token, is_from_a_task
 from ..planning.batches import BatchRecord
-from ..protocol.batches import Failure, Outcome, encode, encode_failures
+from ..protocol.batches import Outcome
 from ..protocol.streams import Draw
-from ..work.draws import RecordedDraws
 from ..work.nodes import Node, Task
 
 _ADVICE = (
@@ -48,11 +47,11 @@ class DrawChecker:
             if not is_new_result or not (error := self._refusal(batch, draw)):
                 continue
             if not outcome.final:  # It is refused when the batch has ended, and it is known what has used its result.
-                return _only_first(outcome, draw.position)
+                return outcome.only_first(draw.position)
             errors[draw.position] = error
             if _is_used_within_batch(batch, draw.position):
-                outcome = _only_first(outcome, draw.position + 1)._replace(kept=draw.position + 1)
-        return _with_failures(outcome, errors, batch.options.return_exceptions) if errors else outcome
+                outcome = outcome.only_first(draw.position + 1)._replace(kept=draw.position + 1)
+        return outcome.with_errors(errors, as_values=batch.options.return_exceptions) if errors else outcome
 
     def _refusal(self, batch: BatchRecord, draw: Draw) -> FarcallError | None:
         sent = None
@@ -98,32 +97,4 @@ def _is_used_within_batch(batch: BatchRecord, position: int) -> bool:
         for later, _, _, _ in batch.spans[position + 1 :]
         if isinstance(later, Task)
         for need in later.needs
-    )
-
-
-def _only_first(outcome: Outcome, count: int) -> Outcome:
-    return outcome._replace(
-        ended=count,
-        cells=encode(pickle.loads(outcome.cells)[:count]),
-        failed={position: retry for position, retry in outcome.failed.items() if position < count},
-        blobs={position: names for position, names in outcome.blobs.items() if position < count},
-        durations=outcome.durations[:count],
-        checksums=outcome.checksums[:count],
-    )
-
-
-def _with_failures(outcome: Outcome, errors: dict[int, FarcallError], return_exceptions: bool) -> Outcome:
-    cells = pickle.loads(outcome.cells)
-    earlier = pickle.loads(outcome.failures) if outcome.failures else {}
-    failures = {position: Failure._make(fields) for position, fields in earlier.items()}
-    for position, error in errors.items():
-        kind, cell = type(error).__name__, encode(error)
-        failures[position] = Failure(cell, kind, str(error), f"{kind}: {error}\n", None)
-        cells[position] = cell if return_exceptions else None
-    return outcome._replace(
-        cells=encode(cells),
-        plain=outcome.plain and not return_exceptions,
-        failed={**outcome.failed, **dict.fromkeys(errors, False)},
-        failures=encode_failures(failures),
-        blobs={position: names for position, names in outcome.blobs.items() if position not in errors},
     )

@@ -20,7 +20,6 @@ from . import one_value
 from .completion import Completion
 from .errands import keep_failed_calls
 from .mailbox import Mailbox
-from .overwritten import OverwrittenFiles
 from .repeated_draws import DrawChecker
 from .supplies import Supplies
 
@@ -37,17 +36,11 @@ class ResultHandling:
         dispatcher: Dispatcher,
         completion: Completion,
         journal: Journal,
-        overwritten: OverwrittenFiles,
         supplies: Supplies,
         store: BlobStore,
         mailbox: Mailbox,
     ) -> None:
-        self._dispatcher, self._completion, self._journal, self._overwritten = (
-            dispatcher,
-            completion,
-            journal,
-            overwritten,
-        )
+        self._dispatcher, self._completion, self._journal = dispatcher, completion, journal
         self._supplies, self._store, self._mailbox = supplies, store, mailbox
         self._draws, self._events = DrawChecker(journal.draws), EventLog()
 
@@ -80,9 +73,7 @@ class ResultHandling:
             self._show(batch, accepted)
 
     def _committed(self, batch: BatchRecord) -> None:
-        accepted = batch.uncommitted.pop(0)
-        self._overwritten.add_computed(batch, accepted)
-        self._show(batch, accepted)
+        self._show(batch, batch.uncommitted.pop(0))
         if batch.state is BatchState.RECORDING:
             self._dispatcher.close(batch, "it is recorded")
 

@@ -93,9 +93,9 @@ class Retention:
             node.drop_recipe()
         elif not _needs_recipe(node):
             node.drop_recipe()
-            node.lineage = node.result_bytes()
+            node.lineage = node.pace.bytes * node.size
         elif not node.freed and _is_cheaper_to_keep(node):
-            node.lineage = node.result_bytes()
+            node.lineage = node.pace.bytes * node.size
             node.pins += 1
             self.wanted_home.append(node)
         else:
@@ -149,7 +149,7 @@ def _needs_recipe(node: Node) -> bool:
 
 def _is_cheaper_to_keep(node: Node) -> bool:
     """Say whether its results are smaller than all that its recipe keeps alive upstream, and that is much."""
-    return _inherited(node) > max(_MOST_LINEAGE, node.result_bytes())
+    return _inherited(node) > max(_MOST_LINEAGE, node.pace.bytes * node.size)
 
 
 def _inherited(node: Node) -> float:

@@ -7,6 +7,7 @@ from ..errors import BackendError
 from ..planning.batches import BatchRecord, BatchState
 from ..planning.dispatcher import Dispatcher
 from ..planning.windows import Window
+from ..work.resources import Amounts
 from .building import PayloadBuilder
 from .cancelling import Canceller
 from .engine import Engine
@@ -113,13 +114,14 @@ class Sender:
                 stuck.setdefault(self._windows.window_of[batch.options.resources], []).append(batch)
         for window, batches in stuck.items():
             least = min(window.lanes, default=None)
-            is_smaller = least and all(least < batch.options.resources for batch in batches)
-            if (
-                least
-                and is_smaller
-                and (smaller := self._dispatcher.take_beyond_window(least, window.busy - len(batches)))
-            ):
-                self._builder.build(smaller, self._built)
+            if least and all(least < batch.options.resources for batch in batches):
+                self._send_beyond_window(least, window.busy - len(batches))
+
+    def _send_beyond_window(self, request: Amounts, busy: int, *, is_surplus: bool = False) -> bool:
+        """Send the next batch of a lane as if only `busy` were out, and say whether it had one."""
+        if batch := self._windows.take_from(request, busy):
+            self._builder.build(self._dispatcher.start(batch, is_surplus=is_surplus), self._built)
+        return batch is not None
 
     def _show_backlog(self) -> None:
         """Queue enough batches with the engine for its cluster to grow severalfold. They can still be taken back."""
@@ -128,12 +130,7 @@ class Sender:
             if health.aside and not set(health.to_avoid(batch, dispatcher.now)) <= set(batch.placement.avoid):
                 self._canceller.withdraw(batch, "it could go to a worker that is now set aside", batch.history)
         for request, lane in self._windows.waiting().items():
-            is_worth_it = lane.backlog(self._windows.timing).seconds > _WORTH_GROWING * lane.slots
-            for _ in range(_GROWTH * lane.slots + _LEAST_QUEUED - lane.in_window):
-                if not (
-                    is_worth_it
-                    and lane.has_work
-                    and (surplus := dispatcher.take_beyond_window(request, 0, is_surplus=True))
-                ):
-                    break
-                self._builder.build(surplus, self._built)
+            if lane.demand(request, self._windows.timing).seconds > _WORTH_GROWING * lane.slots:
+                for _ in range(_GROWTH * lane.slots + _LEAST_QUEUED - lane.in_window):
+                    if not (lane.has_work and self._send_beyond_window(request, 0, is_surplus=True)):
+                        break

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from ..display.progress import Progress
 from ..display.records import show_records
+from ..journal.activity import Activity, Sighting
 from ..journal.base import Journal
 from ..planning.batches import BatchRecord, BatchState
 from ..planning.dispatcher import Dispatcher
@@ -14,7 +15,7 @@ from ..protocol.batches import Printed
 from ..protocol.pipes import LOG
 from ..system.event_log import log
 from ..work.resources import Amounts, describe
-from ..work.tally import Activity, Sighting, Tally
+from ..work.tally import Tally
 from .engine import Engine
 from .supplies import Supplies
 
@@ -59,10 +60,11 @@ class Status:
                 del self._tallies[tally]
         # A cluster that adapts hears of new work at once.
         if is_slow_tick or not self._has_backlog:
-            backlog = self._dispatcher.windows.backlog()
-            self._has_backlog = bool(backlog)
-            if backlog or is_slow_tick:
-                self._engine.tell_backlog(backlog)
+            windows = self._dispatcher.windows
+            demands = [lane.demand(request, windows.timing) for request, lane in windows.waiting().items()]
+            self._has_backlog = bool(demands)
+            if demands or is_slow_tick:
+                self._engine.call_quietly(self._engine.backend.demand, demands)
 
     def end(self, state: str) -> None:
         self._show("")

@@ -22,15 +22,11 @@ class Supplies:
 
     def __init__(self, store: BlobStore) -> None:
         self._store, self._copying = store, threading.Lock()
-        # By name. Helpers add to it, one at a time, before the driver hears of the batch that asked.
-        self._copies: dict[str, Blob] = {}
+        # The copies, by name. Helpers add to it, one at a time, before the driver hears of the batch that asked.
+        self.packages: dict[str, Blob] = {}
         self._warned: set[str] = set()
         # For each `share` or `per_worker` object that a worker holds: in how many batches to name it once unused.
         self._mentions: dict[ResidentKey, int] = {}
-
-    @property
-    def package_copies(self) -> list[Blob]:
-        return list(self._copies.values())
 
     def waiting_for(self) -> str:
         return "building the environment: copying packages for the workers" if self._copying.locked() else ""
@@ -41,10 +37,10 @@ class Supplies:
             from ..shipping.packages.copying import write_copy  # Slow to import
 
             with self._copying, tempfile.TemporaryFile(dir=self._store.folder) as file:
-                if name not in self._copies:
+                if name not in self.packages:
                     write_copy(name, file)
                     content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-                    self._copies[name] = self._store.add([content], linger=False)[0]
+                    self.packages[name] = self._store.add([content], linger=False)[0]
 
     def note(self, outcome: Outcome, worker: str, slots: int) -> None:
         """Note the objects that a worker holds, and warn of its packages whose versions differ from the client's."""

@@ -5,15 +5,16 @@ from typing import NamedTuple
 
 from ..blobs.store import Blob
 from ..planning.batches import Accepted, BatchRecord
-from ..protocol.batches import Printed
+from ..protocol.batches import Fault, Printed
 from ..protocol.cells import Cell
 from ..protocol.facts import Watching
 from ..work.calls import KeptCall
-from ..work.draws import RecordedDraws
 from ..work.failures import Cause, Causes
 from ..work.nodes import Node, Span, Stage, Task
 from ..work.results import ResultChunk
-from ..work.tally import Activity, Tally
+from ..work.tally import Tally
+from .activity import Activity
+from .draws import RecordedDraws
 from .files.evidence import Evidence
 
 
@@ -68,6 +69,11 @@ class Writer(NamedTuple):
 
 Reuse = ReusedTask | ReusedRows
 Found = Reuse | Resumed | Writer
+# An errand is a task that the journal needs and the user has not asked for. This starts one after some others, and
+# calls back with it when it has ended.
+StartErrand = Callable[[Sequence[Task], Callable[[Task], object]], Task]
+# This keeps the call of a row with its inputs, so that it can be started as an errand. It gives None if they are gone.
+KeepErrand = Callable[[Node, int], StartErrand | None]
 
 
 class Journal:
@@ -80,6 +86,9 @@ class Journal:
     keeps_results = False
     draws: RecordedDraws | None = None
 
+    def allow_errands(self, keep: KeepErrand) -> None:
+        """Take the means to have a task run again. The driver gives them before it adds any."""
+
     def add_task(self, task: Task) -> None: ...
 
     def add_stage(self, stage: Stage) -> None: ...
@@ -88,8 +97,13 @@ class Journal:
         """Return how a worker is to watch what these tasks use."""
         return None
 
-    def stop_tracing(self, name: str) -> None:
-        """Watch the tasks of this name without the kernel's help from now on."""
+    def halted(self, batch: BatchRecord, position: int | None, fault: Fault) -> str:
+        """Clear the way for a task that the watcher of its files has stopped. Return why not, if that cannot be."""
+        return ""
+
+    def is_restoring(self, paths: Sequence[str]) -> bool:
+        """Say whether any of the files that a halted task waits for is still being restored."""
+        return False
 
     def look_up(self, nodes: Iterable[Node], then: Callable[[list[Found]], object]) -> list[Node]:
         """Look for earlier results of ready tasks, and tell `then`, in any thread, what is found.

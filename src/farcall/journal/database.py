@@ -18,8 +18,9 @@ from typing import Any, NamedTuple
 from ..errors import JournalError
 from ..system.disk import is_on_network, sync
 from ..system.turns import try_lock_for_this_process
-from ..work.tally import Activity, Tally
+from ..work.tally import Tally
 from . import schema
+from .activity import Activity
 from .privacy import close_to_others, make_private
 from .records import PYTHON, Record, file_checksum, load_record
 from .roots import project_root

@@ -1,4 +1,4 @@
-"""The journal of a run that has one. The driver says what to write, and a thread of its own writes it."""
+"""This module is the journal of a run that has one."""
 
 import collections
 import functools
@@ -11,19 +11,22 @@ from typing import Any
 
 from ..blobs.store import Blob
 from ..planning.batches import Accepted, BatchRecord, checkpoints_of
-from ..protocol.batches import Failure, Printed, encode
+from ..protocol.batches import Failure, Fault, Printed, encode
 from ..protocol.facts import Watching
-from ..protocol.pipes import BARS
+from ..protocol.pipes import BARS, NEEDS_PRIVILEGES
+from ..system.event_log import log
 from ..system.threads import Action, Threads
 from ..work.calls import FormerKey, KeptCall
 from ..work.failures import Cause, Causes
 from ..work.nodes import DataColumn, FormerPlace, Node, Span, Stage, Task
-from ..work.tally import Activity, Tally
-from .base import Found, Journal, Reuse, ReusedTask
+from ..work.tally import Tally
+from .activity import Activity
+from .base import Found, Journal, KeepErrand, Reuse, ReusedTask, Writer
 from .checkpoints import Claimant
 from .database import Database
 from .failed_calls import FailedCallWriter
 from .files.evidence import Evidence
+from .files.overwritten import CANNOT_START_AGAIN, OverwrittenFiles
 from .lookups import Lookups
 from .recall import Tags
 from .records import PYTHON, Record
@@ -33,7 +36,10 @@ from .tags import stage_family, stage_tags, task_tags
 
 
 class Recorder(Journal):
-    """All that waits when the writer's turn comes goes into one commit."""
+    """The recorder collects what the driver wants written, as functions, and a thread of its own calls them.
+
+    All that waits when the writer's turn comes goes into one commit, so a slow disk makes commits larger and not later.
+    """
 
     keeps_results = True
 
@@ -68,16 +74,31 @@ class Recorder(Journal):
         stage.former = [self._count(stage_family(stage, *each), *each) for each in former]
         self._resumer.add_stage(stage)
 
-    def watching(self, node: Node) -> Watching:
-        return self._judge.recorder.watching(node)
+    def allow_errands(self, keep: KeepErrand) -> None:
+        self._overwritten = OverwrittenFiles(keep)
 
-    def stop_tracing(self, name: str) -> None:
-        self._judge.recorder.untraceable.add(name)
+    def watching(self, node: Node) -> Watching:
+        watching = self._judge.recorder.watching(node)
+        return watching if node.options.errand else watching._replace(overwritten=self._overwritten.paths())
+
+    def halted(self, batch: BatchRecord, position: int | None, fault: Fault) -> str:
+        node, name = batch.span_at(position or 0).node, batch.label(position)
+        if fault.reason != NEEDS_PRIVILEGES:
+            return self._overwritten.restore_for(batch, node, name, fault)
+        self._judge.recorder.untraceable.add(node.name)
+        log.info("%s starts a program that cannot be traced, so it runs again without", name)
+        if fault.has_changed_inputs:
+            return f"{name} starts a program that cannot be traced. {CANNOT_START_AGAIN} Set FARCALL_WATCH=python."
+        return ""
+
+    def is_restoring(self, paths: Sequence[str]) -> bool:
+        return self._overwritten.are_being_restored(paths)
 
     def look_up(self, nodes: Iterable[Node], then: Callable[[list[Found]], object]) -> list[Node]:
         return self._resumer.look_up(nodes, self._counts, then)
 
     def take_answer(self, found: list[Found]) -> tuple[list[Reuse], list[Span]]:
+        self._overwritten.add(each for each in found if isinstance(each, Writer))
         reused, asked = self._resumer.take_answer(found)
         for reuse in reused:
             if isinstance(reuse, ReusedTask):
@@ -111,6 +132,7 @@ class Recorder(Journal):
             self._writes.append(functools.partial(self._judge.recorder.evidence, batch.node, outcome, {}))
             self._commit(then)
             return
+        self._overwritten.add_computed(batch, accepted)
         for node, _, _, position in (*accepted.succeeded, *accepted.failed):
             if isinstance(node, Task):
                 node.result_id = first_id + position

@@ -41,6 +41,9 @@ class BatchState(enum.IntEnum):
 OUT = BatchState.PREPARING, BatchState.SUBMITTED, BatchState.RUNNING
 
 
+_NO_HISTORY = History()
+
+
 class Placement(NamedTuple):
     """A placement says where a batch should run. The first three fields are those of `backends.Batch`."""
 
@@ -73,8 +76,6 @@ class BatchRecord:
     Each task starts in `open`, and leaves it exactly once and in any order: as accepted, or to go back to the queue.
     """
 
-    # The name by which the engine knows it, and its key in the table. The dispatcher gives one unless it has one.
-    name = ""
     state = BatchState.QUEUED
     # When it was taken from the queue, and later when it was submitted.
     since = 0.0
@@ -102,23 +103,20 @@ class BatchRecord:
     # For the journal: its bytes, and how many of its tasks have ended, have failed, and run again.
     bytes_sent = ended = failed = retried = 0
 
-    def __init__(self, spans: Sequence[Span], history: History = History()) -> None:  # noqa: B008
-        self.spans = self.open = spans
-        self.history = history
-        self.count = spans[-1].position + spans[-1].size
+    def __init__(self, spans: Sequence[Span], history: History | None = None, name: str = "") -> None:
+        # The name by which the engine knows it, and its key in the table. The dispatcher gives one unless it has one.
+        self.name, self.spans, self.open = name, spans, spans
+        self.history, self.was_queued = history or _NO_HISTORY, history is not None
+        self.count = spans[-1].positions.stop
         # Its first node. All have the same options, and the rows of a batch are all of one stage.
-        self.node = spans[0].node
-        self.options = self.node.options
+        self.node = node = spans[0].node
+        self.options, self.has_rows = node.options, isinstance(node, Stage)
         self.uncommitted: list[Accepted] = []
 
     @property
     def tasks(self) -> list[Task]:
         """These are its open calls of `submit`."""
         return [span.node for span in self.open if isinstance(span.node, Task)]
-
-    @property
-    def has_rows(self) -> bool:
-        return isinstance(self.node, Stage)
 
     def is_open(self, position: int) -> bool:
         return any(position in span.positions for span in self.open)

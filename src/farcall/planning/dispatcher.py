@@ -92,14 +92,10 @@ class Dispatcher:
         batch = self._take_during_trial() if self._on_trial else self.windows.take()
         return batch and self.start(batch)
 
-    def take_beyond_window(self, request: Amounts, busy: int, *, is_surplus: bool = False) -> BatchRecord | None:
-        """Start the next batch of a lane, as if only `busy` were out. A surplus one is only to make a cluster grow."""
-        batch = self.windows.take_from(request, busy)
-        return batch and self.start(batch, is_surplus=is_surplus)
-
     def start(self, batch: BatchRecord, *, is_surplus: bool = False) -> BatchRecord:
-        """Give a batch a place in its window, and decide where it should run."""
-        self._add(batch)
+        """Give a batch a place in its window, and a placement. A surplus one is sent only to make a cluster grow."""
+        batch.name = batch.name or next(self._names)
+        self.batches[batch.name] = batch
         self.move(batch, BatchState.PREPARING)
         self.windows.occupy(batch)
         if isinstance(batch.node, Stage):
@@ -135,13 +131,13 @@ class Dispatcher:
                 self.graph.give_back(span)
         if history:
             for part in in_parts(spans, parts):
-                self._add(batch := BatchRecord(part, history))
+                batch = BatchRecord(part, history, next(self._names))
+                self.batches[batch.name] = batch
                 heapq.heappush(self._delayed, (self.now + delay, batch.name))
 
     def hand_back(self, batch: BatchRecord, first: int) -> None:
         """Requeue the tasks from a position on, which the batch will not start after all."""
-        if first < batch.count:
-            spans = batch.take(first)
+        if spans := batch.take(first):
             # Without their history, they would go back to the worker on which they failed. But a task that went along
             # with one that it needs must wait for that in the graph.
             is_chained = any(isinstance(span.node, Task) and span.node.unmet for span in spans)
@@ -183,7 +179,8 @@ class Dispatcher:
 
     def accept(self, batch: BatchRecord, outcome: Outcome) -> tuple[Sequence[Span], Sequence[Span], Sequence[Span]]:
         """Take the tasks that have ended out of a batch. Return those that succeeded, failed, and are tried again."""
-        self.hand_back(batch, outcome.kept)
+        if outcome.kept < batch.count:
+            self.hand_back(batch, outcome.kept)
         ended = batch.take(0, outcome.ended)
         batch.ended = max(batch.ended, outcome.ended)
         if not outcome.failed:
@@ -207,10 +204,6 @@ class Dispatcher:
             del self.batches[batch.name]
         elif batch.state is not BatchState.RECORDING:
             self.move(batch, BatchState.RECORDING, why)
-
-    def _add(self, batch: BatchRecord) -> None:
-        batch.name = batch.name or next(self._names)
-        self.batches[batch.name] = batch
 
     def _enqueue(self, batch: BatchRecord) -> None:
         lane = self._lane_to_fill(batch.node)

@@ -45,12 +45,8 @@ class Graph:
     @property
     def busy(self) -> bool:
         """This says whether there is something to settle, or in an outbox."""
-        return bool(self.ready_tasks or self.ready_stages or self.to_look_up or self.is_unsettled)
-
-    @property
-    def is_unsettled(self) -> bool:
-        """This says whether some task or watch may have yet to hear that its wait is over."""
-        return bool(self.upstream_failed or self.watches or self._dirty or self._failing)
+        ready = self.ready_tasks or self.ready_stages or self.to_look_up
+        return bool(ready or self.upstream_failed or self.watches or self._dirty or self._failing)
 
     def add(self, waiter: Waiter) -> None:
         """Have something wait for its needs, for the first time or again."""

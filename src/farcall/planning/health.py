@@ -49,8 +49,7 @@ class Health:
         # The workers that are set aside, each with what goes wrong there. One stays here until it succeeds.
         self.aside: dict[str, str] = {}
         self._standings: dict[str, _Standing] = {}
-        # The workers on which anything has ever succeeded, and those on which all has lately failed.
-        self._proven: set[str] = set()
+        # The workers on which all has lately failed.
         self._failing: set[str] = set()
 
     def heard(self, name: str, machine: str, now: float) -> bool:
@@ -62,7 +61,6 @@ class Health:
 
     def forget_silent(self, now: float) -> None:
         self._standings = {name: its for name, its in self._standings.items() if now <= its.heard_at + _REMEMBERED}
-        self._proven &= self._standings.keys()
         self._failing &= self._standings.keys()
         self.aside = {name: text for name, text in self.aside.items() if name in self._standings}
 
@@ -73,7 +71,9 @@ class Health:
         return {name for name, totals in self.listed.items() if meets(totals, batch.options.resources)}
 
     def prospects(self, batch: BatchRecord) -> Prospects:
-        return Prospects(self.eligible(batch), self._proven)
+        return Prospects(
+            self.eligible(batch), {name for name, its in self._standings.items() if its.succeeded_at > -math.inf}
+        )
 
     def ended(self, name: str, batch: BatchRecord, outcome: Outcome, now: float) -> Mapping[str, str]:
         """Take in how tasks have ended on a worker. Return the other workers that this has had set aside."""
@@ -102,7 +102,7 @@ class Health:
     def to_avoid(self, batch: BatchRecord, now: float) -> Collection[str]:
         """Return as many of the doubtful workers, the worst first, as leaves one that can run the batch."""
         history, standings = batch.history, self._standings
-        if not (self.aside or history.failed_on or history.declined_by) or history.declines >= MOST_DECLINES:
+        if history.declines >= MOST_DECLINES or not (self.aside or history.failed_on or history.declined_by):
             return ()
         aside = {name for name in self.aside if now < standings[name].aside_until}
         machines = {standings[name].machine for name in history.failed_on if name in standings} - {""}
@@ -116,8 +116,8 @@ class Health:
 
     def suspects(self, batch: BatchRecord) -> Collection[str]:
         """Return the workers on which a task has used up most of its chances, if nothing succeeds on any of them."""
-        history = batch.history
-        return list(history.failed_on) if history.blame > 0.5 and self._proven.isdisjoint(history.failed_on) else ()
+        tried = batch.history.failed_on
+        return list(tried) if batch.history.blame > 0.5 and self.prospects(batch).proven.isdisjoint(tried) else ()
 
     def _succeeded(self, name: str, batch: BatchRecord, now: float) -> Mapping[str, str]:
         standing = self._standings[name]
@@ -126,7 +126,6 @@ class Health:
             self._failing.discard(name)
             self.aside.pop(name, None)
         standing.succeeded_at, standing.successes = now, standing.successes + 1
-        self._proven.add(name)
         bad: dict[str, str] = {}
         for other, incident in batch.history.failed_on.items():
             if (its := self._standings.get(other)) and incident.when > its.succeeded_at:

@@ -3,10 +3,11 @@
 import collections
 import itertools
 import math
-from typing import NamedTuple
 
+from ..backends.base import Demand
 from ..work.intervals import Interval
 from ..work.nodes import Node, Span, Stage, State, Task
+from ..work.resources import Amounts
 from .batches import BatchRecord, BatchState, renumbered
 from .pacing import MOST_BYTES, Timing, batch_size
 from .readiness import first_urgent
@@ -14,15 +15,6 @@ from .readiness import first_urgent
 _MOST_INTERVALS = 2048
 _MOST_CALLS = 5000
 _MOST_CANDIDATES = 16
-
-
-class Backlog(NamedTuple):
-    """A backlog says how much ready work there is, and how long its longest task is said to take and has taken."""
-
-    batches: int
-    seconds: float
-    duration: float
-    expected: float
 
 
 class Lane:
@@ -77,14 +69,15 @@ class Lane:
             spans = self._take_rows(timing, longest) or self._take_tasks(busy, timing, longest)
         return BatchRecord(spans) if spans else None
 
-    def backlog(self, timing: Timing) -> Backlog:
+    def demand(self, request: Amounts, timing: Timing) -> Demand:
         """Estimate the work that waits here. A task that was never measured counts as long."""
         waiting = len(self.unblocked) + len(self.independent)
         sample = list(itertools.islice(itertools.chain(self.unblocked, self.independent), 100))
         loads: list[tuple[float, Node]] = [(waiting / len(sample), task) for task in sample]
         loads += [(stage.ready.size, stage) for stage in self.stages if stage.ready]
         loads += [(batch.count, batch.node) for batch in self.again if batch.open]
-        return Backlog(
+        return Demand(
+            dict(request),
             math.ceil(sum(count * min(1, node.pace.seconds / timing.batch_seconds) for count, node in loads)),
             sum(n * (node.pace.seconds if node.pace.sample else node.options.duration or 10) for n, node in loads),
             max((node.options.duration for _, node in loads), default=0),

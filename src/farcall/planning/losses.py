@@ -10,8 +10,10 @@ engines and workers report into a `Loss`, and words the messages.
 
 import enum
 import math
-from collections.abc import Mapping, Set
+from collections.abc import Iterable, Mapping, Set
 from typing import NamedTuple
+
+from ..work.resources import Amounts
 
 # After this many refusals, any worker is better than none.
 MOST_DECLINES = 20
@@ -51,10 +53,9 @@ class LossKind(enum.Enum):
     NO_OTHER_WORKER = "no other worker"
     # The client's connection to the engine broke.
     DISCONNECTED = "disconnected"
-    # No task began: the worker would not take the batch, could not load its function, or never came.
+    # No task began: the worker would not take the batch, or could not load its function.
     DECLINED = "declined"
     UNLOADED = "unloaded"
-    UNPLACED = "unplaced"
 
 
 # A crash is a task's own doing; a kill or a lost worker seldom is. A task that never started is not to blame at all,
@@ -158,8 +159,6 @@ class Decision(NamedTuple):
 
 
 def decide(history: History, loss: Loss, prospects: Prospects) -> Decision:
-    if loss.kind is LossKind.UNPLACED:
-        return Decision(history)
     if loss.kind is LossKind.DECLINED:
         return _after_decline(history, loss, prospects)
     if loss.kind is LossKind.UNLOADED:
@@ -219,3 +218,26 @@ def _after_departure(history: History, loss: Loss) -> tuple[History, float]:
     if loss.lifetime > history.lifetime:
         return history._replace(lifetime=loss.lifetime), _BLAME[LossKind.MISHAP]
     return history, 1
+
+
+def larger_request(
+    request: Amounts, peak: float, offers: Iterable[Mapping[str, float]], obtainable: float
+) -> Amounts | None:
+    """Return a request with twice the memory or more, up to the largest worker's; or None if it has all that there is.
+
+    Once it has all of a worker's memory it also gets all its CPUs, which keeps neighbours off.
+
+    `offers` are the totals of the workers that meet the request, and `obtainable` is what a new one could have.
+    """
+    amounts = dict(request)
+    asked = amounts.get("memory", 0)
+    largest = max(offers, key=lambda offer: (offer.get("memory", 0), offer.get("CPU", 0)), default={})
+    ceiling, cpus = max(obtainable, largest.get("memory", 0)), largest.get("CPU", 0)
+    # To a power of two, so that tasks which were killed at about the same size share a request.
+    above_peak = 2 ** math.ceil(math.log2(1.5 * peak)) if peak > asked else 0
+    if memory := max(asked, min(max(2 * asked, above_peak), ceiling)):
+        amounts["memory"] = memory
+    if not obtainable and (memory >= ceiling or not memory):
+        amounts["CPU"] = max(amounts["CPU"], cpus if ceiling else min(cpus, 2 * max(1, amounts["CPU"])))
+    larger = tuple(sorted(amounts.items()))
+    return None if larger == request else larger

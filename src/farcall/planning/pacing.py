@@ -15,7 +15,6 @@ from .batches import BatchRecord, size_of_spans
 _MOST_TASKS = 400_000
 # Bytes of inputs, and of results, that a batch aims to stay under.
 MOST_BYTES = 4 << 20
-_BATCHES_PER_SECOND = 1000
 
 
 class Timing(NamedTuple):
@@ -23,10 +22,6 @@ class Timing(NamedTuple):
 
     batch_seconds: float
     overhead: float
-
-    def for_slots(self, slots: int) -> "Timing":
-        """Lengthen the batches on a large cluster, so that one client can keep every slot supplied."""
-        return self._replace(batch_seconds=max(self.batch_seconds, slots / _BATCHES_PER_SECOND))
 
 
 def batch_size(stage: Stage, available: int, slots: int, timing: Timing) -> int:

@@ -9,10 +9,11 @@ import math
 
 from ..work.resources import Amounts, Capacity
 from .batches import BatchRecord
-from .lanes import Backlog, Lane
+from .lanes import Lane
 from .pacing import Timing
 
 _MOST_IDLE_LANES = 64
+_BATCHES_PER_SECOND = 1000
 
 
 class Window:
@@ -43,7 +44,9 @@ class Windows:
         """Sort the lanes anew, after a change of workers."""
         waiting = self.waiting()
         self.capacity, self._windows = capacity, {}
-        self.timing = self._engines_timing.for_slots(capacity.slots_for(()))
+        # On a large cluster batches are longer, so that one client can keep every slot supplied.
+        seconds = max(self._engines_timing.batch_seconds, capacity.slots_for(()) / _BATCHES_PER_SECOND)
+        self.timing = Timing(seconds, self._engines_timing.overhead)
         for request, lane in self.lanes.items():
             self._place(request, lane)
         for request in waiting:
@@ -64,9 +67,6 @@ class Windows:
     def waiting(self) -> dict[Amounts, Lane]:
         """Return the lanes that have work."""
         return {request: lane for window in self._windows.values() for request, lane in window.lanes.items()}
-
-    def backlog(self) -> dict[Amounts, Backlog]:
-        return {request: lane.backlog(self.timing) for request, lane in self.waiting().items()}
 
     def take(self) -> BatchRecord | None:
         """Return the next batch for which a window has room."""

@@ -117,6 +117,34 @@ class Outcome(NamedTuple):
     # The fields of a `Draw` for each time that a task drew from a copy of a generator.
     draws: Sequence[tuple[Any, ...]] = ()
 
+    def only_first(self, count: int) -> "Outcome":
+        """Return the outcome as if only so many tasks had ended."""
+        return self._replace(
+            ended=count,
+            cells=encode(pickle.loads(self.cells)[:count]),
+            failed={position: retry for position, retry in self.failed.items() if position < count},
+            blobs={position: names for position, names in self.blobs.items() if position < count},
+            durations=self.durations[:count],
+            checksums=self.checksums[:count],
+        )
+
+    def with_errors(self, errors: Mapping[int, Exception], *, as_values: bool) -> "Outcome":
+        """Return the outcome as if the tasks at these positions had raised, with no retry."""
+        cells = pickle.loads(self.cells)
+        earlier = pickle.loads(self.failures) if self.failures else {}
+        failures = {position: Failure._make(fields) for position, fields in earlier.items()}
+        for position, error in errors.items():
+            kind, cell = type(error).__name__, encode(error)
+            failures[position] = Failure(cell, kind, str(error), f"{kind}: {error}\n", None)
+            cells[position] = cell if as_values else None
+        return self._replace(
+            cells=encode(cells),
+            plain=self.plain and not as_values,
+            failed={**self.failed, **dict.fromkeys(errors, False)},
+            failures=encode_failures(failures),
+            blobs={position: names for position, names in self.blobs.items() if position not in errors},
+        )
+
 
 class Saved(NamedTuple):
     """A checkpoint of the task at `row`: a blob in the host's folder, or `data` at `offset` of it."""

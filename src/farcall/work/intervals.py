@@ -2,9 +2,11 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from operator import itemgetter
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
+_START, _STOP = itemgetter(0), itemgetter(1)
 
 # The integers from the first up to, but without, the second.
 Interval = tuple[int, int]
@@ -113,9 +115,6 @@ class IndexSet:
 
     def take(self, count: int, start: int, stop: int, most_intervals: int) -> list[Interval]:
         """Remove and return the first `count` members between `start` and `stop`."""
-        if self._edges and start <= (first := self._edges[0]) and first + count <= min(stop, self._edges[1]):
-            self.remove(first, first + count)
-            return [(first, first + count)]
         taken: list[Interval] = []
         for low, high in self.within(start, stop, min(count, most_intervals)):
             taken.append((low, min(high, low + count)))
@@ -130,54 +129,43 @@ class IndexSet:
 class IntervalMap(Generic[T]):
     """An interval map has a value for each of some intervals that do not overlap. An entry is (start, stop, value)."""
 
-    __slots__ = ("_entries", "_starts")
-
     def __init__(self) -> None:
-        self._starts: list[int] = []
         self._entries: list[tuple[int, int, T]] = []
 
     def __iter__(self) -> Iterator[tuple[int, int, T]]:
         return iter(self._entries)
 
-    def __bool__(self) -> bool:
-        return bool(self._entries)
-
     def __getitem__(self, index: int) -> T:
         """Return the value at an index that is known to have one."""
-        return self._entries[bisect_right(self._starts, index) - 1][2]
-
-    def put(self, start: int, stop: int, value: T) -> None:
-        if self._entries and start < self._entries[-1][1]:
-            self.remove(start, stop)
-        position = bisect_left(self._starts, start)
-        self._starts.insert(position, start)
-        self._entries.insert(position, (start, stop, value))
-
-    def stretch(self, start: int, stop: int, value: T) -> None:
-        """Put a value. If the entry before holds an equal one, that is lengthened across the gap, to save memory."""
-        before = bisect_left(self._starts, start) - 1
-        if before >= 0 and self._entries[before][2] == value:
-            start, stop = self._starts[before], max(stop, self._entries[before][1])
-        self.put(start, stop, value)
-
-    def remove(self, start: int, stop: int) -> None:
-        low, high = self._positions(start, stop)
-        if low < high:
-            first, last = self._entries[low], self._entries[high - 1]
-            rest = [entry for entry in ((first[0], start, first[2]), (stop, *last[1:])) if entry[0] < entry[1]]
-            self._entries[low:high] = rest
-            self._starts[low:high] = [entry[0] for entry in rest]
+        return self.overlapping(index, index + 1)[0][2]
 
     def at(self, index: int) -> tuple[int, int, T] | None:
-        position = bisect_right(self._starts, index) - 1
+        position = bisect_right(self._entries, index, key=_START) - 1
         return self._entries[position] if position >= 0 and index < self._entries[position][1] else None
 
     def overlapping(self, start: int, stop: int) -> list[tuple[int, int, T]]:
-        low, high = self._positions(start, stop)
-        return self._entries[low:high]
+        return self._entries[self._positions(start, stop)]
 
-    def _positions(self, start: int, stop: int) -> Interval:
-        low = bisect_right(self._starts, start) - 1
-        if low < 0 or self._entries[low][1] <= start:
-            low += 1
-        return low, bisect_left(self._starts, stop) if start < stop else low
+    def put(self, start: int, stop: int, value: T) -> None:
+        self._replace(start, stop, [(start, stop, value)])
+
+    def stretch(self, start: int, stop: int, value: T) -> None:
+        """Put a value. If the entry before holds an equal one, that is lengthened across the gap, to save memory."""
+        before = bisect_left(self._entries, start, key=_START) - 1
+        if before >= 0 and self._entries[before][2] == value:
+            start, stop = self._entries[before][0], max(stop, self._entries[before][1])
+        self.put(start, stop, value)
+
+    def remove(self, start: int, stop: int) -> None:
+        self._replace(start, stop, [])
+
+    def _replace(self, start: int, stop: int, new: list[tuple[int, int, T]]) -> None:
+        """Put new entries in place of an interval. Those that overlap its ends keep the rest of theirs."""
+        positions = self._positions(start, stop)
+        if old := self._entries[positions]:
+            new = [(old[0][0], start, old[0][2]), *new, (stop, *old[-1][1:])]
+        self._entries[positions] = [entry for entry in new if entry[0] < entry[1]]
+
+    def _positions(self, start: int, stop: int) -> slice:
+        first = bisect_right(self._entries, start, key=_STOP)
+        return slice(first, bisect_left(self._entries, stop, key=_START) if start < stop else first)

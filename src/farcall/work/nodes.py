@@ -208,12 +208,16 @@ class Node(abc.ABC):
     options: TaskOptions
     pace: Pace
     tally: Tally
+    # For a task: how many calls of its name came before it.
+    serial = 0
     # Its recipe. That is dropped once no result can need to be made again.
     call: PackedCall | None
     # The bytes of input that a row brings along, roughly.
     weight: float = 0
     # The random streams of its rows, if the script had set a seed.
     streams: RandomStreams | None = None
+    # Whether no further row may start, because the reader of its `map` is gone.
+    is_discarded = False
 
     # These are by row, and are made when first needed: how often it was tried again after it raised; its latest
     # checkpoint, until it succeeds; and its call, if it has failed.
@@ -247,9 +251,9 @@ class Node(abc.ABC):
         self.checkpoints = self.checkpoints or {}
         self.checkpoints[row] = checkpoint
 
-    @abc.abstractmethod
     def number(self, row: int) -> int:
         """Return the number that a row has in its tally."""
+        return self.serial + row
 
     @abc.abstractmethod
     def label(self, row: int) -> str:
@@ -261,16 +265,8 @@ class Node(abc.ABC):
         """This says whether all its rows have ended, well or not."""
 
     @abc.abstractmethod
-    def has_failed(self, start: int, stop: int) -> bool:
-        """Say whether any of these rows has failed."""
-
-    @abc.abstractmethod
     def result_blobs(self) -> Sequence[Blob]:
         """Return the large values among the results that it still holds."""
-
-    @abc.abstractmethod
-    def result_bytes(self) -> float:
-        """Return the size of its results, roughly."""
 
     @abc.abstractmethod
     def drop_recipe(self) -> None:
@@ -282,7 +278,6 @@ class Task(Node, Waiter):
 
     size = 1
     indices = range(1)
-    serial = 0
     # It has its future until it first ends.
     future: Future[Any] | None = None
     # Users' threads share these two with the driver, under the mailbox's lock. Unlike a future's own state, `sent` is
@@ -304,9 +299,6 @@ class Task(Node, Waiter):
         """With this and `indices`, a task reads like `Rows` when it is the need of another."""
         return self
 
-    def number(self, row: int) -> int:
-        return self.serial
-
     def label(self, row: int = 0) -> str:
         return f"{self.name}#{self.serial}"
 
@@ -314,14 +306,8 @@ class Task(Node, Waiter):
     def finished(self) -> bool:
         return self.state is State.DONE or self.state is State.FAILED
 
-    def has_failed(self, start: int, stop: int) -> bool:
-        return self.state is State.FAILED
-
     def result_blobs(self) -> Sequence[Blob]:
         return self.value_blobs
-
-    def result_bytes(self) -> float:
-        return self.pace.bytes
 
     def drop_recipe(self) -> None:
         self.call, self.needs = None, ()
@@ -370,21 +356,12 @@ class Stage(Node):
     def finished(self) -> bool:
         return self.done.size + self.failed.size == self.size
 
-    def number(self, row: int) -> int:
-        return row
-
     def label(self, row: int) -> str:
         return f"{self.name}[{row}]"
-
-    def has_failed(self, start: int, stop: int) -> bool:
-        return self.failed.meets(start, stop)
 
     def result_blobs(self) -> Sequence[Blob]:
         pages = {id(chunk.page): chunk.page for _, _, chunk in self.results.chunks}
         return [blob for page in pages.values() for blobs in page.blobs.values() for blob in blobs]
-
-    def result_bytes(self) -> float:
-        return self.heaviest * self.size
 
     def drop_recipe(self) -> None:
         self.call, self.columns, self.links, self.barrier, self.row_barriers = None, (), (), None, {}

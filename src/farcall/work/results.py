@@ -103,16 +103,15 @@ class RowResults:
 
     def locate(self, indices: Sequence[int]) -> Iterator[tuple[range, ResultChunk | None]]:
         """Split `indices`, in order, into ascending ranges that each lie in one chunk, or in none."""
-        if not (isinstance(indices, range) and indices.step > 0):
-            for row in indices:
-                entry = self.chunks.at(row)
-                yield range(row, row + 1), entry[2] if entry else None
-            return
-        while indices:
-            entry = self.chunks.at(indices[0])
-            inside = range(indices[0], min(entry[1], indices.stop) if entry else indices[0] + 1, indices.step)
-            yield inside, entry[2] if entry else None
-            indices = indices[len(inside) :]
+        ascending = (
+            [indices] if isinstance(indices, range) and indices.step > 0 else [range(row, row + 1) for row in indices]
+        )
+        for rows in ascending:
+            while rows:
+                entry = self.chunks.at(rows[0])
+                inside = range(rows[0], min(entry[1], rows.stop) if entry else rows[0] + 1, rows.step)
+                yield inside, entry[2] if entry else None
+                rows = rows[len(inside) :]
 
     def ids(self, indices: Sequence[int]) -> list[range]:
         """Return the journal's ids for these rows' results, as few ranges as a given sequence of ids allows."""

@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Sequence
 
-from ..protocol.streams import Stream, seed_digest, seed_label
+from ..protocol.streams import Stream
 
 
 class RandomStreams(abc.ABC):
@@ -18,10 +18,3 @@ class RandomStreams(abc.ABC):
     @abc.abstractmethod
     def of_rows(self, rows: Sequence[int]) -> list[Stream]:
         """Return the streams of these rows. Any thread may ask."""
-
-    def digests(self, label: str, rows: Sequence[int]) -> list[bytes]:
-        """Return, for the journal, the value that each of these rows has under the label, or b"" if it has none."""
-        for at, (library, seed) in enumerate(self.seeds):
-            if seed_label(library) == label:
-                return [seed_digest(seed, numbers[at]) for _, _, _, numbers in self.of_rows(rows)]
-        return [b""] * len(rows)

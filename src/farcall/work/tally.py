@@ -1,8 +1,6 @@
-"""This module defines what progress bars and the journal are told of a run."""
+"""This module defines the counts that progress bars and the journal show."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
 
 from .resources import Amounts
 
@@ -36,23 +34,3 @@ class Tally:
     @property
     def pending(self) -> int:
         return self.total - self.done - self.failed - self.cancelled
-
-
-class Sighting(NamedTuple):
-    """A sighting is a worker's latest word of a task that runs."""
-
-    stage: int
-    number: int
-    worker: str
-    # By the client's clock: since when it runs, and when it was where `stack` says.
-    started: float
-    stack: str
-    seen: float
-
-
-class Activity(NamedTuple):
-    """This says what the workers are doing, for `farcall status`."""
-
-    oldest_tasks: Sequence[Sighting]
-    # The workers that get no tasks for now, each with the cause.
-    set_aside: Mapping[str, str]

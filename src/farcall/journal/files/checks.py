@@ -14,12 +14,12 @@ from typing import NamedTuple
 
 from ...packing.randomness import LIBRARIES
 from ...protocol.facts import KINDS_OF_OUTPUT, Fact, Kind, Use
-from ...protocol.streams import DRAW_LABEL, seed_label
-from ...work.draws import RecordedDraws
+from ...protocol.streams import DRAW_LABEL, seed_digest, seed_label
 from ...work.intervals import IndexSet
 from ...work.nodes import Node
 from ..base import Writer
 from ..database import Database
+from ..draws import RecordedDraws
 from .changes import ChangedFact, Changes
 from .checked_log import CheckedLog
 from .copied_project import CopiedProject
@@ -240,8 +240,11 @@ def _restated_value(fact: Fact, node: Node, row: int) -> Fact:
 
 
 def _values_of(node: Node, label: str, rows: range) -> list[bytes]:
-    streams = node.streams
-    return streams.digests(label, rows) if streams else [b""] * len(rows)
+    if streams := node.streams:
+        for at, (library, seed) in enumerate(streams.seeds):
+            if seed_label(library) == label:
+                return [seed_digest(seed, numbers[at]) for _, _, _, numbers in streams.of_rows(rows)]
+    return [b""] * len(rows)
 
 
 def _with_another_value(fact: Fact, claim: Claim) -> Iterator[range]:

@@ -4,7 +4,7 @@ import weakref
 from typing import NamedTuple
 
 from ..packing.randomness.copies import SentGenerator
-from .nodes import Node
+from ..work.nodes import Node
 
 
 class _Reused(NamedTuple):

@@ -12,17 +12,13 @@ import itertools
 import logging
 from collections.abc import Collection, Iterable, Sequence
 
-from ..journal.base import Writer
-from ..planning.batches import Accepted, BatchRecord
-from ..planning.graph import Graph
-from ..protocol.batches import Fault
-from ..protocol.facts import KINDS_OF_OUTPUT, BatchUsage, Kind
-from ..system.event_log import EventLog
-from ..work.failures import Cause
-from ..work.nodes import Node, Task, Watch
-from .admission import Admission
-from .errands import frozen_call, new_errand
-from .gathering import Inputs
+from ...planning.batches import Accepted, BatchRecord
+from ...protocol.batches import Fault
+from ...protocol.facts import KINDS_OF_OUTPUT, BatchUsage, Kind
+from ...system.event_log import EventLog
+from ...work.failures import Cause
+from ...work.nodes import Node, Task
+from ..base import KeepErrand, StartErrand, Writer
 
 CANNOT_START_AGAIN = "It has changed one of its inputs by now, so it cannot start again."
 _REPLAYED = "%s runs again, because %s needs its file %s, which a later task has overwritten"
@@ -39,14 +35,14 @@ class _Step:
     row: int
     reads: Collection[str]
     writes: Collection[str]
-    inputs: Inputs
+    replay: StartErrand
 
 
 class OverwrittenFiles:
     """This knows, for each file that several calls write, which of them have ended so far and whose file is there."""
 
-    def __init__(self, graph: Graph, admission: Admission) -> None:
-        self._graph, self._admission, self._events = graph, admission, EventLog()
+    def __init__(self, keep_errand: KeepErrand) -> None:
+        self._keep_errand, self._events = keep_errand, EventLog()
         self._steps: dict[str, list[_Step]] = {}
         self._numbers = itertools.count()
         # The files that are not as their latest writer left them, and those that some step has read.
@@ -67,9 +63,9 @@ class OverwrittenFiles:
     def add(self, writers: Iterable[Writer]) -> None:
         """Take note of calls that are about to end, while their inputs are still there."""
         for node, row, reads, writes in writers:
-            if not (inputs := frozen_call(node, row)):
+            if not (replay := self._keep_errand(node, row)):
                 continue
-            step = _Step(next(self._numbers), node, row, reads, list(writes), inputs)
+            step = _Step(next(self._numbers), node, row, reads, list(writes), replay)
             self._read.update(reads)
             for path, is_as_left in writes.items():
                 steps = self._steps.setdefault(path, [])
@@ -85,7 +81,7 @@ class OverwrittenFiles:
 
     def add_computed(self, batch: BatchRecord, accepted: Accepted) -> None:
         """Take note of the tasks of a batch that have written such files."""
-        if not self._steps or not accepted.outcome.files or batch.options.errand:
+        if not self._steps or not accepted.outcome.files:
             return
         usage = BatchUsage.decode(accepted.outcome.files)
         succeeded = {position for span in accepted.succeeded for position in span.positions}
@@ -158,11 +154,9 @@ class OverwrittenFiles:
         # Writers of a file that nobody reads need no order, as long as the last of them comes last.
         in_order = [path for path in paths if path in self._read or self._steps[path][-1] is step]
         before = {task: None for path in in_order for task in self._replays.get(path, ())}
-        task = new_errand(step.node, step.row, step.inputs, list(before))
+        task = step.replay(list(before), functools.partial(self._replayed, step))
         for path in paths:
             self._replays.setdefault(path, []).append(task)
-        self._admission.add_unseen(task)
-        self._graph.add(Watch([task], functools.partial(self._replayed, step, task)))
 
     def _replayed(self, step: _Step, task: Task) -> None:
         for path in {*step.reads, *step.writes}:
