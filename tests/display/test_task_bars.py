@@ -2,12 +2,15 @@
 
 import io
 import random
+import types
 
 import pytest
 from tqdm import tqdm
 
 from farcall.display.task_bars import TaskBars
+from farcall.protocol.batches import Report
 from farcall.protocol.pipes import BARS, ROW_MARK
+from farcall.worker.supervisor import reporting
 from farcall.worker.supervisor.output import Output
 
 from support.commands import farcall
@@ -52,6 +55,19 @@ def test_nested_bars_are_no_lines():
         ("stderr", "\repoch 1\n"),
         (BARS, "\n"),
     ]
+
+
+def test_no_report_falls_between_the_writes_of_a_nested_bar(monkeypatch):
+    clock, sent = types.SimpleNamespace(now=0.0), []
+    monkeypatch.setattr(reporting, "time", types.SimpleNamespace(monotonic=lambda: clock.now, time=float))
+    order = types.SimpleNamespace(watched=0)
+    process = types.SimpleNamespace(row=0, pid=1, meter=types.SimpleNamespace(peak=0))
+    reporter = reporting.Reporter(order, process, "", lambda data: sent.extend(Report.decode(data).output), "", "")
+    for written in "\router", *("\n", "\rinner", "\x1b[A") * 30, "\router done\n", *[""] * 20:
+        clock.now += 0.07
+        reporter.output.add("stderr", written.encode())
+        reporter.tick(None)
+    assert texts(sent, "stderr") == [(None, "\router done\n")] and (None, "outer\ninner\n") in texts(sent, BARS)
 
 
 @pytest.mark.parametrize(

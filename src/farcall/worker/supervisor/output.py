@@ -15,6 +15,8 @@ _OVERWRITTEN = re.compile(rb"(?<![^\n\x02])[^\n\x00\x02]*\r(?=[^\r\n\x00])")
 # tqdm draws a nested bar by going down some lines, and then as many up again.
 _UP = b"\x1b[A"
 _NESTED_BAR = re.compile(rb"(\n{1,20})\r([^\n\x00]*?)((?:\x1b\[A)+)")
+# That takes three writes. After the first or the second, the output ends like this.
+_NESTED_BAR_BEGUN = re.compile(rb"\r[^\r\n]+\n+(\r[^\r\n]*)?\Z")
 
 _FULL_REPORT = 1 << 20
 # How much may wait for a report. Standard output may be a program's data, whose long lines should stay whole.
@@ -58,6 +60,10 @@ class Output:
     def has_news(self) -> bool:
         """Return whether a report would have a new line, or a new state of a bar."""
         return self._has_redrawn or any(map(self._bytes_ready, self._unread))
+
+    def may_be_amid_a_bar(self) -> bool:
+        """Return whether the latest newline may turn out to be a step down to a nested bar, and not a line's end."""
+        return not self._stderr_tail.endswith(_UP) and bool(_NESTED_BAR_BEGUN.search(self._stderr_tail))
 
     def backlog(self) -> int:
         """Return how many bytes of standard output must be reported now, because they fill a report."""

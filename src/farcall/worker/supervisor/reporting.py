@@ -42,6 +42,8 @@ class Reporter:
         self._started = time.time()
         self._began = self._reported_at = time.monotonic()
         self._pulse_at = self._began + _OUTPUT_SECONDS
+        # A report that is due waits a moment for the rest of a nested bar.
+        self._put_off_until = math.inf
         # Reports may be lost, so each repeats the latest of these two.
         self._early_outcome: Outcome | None = None
         self._note = ""
@@ -73,7 +75,12 @@ class Reporter:
         part = self._next_part(now)
         has_output = now > self._reported_at + _OUTPUT_SECONDS and self.output.has_news()
         has_grown = self._process.meter.peak > 1.25 * self._told_peak + _WORTH_TELLING
-        if part or backlog or has_output or has_grown or now > self._pulse_at or isinstance(news, Outcome | Note):
+        is_due = has_output or now > self._pulse_at
+        if is_due and self.output.may_be_amid_a_bar():
+            self._put_off_until = min(self._put_off_until, now + _OUTPUT_SECONDS)
+            is_due = now > self._put_off_until
+        if is_due or part or backlog or has_grown or isinstance(news, Outcome | Note):
+            self._put_off_until = math.inf
             self._reported_at, self._pulse_at = now, now + min(watched or _PULSE_SECONDS, _PULSE_SECONDS)
             report = self.report(final=False)
             self._told_peak = report.peak
