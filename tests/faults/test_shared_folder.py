@@ -23,7 +23,7 @@ def test_a_quiet_job_makes_at_most_one_system_call_a_second(cluster, tmp_path):
     rates = file_calls.measure(tmp_path, seconds=26, idle_seconds=19, saving=True)
     assert 0 < rates["busy"].per_second <= 1 and 0 < rates["idle"].per_second <= 1, rates
     assert rates["busy"].calls < rates["saving"].calls <= rates["busy"].calls + 30, "only one checkpoint is due"
-    assert 0 < rates["client"].per_second < 40, rates
+    assert 0 < rates["client"].per_second < 60, rates
 
 
 # In jobs and their children, every other open or listing of anything but code fails.

@@ -23,7 +23,7 @@ __all__ = ["Exchange", "Peer", "Ticket"]
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE, _IDLE_PAUSE = 0.003, 0.5, 1.0
 # A reply may wait for this share of the time that its batch took.
-_SHARE_OF_WAITING = 0.02
+_SHARE_OF_WAITING = 0.01
 # A job that looks for orders by itself takes one within this time. Only after that does the bulletin wake the others.
 _TAKING_SECONDS = 0.05
 _MOST_REMEMBERED = 10_000
