@@ -95,6 +95,21 @@ def test_a_generator_that_every_worker_makes_alike_is_refused_on_the_second(tmp_
     run_script(tmp_path, source)
 
 
+def test_a_cached_generator_is_watched_and_a_cache_that_a_coroutine_makes_is_its_own(tmp_path):
+    source = """
+        import farcall, functools, random
+        random.seed(1)
+        async def own(_): return functools.cache(lambda: random.random())()
+        @functools.cache
+        def generator(): return random.Random(0)
+        with farcall.Executor(workers=1) as ex:
+            assert len(set(ex.map(own, range(3)))) == 3
+            first, second = (ex.options(fresh=True).submit(lambda: generator().random()).exception() for _ in range(2))
+        assert first is None and "generator __main__.generator()" in str(second), second
+    """
+    run_script(tmp_path, source)
+
+
 def test_a_module_that_only_tasks_import_does_not_make_workers_draw_alike(project):
     source = """
         import farcall

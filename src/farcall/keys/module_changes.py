@@ -1,4 +1,4 @@
-"""Digests of what the script has changed in modules since their import."""
+"""Makes the digests by which a journal's keys count what the script has changed in modules since their import."""
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -15,13 +15,15 @@ FindChanges = Callable[[object], Iterable[tuple[str, object]]]
 
 
 class _Change(NamedTuple):
+    """Holds the digest of one changed value, and the code through which it can reach further changes."""
+
     named: NamedDigest
     # The code that the value refers to, as "module" or "module:function".
     refers_to: list[str]
 
 
 class ChangeDigests:
-    """The digests of changed values, which are kept: it is replaced when the script changes a module again."""
+    """Works out and keeps the digests of changed values. It is replaced when the script changes a module again."""
 
     def __init__(self, find: FindChanges, code: CodeDigests, dialect: Dialect) -> None:
         self._find, self._code, self._dialect = find, code, dialect

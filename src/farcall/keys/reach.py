@@ -26,7 +26,7 @@ _HARMLESS_ATTRIBUTES = frozenset({"__version__", "__name__", "__file__", "__doc_
 
 
 class Uses:
-    """What one source does with names, as far as that can lead to a module."""
+    """Lists what one source does with names, as far as that can lead to a module."""
 
     def __init__(self, source: Source) -> None:
         self.imports = source.imports()

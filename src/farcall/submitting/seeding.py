@@ -21,7 +21,10 @@ _FUNCTIONS_KEPT = 256
 
 
 class Seeder:
-    """Serves one executor, from the first time that it finds a seed in force. Any thread may use it."""
+    """Works out the stream of each call from the seeds, the function, the arguments and the count of identical calls.
+
+    An executor makes one when it first finds a seed in force. Any thread may use it.
+    """
 
     def __init__(self, journal: str | None, run: str) -> None:
         self._journal, self._run = journal, run

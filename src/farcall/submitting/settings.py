@@ -15,7 +15,7 @@ from .surroundings import Observation
 
 
 class ProcessOptions(NamedTuple):
-    """What the user has asked of the workers' processes."""
+    """Holds what the user has asked of the workers' processes."""
 
     initializer: Callable[..., object] | None = None
     initargs: tuple[Any, ...] = ()
@@ -26,7 +26,10 @@ class ProcessOptions(NamedTuple):
 
 
 class SettingSource:
-    """Safe from any thread. The initializer is packed once, and again after a reload."""
+    """Gives the environment for each call, which is the same object for as long as nothing in it changes.
+
+    Any thread may use it. The initializer is packed once, and again after a reload.
+    """
 
     def __init__(self, packer: Packer, options: ProcessOptions, *, workers_are_here: bool) -> None:
         self._packer, self.options, self.workers_are_here = packer, options, workers_are_here

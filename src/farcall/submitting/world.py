@@ -1,4 +1,9 @@
-"""Keeps up, for one executor, with the parts of the script's world that its tasks can reach."""
+"""Keeps up, for one executor, with the parts of the script's world that its tasks can reach.
+
+`shipping.world` knows how to find each kind of change. This module decides when to look. Every call makes one quick
+check that covers all that tasks have reached so far. Only if that fails, at the first call from a line of the script,
+and about once a second, is everything looked at again.
+"""
 
 import contextvars
 import functools
@@ -26,7 +31,7 @@ from ..shipping.world.baselines import baselines
 from ..shipping.world.changes import Change, change_of_settings
 from ..shipping.world.dependencies import libraries_under
 from ..shipping.world.graph import LinkGraph, LinkState
-from ..shipping.world.owners import is_own_module, is_users_namespace, library_of, namespace_of
+from ..shipping.world.owners import is_own_module, is_users_function, library_of, namespace_of
 from ..shipping.world.patches import is_standard
 from ..shipping.world.patching import PackedPatch, PatchFinder
 from ..shipping.world.plug_ins import PlugIn, find_plug_ins
@@ -74,6 +79,8 @@ def _never() -> bool:
 
 
 class _Latest(NamedTuple):
+    """Holds the latest world with its checks, so that a call can read them together without the lock."""
+
     world: World
     # The quick check that the world is still so, and the slow ones.
     holds: Callable[[], bool]
@@ -458,8 +465,7 @@ class WorldWatcher:
 def _refuse_searches_of_globals(packed: Packed) -> None:
     """A function that travels by value has only the globals that it names."""
     for function in packed.callables:
-        is_users = type(function) is types.FunctionType and is_users_namespace(function.__globals__)
-        if is_users and searches_its_globals(function.__code__):
+        if is_users_function(function) and searches_its_globals(function.__code__):
             raise PackError(
                 "it looks among its globals for names that it computes, and a task has only those that it spells out",
                 "Keep those values in a dict, or move the function and the values to a module.",

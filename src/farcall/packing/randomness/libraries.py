@@ -1,4 +1,4 @@
-"""The interface to a library of random numbers, and the seeds that are in force in this process."""
+"""Defines what farcall needs of a library of random numbers, and knows the seeds that are in force in this process."""
 
 import abc
 import contextlib
@@ -31,7 +31,10 @@ class Seed:
 
 
 class RandomLibrary(abc.ABC):
-    """A library of random numbers, with one process-wide generator and classes of which users make their own."""
+    """Stands for a library of random numbers, which has one process-wide generator and classes for users' own.
+
+    A subclass notices when the script seeds that generator, and lets a worker start, save and compare its state.
+    """
 
     # That of the module to import.
     name: str
@@ -127,7 +130,7 @@ class RandomLibrary(abc.ABC):
 
 
 class _InForce:
-    """The answer of `current_seeds`, and the polls that show whether it still holds."""
+    """Caches the answer of `current_seeds`, with the polls that show whether it still holds."""
 
     seeds: tuple[Seed, ...] | None = None
     polls: tuple[tuple[Callable[[], object], object], ...] = ()

@@ -1,4 +1,4 @@
-"""`numpy.random`, and all that farcall uses of its private parts."""
+"""Notices the seeds of `numpy.random`, and handles its generators. All use of its private parts is in this file."""
 
 import copy
 import ctypes
@@ -26,6 +26,8 @@ _SIZE_OF_STATE = 4 * twister.N + 4
 
 
 class _NumPy(RandomLibrary):
+    """Stands for `numpy.random`, whose process-wide generator is the `RandomState` behind its functions."""
+
     name, generator_types = "numpy.random", (Generator, RandomState, BitGenerator, SeedSequence)
 
     def __init__(self) -> None:

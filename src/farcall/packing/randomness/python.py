@@ -1,4 +1,4 @@
-"""The module `random`, and all that farcall uses of its private parts."""
+"""Notices the seeds of `random`, and handles its generators. All use of its private parts is in this file."""
 
 import _random
 import functools
@@ -18,6 +18,8 @@ _PROCESS_WIDE: random.Random = vars(random)["_inst"]
 
 
 class _Python(RandomLibrary):
+    """Stands for the module `random`, whose process-wide generator is the `Random` behind its functions."""
+
     name, generator_types = "random", (random.Random,)
 
     def start_stream(self, entropy: bytes | None) -> None:

@@ -8,7 +8,7 @@ from .libraries import libraries
 
 
 class WithStates:
-    """It loads as just `value`, and loading it puts each named library's generator in the given state."""
+    """Wraps a value so that it loads as just that value, and puts each named library's generator in the given state."""
 
     def __init__(self, value: object, states: Mapping[str, Any]) -> None:
         self.value, self.states = value, states

@@ -1,4 +1,4 @@
-"""torch's generators, and all that farcall uses of their private parts."""
+"""Notices the seeds of torch, and handles its generators. All use of their private parts is in this file."""
 
 import _random
 import ctypes
@@ -19,7 +19,7 @@ _WORDS, _WORDS_AT = struct.Struct(f"={twister.N}Q"), 24
 
 
 class _Torch(RandomLibrary):
-    """A state holds the seed that it came from, so that seed is what tells one saved state from another."""
+    """Stands for torch. A state holds the seed that it came from, so that seed tells one saved state from another."""
 
     name, generator_types = "torch", (torch.Generator,)
 

@@ -1,4 +1,4 @@
-"""What an installed distribution's files hold, which tells two of one name and version apart."""
+"""Makes digests of an installed distribution's files, which tell two of one name and version apart."""
 
 import base64
 import csv

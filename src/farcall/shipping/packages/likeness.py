@@ -1,4 +1,4 @@
-"""Whether a distribution that a worker already has will do in place of the client's."""
+"""Decides whether a distribution that a worker already has will do in place of the client's."""
 
 from . import contents, inventory
 from .needs import Package

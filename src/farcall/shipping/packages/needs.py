@@ -1,4 +1,4 @@
-"""What a client says of its packages, and the blobs in which that travels."""
+"""Defines what a client says of its packages, and the blobs in which that travels."""
 
 import json
 import re

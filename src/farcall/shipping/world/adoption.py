@@ -147,7 +147,9 @@ def _note_earlier_changes(adopted: list[Baseline], script: list[ScriptCode]) -> 
         for step in dis.get_instructions(part.code):
             if step.opname == "IMPORT_NAME" and step.offset < part.stop:
                 names = [name for name in order if name == step.argval or name.rpartition(".")[0] == step.argval]
-                end = max([done, *(order[name] + 1 for name in ([step.argval] if step.argval in order else names))])
+                if step.argval in order:
+                    names = [step.argval]
+                end = max([done, *(order[name] + 1 for name in names)])
                 touched = _Touched([*so_far, (usage_of_statements(part.code, 0, step.offset), part.namespace)])
                 earlier = {
                     (baseline.module, name): change

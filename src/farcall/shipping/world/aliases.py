@@ -20,7 +20,7 @@ from .states import is_replaced
 
 
 class _Original(NamedTuple):
-    """An object that is still where an import has put it."""
+    """An original is an object that is still where an import has put it, so that a worker has its own."""
 
     owner: Link
     path: Path
@@ -28,7 +28,7 @@ class _Original(NamedTuple):
 
 
 class _Group(NamedTuple):
-    """Changes that must be packed as one, and what stands for the originals that they hold or view."""
+    """Holds changes that must be packed as one, and what stands for the originals that they hold or view."""
 
     changes: list[Change]
     substitutes: dict[int, tuple[Any, ...]]
@@ -96,14 +96,15 @@ def _groups(reached: dict[Link, LinkState]) -> list[_Group]:
 
 
 def _originals(reached: dict[Link, LinkState], wanted: set[int] | None) -> Iterator[tuple[int, _Original]]:
-    """Those that have one of these ids, or else the arrays. If one is in several places, the last is the nearest."""
+    """Yield the originals with one of these ids, or else all arrays. Of an object's places, the nearest comes last."""
     for (module, name), each in reversed(reached.items()):
         baseline = current_baseline(module)
         if not baseline or not each.places.entries or (each.change and each.change.refusal):
             continue
         state = baseline.state(name)
         edits = each.change.edits() if each.change else []
-        for path, obj in state.arrays() if wanted is None else state.find(wanted):
+        objects = state.arrays() if wanted is None else state.find(wanted)
+        for path, obj in objects:
             if not is_replaced(path, edits):
                 yield id(obj), _Original((module, name), path, obj)
 

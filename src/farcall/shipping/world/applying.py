@@ -46,7 +46,11 @@ CHECKSUMS = "checksums"
 
 
 class WorldPart(NamedTuple):
-    """The calls that a journal keeps for `replay` hold these among their bundles, so this is a format."""
+    """A part of the world is one change, one library's settings or the like, which travels as a blob of its own.
+
+    So a worker keeps the parts that stay the same when the script changes another. The calls that a journal keeps for
+    `replay` hold these among their bundles, so this is a stored format.
+    """
 
     kind: str
     module: str
@@ -61,7 +65,7 @@ class WorldPart(NamedTuple):
 
 
 class _Given:
-    """A part that this process has been given."""
+    """Tracks a part that this process has. It is due once its module is there, then loaded, then in force."""
 
     def __init__(self, part: WorldPart) -> None:
         self.part = part
@@ -99,7 +103,7 @@ class _Given:
 
 
 class AppliedWorld:
-    """The parts of the script's world that one process has."""
+    """Holds the parts of the script's world that one process has, and keeps them in force around its imports."""
 
     def __init__(self) -> None:
         self._held: dict[object, _Given] = {}

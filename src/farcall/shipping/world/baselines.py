@@ -1,4 +1,7 @@
-"""What each of the user's modules was like when its import ended. The script's changes are measured from there."""
+"""Keeps a baseline of each of the user's modules, which is the module as it was when its import ended.
+
+A worker's own import gives it the same, so only what differs from the baseline has to be sent.
+"""
 
 import ast
 import collections
@@ -33,7 +36,11 @@ class Assumption(NamedTuple):
 
 
 class Baseline:
-    """One module of the user's, as its import left it."""
+    """Holds the state of every global of one module as its import left it, and works out the edits made since.
+
+    It also keeps the module's source, which shows what the module's own code assigns and so what a worker can make for
+    itself.
+    """
 
     def __init__(self, module: str, text: bytes, older: Sequence[GlobalState] = ()) -> None:
         """`older` are the first states of the globals that the script had changed before the import."""

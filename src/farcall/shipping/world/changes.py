@@ -1,4 +1,8 @@
-"""Packs the edits to one global of a module, or says why they cannot travel."""
+"""Packs the edits to one global of a module, or says why they cannot travel.
+
+Not every value that cannot travel is an obstacle. A connection that the module's own code has opened on first use is
+left out, since the same code opens another on the worker. Any other is refused by name.
+"""
 
 import collections
 import contextvars
@@ -28,7 +32,7 @@ _ADVICE = "Have the module make it when it is first needed, in place of None, or
 
 
 class Change(NamedTuple):
-    """What the script has done to one global of a module, or to one attribute of a library."""
+    """A change is all that the script has done to one global of a module, or to one place in a library."""
 
     # Such as "config.SCALE".
     label: str
@@ -83,7 +87,8 @@ def packed_change(kind: str, module: str, label: str, edits: list[Edit]) -> Chan
         reason = f"the script has put it there since the import of {module}, and {error.reason}"
         return Change(label, None, refusal=PackError(reason, _ADVICE, error.path or label))
     held = _shareable(met[1:], edits)
-    return Change(label, list(map(tuple, edits)), WorldPart(kind, module, payload), packed, None, held, substitutes)
+    part = WorldPart(kind, module, payload)
+    return Change(label, list(map(tuple, edits)), part=part, packed=packed, held=held, substitutes=substitutes)
 
 
 def change_of_settings(library: str, values: dict[str, Any]) -> Change:

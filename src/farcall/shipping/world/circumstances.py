@@ -1,4 +1,8 @@
-"""Records the circumstances of each import of one of the user's modules, so that a worker can import it in the same."""
+"""Records the circumstances in which the client imports each of the user's modules.
+
+A module may read a variable, `sys.argv`, a setting or a file on import, or draw random numbers. A worker imports it
+later and elsewhere, so `reenacting` puts those back as they were for as long as that import runs.
+"""
 
 import contextlib
 import itertools
@@ -31,7 +35,10 @@ class Circumstances(NamedTuple):
 
 
 class Sequel(NamedTuple):
-    """What the import of `module`, from this line of another module, has changed for the rest of that one."""
+    """A sequel is what a nested import of `module`, at `line`, has changed for the rest of the importing module.
+
+    A worker may have `module` already and not run it again, so it is told of the effect.
+    """
 
     line: int
     module: str
@@ -39,7 +46,7 @@ class Sequel(NamedTuple):
 
 
 class ImportRecord:
-    """How the client imported one module."""
+    """Gathers how the client imported one module: what it found at the start, and what it read and drew on the way."""
 
     def __init__(self, namespace: dict[str, Any]) -> None:
         self.namespace, self.start = namespace, _now()
@@ -87,7 +94,7 @@ class ImportRecord:
 
 
 class _Running(threading.local):
-    """The imports that one thread is in, from the outermost on."""
+    """Lists the imports that one thread is in, from the outermost on."""
 
     def __init__(self) -> None:
         self.records: list[ImportRecord] = []

@@ -1,4 +1,8 @@
-"""An edit is one change to an object inside a module, in a form that another process can make in its own copy."""
+"""Defines the edit, which is one change to an object inside a module, and makes such a change in this process.
+
+An edit names its object by the path from the module, so another process can make it in its own copy. It changes the
+object in place, because other globals may refer to that. To make an edit returns the edit that undoes it.
+"""
 
 import collections
 import contextvars
@@ -30,7 +34,10 @@ _tokens: dict[contextvars.ContextVar[Any], contextvars.Token[Any]] = {}
 
 
 class Edit(NamedTuple):
-    """The calls that a journal keeps for `replay` hold these as plain tuples, so this is a format."""
+    """An edit sets or deletes some attributes, items or cached results of one object, or replaces its content.
+
+    The calls that a journal keeps for `replay` hold these as plain tuples, so the fields are a stored format.
+    """
 
     # From the module to the object that has changed.
     path: Path

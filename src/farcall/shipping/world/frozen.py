@@ -14,7 +14,7 @@ from typing import Any
 
 from ...errors import PackError
 from ...packing.inspection.usage import usage_of
-from .owners import SCRIPT_NAMES, is_own_module, is_users_namespace, library_of, name_of, namespace_of, own_modules
+from .owners import SCRIPT_NAMES, is_own_module, is_users_function, library_of, name_of, namespace_of, own_modules
 
 # For each compilation of a function: what it froze, by the expression that leads there, such as "config.SCALE".
 _compilations: weakref.WeakKeyDictionary[Any, list[dict[str, object]]] = weakref.WeakKeyDictionary()
@@ -64,7 +64,7 @@ def _changed(function: types.FunctionType) -> Iterator[str]:
 
 
 def _note(function: Any) -> None:
-    if type(function) is types.FunctionType and is_users_namespace(function.__globals__):
+    if is_users_function(function):
         _compilations.setdefault(function, []).append(_values(function))
 
 
@@ -83,7 +83,7 @@ def _values(function: types.FunctionType) -> dict[str, object]:
                 if is_own_module(name_of(value)):
                     name, value = f"{name_of(value)}.{attribute}", namespace_of(value).get(attribute)
             marks[name if each is function or "." in name else f"{name} of {each.__name__}"] = mark_with_content(value)
-            if type(value) is types.FunctionType and is_users_namespace(value.__globals__) and value not in functions:
+            if is_users_function(value) and value not in functions:
                 functions.append(value)
     return marks
 

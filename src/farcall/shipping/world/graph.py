@@ -1,4 +1,8 @@
-"""Follows the links between the user's globals, and knows what the script has done to each that tasks can reach."""
+"""Follows the links between the user's globals, and knows what the script has done to each that tasks can reach.
+
+A link names a global, a library or an import (see `reach`). To look at one takes time, so the graph keeps each answer
+together with a quick check that it still holds.
+"""
 
 import re
 import sys
@@ -22,7 +26,7 @@ _REFLECTION = frozenset({"getattr", "vars", "__dict__", "globals", "eval", "*"})
 
 
 class LinkState(NamedTuple):
-    """One link, as it was when last looked at."""
+    """Describes one link as it was when last looked at: where it leads, how it has changed, and how to notice more."""
 
     links: frozenset[Link]
     # Where a change would show; the quick check of those places; and the checks that read whole arrays and objects.
@@ -37,7 +41,10 @@ class LinkState(NamedTuple):
 
 
 class LinkGraph:
-    """`collector` gives the executor's present one."""
+    """Looks at links on demand, for one executor, and remembers their states until they change.
+
+    `collector` gives the executor's present collector of source, which is needed for modules that only tasks import.
+    """
 
     def __init__(self, collector: Callable[[], Collector]) -> None:
         self._collector = collector
@@ -135,7 +142,9 @@ class LinkGraph:
         for name in sources:
             if is_own_module(name) and (name in names or name.rpartition(".")[2] in words):
                 named = words.intersection(namespace_of(sys.modules[name]))
-                links.update((name, each) for each in (named if words.isdisjoint(_REFLECTION) else [WHOLE]))
+                if not words.isdisjoint(_REFLECTION):
+                    named = {WHOLE}
+                links.update((name, each) for each in named)
         return links
 
 

@@ -1,4 +1,8 @@
-"""Turns the records of the client's imports into a part of the world, and into what counts in a journal's keys."""
+"""Turns the records of the client's imports into a part of the world, and into what counts in a journal's keys.
+
+`circumstances` makes those records. Workers need them to repeat an import, and a journal needs them because a module
+that was imported in other circumstances may hold other values.
+"""
 
 import contextlib
 import os
@@ -27,7 +31,7 @@ AT_IMPORT = "@"
 
 
 class Confirmation(NamedTuple):
-    """A value that counts only in keys of the present format, since earlier results were right without it."""
+    """Wraps a value that counts only in keys of the present format, since earlier results were right without it."""
 
     value: object
 

@@ -1,4 +1,8 @@
-"""Notes what each import of one of the user's modules leaves behind, in that module and in others."""
+"""Notes what each import of one of the user's modules leaves behind, in that module and in others.
+
+What it leaves in its own module becomes the baseline. What it leaves in another, as an entry in a registry, joins that
+module's baseline, and a worker gets it by making the same import.
+"""
 
 import contextlib
 import sys
@@ -14,7 +18,7 @@ from .states import GlobalState
 
 
 class _Importing(threading.local):
-    """The state of one thread's outermost import."""
+    """Holds the state of one thread's outermost import."""
 
     def __init__(self) -> None:
         # The modules that it is within, from the outermost on.

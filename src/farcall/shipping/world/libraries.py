@@ -1,6 +1,7 @@
-"""The table of libraries' process-wide settings that change answers. No library is loaded for it.
+"""Reads and writes those process-wide settings of libraries that change answers, such as the precision of `decimal`.
 
-This file has every use of these libraries' private names that their settings need.
+Each library is a row of `TABLE`, and none is imported for this. Only what differs from a library's defaults is sent.
+Every use of these libraries' private names for their settings is in this file.
 """
 
 import copy
@@ -17,7 +18,7 @@ Values = dict[str, Any]
 
 
 class LibrarySettings(NamedTuple):
-    """The settings of one library. Each function takes the library's module."""
+    """Says how to read and write the settings of one library. Each function takes the library's module."""
 
     read: Callable[[Any], Values]
     defaults: Callable[[Any], Mapping[str, Any]]

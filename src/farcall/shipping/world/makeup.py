@@ -1,4 +1,9 @@
-"""How the state of an object is found: by its attributes and items, by a digest, or not at all."""
+"""Decides, by an object's type, how a change to it can be noticed.
+
+Containers and the user's own objects are opened, and their parts are watched one by one, which is quick. An array or a
+library's object is read whole and compared by a digest. Locks, loggers and the like have no state that affects an
+answer.
+"""
 
 import collections
 import contextvars
@@ -49,7 +54,7 @@ _STATELESS_LIBRARIES = frozenset(
 
 
 class Makeup(enum.Enum):
-    """How the state of an object is found."""
+    """Names the ways in which the state of an object is found."""
 
     NONE = enum.auto()
     FUNCTION = enum.auto()

@@ -1,4 +1,8 @@
-"""Notes the files that a module reads on import, and gives a worker's import what the client's found in them."""
+"""Notes the files that a module reads on import, and gives a worker's import what the client's found in them.
+
+The script may rewrite such a file, as in a sweep over a configuration, before a worker has imported the module. A small
+file is then served from a copy, and any other change is an error.
+"""
 
 import contextlib
 import functools
@@ -26,7 +30,7 @@ _Redirect = Callable[[str, str], str | None]
 
 
 class OpenedFile(NamedTuple):
-    """A file as an import found it. It travels as a plain tuple."""
+    """Describes a file as an import found it. It travels as a plain tuple."""
 
     # Its full path, and the way to it from the module's folder, which is another on a worker that was sent the module.
     path: str

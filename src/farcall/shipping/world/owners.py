@@ -1,5 +1,10 @@
-"""Tells the user's own modules, and the code in them, from the libraries'."""
+"""Tells the user's own modules, and the code in them, from the libraries'.
 
+The two are treated differently everywhere. The user's modules have baselines, and any change to them is found.
+Libraries are far too large for that, so only their settings and the script's patches to them are looked for.
+"""
+
+import contextlib
 import functools
 import sys
 import types
@@ -68,6 +73,19 @@ def is_users_namespace(namespace: dict[str, Any]) -> bool:
     """Whether these are the globals of the script or of one of the user's modules."""
     name = str(namespace.get("__name__"))
     return name in SCRIPT_NAMES or is_own_source(name, namespace.get("__file__"))
+
+
+def is_users_function(value: Any) -> bool:
+    return type(value) is types.FunctionType and is_users_namespace(value.__globals__)
+
+
+def closure_of(function: Any) -> dict[str, Any]:
+    """Return the closure variables of a function that have a value."""
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with contextlib.suppress(ValueError):  # It is empty.
+            found[name] = cell.cell_contents
+    return found
 
 
 def is_users_class(cls: type) -> bool:

@@ -1,4 +1,8 @@
-"""Finds where the script has put its own code in installed modules: in their globals, classes and tables."""
+"""Finds where the script has put its own code in installed modules: in their globals, classes and tables.
+
+Libraries have no baselines, but the user's function or class in one cannot have come from the library's own import. So
+a sweep through their namespaces finds it, however it got there. `writes` finds the patches that hold other values.
+"""
 
 import copyreg
 import functools
@@ -31,6 +35,8 @@ _HEAP_TYPE = 1 << 9
 
 
 class Patch(NamedTuple):
+    """A patch is one place in an installed module that holds the user's code."""
+
     module: str
     # From the module to the attribute, or to the entry.
     path: Path
@@ -40,6 +46,8 @@ class Patch(NamedTuple):
 
 
 class _Swept(NamedTuple):
+    """Holds the outcome of a sweep through one module, with the versions of its dicts that show a change."""
+
     module: object
     read_versions: Callable[[], object]
     versions: object

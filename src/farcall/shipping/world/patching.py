@@ -24,6 +24,8 @@ from .writes import ScriptWrites, WrittenPlace, mocked_places
 
 
 class PackedPatch(NamedTuple):
+    """Holds one patch to a library in the form in which it is sent, with what is needed to keep watching it."""
+
     module: str
     change: Change
     # What its value can reach, and where a change to it would show.
@@ -38,7 +40,7 @@ class PackedPatch(NamedTuple):
 
 
 class PatchFinder:
-    """Finds the patches for one executor, again and again."""
+    """Finds the patches for one executor, again and again. It reads the script anew only when more of it has run."""
 
     def __init__(self) -> None:
         self._sweeper = Sweeper()

@@ -62,6 +62,8 @@ def load_edits(payload: bytes) -> list[Edit]:
 
 
 class _SubstitutingUnpickler(pickle.Unpickler):
+    """Loads edits, and puts in the place of each substitute the object in this process that it stands for."""
+
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self._views: dict[int, tuple[object, object]] = {}

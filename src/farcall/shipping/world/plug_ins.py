@@ -1,4 +1,7 @@
-"""Finds the modules that the script imports for their effect on other modules, which a worker must import too."""
+"""Finds the modules that the script imports for their effect on other modules, which a worker must import too.
+
+No pickle names a plug-in that only registers a file format or an environment, so nothing else would bring it along.
+"""
 
 import ast
 import functools
@@ -23,13 +26,15 @@ _NO_REGISTRIES = frozenset({"sys", "os", "warnings", "logging", "atexit", "typin
 
 
 class PlugIn(NamedTuple):
+    """A plug-in is a module that a worker imports as soon as it has imported what that extends."""
+
     module: str
     # The user's module, or the library, that its import changes. None if that is not known.
     extends: str | None
 
 
 class _Effect(NamedTuple):
-    """Something that a module does, as it is imported, to what it has imported."""
+    """An effect is something that a module does, as it is imported, to what it has imported."""
 
     # The global that the statement starts from.
     start: str

@@ -1,4 +1,8 @@
-"""Has a worker import one of the user's modules in the circumstances in which the client imported it."""
+"""Has a worker import one of the user's modules in the circumstances in which the client imported it.
+
+For as long as the module's code runs, the variables, `sys.argv`, the folder, the settings and the generators are those
+that `circumstances` recorded. Afterwards all are put back, since tasks must find them as they were at the call.
+"""
 
 import contextlib
 import functools
@@ -19,7 +23,7 @@ from .opened_files import OpenedFile, as_they_were, innermost_module
 
 
 class ClientsImport(NamedTuple):
-    """What a worker is told of an `ImportRecord`. The calls that a journal keeps hold these, so this is a format."""
+    """Tells a worker how the client imported one module. Journals keep these, so this is a stored format."""
 
     start: tuple[Any, ...]
     sequels: Sequence[tuple[int, str, Any]]
@@ -31,7 +35,7 @@ class ClientsImport(NamedTuple):
 
 
 class Whereabouts(NamedTuple):
-    """What a worker's process needs to know to put the client's circumstances into its own terms."""
+    """Holds what a worker's process needs to know to put the client's circumstances into its own terms."""
 
     # As `variables.former_values` gives them.
     former_variables: Sequence[Mapping[str, str | None]] = ()
@@ -92,9 +96,10 @@ def _with_entropy(unused: list[tuple[int, int]], namespace: dict[str, Any]) -> I
 
 
 class _Reenactment:
-    """One import, which leaves the process's variables, folder, settings and generators as it found them.
+    """Runs one import in the client's circumstances, and leaves the process as it found it.
 
-    `fixed_settings` has an entry for each library whose settings the client has ever changed.
+    `fixed_settings` has an entry for each library whose settings the client has ever changed. That entry has the
+    settings which the initializer has made, and which hold whatever the client had.
     """
 
     def __init__(self, namespace: dict[str, Any], fixed_settings: Mapping[str, libraries.Values]) -> None:

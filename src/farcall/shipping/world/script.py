@@ -1,4 +1,8 @@
-"""Finds the code of the script: what is running now, and in a notebook the cells that have run."""
+"""Finds the code of the script: what is running now, and in a notebook the cells that have run.
+
+Some of what a script does leaves no trace that could be compared, such as an assignment in a library. Its bytecode
+still shows that, and is there even when its source is not.
+"""
 
 import ast
 import dis
@@ -15,6 +19,8 @@ from .owners import SCRIPT_NAMES, is_users_namespace, namespace_of
 
 
 class ScriptCode(NamedTuple):
+    """Holds one running function of the script, its top level or a notebook's cell, with the globals that it has."""
+
     code: types.CodeType
     namespace: dict[str, Any]
     # The offset up to which it may have run.
@@ -63,7 +69,9 @@ def _furthest(code: types.CodeType, offset: int) -> int:
 def _earlier_cells() -> Iterator[types.CodeType]:
     get_shell = namespace_of(sys.modules.get("IPython")).get("get_ipython")
     history = getattr(get_shell and get_shell(), "history_manager", None)
-    for cell in list(history.input_hist_parsed) if history else []:
+    if not history:
+        return
+    for cell in list(history.input_hist_parsed):
         if code := _compiled(cell):
             yield code
 

@@ -1,4 +1,7 @@
-"""Reads from bytecode what a piece of code calls, and to which attributes and containers it writes."""
+"""Reads from bytecode what a piece of code calls, and to which attributes and containers it writes.
+
+The instructions differ between versions of Python, so the rest of the package sees only `Statement`s.
+"""
 
 import dis
 import enum
@@ -20,6 +23,8 @@ _NULL_FOLLOWS = sys.version_info >= (3, 13)
 
 
 class Action(enum.Enum):
+    """Names what a statement does with an expression."""
+
     READ = enum.auto()
     CALL = enum.auto()
     SET_ATTRIBUTE = enum.auto()
@@ -32,7 +37,7 @@ class Action(enum.Enum):
 
 
 class Statement(NamedTuple):
-    """One thing that code does with an expression such as `scipy.constants`."""
+    """A statement is one thing that code does with an expression such as `scipy.constants`."""
 
     offset: int
     action: Action

@@ -1,4 +1,8 @@
-"""The state of one global of a module at some moment, and the edits that lead from there to its present state."""
+"""Records the state of one global of a module at some moment, and finds the edits that lead from there to the present.
+
+The record does not copy the value. It lists each object within that can change, with the parts that it held, so a
+comparison is mostly by identity and an edit has only what is new.
+"""
 
 import collections
 import contextvars
@@ -39,7 +43,7 @@ thread_locals: weakref.WeakValueDictionary[int, threading.local] = weakref.WeakV
 
 
 class _Noted(NamedTuple):
-    """One object that can change, with what it held."""
+    """Records one object that can change, with what it held."""
 
     path: Path
     obj: Any
@@ -50,7 +54,11 @@ class _Noted(NamedTuple):
 
 
 class GlobalState:
-    """All that can change within the value of one global, as it is now."""
+    """Records all that can change within the value of one global, as it is when this is made.
+
+    It serves both as a module's baseline, from which `edits` measures, and to notice the next change, by `places` and
+    `slow_checks`.
+    """
 
     def __init__(self, module: str, name: str, value: object, older: Mapping[object, object] = {}) -> None:
         """An object that is in `older`, the `contents` of other states, is taken as it was then."""
@@ -340,7 +348,8 @@ def _plain_parts(path: Path, container: Any) -> list[tuple[Path, Any]]:
     for start, outer in found:
         if isinstance(outer, set | frozenset):
             continue
-        for key, item in dict.items(outer) if isinstance(outer, dict) else enumerate(outer):
+        items = dict.items(outer) if isinstance(outer, dict) else enumerate(outer)
+        for key, item in items:
             if type(item) not in nature.ATOMS and id(item) not in seen:
                 seen.add(id(item))
                 found.append(((*start, (ITEM, key)), item))

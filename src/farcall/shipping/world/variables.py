@@ -1,4 +1,8 @@
-"""Knows which environment variables the script has set, as against those it inherited or a library set for itself."""
+"""Knows which environment variables the script has set, as against those it inherited or a library set for itself.
+
+Only the script's go to a cluster, where the others would be wrong for the machine. Their earlier values are kept too,
+since a worker's import of a module must find what the client's import found.
+"""
 
 import os
 import re
@@ -106,8 +110,10 @@ def _note_earlier_variables(own_modules: list[str]) -> None:
 def _texts_in(constant: object) -> Iterator[str]:
     if type(constant) is str:
         yield constant
-    elif isinstance(constant, tuple | types.CodeType):
-        for part in constant if isinstance(constant, tuple) else constant.co_consts:
+    elif isinstance(constant, types.CodeType):
+        yield from _texts_in(constant.co_consts)
+    elif isinstance(constant, tuple):
+        for part in constant:
             yield from _texts_in(part)
 
 

@@ -37,7 +37,7 @@ TABLES = (dict, collections.OrderedDict, collections.defaultdict)
 
 
 class WrittenPlace(NamedTuple):
-    """An attribute or an entry of an object in a library; or, without a `step`, all that a container holds."""
+    """Names an attribute or an entry of an object in a library; or, without a `step`, all that a container holds."""
 
     module: str
     # From the module to the object.
@@ -66,7 +66,7 @@ class WrittenPlace(NamedTuple):
 
 
 class _Located(NamedTuple):
-    """An object, with the way to it from a module if that is known."""
+    """Holds an object, with the way to it from a module if that is known."""
 
     obj: Any
     module: str = ""
@@ -74,7 +74,7 @@ class _Located(NamedTuple):
 
 
 class _Scope(NamedTuple):
-    """A function or the script, as it is called."""
+    """Holds the code of a function or of the script, with what is known of its variables when it is called."""
 
     code: types.CodeType
     namespace: dict[str, Any]
@@ -85,7 +85,10 @@ class _Scope(NamedTuple):
 
 
 class ScriptWrites:
-    """The places to which some code of the script writes."""
+    """Finds the places in libraries to which the script writes, by following its calls without running anything.
+
+    `so_far` has those of the code that may have run, which are sent. `all` adds those still to come, which are watched.
+    """
 
     def __init__(self, script: list[ScriptCode]) -> None:
         self._found: dict[object, WrittenPlace] = {}
@@ -132,7 +135,8 @@ class ScriptWrites:
                     self._pending.append(scope._replace(code=scope.inner[names[0]]))
             found = _by_dotted_name(names) if statement.is_text else _variable(scope, names[0])
             self._note_class(found.obj)
-            for name in () if statement.is_text else names[1:]:
+            attributes = () if statement.is_text else names[1:]
+            for name in attributes:
                 found = _attribute(found, name, runs_getters=statement.action is Action.SET_ATTRIBUTE)
                 self._note_class(found.obj)
             if statement.action is Action.CALL or (statement.action is Action.READ and "register" in names[-1]):

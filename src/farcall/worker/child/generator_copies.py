@@ -1,4 +1,8 @@
-"""Finds out which tasks draw from copies of the user's generators. The client refuses the second that does."""
+"""Finds out which tasks draw from copies of the user's generators.
+
+Copies in one state all give the same numbers, which would be silent duplicates. A worker cannot know of the others, so
+it only reports each draw, and the client refuses the second task that draws.
+"""
 
 import contextlib
 import os
@@ -16,7 +20,7 @@ from .module_generators import generators_in
 
 
 class _HeldCopy:
-    """A generator in this process that other tasks, or other workers, may have copies of."""
+    """Tracks a generator in this process that other tasks, or other workers, may have copies of."""
 
     def __init__(self, library: RandomLibrary, generator: Any, origin: bytes | str) -> None:
         self.library, self.generator, self.origin = library, library.holder_of_state(generator), origin
@@ -35,7 +39,10 @@ class _HeldCopy:
 
 
 class GeneratorCopies:
-    """Serves one child. `on_first` is called whenever there is a copy to look at after the running task."""
+    """Watches the copies that one child holds, and compares their states after each task.
+
+    `on_first` is called whenever there is a copy to look at after the running task.
+    """
 
     def __init__(self, on_first: Callable[[], object]) -> None:
         self._on_first = on_first

@@ -60,7 +60,7 @@ class Leftovers:
 
 
 class _ModuleRecord:
-    """All that one module holds in its globals, containers, caches and closures, and in the user's own objects."""
+    """Records all that one module holds in its globals, containers, caches, closures and own objects."""
 
     def __init__(self, module: str, users_modules: Container[str]) -> None:
         self._module, self._users_modules = module, users_modules

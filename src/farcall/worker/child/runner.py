@@ -45,9 +45,10 @@ from ...shipping.world import frozen
 from ...shipping.world.applying import world
 from ...system.files import map_file
 from .. import checkpoints
+from .cache_streams import give_caches_streams
 from .collecting import Collected
-from .drawn_caches import HandWrittenCaches, give_caches_streams
 from .generator_copies import GeneratorCopies
+from .hand_written_caches import HandWrittenCaches
 from .leftovers import Leftovers
 from .loading import Loader
 from .process_state import ProcessState

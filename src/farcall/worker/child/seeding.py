@@ -10,7 +10,8 @@ import functools
 import importlib
 import sys
 import threading
-from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
+import types
+from collections.abc import Callable, Collection, Coroutine, Hashable, Iterator, Sequence
 from typing import Any
 
 from ...packing.hooks.on_import import when_imported
@@ -90,11 +91,19 @@ class Seeding:
             self._start(self._streams[self._row()])
             self._is_in_task = True
             try:
-                return function(*args, **keywords)
+                value = function(*args, **keywords)
             finally:
                 self._is_in_task = False
+            return self._as_a_task(value) if type(value) is types.CoroutineType else value
 
         return seeded
+
+    async def _as_a_task(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        self._is_in_task = True
+        try:
+            return await coroutine
+        finally:
+            self._is_in_task = False
 
     def note_draws(self, position: int) -> None:
         """Tell the journal of each seed from which the latest task has drawn so far."""
@@ -146,7 +155,7 @@ class Seeding:
 
     def expect_a_cache(self) -> bool:
         """Return whether a cache that is made now is to have streams. If it has none, seeded tasks must not find it."""
-        if self._is_in_task and not self._is_importing:
+        if self._is_in_task:
             return False
         if not self._seeds():
             self._bound_to = ()
@@ -199,9 +208,11 @@ class Seeding:
         saved = [(library, library.was_read, library.get_state()) for library in started]
         self._stream, self._started = (seeds, b"", name, (0,) * len(seeds)), {}
         self._start_libraries(but=set())
+        was_in_task, self._is_in_task = self._is_in_task, False
         try:
             yield
         finally:
+            self._is_in_task = was_in_task
             for library, was_read, state in saved:
                 library.set_state(state)
                 library.was_read = was_read

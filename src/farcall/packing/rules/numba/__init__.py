@@ -1,4 +1,8 @@
-"""Numba: compiled functions travel as their Python source objects, and compile once in each process."""
+"""Rules for Numba. A compiled function travels as its Python function, and compiles once in each process.
+
+Machine code holds addresses, so it cannot be sent. The copy must still compute what the original does, which means
+compiling it with the values that the original froze (`freezing`).
+"""
 
 import functools
 from typing import Any

@@ -1,4 +1,4 @@
-"""What a compiled function takes from its globals and closure."""
+"""Finds what a compiled function takes from its globals and closure, and makes marks that show when that changes."""
 
 import contextlib
 import ctypes
@@ -72,6 +72,8 @@ def snapshot(obj: Any) -> list[Any]:
 
 
 class _Identical:
+    """Wraps a value so that it is equal only to a wrapper of that very object."""
+
     def __init__(self, value: object) -> None:
         self.value = value
 

@@ -1,4 +1,4 @@
-"""Typed lists, dictionaries and sets."""
+"""Sends Numba's typed lists, dictionaries and sets as their items."""
 
 from typing import Any
 

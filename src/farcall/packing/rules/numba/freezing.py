@@ -1,4 +1,7 @@
-"""What Numba froze into a function when it compiled it, where that differs from today's values."""
+"""Reads from Numba's intermediate code which values it froze into a function, where those differ from today's.
+
+A copy is compiled with the frozen values put back for the moment. Where that cannot be done, the function is refused.
+"""
 
 import builtins
 import contextlib
@@ -66,8 +69,10 @@ def refuse_changed_helpers(function: Any, statements: list[Any]) -> None:
     for helper in reachable([function])[1:]:
         if not isinstance(helper, types.FunctionType) or not python_functions(helper):
             continue
+        if helper.__code__ is function.__code__:
+            continue
         for each in statements, *_overloaded_statements(helper):
-            for name in frozen_values(helper, each) if helper.__code__ is not function.__code__ else ():
+            for name in frozen_values(helper, each):
                 raise PackError(
                     f"{name} was changed after {helper.__name__} was compiled into {function.__name__}, "
                     "which still uses the old value, while a copy would use the new one",
@@ -77,7 +82,9 @@ def refuse_changed_helpers(function: Any, statements: list[Any]) -> None:
 
 def _overloaded_statements(function: Any) -> Iterator[list[Any]]:
     for known, kind in builtin_registry.globals:
-        for template in getattr(kind, "templates", ()) if known is function else ():
+        if known is not function:
+            continue
+        for template in getattr(kind, "templates", ()):
             for dispatcher, _ in getattr(template, "_impl_cache", {}).values():
                 for result in getattr(dispatcher, "overloads", {}).values():
                     yield statements_of(result)

@@ -1,4 +1,4 @@
-"""`jit` dispatchers, `cfunc` callbacks, stencils, and objects that hand Numba an address."""
+"""Sends Numba's `jit` dispatchers, `cfunc` callbacks and stencils, and the objects that hand Numba an address."""
 
 import collections
 import copy

@@ -9,7 +9,7 @@ from ...native.standins import same
 
 
 class _Data:
-    """One for each address. The pickler's memo keeps it alive, and so sends it once."""
+    """Stands for the native data at one address. The pickler's memo keeps it alive, and so sends it once."""
 
     def __init__(self, obj: Any, reduce: Callable[[Any], Any]) -> None:
         self.obj, self.reduce = obj, reduce

@@ -1,4 +1,4 @@
-"""`jitclass`: the class from its fields' types and its methods, an instance from its fields' values."""
+"""Sends a `jitclass` as its fields' types and its methods, and an instance as its fields' values."""
 
 import ctypes
 import functools

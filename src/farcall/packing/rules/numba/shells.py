@@ -116,9 +116,11 @@ def _overloads(functions: list[Any]) -> list[tuple[Any, Any, dict[str, Any]]]:
         for value in captures.captured(part).values()
         if isinstance(value, types.FunctionType) and not naming.has_name(value, value.__module__, value.__qualname__)
     }
+    if not plain:
+        return []
     return [
         (function, template._overload_func, _overload_options(template))
-        for function, kind in (builtin_registry.globals if plain else ())
+        for function, kind in builtin_registry.globals
         if id(function) in plain
         for template in getattr(kind, "templates", ())
         if hasattr(template, "_overload_func")
@@ -137,8 +139,10 @@ def _overload_options(template: Any) -> dict[str, Any]:
 
 def _cffi_modules(functions: list[Any]) -> list[Any]:
     """The compiled cffi modules that `functions` use, and that `register_module` made known to Numba."""
+    if not cffi_utils._ffi_instances:
+        return []
     names = set()
-    for part in captures.reachable(functions) if cffi_utils._ffi_instances else ():
+    for part in captures.reachable(functions):
         library: Any = vars(part).get("lib") if type(part) is types.ModuleType else part
         if type(part) is types.BuiltinFunctionType:
             library = part.__self__

@@ -1,4 +1,4 @@
-"""Numba's type objects. Those that stand for a jitclass or a dispatcher are tied to this process."""
+"""Sends Numba's type objects. Those that stand for a jitclass or a dispatcher are tied to this process."""
 
 import copyreg
 import re

@@ -1,4 +1,4 @@
-"""`vectorize` and `guvectorize`."""
+"""Sends the ufuncs that `vectorize` and `guvectorize` make, which compile the same loops again on arrival."""
 
 import ctypes
 import functools

@@ -1,11 +1,10 @@
-"""Keeps the caches in a seeded script's code from holding other random numbers on each worker.
+"""Refuses a seeded task that fills a hand-written cache, such as a global dict, with random numbers.
 
-A cache is filled by whichever task first needs it in a process, so numbers from that task's stream would depend on how
-tasks were spread over workers. `functools.lru_cache` shows when it fills an entry, which then gets a stream of its own.
-A cache that is written by hand does not, so a task that fills one with random numbers is refused.
+Later tasks in that process would find them, so results would depend on how tasks were spread over workers. Unlike
+`functools.lru_cache`, such a cache does not show the moment at which it is filled, and so cannot have a stream of its
+own. The bytecode says which variables could be filled with draws, and a look after each task says whether one was.
 """
 
-import contextlib
 import dis
 import functools
 import sys
@@ -16,85 +15,13 @@ from typing import Any, NamedTuple
 from ...errors import FarcallError
 from ...packing.inspection.usage import Chain, usage_of, usage_of_statements
 from ...packing.randomness.libraries import library_of
-from ...shipping.world.owners import is_users_class, is_users_namespace, name_of, namespace_of, own_modules
+from ...shipping.world.owners import closure_of, is_users_class, is_users_function, name_of, namespace_of, own_modules
 from ...shipping.world.statements import Action, statements_of
 from .seeding import Seeding
 
-# To change streams takes about 0.2 ms. A function that has filled so many entries without a draw is only watched.
-_ENTRIES_ON_TRIAL = 100
-
-# Is given a value that a process keeps, and what an error would call it.
-OnKept = Callable[[object, str], object]
-
-
-def give_caches_streams(seeding: Seeding, on_kept: OnKept) -> None:
-    """Replace `functools.lru_cache`, which `functools.cache` calls. A cache that a task makes is that task's own."""
-    original: Any = functools.lru_cache
-
-    @functools.wraps(original)
-    def lru_cache(maxsize: Any = 128, typed: bool = False) -> Any:
-        if callable(maxsize):
-            return lru_cache(128, typed)(maxsize)
-        make = original(maxsize, typed)
-
-        def decorate(function: Any) -> Any:
-            if not _is_users_function(function) or not seeding.expect_a_cache():
-                return make(function)
-            cached = make(_with_streams(function, seeding, on_kept))
-            cached.__wrapped__ = function
-            return cached
-
-        return decorate
-
-    functools.lru_cache = lru_cache
-
-
-def _with_streams(function: Any, seeding: Seeding, on_kept: OnKept) -> Callable[..., Any]:
-    """Return what fills the function's cache in its place, with a stream for each set of arguments."""
-    name = f"{function.__module__}.{function.__qualname__}"
-    has_drawn, entries, depth = False, 0, 0
-
-    @functools.wraps(function)
-    def fill(*args: Any, **keywords: Any) -> Any:
-        nonlocal has_drawn, entries, depth
-        if not seeding.can_change_streams():
-            return function(*args, **keywords)
-        entries += 1
-        is_only_watched = entries > _ENTRIES_ON_TRIAL and not has_drawn
-        depth += 1
-        sys.setrecursionlimit(sys.getrecursionlimit() + 1)  # A plain call does not have this frame.
-        try:
-            if is_only_watched and depth > 1:
-                return function(*args, **keywords)
-            if is_only_watched:
-                before = seeding.positions()
-                value = function(*args, **keywords)
-                if seeding.has_certainly_moved(before):
-                    raise FarcallError(
-                        f"the cached function {name} has begun to draw random numbers, which would differ from worker "
-                        "to worker.\nMove the draws to a cached function of their own."
-                    )
-                return value
-            held = [value for value in _closure_of(function).values() if type(value) in (int, float, str)]
-            call = f"{name}{held}{args}{sorted(keywords.items())}"
-            if " at 0x" in call:  # Only this very object finds the entry, and it is mostly a task's own argument.
-                return function(*args, **keywords)
-            with seeding.own_stream(call) as drawn:
-                value = function(*args, **keywords)
-            if drawn:
-                has_drawn = True
-                on_kept(value, f"{name}({', '.join(map(repr, args))})")
-            return value
-        finally:
-            depth -= 1
-            with contextlib.suppress(RecursionError):
-                sys.setrecursionlimit(sys.getrecursionlimit() - 1)
-
-    return fill
-
 
 class _Variable(NamedTuple):
-    """A global or closure variable of a function."""
+    """Names a global or closure variable of a function."""
 
     function: Any
     name: str
@@ -104,8 +31,9 @@ class _Variable(NamedTuple):
 
     def put_back(self, value: Any, size: int) -> None:
         """Give it its former value, which had `size` entries if it is a dict."""
-        for key in list(value)[size:] if isinstance(value, dict) else []:
-            del value[key]
+        if isinstance(value, dict):
+            for key in list(value)[size:]:
+                del value[key]
         if self.name in (names := self.function.__code__.co_freevars):
             self.function.__closure__[names.index(self.name)].cell_contents = value
         else:
@@ -171,7 +99,7 @@ def _caches_among(values: list[Any]) -> list[_Variable]:
         each for cls in values if issubclass(type(cls), type) and is_users_class(cls) for each in vars(cls).values()
     ]
     found = []
-    for function in filter(_is_users_function, [*values, *members]):
+    for function in filter(is_users_function, [*values, *members]):
         code, variables = function.__code__, _variables_of(function)
         for name in (*code.co_names, *code.co_freevars):
             span = _filling(code, name) if name in variables and _may_be_filled(variables[name]) else None
@@ -203,7 +131,7 @@ def _draws(function: Any, chains: tuple[Chain, ...], seen: set[object]) -> bool:
             return True
         if type(callee) is types.BuiltinFunctionType and callee.__module__ == "torch" and "rand" in callee.__name__:
             return True
-        if _is_users_function(callee) and callee not in seen:
+        if is_users_function(callee) and callee not in seen:
             seen.add(callee)
             if _draws(callee, usage_of(callee.__code__).chains, seen):
                 return True
@@ -223,18 +151,6 @@ def _named_by(function: Any, chains: tuple[Chain, ...]) -> Iterator[Any]:
             yield found
 
 
-def _is_users_function(value: Any) -> bool:
-    return type(value) is types.FunctionType and is_users_namespace(value.__globals__)
-
-
 def _variables_of(function: Any) -> dict[str, Any]:
     variables: dict[str, Any] = function.__globals__
-    return variables | _closure_of(function) if function.__closure__ else variables
-
-
-def _closure_of(function: Any) -> dict[str, Any]:
-    found = {}
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):  # It is empty.
-            found[name] = cell.cell_contents
-    return found
+    return variables | closure_of(function) if function.__closure__ else variables
