@@ -110,7 +110,7 @@ if not _typing.TYPE_CHECKING:
         return value
 
     def _unusable(name: str, cause: ModuleNotFoundError) -> type:
-        """So that a worker can import a module which starts with `from farcall import Executor`."""
+        """Stand in for a name, so that a worker can import a module with `from farcall import Executor`."""
 
         def refuse(*_: object, **__: object) -> None:
             raise ModuleNotFoundError(f"farcall.{name} needs the package {cause.name}", name=cause.name) from cause

@@ -1,10 +1,10 @@
-"""Every error that farcall raises of its own."""
+"""This module defines every error that farcall raises of its own."""
 
 import pickle
 
 
 class FarcallError(Exception):
-    """The base of farcall's errors. A task's own exception is never wrapped in one."""
+    """This is the base of farcall's errors. A task's own exception is never wrapped in one."""
 
 
 class PackError(FarcallError, pickle.PicklingError):

@@ -9,7 +9,7 @@ import pytest
 
 import farcall
 from farcall.driver import retention
-from farcall.journal.recall import Recall
+from farcall.journal.result_index import ResultIndex
 
 from support import remote
 from support.processes import PEAK_BYTES, run_script, wait_until
@@ -154,5 +154,5 @@ def test_reopening_a_journal_keeps_no_old_keys(tmp_path):
         with farcall.Executor(workers=1, journal=tmp_path / "run") as ex:
             arrays.append(ex.array(abs, range(100 * start, 100 * start + 200)))
     gc.collect()
-    assert not [obj for obj in gc.get_objects() if type(obj) is Recall]
+    assert not [obj for obj in gc.get_objects() if type(obj) is ResultIndex]
     assert list(arrays[-1].results()) == list(range(300, 500))

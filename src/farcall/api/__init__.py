@@ -1,1 +1,1 @@
-"""What users hold: the executor, futures and arrays. It runs in their threads."""
+"""This package has what users hold: the executor, futures and arrays. Its code runs in their threads."""

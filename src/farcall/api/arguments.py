@@ -1,4 +1,4 @@
-"""Checks what users give to `Executor` and its methods. Each error names the argument."""
+"""This module checks what users give to `Executor` and its methods. Each error names the argument."""
 
 import os
 import warnings
@@ -39,7 +39,7 @@ def exception_classes(name: str, value: Any) -> tuple[type[BaseException], ...]:
 
 
 def process_options(initializer: Any, initargs: Any, max_tasks_per_child: Any, env: Any) -> ProcessOptions:
-    """No message shows the value of a variable, which may be a secret."""
+    """Check the options of worker processes. No message shows the value of a variable, which may be a secret."""
     if initializer is not None and not callable(initializer):
         raise TypeError(f"initializer must be a callable, not {type_name(initializer)}")
     if not isinstance(initargs, Iterable):

@@ -1,4 +1,4 @@
-"""`Array`: any number of tasks behind one handle."""
+"""This module defines `Array`, which is any number of tasks behind one handle."""
 
 import functools
 import itertools
@@ -34,7 +34,10 @@ def _refuse_to_pack(self: object) -> NoReturn:
 
 
 class Selection(Dependency, Generic[T]):
-    """Some of an array's results, as an argument: the same `rows` for any task, or by `link` for each task its own."""
+    """A selection is some of an array's results, as an argument for further tasks.
+
+    It has the same `rows` for any task, or by a `link` gives each task its own.
+    """
 
     def __init__(self, array: "Array[T]", rows: Rows | None, link: Link | None, text: str) -> None:
         self._array, self._rows, self._link, self._text = array, rows, link, text
@@ -52,7 +55,7 @@ class Selection(Dependency, Generic[T]):
 
 
 class Array(Dependency, Generic[T]):
-    """The tasks made by `Executor.array`. Their results are kept for as long as this object is."""
+    """An array is the tasks that `Executor.array` has made. Their results are kept for as long as this object is."""
 
     def __init__(self, run: Run, stage: Stage) -> None:
         self._run, self._run_id, self._stage = run, run.id, stage
@@ -79,7 +82,7 @@ class Array(Dependency, Generic[T]):
     @overload
     def __getitem__(self, key: "Index | slice[Any, Any, Any] | Iterable[SupportsIndex]") -> Selection[T]: ...
     def __getitem__(self, key: Any) -> Any:
-        """A future for an integer. Anything else selects results as an argument for further tasks."""
+        """Return a future for an integer. Anything else selects results as an argument for further tasks."""
         if isinstance(key, Index):
             bad = key.first_outside(0, len(self))
             if bad is not None:
@@ -96,11 +99,11 @@ class Array(Dependency, Generic[T]):
         return Selection(self, Rows(self._stage, rows), Link(self._stage, Table(rows)), f"{len(rows)} indices")
 
     def results(self, timeout: float | None = None) -> Iterator[T]:
-        """The values in order. A task's exception is raised at its place."""
+        """Yield the values in order. A task's exception is raised at its place."""
         return itertools.chain.from_iterable(values for _, _, values in self._in_order(deadline_in(timeout)))
 
     def as_completed(self, timeout: float | None = None) -> Iterator[tuple[int, T]]:
-        """`(index, value)` as tasks end. A task's exception is raised when its turn comes."""
+        """Yield `(index, value)` as tasks end. A task's exception is raised when its turn comes."""
         for start, _, values in self._as_ended(deadline_in(timeout)):
             yield from enumerate(values, start)
 
@@ -213,7 +216,7 @@ class Array(Dependency, Generic[T]):
 
 
 class _Failures(Mapping[int, BaseException]):
-    """A view, because a cancelled array can have more failures than fit in memory."""
+    """This is a view of an array's exceptions. A cancelled array can have more than would fit in memory."""
 
     def __init__(self, array: Array[Any]) -> None:
         self._array, self._stage = array, array._stage

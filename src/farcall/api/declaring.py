@@ -1,4 +1,7 @@
-"""From the arguments of `array` and `map` to a stage of the graph."""
+"""This module turns the arguments of `array` and `map` into a stage of the graph.
+
+Each positional argument that varies by task becomes a column. All else is packed once, as the call that the rows share.
+"""
 
 import functools
 import itertools
@@ -9,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..packing.randomness.libraries import current_seeds
 from ..submitting.column_views import refuse_shared_views, without_shared_views
-from ..submitting.columns import NeedsWholeCalls, RowPacker, pack_in_step
+from ..submitting.columns import FunctionColumn, NeedsWholeCalls, RowPacker, pack_in_step
 from ..submitting.dependencies import require_own
 from ..submitting.generators import SEVERAL
 from ..submitting.packer import identify
@@ -26,7 +29,7 @@ if TYPE_CHECKING:
 
 
 def seeder_source(journal: str | None = None, run: str = "") -> Callable[[], "Seeder"]:
-    """A function that gives an executor's `Seeder`. That is slow to import, and most scripts set no seed."""
+    """Return a function that gives an executor's `Seeder`. That is slow to import, and most scripts set no seed."""
 
     @functools.cache
     def seeder() -> "Seeder":
@@ -38,7 +41,7 @@ def seeder_source(journal: str | None = None, run: str = "") -> Callable[[], "Se
 
 
 class Options(NamedTuple):
-    """What `Executor.options` has set."""
+    """These are all that `Executor.options` has set: the tasks' own options, and how they are submitted."""
 
     policy: TaskOptions = TaskOptions()
     name: str | None = None
@@ -64,7 +67,7 @@ def declare(
     name, setting = options.name or identify(fn)[0], (options.settings or run.settings).current()
     shared = [None if position in varying else value for position, value in enumerate(arguments)]
     call = run.packer.call(fn, tuple(shared), keywords, setting, SEVERAL if size is None else size)
-    bringers = function_bringers(call, shared)
+    function_column = FunctionColumn(function_is_argument=len(call.args) > len(shared))
     columns: dict[int, Column] = {}
     former_calls, are_whole_calls = None, False
     seeds = current_seeds()
@@ -72,10 +75,10 @@ def declare(
 
     def as_whole_calls(tasks: int) -> DataColumn:
         sources = [varying.get(position, itertools.repeat(value)) for position, value in enumerate(arguments)]
-        whole = RowPacker(run.packer, fn, 0, name, setting, bringers)
+        whole = RowPacker(run.packer, fn, 0, name, setting, function_column)
         whole.holds_calls, whole.tasks = True, tasks
         return DataColumn(
-            whole.pieces([functools.partial(fn, *row, **keywords) for row in zip(*sources, strict=False)])
+            whole.chunks([functools.partial(fn, *row, **keywords) for row in zip(*sources, strict=False)])
         )
 
     try:
@@ -86,7 +89,9 @@ def declare(
                 varying[position] = list(itertools.islice(value, most))
         collections = [value for value in varying.values() if _can_be_read_again(value)]
         refuse_shared_views(collections, name)
-        packers = {position: make_packer(run.packer, fn, position, name, setting, bringers) for position in varying}
+        packers = {
+            position: make_packer(run.packer, fn, position, name, setting, function_column) for position in varying
+        }
         for packer in packers.values():
             packer.can_start_again = all(_can_be_read_again(arguments[position]) for position in varying)
         # Read in step, as `zip` would: any may be endless, and they may draw on one source.
@@ -106,7 +111,7 @@ def declare(
                 found = f"more than {size}" if column.size > size else column.size
                 raise ValueError(f"columns of unequal length: column {position + 1} has {found} items, not {size}")
             size = column.size if size is None else min(size, column.size)
-        if call.former_keys and any(packer.is_tied and packer.can_start_again for packer in packers.values()):
+        if call.former_keys and any(packer.has_shared_state and packer.can_start_again for packer in packers.values()):
             former_calls = as_whole_calls(0)
     except NeedsWholeCalls:
         if not all(map(_can_be_read_again, varying.values())):
@@ -125,8 +130,8 @@ def declare(
             stage.streams = array.of_columns(made, stage.size)
     if former_calls:
         stage.former_calls = run.packer.call(operator.call, (None,), {}, setting).former_keys[0], former_calls
-    pieces = [piece for column in columns.values() if isinstance(column, DataColumn) for _, _, piece in column.chunks]
-    run.mailbox.offer(run.driver.admission.add_stage, stage, row_barriers(stage, pieces, stage.size))
+    chunks = [chunk for column in columns.values() if isinstance(column, DataColumn) for _, _, chunk in column.chunks]
+    run.mailbox.offer(run.driver.admission.add_stage, stage, row_barriers(stage, chunks, stage.size))
     return Array(run, stage)
 
 
@@ -140,7 +145,7 @@ def make_stage(
     *,
     keep_order: bool = True,
 ) -> Stage:
-    """`shift` is 1 if the function has become the first argument."""
+    """Make a stage of a packed call and its columns. `shift` is 1 if the function has become the first argument."""
     links = [column for column in columns.values() if isinstance(column, Link)]
     needs = [need for need, _ in call.inputs]
     for item in options.after:
@@ -158,16 +163,11 @@ def make_stage(
     return stage
 
 
-def function_bringers(call: PackedCall, shared: Sequence[Any]) -> list[int | None]:
-    """For `RowPacker`. If the function has become an argument of `call`, no column may bring it."""
-    return [-1 if len(call.args) > len(shared) else None]
-
-
-def row_barriers(stage: Stage, pieces: Iterable[ArgumentChunk], size: int) -> list[Barrier]:
+def row_barriers(stage: Stage, chunks: Iterable[ArgumentChunk], size: int) -> list[Barrier]:
     needs: dict[int, list[Need]] = {}
-    for piece in pieces:
-        if piece.inputs and piece.first < size:
-            needs.setdefault(piece.first, []).extend(need for need, _ in piece.inputs)
+    for chunk in chunks:
+        if chunk.inputs and chunk.first < size:
+            needs.setdefault(chunk.first, []).extend(need for need, _ in chunk.inputs)
     return [Barrier(own, stage, row) for row, own in needs.items()]
 
 
@@ -183,12 +183,12 @@ def _zip(iterators: list[Iterator[Any]], shortest: bool) -> Iterator[tuple[Any, 
 
 
 def _is_shared(value: object) -> bool:
-    """A future, or a slice with fixed bounds, is the same for every task wherever it stands."""
+    """Say whether an argument is the same for every task, as a future or a slice with fixed bounds is."""
     return issubclass(type(value), Future) or (type(value) is Selection and value._link is None)
 
 
 def _size(arguments: Sequence[Any], varying: dict[int, Any], shortest: bool) -> int | None:
-    """The length of the columns, if any of them tells."""
+    """Return the length of the columns, if any of them tells."""
     if not varying and any(isinstance(value, Future) for value in arguments):
         raise TypeError(
             "no positional argument varies by task. A future goes whole to each task; for one task per item of its "

@@ -1,4 +1,4 @@
-"""`Executor`: the `concurrent.futures` interface, with dependencies, arrays and options."""
+"""This module defines `Executor`, which adds dependencies, arrays and options to the `concurrent.futures` interface."""
 
 import atexit
 import concurrent.futures
@@ -39,7 +39,7 @@ _running: "weakref.WeakSet[Run]" = weakref.WeakSet()
 
 
 class Submitter(concurrent.futures.Executor):
-    """An executor with options, from `Executor.options`. Shutting it down leaves the executor running."""
+    """A submitter is an executor with options, from `Executor.options`. Shutting it down leaves that running."""
 
     def __init__(self, run: Run, options: Options, owner: object) -> None:
         self._run, self._options, self._owner = run, options, owner
@@ -59,7 +59,7 @@ class Submitter(concurrent.futures.Executor):
 
     @property
     def _max_workers(self) -> int:
-        """The name under which `dask.compute(scheduler=...)` looks for an executor's size."""
+        """This is the executor's size, under the name by which `dask.compute(scheduler=...)` looks for it."""
         return max(1, self._run.engine.capacity.slots_for(self._options.policy.resources))
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
@@ -81,7 +81,7 @@ class Submitter(concurrent.futures.Executor):
         return future
 
     def array(self, fn: Callable[..., T], /, *columns: Any, **shared: Any) -> Array[T]:
-        """One task for each row of `columns`. Keywords are the same for all."""
+        """Make one task for each row of `columns`. Keywords are the same for all."""
         return declare(self._ready(), self._options, fn, columns, shared)
 
     def map(
@@ -93,7 +93,7 @@ class Submitter(concurrent.futures.Executor):
         buffersize: int | None = None,
         ordered: bool = True,
     ) -> Iterator[T]:
-        """The results of `fn` over the iterables, which are read at most `buffersize` items ahead, or else at once.
+        """Yield the results of `fn` over the iterables, which are read `buffersize` items ahead, or else at once.
 
         `chunksize` is accepted and ignored: batches are sized by how long the tasks take.
         """
@@ -101,8 +101,8 @@ class Submitter(concurrent.futures.Executor):
         if buffersize is not None:
             buffersize = arguments.whole_number("buffersize", buffersize, 1)
         ordered = arguments.flag("ordered", ordered)
-        for number, values in enumerate(iterables, 1) if buffersize else ():
-            if not isinstance(values, Iterable) and not hasattr(type(values), "__getitem__"):
+        for number, values in enumerate(iterables, 1):
+            if buffersize and not isinstance(values, Iterable) and not hasattr(type(values), "__getitem__"):
                 raise TypeError(f"iterable {number} of map is a {type(values).__name__}, which has no items")
         if not iterables:
             return iter(())
@@ -126,7 +126,7 @@ class Submitter(concurrent.futures.Executor):
         name: str | None = _KEEP,
         after: Future[Any] | Array[Any] | Selection[Any] | Iterable[Any] = _KEEP,
     ) -> "Submitter":
-        """This executor with other options for its tasks. Those that are not given stay as they are."""
+        """Return this executor with other options for its tasks. Those that are not given stay as they are."""
         options, policy = self._options, self._options.policy
         if resources is not _KEEP:
             policy = policy._replace(resources=resource_requests.parse_request({} if resources is None else resources))
@@ -161,7 +161,7 @@ class Submitter(concurrent.futures.Executor):
         return Submitter(self._run, options._replace(policy=policy), self._owner or self)
 
     def _with_processes(self, process: ProcessOptions) -> "Submitter":
-        """This executor, on worker processes that are set up in another way."""
+        """Return this executor, on worker processes that are set up in another way."""
         settings = SettingSource(self._run.packer, process, workers_are_here=self._run.settings.workers_are_here)
         return Submitter(self._run, self._options._replace(settings=settings), self._owner or self)
 
@@ -194,7 +194,7 @@ class Submitter(concurrent.futures.Executor):
 
 
 class Executor(Submitter):
-    """Runs functions on local processes or on a cluster.
+    """An executor runs functions on local processes or on a cluster.
 
     `backend` is "local", "dask", "dask://host:port", a Dask client or cluster, "ray", "ray://host:port", "slurm",
     "hq:///server/dir", "dispy://host1,host2", the name of a site in farcall.toml, or a list of these; by default

@@ -1,4 +1,6 @@
-"""Real `concurrent.futures.Future`s whose values are unpacked, and fetched, when first asked for."""
+"""This module defines farcall's futures. They are real ones, whose values are fetched and unpacked when first asked
+for.
+"""
 
 import contextlib
 import functools
@@ -20,7 +22,7 @@ _LARGE = 1 << 20
 
 
 class TaskFuture(Future[T], Dependency):
-    """The future of a call of `submit`, or of one row of an array."""
+    """This is the future of a call of `submit`, or of one row of an array."""
 
     # Gives the value that was unpacked last, if it is still there; and whether it has ever been unpacked.
     _cached: Callable[[], Any] | None = None
@@ -82,7 +84,7 @@ class TaskFuture(Future[T], Dependency):
             del self  # The traceback would otherwise tie this future and its exception in a cycle.
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        """What `result` would raise, which asyncio relies on. So it unpacks the value, if that was never done."""
+        """Return what `result` would raise, as asyncio expects. So this unpacks the value, if that was never done."""
         error = self._failure(timeout)
         if error is None and super().result() is PACKED and not self._was_unpacked:
             try:

@@ -1,4 +1,4 @@
-"""`map`: an array whose results are freed as they are read, and which may be fed as it goes."""
+"""This module implements `map`: an array whose results are freed as they are read, and which may be fed as it goes."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -6,12 +6,12 @@ from typing import Any
 
 from ..packing.randomness.libraries import current_seeds
 from ..submitting.column_views import without_shared_views
-from ..submitting.columns import RowPacker, pack_in_step
+from ..submitting.columns import FunctionColumn, RowPacker, pack_in_step
 from ..submitting.generators import SEVERAL
 from ..submitting.packer import identify
 from ..work.nodes import ArgumentChunk, Column, DataColumn
 from .arrays import Array
-from .declaring import Options, function_bringers, make_stage, row_barriers
+from .declaring import Options, make_stage, row_barriers
 from .run import Run
 
 
@@ -29,7 +29,7 @@ def read_once(array: Array[Any], ordered: bool, deadline: float | None) -> Itera
 
 
 class Stream:
-    """Keeps at most `buffersize` items between the iterables and the reader."""
+    """A stream is a `map` with a `buffersize`. At most that many items are between the iterables and the reader."""
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class Stream:
         setting, shared = (options.settings or run.settings).current(), (None,) * len(columns)
         call = run.packer.call(fn, shared, {}, setting, SEVERAL)
         self._stage = make_stage(run, options, call, len(call.args) - len(shared), columns, 0, keep_order=not ordered)
-        bringers = function_bringers(call, shared)
+        function_column = FunctionColumn(function_is_argument=len(call.args) > len(shared))
         self._stage.open = True
         seeds = current_seeds()
         self._streams = (
@@ -59,7 +59,7 @@ class Stream:
         self._stage.streams = self._streams
         make_packer = options.seeder().row_packer if seeds else RowPacker
         self._packers = [
-            make_packer(run.packer, fn, position, self._stage.name, setting, bringers) for position in columns
+            make_packer(run.packer, fn, position, self._stage.name, setting, function_column) for position in columns
         ]
         run.mailbox.offer(run.driver.admission.add_stage, self._stage, [])
         self._array: Array[Any] = Array(run, self._stage)
@@ -96,24 +96,24 @@ class Stream:
             run.mailbox.post(run.driver.canceller.discard, self._stage)
 
     def _feed(self) -> None:
-        """An error of the iterables, or of packing, is raised after the results that come before it."""
+        """Add items until the buffer is full. An error in that is raised after the results that come before it."""
         if self._items is None:
             return
         room = self._buffersize - (self._fed - self._read)
-        pieces: list[list[ArgumentChunk]] = [[] for _ in self._packers]
+        chunks: list[list[ArgumentChunk]] = [[] for _ in self._packers]
         try:
-            pack_in_step(itertools.islice(self._items, room), self._packers, pieces)
+            pack_in_step(itertools.islice(self._items, room), self._packers, chunks)
         except Exception as error:
             self._error = error
-        size = pieces[0][-1].stop if pieces[0] else self._fed
+        size = chunks[0][-1].stop if chunks[0] else self._fed
         if size - self._fed < room:
             self._items = None
         if size > self._fed:
             if self._streams:
                 self._streams.extend_from(self._packers)
-            barriers = row_barriers(self._stage, itertools.chain(*pieces), size)
+            barriers = row_barriers(self._stage, itertools.chain(*chunks), size)
             try:
-                self._run.mailbox.offer(self._run.driver.admission.grow_stage, self._stage, size, pieces, barriers)
+                self._run.mailbox.offer(self._run.driver.admission.grow_stage, self._stage, size, chunks, barriers)
             except RuntimeError as error:
                 self._items, self._error = None, error
             else:

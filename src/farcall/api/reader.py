@@ -1,4 +1,4 @@
-"""Turns stored results into values, in the thread that asks for them."""
+"""This module turns stored results into values, in the thread that asks for them."""
 
 import threading
 from collections.abc import Iterable
@@ -25,14 +25,14 @@ def error_at(stage: Stage, row: int) -> BaseException | None:
 
 
 class Reader:
-    """It fetches what is still on the engine, and has the driver make again what the engine has lost."""
+    """The reader fetches what is still on the engine, and has the driver make again what the engine has lost."""
 
     def __init__(self, driver: Driver) -> None:
         self._mailbox, self._engine, self._store = driver.mailbox, driver.engine, driver.engine.store
         self._result_lost = driver.failures.result_lost
 
     def read(self, need: Need) -> Any:
-        """The value of a task or row that has ended."""
+        """Return the value of a task or row that has ended."""
         for _ in range(_MOST_RESTORES):
             cell, _keep_alive = self._cell(need)
             generation = self._engine.generation
@@ -46,12 +46,12 @@ class Reader:
         raise BackendError("the engine lost this result each time that it was computed")
 
     def blob_bytes(self, need: Need) -> int:
-        """Roughly how much of the value is in blobs."""
+        """Return roughly how much of a value is in blobs."""
         blobs = need.value_blobs if isinstance(need, Task) else self._store.of_cell(self._cell(need)[0])
         return sum(blob.size or 1 << 20 for blob in blobs)
 
     def run(self, stage: Stage, start: int, stop: int) -> tuple[int, Iterable[Any]]:
-        """Where the rows that are stored with the ended row `start` stop, and their values."""
+        """Return where the rows that are stored with the ended row `start` stop, and their values."""
         stop, chunk = _chunk_at(stage, start, stop)
         if chunk.page.blobs:
             return stop, (self.read(Rows(stage, range(row, row + 1))) for row in range(start, stop))
@@ -80,7 +80,7 @@ class Reader:
 
 
 def _chunk_at(stage: Stage, start: int, stop: int) -> tuple[int, ResultChunk]:
-    """The chunk of an ended row, and where its good rows stop. It raises the row's exception, if it failed."""
+    """Return where the good rows of an ended row's chunk stop, and the chunk. Raise if the row has failed."""
     results = stage.results
     with results.changed:
         entry, failed = results.chunks.at(start), results.failed.within(start, stop, most=1)

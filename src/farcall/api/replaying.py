@@ -1,4 +1,4 @@
-"""`farcall.replay`: a failed task again, in this process."""
+"""This module implements `farcall.replay`, which runs a failed task again in this process."""
 
 import asyncio
 import atexit
@@ -82,7 +82,7 @@ def _call(failed: FailedCall, read: Callable[[str], Any]) -> Any:
 
 @contextlib.contextmanager
 def _drawing_from(stream: Stream) -> Iterator[None]:
-    """Within this, the process-wide generators give the numbers that the task had."""
+    """Have the process-wide generators give the numbers that the task had."""
     with contextlib.ExitStack() as undo:
         for name, entropy in entropies(stream):
             importlib.import_module(name)
@@ -104,7 +104,7 @@ def _bind(loader: Loader, failed: FailedCall) -> tuple[Callable[..., Any], Any, 
 
 @functools.cache
 def _folder_for_sources() -> str:
-    """For modules that have been edited since. A debugger reads them after `replay` has returned."""
+    """Return a folder for modules that have been edited since. A debugger reads them after `replay` has returned."""
     folder = tempfile.mkdtemp(prefix="farcall-replay-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return folder

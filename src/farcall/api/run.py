@@ -1,4 +1,4 @@
-"""One executor's run: its parts put together, the driver's thread, and closing it all."""
+"""This module opens and closes a run, which is all that stands behind one executor."""
 
 import contextlib
 import functools
@@ -43,7 +43,7 @@ _journal_holders: "weakref.WeakValueDictionary[Path, Run]" = weakref.WeakValueDi
 
 
 class ExecutorConfig(NamedTuple):
-    """The arguments of `Executor`, checked, and with the environment's defaults filled in."""
+    """These are the arguments of `Executor`, checked, and with the environment's and the sites' defaults filled in."""
 
     target: object
     workers: int | None
@@ -60,9 +60,10 @@ class ExecutorConfig(NamedTuple):
 
 
 class Run:
-    """Users' threads pack with `packer`, post to `mailbox` and read with `reader`. All else is the driver's.
+    """A run owns an executor's folders, journal, engine and driver, and closes them in the reverse of that order.
 
-    A simulation gives its own `threads` and `clock`, and turns the driver itself instead of calling `start`.
+    Users' threads pack with `packer`, post to `mailbox` and read with `reader`. All else is the driver's. A simulation
+    gives its own `threads` and `clock`, and turns the driver itself instead of calling `start`.
     """
 
     def __init__(
@@ -140,7 +141,7 @@ class Run:
             callback(future)
 
     def close(self) -> None:
-        """After the driver's last turn."""
+        """Close everything, after the driver's last turn."""
         driver, mailbox = self.driver, self.mailbox
         try:
             with self._undo:

@@ -1,4 +1,4 @@
-"""`farcall.wait` and `farcall.cancel`."""
+"""This module implements `farcall.wait` and `farcall.cancel`, which take futures and arrays alike."""
 
 import concurrent.futures
 import contextlib
@@ -18,6 +18,8 @@ Waitable = Future[Any] | Array[Any]
 
 
 class Waited(NamedTuple):
+    """This is what `wait` returns: the items that have ended, and the others."""
+
     done: set[Waitable]
     not_done: set[Waitable]
 

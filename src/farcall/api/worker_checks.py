@@ -1,4 +1,4 @@
-"""Has a worker look at the files, variables and packages that the client cannot see for itself."""
+"""This module has a worker look at the files, variables and packages that the client cannot see for itself."""
 
 import concurrent.futures
 from collections.abc import Callable, Sequence

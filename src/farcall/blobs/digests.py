@@ -24,7 +24,7 @@ def digest_of(parts: Sequence[Any]) -> str:
 
 
 def _on_several_cores(parts: Sequence[Any], cores: int) -> str:
-    """Each submit reads all of a large argument, which its caller may have changed, and one core cannot keep up."""
+    """Hash in threads. Each submit reads all of a large argument, which may have changed, and one core is too slow."""
     views = list(slices(parts, _SLICE))
     digests: dict[int, bytes] = {}
     positions = iter(range(len(views)))

@@ -12,7 +12,7 @@ from ..system.children import APART, JANITOR
 
 
 class Scratch:
-    """A new folder that only this user can open, and a process that waits to remove it.
+    """A scratch folder is new, only this user can open it, and a process waits to remove it.
 
     It lies in the folder that the environment's `variable` names, else in `default`, else in the temporary folder.
     """

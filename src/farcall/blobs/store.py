@@ -34,8 +34,8 @@ class Blob:
         self.reference: Any = NOWHERE
         # For a result: a weak reference to the task or stage that can make it again, and the row.
         self.origin: tuple[weakref.ref[Any], int] | None = None
-        # Whether a failed call needs it, to be replayed.
-        self.is_for_replay = False
+        # Whether it must stay readable after the run although it is no result, as what a failed call needs must.
+        self.outlives_run = False
         # Its content once the scratch folder is gone.
         self.kept: SpillRef | None = None
         self.lock = threading.Lock()
@@ -124,7 +124,7 @@ class BlobStore:
         descriptors = 0
         failure: OSError | None = None
         for blob in self.all():
-            if (blob.origin or blob.is_for_replay) and blob.on_disk and blob.path.parent == self.folder:
+            if (blob.origin or blob.outlives_run) and blob.on_disk and blob.path.parent == self.folder:
                 as_it_lies = blob.size >= _WORTH_A_DESCRIPTOR and descriptors < _MOST_DESCRIPTORS
                 descriptors += as_it_lies
                 try:

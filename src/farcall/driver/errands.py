@@ -56,7 +56,7 @@ def keep_failed_calls(span: Span, journal: Journal) -> None:
         if (inputs := frozen_call(node, row)) and (environment := node.options.environment):
             blobs = [*inputs.blobs, *(bundles := environment.bundles), *environment.blobs]
             for blob in blobs:
-                blob.is_for_replay = True
+                blob.outlives_run = True
             kept = KeptCall(
                 functools.partial(_read_failed_call, inputs, environment, [bundle.name for bundle in bundles]), blobs
             )

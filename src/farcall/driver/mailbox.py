@@ -92,7 +92,7 @@ class Mailbox:
 
     def refuse_if_forked(self) -> None:
         """Raise in a forked process. That has a copy of the run but no driver, so it would wait for ever."""
-        if self.is_forked:
+        if os.getpid() != self._pid:
             raise RuntimeError(
                 "an executor cannot be used in a forked process, and neither can its unfinished futures and arrays. "
                 "Get the results before the fork, or make a new executor there."

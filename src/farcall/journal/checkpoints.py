@@ -1,4 +1,4 @@
-"""The latest checkpoints of the calls that have not succeeded, each a file beside the journal."""
+"""This module stores the latest checkpoints of the calls that have not succeeded, as files beside the journal."""
 
 import collections
 import contextlib
@@ -16,12 +16,12 @@ from .base import Resumed
 from .database import Database, storable
 from .files.evidence import Evidence, read_evidence
 from .files.judge import Judge
-from .recall import SeriesPlace, Tags
 from .records import PYTHON, file_checksum
+from .result_index import SeriesPlace, Tags
 
 
 class Claimant(NamedTuple):
-    """A call that has no result, with its place in its series and its position among some tags."""
+    """A claimant is a call that has no result, with its place in its series and its position among some tags."""
 
     node: Node
     row: int
@@ -31,6 +31,8 @@ class Claimant(NamedTuple):
 
 
 class _Entry(NamedTuple):
+    """An entry is a checkpoint of an earlier run, as its row in the table has it."""
+
     place: SeriesPlace
     run: int
     file: str
@@ -40,6 +42,8 @@ class _Entry(NamedTuple):
 
 
 class _Unsaved(NamedTuple):
+    """This is a checkpoint of this run that waits for the next commit."""
+
     name: str
     family: bytes
     place: SeriesPlace
@@ -48,6 +52,11 @@ class _Unsaved(NamedTuple):
 
 
 class StoredCheckpoints:
+    """This hands earlier runs' checkpoints to the calls that they belong to, and stores this run's.
+
+    A checkpoint is judged like a result: it is taken only while all that its task had used is unchanged.
+    """
+
     def __init__(self, database: Database, store: BlobStore, judge: Judge) -> None:
         self._database, self._store, self._judge = database, store, judge
         # Those of earlier runs that no call has taken: by family, and by the digest of the call's tags.
@@ -100,7 +109,7 @@ class StoredCheckpoints:
             self._obsolete.append(file)
 
     def save(self) -> None:
-        """Before a commit."""
+        """Add the new checkpoints to the next commit, and drop those that no longer hold."""
         while self._stale:
             self.drop(self._stale.popleft())
         database, unsaved, self._unsaved = self._database, self._unsaved, {}
@@ -112,20 +121,20 @@ class StoredCheckpoints:
             database.put("checkpoints", *key, *fields)
 
     def drop_edited(self, families: Collection[bytes]) -> None:
-        """When a run has finished: those of its stages, as they were before an edit."""
+        """Drop, when a run has finished, the checkpoints that its stages made before an edit."""
         query = "SELECT family, file FROM checkpoints WHERE name IN (SELECT name FROM stages WHERE run = ?)"
         for family, file in self._database.select(query, self._database.run):
             if family not in families and _is_file_name(file):
                 self.drop(file)
 
     def remove_files(self) -> None:
-        """After a commit."""
+        """Remove the files of dropped checkpoints. Call it after the commit, so that a kill loses nothing."""
         while self._obsolete:
             with contextlib.suppress(OSError):
                 (self._database.values / self._obsolete.popleft()).unlink()
 
     def _adopt(self, stored: _Entry, call: Claimant) -> Resumed | None:
-        """This is for the thread of lookups."""
+        """Return a stored checkpoint for a call, if it is whole and still holds. This is for the thread of lookups."""
         path, node = self._database.values / stored.file, call.node
         uses: Sequence[Use] | str | None = None
         if file_checksum(path) == stored.checksum:
@@ -162,7 +171,7 @@ def _inputs_of(checkpoint: Path) -> bytes:
 
 
 def _is_file_name(name: object) -> bool:
-    """No checksum covers the table, so a damaged name must not lead to a file elsewhere."""
+    """Say whether a stored name is plain. No checksum covers it, and damage must not lead to a file elsewhere."""
     return type(name) is str and name == os.path.basename(name) and "\0" not in name
 
 

@@ -1,4 +1,4 @@
-"""The journal's files, open for writing. One process at a time may have them."""
+"""This module opens a journal's files for writing. One process at a time may have them."""
 
 import collections
 import contextlib
@@ -35,7 +35,7 @@ _LAST_SOUND_ID = (1 << 63) - (1 << 48)
 
 
 class RecordedPlace(NamedTuple):
-    """Where a record or a move puts some results, as in the tables `calls` and `moves`."""
+    """This says where a record or a move puts some results, as the tables `calls` and `moves` do."""
 
     first: int
     size: int
@@ -49,7 +49,7 @@ class RecordedPlace(NamedTuple):
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[tuple[sqlite3.Connection, int]]:
-    """The journal, locked and in the present format, and the first id that no result has ever had."""
+    """Yield the journal, locked and in the present format, and the first id that no result has ever had."""
     undo = contextlib.ExitStack()
     try:
         with _opening, schema.as_journal_error(path, "open"):
@@ -72,7 +72,7 @@ def writing(path: Path) -> Iterator[tuple[sqlite3.Connection, int]]:
 
 
 def _first_free_id(connection: sqlite3.Connection) -> int:
-    """An id past all that were ever given out, even if the last record is damaged or was deleted."""
+    """Return an id past all that were ever given out, even if the last record is damaged or was deleted."""
     last_record = "SELECT max(id + count) FROM (SELECT * FROM calls ORDER BY id DESC LIMIT 1)"
     (recorded,) = connection.execute(last_record).fetchone()
     (spent,) = connection.execute("SELECT max(spent_ids) FROM runs").fetchone()
@@ -105,7 +105,10 @@ def _take_lock(path: Path, undo: contextlib.ExitStack) -> None:
 
 
 class Database:
-    """One thread adds rows and commits, and nothing is durable or visible before that. Any may read, or add files."""
+    """This is the SQLite file of a journal that a run has open, with the folder of its large values.
+
+    One thread adds rows and commits, and nothing is durable or visible before that. Any thread may read, or add files.
+    """
 
     def __init__(self, journal: "str | os.PathLike[str]", backend: str) -> None:
         self.path = Path(journal).resolve()
@@ -208,7 +211,7 @@ class Database:
             database.execute(update, (time.time(), state, storable(waiting), self.run))
 
     def earlier_places(self, family: bytes) -> list[RecordedPlace]:
-        """The family's records and moves, oldest first."""
+        """Return the family's records and moves, oldest first."""
         query = (
             "SELECT id, 1, id, count, series, start, extent, NULL AS move, plain IS NOT NULL FROM calls"
             " WHERE family = :family AND id < :id UNION ALL"
@@ -226,7 +229,7 @@ class Database:
         self._outdated_moves.extend(moves)
 
     def earlier_families(self) -> dict[str, set[bytes]]:
-        """By the name of their calls, as `storable` gives it."""
+        """Return the families of earlier runs, by the name of their calls as `storable` gives it."""
         families: dict[str, set[bytes]] = {}
         with schema.as_journal_error(self.path, "read"), self._in_use:
             for name, family in self._connection.execute("SELECT DISTINCT name, family FROM calls"):
@@ -246,5 +249,5 @@ class Database:
 
 
 def storable(text: str) -> str:
-    """SQLite refuses the lone surrogates that file names and messages can hold."""
+    """Return text that SQLite accepts. It refuses the lone surrogates that file names and messages can hold."""
     return text if text.isascii() else text.encode(errors="backslashreplace").decode()

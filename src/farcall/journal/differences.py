@@ -1,4 +1,8 @@
-"""Says in the user's words why a call does not have the key of the one that was recorded."""
+"""This module says in the user's words why a call does not have the key of the one that was recorded.
+
+A key is only a digest. So the journal also stores an *outline* for some keys, with a digest for each named part, and
+the outlines of the old and the new call are compared.
+"""
 
 import itertools
 import json
@@ -11,7 +15,7 @@ from ..keys.outlines import COLUMNS, ROOT, ROW, Outline, number_of
 from ..work.intervals import IndexSet
 from ..work.nodes import Link, Stage, Task
 from .database import Database, storable
-from .recall import Recall, Tags
+from .result_index import ResultIndex, Tags
 
 _MOST_NAMED, _MOST_SUSPECTS = 3, 64
 _MOST_ROWS_LOOKED_AT = 1000
@@ -20,16 +24,19 @@ _SECONDS_TO_CLAIM = 1.0
 
 
 class _Suspect(NamedTuple):
-    """A recorded result in whose place another call now stands."""
+    """A suspect is a recorded result in whose place another call now stands."""
 
-    recall: Recall
+    recorded: ResultIndex
     result: int
     since: float
     news: Callable[[], str]
 
 
 class Differences:
-    """For the thread that looks up results, where no other is named. `explain` takes a name and what to say of it."""
+    """This explains each name's first rerun. It calls `explain` with the name and what to say of it.
+
+    It belongs to the thread that looks up results, except where a method names another.
+    """
 
     def __init__(self, database: Database, keys: CallKeys, explain: Callable[[str, str], None]) -> None:
         self._database, self._keys, self._explain = database, keys, explain
@@ -37,19 +44,18 @@ class Differences:
         self._explained: set[str] = set()
 
     def outline_family(self, stage: Stage) -> None:
-        """In the driver's thread. That of a call of `submit` is its function's."""
-        node = stage
-        if node.call and not self._keys.outliner.known(node.family):
-            function = node.call.function.key
-            self._keys.outliner.merge(node.family, node.name, function, (function, node.call.key))
+        """Outline an array's family, in the driver's thread. That of a call of `submit` is its function's."""
+        if stage.call and not self._keys.outliner.known(stage.family):
+            function = stage.call.function.key
+            self._keys.outliner.merge(stage.family, stage.name, function, (function, stage.call.key))
 
     def save(self) -> None:
-        """In the writer's thread."""
+        """Store the new outlines, in the writer's thread."""
         for name, number, parts in self._keys.outliner.take_unsaved():
             self._database.put("outlines", storable(name), 0, number, parts)
 
     def explain_edit(self, name: str, family: bytes, earlier: Sequence[bytes]) -> None:
-        """None of this family is recorded. `earlier` has those of its name that this run has not used."""
+        """Explain a family that is not recorded, by the most similar of the `earlier` ones of its name."""
         if name in self._explained:
             return
         self._explained.add(name)
@@ -60,35 +66,33 @@ class Differences:
             name, f"has changed since the journal recorded it: {cause}. Its tasks and their dependents run again."
         )
 
-    def note_missed_task(self, task: Task, recall: Recall, tags: Tags) -> None:
-        node = task
-        if self._has_room(node.name) and (recorded := recall.unclaimed_at(0, node.place)):
+    def note_missed_task(self, task: Task, index: ResultIndex, tags: Tags) -> None:
+        if self._has_room(task.name) and (recorded := index.unclaimed_at(0, task.place)):
             result, (old,) = recorded
-            old, new = (node.family, old[0]), (node.family, tags[0][0][0])
+            old, new = (task.family, old[0]), (task.family, tags[0][0][0])
             if old != new:
-                self._suspect(node.name, recall, result, node.label(), old, new, "an argument")
+                self._suspect(task.name, index, result, task.label(), old, new, "an argument")
 
-    def note_missed_rows(self, stage: Stage, recall: Recall, start: int, tags: Tags, rows: IndexSet) -> None:
-        """`tags` are those from `start` on."""
-        node = stage
-        names = (self._keys.outliner.known(node.family) or {}).get(COLUMNS, ("", []))[1]
+    def note_missed_rows(self, stage: Stage, index: ResultIndex, start: int, tags: Tags, rows: IndexSet) -> None:
+        """Note rows that found no result, although their family has some. `tags` are those from `start` on."""
+        names = (self._keys.outliner.known(stage.family) or {}).get(COLUMNS, ("", []))[1]
         for row in itertools.islice((row for run in rows for row in range(*run)), _MOST_ROWS_LOOKED_AT):
-            if not self._has_room(node.name):
+            if not self._has_room(stage.name):
                 return
-            result, recorded = recall.unclaimed_at(node.place, row) or (0, ())
+            result, recorded = index.unclaimed_at(stage.place, row) or (0, ())
             # A result that was computed again has its own explanation.
-            for (position, column), old, now in zip(node.columns, recorded, tags, strict=False):
+            for (position, column), old, now in zip(stage.columns, recorded, tags, strict=False):
                 old, new = _own_part(old), _own_part(now[row - start])
                 if old != new and not isinstance(column, Link):
                     name = names[position] if position < len(names) else "an argument"
-                    self._suspect(node.name, recall, result, node.label(row), old, new, name)
+                    self._suspect(stage.name, index, result, stage.label(row), old, new, name)
                     break
 
     def settle(self, *, is_last: bool) -> None:
         """Explain the suspects that nobody has claimed."""
         due = time.monotonic() - (0 if is_last else _SECONDS_TO_CLAIM)
         for name, suspects in list(self.suspects.items()):
-            suspects[:] = [suspect for suspect in suspects if suspect.recall.is_unclaimed(suspect.result)]
+            suspects[:] = [suspect for suspect in suspects if suspect.recorded.is_unclaimed(suspect.result)]
             if suspects and suspects[0].since <= due:
                 self._explained.add(name)
                 self._explain(name, suspects[0].news())
@@ -100,13 +104,15 @@ class Differences:
         is_said = name in self._explained or self._keys.is_unstable(name)
         return not is_said and len(self.suspects.get(name, ())) < _MOST_SUSPECTS
 
-    def _suspect(self, name: str, recall: Recall, result: int, task: str, old: Any, new: Any, argument: str) -> None:
+    def _suspect(
+        self, name: str, index: ResultIndex, result: int, task: str, old: Any, new: Any, argument: str
+    ) -> None:
         def news() -> str:
             changed, one_sided = self._between(old, new)
             cause = _listed([label.replace(ROW, argument) for label in changed or one_sided] or [argument])
             return f"is not called as the journal recorded: in {task}, {cause}. Such calls and their dependents run."
 
-        self.suspects.setdefault(name, []).append(_Suspect(recall, result, time.monotonic(), news))
+        self.suspects.setdefault(name, []).append(_Suspect(index, result, time.monotonic(), news))
 
     def _between(self, old_tag: object, new_tag: object) -> tuple[list[str], list[str]]:
         stored = self._database.select("SELECT parts FROM outlines WHERE position = ?", number_of(old_tag))
@@ -119,7 +125,7 @@ class Differences:
 
 
 def differing_parts(old: Outline, new: Outline) -> tuple[list[str], list[str]]:
-    """The innermost parts that differ, and those that only one of them has."""
+    """Return the innermost parts that differ, and those that only one of the outlines has."""
 
     def differing_in(label: str) -> list[str]:
         before, now = old[label][1], new[label][1]
@@ -142,7 +148,7 @@ def differing_parts(old: Outline, new: Outline) -> tuple[list[str], list[str]]:
 
 
 def _own_part(tag: Any) -> Any:
-    """Of a row that holds futures, without their results."""
+    """Return the tag of a row without the results of the futures that it holds."""
     return tag[0] if type(tag) is tuple else tag
 
 

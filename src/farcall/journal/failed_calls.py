@@ -1,4 +1,4 @@
-"""The failed calls of the latest run, kept so that they can be replayed."""
+"""This module stores the failed calls of the latest run, so that `farcall.replay` can make them again."""
 
 import collections
 import json
@@ -20,7 +20,7 @@ _MOST_BYTES = 256 << 20
 
 
 class FailedCallWriter:
-    """For the writer's thread."""
+    """This writes failed calls and their blobs to the journal, in the writer's thread."""
 
     def __init__(self, database: Database) -> None:
         self._database, self._room = database, _MOST_BYTES
@@ -28,7 +28,7 @@ class FailedCallWriter:
         self._checksums: dict[str, str | None] = {}
 
     def drop_earlier(self) -> None:
-        """It comes before this run has added any."""
+        """Drop the failed calls of earlier runs. Call it before this run adds any."""
         if self._database.select("SELECT 1 FROM failed_calls LIMIT 1"):
             for path in self._database.values.glob("failed-*"):
                 remove(path)
@@ -50,7 +50,7 @@ class FailedCallWriter:
 
 
 def load_failed_call(journal: str, task: str) -> tuple[FailedCall, Callable[[str], bytearray]]:
-    """The call, and what reads its blobs."""
+    """Return a task's failed call, and a function that reads its blobs."""
     with schema.reading(journal) as database, schema.as_damage(journal):
         run, stage, number, label = find_task(database, task)
         query = "SELECT root FROM failures WHERE run = ?1 AND stage = ?2 AND ?3 BETWEEN start AND start + count - 1"

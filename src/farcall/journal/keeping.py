@@ -1,4 +1,4 @@
-"""Finds the results that the user has vouched for with `farcall keep`, by their arguments alone."""
+"""This module finds the results that the user has vouched for with `farcall keep`, by their arguments alone."""
 
 import collections
 import functools
@@ -10,8 +10,8 @@ from ..keys.without_code import without_code
 from ..work.intervals import IndexSet, IntervalMap
 from ..work.nodes import Node
 from .database import SCRIPT_START, Database, storable
-from .recall import Hit, Key, Tags, append_hit
 from .records import Record
+from .result_index import Hit, Key, Tags, append_hit
 
 # A request holds until another start of the script than this one has had tasks.
 _REQUESTS = """
@@ -22,7 +22,7 @@ SELECT name, run FROM vouched WHERE typeof(run) = 'integer' AND NOT EXISTS (
 
 
 class _LatestUse(NamedTuple):
-    """Where a run used a result. These sort in the order of the script's calls."""
+    """This says where a run last used a result. These sort in the order of the script's calls."""
 
     run: int
     stage: int
@@ -30,6 +30,8 @@ class _LatestUse(NamedTuple):
 
 
 class _Candidate(NamedTuple):
+    """A candidate is a recorded result whose arguments fit a call, whatever its code was."""
+
     use: _LatestUse
     result: int
     record: int
@@ -38,13 +40,13 @@ class _Candidate(NamedTuple):
 
 
 class Keeping:
-    """The requests of `farcall keep` that hold for this run.
+    """This has the requests of `farcall keep` that hold for this run, and hands out the results that they cover.
 
     The driver's thread may call `covers` and `may_have`. All else is for the thread that looks up results.
     """
 
     def __init__(self, database: Database, families: Mapping[str, Iterable[bytes]], *, is_interactive: bool) -> None:
-        """`families` has the journal's families by name. In an interactive session, each executor is a new start."""
+        """Read the requests. `families` are the journal's, by name. In a notebook, each executor is a new start."""
         self._database, self._is_interactive = database, is_interactive
         # By the name of a stage, or None for all: the latest run at the time of the request.
         self._requests: dict[str | None, int] = dict(database.select(_REQUESTS, SCRIPT_START))
@@ -92,7 +94,7 @@ class Keeping:
         return hits
 
     def _index(self, family: bytes) -> dict[Key, collections.deque[_Candidate] | None]:
-        """By arguments: the results that the latest start to have them used. None if they are not of one call."""
+        """Return by arguments the results that the latest start used, or None where they are of different calls."""
         found: dict[Key, list[_Candidate]] = collections.defaultdict(list)
         for record in self._records_of(family):
             keys: Iterable[Any] = zip(*pickle.loads(record.tags), strict=True)
@@ -125,7 +127,7 @@ class Keeping:
 
     @functools.cached_property
     def _latest_uses(self) -> IntervalMap[tuple[int, int, int]]:
-        """By result: the latest earlier run that used it, the stage, and what to subtract to get the row."""
+        """This has for each result the latest run that used it, the stage, and what to subtract to get the row."""
         uses: IntervalMap[tuple[int, int, int]] = IntervalMap()
         query = "SELECT run, stage, start, count, result FROM uses WHERE run < ? ORDER BY run"
         for row in self._database.select(query, self._database.run):

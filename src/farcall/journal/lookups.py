@@ -1,4 +1,4 @@
-"""Finds recorded results and checks their files, beside the driver."""
+"""This module finds recorded results and has their files checked, in a thread beside the driver."""
 
 import functools
 import logging
@@ -28,11 +28,13 @@ from .files.evidence import Evidence, read_evidence
 from .files.judge import Judge
 from .files.places import with_moved_paths
 from .keeping import Keeping
-from .recall import Hit, Recall, SeriesPlace, Tags
 from .records import Record, file_checksum
+from .result_index import Hit, ResultIndex, SeriesPlace, Tags
 
 
 class TaskQuery(NamedTuple):
+    """This asks for the result of a call of `submit`."""
+
     task: Task
     tags: Tags
     # For each of the task's `former` places.
@@ -40,6 +42,8 @@ class TaskQuery(NamedTuple):
 
 
 class RowsQuery(NamedTuple):
+    """This asks for the results of some rows. Their tags may be on the disk, so they come as readers."""
+
     stage: Stage
     start: int
     stop: int
@@ -50,7 +54,7 @@ class RowsQuery(NamedTuple):
 
 
 class _OpenRecord:
-    """A record whose results are being handed out."""
+    """This is a record whose results are being handed out."""
 
     def __init__(
         self,
@@ -71,7 +75,12 @@ class _OpenRecord:
 
 
 class Lookups:
-    """`decode` rebuilds a cell, and `define` packs one of this run's classes."""
+    """This answers the resumer's questions, one at a time.
+
+    For each call it tries the keys of earlier formats, then the present key, then `farcall keep`, and last looks for a
+    checkpoint. It changes no node: the driver gets what is found, and ends the tasks. `define` packs one of this run's
+    classes, which takes the place of the recorded one in a result.
+    """
 
     def __init__(
         self,
@@ -88,7 +97,7 @@ class Lookups:
         # This run's stages, by family and series.
         self.stages: weakref.WeakValueDictionary[tuple[bytes, int], Stage] = weakref.WeakValueDictionary()
         # The families that may still have unclaimed results.
-        self._recalls: dict[bytes, Recall | None] = {
+        self._indexes: dict[bytes, ResultIndex | None] = {
             family: None for families in self.families_by_name.values() for family in families
         }
         self._explained: set[str] = set()
@@ -102,7 +111,7 @@ class Lookups:
         self._counterparts: dict[tuple[Definition, int], list[type]] = {}
 
     def may_have(self, family: bytes) -> bool:
-        return family in self._recalls or family in self.checkpoints.unclaimed
+        return family in self._indexes or family in self.checkpoints.unclaimed
 
     def explain(self, name: str, news: str) -> None:
         """Say once for each name why its results are not reused."""
@@ -111,7 +120,7 @@ class Lookups:
             log.warning("%s %s", name, news)
 
     def explain_change(self, name: str, news: str) -> None:
-        """As `explain`, for a change that the user may know to be harmless."""
+        """Explain a change that the user may know to be harmless, and say how to keep the results."""
         command = shlex.join(["farcall", "keep", str(self._database.path), name])
         self.explain(name, f"{news} If the old results still hold, `{command}` has the next run take them.")
 
@@ -139,20 +148,20 @@ class Lookups:
         then([*self.judge.writers(), *found])
 
     def forget(self) -> None:
-        for known in self._recalls, self._opened, self._counterparts, self.families_by_name, self.differences.suspects:
+        for known in self._indexes, self._opened, self._counterparts, self.families_by_name, self.differences.suspects:
             known.clear()
 
-    def _recall(self, family: bytes) -> Recall | None:
-        if family not in self._recalls:
+    def _index_of(self, family: bytes) -> ResultIndex | None:
+        if family not in self._indexes:
             return None
-        recall = self._recalls[family] = self._recalls[family] or Recall(self._database, family)
-        if recall.exhausted:
-            del self._recalls[family]
+        index = self._indexes[family] = self._indexes[family] or ResultIndex(self._database, family)
+        if index.exhausted:
+            del self._indexes[family]
             return None
-        return recall
+        return index
 
     def _is_due(self, asked: dict[Stage, IndexSet], family: bytes, place: SeriesPlace) -> bool:
-        """Whether the call at `place` is yet to make its claim, and soon will."""
+        """Say whether the call at `place` is yet to make its claim, and soon will."""
         series, row = place
         stage = self.stages.get((family, series))
         if stage is None or row in asked.get(stage, ()):
@@ -171,8 +180,8 @@ class Lookups:
                 return self._reused_task(task, hit, opened, is_vouched=True)
         if findings:
             self._explain_files(task, 0, findings[0])
-        if recall := self._recall(task.family):
-            self.differences.note_missed_task(task, recall, query.tags)
+        if index := self._index_of(task.family):
+            self.differences.note_missed_task(task, index, query.tags)
         return None
 
     def _find_rows_by_any_key(self, query: RowsQuery, asked: dict[Stage, IndexSet]) -> list[Found]:
@@ -181,7 +190,7 @@ class Lookups:
         findings: list[tuple[range, str]] = []
         read_tags: Callable[[], Tags] = functools.cache(query.tags)
         for known, read in zip(stage.places, [*query.former_tags, read_tags], strict=True):
-            if not missed or not self._recall(known.family):
+            if not missed or not self._index_of(known.family):
                 continue
             tags, is_due = read(), functools.partial(self._is_due, asked, known.family)
             # Another result of the same call may be true again, as after an edit that was undone.
@@ -202,8 +211,8 @@ class Lookups:
         for stale_rows, finding in findings:
             for row, _ in missed.within(stale_rows.start, stale_rows.stop, most=1):
                 self._explain_files(stage, row, finding)
-        if missed and (recall := self._recall(stage.family)):
-            self.differences.note_missed_rows(query.stage, recall, query.start, read_tags(), missed)
+        if missed and (index := self._index_of(stage.family)):
+            self.differences.note_missed_rows(query.stage, index, query.start, read_tags(), missed)
         for known, read in zip(stage.places, [*query.former_tags, query.tags], strict=True):
             if missed and known.family in self.checkpoints.unclaimed:
                 tags = read()
@@ -213,12 +222,12 @@ class Lookups:
         return found
 
     def _find_task(self, query: TaskQuery, known: Node | FormerPlace, findings: list[str]) -> ReusedTask | None:
-        """Adds to `findings` why results of the same call no longer hold."""
-        task, recall = query.task, self._recall(known.family)
+        """Return a result that still holds. Add to `findings` why others of the same call do not."""
+        task, index = query.task, self._index_of(known.family)
         is_vouched = self._is_vouched(task, known)
-        while recall and (hits := recall.claim(0, known.place, query.tags)):
+        while index and (hits := index.claim(0, known.place, query.tags)):
             hit = hits[0]
-            opened, position = self._open(recall, hit, task), hit.result - hit.record
+            opened, position = self._open(index, hit, task), hit.result - hit.record
             if not opened or position in opened.spoiled or opened.identity + position in self._given:
                 break
             if is_vouched or not (
@@ -233,13 +242,13 @@ class Lookups:
     def _find_rows(
         self, query: RowsQuery, known: Node | FormerPlace, is_due: Callable[[SeriesPlace], bool]
     ) -> tuple[list[ReusedRows], list[tuple[range, str]]]:
-        """Also gives the rows whose results no longer hold, and why."""
+        """Return the results that still hold; and the rows whose results do not, each with the reason."""
         stage, start = query.stage, query.start
-        if not (recall := self._recall(known.family)):
+        if not (index := self._index_of(known.family)):
             return [], []
         found, stale, is_vouched = [], [], self._is_vouched(stage, known)
-        for hit in recall.claim(known.place, start, query.tags(), query.length, is_due):
-            if opened := self._open(recall, hit, stage):
+        for hit in index.claim(known.place, start, query.tags(), query.length, is_due):
+            if opened := self._open(index, hit, stage):
                 usable, first = IndexSet(start + hit.start, start + hit.stop), hit.result - hit.record
                 shift = first - start - hit.start
                 if not is_vouched:
@@ -251,7 +260,7 @@ class Lookups:
         return found, stale
 
     def _is_vouched(self, node: Node, known: Node | FormerPlace) -> bool:
-        """An earlier format has no keys for arguments alone. `farcall keep` takes what has the same whole key there."""
+        """Say whether `farcall keep` covers a result of an earlier format, which has only whole keys."""
         return known is not node and self.keeping.covers(node)
 
     def _vouched(self, node: Node, tags: Tags, rows: Iterable[int]) -> list[Hit]:
@@ -264,7 +273,7 @@ class Lookups:
         return self.keeping.claim(node, tags, rows, self._given, functools.partial(self.explain, node.name, news))
 
     def _find_vouched_rows(self, stage: Stage, start: int, tags: Tags, missed: IndexSet) -> list[ReusedRows]:
-        """`tags` are those from the row `start` on."""
+        """Return results for the `missed` rows by their arguments alone. `tags` are those from `start` on."""
         found = []
         for hit in self._vouched(stage, tags, [row - start for run in missed for row in range(*run)]):
             if opened := self._open(self.keeping, hit, stage):
@@ -287,7 +296,7 @@ class Lookups:
     def _reused_rows(
         self, stage: Stage, start: int, hit: Hit, opened: _OpenRecord, rows: IndexSet, *, is_vouched: bool
     ) -> list[ReusedRows]:
-        """Those of the hit's `rows` whose values can be used. The hit counts its rows from `start`."""
+        """Return those of a hit's `rows` whose values can be used. The hit counts its rows from `start`."""
         result_shift = hit.result - start - hit.start
         shift = result_shift - hit.record
         chunk = ResultChunk(opened.page, shift, opened.identity + shift)
@@ -311,10 +320,10 @@ class Lookups:
             f"runs again where what it used has changed, and so do its dependents. For {node.label(row)}, {finding}.",
         )
 
-    def _open(self, recall: Recall | Keeping, hit: Hit, node: Node) -> _OpenRecord | None:
+    def _open(self, index: ResultIndex | Keeping, hit: Hit, node: Node) -> _OpenRecord | None:
         opened = self._opened.pop(hit.record, None)
         if not opened:
-            record = recall.record(hit.record)
+            record = index.record(hit.record)
             if not record or record.cells is None:
                 return None
             data, spoiled = record.cells, IndexSet()
@@ -341,7 +350,7 @@ class Lookups:
         return opened
 
     def _revive(self, cell: Cell, record: Record, checksums: dict[str, str], blobs: list[Blob], node: Node) -> Cell:
-        """The cell with its files checked and its classes replaced by this run's; None if that cannot be."""
+        """Return the cell with its files checked and its classes replaced by this run's, or None if that fails."""
         for name in blob_names(cell):
             path = self._database.values / name
             if file_checksum(path) != checksums[name]:
@@ -368,7 +377,7 @@ class Lookups:
             if classes:
                 definition, own = self._define(classes[0])
                 for blob in own:
-                    blob.origin = blob.origin or (weakref.ref(node), 0)
+                    blob.outlives_run = True
                 blobs += own
             externals.append(definition)
         return (*cell[:2], tuple(externals))
@@ -380,7 +389,7 @@ class Lookups:
         return moved
 
     def _classes_for(self, definition: Definition) -> list[type]:
-        """The classes of this run that a recorded one may stand for. None, if the task itself made it."""
+        """Return the classes of this run that a recorded one may stand for. One that the task made has none."""
         candidates = self._keys.classes_named(*definition[:2])
         key = definition, len(candidates)
         if candidates and key not in self._counterparts:

@@ -1,4 +1,4 @@
-"""Keeps a journal's files from other users. They hold results, what tasks printed, and failed tasks' arguments."""
+"""This module keeps a journal's files from other users. They hold results, output and failed tasks' arguments."""
 
 import contextlib
 import os

@@ -1,4 +1,4 @@
-"""Results from a journal, without running anything."""
+"""This module reads results from a journal, without running anything."""
 
 import functools
 import os
@@ -22,6 +22,8 @@ _TASK = re.compile(r"(.+?) ?(?:\[ ?(\d{1,18}) ?\]|#(\d{1,18}))", re.DOTALL)
 
 
 class StageResults(Mapping[int, Any]):
+    """These are the recorded results of one stage, by index. Each is loaded when it is asked for."""
+
     def __init__(self, path: Path, name: str) -> None:
         self._path, self._name = path, name
         # Row -> what to add to it to get its result's id.
@@ -66,7 +68,7 @@ class StageResults(Mapping[int, Any]):
 
 
 def stage_names(database: sqlite3.Connection, run: int) -> dict[int, str]:
-    """By id. A name that recurs is numbered."""
+    """Return the names of a run's stages, by id. A name that recurs is numbered."""
     ids: dict[str, int] = {}
     repeats: dict[str, int] = {}
     for stage, name in database.execute("SELECT id, name FROM stages WHERE run = ? ORDER BY id", (run,)):
@@ -79,6 +81,8 @@ def stage_names(database: sqlite3.Connection, run: int) -> dict[int, str]:
 
 
 class FoundTask(NamedTuple):
+    """This is a task that a user has named, as the journal knows it."""
+
     run: int
     stage: int
     number: int
@@ -87,7 +91,7 @@ class FoundTask(NamedTuple):
 
 
 def find_task(database: sqlite3.Connection, task: str) -> FoundTask:
-    """In the latest run. It may be spelled "solve[3]" or "solve#3", and its stage as `stage_names` has it."""
+    """Find a task of the latest run. It may be spelled "solve[3]" or "solve#3", with a name of `stage_names`."""
     (run,) = database.execute("SELECT max(id) FROM runs").fetchone()
     names = stage_names(database, run)
     if match := _TASK.fullmatch(task.strip()):
@@ -101,11 +105,7 @@ def find_task(database: sqlite3.Connection, task: str) -> FoundTask:
 
 
 def read_journal(journal: "str | os.PathLike[str]") -> dict[str, Mapping[int, Any]]:
-    """The results of a journal's latest run: `{stage name: {index: value}}`, each loaded when it is asked for.
-
-    Calls of `submit` are numbered in order within their name. A name that recurs gets " #2", " #3" and so on.
-    Values are unpickled, so read only journals that you trust.
-    """
+    """Return the results of a journal's latest run as `{stage name: {index: value}}`, each loaded on demand."""
     path = Path(os.path.expanduser(path_text("journal", journal))).resolve()
     stages: dict[str, Mapping[int, Any]] = {}
     by_id = {}

@@ -28,9 +28,9 @@ from .failed_calls import FailedCallWriter
 from .files.evidence import Evidence
 from .files.overwritten import CANNOT_START_AGAIN, OverwrittenFiles
 from .lookups import Lookups
-from .recall import Tags
 from .records import PYTHON, Record
 from .renewing import Renewals
+from .result_index import Tags
 from .resuming import Resumer
 from .tags import stage_family, stage_tags, task_tags
 
@@ -231,7 +231,7 @@ class Recorder(Journal):
         return FormerPlace(family, self._counts[family] - 1, key, calls)
 
     def _place(self, span: Span) -> tuple[int, int, int]:
-        """The series, the position in it, and its length so far."""
+        """Return a span's series, its position in that, and the series' length so far."""
         node = span.node
         if isinstance(span.node, Stage):
             return node.place, span.start, span.node.size
@@ -314,7 +314,7 @@ class Recorder(Journal):
                 then()
 
     def _evidence(self, batch: BatchRecord, accepted: Accepted, resumed: Mapping[int, Blob]) -> Evidence | None:
-        """`resumed` has by position the latest checkpoints of the tasks that may have gone on from one."""
+        """Return what a batch has used. Tasks that went on from a checkpoint inherit what led up to that."""
         inherited = {at: self._checkpoints.used_before(blob, batch.name) for at, blob in resumed.items()}
         return self._judge.recorder.evidence(batch.node, accepted.outcome, inherited)
 
@@ -363,7 +363,7 @@ def _tags(spans: Sequence[Span]) -> Callable[[], Tags]:
 
 
 def _neighbours(spans: Sequence[Span]) -> list[list[Span]]:
-    """Groups that can share a record: one run of a stage, or calls of one function that followed each other."""
+    """Return the groups that can share a record: consecutive rows, or calls of a function that followed each other."""
     if spans and isinstance(spans[0].node, Stage):
         return [[span] for span in spans]
 

@@ -1,4 +1,4 @@
-"""One row of the journal's `calls` table, and its checksums."""
+"""This module defines one row of the journal's `calls` table, and its checksums."""
 
 import json
 import mmap
@@ -17,6 +17,11 @@ _BYTECODE = b"CodeType"
 
 
 class Record(NamedTuple):
+    """A record holds the results of consecutive calls of one family. `schema.py` explains its columns.
+
+    Its checksum covers all of them, so a damaged record is computed again and never used.
+    """
+
     id: int
     count: int  # type: ignore[assignment]
     family: bytes
@@ -41,7 +46,7 @@ class Record(NamedTuple):
         return hasher.digest()
 
     def identity_of(self, result: int) -> int:
-        """The id by which the keys of its dependents know one of its results."""
+        """Return the id by which the keys of its dependents know one of its results."""
         return result if self.origin is None else self.origin + result - self.id
 
     def as_row(self, name: str) -> tuple[object, ...]:
@@ -52,7 +57,7 @@ class Record(NamedTuple):
         return checksums
 
     def is_foreign_code(self, cell: Cell, values: Path) -> bool:
-        """Whether one of its cells holds bytecode of another Python version, which could crash this one."""
+        """Say whether a cell of it holds bytecode of another Python version, which could crash this one."""
         if self.python == PYTHON or type(cell) not in (bytes, tuple):
             return False
         if type(cell) is bytes:
@@ -69,7 +74,7 @@ def _has_bytecode(path: Path) -> bool:
 
 
 def load_record(database: sqlite3.Connection, result: int) -> Record | None:
-    """The record that holds this result, or None if it is damaged."""
+    """Return the record that holds this result, or None if it is damaged."""
     row = database.execute("SELECT * FROM calls WHERE id <= ? ORDER BY id DESC LIMIT 1", (result,)).fetchone()
     if not row:
         return None
@@ -81,7 +86,7 @@ def load_record(database: sqlite3.Connection, result: int) -> Record | None:
 
 
 def file_checksum(path: Path) -> str | None:
-    """None if the file cannot be read."""
+    """Return the checksum of a file, or None if it cannot be read."""
     hasher = xxhash.xxh3_128()
     try:
         with open(path, "rb") as file:

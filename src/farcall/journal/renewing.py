@@ -1,4 +1,7 @@
-"""Copies the results that the user has vouched for into new records, which later runs find by the normal rule."""
+"""This module copies the results that the user has vouched for into new records.
+
+Later runs then find those by the normal rule, and need no further `farcall keep`.
+"""
 
 import functools
 import json
@@ -14,7 +17,7 @@ from .records import Record
 
 
 class Renewals:
-    """For the writer's thread."""
+    """This reads old records in the writer's thread, and keeps the last few since neighbours share one."""
 
     def __init__(self, database: Database) -> None:
         self._database = database
@@ -23,7 +26,7 @@ class Renewals:
     def content(
         self, first: int, result: int, count: int, evidence: Evidence | None
     ) -> tuple[int, str, bytes, bytes | None]:
-        """The `plain`, `blobs`, `cells` and `files` of a record of these results, which are in the record `first`."""
+        """Return the `plain`, `blobs`, `cells` and `files` for some results of the record whose id is `first`."""
         record, all_cells = self._load(first)
         start = result - record.id
         cells, checksums = all_cells[start : start + count], record.blob_checksums()

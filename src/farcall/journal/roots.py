@@ -1,4 +1,4 @@
-"""The project's folder. Paths within it are recorded relative to it, so that it may move."""
+"""This module finds the project's folder. Paths within it are recorded relative to it, so that it may move."""
 
 import os
 import sys
@@ -8,7 +8,7 @@ from ..packing.inspection.ownership import is_installed
 
 
 def project_root(journal: Path) -> str:
-    """The script's folder, unless the journal lies above it, or in a working folder that the script is not in."""
+    """Return the script's folder, unless the journal lies above it, or in a working folder without the script."""
     script = getattr(sys.modules["__main__"], "__file__", None)
     if not script or is_installed(script) or Path(script).is_relative_to(Path(sys.prefix, "bin")):
         return str(journal.parent)

@@ -1,4 +1,4 @@
-"""The journal's format, and opening a file only if it is of that format."""
+"""This module defines the journal's format, and opens a file only if it is of that format."""
 
 import contextlib
 import os
@@ -163,7 +163,7 @@ def as_journal_error(path: Path, doing: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def as_damage(path: "str | os.PathLike[str]") -> Iterator[None]:
-    """For code that uses rows which no checksum covers. After damage, a cell may hold a value of any kind."""
+    """Report errors as damage, in code that uses rows which no checksum covers. A cell there may hold anything."""
     try:
         yield
     except (TypeError, ValueError, LookupError, AttributeError, OverflowError) as error:
@@ -190,7 +190,7 @@ def _check_version(path: Path, version: int) -> None:
 
 
 def _uri(path: Path) -> str:
-    """SQLite takes no host, so that of a Windows share stays in the path."""
+    """Return the URI of a file. SQLite takes no host, so that of a Windows share stays in the path."""
     return re.sub("^file://(?!/)", "file:////", path.as_uri())
 
 
@@ -212,7 +212,7 @@ open_here: set[Path] = set()
 
 @contextlib.contextmanager
 def reading(journal: "str | os.PathLike[str]") -> Iterator[sqlite3.Connection]:
-    """A consistent, read-only view of a journal, live or not. Errors within become `JournalError`."""
+    """Yield a consistent, read-only view of a journal, live or not. Errors within become `JournalError`."""
     path = Path(journal).resolve()
     with as_journal_error(path, "read"):
         if path not in open_here:
@@ -235,7 +235,7 @@ def check_tables(database: sqlite3.Connection) -> None:
 
 
 def upgrade(database: sqlite3.Connection) -> None:
-    """In one transaction, so that a kill leaves one format or the other."""
+    """Bring a journal to the present format, in one transaction, so that a kill leaves one format or the other."""
     if steps := [step for version, step in _UPGRADES.items() if version > format_of(database)]:
         database.executescript(f"BEGIN IMMEDIATE; {''.join(steps)} PRAGMA user_version = {FORMAT}; COMMIT;")
 

@@ -1,4 +1,4 @@
-"""Notes that the script ended in an exception, so that `prune` keeps what the rest of it would have used."""
+"""This module notes that the script ended in an exception, so that `prune` keeps what the rest would have used."""
 
 import atexit
 import contextlib

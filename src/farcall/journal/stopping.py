@@ -1,4 +1,4 @@
-"""Asks a run to stop, or to stop one task, through a file beside its journal. That works from any machine."""
+"""This module asks a run to stop, or to stop one task, from any machine, through a file beside its journal."""
 
 import contextlib
 import json

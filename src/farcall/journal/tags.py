@@ -1,4 +1,5 @@
-"""A call's key is its family and its tags: its own arguments, and the ids of the results that it needs.
+"""This module gives nodes their keys: a family, and for each row tags, which are its arguments and the ids of its
+needs.
 
 Tags are looked up in the driver's thread, and read, which may take the disk, in another.
 """
@@ -16,11 +17,11 @@ from ..keys.without_code import joined, without_code
 from ..work.calls import FormerKey, LazyColumn
 from ..work.expressions import Index
 from ..work.nodes import Column, DataColumn, FormerPlace, Link, Need, Stage, Task
-from .recall import Tags
+from .result_index import Tags
 
 
 def stage_family(stage: Stage, former: FormerKey | None = None, calls: DataColumn | None = None) -> bytes:
-    """What all rows have in common: now, or under a `former` key, as whole `calls` if those are given."""
+    """Return what all rows have in common: now, or under a `former` key, as whole `calls` if those are given."""
     call = stage.call
     assert call
     columns = [(0, calls)] if calls else stage.columns
@@ -55,13 +56,13 @@ def stage_tags(stage: Stage, start: int, stop: int, former: FormerPlace | None =
 
 
 def _common_needs(stage: Stage, calls: DataColumn | None) -> Sequence[Need]:
-    """Whole calls hold the inputs that the rows have in common, which leaves what they only wait for."""
+    """Return what all rows need. Whole calls hold their own inputs, which leaves what they only wait for."""
     assert stage.call
     return stage.barrier.needs[len(stage.call.inputs) if calls else 0 :] if stage.barrier else ()
 
 
 def _kind(column: Column, former: FormerKey | None) -> object:
-    """Tells a value from the id of a result."""
+    """Return a word for what a column's tags are, so that a value is never taken for the id of a result."""
     if isinstance(column, Link):
         return "result" if column.stop is None else "results"
     if isinstance(column, LazyColumn):

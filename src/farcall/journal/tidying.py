@@ -1,4 +1,7 @@
-"""Takes results out of a journal. Rows go in one transaction, and files only after it, so a kill loses nothing else."""
+"""This module takes results out of a journal, for `farcall forget`, `keep` and `prune`.
+
+Rows go in one transaction, and files only after it, so a kill loses nothing else.
+"""
 
 import contextlib
 import json
@@ -27,11 +30,15 @@ _TABLES_BY_RUN = "stages", "uses", "failures", "batches", "output", "failed_call
 
 
 class Pruned(NamedTuple):
+    """This says how much `prune` has dropped."""
+
     results: int
     bytes: int
 
 
 class KeepRequest(NamedTuple):
+    """This says which stages `keep` has vouched for."""
+
     # Empty for all.
     names: list[str]
     has_earlier_formats: bool
@@ -119,7 +126,7 @@ def prune(journal: "str | os.PathLike[str]") -> Pruned:
 
 
 def _latest_start(database: sqlite3.Connection, run: int) -> list[int]:
-    """The runs of the start of the script that had this one, latest first."""
+    """Return the runs of the start of the script that had this one, latest first."""
     # Earlier formats did not note the start. There the host and the id of the process stand for it.
     rows = database.execute(
         "SELECT id, coalesce(script_start, host || ' ' || pid) FROM runs WHERE id <= ? ORDER BY id DESC", (run,)
@@ -133,7 +140,7 @@ def _listed(names: Iterable[str]) -> str:
 
 @contextlib.contextmanager
 def _writing(path: Path) -> Iterator[tuple[sqlite3.Connection, int]]:
-    """As `writing`, but the journal must exist."""
+    """Open a journal for writing that must exist already."""
     with schema.as_journal_error(path, "change"), schema.as_damage(path):
         if path not in schema.open_here:
             schema.check_header(path)
@@ -169,7 +176,7 @@ def _drop(database: sqlite3.Connection, doomed: IndexSet) -> int:
             left = _rest(first, count, doomed)
             record = load_record(database, first) if left else None
             database.execute("DELETE FROM calls WHERE id = ?", (first,))
-            for row in [_part(record, *run).as_row(name) for run in left] if record else ():
+            for row in [_part(record, *run).as_row(name) for run in left if record]:
                 database.execute(f"INSERT INTO calls VALUES ({', '.join('?' * len(row))})", row)
             dropped += succeeded * (count - sum(stop - start for start, stop in left))
     for table, others in ("uses", "run, stage"), ("moves", "run, family, before, series, extent"):
@@ -188,7 +195,7 @@ def _drop(database: sqlite3.Connection, doomed: IndexSet) -> int:
 
 
 def _part(record: Record, first: int, stop: int) -> Record:
-    """A record of the results with these ids."""
+    """Return a record of just the results with these ids."""
     rows = slice(first - record.id, stop - record.id)
     tags = [column[rows] for column in pickle.loads(record.tags)]
     part = record._replace(id=first, count=stop - first, start=record.start + rows.start, tags=encode(tags))

@@ -104,7 +104,7 @@ class Dispatcher:
         batch.since = self.now
         batch.placement = Placement(
             avoid=self.health.to_avoid(batch, self.now),
-            suspects=self.health.suspects(batch),
+            suspects=self.health.suspects(batch) if history.blame else (),
             expected=max(batch.node.pace.longest, 2 * history.cut_after) if history.declines < MOST_DECLINES else 0,
             is_tentative=is_surplus or not lane.slots or not (lane.answered or self.windows.capacity.is_known),
         )

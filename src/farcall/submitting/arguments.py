@@ -1,4 +1,4 @@
-"""A call's arguments, sorted by how they travel."""
+"""This module holds a call's arguments, sorted by how they travel."""
 
 from typing import Any, NamedTuple
 
@@ -6,7 +6,10 @@ from ..protocol.requests import Slot
 
 
 class Arguments(NamedTuple):
-    """The order of the fields is part of the journal's keys."""
+    """These are a call's atoms, the values that it pickles, and the places of its dependencies.
+
+    The order of the fields is part of the journal's keys.
+    """
 
     # Atoms travel as they are. The place of anything else holds None.
     positional: list[Any]
@@ -18,13 +21,13 @@ class Arguments(NamedTuple):
     direct: list[tuple[Slot, int]]
 
     def after(self, first: object) -> "Arguments":
-        """With one more at the front."""
+        """Return the arguments with one more at the front."""
         slots = [0, *map(_shifted, self.slots)]
         direct = [(_shifted(slot), position) for slot, position in self.direct]
         return Arguments([None, *self.positional], self.keywords, slots, [first, *self.values], direct)
 
     def as_given(self) -> tuple[list[Any], dict[str, Any]]:
-        """Except for the inputs."""
+        """Return the positional arguments and keywords as the user gave them, except for the dependencies."""
         pickled = dict(zip(self.slots, self.values, strict=True))
         positional = [pickled.get(slot, value) for slot, value in enumerate(self.positional)]
         return positional, {slot: pickled.get(slot, value) for slot, value in self.keywords.items()}

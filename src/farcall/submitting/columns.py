@@ -1,4 +1,4 @@
-"""Packs the values of a column: many to a pickle where no task could tell, and otherwise one by one."""
+"""This module packs the values of a column: many to a pickle where no task could tell, and otherwise one by one."""
 
 import functools
 import itertools
@@ -35,12 +35,12 @@ from .packer import (
     refuse_shared_tools,
 )
 
-# A task that goes alone takes its whole piece along, so pieces are small.
-_PIECE_BYTES = 24 << 10
+# A task that goes alone takes its whole chunk along, so chunks are small.
+_CHUNK_BYTES = 24 << 10
 _FIRST_ROWS, _MOST_ROWS = 16, 2048
 _TOO_LONG_TO_EXPAND = 2_000_000
 
-# A piece's `tags` and `former_tags`.
+# A chunk's `tags` and `former_tags`.
 _Tags = tuple[SpillRef | None, SpillRef | None]
 
 
@@ -48,8 +48,16 @@ class NeedsWholeCalls(PackError):
     """A row must travel in one pickle with its function and all its other arguments."""
 
 
+class FunctionColumn:
+    """This says which column of an array brings the function along with its rows. At most one may."""
+
+    def __init__(self, *, function_is_argument: bool) -> None:
+        # None while no column does. If the function is an argument of the rows' common call, none may.
+        self.position = -1 if function_is_argument else None
+
+
 class RowPacker:
-    """Packs one column of one array, in order of its rows."""
+    """A row packer packs one column of one array into chunks, in order of its rows."""
 
     def __init__(
         self,
@@ -58,19 +66,18 @@ class RowPacker:
         position: int,
         name: str,
         setting: WorkerEnvironment,
-        bringers: list[int | None],
+        function_column: FunctionColumn,
     ) -> None:
-        """`bringers` has the one position whose rows may bring the function, and is shared by an array's columns."""
-        self._bringers = bringers
+        self._function_column = function_column
         self._setting = setting
         self._packer, self._fn, self._position, self._name = packer, fn, position, name
         self._spill, self._keyer = packer.store.spill, packer.keyer
         self._next_row = 0
-        self._rows_per_piece = _FIRST_ROWS
+        self._rows_per_chunk = _FIRST_ROWS
         # Whether each row is a whole call, and whether the caller can start again with such rows.
         self.holds_calls = self.can_start_again = False
         # Whether any row has had something in common with the function or with a class.
-        self.is_tied = False
+        self.has_shared_state = False
         # How many tasks get each row: none, if the rows are packed only for their keys.
         self.tasks = 1
 
@@ -79,31 +86,31 @@ class RowPacker:
         return self._packer.reach(self._fn, self._setting)
 
     def column(self, values: Iterable[Any], most: int | None) -> Column:
-        """A column of the first `most` values, or of all."""
+        """Return a column of the first `most` values, or of all."""
         if _is_plain_array(values):
-            return DataColumn(self.pieces(values[:most]))  # type: ignore[index]
+            return DataColumn(self.chunks(values[:most]))  # type: ignore[index]
         if type(values) in (list, tuple):
             assert isinstance(values, Sequence)
-            return DataColumn(self.pieces(values[:most]))
+            return DataColumn(self.chunks(values[:most]))
         if lazy := self._lazy(values):
             return lazy
         if isinstance(values, Collection) and not isinstance(values, Iterator) and len(values) < _TOO_LONG_TO_EXPAND:
-            return DataColumn(self.pieces(list(itertools.islice(values, most))))
-        pieces: list[ArgumentChunk] = []
-        pack_in_step(zip(itertools.islice(values, most)), [self], [pieces])
-        return DataColumn(pieces)
+            return DataColumn(self.chunks(list(itertools.islice(values, most))))
+        chunks: list[ArgumentChunk] = []
+        pack_in_step(zip(itertools.islice(values, most)), [self], [chunks])
+        return DataColumn(chunks)
 
-    def pieces(self, rows: Sequence[Any]) -> list[ArgumentChunk]:
-        pieces: list[ArgumentChunk] = []
+    def chunks(self, rows: Sequence[Any]) -> list[ArgumentChunk]:
+        chunks: list[ArgumentChunk] = []
         position = 0
         while position < len(rows):
-            some = rows[position : position + self._rows_per_piece]
+            some = rows[position : position + self._rows_per_chunk]
             made = self._together(some)
-            if made is None and len(some) > self._rows_per_piece:
+            if made is None and len(some) > self._rows_per_chunk:
                 continue
-            pieces += [made] if made else self._apart(some)
+            chunks += [made] if made else self._apart(some)
             position += len(some)
-        return pieces
+        return chunks
 
     def _lazy(self, values: Any) -> Column | None:
         if not isinstance(values, Sequence) or len(values) < _TOO_LONG_TO_EXPAND:
@@ -118,7 +125,7 @@ class RowPacker:
         return LazyColumn(len(values), maker.cell(packed), maker.blobs, maker.leases, key, former_keys)
 
     def _together(self, rows: Sequence[Any]) -> ArgumentChunk | None:
-        """None if the rows must go apart, or were too many."""
+        """Return one chunk for all the rows, or None if they must go apart or were too many."""
         kinds = set() if _is_plain_array(rows) else set(map(type, rows))
         scalars = bool(kinds) and kinds <= SCALARS
         if any(map(may_be_meant_to_be_shared, kinds)):
@@ -131,17 +138,17 @@ class RowPacker:
         if shared_state is not SharedState.NONE or has_dependencies(packed) or packed.generators:
             return None
         size = size_of([*packed.pieces, *packed.buffers])
-        fitting = max(1, min(_MOST_ROWS, len(rows) * _PIECE_BYTES // size))
-        if len(rows) >= min(self._rows_per_piece, _FIRST_ROWS) or fitting < len(rows):
-            self._rows_per_piece = fitting
+        fitting = max(1, min(_MOST_ROWS, len(rows) * _CHUNK_BYTES // size))
+        if len(rows) >= min(self._rows_per_chunk, _FIRST_ROWS) or fitting < len(rows):
+            self._rows_per_chunk = fitting
         if size >= INLINE_ARGUMENT and len(rows) > 1:
             return None
         maker = CellMaker(self._packer, self.tasks)
         content = self._spill.keep_cell(maker.cell(packed))
-        return self._piece(len(rows), ChunkKind.TOGETHER, content, maker, self._tags(rows, kinds))
+        return self._chunk(len(rows), ChunkKind.TOGETHER, content, maker, self._tags(rows, kinds))
 
     def _apart(self, rows: Sequence[Any]) -> list[ArgumentChunk]:
-        pieces: list[ArgumentChunk] = []
+        chunks: list[ArgumentChunk] = []
         shared = CellMaker(self._packer, self.tasks)
         cells: list[Any] = []
         pending: list[Any] = []
@@ -152,7 +159,7 @@ class RowPacker:
             if cells:
                 kept = self._spill.keep(encode(cells))
                 tags = self._tags(pending, {object})
-                pieces.append(self._piece(len(cells), ChunkKind.APART, kept, shared, tags, row_blobs[:]))
+                chunks.append(self._chunk(len(cells), ChunkKind.APART, kept, shared, tags, row_blobs[:]))
                 shared = CellMaker(self._packer, self.tasks)
                 cells.clear()
                 pending.clear()
@@ -174,19 +181,19 @@ class RowPacker:
                 own = CellMaker(self._packer, self.tasks)
                 content = self._spill.keep_cell(own.cell(packed))
                 tags = self._tags_of_one(row, needs_function)
-                pieces.append(
-                    self._piece(1, ChunkKind.WITH_FUNCTION if needs_function else ChunkKind.BOUND, content, own, tags)
+                chunks.append(
+                    self._chunk(1, ChunkKind.WITH_FUNCTION if needs_function else ChunkKind.BOUND, content, own, tags)
                 )
                 continue
             before = len(shared.blobs)
             cells.append(shared.cell(packed) if packed else row)
             row_blobs.append(shared.blobs[before:] or ())
             pending.append(row)
-            if shared.weight > 8 * _PIECE_BYTES:
+            if shared.weight > 8 * _CHUNK_BYTES:
                 flush()
         flush()
-        self._rows_per_piece = max(self._rows_per_piece, min(256, 2 * len(rows)))
-        return pieces
+        self._rows_per_chunk = max(self._rows_per_chunk, min(256, 2 * len(rows)))
+        return chunks
 
     def _roots(self, rows: Sequence[Any], skipped: int = 0) -> Roots:
         first = self._next_row + skipped
@@ -208,23 +215,21 @@ class RowPacker:
         if self.holds_calls or is_plain or not self._reach:
             return packed, SharedState.NONE
         shared_state = CellMaker(self._packer).shared_state(self._reach, packed, rows)
-        self.is_tied |= shared_state is not SharedState.NONE
+        self.has_shared_state |= shared_state is not SharedState.NONE
         if shared_state < SharedState.STATE:
             return packed, shared_state
         # Only one of a task's arguments can bring the function.
-        if (shared_state is SharedState.IDENTITY and self.can_start_again) or self._bringers[0] not in (
-            None,
-            self._position,
-        ):
+        is_taken = self._function_column.position not in (None, self._position)
+        if is_taken or (shared_state is SharedState.IDENTITY and self.can_start_again):
             raise NeedsWholeCalls(
                 "it and another argument each have state in common with the function, and are packed apart",
                 "Pass both as lists, or submit each task by itself",
                 roots()[0][0],
             )
-        self._bringers[0] = self._position
+        self._function_column.position = self._position
         return packed, shared_state
 
-    def _piece(
+    def _chunk(
         self,
         count: int,
         form: ChunkKind,
@@ -246,7 +251,7 @@ class RowPacker:
         return self._keep(tags), self._keep(keyer.former.of_rows(rows, kinds, self._name)) if keyer.former else None
 
     def _tags_of_one(self, row: Any, needs_function: bool) -> _Tags:
-        """Of a row that may hold futures."""
+        """Return the tags of a row that may hold futures."""
         if not (keyer := self._keyer):
             return None, None
         function = self._fn if needs_function else None
@@ -258,7 +263,7 @@ class RowPacker:
 
 
 def _arguments_of(call: "functools.partial[Any]", fn: object) -> list[tuple[Slot, object]]:
-    """A partial of a partial is one partial, with the arguments of both."""
+    """Return a whole call's own arguments. A partial of a partial is one partial, with the arguments of both."""
     bound = len(fn.args) if type(fn) is functools.partial and call.func is not fn else 0
     return [*enumerate(call.args[bound:]), *call.keywords.items()]
 
@@ -275,16 +280,16 @@ def _is_plain_array(values: Any) -> bool:
 def pack_in_step(rows: Iterator[tuple[Any, ...]], packers: list[RowPacker], columns: list[list[ArgumentChunk]]) -> None:
     """Add the rows' values to their columns. After an error, the columns hold the whole rows before it."""
     for group in _settled_groups(rows):
-        made = [packer.pieces(values) for packer, values in zip(packers, zip(*group, strict=True), strict=True)]
-        for column, pieces in zip(columns, made, strict=True):
-            column += pieces
+        made = [packer.chunks(values) for packer, values in zip(packers, zip(*group, strict=True), strict=True)]
+        for column, chunks in zip(columns, made, strict=True):
+            column += chunks
 
 
 def _settled_groups(rows: Iterator[tuple[Any, ...]]) -> Iterator[list[tuple[Any, ...]]]:
-    """Groups of rows that can wait to be packed together.
+    """Yield groups of rows that can wait to be packed together.
 
-    A generator may hand out one object again and again, changed. So a row that holds anything mutable ends its
-    group, and is packed before the next is read.
+    A generator may hand out one object again and again, changed. So a row that holds anything mutable ends its group,
+    and is packed before the next is read.
     """
     group: list[tuple[Any, ...]] = []
     try:

@@ -1,4 +1,4 @@
-"""Numbers identical calls, so that each gets a stream of its own."""
+"""This module numbers identical calls, so that each gets a stream of its own."""
 
 import threading
 from collections import deque
@@ -18,7 +18,7 @@ _waiting: "deque[CallStream]" = deque()
 
 
 class _Counts:
-    """How often one function has been called with each of its arguments since a seed was set.
+    """This counts how often one function has been called with each of its arguments since a seed was set.
 
     An int stands for a call whose only argument it is. Those often come in runs, which are kept as such.
     """
@@ -59,7 +59,7 @@ class _Counts:
 
 
 class Numbering:
-    """Numbers the calls that one executor makes while some seeds are in force.
+    """A numbering numbers the calls that one executor makes while some seeds are in force.
 
     Executors go on counting where others have stopped. But one that opens the `journal` of an earlier one is making
     that one's calls again, so each journal has a series of numbers of its own, which each `run` starts anew.
@@ -71,13 +71,13 @@ class Numbering:
         self.named = tuple([(seed.library, seed.digest or b"") for seed in seeds])
 
     def take(self, family: bytes, arguments: Hashable) -> tuple[int, ...]:
-        """The call's number under each seed."""
+        """Return the call's number under each seed."""
         with _lock:
             _number_waiting_calls()
             return self._take(family, arguments)
 
     def take_range(self, family: bytes, values: range) -> Callable[[int], tuple[int, ...]]:
-        """`take` for each of the values, in a time that does not depend on how many they are."""
+        """Number a call for each of the values, in a time that does not depend on how many they are."""
         with _lock:
             _number_waiting_calls()
             before = [self._counts(seed, family).take_range(values) for seed in self.seeds]
@@ -96,7 +96,7 @@ class Numbering:
 
 
 class CallStream(RandomStreams):
-    """The stream of a call of `submit`.
+    """This is the stream of a call of `submit`.
 
     To keep that quick, the call only takes its place in line. It is numbered when its stream or a later one is needed.
     `tag` makes of `arguments` what stands for them. It must take no lock.

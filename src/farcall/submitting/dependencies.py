@@ -1,4 +1,4 @@
-"""What stands for other tasks' results among a task's arguments."""
+"""This module recognises what stands for other tasks' results among a task's arguments."""
 
 from concurrent.futures import Future
 
@@ -6,7 +6,7 @@ from ..work.nodes import Input
 
 
 class Dependency:
-    """The base of farcall's futures, arrays and selections."""
+    """This is the base of farcall's futures, arrays and selections."""
 
     # Tells executors apart.
     _run_id: str

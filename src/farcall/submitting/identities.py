@@ -1,4 +1,4 @@
-"""What makes two calls identical as far as their random streams go.
+"""This module says what makes two calls identical as far as their random streams go.
 
 It is close to what makes them the same call in a journal, but most code is left out. So a `print` that is added to find
 a fault does not change the numbers that caused it.
@@ -25,7 +25,7 @@ from .dependencies import Dependency
 
 
 class _WithoutCode(Dialect):
-    """A function counts by its name and the values that it holds, and a future by the call that it comes from."""
+    """In this dialect a function counts by its name and the values that it holds, and a future by its call."""
 
     counts_code = False
 
@@ -56,7 +56,7 @@ def _is_imported(value: object) -> bool:
 
 
 class Identities:
-    """Gives each value a tag that is equal in every run. Any thread may use it."""
+    """This gives each value a tag that is equal in every run. Any thread may use it."""
 
     def __init__(self) -> None:
         script = getattr(sys.modules.get("__main__"), "__file__", None)
@@ -71,11 +71,11 @@ class Identities:
         return tag
 
     def of_arguments(self, values: Sequence[Any]) -> Hashable:
-        """For atoms, this takes no lock."""
+        """Return a tag for a call's arguments. For atoms, this takes no lock."""
         return self.of(values[0]) if len(values) == 1 else tuple(map(self.of, values))
 
     def of(self, value: Any) -> Hashable:
-        """An int stands for itself. Values with no stable fingerprint are alike, so their calls are only numbered."""
+        """Return a value's tag. An int is its own. Values with no stable fingerprint are alike, and only numbered."""
         if is_atom(value):
             if type(value) is str and (below := self._project.below(value)) is not None:
                 return f"in the project {below!r}"
@@ -94,7 +94,7 @@ def of_need(need: Need) -> bytes:
 
 
 def of_results(node: Node, rows: Sequence[int]) -> bytes:
-    """Results count as the calls that give them: by the first, the last and their number."""
+    """Return a tag for results. They count as their calls: by the first, the last and their number."""
     ends = [rows[0], rows[-1]] if rows else []
     if node.streams is None:
         return digest(node.name, ends, len(rows))
@@ -102,21 +102,21 @@ def of_results(node: Node, rows: Sequence[int]) -> bytes:
 
 
 class TaggingRowPacker(RowPacker):
-    """A `RowPacker` that also gives each row its tag, since an iterator can be read only once."""
+    """This is a `RowPacker` that also gives each row its tag, since an iterator can be read only once."""
 
     def __init__(self, identities: Identities, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._identities = identities
         self.stream_tags: list[Hashable] = []
 
-    def pieces(self, rows: Sequence[Any]) -> list[ArgumentChunk]:
-        pieces = super().pieces(rows)
+    def chunks(self, rows: Sequence[Any]) -> list[ArgumentChunk]:
+        chunks = super().chunks(rows)
         self.stream_tags += map(self._identities.of, rows)
-        return pieces
+        return chunks
 
 
 def take_tags(packer: RowPacker) -> list[Hashable]:
-    """The tags of the rows that a `TaggingRowPacker` has packed since the last time."""
+    """Return the tags of the rows that a `TaggingRowPacker` has packed since the last time."""
     assert isinstance(packer, TaggingRowPacker)
     tags, packer.stream_tags = packer.stream_tags, []
     return tags

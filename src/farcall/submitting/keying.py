@@ -1,4 +1,7 @@
-"""Gives functions, calls and rows their journal keys: the present one, an outline, and those of earlier formats."""
+"""This module gives functions, calls and rows their journal keys: the present one, and those of earlier formats.
+
+It also notes an outline of each key's parts, from which a later run can say what has changed.
+"""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,6 +12,7 @@ from ..keys import outlines
 from ..keys.calls import CallKeys, digest
 from ..keys.module_changes import FindChanges
 from ..packing.inspection.sharing import SharedState
+from ..shipping.collecting import Collector
 from ..shipping.world.import_parts import Confirmation
 from ..work.calls import FormerKey, PackedFunction
 from ..work.environment import WorkerEnvironment
@@ -16,12 +20,14 @@ from .arguments import Arguments
 
 
 class CallKey(NamedTuple):
+    """This is the key of a call's own arguments, now and under earlier formats."""
+
     key: str | bytes
     former: Sequence[FormerKey] = ()
 
 
 class CommonValue(NamedTuple):
-    """A value that counts for all tasks, such as a library's process-wide setting."""
+    """A common value counts for all tasks, as a library's process-wide setting does."""
 
     # What a warning calls it.
     label: str
@@ -31,11 +37,19 @@ class CommonValue(NamedTuple):
 
 
 class Keyer:
-    """Makes the keys of one run. `former` is given if the journal has results of earlier formats."""
+    """The keyer makes the keys of one run. It is given `former` if the journal has results of earlier formats."""
 
     def __init__(self, keys: CallKeys, former: EarlierKeys | None) -> None:
         self.keys, self.former = keys, former
         self.formats = [keys, *former.formats.values()] if former else [keys]
+
+    def use_code_of(self, collector: Collector) -> None:
+        for keys in self.formats:
+            keys.use_code_of(collector)
+
+    def let_go(self) -> None:
+        for keys in self.formats:
+            keys.let_go()
 
     def use_module_changes(self, find: FindChanges) -> None:
         """Count what `find` gives in the keys of every format. Call it again whenever its answers have changed."""
@@ -46,7 +60,7 @@ class Keyer:
     def of_setting(
         self, initializer: object, initargs: tuple[Any, ...], env: Mapping[str, str], values: Sequence[CommonValue] = ()
     ) -> bytes:
-        """What a `WorkerEnvironment` adds to the keys of its tasks."""
+        """Return what a `WorkerEnvironment` adds to the keys of its tasks."""
         if not (initializer or env or values):
             return b""
         key = self.keys.of((initializer, initargs, sorted(env.items())), "the initializer")
@@ -61,7 +75,7 @@ class Keyer:
         return key
 
     def of_function(self, fn: Callable[..., Any], name: str, setting: WorkerEnvironment) -> tuple[bytes, Any]:
-        """The `key` and the `former_keys` of its `PackedFunction`."""
+        """Return the `key` and the `former_keys` of a function's `PackedFunction`."""
         keys, outliner = self.keys, self.keys.outliner
         key = keys.of_function(fn, name, setting.key)
         if outliner.has_room(name, "function"):
@@ -79,7 +93,7 @@ class Keyer:
     def of_objects(
         self, function: PackedFunction, fn: Callable[..., Any], arguments: Arguments, shared: SharedState, inputs: bytes
     ) -> CallKey:
-        """`inputs` says which of the call's inputs its dependencies are."""
+        """Return the key of a call that pickles some arguments. `inputs` says which inputs its dependencies are."""
         apart, whole = tuple(arguments), tuple(arguments.after(fn))
         if shared >= SharedState.STATE:
             key = self.keys.of_arguments(whole, function.name) + inputs + b"with its function"
@@ -95,7 +109,7 @@ class Keyer:
         return tags
 
     def of_row(self, row: Any, name: str, position: int, is_call: bool, function: object) -> bytes:
-        """Of one that may hold futures. With the `function` that it travels with, what they share counts too."""
+        """Return the tag of a row that may hold futures. If it travels with the `function`, what they share counts."""
         if function is None:
             tag = self.keys.of_arguments(row, name)
         else:
@@ -122,7 +136,9 @@ class Keyer:
     ) -> None:
         if self.keys.outliner.has_room(function.name, "call"):
             parts = outlines.of_arguments(fn, args, kwargs)
-            columns = [""] * (shared >= SharedState.STATE) + [label for label, _ in parts[: len(args)]]
+            columns = [label for label, _ in parts[: len(args)]]
+            if shared >= SharedState.STATE:  # The function has become the first argument.
+                columns.insert(0, "")
             self.keys.outliner.add((function.key, key), function.name, "call", parts, columns)
 
 

@@ -1,4 +1,8 @@
-"""Takes the snapshot of a call, in the thread that submits it."""
+"""This module takes the snapshot of a call, in the thread that submits it.
+
+A function is packed once and reused while it stays unchanged, and its arguments are packed apart from it. That is right
+only if they have no mutable state in common. Where they do, they travel in one pickle, so that they still share it.
+"""
 
 import functools
 import inspect
@@ -53,6 +57,8 @@ FunctionReach = tuple[Reach, Sequence[type]]
 
 
 class KnownFunction(NamedTuple):
+    """A known function is one that was packed, with what it takes to judge the arguments of its next call."""
+
     packed: PackedFunction
     # None if it must always travel with its arguments, because futures are bound to it.
     reach: FunctionReach | None
@@ -61,6 +67,8 @@ class KnownFunction(NamedTuple):
 
 
 class PackedClass(NamedTuple):
+    """A packed class is one that travels by value. It is sent beside the pickles that use it, and not in each."""
+
     definition: Definition
     blobs: Sequence[Blob]
     leases: Sequence[Lease]
@@ -68,10 +76,10 @@ class PackedClass(NamedTuple):
 
 
 class CellMaker:
-    """Makes the cells of one call, or of some rows, and gathers what they refer to."""
+    """A cell maker makes the cells of one call, or of some rows, and gathers what they refer to."""
 
     def __init__(self, packer: "Packer", tasks: int = 0) -> None:
-        """Each cell goes to that many `tasks`. With 0, the cells are kept for tasks to come."""
+        """Make cells that each go to so many `tasks`. With 0, they are kept for tasks to come."""
         self._packer, self._tasks = packer, tasks
         self.with_generators: list[Packed] = []
         self.inputs: list[Input] = []
@@ -116,7 +124,7 @@ class CellMaker:
         return cell
 
     def shared_state(self, reach: FunctionReach, packed: Packed, values: Sequence[Any]) -> SharedState:
-        """Of a function and `values`, which `packed` holds."""
+        """Return what a function has in common with `values`, which `packed` holds."""
         own, held = reach
         classes = {self._class(item).reach: item in held for item in packed.externals if isinstance(item, type)}
         return SharedState.IDENTITY if packed.single_use else shared_state_between(own, classes, packed, values)
@@ -141,7 +149,7 @@ class CellMaker:
 
 
 class Packer:
-    """Packs for one executor, in any thread."""
+    """The packer packs the calls of one executor, in any thread, and has their code and world sent along."""
 
     def __init__(self, run_id: str, collector: Collector, store: BlobStore) -> None:
         self.run_id, self._collector, self.store = run_id, collector, store
@@ -173,7 +181,9 @@ class Packer:
         setting: WorkerEnvironment,
         tasks: int = 1,
     ) -> PackedCall:
-        """An array's columns are None in `args`. If the result has one more, the function became the first."""
+        """Pack a call. An array's columns are None in `args`. If the result has one more, the function became the
+        first.
+        """
         known = self._function(fn, setting)
         if context.number_checks:
             check_numbers(fn, [*enumerate(args), *kwargs.items()])
@@ -288,15 +298,15 @@ class Packer:
             if self._collector is collector:
                 self.let_go()
                 self.let_go()
-                for keys in self.keyer.formats if self.keyer else ():
-                    keys.use_code_of(renewed)
+                if self.keyer:
+                    self.keyer.use_code_of(renewed)
                 # The collector last: a thread that sees the new one does not wait for the lock.
                 self.world.start_again()
                 self.bundles = []
                 self._collector = renewed
 
     def initializer(self, function: Callable[..., object] | None, args: tuple[Any, ...]) -> tuple[Cell, CellMaker]:
-        """Its cell, and what that needs."""
+        """Return the cell of an initializer with its arguments, and what that needs."""
         maker, cell = CellMaker(self), None
         if function:
             cell = maker.cell(
@@ -306,7 +316,7 @@ class Packer:
         return cell, maker
 
     def warn_if_heavy(self, name: str, packed: Packed) -> None:
-        """Each task of `name` rebuilds `packed`. Its large buffers are mapped, and do not count."""
+        """Warn if each task of `name` has much to rebuild. Large buffers are mapped, and do not count."""
         if name not in self._warned and (size := size_of(packed.pieces)) > _MUCH_TO_CARRY:
             self._warned.add(name)
             warnings.warn(
@@ -342,8 +352,8 @@ class Packer:
         """Drop what has not been used since the last call of this, so that the user's objects can be freed."""
         for cache in (self._watched, self._watched_classes, self._functions, self._definitions, self._held):
             cache.age()
-        for keys in self.keyer.formats if self.keyer else ():
-            keys.let_go()
+        if self.keyer:
+            self.keyer.let_go()
 
     def close(self) -> None:
         self.let_go()
@@ -407,7 +417,7 @@ def _is_link_of_a_chain(args: tuple[Any, ...]) -> bool:
 def pack_for_task(
     obj: object, *, roots: Roots, leave_out: tuple[type, ...] = (), leave_out_classes: bool = False
 ) -> Packed:
-    """If the pickle may name the user's modules, it comes with `obj`, which shows what it can reach in them."""
+    """Pack an object. If it may name the user's modules, it comes along too, to show what it can reach in them."""
     packed = pack(obj, leave_out=leave_out, leave_out_classes=leave_out_classes, roots=roots, for_task=True)
     return packed if packed.modules <= installed_modules else packed._replace(source=(obj, roots))
 
@@ -426,7 +436,7 @@ def has_dependencies(packed: Packed) -> bool:
 
 
 def check_numbers(fn: Callable[..., Any], arguments: Iterable[tuple[Slot, object]]) -> None:
-    """An int skips the pickler, which alone knows whether it is the address of a simulator's state."""
+    """Refuse an int that is the address of a simulator's state. Only the pickler knows, and ints skip that."""
     for slot, value in arguments:
         if type(value) is int:
             pack(value, roots=lambda: [(argument_name(fn, slot), value)])  # noqa: B023
@@ -450,7 +460,7 @@ def argument_name(fn: Callable[..., Any], slot: Slot) -> str:
 
 
 def identify(fn: Any) -> tuple[str, object]:
-    """A callable's name, and what it has in common with those that are likely to take as long."""
+    """Return a callable's name, and what it has in common with those that are likely to take as long."""
     while type(fn) is functools.partial:
         fn = fn.func
     if type(fn) is ResidentMethod:

@@ -1,4 +1,4 @@
-"""A cache that keeps only what is in use, because its values hold the user's objects."""
+"""This module has a cache that keeps only what is in use, because its values hold the user's objects."""
 
 from typing import Generic, TypeVar
 
@@ -7,7 +7,10 @@ V = TypeVar("V")
 
 
 class Recent(Generic[K, V]):
-    """An entry goes when `age` is called twice without its being used, or twice `most` others come. Any thread."""
+    """This is a cache in two generations, which any thread may use.
+
+    An entry goes when `age` is called twice without its being used, or when twice `most` others have come.
+    """
 
     def __init__(self, most: int = 128) -> None:
         self._most = most

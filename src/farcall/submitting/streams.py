@@ -1,4 +1,4 @@
-"""The forms in which the client keeps the random streams of a call or an array."""
+"""This module has the forms in which the client keeps the random streams of an array."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
@@ -15,7 +15,7 @@ _LONG_RANGE = 4096
 
 
 class ListedStreams(RandomStreams):
-    """Streams that were worked out row by row."""
+    """These are streams that were worked out row by row."""
 
     __slots__ = ("_numbering", "_rows", "_size")
 
@@ -26,7 +26,7 @@ class ListedStreams(RandomStreams):
         self._size = 0
 
     def extend(self, rows: Iterable[Sequence[Hashable]]) -> None:
-        """Each row has the tags of its arguments."""
+        """Add rows, each given as the tags of its arguments."""
         for tags in rows:
             arguments = tags[0] if len(tags) == 1 else tuple(tags)
             self._rows[self._size] = arguments, self._numbering.take(self.family, arguments)
@@ -37,7 +37,7 @@ class ListedStreams(RandomStreams):
         self.extend(zip(*map(take_tags, packers), strict=False))
 
     def drop(self, start: int, stop: int) -> None:
-        """These rows will never run again."""
+        """Forget rows that will never run again."""
         for row in range(start, stop):
             del self._rows[row]
 
@@ -46,7 +46,7 @@ class ListedStreams(RandomStreams):
 
 
 class RangeStreams(RandomStreams):
-    """The streams of an array whose one column is a range. They are those that a list of its values would have."""
+    """These are the streams of an array whose one column is a range. A list of its values would have the same."""
 
     __slots__ = ("_numbers_of", "description", "values")
 
@@ -65,7 +65,7 @@ class RangeStreams(RandomStreams):
 
 
 class SymbolicStreams(RandomStreams):
-    """The streams of an array whose arguments follow from the row's number, and are never listed on the client.
+    """These are the streams of an array whose arguments follow from the row's number, and are never listed.
 
     `descriptions` say how they follow. If `indices` are given, their values tell the rows apart.
     """

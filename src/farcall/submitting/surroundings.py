@@ -1,4 +1,4 @@
-"""Notices, cheaply enough to ask at every call, when the client's folder, variables or other surroundings change."""
+"""This module notices when the client's folder, variables or other surroundings change. It is asked at every call."""
 
 import logging
 import os
@@ -21,10 +21,13 @@ _raw_environ: dict[Any, Any] = os.environ._data  # type: ignore[attr-defined]
 
 
 class Observation:
-    """The surroundings at one moment. Those of the process count only for workers `here`, on this machine."""
+    """An observation is the client's surroundings at one moment, with a cheap test of whether they still hold.
+
+    Those of the process count only for workers `here`, on this machine. Other workers start in a folder of their own,
+    which stands for `first_folder`.
+    """
 
     def __init__(self, *, here: bool, passed_on: Sequence[str], first_folder: str | None) -> None:
-        """Other workers start in a folder of their own, which stands for `first_folder`."""
         self._here, self._folder = here, working_folder()
         self._read_environ = version_reader([_raw_environ])
         self._environ, self._argv, self._limit = self._read_environ(), list(sys.argv), sys.getrecursionlimit()

@@ -1,4 +1,4 @@
-"""Finds the results that earlier runs recorded for a call.
+"""This module finds the results that earlier runs recorded for a call.
 
 A result is claimed only by a call with the same key, and by at most one in a run, so identical calls stay separate.
 While a script makes the calls that it made before, each takes the result at its own place in its series. That costs
@@ -28,6 +28,8 @@ SeriesPlace = tuple[int, int]
 
 
 class Hit(NamedTuple):
+    """A hit pairs some consecutive rows with the consecutive recorded results that they may take."""
+
     # Rows, counted from the first that was asked for; the result's id for the first; and the id of its record.
     start: int
     stop: int
@@ -37,8 +39,8 @@ class Hit(NamedTuple):
     moved: bool
 
 
-class Recall:
-    """The recorded results of one family of calls, and which of them are still unclaimed."""
+class ResultIndex:
+    """A result index has the recorded results of one family of calls, and knows which are still unclaimed."""
 
     def __init__(self, database: Database, family: bytes) -> None:
         self._database, self._family = database, family
@@ -79,7 +81,7 @@ class Recall:
         return result in self._unclaimed
 
     def unclaimed_at(self, series: int, row: int) -> tuple[int, Key] | None:
-        """The result that was recorded at this place, with its key, if nobody has claimed it."""
+        """Return the result that was recorded at this place, with its key, if nobody has claimed it."""
         result = self._result_at((series, row))
         entry = self._records.at(result) if result is not None and result in self._unclaimed else None
         if result is None or not entry or not (loaded := self._load(entry[0])):
@@ -94,7 +96,11 @@ class Recall:
         length: float = math.inf,
         is_due: Callable[[SeriesPlace], bool] = lambda _: False,
     ) -> list[Hit]:
-        """`length` is that of the series, if known. `is_due` says if the call at a place is about to make its claim."""
+        """Take results for the calls with these tags, which are at `start` in their series.
+
+        `length` is that of the series, if known. `is_due` says whether the call at a place is about to make its claim,
+        so that an identical call does not take its result first.
+        """
         self._changed |= length < self._extents.get(series, 0)
         size = len(tags[0])
         hits, unfinished = self._compare(series, start, tags)
@@ -117,7 +123,9 @@ class Recall:
                 return tuple(column[other] for column in tags) == key
             return home[0] != series or home[1] < length
 
-        for row, high in missed if self._unclaimed else ():
+        if not self._unclaimed:
+            return hits
+        for row, high in missed:
             keys, low = list(zip(*(column[row:high] for column in tags), strict=True)), row
             while row < high:
                 found, count = self._next_with(keys[row - low]), 1
@@ -132,7 +140,7 @@ class Recall:
         return hits
 
     def _compare(self, series: int, start: int, tags: Tags) -> tuple[list[Hit], IndexSet]:
-        """The rows whose own places hold their results, and the rows that an earlier run may have left unfinished."""
+        """Return the rows whose own places hold their results, and those that a run may have left unfinished."""
         size = len(tags[0])
         extent = self._extents.get(series, start + size if series < self._last_series else 0)
         hits: list[Hit] = []
@@ -156,7 +164,7 @@ class Recall:
         return hits, unfinished
 
     def _run_length(self, result: int, keys: Sequence[Key], first: int, most: int) -> int:
-        """How many keys from `first` on have the next results of one record. An insertion leaves long such runs."""
+        """Count the keys from `first` on that have the next results of one record. An insertion leaves many."""
         entry, index = self._records.at(result), self._by_key
         assert entry
         assert index
@@ -198,7 +206,7 @@ class Recall:
         return index
 
     def _precedence(self, result: int) -> tuple[bool, SeriesPlace]:
-        """In order of place; but last if a later result took that place, as after damage."""
+        """Sort identical calls by place, but put last a result whose place a later one took, as after damage."""
         home = self._home(result)
         return self._result_at(home) != result, home
 
@@ -227,7 +235,7 @@ class Recall:
 
 
 def _outdated_moves(places: Sequence[RecordedPlace]) -> set[int]:
-    """The moves that say nothing any more, as later ones have taken all their results and all their places."""
+    """Return the moves that say nothing any more, as later ones have taken all their results and places."""
     outdated: set[int] = set()
     results, rows = IndexSet(), collections.defaultdict[int, IndexSet](IndexSet)
     for place in reversed(places):
