@@ -1,19 +1,19 @@
-"""with_slurm.py COMMAND...: run a command beside a throw-away SLURM cluster on this machine.
+"""with_slurm.py [--accounting] COMMAND...: run a command beside a throw-away SLURM cluster on this machine.
 
 Needs root and Debian's slurm-wlm, and runs only under loopback_only.py. The node "one" claims 8 CPUs, 32 GB, two
 GPUs and 400 of the gres "ssd", and is the partition "main". "short" allows one minute. It and "pair" also have the
 node "two", of 16 CPUs. A job that passes its memory is killed.
+
+With --accounting, which also needs slurmdbd and mariadb-server-core, the limits that `sacctmgr` sets are enforced.
 """
 
-import contextlib
 import os
 import signal
 import socket
 import subprocess
-import sys
-import tempfile
-import time
 from pathlib import Path
+
+from daemons import Daemons, ask, becomes_true, end_strays, run_as_root
 
 CONFIG = """\
 ClusterName=throwaway
@@ -52,51 +52,62 @@ NodeName=one Name=gpu File=/dev/null
 NodeName=one Name=gpu File=/dev/zero
 NodeName=one Name=ssd Count=400
 """
+ACCOUNTING = """\
+AccountingStorageType=accounting_storage/slurmdbd
+AccountingStorageHost=127.0.0.1
+AccountingStoragePass={folder}/munge.socket
+AccountingStorageEnforce=associations,limits,qos
+AccountingStorageTRES=gres/gpu
+"""
+DATABASE = """\
+AuthType=auth/munge
+AuthInfo=socket={folder}/munge.socket
+DbdHost=localhost
+SlurmUser=root
+PidFile={folder}/slurmdbd.pid
+StorageType=accounting_storage/mysql
+StorageHost=127.0.0.1
+StorageUser=root
+"""
 
 
-def ask(*command):
-    return subprocess.run(command, capture_output=True, text=True, timeout=30).stdout.split()
-
-
-def becomes_true(condition, seconds):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(0.1)
-    return True
+def jobs():
+    return ask("squeue", "--noheader", "--format=%A").split()
 
 
 def cancel_jobs():
-    if jobs := ask("squeue", "--noheader", "--format=%A"):
-        ask("scancel", *jobs)
-        becomes_true(lambda: not ask("squeue", "--noheader"), 15)
+    if left := jobs():
+        ask("scancel", *left)
+        becomes_true(lambda: not jobs(), 15)
 
 
-def end_strays(configuration):
-    """Without cgroups SLURM loses track of a job's process once its parent has gone."""
-    marks = {f"SLURM_CONF={configuration}".encode(), b"SLURM_CLUSTER_NAME=throwaway"}
-    for path in Path("/proc").glob("[0-9]*/environ"):
-        with contextlib.suppress(OSError):
-            if marks <= set(path.read_bytes().split(b"\0")):
-                os.kill(int(path.parent.name), signal.SIGKILL)
+def listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def start_accounting(daemons):
+    folder = daemons.folder
+    with open(folder / "slurm.conf", "a") as file:
+        file.write(ACCOUNTING.format(folder=folder))
+    (folder / "slurmdbd.conf").touch(0o600)
+    (folder / "slurmdbd.conf").write_text(DATABASE.format(folder=folder))
+    # slurmdbd stores procedures, which need the system's tables.
+    (folder / "database" / "mysql").mkdir(parents=True)
+    tables = "use mysql;\n" + Path("/usr/share/mysql/mysql_system_tables.sql").read_text()
+    database = ["mariadbd", "--no-defaults", "--user=root", f"--datadir={folder}/database", "--innodb-log-file-size=8M"]
+    subprocess.run([*database, "--bootstrap"], input=tables, text=True, capture_output=True, check=True)
+    addresses = ["--bind-address=127.0.0.1", f"--socket={folder}/database.socket"]
+    daemons.start(*database, "--skip-grant-tables", *addresses, ready=lambda: listens(3306), stop=signal.SIGKILL)
+    daemons.start("slurmdbd", "-D", ready=lambda: listens(6819), stop=signal.SIGKILL)
+    daemons.run("sacctmgr", "--immediate", "add", "cluster", "throwaway")
 
 
 def main(command):
     # SLURM resolves names with AI_ADDRCONFIG, for which 127.0.0.1 alone does not count as having IPv4.
     subprocess.run(["ip", "address", "replace", "127.0.0.2/8", "dev", "lo"], check=True)
-    with contextlib.ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-", dir="/tmp")))
-        folder.chmod(0o755)
-        log = stack.enter_context(open(folder / "log", "wb"))
-
-        def start(daemon, *options, ready=lambda: True):
-            process = subprocess.Popen([daemon, *options], stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-            stack.enter_context(process)
-            stack.callback(process.terminate)
-            if not becomes_true(ready, 40):
-                sys.exit(f"{daemon} did not start:\n{(folder / 'log').read_text()[-4000:]}")
-
+    with Daemons("slurm") as daemons:
+        folder = daemons.folder
         for name in "state", "one", "two":
             (folder / name).mkdir()
         (folder / "gres.conf").write_text(GRES)
@@ -107,17 +118,17 @@ def main(command):
         os.environ["DASK_JOBQUEUE__SLURM__INTERFACE"] = "lo"
         files = [f"--{name}-file={folder}/munge.{name}" for name in ("key", "pid", "seed")]
         munge = folder / "munge.socket"
-        start("munged", "--foreground", f"--socket={munge}", *files, ready=munge.exists)
-        start("slurmctld", "-D")
-        start("slurmd", "-D", "-N", "one")
-        start("slurmd", "-D", "-N", "two", ready=lambda: ask("sinfo", "--noheader", "--format=%T") == ["idle"])
-        stack.callback(end_strays, folder / "slurm.conf")
-        stack.callback(cancel_jobs)
+        daemons.start("munged", "--foreground", f"--socket={munge}", *files, ready=munge.exists)
+        if command[0] == "--accounting":
+            start_accounting(daemons)
+            command = command[1:]
+        daemons.start("slurmctld", "-D")
+        daemons.start("slurmd", "-D", "-N", "one")
+        daemons.start("slurmd", "-D", "-N", "two", ready=lambda: ask("sinfo", "--noheader", "--format=%T") == "idle\n")
+        daemons.callback(end_strays, f"SLURM_CONF={folder}/slurm.conf", "SLURM_CLUSTER_NAME=throwaway")
+        daemons.callback(cancel_jobs)
         return subprocess.call(command)
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 2 or os.geteuid() or not os.environ.get("LOOPBACK_ONLY"):
-        sys.exit(__doc__)
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
-    sys.exit(main(sys.argv[1:]))
+    run_as_root(main, __doc__)
