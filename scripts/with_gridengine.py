@@ -85,7 +85,11 @@ def create_cell(daemons, host):
     # A client's address must resolve back to its name, and 127.0.0.1 resolves to "localhost".
     (common / "host_aliases").write_text(f"{host} localhost\n")
     (common / "act_qmaster").write_text(f"{host}\n")
-    spooling = {"spooling_method": "classic", "spooling_lib": "libspoolc", "spooling_params": f"{common};{folder}/qmaster"}
+    spooling = {
+        "spooling_method": "classic",
+        "spooling_lib": "libspoolc",
+        "spooling_params": f"{common};{folder}/qmaster",
+    }
     paths = {"binary_path": folder / "bin", "qmaster_spool_dir": folder / "qmaster"}
     bootstrap = (SHARE / "default-bootstrap").read_text()
     (common / "bootstrap").write_text(changed(bootstrap, admin_user="none", ignore_fqdn="true", **spooling, **paths))
@@ -109,7 +113,9 @@ def configure(daemons, host):
     load("-Ap", PARALLEL_ENVIRONMENT.format(name="mpi", rule="$round_robin"))
     load("-Ap", PARALLEL_ENVIRONMENT.format(name="smp", rule="$pe_slots"))
     load("-Ae", NODE.format(host=host))
-    queue = changed(ask("qconf", "-sq"), hostlist=host, slots=8, pe_list="mpi smp", load_thresholds="NONE", notify="0:0:3")
+    queue = changed(
+        ask("qconf", "-sq"), hostlist=host, slots=8, pe_list="mpi smp", load_thresholds="NONE", notify="0:0:3"
+    )
     load("-Aq", changed(queue, qname="main"))
     load("-Aq", changed(queue, qname="short", seq_no=1, h_rt="0:1:0"))
 

@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from support import slurm
+from support import gridengine, slurm
 from support.processes import ROOT, run_script, write_script
 
 PAGES = {page.stem: page for page in [*ROOT.glob("*.md"), *sorted((ROOT / "docs").rglob("*.md"))]}
@@ -29,6 +29,7 @@ CONTEXT = {
     "search": ("", "assert best == search(seed) < 1e-6"),
     "machine-learning": ("", "assert len(study.trials) == 20 and (labels[1] == model.predict(X[75:])).all()"),
     "slurm": ("simulate, summarise = abs, str", "assert summaries[7].result() == '7'"),
+    "gridengine": ("simulate, summarise = abs, str", "assert summaries[7].result() == '7'"),
     "dask": (
         """
         import dask, distributed
@@ -66,7 +67,8 @@ CONTEXT = {
 }
 MARKS = {"dask": [pytest.mark.engine], "ray": [pytest.mark.engine, pytest.mark.slow]}
 MARKS |= dict.fromkeys(["ecosystem", "machine-learning"], (pytest.mark.slow,))
-MARKS |= dict.fromkeys(ON_SLURM := ["slurm", "moving"], slurm.MARKS)
+SCHEDULERS = {"slurm": slurm, "moving": slurm, "gridengine": gridengine}
+MARKS |= {name: scheduler.MARKS for name, scheduler in SCHEDULERS.items()}
 
 
 def blocks(page):
@@ -80,7 +82,7 @@ def test_the_examples_run(name, tmp_path, tmp_path_factory):
     before, after = CONTEXT.get(name, ("", ""))
     # The addresses in the docs are made up. Each engine's own tests connect to a real one.
     body = re.sub(r'"(dask|ray|hq|dispy)://[^"]*"', '"local"', "\n".join(blocks(PAGES[name])))
-    with slurm.cluster(tmp_path_factory) if name in ON_SLURM else contextlib.nullcontext():
+    with SCHEDULERS[name].cluster(tmp_path_factory) if name in SCHEDULERS else contextlib.nullcontext():
         run_script(tmp_path, "\n".join(["import farcall", textwrap.dedent(before), body, after]))
 
 

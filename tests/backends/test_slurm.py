@@ -103,7 +103,7 @@ def test_a_million_short_tasks_use_a_handful_of_jobs_and_few_commands(tmp_path, 
         before, began = len(polls()), time.monotonic()
         assert sum(ex.array(abs, range(10**6)).results()) == 499999500000
         assert len(polls()) - before <= (time.monotonic() - began) / 10 + 2
-    assert sum(int(re.search(r"--array=0-(\d+)", line)[1]) + 1 for line in submissions()) <= 8
+    assert len(submissions()) + sum(map(int, re.findall(r"--array=0-(\d+)", str(submissions())))) <= 8
 
 
 def test_names_and_paths_stay_text_and_files_are_private(tmp_path, monkeypatch):

@@ -3,7 +3,7 @@
 import pytest
 
 from farcall.backends.slurm import gres
-from farcall.backends.slurm.options import SbatchArguments
+from farcall.backends.slurm.arguments import SbatchArguments
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,7 @@ def test_a_task_that_always_crashes_still_gets_three_tries(tmp_path, monkeypatch
         os._exit(70)
 
     if is_taken:
-        monkeypatch.setattr("farcall.backends.slurm.allocator.DOUBT_SECONDS", 3)
+        monkeypatch.setattr("farcall.backends.common.pool.planner.DOUBT_SECONDS", 3)
         subprocess.run(["sbatch", "-p", "pair", "-w", "two", "--exclusive", "--wrap", "sleep 600"], check=True)
     try:
         with farcall.Executor(f"slurm://{partition}") as ex:

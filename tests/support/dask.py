@@ -147,16 +147,16 @@ def remains(client):
 
 
 @contextlib.contextmanager
-def service(script):
+def service(script, *options):
     """Run scripts/<script>, which ends when its command does, and yield the variables that it sets."""
-    command = [sys.executable, ROOT / "scripts" / script, "sh", "-c", "env -0; echo; exec cat"]
+    command = [sys.executable, ROOT / "scripts" / script, *options, "sh", "-c", "env -0; echo; exec cat"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         output = b""
         while not output.endswith(b"\0\n"):
             output += (line := process.stdout.readline())
             assert line, f"{script} did not start"
         variables = dict(entry.split("=", 1) for entry in output.decode().split("\0")[:-1])
-        yield {name: value for name, value in variables.items() if name.startswith(("SLURM_", "DASK_"))}
+        yield {name: value for name, value in variables.items() if name.startswith(("SLURM_", "DASK_", "SGE_"))}
 
 
 def _free_port():

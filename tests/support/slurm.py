@@ -13,10 +13,10 @@ MARKS = [pytest.mark.engine, pytest.mark.root, pytest.mark.skipif(not shutil.whi
 
 
 @contextlib.contextmanager
-def cluster(tmp_path_factory):
+def cluster(tmp_path_factory, *options):
     """Gives the folder in which runs keep their shared files."""
     home = tmp_path_factory.mktemp("home")
-    with service("with_slurm.py") as variables, pytest.MonkeyPatch.context() as patch:
+    with service("with_slurm.py", *options) as variables, pytest.MonkeyPatch.context() as patch:
         for name, value in {**variables, "HOME": str(home)}.items():
             patch.setenv(name, value)
         patch.chdir(home)
@@ -25,6 +25,23 @@ def cluster(tmp_path_factory):
 
 def jobs():
     return subprocess.check_output(["squeue", "--noheader", "--format=%A"], text=True).split()
+
+
+def limits():
+    """The time limits of the jobs that are queued or run."""
+    return subprocess.check_output(["squeue", "--noheader", "--array", "--format=%l"], text=True).split()
+
+
+def own_limit(*_):
+    """A task that gives the time limit of its job."""
+    command = ["squeue", "--noheader", f"--jobs={os.environ['SLURM_JOB_ID']}", "--format=%l"]
+    return subprocess.check_output(command, text=True).split()[0]
+
+
+def configure(*lines):
+    with open(os.environ["SLURM_CONF"], "a") as file:
+        print(*lines, sep="\n", file=file)
+    subprocess.run(["scontrol", "reconfigure"], check=True)
 
 
 def intercept(monkeypatch, folder, command, lines=""):

@@ -10,7 +10,7 @@ GIB = 1 << 30
 @pytest.fixture(autouse=True)
 def large_machine(monkeypatch, tmp_path):
     """64 CPUs and 256 GiB, with `tmp_path` for /proc/self."""
-    for name in [name for name in os.environ if name.startswith(("SLURM", "CUDA_"))]:
+    for name in [name for name in os.environ if name.startswith(("SLURM", "CUDA_", "HIP_", "ROCR_"))]:
         monkeypatch.delenv(name)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64), raising=False)
     monkeypatch.setattr(os, "sysconf", {"SC_PHYS_PAGES": 256, "SC_PAGE_SIZE": GIB}.get)
@@ -105,6 +105,16 @@ def test_no_more_gpus_are_offered_than_are_visible(monkeypatch, caplog, visible,
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     assert machine.pool_size(1, {"GPU": 2})[1]["GPU"] == usable
     assert ("2 GPUs were declared" in caplog.text) == (usable < 2)
+
+
+def test_amd_devices_are_found(monkeypatch, tmp_path):
+    for number, gpu_id in enumerate([0, 4711, 4712]):
+        (tmp_path / "amd" / str(number)).mkdir(parents=True)
+        (tmp_path / "amd" / str(number) / "gpu_id").write_text(f"{gpu_id}\n")
+    monkeypatch.setattr(machine, "_AMD_DEVICES", tmp_path / "amd")
+    assert machine.visible_gpus() == ["0", "1"]
+    monkeypatch.setenv("ROCR_VISIBLE_DEVICES", "1")
+    assert machine.visible_gpus() == ["1"]
 
 
 def test_a_slurm_job_without_gpus_finds_none_of_its_nodes(monkeypatch, tmp_path):

@@ -8,7 +8,7 @@ import pytest
 
 import farcall
 from farcall.backends.common import hosts
-from farcall.backends.slurm.options import _shared_folder
+from farcall.backends.common.pool.options import _shared_folder
 from farcall.shipping.packages.cache import cache_folder
 from farcall.system.private import NotPrivate, make_private_folder, private_opener
 

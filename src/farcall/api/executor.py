@@ -197,7 +197,7 @@ class Executor(Submitter):
     """An executor runs functions on local processes or on a cluster.
 
     `backend` is "local", "dask", "dask://host:port", a Dask client or cluster, "ray", "ray://host:port", "slurm",
-    "hq:///server/dir", "dispy://host1,host2", the name of a site in farcall.toml, or a list of these; by default
+    "gridengine", "hq:///server/dir", "dispy://host1,host2", a site in farcall.toml, or a list of these; by default
     FARCALL_BACKEND, else "local". A site gives the keywords that are left out here. `workers`
     and `resources` size a pool that farcall starts. `files` are placed on the workers, where `farcall.locate` finds
     them. With `journal` (by default FARCALL_JOURNAL), a run records its results and does only what is missing. Further

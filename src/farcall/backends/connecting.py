@@ -19,13 +19,14 @@ _BUILT_IN = {
     "dask": ("dask.backend", "DaskBackend", "dask"),
     "ray": ("ray.backend", "RayBackend", "ray"),
     "slurm": ("slurm.backend", "SlurmBackend", ""),
+    "gridengine": ("gridengine.backend", "GridEngineBackend", ""),
     "hq": ("hyperqueue.backend", "HyperQueueBackend", "hyperqueue"),
     "dispy": ("dispy.backend", "DispyBackend", "dispy"),
 }
 _REQUIREMENTS = {"dask": "dask[distributed]", "ray": "ray[client]"}
 _FORMS = (
     '"local", "dask", "dask://host:port", a Dask client or cluster, "ray", "ray://host:port", '
-    '"slurm", "hq:///server/dir", "dispy://host1,host2", or a list of these'
+    '"slurm", "gridengine", "hq:///server/dir", "dispy://host1,host2", or a list of these'
 )
 _MEANT = {
     "tcp": 'For a Dask scheduler, write "dask://" in place of "tcp://".',
@@ -49,7 +50,9 @@ def starts_its_workers(target: object) -> bool:
     """Return whether farcall itself starts all workers, which then begin with the client's environment."""
     if isinstance(target, list | tuple):
         return all(map(starts_its_workers, target))
-    return isinstance(target, str) and (target in ("local", "dask", "ray", "hq") or scheme_of(target) == "slurm")
+    return isinstance(target, str) and (
+        target in ("local", "dask", "ray", "hq") or scheme_of(target) in ("slurm", "gridengine")
+    )
 
 
 def is_built_in(scheme: str) -> bool:

@@ -8,7 +8,9 @@ from typing import NoReturn
 from .. import __version__
 from ..display.text import harmless
 
-_BACKENDS = "local, slurm, dask, dask://HOST:PORT, ray, ray://HOST:PORT, hq:///SERVER/DIR or dispy://HOST1,HOST2"
+_BACKENDS = (
+    "local, slurm, gridengine, dask, dask://HOST:PORT, ray, ray://HOST:PORT, hq:///SERVER/DIR or dispy://HOST1,HOST2"
+)
 
 
 class _Parser(argparse.ArgumentParser):

@@ -1,15 +1,18 @@
 """What this process may use of its machine: all of it, or what its SLURM job or container was given."""
 
+import contextlib
 import math
 import os
 import re
 from collections.abc import Mapping
+from pathlib import Path
 
 from . import cgroups
 from .event_log import log
 from .processes import installed_memory
 
 _NVIDIA_DEVICES = "/proc/driver/nvidia/gpus"
+_AMD_DEVICES = "/sys/class/kfd/kfd/topology/nodes"
 
 
 def cpu_count() -> int:
@@ -22,16 +25,29 @@ def memory_bytes() -> int:
     return int(min(memory, cgroups.memory_limit(), _slurm_mebibytes() << 20 or memory))
 
 
+def gpu_variable() -> str:
+    """Return the variable that names this process's devices. On AMD nodes, SLURM may set only the last of these."""
+    names = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES"
+    return next((name for name in names if name in os.environ), names[0])
+
+
 def visible_gpus() -> list[str] | None:
-    """The devices that this process may use, as CUDA names them. None if nothing says which those are."""
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+    """The devices that this process may use, as that variable names them. None if nothing says which those are."""
+    if (visible := os.environ.get(gpu_variable())) is not None:
         # CUDA stops at a name that is no device's. Users write "-1" for none, and SLURM "NoDevFiles".
         valid = re.split(r"(?:^|,)\s*(?:-|NoDevFiles)", visible)[0]
         return [name for name in map(str.strip, valid.split(",")) if name]
     # SLURM names the devices of a job that has any, and the others are other jobs'.
-    if os.path.isdir(_NVIDIA_DEVICES) and "SLURMD_NODENAME" not in os.environ:
+    if "SLURMD_NODENAME" in os.environ:
+        return None
+    if os.path.isdir(_NVIDIA_DEVICES):
         return list(map(str, range(len(os.listdir(_NVIDIA_DEVICES)))))
-    return None
+    # AMD's driver lists the processors too, with the id 0.
+    count = 0
+    for path in Path(_AMD_DEVICES).glob("*/gpu_id"):
+        with contextlib.suppress(OSError):  # A device that a control group withholds cannot be read.
+            count += path.read_text().strip() != "0"
+    return list(map(str, range(count))) or None
 
 
 def usable_gpus(declared: float) -> float:

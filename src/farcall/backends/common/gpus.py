@@ -2,11 +2,12 @@
 
 import contextlib
 import math
+import os
 import threading
 from collections.abc import Callable, Iterator
 
 from ...errors import ResourceError
-from ...system.machine import usable_gpus, visible_gpus
+from ...system.machine import gpu_variable, usable_gpus, visible_gpus
 
 _SLACK = 1e-9
 _POLL_SECONDS = 0.1
@@ -24,6 +25,8 @@ class Gpus:
         self.total = usable_gpus(declared)
         count = math.ceil(self.total)
         self._devices = (visible_gpus() or list(map(str, range(count))))[:count]
+        # AMD's runtime reads HIP's variable in preference to CUDA's.
+        self._variables = {gpu_variable(), *({"HIP_VISIBLE_DEVICES"} & os.environ.keys())}
         self._free = [1.0] * count
         self._changed = threading.Condition()
 
@@ -49,7 +52,7 @@ class Gpus:
         """The variables that show a process these devices and no others."""
         if not self._declared:
             return {}
-        return {"CUDA_VISIBLE_DEVICES": ",".join(self._devices[gpu] for gpu in sorted(shares))}
+        return dict.fromkeys(self._variables, ",".join(self._devices[gpu] for gpu in sorted(shares)))
 
     @contextlib.contextmanager
     def holding(self, amount: float, stopped: Callable[[], bool] = bool) -> Iterator[dict[str, str]]:
@@ -57,7 +60,7 @@ class Gpus:
         if math.ceil(amount) > len(self._devices):
             raise ResourceError(
                 f"a task needs GPU: {amount:g}, but its worker may use only {self.total:g} of the "
-                f"{self._declared:g} that it declares. Check the worker's CUDA_VISIBLE_DEVICES."
+                f"{self._declared:g} that it declares. Check the worker's {gpu_variable()}."
             )
         with self._changed:
             while (shares := self.take(amount)) is None:

@@ -1,31 +1,37 @@
-"""The adapter: options, and the parts joined."""
+"""The HyperQueue back end: its options, its connection, and an estimate of its workers."""
 
+import contextlib
 import math
 import os
+import time
 from collections.abc import Collection, Sequence
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 from ...errors import BackendError
-from ..base import Backend, Batch, Demand, Disconnected, Reply, Settings, Worker
+from ...system import time_spans
+from ..base import BatchLost, Disconnected, Settings, Worker
+from ..common.pool.backend import PoolBackend
+from ..common.pool.options import PoolOptions
+from ..common.pool.pool import JobPool
 from ..common.spool.client import Spool
 from ..common.spool.launch import python_command
-from .jobs import JobTracker
+from .census import Census
+from .dialect import HyperQueue, TaskShapes
 from .server import Server
-from .supply import Launcher
 
-_OPTIONS = ("shared_folder", "python", "file_wait")
-_FILE_WAIT = 20
+_OPTIONS = ("shared_folder", "python", "file_wait", "idle")
+_FILE_WAIT, _IDLE_SECONDS, _STOPPING_SECONDS = 20, 0.5, 12
+# How long another worker is waited for; and, if none came, how long it is taken that there is none.
+_AVOIDING_SECONDS, _ALONE_SECONDS = 3.0, 60.0
 
 
-class HyperQueueBackend(Backend):
-    """Leaves batches in the spool, and keeps HyperQueue supplied with tasks that take them."""
+class HyperQueueBackend(PoolBackend):
+    """A pool of HyperQueue's tasks. The process that holds the connection clears up if the client is killed."""
 
     overhead = 0.03
     batch_seconds = 1.0
     lists_workers = False
-    puts_in_parallel = True
 
     def __init__(self, settings: Settings) -> None:
         options = settings.options
@@ -37,64 +43,67 @@ class HyperQueueBackend(Backend):
                 "with `hq worker start` or `hq alloc add`."
             )
         self._server_folder = _server_folder(settings.target)
-        file_wait = _seconds(options.get("file_wait", _FILE_WAIT))
-        python = python_command(options.get("python"))
-        shared = Path(options.get("shared_folder") or self._server_folder).expanduser().absolute()
-        self._spool = Spool(shared / f"farcall-{settings.run}", file_wait)
+        self._options = PoolOptions(
+            shared_folder=Path(options.get("shared_folder") or self._server_folder).expanduser().absolute(),
+            file_wait=_seconds(options.get("file_wait", _FILE_WAIT)),
+            python=python_command(options.get("python")),
+            idle=max(_IDLE_SECONDS, time_spans.finite_pause("idle", options.get("idle", 0))),
+        )
+        self._spool = Spool(self._options.shared_folder / f"farcall-{settings.run}", self._options.file_wait)
+        self._shapes, self._alone_until = TaskShapes(), 0.0
         try:
             server = Server(self._server_folder, self._spool.path)
         except Disconnected as error:
             raise BackendError(str(error)) from None
         try:
             self._spool.create()
-            self._launcher = Launcher(self._spool, python)
+            self._start_pool(server)
         except BaseException:
             server.close()
             self._spool.remove()
             raise
-        self._jobs = JobTracker(server, self._spool, self._launcher)
 
     @classmethod
     def options_for(cls, target: Any) -> Collection[str]:
         return _OPTIONS
 
     def workers(self) -> Sequence[Worker]:
-        return self._jobs.workers()
-
-    def put(self, name: str, path: Path) -> Any:
-        self._spool.put(name, path)
-        return name
-
-    def fetch(self, reference: Any, path: Path) -> None:
-        self._spool.fetch(reference, path)
-
-    def release(self, reference: Any) -> None:
-        self._spool.release(reference)
-
-    def submit(self, batch: Batch) -> "Future[Reply]":
-        return self._jobs.submit(batch)
-
-    def cancel(self, attempt: str) -> None:
-        self._jobs.exchange.cancel(attempt)
-
-    def demand(self, demands: Sequence[Demand]) -> None:
-        self._jobs.demand(demands)
-
-    def waiting_for(self) -> str:
-        return self._jobs.waiting_for
+        self._pool.workers()  # This raises what has ended the pool.
+        orders = self._pool.exchange.orders()
+        taken = sum(bool(order.job) for order in orders)
+        return self._census.workers(taken, len(orders) - taken)
 
     def reconnect(self) -> None:
         server = Server(self._server_folder, self._spool.path)
-        self._jobs.close(wait=False)
+        self._pool.close(wait=False)
+        self._dialect.server.close()
         self._spool.release_all()
-        self._jobs = JobTracker(server, self._spool, self._launcher)
+        self._start_pool(server)
 
     def close(self) -> None:
         try:
             self._spool.stop_orders()
-            self._jobs.close(wait=True)
+            with contextlib.suppress(Disconnected):
+                self._pool.close()
+                self._dialect.see_out(_STOPPING_SECONDS)
         finally:
+            self._dialect.server.close()
             self._spool.remove()
+
+    def _start_pool(self, server: Server) -> None:
+        self._dialect, self._census = HyperQueue(server, self._spool, self._options.python), Census()
+        self._pool = JobPool(self._dialect, self._spool, self._shapes, self._options, after_step=self._review)
+
+    def _review(self, pool: JobPool) -> None:
+        """Count the workers, and hand back the batches that avoid them all. The driver cannot know of any other."""
+        self._census.note((offer.name, job.shape.totals) for job, offer in pool.fleet.serving())
+        now = time.monotonic()
+        is_alone = now < self._alone_until
+        for order in pool.exchange.orders():
+            is_late = not order.job and now > order.since + (_IDLE_SECONDS if is_alone else _AVOIDING_SECONDS)
+            if is_late and order.terms.avoid and all(worker.name in order.terms.avoid for worker in self._census.seen):
+                self._alone_until = self._alone_until if is_alone else now + _ALONE_SECONDS
+                pool.exchange.lose(order, BatchLost("no other worker took it", blameless=True))
 
 
 def _server_folder(target: str) -> Path:

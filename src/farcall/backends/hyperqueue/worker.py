@@ -12,9 +12,6 @@ from ...system.other_process import command_and_age
 from ..common.spool.job import SpoolJob
 from ..common.spool.messages import Offer, Terms
 
-# A file in this folder of the spool keeps the tasks of the job that it names from starting.
-DISMISSED = "dismissed"
-_IDLE_SECONDS = 0.5
 # A task stays long enough to repay its first batch, but it must let other jobs have their turn.
 _SHORTEST_STAY, _LONGEST_STAY, _STAY_PER_FIRST = 10, 600, 20
 # A worker that ends sends SIGINT, and SIGKILL a second later. One that dies has the kernel send SIGTERM.
@@ -32,7 +29,7 @@ class _Task(SpoolJob):
         return self.seconds_left() > needed and not self.is_near_end()
 
 
-def main(folder: str, file_wait: float, task_id: str, shape: str, worker_pid: str) -> None:
+def main(folder: str, file_wait: float, task_id: str, shape: str, idle: str, worker_pid: str) -> None:
     began = time.monotonic()
     task = _Task(folder, file_wait, task_id, Offer(f"{socket.gethostname()}/{worker_pid}", shape))
     for number in signal.SIGINT, signal.SIGTERM:
@@ -47,7 +44,7 @@ def main(folder: str, file_wait: float, task_id: str, shape: str, worker_pid: st
         if time.monotonic() > began + stay:
             task.drain()
 
-    task.serve(_IDLE_SECONDS, _LONGEST_STAY, tick)
+    task.serve(float(idle), _LONGEST_STAY, tick)
 
 
 def time_limit(words: list[str]) -> float:

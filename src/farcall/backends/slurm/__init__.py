@@ -1,1 +1,1 @@
-"""SLURM places and limits jobs, which take batches from the spool."""
+"""SLURM, as a dialect of the pool of jobs."""

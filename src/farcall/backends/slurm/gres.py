@@ -4,12 +4,13 @@ Users name a gres in `sbatch=` to choose a model, as in `--gres=gpu:a100:1`. The
 raised to what the job's tasks need.
 """
 
+import collections
 import os
 import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from .options import SbatchArguments
+from .arguments import SbatchArguments
 
 # Each takes a list of `[TYPE:]COUNT`.
 _GPU_OPTIONS = "gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket"
@@ -50,6 +51,15 @@ def arguments(totals: Mapping[str, float], users: SbatchArguments) -> list[str]:
     if raised != entries:
         words.append(f"--gres={','.join(map(str, raised))}")
     return words
+
+
+def amounts(listed: str) -> dict[str, int]:
+    """Return the totals in a node's list, as `sinfo` prints it, by name and by name with type."""
+    totals: dict[str, int] = collections.Counter()
+    for entry in _entries(re.sub(r"\(.*?\)", "", listed)):
+        for name in {entry.words[0], ":".join(entry.words[:2])}:
+            totals["GPU" if name == "gpu" else name] += entry.number
+    return totals
 
 
 def _entries(listed: str | None) -> list[_Gres]:

@@ -1,0 +1,21 @@
+"""Running Grid Engine's programs, and what their refusals mean."""
+
+import os
+import re
+
+from ..common.pool import commands
+from ..common.pool.dialect import Obstacle
+
+_OBSTACLES = {
+    r"commlib|unable to (contact|send)|can't connect|no response|timeout|try again|temporarily": Obstacle.NOT_NOW,
+    r"only \d+ jobs are allowed|max_u_jobs": Obstacle.TOO_MANY,
+    r"invalid option|unknown queue|project|submit host|SGE_ROOT": Obstacle.EVERY_JOB,
+}
+
+
+def run(*command: str) -> str:
+    return commands.run(command, os.environ, _obstacle_in)
+
+
+def _obstacle_in(words: str) -> Obstacle:
+    return next((kind for pattern, kind in _OBSTACLES.items() if re.search(pattern, words)), Obstacle.THIS_REQUEST)
