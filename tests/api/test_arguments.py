@@ -1,9 +1,11 @@
 import datetime
+import inspect
 import os
 
 import pytest
 
 import farcall
+from farcall.api import keywords
 
 
 @pytest.mark.parametrize(
@@ -91,3 +93,36 @@ def test_a_tilde_is_the_home_folder(monkeypatch, tmp_path):
     monkeypatch.setenv("FARCALL_SCRATCH", "~")
     with farcall.Executor(workers=1, journal="~/run"):
         assert {"run", "farcall"} <= {name.partition("-")[0] for name in os.listdir(tmp_path)}
+
+
+@pytest.mark.parametrize(
+    ("of_executor", "given", "advice"),
+    [
+        (False, "retry", "Did you mean 'retries'|Did you mean 'retry_on'"),
+        (False, "max_retries", "Did you mean 'retries'"),
+        (False, "memory", 'Write resources={"memory": ...}'),
+        (False, "num_gpus", 'Write resources={"GPU": ...}'),
+        (False, "journal", r"write Executor\(journal=...\)"),
+        (False, "zzz", "It takes resources, retries"),
+        (True, "retries", r"write ex.options\(retries=...\)"),
+        (True, "n_workers", "Did you mean 'workers'"),
+    ],
+)
+def test_a_mistaken_keyword_gets_advice(ex, of_executor, given, advice):
+    with pytest.raises(TypeError, match=f"'{given}'.*({advice})"):
+        (farcall.Executor if of_executor else ex.options)(**{given: 2})
+
+
+def test_the_advice_on_keywords_knows_them_all():
+    def names(function):
+        parameters = inspect.signature(function).parameters.values()
+        return {each.name for each in parameters if each.kind is not each.VAR_KEYWORD} - {"self", "max_workers"}
+
+    assert set(keywords._OF_TASKS) == names(farcall.Executor.options)
+    assert set(keywords._OF_EXECUTOR) == names(farcall.Executor)
+
+
+@pytest.mark.parametrize(("count", "unit"), [(3, "s"), (3000, "ms"), (3 * 10**9, "ns")])
+def test_numpys_time_spans_keep_their_unit(ex, count, unit):
+    numpy = pytest.importorskip("numpy")
+    assert "timeout=3.0" in repr(ex.options(timeout=numpy.timedelta64(count, unit)))

@@ -11,7 +11,7 @@ import pytest
 import farcall
 
 from support.interruptions import is_running
-from support.processes import wait_until
+from support.processes import run_script, wait_until
 from support.resuming import Job
 
 WORKERS = 2
@@ -147,3 +147,15 @@ def test_a_signal_stops_everything_and_the_run_resumes(tmp_path, number, moment)
     wait_until(lambda: not any(map(is_running, pids)) and not os.listdir(tmp_path / ".scratch"), 5)
     (tmp_path / "open").touch()
     assert job.run(source) == ("through", ["waiting"], "")
+
+
+def test_a_frozen_janitor_does_not_hold_up_the_end(tmp_path):
+    source = """
+    import os, psutil, farcall
+    with farcall.Executor(workers=1) as ex:
+        janitor = next(each for each in psutil.Process().children() if os.path.isdir(each.cmdline()[-1]))
+        folder = janitor.cmdline()[-1]
+        janitor.suspend()
+    print(janitor.is_running(), os.path.exists(folder))
+    """
+    assert run_script(tmp_path, source).stdout.split() == ["False", "False"]

@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future
 from types import TracebackType
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Never, Self, TypeVar
 
 from ..errors import FarcallError, JournalError, ResourceError
 from ..packing.parts import pack
@@ -125,8 +125,13 @@ class Submitter(concurrent.futures.Executor):
         check_files: bool = _KEEP,
         name: str | None = _KEEP,
         after: Future[Any] | Array[Any] | Selection[Any] | Iterable[Any] = _KEEP,
+        **unknown: Never,
     ) -> "Submitter":
         """Return this executor with other options for its tasks. Those that are not given stay as they are."""
+        for keyword in unknown:
+            from .keywords import advice_for_options  # Slow to import
+
+            raise TypeError(f"options() got an unexpected keyword argument {keyword!r}. {advice_for_options(keyword)}")
         options, policy = self._options, self._options.policy
         if resources is not _KEEP:
             policy = policy._replace(resources=resource_requests.parse_request({} if resources is None else resources))

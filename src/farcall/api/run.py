@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from ..backends.base import Settings
-from ..backends.connecting import open_backend, starts_its_workers
+from ..backends.base import Backend, Settings
+from ..backends.connecting import backend_class, open_backend, scheme_of, starts_its_workers
 from ..backends.several.backend import Several, name_of, only_member
 from ..blobs.scratch import Scratch
 from ..blobs.spill import DEFAULT_BUDGET
@@ -178,7 +178,7 @@ class Run:
         opening = Settings(settings.target, self.id, self.store.folder, *given)
         is_list = isinstance(settings.target, list | tuple)
         patience, member_options = settings.reconnect_timeout, settings.member_options
-        backend = Several(opening, patience, member_options) if is_list else open_backend(opening)
+        backend = Several(opening, patience, member_options) if is_list else _open_one(opening)
         try:
             engine = Engine(backend, name, settings.reconnect_timeout, self.store, self.mailbox)
         except BaseException:
@@ -253,6 +253,20 @@ class Run:
             # A full disk fails one write after another, and the tasks have already failed with the first.
             if not (isinstance(error, JournalError) and isinstance(self.mailbox.error, JournalError)):
                 self._closing_error = self._closing_error or error
+
+
+def _open_one(settings: Settings) -> Backend:
+    """Open a back end. If it refuses a keyword that it does not list, say what may have been meant."""
+    try:
+        return open_backend(settings)
+    except TypeError as error:
+        from .keywords import advice_for_executor  # Slow to import
+
+        if settings.options:
+            known = backend_class(scheme_of(settings.target)).options_for(settings.target)
+            advice = [advice_for_executor(keyword, known) for keyword in settings.options if keyword not in known]
+            error.args = (" ".join([f"{error}".rstrip(".") + ".", *advice[:1]]),)
+        raise
 
 
 def _memory_budget() -> float:

@@ -36,4 +36,5 @@ class Scratch:
     def close(self) -> None:
         shutil.rmtree(self.folder, ignore_errors=True)
         if self._janitor:
-            self._janitor.communicate(b"\n")
+            self._janitor.kill()  # Asked to end, one that is frozen would be waited for without end.
+            self._janitor.communicate()

@@ -14,7 +14,7 @@ else:
     from .posix.children import PosixChild as Child
 
 # APART: options of `Popen` for a process that Ctrl-C and a hang-up must not reach. JANITOR: a command that removes the
-# folder named after it, unless its input has a line before it ends. The signals are 0 where there are none.
+# folder named after it once its input ends. The signals are 0 where there are none.
 __all__ = [
     "APART",
     "JANITOR",

@@ -17,6 +17,8 @@ _NUMBER = r"(\d+\.?\d*|\.\d+)"
 
 def seconds(name: str, value: Any) -> float:
     """Return a span of any sign as seconds. It is a number, a `timedelta`, or text such as "1h 30m" or "2-12:00:00"."""
+    if getattr(getattr(value, "dtype", None), "kind", "") == "m":  # NumPy's timedelta64 passes for a plain number.
+        value = value.astype("timedelta64[us]").item()
     if isinstance(value, datetime.timedelta):
         return value.total_seconds()
     if isinstance(value, str):

@@ -20,7 +20,7 @@ _source = procfs if procfs.IS_THERE else ps
 # system calls, and only Linux can aim it at one thread.
 STACK_SIGNAL = signal.SIGURG
 SAMPLER_SIGNAL = signal.SIGRTMIN + 5 if hasattr(signal, "SIGRTMIN") else 0
-JANITOR = "/bin/sh", "-c", 'read line || { sleep 0.3; rm -rf -- "$0"; }'
+JANITOR = "/bin/sh", "-c", 'read line; sleep 0.3; rm -rf -- "$0"'
 APART: Mapping[str, Any] = {"start_new_session": True}
 
 

@@ -17,7 +17,7 @@ import msvcrt  # noqa: E402
 from .calls import call, handle_from  # noqa: E402
 
 STACK_SIGNAL = SAMPLER_SIGNAL = 0
-_REMOVE = "import shutil, sys, time; sys.stdin.read() or time.sleep(1) or shutil.rmtree(sys.argv[1], True)"
+_REMOVE = "import shutil, sys, time; sys.stdin.read(); time.sleep(1); shutil.rmtree(sys.argv[1], True)"
 JANITOR = sys.executable, "-I", "-S", "-c", _REMOVE
 # Ctrl-C and the closing of a console do not reach it.
 APART: Mapping[str, Any] = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP | subprocess.CREATE_NO_WINDOW}

@@ -53,6 +53,9 @@ class Scope:
         temporary = next(filter(None, map(os.environ.get, ("TMPDIR", "TEMP", "TMP"))), "/tmp")
         self.temporary = os.path.join(os.path.realpath(temporary), "")
         self.scratch = os.path.join(os.path.realpath(scratch), "")
+        # Dask puts each worker's own folder on `sys.path`, with a lock beside it. What is in it counts, but a search
+        # for packages also lists the folder itself, which has another name each time.
+        self._of_dask = {os.path.realpath(entry) for entry in sys.path if os.path.exists(f"{entry}.dirlock")}
         self._starts = (
             *{os.path.join(spell(folder), "") for folder in folders for spell in (os.path.abspath, os.path.realpath)},
             *(os.path.join(prefix, "bin", "python") for prefix in prefixes),
@@ -62,7 +65,7 @@ class Scope:
 
     def counts(self, path: str) -> bool:
         folder = path + os.sep
-        if is_installed(folder) or "__pycache__" in path:
+        if is_installed(folder) or "__pycache__" in path or path in self._of_dask:
             return False
         if path.startswith(self.scratch):
             # Blobs lie at the top, and copies of the user's files further down.
