@@ -45,6 +45,17 @@ def test_n_jobs_run_at_once_and_no_more(on_farcall, n_jobs):
     assert max(sum(start <= moment < stop for start, stop in spans) for moment, _ in spans) == n_jobs
 
 
+@pytest.mark.slow
+def test_a_parallel_for_each_value_of_a_global_gives_the_serial_answers(tmp_path):
+    (tmp_path / "config.py").write_text("SCALE = 0\ndef scaled(n): return n * SCALE")
+    source = """
+    import joblib, config, farcall.integrations.joblib
+    for config.SCALE in 1, 2, 3:
+        print(*joblib.Parallel(2, backend="farcall")(joblib.delayed(config.scaled)(n) for n in (1, 10)))
+    """
+    assert run_script(tmp_path, source).stdout.split() == ["1", "10", "2", "20", "3", "30"]
+
+
 def test_errors_arrive_as_themselves_and_the_next_call_works(on_farcall):
     with Parallel(2) as parallel:
         with pytest.raises(ZeroDivisionError):

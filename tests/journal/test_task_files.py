@@ -308,6 +308,23 @@ def test_a_new_version_of_a_package_runs_its_tasks_again(job):
     assert job.go(source, "ex.submit(use).result()").value == value
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("has_hashes", [True, False])
+def test_a_wheel_that_is_rebuilt_under_the_same_version_runs_its_tasks_again(job, has_hashes):
+    def install(value):
+        job.write("site-packages/gadget.py", f"def f(): return {value}")
+        job.write("site-packages/gadget-1.0.dist-info/WHEEL", "Root-Is-Purelib: true\n")
+        job.write(
+            "site-packages/gadget-1.0.dist-info/RECORD", f"gadget.py,{f'sha256={value}' if has_hashes else ''},\n"
+        )
+
+    source = "sys.path.append(os.path.abspath('site-packages'))\nimport gadget\ndef use(): return gadget.f()\n"
+    for value in 1, 200:
+        install(value)
+        assert job.go(source, "ex.submit(use).result()").value == value
+    assert job.go(source, "ex.submit(use).result()") == (200, [], "")
+
+
 @pytest.mark.parametrize(("edit", "expected"), [(False, ("old", True)), (True, ("new", False))])
 def test_a_checkpoint_holds_only_while_the_files_that_were_read_do(job, edit, expected):
     source = """

@@ -94,8 +94,8 @@ class Mailbox:
         """Raise in a forked process. That has a copy of the run but no driver, so it would wait for ever."""
         if os.getpid() != self._pid:
             raise RuntimeError(
-                "an executor cannot be used in a forked process, and neither can its unfinished futures and arrays. "
-                "Get the results before the fork, or make a new executor there."
+                "an executor cannot be used in a forked process, and neither can its results that are unfinished or "
+                "still on the cluster. Call result() before the fork, or make a new executor there."
             )
 
     def shut(self, seal: bool = False, error: BaseException | None = None) -> None:

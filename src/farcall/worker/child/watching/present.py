@@ -109,9 +109,13 @@ def _modules_of(folder: str, record: str) -> frozenset[str]:
 def _described(folder: str, record: str) -> str:
     name, _, version = record.rpartition(".")[0].partition("-")
     described = f"{re.sub('[._]', '-', name).lower()} {version.partition('-')[0]}"
-    # What is installed from a folder or a repository often changes without getting a new version.
-    if _read(folder, record, "direct_url.json") and _read(folder, record, "INSTALLER").strip() != "conda":
-        sources = sorted(re.findall(r"^\w.*\.py,sha.*", _read(folder, record, "RECORD"), re.MULTILINE))
+    # A package can change without getting a new version, so its source counts too. But a compiled one from an index
+    # has other source on each platform, and a journal that moves between machines would be of no use.
+    is_pure = "Root-Is-Purelib: true" in _read(folder, record, "WHEEL")
+    is_own_build = _read(folder, record, "direct_url.json") and _read(folder, record, "INSTALLER").strip() != "conda"
+    if is_pure or is_own_build:
+        listed = re.findall(r"^(\w.*\.py),(sha[^,]*)?,", _read(folder, record, "RECORD"), re.MULTILINE)
+        sources = sorted((path, digest or _read(folder, path)) for path, digest in listed)
         described += f" ({hashlib.sha256(repr(sources).encode()).hexdigest()[:8]})"
     return described
 
