@@ -99,6 +99,57 @@ def test_an_array_and_its_views_in_one_row_of_a_map_stay_views(tmp_path):
     run(tmp_path, source)
 
 
+@pytest.mark.slow
+def test_a_change_holds_in_code_that_only_a_library_or_a_text_leads_to(project):
+    pytest.importorskip("duckdb"), pytest.importorskip("pandas")
+    lab = """
+        import config, duckdb, pandas, pkgutil, sqlite3
+        def scaled(): return config.BY_CALLBACK
+        link, cases = sqlite3.connect(""), pandas.DataFrame({"v": [1]})
+        link.create_function("scaled", 0, scaled)
+        def by_callback(): return link.execute("select scaled()").fetchone()[0]
+        def by_sql(): return duckdb.sql("select sum(v) from cases").fetchall()[0][0]
+        def solve(): return config.BY_NAME
+        def by_name(): return pkgutil.resolve_name("lab:solve")()
+    """
+    source = """
+        import config, lab
+        config.BY_CALLBACK, config.BY_NAME, lab.cases = 2, 3, lab.cases * 4
+        check(lab.by_callback, 2), check(lab.by_sql, 4), check(lab.by_name, 3)
+    """
+    run(project(config="BY_CALLBACK = BY_NAME = 1", lab=lab), source)
+
+
+def test_a_result_that_the_script_cached_before_a_change_holds(project):
+    lab = """
+        import config, functools
+        @functools.cache
+        def baseline(): return config.RATE
+        def effect(): return config.RATE - baseline()
+    """
+    source = """
+        import config, lab
+        lab.baseline()
+        for config.RATE in 1, 3, 4:
+            check(lab.effect, config.RATE - 1)
+    """
+    run(project(config="RATE = 1", lab=lab), source)
+
+
+def test_a_registry_is_as_in_the_script_after_a_plug_in_is_reloaded(project):
+    plug_in = "import steps\nsteps.TABLE.update({0}=0, both={0!r})"
+    source = """
+        import importlib, steps, second, first
+        listed = lambda: list(steps.TABLE.items())
+        importlib.reload(second)
+        check(listed, [("second", 0), ("both", "second"), ("first", 0)])
+        steps.TABLE.clear()
+        importlib.reload(second)
+        check(listed, [("second", 0), ("both", "second")])
+    """
+    run(project(steps="TABLE = {}", first=plug_in.format("first"), second=plug_in.format("second")), source)
+
+
 def test_mocks_in_a_module_hold_while_they_are_there(project):
     source = """
         import lab

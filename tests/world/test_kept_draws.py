@@ -125,6 +125,48 @@ def test_a_module_that_only_tasks_import_does_not_make_workers_draw_alike(projec
     run_script(project(late="import random\nrandom.seed(0)\nDRAWN, own = random.random(), random.Random(1)"), source)
 
 
+@pytest.mark.parametrize("task", ["cached", "lazy"])
+def test_a_generator_that_is_made_on_first_use_is_refused_on_a_second_worker(tmp_path, task):
+    source = f"""
+        import farcall, functools, numpy as np
+        RNG, get_rng = None, functools.cache(lambda: np.random.default_rng(1))
+        def cached(size): return get_rng().random(size)
+        def lazy(size):
+            global RNG
+            RNG = RNG or np.random.default_rng(1)
+            return RNG.random(size)
+        def anew(size):
+            global RNG
+            RNG = np.random.default_rng(1)
+            return RNG.random(size)
+        with farcall.Executor(workers=1, max_tasks_per_child=2) as ex:
+            errors = [ex.submit({task}, size).exception() for size in range(1, 5)]
+            assert errors[:3] == [None] * 3 and "which each worker has made" in str(errors[3]), errors
+            assert not any(ex.submit(anew, 1).exception() for _ in range(4))
+    """
+    run_script(tmp_path, source)
+
+
+def test_numbas_generator_has_the_tasks_stream_whatever_a_module_has_seeded(project):
+    pytest.importorskip("numba")
+    kernels = """
+        import numba, numpy as np
+        draw = numba.njit(lambda: np.random.random())
+        numba.njit(lambda: np.random.seed(42))()
+        def replicate(_): return draw()
+    """
+    source = """
+        import farcall, kernels, numpy as np
+        with farcall.Executor(workers=1) as ex:
+            runs = [list(ex.options(fresh=True).map(kernels.replicate, range(2)))]
+            for _ in range(2):
+                np.random.seed(1)
+                runs.append(list(ex.map(kernels.replicate, range(2))))
+        assert runs[1] == runs[2] and len({*runs[0], *runs[1]}) == 4
+    """
+    run_script(project(kernels=kernels), source)
+
+
 def test_a_cache_that_never_draws_recurses_as_deeply_as_in_a_plain_call(tmp_path):
     source = """
         import farcall, functools, random

@@ -43,6 +43,22 @@ def test_nothing_is_kept_that_came_of_a_former_value(project, task):
     run_script(project(config="SCALE = 1", lab=LAB), source)
 
 
+@pytest.mark.slow
+def test_an_initializer_and_a_factory_run_again_after_a_change_that_they_can_reach(project):
+    source = """
+        import config, farcall, lab, os
+        built = farcall.per_worker(lambda: [config.SIZE, os.environ.get("MODE")])
+        with farcall.Executor(workers=1, initializer=lab.tabled) as ex:
+            task = lambda: (lab.tabled(), *built)
+            assert [ex.submit(task).result() for config.SCALE in (1, 2)] == [(1, 1, None), (2, 1, None)]
+            config.SIZE = 3
+            assert ex.submit(task).result() == (2, 3, None)
+            os.environ["MODE"] = "quick"
+            assert ex.submit(task).result() == (2, 3, "quick")
+    """
+    run_script(project(config="SCALE = SIZE = 1", lab=LAB), source)
+
+
 def test_clearing_a_cache_or_setting_a_variable_reaches_the_workers(project):
     source = """
         import farcall, lab, os, pathlib

@@ -67,6 +67,8 @@ class SettingSource:
         options, packer = self.options, self._packer
         with lending(allowed=self.workers_are_here):
             cell, maker = packer.initializer(options.initializer, options.initargs)
+        if options.initializer:
+            packer.world.add_initializer((options.initializer, options.initargs))
         preparation = Preparation(cell, options.most_tasks)
         return WorkerEnvironment(
             code=packer.bundles,

@@ -26,7 +26,7 @@ from ..shipping.collecting import Collector
 from ..shipping.origins import private_origins
 from ..shipping.world import aliases, caches, frozen, import_parts, imports, libraries
 from ..shipping.world.adoption import baseline_of
-from ..shipping.world.applying import EARLIER, IMPORTED, PLUG_IN, REVISION, UNUSED_IMPORT, WorldPart
+from ..shipping.world.applying import EARLIER, IMPORTED, PLUG_IN, REVISION, SET_UP, UNUSED_IMPORT, WorldPart
 from ..shipping.world.baselines import baselines
 from ..shipping.world.changes import Change, change_of_settings
 from ..shipping.world.dependencies import libraries_under
@@ -35,7 +35,18 @@ from ..shipping.world.owners import is_own_module, is_users_function, library_of
 from ..shipping.world.patches import is_standard
 from ..shipping.world.patching import PackedPatch, PatchFinder
 from ..shipping.world.plug_ins import PlugIn, find_plug_ins
-from ..shipping.world.reach import ARGUMENTS, IMPORT, LIBRARY, NOT_IMPORTED, WHOLE, Link, Links, compiled_functions
+from ..shipping.world.reach import (
+    ARGUMENTS,
+    CALLBACKS,
+    IMPORT,
+    IN_SET_UP,
+    LIBRARY,
+    NOT_IMPORTED,
+    WHOLE,
+    Link,
+    Links,
+    compiled_functions,
+)
 from ..shipping.world.script import script_code
 from ..shipping.world.statements import searches_its_globals
 from ..shipping.world.states import thread_locals
@@ -123,6 +134,10 @@ class WorldWatcher:
         # How often the script has changed what tasks had reached; and the links that they had, which are not watched.
         self._revision, self._clearings = 0, caches.clearings
         self._dropped: set[Link] = set()
+        # What initializers lead to; the changes that they and factories can reach; and how often those were others.
+        self._of_initializers: set[Link] = set()
+        self._set_up_changes: dict[str, WorldPart | None] = {}
+        self._set_up_revision, self._set_up_reads_variables = 0, False
         self._blobs: dict[object, Blob] = {}
         # Those whose tasks may yet come to reach more, as the later rows of a `map` do.
         self._worlds: weakref.WeakSet[World] = weakref.WeakSet()
@@ -204,6 +219,12 @@ class WorldWatcher:
             found += import_parts.for_keys(reached, functools.partial(_is_under, used=self._libraries(reached)))
             plug_ins = self._own_plug_ins(links, reached)
             return found + [(f"the plug-in {name}", sys.modules.get(name)) for name in plug_ins]
+
+    def add_initializer(self, call: object) -> None:
+        """Have the processes in which an initializer has run replaced when the script changes what that can reach."""
+        with self._lock:
+            self._of_initializers |= Links().add_object(call).found
+            self._grow(self._of_initializers)
 
     def start_again(self) -> None:
         """After a reload."""
@@ -302,7 +323,10 @@ class WorldWatcher:
         self._add_patches(known=set())
         if has_begun and (self._differences() != differences or self._clearings != caches.clearings):
             self._revision += 1
-        self._clearings = caches.clearings
+        self._clearings, set_up_changes = caches.clearings, self._set_up_changes
+        self._follow_set_up()
+        if self._set_up_changes != set_up_changes:
+            self._set_up_revision += 1
         self._blobs = self._parts()
         world = self._latest.world
         if is_dropping or list(before) != list(self._blobs) or refused != self._refused() or world not in self._worlds:
@@ -322,10 +346,19 @@ class WorldWatcher:
         self._add_patches(known)
         if libraries.loaded(self._used_libraries()) != self._with_settings:
             self._read_settings()
+        self._follow_set_up()
         before, self._blobs = self._blobs, self._parts()
         for world in list(self._worlds):
             world.blobs = [*world.blobs, *(blob for key, blob in self._blobs.items() if key not in before)]
         self._watch(self._latest.world)
+
+    def _follow_set_up(self) -> None:
+        """Find the changes from which a worker may have built something that it keeps for good."""
+        of_factories = {(module, name.removeprefix(IN_SET_UP)) for module, name in self._reached if IN_SET_UP in name}
+        if links := of_factories | self._of_initializers:
+            reached = self._closure(links)
+            self._set_up_changes = {label: change.part for label, change in self._changes(reached, with_settings=True)}
+            self._set_up_reads_variables = ("os", LIBRARY) in reached
 
     def _watch(self, world: World) -> None:
         self._unreached_names = {}
@@ -366,6 +399,7 @@ class WorldWatcher:
 
     def _add_patches(self, known: set[str]) -> None:
         """Find those of the reached libraries that are not `known`, and follow what they can reach in turn."""
+        self._reached |= self._graph.closure(self._callbacks_of_plug_ins(self._reached))
         while new := self._libraries(self._reached) - known:
             known = known | new
             old = {patch.change.label for patch in self._patches}
@@ -380,6 +414,7 @@ class WorldWatcher:
         while True:
             used = self._libraries(reached)
             further = {link for patch in self._patches if _is_under(patch.module, used) for link in patch.links}
+            further |= self._callbacks_of_plug_ins(reached)
             if further <= reached.keys():
                 return reached
             reached |= self._graph.closure(further)
@@ -409,6 +444,8 @@ class WorldWatcher:
             parts.append(WorldPart(IMPORTED, "", sorted(name for name in baselines if name in sys.modules)))
         if self._revision:
             parts.append(WorldPart(REVISION, "", self._revision))
+        if self._set_up_revision or self._set_up_reads_variables:
+            parts.append(WorldPart(SET_UP, "", (self._set_up_revision, self._set_up_reads_variables)))
         # A pickle may be large, so a part that is only that is not encoded again to be compared.
         keyed = {part if type(part.payload) is bytes else part.encode(): part for part in parts}
         return {
@@ -454,6 +491,9 @@ class WorldWatcher:
             if not extends or (extends, IMPORT) in reached or (not is_own_module(extends) and _is_under(extends, used)):
                 found.append(PlugIn(module, extends))
         return list(dict.fromkeys(found))
+
+    def _callbacks_of_plug_ins(self, reached: dict[Link, LinkState]) -> set[Link]:
+        return {(module, CALLBACKS) for module, _ in self._plug_ins_for(reached) if is_own_module(module)}
 
     def _own_plug_ins(self, start: set[Link], reached: dict[Link, LinkState]) -> set[str]:
         """Those that the modules of `start` do not import. Reaching one through a table does not put it in a key."""

@@ -6,6 +6,7 @@ In `frame.query("x > @LIMIT")`, no instruction loads `LIMIT`, so cloudpickle wou
 import dis
 import functools
 import re
+import sys
 import types
 from typing import NamedTuple
 
@@ -20,6 +21,9 @@ _TAKERS = _QUERIES | _EVALUATORS | _FITTERS
 _OWNERS_OF_VARIABLES = ("pd", "pandas")
 _WORD, _MARKED_WORD = re.compile(r"(?<![\w.])[^\W\d]\w*"), re.compile(r"@([^\W\d]\w*)")
 _FORMULA = re.compile(r"[\w)]~[\w(]|\s~\s")
+# DuckDB takes a table that it does not have from the variable of that name.
+_RUNNERS_OF_SQL = frozenset({"sql", "execute", "query", "from_query"})
+_TABLES = re.compile(r"\b(?:from|join)\s+(\w+(?:(?:\s+as)?(?:\s+\w+)?\s*,\s*\w+)*)", re.IGNORECASE)
 
 
 class NamesInTexts(NamedTuple):
@@ -34,6 +38,10 @@ class NamesInTexts(NamedTuple):
 def names_in_texts(code: types.CodeType) -> NamesInTexts:
     """Return the names in the texts of `code` and of all the code within it."""
     names, has_others = _own_names(code)
+    if "duckdb" in sys.modules and not _RUNNERS_OF_SQL.isdisjoint(code.co_names):
+        lists = [each for text in code.co_consts if type(text) is str for each in _TABLES.findall(text)]
+        names += [word for each in lists for word in _WORD.findall(each)]
+        has_others |= not lists and "duckdb" in code.co_names
     for inner in code.co_consts:
         if isinstance(inner, types.CodeType):
             names += names_in_texts(inner).names

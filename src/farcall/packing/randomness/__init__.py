@@ -9,7 +9,7 @@ import importlib
 from ..hooks.on_import import when_imported
 
 # By the name of each library: its file here.
-LIBRARIES = {"random": "python", "numpy.random": "numpy", "torch": "torch"}
+LIBRARIES = {"random": "python", "numpy.random": "numpy", "torch": "torch", "numba": "numba"}
 
 
 for _module, _file in LIBRARIES.items():

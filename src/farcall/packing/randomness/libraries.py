@@ -112,6 +112,10 @@ class RandomLibrary(abc.ABC):
     def seed_anew(self, entropies: Collection[int]) -> None:  # noqa: B027 (torch does not show its entropy.)
         """Give a random seed to every generator that comes from one of these answers of `entropy_for_a_generator`."""
 
+    def seed_of(self, generator: Any) -> object:
+        """Return what one of the user's generators was seeded with, if it keeps a record of that."""
+        return None
+
     def identity_of(self, generator: Any) -> object:
         """An object that lives as long as the generator's state does, and is the same for all that draw from it."""
         return generator

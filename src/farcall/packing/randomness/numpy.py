@@ -86,6 +86,10 @@ class _NumPy(RandomLibrary):
             if issubclass(type(each), BitGenerator) and id(each._seed_seq) in sequences:
                 each.state = type(each)(each._seed_seq).state
 
+    def seed_of(self, generator: Any) -> object:
+        sequence = getattr(_bits_of(generator), "_seed_seq", None)
+        return repr(sequence) if type(sequence) is SeedSequence else None
+
     def identity_of(self, generator: Any) -> object:
         """Unlike a generator, its lock can be held weakly, and so can the pool of a `SeedSequence`."""
         return generator.pool if isinstance(generator, SeedSequence) else _bits_of(generator).lock

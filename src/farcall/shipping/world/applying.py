@@ -39,6 +39,9 @@ IMPORTED = "imported"
 EARLIER = "earlier"
 # The payload says how often the script has changed something that the executor's tasks could reach. It has no module.
 REVISION = "revision"
+# The payload says the same of what the initializer and the factories of `per_worker` objects can reach, and whether
+# they may read variables.
+SET_UP = "set-up"
 # The payload has, by module, the client's import of it: a `reenacting.ClientsImport` as a plain tuple.
 CIRCUMSTANCES = "circumstances"
 # The payload has checksums of the globals of a module that the client imported before farcall.
@@ -121,6 +124,10 @@ class AppliedWorld:
     def revision(self) -> int:
         return max((held.part.payload for held in self._held.values() if held.part.kind == REVISION), default=0)
 
+    @property
+    def set_up(self) -> tuple[int, bool]:
+        return max((held.part.payload for held in self._held.values() if held.part.kind == SET_UP), default=(0, False))
+
     def add(self, name: object, data: bytes | memoryview) -> None:
         """Take a part. It has no effect until `settle`."""
         self._held[name] = _Given(WorldPart.decode(data))
@@ -143,7 +150,7 @@ class AppliedWorld:
             return
         with self._paused():
             for held in list(self._held.values()):
-                if not held.is_due and held.part.kind not in (IMPORTED, EARLIER, CIRCUMSTANCES, REVISION):
+                if not held.is_due and held.part.kind not in (IMPORTED, EARLIER, CIRCUMSTANCES, REVISION, SET_UP):
                     module = held.part.module
                     when_imported(module, self._callbacks.setdefault(module, functools.partial(self._arrived, module)))
         self._is_settled = True

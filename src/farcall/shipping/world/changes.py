@@ -10,7 +10,7 @@ import functools
 import sys
 import threading
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...errors import PackError
@@ -61,9 +61,9 @@ class Change(NamedTuple):
             raise PackError(self.refusal.reason, self.refusal.advice, self.refusal.path)
 
 
-def change_of(baseline: Baseline, name: str) -> Change | None:
+def change_of(baseline: Baseline, name: str, further: Sequence[Edit] = ()) -> Change | None:
     """None if the global has not changed, or only by values that stay the worker's own."""
-    edits = [kept for edit in baseline.edits(name) if (kept := _with_assigned_values(baseline, edit))]
+    edits = [kept for edit in (*baseline.edits(name), *further) if (kept := _with_assigned_values(baseline, edit))]
     if not edits:
         return None
     label = f"{baseline.module}.{name}"

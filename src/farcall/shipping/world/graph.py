@@ -14,10 +14,26 @@ from ...packing.inspection.usage import usage_of_statements
 from ..collecting import Collector
 from .adoption import baseline_of
 from .baselines import baselines
+from .caches import CACHED_FUNCTION
+from .callbacks import links_of_callbacks
 from .changes import Change, change_of
+from .edits import ATTRIBUTE, ENTRY, Edit
 from .owners import is_own_module, library_of, namespace_of, own_modules
-from .reach import ANY_MODULE, ARGUMENTS, IMPORT, LIBRARY, NOT_IMPORTED, VALUES, WHOLE, Link, Links, links_of_global
-from .states import GlobalState
+from .reach import (
+    ANY_MODULE,
+    ARGUMENTS,
+    CALLBACKS,
+    IMPORT,
+    IN_SET_UP,
+    LIBRARY,
+    NOT_IMPORTED,
+    VALUES,
+    WHOLE,
+    Link,
+    Links,
+    links_of_global,
+)
+from .states import GlobalState, unchangeable_results
 
 # Before the name of a global that an import uses. What that leads to counts, but its present value does not.
 _AT_IMPORT = "@"
@@ -81,6 +97,8 @@ class LinkGraph:
         places = WatchedPlaces()
         if link == ANY_MODULE:
             return _unchanging((each, WHOLE) for each in own_modules())
+        if name.startswith(IN_SET_UP):
+            return _unchanging(())
         if name.startswith(_AT_IMPORT):
             return _unchanging(map(_at_import, links_of_global(module, name.removeprefix(_AT_IMPORT)).found))
         if name == NOT_IMPORTED:
@@ -89,19 +107,21 @@ class LinkGraph:
             return _unchanging(links_of_global(*link).found if is_own_module(module) and name != IMPORT else ())
         if name == IMPORT:
             return self._import_of(module)
+        if name == CALLBACKS:
+            return _unchanging(links_of_callbacks(baseline))
         if name in (WHOLE, VALUES):
             places.dicts.append(baseline.namespace)
-            found = links_of_global(*link).found
+            named = links_of_global(*link).found
             if name == WHOLE:
-                found |= {(module, each) for each in baseline.all_names()}
-            return LinkState(frozenset(found), places, places.check(), [])
+                named |= {(module, each) for each in baseline.all_names()}
+            return LinkState(frozenset(named), places, places.check(), [])
         state = GlobalState(module, name, baseline.value(name))
         places.add(state.places)
         places.entries.append((baseline.namespace, name))
         is_unchanged = places.check()  # First, so that a change by another thread meanwhile is noticed.
         links = links_of_global(*link)
         places.entries += links.library_attributes.values()
-        return LinkState(
+        found = LinkState(
             links=frozenset(links.found),
             places=places,
             is_unchanged=is_unchanged,
@@ -109,12 +129,32 @@ class LinkGraph:
             change=change_of(baseline, name),
             extended_by=frozenset(baseline.extended_by.get(name, ())),
         )
+        return self._with_results(link, found) if type(baseline.value(name)) is CACHED_FUNCTION else found
+
+    def _with_results(self, link: Link, state: LinkState) -> LinkState:
+        """Add to a cached function's change the results that a worker might work out otherwise than the script has.
+
+        That is so for all of them if the script changes anything that the function can reach.
+        """
+        module, name = link
+        baseline = baselines[module]
+        if not (results := unchangeable_results(baseline.value(name))):
+            return state
+        self._known[link] = state  # Already, since the links may lead back here.
+        others = {other: each for other, each in self.closure(state.links).items() if other != link}
+        for each in others.values():
+            state.places.add(each.places)
+        state = state._replace(is_unchanged=state.places.check())
+        if any(each.change or _is_assigned_by_the_script(other) for other, each in others.items()):
+            state = state._replace(change=change_of(baseline, name, [Edit(((ATTRIBUTE, name),), ENTRY, results)]))
+        self._known[link] = state
+        return state
 
     def _import_of(self, module: str) -> LinkState:
         """A worker imports the module itself. That uses its libraries, and the changes that were in force here."""
         baseline = baselines[module]
         used = Links().add_code(usage_of_statements(baseline.code), baseline.namespace).found
-        links = set(map(_at_import, used))
+        links = {*map(_at_import, used), (module, CALLBACKS)}
         if is_own_module(package := module.rpartition(".")[0]):
             links.add((package, IMPORT))
         state = self._known[module, IMPORT] = _unchanging(links)  # Already, since the links may lead back here.
@@ -148,9 +188,14 @@ class LinkGraph:
         return links
 
 
+def _is_assigned_by_the_script(link: Link) -> bool:
+    module, name = link
+    return module in baselines and name in baselines[module].assigned_by_script
+
+
 def _at_import(link: Link) -> Link:
     module, name = link
-    if link == ANY_MODULE or name == NOT_IMPORTED:  # A worker's import finds those as it goes.
+    if link == ANY_MODULE or name == NOT_IMPORTED or name.startswith(IN_SET_UP):  # An import finds those as it goes.
         return "sys", LIBRARY
     return link if name in (IMPORT, LIBRARY) or link == ARGUMENTS else (module, _AT_IMPORT + name)
 

@@ -5,16 +5,18 @@ module's baseline, and a worker gets it by making the same import.
 """
 
 import contextlib
+import functools
 import sys
 import threading
 import types
 from collections.abc import Iterator, Sequence
 
 from . import caches, circumstances, libraries
-from .baselines import Baseline, baselines, current_baseline
+from .baselines import Assumption, Baseline, baselines, current_baseline
 from .changes import Change, change_of
+from .edits import ATTRIBUTE
 from .owners import is_own_module, name_of, namespace_of
-from .states import GlobalState
+from .states import GlobalState, whole_value
 
 
 class _Importing(threading.local):
@@ -68,6 +70,8 @@ def sparing_the_import() -> contextlib.suppress:
 
 def _note_end(module: str, text: bytes, left_over: dict[str, object]) -> None:
     """`left_over` has the globals from before a reload."""
+    if module in baselines:
+        _send_tables_whole(module)
     baseline = note_import(module, text, [baselines[other].state(each) for other, each in importing.earlier])
     baseline.earlier = {link: change for link, change in importing.earlier.items() if change}
     # A reload leaves what the source does not bind, and a worker will not have that.
@@ -76,6 +80,15 @@ def _note_end(module: str, text: bytes, left_over: dict[str, object]) -> None:
             baseline.disown(name)
     if not importing.has_submitted:
         _note_effects(module, baseline.namespace)
+
+
+def _send_tables_whole(reloaded: str) -> None:
+    """A worker imports a plug-in only once, so its registries would not come out as they have after a reload."""
+    for baseline in _all_but(reloaded):
+        for name, modules in baseline.extended_by.items():
+            if reloaded in modules:
+                edits = functools.partial(whole_value, ((ATTRIBUTE, name),))
+                baseline.assumptions.setdefault(name, Assumption(edits, assigned=frozenset()))
 
 
 def note_import(module: str, text: bytes, older: Sequence[GlobalState] = ()) -> Baseline:

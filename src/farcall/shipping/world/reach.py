@@ -18,6 +18,7 @@ from ...packing.inspection.imports import IMPORTERS, imported_by, imports_by_com
 from ...packing.inspection.texts import names_in_texts
 from ...packing.inspection.usage import Chain, Usage, usage_of
 from ...packing.own_rules import Accompanied
+from ...packing.residents import PerWorker
 from ..origins import private_origins
 from .caches import CACHED_FUNCTION
 from .owners import (
@@ -41,6 +42,10 @@ VALUES = "<plain values>"
 IMPORT, NOT_IMPORTED = "<import>", "<not imported>"
 # With the top-level name of an installed package or of a standard module.
 LIBRARY = "<library>"
+# The functions that the import of one of the user's modules has handed to a library.
+CALLBACKS = "<callbacks>"
+# Before the name in another link: the factory of a `per_worker` object leads there.
+IN_SET_UP = "<set-up>"
 ARGUMENTS: Link = ("sys", "<argv>")
 ANY_MODULE: Link = ("sys", "<modules>")
 # This stands for a library, whose one patch brings the classes that only `__subclasses__()` leads to.
@@ -48,6 +53,12 @@ SUBCLASSES = "__subclasses__"
 
 _REFLECTING_FUNCTIONS, _REFLECTING_ATTRIBUTES = ("globals", "eval", "exec"), frozenset({"f_globals", "__globals__"})
 _PARSING = frozenset({"parse_args", "parse_known_args", "parse_intermixed_args"})
+# These libraries have these functions, which load what a text names.
+_LOADING_LIBRARIES = ("importlib", "pkgutil", "pydoc", "runpy", "pkg_resources", "hydra")
+_LOADERS = frozenset(
+    {"resolve_name", "locate", "run_module", "entry_points", "EntryPoint", "iter_entry_points", "load_entry_point"}
+    | {"instantiate", "get_class", "get_method", "get_object"}
+)
 # Their objects lead to the whole process, and to nothing of it that a task would have.
 _DEAD_ENDS = frozenset({"logging", "threading", "concurrent", "asyncio", "multiprocessing", "weakref", *MACHINERY})
 _FRAMES = (types.FrameType, types.TracebackType, types.GeneratorType, types.CoroutineType, types.CodeType)
@@ -96,12 +107,21 @@ class Links:
             self._module(obj)
         elif cls in (types.FunctionType, CACHED_FUNCTION) or issubclass(cls, type):
             self._definition(obj)
+        elif cls is PerWorker:
+            self._pending += (cls, *gc.get_referents(obj))
+            self._note_set_up(obj)
         elif cls is Accompanied:
             self._pending.append(obj.obj)
         elif nature.is_worker_object(cls) or not (cls in _FRAMES or nature.library_of(cls) in _DEAD_ENDS):
             self._pending += (cls, *gc.get_referents(obj))
             if cls.__name__ == "ndarray" and obj.dtype.hasobject:
                 self._pending.append(obj.tolist())
+
+    def _note_set_up(self, handle: PerWorker) -> None:
+        inner = Links()
+        inner._seen = {key: obj for key, obj in self._seen.items() if type(obj) is PerWorker}  # A recipe may hold them.
+        found = inner.add_object(handle._farcall_recipe[:3]).found
+        self.found.update((module, IN_SET_UP + name.removeprefix(IN_SET_UP)) for module, name in found)
 
     def _module(self, module: types.ModuleType) -> None:
         name = name_of(module)
@@ -132,6 +152,8 @@ class Links:
                 self.found.add((module, IMPORT))
             if not usage_of(obj.__code__).names.isdisjoint(IMPORTERS):
                 self._imports_by_name(obj)
+            if not _LOADERS.isdisjoint(usage.names) and _uses_a_loading_library(usage, obj.__globals__):
+                self.found.add(ANY_MODULE)
         else:
             self.found.add((library_of(str(obj.__globals__.get("__name__"))), LIBRARY))
             if obj.__module__ != obj.__globals__.get("__name__") or "<locals>" in obj.__qualname__:
@@ -261,6 +283,15 @@ def compiled_functions(obj: object) -> list[types.FunctionType]:
         seen |= new
         gathered += [links_of_global(module, name, _CompiledCalls) for module, name in new]
     return [function for links in gathered for function in links.compiled]
+
+
+def _uses_a_loading_library(usage: Usage, namespace: dict[str, Any]) -> bool:
+    for chain in usage.chains:
+        value = namespace.get(chain.start)
+        module = value.__module__ if type(value) in (types.FunctionType, type) else name_of(value)
+        if library_of(chain.start if chain.is_import else str(module)) in _LOADING_LIBRARIES:
+            return True
+    return False
 
 
 def _is_bare(package: dict[str, Any]) -> bool:

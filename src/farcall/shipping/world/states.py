@@ -390,11 +390,26 @@ def _edit_of_entries(path: Path, cached: Any, held: dict[caches.Arguments, Any])
         arguments: result
         for arguments, result in now.items()
         if type(result) not in nature.ATOMS and arguments not in held and is_changeable(result)
-        if not any(map(_is_individual, (*arguments[0], *(value for _, value in arguments[1]))))
+        if _can_be_found(arguments)
     }
     removed = tuple(key for key, result in held.items() if not is_same(now.get(key, ABSENT), result))
     values |= {key: now[key] for key in removed if key in now}
     return Edit(path, ENTRY, values, removed) if values or removed else None
+
+
+def unchangeable_results(cached: Any) -> dict[caches.Arguments, Any]:
+    """Return the entries of a cached function that its edits leave for a worker to work out."""
+    entries = caches.entries_of(cached) if caches.is_users_cache(cached) else {}
+    return {
+        arguments: result
+        for arguments, result in entries.items()
+        if (type(result) in nature.ATOMS or not is_changeable(result)) and _can_be_found(arguments)
+    }
+
+
+def _can_be_found(arguments: caches.Arguments) -> bool:
+    positional, keywords = arguments
+    return not any(map(_is_individual, (*positional, *dict(keywords).values())))
 
 
 def _is_individual(obj: object) -> bool:

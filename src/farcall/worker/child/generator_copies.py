@@ -15,6 +15,7 @@ from ...packing.inspection.ownership import is_installed
 from ...packing.randomness.copies import origin_of
 from ...packing.randomness.libraries import RandomLibrary, library_of
 from ...protocol.streams import Draw
+from ...shipping.world.caches import CACHED_FUNCTION, entries_of
 from ...shipping.world.owners import MACHINERY
 from .module_generators import generators_in
 
@@ -38,6 +39,12 @@ class _HeldCopy:
         return Draw(position, self.origin, hashlib.sha256(repr(self.first_state).encode()).digest()[:16], self.id)
 
 
+def _is_vacant(value: Any) -> bool:
+    if type(value) is CACHED_FUNCTION:
+        return not value.cache_info().currsize
+    return value is None or (type(value) is dict and not value)
+
+
 class GeneratorCopies:
     """Watches the copies that one child holds, and compares their states after each task.
 
@@ -51,6 +58,8 @@ class GeneratorCopies:
         self._drawn_from: dict[int, _HeldCopy] = {}
         self._modules: set[str] = set()
         self._module_count = 0
+        # The globals that are None or an empty cache, where a task may yet put a generator, by their full names.
+        self.vacant: dict[str, tuple[dict[str, Any], str]] = {}
 
     def arrived(self, generator: Any, token: bytes) -> None:
         origin_of(generator, token)
@@ -76,9 +85,32 @@ class GeneratorCopies:
         """The objects in `seen` are passed over, and those met are added."""
         values = [(name, value) for name, value in list(namespace.items()) if not str(name).startswith("__")]
         seen[id(namespace)] = namespace
+        self._note_vacant(module, namespace)
         # A generator that is a global itself is named so, even if an earlier global holds it too.
         for name, value in sorted(values, key=lambda pair: not library_of(pair[1])):
             self.look_into(value, f"{module}.{name}", seen)
+
+    def note_function(self, function: object) -> None:
+        """A function of the script brings globals of its own, which last for as long as it is kept."""
+        if type(function) is types.FunctionType and function.__globals__.get("__name__") == "__main__":
+            self._note_vacant("__main__", function.__globals__)
+
+    def look_into_filled_globals(self) -> None:
+        """Watch the generators that tasks have made on first use. Only the draws of later tasks count."""
+        for full_name, (namespace, name) in list(self.vacant.items()):
+            if not _is_vacant(value := namespace.get(name)):
+                del self.vacant[full_name]
+                known = set(self.held)
+                self.look_into(list(entries_of(value).values()) if type(value) is CACHED_FUNCTION else value, full_name)
+                for copy in map(self.held.__getitem__, self.held.keys() - known):
+                    copy.first_state = copy.library.seed_of(copy.generator) or copy.first_state
+            elif full_name.startswith("__main__."):  # These globals must not outlive their function.
+                del self.vacant[full_name]
+
+    def _note_vacant(self, module: str, namespace: dict[str, Any]) -> None:
+        for name, value in list(namespace.items()):
+            if _is_vacant(value) and not str(name).startswith("__"):
+                self.vacant[f"{module}.{name}"] = namespace, name
 
     def look_into(self, value: object, name: str, seen: dict[int, object] | None = None) -> None:
         """Watch the generators within a value that every worker makes in the same way, and keeps."""

@@ -64,6 +64,10 @@ class HandWrittenCaches:
         caches = [*self._in_script[1], *(cache for found in self._in_modules.values() for cache in found)]
         return functools.partial(self._call, call, caches) if caches else call
 
+    def end_batch(self) -> None:
+        """Let go of the latest function's globals, which must not outlive it."""
+        self._in_script = None, []
+
     def _call(self, function: Callable[..., Any], caches: list[_Variable], /, *args: Any, **keywords: Any) -> Any:
         positions = self._seeding.positions()
         before = [(cache, value, _size(value)) for cache in caches if _may_be_filled(value := cache.value())]

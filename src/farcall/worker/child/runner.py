@@ -87,6 +87,9 @@ class Runner:
         # The latest request's bundles and surroundings; and what tells its world from one that the script has changed.
         self._given: object = None
         self._revision: object = None
+        # Whether an initializer or a factory has run here; and the revision and the variables of what those can reach.
+        self._has_set_up = False
+        self._set_up: tuple[int, object] | None = None
         # By `max_tasks_per_child`.
         self._tasks_left: int | None = None
         self._event_loop: asyncio.Runner | None = None
@@ -116,6 +119,7 @@ class Runner:
         checkpoints.keeper = self._saver
         seconds = self._run_array(request, collected) if request.columns else self._run_calls(request, collected)
         checkpoints.keeper = None
+        self._caches.end_batch()
         self._saver.end()
         if request.size > 1:
             self._timer.put(None)
@@ -190,6 +194,14 @@ class Runner:
         if not self.process_state:
             return True
         surroundings: Surroundings = pickle.loads(request.surroundings)
+        set_up_revision, reads_variables = world.set_up
+        former, self._set_up = self._set_up, (set_up_revision, surroundings.variables)
+        if (
+            former
+            and self._has_set_up
+            and (former != self._set_up if reads_variables else former[0] != set_up_revision)
+        ):
+            return False
         revision = world.revision, surroundings.variables, surroundings.folder, surroundings.argv
         if revision == self._revision:
             return True
@@ -233,6 +245,7 @@ class Runner:
                 self._loader.failure = error
 
     def _initialize(self, process_state: ProcessState, initializer: Cell) -> None:
+        self._has_set_up = True
         load = functools.cache(lambda: self._loader.decode(initializer))
         with self._seeding.own_stream("initializer"), self._copies.aside():
             process_state.initialize(load)
@@ -244,6 +257,9 @@ class Runner:
         """Return what to call in place of a task's function, which has just been loaded."""
         if self.process_state:
             self._copies.look_into_new_modules()
+        if self.process_state and self._current and not self._current.cells:
+            self._copies.note_function(function)
+            self._current.interrupted |= bool(self._copies.vacant)  # So that `_goes_on` follows the first task.
         identity = self._watch.identity_of(function) if self._watch else None
         wrapped = self._watch.wrap(function) if self._watch else function
         if self.process_state and self._seeding.has_streams:
@@ -266,6 +282,7 @@ class Runner:
         """Make the object of a `per_worker` handle."""
         with self._seeding.own_stream(name), self._copies.aside(), self._leftovers.setting_up():
             built = build()
+        self._has_set_up = True
         self._copies.look_into(built, name)
         return built
 
@@ -295,6 +312,8 @@ class Runner:
             self.process_state.restore()
         if collected.unexamined < len(collected.cells):
             self._examine(collected)
+        if self._copies.vacant and len(collected.cells) == 1:
+            self._copies.look_into_filled_globals()
         collected.interrupted = collected.unexamined != sys.maxsize
         return not collected.stop
 

@@ -191,11 +191,11 @@ class Seeding:
 
     @contextlib.contextmanager
     def undoing_seeds(self) -> Iterator[None]:
-        """Take back, at the end, any seed for a library without a stream. Every worker would go on from it alike."""
-        before = {library: library.seed for library in list(libraries.values())}
+        """Seed at random each library without a stream that has moved, as it may now have every worker's seed."""
+        before = {library: library.position() for library in list(libraries.values())}
         yield
         for library in list(libraries.values()):
-            if library not in self._started and library.seed not in (None, before.get(library)):
+            if library not in self._started and library.position() != before.get(library, library.position_at_import):
                 library.start_stream(None)
 
     @contextlib.contextmanager
