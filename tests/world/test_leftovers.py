@@ -59,6 +59,19 @@ def test_an_initializer_and_a_factory_run_again_after_a_change_that_they_can_rea
     run_script(project(config="SCALE = SIZE = 1", lab=LAB), source)
 
 
+def test_clearing_a_dict_that_only_workers_have_filled_reaches_them(project):
+    source = """
+        import farcall, loader, os, pathlib
+        with farcall.Executor(workers=1) as ex:
+            for text in "old", "new", "newer":
+                pathlib.Path("data").write_text(text)
+                loader.CACHE.clear()
+                first, second = (ex.submit(lambda: (loader.load(), os.getpid())).result() for _ in range(2))
+                assert first == second and first[0] == text
+    """
+    run_script(project(loader="CACHE = {}\ndef load(): return CACHE.setdefault(0, open('data').read())"), source)
+
+
 def test_clearing_a_cache_or_setting_a_variable_reaches_the_workers(project):
     source = """
         import farcall, lab, os, pathlib

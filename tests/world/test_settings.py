@@ -265,6 +265,20 @@ def test_what_the_script_sets_on_duckdbs_default_connection_holds(tmp_path):
 
 
 @pytest.mark.slow
+def test_so_does_what_it_sets_on_a_modules_connection(project):
+    pytest.importorskip("duckdb")
+    source = """
+        import db, farcall
+        with farcall.Executor(workers=1) as ex:
+            for is_on in True, False, True:
+                db.link.execute(f"set integer_division = {is_on}")
+                assert ex.submit(db.half).result() == db.half() == [(3 if is_on else 3.5,)]
+    """
+    db = "import duckdb\nlink = duckdb.connect()\ndef half(): return link.sql('select 7 / 2').fetchall()"
+    run_script(project(db=db), source)
+
+
+@pytest.mark.slow
 def test_a_script_may_submit_while_it_fetches_from_duckdb(tmp_path):
     pytest.importorskip("duckdb")
     source = """

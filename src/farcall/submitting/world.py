@@ -134,6 +134,8 @@ class WorldWatcher:
         # How often the script has changed what tasks had reached; and the links that they had, which are not watched.
         self._revision, self._clearings = 0, caches.clearings
         self._dropped: set[Link] = set()
+        # For each empty cache that tasks can reach and that is a plain dict: the check that it has not been cleared.
+        self._uncleared: dict[Link, Callable[[], bool]] = {}
         # What initializers lead to; the changes that they and factories can reach; and how often those were others.
         self._of_initializers: set[Link] = set()
         self._set_up_changes: dict[str, WorldPart | None] = {}
@@ -321,7 +323,9 @@ class WorldWatcher:
         self._read_settings()
         self._patches = []
         self._add_patches(known=set())
-        if has_begun and (self._differences() != differences or self._clearings != caches.clearings):
+        was_cleared = self._clearings != caches.clearings or not all(check() for check in self._uncleared.values())
+        self._uncleared = {}
+        if has_begun and (was_cleared or self._differences() != differences):
             self._revision += 1
         self._clearings, set_up_changes = caches.clearings, self._set_up_changes
         self._follow_set_up()
@@ -372,6 +376,11 @@ class WorldWatcher:
         places.entries = list({(id(space), name): (space, name) for space, name in places.entries}.values())
         places.entries.append((sys.modules, "__main__"))  # So the wider check fails after any import or reload.
         places.entries.append((vars(caches), "clearings"))
+        for module, name in self._reached.keys() - self._uncleared.keys():
+            table = baselines[module].namespace.get(name) if module in baselines else None
+            if type(table) is dict and not table and name in baselines[module].caches:
+                self._uncleared[module, name] = caches.watch_for_clearing(table)
+        places.readers += self._uncleared.values()
         places.readers += [_borrowed_settings.get, *self._stamps]
         is_in_place, count, collector = places.check(), len(sys.modules), self._collector()
         self._exact_check = lambda: len(sys.modules) == count and not collector.has_reloads() and is_in_place()

@@ -7,6 +7,7 @@ import functools
 import gc
 import itertools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from .owners import SCRIPT_NAMES, is_own_module
@@ -19,6 +20,7 @@ Arguments = tuple[tuple[Any, ...], tuple[tuple[str, Any], ...]]
 # How often one of the user's caches has been cleared, from `count_clearings` on.
 clearings = 0
 
+_SIZE_WITHOUT_ROOM = {}.__sizeof__()
 _clear = CACHED_FUNCTION.cache_clear
 
 
@@ -84,6 +86,17 @@ def count_clearings() -> None:
 
     gc.get_referents(vars(CACHED_FUNCTION))[0]["cache_clear"] = cache_clear
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(CACHED_FUNCTION))
+
+
+def watch_for_clearing(table: dict[Any, Any]) -> Callable[[], bool]:
+    """Return a check that an empty dict has not been cleared since, as a cache that only workers have filled is empty.
+
+    An entry that comes and goes leaves the dict with room for more, which `clear` gives back.
+    """
+    key = object()
+    table[key] = None
+    del table[key]
+    return lambda: table.__sizeof__() != _SIZE_WITHOUT_ROOM
 
 
 def _parts_of(cached: Any) -> tuple[dict[Any, Any], list[Any]]:

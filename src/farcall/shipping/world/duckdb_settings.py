@@ -1,4 +1,4 @@
-"""Reads and writes what `duckdb.sql("set ...")` changes on DuckDB's default connection, as far as it changes answers.
+"""Reads and writes what `duckdb.sql("set ...")` changes on a connection of DuckDB's, as far as it changes answers.
 
 Only a query on that connection shows its settings. DuckDB allows none while the script has a result from which it may
 still fetch rows, and before version 2 it drops that result without a word.
@@ -53,21 +53,43 @@ def stamp(duckdb: Any) -> Callable[[], object]:
 
 def write(duckdb: Any, name: str, value: Any) -> None:
     _last_known[name] = value
+    if name == _VARIABLES:
+        for (variable,) in duckdb.execute("select name from duckdb_variables()").fetchall():
+            duckdb.execute(f"reset variable {_identifier(variable)}").fetchall()
+    if statements := _statements(name, value):
+        duckdb.execute(statements).fetchall()
+
+
+def reader_for(connection: Any) -> Callable[[], dict[str, str]] | None:
+    """Return a function that gives the statements which repeat the script's settings of a module's own connection."""
+    duckdb = sys.modules["duckdb"]
+    names = _set_by_the_user(duckdb, with_modules=False)
+
+    def read_statements() -> dict[str, str]:
+        try:
+            values = _ask(duckdb, names, names, connection)
+        except duckdb.ConnectionException:  # The script has closed it.
+            return {}
+        return {name: statements for name, value in values.items() if (statements := _statements(name, value))}
+
+    return read_statements if names else None
+
+
+def _statements(name: str, value: Any) -> str:
     if name != _VARIABLES:
-        duckdb.execute(f"set {name} = {_literal(value)}").fetchall()
-        return
-    for (variable,) in duckdb.execute("select name from duckdb_variables()").fetchall():
-        duckdb.execute(f"reset variable {_identifier(variable)}").fetchall()
+        return f"set {name} = {_literal(value)}"
+    statements = []
     for variable, text, kind in value:
         typed = "null" if kind == '"NULL"' else f"cast({_literal(text)} as {kind})"
-        duckdb.execute(f"set variable {_identifier(variable)} = {typed}").fetchall()
+        statements.append(f"set variable {_identifier(variable)} = {typed}")
+    return "; ".join(statements)
 
 
-def _ask(duckdb: Any, names: list[str], doubtful: list[str]) -> dict[str, Any]:
+def _ask(duckdb: Any, names: list[str], doubtful: list[str], connection: Any = None) -> dict[str, Any]:
     """Where the connection cannot be asked, the settings are taken to be as they were, unless some are `doubtful`."""
     busy = getattr(duckdb, "ResourceInUseException", None)
     try:
-        return _query(duckdb.default_connection(), names) if busy or doubtful else {}
+        return _query(connection or duckdb.default_connection(), names) if busy or doubtful else {}
     except (duckdb.TransactionException, *filter(None, [busy])) as error:
         if not doubtful:
             return {}
@@ -85,9 +107,11 @@ def _query(connection: Any, names: list[str]) -> dict[str, Any]:
     return dict(zip(names, row, strict=True))
 
 
-def _set_by_the_user(duckdb: Any) -> list[str]:
+def _set_by_the_user(duckdb: Any, *, with_modules: bool = True) -> list[str]:
     """Return the settings that the texts in the user's code name, if any of those is a statement that sets one."""
-    codes = [part.code for part in script_code()] + [baseline.code for baseline in list(baselines.values())]
+    codes = [part.code for part in script_code()]
+    if with_modules:
+        codes += [baseline.code for baseline in list(baselines.values())]
     codes += [each.__code__ for each in list(vars(sys.modules["__main__"]).values()) if type(each) is FunctionType]
     constants = [constant for code in codes for inner in nested_code(code) for constant in inner.co_consts]
     constants += [item for constant in constants if type(constant) is tuple for item in constant]

@@ -23,6 +23,8 @@ PROXIED, MODULE = "proxied", "module"
 ASSIGNMENT = "assignment"
 # These replace all that a container holds from some position on.
 CONTENT = "content"
+# These run statements on a database connection. They cannot be undone, and later ones take their place.
+STATEMENTS = "statements"
 
 Step = tuple[str, Any]
 Path = tuple[Step, ...]
@@ -111,6 +113,10 @@ def make(module: str, edit: Edit, *, is_undoing: bool = False) -> Edit:
         return edit._replace(values=_replace_content(target, edit.values, edit.kept))
     if edit.kind == ENTRY:
         return _change_entries(target, edit)
+    if edit.kind == STATEMENTS:
+        for statement in edit.values.values():
+            target.execute(statement).fetchall()
+        return edit
     if edit.kind == ASSIGNMENT:
         return _assign(target, edit)
     if edit.kind == ITEM and edit.removed and not is_undoing:

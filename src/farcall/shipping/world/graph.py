@@ -17,7 +17,7 @@ from .baselines import baselines
 from .caches import CACHED_FUNCTION
 from .callbacks import links_of_callbacks
 from .changes import Change, change_of
-from .edits import ATTRIBUTE, ENTRY, Edit
+from .edits import ATTRIBUTE, ENTRY, STATEMENTS, Edit
 from .owners import is_own_module, library_of, namespace_of, own_modules
 from .reach import (
     ANY_MODULE,
@@ -118,6 +118,7 @@ class LinkGraph:
         state = GlobalState(module, name, baseline.value(name))
         places.add(state.places)
         places.entries.append((baseline.namespace, name))
+        settings = _settings_of_a_connection(name, baseline.value(name), places)
         is_unchanged = places.check()  # First, so that a change by another thread meanwhile is noticed.
         links = links_of_global(*link)
         places.entries += links.library_attributes.values()
@@ -126,7 +127,7 @@ class LinkGraph:
             places=places,
             is_unchanged=is_unchanged,
             slow_checks=state.slow_checks,
-            change=change_of(baseline, name),
+            change=change_of(baseline, name, settings),
             extended_by=frozenset(baseline.extended_by.get(name, ())),
         )
         return self._with_results(link, found) if type(baseline.value(name)) is CACHED_FUNCTION else found
@@ -186,6 +187,18 @@ class LinkGraph:
                     named = {WHOLE}
                 links.update((name, each) for each in named)
         return links
+
+
+def _settings_of_a_connection(name: str, value: object, places: WatchedPlaces) -> list[Edit]:
+    """Return the edit that repeats what the script may have set, if a global is a connection of DuckDB's."""
+    if type(value).__name__ != "DuckDBPyConnection":
+        return []
+    from .duckdb_settings import reader_for  # Slow to import.
+
+    if not (read := reader_for(value)):
+        return []
+    places.readers.append(read)
+    return [Edit(((ATTRIBUTE, name),), STATEMENTS, statements)] if (statements := read()) else []
 
 
 def _is_assigned_by_the_script(link: Link) -> bool:
