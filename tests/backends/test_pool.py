@@ -1,8 +1,14 @@
 """The parts of the pool of jobs, and of its dialects, that need no scheduler."""
 
+import collections
+import math
+import time
+
 import pytest
 
-from farcall.backends.common.pool.dialect import JobState
+from farcall.backends.common.pool.dialect import JobState, Tempo, Way
+from farcall.backends.common.pool.shapes import Shape
+from farcall.backends.common.pool.sizing import Load, Need
 from farcall.backends.common.pool.worker import idle_seconds
 from farcall.backends.slurm.dialect import Slurm
 
@@ -33,3 +39,22 @@ def test_the_idle_time_follows_the_wait_in_the_queue_within_bounds(stated, queue
 )
 def test_a_log_tells_how_a_slurm_job_ended_whatever_its_lines_start_with(prefix, lines, state):
     assert Slurm("/run").ending_in("\n".join(f"{prefix}error: {line}" for line in lines)) is JobState[state]
+
+
+@pytest.mark.parametrize(
+    ("learned", "needs", "minutes"),
+    [
+        ({}, 1, 10),
+        ({"waits": [1200]}, 1, 80),
+        ({"in_use_since": -3600}, 1, 60),
+        ({"in_use_since": -86400}, 1, 240),
+        ({"cut_after": 100}, 0, math.inf),
+        ({"cut_after": 100}, 1200, math.inf),
+        ({"cut_after": 100, "durations": [1200]}, 1200, 34),
+    ],
+)
+def test_the_length_of_a_job_follows_what_was_learned(monkeypatch, learned, needs, minutes):
+    monkeypatch.setattr(time, "monotonic", lambda: 0)
+    shape = Shape("0", {"CPU": 1}, (), collections.deque([Way((), {"CPU": 1})]), **learned)
+    load = Load(batches=1, seconds=needs, needs=needs, is_unmeasured=not needs)
+    assert Need(shape, [], [], load, 60, Tempo()).lifetime() == 60 * minutes

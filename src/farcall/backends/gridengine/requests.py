@@ -104,13 +104,15 @@ class SiteNames:
             at = users.index("-pe")
             environments, slots = [users[at + 1]], max(slots, int(amount_in(users[at + 2].partition("-")[0])))
             users = users[:at] + users[at + 3 :]
+        if "-soft" in users:
+            users = (*users, "-hard")
         if slots > 1 and not environments:
             raise ResourceError(
                 "found no parallel environment of Grid Engine's that keeps a job on one node, which a task with "
                 "several CPUs needs. Pass parallel_environment= with one of those that `qconf -spl` lists."
             )
         words, expected = (
-            (*users, "-hard", *self._requests(totals, slots, resources_in(users))),
+            (*users, *self._requests(totals, slots, resources_in(users))),
             {**totals, "CPU": slots},
         )
         return [Way((*words, "-pe", name, str(slots)), expected) for name in environments] or [Way(words, expected)]

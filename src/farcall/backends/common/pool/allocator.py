@@ -23,7 +23,10 @@ _RATE_LIMIT_SECONDS = 3600
 
 
 class Allocator:
-    """`step` is for one thread. It holds `lock`, as the fleet needs, except while a command runs."""
+    """The allocator runs all the commands of a run that is under way.
+
+    `step` is for one thread. It holds `lock`, as the fleet needs, except while a command runs.
+    """
 
     def __init__(
         self,
@@ -37,10 +40,11 @@ class Allocator:
         self._dialect, self._fleet, self._planner, self._shapes = dialect, fleet, planner, shapes
         self._options, self._lock, self._tempo = options, lock, dialect.tempo
         self.submissions = 0
-        self.largest_array, self._small_arrays_until = math.inf, 0.0
+        self._largest_array, self._small_arrays_until = math.inf, 0.0
         self._submitted_at: dict[Shape, float] = collections.defaultdict(lambda: -math.inf)
         # The refusals of each shape since its last accepted submission. Each has been answered with another way.
         self._refusals: dict[Shape, list[Refused]] = collections.defaultdict(list)
+        # For each shape that the site has once accepted: until when its refusals are taken to pass.
         self._patient_until: dict[Shape, float] = {}
         self._ask_at, self._submit_at, self._cancel_at = math.inf, 0.0, 0.0
         # What the scheduler said when it last could not be served, and for how long it was then left alone.
@@ -93,7 +97,7 @@ class Allocator:
     def _submit(self, need: Need, count: int) -> None:
         shape, way, lifetime = need.shape, need.shape.ways[0], self._shapes.allowed_time(need.shape, need.lifetime())
         if time.monotonic() > self._small_arrays_until:
-            self.largest_array = math.inf
+            self._largest_array = math.inf
         with self._lock:
             excluded = self._planner.nodes_to_exclude(need)
         brief = JobBrief(
@@ -102,7 +106,7 @@ class Allocator:
         self.submissions += 1
         jobs = Submission(
             way,
-            size=int(min(count, self.largest_array)),
+            size=int(min(count, self._largest_array)),
             lifetime=lifetime,
             excluded_nodes=sorted(excluded),
             log=f"{self._fleet.spool.path}/logs/{self.submissions}",
@@ -128,7 +132,7 @@ class Allocator:
         shape = need.shape
         if jobs.size > 1 and refusal.obstacle in (Obstacle.TOO_MANY, Obstacle.THIS_REQUEST):
             # The site may allow only small arrays, or none. A single job is no array, and tells.
-            self.largest_array, self._small_arrays_until = jobs.size // 2, time.monotonic() + _SMALL_ARRAY_SECONDS
+            self._largest_array, self._small_arrays_until = jobs.size // 2, time.monotonic() + _SMALL_ARRAY_SECONDS
             return
         if refusal.may_pass or self._was_lately_accepted(shape, jobs, refusal):
             self.trouble, self._pause = str(refusal), min(max(1, 2 * self._pause), _LONGEST_PAUSE)

@@ -50,7 +50,8 @@ class JobPlanner:
         for need in self.needs:
             count = int(min(quotas[need] - len(need.useful), need.may_queue(cap), room))
             if count > 0 and fleet.failed_arrays[need.shape]:
-                count = 0 if need.starting else 1 if self._dialect.excludes_nodes else _PROBES
+                probes = 1 if self._dialect.excludes_nodes else _PROBES
+                count = 0 if need.starting else probes
             if count > 0 and now >= fleet.paused_until[need.shape]:
                 plans[need] = count
                 room -= count

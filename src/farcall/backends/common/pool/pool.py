@@ -22,7 +22,10 @@ _LEAVING_SECONDS = 12
 
 
 class JobPool:
-    """One thread reads the spool. Another runs the scheduler's commands, so that a slow scheduler delays no result."""
+    """The pool takes batches, and keeps the jobs that run them.
+
+    One thread reads the spool. Another runs the scheduler's commands, so that a slow scheduler delays no result.
+    """
 
     def __init__(
         self,
@@ -67,7 +70,7 @@ class JobPool:
         with self.lock:
             nodes = self.fleet.nodes_to_avoid(shape, batch.avoid)
             doubted = self.fleet.node_to_doubt(batch.suspects)
-            shape.ordered_at = time.monotonic()
+            shape.note_batch(batch.duration)
             if load := self._planner.backlog.get(shape):
                 self._planner.backlog[shape] = load.less_one()
         future = self.exchange.submit(batch, shape.name, _needs(shape, batch), nodes, doubted)

@@ -15,6 +15,7 @@ DEFAULT_TIME = 4 * 3600
 # That of the longest job, where the site has no limit.
 UNLIMITED_TIME = 7 * 86400
 _REFUSAL_SECONDS = 60
+_LONG_PAUSE = 900
 
 
 @dataclasses.dataclass(eq=False)
@@ -42,7 +43,10 @@ class Shape:
     waits: collections.deque[float] = dataclasses.field(default_factory=lambda: collections.deque(maxlen=8))
     # How long a task had run when the end of its job cut it off.
     cut_after: float = math.inf
+    # When its latest batch came, and the first since a long pause; and the `duration=` of its latest kinds of batch.
     ordered_at: float = -math.inf
+    in_use_since: float = math.inf
+    durations: collections.deque[float] = dataclasses.field(default_factory=lambda: collections.deque(maxlen=64))
     _refusal: tuple[float, str] = (-math.inf, "")
 
     def __str__(self) -> str:
@@ -60,6 +64,14 @@ class Shape:
     @property
     def queue_wait(self) -> float:
         return max(self.waits, default=0)
+
+    def note_batch(self, duration: float) -> None:
+        now = time.monotonic()
+        if now > self.ordered_at + _LONG_PAUSE:
+            self.in_use_since = now
+        self.ordered_at = now
+        if duration not in self.durations:
+            self.durations.append(duration)
 
     def refuse(self, scheduler: str, words: str) -> None:
         self._refusal = time.monotonic() + _REFUSAL_SECONDS, f"{scheduler} refuses a job for {self}: {words}"

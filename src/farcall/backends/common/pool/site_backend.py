@@ -57,7 +57,8 @@ class SiteBackend(PoolBackend):
         with contextlib.suppress(Refused):
             facts = self._dialect.facts()
         for shape in list(self._shapes.by_name.values())[:1]:
-            facts["a job asks for"] = " ".join(shape.ways[0].words)
+            if shape.ways[0].words:
+                facts["a job asks for"] = " ".join(shape.ways[0].words)
             longest = self._shapes.allowed_time(shape, math.inf)
             facts["time limit"] = f"{longest / 3600:.3g} h" if shape.longest_time < math.inf else "none was met"
             facts["wait in the queue"] = f"{shape.queue_wait:.0f} s"

@@ -94,13 +94,13 @@ class Need:
         needs = max([load.needs, *running])
         is_unmeasured = load.is_unmeasured or 0 in running
         seconds = _SLOWER * needs + self.idle + max(shape.slow_starts) + _START_AND_END
-        if shape.cut_after < math.inf and (is_unmeasured or needs >= shape.cut_after):
+        may_be_cut_off = is_unmeasured or (needs >= shape.cut_after and needs not in shape.durations)
+        if shape.cut_after < math.inf and may_be_cut_off:
             return math.inf if seconds < UNLIMITED_TIME else seconds
-        # A job has time for its part of the backlog, and a successor has twice the time that proved too short.
+        # A job has time for its part of the backlog, and is worth its wait. Work that has gone on is likely to go on.
         part = _SLOWER * load.seconds / max(1, self.wanted * shape.slots()) + self.idle
-        doubled = max((2 * job.lifetime for job in self._expiring), default=0)
-        usual = DEFAULT_TIME if is_unmeasured else min(max(part, doubled), DEFAULT_TIME)
-        return max(seconds, usual, _SHORTEST_TIME)
+        likely = math.inf if is_unmeasured else max(part, 4 * shape.queue_wait, self._now - shape.in_use_since)
+        return max(seconds, min(likely, DEFAULT_TIME), _SHORTEST_TIME)
 
     def explain(self, scheduler: str, trouble: str) -> str:
         """Say why none of the work runs, if that is so."""
@@ -108,12 +108,10 @@ class Need:
             return f"{scheduler} job {self.serving[0].id} is suspended" if self.load.batches or self.busy else ""
         if not self.load.batches or self.busy or len(self.useful) > len(self.starting):
             return ""
+        if trouble and not self.starting:
+            return f"waiting for {scheduler}: {trouble}"
         if not self.starting:
-            return (
-                f"waiting for {scheduler}: {trouble}"
-                if trouble
-                else f"waiting to submit a {scheduler} job for {self.shape}"
-            )
+            return f"waiting to submit a {scheduler} job for {self.shape}"
         job = min(self.starting, key=lambda job: job.is_queued)
         if not job.is_queued:
             return f"{scheduler} job {job.id} {job.listing.state.value} on {job.node}"
