@@ -1,6 +1,7 @@
 """Grid Engine's jobs that expire, are killed, deleted or suspended, or lose their client."""
 
 import os
+import re
 import shutil
 import signal
 import time
@@ -92,3 +93,35 @@ def test_a_killed_client_leaves_nothing_and_resumes(tmp_path, shared):
         wait_until(lambda: not gridengine.jobs() and not os.listdir(shared))
 
     kill_client_and_resume("gridengine", tmp_path, after_kill=leaves_nothing)
+
+
+def test_a_job_that_is_warned_for_its_memory_is_replaced_by_a_larger_one():
+    def hungry():
+        if (given := gridengine.own_requests()["mem_free"]) == "300M":
+            os.kill(os.getppid(), signal.SIGXCPU)  # As Grid Engine does at s_vmem.
+            time.sleep(60)
+        return int(given.removesuffix("M"))
+
+    with farcall.Executor("gridengine") as ex:
+        assert ex.options(resources={"memory": "300 MiB"}).submit(hungry).result(60) >= 600
+
+
+def test_jobs_in_an_error_state_are_explained_and_deleted():
+    options = {"qsub": "-i /no/such/input", "file_wait": 1}
+    with pytest.raises(farcall.BackendError, match="/no/such/input"), farcall.Executor("gridengine", **options) as ex:
+        ex.submit(abs, 1).result(90)
+    assert not gridengine.jobs()
+
+
+def test_shapes_take_turns_where_a_user_may_have_one_job(tmp_path):
+    def allow(count):
+        (tmp_path / "global").write_text(re.sub(r"max_u_jobs .*", f"max_u_jobs {count}", ask("qconf", "-sconf")))
+        ask("qconf", "-Mconf", tmp_path / "global")
+
+    allow(1)
+    try:
+        with farcall.Executor("gridengine") as ex:
+            first = ex.array(abs, [-1, -2])
+            assert list(ex.options(resources={"CPU": 2}).array(str, first).results(50)) == ["1", "2"]
+    finally:
+        allow(0)
