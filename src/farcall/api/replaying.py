@@ -19,7 +19,7 @@ from ..packing.classes import keeping_known_classes
 from ..packing.randomness.libraries import libraries
 from ..protocol.cells import Decoder
 from ..protocol.requests import FailedCall
-from ..protocol.streams import Stream, entropies
+from ..protocol.streams import TaskStream, entropies
 from ..shipping.packages.needs import COPY, NEEDS, TOOLS
 from ..shipping.placement import borrowed
 from ..system.validation import path_text, wrong_type
@@ -81,7 +81,7 @@ def _call(failed: FailedCall, read: Callable[[str], Any]) -> Any:
 
 
 @contextlib.contextmanager
-def _drawing_from(stream: Stream) -> Iterator[None]:
+def _drawing_from(stream: TaskStream) -> Iterator[None]:
     """Have the process-wide generators give the numbers that the task had."""
     with contextlib.ExitStack() as undo:
         for name, entropy in entropies(stream):

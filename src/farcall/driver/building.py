@@ -103,7 +103,7 @@ class PayloadBuilder:
             attempt=batch.name,
             bundles=[bundle.name for bundle in bundles],
             surroundings=environment.surroundings,
-            preparation=tuple(environment.preparation),
+            child_setup=tuple(environment.child_setup),
             retry_on=options.retry_on,
             return_exceptions=options.return_exceptions,
             checksummed=self._admission.retention.results_stay_remote,

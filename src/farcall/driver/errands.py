@@ -68,4 +68,4 @@ def keep_failed_calls(span: Span, journal: Journal) -> None:
 def _read_failed_call(inputs: Inputs, environment: WorkerEnvironment, bundles: Sequence[str]) -> FailedCall:
     calls, columns = inputs.read()
     folder, stream = pickle.loads(environment.surroundings).folder, inputs.streams[0] if inputs.streams else None
-    return FailedCall(bundles, environment.preparation.initializer, folder, stream, columns, calls[0])
+    return FailedCall(bundles, environment.child_setup.initializer, folder, stream, columns, calls[0])

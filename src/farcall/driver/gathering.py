@@ -19,14 +19,14 @@ from ..protocol.requests import (
     Call,
     Cells,
     ColumnPart,
+    DependencyValue,
     Earlier,
     LazyRows,
     OneCell,
     PackedRows,
     Slices,
-    Source,
 )
-from ..protocol.streams import Stream
+from ..protocol.streams import TaskStream
 from ..work.calls import LazyColumn
 from ..work.expressions import Index
 from ..work.intervals import IndexSet, Interval
@@ -68,7 +68,7 @@ class Inputs:
     calls: Sequence[Call | Read[Call]] = ()
     columns: Sequence[tuple[int, Sequence[Read[ColumnPart]]]] = ()
     # The tasks' random streams, if any has one.
-    streams: Sequence[Stream | None] = ()
+    streams: Sequence[TaskStream | None] = ()
 
     def __init__(self, spans: Sequence[Span] = (), needs: Sequence[Need] = ()) -> None:
         # The upstream rows whose results were freed or lost; and those that are there, but may one day be made again.
@@ -134,9 +134,9 @@ class Inputs:
             self._note_where(kept)
         return functools.partial(_read_call, call, self._sources(call.inputs, earlier), after)
 
-    def _sources(self, inputs: Sequence[Input], earlier: Mapping[Node, int] = {}) -> list[Read[Source]]:
+    def _sources(self, inputs: Sequence[Input], earlier: Mapping[Node, int] = {}) -> list[Read[DependencyValue]]:
         """Return readers of upstream results. `earlier` has the positions of the tasks that run in the same batch."""
-        sources: list[Read[Source]] = []
+        sources: list[Read[DependencyValue]] = []
         for need, many in inputs:
             if isinstance(need, Task):
                 sources.append(functools.partial(Earlier, earlier[need]) if need in earlier else self._value_of(need))
@@ -272,7 +272,7 @@ def _merged(windows: Iterable[range]) -> tuple[list[range], list[int], list[int]
     return groups, starts, stops
 
 
-def _read_call(call: PackedCall, sources: Sequence[Read[Source]], after: Sequence[int]) -> Call:
+def _read_call(call: PackedCall, sources: Sequence[Read[DependencyValue]], after: Sequence[int]) -> Call:
     groups = call.groups and [(slots, load_cell(kept)) for slots, kept in call.groups]
     found = [read() for read in sources] if sources else ()
     return Call(call.function.function, call.args, call.kwargs, groups, call.direct, after, found)
@@ -291,7 +291,7 @@ def _read_cells(ref: SpillRef, rows: slice) -> Cells:
     return Cells(ref.load()[rows], False)
 
 
-def _read_bound_row(chunk: ArgumentChunk, sources: Sequence[Read[Source]]) -> BoundRow:
+def _read_bound_row(chunk: ArgumentChunk, sources: Sequence[Read[DependencyValue]]) -> BoundRow:
     return BoundRow(load_cell(chunk.content), [read() for read in sources], chunk.kind is ChunkKind.WITH_FUNCTION)
 
 

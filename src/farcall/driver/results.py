@@ -54,7 +54,7 @@ class ResultHandling:
             outcome = self._draws.checked(batch, outcome)
         succeeded, failed, retried = self._dispatcher.accept(batch, outcome)
         observe_outcome(batch, outcome)
-        if outcome.differences or outcome.residents:
+        if outcome.differences or outcome.worker_objects:
             self._supplies.note(outcome, report.worker, self._dispatcher.windows.lane(batch.options.resources).slots)
         if outcome.failed and log.isEnabledFor(logging.INFO):
             self._log_failures(

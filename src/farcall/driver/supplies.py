@@ -48,7 +48,7 @@ class Supplies:
             if name not in self._warned:
                 self._warned.add(name)
                 log.warning(_DIFFERS, name, ours, theirs, worker)
-        self._mentions |= dict.fromkeys(outcome.residents, 4 * slots)
+        self._mentions |= dict.fromkeys(outcome.worker_objects, 4 * slots)
         while len(self._mentions) > _MOST_KEYS:
             del self._mentions[next(iter(self._mentions))]
 

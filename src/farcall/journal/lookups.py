@@ -13,7 +13,7 @@ from ..blobs.store import Blob, BlobStore
 from ..errors import UnpackError
 from ..keys.calls import CallKeys
 from ..protocol.batches import encode
-from ..protocol.cells import Cell, Definition, blob_names
+from ..protocol.cells import Cell, ClassDefinition, blob_names
 from ..system.event_log import EventLog, log
 from ..work.intervals import IndexSet
 from ..work.nodes import FormerPlace, Node, Stage, Task
@@ -88,7 +88,7 @@ class Lookups:
         keys: CallKeys,
         judge: Judge,
         store: BlobStore,
-        define: Callable[[type], tuple[Definition, Sequence[Blob]]],
+        define: Callable[[type], tuple[ClassDefinition, Sequence[Blob]]],
     ) -> None:
         self._database, self._keys, self._store, self._define = database, keys, store, define
         self.families_by_name = database.earlier_families()
@@ -108,7 +108,7 @@ class Lookups:
         self._has_copies = bool(self.keeping or database.select("SELECT 1 FROM calls WHERE origin NOTNULL LIMIT 1"))
         self._events = EventLog()
         self._opened: dict[int, _OpenRecord] = {}
-        self._counterparts: dict[tuple[Definition, int], list[type]] = {}
+        self._counterparts: dict[tuple[ClassDefinition, int], list[type]] = {}
 
     def may_have(self, family: bytes) -> bool:
         return family in self._indexes or family in self.checkpoints.unclaimed
@@ -388,7 +388,7 @@ class Lookups:
             self.explain(node.name, f"runs again: its large results hold paths in {old_root}, where the project was")
         return moved
 
-    def _classes_for(self, definition: Definition) -> list[type]:
+    def _classes_for(self, definition: ClassDefinition) -> list[type]:
         """Return the classes of this run that a recorded one may stand for. One that the task made has none."""
         candidates = self._keys.classes_named(*definition[:2])
         key = definition, len(candidates)

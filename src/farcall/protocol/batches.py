@@ -36,7 +36,7 @@ class Order(NamedTuple):
     timeout: float | None
     fresh: bool
     threads: int
-    # Variables that the child starts with. It serves only batches of one `kind`: their code and preparation.
+    # Variables that the child starts with. It serves only batches of one `kind`: code and `ChildSetup`.
     env: Mapping[str, str]
     kind: str
     # Whether to report as soon as the batch reaches a worker.
@@ -102,7 +102,7 @@ class Outcome(NamedTuple):
     seconds: float
     durations: Sequence[float]
     # Keys of some `share` and `per_worker` objects that the child keeps.
-    residents: Sequence[bytes | str]
+    worker_objects: Sequence[bytes | str]
     # For each task, if they were asked for and the batch made a blob.
     checksums: Sequence[int] = ()
     # Whether the child has done all the tasks that it may.

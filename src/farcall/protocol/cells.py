@@ -17,7 +17,7 @@ from ..packing.parts import Packed, unpack
 from ..system.files import size_of
 
 Cell = Any
-Definition = tuple[str, str, Cell]
+ClassDefinition = tuple[str, str, Cell]
 
 SCALARS = frozenset({type(None), bool, int, float})
 SHORT_TEXT = 200
@@ -112,18 +112,18 @@ class Decoder:
             [inputs[external] if type(external) is int else self.define(external) for external in externals],
         )
 
-    def define(self, definition: Definition) -> type:
+    def define(self, definition: ClassDefinition) -> type:
         return self._load(definition)[1]
 
     def class_named(self, module: str, qualname: str) -> type | None:
         known = self._classes.get((module, qualname))
         return known[1] if known else None
 
-    def version(self, definition: Definition) -> int:
+    def version(self, definition: ClassDefinition) -> int:
         """Return a number that changes each time that the class had to be loaded again."""
         return self._load(definition)[2]
 
-    def _load(self, definition: Definition) -> tuple[Cell, type, int]:
+    def _load(self, definition: ClassDefinition) -> tuple[Cell, type, int]:
         # Only the latest is remembered: loading another version of a class changes the class in place.
         name, cell = definition[:2], definition[2]
         known = self._classes.get(name)

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from ..packing.leases import ResidentKey
 from .batches import encode, new_record
-from .cells import Cell, Definition
-from .streams import Stream
+from .cells import Cell, ClassDefinition
+from .streams import TaskStream
 
 # A position among the positional arguments, or a keyword.
 Slot = int | str
@@ -38,14 +38,14 @@ class Earlier(NamedTuple):
 
 
 # The value of a dependency. That of `Cells` is a list.
-Source = OneCell | Cells | Earlier
+DependencyValue = OneCell | Cells | Earlier
 
 
 class BoundRow(NamedTuple):
     """One row, with dependencies of its own. If it `brings_function`, the cell holds that and then the value."""
 
     cell: Cell
-    sources: Sequence[Source]
+    sources: Sequence[DependencyValue]
     brings_function: bool
 
 
@@ -85,9 +85,9 @@ class Function(NamedTuple):
     # Whether it must be rebuilt for each task.
     single_use: bool
     # The by-value classes within it, and whether their methods share variables with it.
-    classes: tuple[Definition, ...]
+    classes: tuple[ClassDefinition, ...]
     shares_with_classes: bool
-    residents: frozenset[ResidentKey]
+    worker_objects: frozenset[ResidentKey]
     # A method's object and a partial's values: the first arguments and the keywords, as a list of the two.
     bound: Cell
 
@@ -108,7 +108,7 @@ class Call(NamedTuple):
     direct: Sequence[tuple[Slot, int]]
     # The calls of the same batch that must have succeeded first, whether it takes their results or not.
     after: Sequence[int]
-    sources: Sequence[Source]
+    sources: Sequence[DependencyValue]
 
 
 class Request(NamedTuple):
@@ -116,9 +116,9 @@ class Request(NamedTuple):
 
     attempt: str
     bundles: Sequence[str]
-    # The pickled `Surroundings`, and the fields of a `Preparation`.
+    # The pickled `Surroundings`, and the fields of a `ChildSetup`.
     surroundings: bytes
-    preparation: tuple[Any, ...]
+    child_setup: tuple[Any, ...]
     # The pickled classes of the exceptions to retry, if not all; and whether a failed task's exception is its value.
     retry_on: bytes
     return_exceptions: bool
@@ -139,7 +139,7 @@ class Request(NamedTuple):
     # With a journal: the encoded `Watching`.
     watching: bytes
     # The random stream of each task. Empty if the script had no seed at any of their calls.
-    streams: Sequence[Stream | None]
+    streams: Sequence[TaskStream | None]
     size: int
     # For an array: its one call is made `size` times, with the columns in the given positions.
     columns: Columns
@@ -162,7 +162,7 @@ class FailedCall(NamedTuple):
     # The working folder, if the workers had the client's.
     folder: str | None
     # The task's random stream, if it had one. Before format 3 there was no such field.
-    stream: Stream | None
+    stream: TaskStream | None
     columns: Columns
     call: Call
 

@@ -14,7 +14,7 @@ Seeds = tuple[tuple[str, bytes], ...]
 # The stream of one task: the seeds; a digest of the function; what stands for the arguments; and for each seeded
 # library, the task's number among the identical calls since it was seeded.
 # It is a plain tuple because a batch has one for each task.
-Stream = tuple[Seeds, bytes, object, tuple[int, ...]]
+TaskStream = tuple[Seeds, bytes, object, tuple[int, ...]]
 
 # The calls of each journal have a series of numbers, and those without a journal have another.
 NUMBERS_IN_A_SERIES = 1 << 48
@@ -41,7 +41,7 @@ class Draw(NamedTuple):
         return self.state + self.origin if is_from_a_task(self.origin) else self.state
 
 
-def entropies(stream: Stream) -> Iterator[tuple[str, bytes]]:
+def entropies(stream: TaskStream) -> Iterator[tuple[str, bytes]]:
     """Yield each seeded library's name, with the 32 bytes from which its stream starts."""
     import hashlib  # Slow to import, and most scripts have no seed.
 

@@ -40,7 +40,7 @@ class Surroundings(NamedTuple):
     first_folder: str | None = None
 
 
-class Preparation(NamedTuple):
+class ChildSetup(NamedTuple):
     """What a child does once. Tasks that differ in it get different children."""
 
     # Of a function and its arguments, if there is one.

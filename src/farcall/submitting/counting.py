@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from ..packing.randomness.libraries import Seed
-from ..protocol.streams import NUMBERS_IN_A_SERIES, Stream
+from ..protocol.streams import NUMBERS_IN_A_SERIES, TaskStream
 from ..system.processes import at_fork
 from ..work.streams import RandomStreams
 
@@ -67,7 +67,7 @@ class Numbering:
 
     def __init__(self, seeds: Sequence[Seed], journal: str | None, run: str) -> None:
         self.seeds, self._journal, self._run = seeds, journal, run if journal else ""
-        # As in a `Stream`. It is one object so that a batch's pickle holds it once.
+        # As in a `TaskStream`. It is one object so that a batch's pickle holds it once.
         self.named = tuple([(seed.library, seed.digest or b"") for seed in seeds])
 
     def take(self, family: bytes, arguments: Hashable) -> tuple[int, ...]:
@@ -107,10 +107,10 @@ class CallStream(RandomStreams):
     def __init__(self, numbering: Numbering, family: bytes, arguments: Any, tag: Callable[[Any], Hashable]) -> None:
         self.seeds, self.family, self._numbering = numbering.named, family, numbering
         self._arguments, self._tag = arguments, tag
-        self._stream: Stream | None = None
+        self._stream: TaskStream | None = None
         _waiting.append(self)
 
-    def of_rows(self, rows: Sequence[int]) -> list[Stream]:
+    def of_rows(self, rows: Sequence[int]) -> list[TaskStream]:
         with _lock:
             while self._stream is None:
                 _waiting.popleft()._take_number()

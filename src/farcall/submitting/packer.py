@@ -26,7 +26,7 @@ from ..packing.parts import Packed, pack
 from ..packing.pickler import Roots
 from ..packing.refusals.arguments import may_be_meant_to_be_shared, refuse_if_meant_to_be_shared
 from ..packing.residents import ResidentMethod
-from ..protocol.cells import Cell, Definition, inline_size, is_atom, make_cell
+from ..protocol.cells import Cell, ClassDefinition, inline_size, is_atom, make_cell
 from ..protocol.requests import Function, Slot
 from ..shipping.collecting import Collector
 from ..system.files import size_of
@@ -69,7 +69,7 @@ class KnownFunction(NamedTuple):
 class PackedClass(NamedTuple):
     """A packed class is one that travels by value. It is sent beside the pickles that use it, and not in each."""
 
-    definition: Definition
+    definition: ClassDefinition
     blobs: Sequence[Blob]
     leases: Sequence[Lease]
     reach: Reach
@@ -132,10 +132,10 @@ class CellMaker:
     def _class(self, cls: type) -> PackedClass:
         return self._classes.get(id(cls)) or self._classes.setdefault(id(cls), self._packer.packed_class(cls))
 
-    def _external(self, item: Any) -> Definition | int:
+    def _external(self, item: Any) -> ClassDefinition | int:
         return self.definition(item) if isinstance(item, type) else self.position(item)
 
-    def definition(self, cls: type) -> Definition:
+    def definition(self, cls: type) -> ClassDefinition:
         found = self._class(cls)
         self.blobs += found.blobs
         self.leases += found.leases
@@ -166,7 +166,7 @@ class Packer:
         self._watched_classes: Recent[int, tuple[object, Callable[[], bool], PackedClass]] = Recent()
         # Equal content becomes one object, which a batch's pickle then holds once.
         self._functions: Recent[tuple[Function, WorkerEnvironment], PackedFunction] = Recent()
-        self._definitions: Recent[Definition, Definition] = Recent()
+        self._definitions: Recent[ClassDefinition, ClassDefinition] = Recent()
         self._held: Recent[Cell, CellOrRef] = Recent(8)
         self._paces: Recent[object, Pace] = Recent()
         self.world = WorldWatcher(
@@ -262,10 +262,10 @@ class Packer:
                 bound = maker.cell(values, _INLINE_FUNCTION)
                 reach = Reach([*packed.callables, *values.callables], [fn, code, args, keywords]), held
         cell = maker.cell(packed, _INLINE_FUNCTION)
-        residents = frozenset([lease.key for lease in maker.leases])
-        return Function(cell, single_use, classes, shares_with_classes, residents, bound), reach
+        worker_objects = frozenset([lease.key for lease in maker.leases])
+        return Function(cell, single_use, classes, shares_with_classes, worker_objects, bound), reach
 
-    def definition(self, cls: type) -> tuple[Definition, Sequence[Blob]]:
+    def definition(self, cls: type) -> tuple[ClassDefinition, Sequence[Blob]]:
         return self.packed_class(cls)[:2]
 
     def packed_class(self, cls: type) -> PackedClass:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..blobs.digests import digest_of
 from ..packing.lending import lending
-from ..protocol.surroundings import Preparation
+from ..protocol.surroundings import ChildSetup
 from ..work.environment import WorkerEnvironment, World
 from ..worker.supervisor.thread_counts import exported_counts
 from .packer import Packer
@@ -69,17 +69,17 @@ class SettingSource:
             cell, maker = packer.initializer(options.initializer, options.initargs)
         if options.initializer:
             packer.world.add_initializer((options.initializer, options.initargs))
-        preparation = Preparation(cell, options.most_tasks)
+        child_setup = ChildSetup(cell, options.most_tasks)
         return WorkerEnvironment(
             code=packer.bundles,
             world=world,
             surroundings=b"",
-            preparation=preparation,
+            child_setup=child_setup,
             blobs=maker.blobs,
             leases=maker.leases,
             env={},
-            # Equal preparations share their workers, as joblib's calls with one initializer must.
-            kind=packer.code_id + (digest_of([repr(preparation).encode()]) if any(preparation) else ""),
+            # Equal set-ups share their workers, as joblib's calls with one initializer must.
+            kind=packer.code_id + (digest_of([repr(child_setup).encode()]) if any(child_setup) else ""),
             key=self._key(observation),
         )
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
 from ..keys.calls import digest
-from ..protocol.streams import Stream
+from ..protocol.streams import TaskStream
 from ..work.expressions import Index
 from ..work.streams import RandomStreams
 from .columns import RowPacker
@@ -41,7 +41,7 @@ class ListedStreams(RandomStreams):
         for row in range(start, stop):
             del self._rows[row]
 
-    def of_rows(self, rows: Sequence[int]) -> list[Stream]:
+    def of_rows(self, rows: Sequence[int]) -> list[TaskStream]:
         return [(self.seeds, self.family, *self._rows[row]) for row in rows]
 
 
@@ -59,7 +59,7 @@ class RangeStreams(RandomStreams):
         else:
             self._numbers_of = numbering.take_range(family, values)
 
-    def of_rows(self, rows: Sequence[int]) -> list[Stream]:
+    def of_rows(self, rows: Sequence[int]) -> list[TaskStream]:
         values = map(self.values.__getitem__, rows)
         return [(self.seeds, self.family, value, self._numbers_of(value)) for value in values]
 
@@ -77,7 +77,7 @@ class SymbolicStreams(RandomStreams):
         self._numbers, self._indices = numbering.take(self.family, "all rows"), indices
         self.description = self.family, descriptions, self._numbers
 
-    def of_rows(self, rows: Sequence[int]) -> list[Stream]:
+    def of_rows(self, rows: Sequence[int]) -> list[TaskStream]:
         return [
             (self.seeds, self.family, [index.at(row) for index in self._indices] or row, self._numbers) for row in rows
         ]

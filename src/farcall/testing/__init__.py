@@ -20,13 +20,13 @@ from .faults import Faults  # noqa: E402
 from .jobs import Workloads  # noqa: E402
 from .long_tasks import LongTasks  # noqa: E402
 from .random_numbers import RandomNumbers  # noqa: E402
-from .values import Values  # noqa: E402
+from .values import ArgumentsAndResults  # noqa: E402
 from .world import ScriptsWorld  # noqa: E402
 
 __all__ = ["Conformance"]
 
 
-class Conformance(Values, Workloads, Faults, LongTasks, RandomNumbers, ScriptsWorld):
+class Conformance(ArgumentsAndResults, Workloads, Faults, LongTasks, RandomNumbers, ScriptsWorld):
     """Subclass it, and define the fixture `backend`: the first argument of `Executor`.
 
     The cluster needs two slots of one CPU each, on workers that see the test's temporary folder. A fixture

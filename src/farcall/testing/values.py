@@ -26,7 +26,7 @@ from ..api.executor import Executor
 from .base import PATIENCE, Base, gated, lacks, wait_until
 
 
-class Values(Base):
+class ArgumentsAndResults(Base):
     """The part of the conformance suite about arguments and results, small and large."""
 
     def test_values_arrive_equal_and_of_their_own_type(self, ex: Executor) -> None:

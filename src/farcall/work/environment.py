@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from ..blobs.store import Blob
-from ..protocol.surroundings import Preparation
+from ..protocol.surroundings import ChildSetup
 
 
 class World:
@@ -23,7 +23,7 @@ class WorkerEnvironment:
     world: World
     # The pickled `Surroundings`.
     surroundings: bytes
-    preparation: Preparation
+    child_setup: ChildSetup
     # What the initializer needs, and keeps alive.
     blobs: Sequence[Blob]
     leases: Sequence[object]

@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Sequence
 
-from ..protocol.streams import Stream
+from ..protocol.streams import TaskStream
 
 
 class RandomStreams(abc.ABC):
@@ -16,5 +16,5 @@ class RandomStreams(abc.ABC):
         self.seeds, self.family = seeds, family
 
     @abc.abstractmethod
-    def of_rows(self, rows: Sequence[int]) -> list[Stream]:
+    def of_rows(self, rows: Sequence[int]) -> list[TaskStream]:
         """Return the streams of these rows. Any thread may ask."""

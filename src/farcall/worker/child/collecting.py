@@ -16,7 +16,7 @@ from ...packing.classes import keeping_known_classes
 from ...packing.parts import pack
 from ...packing.residents import some_received
 from ...protocol.batches import FULL_REPLY, Failure, Outcome, blob_prefix, encode, encode_failures
-from ...protocol.cells import SHORT_TEXT, Cell, Definition, checksum_of, inline_size, is_atom, make_cell
+from ...protocol.cells import SHORT_TEXT, Cell, ClassDefinition, checksum_of, inline_size, is_atom, make_cell
 from ...protocol.requests import Request
 from ...protocol.streams import Draw
 from ...system.files import open_patiently, write_parts
@@ -25,14 +25,14 @@ from .loading import NotLoaded
 T = TypeVar("T")
 
 _MOST_TEXT = 20_000
-_MOST_RESIDENTS = _STACKS_KEPT = 64
+_MOST_WORKER_OBJECTS = _STACKS_KEPT = 64
 _LARGEST_EARLY_REPORT = 1 << 20
 
 # Their text has more than their own frames and message: parts, or a guess at the name that was meant.
 _TOLD_FROM_FRAMES = (BaseExceptionGroup, NameError)
 
 _stacks: dict[object, str] = {}
-_definitions: "weakref.WeakKeyDictionary[type, Definition]" = weakref.WeakKeyDictionary()
+_definitions: "weakref.WeakKeyDictionary[type, ClassDefinition]" = weakref.WeakKeyDictionary()
 
 
 class Collected:
@@ -152,7 +152,7 @@ class Collected:
             seconds=seconds,
             durations=self.durations[:ended],
             draws=[tuple(draw) for draw in self.draws[:] if draw.position < ended] if self.draws else (),
-            residents=some_received(_MOST_RESIDENTS),
+            worker_objects=some_received(_MOST_WORKER_OBJECTS),
             none_loaded=self._unloaded >= ended > 0,
             checksums=list(map(self._checksum, range(ended))) if self._checksums else (),
         )
@@ -204,7 +204,7 @@ def _before(position: int, by_position: dict[int, T]) -> dict[int, T]:
     return {at: value for at, value in list(by_position.items()) if at < position}
 
 
-def definition_of(cls: type) -> Definition:
+def definition_of(cls: type) -> ClassDefinition:
     """Return a class that travels by value as a part of its own, so that a reply holds it only once."""
     if cls not in _definitions:
         packed = pack(cls, in_band=True, roots=lambda: [(f"the result's class {cls.__qualname__}", cls)])

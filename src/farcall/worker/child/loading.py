@@ -17,19 +17,19 @@ from ...packing import residents
 from ...packing.classes import last_filling
 from ...packing.copying import quick_copier
 from ...packing.leases import ResidentKey
-from ...protocol.cells import Cell, Decoder, Definition
+from ...protocol.cells import Cell, ClassDefinition, Decoder
 from ...protocol.requests import (
     BoundRow,
     Call,
     Cells,
     ColumnPart,
     Columns,
+    DependencyValue,
     Earlier,
     Function,
     LazyRows,
     PackedRows,
     Slices,
-    Source,
 )
 
 _FUNCTIONS_KEPT = 256
@@ -103,14 +103,14 @@ class Loader:
     def let_go(self, dropped: Sequence[ResidentKey]) -> None:
         """Free these `share` and `per_worker` objects, and the functions that hold them."""
         if freed := list(filter(residents.let_go, dropped)):
-            for function in [function for function in self._functions if not function.residents.isdisjoint(freed)]:
+            for function in [function for function in self._functions if not function.worker_objects.isdisjoint(freed)]:
                 del self._functions[function]
             gc.collect()
 
-    def _fillings(self, classes: Sequence[Definition]) -> list[object]:
+    def _fillings(self, classes: Sequence[ClassDefinition]) -> list[object]:
         return [last_filling(self._decoder.define(definition)) for definition in classes]
 
-    def _still_fills(self, classes: Sequence[Definition], fillings: list[object]) -> bool:
+    def _still_fills(self, classes: Sequence[ClassDefinition], fillings: list[object]) -> bool:
         """Return whether the classes are as this function's payload left them. Another payload gives their methods its
         own globals.
         """
@@ -137,7 +137,7 @@ class Loader:
                 keywords[slot] = value
         return loaded, positional, keywords
 
-    def _value(self, source: Source, earlier: Sequence[Cell] = ()) -> Any:
+    def _value(self, source: DependencyValue, earlier: Sequence[Cell] = ()) -> Any:
         if isinstance(source, Cells):
             return list(source.cells if source.plain else map(self._decoder.decode, source.cells))
         return self._decoder.decode(earlier[source.position] if isinstance(source, Earlier) else source.cell)

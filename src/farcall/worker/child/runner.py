@@ -37,7 +37,7 @@ from ...protocol.pipes import (
 )
 from ...protocol.requests import Request
 from ...protocol.streams import DRAW_LABEL
-from ...protocol.surroundings import Preparation, Surroundings
+from ...protocol.surroundings import ChildSetup, Surroundings
 from ...shipping.importing import finder
 from ...shipping.packages.provisions import NotReady, Provisions
 from ...shipping.placement import activate_all
@@ -235,7 +235,7 @@ class Runner:
         if self.process_state:
             copies.on_arrival, libraries.build_once = self._copies.arrived, self._build_once
             give_caches_streams(self._seeding, self._copies.look_into)
-        initializer, self._tasks_left = Preparation._make(request.preparation)
+        initializer, self._tasks_left = ChildSetup._make(request.child_setup)
         if initializer is not None and self.process_state:
             self._status[PHASE] = INITIALIZING
             try:

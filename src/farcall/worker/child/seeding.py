@@ -18,7 +18,7 @@ from ...packing.hooks.on_import import when_imported
 from ...packing.randomness import LIBRARIES
 from ...packing.randomness.libraries import RandomLibrary, libraries
 from ...packing.randomness.states import WithStates
-from ...protocol.streams import Seeds, Stream, entropies, seed_digest, seed_label
+from ...protocol.streams import Seeds, TaskStream, entropies, seed_digest, seed_label
 from ...system.processes import at_fork
 
 # Is told the label of a value, its digest, and the position of a task that has used it.
@@ -30,8 +30,8 @@ class Seeding:
 
     def __init__(self, row: Callable[[], int]) -> None:
         self._row = row
-        self._streams: Sequence[Stream | None] = ()
-        self._stream: Stream | None = None
+        self._streams: Sequence[TaskStream | None] = ()
+        self._stream: TaskStream | None = None
         self._note_use: NoteUse | None = None
         # The libraries that were last given a stream. With a journal, each has the position at which that starts.
         self._started: dict[RandomLibrary, object] = {}
@@ -48,7 +48,7 @@ class Seeding:
         self._function: Hashable = None
         self._functions: set[Hashable] = set()
 
-    def expect(self, streams: Sequence[Stream | None]) -> None:
+    def expect(self, streams: Sequence[TaskStream | None]) -> None:
         """Take the streams of a batch, before anything is loaded for it. There are none if the script has no seed."""
         self._streams = streams
         if streams and not self._is_hooked:
@@ -70,7 +70,7 @@ class Seeding:
     def has_streams(self) -> bool:
         return bool(self._streams)
 
-    def needs_a_new_process(self, stream: Stream | None) -> bool:
+    def needs_a_new_process(self, stream: TaskStream | None) -> bool:
         """Return whether this process keeps something that a task with this stream would have drawn otherwise."""
         return self._bound_to is not None and self._bound_to != (stream[0] if stream else ())
 
@@ -228,7 +228,7 @@ class Seeding:
         if self._note_use:
             self._before = {library: _start_looking(library) for library in list(libraries.values())}
 
-    def _start(self, stream: Stream | None) -> None:
+    def _start(self, stream: TaskStream | None) -> None:
         earlier, self._started, self._stream = self._started, {}, stream
         self._start_libraries(but=set())
         for library in earlier:

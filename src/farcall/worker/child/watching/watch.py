@@ -50,7 +50,7 @@ class TaskWatch:
         self._accountant = Accountant(scope)
         self._environment = Environment(self._view.announce)
         self._log, self._naming, self._fresh_starts = ProcessLog(), Naming(), FreshStarts()
-        self._fresh_starts.has_run_an_initializer = request.preparation[0] is not None
+        self._fresh_starts.has_run_an_initializer = request.child_setup[0] is not None
         # The functions of which a call has read a path that it named. Later calls may name it too, and not read it.
         self._naming_functions: set[Hashable] = set()
         self._call: NamedCall | None = None
