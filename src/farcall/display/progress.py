@@ -7,21 +7,25 @@ counts behind. The `Screen` decides what kind of view that is.
 import contextlib
 import dataclasses
 import os
+import re
 import sys
 import time
 from collections.abc import Sequence
 from typing import TextIO
 
+from ..errors import FarcallError
 from ..protocol.pipes import BARS
 from ..system.terminals import can_redraw
 from ..work.tally import Tally
 from .busy_period import BusyPeriod, is_news
 from .task_bars import TaskBars
 from .text import one_line, printed_lines
-from .views import InTurn, Log, Screen, View, write
+from .views import InTurn, Log, Screen, View, write, write_text
 
 # A pause shorter than this does not end a period, so a loop of `submit(...).result()` gets one bar.
 _PAUSE = 0.5
+# These stand for the bytes of standard output that were not UTF-8.
+_NOT_UTF8 = re.compile("[\udc80-\udcff]")
 
 
 @dataclasses.dataclass
@@ -34,7 +38,7 @@ class _Display:
 
 
 class Progress:
-    """The display of one executor. Only the driver's thread calls it, except for the constructor. It never raises.
+    """The display of one executor. Only the driver's thread calls it, except for the constructor.
 
     `setting` is the executor's `progress`: True shows counts at once, None after a delay, and False never.
     """
@@ -78,11 +82,14 @@ class Progress:
                     display.view.show(period, one_line(waiting, 400) if period.unfinished else "", now)
 
     def printed(self, task: str, stream: str, text: str) -> None:
-        """Pass on what a task printed. Standard output that nobody watches may be data, so it stays as it is."""
+        """Pass on what a task printed.
+
+        Standard output that nobody watches may be data, so it stays as it is, and an error in writing it is raised.
+        """
         if stream == BARS:
             self._task_bars.note(task, text, time.monotonic())
         elif stream == "stdout" and not self._screen.shows_stdout and not _is_for_people(sys.stdout):
-            write(sys.stdout, text)
+            _write_data(sys.stdout, text)
         elif text:
             name = one_line(task, 80)
             lines = "".join(f"[{name}] {line}\n" for line in printed_lines(text))
@@ -108,6 +115,21 @@ class Progress:
         if display.shown:
             with contextlib.suppress(Exception):
                 display.view.end(display.period)
+
+
+def _write_data(stream: TextIO, text: str) -> None:
+    """Write to a standard output that is a pipe or a file. To lose a part of that must not pass in silence."""
+    # There may be no such stream any more, or nobody who still reads it, as after `| head`.
+    try:
+        with contextlib.suppress(AttributeError, ValueError, BrokenPipeError):
+            if not text.isascii() and _NOT_UTF8.search(text) and hasattr(stream, "buffer"):
+                stream.flush()
+                stream.buffer.write(text.encode(errors="surrogateescape"))
+            else:
+                write_text(stream, text)
+            stream.flush()
+    except OSError as error:
+        raise FarcallError(f"cannot write what tasks print to standard output: {error}") from error
 
 
 def _is_for_people(stream: TextIO) -> bool:

@@ -14,13 +14,18 @@ InTurn = Callable[[Callable[[], None]], None]
 
 
 def write(stream: Any, text: str) -> None:
-    """Write to a stream that may be missing, closed, broken or unable to encode the text."""
+    """Write for people, to a stream that may be missing, closed or broken."""
     with contextlib.suppress(Exception):
-        try:
-            stream.write(text)
-        except UnicodeEncodeError:
-            stream.write(text.encode("ascii", "backslashreplace").decode())
+        write_text(stream, text)
         stream.flush()
+
+
+def write_text(stream: Any, text: str) -> None:
+    """Write a text, with escapes if the stream cannot encode it."""
+    try:
+        stream.write(text)
+    except UnicodeEncodeError:
+        stream.write(text.encode("ascii", "backslashreplace").decode())
 
 
 class View(abc.ABC):

@@ -203,7 +203,8 @@ class Recorder(Journal):
 
     def record_output(self, node: Node, name: str, printed: Printed) -> None:
         if printed.stream != BARS:  # The last state of a bar comes again, as a line.
-            self._add_row("output", node.tally.id, name, printed.stream, printed.text)
+            text = printed.text.encode(errors="replace").decode()  # SQLite takes no bytes that were not UTF-8.
+            self._add_row("output", node.tally.id, name, printed.stream, text)
 
     def record_status(self, tallies: Iterable[Tally], waiting: str, state: str = "running") -> None:
         self._changed.update(tallies)

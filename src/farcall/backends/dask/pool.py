@@ -19,11 +19,17 @@ _STARTING_SECONDS = 120
 # One worker is enough, because tasks run in its children; and so it can offer the machine's totals.
 # Dask always starts web servers, which ask for no key. They get no pages, and are stopped at once.
 _MAIN = """\
-import json, logging, os, pickle, sys
+import json, logging, os, pickle, sys, threading
 config = json.loads(sys.argv[1])
 sys.path[:] = config["path"]
 answer = open(os.dup(1), "wb")
 os.dup2(2, 1)
+is_up = threading.Event()
+def end_if_orphaned():  # It would make its folder again after the client's had been removed.
+    os.read(0, 1)
+    if not is_up.is_set():
+        os._exit(1)
+threading.Thread(target=end_if_orphaned, daemon=True).start()
 import dask, distributed
 dask.config.set({
     "temporary-directory": config["folder"], "distributed.worker.profile.enabled": False,
@@ -37,6 +43,7 @@ with distributed.LocalCluster(
 ) as cluster:
     for server in cluster.scheduler, *cluster.workers.values():
         cluster.loop.add_callback(server.http_server.stop)
+    is_up.set()
     pickle.dump((cluster.scheduler_address, security), answer)
     answer.close()
     sys.stdin.read()

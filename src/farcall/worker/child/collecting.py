@@ -1,5 +1,6 @@
 """Gathers what the tasks of one batch return and raise. Each value is packed before the next task can change it."""
 
+import errno
 import functools
 import os
 import pickle
@@ -19,7 +20,7 @@ from ...protocol.batches import FULL_REPLY, Failure, Outcome, blob_prefix, encod
 from ...protocol.cells import SHORT_TEXT, Cell, ClassDefinition, checksum_of, inline_size, is_atom, make_cell
 from ...protocol.requests import Request
 from ...protocol.streams import Draw
-from ...system.files import open_patiently, write_parts
+from ...system.files import open_patiently, remove, write_parts
 from .loading import NotLoaded
 
 T = TypeVar("T")
@@ -42,7 +43,8 @@ class Collected:
     halts the batch.
     """
 
-    def __init__(self, folder: str, request: Request) -> None:
+    def __init__(self, folder: str, request: Request, *, is_first: bool) -> None:
+        """The batch `is_first` if no task has run in this process yet."""
         self.cells: list[Cell] = []
         self.failures: dict[int, Failure] = {}
         self._may_retry: dict[int, bool] = {}
@@ -62,6 +64,9 @@ class Collected:
         # This is told of each `Path` in a result.
         self.on_paths: Callable[[Sequence[str]], object] = len
         self._size = self._unloaded = 0
+        self._is_first = is_first
+        # Whether the process can open no more files, and so must be replaced.
+        self._is_spent = False
 
     def halt(self) -> None:
         self.stop = self.interrupted = True
@@ -82,14 +87,24 @@ class Collected:
 
     def add_unloaded(self, error: BaseException) -> None:
         """Record that the task did not begin, because its function or arguments could not be rebuilt."""
-        self._unloaded += 1
+        position = len(self.cells)
         self.add_failure(error, own=False)
+        if position in self.failures:
+            self._unloaded += 1
 
     def add_failure(self, error: BaseException, *, own: bool) -> None:
         """Record an exception, without farcall's frames. It is the task's `own` if its function raised it."""
         if isinstance(error, NotLoaded) and error.__cause__:
             self.add_unloaded(error.__cause__)
             return
+        # Whatever was written of a result that could not be finished is of no use.
+        for name in self._blobs.pop(len(self.cells), ()):
+            remove(os.path.join(self._folder, name))
+        if _is_out_of_descriptors(error):
+            self._is_spent = True
+            self.halt()
+            if self.cells or not self._is_first:
+                return  # Earlier tasks may have leaked them, so this one is handed back for a new process.
         frames = error.__traceback__
         while frames and str(frames.tb_frame.f_globals.get("__package__")).startswith(str(__package__)):
             frames = frames.tb_next
@@ -153,6 +168,7 @@ class Collected:
             durations=self.durations[:ended],
             draws=[tuple(draw) for draw in self.draws[:] if draw.position < ended] if self.draws else (),
             worker_objects=some_received(_MOST_WORKER_OBJECTS),
+            is_last=self._is_spent,
             none_loaded=self._unloaded >= ended > 0,
             checksums=list(map(self._checksum, range(ended))) if self._checksums else (),
         )
@@ -197,6 +213,18 @@ def _classes(retry_on: bytes) -> Any:
     """Return the exception classes that `retry_on` names."""
     with keeping_known_classes():
         return pickle.loads(retry_on) if retry_on else BaseException
+
+
+def _is_out_of_descriptors(error: BaseException) -> bool:
+    """Return whether the process has no file descriptors left. Compiled code often reports that in its own words."""
+    if isinstance(error, OSError) and error.errno == errno.EMFILE:
+        return True
+    try:
+        for end in os.pipe():
+            os.close(end)
+    except OSError:
+        return True
+    return False
 
 
 def _before(position: int, by_position: dict[int, T]) -> dict[int, T]:

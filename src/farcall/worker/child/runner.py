@@ -80,6 +80,7 @@ class Runner:
         self._watch: TaskWatch | None = None
         # Whether what is done once in a process, such as the initializer, has been done.
         self._is_prepared = False
+        self._has_run_tasks = False
         # Packages whose versions differ from the client's, until a reply has told of them.
         self._differences: list[tuple[str, str, str]] = []
         self._is_importing = False
@@ -106,7 +107,7 @@ class Runner:
     def run(self, request: Request) -> Outcome:
         """Run the tasks of a batch until all have ended or the batch is halted, and return what came of them."""
         self._status[ROW] = 0
-        collected = self._current = Collected(self._folder, request)
+        collected = self._current = Collected(self._folder, request, is_first=not self._has_run_tasks)
         if refusal := self._get_ready(request, collected):
             return refusal
         if self._watch:
@@ -118,7 +119,7 @@ class Runner:
         self._saver.begin(request, self._watch)
         checkpoints.keeper = self._saver
         seconds = self._run_array(request, collected) if request.columns else self._run_calls(request, collected)
-        checkpoints.keeper = None
+        checkpoints.keeper, self._has_run_tasks = None, True
         self._caches.end_batch()
         self._saver.end()
         if request.size > 1:
@@ -128,7 +129,7 @@ class Runner:
         outcome = collected.final(seconds)
         if self._watch:
             self._seeding.note_unseeded_draws(range(outcome.ended))
-            outcome = outcome._replace(files=self._watch.end(), is_last=self._watch.is_full)
+            outcome = outcome._replace(files=self._watch.end(), is_last=outcome.is_last or self._watch.is_full)
         if self._differences:
             outcome, self._differences = outcome._replace(differences=self._differences), []
         if self._tasks_left is None:

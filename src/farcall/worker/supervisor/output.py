@@ -115,7 +115,9 @@ class Output:
             if number % 2:
                 self._rows[stream] = int(part)
             elif part:
-                entries.append(self._entry(self._rows.get(stream), stream, part.decode(errors="replace")))
+                # Standard output may be data in any encoding, whose bytes the client must be able to get back.
+                text = part.decode(errors="surrogateescape" if stream == "stdout" else "replace")
+                entries.append(self._entry(self._rows.get(stream), stream, text))
         del unread[:end]
         return entries
 
