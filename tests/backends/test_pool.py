@@ -8,7 +8,7 @@ import pytest
 
 from farcall.backends.common.pool.dialect import JobState, Tempo, Way
 from farcall.backends.common.pool.shapes import Shape
-from farcall.backends.common.pool.sizing import Load, Need
+from farcall.backends.common.pool.sizing import JobNeed, Load
 from farcall.backends.common.pool.worker import idle_seconds
 from farcall.backends.slurm.dialect import Slurm
 
@@ -57,4 +57,4 @@ def test_the_length_of_a_job_follows_what_was_learned(monkeypatch, learned, need
     monkeypatch.setattr(time, "monotonic", lambda: 0)
     shape = Shape("0", {"CPU": 1}, (), collections.deque([Way((), {"CPU": 1})]), **learned)
     load = Load(batches=1, seconds=needs, needs=needs, is_unmeasured=not needs)
-    assert Need(shape, [], [], load, 60, Tempo()).lifetime() == 60 * minutes
+    assert JobNeed(shape, [], [], load, 60, Tempo()).lifetime() == 60 * minutes

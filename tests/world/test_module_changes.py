@@ -351,6 +351,17 @@ def test_methods_named_like_reflection_and_a_librarys_own_objects_reach_nothing_
     run_script(project(net=net), source)
 
 
+@pytest.mark.slow
+def test_a_module_imported_by_a_name_that_starts_with_a_literal_has_its_changes(project):
+    source = """
+        import farcall, importlib, model_a
+        model_a.SIZE = 2
+        with farcall.Executor(workers=1) as ex:
+            assert ex.submit(lambda name: importlib.import_module("model_" + name).SIZE, "a").result() == 2
+    """
+    run_script(project(model_a="SIZE = 1"), source)
+
+
 def test_a_plug_in_is_not_imported_in_the_middle_of_its_package(project):
     source = """
         import farcall, lab

@@ -15,7 +15,7 @@ from ..protocol.batches import Failure, Fault, Printed, encode
 from ..protocol.facts import Watching
 from ..protocol.pipes import BARS, NEEDS_PRIVILEGES
 from ..system.event_log import log
-from ..system.threads import Action, Threads
+from ..system.threads import Runnable, Threads
 from ..work.calls import FormerKey, KeptCall
 from ..work.failures import Cause, Causes
 from ..work.nodes import DataColumn, FormerPlace, Node, Span, Stage, Task
@@ -55,8 +55,8 @@ class Recorder(Journal):
         self._changed: set[Tally] = set()
         self._state, self._waiting = "running", ""
         # What adds the rows of the next commit; and the commits that wait for the writer, each with whom to tell.
-        self._writes: list[Action] = [self._failed_calls.drop_earlier]
-        self._commits: collections.deque[tuple[list[Action], Action | None]] = collections.deque()
+        self._writes: list[Runnable] = [self._failed_calls.drop_earlier]
+        self._commits: collections.deque[tuple[list[Runnable], Runnable | None]] = collections.deque()
         self._failure: BaseException | None = None
 
     def add_task(self, task: Task) -> None:
@@ -284,7 +284,7 @@ class Recorder(Journal):
     def _add_row(self, table: str, *row: Any) -> None:
         self._writes.append(functools.partial(self._database.add, table, *row))
 
-    def _commit(self, then: Action | None) -> None:
+    def _commit(self, then: Runnable | None) -> None:
         changed, self._changed = self._changed, set()
         self._writes.append(functools.partial(self._database.set_tallies, changed))
         self._commits.append((self._writes, then))

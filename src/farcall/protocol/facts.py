@@ -7,7 +7,7 @@ import pickle
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from ..system.file_states import FolderIdentity, State
+from ..system.file_states import FolderIdentity, PathState
 from .batches import encode
 
 
@@ -103,7 +103,7 @@ class BatchUsage(NamedTuple):
     with_paths: Sequence[int]
     # All that the tasks changed, also in passing: the state in which each path was last seen, when that was, and
     # whether several of them changed it.
-    left: Mapping[str, tuple[State, int, bool]]
+    left: Mapping[str, tuple[PathState, int, bool]]
     # From a worker that does not share the client's view of files: for each folder that holds a path, what it is.
     folders: Mapping[str, FolderIdentity] | None
     # The worker's `sys.prefix`.

@@ -43,7 +43,7 @@ from ..shipping.world.reach import (
     LIBRARY,
     NOT_IMPORTED,
     WHOLE,
-    Link,
+    GlobalName,
     Links,
     compiled_functions,
 )
@@ -59,12 +59,12 @@ _SHARE_FOR_SWEEPS, _LONGEST_PAUSE = 0.01, 1.0
 # After so many seconds of reading arrays and objects that have not changed, only those of later calls are read.
 _SECONDS_OF_SLOW_CHECKS = 0.5
 _QUICK_TO_SEARCH = 2048
-_EVERY_TASKS: Link = ("builtins", LIBRARY)
+_EVERY_TASKS: GlobalName = ("builtins", LIBRARY)
 
 # Modules that are not the user's.
 installed_modules: set[str] = set()
 # In a thread that submits for another: the libraries' settings as that other had them.
-_borrowed_settings = contextvars.ContextVar[dict[str, libraries.Values] | None]("settings", default=None)
+_borrowed_settings = contextvars.ContextVar[dict[str, libraries.SettingValues] | None]("settings", default=None)
 
 
 def with_this_threads_settings(work: Callable[[], None]) -> Callable[[], None]:
@@ -81,7 +81,7 @@ def with_this_threads_settings(work: Callable[[], None]) -> Callable[[], None]:
     return run
 
 
-def _settings_now(used: Container[str] = ()) -> dict[str, libraries.Values]:
+def _settings_now(used: Container[str] = ()) -> dict[str, libraries.SettingValues]:
     return {name: libraries.changed(name) for name in libraries.loaded(used)} | (_borrowed_settings.get() or {})
 
 
@@ -117,7 +117,7 @@ class WorldWatcher:
         self._lock = threading.RLock()
         self._graph, self._joiner = LinkGraph(collector), aliases.Joiner()
         # All that tasks have reached so far; and the modules and the code that were looked at for that.
-        self._reached: dict[Link, LinkState] = self._graph.closure([_EVERY_TASKS])
+        self._reached: dict[GlobalName, LinkState] = self._graph.closure([_EVERY_TASKS])
         self._modules: set[str] = set()
         self._code: set[types.CodeType] = set()
         # The attributes and keys that this code assigns.
@@ -133,11 +133,11 @@ class WorldWatcher:
         caches.count_clearings()
         # How often the script has changed what tasks had reached; and the links that they had, which are not watched.
         self._revision, self._clearings = 0, caches.clearings
-        self._dropped: set[Link] = set()
+        self._dropped: set[GlobalName] = set()
         # For each empty cache that tasks can reach and that is a plain dict: the check that it has not been cleared.
-        self._uncleared: dict[Link, Callable[[], bool]] = {}
+        self._uncleared: dict[GlobalName, Callable[[], bool]] = {}
         # What initializers lead to; the changes that they and factories can reach; and how often those were others.
-        self._of_initializers: set[Link] = set()
+        self._of_initializers: set[GlobalName] = set()
         self._set_up_changes: dict[str, WorldPart | None] = {}
         self._set_up_revision, self._set_up_reads_variables = 0, False
         self._blobs: dict[object, Blob] = {}
@@ -340,7 +340,7 @@ class WorldWatcher:
         self._watch(world)
         self._next_sweep = time.monotonic() + min((time.perf_counter() - started) / _SHARE_FOR_SWEEPS, _LONGEST_PAUSE)
 
-    def _grow(self, links: Iterable[Link]) -> None:
+    def _grow(self, links: Iterable[GlobalName]) -> None:
         """No earlier task can reach what is new, so it is added to their worlds too."""
         known = self._libraries(self._reached)
         found = self._graph.closure(links)
@@ -417,7 +417,7 @@ class WorldWatcher:
                     self._patches.append(patch)
                     self._reached |= self._graph.closure(patch.links)
 
-    def _closure(self, links: Iterable[Link]) -> dict[Link, LinkState]:
+    def _closure(self, links: Iterable[GlobalName]) -> dict[GlobalName, LinkState]:
         """All that a task with these links can reach, also through the patches of the libraries that it uses."""
         reached = self._graph.closure([*links, _EVERY_TASKS])
         while True:
@@ -462,7 +462,7 @@ class WorldWatcher:
             for key, part in keyed.items()
         }
 
-    def _changes(self, reached: dict[Link, LinkState], *, with_settings: bool) -> Iterator[tuple[str, Change]]:
+    def _changes(self, reached: dict[GlobalName, LinkState], *, with_settings: bool) -> Iterator[tuple[str, Change]]:
         for (module, _), each in reached.items():
             if each.change:
                 yield each.change.label, each.change
@@ -485,10 +485,10 @@ class WorldWatcher:
     def _refused(self) -> list[str]:
         return [label for label, change in self._changes(self._reached, with_settings=False) if change.refusal]
 
-    def _libraries(self, reached: dict[Link, LinkState]) -> set[str]:
+    def _libraries(self, reached: dict[GlobalName, LinkState]) -> set[str]:
         return {module for module, name in reached if name == LIBRARY}
 
-    def _plug_ins_for(self, reached: dict[Link, LinkState]) -> list[PlugIn]:
+    def _plug_ins_for(self, reached: dict[GlobalName, LinkState]) -> list[PlugIn]:
         """Those that a worker would not import anyway."""
         used = self._libraries(reached)
         found = [
@@ -501,10 +501,10 @@ class WorldWatcher:
                 found.append(PlugIn(module, extends))
         return list(dict.fromkeys(found))
 
-    def _callbacks_of_plug_ins(self, reached: dict[Link, LinkState]) -> set[Link]:
+    def _callbacks_of_plug_ins(self, reached: dict[GlobalName, LinkState]) -> set[GlobalName]:
         return {(module, CALLBACKS) for module, _ in self._plug_ins_for(reached) if is_own_module(module)}
 
-    def _own_plug_ins(self, start: set[Link], reached: dict[Link, LinkState]) -> set[str]:
+    def _own_plug_ins(self, start: set[GlobalName], reached: dict[GlobalName, LinkState]) -> set[str]:
         """Those that the modules of `start` do not import. Reaching one through a table does not put it in a key."""
         imported = self._graph.closure((module, IMPORT) for module, _ in start if is_own_module(module))
         names = {plug_in.module for plug_in in self._plug_ins_for(reached)}
@@ -522,7 +522,7 @@ def _refuse_searches_of_globals(packed: Packed) -> None:
             )
 
 
-def _link_to(module: str, name: str) -> Link:
+def _link_to(module: str, name: str) -> GlobalName:
     if is_own_module(module):
         return module, name
     if module not in sys.modules and private_origins(module):

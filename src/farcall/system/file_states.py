@@ -22,7 +22,7 @@ from .disk import is_on_network, status_of
 # None stands for nothing, text for a link with that target, and `FOLDER` and `SPECIAL` for what they say.
 # A file is a tuple of its size, the times of the last change to its content and to its inode, and a digest or None.
 # The size and the times are its stamp. The times are 0 if they cannot vouch for the content.
-State = Any
+PathState = Any
 FOLDER, SPECIAL = 1, 2
 
 # The machine, the device and the inode of a folder. The machine is empty for a folder on a network.
@@ -38,7 +38,7 @@ _BESIDE_A_JOURNAL = "", ".values", "-wal", "-shm", "-journal", ".log", ".run", "
 _status = status_of if sys.platform == "win32" else os.lstat
 
 
-def state_of(path: str) -> State:
+def state_of(path: str) -> PathState:
     """Return what is at the path, without following a link there and without reading a file."""
     try:
         status = _status(path)
@@ -54,24 +54,24 @@ def state_of(path: str) -> State:
     return FOLDER if stat.S_ISDIR(mode) else SPECIAL
 
 
-def is_file(state: State) -> bool:
+def is_file(state: PathState) -> bool:
     return type(state) is tuple
 
 
-def has_same_stamp(then: State, now: State) -> bool:
+def has_same_stamp(then: PathState, now: PathState) -> bool:
     """Return whether the path is certain to be unchanged, as far as that can be told without reading it."""
     if type(then) is tuple and type(now) is tuple:
         return bool(then[2]) and then[:3] == now[:3]
     return bool(then == now)
 
 
-def time_to_settle(state: State) -> int:
+def time_to_settle(state: PathState) -> int:
     """Return the nanoseconds for which a file could still change without getting another stamp."""
     tick = _FINE_TICK if state[2] % 1_000_000_000 else _COARSE_TICK
     return min(tick, max(0, int(state[2]) + tick - time.time_ns()))
 
 
-def dependable(path: str, state: State) -> State:
+def dependable(path: str, state: PathState) -> PathState:
     """Return a state that no later change can go unnoticed by. For a file that was just written, that takes work."""
     if not is_file(state) or not (wait := time_to_settle(state)):
         return state
@@ -82,14 +82,14 @@ def dependable(path: str, state: State) -> State:
     return state_of(path)
 
 
-def with_digest(path: str, state: State) -> State:
+def with_digest(path: str, state: PathState) -> PathState:
     """Return the state of a file with its digest, for a reader who cannot reach the file."""
     if is_file(state) and state[2]:
         return (*state[:3], digest_of(path, state))
     return state
 
 
-def digest_of(path: str, state: State, goes_on: Callable[[], bool] = lambda: True) -> bytes | None:
+def digest_of(path: str, state: PathState, goes_on: Callable[[], bool] = lambda: True) -> bytes | None:
     """Return a digest of the file's content, or None unless it has this size and time from start to end."""
     hasher, left = hashlib.sha256(), state[0]
     try:
@@ -135,7 +135,7 @@ def _is_on_the_way(folder: str, name: str, steps: list[str]) -> bool:
     return any(fnmatch.fnmatchcase(name.lower(), step) for step in steps) and os.path.isdir(os.path.join(folder, name))
 
 
-def paths_below(folder: str, is_wanted: Callable[[str], bool] = lambda path: True) -> Iterator[tuple[str, State]]:
+def paths_below(folder: str, is_wanted: Callable[[str], bool] = lambda path: True) -> Iterator[tuple[str, PathState]]:
     """Yield the files, links and folders at any depth, and do not look into links or into unwanted folders."""
     waiting = [folder]
     while waiting:

@@ -12,7 +12,7 @@ from queue import SimpleQueue
 from typing import TypeVar
 
 T = TypeVar("T")
-Action = Callable[[], object]
+Runnable = Callable[[], object]
 
 
 class Threads:
@@ -23,10 +23,10 @@ class Threads:
         name: str,
         most: int = 1,
         on_error: Callable[[BaseException], object] = lambda error: None,
-        on_idle: Action | None = None,
+        on_idle: Runnable | None = None,
     ) -> None:
         self._name, self._most, self._on_error, self._on_idle = name, most, on_error, on_idle
-        self._actions: SimpleQueue[Action | None] = SimpleQueue()
+        self._actions: SimpleQueue[Runnable | None] = SimpleQueue()
         self._lock = threading.Lock()
         self._waiters: list[threading.Event] = []
         self._unfinished = 0
@@ -41,7 +41,7 @@ class Threads:
         """Whether the caller is one of these threads."""
         return threading.current_thread() in self._threads
 
-    def run(self, action: Action) -> None:
+    def run(self, action: Runnable) -> None:
         with self._lock:
             self._unfinished += 1
             if self._unfinished > len(self._threads) < self._most:

@@ -20,6 +20,8 @@ class LongTasks(Base):
     def test_a_task_goes_on_from_its_checkpoint_after_a_crash(self, ex: Executor, tmp_path: Path) -> None:
         @dataclasses.dataclass
         class State:
+            """A checkpoint of a class that travels by value, with enough ballast to reach each size."""
+
             steps: int
             ballast: bytes
 

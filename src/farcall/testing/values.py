@@ -32,6 +32,8 @@ class ArgumentsAndResults(Base):
     def test_values_arrive_equal_and_of_their_own_type(self, ex: Executor) -> None:
         @dataclasses.dataclass
         class Point:
+            """A class that no worker can import, and that must come back as itself."""
+
             x: float
 
         values = [None, True, 1, 1.0, -(10**99), "é" * 500, b"", b"\0", (1, [2]), {"a": {3}}, Point(0.5)]
@@ -42,6 +44,8 @@ class ArgumentsAndResults(Base):
 
     def test_an_exception_arrives_as_itself_with_its_traceback(self, ex: Executor) -> None:
         class QuotaError(Exception):
+            """An exception that pickle alone could not rebuild, since its constructor does not take its `args`."""
+
             def __init__(self, *, limit: int) -> None:
                 super().__init__(f"over {limit}")
                 self.limit = limit
@@ -85,6 +89,8 @@ class ArgumentsAndResults(Base):
 
     def test_a_methods_object_and_a_partials_values_are_arguments(self, ex: Executor) -> None:
         class Clock:
+            """A callable object with state, which shows whether two tasks were given the same copy."""
+
             def __init__(self) -> None:
                 self.ticks: list[int] = []
 

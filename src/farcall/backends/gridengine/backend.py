@@ -5,4 +5,6 @@ from .dialect import GridEngine
 
 
 class GridEngineBackend(SiteBackend):
+    """The back end behind `Executor("gridengine")`: the common pool of jobs, in Grid Engine's dialect."""
+
     speaks = GridEngine

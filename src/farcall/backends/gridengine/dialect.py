@@ -37,6 +37,8 @@ _WARNINGS = {"SIGUSR2": JobState.CANCELLED, "SIGTERM": JobState.CANCELLED, "SIGX
 
 
 class GridEngine(SiteDialect):
+    """The dialect that submits, lists and cancels the pool's jobs with `qsub`, `qstat` and `qdel`."""
+
     name = "Grid Engine"
     programs = ("qsub", "qstat", "qdel")
     own_options = ("parallel_environment", "memory_resource", "gpu_resource")

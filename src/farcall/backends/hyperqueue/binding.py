@@ -24,6 +24,8 @@ class _Seen(Exception):
 
 
 class Binding:
+    """The calls that the client can ask this program to make on the HyperQueue server."""
+
     def __init__(self) -> None:
         # The jobs that have not ended, each with its tasks whose errors were given.
         self.live: dict[int, set[int]] = {}

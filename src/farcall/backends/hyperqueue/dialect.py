@@ -62,6 +62,8 @@ class TaskShapes(Shapes):
 
 @dataclasses.dataclass
 class _TaskArray:
+    """One HyperQueue job, whose tasks are some of the pool's jobs, and what is known of how those have ended."""
+
     server_id: int
     shape: str
     size: int

@@ -18,12 +18,18 @@ _CALL_SECONDS = 30
 
 
 class JobProgress(NamedTuple):
+    """How far one HyperQueue job has got."""
+
     # How many of a job's tasks have yet to end; and the errors of those that have just failed, by their ids.
     left: int
     errors: dict[int, str]
 
 
 class Server:
+    """The client's handle on a HyperQueue server. Calls go through the program in `binding.py`, so each can be given
+    up.
+    """
+
     def __init__(self, server_folder: Path, run_folder: Path) -> None:
         self._lock = threading.Lock()
         self._label = f"the HyperQueue server of {server_folder}"

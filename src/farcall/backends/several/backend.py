@@ -19,7 +19,7 @@ from ...errors import BackendError, ResourceError
 from ..base import Backend, Batch, BatchLost, Demand, Reply, Settings, Worker
 from ..connecting import backend_class, open_backend, scheme_of
 from .member import Member
-from .values import Origin, Value
+from .values import ResultOrigin, Value
 
 # A slot that is about to come free is better than one that must first be found.
 _WAIT_FOR_A_SLOT = 1.0
@@ -251,7 +251,7 @@ class Several(Backend):
     ) -> None:
         """Take a member's answer. One from before the batch's latest move is dropped."""
         made = end.blobs if isinstance(end, Reply) else {}
-        values = {name: Value(name, self._folder / name, Origin(member, generation, made[name])) for name in made}
+        values = {name: Value(name, self._folder / name, ResultOrigin(member, generation, made[name])) for name in made}
         with self._lock:
             if moves != held.moves:
                 for value in values.values():

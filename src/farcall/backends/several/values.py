@@ -14,7 +14,7 @@ from ..base import BatchLost, Disconnected
 from .member import Member
 
 
-class Origin(NamedTuple):
+class ResultOrigin(NamedTuple):
     """Where a result was made. The reference is good only for as long as the member is in this generation."""
 
     member: Member
@@ -28,7 +28,7 @@ class Value:
     Without an `origin`, the file at `path` is the client's own. With one, it is fetched when it is first needed.
     """
 
-    def __init__(self, name: str, path: Path, origin: Origin | None = None) -> None:
+    def __init__(self, name: str, path: Path, origin: ResultOrigin | None = None) -> None:
         self._name, self._path, self._origin = name, path, origin
         self._is_released = False
         # By member and generation.
@@ -72,7 +72,7 @@ class Value:
                 self._fetch(self._origin)
         return self._path
 
-    def _fetch(self, origin: Origin) -> None:
+    def _fetch(self, origin: ResultOrigin) -> None:
         member = origin.member
         try:
             with atomic_write(self._path) as draft:

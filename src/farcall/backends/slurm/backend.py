@@ -5,4 +5,6 @@ from .dialect import Slurm
 
 
 class SlurmBackend(SiteBackend):
+    """The back end behind `Executor("slurm")`: the common pool of jobs, in SLURM's dialect."""
+
     speaks = Slurm

@@ -49,6 +49,8 @@ _CAUSES = {"TIME LIMIT": JobState.TIMEOUT, "PREEMPTION": JobState.PREEMPTED, "NO
 
 
 class Slurm(SiteDialect):
+    """The dialect that submits, lists and cancels the pool's jobs with `sbatch`, `squeue` and `scancel`."""
+
     name = "SLURM"
     programs = ("sbatch", "squeue", "scancel")
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...protocol.facts import KINDS_OF_ENVIRONMENT, KINDS_OF_OUTPUT, KINDS_OF_PATH, Fact, Kind
-from ...system.file_states import State, dependable, is_file, state_of
+from ...system.file_states import PathState, dependable, is_file, state_of
 from ...work.nodes import Node
 from ...worker.child.watching.account import presence
 from ...worker.child.watching.present import look_at
@@ -120,10 +120,10 @@ class Changes:
             return self._compare_paths(kind, name, then, now)
         return None if then == now else ChangedFact(_described(kind, shown(name), then, now))
 
-    def _compare_paths(self, kind: int, name: str, then: State, now: State) -> ChangedFact | None:
+    def _compare_paths(self, kind: int, name: str, then: PathState, now: PathState) -> ChangedFact | None:
         path = "" if name.startswith(ON_A_WORKER) else self._places.actual(name)
 
-        def is_same(state: State) -> bool:
+        def is_same(state: PathState) -> bool:
             if kind == Kind.EXISTS:
                 return bool(presence(state) == presence(now))
             return self._contents.is_unchanged(name, path, state, now)

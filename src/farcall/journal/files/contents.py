@@ -8,7 +8,7 @@ import functools
 import os
 import time
 
-from ...system.file_states import State, digest_of, has_same_stamp, is_file, state_of, time_to_settle
+from ...system.file_states import PathState, digest_of, has_same_stamp, is_file, state_of, time_to_settle
 from ...system.threads import Threads
 from ..database import Database
 
@@ -29,10 +29,10 @@ class FileContents:
     def __init__(self, database: Database, background: Threads) -> None:
         self._database, self._background = database, background
         self._unsaved: collections.deque[tuple[bytes, int, int, int, bytes]] = collections.deque()
-        self._digests: dict[tuple[str, State], bytes | None] = {}
+        self._digests: dict[tuple[str, PathState], bytes | None] = {}
         self._opened, self._spent, self._deadline = time.monotonic(), 0.0, float("inf")
 
-    def note(self, name: str, path: str, state: State, *, was_read: bool) -> None:
+    def note(self, name: str, path: str, state: PathState, *, was_read: bool) -> None:
         """Get the digest of a file that a task has found in this state. If it is large, that is done later."""
         if not is_file(state) or state[3] or not state[2] or (name, state) in self._digests:
             return
@@ -42,7 +42,7 @@ class FileContents:
             self._digests[name, state] = None
             self._background.run(functools.partial(self._read_later, name, path, state))
 
-    def is_unchanged(self, name: str, path: str, then: State, now: State) -> bool:
+    def is_unchanged(self, name: str, path: str, then: PathState, now: PathState) -> bool:
         """Return whether the path has the content that it had. For a file on a worker, `path` is empty."""
         if has_same_stamp(then, now):
             return True
@@ -51,7 +51,7 @@ class FileContents:
         digest = then[3] or self._known(name, then)
         return bool(digest) and digest == (now[3] or (path and self._present(name, path, now)))
 
-    def make_up_for(self, name: str, path: str, state: State) -> None:
+    def make_up_for(self, name: str, path: str, state: PathState) -> None:
         """Read a large file that an earlier run had no time for."""
         if state[0] > _READ_AT_ONCE:
             self.note(name, path, state, was_read=True)
@@ -68,7 +68,7 @@ class FileContents:
         while self._unsaved:
             self._database.put("contents", *self._unsaved.popleft())
 
-    def _known(self, name: str, state: State) -> bytes | None:
+    def _known(self, name: str, state: PathState) -> bytes | None:
         if not state[2]:
             return None
         if digest := self._digests.get((name, state)):
@@ -77,21 +77,21 @@ class FileContents:
         found = self._database.select(query, os.fsencode(name), *state[:3])
         return found[0][0] if found else None
 
-    def _present(self, name: str, path: str, state: State) -> bytes | None:
+    def _present(self, name: str, path: str, state: PathState) -> bytes | None:
         if not (digest := self._known(name, state)):
             is_settled, digest = not time_to_settle(state), digest_of(path, state)
             if is_settled:
                 self._keep(name, state, digest)
         return digest
 
-    def _keep(self, name: str, state: State, digest: bytes | None) -> None:
+    def _keep(self, name: str, state: PathState, digest: bytes | None) -> None:
         if len(self._digests) > _MOST_REMEMBERED:
             self._digests = {}
         self._digests[name, state] = digest
         if digest:
             self._unsaved.append((os.fsencode(name), state[0], state[1], state[2], digest))
 
-    def _read_later(self, name: str, path: str, state: State) -> None:
+    def _read_later(self, name: str, path: str, state: PathState) -> None:
         now = state_of(path)
         if time.monotonic() < self._deadline and is_file(now) and now[:2] == state[:2] and not self._known(name, state):
             self._block_began = time.monotonic()

@@ -14,7 +14,7 @@ import pickle
 from collections.abc import Iterable
 
 from ...protocol.batches import encode
-from ...system.file_states import State, is_file, state_of, time_to_settle
+from ...system.file_states import PathState, is_file, state_of, time_to_settle
 from ...system.files import publish
 from ..database import Database
 from .places import Places
@@ -30,7 +30,7 @@ class CopiedProject:
         # By the project's folder as a record has it: its real path if it still exists beside this one, or else None.
         self._originals: dict[str, str | None] = {}
         # By an original's folder and an output's name: the state in which it was searched, and whether it leads back.
-        self._searched: dict[tuple[str, str], tuple[State, bool]] | None = None
+        self._searched: dict[tuple[str, str], tuple[PathState, bool]] | None = None
         self._has_unsaved = False
 
     def look_afresh(self) -> None:
@@ -77,7 +77,7 @@ class CopiedProject:
             self._searched[folder, name], self._has_unsaved = (state, answer), True
         return answer
 
-    def _load(self) -> dict[tuple[str, str], tuple[State, bool]]:
+    def _load(self) -> dict[tuple[str, str], tuple[PathState, bool]]:
         try:
             return {key: (state, answer) for key, (state, answer) in pickle.loads(self._file.read_bytes()).items()}
         except Exception:  # It is missing, or damaged in any way.

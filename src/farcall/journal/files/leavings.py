@@ -11,7 +11,7 @@ import os
 import time
 from collections.abc import Callable
 
-from ...system.file_states import State, is_file
+from ...system.file_states import PathState, is_file
 from ...work.intervals import IndexSet
 from ..database import Database
 
@@ -35,13 +35,13 @@ class Leavings:
         self.is_asked = False
         self.results_of = functools.lru_cache(64)(self._results_of)
 
-    def add(self, name: str, state: State, seen: int, is_shared: bool) -> None:
+    def add(self, name: str, state: PathState, seen: int, is_shared: bool) -> None:
         self._database.change(_KEEP_THE_LAST, os.fsencode(name), self._database.run, seen, is_shared, repr(state))
         if self.is_asked:
             self._changed.add(name)
             self.news.append(name)
 
-    def runs_that_left(self, name: str, now: State, is_same: Callable[[State], bool]) -> frozenset[int]:
+    def runs_that_left(self, name: str, now: PathState, is_same: Callable[[PathState], bool]) -> frozenset[int]:
         """Return the earlier runs whose tasks left the path as it is now."""
         query = "SELECT run, is_shared, state FROM leavings WHERE path = ? AND run != ?"
         rows = self._database.select(query, os.fsencode(name), self._database.run)
@@ -62,7 +62,7 @@ class Leavings:
         query = "SELECT run FROM leavings WHERE path = ? AND run != ? ORDER BY run DESC LIMIT 1"
         return frozenset(run for (run,) in self._database.select(query, os.fsencode(name), self._database.run))
 
-    def has_changed_in_this_run(self, name: str, now: State) -> bool:
+    def has_changed_in_this_run(self, name: str, now: PathState) -> bool:
         """Return whether the present run has written the path. That was before the task that is being judged, so no
         later task excuses it.
         """
@@ -85,7 +85,7 @@ class Leavings:
         return results
 
 
-def _parsed(text: str) -> State:
+def _parsed(text: str) -> PathState:
     try:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError):  # No checksum covers it. No path has this state.

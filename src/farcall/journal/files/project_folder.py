@@ -20,7 +20,7 @@ from ...packing.inspection.ownership import is_installed
 from ...protocol.batches import encode
 from ...protocol.facts import Kind
 from ...system.file_states import (
-    State,
+    PathState,
     dependable,
     digest_of,
     folders_above,
@@ -164,7 +164,7 @@ def take_snapshot(snapshot: Path, root: str, *, is_final: bool) -> None:
     taken, deadline, actual = time.time_ns(), time.monotonic() + _SECONDS_FOR_DIGESTS, Places(root).actual
     files = _files_in(root)
     for _, name in sorted((state[0], name) for name, state in files.items() if is_file(state)):
-        known: State = before.get(name)
+        known: PathState = before.get(name)
         if is_file(known) and known[3] and has_same_stamp(known, files[name]):
             files[name] = known
         elif time.monotonic() < deadline and is_file(state := dependable(actual(name), files[name])):
@@ -174,7 +174,7 @@ def take_snapshot(snapshot: Path, root: str, *, is_final: bool) -> None:
     snapshot.chmod(0o600)
 
 
-def _load(snapshot: Path) -> tuple[int, bool, dict[str, State]] | None:
+def _load(snapshot: Path) -> tuple[int, bool, dict[str, PathState]] | None:
     try:
         taken, is_final, files = pickle.loads(snapshot.read_bytes())
         return int(taken), bool(is_final), dict(files)
@@ -182,13 +182,13 @@ def _load(snapshot: Path) -> tuple[int, bool, dict[str, State]] | None:
         return None
 
 
-def _is_unchanged(path: str, then: State, now: State) -> bool:
+def _is_unchanged(path: str, then: PathState, now: PathState) -> bool:
     if has_same_stamp(then, now):
         return True
     return bool(is_file(then) and is_file(now) and then[0] == now[0] and then[3] and then[3] == digest_of(path, now))
 
 
-def _files_in(root: str) -> dict[str, State]:
+def _files_in(root: str) -> dict[str, PathState]:
     """Return the files and links of the project, with what those lead to, as a folder of data on another disk."""
     stored, counts = Places(root).stored, functools.partial(_counts, _own_output())
     project = os.path.realpath(root)

@@ -19,20 +19,20 @@ _HALF = N // 2
 _RECENT_BLOCKS, _LONG_KEY = 256, 96
 _ALL_BLOCKS, _SHORT_KEY = 4096, 2
 
-Block = Sequence[int]
+TwisterBlock = Sequence[int]
 
 
-def as_bytes(block: Block, position: int) -> bytes:
+def as_bytes(block: TwisterBlock, position: int) -> bytes:
     """A state without its first word, most of which has no effect and cannot be recovered."""
     return _BLOCK.pack(*block)[4:] + position.to_bytes(2)
 
 
-def is_unused(block: Block, position: int) -> bool:
+def is_unused(block: TwisterBlock, position: int) -> bool:
     """Whether `init_by_array` has made this block, and nothing has been drawn since."""
     return position == N and block[0] == _UPPER
 
 
-def find_seeded_block(block: Block) -> Block | None:
+def find_seeded_block(block: TwisterBlock) -> TwisterBlock | None:
     """The block that a seed made, if it is `block` or came at most 2.5 million words before it."""
     for age, earlier in enumerate(itertools.islice(_backwards(block), _ALL_BLOCKS)):
         if _is_seeded(earlier, _LONG_KEY if age < _RECENT_BLOCKS else _SHORT_KEY):
@@ -40,7 +40,7 @@ def find_seeded_block(block: Block) -> Block | None:
     return None
 
 
-def was_seeded_between(before: Block, after: Block) -> bool:
+def was_seeded_between(before: TwisterBlock, after: TwisterBlock) -> bool:
     """Whether `after` is seen to come from a later seed than `before` does."""
     for earlier in itertools.islice(_backwards(after), _RECENT_BLOCKS):
         if earlier[1:] == tuple(before[1:]):
@@ -50,11 +50,11 @@ def was_seeded_between(before: Block, after: Block) -> bool:
     return False
 
 
-def _is_seeded(block: Block, longest_key: int) -> bool:
+def _is_seeded(block: TwisterBlock, longest_key: int) -> bool:
     return _is_from_number(block) or (block[0] >= _UPPER and is_from_key(block, longest_key))
 
 
-def is_from_key(block: Block, longest: int = N - 6) -> bool:
+def is_from_key(block: TwisterBlock, longest: int = N - 6) -> bool:
     """Whether `init_by_array` made the block from a key of up to that many words.
 
     That function adds the key's words in turn, so what it has added repeats. A random seed fills the whole block.
@@ -68,7 +68,7 @@ def is_from_key(block: Block, longest: int = N - 6) -> bool:
     return (first, second) in zip([second, *later], later, strict=False)
 
 
-def _is_from_number(block: Block) -> bool:
+def _is_from_number(block: TwisterBlock) -> bool:
     """Whether `init_genrand` made the block, as it does for NumPy when the seed is an int."""
     return block[2] == _next_of_init_genrand(block[1], 2) and block[3] == _next_of_init_genrand(block[2], 3)
 
@@ -90,7 +90,7 @@ def _constants() -> list[int]:
     return words
 
 
-def _backwards(block: Block) -> Iterator[tuple[int, ...]]:
+def _backwards(block: TwisterBlock) -> Iterator[tuple[int, ...]]:
     """The block, and all before it. The words are held in one large int, so that many are worked on at once."""
     words = int.from_bytes(_BLOCK.pack(*block), "little")
     ones = int.from_bytes(b"\1\0\0\0" * (_HALF + 1), "little")

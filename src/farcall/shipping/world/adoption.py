@@ -20,7 +20,7 @@ from .changes import change_of
 from .edits import ATTRIBUTE, Edit
 from .makeup import is_a_librarys, may_change_within
 from .owners import home_of, is_own_module, is_users_class, namespace_of, own_modules
-from .reach import ANY_MODULE, WHOLE, Link, Links, links_of_global
+from .reach import ANY_MODULE, WHOLE, GlobalName, Links, links_of_global
 from .script import ScriptCode, script_code
 from .states import rebinding, state_fields, whole_value
 
@@ -67,7 +67,7 @@ class _Touched:
             chains = tuple(chain for chain in usage.chains if chain.is_assigned or not chain.is_only_bound)
             start.add_code(usage._replace(chains=chains), namespace)
         self.assigned, names = set(start.assigned), set(start.names)
-        self.globals: set[Link] = set(start.found)
+        self.globals: set[GlobalName] = set(start.found)
         pending = list(start.found)
         for module, name in pending:
             if (module, name) == ANY_MODULE:

@@ -15,14 +15,14 @@ from .changes import Change
 from .edits import CONTENT, MODULE, Edit, Path
 from .graph import LinkState
 from .payloads import ORIGINAL, VIEW, pack_edits
-from .reach import Link
+from .reach import GlobalName
 from .states import is_replaced
 
 
 class _Original(NamedTuple):
     """An original is an object that is still where an import has put it, so that a worker has its own."""
 
-    owner: Link
+    owner: GlobalName
     path: Path
     obj: Any
 
@@ -32,7 +32,7 @@ class _Group(NamedTuple):
 
     changes: list[Change]
     substitutes: dict[int, tuple[Any, ...]]
-    owners: set[Link]
+    owners: set[GlobalName]
 
 
 class Joiner:
@@ -43,7 +43,7 @@ class Joiner:
         self._answer: list[Change] = []
         self._joined: dict[object, tuple[_Group, list[Change]]] = {}
 
-    def changes(self, reached: dict[Link, LinkState]) -> list[Change]:
+    def changes(self, reached: dict[GlobalName, LinkState]) -> list[Change]:
         states = list(reached.values())
         if list(map(id, states)) != list(map(id, self._states)):
             known, self._joined = self._joined, {}
@@ -57,14 +57,14 @@ class Joiner:
         return self._answer
 
 
-def described(reached: dict[Link, LinkState]) -> Iterator[tuple[str, object]]:
+def described(reached: dict[GlobalName, LinkState]) -> Iterator[tuple[str, object]]:
     """For a journal's keys: which of these globals have something in common, after a label."""
     for group in _groups(reached):
         labels = sorted({*(change.label for change in group.changes), *map(".".join, group.owners)})
         yield f"what {' and '.join(labels)} have in common", True
 
 
-def _groups(reached: dict[Link, LinkState]) -> list[_Group]:
+def _groups(reached: dict[GlobalName, LinkState]) -> list[_Group]:
     changes = [each.change for each in reached.values() if each.change and each.change.held]
     if not changes:
         return []
@@ -95,7 +95,7 @@ def _groups(reached: dict[Link, LinkState]) -> list[_Group]:
     return found
 
 
-def _originals(reached: dict[Link, LinkState], wanted: set[int] | None) -> Iterator[tuple[int, _Original]]:
+def _originals(reached: dict[GlobalName, LinkState], wanted: set[int] | None) -> Iterator[tuple[int, _Original]]:
     """Yield the originals with one of these ids, or else all arrays. Of an object's places, the nearest comes last."""
     for (module, name), each in reversed(reached.items()):
         baseline = current_baseline(module)
@@ -116,7 +116,7 @@ def _reference(original: _Original) -> tuple[Any, ...]:
 
 
 def _views_of_originals(
-    reached: dict[Link, LinkState], objects: list[Any]
+    reached: dict[GlobalName, LinkState], objects: list[Any]
 ) -> dict[int, tuple[_Original, tuple[Any, ...]]]:
     """By id, the arrays among `objects` that lie within an original: that, and the view to make of it."""
     ndarray = getattr(sys.modules.get("numpy"), "ndarray", None)

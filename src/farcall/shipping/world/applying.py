@@ -111,7 +111,7 @@ class AppliedWorld:
     def __init__(self) -> None:
         self._held: dict[object, _Given] = {}
         # By library: the settings that an initializer has made, which hold whatever the client has.
-        self._fixed: dict[str, libraries.Values] = {}
+        self._fixed: dict[str, libraries.SettingValues] = {}
         self._lock = threading.RLock()
         self._callbacks: dict[str, Callable[[], None]] = {}
         self._earlier: list[_Given] = []
@@ -264,7 +264,7 @@ class AppliedWorld:
             elif held.is_loaded and not held.is_in_force:
                 held.swap()
 
-    def _put_settings(self, held: _Given) -> libraries.Values:
+    def _put_settings(self, held: _Given) -> libraries.SettingValues:
         library = held.part.module
         try:
             return libraries.put(library, unpack(held.part.payload) | self._fixed.get(library, {}))

@@ -15,7 +15,7 @@ from .owners import SCRIPT_NAMES, is_own_module
 CACHED_FUNCTION: Any = type(functools.cache(repr))
 
 # The positional arguments of a call, and its keywords as pairs.
-Arguments = tuple[tuple[Any, ...], tuple[tuple[str, Any], ...]]
+CachedArguments = tuple[tuple[Any, ...], tuple[tuple[str, Any], ...]]
 
 # How often one of the user's caches has been cleared, from `count_clearings` on.
 clearings = 0
@@ -45,7 +45,7 @@ def table_of(cached: Any) -> dict[Any, Any]:
     return table
 
 
-def entries_of(cached: Any) -> dict[Arguments, Any]:
+def entries_of(cached: Any) -> dict[CachedArguments, Any]:
     """The results that it holds, the oldest first."""
     links, (table, _, mark, *_) = _parts_of(cached)
     results = {key: links[key] for key in list(table) if key in links} if links else dict(table)
@@ -53,7 +53,7 @@ def entries_of(cached: Any) -> dict[Arguments, Any]:
     return {_arguments_in(key, mark, is_typed=is_typed): result for key, result in results.items()}
 
 
-def set_entries(cached: Any, entries: dict[Arguments, Any]) -> None:
+def set_entries(cached: Any, entries: dict[CachedArguments, Any]) -> None:
     """Have it hold just these. Only a call can make an entry, so for a moment it wraps a function that gives them."""
     import ctypes
 
@@ -108,7 +108,7 @@ def _parts_of(cached: Any) -> tuple[dict[Any, Any], list[Any]]:
     return links, parts[at:]
 
 
-def _arguments_in(key: Any, mark: object, *, is_typed: bool) -> Arguments:
+def _arguments_in(key: Any, mark: object, *, is_typed: bool) -> CachedArguments:
     """A key is a lone int or str; or the arguments, the mark and each keyword with its value, and all their types."""
     if type(key) is not tuple:
         return (key,), ()

@@ -12,13 +12,13 @@ from ...packing.inspection.usage import usage_of
 from .baselines import Baseline
 from .owners import is_own_module, is_users_class, name_of, namespace_of
 from .patches import is_users_code
-from .reach import Link, Links
+from .reach import GlobalName, Links
 
 # What they are given plays no part in a task's answer.
 _HOOKS_OF_THE_PROCESS = ("atexit", "signal", "logging", "threading", "copyreg", "farcall")
 
 
-def links_of_callbacks(baseline: Baseline) -> set[Link]:
+def links_of_callbacks(baseline: Baseline) -> set[GlobalName]:
     """Return what the user's code leads to that the import gives to a library, in a call whose result it drops."""
     links, namespace = Links(), baseline.namespace
     for call in _dropped_calls(baseline.tree):

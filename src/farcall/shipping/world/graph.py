@@ -29,7 +29,7 @@ from .reach import (
     NOT_IMPORTED,
     VALUES,
     WHOLE,
-    Link,
+    GlobalName,
     Links,
     links_of_global,
 )
@@ -44,7 +44,7 @@ _REFLECTION = frozenset({"getattr", "vars", "__dict__", "globals", "eval", "*"})
 class LinkState(NamedTuple):
     """Describes one link as it was when last looked at: where it leads, how it has changed, and how to notice more."""
 
-    links: frozenset[Link]
+    links: frozenset[GlobalName]
     # Where a change would show; the quick check of those places; and the checks that read whole arrays and objects.
     places: WatchedPlaces
     is_unchanged: Callable[[], bool]
@@ -64,11 +64,11 @@ class LinkGraph:
 
     def __init__(self, collector: Callable[[], Collector]) -> None:
         self._collector = collector
-        self._known: dict[Link, LinkState] = {}
+        self._known: dict[GlobalName, LinkState] = {}
 
-    def closure(self, start: Iterable[Link]) -> dict[Link, LinkState]:
+    def closure(self, start: Iterable[GlobalName]) -> dict[GlobalName, LinkState]:
         """All that `start` leads to."""
-        found: dict[Link, LinkState] = {}
+        found: dict[GlobalName, LinkState] = {}
         pending = sorted(start)
         for link in pending:
             if link not in found:
@@ -89,10 +89,10 @@ class LinkGraph:
         for link in changed:
             self._known.pop(link, None)
 
-    def forget_all_but(self, kept: dict[Link, LinkState]) -> None:
+    def forget_all_but(self, kept: dict[GlobalName, LinkState]) -> None:
         self._known = dict(kept)
 
-    def _look_at(self, link: Link) -> LinkState:
+    def _look_at(self, link: GlobalName) -> LinkState:
         module, name = link
         places = WatchedPlaces()
         if link == ANY_MODULE:
@@ -132,7 +132,7 @@ class LinkGraph:
         )
         return self._with_results(link, found) if type(baseline.value(name)) is CACHED_FUNCTION else found
 
-    def _with_results(self, link: Link, state: LinkState) -> LinkState:
+    def _with_results(self, link: GlobalName, state: LinkState) -> LinkState:
         """Add to a cached function's change the results that a worker might work out otherwise than the script has.
 
         That is so for all of them if the script changes anything that the function can reach.
@@ -167,7 +167,7 @@ class LinkGraph:
         self._known[module, IMPORT] = state._replace(earlier=tuple(earlier))
         return self._known[module, IMPORT]
 
-    def _named_in_source(self, module: str) -> set[Link]:
+    def _named_in_source(self, module: str) -> set[GlobalName]:
         """For a module that only tasks import, the globals of other modules whose names are words of its source."""
         sources = {each.module: each for snapshot in self._collector().closure([module]) for each in snapshot.sources}
         names, words = [module], set[str]()
@@ -201,17 +201,17 @@ def _settings_of_a_connection(name: str, value: object, places: WatchedPlaces) -
     return [Edit(((ATTRIBUTE, name),), STATEMENTS, statements)] if (statements := read()) else []
 
 
-def _is_assigned_by_the_script(link: Link) -> bool:
+def _is_assigned_by_the_script(link: GlobalName) -> bool:
     module, name = link
     return module in baselines and name in baselines[module].assigned_by_script
 
 
-def _at_import(link: Link) -> Link:
+def _at_import(link: GlobalName) -> GlobalName:
     module, name = link
     if link == ANY_MODULE or name == NOT_IMPORTED or name.startswith(IN_SET_UP):  # An import finds those as it goes.
         return "sys", LIBRARY
     return link if name in (IMPORT, LIBRARY) or link == ARGUMENTS else (module, _AT_IMPORT + name)
 
 
-def _unchanging(links: Iterable[Link]) -> LinkState:
+def _unchanging(links: Iterable[GlobalName]) -> LinkState:
     return LinkState(frozenset(links), _NOWHERE, lambda: True, [])

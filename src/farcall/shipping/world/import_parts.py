@@ -20,13 +20,13 @@ from .circumstances import Circumstances, ImportRecord, records, working_folder
 from .graph import LinkState
 from .makeup import only_reports
 from .owners import is_users_class, namespace_of
-from .reach import ARGUMENTS, IMPORT, Link
+from .reach import ARGUMENTS, IMPORT, GlobalName
 from .reenacting import ClientsImport
 from .states import state_fields
 from .unseen_draws import checksum
 from .variables import FIRST_FOLDER
 
-Reached = Mapping[Link, LinkState]
+Reached = Mapping[GlobalName, LinkState]
 AT_IMPORT = "@"
 
 
@@ -143,7 +143,7 @@ def _plain(circumstances: Circumstances) -> tuple[Any, ...]:
     return tuple(circumstances._replace(settings=settings))
 
 
-def _used_globals(reached: Reached, modules: Collection[str]) -> set[Link]:
+def _used_globals(reached: Reached, modules: Collection[str]) -> set[GlobalName]:
     """The globals of `modules` that tasks can reach, or that the import of another module has used."""
     if not modules:
         return set()

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 from ...packing.inspection.places import version_reader
 from .owners import namespace_of
 
-Values = dict[str, Any]
+SettingValues = dict[str, Any]
 
 
 class LibrarySettings(NamedTuple):
     """Says how to read and write the settings of one library. Each function takes the library's module."""
 
-    read: Callable[[Any], Values]
+    read: Callable[[Any], SettingValues]
     defaults: Callable[[Any], Mapping[str, Any]]
     write: Callable[[Any, str, Any], object]
     # Gives a function that is quicker than `read`, and whose answer changes when the settings do.
@@ -32,7 +32,7 @@ class LibrarySettings(NamedTuple):
 _DECIMAL = {"prec": 28, "rounding": "ROUND_HALF_EVEN", "Emin": -999999, "Emax": 999999, "capitals": 1, "clamp": 0}
 
 
-def _read_decimal(decimal: Any) -> Values:
+def _read_decimal(decimal: Any) -> SettingValues:
     context = decimal.getcontext()
     traps = sorted(signal.__name__ for signal, is_set in context.traps.items() if is_set)
     return {name: getattr(context, name) for name in _DECIMAL} | {"traps": traps}
@@ -66,7 +66,7 @@ _NUMPY = {
 }
 
 
-def _read_numpy(numpy: Any) -> Values:
+def _read_numpy(numpy: Any) -> SettingValues:
     values = {**numpy.geterr(), "call": numpy.geterrcall(), **numpy.get_printoptions()}
     return {name: values.get(name) for name in _NUMPY}
 
@@ -91,11 +91,11 @@ def _stamp_numpy(numpy: Any) -> Callable[[], object]:
 _MPMATH = {"mp.prec": 53, "mp.rounding": "n", "mp.trap_complex": False, "mp.pretty": False, "iv.prec": 53}
 
 
-def _read_mpmath(mpmath: Any) -> Values:
+def _read_mpmath(mpmath: Any) -> SettingValues:
     return {name: getattr(getattr(mpmath, name[:2]), name[3:], default) for name, default in _MPMATH.items()}
 
 
-def _read_pandas(pandas: Any) -> Values:
+def _read_pandas(pandas: Any) -> SettingValues:
     config = pandas._config.config
     return {
         name: functools.reduce(dict.get, name.split("."), config._global_config) for name in config._registered_options
@@ -110,7 +110,7 @@ def _stamp_pandas(pandas: Any) -> Callable[[], object]:
 
 
 @functools.cache
-def _xarray_defaults(xarray: Any) -> Values:
+def _xarray_defaults(xarray: Any) -> SettingValues:
     """It keeps no copy of them, so their module is run once more."""
     options = xarray.core.options
     namespace: dict[str, Any] = {"__name__": options.__name__}
@@ -122,7 +122,7 @@ def _xarray_defaults(xarray: Any) -> Values:
 _MATPLOTLIBS_OWN = ("backend", "interactive", "webagg.", "savefig.directory", "tk.", "macosx.", "toolbar")
 
 
-def _read_matplotlib(matplotlib: Any) -> Values:
+def _read_matplotlib(matplotlib: Any) -> SettingValues:
     values = dict.items(matplotlib.rcParams)
     return {name: copy.copy(value) for name, value in values if not name.startswith(_MATPLOTLIBS_OWN)}
 
@@ -139,7 +139,7 @@ _CUDNN = {"enabled": True, "deterministic": False, "benchmark": False, "allow_tf
 _AUTOCAST = ("cpu", "cuda", "xpu", "mps")
 
 
-def _read_torch(torch: Any) -> Values:
+def _read_torch(torch: Any) -> SettingValues:
     readers = {name: getattr(torch, reader) for name, (_, reader, _) in _TORCH.items()}
     readers |= {f"cudnn.{name}": functools.partial(getattr, torch.backends.cudnn, name) for name in _CUDNN}
     values = {}
@@ -168,7 +168,7 @@ def _write_autocast(torch: Any, casts: dict[str, str]) -> None:
     torch.set_autocast_cache_enabled(not casts)
 
 
-def _torch_defaults(torch: Any) -> Values:
+def _torch_defaults(torch: Any) -> SettingValues:
     cudnn = {f"cudnn.{name}": value for name, value in _CUDNN.items()}
     return {name: row[0] for name, row in _TORCH.items()} | cudnn | {"autocast": {}}
 
@@ -197,7 +197,7 @@ _JAX = {
 }
 
 
-def _read_jax(jax: Any) -> Values:
+def _read_jax(jax: Any) -> SettingValues:
     values = {name: getattr(jax.config, name) for name in _JAX}
     return {name: getattr(value, "value", value) for name, value in values.items()}  # Some are members of an enum.
 
@@ -284,7 +284,7 @@ def _is_ready(namespace: dict[str, Any]) -> bool:
     return is_awake and not getattr(namespace.get("__spec__"), "_initializing", False)
 
 
-def changed(name: str) -> Values:
+def changed(name: str) -> SettingValues:
     """The settings of a loaded library that differ from its defaults, as this thread has them."""
     library, module = TABLE[name], sys.modules[name]
     defaults = library.defaults(module)
@@ -300,7 +300,7 @@ def stamp(name: str) -> Callable[[], object]:
     return library.stamp(module) if library.stamp else functools.partial(library.read, module)
 
 
-def put(name: str, wanted: Values) -> Values:
+def put(name: str, wanted: SettingValues) -> SettingValues:
     """Give a loaded library these settings, and its defaults for the rest. Returns what `changed` gave before."""
     library, module, before = TABLE[name], sys.modules[name], changed(name)
     defaults = library.defaults(module)

@@ -16,7 +16,7 @@ from .edits import ASSIGNMENT, ATTRIBUTE, ITEM, Edit, Path, describe
 from .makeup import digest_of_pickle
 from .owners import library_of
 from .patches import Sweeper, is_users_code
-from .reach import SUBCLASSES, Link, Links
+from .reach import SUBCLASSES, GlobalName, Links
 from .script import script_code
 from .states import ABSENT, rebinding, whole_content
 from .subclasses import derived_classes
@@ -29,12 +29,12 @@ class PackedPatch(NamedTuple):
     module: str
     change: Change
     # What its value can reach, and where a change to it would show.
-    links: frozenset[Link]
+    links: frozenset[GlobalName]
     places: WatchedPlaces
     # If the script's code is known to write it.
     place: WrittenPlace | None = None
 
-    def is_made_again(self, reached: Container[Link], assigned: Container[str]) -> bool:
+    def is_made_again(self, reached: Container[GlobalName], assigned: Container[str]) -> bool:
         """Whether the code that workers run writes there too. It has `reached` globals, and `assigned` names."""
         return bool(self.place and self.place.step and (self.place.writer in reached or self.place.step[1] in assigned))
 

@@ -34,7 +34,7 @@ from .owners import (
 )
 
 # A module and one of its globals, or one of the words below.
-Link = tuple[str, str]
+GlobalName = tuple[str, str]
 WHOLE = "<all globals>"
 # Those that hold numbers, texts, dates, lists or arrays, as the operands of a query do.
 VALUES = "<plain values>"
@@ -46,8 +46,8 @@ LIBRARY = "<library>"
 CALLBACKS = "<callbacks>"
 # Before the name in another link: the factory of a `per_worker` object leads there.
 IN_SET_UP = "<set-up>"
-ARGUMENTS: Link = ("sys", "<argv>")
-ANY_MODULE: Link = ("sys", "<modules>")
+ARGUMENTS: GlobalName = ("sys", "<argv>")
+ANY_MODULE: GlobalName = ("sys", "<modules>")
 # This stands for a library, whose one patch brings the classes that only `__subclasses__()` leads to.
 SUBCLASSES = "__subclasses__"
 
@@ -67,9 +67,9 @@ _FRAMES = (types.FrameType, types.TracebackType, types.GeneratorType, types.Coro
 class Links:
     """Gathers the links that lead directly from some code and objects."""
 
-    def __init__(self, home: Link | None = None) -> None:
+    def __init__(self, home: GlobalName | None = None) -> None:
         """A function or class is a link to its global, unless that is `home`."""
-        self.found: set[Link] = set()
+        self.found: set[GlobalName] = set()
         # The attributes of libraries that the code names, each as its namespace and its name.
         self.library_attributes: dict[tuple[int, str], tuple[dict[str, Any], str]] = {}
         self.assigned: set[str] = set()
@@ -277,7 +277,7 @@ class _CompiledCalls(Links):
 
 def compiled_functions(obj: object) -> list[types.FunctionType]:
     """Return the functions that Numba compiles, of all that `obj` can reach."""
-    gathered, seen = [_CompiledCalls().add_object(obj)], set[Link]()
+    gathered, seen = [_CompiledCalls().add_object(obj)], set[GlobalName]()
     for links in gathered:
         new = {(module, name) for module, name in links.found - seen if is_own_module(module)}
         seen |= new

@@ -55,7 +55,7 @@ place: Callable[[], Whereabouts] = Whereabouts
 
 @contextlib.contextmanager
 def as_on_the_client(
-    module: str, records: Sequence[Any], fixed_settings: Mapping[str, libraries.Values]
+    module: str, records: Sequence[Any], fixed_settings: Mapping[str, libraries.SettingValues]
 ) -> Iterator[None]:
     """Around the module's code. `records` are its entries in the world's parts, of which later ones may say more."""
     if not records or module not in sys.modules:
@@ -102,7 +102,7 @@ class _Reenactment:
     settings which the initializer has made, and which hold whatever the client had.
     """
 
-    def __init__(self, namespace: dict[str, Any], fixed_settings: Mapping[str, libraries.Values]) -> None:
+    def __init__(self, namespace: dict[str, Any], fixed_settings: Mapping[str, libraries.SettingValues]) -> None:
         self._namespace, self._fixed_settings, self._place = namespace, fixed_settings, place()
         self._thread = threading.get_ident()
         self._sequels: list[tuple[int, str, Any]] = []

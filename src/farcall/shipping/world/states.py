@@ -383,7 +383,7 @@ def _edit_of_options(path: Path, obj: Any, held: dict[str, Any]) -> Edit | None:
     return Edit(path, ASSIGNMENT, dict.fromkeys(names))
 
 
-def _edit_of_entries(path: Path, cached: Any, held: dict[caches.Arguments, Any]) -> Edit | None:
+def _edit_of_entries(path: Path, cached: Any, held: dict[caches.CachedArguments, Any]) -> Edit | None:
     """A new result is sent if the script can have changed it. A worker works out any other for itself."""
     now = caches.entries_of(cached)
     values = {
@@ -397,7 +397,7 @@ def _edit_of_entries(path: Path, cached: Any, held: dict[caches.Arguments, Any])
     return Edit(path, ENTRY, values, removed) if values or removed else None
 
 
-def unchangeable_results(cached: Any) -> dict[caches.Arguments, Any]:
+def unchangeable_results(cached: Any) -> dict[caches.CachedArguments, Any]:
     """Return the entries of a cached function that its edits leave for a worker to work out."""
     entries = caches.entries_of(cached) if caches.is_users_cache(cached) else {}
     return {
@@ -407,7 +407,7 @@ def unchangeable_results(cached: Any) -> dict[caches.Arguments, Any]:
     }
 
 
-def _can_be_found(arguments: caches.Arguments) -> bool:
+def _can_be_found(arguments: caches.CachedArguments) -> bool:
     positional, keywords = arguments
     return not any(map(_is_individual, (*positional, *dict(keywords).values())))
 

@@ -12,7 +12,7 @@ from .fleet import Fleet, PoolJob
 from .options import PoolOptions
 from .planner import JobPlanner
 from .shapes import Shape, Shapes
-from .sizing import Need
+from .sizing import JobNeed
 
 _LONGEST_PAUSE = 30
 # For how long smaller arrays are used after a refusal.
@@ -94,7 +94,7 @@ class Allocator:
             self._dialect.cancel(unwanted)
         self._cancel_at = time.monotonic() + self._tempo.command_seconds
 
-    def _submit(self, need: Need, count: int) -> None:
+    def _submit(self, need: JobNeed, count: int) -> None:
         shape, way, lifetime = need.shape, need.shape.ways[0], self._shapes.allowed_time(need.shape, need.lifetime())
         if time.monotonic() > self._small_arrays_until:
             self._largest_array = math.inf
@@ -128,7 +128,7 @@ class Allocator:
         # A submission that seemed to fail may have made its jobs all the same.
         self._ask_at = min(self._ask_at, self._next_look())
 
-    def _not_submitted(self, need: Need, jobs: Submission, refusal: Refused) -> None:
+    def _not_submitted(self, need: JobNeed, jobs: Submission, refusal: Refused) -> None:
         shape = need.shape
         if jobs.size > 1 and refusal.obstacle in (Obstacle.TOO_MANY, Obstacle.THIS_REQUEST):
             # The site may allow only small arrays, or none. A single job is no array, and tells.

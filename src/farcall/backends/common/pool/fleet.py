@@ -32,6 +32,8 @@ _LOG_SECONDS = 3
 
 @dataclasses.dataclass(eq=False)
 class PoolJob:
+    """One job that the pool has submitted, with what the scheduler last said of it and when each change was seen."""
+
     id: str
     shape: Shape
     # The number of the submission that made it.

@@ -23,6 +23,8 @@ _FILE_WAIT = 20
 
 
 class PoolOptions(NamedTuple):
+    """The options of a pool of jobs, checked and in their normal forms. Times are in seconds."""
+
     shared_folder: Path
     file_wait: float
     python: list[str] | None

@@ -12,7 +12,7 @@ from .dialect import JobDialect
 from .fleet import Fleet, PoolJob
 from .options import PoolOptions
 from .shapes import Shape, Shapes
-from .sizing import Load, Need, share
+from .sizing import JobNeed, Load, share
 from .worker import idle_seconds
 
 # How long queued jobs must have been unwanted. Their place in the queue is worth a short lull.
@@ -33,12 +33,12 @@ class JobPlanner:
         self._fleet, self._exchange, self._shapes, self._options = fleet, exchange, shapes, options
         # The work that has not been submitted.
         self.backlog: dict[Shape, Load] = {}
-        self.needs: list[Need] = []
+        self.needs: list[JobNeed] = []
         # How many jobs the site lately had room for, and until when that is taken to hold.
         self._site_cap, self._site_cap_until = 0, 0.0
         self._unwanted_since: dict[Shape, float] = {}
 
-    def plan(self) -> dict[Need, int]:
+    def plan(self) -> dict[JobNeed, int]:
         """Let go of the jobs that are not wanted, and return how many more each shape should have."""
         fleet, now = self._fleet, time.monotonic()
         cap = self._site_cap if now < self._site_cap_until else self._options.workers
@@ -62,19 +62,19 @@ class JobPlanner:
         if self._fleet.jobs:
             self._site_cap, self._site_cap_until = len(self._fleet.jobs), time.monotonic() + seconds
 
-    def nodes_to_exclude(self, need: Need) -> set[str]:
+    def nodes_to_exclude(self, need: JobNeed) -> set[str]:
         shunned = {name for order in need.waiting for name in (*order.terms.avoid, order.terms.doubted)}
         suspects = {node for node, until in self._fleet.suspect_until.items() if until > time.monotonic()}
         return suspects | (self._fleet.nodes & shunned)
 
-    def stop_excluding(self, need: Need, nodes: set[str]) -> None:
+    def stop_excluding(self, need: JobNeed, nodes: set[str]) -> None:
         """Give these nodes another chance, because there is no other."""
         self._fleet.suspect_until.clear()
         waiting = [order for order in need.waiting if not order.job]
         self._drop_doubts(waiting)
         self._resend([order for order in waiting if not nodes.isdisjoint(order.terms.avoid)])
 
-    def _survey(self) -> list[Need]:
+    def _survey(self) -> list[JobNeed]:
         """Group jobs and orders by shape, and hand back the orders that no job will take."""
         jobs, orders = collections.defaultdict(list), collections.defaultdict(list)
         for job in self._fleet.jobs.values():
@@ -91,10 +91,10 @@ class JobPlanner:
         for shape in dict.fromkeys([*jobs, *orders, *self.backlog]):
             idle = idle_seconds(self._options.idle, shape.queue_wait)
             backlog = self.backlog.get(shape, Load())
-            needs.append(Need(shape, jobs[shape], orders[shape], backlog, idle, self._dialect.tempo))
+            needs.append(JobNeed(shape, jobs[shape], orders[shape], backlog, idle, self._dialect.tempo))
         return needs
 
-    def _shed(self, quotas: Mapping[Need, int], cap: float) -> None:
+    def _shed(self, quotas: Mapping[JobNeed, int], cap: float) -> None:
         fleet = self._fleet
         # So many jobs must go for the cap to have room for those that are lacking.
         crowding = sum(max(0, quota - len(need.useful)) for need, quota in quotas.items()) - cap
@@ -113,7 +113,7 @@ class JobPlanner:
                     fleet.dismiss(job)
                     crowding -= 1
 
-    def _surplus(self, need: Need, queued: list[PoolJob]) -> list[PoolJob]:
+    def _surplus(self, need: JobNeed, queued: list[PoolJob]) -> list[PoolJob]:
         """Return those of the spare queued jobs that have waited long enough for work to come back."""
         now = time.monotonic()
         if not queued:
@@ -148,7 +148,7 @@ class JobPlanner:
             self._exchange.lose(order, BatchLost("there is no job for it as it was sent", planned=True))
 
 
-def _makes_way(job: PoolJob, need: Need, queued_for: float) -> bool:
+def _makes_way(job: PoolJob, need: JobNeed, queued_for: float) -> bool:
     """Return whether an idle job should leave, because it may hold the node or the quota that a queued one waits for.
 
     It does so once the other has waited longer than it would take to replace this one.

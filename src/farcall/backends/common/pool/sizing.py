@@ -43,7 +43,7 @@ class Load(NamedTuple):
         return self._replace(batches=self.batches - 1, seconds=self.seconds * (1 - 1 / self.batches))
 
 
-class Need:
+class JobNeed:
     """The work and the jobs of one shape, at one moment."""
 
     def __init__(

@@ -19,10 +19,10 @@ from ...state import has_default
 from . import captures, freezing, shells
 
 # A signature to compile on arrival, and the captured values that have changed since it was compiled.
-Step = tuple[Any, dict[str, Any]]
+CompileStep = tuple[Any, dict[str, Any]]
 
 
-def steps_of(function: Any, results: list[Any], *, always: bool) -> list[Step]:
+def steps_of(function: Any, results: list[Any], *, always: bool) -> list[CompileStep]:
     """Unless something has changed, a function that compiles on demand is left to do so."""
     steps = []
     for result in results:
@@ -43,7 +43,7 @@ def left_to_numba(obj: Any, kernel: Any) -> bool:
     return not steps_of(kernel.py_func, list(kernel.overloads.values()), always=False)
 
 
-def replay(function: Any, steps: list[Step], compile_one: Any) -> None:
+def replay(function: Any, steps: list[CompileStep], compile_one: Any) -> None:
     for signature, frozen in steps:
         with freezing.as_it_was(function, frozen):
             compile_one(signature)

@@ -7,7 +7,7 @@ from typing import Any
 from ....packing.relocation import candidates
 from ....protocol.facts import Kind
 from ....shipping.importing import finder
-from ....system.file_states import State, digest_of_bytes, folders_above, is_file
+from ....system.file_states import PathState, digest_of_bytes, folders_above, is_file
 from .present import portable
 from .scope import Scope
 from .trail import Access, Accesses
@@ -29,7 +29,7 @@ class Account:
         # What concerns no other task.
         self.own: list[Finding] = []
         # All that it changed, also in passing.
-        self.left: dict[str, State] = {}
+        self.left: dict[str, PathState] = {}
 
 
 class Accountant:
@@ -97,7 +97,7 @@ class Accountant:
         within = [place + os.sep for place in places if not folder.startswith(place + os.sep)]
         return path.startswith(folder) and not path.startswith(tuple(within))
 
-    def _enter_look(self, account: Account, path: str, access: int, found: State) -> None:
+    def _enter_look(self, account: Account, path: str, access: int, found: PathState) -> None:
         """Enter a path that the task did not change, with as much of its state as the task has learned."""
         is_source = path.endswith(".py")
         if access & (Access.READ | Access.UPDATE | Access.MENTION):
@@ -111,7 +111,13 @@ class Accountant:
             account.found.append((Kind.EXISTS, path, presence(found)))
 
     def _enter_change(
-        self, account: Account, path: str, access: int, found: State, left: State, named: Callable[[], Collection[str]]
+        self,
+        account: Account,
+        path: str,
+        access: int,
+        found: PathState,
+        left: PathState,
+        named: Callable[[], Collection[str]],
     ) -> None:
         """Enter a path that the task has written, appended to or removed."""
         account.left[path] = left
@@ -131,7 +137,7 @@ class Accountant:
         else:
             account.own.append((Kind.UPDATED if has_read or access & Access.APPEND else Kind.WROTE, path, left))
 
-    def _enter_copy(self, account: Account, path: str, access: int, found: State) -> None:
+    def _enter_copy(self, account: Account, path: str, access: int, found: PathState) -> None:
         """Enter the use of a copy that came with the user's code, which stands for the client's file."""
         if is_file(found) and not access & Access.CHANGED and not _is_shipped(path):
             original = self._original(path)
@@ -144,7 +150,7 @@ class Accountant:
         return original if original != os.sep and copy in map(os.path.realpath, candidates(original)) else ""
 
 
-def _with_logs_in_databases(accesses: Accesses) -> Iterator[tuple[str, int, State, State]]:
+def _with_logs_in_databases(accesses: Accesses) -> Iterator[tuple[str, int, PathState, PathState]]:
     """Take a write to SQLite's log, while that stays open, for one to the database. It moves there on closing."""
     writing = Access.CHANGED | Access.HELD
     logs = {path for path, access, _, _ in accesses.paths if access & writing == writing and path.endswith("-wal")}
@@ -158,7 +164,7 @@ def _is_shipped(path: str) -> bool:
     return path in finder.sources
 
 
-def presence(state: State) -> State:
+def presence(state: PathState) -> PathState:
     """Return as much of a state as a task learns by asking only whether something is there."""
     return _SOME_FILE if is_file(state) else state
 

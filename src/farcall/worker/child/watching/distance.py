@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 
 from ....protocol.facts import Kind
-from ....system.file_states import FolderIdentity, State, folders_above, identity_of
+from ....system.file_states import FolderIdentity, PathState, folders_above, identity_of
 from .account import Finding
 from .present import portable
 
@@ -13,7 +13,7 @@ class DistantClient:
     """Stands for a client on another machine, or in another container."""
 
     def __init__(self) -> None:
-        self._portable: dict[tuple[str, State], State] = {}
+        self._portable: dict[tuple[str, PathState], PathState] = {}
 
     def with_digest(self, finding: Finding) -> Finding:
         """Add a digest for a file on this machine's own disk. The client makes those of the files that it can reach."""

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ....protocol.facts import KINDS_OF_OUTPUT, KINDS_OF_PATH, Kind
-from ....system.file_states import State, has_same_stamp, is_file, names_in, state_of, with_digest
+from ....system.file_states import PathState, has_same_stamp, is_file, names_in, state_of, with_digest
 
 # A worker that reads a larger file only for its digest would take too long. Such a file is known by its stamp alone.
 MOST_READ_ON_A_WORKER = 256 << 20
@@ -45,7 +45,7 @@ def look_on_a_worker(facts: Sequence[tuple[int, str, Any]]) -> list[Any]:
     return states
 
 
-def portable(path: str, state: State) -> State:
+def portable(path: str, state: PathState) -> PathState:
     """Return a state that can also be compared with that of a copy."""
     return with_digest(path, state) if is_file(state) and state[0] <= MOST_READ_ON_A_WORKER else state
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ....system.file_states import (
     FOLDER,
-    State,
+    PathState,
     dependable,
     digest_of,
     folders_above,
@@ -55,7 +55,7 @@ class Accesses(NamedTuple):
     """All that a trail has noted."""
 
     # The path, the bits of `Access`, the state that the task found, and the one that it left.
-    paths: Sequence[tuple[str, int, State, State]] = ()
+    paths: Sequence[tuple[str, int, PathState, PathState]] = ()
     # The folder, the glob pattern, and the names.
     listings: Sequence[tuple[str, str, tuple[str, ...]]] = ()
     # The paths of the programs that it started, and of the installed modules that those imported.
@@ -90,7 +90,7 @@ class Trail:
     def _clear(self) -> None:
         self._accesses: dict[str, int] = {}
         # The state of each path at first sight: as it was, and in a form that is dependable.
-        self._found: dict[str, tuple[State, State]] = {}
+        self._found: dict[str, tuple[PathState, PathState]] = {}
         self._walked: set[str] = set()
         self._listings: dict[tuple[str, str], tuple[str, ...]] = {}
         self._programs: set[str] = set()
@@ -228,7 +228,7 @@ class Trail:
         elif access & Access.WRITE:
             del self._overwritten[path]  # From now on it holds the work of this run.
 
-    def _add(self, access: int, path: str, state: State) -> None:
+    def _add(self, access: int, path: str, state: PathState) -> None:
         before = self._accesses.get(path, 0)
         if before & Access.REPLACES:
             access &= ~Access.LOOKS
@@ -237,7 +237,7 @@ class Trail:
             self._on_note(bool(self._blind))
         self._accesses[path] = before | access
 
-    def _resolve(self, spelled: str, follows: bool, links_left: int) -> tuple[str, State]:
+    def _resolve(self, spelled: str, follows: bool, links_left: int) -> tuple[str, PathState]:
         """Return where a path really leads and what is there, and note each link on the way."""
         folder, _, name = spelled.rpartition(os.sep)
         real = self._real.get(folder) or self._real_folder(folder, links_left)
@@ -267,7 +267,7 @@ class Trail:
         return self._real[spelled]
 
 
-def _has_changed(path: str, first: State, vouched: State, now: State, access: int) -> bool:
+def _has_changed(path: str, first: PathState, vouched: PathState, now: PathState, access: int) -> bool:
     """Return whether a path differs from how the task found it. Where the times cannot tell, a digest does."""
     if not (is_file(first) and is_file(now)):
         return bool(first != now)

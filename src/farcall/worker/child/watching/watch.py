@@ -20,7 +20,7 @@ from ....protocol.cells import SCALARS, is_atom
 from ....protocol.facts import KINDS_OF_OUTPUT, KINDS_OF_PATH, BatchUsage, Fact, Kind, Use, Watching
 from ....protocol.pipes import SharedStatus
 from ....protocol.requests import Request
-from ....system.file_states import State, file_system_in_view
+from ....system.file_states import PathState, file_system_in_view
 from .account import Account, Accountant, Finding, presence
 from .distance import DistantClient
 from .environment import Environment
@@ -69,7 +69,7 @@ class TaskWatch:
         self._uses: dict[int, Use] = {}
         self._values: dict[int, list[Fact]] = {}
         self._with_paths: list[int] = []
-        self._left: dict[str, tuple[State, int, bool]] = {}
+        self._left: dict[str, tuple[PathState, int, bool]] = {}
         self._running: tuple[Any, tuple[Any, ...], dict[str, Any]] | None = None
         self._is_untracked, self._began = False, time.time_ns()
 
