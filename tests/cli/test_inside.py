@@ -7,6 +7,7 @@ import json
 import sqlite3
 import subprocess
 import sys
+import textwrap
 import traceback
 
 import numpy
@@ -151,3 +152,18 @@ def test_a_journal_keeps_a_bounded_number_of_failed_calls_of_its_latest_run(tmp_
             assert main(["debug", str(journal), f"<lambda>[{left_out}]"]) == 2
             assert "first 1,000" in capsys.readouterr().err
     assert main(["status", "--json", str(journal)]) == 0 and json.loads(capsys.readouterr().out)["failed"] == 1
+
+
+@pytest.mark.slow
+def test_a_script_that_is_cancelled_does_not_go_on_with_part_of_its_results(tmp_path):
+    source = """
+    import subprocess, sys, time, farcall
+    with farcall.Executor(workers=1, journal="job.farcall") as ex:
+        ex.submit(abs, -1).result()
+        ex.submit(time.sleep, 100)
+        subprocess.Popen([sys.executable, "-m", "farcall", "cancel", "job.farcall"], stdout=subprocess.DEVNULL)
+    print("merging")
+    """
+    (tmp_path / "job.py").write_text(textwrap.dedent(source))
+    ended = subprocess.run([sys.executable, "job.py"], cwd=tmp_path, capture_output=True, text=True, timeout=60)
+    assert (ended.returncode, ended.stdout) == (1, "") and "CancelledError: the run was stopped" in ended.stderr

@@ -164,3 +164,29 @@ def test_a_request_that_no_worker_takes_does_not_hold_up_a_slightly_smaller_one(
         stuck = [ex.options(resources={"memory": 10_001 + n}).submit(abs, n) for n in range(5)]
         assert ex.options(resources={"memory": 10_000}).submit(abs, -1).result(30) == 1
         wait_until(lambda: all([future.cancel() for future in stuck]))  # noqa: C419
+
+
+@pytest.mark.parametrize("as_array", [False, True])
+def test_an_error_that_stops_the_run_is_raised_at_its_end_if_nobody_has_seen_it(monkeypatch, tmp_path, as_array):
+    def no_large_values(database, files):
+        raise farcall.JournalError("no room for a value")
+
+    monkeypatch.setattr(Database, "add_files", no_large_values)
+    with (
+        pytest.raises(farcall.JournalError, match="no room"),
+        farcall.Executor(workers=1, journal=tmp_path / "a") as ex,
+    ):
+        farcall.wait(ex.array(bytes, [LARGE]) if as_array else ex.submit(bytes, LARGE))
+    ex.shutdown()
+    with pytest.raises(ZeroDivisionError), farcall.Executor(workers=1, journal=tmp_path / "b") as ex:
+        ex.submit(bytes, LARGE), 1 / 0
+
+
+def test_a_pause_before_a_retry_is_shown():
+    with farcall.Executor(workers=1, progress=False) as ex:
+        future = ex.options(retries=1, backoff=100).submit(int, "x")
+        shown = []
+        ex._run.driver.status._progress.update = lambda tallies, waiting: shown.append(waiting)
+        wait_until(lambda: any("before a task that has raised is tried again" in text for text in shown))
+        farcall.cancel(future)
+    assert future.cancelled()

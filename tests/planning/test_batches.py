@@ -7,7 +7,7 @@ import pytest
 
 from farcall.planning.batches import BatchRecord, BatchState, in_parts, renumbered
 from farcall.planning.dispatcher import Dispatcher
-from farcall.planning.losses import Decision, History
+from farcall.planning.losses import Decision, History, Incident, Loss, LossKind, Prospects, decide
 from farcall.planning.pacing import Timing
 from farcall.planning.windows import Windows
 from farcall.protocol.batches import Outcome
@@ -88,3 +88,12 @@ def test_a_batch_never_goes_back_to_an_earlier_state_and_the_log_stays_short(dis
     with pytest.raises(AssertionError, match="from ENDED to RUNNING"):
         dispatcher.move(batch, BatchState.RUNNING)
     assert not dispatcher.batches and len(dispatcher.transitions) <= 200
+
+
+def test_the_tasks_beside_a_culprit_bring_no_strike_against_its_worker(dispatcher, stage):
+    """They would succeed elsewhere, and after three such batches the healthy worker would be set aside."""
+    for culprit in 4, None:
+        batch = dispatcher.start(BatchRecord([Span(stage, 0, 10)]))
+        loss = Loss(LossKind.CRASH, Incident(0, batch.name, ""), worker="healthy", culprit=culprit)
+        dispatcher.follow(batch, decide(batch.history, loss, Prospects({"healthy"}, set())), culprit, "crash")
+    assert [rows_of(batch.open) for batch in dispatcher.batches.values() if batch.history.failed_on] == [[4]]

@@ -8,7 +8,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from types import TracebackType
 from typing import Any, Literal, Never, Self, TypeVar
 
@@ -301,5 +301,7 @@ def _finish_at_exit() -> None:
         if interrupted:
             run.stop()
         else:
-            with contextlib.suppress(FarcallError):  # It was logged, and nobody will read a result any more.
+            with contextlib.suppress(
+                FarcallError, CancelledError
+            ):  # It was logged, and nobody will read a result any more.
                 run.shutdown(wait=True)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import logging
 import os
+import sys
 import threading
 import time
 import weakref
@@ -33,6 +34,7 @@ from ..system.threads import Threads
 from ..work.nodes import Node, Rows
 from ..work.resources import parse_bytes
 from .reader import Reader
+from .stopping import EarlyEnd
 
 F = TypeVar("F")
 
@@ -83,6 +85,7 @@ class Run:
             self._undo = undo
             mailbox = self.mailbox = Mailbox(threads, clock)
             undo.callback(mailbox.end_threads)
+            self._early_end = EarlyEnd(mailbox)
             progress = Progress(settings.progress, mailbox.poster(self._show_progress))
             undo.callback(progress.close)
             collector = Collector(settings.files, workers_share_disk=name == "local", packages=settings.packages)
@@ -118,6 +121,8 @@ class Run:
             error, self._closing_error = self._closing_error, None
             if error:
                 raise error
+            if (unseen := self._early_end.take_unseen_error()) and not sys.exception():
+                raise unseen
 
     def stop(self) -> None:
         """End the run now, without waiting for its tasks."""
@@ -155,7 +160,7 @@ class Run:
 
     def _drive(self) -> None:
         try:
-            self.driver.run()
+            self.driver.run(self._early_end.cause_of)
         finally:
             self.close()
 
@@ -164,6 +169,7 @@ class Run:
             self.mailbox.post(self.driver.canceller.stop_by_number, *task)
         else:
             log.warning("the run was stopped by `farcall cancel`")
+            self._early_end.was_asked_for = True
             self.stop()
 
     def _show_progress(self, then: Callable[[], object]) -> None:

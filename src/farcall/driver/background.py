@@ -26,12 +26,10 @@ class BackgroundIO:
         # Why a result that a user can reach will not outlive the engine.
         self.failure: BackendError | None = None
 
-    def catch_up(self) -> None:
-        if self._store.spill.overdue:
-            self.start(self._store.spill.write_overdue)
-        if nodes := self._retention.wanted_home:
-            self._retention.wanted_home = []
-            self._start_fetching([blob for node in nodes for blob in node.result_blobs()], nodes)
+    def shorten_lineages(self) -> None:
+        """Fetch the results that are smaller than what it takes to make them again."""
+        nodes, self._retention.wanted_home = self._retention.wanted_home, []
+        self._start_fetching([blob for node in nodes for blob in node.result_blobs()], nodes)
 
     def everything_is_home(self) -> bool:
         """Fetch all results that users can still reach, as futures outlive the engine. Say whether that is done."""

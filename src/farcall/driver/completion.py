@@ -3,7 +3,7 @@
 import functools
 import pickle
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from typing import Any
 
@@ -118,19 +118,14 @@ class Completion:
             del self.unfinished[stage]
             self.retention.stage_ended(stage)
 
-    def end_all(self, error: BaseException | None) -> None:
-        """Fail everything, or with no error cancel it. No batch may be out."""
+    def end_all(self, cause_of: Callable[[Node], Cause]) -> None:
+        """Fail everything that has not ended. No batch may be out."""
         self.absorb()
         for node in list(self.unfinished):
-            cause = (
-                Cause("the run", error)
-                if error
-                else Cancellation(node.label(0) if isinstance(node, Task) else node.name)
-            )
             # Not only the rows that wait: the error may have struck between taking some and ending them.
             ended = IndexSet.of([*node.done, *node.failed] if isinstance(node, Stage) else [])
             for start, stop in ended.gaps(0, node.size):
-                self.fail(Span(node, start, stop), cause)
+                self.fail(Span(node, start, stop), cause_of(node))
         while self._graph.busy:
             self._graph.settle()
             self._graph.ready_tasks, self._graph.ready_stages, self._graph.to_look_up = [], {}, {}
@@ -138,7 +133,7 @@ class Completion:
 
     def _return_error(self, span: Span, failed: Failed) -> None:
         """Make errors the tasks' values. No record has their ids, so a later run reuses nothing that used them."""
-        node, first_id = span.node, self._journal.reserve_ids(span.size)
+        node, first_id = span.node, self._journal.reserve_ids(span.stop - span.start)
         if isinstance(node, Task):
             node.result_id, error = first_id, error_of(node.label(), failed.causes.at(0), failed.own, chained=False)
             self.succeed_task(node, pickle.dumps(error), (), failed=True)

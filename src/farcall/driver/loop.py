@@ -12,6 +12,8 @@ from ..planning.dispatcher import Dispatcher
 from ..planning.pacing import Timing
 from ..planning.windows import Windows
 from ..system.event_log import log
+from ..work.failures import Cause
+from ..work.nodes import Node
 from .admission import Admission
 from .background import BackgroundIO
 from .building import PayloadBuilder
@@ -78,8 +80,8 @@ class Driver:
         self._spill, self._let_go, self.aborted = store.spill, let_go, False
         self._next_tick = mailbox.clock() + TICK_SECONDS
 
-    def run(self) -> None:
-        """Turn until the run has ended, well or not. No future or array is then left pending."""
+    def run(self, cause_of_stop: Callable[[Node], Cause]) -> None:
+        """Turn until the run has ended. If it is cut short, each node that is left fails with `cause_of_stop`."""
         pause: float | None = 0
         try:
             while pause is not None:
@@ -87,7 +89,7 @@ class Driver:
         except BaseException as error:
             self.abort(error)
         if self.aborted:
-            self._wind_up()
+            self._wind_up(cause_of_stop)
 
     def turn(self, pause: float) -> float | None:
         """Wait at most `pause` for events. Return how long the next turn may wait, or None if there is to be none."""
@@ -100,8 +102,10 @@ class Driver:
         # A reader that was just woken gets the interpreter sooner if there is nothing to look through.
         if self.completion.unfinished or self.dispatcher.batches or self.graph.busy:
             self._advance()
-        if self._spill.overdue or self.retention.wanted_home:
-            self.background.catch_up()
+        if self._spill.overdue:
+            self.background.start(self._spill.write_overdue)
+        if self.retention.wanted_home:
+            self.background.shorten_lineages()
         if self.mailbox.closing and self._is_drained():
             return None
         return 0 if self.graph.busy else max(0, min(self._next_tick, self.dispatcher.next_due) - now)
@@ -111,7 +115,7 @@ class Driver:
         event[0](*event[1])
 
     def abort(self, error: BaseException | None = None) -> None:
-        """End the run without waiting for its tasks. They fail with the error, or else count as cancelled."""
+        """End the run without waiting for its tasks."""
         if self.aborted:
             return
         self.aborted = True
@@ -171,7 +175,7 @@ class Driver:
         )
         return not is_busy and self.background.everything_is_home()
 
-    def _wind_up(self) -> None:
+    def _wind_up(self, cause_of_stop: Callable[[Node], Cause]) -> None:
         """End all that a user can wait for, even what was posted a moment ago. What was committed still counts."""
         with contextlib.suppress(Exception):
             self.journal.flush()
@@ -179,6 +183,6 @@ class Driver:
             while not self.mailbox.is_empty:
                 with contextlib.suppress(Exception):
                     self._handle_events(0)
-            self.completion.end_all(self.mailbox.error)
+            self.completion.end_all(cause_of_stop)
             if self.mailbox.is_empty:
                 return

@@ -2,6 +2,7 @@
 
 import collections
 import heapq
+import math
 import time
 from collections.abc import Sequence
 
@@ -132,6 +133,8 @@ class Status:
         reasons = {request: reason for request in requests if (reason := self._shortfall(request))}
         self._warn_at = {request: when for request, when in self._warn_at.items() if request in reasons}
         oldest = min(out, key=lambda batch: batch.since, default=None)
+        if not out and _WARN_AFTER < (pause := self._dispatcher.next_due - now) < math.inf:
+            return f"pausing for {pause:.0f} s before a task that has raised is tried again"
         if reasons or not oldest or now < oldest.since + _LONG_WAIT:
             return "; ".join(reasons.values())
         where = "on its way to" if oldest.state is BatchState.PREPARING else "on"

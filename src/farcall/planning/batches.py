@@ -175,7 +175,7 @@ def split(spans: Sequence[Span], positions: IndexSet) -> tuple[list[Span], list[
 
 def renumbered(spans: Sequence[Span]) -> list[Span]:
     """Return the spans with the positions that they have in a batch of their own."""
-    positions = itertools.accumulate([span.size for span in spans], initial=0)
+    positions = itertools.accumulate([span.stop - span.start for span in spans], initial=0)
     return [Span(node, start, stop, at) for (node, start, stop, _), at in zip(spans, positions, strict=False)]
 
 

@@ -153,8 +153,8 @@ class Dispatcher:
         batch.retried += size_of_spans(batch.open)
         if culprit is not None:
             self.requeue(batch.take(culprit + 1))
-            # Those before it go on their own, so that the next culprit cannot cost their results once more.
-            self.requeue(batch.take(0, culprit), decision.history._replace(blame=0))
+            # Those before it did not fail. They go on their own, so that the next culprit cannot cost their results.
+            self.requeue(batch.take(0, culprit), decision.history._replace(blame=0, failed_on=batch.history.failed_on))
         given_up = batch.take() if decision.gives_up else ()
         batch.failed += size_of_spans(given_up)
         batch.retried -= size_of_spans(given_up)

@@ -300,4 +300,4 @@ def _next_dirty(stage: Stage) -> Interval | None:
     is_scattered = stage.blocked.interval_count > _MOST_BLOCKED_INTERVALS
     if is_full or (is_scattered and not all(link.upstream.finished for link in stage.links)):
         return None
-    return stage.dirty.first()
+    return stage.dirty.within(0, stage.size, most=1)[0]

@@ -194,12 +194,14 @@ def _after_loss(history: History, loss: Loss, prospects: Prospects) -> Decision:
     history = history._replace(declined_by=frozenset(), declines=declines)
     if loss.has_checkpoint:
         history = history._replace(losses=0, blame=0, lifetime=0, cut_after=0)
-    if loss.worker and loss.kind in WORKERS_FAULTS:
+    has_suspect = loss.culprit is not None or loss.is_alone
+    # A crash among many tasks is most likely one task's. That the others succeed elsewhere says nothing of the worker.
+    if loss.worker and loss.kind in WORKERS_FAULTS and (has_suspect or loss.kind is not LossKind.CRASH):
         history = history.with_failure(loss.worker, loss.incident)
     history, blame = _after_departure(history, loss) if loss.kind is LossKind.MOVED else (history, _BLAME[loss.kind])
     history = history._replace(losses=history.losses + 1)
     delay = min(_FIRST_DELAY * 2 ** min(history.losses, 20), _LONGEST_DELAY) if loss.culprit is None else 0
-    if loss.culprit is None and not loss.is_alone:
+    if not has_suspect:
         return Decision(history, delay=delay, parts=PARTS)
     history = history._replace(blame=history.blame + blame)
     is_spared = loss.kind in _EXCUSABLE and history.losses <= _MOST_TRIES and prospects.may_be_innocent(history)

@@ -52,9 +52,6 @@ class IndexSet:
     def interval_count(self) -> int:
         return len(self._edges) // 2
 
-    def first(self) -> Interval:
-        return self._edges[0], self._edges[1]
-
     def add(self, start: int, stop: int) -> None:
         # Rows mostly end, and are taken, in order.
         if self._edges and self._edges[-1] == start < stop:

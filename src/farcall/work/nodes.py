@@ -390,10 +390,6 @@ class Span(NamedTuple):
     position: int = 0
 
     @property
-    def size(self) -> int:
-        return self.stop - self.start
-
-    @property
     def positions(self) -> range:
         return range(self.position, self.position + self.stop - self.start)
 
