@@ -14,7 +14,7 @@ from typing import Any
 from ....errors import BackendError
 from ....shipping import bootstrap, runtime
 from ....system.event_log import log
-from ....system.files import remove
+from ....system.files import atomic_write, link_or_copy, remove
 from ....system.private import make_private_folder
 from ...base import BatchLost
 from .bulletin import BulletinWriter, abandon
@@ -198,12 +198,5 @@ class Spool:
 
 
 def _place(source: Path, target: Path) -> None:
-    draft = target.with_name(f"{target.name}.{os.urandom(6).hex()}{DRAFT}")
-    try:
-        try:
-            os.link(source.resolve(), draft)
-        except OSError:
-            shutil.copyfile(source, draft)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    with atomic_write(target) as draft:
+        link_or_copy(source.resolve(), draft)
