@@ -208,3 +208,15 @@ def test_this_machine_goes_first_and_slurm_takes_what_it_cannot():
         there = ex.options(resources={"ssd": 5}).submit(lambda pair: (pair[0], len(pair[1]), job_variables()), large)
         here, size, seen = there.result(60)
     assert "JOB_ID" not in here and size == 3 << 20 and seen["JOB_PARTITION"] == "main"
+
+
+def test_a_variable_that_a_new_setup_line_sets_runs_its_tasks_again(tmp_path):
+    def mesh():
+        return os.environ.get("MESH", "coarse"), os.urandom(4)
+
+    def run(**options):
+        with farcall.Executor("slurm", journal=tmp_path / "run.farcall", **options) as ex:
+            return ex.submit(mesh).result()
+
+    before, after, again = run(), run(setup="export MESH=fine"), run(setup="export MESH=fine")
+    assert (before[0], after[0]) == ("coarse", "fine") and again == after

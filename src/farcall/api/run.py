@@ -223,6 +223,7 @@ class Run:
             environment=starts_its_workers(settings.target),
             matched_packages=settings.packages == "match",
             listed_packages=settings.packages not in (None, "match"),
+            has_setup=any(given.get("setup") for given in (settings.backend_options, *settings.member_options)),
         )
         checks = WorkerChecks(self.packer, lambda: self.driver)
         judge = Judge(database, kinship, self.mailbox.threads("contents", 1), checks.ask)

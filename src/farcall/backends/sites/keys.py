@@ -4,7 +4,6 @@ It checks only the type. What the value means is checked by whatever takes the k
 """
 
 import datetime
-import difflib
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -29,6 +28,8 @@ def plain_value(key: str, value: Any) -> Any:
 
 def nearest(word: str, known: Collection[str]) -> str:
     """Return a sentence that suggests what was meant, with a space before it, or nothing if nothing is near."""
+    import difflib  # Slow to import
+
     matches = difflib.get_close_matches(word.lower(), known, 1)
     return f" Did you mean {matches[0]!r}?" if matches else ""
 

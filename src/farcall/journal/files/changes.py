@@ -38,8 +38,12 @@ class Changes:
     It belongs to the thread of lookups, and remembers each answer until the next round of lookups begins.
     """
 
-    def __init__(self, places: Places, contents: FileContents, leavings: Leavings, ask_a_worker: AskAWorker) -> None:
+    def __init__(
+        self, places: Places, contents: FileContents, leavings: Leavings, ask_a_worker: AskAWorker, *, has_setup: bool
+    ) -> None:
         self._places, self._contents, self._leavings, self._ask_a_worker = places, contents, leavings, ask_a_worker
+        # What the client could check when it was recorded, but a job's `setup` lines may now change.
+        self._set_up_kinds = {Kind.VARIABLE, Kind.PROGRAM} if has_setup else set()
         self._known: dict[object, ChangedFact | None] = {}
         self._on_workers: dict[tuple[int, str, Any], Any] = {}
         self._variables: dict[object, Mapping[str, str]] = {}
@@ -51,11 +55,13 @@ class Changes:
 
     def prefetch(self, facts: Iterable[Fact], node: Node) -> None:
         """Ask a worker, in one go, about those of the facts that only a worker can see."""
-        wanted = {fact[:3]: None for fact in facts if fact[1].startswith(ON_A_WORKER)}
+        wanted = {fact[:3]: None for fact in facts if self._is_for_a_worker(fact)}
         if questions := [question for question in wanted if question not in self._on_workers]:
             answers: Sequence[Any]
             try:
-                answers = self._ask_a_worker(node, [(kind, name[1:], state) for kind, name, state in questions])
+                answers = self._ask_a_worker(
+                    node, [(kind, name.removeprefix(ON_A_WORKER), state) for kind, name, state in questions]
+                )
             except Exception as error:
                 answers = [error] * len(questions)
             self._on_workers.update(zip(questions, answers, strict=True))
@@ -86,12 +92,17 @@ class Changes:
             self._contents.note(name, path, now, was_read=kind != Kind.ASKED)
         return kind, name, now, function
 
+    def _is_for_a_worker(self, fact: Fact) -> bool:
+        return fact[1].startswith(ON_A_WORKER) or fact[0] in self._set_up_kinds
+
     def _now(self, fact: Fact, node: Node) -> Any:
         kind, name, state, _ = fact
         setting = node.options.environment
-        if name.startswith(ON_A_WORKER):
+        if self._is_for_a_worker(fact):
             self.prefetch([fact], node)
-            return self._on_workers[fact[:3]]
+            now = self._on_workers[fact[:3]]
+            was_the_clients_program = kind == Kind.PROGRAM and not name.startswith(ON_A_WORKER)
+            return self._places.stored(now) if was_the_clients_program and now and isinstance(now, str) else now
         if kind in KINDS_OF_PATH:
             return look_at(kind, self._places.actual(name), state, {})
         if kind == Kind.WORKING_FOLDER:

@@ -30,7 +30,7 @@ class Judge:
         self._database, earlier_files = database, EarlierFileChecks(database)
         self._contents, leavings = FileContents(database, background), Leavings(database)
         self.folder = ProjectFolder(database, earlier_files.names)
-        changes = Changes(Places(database.root), self._contents, leavings, ask_a_worker)
+        changes = Changes(Places(database.root), self._contents, leavings, ask_a_worker, has_setup=kinship.has_setup)
         self._checks = FileChecks(database, changes, leavings, self.folder)
         self._earlier = EarlierJudge(database, earlier_files, self.folder, changes)
         self.draws = self._checks.draws

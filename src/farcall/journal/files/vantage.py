@@ -24,6 +24,8 @@ class Kinship(NamedTuple):
     # They get the client's versions of packages; or they get those of a list.
     matched_packages: bool
     listed_packages: bool
+    # They first run the user's `setup` lines, which can set any variable.
+    has_setup: bool = False
 
 
 class Vantage:

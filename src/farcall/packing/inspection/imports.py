@@ -17,7 +17,7 @@ from typing import NamedTuple
 from .nature import nested_code
 
 IMPORTERS = ("import_module", "__import__")
-_NAME_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_ATTR", "LOAD_METHOD", "LOAD_FAST", "LOAD_DEREF")
+_NAME_LOADS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_ATTR", "LOAD_METHOD", "LOAD_FAST", "LOAD_FAST_BORROW", "LOAD_DEREF")
 _AFTER_WHOLE_ARGUMENT = ("PRECALL", "CALL", "KW_NAMES", "LOAD_CONST")
 
 

@@ -13,6 +13,8 @@ from .present import digest_of_variable, presence_of, version_of
 from .trail import Accesses
 from .variables import notice_variables
 
+_LIBRARY_PATH = "LD_LIBRARY_PATH"
+
 
 class Environment:
     """Notices the variables that tasks read and the modules that they import. `on_news` is called for a variable."""
@@ -22,6 +24,7 @@ class Environment:
         # The variables as every task of the batch finds them, and those that the running task has read.
         self._environ: dict[str, str] = {}
         self._read: set[str] = set()
+        self._library_folders: set[str] = set()
         self.modules = len(sys.modules)
         self._packages = {name.partition(".")[0] for name in sys.modules} | CARRIERS | sys.stdlib_module_names
         notice_variables(self._note_variable)
@@ -33,11 +36,16 @@ class Environment:
     def look_again(self) -> None:
         """Take note of new surroundings."""
         self._environ = dict(os.environ)
+        self._library_folders = {
+            os.path.realpath(each) for each in self._environ.get(_LIBRARY_PATH, "").split(":") if each
+        }
 
     def findings(self, accesses: Accesses, *, is_final: bool) -> Iterator[Finding]:
         """Yield the facts that are new since the last task. Packages count once, for the whole process."""
         for name in filter(counts_in_a_journal, sorted(self._read)):
             yield Kind.VARIABLE, name, digest_of_variable(name, self._environ)
+        if self._library_folders and any(self._is_found_by_the_loader(path) for path, _, _, _ in accesses.paths):
+            yield Kind.VARIABLE, _LIBRARY_PATH, digest_of_variable(_LIBRARY_PATH, self._environ)
         if is_final:
             self._read = set()
         for module in self._new_packages(accesses):
@@ -61,6 +69,11 @@ class Environment:
         new = ({getattr(module, "__file__", "") for module in loaded} & finder.sources.keys()) - self._sources
         self._sources |= new
         return new
+
+    def _is_found_by_the_loader(self, path: str) -> bool:
+        """Say whether a file is a library that another `LD_LIBRARY_PATH` would replace, as `module load` does."""
+        folder, name = os.path.split(path)
+        return folder in self._library_folders and ".so" in name
 
     def _note_variable(self, name: str) -> None:
         if name not in self._read:
