@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from farcall.backends.common.pool import endings
 from farcall.backends.common.pool.dialect import JobState, Tempo, Way
 from farcall.backends.common.pool.shapes import Shape
 from farcall.backends.common.pool.sizing import JobNeed, Load
@@ -58,3 +59,8 @@ def test_the_length_of_a_job_follows_what_was_learned(monkeypatch, learned, need
     shape = Shape("0", {"CPU": 1}, (), collections.deque([Way((), {"CPU": 1})]), **learned)
     load = Load(batches=1, seconds=needs, needs=needs, is_unmeasured=not needs)
     assert JobNeed(shape, [], [], load, 60, Tempo()).lifetime() == 60 * minutes
+
+
+def test_the_first_line_of_a_loss_stands_alone_as_a_warning():
+    error = endings.loss("SLURM job 9", "job 9 on one", JobState.FAILED, 60, 0, "Killed")
+    assert str(error).splitlines() == ["SLURM job 9 failed", "Its last lines of log:", "Killed"]

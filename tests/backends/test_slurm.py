@@ -172,7 +172,8 @@ def test_a_request_that_slurm_can_never_start_is_refused_in_its_words(options, w
 
 def test_a_time_above_the_partitions_limit_is_refused_though_sbatch_takes_it():
     with farcall.Executor("slurm://short?time=1h") as ex:
-        assert "PartitionTimeLimit" in str(ex.submit(abs, 1).exception(20))
+        assert "PartitionTimeLimit" in (words := str(ex.submit(abs, 1).exception(20)))
+    assert "--partition=short" in words and "time= asks for 3600 s, but the site allows 60 s" in words
     assert not slurm.jobs()
 
 

@@ -51,7 +51,7 @@ def test_a_successor_is_queued_in_time_for_the_next_round(tmp_path, monkeypatch)
 
 
 def test_a_suspended_job_keeps_its_task_and_its_time(tmp_path):
-    """It is suspended for longer than a job may be silent, and until its own clock would have run out."""
+    """It is suspended for longer than a job may be silent, than its own clock has left, and than the timeout."""
 
     def task():
         with open(tmp_path / "starts", "a") as file:
@@ -61,7 +61,7 @@ def test_a_suspended_job_keeps_its_task_and_its_time(tmp_path):
         time.sleep(2)
 
     with farcall.Executor("slurm://short") as ex:
-        future = ex.submit(task)
+        future = ex.options(timeout=30).submit(task)
         wait_until((tmp_path / "starts").exists)
         subprocess.run(["scontrol", "suspend", *(jobs := slurm.jobs())], check=True)
         time.sleep(58)

@@ -28,7 +28,7 @@ from .stacks import Stacks, is_importing
 
 # Between SIGTERM and SIGKILL.
 GRACE_SECONDS = 5.0
-_POLL_SECONDS = 0.05
+_POLL_SECONDS, _LONGEST_GAP = 0.05, 3
 # Beyond a task's timeout: time to start and unpack; and time for imports, the initializer, or packing the result.
 _LOADING_SECONDS, _IMPORTING_SECONDS = 10, 120
 # How long a child may stand still after a stop signal; and how long it gets to close what it holds.
@@ -68,6 +68,7 @@ class Process:
         self._grace = GRACE_SECONDS
         # For a timed batch: what the child last showed, since when, and when it was last seen to import.
         self._step: list[float] = []
+        self._looked_at = self._suspended_for = 0.0
         self._step_began = self._importing_at = 0.0
         self._status_file = memory_file(folder)
         path = [entry or os.getcwd() for entry in sys.path if isinstance(entry, str)]
@@ -114,7 +115,7 @@ class Process:
         meter.begin(time.monotonic())
         self.stacks.begin()
         self._child.send(framed(request))
-        self._step = []
+        self._step, self._looked_at = [], time.monotonic()
         while True:
             if not self._read(output, _POLL_SECONDS):
                 meter.read_peak()
@@ -196,7 +197,11 @@ class Process:
         step = list(self._status[:WISH])
         row, called_at, returned, phase = step
         if step != self._step:
-            self._step, self._step_began, self._importing_at = step, now, now
+            self._step, self._step_began, self._importing_at, self._suspended_for = step, now, now, 0.0
+        # This process looks many times a second, so after a long gap it has been suspended, and the child with it.
+        if now > self._looked_at + _LONGEST_GAP:
+            self._suspended_for += now - max(self._looked_at, called_at or self._step_began)
+        self._looked_at, now = now, now - self._suspended_for
         if phase == pipes.INSTALLING or now < (called_at or self._importing_at + _LOADING_SECONDS) + timeout:
             return None
         if called_at:

@@ -183,5 +183,9 @@ class Allocator:
             shape.limit_time(min(shorter, shape.longest_time), str(refusal))
         elif any(job.shape is shape for job, _ in self._fleet.serving()):
             self._fleet.paused_until[shape] = time.monotonic() + 2 * _LONGEST_PAUSE
+        elif refusal.obstacle is Obstacle.TOO_LONG and shape.stated_time:
+            most = f"{refusal.longest:g} s" if refusal.longest else "less"
+            advice = f"time= asks for {lifetime:g} s, but the site allows {most}. Shorten it, or leave it out."
+            shape.refuse(self._dialect.name, f"{words}. {advice}")
         else:
             shape.refuse(self._dialect.name, words)

@@ -17,12 +17,9 @@ def loss(job: str, worker: str, state: JobState, lifetime: float, silence: float
         return BatchLost(f"{job} {state.value}", worker=worker, planned=True)
     if state is JobState.WORKER_LOST and silence > _LONG_SILENCE:  # A task can kill its worker, but hardly freeze it.
         return BatchLost(f"the worker of {job} has not answered for {silence:.0f} s", worker=worker, blameless=True)
-    return BatchLost(
-        f"{job} {state.value}{_quoted(log)}",
-        worker=worker,
-        out_of_memory=state is JobState.OUT_OF_MEMORY,
-        blameless=state is JobState.NODE_FAILED,
-    )
+    if state is JobState.OUT_OF_MEMORY:
+        return BatchLost(f"{job} {state.value}", worker=worker, out_of_memory=True)
+    return BatchLost(f"{job} {state.value}{_quoted(log)}", worker=worker, blameless=state is JobState.NODE_FAILED)
 
 
 def failed_start(job: str, how: str, log: str | None, shared_folder: str) -> str:
@@ -37,4 +34,4 @@ def failed_start(job: str, how: str, log: str | None, shared_folder: str) -> str
 
 
 def _quoted(log: str | None) -> str:
-    return f". Its last lines of log:\n{log}" if log else ""
+    return f"\nIts last lines of log:\n{log}" if log else ""

@@ -272,7 +272,7 @@ class Fleet:
         if len(failed) >= _MOST_FAILED_ARRAYS and not others_work:
             raise BackendError(cause)
         if is_news:
-            log.warning("%s", cause.partition(". Its last")[0])
+            log.warning("%s", cause.partition("\n")[0])
         pause = min(4 ** min(len(failed), 9) / 4, 600) * self._dialect.tempo.command_seconds
         self.paused_until[shape] = time.monotonic() + pause
         if text is None and len(failed) > 1:

@@ -4,6 +4,7 @@ import abc
 import collections
 import dataclasses
 import math
+import shlex
 import time
 
 from ....work.resources import describe
@@ -74,7 +75,8 @@ class Shape:
             self.durations.append(duration)
 
     def refuse(self, scheduler: str, words: str) -> None:
-        self._refusal = time.monotonic() + _REFUSAL_SECONDS, f"{scheduler} refuses a job for {self}: {words}"
+        given = f", with your options {shlex.join(self.users)}" if self.users else ""
+        self._refusal = time.monotonic() + _REFUSAL_SECONDS, f"{scheduler} refuses a job for {self}{given}: {words}"
 
     def limit_time(self, longest: float, words: str) -> None:
         self.longest_time, self.accepted_time, self.limited_by = longest, min(self.accepted_time, longest), words
