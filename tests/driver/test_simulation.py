@@ -10,7 +10,7 @@ from random import Random
 import pytest
 
 import farcall
-from farcall.api.declaring import Options
+from farcall.api.declaring import SubmitterConfig
 from farcall.api.executor import Submitter
 from farcall.api.run import ExecutorConfig, Run
 
@@ -130,7 +130,7 @@ class Trial:
         """Returns whether the client lived to the end."""
         settings = ExecutorConfig("simulated", None, {}, (), self.journal, False, 1e9, {})
         run, self.raised = Run(settings, self.world.threads, self.world.clock), set()
-        self.program = Program(Random(self.seed), Submitter(run, Options(), None))
+        self.program = Program(Random(self.seed), Submitter(run, SubmitterConfig(), None))
         run.mailbox.post(run.mailbox.shut)
         for _ in range(50_000):
             if self.random.random() < 0.6 and run.driver.turn(0) is None:

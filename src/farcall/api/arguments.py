@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..submitting.settings import ProcessOptions
+from ..submitting.environments import ProcessOptions
 from ..system.validation import path_text, type_name
 
 

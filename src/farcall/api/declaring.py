@@ -14,9 +14,9 @@ from ..packing.randomness.libraries import current_seeds
 from ..submitting.column_views import refuse_shared_views, without_shared_views
 from ..submitting.columns import FunctionColumn, NeedsWholeCalls, RowPacker, pack_in_step
 from ..submitting.dependencies import require_own
+from ..submitting.environments import EnvironmentSource
 from ..submitting.generators import SEVERAL
 from ..submitting.packer import identify
-from ..submitting.settings import SettingSource
 from ..work.expressions import Affine, Index
 from ..work.nodes import ArgumentChunk, Barrier, Column, DataColumn, Link, Need, PackedCall, Stage
 from ..work.options import TaskOptions
@@ -40,21 +40,21 @@ def seeder_source(journal: str | None = None, run: str = "") -> Callable[[], "Se
     return seeder
 
 
-class Options(NamedTuple):
+class SubmitterConfig(NamedTuple):
     """These are all that `Executor.options` has set: the tasks' own options, and how they are submitted."""
 
-    policy: TaskOptions = TaskOptions()
+    task: TaskOptions = TaskOptions()
     name: str | None = None
     # The futures, arrays and selections of `after=`.
     after: tuple[Any, ...] = ()
     # If not the executor's own.
-    settings: SettingSource | None = None
+    environments: EnvironmentSource | None = None
     seeder: Callable[[], "Seeder"] = seeder_source()
 
 
 def declare(
     run: Run,
-    options: Options,
+    options: SubmitterConfig,
     fn: Callable[..., Any],
     arguments: Sequence[Any],
     keywords: dict[str, Any],
@@ -64,9 +64,9 @@ def declare(
     """Make an array. With `shortest`, as for `map`, columns may differ in length."""
     varying = {position: value for position, value in enumerate(arguments) if not _is_shared(value)}
     size = _size(arguments, varying, shortest)
-    name, setting = options.name or identify(fn)[0], (options.settings or run.settings).current()
+    name, environment = options.name or identify(fn)[0], (options.environments or run.environments).current()
     shared = [None if position in varying else value for position, value in enumerate(arguments)]
-    call = run.packer.call(fn, tuple(shared), keywords, setting, SEVERAL if size is None else size)
+    call = run.packer.call(fn, tuple(shared), keywords, environment, SEVERAL if size is None else size)
     function_column = FunctionColumn(function_is_argument=len(call.args) > len(shared))
     columns: dict[int, Column] = {}
     former_calls, are_whole_calls = None, False
@@ -75,7 +75,7 @@ def declare(
 
     def as_whole_calls(tasks: int) -> DataColumn:
         sources = [varying.get(position, itertools.repeat(value)) for position, value in enumerate(arguments)]
-        whole = RowPacker(run.packer, fn, 0, name, setting, function_column)
+        whole = RowPacker(run.packer, fn, 0, name, environment, function_column)
         whole.holds_calls, whole.tasks = True, tasks
         return DataColumn(
             whole.chunks([functools.partial(fn, *row, **keywords) for row in zip(*sources, strict=False)])
@@ -90,7 +90,7 @@ def declare(
         collections = [value for value in varying.values() if _can_be_read_again(value)]
         refuse_shared_views(collections, name)
         packers = {
-            position: make_packer(run.packer, fn, position, name, setting, function_column) for position in varying
+            position: make_packer(run.packer, fn, position, name, environment, function_column) for position in varying
         }
         for packer in packers.values():
             packer.can_start_again = all(_can_be_read_again(arguments[position]) for position in varying)
@@ -118,18 +118,18 @@ def declare(
             raise
         shared, columns, are_whole_calls = [None], {0: as_whole_calls(1)}, True
         size = columns[0].size
-        call = run.packer.call(operator.call, (None,), {}, setting)
+        call = run.packer.call(operator.call, (None,), {}, environment)
     stage = make_stage(run, options._replace(name=name), call, len(call.args) - len(shared), columns, size or 0)
     if seeds:
         common = {position: value for position, value in enumerate(arguments) if position not in varying}
-        array = options.seeder().for_array(seeds, fn, {**common, **keywords}, reuse=options.policy.reuse)
+        array = options.seeder().for_array(seeds, fn, {**common, **keywords}, reuse=options.task.reuse)
         if are_whole_calls:
             stage.streams = array.of_values(list(varying.values()))
         else:
             made = [(columns[position], value, packers[position]) for position, value in varying.items()]
             stage.streams = array.of_columns(made, stage.size)
     if former_calls:
-        stage.former_calls = run.packer.call(operator.call, (None,), {}, setting).former_keys[0], former_calls
+        stage.former_calls = run.packer.call(operator.call, (None,), {}, environment).former_keys[0], former_calls
     chunks = [chunk for column in columns.values() if isinstance(column, DataColumn) for _, _, chunk in column.chunks]
     run.mailbox.offer(run.driver.admission.add_stage, stage, row_barriers(stage, chunks, stage.size))
     return Array(run, stage)
@@ -137,7 +137,7 @@ def declare(
 
 def make_stage(
     run: Run,
-    options: Options,
+    options: SubmitterConfig,
     call: PackedCall,
     shift: int,
     columns: dict[int, Column],
@@ -155,7 +155,7 @@ def make_stage(
                 raise ValueError(f"after={item!r} uses an index of size {links[-1].start.size}, not {size}")
         else:
             needs.append(run.packer.input(item).need)
-    task_options = options.policy._replace(environment=call.function.environment)
+    task_options = options.task._replace(environment=call.function.environment)
     stage = Stage(call, options.name or call.function.name, task_options, size, RowResults(keep_order=keep_order))
     stage.columns, stage.links = [(position + shift, column) for position, column in columns.items()], links
     if needs:

@@ -17,7 +17,7 @@ from ..packing.parts import pack
 from ..packing.randomness.libraries import current_seeds
 from ..shipping.packages.surveying import checked
 from ..submitting.dependencies import DEPENDENCIES, require_own
-from ..submitting.settings import ProcessOptions, SettingSource
+from ..submitting.environments import EnvironmentSource, ProcessOptions
 from ..system import time_spans
 from ..system.time_spans import TimeSpan
 from ..work import resources as resource_requests
@@ -25,7 +25,7 @@ from ..work.nodes import Task
 from . import arguments
 from .arrays import Array, Selection, deadline_in
 from .checking import check_options
-from .declaring import Options, declare, seeder_source
+from .declaring import SubmitterConfig, declare, seeder_source
 from .futures import TaskFuture
 from .mapping import Stream, read_once
 from .run import ExecutorConfig, Run
@@ -41,40 +41,40 @@ _running: "weakref.WeakSet[Run]" = weakref.WeakSet()
 class Submitter(concurrent.futures.Executor):
     """A submitter is an executor with options, from `Executor.options`. Shutting it down leaves that running."""
 
-    def __init__(self, run: Run, options: Options, owner: object) -> None:
+    def __init__(self, run: Run, options: SubmitterConfig, owner: object) -> None:
         self._run, self._options, self._owner = run, options, owner
-        self._checked, self._policy = False, options.policy
+        self._checked, self._task_options = False, options.task
 
     def __repr__(self) -> str:
         run = self._run
         pending = sum(tally.pending for tally in list(run.driver.completion.tallies))
         state = "shut down" if run.mailbox.closed.is_set() else f"{self._max_workers} slots, {pending:,} tasks pending"
-        policy = self._options.policy
+        task_options = self._options.task
         changed = [
             f", {key}={value!r}"
-            for key, value in policy._asdict().items()
-            if value != policy._field_defaults[key] and key != "retry_on"
+            for key, value in task_options._asdict().items()
+            if value != task_options._field_defaults[key] and key != "retry_on"
         ]
         return f"<farcall.Executor on {run.engine.name}: {state}{''.join(changed)}>"
 
     @property
     def _max_workers(self) -> int:
         """This is the executor's size, under the name by which `dask.compute(scheduler=...)` looks for it."""
-        return max(1, self._run.engine.capacity.slots_for(self._options.policy.resources))
+        return max(1, self._run.engine.capacity.slots_for(self._options.task.resources))
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         """Run `fn(*args, **kwargs)` on a copy of the arguments as they are now. Futures among them are waited for."""
         run, options = self._ready(), self._options
-        setting = (options.settings or run.settings).current()
-        call = run.packer.call(fn, args, kwargs, setting)
-        if (policy := self._policy).environment is not setting:
-            policy = self._policy = policy._replace(environment=setting)
+        environment = (options.environments or run.environments).current()
+        call = run.packer.call(fn, args, kwargs, environment)
+        if (task_options := self._task_options).environment is not environment:
+            task_options = self._task_options = task_options._replace(environment=environment)
         needs = [need for need, _ in call.inputs] if call.inputs else ()
         if options.after:
             needs = [*needs, *(run.packer.input(item).need for item in options.after)]
-        task = Task(call, options.name or call.function.name, policy, needs)
+        task = Task(call, options.name or call.function.name, task_options, needs)
         if seeds := current_seeds():
-            task.streams = options.seeder().for_call(seeds, fn, args, kwargs, call, reuse=policy.reuse)
+            task.streams = options.seeder().for_call(seeds, fn, args, kwargs, call, reuse=task_options.reuse)
         future: TaskFuture[T] = TaskFuture(run, task)
         task.future = future
         run.mailbox.offer(run.driver.admission.add_task, task)
@@ -132,43 +132,51 @@ class Submitter(concurrent.futures.Executor):
             from .keywords import advice_for_options  # Slow to import
 
             raise TypeError(f"options() got an unexpected keyword argument {keyword!r}. {advice_for_options(keyword)}")
-        options, policy = self._options, self._options.policy
+        options, task_options = self._options, self._options.task
         if resources is not _KEEP:
-            policy = policy._replace(resources=resource_requests.parse_request({} if resources is None else resources))
-            policy = policy._replace(threads=resource_requests.stated_threads(resources or {}))
+            task_options = task_options._replace(
+                resources=resource_requests.parse_request({} if resources is None else resources)
+            )
+            task_options = task_options._replace(threads=resource_requests.stated_threads(resources or {}))
         if retries is not _KEEP:
-            policy = policy._replace(retries=arguments.whole_number("retries", retries, 0))
+            task_options = task_options._replace(retries=arguments.whole_number("retries", retries, 0))
         if retry_on is not _KEEP:
-            policy = policy._replace(retry_on=b"" if retry_on is None else self._pack_classes(retry_on))
+            task_options = task_options._replace(retry_on=b"" if retry_on is None else self._pack_classes(retry_on))
         if backoff is not _KEEP:
-            policy = policy._replace(backoff=time_spans.finite_pause("backoff", backoff))
+            task_options = task_options._replace(backoff=time_spans.finite_pause("backoff", backoff))
         if return_exceptions is not _KEEP:
-            policy = policy._replace(return_exceptions=arguments.flag("return_exceptions", return_exceptions))
+            task_options = task_options._replace(
+                return_exceptions=arguments.flag("return_exceptions", return_exceptions)
+            )
         if timeout is not _KEEP:
             limit = math.inf if timeout is None else time_spans.seconds("timeout", timeout)
             if limit <= 0:
                 raise ValueError(f"timeout must be None or a positive number of seconds, not {timeout}")
-            policy = policy._replace(timeout=None if limit == math.inf else limit)
+            task_options = task_options._replace(timeout=None if limit == math.inf else limit)
         if duration is not _KEEP:
-            policy = policy._replace(duration=0 if duration is None else time_spans.finite_pause("duration", duration))
+            task_options = task_options._replace(
+                duration=0 if duration is None else time_spans.finite_pause("duration", duration)
+            )
         if fresh is not _KEEP:
-            policy = policy._replace(fresh=arguments.flag("fresh", fresh))
+            task_options = task_options._replace(fresh=arguments.flag("fresh", fresh))
         if reuse is not _KEEP:
-            policy = policy._replace(reuse=arguments.flag("reuse", reuse))
+            task_options = task_options._replace(reuse=arguments.flag("reuse", reuse))
         if check_files is not _KEEP:
-            policy = policy._replace(check_files=arguments.flag("check_files", check_files))
+            task_options = task_options._replace(check_files=arguments.flag("check_files", check_files))
         if name is not _KEEP:
             if not isinstance(name, str | None):
                 raise TypeError(f"name must be a string, not {type(name).__name__}")
             options = options._replace(name=name)
         if after is not _KEEP:
             options = options._replace(after=self._dependencies(after))
-        return Submitter(self._run, options._replace(policy=policy), self._owner or self)
+        return Submitter(self._run, options._replace(task=task_options), self._owner or self)
 
     def _with_processes(self, process: ProcessOptions) -> "Submitter":
         """Return this executor, on worker processes that are set up in another way."""
-        settings = SettingSource(self._run.packer, process, workers_are_here=self._run.settings.workers_are_here)
-        return Submitter(self._run, self._options._replace(settings=settings), self._owner or self)
+        environments = EnvironmentSource(
+            self._run.packer, process, workers_are_here=self._run.environments.workers_are_here
+        )
+        return Submitter(self._run, self._options._replace(environments=environments), self._owner or self)
 
     def _pack_classes(self, retry_on: Any) -> bytes:
         classes = arguments.exception_classes("retry_on", retry_on)
@@ -193,7 +201,7 @@ class Submitter(concurrent.futures.Executor):
         if run.mailbox.closed.is_set():
             run.mailbox.refuse_if_shut()  # Before anything is packed into a folder that is gone.
         if not self._checked:
-            check_options(run.engine, self._options.policy)
+            check_options(run.engine, self._options.task)
             self._checked = True
         return run
 
@@ -247,7 +255,7 @@ class Executor(Submitter):
             totals = resource_requests.parse({} if resources is None else resources)
             if totals.get("CPU") == 0:
                 raise ResourceError("a pool needs some CPU")
-            settings = ExecutorConfig(
+            config = ExecutorConfig(
                 target=choice.target,
                 workers=choice.value("workers", min(counts, default=None)),
                 resources=totals,
@@ -263,14 +271,14 @@ class Executor(Submitter):
                 member_options=choice.member_options,
             )
             try:
-                run = Run(settings)
+                run = Run(config)
             except JournalError as error:
                 if journal_variable:
                     error.args = (f"FARCALL_JOURNAL: {error}",)
                 raise
         run.start()
-        journal_path = None if settings.journal is None else os.path.realpath(settings.journal)
-        super().__init__(run, Options(seeder=seeder_source(journal_path, run.id)), None)
+        journal_path = None if config.journal is None else os.path.realpath(config.journal)
+        super().__init__(run, SubmitterConfig(seeder=seeder_source(journal_path, run.id)), None)
         _running.add(run)
         weakref.finalize(self, run.mailbox.poster(run.mailbox.shut)).atexit = False
         # Again each time, so that it runs before the exit handlers of an engine that was imported since.

@@ -11,7 +11,7 @@ from ..submitting.generators import SEVERAL
 from ..submitting.packer import identify
 from ..work.nodes import ArgumentChunk, Column, DataColumn
 from .arrays import Array
-from .declaring import Options, make_stage, row_barriers
+from .declaring import SubmitterConfig, make_stage, row_barriers
 from .run import Run
 
 
@@ -34,7 +34,7 @@ class Stream:
     def __init__(
         self,
         run: Run,
-        options: Options,
+        options: SubmitterConfig,
         fn: Callable[..., Any],
         iterables: Sequence[Iterable[Any]],
         buffersize: int,
@@ -47,19 +47,18 @@ class Stream:
         self._error: Exception | None = None
         self._fed = self._read = 0
         columns: dict[int, Column] = {position: DataColumn() for position in range(len(iterables))}
-        setting, shared = (options.settings or run.settings).current(), (None,) * len(columns)
-        call = run.packer.call(fn, shared, {}, setting, SEVERAL)
+        environment, shared = (options.environments or run.environments).current(), (None,) * len(columns)
+        call = run.packer.call(fn, shared, {}, environment, SEVERAL)
         self._stage = make_stage(run, options, call, len(call.args) - len(shared), columns, 0, keep_order=not ordered)
         function_column = FunctionColumn(function_is_argument=len(call.args) > len(shared))
         self._stage.open = True
         seeds = current_seeds()
-        self._streams = (
-            options.seeder().for_array(seeds, fn, {}, reuse=options.policy.reuse).listed() if seeds else None
-        )
+        self._streams = options.seeder().for_array(seeds, fn, {}, reuse=options.task.reuse).listed() if seeds else None
         self._stage.streams = self._streams
         make_packer = options.seeder().row_packer if seeds else RowPacker
         self._packers = [
-            make_packer(run.packer, fn, position, self._stage.name, setting, function_column) for position in columns
+            make_packer(run.packer, fn, position, self._stage.name, environment, function_column)
+            for position in columns
         ]
         run.mailbox.offer(run.driver.admission.add_stage, self._stage, [])
         self._array: Array[Any] = Array(run, self._stage)

@@ -27,8 +27,8 @@ from ..journal.base import Journal
 from ..shipping.collecting import Collector
 from ..shipping.packages.surveying import Choice
 from ..submitting.dependencies import DEPENDENCIES
+from ..submitting.environments import EnvironmentSource, ProcessOptions
 from ..submitting.packer import Packer
-from ..submitting.settings import ProcessOptions, SettingSource
 from ..system.event_log import log
 from ..system.threads import Threads
 from ..work.nodes import Node, Rows
@@ -69,7 +69,7 @@ class Run:
     """
 
     def __init__(
-        self, settings: ExecutorConfig, threads: type[Threads] = Threads, clock: Callable[[], float] = time.monotonic
+        self, config: ExecutorConfig, threads: type[Threads] = Threads, clock: Callable[[], float] = time.monotonic
     ) -> None:
         self.id = os.urandom(6).hex()
         self._thread = threading.Thread(target=self._drive, name="farcall-driver", daemon=True)
@@ -78,26 +78,26 @@ class Run:
         # The executor sets this. Inside its `with` block, a run does not give up its journal to another.
         self.is_in_with_block = False
         self._take_stop_requests: Callable[..., None] | None = None
-        settings = settings._replace(target=only_member(settings.target))
-        name = name_of(settings.target)
+        config = config._replace(target=only_member(config.target))
+        name = name_of(config.target)
         budget = _memory_budget()
         with contextlib.ExitStack() as undo:
             self._undo = undo
             mailbox = self.mailbox = Mailbox(threads, clock)
             undo.callback(mailbox.end_threads)
             self._early_end = EarlyEnd(mailbox)
-            progress = Progress(settings.progress, mailbox.poster(self._show_progress))
+            progress = Progress(config.progress, mailbox.poster(self._show_progress))
             undo.callback(progress.close)
-            collector = Collector(settings.files, workers_share_disk=name == "local", packages=settings.packages)
+            collector = Collector(config.files, workers_share_disk=name == "local", packages=config.packages)
             scratch = Scratch()
             undo.callback(scratch.close)
             store = self.store = BlobStore(scratch.folder, budget, mailbox.poster(self._release))
             undo.callback(self._keeping_results, store.close)
             self.packer = Packer(self.id, collector, store)
             undo.callback(self.packer.close)
-            journal = Journal() if settings.journal is None else self._open_journal(settings, name, collector)
-            self.settings = SettingSource(self.packer, settings.process, workers_are_here=name == "local")
-            self.engine = self._open_engine(settings, name)
+            journal = Journal() if config.journal is None else self._open_journal(config, name, collector)
+            self.environments = EnvironmentSource(self.packer, config.process, workers_are_here=name == "local")
+            self.engine = self._open_engine(config, name)
             self.driver = Driver(self.id, mailbox, self.engine, journal, store, progress, self.packer.let_go)
             self.reader = Reader(self.driver)
             self._undo = undo.pop_all()
@@ -179,21 +179,21 @@ class Run:
     def _release(self, path: Path, reference: Any) -> None:
         self.engine.release(path, reference)
 
-    def _open_engine(self, settings: ExecutorConfig, name: str) -> Engine:
-        given = settings.workers, settings.resources, settings.backend_options
-        opening = Settings(settings.target, self.id, self.store.folder, *given)
-        is_list = isinstance(settings.target, list | tuple)
-        patience, member_options = settings.reconnect_timeout, settings.member_options
+    def _open_engine(self, config: ExecutorConfig, name: str) -> Engine:
+        given = config.workers, config.resources, config.backend_options
+        opening = Settings(config.target, self.id, self.store.folder, *given)
+        is_list = isinstance(config.target, list | tuple)
+        patience, member_options = config.reconnect_timeout, config.member_options
         backend = Several(opening, patience, member_options) if is_list else _open_one(opening)
         try:
-            engine = Engine(backend, name, settings.reconnect_timeout, self.store, self.mailbox)
+            engine = Engine(backend, name, config.reconnect_timeout, self.store, self.mailbox)
         except BaseException:
             backend.close()
             raise
         self._undo.callback(engine.close)
         return engine
 
-    def _open_journal(self, settings: ExecutorConfig, backend: str, collector: Collector) -> Journal:
+    def _open_journal(self, config: ExecutorConfig, backend: str, collector: Collector) -> Journal:
         # Imported here because most runs have no journal, and start-up time counts.
         from ..journal.database import Database
         from ..journal.earlier.keying import earlier_keys
@@ -208,7 +208,7 @@ class Run:
         from ..submitting.keying import Keyer
         from .worker_checks import WorkerChecks
 
-        path = settings.journal
+        path = config.journal
         assert path is not None
         if holder := _journal_holders.get(Path(path).resolve()):
             holder._give_up_journal(path)
@@ -220,10 +220,10 @@ class Run:
         keys = CallKeys(collector, DEPENDENCIES, database.root)
         self.packer.keyer = Keyer(keys, earlier_keys(database, collector, DEPENDENCIES))
         kinship = Kinship(
-            environment=starts_its_workers(settings.target),
-            matched_packages=settings.packages == "match",
-            listed_packages=settings.packages not in (None, "match"),
-            has_setup=any(given.get("setup") for given in (settings.backend_options, *settings.member_options)),
+            environment=starts_its_workers(config.target),
+            matched_packages=config.packages == "match",
+            listed_packages=config.packages not in (None, "match"),
+            has_setup=any(given.get("setup") for given in (config.backend_options, *config.member_options)),
         )
         checks = WorkerChecks(self.packer, lambda: self.driver)
         judge = Judge(database, kinship, self.mailbox.threads("contents", 1), checks.ask)

@@ -10,7 +10,7 @@ from ..backends.sites.files import main_script
 from ..backends.sites.keys import EXECUTOR_KEYS
 from ..backends.sites.site import Site, site_for_backend
 from ..errors import BackendError, FarcallError, ResourceError
-from ..submitting.settings import ProcessOptions
+from ..submitting.environments import ProcessOptions
 from ..work import resources as resource_requests
 from .arguments import process_options
 

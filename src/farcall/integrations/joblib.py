@@ -147,7 +147,7 @@ class _Call:
         if not (former := run.packer.keyer and run.packer.keyer.former):
             return False
         try:
-            call = run.packer.call(operator.call, (calls,), {}, run.settings.current(), tasks=0)
+            call = run.packer.call(operator.call, (calls,), {}, run.environments.current(), tasks=0)
             return any(map(former.has_whole_call, call.former_keys))
         except Exception:  # Submitting its calls raises it again, to the user.
             return False
@@ -236,7 +236,7 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
 
     def _set_up(self, executor: Executor) -> Submitter:
         initializer, threads = self._options.get("initializer"), self.inner_max_num_threads
-        process = executor._run.settings.options
+        process = executor._run.environments.options
         if initializer:
             given = process_options(initializer, self._options.get("initargs", ()), None, None)
             process = process._replace(initializer=given.initializer, initargs=given.initargs)
@@ -244,7 +244,7 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
             process = process._replace(env={**process.env, **dict.fromkeys(self.MAX_NUM_THREADS_VARS, str(threads))})
         submitter = executor._with_processes(process) if initializer or threads else executor
         if threads:  # Also for the libraries that joblib does not know.
-            options = submitter._options._replace(policy=submitter._options.policy._replace(threads=threads))
+            options = submitter._options._replace(task=submitter._options.task._replace(threads=threads))
             submitter = Submitter(executor._run, options, executor)
         return submitter
 

@@ -108,12 +108,14 @@ class CallKeys:
             return digest(self._files, *sorted({(change.name, change.digest) for change in changes}))
         return self._files
 
-    def of_function(self, fn: Callable[..., Any], name: str, setting: bytes) -> bytes:
-        """Return a function's key. `setting` stands for the initializer and the variables, if there are any."""
-        return self._with_arguments_of(fn, self._of_function_with_code(fn, name, setting))
+    def of_function(self, fn: Callable[..., Any], name: str, environment: bytes) -> bytes:
+        """Return a function's key. `environment` stands for the initializer and the variables, if there are any."""
+        return self._with_arguments_of(fn, self._of_function_with_code(fn, name, environment))
 
-    def _of_function_with_code(self, fn: Callable[..., Any], name: str, setting: bytes) -> bytes:
-        return digest(self.of(fn, name), self._of_listed_files(name), *([setting] if setting else []), *self._format)
+    def _of_function_with_code(self, fn: Callable[..., Any], name: str, environment: bytes) -> bytes:
+        return digest(
+            self.of(fn, name), self._of_listed_files(name), *([environment] if environment else []), *self._format
+        )
 
     def of_atoms(self, args: tuple[Any, ...], keywords: dict[str, Any]) -> str | bytes:
         """Return the key of arguments that are all numbers, text and the like. Their repr serves, and is cheapest."""

@@ -172,7 +172,7 @@ def of_arguments(fn: Any, args: Sequence[Any], keywords: Mapping[str, Any]) -> l
     return [*zip(labels, args, strict=True), *((f"the keyword {name}", value) for name, value in keywords.items())]
 
 
-def of_setting(
+def of_environment(
     initializer: object, initargs: tuple[Any, ...], variables: Mapping[str, bytes], common: Mapping[str, bytes]
 ) -> NamedParts:
     """Yield the parts of what an executor sets up for all its tasks.

@@ -65,11 +65,11 @@ class RowPacker:
         fn: Callable[..., Any],
         position: int,
         name: str,
-        setting: WorkerEnvironment,
+        environment: WorkerEnvironment,
         function_column: FunctionColumn,
     ) -> None:
         self._function_column = function_column
-        self._setting = setting
+        self._environment = environment
         self._packer, self._fn, self._position, self._name = packer, fn, position, name
         self._spill, self._keyer = packer.store.spill, packer.keyer
         self._next_row = 0
@@ -83,7 +83,7 @@ class RowPacker:
 
     @functools.cached_property
     def _reach(self) -> FunctionReach | None:
-        return self._packer.reach(self._fn, self._setting)
+        return self._packer.reach(self._fn, self._environment)
 
     def column(self, values: Iterable[Any], most: int | None) -> Column:
         """Return a column of the first `most` values, or of all."""

@@ -57,7 +57,7 @@ class Keyer:
             keys.module_changes = functools.partial(_changes_for_keys, find, keys is self.keys)
             keys.renew_module_changes()
 
-    def of_setting(
+    def of_environment(
         self, initializer: object, initargs: tuple[Any, ...], env: Mapping[str, str], values: Sequence[CommonValue] = ()
     ) -> bytes:
         """Return what a `WorkerEnvironment` adds to the keys of its tasks."""
@@ -68,20 +68,20 @@ class Keyer:
         if common:
             key = digest(key, sorted(common.items()))
         variables = {name: self.keys.of_part(value) for name, value in env.items()}
-        parts = outlines.of_setting(initializer, initargs, variables, common)
+        parts = outlines.of_environment(initializer, initargs, variables, common)
         self.keys.outliner.add(key, "the initializer", "setting", parts)
         if self.former and not any(each.is_correction for each in values):
-            self.former.add_setting(key, initializer, initargs, env)
+            self.former.add_environment(key, initializer, initargs, env)
         return key
 
-    def of_function(self, fn: Callable[..., Any], name: str, setting: WorkerEnvironment) -> tuple[bytes, Any]:
+    def of_function(self, fn: Callable[..., Any], name: str, environment: WorkerEnvironment) -> tuple[bytes, Any]:
         """Return the `key` and the `former_keys` of a function's `PackedFunction`."""
         keys, outliner = self.keys, self.keys.outliner
-        key = keys.of_function(fn, name, setting.key)
+        key = keys.of_function(fn, name, environment.key)
         if outliner.has_room(name, "function"):
             outliner.add(key, name, "function", [*outlines.of_callable(fn), *outlines.of_surroundings(keys.code)])
-            outliner.merge(key, name, key, setting.key)
-        return key, self.former.of_function(fn, name, setting.key) if self.former else {}
+            outliner.merge(key, name, key, environment.key)
+        return key, self.former.of_function(fn, name, environment.key) if self.former else {}
 
     def of_atoms(
         self, function: PackedFunction, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -178,13 +178,13 @@ class Packer:
         fn: Callable[..., Any],
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        setting: WorkerEnvironment,
+        environment: WorkerEnvironment,
         tasks: int = 1,
     ) -> PackedCall:
         """Pack a call. An array's columns are None in `args`. If the result has one more, the function became the
         first.
         """
-        known = self._function(fn, setting)
+        known = self._function(fn, environment)
         if context.number_checks:
             check_numbers(fn, [*enumerate(args), *kwargs.items()])
         if known.reach and all(map(is_atom, args)) and (not kwargs or all(map(is_atom, kwargs.values()))):
@@ -200,12 +200,12 @@ class Packer:
                 self.draws.note(packed, tasks)
         return call
 
-    def reach(self, fn: Callable[..., Any], setting: WorkerEnvironment) -> FunctionReach | None:
-        return self._function(fn, setting).reach
+    def reach(self, fn: Callable[..., Any], environment: WorkerEnvironment) -> FunctionReach | None:
+        return self._function(fn, environment).reach
 
-    def _function(self, fn: Callable[..., Any], setting: WorkerEnvironment) -> KnownFunction:
+    def _function(self, fn: Callable[..., Any], environment: WorkerEnvironment) -> KnownFunction:
         known = self._watched.get(id(fn))
-        if known and known[2].packed.environment is setting and known[1]():
+        if known and known[2].packed.environment is environment and known[1]():
             return known[2]
         if not callable(fn):
             raise TypeError(f"a task needs a callable, not {type(fn).__name__}")
@@ -213,11 +213,11 @@ class Packer:
         unchanged = watch(fn)  # First, so that a change by another thread meanwhile is noticed.
         maker = CellMaker(self)
         form, reach = self._pack_function(fn, name, maker)
-        if (equal := self._functions.get((form, setting))) is None:
+        if (equal := self._functions.get((form, environment))) is None:
             pace = self._paces.get(kind) or self._paces.put(kind, Pace())
-            keys = self.keyer.of_function(fn, name, setting) if self.keyer else (b"", b"")
-            equal = PackedFunction(form, maker.blobs, maker.leases, name, pace, setting, *keys)
-            self._functions.put((form, setting), equal)
+            keys = self.keyer.of_function(fn, name, environment) if self.keyer else (b"", b"")
+            equal = PackedFunction(form, maker.blobs, maker.leases, name, pace, environment, *keys)
+            self._functions.put((form, environment), equal)
         found = KnownFunction(equal, reach, maker.with_generators)
         if unchanged:
             self._watched.put(id(fn), (fn, unchanged, found))

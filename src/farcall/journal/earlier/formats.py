@@ -94,8 +94,8 @@ class Keys2(CallKeys):
     _code_class: type[CodeDigests] = _Code2
     _format: tuple[int, ...] = (2,)
 
-    def of_function(self, fn: Callable[..., Any], name: str, setting: bytes) -> bytes:
-        return self._of_function_with_code(fn, name, setting)
+    def of_function(self, fn: Callable[..., Any], name: str, environment: bytes) -> bytes:
+        return self._of_function_with_code(fn, name, environment)
 
     def of_arguments(self, obj: object, name: str) -> bytes:
         return self.of(obj, name)

@@ -19,19 +19,21 @@ class EarlierKeys:
 
     def __init__(self, database: Database, formats: Mapping[int, CallKeys]) -> None:
         self._database, self.formats = database, formats
-        # By a setting's present key: what it added to keys in each format whose results hold under it.
-        self._settings = {b"": dict.fromkeys(formats, b"")}
+        # By an environment's present key: what it added to keys in each format whose results hold under it.
+        self._environments = {b"": dict.fromkeys(formats, b"")}
 
-    def add_setting(self, key: bytes, initializer: object, initargs: tuple[Any, ...], env: Mapping[str, str]) -> None:
-        """Let calls find earlier results under the setting with this present key. Under any other they find none."""
+    def add_environment(
+        self, key: bytes, initializer: object, initargs: tuple[Any, ...], env: Mapping[str, str]
+    ) -> None:
+        """Let calls find earlier results in the environment with this present key. In any other they find none."""
         if not (initializer or env):
-            self._settings[key] = self._settings[b""]
+            self._environments[key] = self._environments[b""]
         elif keys := self.formats.get(2):  # Format 1 knew no initializer and no variables.
-            self._settings[key] = {2: keys.of((initializer, initargs, sorted(env.items())), "")}
+            self._environments[key] = {2: keys.of((initializer, initargs, sorted(env.items())), "")}
 
-    def of_function(self, fn: Callable[..., Any], name: str, setting: bytes) -> dict[int, bytes]:
-        settings = self._settings.get(setting, {})
-        return {number: self.formats[number].of_function(fn, name, added) for number, added in settings.items()}
+    def of_function(self, fn: Callable[..., Any], name: str, environment: bytes) -> dict[int, bytes]:
+        environments = self._environments.get(environment, {})
+        return {number: self.formats[number].of_function(fn, name, added) for number, added in environments.items()}
 
     def of_atoms(self, function: PackedFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[FormerKey]:
         return [

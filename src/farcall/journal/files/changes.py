@@ -97,7 +97,7 @@ class Changes:
 
     def _now(self, fact: Fact, node: Node) -> Any:
         kind, name, state, _ = fact
-        setting = node.options.environment
+        environment = node.options.environment
         if self._is_for_a_worker(fact):
             self.prefetch([fact], node)
             now = self._on_workers[fact[:3]]
@@ -106,14 +106,14 @@ class Changes:
         if kind in KINDS_OF_PATH:
             return look_at(kind, self._places.actual(name), state, {})
         if kind == Kind.WORKING_FOLDER:
-            return self._places.stored(working_folder_of(setting))
+            return self._places.stored(working_folder_of(environment))
         if kind == Kind.PROJECT_FOLDER:
             return os.path.realpath(self._places.root)
         if kind not in KINDS_OF_ENVIRONMENT:
             return state
-        if setting not in self._variables:
-            self._variables[setting] = variables_of(setting)
-        now = look_at(kind, name, state, self._variables[setting])
+        if environment not in self._variables:
+            self._variables[environment] = variables_of(environment)
+        now = look_at(kind, name, state, self._variables[environment])
         return self._places.stored(now) if kind == Kind.PROGRAM and now else now
 
     def _compare(self, kind: int, name: str, then: Any, now: Any) -> ChangedFact | None:

@@ -39,16 +39,16 @@ def shown(name: str) -> str:
     return name.removeprefix(ON_A_WORKER).removeprefix(IN_PROJECT + os.sep).removeprefix(IN_PROJECT) or os.curdir
 
 
-def working_folder_of(setting: object) -> str:
+def working_folder_of(environment: object) -> str:
     """Return the client's working folder at the call."""
-    assert isinstance(setting, WorkerEnvironment)
-    return os.path.realpath(pickle.loads(setting.surroundings).folder or os.curdir)
+    assert isinstance(environment, WorkerEnvironment)
+    return os.path.realpath(pickle.loads(environment.surroundings).folder or os.curdir)
 
 
-def variables_of(setting: object) -> Mapping[str, str]:
+def variables_of(environment: object) -> Mapping[str, str]:
     """Return the variables that a task would have on a worker which takes after the client."""
-    assert isinstance(setting, WorkerEnvironment)
-    return {**(pickle.loads(setting.surroundings).environ or os.environ), **setting.env}
+    assert isinstance(environment, WorkerEnvironment)
+    return {**(pickle.loads(environment.surroundings).environ or os.environ), **environment.env}
 
 
 def with_moved_paths(cell: Cell, old_root: str, new_root: str) -> Cell:

@@ -31,8 +31,8 @@ class Kinship(NamedTuple):
 class Vantage:
     """Spells the facts of one batch as the journal stores them."""
 
-    def __init__(self, places: Places, kinship: Kinship, usage: BatchUsage, setting: object) -> None:
-        self._places, self._kinship, self._usage, self._setting = places, kinship, usage, setting
+    def __init__(self, places: Places, kinship: Kinship, usage: BatchUsage, environment: object) -> None:
+        self._places, self._kinship, self._usage, self._environment = places, kinship, usage, environment
         self._is_shared: dict[str, bool] = {}
 
     @property
@@ -55,7 +55,7 @@ class Vantage:
             return kind, self.name_of(name), state, function
         if kind == Kind.WORKING_FOLDER:
             # Any other is the worker's own, which the client's does not move.
-            is_the_clients = state == working_folder_of(self._setting)
+            is_the_clients = state == working_folder_of(self._environment)
             return (kind, name, self._places.stored(state), 0) if is_the_clients else _NOTHING
         if kind in KINDS_OF_ENVIRONMENT:
             return self._of_the_environment(kind, name, state)
@@ -76,7 +76,7 @@ class Vantage:
         else:
             has_our_python = kinship.environment and self._usage.prefix == sys.prefix and not kinship.listed_packages
             follows = kinship.matched_packages or has_our_python
-        if follows and look_at(kind, name, state, variables_of(self._setting)) == state:
+        if follows and look_at(kind, name, state, variables_of(self._environment)) == state:
             return kind, name, self._places.stored(state) if kind == Kind.PROGRAM else state, 0
         if kind == Kind.PROGRAM and state.startswith(("/usr/bin/", "/bin/")):
             return _NOTHING  # The system's own programs are not worth a question to a worker.

@@ -25,7 +25,7 @@ class ProcessOptions(NamedTuple):
     passed_on: Sequence[str] = ()
 
 
-class SettingSource:
+class EnvironmentSource:
     """Gives the environment for each call, which is the same object for as long as nothing in it changes.
 
     Any thread may use it. The initializer is packed once, and again after a reload.
@@ -34,18 +34,18 @@ class SettingSource:
     def __init__(self, packer: Packer, options: ProcessOptions, *, workers_are_here: bool) -> None:
         self._packer, self.options, self.workers_are_here = packer, options, workers_are_here
         self._lock = threading.RLock()
-        # The variables that counted for the latest setting's key.
+        # The variables that counted for the latest environment's key.
         self._counted: object = None
         self._current = self._observe(None, packer.world.current())
 
     def current(self) -> WorkerEnvironment:
         packer = self._packer
         world = packer.world.current()
-        observation, setting = self._current
-        if setting.world is world and setting.code is packer.bundles and observation.still_holds():
-            return setting
+        observation, environment = self._current
+        if environment.world is world and environment.code is packer.bundles and observation.still_holds():
+            return environment
         with self._lock:
-            self._current = self._observe(setting, world)
+            self._current = self._observe(environment, world)
             return self._current[1]
 
     def _observe(self, last: WorkerEnvironment | None, world: World) -> tuple[Observation, WorkerEnvironment]:
@@ -105,4 +105,4 @@ class SettingSource:
         if errors := observation.warnings_as_errors:
             values.append(CommonValue("the filters that make warnings errors", errors, is_correction=False))
         with lending(allowed=self.workers_are_here):
-            return keyer.of_setting(options.initializer, options.initargs, options.env, values)
+            return keyer.of_environment(options.initializer, options.initargs, options.env, values)
