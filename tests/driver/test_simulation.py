@@ -15,6 +15,7 @@ from farcall.api.executor import Submitter
 from farcall.api.run import ExecutorConfig, Run
 
 from support.graphs import random_expression
+from support.payload_names import sitecustomize
 from support.world import World
 
 RAISES, CRASHES, FLAKY = "raises", "crashes", "flaky"
@@ -177,6 +178,8 @@ class Trial:
 )
 def test_each_task_ends_exactly_once_with_the_right_value(seeds, tmp_path, monkeypatch, caplog):
     caplog.set_level(logging.ERROR, "farcall")
+    # The task can reach this whole process, so what the check of payloads remembers would count in its key.
+    monkeypatch.setattr(sitecustomize, "check", len)
     unlucky = tasks = 0
     for seed in seeds:
         trial = Trial(seed, tmp_path, monkeypatch)

@@ -11,9 +11,9 @@ from farcall.planning.losses import Decision, History, Incident, Loss, LossKind,
 from farcall.planning.pacing import Timing
 from farcall.planning.windows import Windows
 from farcall.protocol.batches import Outcome
+from farcall.protocol.resources import Capacity
 from farcall.work.nodes import Span, Stage
 from farcall.work.options import TaskOptions
-from farcall.work.resources import Capacity
 
 from support.graphs import members
 

@@ -15,12 +15,12 @@ from typing import Any, Literal, Never, Self, TypeVar
 from ..errors import FarcallError, JournalError, ResourceError
 from ..packing.parts import pack
 from ..packing.randomness.libraries import current_seeds
+from ..protocol import resources as resource_requests
 from ..shipping.packages.surveying import checked
 from ..submitting.dependencies import DEPENDENCIES, require_own
 from ..submitting.environments import EnvironmentSource, ProcessOptions
 from ..system import time_spans
 from ..system.time_spans import TimeSpan
-from ..work import resources as resource_requests
 from ..work.nodes import Task
 from . import arguments
 from .arrays import Array, Selection, deadline_in

@@ -24,6 +24,7 @@ from ..driver.loop import Driver
 from ..driver.mailbox import Mailbox
 from ..errors import FarcallError, JournalError, ResourceError
 from ..journal.base import Journal
+from ..protocol.resources import parse_bytes
 from ..shipping.collecting import Collector
 from ..shipping.packages.surveying import Choice
 from ..submitting.dependencies import DEPENDENCIES
@@ -32,7 +33,6 @@ from ..submitting.packer import Packer
 from ..system.event_log import log
 from ..system.threads import Threads
 from ..work.nodes import Node, Rows
-from ..work.resources import parse_bytes
 from .reader import Reader
 from .stopping import EarlyEnd
 

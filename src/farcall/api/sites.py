@@ -10,8 +10,8 @@ from ..backends.sites.files import main_script
 from ..backends.sites.keys import EXECUTOR_KEYS
 from ..backends.sites.site import Site, site_for_backend
 from ..errors import BackendError, FarcallError, ResourceError
+from ..protocol import resources as resource_requests
 from ..submitting.environments import ProcessOptions
-from ..work import resources as resource_requests
 from .arguments import process_options
 
 

@@ -13,9 +13,9 @@ from ..backends.base import Backend, Batch, BatchLost, Disconnected, Reply, Work
 from ..blobs.store import NOWHERE, Blob, BlobStore
 from ..errors import BackendError
 from ..planning.batches import BatchRecord
+from ..protocol.resources import Capacity
 from ..system.event_log import EventLog, log
 from ..system.files import atomic_write, remove
-from ..work.resources import Capacity
 from .mailbox import Mailbox
 
 T = TypeVar("T")

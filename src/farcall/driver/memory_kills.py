@@ -11,7 +11,7 @@ from ..planning.batches import BatchRecord
 from ..planning.dispatcher import Dispatcher
 from ..planning.losses import Loss, LossKind, larger_request
 from ..protocol.batches import Fault, Report
-from ..work.resources import describe, describe_bytes, meets
+from ..protocol.resources import describe, describe_bytes, meets
 from .engine import Engine
 
 _SIGKILL, _SECONDS_TO_FREE = 9, 10

@@ -7,7 +7,7 @@ from ..errors import BackendError
 from ..planning.batches import BatchRecord, BatchState
 from ..planning.dispatcher import Dispatcher
 from ..planning.windows import Window
-from ..work.resources import Amounts
+from ..protocol.resources import Amounts
 from .building import PayloadBuilder
 from .cancelling import Canceller
 from .engine import Engine

@@ -14,8 +14,8 @@ from ..planning.batches import BatchRecord, BatchState
 from ..planning.dispatcher import Dispatcher
 from ..protocol.batches import Printed
 from ..protocol.pipes import LOG
+from ..protocol.resources import Amounts, describe
 from ..system.event_log import log
-from ..work.resources import Amounts, describe
 from ..work.tally import Tally
 from .engine import Engine
 from .supplies import Supplies

@@ -17,7 +17,7 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from ..backends.dask.connection import on_grid
 from ..backends.dask.targets import is_fixed
 from ..errors import ResourceError
-from ..work.resources import Capacity, parse
+from ..protocol.resources import Capacity, parse
 
 __all__ = ["compute"]
 

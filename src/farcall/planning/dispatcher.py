@@ -11,10 +11,10 @@ import math
 from collections.abc import Sequence
 
 from ..protocol.batches import Outcome
+from ..protocol.resources import Amounts
 from ..work.intervals import IndexSet
 from ..work.nodes import Node, Span, Stage, State, Task
 from ..work.pace import Pace
-from ..work.resources import Amounts
 from .batches import OUT, BatchRecord, BatchState, Placement, in_parts, size_of_spans, split
 from .graph import Graph
 from .health import Health

@@ -10,8 +10,8 @@ import pickle
 from collections.abc import Collection, Mapping, Set
 
 from ..protocol.batches import Failure, Outcome
+from ..protocol.resources import meets
 from ..work.pace import Pace
-from ..work.resources import meets
 from .batches import BatchRecord
 from .losses import MOST_DECLINES, Incident, Prospects
 

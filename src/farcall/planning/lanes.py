@@ -5,9 +5,9 @@ import itertools
 import math
 
 from ..backends.base import Demand
+from ..protocol.resources import Amounts
 from ..work.intervals import Interval
 from ..work.nodes import Node, Span, Stage, State, Task
-from ..work.resources import Amounts
 from .batches import BatchRecord, BatchState, renumbered
 from .pacing import MOST_BYTES, Timing, batch_size
 from .readiness import first_urgent

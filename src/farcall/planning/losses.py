@@ -13,7 +13,7 @@ import math
 from collections.abc import Iterable, Mapping, Set
 from typing import NamedTuple
 
-from ..work.resources import Amounts
+from ..protocol.resources import Amounts
 
 # After this many refusals, any worker is better than none.
 MOST_DECLINES = 20

@@ -7,7 +7,7 @@ better. So it gets at most two batches for each slot, and the rest waits on the 
 import collections
 import math
 
-from ..work.resources import Amounts, Capacity
+from ..protocol.resources import Amounts, Capacity
 from .batches import BatchRecord
 from .lanes import Lane
 from .pacing import Timing

@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from ..protocol.resources import Amounts
 from .environment import WorkerEnvironment
-from .resources import Amounts
 
 
 class TaskOptions(NamedTuple):

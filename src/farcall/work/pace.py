@@ -2,7 +2,7 @@
 
 import math
 
-from .resources import Amounts
+from ..protocol.resources import Amounts
 
 _FASTEST = 1e-8
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from .resources import Amounts
+from ..protocol.resources import Amounts
 
 
 @dataclasses.dataclass(eq=False, slots=True)

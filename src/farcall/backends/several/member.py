@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any
 
 from ...errors import BackendError, ResourceError
+from ...protocol.resources import Amounts, Capacity
 from ...system.event_log import log
 from ...system.threads import Threads
-from ...work.resources import Amounts, Capacity
 from ..base import Backend, Batch, BatchLost, Demand, Disconnected, Reply, Worker, lacking_for
 
 _MOST_TRANSFERS = 16

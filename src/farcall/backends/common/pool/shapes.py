@@ -7,7 +7,7 @@ import math
 import shlex
 import time
 
-from ....work.resources import describe
+from ....protocol.resources import describe
 from ..spool.job import LEAST_CPU
 from .dialect import Totals, Way, Words
 

@@ -9,8 +9,8 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from ....protocol.resources import describe
 from ....system.machine import memory_bytes
-from ....work.resources import describe
 from ..spool.job import SpoolJob
 from ..spool.launch import UNFIT, UNFIT_MARK
 from ..spool.messages import Offer, Terms
