@@ -167,6 +167,9 @@ unwatched = nb.vectorize(["float64(float64)"], target="parallel")(lambda x: x)
 
 @refused("Call farcall.install() before defining")
 def parallel_target_older_than_the_rules():
+    from farcall.packing.rules.numba import ufuncs
+
+    ufuncs._built.pop(id(unwatched), None)  # As if it had been defined before farcall was imported.
     return unwatched
 
 
