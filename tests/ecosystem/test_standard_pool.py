@@ -112,7 +112,7 @@ def test_what_an_initializer_gets_from_multiprocessing_is_shared_with_the_script
         counter, cells, lock = context.Value("i", 7), context.RawArray("d", 2), context.Lock()
         queue, go, barrier = context.Queue(), context.Event(), context.Barrier(2)
         given = counter, cells, lock, queue, go, barrier
-        with farcall.Executor(2, initializer=set_up, initargs=given) as ex, lock:
+        with farcall.Executor(2, initializer=set_up, initargs=given, progress=False) as ex, lock:
             futures = [ex.submit(work, n) for n in range(2)]
             assert {{queue.get(timeout=60), queue.get(timeout=60)}} == {{0, 1}}
             go.set()
