@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import math
 import os
 import resource
 import select
@@ -21,6 +22,12 @@ _source = procfs if procfs.IS_THERE else ps
 STACK_SIGNAL = signal.SIGURG
 SAMPLER_SIGNAL = signal.SIGRTMIN + 5 if hasattr(signal, "SIGRTMIN") else 0
 JANITOR = "/bin/sh", "-c", 'read line; sleep 0.3; rm -rf -- "$0"'
+# A guard holds a child's lifeline and pipes open for a moment after the supervisor's death, and for the seconds that it
+# lists if it has got SIGTERM itself. When a job or a machine ends, that goes to every process, in any order.
+_GUARD = """\
+trap 'trap "" TERM; read line; for second in $1; do kill -0 -$0 || exit; sleep 1; done; kill -9 -$0; exit' TERM
+read line; sleep 0.1
+"""
 APART: Mapping[str, Any] = {"start_new_session": True}
 
 
@@ -28,11 +35,12 @@ class PosixChild:
     """A Python process in a session of its own, with pipes for its requests, replies, log and output.
 
     It also gets a *lifeline*: a pipe whose closing kills it and its process group, so that it cannot outlive its
-    supervisor. `arguments` makes Python's arguments from the names that the child has for its pipes and for `status`.
+    supervisor by more than `grace` seconds. It has those only if every process was told to end, for a task's handler.
+    `arguments` makes Python's arguments from the names that the child has for its pipes and for `status`.
     """
 
     def __init__(
-        self, arguments: Callable[[dict[str, int]], Sequence[str]], env: Mapping[str, str], status: int
+        self, arguments: Callable[[dict[str, int]], Sequence[str]], env: Mapping[str, str], status: int, grace: float
     ) -> None:
         requests, self._requests = os.pipe()
         os.set_blocking(self._requests, False)
@@ -66,6 +74,25 @@ class PosixChild:
         for fd in self._names:
             self._poll.register(fd, select.POLLIN)
         self._family: list[int] = []
+        guards_input, guards_line = os.pipe()
+        self._ends.append(guards_line)
+        try:
+            self._guard = subprocess.Popen(
+                ["/bin/sh", "-c", _GUARD, str(self.process.pid), " ".join(map(str, range(math.ceil(grace))))],
+                stdin=guards_input,
+                stdout=own_lifeline,
+                stderr=subprocess.DEVNULL,
+                pass_fds=list(self._names),
+                cwd="/",
+                env={"PATH": env.get("PATH", os.defpath)},
+                start_new_session=True,
+            )
+        except BaseException:
+            self.kill()
+            self._close_streams()
+            raise
+        finally:
+            os.close(guards_input)
 
     def send(self, data: bytes) -> None:
         """Write to its requests without waiting, since it may be frozen. What does not fit goes out during `read`."""
@@ -134,6 +161,11 @@ class PosixChild:
             os.close(self._ends.pop())
 
     def close(self) -> None:
+        self._guard.kill()
+        self._guard.wait()
+        self._close_streams()
+
+    def _close_streams(self) -> None:
         self.close_pipes()
         for stream in self._streams:
             stream.close()
@@ -167,12 +199,18 @@ def c_library() -> Any:
     return ctypes.CDLL(None)
 
 
+def kill_when_closed(lifeline: int, group: int) -> None:
+    """Have Linux kill a process group when the other end of a pipe closes. One of its processes must hold this end."""
+    if sys.platform == "linux":
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -group)
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+
 def _end_when_closed(lifeline: int) -> None:
     """Kill the process group when the lifeline closes, even while native code holds the interpreter."""
     if sys.platform == "linux" and procfs.IS_THERE:
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+        kill_when_closed(lifeline, os.getpid())
     else:
         # Detached, so that a task which waits for all its children does not wait for this.
         subprocess.run(["/bin/sh", "-c", "exec 3<&0; (read line <&3; kill -9 0) >/dev/null 2>&1 &"], stdin=lifeline)

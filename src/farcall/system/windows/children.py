@@ -32,11 +32,11 @@ class WindowsChild:
     """A Python process in a job object, with the same methods as `PosixChild`.
 
     Closing the job kills all its processes, so they cannot outlive the supervisor. There are no signals, so it cannot
-    be asked to end, only killed.
+    be asked to end, only killed, and gets no `grace`.
     """
 
     def __init__(
-        self, arguments: Callable[[dict[str, int]], Sequence[str]], env: Mapping[str, str], status: int
+        self, arguments: Callable[[dict[str, int]], Sequence[str]], env: Mapping[str, str], status: int, grace: float
     ) -> None:
         self._job = handle_from("CreateJobObjectW", 0, 0)
         limits = (ctypes.c_uint64 * 18)(0, 0, _KILL_ON_CLOSE | _NO_CRASH_DIALOG)

@@ -80,6 +80,7 @@ class Process:
                 lambda pipes: [*_FLAGS, "-c", _BOOT, json.dumps({**config, "pipes": pipes})],
                 {**os.environ, **{variable_name(name): value for name, value in env.items()}, **_TASK_VARIABLES},
                 self._status_file.fileno(),
+                GRACE_SECONDS,
             )
         except BaseException:
             self._status_file.close()
