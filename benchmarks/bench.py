@@ -22,6 +22,7 @@ GROUPS = {
     "slurm": on_slurm.run,
     "file-calls": on_shared_folder.file_calls,
     "rounds": on_shared_folder.rounds,
+    "adopting": on_shared_folder.adopting,
     "packing": client_costs.packing,
     "starting": client_costs.starting,
     "growth": client_costs.growth,

@@ -1,14 +1,19 @@
-"""What a SLURM run asks of its shared folder, and what an optimiser's rounds cost through it. It runs as root."""
+"""What a run asks of its shared folder, and what rounds and adoption cost through it. SLURM needs root."""
 
 import contextlib
 import os
 import shutil
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
 
+import tasks
+
 import farcall
+from farcall.display.summary import latest_run
+from farcall.journal.adoption.survey import survey
 
 JOBS = 4
 # The optimiser's own step between two rounds, in seconds, and how many rounds are timed with it.
@@ -95,3 +100,33 @@ def rounds(table):
     for step, own, theirs in zip(STEPS, *medians, strict=True):
         workload = f"An optimiser's round of {JOBS} tasks of 10 ms on SLURM, after a step of {step * table.scale:g} s"
         table.show(workload, "dask-jobqueue", own, theirs, rates=False)
+
+
+_LEAVING = """
+import sys, farcall, tasks
+with farcall.Executor(sys.argv[1], journal=sys.argv[2], progress=False) as ex:
+    ex.options(duration=2).array(tasks.trivial, range(int(sys.argv[3])))
+"""
+
+
+def adopting(table):
+    """A script hands its tasks to a HyperQueue without workers, and is killed. The workers come after that."""
+    from support import hyperqueue
+    from support.processes import wait_until
+
+    count = table.size(16_000)
+    with hyperqueue.cluster(0) as cluster, tempfile.TemporaryDirectory() as folder:
+        journal = f"{folder}/run.farcall"
+        with subprocess.Popen([sys.executable, "-c", _LEAVING, cluster.url, journal, str(count)]) as script:
+            wait_until(lambda: len(list(cluster.folder.glob("farcall-*/orders/*"))) >= min(count, 1000), 120)
+            script.kill()
+        cluster.add_worker(2)
+        wait_until(lambda: time.sleep(1) or not ((left := survey(journal)).running or left.queued), 600)
+        ended, began = survey(journal).ended, time.perf_counter()
+        with farcall.Executor(workers=1, journal=journal, progress=False) as ex:
+            values = ex.array(tasks.trivial, range(count))
+            if [values[row].result() for row in (0, ended - 1)] != [tasks.trivial(0), tasks.trivial(ended - 1)]:
+                raise SystemExit("wrong result")
+            seconds = time.perf_counter() - began
+        with latest_run(journal) as (summary, _):
+            table.row(f"Adopting {summary.counts()['reused']:,} finished results", "", f"{seconds:.2f} s")

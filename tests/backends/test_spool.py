@@ -146,6 +146,34 @@ def test_what_a_signal_kills_is_left_for_the_adapter_to_explain(rig):
     assert future.exception().planned
 
 
+def test_a_task_that_is_sent_again_waits_until_its_first_attempt_has_stopped(rig):
+    rig.submit(b"wait")
+    first = rig.start("first")
+    rig.start("second", shape="b")
+    rig.until(lambda: rig.reports)
+    first._host.cancel, stop = bool, first._host.cancel
+    rig.exchange.recall(rig.exchange.orders()[0].attempt)
+    again = rig.submit(shape="b")
+    rig.until(lambda: first._bulletin.latest.stopped)
+    assert not os.listdir(rig.spool.path / "orders") and not again.done()
+    stop()
+    assert rig.worker_of(again) == "second"
+
+
+def test_reports_do_not_pile_up_while_the_client_reads_none(rig, monkeypatch):
+    monkeypatch.setattr(outbox, "_RETRYING_SECONDS", 0)
+    sender, replies = outbox.Outbox(str(rig.spool.path), "7", pace.CallPace()), rig.spool.path / "replies"
+    for _ in range(100):
+        sender.report("0_0_0", BIG, is_urgent=True)
+    assert 0 < sum(file.stat().st_size for file in replies.iterdir()) < 30e6
+    received = 0
+    for _ in range(20):
+        received += len(list(rig.spool.take_messages()))
+        sender.report("0_0_0", BIG, is_urgent=True)
+    assert received >= 20 + 5
+    list(rig.spool.take_messages())
+
+
 @pytest.fixture
 def drowsy(monkeypatch):
     """Jobs are quiet from the start, and their seconds are short."""

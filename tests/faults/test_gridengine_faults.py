@@ -1,5 +1,6 @@
 """Grid Engine's jobs that expire, are killed, deleted or suspended, or lose their client."""
 
+import contextlib
 import os
 import re
 import shutil
@@ -14,7 +15,8 @@ import farcall
 from support import gridengine
 from support.commands import status_of
 from support.gridengine import ask
-from support.interruptions import kill_client_and_resume
+from support.interruptions import kill_client
+from support.outliving import Study, check_adoption
 from support.processes import wait_until
 from support.slurm import intercept
 from support.troubles import Counter
@@ -88,11 +90,15 @@ def test_a_task_that_always_crashes_gets_three_tries_on_the_only_node():
         assert "was lost 3 times" in str(ex.submit(os._exit, 70).exception(50))
 
 
-def test_a_killed_client_leaves_nothing_and_resumes(tmp_path, shared):
-    def leaves_nothing():
-        wait_until(lambda: not gridengine.jobs() and not os.listdir(shared))
+def test_a_killed_client_without_a_journal_leaves_nothing(tmp_path, shared):
+    kill_client("gridengine", tmp_path)
+    wait_until(lambda: not gridengine.jobs() and not os.listdir(shared))
 
-    kill_client_and_resume("gridengine", tmp_path, after_kill=leaves_nothing)
+
+def test_the_next_run_adopts_the_tasks_of_a_killed_client(tmp_path, shared):
+    with contextlib.closing(Study(tmp_path, "gridengine://?workers=2")) as study:
+        check_adoption(study)
+    assert not gridengine.jobs() and not os.listdir(shared)
 
 
 def test_a_job_that_is_warned_for_its_memory_is_replaced_by_a_larger_one():

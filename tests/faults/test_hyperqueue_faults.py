@@ -7,7 +7,7 @@ import pytest
 import farcall
 
 from support import hyperqueue
-from support.interruptions import Gate, is_running, kill_client_and_resume
+from support.interruptions import Gate, is_running, kill_client
 from support.processes import wait_until
 from support.troubles import Counter, crashes_on_a_broken_node, frozen
 
@@ -69,8 +69,9 @@ def test_futures_fail_once_the_server_stays_away(cluster, tmp_path):
     assert not cluster.leftovers()
 
 
-def test_a_killed_client_leaves_nothing_and_resumes(cluster, tmp_path):
-    kill_client_and_resume(cluster.url, tmp_path, after_kill=lambda: wait_until(lambda: not cluster.leftovers()))
+def test_a_killed_client_without_a_journal_leaves_nothing(cluster, tmp_path):
+    kill_client(cluster.url, tmp_path)
+    wait_until(lambda: not cluster.leftovers())
 
 
 def test_a_broken_worker_fails_no_task(tmp_path):

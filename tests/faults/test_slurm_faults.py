@@ -11,7 +11,7 @@ import pytest
 import farcall
 
 from support import slurm
-from support.interruptions import kill_client_and_resume
+from support.interruptions import kill_client
 from support.processes import wait_until, write_script
 from support.troubles import Counter, frozen
 
@@ -107,10 +107,9 @@ def test_a_task_that_always_crashes_still_gets_three_tries(tmp_path, monkeypatch
     assert (tmp_path / "first").read_text().split() == nodes.split()
 
 
-def test_a_killed_client_leaves_nothing_and_resumes(tmp_path, shared):
-    kill_client_and_resume(
-        "slurm", tmp_path, after_kill=lambda: wait_until(lambda: not slurm.jobs() and not os.listdir(shared))
-    )
+def test_a_killed_client_without_a_journal_leaves_nothing(tmp_path, shared):
+    kill_client("slurm", tmp_path)
+    wait_until(lambda: not slurm.jobs() and not os.listdir(shared))
 
 
 @pytest.mark.parametrize("ending", ["Ctrl-C", "its machine dies"])

@@ -10,7 +10,7 @@ import time
 
 from .processes import run_python, wait_until, write_script
 
-_JOURNALLED = """
+_SQUARES = """
     import os, sys, time, farcall
 
     def square(i):
@@ -21,7 +21,7 @@ _JOURNALLED = """
         return i * i
 
     url, folder = sys.argv[1:]
-    with farcall.Executor(url, journal=folder + "/run.farcall") as ex:
+    with farcall.Executor(url) as ex:
         values = [ex.submit(square, i).result() for i in range(4)]
         values += ex.array(square, range(4, 8)).results()
     print(values)
@@ -66,15 +66,22 @@ def is_running(pid):
         return False
 
 
-def kill_client_and_resume(url, folder, *, after_kill, env=None):
-    """SIGKILL a client in mid-run and run it again. Check that its finished tasks do not run twice."""
-    script, runs = write_script(folder, _JOURNALLED), folder / "runs"
+def kill_client(url, folder, *, env=None):
+    """SIGKILL a client in mid-run."""
+    script, runs = write_script(folder, _SQUARES), folder / "runs"
     runs.touch()
     with subprocess.Popen([sys.executable, script, url, folder], env={**os.environ, **(env or {})}) as client:
         try:
             wait_until(lambda: "4" in runs.read_text().split(), 90)
         finally:
             client.send_signal(signal.SIGKILL)
+
+
+def kill_client_and_resume(url, folder, *, after_kill, env=None):
+    """SIGKILL a client that has a journal, and run it again. Check that its finished tasks do not run twice."""
+    env = {**(env or {}), "FARCALL_JOURNAL": str(folder / "run.farcall")}
+    script, runs = folder / "script.py", folder / "runs"
+    kill_client(url, folder, env=env)
     after_kill()
     (folder / "open").touch()
     assert json.loads(run_python(script, url, folder, env=env).stdout) == [i * i for i in range(8)]

@@ -10,7 +10,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ..backends.base import Backend, Settings
 from ..backends.connecting import backend_class, open_backend, scheme_of, starts_its_workers
@@ -36,10 +36,14 @@ from ..work.nodes import Node, Rows
 from .reader import Reader
 from .stopping import EarlyEnd
 
+if TYPE_CHECKING:
+    from ..journal.adoption.following import Adoption
+
 F = TypeVar("F")
 
 _STOPPING_SECONDS = 15
 _QUIET_WAIT_SECONDS = 2
+_ADOPTED = "tasks have gone on without the script: %d finished, and %d still running"
 # The latest run of this process on each journal.
 _journal_holders: "weakref.WeakValueDictionary[Path, Run]" = weakref.WeakValueDictionary()
 
@@ -78,6 +82,9 @@ class Run:
         # The executor sets this. Inside its `with` block, a run does not give up its journal to another.
         self.is_in_with_block = False
         self._take_stop_requests: Callable[..., None] | None = None
+        # With a journal: the spools of its earlier runs; and how `stop` was called, if it was.
+        self._inheritance: object = None
+        self._is_interrupted = self._is_exiting = False
         config = config._replace(target=only_member(config.target))
         name = name_of(config.target)
         budget = _memory_budget()
@@ -125,8 +132,10 @@ class Run:
                 raise unseen
 
     def stop(self) -> None:
-        """End the run now, without waiting for its tasks."""
+        """End the run without waiting for its tasks. Unless the script is exiting, those of earlier runs end too."""
         if not self.mailbox.is_forked:
+            self._is_exiting = isinstance(sys.exception(), SystemExit)
+            self._is_interrupted = not self._is_exiting
             self.mailbox.closing = True  # Without the lock, which an interrupted thread may have left held.
             self.mailbox.post(self.driver.abort)
             self.mailbox.closed.wait(_STOPPING_SECONDS)
@@ -181,7 +190,7 @@ class Run:
 
     def _open_engine(self, config: ExecutorConfig, name: str) -> Engine:
         given = config.workers, config.resources, config.backend_options
-        opening = Settings(config.target, self.id, self.store.folder, *given)
+        opening = Settings(config.target, self.id, self.store.folder, *given, self._inheritance)
         is_list = isinstance(config.target, list | tuple)
         patience, member_options = config.reconnect_timeout, config.member_options
         backend = Several(opening, patience, member_options) if is_list else _open_one(opening)
@@ -195,6 +204,7 @@ class Run:
 
     def _open_journal(self, config: ExecutorConfig, backend: str, collector: Collector) -> Journal:
         # Imported here because most runs have no journal, and start-up time counts.
+        from ..journal.adoption.following import Adoption
         from ..journal.database import Database
         from ..journal.earlier.keying import earlier_keys
         from ..journal.files.judge import Judge
@@ -227,12 +237,34 @@ class Run:
         )
         checks = WorkerChecks(self.packer, lambda: self.driver)
         judge = Judge(database, kinship, self.mailbox.threads("contents", 1), checks.ask)
-        lookups = Lookups(database, keys, judge, self.store, self.packer.definition)
+        adoption = Adoption(database, judge)
+        adoption.refuse_other_versions()
+        if any(counts := adoption.begin()):
+            log.warning(_ADOPTED, *counts)
+        self._inheritance = adoption.inheritance
+        self._undo.callback(self._close_adoption, adoption, database.path)
+        lookups = Lookups(database, keys, judge, adoption, self.store, self.packer.definition)
         self._undo.callback(lookups.forget)
         looking = self.mailbox.threads("lookups", 1)
         self._undo.callback(looking.wait_until_idle)
         resumer = Resumer(lookups, keys, looking)
         return Recorder(database, resumer, lookups, self.mailbox.threads("journal", 1))
+
+    def _close_adoption(self, adoption: "Adoption", journal: Path) -> None:
+        """Leave the tasks of earlier runs to the script's next executor or its end, unless the user has stopped it."""
+        from ..journal.adoption.ending import wind_up_at_exit
+
+        driver: Driver | None = getattr(self, "driver", None)
+        try:
+            if driver:
+                driver.journal.flush()
+        except JournalError:
+            return  # That has been reported, and nothing more can be recorded.
+        is_left = adoption.close(stops_all=self._is_interrupted)
+        if self._is_exiting or self.mailbox.error or not (is_left and driver):
+            wind_up_at_exit(journal, is_wanted=False)
+        elif driver.admission.has_had_tasks:
+            wind_up_at_exit(journal, is_wanted=True)
 
     def _give_up_journal(self, path: str | os.PathLike[str]) -> None:
         """Finish the tasks and close, for a new executor of this process, as when a notebook's cell is run again."""

@@ -24,6 +24,8 @@ class Settings(NamedTuple):
     resources: Mapping[str, float]
     # The keywords of `Executor` that are meant for one engine, such as `secret`.
     options: Mapping[str, Any]
+    # With a journal: the `Inheritance` from which a pool of jobs gets its spool. Other back ends have no use for it.
+    inheritance: Any = None
 
 
 class Worker(NamedTuple):
@@ -35,6 +37,17 @@ class Worker(NamedTuple):
     slots: int
     # Its totals under farcall's names: "CPU", "memory" in bytes, "GPU" and custom ones.
     resources: Mapping[str, float]
+
+
+class Handover(NamedTuple):
+    """This goes with a batch that may outlive its client. See `Backend.outlives_client`."""
+
+    # Gives what a later run needs in order to record the results. It may read the disk.
+    manifest: Callable[[], bytes]
+    # It ends when the journal has all that came of the batch. Until then the reply must be kept.
+    recorded: "Future[None]"
+    # Whether it is sent only so that workers have it if the client dies. Other batches go first.
+    is_spare: bool
 
 
 @dataclasses.dataclass(slots=True)
@@ -65,6 +78,7 @@ class Batch:
     duration: float = 0.0
     # The seconds that it is expected to take, by earlier tasks of its kind. 0 if that is unknown.
     expected: float = 0.0
+    handover: Handover | None = None
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.attempt, self.payload, self.blobs, self.resources, self.report))
@@ -135,6 +149,10 @@ class Backend(abc.ABC):
     lists_workers = True
     # Whether the cluster grows only for batches that wait in its own queue. It is then sent more than can run.
     grows_by_queue = False
+    # Whether batches go on when the client dies, for a later run to adopt. Each then comes with a `Handover`.
+    outlives_client = False
+    # How many batches it can hold for its workers, beyond those that they run, in case the client dies.
+    spare_batches = 0
     # Whether the workers read the client's own files.
     shares_disk = False
     # Whether `put` is safe beside any call but `reconnect` and `close`. If not, an upload delays every batch.
@@ -182,6 +200,10 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def close(self) -> None:
         """Close every `Host`, remove what the run left on the workers, and stop what was started here."""
+
+    def recall(self, attempt: str) -> None:
+        """Cancel a batch whose tasks will be sent again. If possible, start no other until it has stopped."""
+        self.cancel(attempt)
 
     def reconnect(self) -> None:
         """Try once to reach the engine again; raise `Disconnected` if it is still away."""

@@ -10,10 +10,13 @@ import time
 from ..display.summary import latest_run
 from ..display.text import harmless
 from ..errors import FarcallError
+from ..journal.adoption.ending import stop_one
+from ..journal.adoption.survey import Surveyor
 from ..journal.reading import find_task
 from ..journal.stopping import ask_to_stop, request_for
 from ..remote import launches
 from ..system.files import is_the_users, remove
+from . import outliving
 from .journals import require_running
 
 _STOPPING_SECONDS = 45
@@ -28,7 +31,10 @@ def cancel(journal: str) -> int:
     else:
         launches.await_journal(journal, patiently=False)
         with latest_run(journal) as (summary, _):
-            require_running(summary, f"the run of {journal} cannot be stopped")
+            pass
+        if summary.state != "running" and outliving.end_jobs(journal):
+            return 0
+        require_running(summary, f"the run of {journal} cannot be stopped")
         require_owner(journal)
         ask_to_stop(journal, summary.run)
     deadline = time.monotonic() + _STOPPING_SECONDS
@@ -36,6 +42,7 @@ def cancel(journal: str) -> int:
         if time.monotonic() > deadline:
             raise FarcallError(f"the run was asked to stop, but its client has not done so in {_STOPPING_SECONDS} s")
         time.sleep(launches.POLL_SECONDS)
+    outliving.end_jobs(journal)
     print("Stopped. The command that started the run resumes it.", file=sys.stderr)
     return 0
 
@@ -43,16 +50,21 @@ def cancel(journal: str) -> int:
 def cancel_task(journal: str, task: str) -> int:
     """Have the client cancel one task, and wait until it has taken the request."""
     with latest_run(journal) as (summary, database):
-        require_running(summary, f"no task of {journal} can be stopped")
+        is_without_script = summary.state != "running" and Surveyor(journal).has_jobs
+        if not is_without_script:
+            require_running(summary, f"no task of {journal} can be stopped")
         require_owner(journal)
         run, stage, number, label = find_task(database, task)
         for table in "uses", "failures":
             query = f"SELECT 1 FROM {table} WHERE run = ? AND stage = ? AND ? BETWEEN start AND start + count - 1"
             if database.execute(query, (run, stage, number)).fetchone():
                 raise FarcallError(f"{label} has already ended")
-    _await_taken(journal)
-    ask_to_stop(journal, run, (stage, number))
-    _await_taken(journal)
+    if not is_without_script:
+        _await_taken(journal)
+        ask_to_stop(journal, run, (stage, number))
+        _await_taken(journal)
+    elif not stop_one(journal, label):
+        raise FarcallError(f"{label} is not with any job")
     print(f"Cancelled {harmless(label)}. The rest of the run goes on.", file=sys.stderr)
     return 0
 

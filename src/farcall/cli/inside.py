@@ -10,6 +10,7 @@ from ..display.summary import latest_run, running_tasks
 from ..errors import FarcallError, JournalError
 from ..journal import schema
 from ..journal.reading import find_task
+from . import outliving
 from .journals import require_running
 
 _SECONDS_TO_ANSWER, _SECONDS_BETWEEN_READINGS = 10, 0.25
@@ -21,6 +22,10 @@ def stack(journal: str, task: str | None) -> int:
 
     Workers report that every few seconds, so this waits for reports newer than the question.
     """
+    with latest_run(journal) as (summary, database):
+        wanted = find_task(database, task).label if task and summary.state != "running" else None
+    if summary.state != "running" and outliving.print_stacks(journal, wanted):
+        return 0
     deadline, asked_at = time.monotonic() + _SECONDS_TO_ANSWER, 0.0
     while True:
         with latest_run(journal) as (summary, database):

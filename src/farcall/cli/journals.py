@@ -12,6 +12,7 @@ from ..display.summary import Summary, latest_run
 from ..errors import FarcallError
 from ..journal import schema
 from ..system.terminals import can_redraw
+from . import outliving
 
 _SECONDS_BETWEEN_READINGS, _SECONDS_BETWEEN_LOG_ENTRIES = 1.0, 10.0
 _OTHER_SCREEN, _USUAL_SCREEN, _CLEAR = "\x1b[?1049h", "\x1b[?1049l", "\x1b[H\x1b[J"
@@ -39,7 +40,9 @@ def _status(journal: str, *, watch: bool, as_json: bool) -> int:
 
 def _read(journal: str) -> Summary:
     with latest_run(journal) as (summary, _):
-        return summary
+        pass
+    outliving.add_to_summary(summary, journal)
+    return summary
 
 
 def _watch(journal: str, as_json: bool, on_screen: bool) -> Summary:

@@ -11,10 +11,11 @@ import time
 from collections.abc import Callable
 
 from ..display import text
-from ..display.summary import Summary, latest_run
+from ..display.summary import RunningTask, Summary, latest_run, running_tasks
 from ..journal import schema
 from ..journal.reading import find_task
 from ..remote import launches
+from . import outliving
 
 _SECONDS_BETWEEN_READINGS = 0.5
 
@@ -25,6 +26,8 @@ def logs(journal: str, task: str | None, *, follow: bool) -> int:
         show_more()
         time.sleep(_SECONDS_BETWEEN_READINGS)
     show_more()
+    if os.path.isfile(journal) and not launches.is_live(journal):
+        outliving.print_output(journal, task and _label_of(journal, task), follow=follow)
     if follow and (trouble := _trouble(journal)):
         print(f"farcall: {trouble}", file=sys.stderr)
         return 1
@@ -79,8 +82,13 @@ def _of_journal(journal: str, task: str | None, follow: bool) -> Callable[[], No
     return show_more
 
 
+def _label_of(journal: str, task: str) -> str:
+    with schema.reading(journal) as database:
+        return find_task(database, task).label
+
+
 def _find(task: str, summary: Summary, database: sqlite3.Connection) -> tuple[str, int]:
-    """Return a task's label, and the run in which it printed. That is an earlier one if its result was reused."""
+    """Return a task's label, and the run in which it printed. That is an earlier one if it was reused or adopted."""
     _, stage, number, label = find_task(database, task)
     (run,) = database.execute("SELECT max(run) FROM output WHERE task = ?", (label,)).fetchone()
     query = (
@@ -88,7 +96,12 @@ def _find(task: str, summary: Summary, database: sqlite3.Connection) -> tuple[st
         " WHERE uses.run = ?1 AND stage = ?2 AND reused AND ?3 BETWEEN start AND start + count - 1"
     )
     may_be_reused = database.execute(query, (summary.run, stage, number)).fetchone()
-    return label, run if run and may_be_reused else summary.run
+    is_adopted = any(each.task == label and each.started < summary.started for each in _running(database, summary))
+    return label, run if run and (may_be_reused or is_adopted) else summary.run
+
+
+def _running(database: sqlite3.Connection, summary: Summary) -> list[RunningTask]:
+    return [task for task, _, _ in running_tasks(database, summary, -1)] if schema.format_of(database) > 1 else []
 
 
 def _trouble(journal: str) -> str:

@@ -34,6 +34,12 @@ def as_text(summary: Summary) -> str:
     lines = [f"{title(summary, 40)} on {text.one_line(summary.backend, 80)}: {outcome(summary)}"]
     if summary.state == "running":
         lines.append(f"The client is {client(summary)}.")
+    if left := summary.outliving:
+        failed = f" ({left.failed:,} failed)" if left.failed else ""
+        lines.append(
+            f"Without the script: {left.running:,} running, {left.queued:,} queued, and {left.ended:,} waiting to be "
+            f"collected{failed}. The next run adopts them, and `farcall cancel` ends them."
+        )
     if summary.waiting:
         lines.append(text.one_line(summary.waiting, 1000))
     lines += ["", *text.table([["stage", *columns, *measured], *rows])]

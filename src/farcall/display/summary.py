@@ -87,6 +87,17 @@ class FailureGroup:
 
 
 @dataclasses.dataclass
+class Outliving:
+    """These count the tasks that are with jobs although their script has ended."""
+
+    running: int
+    queued: int
+    # Those that have ended and wait to be collected, and how many of them have raised.
+    ended: int
+    failed: int
+
+
+@dataclasses.dataclass
 class Summary:
     """One run, with a bounded sample of its failures and running tasks. `farcall status --json` prints its fields."""
 
@@ -108,6 +119,7 @@ class Summary:
     pid: int = 0
     running_tasks: list[RunningTask] = dataclasses.field(default_factory=list)
     set_aside: list[WorkerSetAside] = dataclasses.field(default_factory=list)
+    outliving: Outliving | None = None
 
     def counts(self) -> dict[str, int]:
         """Return the sums over all stages, of those counts that the journal's format has."""

@@ -1,6 +1,5 @@
 """This module brings tasks into the run: new ones, and those that must be done again."""
 
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 from ..journal.base import Journal
@@ -19,7 +18,11 @@ class Admission:
         self._graph, self.retention, self._completion, self._journal = graph, retention, completion, journal
         # All calls of `submit` under one name share a tally.
         self._by_name: dict[str, Tally] = {}
-        self._ids = itertools.count()
+        self._tallies = 0
+
+    @property
+    def has_had_tasks(self) -> bool:
+        return bool(self._tallies)
 
     def add_task(self, task: Task) -> None:
         if (tally := self._by_name.get(task.name)) is None:
@@ -79,7 +82,8 @@ class Admission:
         return not any(_has_failed(node, rows) for node, rows in gone.items())
 
     def _number(self, tally: Tally, node: Node) -> Tally:
-        tally.id, tally.resources, tally.duration = next(self._ids), node.options.resources, node.options.duration
+        tally.id, tally.resources, tally.duration = self._tallies, node.options.resources, node.options.duration
+        self._tallies += 1
         return tally
 
     def _depend(self, tally: Tally, needs: Sequence[Need]) -> None:

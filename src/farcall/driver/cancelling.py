@@ -3,6 +3,7 @@
 import collections
 from collections.abc import Callable, Iterable, Sequence
 
+from ..journal.base import Journal
 from ..planning.batches import BatchRecord, BatchState
 from ..planning.dispatcher import Dispatcher
 from ..planning.losses import History
@@ -22,7 +23,10 @@ class Canceller:
     mark a task as `cancelling` or as `sent`, and the first wins.
     """
 
-    def __init__(self, dispatcher: Dispatcher, completion: Completion, engine: Engine, mailbox: Mailbox) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, completion: Completion, engine: Engine, journal: Journal, mailbox: Mailbox
+    ) -> None:
+        self._journal = journal
         self._dispatcher, self._completion, self._engine, self._mailbox = dispatcher, completion, engine, mailbox
         # Whether a shutdown cancels all that has not started; and whether anything was cancelled since the last look.
         self.cancels_unstarted = self._has_cancelled = False
@@ -39,10 +43,12 @@ class Canceller:
                 self.cancel_task(task)
         return not unwanted
 
-    def withdraw(self, batch: BatchRecord, why: str, history: History | None = None) -> None:
+    def withdraw(
+        self, batch: BatchRecord, why: str, history: History | None = None, *, runs_again: bool = True
+    ) -> None:
         """Take back a batch, also from the engine."""
         if batch.state is BatchState.SUBMITTED or batch.state is BatchState.RUNNING:
-            self._engine.cancel(batch.name)
+            self._engine.cancel(batch.name, runs_again=runs_again)
         self._dispatcher.take_back(batch, why, history)
 
     def cancel_task(self, task: Task) -> None:
@@ -69,7 +75,9 @@ class Canceller:
                 rows[node].add(*interval)
         for batch in list(self._dispatcher.batches.values()):
             if any(node in rows and rows[node].meets(start, stop) for node, start, stop, _ in batch.open):
-                self.withdraw(batch, "a task of it was stopped")
+                is_all = all(node in rows and rows[node].covers(start, stop) for node, start, stop, _ in batch.open)
+                self.withdraw(batch, "a task of it was stopped", runs_again=not is_all)
+        self._journal.stop_adopted(rows)
         for node in rows:
             if isinstance(node, Task):
                 self.cancel_task(node)

@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..backends.base import Backend, Batch, BatchLost, Disconnected, Reply, Worker
+from ..backends.base import Backend, Batch, BatchLost, Disconnected, Handover, Reply, Worker
 from ..blobs.store import NOWHERE, Blob, BlobStore
 from ..errors import BackendError
 from ..planning.batches import BatchRecord
@@ -84,6 +84,7 @@ class Engine:
     def submit(
         self,
         record: BatchRecord,
+        handover: Handover | None,
         reported: Callable[[str, bytes], object],
         landed: Callable[[str, Future[Reply] | Exception], object],
     ) -> None:
@@ -98,6 +99,7 @@ class Engine:
             suspects=record.placement.suspects,
             duration=record.options.duration,
             expected=record.placement.expected,
+            handover=handover,
         )
         tell = self._mailbox.poster(landed, record.name)
         if self.backend.submits_at_once:
@@ -105,8 +107,8 @@ class Engine:
         else:
             self._calls.run(functools.partial(self._if_current, self.generation, self._submit, batch, tell))
 
-    def cancel(self, name: str) -> None:
-        self.call_quietly(self.backend.cancel, name)
+    def cancel(self, name: str, *, runs_again: bool) -> None:
+        self.call_quietly(self.backend.recall if runs_again else self.backend.cancel, name)
 
     # Blobs
 

@@ -110,7 +110,7 @@ class FailureHandling:
         )
         loss = self._loss(batch, _kind_of(lost, batch), str(lost) or repr(lost), report)
         if loss.kind is LossKind.MEMORY and (larger := self._memory.larger_neighbour(batch, report)) and larger.report:
-            self._engine.cancel(larger.name)
+            self._engine.cancel(larger.name, runs_again=True)
             text = "it was stopped, since it left its neighbours no memory"
             self._lose(larger, self._loss(larger, LossKind.MEMORY, text, larger.report), larger.report)
         if loss.kind is LossKind.MEMORY and self._memory.follows_a_larger_one(report):

@@ -24,6 +24,7 @@ from .engine import Engine
 from .errands import keep_errand
 from .failure_handling import FailureHandling
 from .fetching import Fetcher
+from .handing_over import Handovers
 from .mailbox import Event, Mailbox
 from .receiver import Receiver
 from .results import ResultHandling
@@ -64,7 +65,7 @@ class Driver:
         retention = self.retention = Retention(results_stay_remote=not (backend.shares_disk or journal.keeps_results))
         completion = self.completion = Completion(graph, retention, journal, store.spill, mailbox)
         admission = self.admission = Admission(graph, retention, completion, journal)
-        canceller = self.canceller = Canceller(dispatcher, completion, engine, mailbox)
+        canceller = self.canceller = Canceller(dispatcher, completion, engine, journal, mailbox)
         journal.allow_errands(functools.partial(keep_errand, admission))
         supplies, checkpoints = Supplies(store), Checkpoints(engine, journal, store, mailbox)
         status = self.status = Status(completion.tallies, dispatcher, engine, supplies, journal, progress)
@@ -73,7 +74,7 @@ class Driver:
         receiver = Receiver(dispatcher, engine, results, failures, canceller, status)
         fetcher = Fetcher(dispatcher, engine, journal, checkpoints, supplies, receiver, mailbox)
         builder = PayloadBuilder(dispatcher, admission, journal, supplies, store, mailbox)
-        self._sender = Sender(dispatcher, builder, canceller, engine, fetcher)
+        self._sender = Sender(dispatcher, builder, canceller, engine, fetcher, Handovers(dispatcher, journal))
         self.background = BackgroundIO(engine, retention, failures, store, mailbox)
         engine.on_disconnected, engine.on_new_workers = failures.disconnected, self._sender.workers_changed
         self._sender.workers_changed()
@@ -128,7 +129,7 @@ class Driver:
             log.debug("the last changes of its batches' states: %s", list(self.dispatcher.transitions))
         self.mailbox.shut(seal=True, error=error)
         for batch in self.dispatcher.out():
-            self.canceller.withdraw(batch, "the run has stopped")
+            self.canceller.withdraw(batch, "the run has stopped", runs_again=False)
 
     def _handle_events(self, pause: float) -> None:
         """Handle what comes. No variable outlasts this to keep the last event alive, with the results in it."""

@@ -62,7 +62,7 @@ class ResultHandling:
             )
             self._log_failures(failed, "%(task)s failed on %(worker)s with %(type)s", outcome.failures, report.worker)
         made = {position: [blobs[name] for name in names] for position, names in outcome.blobs.items()} if blobs else {}
-        first_id = self._journal.reserve_ids(outcome.ended)
+        first_id = batch.first_id or self._journal.reserve_ids(outcome.ended)
         accepted = Accepted(succeeded, failed, outcome, report.worker, report.started, made, checksums, first_id)
         if self._journal.keeps_results:
             batch.uncommitted.append(accepted)

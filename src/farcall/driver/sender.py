@@ -12,6 +12,7 @@ from .building import PayloadBuilder
 from .cancelling import Canceller
 from .engine import Engine
 from .fetching import Fetcher
+from .handing_over import Handovers
 
 # A batch keeps its place in its window for this long while it is prepared, or waits for a certain worker.
 _TIME_TO_PREPARE, _TIME_TO_BE_TAKEN = 0.1, 2.0
@@ -27,10 +28,17 @@ class Sender:
     """
 
     def __init__(
-        self, dispatcher: Dispatcher, builder: PayloadBuilder, canceller: Canceller, engine: Engine, fetcher: Fetcher
+        self,
+        dispatcher: Dispatcher,
+        builder: PayloadBuilder,
+        canceller: Canceller,
+        engine: Engine,
+        fetcher: Fetcher,
+        handovers: Handovers,
     ) -> None:
         self._dispatcher, self._windows, self._builder = dispatcher, dispatcher.windows, builder
         self._canceller, self._engine, self._fetcher = canceller, engine, fetcher
+        self._handovers = handovers
 
     def fill(self) -> None:
         """Send batches until every window is full."""
@@ -54,11 +62,14 @@ class Sender:
     def review_waiting(self) -> None:
         """Keep the batches that are slow to start from holding up others, and show a cluster that it should grow."""
         self._canceller.review_unschedulable()
+        self._handovers.settle()
         self._let_others_pass()
         if self._engine.down_since is None:
             self._send_smaller_requests()
             if self._engine.backend.grows_by_queue and not self._canceller.cancels_unstarted:
                 self._show_backlog()
+            if self._engine.backend.spare_batches and not self._canceller.cancels_unstarted:
+                self._send_spare_batches()
 
     def _built(self, name: str, built: tuple[bytes, Blob | None]) -> None:
         """Go on with a batch that has its payload, and a blob with its request if that did not fit."""
@@ -91,7 +102,8 @@ class Sender:
             if batch.placement.is_tentative and not self._windows.lane(batch.options.resources).slots:
                 for task in tasks:
                     task.allow_cancelling()
-            self._engine.submit(batch, self._fetcher.reported, self._fetcher.landed)
+            handover = self._handovers.of(batch) if self._engine.backend.outlives_client else None
+            self._engine.submit(batch, handover, self._fetcher.reported, self._fetcher.landed)
             batch.payload, batch.since = b"", self._dispatcher.now
 
     def _let_others_pass(self) -> None:
@@ -117,11 +129,19 @@ class Sender:
             if least and all(least < batch.options.resources for batch in batches):
                 self._send_beyond_window(least, window.busy - len(batches))
 
-    def _send_beyond_window(self, request: Amounts, busy: int, *, is_surplus: bool = False) -> bool:
-        """Send the next batch of a lane as if only `busy` were out, and say whether it had one."""
+    def _send_beyond_window(self, request: Amounts, busy: int, *, is_surplus: bool = False) -> BatchRecord | None:
+        """Send and return the next batch of a lane, as if only `busy` were out."""
         if batch := self._windows.take_from(request, busy):
             self._builder.build(self._dispatcher.start(batch, is_surplus=is_surplus), self._built)
-        return batch is not None
+        return batch
+
+    def _send_spare_batches(self) -> None:
+        """Give the engine long tasks ahead of time, outside their windows. They can still be taken back."""
+        for request, lane in self._windows.waiting().items():
+            for _ in range(self._handovers.wanted(request, self._engine.backend.spare_batches)):
+                if not (lane.has_work and (batch := self._send_beyond_window(request, 0, is_surplus=True))):
+                    break
+                self._windows.vacate(batch)
 
     def _show_backlog(self) -> None:
         """Queue enough batches with the engine for its cluster to grow severalfold. They can still be taken back."""

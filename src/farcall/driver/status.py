@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from ..display.progress import Progress
 from ..display.records import show_records
-from ..journal.activity import Activity, Sighting
+from ..journal.activity import Activity, AdoptedTask, Sighting
 from ..journal.base import Journal
 from ..planning.batches import BatchRecord, BatchState
 from ..planning.dispatcher import Dispatcher
@@ -16,6 +16,7 @@ from ..protocol.batches import Printed
 from ..protocol.pipes import LOG
 from ..protocol.resources import Amounts, describe
 from ..system.event_log import log
+from ..work.nodes import Node, Stage
 from ..work.tally import Tally
 from .engine import Engine
 from .supplies import Supplies
@@ -53,6 +54,8 @@ class Status:
 
     def tick(self) -> None:
         now, waiting = self._dispatcher.now, self._explain_wait()
+        for task, stream, text in self._journal.take_adopted_output():
+            self._progress.printed(task, stream, text)
         self._show(waiting)
         if is_slow_tick := now >= self._next_slow_tick:
             self._next_slow_tick = now + _SLOW_TICK_SECONDS
@@ -90,6 +93,8 @@ class Status:
             for batch in self._dispatcher.out():
                 for node, start, stop, _ in batch.open:
                     node.tally.running += stop - start
+        for task in self._adopted_tasks():
+            task.node.tally.running += 1
         self._progress.update(list(self._tallies), waiting)
 
     def _record(self, waiting: str, state: str) -> None:
@@ -117,7 +122,15 @@ class Status:
                     seen = batch.reported_at + to_wall_clock
                     started = seen - report.row_seconds
                     tasks.append(Sighting(node.tally.id, node.number(row), report.worker, started, report.stack, seen))
+        for node, row, *whereabouts in self._adopted_tasks():
+            node.tally.executing += 1
+            tasks.append(Sighting._make((node.tally.id, node.number(row), *whereabouts)))
         return heapq.nsmallest(_MOST_LISTED, tasks, key=lambda task: task.started)
+
+    def _adopted_tasks(self) -> list[AdoptedTask]:
+        """Return the tasks of earlier runs that this one still waits for."""
+        tasks = self._journal.adopted().tasks
+        return [task for task in tasks if _is_held(task.node, task.row)]
 
     def _explain_wait(self) -> str:
         """Return what the run waits for, if that is anything but tasks at work."""
@@ -127,6 +140,8 @@ class Status:
         notes = (batch.report.note for batch in out if batch.report)
         if reason := self._supplies.waiting_for() or next(filter(None, notes), ""):
             return reason
+        if reason := self._journal.adopted().waiting:
+            return self._warn_now_and_then((), reason, _LONG_WAIT)
         if reason := engine.backend.waiting_for():
             return self._warn_now_and_then((), reason, _WARN_AFTER)
         requests = dict.fromkeys(batch.options.resources for batch in out if batch.holds_place)
@@ -164,3 +179,7 @@ class Status:
             self._warn_at[request] = now + _WARN_AGAIN
             log.warning("%s", text)
         return text
+
+
+def _is_held(node: Node, row: int) -> bool:
+    return row in node.awaiting_lookup if isinstance(node, Stage) else node.needs_lookup and not node.finished

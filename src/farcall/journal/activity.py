@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from ..work.nodes import Node
+
 
 class Sighting(NamedTuple):
     """A sighting is a worker's latest word of a task that runs."""
@@ -14,6 +16,24 @@ class Sighting(NamedTuple):
     started: float
     stack: str
     seen: float
+
+
+class AdoptedTask(NamedTuple):
+    """This is a task that waits for its attempt of an earlier run. The last four fields are as in `Sighting`."""
+
+    node: Node
+    row: int
+    worker: str
+    started: float
+    stack: str
+    seen: float
+
+
+class Adopted(NamedTuple):
+    """These are the running tasks that a run has adopted, and what else it waits for of earlier runs."""
+
+    tasks: Sequence[AdoptedTask]
+    waiting: str
 
 
 class Activity(NamedTuple):

@@ -10,10 +10,11 @@ from ..protocol.cells import Cell
 from ..protocol.facts import Watching
 from ..work.calls import KeptCall
 from ..work.failures import Cause, Causes
+from ..work.intervals import IndexSet
 from ..work.nodes import Node, Span, Stage, Task
 from ..work.results import ResultChunk
 from ..work.tally import Tally
-from .activity import Activity
+from .activity import Activity, Adopted
 from .draws import RecordedDraws
 from .files.evidence import Evidence
 
@@ -67,13 +68,24 @@ class Writer(NamedTuple):
     writes: Mapping[str, bool]
 
 
+class Held(NamedTuple):
+    """These tasks wait for batches that an earlier run has started, and are looked up again when those have ended."""
+
+    node: Node
+    rows: IndexSet
+    # `Adoption.changes` at the time.
+    changes: int
+
+
 Reuse = ReusedTask | ReusedRows
-Found = Reuse | Resumed | Writer
+Found = Reuse | Resumed | Writer | Held
 # An errand is a task that the journal needs and the user has not asked for. This starts one after some others, and
 # calls back with it when it has ended.
 StartErrand = Callable[[Sequence[Task], Callable[[Task], object]], Task]
 # This keeps the call of a row with its inputs, so that it can be started as an errand. It gives None if they are gone.
 KeepErrand = Callable[[Node, int], StartErrand | None]
+
+_NOTHING_ADOPTED = Adopted((), "")
 
 
 class Journal:
@@ -114,7 +126,7 @@ class Journal:
         return list(nodes)
 
     def take_answer(self, found: list[Found]) -> tuple[list[Reuse], list[Span]]:
-        """Return those of `found` whose tasks still wait, for the caller to end; and all that was asked about."""
+        """Return those of `found` whose tasks still wait, for the caller to end; and those that need wait no longer."""
         return [], []
 
     def keep_files(self, blobs: Iterable[Blob]) -> Mapping[str, str | None]:
@@ -123,6 +135,20 @@ class Journal:
 
     def reserve_ids(self, count: int) -> int:
         return 0
+
+    def describe(self, batch: BatchRecord) -> Callable[[], bytes]:
+        """Give a batch the ids of its results, and return what `Handover.manifest` is to be."""
+        return bytes
+
+    def adopted(self) -> Adopted:
+        return _NOTHING_ADOPTED
+
+    def take_adopted_output(self) -> list[tuple[str, str, str]]:
+        """Return what the tasks of earlier runs have printed lately, each piece as its task, stream and text."""
+        return []
+
+    def stop_adopted(self, rows: Mapping[Node, IndexSet]) -> None:
+        """Stop the attempts of earlier runs that these tasks wait for."""
 
     def record(self, batch: BatchRecord, accepted: Accepted, then: Callable[[], object]) -> None:
         """Record results, and call `then`, in any thread, once they are committed. Those calls keep their order."""

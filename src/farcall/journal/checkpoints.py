@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import os
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from ..blobs.store import Blob, BlobStore
 from ..keys.calls import digest
 from ..protocol.facts import BatchUsage, Use
 from ..system.event_log import log
+from ..system.files import remove
 from ..work.nodes import Node
 from .base import Resumed
 from .database import Database, storable
@@ -27,6 +28,15 @@ class Claimant(NamedTuple):
     row: int
     place: SeriesPlace
     tags: Tags
+    position: int
+
+
+class CheckpointKey(NamedTuple):
+    """This says which call a checkpoint is of, as the first four columns of the table do."""
+
+    family: bytes
+    tags: bytes
+    series: int
     position: int
 
 
@@ -67,19 +77,29 @@ class StoredCheckpoints:
         self._obsolete: collections.deque[str] = collections.deque()
         # Those that no longer hold. The thread of lookups adds to it.
         self._stale: collections.deque[str] = collections.deque()
-        query = """
+        self._read("true")
+
+    def read_again(self, key: CheckpointKey) -> None:
+        """Note that a task of an earlier run has just replaced or dropped its checkpoint."""
+        self.unclaimed.get(key.family, {}).pop(key.tags, None)
+        self._read("family = ? AND tags = ?", key.family, key.tags)
+
+    def _read(self, condition: str, *values: object) -> None:
+        query = f"""
             SELECT family, tags, series, position, run, file, checksum, files FROM checkpoints
-            WHERE python = ? ORDER BY series, position
+            WHERE python = ? AND run != ? AND {condition} ORDER BY series, position
         """
-        for family, tags, series, position, *fields in database.select(query, PYTHON):
+        for family, tags, series, position, *fields in self._database.select(
+            query, PYTHON, self._database.run, *values
+        ):
             entry = _Entry((series, position), *fields)
-            if _is_file_name(entry.file) and entry.checksum:
+            if _is_file_name(entry.file) and entry.checksum and entry.file not in self._uses:
                 self.unclaimed.setdefault(family, {}).setdefault(tags, []).append(entry)
 
     def claim(self, family: bytes, calls: Iterable[Claimant]) -> list[Resumed]:
         """Give each call a checkpoint that still holds. Identical calls prefer what was saved in their place."""
         stored, found = self.unclaimed[family], {}
-        wanted = [(call, twins) for call in calls if (twins := stored.get(_digest_of(call.tags, call.position)))]
+        wanted = [(call, twins) for call in calls if (twins := stored.get(digest_of_tags(call.tags, call.position)))]
         for is_exact in True, False:
             for call, twins in wanted:
                 fitting = [twin for twin in twins if twin.place == call.place or not is_exact]
@@ -92,9 +112,10 @@ class StoredCheckpoints:
 
     def add(self, call: Claimant, blob: Blob, attempt: str, replaced: Blob | None) -> None:
         """Note a checkpoint for `save`. On a slow disk, a later one often replaces it before that."""
-        node, inputs = call.node, _inputs_of(blob.path)
-        self._unsaved[blob.name] = _Unsaved(node.name, node.family, call.place, _digest_of(call.tags, 0), blob)
-        stored = self._judge.recorder.store(BatchUsage.decode(inputs), call.node) if inputs else []
+        node, inputs = call.node, inputs_of(blob.path)
+        self._unsaved[blob.name] = _Unsaved(node.name, node.family, call.place, digest_of_tags(call.tags, 0), blob)
+        recorder = self._judge.recorder
+        stored = recorder.store(BatchUsage.decode(inputs), recorder.source_of(node)) if inputs else []
         own = [use._replace(runs=[self._database.run]) for _, use in stored]
         self._uses[blob.name] = {**self._uses.get(replaced.name if replaced else "", {}), attempt: own}
 
@@ -116,8 +137,8 @@ class StoredCheckpoints:
         checksums = database.add_files({file: each.blob.path for file, each in unsaved.items()}) if unsaved else {}
         for file, each in unsaved.items():
             key = each.family, each.tags, *each.place
-            files = Evidence(database.root, True, [(0, self.used_before(each.blob))], ()).encode() or b""
-            fields = storable(each.name), database.run, PYTHON, file, checksums[file], digest(files) + files
+            files = _files_column(database.root, self.used_before(each.blob))
+            fields = storable(each.name), database.run, PYTHON, file, checksums[file], files
             database.put("checkpoints", *key, *fields)
 
     def drop_edited(self, families: Collection[bytes]) -> None:
@@ -139,7 +160,7 @@ class StoredCheckpoints:
         uses: Sequence[Use] | str | None = None
         if file_checksum(path) == stored.checksum:
             if stored.files is None:
-                uses = self._judge.uses_of_earlier_checkpoint(_inputs_of(path), stored.run, node)
+                uses = self._judge.uses_of_earlier_checkpoint(inputs_of(path), stored.run, node)
             else:
                 uses = uses_in(stored.files)
         if uses is None:
@@ -156,6 +177,53 @@ class StoredCheckpoints:
         return Resumed(node, call.row, blob)
 
 
+class EarlierCheckpoints:
+    """This changes the checkpoints of earlier runs, for their tasks that went on. It is for the writer's thread."""
+
+    _OF_A_CALL = "(file = ? OR (family, tags, series, position) = (?, ?, ?, ?)) AND run != ?"
+
+    def __init__(self, database: Database) -> None:
+        self._database, self._obsolete = database, list[str]()
+
+    def has(self, file: str) -> bool:
+        return bool(self._database.select("SELECT 1 FROM checkpoints WHERE file = ?", file))
+
+    def has_any_of(self, family: bytes) -> bool:
+        return bool(self._database.select("SELECT 1 FROM checkpoints WHERE family = ? LIMIT 1", family))
+
+    def uses(self, key: CheckpointKey, file: str) -> Sequence[Use] | None:
+        """Return what led up to the checkpoint in this file, or to the call's later one. None if neither is known."""
+        found = [uses_in(files) for _, files in self._rows(key, file)]
+        return [use for uses in found for use in uses or ()] if found and None not in found else None
+
+    def add(
+        self, key: CheckpointKey, name: str, run: int, python: str, file: Mapping[str, str | None], uses: Sequence[Use]
+    ) -> None:
+        """Store a checkpoint whose `file`, given with its checksum, is beside the journal."""
+        ((name_of_file, checksum),) = file.items()
+        files = _files_column(self._database.root, uses)
+        self._database.put("checkpoints", *key, storable(name), run, python, name_of_file, checksum, files)
+
+    def drop(self, key: CheckpointKey, file: str) -> None:
+        for stored, _ in self._rows(key, file):
+            self._database.change("DELETE FROM checkpoints WHERE file = ?", stored)
+            self._obsolete.append(stored)
+
+    def remove_files(self) -> None:
+        while self._obsolete:
+            if _is_file_name(file := self._obsolete.pop()):
+                remove(self._database.values / file)
+
+    def _rows(self, key: CheckpointKey, file: str) -> list[tuple[str, bytes]]:
+        query = f"SELECT file, files FROM checkpoints WHERE {self._OF_A_CALL}"
+        return self._database.select(query, file, *key, self._database.run)
+
+
+def _files_column(root: str, uses: Sequence[Use]) -> bytes:
+    files = Evidence(root, True, [(0, uses)], ()).encode() or b""
+    return digest(files) + files
+
+
 def uses_in(files: bytes) -> Sequence[Use] | None:
     """Return the uses in a checkpoint's `files` column, or None if that is damaged."""
     if type(files) is not bytes or digest(data := files[16:]) != files[:16]:
@@ -164,7 +232,7 @@ def uses_in(files: bytes) -> Sequence[Use] | None:
     return evidence.uses[0][1] if isinstance(evidence, Evidence) else ()
 
 
-def _inputs_of(checkpoint: Path) -> bytes:
+def inputs_of(checkpoint: Path) -> bytes:
     """Return the first part of a checkpoint's file, which says what its task had used."""
     with open(checkpoint, "rb") as file:
         return file.read(int.from_bytes(file.read(8)))
@@ -175,5 +243,5 @@ def _is_file_name(name: object) -> bool:
     return type(name) is str and name == os.path.basename(name) and "\0" not in name
 
 
-def _digest_of(tags: Tags, row: int) -> bytes:
+def digest_of_tags(tags: Tags, row: int) -> bytes:
     return digest(*(column[row] for column in tags))

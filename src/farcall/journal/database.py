@@ -110,7 +110,8 @@ class Database:
     One thread adds rows and commits, and nothing is durable or visible before that. Any thread may read, or add files.
     """
 
-    def __init__(self, journal: "str | os.PathLike[str]", backend: str) -> None:
+    def __init__(self, journal: "str | os.PathLike[str]", backend: str | None) -> None:
+        """Open the journal for a new run on this back end, or with None only to add to its earlier runs."""
         self.path = Path(journal).resolve()
         self.values = schema.values_folder(self.path)
         self.root = project_root(self.path)
@@ -128,16 +129,19 @@ class Database:
             # A write-ahead log needs shared memory, which a reader on another host would not share.
             self._connection.execute(f"PRAGMA journal_mode = {'TRUNCATE' if is_on_network(self.path) else 'WAL'}")
             self._connection.execute("PRAGMA synchronous = FULL")
-            now, script = time.time(), storable("".join(sys.argv[:1]))
-            added = self._connection.execute(
-                "INSERT INTO runs (started, updated, state, backend, host, pid, python, script, waiting, first_id,"
-                " spent_ids, cut_short, script_start)"
-                " VALUES (?1, ?1, 'running', ?2, ?3, ?4, ?5, ?6, '', ?7, ?7, 0, ?8)",
-                (now, backend, socket.gethostname(), os.getpid(), PYTHON, script, self.first_new_id, SCRIPT_START),
-            )
-            self.run = added.lastrowid or 0
-            self._connection.commit()
+            self.run = 0 if backend is None else self._add_run(backend)
             self._closing = undo.pop_all()
+
+    def _add_run(self, backend: str) -> int:
+        now, script = time.time(), storable("".join(sys.argv[:1]))
+        added = self._connection.execute(
+            "INSERT INTO runs (started, updated, state, backend, host, pid, python, script, waiting, first_id,"
+            " spent_ids, cut_short, script_start)"
+            " VALUES (?1, ?1, 'running', ?2, ?3, ?4, ?5, ?6, '', ?7, ?7, 0, ?8)",
+            (now, backend, socket.gethostname(), os.getpid(), PYTHON, script, self.first_new_id, SCRIPT_START),
+        )
+        self._connection.commit()
+        return added.lastrowid or 0
 
     def add_record(self, record: Record, name: str) -> None:
         self.put("calls", *record.as_row(storable(name)))
@@ -198,6 +202,12 @@ class Database:
         self._aside = set(activity.set_aside)
 
     def commit(self, state: str = "running", waiting: str = "") -> None:
+        update = "UPDATE runs SET updated = ?, state = ?, waiting = ? WHERE id = ?"
+        self.change(update, time.time(), state, storable(waiting), self.run)
+        self.commit_rows()
+
+    def commit_rows(self) -> None:
+        """Commit, and leave the run's own state as it is."""
         rows, self._rows = self._rows, {}
         statements, self._statements = self._statements, []
         with schema.as_journal_error(self.path, "write to"), self._in_use, self._connection as database:
@@ -207,8 +217,6 @@ class Database:
                 database.execute(*statement)
             outdated = [(self._outdated_moves.popleft(),) for _ in range(len(self._outdated_moves))]
             database.executemany("DELETE FROM moves WHERE rowid = ?", outdated)
-            update = "UPDATE runs SET updated = ?, state = ?, waiting = ? WHERE id = ?"
-            database.execute(update, (time.time(), state, storable(waiting), self.run))
 
     def earlier_places(self, family: bytes) -> list[RecordedPlace]:
         """Return the family's records and moves, oldest first."""

@@ -6,7 +6,7 @@ import pickle
 import shlex
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ..blobs.store import Blob, BlobStore
@@ -18,7 +18,9 @@ from ..system.event_log import EventLog, log
 from ..work.intervals import IndexSet
 from ..work.nodes import FormerPlace, Node, Stage, Task
 from ..work.results import ResultChunk, ResultPage
-from .base import Found, ReusedRows, ReusedTask
+from .adoption.collecting import Harvest
+from .adoption.following import Adoption
+from .base import Found, Held, ReusedRows, ReusedTask
 from .checkpoints import Claimant, StoredCheckpoints
 from .database import Database
 from .differences import Differences
@@ -77,8 +79,9 @@ class _OpenRecord:
 class Lookups:
     """This answers the resumer's questions, one at a time.
 
-    For each call it tries the keys of earlier formats, then the present key, then `farcall keep`, and last looks for a
-    checkpoint. It changes no node: the driver gets what is found, and ends the tasks. `define` packs one of this run's
+    For each call it tries the keys of earlier formats, then the present key, then `farcall keep`, then the batches that
+    earlier runs have left running, and last looks for a checkpoint.
+    It changes no node: the driver gets what is found, and ends the tasks. `define` packs one of this run's
     classes, which takes the place of the recorded one in a result.
     """
 
@@ -87,10 +90,12 @@ class Lookups:
         database: Database,
         keys: CallKeys,
         judge: Judge,
+        adoption: Adoption,
         store: BlobStore,
         define: Callable[[type], tuple[ClassDefinition, Sequence[Blob]]],
     ) -> None:
         self._database, self._keys, self._store, self._define = database, keys, store, define
+        self.adoption, adoption.on_harvest = adoption, self._take_harvest
         self.families_by_name = database.earlier_families()
         self.judge, self.checkpoints = judge, StoredCheckpoints(database, store, judge)
         self.is_resuming = bool(self.families_by_name or self.checkpoints.unclaimed)
@@ -111,7 +116,7 @@ class Lookups:
         self._counterparts: dict[tuple[ClassDefinition, int], list[type]] = {}
 
     def may_have(self, family: bytes) -> bool:
-        return family in self._indexes or family in self.checkpoints.unclaimed
+        return family in self._indexes or family in self.checkpoints.unclaimed or self.adoption.knows(family)
 
     def explain(self, name: str, news: str) -> None:
         """Say once for each name why its results are not reused."""
@@ -138,6 +143,8 @@ class Lookups:
             if reused := self._find_task_by_any_key(task):
                 found.append(reused)
                 continue
+            if not task.task.options.reuse:
+                continue
             for known, tags in zip(task.task.places, [*task.former_tags, task.tags], strict=True):
                 if known.family in self.checkpoints.unclaimed:
                     unfinished.setdefault(known.family, []).append((task.task, known.place, tags))
@@ -151,10 +158,60 @@ class Lookups:
         for known in self._indexes, self._opened, self._counterparts, self.families_by_name, self.differences.suspects:
             known.clear()
 
+    def _take_harvest(self, harvest: Harvest) -> None:
+        """Catch up with what an earlier run's batch has added to the journal."""
+        self.judge.forget_logs(harvest.logs)
+        for key in harvest.checkpoints:
+            self.checkpoints.read_again(key)
+
+    def _adopt(self, node: Node, start: int, tags: Tags, missed: IndexSet) -> Iterator[tuple[Hit, _OpenRecord] | Held]:
+        """Yield the late results of earlier runs that hold for the `missed` rows, and then the rows that must wait.
+
+        Both are taken out of `missed`. The hits count their rows from `start`.
+        """
+        changes, match = self.adoption.changes, self.adoption.match(node, start, tags, missed)
+        for row, call in match.finished.items():
+            assert call.orphan.manifest and call.record
+            place = (node.place, row) if isinstance(node, Stage) else (0, node.place)
+            result = call.orphan.manifest.first_id + call.position
+            hit, position = (
+                Hit(row - start, row - start + 1, result, call.record, call.place != place),
+                result - call.record,
+            )
+            opened = self._open(self._database.load, hit, node)
+            if not opened or position in opened.spoiled:
+                continue
+            claim = Claim(node, range(position, position + 1), row - position, opened.id)
+            if stale := self.judge.stale(opened.evidence, claim):
+                self._explain_files(node, row, stale[0][1])
+            else:
+                missed.remove(row, row + 1)
+                yield hit, opened
+        if match.waiting:
+            for rows in match.waiting:
+                missed.remove(*rows)
+            yield Held(node, match.waiting, changes)
+
+    def _adopt_task(self, query: TaskQuery) -> ReusedTask | Held | None:
+        if self.adoption.is_active:
+            for found in self._adopt(query.task, 0, query.tags, IndexSet(0, 1)):
+                return found if isinstance(found, Held) else self._reused_task(query.task, *found, is_vouched=False)
+        return None
+
+    def _adopt_rows(self, stage: Stage, start: int, read_tags: Callable[[], Tags], missed: IndexSet) -> Iterator[Found]:
+        if not (missed and self.adoption.is_active):
+            return
+        for found in self._adopt(stage, start, read_tags(), missed):
+            if isinstance(found, Held):
+                yield found
+            else:
+                rows = IndexSet(start + found[0].start, start + found[0].stop)
+                yield from self._reused_rows(stage, start, *found, rows, is_vouched=False)
+
     def _index_of(self, family: bytes) -> ResultIndex | None:
         if family not in self._indexes:
             return None
-        index = self._indexes[family] = self._indexes[family] or ResultIndex(self._database, family)
+        index = self._indexes[family] = self._indexes[family] or ResultIndex(self._database, family, self.adoption.late)
         if index.exhausted:
             del self._indexes[family]
             return None
@@ -168,16 +225,20 @@ class Lookups:
             return False
         return row in stage.awaiting_lookup or row in stage.dirty
 
-    def _find_task_by_any_key(self, query: TaskQuery) -> ReusedTask | None:
+    def _find_task_by_any_key(self, query: TaskQuery) -> ReusedTask | Held | None:
         task, findings = query.task, list[str]()
+        if not task.options.reuse:
+            return self._adopt_task(query)
         for known, tags in zip(task.places, [*query.former_tags, query.tags], strict=True):
             if found := self._find_task(query._replace(tags=tags), known, findings):
                 # A result stays in the family that recorded it.
                 return found if known is task else found._replace(moved=False)
         for hit in self._vouched(task, query.tags, [0]):
-            opened = self._open(self.keeping, hit, task)
+            opened = self._open(self.keeping.record, hit, task)
             if opened and hit.result - hit.record not in opened.spoiled:
                 return self._reused_task(task, hit, opened, is_vouched=True)
+        if adopted := self._adopt_task(query):
+            return adopted
         if findings:
             self._explain_files(task, 0, findings[0])
         if index := self._index_of(task.family):
@@ -189,6 +250,8 @@ class Lookups:
         found: list[Found] = []
         findings: list[tuple[range, str]] = []
         read_tags: Callable[[], Tags] = functools.cache(query.tags)
+        if not stage.options.reuse:
+            return list(self._adopt_rows(stage, query.start, read_tags, missed))
         for known, read in zip(stage.places, [*query.former_tags, read_tags], strict=True):
             if not missed or not self._index_of(known.family):
                 continue
@@ -208,6 +271,7 @@ class Lookups:
             for rows in self._find_vouched_rows(query.stage, query.start, read_tags(), missed):
                 missed.remove(rows.start, rows.stop)
                 found.append(rows)
+        found += self._adopt_rows(stage, query.start, read_tags, missed)
         for stale_rows, finding in findings:
             for row, _ in missed.within(stale_rows.start, stale_rows.stop, most=1):
                 self._explain_files(stage, row, finding)
@@ -227,7 +291,7 @@ class Lookups:
         is_vouched = self._is_vouched(task, known)
         while index and (hits := index.claim(0, known.place, query.tags)):
             hit = hits[0]
-            opened, position = self._open(index, hit, task), hit.result - hit.record
+            opened, position = self._open(index.record, hit, task), hit.result - hit.record
             if not opened or position in opened.spoiled or opened.identity + position in self._given:
                 break
             if is_vouched or not (
@@ -248,7 +312,7 @@ class Lookups:
             return [], []
         found, stale, is_vouched = [], [], self._is_vouched(stage, known)
         for hit in index.claim(known.place, start, query.tags(), query.length, is_due):
-            if opened := self._open(index, hit, stage):
+            if opened := self._open(index.record, hit, stage):
                 usable, first = IndexSet(start + hit.start, start + hit.stop), hit.result - hit.record
                 shift = first - start - hit.start
                 if not is_vouched:
@@ -276,7 +340,7 @@ class Lookups:
         """Return results for the `missed` rows by their arguments alone. `tags` are those from `start` on."""
         found = []
         for hit in self._vouched(stage, tags, [row - start for run in missed for row in range(*run)]):
-            if opened := self._open(self.keeping, hit, stage):
+            if opened := self._open(self.keeping.record, hit, stage):
                 rows = IndexSet(start + hit.start, start + hit.stop)
                 found += self._reused_rows(stage, start, hit, opened, rows, is_vouched=True)
         return found
@@ -320,10 +384,10 @@ class Lookups:
             f"runs again where what it used has changed, and so do its dependents. For {node.label(row)}, {finding}.",
         )
 
-    def _open(self, index: ResultIndex | Keeping, hit: Hit, node: Node) -> _OpenRecord | None:
+    def _open(self, load: Callable[[int], Record | None], hit: Hit, node: Node) -> _OpenRecord | None:
         opened = self._opened.pop(hit.record, None)
         if not opened:
-            record = index.record(hit.record)
+            record = load(hit.record)
             if not record or record.cells is None:
                 return None
             data, spoiled = record.cells, IndexSet()

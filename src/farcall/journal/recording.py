@@ -2,9 +2,9 @@
 
 import collections
 import functools
-import itertools
 import json
 import pickle
+import threading
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -18,9 +18,11 @@ from ..system.event_log import log
 from ..system.threads import Runnable, Threads
 from ..work.calls import FormerKey, KeptCall
 from ..work.failures import Cause, Causes
+from ..work.intervals import IndexSet
 from ..work.nodes import DataColumn, FormerPlace, Node, Span, Stage, Task
 from ..work.tally import Tally
-from .activity import Activity
+from .activity import Activity, Adopted
+from .adoption.manifests import RunFacts, describe
 from .base import Found, Journal, KeepErrand, Reuse, ReusedTask, Writer
 from .checkpoints import Claimant
 from .database import Database
@@ -32,7 +34,9 @@ from .records import PYTHON, Record
 from .renewing import Renewals
 from .result_index import Tags
 from .resuming import Resumer
-from .tags import stage_family, stage_tags, task_tags
+from .tags import neighbours, stage_family, tags_of
+
+_PATIENCE = 0.2
 
 
 class Recorder(Journal):
@@ -58,6 +62,10 @@ class Recorder(Journal):
         self._writes: list[Runnable] = [self._failed_calls.drop_earlier]
         self._commits: collections.deque[tuple[list[Runnable], Runnable | None]] = collections.deque()
         self._failure: BaseException | None = None
+        self._adoption = lookups.adoption
+        self._adoption.commit = self._commit_and_wait
+        kinship = lookups.judge.recorder.kinship
+        self._facts = RunFacts(database.run, database.first_new_id, PYTHON, kinship)
 
     def add_task(self, task: Task) -> None:
         assert task.call
@@ -126,6 +134,26 @@ class Recorder(Journal):
         self._next_id += count
         return self._next_id - count
 
+    def describe(self, batch: BatchRecord) -> Callable[[], bytes]:
+        if batch.options.errand:
+            return bytes
+        batch.first_id = self.reserve_ids(batch.count)
+        for node, _, _, position in batch.open:
+            if isinstance(node, Task):  # The key of a call that follows it in the batch holds this.
+                node.result_id = batch.first_id + position
+        return describe(batch, self._facts, batch.first_id, self._place)
+
+    def adopted(self) -> Adopted:
+        return self._adoption.adopted
+
+    def take_adopted_output(self) -> list[tuple[str, str, str]]:
+        output = self._adoption.output
+        return [output.popleft()[1:] for _ in range(len(output))]
+
+    def stop_adopted(self, rows: Mapping[Node, IndexSet]) -> None:
+        if self._adoption.is_active:
+            self._adoption.to_stop.extend(rows.items())
+
     def record(self, batch: BatchRecord, accepted: Accepted, then: Callable[[], object]) -> None:
         outcome, first_id = accepted.outcome, accepted.first_id
         if batch.options.errand:  # Only what it has done to files counts.
@@ -143,7 +171,7 @@ class Recorder(Journal):
             self._writes.append(evidence)
         if batch.saved or batch.checkpoints:
             self._drop_checkpoints(accepted.succeeded)
-        for spans in _neighbours(accepted.succeeded):
+        for spans in neighbours(accepted.succeeded):
             first, node = spans[0], spans[0].node
             positions = range(first.position, spans[-1].positions.stop)
             content = functools.partial(_content, accepted, positions, cells, evidence)
@@ -175,7 +203,7 @@ class Recorder(Journal):
         if span.node.options.errand:
             return
         node, place, replaced = span.node, self._place(span)[:2], (span.node.checkpoints or {}).get(span.start)
-        tags = _tags([span])
+        tags = tags_of([span])
 
         def write() -> None:
             self._checkpoints.add(Claimant(node, span.start, place, list(tags()), 0), checkpoint, attempt, replaced)
@@ -209,6 +237,8 @@ class Recorder(Journal):
     def record_status(self, tallies: Iterable[Tally], waiting: str, state: str = "running") -> None:
         self._changed.update(tallies)
         self._resumer.explain_arguments(is_last=state != "running")
+        if state == "running":
+            self._resumer.follow_earlier_runs()
         self._writes.append(functools.partial(self._set_state, state, waiting))
         self._commit(None)
         if state == "finished":
@@ -222,7 +252,7 @@ class Recorder(Journal):
 
     def _add(self, node: Node, family: bytes) -> None:
         self._judge.folder.note_first_task()
-        node.needs_lookup = self._lookups.is_resuming and node.options.reuse
+        node.needs_lookup = (self._lookups.is_resuming and node.options.reuse) or self._adoption.is_active
         node.family, node.place = family, self._counts[family]
         self._counts[family] += 1
         self._changed.add(node.tally)
@@ -250,7 +280,7 @@ class Recorder(Journal):
         content: "_Content | None",
         origin: int | None = None,
     ) -> None:
-        self._add_record(spans[0], count, first_id, _tags(spans), content, origin)
+        self._add_record(spans[0], count, first_id, tags_of(spans), content, origin)
 
     def _add_failed_calls(self, span: Span, first_id: int) -> None:
         if span.node.call:
@@ -290,6 +320,15 @@ class Recorder(Journal):
         self._commits.append((self._writes, then))
         self._writes = []
         self._writer.run(self._write_all)
+
+    def _commit_and_wait(self, write: Runnable) -> None:
+        """Have the writer's thread add some rows, and commit them. This is for any thread but the driver's."""
+        is_committed = threading.Event()
+        self._commits.append(([write], is_committed.set))
+        self._writer.run(self._write_all)
+        while not is_committed.wait(_PATIENCE):
+            if self._failure:
+                raise self._failure
 
     # In the writer's thread
 
@@ -352,25 +391,3 @@ def _content(
     data = outcome.cells if len(positions) == outcome.ended else encode(cells()[positions.start : positions.stop])
     names = (blob.name for position, blobs in accepted.blobs.items() if position in positions for blob in blobs)
     return int(outcome.plain), json.dumps({name: accepted.checksums[name] for name in names}), data, files
-
-
-def _tags(spans: Sequence[Span]) -> Callable[[], Tags]:
-    """Return a reader of the tags of some rows of a stage, or of calls of `submit`."""
-    node, start, stop, _ = spans[0]
-    if isinstance(node, Stage):
-        return stage_tags(node, start, stop)
-    tags = task_tags([span.node for span in spans if isinstance(span.node, Task)])
-    return lambda: tags
-
-
-def _neighbours(spans: Sequence[Span]) -> list[list[Span]]:
-    """Return the groups that can share a record: consecutive rows, or calls of a function that followed each other."""
-    if spans and isinstance(spans[0].node, Stage):
-        return [[span] for span in spans]
-
-    def key(numbered: tuple[int, Span]) -> tuple[object, ...]:
-        count, (task, _, _, position) = numbered
-        return task.family, task.tally, position - count, task.place - count, task.number(0) - count
-
-    live = [span for span in spans if span.node.call]
-    return [[span for _, span in group] for _, group in itertools.groupby(enumerate(live), key)]

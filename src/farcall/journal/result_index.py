@@ -42,7 +42,8 @@ class Hit(NamedTuple):
 class ResultIndex:
     """A result index has the recorded results of one family of calls, and knows which are still unclaimed."""
 
-    def __init__(self, database: Database, family: bytes) -> None:
+    def __init__(self, database: Database, family: bytes, without: IndexSet) -> None:
+        """Read the family's records, `without` those that have these ids."""
         self._database, self._family = database, family
         self._records: IntervalMap[None] = IntervalMap()
         # Per series: position -> what to add to it to get the id of the latest call that ended there.
@@ -58,7 +59,7 @@ class ResultIndex:
         places = database.earlier_places(family)
         database.drop_moves(outdated := _outdated_moves(places))
         for first, count, series, start, extent, move, succeeded in places:
-            if move in outdated:
+            if move in outdated or first in without:
                 continue
             self._places.setdefault(series, IntervalMap()).put(start, start + count, first - start)
             self._homes.put(first, first + count, (series, first - start))

@@ -9,8 +9,9 @@ from collections.abc import Callable, Container, Iterable
 from ..keys.calls import CallKeys
 from ..planning.readiness import first_urgent
 from ..system.threads import Threads
+from ..work.intervals import IndexSet
 from ..work.nodes import Node, Span, Stage, State, Task
-from .base import Found, Resumed, Reuse, ReusedRows, ReusedTask
+from .base import Found, Held, Resumed, Reuse, ReusedRows, ReusedTask
 from .database import storable
 from .lookups import Lookups, RowsQuery, TaskQuery
 from .tags import former_task_tags, stage_tags, task_tags
@@ -36,6 +37,9 @@ class Resumer:
         self._tasks: list[Task] = []
         self._stages: collections.OrderedDict[Stage, None] = collections.OrderedDict()
         self._asked: list[Span] = []
+        # The rows that wait for batches of earlier runs, and `Adoption.changes` when the first of them was told to.
+        self._adoption, self._held, self._held_at = lookups.adoption, dict[Node, IndexSet](), 0
+        self._is_following = False
 
     def add_stage(self, stage: Stage) -> None:
         self.differences.outline_family(stage)
@@ -47,13 +51,29 @@ class Resumer:
         if self.differences.suspects:
             self._thread.run(functools.partial(self.differences.settle, is_last=is_last))
 
+    def follow_earlier_runs(self) -> None:
+        """Have the adoption take a step, unless it has yet to finish the last."""
+
+        def step() -> None:
+            self._adoption.step()
+            self._is_following = False
+
+        if (self._adoption.is_active or self._adoption.adopted.tasks) and not self._is_following:
+            self._is_following = True
+            self._thread.run(step)
+
     def look_up(
         self, nodes: Iterable[Node], in_use: Container[bytes], then: Callable[[list[Found]], object]
     ) -> list[Node]:
         """Do what `Journal.look_up` says. `in_use` has the families of this run so far."""
         unknown: list[Node] = []
+        if self._held and self._held_at != self._adoption.changes:
+            self._tasks += [node for node in self._held if isinstance(node, Task)]
+            self._stages.update({node: None for node in self._held if isinstance(node, Stage)})
+            self._held = {}
         for node in nodes:
-            if not self._may_have(node, in_use):
+            may_have = node.options.reuse and self._may_have(node, in_use)
+            if not (may_have or self._adoption.is_active):
                 node.needs_lookup = False
                 unknown.append(node)
             elif isinstance(node, Stage):
@@ -71,12 +91,21 @@ class Resumer:
         for each in found:
             if isinstance(each, Resumed):
                 each.node.keep_checkpoint(each.row, each.checkpoint)
+            elif isinstance(each, Held):
+                self._held_at = min(self._held_at, each.changes) if self._held else each.changes
+                for rows in each.rows:
+                    self._held.setdefault(each.node, IndexSet()).add(*rows)
             elif isinstance(each, ReusedTask) and each.task.state is State.READY:
                 wanted.append(each)
             elif isinstance(each, ReusedRows):
                 waiting = each.stage.awaiting_lookup.within(each.start, each.stop)
                 wanted += [each._replace(start=start, stop=stop) for start, stop in waiting]
+        if self._held:
+            asked = [Span(node, *rows) for node, start, stop, _ in asked for rows in self._unheld(node, start, stop)]
         return wanted, asked
+
+    def _unheld(self, node: Node, start: int, stop: int) -> list[tuple[int, int]]:
+        return list(self._held[node].gaps(start, stop)) if node in self._held else [(start, stop)]
 
     def _ask(self, then: Callable[[list[Found]], object]) -> None:
         tasks, self._tasks = [_about(task) for task in self._tasks if task.state is State.READY], []
@@ -92,13 +121,16 @@ class Resumer:
         room = _ROWS_AT_ONCE
         for _ in range(len(self._stages)):
             stage, _ = self._stages.popitem(last=False)
-            if stage.awaiting_lookup:
+            waiting = stage.awaiting_lookup
+            if stage in self._held:
+                waiting = IndexSet.of(rows for some in waiting for rows in self._unheld(stage, *some))
+            if waiting:
                 self._stages[stage] = None
-            wanted = first_urgent(stage, stage.awaiting_lookup)
+            wanted = first_urgent(stage, waiting)
             if not wanted and stage.ready.size > _ENOUGH_READY:
                 continue
             length = math.inf if stage.open else stage.size
-            for start, stop in stage.awaiting_lookup.within(*(wanted or (0, stage.size)), _INTERVALS_AT_ONCE):
+            for start, stop in waiting.within(*(wanted or (0, stage.size)), _INTERVALS_AT_ONCE):
                 if room > 0:
                     stop = min(stop, start + room)
                     tags = functools.partial(stage_tags, stage, start, stop)

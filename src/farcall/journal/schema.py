@@ -142,6 +142,10 @@ CREATE TABLE contents (
 -- A change in the project's folder that a run found and no record explains. Results with lower ids than `first_id`
 -- run again if their files were not all seen, unless their family is in `spared`, a list of hexadecimal numbers.
 CREATE TABLE surprises (first_id INTEGER, run INTEGER, finding TEXT, spared BLOB);
+-- The shared folders in which runs have had jobs. They stay until the jobs are gone, and their results are recorded.
+CREATE TABLE spools (path BLOB PRIMARY KEY);
+-- Until when the run's tasks are known to have gone on after its script had died.
+ALTER TABLE runs ADD COLUMN outlived REAL;
 -- The digests of the seeds under which results of an earlier format were first reused.
 CREATE TABLE earlier_seeds (result INTEGER, count INTEGER, seeds BLOB);
 """

@@ -16,7 +16,7 @@ from ..keys.calls import digest
 from ..keys.without_code import joined, without_code
 from ..work.calls import FormerKey, LazyColumn
 from ..work.expressions import Index
-from ..work.nodes import Column, DataColumn, FormerPlace, Link, Need, Stage, Task
+from ..work.nodes import Column, DataColumn, FormerPlace, Link, Need, Span, Stage, Task
 from .result_index import Tags
 
 
@@ -53,6 +53,28 @@ def stage_tags(stage: Stage, start: int, stop: int, former: FormerPlace | None =
         tag = stage.barrier_tag = stage.barrier_tag or digest(*map(_ids_of, stage.barrier.needs))
         readers.append(lambda: [tag] * (stop - start))
     return lambda: [read() for read in readers]
+
+
+def tags_of(spans: Sequence[Span]) -> Callable[[], Tags]:
+    """Return a reader of the tags of some rows of a stage, or of calls of `submit`."""
+    node, start, stop, _ = spans[0]
+    if isinstance(node, Stage):
+        return stage_tags(node, start, stop)
+    tags = task_tags([span.node for span in spans if isinstance(span.node, Task)])
+    return lambda: tags
+
+
+def neighbours(spans: Sequence[Span]) -> list[list[Span]]:
+    """Return the groups that can share a record: consecutive rows, or calls of a function that followed each other."""
+    if spans and isinstance(spans[0].node, Stage):
+        return [[span] for span in spans]
+
+    def key(numbered: tuple[int, Span]) -> tuple[object, ...]:
+        count, (task, _, _, position) = numbered
+        return task.family, task.tally, position - count, task.place - count, task.number(0) - count
+
+    live = [span for span in spans if span.node.call]
+    return [[span for _, span in group] for _, group in itertools.groupby(enumerate(live), key)]
 
 
 def _common_needs(stage: Stage, calls: DataColumn | None) -> Sequence[Need]:

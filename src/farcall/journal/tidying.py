@@ -13,6 +13,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from ..backends.common.pool.earlier import about_spool
 from ..errors import JournalError
 from ..protocol.batches import encode
 from ..protocol.cells import blob_names
@@ -151,6 +152,10 @@ def _writing(path: Path) -> Iterator[tuple[sqlite3.Connection, int]]:
 @contextlib.contextmanager
 def _changing(path: Path) -> Iterator[sqlite3.Connection]:
     with _writing(path) as (database, next_id):
+        if any(about_spool(Path(os.fsdecode(spool)), path) for (spool,) in database.execute("SELECT path FROM spools")):
+            raise JournalError(
+                f"{path} has jobs whose results are not collected. Resume the run, or `farcall cancel` it."
+            )
         with database:
             # Keys hold the ids of upstream results, so the id of a dropped one must never be given out again.
             database.execute("UPDATE runs SET spent_ids = ? WHERE id = (SELECT max(id) FROM runs)", (next_id,))

@@ -83,6 +83,9 @@ class BatchRecord:
     holds_place = False
     placement = Placement()
 
+    # The journal's id for the result at position 0, if it may outlive the client. Others get theirs as they end.
+    first_id = 0
+
     # What it is sent with. The blobs are held so that they are not freed under it.
     blobs: Sequence[Blob] = ()
     uploads_left = 0

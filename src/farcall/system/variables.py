@@ -13,6 +13,15 @@ _OF_THE_JOB = re.compile(
     """,
     re.VERBOSE,
 )
+# What else differs between two logins, or between two jobs that run the script.
+_OF_THE_LOGIN = re.compile(
+    r"""
+    (XDG_RUNTIME|DBUS|KRB5CCNAME|VSCODE|TERM|COLORTERM|LS_COLORS|MOTD|WINDOW|STY)(_.*)?
+    | WINDOWID | HOST | REMOTEHOST | MAIL
+    | ENVIRONMENT | QUEUE | NQUEUES | REQUEST | REQNAME | RESTARTED | JOB_SCRIPT | ARC
+    """,
+    re.VERBOSE,
+)
 # These are whole words of a name, so that MAX_TOKENS and KEYWORD are no credentials.
 _CREDENTIAL = re.compile(
     r"""
@@ -26,6 +35,11 @@ _CREDENTIAL = re.compile(
 def belongs_to_the_job(name: str) -> bool:
     """Return whether the variable describes one job or session: its ids, devices, threads and temporary folder."""
     return bool(_OF_THE_JOB.fullmatch(name))
+
+
+def belongs_to_the_session(name: str) -> bool:
+    """Return whether the variable may differ when the same command is typed again, at another login or in a job."""
+    return belongs_to_the_job(name) or bool(_OF_THE_LOGIN.fullmatch(name))
 
 
 def is_credential(name: str) -> bool:

@@ -12,9 +12,10 @@ from ...errors import BackendError
 from ...system import time_spans
 from ..base import BatchLost, Disconnected, Settings, Worker
 from ..common.pool.backend import PoolBackend
+from ..common.pool.inheritance import Inheritance
 from ..common.pool.options import PoolOptions
 from ..common.pool.pool import JobPool
-from ..common.spool.client import Spool
+from ..common.pool.watchdog import Watchdog
 from ..common.spool.launch import python_command
 from .census import Census
 from .dialect import HyperQueue, TaskShapes
@@ -27,7 +28,10 @@ _AVOIDING_SECONDS, _ALONE_SECONDS = 3.0, 60.0
 
 
 class HyperQueueBackend(PoolBackend):
-    """A pool of HyperQueue's tasks. The process that holds the connection clears up if the client is killed."""
+    """A pool of HyperQueue's tasks.
+
+    If the client is killed and has no journal, the process that holds the connection clears up.
+    """
 
     overhead = 0.03
     batch_seconds = 1.0
@@ -49,14 +53,18 @@ class HyperQueueBackend(PoolBackend):
             python=python_command(options.get("python")),
             idle=max(_IDLE_SECONDS, time_spans.finite_pause("idle", options.get("idle", 0))),
         )
-        self._spool = Spool(self._options.shared_folder / f"farcall-{settings.run}", self._options.file_wait)
+        inheritance: Inheritance = settings.inheritance or Inheritance()
+        self._spool = inheritance.new_spool(self._options, settings.run)
+        self.outlives_client, self._watchdog = bool(inheritance.generation), None
         self._shapes, self._alone_until = TaskShapes(), 0.0
         try:
-            server = Server(self._server_folder, self._spool.path)
+            server = self._connect()
         except Disconnected as error:
             raise BackendError(str(error)) from None
         try:
-            self._spool.create()
+            inheritance.create(self._spool)
+            if self.outlives_client:
+                self._watchdog = Watchdog(str(self._spool.path), "", outlives_client=True)
             self._start_pool(server)
         except BaseException:
             server.close()
@@ -74,7 +82,7 @@ class HyperQueueBackend(PoolBackend):
         return self._census.workers(taken, len(orders) - taken)
 
     def reconnect(self) -> None:
-        server = Server(self._server_folder, self._spool.path)
+        server = self._connect()
         self._pool.close(wait=False)
         self._dialect.server.close()
         self._spool.release_all()
@@ -88,7 +96,12 @@ class HyperQueueBackend(PoolBackend):
                 self._dialect.see_out(_STOPPING_SECONDS)
         finally:
             self._dialect.server.close()
+            if self._watchdog:
+                self._watchdog.end()
             self._spool.remove()
+
+    def _connect(self) -> Server:
+        return Server(self._server_folder, None if self.outlives_client else self._spool.path)
 
     def _start_pool(self, server: Server) -> None:
         self._dialect, self._census = HyperQueue(server, self._spool, self._options.python), Census()

@@ -138,7 +138,8 @@ def serve(run_folder: str) -> None:
                 answer = kind, " ".join(str(error).partition("Stack backtrace")[0].split())
             print(json.dumps(answer), file=answers, flush=True)
     # A live client kills this process, so the client has died.
-    _wind_up(binding, run_folder)
+    if run_folder:
+        _wind_up(binding, run_folder)
 
 
 def _wind_up(binding: Binding, run_folder: str) -> None:

@@ -83,7 +83,7 @@ class HyperQueue(JobDialect):
     tempo = Tempo(
         queue_seconds=0.1, command_seconds=0.02, price=0.05, first_queued=_FRONT, most_queued=1000, long_wait=1
     )
-    excludes_nodes = False
+    excludes_nodes = tells_each_end = False
 
     def __init__(self, server: Server, spool: Spool, python: Sequence[str] | None) -> None:
         self.server, self._folder = server, spool.path

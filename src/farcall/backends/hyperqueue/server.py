@@ -30,12 +30,13 @@ class Server:
     up.
     """
 
-    def __init__(self, server_folder: Path, run_folder: Path) -> None:
+    def __init__(self, server_folder: Path, run_folder: Path | None) -> None:
+        """Connect. If the client dies, the program clears up the `run_folder`, if there is one."""
         self._lock = threading.Lock()
         self._label = f"the HyperQueue server of {server_folder}"
         path = json.dumps([entry for entry in sys.path if isinstance(entry, str)])
         self._process = subprocess.Popen(
-            [sys.executable, "-P", str(Path(__file__).with_name("binding.py")), str(run_folder), path],
+            [sys.executable, "-P", str(Path(__file__).with_name("binding.py")), str(run_folder or ""), path],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,

@@ -97,6 +97,7 @@ class Several(Backend):
         self.overhead = max(backend.overhead for backend in backends)
         self.batch_seconds = max(backend.batch_seconds for backend in backends)
         self.lists_workers = all(backend.lists_workers for backend in backends)
+        self.outlives_client = any(backend.outlives_client for backend in backends)
         self.lacks = {name: why for b in backends for name, why in b.lacks.items() if name in _LACKED_BY_ALL}
 
     @property
@@ -292,7 +293,7 @@ def _divide(settings: Settings, defaults: Sequence[Mapping[str, Any]] = ()) -> l
         own |= {name: value for name, value in given.items() if name in names}
         workers, resources = own.pop("workers", None), own.pop("resources", {})
         run, folder = f"{settings.run}{number}", settings.folder / f"member{number}"
-        divided.append(Settings(target, run, folder, workers, resources, own))
+        divided.append(Settings(target, run, folder, workers, resources, own, settings.inheritance))
     return divided
 
 

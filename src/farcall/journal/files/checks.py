@@ -9,7 +9,7 @@ the paths that only other calls of its function named.
 import functools
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ...packing.randomness import LIBRARIES
@@ -76,6 +76,11 @@ class FileChecks:
             log.fresh_from = log.checked
         self._touched.clear()
         self._has_heard = False
+
+    def forget_logs(self, logs: Collection[bytes]) -> None:
+        """Note that a task of an earlier run has just added to these logs, and to the results of that run."""
+        self._logs = {key: log for key, log in self._logs.items() if key[0] not in logs}
+        self._leavings.results_of.cache_clear()
 
     def stale(self, evidence: Evidence, claim: Claim) -> list[tuple[range, str]]:
         """Return the positions whose results no longer hold, each with the end of a sentence that says why."""

@@ -19,6 +19,8 @@ from .project_folder import ProjectFolder
 from .recording import FileRecorder
 from .vantage import Kinship
 
+_HAS_EARLIER_WORK = "SELECT 1 FROM calls UNION ALL SELECT 1 FROM checkpoints UNION ALL SELECT 1 FROM spools LIMIT 1"
+
 
 class Judge:
     """Says whether recorded results and checkpoints still hold, whichever format they were recorded in.
@@ -35,8 +37,9 @@ class Judge:
         self._earlier = EarlierJudge(database, earlier_files, self.folder, changes)
         self.draws = self._checks.draws
         self.recorder = FileRecorder(database, self._contents, leavings, self.folder, kinship)
-        self.writers = self._checks.writers
-        leavings.is_asked = bool(database.select("SELECT 1 FROM calls UNION ALL SELECT 1 FROM checkpoints LIMIT 1"))
+        self.writers, self.forget_logs = self._checks.writers, self._checks.forget_logs
+        self.save_contents = self._contents.save
+        leavings.is_asked = bool(database.select(_HAS_EARLIER_WORK))
 
     def look_afresh(self) -> None:
         """Begin a round of lookups."""

@@ -35,11 +35,12 @@ class Leavings:
         self.is_asked = False
         self.results_of = functools.lru_cache(64)(self._results_of)
 
-    def add(self, name: str, state: PathState, seen: int, is_shared: bool) -> None:
-        self._database.change(_KEEP_THE_LAST, os.fsencode(name), self._database.run, seen, is_shared, repr(state))
+    def add(self, name: str, state: PathState, seen: int, is_shared: bool, run: int) -> None:
+        self._database.change(_KEEP_THE_LAST, os.fsencode(name), run, seen, is_shared, repr(state))
         if self.is_asked:
-            self._changed.add(name)
             self.news.append(name)
+            if run == self._database.run:
+                self._changed.add(name)
 
     def runs_that_left(self, name: str, now: PathState, is_same: Callable[[PathState], bool]) -> frozenset[int]:
         """Return the earlier runs whose tasks left the path as it is now."""
@@ -71,7 +72,8 @@ class Leavings:
     @functools.cached_property
     def _unfinished_runs(self) -> list[tuple[int, float, float]]:
         query = """
-            SELECT id, started, updated FROM runs WHERE id != ? AND typeof(started + updated) = 'real'
+            SELECT id, started, max(updated, coalesce(outlived, 0)) FROM runs
+            WHERE id != ? AND typeof(started + updated) = 'real'
             AND (state != 'finished' OR id IN (SELECT run FROM batches WHERE outcome != 'done'))
         """
         return self._database.select(query, self._database.run)

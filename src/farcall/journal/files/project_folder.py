@@ -43,6 +43,7 @@ _EXEMPT = re.compile(
     r"|slurm-[\d_]+\.out|\.DS_Store|(README|LICENSE|NOTES|TODO|CHANGELOG)(\.txt)?",
     re.IGNORECASE,
 )
+_APPEARED = "has appeared"
 _SECONDS_FOR_DIGESTS = 10
 # A task that is killed with its script may write this long after the last commit.
 _LAST_WRITES = 2_000_000_000
@@ -63,6 +64,8 @@ class ProjectFolder:
         # By the folder's own clock: when the run's first task came. What changes later is the run's own doing.
         self._began: int | None = None
         self._is_compared = self._is_renewed = False
+        # Whether tasks of an earlier run are still at work, and the new files that may be theirs and still growing.
+        self.outlived_until_now, self._unfinished = False, set[str]()
         # The first result id and the number of a run, what it found changed, and the families that this spares.
         query = "SELECT first_id, run, finding, spared FROM surprises"
         self._surprises = [row for row in database.select(query) if list(map(type, row)) == [int, int, str, bytes]]
@@ -101,7 +104,9 @@ class ProjectFolder:
             return
         if is_last or not self._is_renewed:
             self._is_renewed = True
-            take_snapshot(self._file, self._database.root, is_final=is_last)
+            take_snapshot(
+                self._file, self._database.root, is_final=is_last, without=() if is_last else self._unfinished
+            )
         else:
             os.utime(self._file)
         # An interactive session lasts while the user edits files.
@@ -115,10 +120,22 @@ class ProjectFolder:
             self.note_first_task()
             assert self._began is not None
             changes = _changes(self._file, self._database.root, self._began) if self._file.exists() else {}
+            for name in self._made_without_a_script(changes):
+                del changes[name]
             for spared, finding in self._unexplained(changes).items():
                 self._unsaved.append((self._database.first_new_id, self._database.run, storable(finding), spared))
             self._surprises += self._unsaved
             self._is_compared = True
+
+    def _made_without_a_script(self, changes: Mapping[str, str]) -> list[str]:
+        """Return the files that appeared while tasks went on by themselves. As during a run, they count as theirs."""
+        appeared = [name for name, change in changes.items() if change == _APPEARED]
+        if self.outlived_until_now:
+            self._unfinished.update(appeared)
+            return appeared
+        ((until,),) = self._database.select("SELECT max(outlived) FROM runs")
+        actual = Places(self._database.root).actual
+        return [name for name in appeared if until and _changed_at(actual(name)) <= until]
 
     def _unexplained(self, changes: Mapping[str, str]) -> dict[bytes, str]:
         """Return one change for each set of families that know of it, unless a task wrote the file."""
@@ -153,16 +170,16 @@ def _changes(snapshot: Path, root: str, began: int) -> dict[str, str]:
         changed = state[2] if is_file(state) else os.lstat(actual(name)).st_ctime_ns
         is_of_the_killed_run = not is_final and taken <= changed < ended + (0 if name in before else _LAST_WRITES)
         if changed <= began and not is_of_the_killed_run:
-            changes[name] = "has changed" if name in before else "has appeared"
+            changes[name] = "has changed" if name in before else _APPEARED
     changes.update({name: "is missing" for name in before.keys() - now.keys() if state_of(actual(name)) is None})
     return changes
 
 
-def take_snapshot(snapshot: Path, root: str, *, is_final: bool) -> None:
+def take_snapshot(snapshot: Path, root: str, *, is_final: bool, without: Collection[str] = ()) -> None:
     """Replace the snapshot. Small files get their digests first, and those that there is no time for later."""
     _, _, before = _load(snapshot) or (0, False, {})
     taken, deadline, actual = time.time_ns(), time.monotonic() + _SECONDS_FOR_DIGESTS, Places(root).actual
-    files = _files_in(root)
+    files = {name: state for name, state in _files_in(root).items() if name not in without}
     for _, name in sorted((state[0], name) for name, state in files.items() if is_file(state)):
         known: PathState = before.get(name)
         if is_file(known) and known[3] and has_same_stamp(known, files[name]):
@@ -172,6 +189,13 @@ def take_snapshot(snapshot: Path, root: str, *, is_final: bool) -> None:
             files[name] = (*state[:3], digest)
     publish(str(snapshot), [encode((taken - _LAST_WRITES, is_final, files))])
     snapshot.chmod(0o600)
+
+
+def _changed_at(path: str) -> float:
+    try:
+        return os.lstat(path).st_ctime
+    except FileNotFoundError:
+        return 0
 
 
 def _load(snapshot: Path) -> tuple[int, bool, dict[str, PathState]] | None:

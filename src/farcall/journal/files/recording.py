@@ -6,7 +6,7 @@ All but `FileRecorder.watching` is for the writer's thread.
 import collections
 import os
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ...protocol.batches import Outcome
 from ...protocol.facts import KINDS_OF_OUTPUT, KINDS_OF_PATH, BatchUsage, Fact, Kind, Use, Watching
@@ -25,13 +25,23 @@ from .vantage import Kinship, Vantage
 _WITH_CONTENT = KINDS_OF_OUTPUT | {Kind.READ, Kind.ASKED}
 
 
+class Source(NamedTuple):
+    """This says where some tasks came from: their run, what its workers took from it, and their calls."""
+
+    run: int
+    kinship: Kinship
+    family: bytes
+    environment: object
+    check_files: bool
+
+
 class FileRecorder:
     """Turns each batch's `BatchUsage` into evidence, and stores the logs and the leavings that go with it."""
 
     def __init__(
         self, database: Database, contents: FileContents, leavings: Leavings, folder: ProjectFolder, kinship: Kinship
     ) -> None:
-        self._database, self._places, self._kinship = database, Places(database.root), kinship
+        self._database, self._places, self.kinship = database, Places(database.root), kinship
         self._contents, self._leavings, self._folder = contents, leavings, folder
         # By log: how many of its first facts are stored.
         self._stored: dict[bytes, int] = {}
@@ -61,26 +71,33 @@ class FileRecorder:
         if outcome.final and outcome.ended and not node.options.errand:
             new = (fact[1] for fact in usage.facts if fact[0] in KINDS_OF_PATH)
             self._lengths[node.name].add(usage.log, outcome.seconds, outcome.ended, new)
-        uses = {position: [use] for position, use in self.store(usage, node)}
-        evidence = Evidence(self._database.root, node.options.check_files, sorted(uses.items()), set(usage.with_paths))
+        return self.evidence_of(usage, self.source_of(node), inherited)
+
+    def source_of(self, node: Node) -> Source:
+        database, options = self._database, node.options
+        return Source(database.run, self.kinship, node.family, options.environment, options.check_files)
+
+    def evidence_of(self, usage: BatchUsage, source: Source, inherited: Mapping[int, Sequence[Use]]) -> Evidence:
+        uses = {position: [use] for position, use in self.store(usage, source)}
+        evidence = Evidence(self._database.root, source.check_files, sorted(uses.items()), set(usage.with_paths))
         for position, earlier in inherited.items():
             (_, own), (_, following) = (next(evidence.within(at, at + 1)) for at in (position, position + 1))
             uses[position] = [*own, *earlier]
             uses.setdefault(position + 1, list(following))
         return evidence._replace(uses=sorted(uses.items())) if inherited else evidence
 
-    def store(self, usage: BatchUsage, node: Node) -> list[tuple[int, Use]]:
+    def store(self, usage: BatchUsage, source: Source) -> list[tuple[int, Use]]:
         """Store the log and the leavings of some tasks, and return their uses as the journal spells them."""
-        vantage = Vantage(self._places, self._kinship, usage, node.options.environment)
+        vantage = Vantage(self._places, source.kinship, usage, source.environment)
         known = self._stored.get(usage.log, 0)
         if new := usage.facts[max(0, known - usage.start) :]:
             facts = [self._noted(vantage.stored(fact)) for fact in new]
-            add_part(self._database, usage.log, max(known, usage.start), facts, node.family)
+            add_part(self._database, usage.log, max(known, usage.start), facts, source.family)
             # After a lost reply there is a gap, which a later one fills.
             if usage.start <= known:
                 self._stored[usage.log] = usage.start + len(usage.facts)
         for path, (state, seen, is_shared) in usage.left.items():
-            self._leavings.add(name := vantage.name_of(path), state, seen, is_shared)
+            self._leavings.add(name := vantage.name_of(path), state, seen, is_shared, source.run)
             self._noted((Kind.WROTE, name, state, 0))
         return [(position, self._stored_use(use, vantage)) for position, use in usage.uses]
 

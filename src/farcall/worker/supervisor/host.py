@@ -50,6 +50,8 @@ class Host:
         # A cancellation may come before its batch does.
         self._cancelled: collections.deque[str] = collections.deque(maxlen=256)
         self._closed = self._has_run = False
+        # The scratch folder of the latest batch's client. A job may serve several runs in turn.
+        self._client = ""
         # By `limit_time`: when tasks are asked to save and move, when they are stopped, and the worker's life in all.
         self._moves_at = self._stops_at = self._lifetime = math.inf
         self._grace = GRACE_SECONDS
@@ -157,6 +159,8 @@ class Host:
         if isinstance(request, str):
             with open_patiently(self.path(request), "rb") as file:
                 request = file.read()
+        if order.client_folder != self._client:
+            self._retire_those_of_other_clients(order.client_folder)
         try:
             process = self._acquire(attempt, {**thread_limits(order.threads), **order.env, **env}, order)
         except OSError as error:
@@ -220,18 +224,27 @@ class Host:
         self._has_run = True
         return ""
 
+    def _retire_those_of_other_clients(self, client: str) -> None:
+        """End the idle children that have served an earlier run. What they keep in memory may be out of date."""
+        with self._lock:
+            self._client = client
+            due = [process for process in self._idle if process.kind and process.kind[0] != client]
+            self._idle = [process for process in self._idle if process not in due]
+        _retire(due)
+
     def _acquire(self, attempt: str, env: Mapping[str, str], order: Order) -> Process | None:
         """Return a child for the batch, which is started if none is idle; or None if the batch has been cancelled."""
         with self._lock:
             if self._closed or attempt in self._cancelled:
                 return None
-            process = None if order.fresh else self._take_idle(env, order.kind)
+            kind = order.client_folder, order.kind
+            process = None if order.fresh else self._take_idle(env, kind)
             process = process or Process(self.folder, env)
-            self._busy[attempt], process.kind = process, order.kind
+            self._busy[attempt], process.kind = process, kind
             self._most_busy = max(self._most_busy, len(self._busy))
             return process
 
-    def _take_idle(self, env: Mapping[str, str], kind: str) -> Process | None:
+    def _take_idle(self, env: Mapping[str, str], kind: tuple[str, str]) -> Process | None:
         """Return the idle child that fits and was used last, so that a light load stays on one that is warm."""
         for process in self._idle[::-1]:
             if process.env == env and process.kind in (None, kind):

@@ -60,8 +60,8 @@ class Process:
 
     def __init__(self, folder: str, env: Mapping[str, str]) -> None:
         self.env = env
-        # The `Order.kind` of its first batch, which is then the only kind that it serves.
-        self.kind: str | None = None
+        # The client's folder and the `Order.kind` of its first batch. It then serves no others.
+        self.kind: tuple[str, str] | None = None
         self.idle_since = 0.0
         self._received = bytearray()
         self._cancelled = self._hung_up = False

@@ -7,6 +7,8 @@ A scheduler adds a `JobDialect`, which builds its commands and reads their answe
     planner.py    decides which jobs to let go and which to ask for
     allocator.py  runs the commands for that, and deals with refusals
     fleet.py      knows the state of each job, and what its end means
+    roster.py     keeps the list of jobs for a later run
+    earlier.py    follows the work that a run with a journal has left, and `inheritance.py` hands its jobs on
 
 The schedulers of sites, with a `SiteDialect`, share more: their options, the shapes and times that a site takes
 (`site_shapes.py`), the script and the `worker.py` that each job runs, and a `watchdog.py` beside the client.

@@ -11,6 +11,7 @@ from .dialect import JobBrief, JobDialect, Obstacle, Refused, Submission
 from .fleet import Fleet, PoolJob
 from .options import PoolOptions
 from .planner import JobPlanner
+from .roster import save_roster
 from .shapes import Shape, Shapes
 from .sizing import JobNeed
 
@@ -46,7 +47,7 @@ class Allocator:
         self._refusals: dict[Shape, list[Refused]] = collections.defaultdict(list)
         # For each shape that the site has once accepted: until when its refusals are taken to pass.
         self._patient_until: dict[Shape, float] = {}
-        self._ask_at, self._submit_at, self._cancel_at = math.inf, 0.0, 0.0
+        self._ask_at, self._submit_at, self._cancel_at = 0.0 if fleet.jobs else math.inf, 0.0, 0.0
         # What the scheduler said when it last could not be served, and for how long it was then left alone.
         self.trouble, self._pause = "", 0.0
         self._locked_out_since = math.inf
@@ -79,12 +80,13 @@ class Allocator:
                     fleet.cancel([job])
                     text = f"job {job.id} can never start: {job.listing.refusal}"
                     self._give_in(job.shape, job.lifetime, job.listing.refusal, text)
-            self._ask_at = self._next_look() if fleet.jobs or fleet.to_cancel or self.trouble else math.inf
+            is_expecting_news = fleet.jobs or fleet.to_cancel or fleet.departing or self.trouble
+            self._ask_at = self._next_look() if is_expecting_news else math.inf
 
     def _next_look(self) -> float:
         """Return when to list the jobs again. It is sooner at the very start, when a mistake is likeliest."""
         now = time.monotonic()
-        age = math.inf if self._fleet.any_served else now - max(self._submitted_at.values())
+        age = math.inf if self._fleet.any_served else now - max(self._submitted_at.values(), default=-math.inf)
         return now + min(max(1, age, self._pause), self._tempo.queue_seconds)
 
     def _cancel(self) -> None:
@@ -109,7 +111,7 @@ class Allocator:
             size=int(min(count, self._largest_array)),
             lifetime=lifetime,
             excluded_nodes=sorted(excluded),
-            log=f"{self._fleet.spool.path}/logs/{self.submissions}",
+            log=f"{self._fleet.spool.path}/logs/{self._fleet.spool.generation}-{self.submissions}",
             brief=brief,
         )
         try:
@@ -120,6 +122,9 @@ class Allocator:
             with self._lock:
                 for job_id, log in logs.items():
                     self._fleet.jobs[job_id] = PoolJob(job_id, shape, self.submissions, lifetime, log)
+                submitted = list(self._fleet.jobs.values())
+            if self._fleet.spool.generation and self._dialect.tells_each_end:
+                save_roster(self._fleet.spool, list(self._shapes.by_name.values()), submitted)
             self.trouble, self._pause, self._locked_out_since = "", 0, math.inf
             self._refusals.pop(shape, None)
             self._patient_until[shape] = math.inf

@@ -9,6 +9,9 @@ from ...base import Backend, Batch, Demand, Reply, Worker
 from ..spool.client import Spool
 from .pool import JobPool
 
+# Each is a file that jobs list.
+_SPARE_BATCHES = 1000
+
 
 class PoolBackend(Backend):
     """Blobs go to the spool, and batches to the pool. A subclass opens and closes the two."""
@@ -16,6 +19,10 @@ class PoolBackend(Backend):
     _spool: Spool
     _pool: JobPool
     puts_in_parallel = True
+
+    @property
+    def spare_batches(self) -> int:  # type: ignore[override]
+        return _SPARE_BATCHES if self.outlives_client else 0
 
     def workers(self) -> Sequence[Worker]:
         return self._pool.workers()
@@ -41,3 +48,6 @@ class PoolBackend(Backend):
 
     def cancel(self, attempt: str) -> None:
         self._pool.exchange.cancel(attempt)
+
+    def recall(self, attempt: str) -> None:
+        self._pool.exchange.recall(attempt)

@@ -153,6 +153,8 @@ class JobDialect(abc.ABC):
     tempo: ClassVar[Tempo] = Tempo()
     # Whether it can keep a job off a node. If not, jobs get past a node on which they cannot start by their number.
     excludes_nodes: ClassVar[bool] = True
+    # Whether `jobs` tells when each job is gone. The tasks of one that is cancelled then do not run again before that.
+    tells_each_end: ClassVar[bool] = True
 
     @abc.abstractmethod
     def submit(self, jobs: Submission) -> dict[str, str]:

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Mapping
 from ....errors import BackendError
 from ....system.event_log import log
 from ....system.files import remove
-from ...base import Worker
+from ...base import BatchLost, Worker
 from ..spool.exchange import Exchange
 from ..spool.messages import Offer
 from . import endings
@@ -53,6 +53,8 @@ class PoolJob:
     ends_at: float = math.inf
     has_worked: bool = False
     is_leaving: bool = False
+    # Whether an earlier run has submitted it.
+    is_inherited: bool = False
 
     @property
     def node(self) -> str:
@@ -91,6 +93,8 @@ class Fleet:
         self._made_at = time.monotonic()
         self.jobs: dict[str, PoolJob] = {}
         self.to_cancel: set[str] = set()
+        # Cancelled jobs that may still run, each with the error that its batches get once it is gone.
+        self.departing: dict[str, BatchLost] = {}
         # When jobs ended. A scheduler lists each for a moment longer.
         self.ended_at: collections.deque[float] = collections.deque(maxlen=1000)
         self.any_served = False
@@ -164,6 +168,8 @@ class Fleet:
         for name, listing in listings.items():
             if name not in self.jobs and not listing.state.is_over and listing.state is not JobState.ENDING:
                 self.to_cancel.add(name)
+        for name in [name for name in self.departing if name not in listings or listings[name].state.is_over]:
+            self._exchange.job_ended(name, self.departing.pop(name))
         for job in self.jobs.values():
             if job.submitted_at > asked_at:
                 continue
@@ -208,7 +214,7 @@ class Fleet:
     def cancel(self, jobs: Iterable[PoolJob], state: JobState = JobState.CANCELLED) -> None:
         for job in jobs:
             self.to_cancel.add(job.id)
-            self._forget(job, state, None)
+            self._forget(job, state, None, is_gone=not self._dialect.tells_each_end)
 
     def _welcome(self, job: PoolJob, offer: Offer, ends_at: float) -> None:
         shape, job.served_at = job.shape, time.monotonic()
@@ -217,6 +223,8 @@ class Fleet:
         self.failed_arrays[shape].clear()
         self.paused_until[shape] = 0
         shape.given = offer.totals
+        if job.is_inherited:
+            return
         shape.waits.append(job.served_at - job.submitted_at)
         # A job whose time the site has cut seems to have started slowly, but cannot have before it was submitted.
         took = min(job.lifetime - (ends_at - job.served_at), shape.waits[-1] + 30) if job.lifetime < math.inf else 0
@@ -252,7 +260,7 @@ class Fleet:
         if peer and not peer.ended:
             self.spool.dismiss(job.id)  # It may still run, on a node that is frozen or cut off.
         self._forget(job, state, text)
-        if job.offer:
+        if job.offer or job.is_inherited:
             return
         if state in (JobState.CANCELLED, JobState.PREEMPTED, JobState.WORKER_LOST):
             self.paused_until[job.shape] = time.monotonic() + 2 * self._dialect.tempo.command_seconds
@@ -279,10 +287,15 @@ class Fleet:
             # The last try waits until the folder must have shown.
             self.paused_until[shape] = max(self.paused_until[shape], self._made_at + self.spool.file_wait)
 
-    def _forget(self, job: PoolJob, state: JobState, text: str | None) -> None:
+    def _forget(self, job: PoolJob, state: JobState, text: str | None, *, is_gone: bool = True) -> None:
         worker = job.offer.name if job.offer else f"job {job.id}"
         silence = peer.silence if (peer := self._exchange.peers.get(job.id)) else 0
-        self._exchange.job_ended(job.id, endings.loss(self._label(job), worker, state, job.lifetime, silence, text))
+        loss = endings.loss(self._label(job), worker, state, job.lifetime, silence, text)
+        if is_gone:
+            self._exchange.job_ended(job.id, loss)
+        else:
+            self.departing[job.id] = loss
+            self.spool.dismiss(job.id)
         del self.jobs[job.id]
         self.ended_at.append(time.monotonic())
         if job.log and (text is not None or not job.is_queued):

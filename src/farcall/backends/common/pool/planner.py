@@ -34,6 +34,8 @@ class JobPlanner:
         # The work that has not been submitted.
         self.backlog: dict[Shape, Load] = {}
         self.needs: list[JobNeed] = []
+        # Until the run has work of its own, the jobs that it has inherited are left as they are.
+        self.has_had_work = False
         # How many jobs the site lately had room for, and until when that is taken to hold.
         self._site_cap, self._site_cap_until = 0, 0.0
         self._unwanted_since: dict[Shape, float] = {}
@@ -41,6 +43,9 @@ class JobPlanner:
     def plan(self) -> dict[JobNeed, int]:
         """Let go of the jobs that are not wanted, and return how many more each shape should have."""
         fleet, now = self._fleet, time.monotonic()
+        self.has_had_work = self.has_had_work or bool(self.backlog or self._exchange.orders())
+        if not self.has_had_work:
+            return {}
         cap = self._site_cap if now < self._site_cap_until else self._options.workers
         self._review_doubts()
         self.needs = self._survey()
@@ -87,6 +92,8 @@ class JobPlanner:
                 self._resend([order])
             else:
                 orders[shape].append(order)
+        for order in self._exchange.inherited():
+            orders[self._shapes.by_name[order.shape]].append(order)
         needs = []
         for shape in dict.fromkeys([*jobs, *orders, *self.backlog]):
             idle = idle_seconds(self._options.idle, shape.queue_wait)

@@ -12,7 +12,7 @@ from ..spool.client import Spool
 from ..spool.exchange import Exchange
 from .allocator import Allocator
 from .dialect import JobDialect, Refused
-from .fleet import Fleet
+from .fleet import Fleet, PoolJob
 from .options import PoolOptions
 from .planner import JobPlanner
 from .shapes import Shape, Shapes
@@ -34,11 +34,14 @@ class JobPool:
         shapes: Shapes,
         options: PoolOptions,
         after_step: Callable[["JobPool"], None] = lambda pool: None,
+        inherited: Sequence[PoolJob] = (),
     ) -> None:
         """`after_step` is called several times a second, under the lock."""
         self._dialect, self._shapes, self._after_step = dialect, shapes, after_step
-        self.lock, self.exchange = threading.RLock(), Exchange(spool)
+        self.lock, self.exchange = threading.RLock(), Exchange(spool, gives_up_on_silence=not dialect.tells_each_end)
         self.fleet = Fleet(dialect, self.exchange)
+        self.fleet.jobs.update({job.id: job for job in inherited})
+        self._has_inherited = bool(inherited)
         self._planner = JobPlanner(dialect, self.fleet, self.exchange, shapes, options)
         self._allocator = Allocator(dialect, self.fleet, self._planner, shapes, options, self.lock)
         self._workers: Sequence[Worker] = []
@@ -48,8 +51,8 @@ class JobPool:
         self._reader, self._submitter = self._start("spool", self._read), self._start("jobs", self._allocate)
 
     @property
-    def has_submitted(self) -> bool:
-        return bool(self._allocator.submissions)
+    def has_had_jobs(self) -> bool:
+        return bool(self._allocator.submissions) or self._has_inherited
 
     def workers(self) -> Sequence[Worker]:
         self._raise_failure()
@@ -57,6 +60,9 @@ class JobPool:
 
     def waiting_for(self) -> str:
         reasons = (need.explain(self._dialect.name, self._allocator.trouble) for need in self._planner.needs)
+        holders = (order.job for order in self.exchange.orders() if order.job in self.fleet.departing)
+        if self.fleet.departing and (job := next(holders, None)):
+            return f"waiting for {self._dialect.name} job {job} to be gone, before its tasks run again"
         return "; ".join(filter(None, reasons))
 
     def submit(self, batch: Batch) -> "Future[Reply]":

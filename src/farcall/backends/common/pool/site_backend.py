@@ -2,15 +2,19 @@
 
 import contextlib
 import math
+import os
 import shutil
+import sys
 from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
 from ....errors import BackendError
+from ....system.variables import belongs_to_the_session
 from ...base import Settings
-from ..spool.client import Spool
+from ..spool.bulletin import go_away
 from .backend import PoolBackend
 from .dialect import Obstacle, Refused, SiteDialect
+from .inheritance import Inheritance
 from .options import option_names, read_options
 from .pool import JobPool
 from .script import write_script
@@ -34,16 +38,28 @@ class SiteBackend(PoolBackend):
 
     def __init__(self, settings: Settings) -> None:
         self._options = options = read_options(settings, self.speaks)
-        self._spool = Spool(options.shared_folder / f"farcall-{settings.run}", options.file_wait)
+        inheritance: Inheritance = settings.inheritance or Inheritance()
+        self.outlives_client, address, launch = bool(inheritance.generation), self.speaks.address(), self._launch()
+        self._earlier = earlier = inheritance.to_take_over(launch)
+        self._spool = earlier.spool if earlier else inheritance.new_spool(options, settings.run)
         self._dialect = dialect = self.speaks(str(self._spool.path), options.own)
         try:
-            self._prepare()
-            self._watchdog = Watchdog(dialect)
+            if not callable(options.further):
+                options.users_words(dialect, {})  # A mistake in them is an error on any machine.
+            self._check_programs()
+            if not earlier:
+                inheritance.create(self._spool, address, launch)
+                with self._spool.writing():
+                    write_script(dialect, options)
+            self._check_options()
+            self._watchdog = Watchdog(dialect.folder, address, outlives_client=self.outlives_client)
         except BaseException:
-            self._spool.remove()
+            if not earlier:
+                self._spool.remove()
             raise
         self._shapes = SiteShapes(dialect, options)
-        self._pool = JobPool(dialect, self._spool, self._shapes, options)
+        inherited = earlier.hand_on(self._shapes, inheritance.generation) if earlier else ()
+        self._pool = JobPool(dialect, self._spool, self._shapes, options, inherited=inherited)
 
     def check(self, resources: Mapping[str, float], duration: float) -> None:
         self._shapes.of(resources, duration)
@@ -66,30 +82,58 @@ class SiteBackend(PoolBackend):
         return facts
 
     def close(self) -> None:
+        if self._earlier and self._earlier.orders:
+            self._leave_jobs()
+            return
         are_gone = False
         try:
             self._spool.stop_orders()
             self._pool.close()
-            are_gone = not self._pool.has_submitted or end_jobs(self._dialect, _ENDING_SECONDS)
+            are_gone = not self._pool.has_had_jobs or end_jobs(self._dialect, _ENDING_SECONDS)
         finally:
-            self._watchdog.release(jobs_are_gone=are_gone)
-            self._spool.remove()
+            if are_gone:
+                self._watchdog.end()
+            else:
+                self._watchdog.leave_to_clear_up()
+            # While a task may still run, the next run with this journal must be able to find it.
+            if are_gone or not self.outlives_client:
+                self._spool.remove()
 
-    def _prepare(self) -> None:
-        """Make the run's folder, and refuse what is wrong whatever the tasks ask for."""
-        dialect, options = self._dialect, self._options
-        users = None if callable(options.further) else options.users_words(dialect, {})
+    def _leave_jobs(self) -> None:
+        """Stop only this run's batches. Those of an earlier run may be what the script asks for next."""
+        try:
+            self._pool.close(wait=False)
+        finally:
+            self._watchdog.end()
+            go_away(self._dialect.folder)
+
+    def _launch(self) -> object:
+        """Return all that a job takes from the client as it starts. Jobs that started otherwise get no new tasks."""
+        options = self._options
+        variables = sorted(item for item in os.environ.items() if not belongs_to_the_session(item[0]))
+        given = (
+            options.setup,
+            options.python,
+            options.file_wait,
+            str(options.shared_folder),
+            sorted(options.own.items()),
+        )
+        return self.speaks.address(), given, sys.executable, sys.version, os.getcwd(), variables
+
+    def _check_programs(self) -> None:
+        dialect = self._dialect
         if missing := [program for program in dialect.programs if not shutil.which(program)]:
             raise BackendError(
                 f"{dialect.name}'s {missing[0]} is not on the PATH. Run this on a login node of the cluster, or send "
                 "it there with `farcall run --on HOST`."
             )
-        self._spool.create()
-        with self._spool.writing():
-            write_script(dialect, options)
+
+    def _check_options(self) -> None:
+        """Refuse what is wrong whatever the tasks ask for."""
+        dialect, options = self._dialect, self._options
         try:
-            if users is not None:
-                dialect.check(users)
+            if not callable(options.further):
+                dialect.check(options.users_words(dialect, {}))
         except Refused as refusal:
             if refusal.obstacle is Obstacle.EVERY_JOB:
                 raise BackendError(f"{dialect.name} refuses this executor's jobs: {refusal}") from None

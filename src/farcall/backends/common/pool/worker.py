@@ -1,4 +1,7 @@
-"""What runs in a job: it serves the spool until it is idle, its time is up or its client is gone."""
+"""What runs in a job: it serves the spool until it is idle or its time is up.
+
+Without a journal, it also ends when its client is gone.
+"""
 
 import contextlib
 import math
@@ -52,7 +55,7 @@ def main(folder: str, file_wait: float, dialect_address: str, began: str, argume
     left = min(int(began) + brief.lifetime - time.time(), here.seconds_left)
     job.set_end(left, min(brief.lifetime, left / FRESH_SHARE))
     job.serve(idle_seconds(brief.idle, max(brief.queue_wait, time.time() - brief.submitted_at)), tick=job.tick)
-    if job.client_silence > _MISSED_SECONDS:
+    if job.client_silence > _MISSED_SECONDS and not job.outlives_client:
         # Or each queued job would start in turn, and wait for a client that is gone. One that lives replaces them.
         with contextlib.suppress(Refused):
             if queued := [other for other, listing in dialect.jobs().items() if listing.state is JobState.QUEUED]:
@@ -95,7 +98,8 @@ class _ClockedJob(SpoolJob):
     def tick(self) -> None:
         if self.seconds_left() < _LAST_SECONDS:
             self.drain()
-        if self.client_silence > max(_ORPHAN_SECONDS if self.has_heard_pulse else 0, self._patience):
+        patience = max(_ORPHAN_SECONDS if self.has_heard_pulse else 0, self._patience)
+        if self.client_silence > patience and not self.outlives_client:
             print(f"the client has given no sign of life for {self.client_silence:.0f} s", flush=True)
             self.terminate(0)
 

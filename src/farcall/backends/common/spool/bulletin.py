@@ -19,7 +19,7 @@ from .file_calls import is_gone
 
 _NAME = "bulletin"
 _PULSE_SIZE = 8
-_ABANDONED = b"the end."
+_ABANDONED, _AWAY = b"the end.", b"is away."
 # The checksum and the length of what follows.
 _HEADER = struct.Struct("<II")
 # NFS may answer reads of an open file from its cache for a minute, but it asks the server at each open.
@@ -38,12 +38,24 @@ class Bulletin(NamedTuple):
     # By job: whatever the engine's adapter tells it.
     notes: Mapping[str, Any] = {}
     is_closed: bool = False
+    generation: int = 0
 
 
 def pulse(folder: str) -> None:
     """Show the jobs that the client lives."""
     with contextlib.suppress(OSError):
         _write_at(folder, 0, os.urandom(_PULSE_SIZE))
+
+
+def go_away(folder: str) -> None:
+    """Show the jobs that the client has gone, and that they are to go on without it."""
+    with contextlib.suppress(OSError):
+        _write_at(folder, 0, _AWAY)
+
+
+def last_pulse(folder: str) -> float:
+    """Return when a client last wrote the bulletin, by the file server's clock."""
+    return os.stat(f"{folder}/{_NAME}").st_mtime
 
 
 def abandon(folder: str) -> None:
@@ -65,8 +77,8 @@ def _write_at(folder: str, offset: int, data: bytes, flags: int = 0) -> None:
 class BulletinWriter:
     """The writer gathers what any thread of the client has to say, until `write` puts it in the file."""
 
-    def __init__(self, folder: str) -> None:
-        self._folder, self._lock = folder, threading.Lock()
+    def __init__(self, folder: str, generation: int = 0) -> None:
+        self._folder, self._lock, self.generation = folder, threading.Lock(), generation
         self.waiting: Mapping[str, tuple[int, str]] = {}
         self.is_closed = False
         self._stopped_at: dict[str, float] = {}
@@ -92,7 +104,8 @@ class BulletinWriter:
             with self._lock:
                 long_ago = time.monotonic() - _STOPPING_SECONDS
                 self._stopped_at = {name: at for name, at in self._stopped_at.items() if at > long_ago}
-                bulletin = Bulletin(self.waiting, set(self._stopped_at), dict(self._notes), self.is_closed)
+                stopped, notes = set(self._stopped_at), dict(self._notes)
+            bulletin = Bulletin(self.waiting, stopped, notes, self.is_closed, self.generation)
             if bulletin != self._written:
                 self._written, data = None, encode(tuple(bulletin))
                 header = _HEADER.pack(binascii.crc32(data), len(data))
@@ -113,6 +126,10 @@ class BulletinReader:
     @property
     def is_abandoned(self) -> bool:
         return self.pulse == _ABANDONED
+
+    @property
+    def says_away(self) -> bool:
+        return self.pulse == _AWAY
 
     def read(self) -> None:
         """Look for news. After a failure, all stays as it was."""

@@ -28,13 +28,17 @@ _LONGEST_OUTAGE = 300
 class Spool:
     """A spool is one run's shared folder. `file_wait` is how long a file may take to show on another machine."""
 
-    def __init__(self, path: Path, file_wait: float) -> None:
+    def __init__(self, path: Path, file_wait: float, generation: int = 0) -> None:
         self.path, self.file_wait = path, file_wait
-        self.bulletin = BulletinWriter(str(path))
+        self.bulletin = BulletinWriter(str(path), generation)
         # Equal content has one name, so a blob can be put again before its earlier reference is released.
         self._references: collections.Counter[str] = collections.Counter()
         self._counting = threading.Lock()
         self._failing_since = math.inf
+
+    @property
+    def generation(self) -> int:
+        return self.bulletin.generation
 
     def create(self) -> None:
         with self.writing():
@@ -121,6 +125,12 @@ class Spool:
             return False
         return True
 
+    def remove_ended(self, key: str, job: str | None) -> None:
+        """Remove an order that has ended, and then what was kept of it."""
+        self.remove_order(key, job)
+        if self.generation:
+            remove(f"{self.path}/ended/{key}")
+
     def stop_orders(self) -> None:
         """Say that no more orders will come, so that each job ends with its last batch."""
         self.bulletin.is_closed = True
@@ -155,10 +165,10 @@ class Spool:
 
     def takers(self) -> dict[str, str]:
         """Return which job has taken which order, by key, as far as that shows."""
-        return dict(name.split("@", 1) for name in self._list("running") if "@" in name)
+        return dict(name.split("@", 1) for name in self.names_in("running") if "@" in name)
 
     def signs_of_life(self) -> list[str]:
-        return self._list("alive")
+        return self.names_in("alive")
 
     def remove_sign(self, name: str) -> None:
         remove(self.path / "alive" / name)
@@ -172,11 +182,11 @@ class Spool:
             if is_full(error):
                 raise self.full(error.strerror or "") from error
             return None
-        names = self._list("alive")
+        names = self.names_in("alive")
         self.remove_sign(probe)
         return names if probe in names else None
 
-    def _list(self, folder: str) -> list[str]:
+    def names_in(self, folder: str) -> list[str]:
         try:
             return os.listdir(self.path / folder)
         except OSError:

@@ -16,8 +16,9 @@ from ....errors import BackendError
 from ....protocol.batches import encode
 from ...base import Batch, BatchLost, Reply
 from .client import Spool
-from .messages import Offer, Terms, make_key, shape_of
+from .messages import Label, Offer, Terms, generation_of, make_key, number_of, shape_of
 from .peers import Peer, SilenceWatch
+from .safekeeping import seal
 
 __all__ = ["Exchange", "Peer", "Ticket"]
 
@@ -44,6 +45,8 @@ class Ticket:
     since: float
     # The id of the job that took it.
     job: str | None = None
+    # From `Handover`. The order stays in the folder until then.
+    recorded: "Future[None] | None" = None
 
     @property
     def shape(self) -> str:
@@ -53,15 +56,23 @@ class Ticket:
 class Exchange:
     """The exchange turns batches into orders, and jobs' messages into the ends of their futures.
 
-    It sends again the batches of a job that falls silent. For a job that ends, the adapter says what was lost.
+    For a job that ends, the adapter says what was lost. If it cannot tell when a job is gone, the exchange also
+    `gives_up_on_silence`.
     One thread polls, and only that one reads `peers` and calls `job_ended`. The rest is for any thread.
     """
 
-    def __init__(self, spool: Spool) -> None:
-        self.spool = spool
+    def __init__(self, spool: Spool, *, gives_up_on_silence: bool = True) -> None:
+        self.spool, self._gives_up_on_silence = spool, gives_up_on_silence
         self._lock = threading.Lock()
         self._orders: dict[str, Ticket] = {}
         self._keys: dict[str, str] = {}
+        # Withdrawn orders that a job may still run; and the keys of those among them whose tasks are sent again.
+        self._stopping: dict[str, Ticket] = {}
+        self._recalled: set[str] = set()
+        # The content of the orders that wait for those to stop.
+        self._deferred: dict[str, bytes] = {}
+        # Orders whose ends a journal has recorded.
+        self._recorded: collections.deque[Ticket] = collections.deque()
         self.peers: dict[str, Peer] = {}
         # Jobs that have ended, with the error for a batch that turns out to have been theirs.
         self._ended: dict[str, Exception] = {}
@@ -75,18 +86,33 @@ class Exchange:
         with self._lock:
             return list(self._orders.values())
 
+    def inherited(self) -> list[Ticket]:
+        """Return the orders of earlier clients that keep jobs busy. Nothing ends their futures."""
+        return [
+            Ticket(key, "", terms, lambda reply: None, Future(), since, job)
+            for job, peer in self.peers.items()
+            for key, terms, since in peer.inherited
+        ]
+
     def submit(
         self, batch: Batch, shape: str, seconds: float = 0, avoid: Collection[str] = (), doubted: str | None = None
     ) -> "Future[Reply]":
         """Offer a batch to the jobs of a shape, a word without dots, that have `seconds` left."""
         terms = Terms(dict(batch.resources), seconds, (*batch.avoid, *avoid), doubted)
-        head = encode(tuple(terms))
-        key = make_key(next(_numbers), hashlib.blake2b(head, digest_size=8).hexdigest(), shape)
+        head, handover = encode(tuple(terms)), batch.handover
+        digest, is_spare = hashlib.blake2b(head, digest_size=8).hexdigest(), bool(handover and handover.is_spare)
+        key = make_key(next(_numbers), self.spool.generation, digest, shape, is_spare=is_spare)
+        label = Label(batch.attempt, list(batch.blobs), handover.manifest() if handover else b"")
+        content = head + encode(seal(tuple(label))) + encode((batch.payload, label.blobs, len(self.peers)))
         order = Ticket(key, batch.attempt, terms, batch.report, Future(), time.monotonic())
+        order.recorded = handover.recorded if handover else None
         with self._lock:
             self._orders[key], self._keys[batch.attempt] = order, key
+            if self._recalled:
+                self._deferred[key] = content
+                return order.future
         try:
-            self.spool.add_order(key, head + encode((batch.payload, list(batch.blobs), len(self.peers))))
+            self.spool.add_order(key, content)
         except BackendError:
             self._withdraw(key)
             raise
@@ -95,6 +121,13 @@ class Exchange:
 
     def cancel(self, attempt: str) -> None:
         self._withdraw(self._keys.get(attempt, ""))
+        self.wake()
+
+    def recall(self, attempt: str) -> None:
+        """Cancel a batch, and hold back all further orders until it has stopped."""
+        self._withdraw(key := self._keys.get(attempt, ""))
+        with self._lock:
+            self._recalled |= {key} & self._stopping.keys()
         self.wake()
 
     def cancel_all(self) -> None:
@@ -123,7 +156,9 @@ class Exchange:
         """Wait between polls, for a small share of the time that batches take. The number of jobs does not matter."""
         now, orders = time.monotonic(), self.orders()
         pause = _IDLE_PAUSE
-        if orders:
+        if self._recalled:
+            pause = _TAKING_SECONDS
+        elif orders:
             youngest = now - max(order.since for order in orders)
             pause = _SHARE_OF_WAITING * max(youngest, min(self._durations))
             pause = min(max(pause, _SHORTEST_PAUSE), _LONGEST_PAUSE)
@@ -146,6 +181,11 @@ class Exchange:
         for peer in self.peers.values():
             if peer.farewell and (peer.received >= peer.farewell[1] or peer.silence > self.spool.file_wait):
                 peer.ended = peer.farewell[0]
+        while self._recorded:
+            order = self._recorded.popleft()
+            self.spool.remove_ended(order.key, order.job)
+        if self._deferred and not self._recalled:
+            self._write_deferred()
         now = time.monotonic()
         if now >= self._sweep_at:
             self._sweep_at = now + 1
@@ -154,12 +194,21 @@ class Exchange:
             self._announce_at = now + _TAKING_SECONDS
             self._announce(now)
 
+    def _write_deferred(self) -> None:
+        with self._lock:  # So that none is withdrawn while it is written.
+            for key in self._deferred.keys() & self._orders.keys():
+                self.spool.add_order(key, self._deferred.pop(key))
+
     def _receive(self, job: str, peer: Peer, kind: str, content: list[Any]) -> None:
         match kind, content:
             case "offer", [offer, seconds_left]:
                 peer.offer, peer.ends_at = Offer._make(offer), time.monotonic() + seconds_left
             case "end", [reason, files]:
                 peer.farewell = reason, files
+            case "inherited", [orders]:
+                peer.inherited = [(key, Terms._make(terms), time.monotonic() - age) for key, terms, age in orders]
+            case _, [key, *_] if generation_of(key) != self.spool.generation:
+                pass  # It was meant for an earlier client, and what counts of it is in safekeeping.
             case "start", [key]:
                 self._taken(key, job, peer)
             case "report", [key, data]:
@@ -168,8 +217,11 @@ class Exchange:
             case "missing", [key, names]:
                 if order := self._taken(key, job, peer):
                     self.lose(order, BatchLost(f"a worker misses files in {self.spool.path}", names))
+                self._stopped(key, job)
             case "reply", [key, data, names]:
-                self._finish(self._taken(key, job, peer), data, names)
+                if not (order := self._taken(key, job, peer)):
+                    self._stopped(key, job)
+                self._finish(order, data, names)
 
     def _taken(self, key: str, job: str, peer: Peer) -> Ticket | None:
         """Note that a job has an order. Return its ticket, or stop the batch if it is not wanted any more."""
@@ -177,10 +229,23 @@ class Exchange:
         with self._lock:
             if (order := self._orders.get(key)) and not order.job:
                 order.job, order.since = job, time.monotonic()
+            if withdrawn := self._stopping.get(key):
+                withdrawn.job = job
         if not order:
-            self.spool.remove_order(key, job)
-            self.spool.bulletin.stop(key)
+            self._stop(key, job)
         return order
+
+    def _stop(self, key: str, job: str | None) -> None:
+        """Have a job stop an order. With a journal the order stays until then, so that a later run knows of it."""
+        self.spool.bulletin.stop(key)
+        if job and not self.spool.generation:
+            self.spool.remove_order(key, job)
+
+    def _stopped(self, key: str, job: str | None) -> None:
+        with self._lock:
+            self._stopping.pop(key, None)
+            self._recalled.discard(key)
+        self.spool.remove_ended(key, job)
 
     def _finish(self, order: Ticket | None, reply: bytes, names: list[str]) -> None:
         for name in names:
@@ -188,7 +253,10 @@ class Exchange:
         if order and self._forget(order.key):
             self._durations.append(time.monotonic() - order.since)
             order.future.set_result(Reply(reply, {name: name for name in names}))
-            self.spool.remove_order(order.key, order.job)
+            if order.recorded:
+                order.recorded.add_done_callback(lambda _: self._recorded.append(order))
+            else:
+                self.spool.remove_ended(order.key, order.job)
         else:
             for name in names:
                 self.spool.release(name)
@@ -198,27 +266,39 @@ class Exchange:
         for order in self.orders():
             if not order.job and now > order.since + _TAKING_SECONDS:
                 left_waiting[order.shape].append(order.key)
-        self.spool.bulletin.waiting = {shape: (len(keys), max(keys)) for shape, keys in left_waiting.items()}
+        self.spool.bulletin.waiting = {
+            shape: (len(keys), max(keys, key=number_of)) for shape, keys in left_waiting.items()
+        }
         self.spool.write_bulletin()
 
     def _sweep(self) -> None:
         """Fail the orders of jobs that are gone. One may have taken an order, and not lived to say so."""
-        errors = {job: _frozen(job, peer) for job, peer in self.peers.items() if peer.is_frozen}
-        if not (orders := self.orders()) or not (errors or self._ended):
+        frozen = [job for job, peer in self.peers.items() if peer.is_frozen and self._gives_up_on_silence]
+        errors = {job: _frozen(job, self.peers[job]) for job in frozen}
+        if not self._stopping and not (self._orders and (errors or self._ended)):
             return
-        takers = {} if all(order.job for order in orders) else self.spool.takers()
+        orders, stopping = self.orders(), list(self._stopping.values())
+        takers = {} if all(order.job for order in (*orders, *stopping)) else self.spool.takers()
         for order in orders:
             job = order.job or takers.get(order.key, "")
             if error := errors.get(job) or self._ended.get(job):
                 order.job = job
                 self.lose(order, error)
+        for order in list(self._stopping.values()):
+            order.job = order.job or takers.get(order.key)
+            was_never_taken = not order.job and time.monotonic() > order.since + self.spool.file_wait
+            if order.job in errors or order.job in self._ended or was_never_taken:
+                self._stopped(order.key, order.job)
 
     def _withdraw(self, key: str) -> bool:
         """Take an order back, and stop its batch if a job may have it. Return whether it was still out."""
         if not (order := self._forget(key)):
             return False
-        if not self.spool.remove_order(key, order.job) or order.job:
-            self.spool.bulletin.stop(key)
+        was_deferred = self._deferred.pop(key, None) is not None
+        if order.job or not (was_deferred or self.spool.remove_order(key, None)):
+            with self._lock:
+                self._stopping[key], order.since = order, time.monotonic()
+            self._stop(key, order.job)
         return True
 
     def _forget(self, key: str) -> Ticket | None:

@@ -18,10 +18,11 @@ from ..gpus import Gpus, Shares
 from .bulletin import BulletinReader
 from .file_calls import is_full, patiently, shows
 from .launch import UNFIT, UNFIT_MARK
-from .messages import CLOSED, DOUBT_SECONDS, Offer, Terms
+from .messages import CLOSED, DOUBT_SECONDS, Offer, Terms, generation_of
 from .orders import WaitingOrders
 from .outbox import Outbox
 from .pace import CallPace
+from .safekeeping import Safekeeping
 
 # An engine that signals every process of a job may reach the child this much sooner.
 _SIGNAL_SECONDS = 0.3
@@ -32,6 +33,8 @@ _LONGEST_GAP = 5.0
 _MOST_LOST_RACES = 8
 # A checkpoint takes about 20 file calls, which a job can afford this often.
 _LONGEST_SAVING_PAUSE = 120.0
+# The pulse of a client that lives is seen to move more often than this.
+_UNHEARD_SECONDS = 10
 _SLACK = 1e-9
 # What a batch counts for at least, so that a job never starts children without end.
 LEAST_CPU = 1 / 8
@@ -57,7 +60,11 @@ class SpoolJob:
         self._orders = WaitingOrders(folder, job_id, offer.shape, self._pace.spend)
         self._bulletin = BulletinReader(folder, self._pace.spend)
         self._outbox = Outbox(folder, job_id, self._pace)
-        self._running: dict[str, Terms] = {}
+        self._safekeeping = Safekeeping(folder, job_id, file_wait, self._pace.spend)
+        # By key: the terms of each batch that runs, and when it began.
+        self._running: dict[str, tuple[Terms, float]] = {}
+        # The generation of its client, and the batches of earlier ones that this has been told of.
+        self._generation, self._inherited = 0, list[str]()
         self._batch_ended = threading.Event()
         # What the bulletin said of the waiting orders when this job last went through them all, and its last note.
         self._gone_through: tuple[int, str] | None = None
@@ -68,6 +75,10 @@ class SpoolJob:
         self._leaving = ""
         # The seconds since the client's pulse last moved, and whether it ever has.
         self.client_silence, self.has_heard_pulse = 0.0, False
+
+    @property
+    def outlives_client(self) -> bool:
+        return bool(self._generation)
 
     def limit_time(self, seconds_left: float, lifetime: float = math.inf) -> None:
         if self._leaving != "signalled":
@@ -103,6 +114,8 @@ class SpoolJob:
 
         `tick` is called every second. It must leave the shared folder alone.
         """
+        self._bulletin.read()
+        self._generation = self._bulletin.latest.generation
         self._outbox.add("offer", tuple(self._offer), self.seconds_left())
         try:
             patiently(self._outbox.flush, self._file_wait)
@@ -116,6 +129,7 @@ class SpoolJob:
         finally:
             self._host.close()
             self._bulletin.close()
+            self._safekeeping.close()
         self._outbox.add("end", self._leaving, self._outbox.sent + 1)
         with contextlib.suppress(OSError):
             patiently(self._outbox.flush, _FAREWELL_SECONDS)
@@ -144,13 +158,24 @@ class SpoolJob:
                 self.drain()
             if not self._leaving and self._pace.has_room:
                 self._look_for_orders()
-            self._outbox.tend()
+            self._account_for_batches()
             if self._running:
                 busy_at = now
             elif now > busy_at + idle_seconds and not self._is_worth_staying(now - busy_at - idle_seconds):
                 self._leaving = self._leaving or "idle"
             if self._has_work():
                 self._batch_ended.wait(self._pace.pause())
+
+    def _account_for_batches(self) -> None:
+        """Send what is due. Batches whose own client does not listen are shown in the folder instead."""
+        running = dict(self._running)
+        inherited = [key for key in running if generation_of(key) < self._generation]
+        if inherited != self._inherited:
+            self._inherited, now = inherited, time.monotonic()
+            self._outbox.send("inherited", [(key, tuple(running[key][0]), now - running[key][1]) for key in inherited])
+        is_unheard = self.outlives_client and (self._bulletin.says_away or self.client_silence > _UNHEARD_SECONDS)
+        self._safekeeping.show_progress(list(running) if is_unheard else inherited)
+        self._outbox.tend(is_heard=not is_unheard)
 
     def _has_work(self) -> bool:
         has_a_reply_to_deliver = self._outbox.is_stuck and not self._bulletin.latest.is_closed
@@ -162,6 +187,10 @@ class SpoolJob:
         if pulse and pulse != self._bulletin.pulse:
             self.client_silence, self.has_heard_pulse = 0, True
         bulletin = self._bulletin.latest
+        if bulletin.generation > self._generation:
+            self._generation, self._inherited, self._note = bulletin.generation, [], None
+            self._outbox.turn_to_new_client()
+            self._outbox.send("offer", tuple(self._offer), self.seconds_left())
         if self._bulletin.is_abandoned:
             self._leaving, self._stop_at = self._leaving or CLOSED, 0
         elif bulletin.is_closed:
@@ -222,7 +251,7 @@ class SpoolJob:
         return self._gpus.take(gpus) if gpus else {}
 
     def _fits(self, request: Mapping[str, float]) -> bool:
-        requests = [request, *(terms.resources for terms in list(self._running.values()))]
+        requests = [request, *(terms.resources for terms, _ in list(self._running.values()))]
         if len(requests) == 1 or not self._offer.totals:
             return len(requests) == 1
         for name, total in self._offer.totals.items():
@@ -235,7 +264,7 @@ class SpoolJob:
         if not self._orders.claim(key):
             self._gpus.give_back(shares)
             return False
-        self._running[key], self._is_fresh = terms, False
+        self._running[key], self._is_fresh = (terms, time.monotonic()), False
         self._pace.restart()
         threading.Thread(target=self._attend, args=(key, shares), daemon=True).start()
         return True
@@ -260,12 +289,13 @@ class SpoolJob:
     def _run(self, key: str, env: Mapping[str, str]) -> None:
         host, outbox = self._host, self._outbox
         if not (order := self._orders.read(key, self._file_wait)):
+            self._give_up(key, [])
             return
         payload, blobs, self._pace.jobs = order
         outbox.add("start", key)
         deadline = time.monotonic() + self._file_wait
         if missing := [name for name in blobs if not shows(host.path(name), within=deadline - time.monotonic())]:
-            outbox.send("missing", key, missing)
+            self._give_up(key, missing)
             return
         last_urgent = Report("", 0)
 
@@ -273,17 +303,30 @@ class SpoolJob:
             nonlocal last_urgent
             if is_urgent := _is_urgent(latest := Report.decode(data), last_urgent):
                 last_urgent = latest._replace(saved=None)
-            outbox.report(key, data, is_urgent=is_urgent or self._leaving == "signalled")
+            if generation_of(key):
+                self._safekeeping.note(key, latest)
+            if generation_of(key) >= self._generation:
+                outbox.report(key, data, is_urgent=is_urgent or self._leaving == "signalled")
 
         data, made = host.run(key, payload, env=env, report=report)
         if key in self._bulletin.latest.stopped or self._orders.was_withdrawn(key):
             for name in made:
                 remove(host.path(name))
-            outbox.send("missing", key, [])  # In case it was not the client that removed the order.
-        elif (reply := Report.decode(data)).fault and self._was_signalled():
-            report(reply._replace(fault=None).encode())
-        else:
+            self._give_up(key, [])
+            return
+        reply = Report.decode(data)
+        if generation_of(key):
+            self._safekeeping.keep_end(key, reply, made)
+        if reply.fault and self._was_signalled():
+            outbox.report(key, reply._replace(fault=None).encode(), is_urgent=True)
+        elif generation_of(key) >= self._generation:
             outbox.send("reply", key, data, made)
+
+    def _give_up(self, key: str, missing: list[str]) -> None:
+        """Say that a batch has ended without a reply, because it was stopped or lacks these blobs."""
+        if generation_of(key):
+            self._safekeeping.keep_end(key, Report(self._offer.name, time.time()), [])
+        self._outbox.send("missing", key, missing)
 
     def _was_signalled(self) -> bool:
         if self._leaving != "signalled":

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-FOLDERS = ("alive", "blobs", "orders", "replies", "running")
+FOLDERS = ("alive", "blobs", "ended", "orders", "progress", "replies", "running")
 CLOSED = "closed"
 # A job that has had nothing to say for this long renames its sign of life.
 BEAT_SECONDS = 6.0
@@ -39,9 +39,29 @@ class Offer(NamedTuple):
         return self.name in terms.avoid or self.node in terms.avoid or self.node == terms.doubted
 
 
-def make_key(number: int, terms_digest: str, shape: str) -> str:
-    """Name an order. Keys sort by age, and a job that has read one order's terms knows all with the same digest."""
-    return f"{number:09}.{terms_digest}-{shape}"
+class Label(NamedTuple):
+    """An order's label is what a later client needs to know of it. It follows the terms in the order's file."""
+
+    attempt: str
+    blobs: Collection[str]
+    # From `Handover`. It is empty without a journal, and for a batch whose results are not recorded.
+    manifest: bytes
+
+
+def make_key(number: int, generation: int, terms_digest: str, shape: str, *, is_spare: bool) -> str:
+    """Name an order. Keys sort by age, with the spare ones last.
+
+    A job that has read one order's terms knows all with the same digest.
+    """
+    return f"{is_spare:d}_{number:09}_{generation}.{terms_digest}-{shape}"
+
+
+def number_of(key: str) -> int:
+    return int(key.split("_")[1])
+
+
+def generation_of(key: str) -> int:
+    return int(key.partition(".")[0].split("_")[2])
 
 
 def shape_of(key: str) -> str:

@@ -68,13 +68,13 @@ class WaitingOrders:
         return True
 
     def read(self, key: str, within: float) -> Any:
-        """Return what follows the terms in an order that was claimed, or None if it is not this job's any more."""
+        """Return what follows the label in an order that was claimed, or None if it is not this job's any more."""
         deadline = time.monotonic() + within
         while True:
             try:
                 with open(self._taken(key), "rb") as file:
-                    pickle.load(file)
-                    return pickle.load(file)
+                    _terms, _label, body = (pickle.load(file) for _ in range(3))
+                    return body
             except OSError as error:
                 if isinstance(error, FileNotFoundError) and self.was_withdrawn(key):
                     return None

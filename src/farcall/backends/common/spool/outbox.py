@@ -8,12 +8,14 @@ import time
 
 from ....protocol.batches import encode
 from ....system.files import remove
-from .file_calls import CALLS_TO_WRITE, is_full, write_whole
+from .file_calls import CALLS_TO_WRITE, is_full, is_gone, write_whole
 from .messages import BEAT_SECONDS, FULL
 from .pace import CallPace
 
 # Beyond so many bytes of reports they are sent at once; and if that keeps failing, further ones are dropped.
 _WORTH_SENDING, _MOST_HELD = 1 << 20, 64 << 20
+# After so many bytes the job checks that the client still reads. A file counts as the second number at least.
+_MOST_UNREAD, _LEAST_FILE = 8 << 20, 64 << 10
 _RETRYING_SECONDS = 2
 # A folder that is full for less than this ends no run.
 FULL_SECONDS = 10
@@ -27,8 +29,12 @@ class Outbox:
         self._lock = threading.RLock()
         self._messages: list[tuple[object, ...]] = []
         self._reported_bytes = 0
-        # How many files have been sent, and when the job last showed that it lives.
-        self.sent, self._shown_at = 0, time.monotonic()
+        # How many files have been sent, and how many of them to earlier clients.
+        self._sent = self._sent_to_others = 0
+        # When the job last showed that it lives.
+        self._shown_at = time.monotonic()
+        # A file that the client should have read by now, the bytes sent since, and when to look for it again.
+        self._marked, self._since_marked, self._look_at = 0, 0, 0.0
         # When the last write failed, if it did; and since when the reason has been a lack of room.
         self._failed_at = self._full_since = math.inf
         self._sign, self._beats = "", 0
@@ -36,6 +42,15 @@ class Outbox:
     @property
     def is_stuck(self) -> bool:
         return self._failed_at < math.inf
+
+    @property
+    def sent(self) -> int:
+        """This is the number of files that the present client was sent."""
+        return self._sent - self._sent_to_others
+
+    def turn_to_new_client(self) -> None:
+        with self._lock:
+            self._sent_to_others, self._marked, self._since_marked = self._sent, self._sent, 0
 
     def add(self, kind: str, *content: object) -> None:
         """Send a message when the pace next allows, or with the next that cannot wait."""
@@ -50,9 +65,10 @@ class Outbox:
 
     def report(self, key: str, data: bytes, *, is_urgent: bool) -> None:
         with self._lock, contextlib.suppress(OSError):
-            if self._reported_bytes < _MOST_HELD:
-                self._reported_bytes += len(data)
-                self.add("report", key, data)
+            if self._reported_bytes >= _MOST_HELD or self._is_client_behind():
+                return
+            self._reported_bytes += len(data)
+            self.add("report", key, data)
             if (is_urgent or self._reported_bytes > _WORTH_SENDING) and not self.is_stuck:
                 self.flush()
 
@@ -60,20 +76,21 @@ class Outbox:
         with self._lock:
             self._pace.spend(CALLS_TO_WRITE)
             try:
-                write_whole(f"{self._folder}/replies/{self._job}.{self.sent:09}", encode(self._messages))
+                write_whole(self._path(self._sent), data := encode(self._messages))
             except OSError as error:
                 self._failed_at = time.monotonic()
                 self._full_since = min(self._full_since, self._failed_at) if is_full(error) else math.inf
                 raise
             self._messages, self._reported_bytes = [], 0
-            self.sent, self._shown_at = self.sent + 1, time.monotonic()
+            self._sent, self._shown_at = self._sent + 1, time.monotonic()
+            self._since_marked += max(len(data), _LEAST_FILE)
             self._failed_at = self._full_since = math.inf
 
-    def tend(self) -> None:
-        """Do what has come due. The job calls this at least twice a second."""
+    def tend(self, *, is_heard: bool) -> None:
+        """Do what has come due. The job calls this at least twice a second. Messages wait while no client hears."""
         with self._lock:
             now = time.monotonic()
-            if now > self._failed_at + _RETRYING_SECONDS or (self._messages and self._pace.may_send()):
+            if now > self._failed_at + _RETRYING_SECONDS or (self._messages and is_heard and self._pace.may_send()):
                 with contextlib.suppress(OSError):
                     self.flush()
             has_no_room = now > self._full_since + FULL_SECONDS
@@ -101,3 +118,19 @@ class Outbox:
     def close(self) -> None:
         if self._sign and not self.is_stuck:
             remove(self._sign)
+
+    def _path(self, number: int) -> str:
+        return f"{self._folder}/replies/{self._job}.{number:09}"
+
+    def _is_client_behind(self) -> bool:
+        """Return whether reports would only pile up, as they do while the client is suspended."""
+        if self._since_marked <= _MOST_UNREAD:
+            return False
+        # A client that reads has had time for the marked file, even if that was a large one.
+        if self._sent > self._marked + 1 and time.monotonic() > self._look_at:
+            self._pace.spend(1)
+            if is_gone(self._path(self._marked)):
+                self._marked, self._since_marked = self._sent - 1, 0
+            else:
+                self._look_at = time.monotonic() + _RETRYING_SECONDS
+        return self._since_marked > 3 * _MOST_UNREAD

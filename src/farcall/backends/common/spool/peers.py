@@ -6,7 +6,7 @@ import time
 from collections.abc import Collection, Iterable
 
 from .client import Spool
-from .messages import BEAT_SECONDS, FULL, Offer
+from .messages import BEAT_SECONDS, FULL, Offer, Terms
 
 FROZEN_SECONDS = 40.0
 _LISTING_SECONDS = 2.5
@@ -27,6 +27,8 @@ class Peer:
     is_frozen: bool = False
     # Why it ended, once all its messages are in: "idle", "drained", "closed", "signalled" or "failed".
     ended: str = ""
+    # The batches of earlier clients that it runs: each one's key and terms, and when it began.
+    inherited: Collection[tuple[str, Terms, float]] = ()
     # How many of its files have been read.
     received: int = 0
     # What it said last: why it ends, and how many files it has sent in all.

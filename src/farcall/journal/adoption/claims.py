@@ -1,0 +1,172 @@
+"""This module matches a run's calls with the batches of earlier runs that still run. It uses no file and no clock.
+
+A call that has no result *claims* a running call with the same key, and waits for it. It is the *rival* of one that it
+may replace, and must not start while that runs. These are the running calls that nobody has claimed, and that:
+
+- have the same name and arguments under other code,
+- had the same number in the same stage, or
+- depend directly on the task that had that number, which now runs again.
+"""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from ...keys.without_code import without_code
+from ...work.intervals import IndexSet
+from ...work.nodes import Node, Stage
+from ..result_index import SeriesPlace, Tags
+from .manifests import Manifest
+
+
+@dataclasses.dataclass(eq=False)
+class Orphan:
+    """An orphan is a batch that has outlived its script. It has no manifest if no run of this journal can use it."""
+
+    manifest: Manifest | None
+    calls: list["OrphanCall"] = dataclasses.field(default_factory=list)
+    # The positions whose tasks may still run.
+    open: range = range(1 << 62)
+    # Since when a rival waits for it.
+    challenged_at: float = math.inf
+    challenged: set["OrphanCall"] = dataclasses.field(default_factory=set)
+
+    @property
+    def is_replaced(self) -> bool:
+        return bool(self.open) and (not self.manifest or any(call.is_contested for call in self.challenged))
+
+
+@dataclasses.dataclass(eq=False, slots=True)
+class OrphanCall:
+    """This is one call of an orphan."""
+
+    orphan: Orphan
+    position: int
+    place: SeriesPlace
+    # The node and row that wait for it; and the first id of its record, once it has a result.
+    claimant: tuple[Node, int] | None = None
+    record: int | None = None
+
+    @property
+    def may_run(self) -> bool:
+        return self.position in self.orphan.open
+
+    @property
+    def is_contested(self) -> bool:
+        return self.may_run and not self.claimant
+
+
+class Match(NamedTuple):
+    """This says what some calls have found."""
+
+    # By row: a call that has got its result since the journal was opened.
+    finished: dict[int, OrphanCall]
+    # The rows that must wait.
+    waiting: IndexSet
+
+
+class Claims:
+    """This has the orphans' calls, by their keys and by all else that may relate them to a call of this run."""
+
+    def __init__(self) -> None:
+        self._by_key: dict[bytes, dict[tuple[Any, ...], list[OrphanCall]]] = {}
+        self._by_arguments: dict[tuple[str, bytes], dict[tuple[Any, ...], list[OrphanCall]]] = {}
+        # By a stage's name and id: runs of its numbers, each with the calls that had or needed those.
+        self._by_number: dict[tuple[str, int], list[tuple[int, int, list[OrphanCall]]]] = collections.defaultdict(list)
+        self._unknown: list[Orphan] = []
+        self.claimed: dict[tuple[Node, int], OrphanCall] = {}
+
+    def add(self, orphan: Orphan) -> None:
+        if not orphan.manifest:
+            self._unknown.append(orphan)
+            return
+        for calls in orphan.manifest.calls:
+            name, stage, _, _ = calls.numbers
+            by_key = self._by_key.setdefault(calls.family, {})
+            by_arguments = self._by_arguments.setdefault((name, without_code(calls.family)), {})
+            own = [OrphanCall(orphan, at, (calls.series, calls.start + at - calls.position)) for at in calls.positions]
+            for call in own:
+                by_key.setdefault(key := calls.key(call.position), []).append(call)
+                by_arguments.setdefault(without_code(key), []).append(call)
+            self._by_number[name, stage] += [(n, n + 1, [call]) for n, call in enumerate(own, calls.numbers.start)]
+            for need in calls.needs:
+                self._by_number[need.name, need.stage].append((need.start, need.stop, own))
+            orphan.calls += own
+
+    def knows(self, family: bytes) -> bool:
+        return family in self._by_key
+
+    def match(self, node: Node, start: int, tags: Tags, missed: IndexSet, now: float) -> Match:
+        """Match the rows that have no result. `tags` are those of the rows from `start` on."""
+        match, free = Match({}, IndexSet()), IndexSet.of(missed)
+        if node.options.reuse and node.family in self._by_key:
+            for row, call in self._claim(node, start, tags, missed):
+                free.remove(row, row + 1)
+                if call.record is None:
+                    match.waiting.add(row, row + 1)
+                else:
+                    match.finished[row] = call
+        for first, last, calls in self._related(node, start, tags, free):
+            if contested := [call for call in calls if call.is_contested]:
+                match.waiting.add(first, last)
+                for call in contested:
+                    call.orphan.challenged.add(call)
+                    call.orphan.challenged_at = min(call.orphan.challenged_at, now)
+        for orphan in self._unknown:
+            if orphan.open and free:
+                orphan.challenged_at = -math.inf
+                for rows in free:
+                    match.waiting.add(*rows)
+        return match
+
+    def _claim(self, node: Node, start: int, tags: Tags, missed: IndexSet) -> Iterator[tuple[int, OrphanCall]]:
+        """Yield the call that each row has or gets. Identical calls prefer the one that was in their place."""
+        by_key, wanting = self._by_key[node.family], {}
+        for row, key in _keys(start, tags, missed):
+            earlier = self.claimed.pop((node, row), None)
+            if earlier and _is_of_use(earlier):
+                yield self._give(earlier, node, row)
+            elif key in by_key:
+                wanting[row] = by_key[key]
+        for is_exact in True, False:
+            for row, twins in list(wanting.items()):
+                place = (node.place, row) if isinstance(node, Stage) else (0, node.place)
+                fitting = (call for call in twins if not call.claimant and (call.place == place or not is_exact))
+                # A task that was handed back is in two batches, and runs in the later one.
+                if call := max(filter(_is_of_use, fitting), key=_precedence, default=None):
+                    del wanting[row]
+                    yield self._give(call, node, row)
+
+    def _give(self, call: OrphanCall, node: Node, row: int) -> tuple[int, OrphanCall]:
+        call.claimant = node, row
+        if call.record is None:
+            self.claimed[node, row] = call
+        return row, call
+
+    def _related(
+        self, node: Node, start: int, tags: Tags, rows: IndexSet
+    ) -> Iterator[tuple[int, int, list[OrphanCall]]]:
+        """Yield runs of these rows, each with calls that they may replace."""
+        for first, last, calls in self._by_number.get((node.name, node.tally.id), ()):
+            for some in rows.within(first - node.serial, last - node.serial):
+                yield *some, calls
+        if by_arguments := self._by_arguments.get((node.name, without_code(node.family))):
+            for row, key in _keys(start, tags, rows):
+                if calls := by_arguments.get(without_code(key), []):
+                    yield row, row + 1, calls
+
+
+def _keys(start: int, tags: Tags, rows: IndexSet) -> Iterator[tuple[int, tuple[Any, ...]]]:
+    for first, last in rows:
+        yield from enumerate(zip(*(column[first - start : last - start] for column in tags), strict=True), first)
+
+
+def _is_of_use(call: OrphanCall) -> bool:
+    return call.record is not None or call.may_run
+
+
+def _precedence(call: OrphanCall) -> tuple[bool, int]:
+    assert call.orphan.manifest
+    return call.record is not None, call.orphan.manifest.first_id
