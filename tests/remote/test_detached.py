@@ -1,5 +1,6 @@
 """`farcall run --detach`, `logs` and `cancel` on this machine."""
 
+import json
 import os
 import signal
 import subprocess
@@ -63,6 +64,54 @@ def test_a_script_that_fails_at_once_is_reported(tmp_path, source, status, words
     done = farcall("run", "--detach", write_script(tmp_path, source), status=status)
     assert words in done.stderr and not done.stdout
     assert f"status {status}" in farcall("logs", "-f", tmp_path / "script.farcall", status=1).stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("last_line", "state", "status"),
+    [("import absent_module", "failed", 1), ("os.kill(os.getpid(), 9)", "killed", 137), ("pass", "finished", 0)],
+)
+def test_status_shows_the_end_of_a_script_that_outlives_its_tasks(tmp_path, job, last_line, state, status):
+    source = f"""
+    import os, time, farcall
+    with farcall.Executor(workers=1) as ex:
+        ex.submit(abs, -1).result()
+    open("closed", "w").close()
+    while not os.path.exists("go"):
+        time.sleep(0.05)
+    if "FOREGROUND" not in os.environ:
+        {last_line}
+    """
+    farcall("run", "--detach", write_script(tmp_path, source, "my job.py"), cwd=tmp_path)
+    wait_until((tmp_path / "closed").exists)
+    with start_farcall("status", "--watch", "--json", job) as watcher:
+        assert json.loads(watcher.stdout.readline())["state"] == "running"
+        (tmp_path / "go").touch()
+        last = json.loads(watcher.stdout.readlines()[-1])
+    assert (last["state"], last["exit_status"], last["done"], watcher.returncode) == (state, status, 1, bool(status))
+    for shown in farcall("status", job).stdout, farcall("report", job, "-o", "-").stdout:
+        assert f"{state} {'after' if status else 'in'} " in shown
+        assert (f"The script ended with status {status}" in shown) == bool(status)
+
+    farcall("run", "--journal", job, "my job.py", cwd=tmp_path, env={"FOREGROUND": "1"})
+    later = status_of(job)
+    assert (later["state"], later["exit_status"]) == ("finished", None)
+
+
+@pytest.mark.parametrize(
+    ("words", "site", "message"),
+    [
+        (["--as-job"], "", "--as-job needs --detach"),
+        (["--as-job", "--detach"], "", "--as-job needs a scheduler"),
+        (["--as-job", "--detach", "--backend=desk"], "workers = 2", "--as-job needs a scheduler"),
+        (["--detach", "--backend=desk"], "as_job = true", 'as_job needs backend = "slurm"'),
+        (["--detach", "--backend=desk"], 'as_job = "yes"', "as_job must be true or false"),
+    ],
+)
+def test_a_job_that_cannot_be_is_refused(tmp_path, words, site, message):
+    write_script(tmp_path, f"[desk]\n{site}", "farcall.toml")
+    assert message in farcall("run", *words, write_script(tmp_path, ""), status=2).stderr
+    assert sorted(os.listdir(tmp_path)) == ["farcall.toml", "script.py"]
 
 
 @pytest.mark.slow

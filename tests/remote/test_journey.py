@@ -1,21 +1,18 @@
 """From a client, through sshd, to SLURM, on a host with no farcall, no NumPy, no index and no view of the client."""
 
-import re
 import subprocess
-import sys
-import time
 
+import psutil
 import pytest
 
 from farcall import read_journal
 
 from support import slurm, sshd
 from support.commands import farcall, read_until, start_farcall, status_of
-from support.processes import ROOT, wait_until, write_script
+from support.processes import wait_until, write_script
 
 pytestmark = [*sshd.MARKS, *slurm.MARKS]
 
-MANUAL = ROOT / "docs" / "remote.md"
 JOB = """
     import os, time, farcall, lab
 
@@ -58,27 +55,15 @@ def test_detach_lose_the_connection_follow_and_fetch(tmp_path, home):
     assert not slurm.jobs()
 
 
-def test_the_manuals_recipe_requeues_the_script_and_resumes_it(tmp_path, home):
-    (recipe,) = re.findall(r"^```sh\n(#!/bin/bash\n#SBATCH.*?)^```", MANUAL.read_text(), re.DOTALL | re.MULTILINE)
-    write_script(tmp_path, JOB, "job.py")
+def test_a_site_runs_the_script_as_a_job_by_default_and_keeps_no_process(tmp_path, home):
+    write_script(tmp_path, JOB + '    print("in a job:", "SLURM_JOB_ID" in os.environ)', "job.py")
     write_script(tmp_path, "def model(seed): return seed", "lab.py")
-    (tmp_path / "job.sh").write_text(recipe.replace("farcall run", f"{sys.executable} -m farcall run"))
-    job = subprocess.check_output(["sbatch", "--parsable", "--output=out", "job.sh"], cwd=tmp_path, text=True).strip()
-
-    def output():
-        return (tmp_path / "out").read_text() if (tmp_path / "out").exists() else ""
-
-    def is_requeued():
-        time.sleep(0.5)
-        return subprocess.check_output(["squeue", "-h", "-j", job, "-o", "%T"], text=True).strip() == "PENDING"
-
-    wait_until(lambda: "simulating 2" in output(), 60)
-    subprocess.run(["scancel", "--batch", "--signal=USR1", job], check=True)  # As SLURM does before the time limit.
-    wait_until(is_requeued, 60)
-    # A node refuses a job that starts in the second in which it was stopped.
-    stopped_at = int(time.time())
-    wait_until(lambda: int(time.time()) > stopped_at)
-    (tmp_path / "go").touch()
-    subprocess.run(["scontrol", "update", f"JobId={job}", "StartTime=now"], check=True)
-    wait_until(lambda: "total 6" in output(), 90)
-    assert (tmp_path / "ran").read_text() == "0 1 2 3 "
+    write_script(tmp_path, '[physics]\nhost = "site"\nbackend = "slurm"\nas_job = true', "farcall.toml")
+    address = farcall("run", "--on", "physics", "--detach", "job.py", cwd=tmp_path).stdout.splitlines()[-1]
+    wait_until(lambda: status_of(address)["done"] == 2, 60)
+    mirror = sshd.mirror_of(tmp_path, home)
+    there = [each for each in psutil.process_iter(["cwd", "environ"]) if each.info["cwd"] == str(mirror)]
+    assert there and all("SLURM_JOB_ID" in each.info["environ"] for each in there)
+    (mirror / "go").touch()
+    assert "total 6\nin a job: True" in farcall("logs", "--follow", address).stdout
+    wait_until(lambda: not slurm.jobs())

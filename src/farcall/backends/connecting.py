@@ -50,9 +50,11 @@ def starts_its_workers(target: object) -> bool:
     """Return whether farcall itself starts all workers, which then begin with the client's environment."""
     if isinstance(target, list | tuple):
         return all(map(starts_its_workers, target))
-    return isinstance(target, str) and (
-        target in ("local", "dask", "ray", "hq") or scheme_of(target) in ("slurm", "gridengine")
-    )
+    return isinstance(target, str) and (target in ("local", "dask", "ray", "hq") or is_batch_scheduler(target))
+
+
+def is_batch_scheduler(url: str) -> bool:
+    return scheme_of(url) in ("slurm", "gridengine")
 
 
 def is_built_in(scheme: str) -> bool:

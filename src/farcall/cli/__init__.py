@@ -83,7 +83,7 @@ def _elsewhere(address: RunAddress, options: argparse.Namespace, words: list[str
 
 def _here(journal: str, options: argparse.Namespace) -> int:
     """Run a command for a journal on this machine."""
-    from ..remote.launches import await_journal
+    from ..remote.launches import await_journal, read_launch
 
     match options.command:
         case "fetch":
@@ -96,7 +96,9 @@ def _here(journal: str, options: argparse.Namespace) -> int:
             from .cancel import cancel
 
             return cancel(journal)
-    await_journal(journal, patiently=getattr(options, "watch", False))
+    # A script that is a job has a status before it has a journal.
+    if not (options.command == "status" and (launch := read_launch(journal)) and launch.as_job):
+        await_journal(journal, patiently=getattr(options, "watch", False))
     match options.command:
         case "status":
             from .journals import status

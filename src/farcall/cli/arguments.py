@@ -69,6 +69,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     run.add_argument("--backend", help=f"for executors that name none: a site of farcall.toml, {_BACKENDS}")
     run.add_argument("--journal", help="for executors that name none; the same command then resumes")
     run.add_argument("--detach", action="store_true", help="go on after logout, with a journal and a log")
+    run.add_argument("--as-job", action="store_true", help="with --detach: run it as a batch job that renews itself")
     run.add_argument(
         "--on", metavar="HOST", help="send the script, its modules and its packages there with ssh; may be a site"
     )
@@ -182,6 +183,8 @@ def parse(argv: list[str]) -> argparse.Namespace:
         words = options.words[1:] if options.words[:1] == ["--"] else options.words
         if not words:
             run.error("name the script to run")
+        if options.as_job and not options.detach:
+            run.error("--as-job needs --detach")
         options.script, *options.arguments = words
     return options
 

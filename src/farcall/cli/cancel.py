@@ -27,8 +27,10 @@ def cancel(journal: str) -> int:
     launch = launches.latest_launch(journal)
     if launch and launch.is_live:
         require_owner(launches.record_of(journal))
-        launches.note(journal, stop=True)
+        launches.stop(journal)
     else:
+        if launch and launch.jobs_folder:  # It is left if someone has cancelled the jobs in the scheduler.
+            launch.chain().remove_folder()
         launches.await_journal(journal, patiently=False)
         with latest_run(journal) as (summary, _):
             pass

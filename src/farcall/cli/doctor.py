@@ -65,7 +65,7 @@ def doctor(backend: str | None, timeout: float | None) -> int:
 
 
 def _describe(site: Site) -> str:
-    shown = {"backend": site.backends, "host": site.host, **site.options}
+    shown = {"backend": site.backends, "host": site.host, "as_job": site.as_job or None, **site.options}
     rows = [
         [key, "(not shown)" if key in _MAY_BE_SECRET else text.one_line(_typed(value), 100)]
         for key, value in shown.items()

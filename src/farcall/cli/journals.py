@@ -8,13 +8,15 @@ from pathlib import Path
 from ..display import status as forms
 from ..display import text
 from ..display.report import render
-from ..display.summary import Summary, latest_run
+from ..display.summary import Summary
 from ..errors import FarcallError
 from ..journal import schema
+from ..remote.standing import summary_of, with_script
 from ..system.terminals import can_redraw
 from . import outliving
 
 _SECONDS_BETWEEN_READINGS, _SECONDS_BETWEEN_LOG_ENTRIES = 1.0, 10.0
+_LIVE = "running", "queued"
 _OTHER_SCREEN, _USUAL_SCREEN, _CLEAR = "\x1b[?1049h", "\x1b[?1049l", "\x1b[H\x1b[J"
 
 
@@ -25,7 +27,7 @@ def status(journal: str, *, watch: bool, as_json: bool) -> int:
 
 def _status(journal: str, *, watch: bool, as_json: bool) -> int:
     summary = _read(journal)
-    if watch and summary.state == "running":
+    if watch and summary.state in _LIVE:
         on_screen = not as_json and can_redraw(sys.stdout)
         try:
             if on_screen:
@@ -39,8 +41,7 @@ def _status(journal: str, *, watch: bool, as_json: bool) -> int:
 
 
 def _read(journal: str) -> Summary:
-    with latest_run(journal) as (summary, _):
-        pass
+    summary = summary_of(journal)
     outliving.add_to_summary(summary, journal)
     return summary
 
@@ -51,7 +52,7 @@ def _watch(journal: str, as_json: bool, on_screen: bool) -> Summary:
     while True:
         began = time.monotonic()
         summary = _read(journal)
-        if summary.state != "running":
+        if summary.state not in _LIVE:
             return summary
         if as_json:
             print(forms.as_json(summary))
@@ -68,7 +69,7 @@ def _watch(journal: str, as_json: bool, on_screen: bool) -> Summary:
 
 def report(journal: str, output: str | None) -> int:
     with schema.as_damage(journal):
-        page = render(journal).encode()
+        page = render(journal, lambda summary: with_script(journal, summary)).encode()
     return write_page(page, output or f"{journal}.html")
 
 

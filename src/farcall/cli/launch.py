@@ -4,14 +4,15 @@ import argparse
 import os
 import sys
 
-from ..backends.sites.site import find_site, site_for_backend
+from ..backends.connecting import is_batch_scheduler
+from ..backends.sites.site import Site, find_site, site_for_backend
 from ..errors import FarcallError
 from ..remote import launches
 from ..remote.addresses import RunAddress
 
 
 def launch(options: argparse.Namespace) -> int:
-    script, backend = options.script, options.backend
+    script = options.script
     try:
         open(script, "rb").close()
     except OSError as error:
@@ -20,7 +21,7 @@ def launch(options: argparse.Namespace) -> int:
         if not (os.path.isfile(path) or os.path.isdir(path)):
             raise FarcallError(f"--file: there is no file or folder {path!r}")
     if options.on is None:
-        status, address = _detach(script, options.arguments, backend, options.journal)
+        status, address = _detach(options)
     else:
         status, address = _send(options)
     if options.detach and not status:
@@ -41,21 +42,38 @@ def _send(options: argparse.Namespace) -> tuple[int, RunAddress]:
         raise FarcallError(f"{used}: with --on, journal cannot use a variable. Write its path, from your home there.")
     named = [each for each in (site, used) if each]
     given = {"backend": backend, "journal": journal, "listed": options.file, "detach": options.detach}
-    return run_on(host, options.script, options.arguments, sites=named, **given)
+    scheduler = _scheduler(options, backend, [used, site])
+    return run_on(host, options.script, options.arguments, sites=named, scheduler=scheduler, **given)
 
 
-def _detach(script: str, arguments: list[str], backend: str | None, journal: str | None) -> tuple[int, RunAddress]:
+def _scheduler(options: argparse.Namespace, backend: str | None, sites: list[Site | None]) -> str | None:
+    """Return the back end or the site that is to run the script as a job, or None if it runs as a plain process."""
+    named = [site for site in sites if site]
+    if not (options.detach and (options.as_job or any(site.as_job for site in named))):
+        return None
+    if backend and not sites[0] and is_batch_scheduler(backend):
+        return backend
+    for site in named:
+        if any(map(is_batch_scheduler, site.backends)):
+            return site.name
+    raise FarcallError("--as-job needs a scheduler. Give --backend slurm, --backend gridengine, or a site with either.")
+
+
+def _detach(options: argparse.Namespace) -> tuple[int, RunAddress]:
     """Start the script apart from this terminal.
 
     Return its exit status if it fails at once, else 0; and its address.
     """
-    journal = journal or os.environ.get("FARCALL_JOURNAL")
-    if not journal and (site := site_for_backend(backend or os.environ.get("FARCALL_BACKEND") or "local", script)):
+    script, backend = options.script, options.backend or os.environ.get("FARCALL_BACKEND")
+    journal = options.journal or os.environ.get("FARCALL_JOURNAL")
+    site = site_for_backend(backend or "local", script)
+    scheduler = _scheduler(options, backend, [site])
+    if site and not journal:
         journal = site.keywords().get("journal")
     journal = os.path.abspath(os.path.expanduser(journal or launches.default_journal(script)))
-    words = [*([f"--backend={backend}"] if backend else []), "--", script, *arguments]
+    words = [*([f"--backend={backend}"] if backend else []), "--", script, *options.arguments]
     with launches.claim(journal, journal) as record:
-        keeper = launches.start(record, journal, words)
+        keeper = launches.start(record, journal, words, scheduler=scheduler)
     status, output = launches.early_failure(keeper, journal)
     sys.stderr.buffer.write(output)
     return status, RunAddress(None, journal)

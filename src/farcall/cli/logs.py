@@ -107,6 +107,8 @@ def _running(database: sqlite3.Connection, summary: Summary) -> list[RunningTask
 def _trouble(journal: str) -> str:
     """Return what went wrong with a run that has ended, if anything did."""
     launch, run = launches.latest_launch(journal), launches.latest_run(journal)
+    if launch and launch.reason and _log_is_current(journal):
+        return launch.reason
     if launch and launch.status is not None and _log_is_current(journal):
         return f"the script ended with status {launch.status}" if launch.status else ""
     if (run.state == "killed") if run else launch:

@@ -31,7 +31,8 @@ def as_text(summary: Summary) -> str:
     if len(summary.stages) > 1:
         rows.append([f"all {len(summary.stages):,} stages", *[f"{counts[fields[name]]:,}" for name in columns], "", ""])
     measured = [name if any(row[at] for row in rows) else "" for at, name in ((-2, "longest"), (-1, "peak memory"))]
-    lines = [f"{title(summary, 40)} on {text.one_line(summary.backend, 80)}: {outcome(summary)}"]
+    backend = f" on {text.one_line(summary.backend, 80)}" if summary.backend else ""
+    lines = [f"{title(summary, 40)}{backend}: {outcome(summary)}"]
     if summary.state == "running":
         lines.append(f"The client is {client(summary)}.")
     if left := summary.outliving:
@@ -40,9 +41,9 @@ def as_text(summary: Summary) -> str:
             f"Without the script: {left.running:,} running, {left.queued:,} queued, and {left.ended:,} waiting to be "
             f"collected{failed}. The next run adopts them, and `farcall cancel` ends them."
         )
-    if summary.waiting:
-        lines.append(text.one_line(summary.waiting, 1000))
-    lines += ["", *text.table([["stage", *columns, *measured], *rows])]
+    lines += [text.one_line(note, 1000) for note in notes(summary)]
+    if summary.run:
+        lines += ["", *text.table([["stage", *columns, *measured], *rows])]
     if len(stages) < len(summary.stages):
         lines.append(f"{text.counted(len(summary.stages) - len(stages), 'stage')} not listed; --json has all.")
     if tasks := running_rows(summary)[:_MOST_RUNNING]:
@@ -59,6 +60,14 @@ def as_text(summary: Summary) -> str:
 
 def title(summary: Summary, most: int) -> str:
     return text.one_line(os.path.basename(summary.script), most) or "A run"
+
+
+def notes(summary: Summary) -> list[str]:
+    """Return sentences on what a live run waits for, or on how its script has ended."""
+    sentences = [summary.waiting] if summary.waiting else []
+    if end := summary.script_end:
+        sentences.append(f"{end[0].upper()}{end[1:].rstrip('.')}. `farcall logs` shows its output.")
+    return sentences
 
 
 def client(summary: Summary) -> str:
@@ -104,6 +113,8 @@ def outcome(summary: Summary) -> str:
         silence = time.time() - summary.updated
         note = f", but silent for the last {text.duration(silence)}" if silence > _WORTH_MENTIONING_SILENCE else ""
         return f"running for {took}{note}"
+    if summary.state == "queued":
+        return "queued"
     if summary.state == "finished":
         return f"finished in {took}"
     return f"{summary.state} after {took}. Run it again to resume."

@@ -102,7 +102,7 @@ class Summary:
     """One run, with a bounded sample of its failures and running tasks. `farcall status --json` prints its fields."""
 
     run: int
-    # running, finished, interrupted, failed or killed
+    # running, finished, interrupted, failed or killed; or queued, for a script that waits for its own job
     state: str
     started: float
     updated: float
@@ -120,6 +120,9 @@ class Summary:
     running_tasks: list[RunningTask] = dataclasses.field(default_factory=list)
     set_aside: list[WorkerSetAside] = dataclasses.field(default_factory=list)
     outliving: Outliving | None = None
+    # For a detached script that has ended: its status, and what went wrong, if anything did.
+    exit_status: int | None = None
+    script_end: str = ""
 
     def counts(self) -> dict[str, int]:
         """Return the sums over all stages, of those counts that the journal's format has."""

@@ -1,8 +1,12 @@
-"""This module notes that the script ended in an exception, so that `prune` keeps what the rest would have used."""
+"""This module notes that the script has ended early: by a signal, or in an exception.
+
+After an exception, `prune` keeps what the rest would have used.
+"""
 
 import atexit
 import contextlib
 import os
+import socket
 import sqlite3
 import sys
 from pathlib import Path
@@ -17,6 +21,17 @@ _journals: dict[Path, int] = {}
 
 def note_failure_at_exit(journal: Path) -> None:
     _journals[journal] = os.getpid()
+
+
+def note_death(journal: str, pid: int) -> None:
+    """Record that a process of this machine was killed. Other machines would else learn it only from its silence."""
+    query = "UPDATE runs SET state = 'killed' WHERE state = 'running' AND host = ? AND pid = ?"
+    with (
+        contextlib.suppress(JournalError, sqlite3.Error),
+        contextlib.closing(schema.connect(Path(journal).resolve(), "rw")) as database,
+    ):
+        database.execute(query, (socket.gethostname(), pid))
+        database.commit()
 
 
 @atexit.register

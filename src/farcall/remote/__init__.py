@@ -2,5 +2,6 @@
 
 `launches.py` starts a script under a *keeper*, a small parent process that outlives the terminal. For another host,
 `client.py` connects by `ssh.py` to an *agent*, which mirrors the project there, builds its environment, and launches
-the script in the same way. Nothing stays on the host but files and the script itself.
+the script in the same way. Nothing stays on the host but files and the script itself. With `as_job/`, the keeper and
+the script run in a batch job instead.
 """

@@ -50,6 +50,7 @@ def _run(
     options: list[str],
     arguments: list[str],
     detach: bool,
+    scheduler: str | None,
     project: dict[str, Any],
 ) -> int:
     mirror.make_root()
@@ -62,7 +63,9 @@ def _run(
                 spool = stack.enter_context(tempfile.TemporaryFile(dir=os.path.dirname(journal)))
             words = [*options, "--", script or on_host(project["script"]), *arguments]
             folder, env = on_host(project["folders"][0]), environments.variables_for(python)
-            keeper = launches.start(record, journal, words, python=python, folder=folder, env=env, spool=spool)
+            keeper = launches.start(
+                record, journal, words, python=python, folder=folder, env=env, spool=spool, scheduler=scheduler
+            )
         channel.say(started=True)
         if spool:
             _listen(channel, lambda *_: launches.note(journal, stop=True), lambda: os._exit(0))

@@ -36,6 +36,7 @@ def run_on(
     journal: str | None,
     listed: Sequence[str],
     detach: bool,
+    scheduler: str | None = None,
     sites: Sequence[Site] = (),
 ) -> tuple[int, RunAddress]:
     """Send a script's project to a host and run it there. Return its exit status, as far as known, and its address."""
@@ -67,6 +68,7 @@ def run_on(
             options=[f"--backend={backend}"] if backend else [],
             arguments=arguments,
             detach=detach,
+            scheduler=scheduler,
             project={"files": files, **layout},
         )
     except (FarcallError, KeyboardInterrupt, BrokenPipeError) as error:

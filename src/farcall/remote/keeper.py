@@ -7,6 +7,8 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
+from typing import Any
 
 from ..system.children import OWN_GROUP, signal_group
 from ..system.turns import LOCKS_ARE_INHERITED, turn_at
@@ -24,30 +26,50 @@ def keep(journal: str, spool: int | None, words: list[str]) -> int:
     for number in signal.SIGINT, signal.SIGTERM:
         signal.signal(number, lambda *_: launches.note(journal, stop=True))
     output = None if spool is None else subprocess.PIPE
+    status = watch(start_script(journal, words, stdout=output, stderr=output), journal, spool)
+    with contextlib.suppress(OSError):
+        launches.note_end(journal, status)
+    return status
+
+
+def start_script(journal: str, words: list[str], **options: Any) -> "subprocess.Popen[bytes]":
+    """Start `farcall run WORDS`, with these options of `Popen`."""
     command = [sys.executable, "-u", "-m", "farcall", "run", f"--journal={journal}", *words]
-    script = subprocess.Popen(command, stdout=output, stderr=output, **OWN_GROUP)
-    pipes = {pipe.fileno(): kind for pipe, kind in zip((script.stdout, script.stderr), OUTPUT, strict=True) if pipe}
-    signals, asked_at, look_at = list(_STOPPING), None, 0.0
+    script = subprocess.Popen(command, **options, **OWN_GROUP)
     with contextlib.suppress(OSError):
         launches.note(journal, pid=script.pid)
+    return script
+
+
+def watch(
+    script: "subprocess.Popen[bytes]",
+    journal: str,
+    spool: int | None = None,
+    each_second: Callable[[], None] = lambda: None,
+) -> int:
+    """Wait for the script's end, and return its status. Meanwhile show that it lives, and stop it when asked."""
+    pipes = {pipe.fileno(): kind for pipe, kind in zip((script.stdout, script.stderr), OUTPUT, strict=True) if pipe}
+    signals, asked_at, look_at = list(_STOPPING), None, 0.0
     while script.poll() is None:
         _copy(pipes, spool, _POLL_SECONDS)
         if (now := time.monotonic()) >= look_at:
             look_at = now + 1
             with contextlib.suppress(OSError):
                 os.utime(launches.record_of(journal))
-            if asked_at is None and (launch := launches.latest_launch(journal)) and launch.stop:
+            if asked_at is None and (launch := launches.read_launch(journal)) and launch.stop:
                 asked_at = now
+            each_second()
         if asked_at is not None and signals and now >= asked_at + signals[0][1]:
             _stop(script, signals.pop(0)[0], journal)
     for _ in range(64):  # Bounded, because a process that it left behind may print for ever.
         if not _copy(pipes, spool, 0):
             break
-    status = script.returncode if script.returncode >= 0 else 128 - script.returncode
-    with contextlib.suppress(OSError):
-        os.utime(launches.log_of(journal))  # Shows that the log, however quiet, covers the journal's latest run.
-        launches.note(journal, status=status)
-    return status
+    if script.returncode >= 0:
+        return script.returncode
+    from ..journal.script_end import note_death  # It needs packages that a host may not have yet.
+
+    note_death(journal, script.pid)
+    return 128 - script.returncode
 
 
 def _stop(script: "subprocess.Popen[bytes]", name: str, journal: str) -> None:

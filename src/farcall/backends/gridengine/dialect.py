@@ -103,10 +103,11 @@ class GridEngine(SiteDialect):
             folder,
             "-o",
             log,
-            *["-j", "y", "-S", "/bin/bash", "-b", "n", "-r", "n", "-notify"],
+            *["-j", "y", "-S", "/bin/bash", "-b", "n", "-notify"],
             "-C",
             "",
         ]
+        words += ["-r", "y", "-hold_jid", self._job_name] if jobs.runs_the_script else ["-r", "n"]
         text = run("qsub", "-terse", *words, self.script, jobs.brief.encode())
         if not (found := re.search(r"^(\d+)(\.\S+)?$", text, re.MULTILINE)):
             raise Refused(f"qsub gave no job id: {text.strip()}", Obstacle.THIS_REQUEST)

@@ -7,6 +7,8 @@ import re
 import shlex
 import socket
 
+from ..common.pool.job_variables import variables_for_jobs
+
 # What Grid Engine and Bash set for each job, and what names the devices of the client's own.
 _NOT_PASSED_ON = re.compile(
     r"SGE_(?!ROOT|CELL|\w+_PORT).*|JOB_(ID|NAME|SCRIPT)|N(SLOTS|HOSTS|QUEUES)|PE|PE_HOSTFILE|QUEUE|REQUEST|REQNAME|ARC"
@@ -18,9 +20,10 @@ _claims: list[socket.socket] = []
 
 def exported_variables() -> str:
     """Return shell lines that set the client's variables. `qsub -V` would show them to every user in `qstat -j`."""
-    names = [name for name in os.environ if re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)]
+    variables = variables_for_jobs()
+    names = [name for name in variables if re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII)]
     return "".join(
-        f"export {name}={shlex.quote(os.environ[name])}\n" for name in names if not _NOT_PASSED_ON.fullmatch(name)
+        f"export {name}={shlex.quote(variables[name])}\n" for name in names if not _NOT_PASSED_ON.fullmatch(name)
     )
 
 

@@ -1,10 +1,10 @@
 """Running Grid Engine's programs, and what their refusals mean."""
 
-import os
 import re
 
 from ..common.pool import commands
 from ..common.pool.dialect import Obstacle
+from ..common.pool.job_variables import variables_for_jobs
 
 # The first that matches counts. Before "no suitable queues" come the reasons of every queue, which may say anything.
 _OBSTACLES = {
@@ -16,7 +16,7 @@ _OBSTACLES = {
 
 
 def run(*command: str) -> str:
-    return commands.run(command, os.environ, _obstacle_in)
+    return commands.run(command, variables_for_jobs(), _obstacle_in)
 
 
 def _obstacle_in(words: str) -> Obstacle:

@@ -7,7 +7,7 @@ import datetime
 from collections.abc import Callable, Collection
 from typing import Any
 
-# These hold for a whole executor. All other keys but `backend` and `host` are for its back end.
+# These hold for a whole executor. All other keys but `backend`, `host` and `as_job` are for its back end.
 EXECUTOR_KEYS = ("env", "files", "journal", "max_tasks_per_child", "packages", "progress", "reconnect_timeout")
 _RESOURCES = {"cpu": "CPU", "gpu": "GPU", "memory": "memory"}
 
@@ -116,6 +116,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(["sbatch", "qsub"], _arguments),
     **dict.fromkeys(["workers", "max_tasks_per_child"], _whole_number),
     **dict.fromkeys(["idle", "file_wait", "reconnect_timeout"], _span),
+    "as_job": _flag,
     "backend": _backends,
     "env": _variables,
     "packages": _packages,

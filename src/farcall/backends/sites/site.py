@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...errors import BackendError
-from ..connecting import backend_class, backend_names, is_built_in, scheme_of
+from ..connecting import backend_class, backend_names, is_batch_scheduler, is_built_in, scheme_of
 from .files import FILE_NAME, read_tables, site_files, users_file
 from .keys import EXECUTOR_KEYS, WrongType, nearest, plain_key, plain_value
 
@@ -27,6 +27,8 @@ class Site(NamedTuple):
     backends: list[str]
     # All other keys. `keywords` gives them as an executor on this machine takes them.
     options: Mapping[str, Any]
+    # Whether `farcall run --detach` runs the script as a job there. An executor ignores it.
+    as_job: bool = False
 
     def __str__(self) -> str:
         return f"{self.file}, [{self.name}]"
@@ -120,13 +122,16 @@ def _checked(name: str, path: Path, table: Mapping[str, Any]) -> Site:
             found = _TYPE_NAMES.get(type(value), value if key != "secret" else "a number")
             raise BackendError(f"{where}: {typed} must be {wanted}, not {found}") from None
     has_backend = "backend" in options
-    site = Site(name, path, options.pop("host", None), options.pop("backend", ["local"]), options)
+    host, backends, as_job = options.pop("host", None), options.pop("backend", ["local"]), options.pop("as_job", False)
+    site = Site(name, path, host, backends, options, as_job)
     _check_keys(site, has_backend=has_backend)
+    if as_job and not any(map(is_batch_scheduler, backends)):
+        raise BackendError(f'{where}: as_job needs backend = "slurm" or "gridengine"')
     return site
 
 
 def _check_keys(site: Site, *, has_backend: bool) -> None:
-    known = {"backend", "host", *EXECUTOR_KEYS}
+    known = {"backend", "host", "as_job", *EXECUTOR_KEYS}
     for url in site.backends:
         scheme = url.partition("://")[0]
         if not is_built_in(scheme) and scheme not in (names := backend_names()):

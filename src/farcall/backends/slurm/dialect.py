@@ -104,7 +104,13 @@ class Slurm(SiteDialect):
             raise Refused("PartitionTimeLimit", Obstacle.TOO_LONG, longest)
 
     def submit(self, jobs: Submission) -> dict[str, str]:
-        words = [*jobs.way.words, f"--time={_minutes(jobs.lifetime)}", "--chdir=/", "--no-requeue", "--ignore-pbs"]
+        words = [*jobs.way.words, f"--time={_minutes(jobs.lifetime)}", "--chdir=/", "--ignore-pbs"]
+        if jobs.runs_the_script:
+            # "singleton" waits for the user's earlier jobs of the same name.
+            name = os.path.basename(self.folder)
+            words += [f"--job-name={name}", "--dependency=singleton", "--requeue", "--open-mode=truncate"]
+        else:
+            words.append("--no-requeue")
         if jobs.excluded_nodes:
             nodes = filter(None, [SbatchArguments(jobs.way.words).get("exclude"), *jobs.excluded_nodes])
             words.append(f"--exclude={','.join(nodes)}")

@@ -5,6 +5,7 @@ import re
 
 from ..common.pool import commands
 from ..common.pool.dialect import Obstacle
+from ..common.pool.job_variables import variables_for_jobs
 
 # What would give a job the size of the one that submits it, or hide jobs from `squeue` and `scancel`.
 _INHERITED = re.compile(
@@ -25,7 +26,7 @@ _OBSTACLES = {
 
 
 def run(*command: str) -> str:
-    env = {name: value for name, value in os.environ.items() if not _INHERITED.match(name)}
+    env = {name: value for name, value in variables_for_jobs().items() if not _INHERITED.match(name)}
     if "SLURM_JOB_ID" in os.environ:
         env.pop("TMPDIR", None)  # It may be this job's own, on this node alone.
     if "SBATCH_CLUSTERS" in env:

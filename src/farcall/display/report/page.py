@@ -4,6 +4,7 @@ import datetime
 import importlib.resources
 import os
 import sqlite3
+from collections.abc import Callable
 
 from .. import status, text
 from ..summary import StageSummary, Summary, latest_run
@@ -26,9 +27,10 @@ _OUTCOMES = {
 }
 
 
-def render(journal: "str | os.PathLike[str]") -> str:
-    """Return the page for a journal's latest run."""
-    with latest_run(journal) as (summary, database):
+def render(journal: "str | os.PathLike[str]", amend: Callable[[Summary], Summary] = lambda summary: summary) -> str:
+    """Return the page for a journal's latest run. `amend` adds to its summary what the journal does not know."""
+    with latest_run(journal) as (recorded, database):
+        summary = amend(recorded)
         colours = {stage.id: position % COLOURS for position, stage in enumerate(summary.stages)}
         work = measures.work_by_stage(database, summary.run)
         workers = worker_names(database, summary.run)
@@ -81,7 +83,7 @@ def _text_table(headings: list[str], rows: list[list[str]]) -> str:
 
 def _header(summary: Summary, title: str) -> str:
     counts = summary.counts()
-    mood = "good" if summary.state in ("finished", "running") and not counts["failed"] else "warn"
+    mood = "good" if summary.state in ("finished", "running", "queued") and not counts["failed"] else "warn"
     started = datetime.datetime.fromtimestamp(summary.started).astimezone()
     facts = [
         f"Started {started:%Y-%m-%d %H:%M %Z}",
@@ -90,7 +92,7 @@ def _header(summary: Summary, title: str) -> str:
         line(status.client(summary), 120),
         f"run {summary.run} of this journal",
     ]
-    waiting = f"<p>{line(summary.waiting, 1000)}</p>" if summary.waiting else ""
+    waiting = "".join(f"<p>{line(note, 1000)}</p>" for note in status.notes(summary))
     return (
         f'<header><h1>{title}<span class="state {mood}">{line(status.outcome(summary))}</span></h1>'
         f"<p>{' · '.join(facts)}</p>{waiting}</header>"

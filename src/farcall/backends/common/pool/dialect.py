@@ -119,6 +119,8 @@ class Submission(NamedTuple):
     # The path of each job's log starts with this.
     log: str
     brief: JobBrief
+    # Such a job starts only when the dialect's earlier jobs are gone, and starts anew if it loses its node.
+    runs_the_script: bool = False
 
 
 class Allocation(NamedTuple):

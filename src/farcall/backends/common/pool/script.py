@@ -26,7 +26,8 @@ set -- {dialect} "${{farcall_arguments[@]}}"
 {launch}"""
 
 
-def write_script(dialect: SiteDialect, options: PoolOptions) -> None:
+def write_script(dialect: SiteDialect, options: PoolOptions, launch: str = "") -> None:
+    """Write a script that ends in the pool's worker, or else in the shell lines `launch`."""
     folder = Path(dialect.folder)
     text = _TEMPLATE.format(
         prelude=dialect.prepare(),
@@ -34,7 +35,7 @@ def write_script(dialect: SiteDialect, options: PoolOptions) -> None:
         setup=shlex.quote(options.setup),
         mark=UNFIT_MARK,
         dialect=dialect.address(),
-        launch=shell_lines(folder, "backends.common.pool.worker", options.python, options.file_wait),
+        launch=launch or shell_lines(folder, "backends.common.pool.worker", options.python, options.file_wait),
     )
     Path(dialect.script).write_bytes(os.fsencode(text))
     (folder / "logs").mkdir()

@@ -15,6 +15,7 @@ from ..spool.bulletin import go_away
 from .backend import PoolBackend
 from .dialect import Obstacle, Refused, SiteDialect
 from .inheritance import Inheritance
+from .job_variables import variables_for_jobs
 from .options import option_names, read_options
 from .pool import JobPool
 from .script import write_script
@@ -110,7 +111,7 @@ class SiteBackend(PoolBackend):
     def _launch(self) -> object:
         """Return all that a job takes from the client as it starts. Jobs that started otherwise get no new tasks."""
         options = self._options
-        variables = sorted(item for item in os.environ.items() if not belongs_to_the_session(item[0]))
+        variables = sorted(item for item in variables_for_jobs().items() if not belongs_to_the_session(item[0]))
         given = (
             options.setup,
             options.python,
