@@ -78,7 +78,8 @@ def test_no_pickle_is_read_and_nothing_is_changed(journal, farcall, monkeypatch)
 
     monkeypatch.setattr(schema, "connect", watched)
     assert farcall("status", journal)[0] == farcall("report", journal)[0] == 0
-    assert tables - {None} == {"runs", "stages", "failures", "batches", "output", "running", "set_aside"}
+    plain = {"runs", "stages", "failures", "batches", "output", "running", "set_aside", "spools", "sqlite_master"}
+    assert tables - {None} == plain
     assert journal.read_bytes() == before
     assert journal.with_name("run.farcall.html").read_text().startswith("<!doctype html>")
 

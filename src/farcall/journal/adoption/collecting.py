@@ -1,7 +1,7 @@
 """This module records what jobs have kept for a dead run, under that run's number and as it would have done itself.
 
 A result has the id that its manifest gives it. So one that the run has recorded before it died, or that a killed
-collector has, is never recorded twice.
+harvester has, is never recorded twice.
 """
 
 import json
@@ -25,9 +25,9 @@ from ...work.intervals import IndexSet
 from ..checkpoints import CheckpointKey, EarlierCheckpoints, digest_of_tags, inputs_of
 from ..database import Database, storable
 from ..files.evidence import Evidence, read_evidence
-from ..files.recording import FileRecorder, Source
+from ..files.recording import FileRecorder, TaskSource
 from ..records import Record
-from .manifests import Calls, Manifest
+from .manifests import CallGroup, Manifest
 from .printed import Line, UnrecordedOutput
 
 _COUNT = """
@@ -52,8 +52,8 @@ class Harvest(NamedTuple):
     checkpoints: list[CheckpointKey]
 
 
-class Collector:
-    """The collector adds rows to the next commit. Only the thread that writes the journal may use it."""
+class Harvester:
+    """The harvester adds rows to the next commit. Only the thread that writes the journal may use it."""
 
     def __init__(self, database: Database, files: FileRecorder) -> None:
         self._database, self._files = database, files
@@ -146,7 +146,7 @@ class Collector:
     def _add_record(
         self,
         manifest: Manifest,
-        calls: Calls,
+        calls: CallGroup,
         positions: range,
         content: tuple[int | None, str, bytes | None, bytes | None],
     ) -> None:
@@ -229,7 +229,7 @@ def _checkpoint_key(manifest: Manifest, position: int) -> CheckpointKey:
     return CheckpointKey(calls.family, digest_of_tags(calls.tags, skipped), calls.series, calls.start + skipped)
 
 
-def _source(manifest: Manifest) -> Source:
+def _source(manifest: Manifest) -> TaskSource:
     environment = WorkerEnvironment(
         code=(),
         world=World(),
@@ -242,4 +242,4 @@ def _source(manifest: Manifest) -> Source:
         key=b"",
     )
     of_run = manifest.of_run
-    return Source(of_run.run, of_run.kinship, manifest.calls[0].family, environment, manifest.check_files)
+    return TaskSource(of_run.run, of_run.kinship, manifest.calls[0].family, environment, manifest.check_files)

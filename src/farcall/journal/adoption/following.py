@@ -19,7 +19,7 @@ from ..database import Database
 from ..files.judge import Judge
 from ..result_index import Tags
 from .claims import Claims, Match, Orphan
-from .collecting import Collector, Harvest
+from .collecting import Harvest, Harvester
 from .manifests import manifest_of
 from .printed import Line
 
@@ -36,7 +36,7 @@ class Adoption:
     """
 
     def __init__(self, database: Database, judge: Judge) -> None:
-        self._database, self._judge, self._collector = database, judge, Collector(database, judge.recorder)
+        self._database, self._judge, self._harvester = database, judge, Harvester(database, judge.recorder)
         self.commit: Callable[[Runnable], object] = self._commit_here
         self.on_harvest: Callable[[Harvest], object] = bool
         self.inheritance = Inheritance(database.path, database.run, self._known_spools(), self._register)
@@ -158,12 +158,12 @@ class Adoption:
             for order in new:
                 earlier, orphan = self._orphans[order]
                 if orphan.manifest:
-                    harvest = self._collector.collect(earlier, order, orphan.manifest, is_last=is_last or order.is_over)
+                    harvest = self._harvester.collect(earlier, order, orphan.manifest, is_last=is_last or order.is_over)
                     harvests.append((orphan, harvest))
 
         if new:
             self.commit(write)
-            self._collector.after_commit()
+            self._harvester.after_commit()
         for order, (earlier, orphan) in list(self._orphans.items()):
             was_open = orphan.open
             if order.is_over:

@@ -25,7 +25,7 @@ class Numbered(NamedTuple):
     stop: int
 
 
-class Calls(NamedTuple):
+class CallGroup(NamedTuple):
     """These are neighbouring calls of a batch, which can share a record. The first is at `position`."""
 
     position: int
@@ -71,7 +71,7 @@ class Manifest(NamedTuple):
     of_run: RunFacts
     # The id of the result at position 0.
     first_id: int
-    calls: Sequence[Calls]
+    calls: Sequence[CallGroup]
     check_files: bool
     # As in `WorkerEnvironment`, but the surroundings always have the working folder.
     surroundings: bytes
@@ -79,7 +79,7 @@ class Manifest(NamedTuple):
     # By position: the names of the checkpoints that tasks go on from.
     checkpoints: Mapping[int, str]
 
-    def at(self, position: int) -> Calls:
+    def at(self, position: int) -> CallGroup:
         return next((calls for calls in self.calls if position in calls.positions), self.calls[-1])
 
     @property
@@ -104,7 +104,9 @@ def describe(
         number, count = node.number(first.start), spans[-1].positions.stop - first.position
         numbers = Numbered(node.name, node.tally.id, number, number + count)
         needs = list(dict.fromkeys(itertools.chain.from_iterable(map(_needs_of, spans))))
-        calls = Calls(first.position, numbers, isinstance(node, Task), node.family, *place(first), tags=(), needs=needs)
+        calls = CallGroup(
+            first.position, numbers, isinstance(node, Task), node.family, *place(first), tags=(), needs=needs
+        )
         groups.append((calls, tags_of(spans)))
     surroundings = pickle.loads(environment.surroundings)._replace(folder=working_folder_of(environment))
 

@@ -12,7 +12,7 @@ from .manifests import Manifest, manifest_of
 from .printed import Line, UnrecordedOutput
 
 
-class RunningTask(NamedTuple):
+class TaskAtJob(NamedTuple):
     """This is a task that a job is at."""
 
     label: str
@@ -23,7 +23,7 @@ class RunningTask(NamedTuple):
     seen: float
 
 
-class Survey(NamedTuple):
+class WorkSurvey(NamedTuple):
     """A survey counts the tasks that are with jobs: running, waiting for one, or ended and not yet in the journal."""
 
     running: int = 0
@@ -31,7 +31,7 @@ class Survey(NamedTuple):
     ended: int = 0
     # Those of the ended that have raised.
     failed: int = 0
-    tasks: tuple[RunningTask, ...] = ()
+    tasks: tuple[TaskAtJob, ...] = ()
     # Whether jobs or their folder are left, which may be so without any task.
     has_jobs: bool = False
 
@@ -49,7 +49,7 @@ class Surveyor:
         self.has_jobs = bool(self._spools)
         self._output = UnrecordedOutput(self._select)
 
-    def look(self) -> Survey:
+    def look(self) -> WorkSurvey:
         for spool in self._spools:
             spool.refresh()
         counts, tasks = collections.Counter[str](), []
@@ -65,7 +65,7 @@ class Surveyor:
             elif not order.is_taken and any(spool.may_take(order) for spool in self._spools):
                 counts.update(queued=manifest.size)
         tasks.sort(key=lambda task: task.started)
-        return Survey(**counts, tasks=tuple(tasks), has_jobs=self.has_jobs)
+        return WorkSurvey(**counts, tasks=tuple(tasks), has_jobs=self.has_jobs)
 
     def new_output(self) -> list[Line]:
         """Return what tasks had printed by the last look, that neither the journal nor an earlier call has."""
@@ -87,14 +87,14 @@ class Surveyor:
             return database.execute(query, values).fetchall()
 
 
-def survey(journal: "str | os.PathLike[str]") -> Survey:
+def survey(journal: "str | os.PathLike[str]") -> WorkSurvey:
     return Surveyor(journal).look()
 
 
-def _running(order: EarlierOrder, manifest: Manifest, ended: int) -> RunningTask:
+def _running(order: EarlierOrder, manifest: Manifest, ended: int) -> TaskAtJob:
     position = min(max(ended, order.kept.report.row if order.kept else 0), manifest.size - 1)
     calls = manifest.at(position)
     if not order.kept:  # Its job has yet to notice that the script is gone.
-        return RunningTask(calls.label(position), f"job {order.job}", time.time(), "", 0)
+        return TaskAtJob(calls.label(position), f"job {order.job}", time.time(), "", 0)
     report, seen = order.kept.report, order.kept.seen
-    return RunningTask(calls.label(position), report.worker, seen - report.row_seconds, report.stack, seen)
+    return TaskAtJob(calls.label(position), report.worker, seen - report.row_seconds, report.stack, seen)

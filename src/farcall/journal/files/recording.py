@@ -25,7 +25,7 @@ from .vantage import Kinship, Vantage
 _WITH_CONTENT = KINDS_OF_OUTPUT | {Kind.READ, Kind.ASKED}
 
 
-class Source(NamedTuple):
+class TaskSource(NamedTuple):
     """This says where some tasks came from: their run, what its workers took from it, and their calls."""
 
     run: int
@@ -73,11 +73,11 @@ class FileRecorder:
             self._lengths[node.name].add(usage.log, outcome.seconds, outcome.ended, new)
         return self.evidence_of(usage, self.source_of(node), inherited)
 
-    def source_of(self, node: Node) -> Source:
+    def source_of(self, node: Node) -> TaskSource:
         database, options = self._database, node.options
-        return Source(database.run, self.kinship, node.family, options.environment, options.check_files)
+        return TaskSource(database.run, self.kinship, node.family, options.environment, options.check_files)
 
-    def evidence_of(self, usage: BatchUsage, source: Source, inherited: Mapping[int, Sequence[Use]]) -> Evidence:
+    def evidence_of(self, usage: BatchUsage, source: TaskSource, inherited: Mapping[int, Sequence[Use]]) -> Evidence:
         uses = {position: [use] for position, use in self.store(usage, source)}
         evidence = Evidence(self._database.root, source.check_files, sorted(uses.items()), set(usage.with_paths))
         for position, earlier in inherited.items():
@@ -86,7 +86,7 @@ class FileRecorder:
             uses.setdefault(position + 1, list(following))
         return evidence._replace(uses=sorted(uses.items())) if inherited else evidence
 
-    def store(self, usage: BatchUsage, source: Source) -> list[tuple[int, Use]]:
+    def store(self, usage: BatchUsage, source: TaskSource) -> list[tuple[int, Use]]:
         """Store the log and the leavings of some tasks, and return their uses as the journal spells them."""
         vantage = Vantage(self._places, source.kinship, usage, source.environment)
         known = self._stored.get(usage.log, 0)

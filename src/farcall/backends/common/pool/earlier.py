@@ -11,6 +11,7 @@ import math
 import pickle
 import re
 import time
+from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -75,6 +76,14 @@ class EarlierOrder:
     is_over: bool = False
     # When its job was first seen to be gone.
     missed_at: float = math.inf
+
+    @property
+    def argument_blobs(self) -> Collection[str]:
+        return self.label.blobs if self.label else ()
+
+    @property
+    def result_blobs(self) -> Collection[str]:
+        return self.kept.checksums if self.kept else ()
 
 
 class EarlierSpool:
@@ -159,10 +168,10 @@ class EarlierSpool:
         """Forget an order that is over, and remove what it has left."""
         self.spool.remove_ended(order.key, order.job)
         del self.orders[order.key]
-        for name in order.kept.checksums if order.kept else ():
+        for name in order.result_blobs:
             self.spool.adopt(name)
             self.spool.release(name)
-        for name in order.label.blobs if order.label else ():
+        for name in order.argument_blobs:
             self.spool.release(name)
 
     def end(self, seconds: float) -> bool:
@@ -210,7 +219,7 @@ class EarlierSpool:
                 label = _label_in(self.spool.path / "running" / f"{key}@{job}")
                 self.orders[key] = EarlierOrder(key, label, job, is_taken=True)
         for order in self.orders.values():
-            for name in order.label.blobs if order.label else ():
+            for name in order.argument_blobs:
                 self.spool.adopt(name)
 
     def _read_end(self, order: EarlierOrder) -> None:
