@@ -46,6 +46,26 @@ def test_the_writers_of_an_overwritten_file_run_before_a_task_that_needs_it(job)
     assert go("a", "look", "B", "c", "d") == ("0aBcd", [])
 
 
+@pytest.mark.parametrize("is_computed", [True, False])
+def test_what_a_replay_writes_besides_is_put_right_too(job, is_computed):
+    """The last writer of the log is replayed after another, and so makes its own output again."""
+    source = """
+def solve(k):
+    Path("last").write_text(str(k))
+    Path(f"out{k}").write_text(open(f"in{k}").read())
+def convert(k, ending): Path(f"out{k}").write_text(Path(f"out{k}").read_text() + ending)
+def study(ex, endings):
+    for k in 0, 1: ex.submit(solve, k).result()
+    for k, ending in endings.items(): ex.submit(convert, k, ending).result()
+"""
+    job.write("in0", "0")
+    job.write("in1", "old" if is_computed else "1")
+    job.go(source, "study(ex, {0: 'a'})")
+    job.write("in1", "1")
+    job.go(source, "study(ex, {1: 'b', 0: 'c'})")
+    assert [job.read(name) for name in ("out0", "out1", "last")] == ["0c", "1b", "1"]
+
+
 CONSUMED = """
 def simulate(k):
     ran("simulate", k)

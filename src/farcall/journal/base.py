@@ -63,7 +63,7 @@ class Writer(NamedTuple):
 
     node: Node
     row: int
-    # Among such files: those that it read, and those that it wrote, each with whether it is as this call left it.
+    # Those of such files that it read; and all that it wrote, each with whether it is as this call left it.
     reads: Collection[str]
     writes: Mapping[str, bool]
 

@@ -109,13 +109,14 @@ class FileChecks:
         found, actual = [], self._places.actual
         for node, row, uses, overwritten in writers:
             outputs = [(kind, name) for use in uses for kind, name, _, _ in use.own if kind in KINDS_OF_OUTPUT]
-            writes = {actual(name): name not in overwritten for _, name in outputs if name in self._overwritten}
-            if writes:
+            if any(name in self._overwritten for _, name in outputs):
+                writes = {actual(name): name not in overwritten for _, name in outputs}
                 reads = {name for kind, name in outputs if kind == Kind.UPDATED}
                 reads.update(self._log(use.log, node).facts[at][1] for use in uses for at in use.found)
                 found.append(Writer(node, row, set(map(actual, reads & self._overwritten)), writes))
         # These calls do not depend on each other, so the one whose files are there counts as the last.
-        return sorted(found, key=lambda writer: any(writer.writes.values()))
+        shared = set(map(actual, self._overwritten))
+        return sorted(found, key=lambda writer: any(writer.writes[path] for path in shared.intersection(writer.writes)))
 
     def restated(self, evidence: Evidence, claim: Claim) -> Evidence:
         """Return evidence by which these results hold as things are now, since the user has vouched for them."""

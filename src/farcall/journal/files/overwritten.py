@@ -80,14 +80,14 @@ class OverwrittenFiles:
                     self._overwritten[path] = None
 
     def add_computed(self, batch: BatchRecord, accepted: Accepted) -> None:
-        """Take note of the tasks of a batch that have written such files."""
+        """Take note of the tasks of a batch that have written such files, and of all else that a replay would write."""
         if not self._steps or not accepted.outcome.files:
             return
         usage = BatchUsage.decode(accepted.outcome.files)
         succeeded = {position for span in accepted.succeeded for position in span.positions}
         for position, use in usage.uses:
-            outputs = [fact for fact in use.own if fact[0] in KINDS_OF_OUTPUT and fact[1] in self._steps]
-            if outputs and position in succeeded:
+            outputs = [fact for fact in use.own if fact[0] in KINDS_OF_OUTPUT]
+            if position in succeeded and any(path in self._steps for _, path, _, _ in outputs):
                 reads = {usage.facts[at - usage.start][1] for at in use.found if at >= usage.start}
                 reads.update(path for kind, path, _, _ in outputs if kind == Kind.UPDATED)
                 span, writes = batch.span_at(position), {fact[1]: True for fact in outputs}
@@ -132,6 +132,9 @@ class OverwrittenFiles:
                 for path in filter(self._needs_a_replay, self._overwritten)
                 if self._steps[path][-1].node.name == name
             ]
+        self._replay_all(paths)
+
+    def _replay_all(self, paths: Iterable[str]) -> None:
         for step in sorted(self._plan(paths), key=lambda step: step.number):
             self._replay(step)
 
@@ -163,8 +166,14 @@ class OverwrittenFiles:
             self._replays[path].remove(task)
             if not self._replays[path]:
                 del self._replays[path]
+        overtaken = []
         for path in step.writes:
             if task.cause:
                 self._failures[path], self._overwritten[path] = task.cause, None
             elif self._steps[path][-1] is step:
                 self._overwritten.pop(path, None)
+            elif path in self._read and path not in self._replays:
+                # A later step has ended since this replay was planned.
+                self._overwritten[path] = None
+                overtaken.append(path)
+        self._replay_all(overtaken)
