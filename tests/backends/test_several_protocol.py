@@ -13,6 +13,8 @@ from support.processes import wait_until
 # The parts of `Backend` that a list rightly leaves as they are there.
 INHERITED = {
     "options_for": "a list is never a member",
+    "recall": "one member cannot hold back the batches of another",
+    "spare_batches": "a batch that waits with one member could not go to another that is free",
     "reconnect": "it reconnects its members by itself, and never raises Disconnected",
 }
 
