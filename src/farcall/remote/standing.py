@@ -29,7 +29,7 @@ def summary_of(journal: str) -> Summary:
         run=0,
         state="killed",
         started=launch.started,
-        updated=launch.started,
+        updated=launch.ended or launch.started,
         backend="",
         python="",
         script=launch.script,
