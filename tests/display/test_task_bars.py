@@ -62,7 +62,9 @@ def test_no_report_falls_between_the_writes_of_a_nested_bar(monkeypatch):
     monkeypatch.setattr(reporting, "time", types.SimpleNamespace(monotonic=lambda: clock.now, time=float))
     order = types.SimpleNamespace(watched=0)
     process = types.SimpleNamespace(row=0, pid=1, meter=types.SimpleNamespace(peak=0))
-    reporter = reporting.Reporter(order, process, "", lambda data: sent.extend(Report.decode(data).output), "", "")
+    reporter = reporting.Reporter(
+        order, process, "", lambda data: sent.extend(Report.decode(data).output), reporting.Output(), "", ""
+    )
     for written in "\router", *("\n", "\rinner", "\x1b[A") * 30, "\router done\n", *[""] * 20:
         clock.now += 0.07
         reporter.output.add("stderr", written.encode())

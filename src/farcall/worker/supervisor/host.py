@@ -101,7 +101,7 @@ class Host:
             return data, []
         if report and order.announce:
             report(self._not_begun(None).encode())
-        reply = self._supervise(attempt, order, env or {}, report)
+        reply = self._supervise(attempt, order, env or {}, report, Output())
         made: list[str] = []
         if reply.outcome:
             made += itertools.chain.from_iterable(reply.outcome.blobs.values())
@@ -153,7 +153,9 @@ class Host:
             self._name, time.time(), fault=fault, host=self._name, machine=self._machine, lifetime=self._lifetime
         )
 
-    def _supervise(self, attempt: str, order: Order, env: Mapping[str, str], send: SendReport | None) -> Report:
+    def _supervise(
+        self, attempt: str, order: Order, env: Mapping[str, str], send: SendReport | None, output: Output
+    ) -> Report:
         """Run a batch in a child, keep that child for the next batch if it is fit for one, and return the reply."""
         request = order.request
         if isinstance(request, str):
@@ -169,8 +171,8 @@ class Host:
             return self._not_begun(Fault("killed", NOT_STARTED, "cancelled"))
         if self.longest_saving_pause:
             process.space_checkpoints(self.longest_saving_pause)
-        reporter = Reporter(order, process, self.folder, send, self._name, self._machine)
-        reporter.lifetime = self._lifetime
+        reporter = Reporter(order, process, self.folder, send, output, self._name, self._machine)
+        reporter.lifetime, has_served = self._lifetime, bool(process.idle_since)
 
         def tick(news: News | None) -> None:
             if (now := time.monotonic()) >= self._stops_at:
@@ -191,6 +193,8 @@ class Host:
             self._give_back(attempt, process if reply else None)
         if isinstance(end, Fault):
             return self._after_fault(attempt, order, process, reporter, end)
+        if has_served and end.is_last and not end.ended:  # It needs a new child, and no client may be there to ask.
+            return self._supervise(attempt, order, env, send, output)
         reply = reply or reporter.report(final=True, outcome=end)
         if reporter.saved:
             return reply._replace(saved=reporter.end(keep=reporter.saved.row in end.failed))

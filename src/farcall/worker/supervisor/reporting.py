@@ -32,11 +32,18 @@ class Reporter:
     """
 
     def __init__(
-        self, order: Order, process: Process, folder: str, send: SendReport | None, host: str, machine: str
+        self,
+        order: Order,
+        process: Process,
+        folder: str,
+        send: SendReport | None,
+        output: Output,
+        host: str,
+        machine: str,
     ) -> None:
         self._order, self._process, self._folder, self._send = order, process, folder, send
         self._host, self._machine = host, machine
-        self.output = Output()
+        self.output = output
         # The worker's time limit, in all.
         self.lifetime = math.inf
         self._started = time.time()
