@@ -3,21 +3,19 @@
 A call that has no result *claims* a running call with the same key, and waits for it. It is the *rival* of one that it
 may replace, and must not start while that runs. These are the running calls that nobody has claimed, and that:
 
-- have the same name and arguments under other code,
-- had the same number in the same stage, or
-- depend directly on the task that had that number, which now runs again.
+- have its name, unless their own run has made this very call too. Nobody knows yet which files the two will write.
+- depend directly on the task that had its number, which now runs again.
 """
 
 import collections
 import dataclasses
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterator
+from typing import NamedTuple
 
-from ...keys.without_code import without_code
 from ...work.intervals import IndexSet
 from ...work.nodes import Node, Stage
-from ..result_index import SeriesPlace, Tags
+from ..result_index import Key, SeriesPlace, Tags
 from .manifests import Manifest
 
 
@@ -68,49 +66,50 @@ class Match(NamedTuple):
 
 
 class Claims:
-    """This has the orphans' calls, by their keys and by all else that may relate them to a call of this run."""
+    """This has the orphans' calls, by their keys and by all else that may relate them to a call of this run.
 
-    def __init__(self) -> None:
-        self._by_key: dict[bytes, dict[tuple[Any, ...], list[OrphanCall]]] = {}
-        self._by_arguments: dict[tuple[str, bytes], dict[tuple[Any, ...], list[OrphanCall]]] = {}
-        # By a stage's name and id: runs of its numbers, each with the calls that had or needed those.
-        self._by_number: dict[tuple[str, int], list[tuple[int, int, list[OrphanCall]]]] = collections.defaultdict(list)
+    `recorded_keys` gives the keys of a family's results and failures, from a result id on.
+    """
+
+    def __init__(self, recorded_keys: Callable[[bytes, int], Collection[Key]]) -> None:
+        self._recorded_keys = recorded_keys
+        self._by_key: dict[bytes, dict[Key, list[OrphanCall]]] = {}
+        self._by_name: dict[str, list[OrphanCall]] = collections.defaultdict(list)
+        # By a stage's name and id: runs of its numbers, each with the calls that needed those.
+        self._by_need: dict[tuple[str, int], list[tuple[int, int, list[OrphanCall]]]] = collections.defaultdict(list)
         self._unknown: list[Orphan] = []
         self.claimed: dict[tuple[Node, int], OrphanCall] = {}
+        # When a call was last claimed for the first time.
+        self.claimed_at = -math.inf
 
     def add(self, orphan: Orphan) -> None:
         if not orphan.manifest:
             self._unknown.append(orphan)
             return
         for calls in orphan.manifest.calls:
-            name, stage, _, _ = calls.numbers
             by_key = self._by_key.setdefault(calls.family, {})
-            by_arguments = self._by_arguments.setdefault((name, without_code(calls.family)), {})
             own = [OrphanCall(orphan, at, (calls.series, calls.start + at - calls.position)) for at in calls.positions]
             for call in own:
-                by_key.setdefault(key := calls.key(call.position), []).append(call)
-                by_arguments.setdefault(without_code(key), []).append(call)
-            self._by_number[name, stage] += [(n, n + 1, [call]) for n, call in enumerate(own, calls.numbers.start)]
+                by_key.setdefault(calls.key(call.position), []).append(call)
+            self._by_name[calls.numbers.name] += own
             for need in calls.needs:
-                self._by_number[need.name, need.stage].append((need.start, need.stop, own))
+                self._by_need[need.name, need.stage].append((need.start, need.stop, own))
             orphan.calls += own
-
-    def knows(self, family: bytes) -> bool:
-        return family in self._by_key
 
     def match(self, node: Node, start: int, tags: Tags, missed: IndexSet, now: float) -> Match:
         """Match the rows that have no result. `tags` are those of the rows from `start` on."""
         match, free = Match({}, IndexSet()), IndexSet.of(missed)
         if node.options.reuse and node.family in self._by_key:
-            for row, call in self._claim(node, start, tags, missed):
+            for row, call in self._claim(node, start, tags, missed, now):
                 free.remove(row, row + 1)
                 if call.record is None:
                     match.waiting.add(row, row + 1)
                 else:
                     match.finished[row] = call
-        for first, last, calls in self._related(node, start, tags, free):
-            if contested := [call for call in calls if call.is_contested]:
-                match.waiting.add(first, last)
+        for rivals, calls in self._related(node, start, tags, free):
+            if rivals and (contested := [call for call in calls if call.is_contested]):
+                for rows in rivals:
+                    match.waiting.add(*rows)
                 for call in contested:
                     call.orphan.challenged.add(call)
                     call.orphan.challenged_at = min(call.orphan.challenged_at, now)
@@ -121,7 +120,9 @@ class Claims:
                     match.waiting.add(*rows)
         return match
 
-    def _claim(self, node: Node, start: int, tags: Tags, missed: IndexSet) -> Iterator[tuple[int, OrphanCall]]:
+    def _claim(
+        self, node: Node, start: int, tags: Tags, missed: IndexSet, now: float
+    ) -> Iterator[tuple[int, OrphanCall]]:
         """Yield the call that each row has or gets. Identical calls prefer the one that was in their place."""
         by_key, wanting = self._by_key[node.family], {}
         for row, key in _keys(start, tags, missed):
@@ -137,6 +138,7 @@ class Claims:
                 # A task that was handed back is in two batches, and runs in the later one.
                 if call := max(filter(_is_of_use, fitting), key=_precedence, default=None):
                     del wanting[row]
+                    self.claimed_at = now
                     yield self._give(call, node, row)
 
     def _give(self, call: OrphanCall, node: Node, row: int) -> tuple[int, OrphanCall]:
@@ -147,18 +149,22 @@ class Claims:
 
     def _related(
         self, node: Node, start: int, tags: Tags, rows: IndexSet
-    ) -> Iterator[tuple[int, int, list[OrphanCall]]]:
-        """Yield runs of these rows, each with calls that they may replace."""
-        for first, last, calls in self._by_number.get((node.name, node.tally.id), ()):
-            for some in rows.within(first - node.serial, last - node.serial):
-                yield *some, calls
-        if by_arguments := self._by_arguments.get((node.name, without_code(node.family))):
-            for row, key in _keys(start, tags, rows):
-                if calls := by_arguments.get(without_code(key), []):
-                    yield row, row + 1, calls
+    ) -> Iterator[tuple[IndexSet, list[OrphanCall]]]:
+        """Yield some of these rows, with calls that they may replace."""
+        for first, last, calls in self._by_need.get((node.name, node.tally.id), ()):
+            if needed := list(rows.within(first - node.serial, last - node.serial)):
+                yield IndexSet.of(needed), calls
+        namesakes = self._by_name[node.name] = [call for call in self._by_name[node.name] if call.is_contested]
+        if namesakes and not node.options.reuse:
+            yield rows, namesakes
+        elif namesakes and rows:
+            since = min(call.orphan.manifest.of_run.first_id for call in namesakes if call.orphan.manifest)
+            recorded, handed_over = self._recorded_keys(node.family, since), self._by_key.get(node.family, {})
+            new = (row for row, key in _keys(start, tags, rows) if key not in recorded and key not in handed_over)
+            yield IndexSet.of((row, row + 1) for row in new), namesakes
 
 
-def _keys(start: int, tags: Tags, rows: IndexSet) -> Iterator[tuple[int, tuple[Any, ...]]]:
+def _keys(start: int, tags: Tags, rows: IndexSet) -> Iterator[tuple[int, Key]]:
     for first, last in rows:
         yield from enumerate(zip(*(column[first - start : last - start] for column in tags), strict=True), first)
 

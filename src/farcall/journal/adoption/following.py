@@ -3,6 +3,7 @@
 import collections
 import functools
 import os
+import pickle
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -17,14 +18,14 @@ from ...work.nodes import Node
 from ..activity import Adopted, AdoptedTask
 from ..database import Database
 from ..files.judge import Judge
-from ..result_index import Tags
+from ..result_index import Key, Tags
 from .claims import Claims, Match, Orphan
 from .collecting import Harvest, Harvester
 from .manifests import manifest_of
 from .printed import Line
 
 # A running task may look replaced only because the script has yet to ask for it, as after an insertion before it.
-_TIME_TO_CLAIM = 2.0
+_TIME_TO_CLAIM = 10.0
 _TIME_TO_STOP, _STOPPING_PAUSE = 20, 0.2
 
 
@@ -42,7 +43,7 @@ class Adoption:
         self.inheritance = Inheritance(database.path, database.run, self._known_spools(), self._register)
         self._runs = set(database.select("SELECT id, first_id FROM runs"))
         self._orphans: dict[EarlierOrder, tuple[EarlierSpool, Orphan]] = {}
-        self._claims, self._indexed = Claims(), set[Orphan]()
+        self._claims = Claims(functools.lru_cache(16)(self._recorded_keys))
         # By order: when the word of it that was last collected was given.
         self._collected: dict[EarlierOrder, float] = {}
         self._has_taken_back = False
@@ -88,7 +89,6 @@ class Adoption:
     def step(self) -> None:
         """Record what has ended since the last step, and stop what is replaced."""
         for orphan, harvest in self._collect():
-            self._index(orphan)
             self.output += harvest.output
             self.on_harvest(harvest)
             for ids in harvest.records:
@@ -103,7 +103,7 @@ class Adoption:
             call.orphan for (node, row), call in claimed for each, rows in stopped if each is node and row in rows
         }
         for order, (earlier, orphan) in self._orphans.items():
-            is_due = time.monotonic() > orphan.challenged_at + _TIME_TO_CLAIM
+            is_due = time.monotonic() > max(orphan.challenged_at, self._claims.claimed_at) + _TIME_TO_CLAIM
             if orphan in unwanted or (is_due and orphan.is_replaced):
                 self._stop(earlier, order, orphan, was_asked_for=orphan in unwanted)
             elif orphan.challenged and not orphan.is_replaced:
@@ -118,8 +118,6 @@ class Adoption:
             for earlier in self.inheritance.spools:
                 earlier.take_back_waiting()
             self._take_stock()
-            for _, orphan in self._orphans.values():
-                self._index(orphan)
         return self._claims.match(node, start, tags, missed, time.monotonic())
 
     def stop_task(self, label: str) -> bool:
@@ -187,21 +185,21 @@ class Adoption:
             for order in earlier.orders.values():
                 if order not in known:
                     manifest = manifest_of(order)
-                    known[order] = earlier, Orphan(manifest if manifest and manifest.of_run[:2] in self._runs else None)
+                    orphan = Orphan(manifest if manifest and manifest.of_run[:2] in self._runs else None)
+                    known[order] = earlier, orphan
+                    self._claims.add(orphan)
                 self._orphans[order] = known.pop(order)
         for _, taken_back in known.values():
             taken_back.open = range(0)
-
-    def _index(self, orphan: Orphan) -> None:
-        if orphan not in self._indexed:
-            self._indexed.add(orphan)
-            self._claims.add(orphan)
 
     def _stop(self, earlier: EarlierSpool, order: EarlierOrder, orphan: Orphan, *, was_asked_for: bool) -> None:
         if not order.is_stopping and not was_asked_for and orphan.manifest:
             position = min(call.position for call in orphan.challenged if call.is_contested)
             label = orphan.manifest.at(position).label(position)
-            log.warning("%s of an earlier run is stopped, because this run replaces it", label)
+            log.warning(
+                "%s of an earlier run is stopped, because this run does not ask for it, and may replace it",
+                label,
+            )
         earlier.stop(order)
 
     def _stop_all(self) -> None:
@@ -230,6 +228,12 @@ class Adoption:
             return f"waiting for the tasks of an earlier run. {trouble}"
         stopping = (order.job for order in self._orphans if order.is_stopping)
         return next((f"waiting for job {job} to stop a task of an earlier run" for job in stopping), "")
+
+    def _recorded_keys(self, family: bytes, first_id: int) -> set[Key]:
+        query = "SELECT id FROM calls WHERE family = ? AND id >= ? AND id < ?"
+        rows = self._database.select(query, family, first_id, self._database.first_new_id)
+        records = filter(None, (self._database.load(record) for (record,) in rows))
+        return {key for record in records for key in zip(*pickle.loads(record.tags), strict=True)}
 
     def _known_spools(self) -> list[Path]:
         return [Path(os.fsdecode(path)) for (path,) in self._database.select("SELECT path FROM spools")]
