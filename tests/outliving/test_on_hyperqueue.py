@@ -1,6 +1,7 @@
 """What the next run makes of the work that went on without its script. HyperQueue starts jobs soonest."""
 
 import contextlib
+import re
 import shutil
 
 import pytest
@@ -58,8 +59,40 @@ def test_a_result_is_judged_by_the_files_that_its_task_used(study, has_ended):
         study.wait_until_adopted(2)
         study.open_gate()
     assert study.answer(script) == [0, 7, 14]
-    assert f"factor.txt {'has changed' if has_ended else 'changed while a task had it'}" in study.output()
+    assert re.search("factor.txt (has changed|changed while a task had it)", study.output())
     assert "twice at once" not in study.starts()
+
+
+def test_inputs_that_the_script_writes_again_rerun_only_a_task_that_still_has_one_open(study):
+    body = """
+    def read(n):
+        with open(f"deck{n}") as deck:
+            text = deck.read()
+            if n < 2:
+                deck.close()
+            time.sleep(4 if n else 0)  # Until the watcher has looked.
+            with begin(n, gate="gate" if n else None):
+                return text
+
+    for n in range(3):
+        pathlib.Path(f"deck{n}").write_text(str(n))
+    with executor() as ex:
+        futures = [ex.submit(read, n) for n in (1, 2, 0)]
+        print(json.dumps([future.result() for future in futures]), file=open("answer.log", "w"))
+    """
+    study.killed_after(2, body)
+    script = study.start(body)
+    study.wait_until_adopted(2)
+    study.open_gate()
+    assert study.answer(script) == ["1", "2", "0"]
+    assert study.starts() == ["0", "1", "2", "2"]
+
+
+def test_inputs_that_are_written_again_keep_the_results_that_came_without_a_script(study):
+    finished_without_a_script(study)
+    (study.folder / "factor.txt").write_text("10")
+    assert study.answer(study.start()) == [0, 10, 20]
+    assert study.starts() == ["0", "1", "2"]
 
 
 def test_damaged_results_are_never_used(study, cluster):
@@ -111,6 +144,60 @@ def test_calls_are_found_by_their_keys_after_an_insertion(study):
     assert study.answer(script) == [50, 20, 10]
     assert study.answer(study.start(body, edit=("(1, 2)", "(5, 2, 1)"))) == [50, 20, 10]
     assert study.starts() == ["1", "2", "5"]
+
+
+def test_a_new_call_stops_every_task_of_its_name_that_is_not_asked_for(study):
+    body = """
+    def scaled(n, scale):
+        with begin(n):
+            return n * scale
+
+    with executor() as ex:
+        futures = [ex.submit(scaled, n, 1) for n in (1, 2)]
+        print(json.dumps([future.result() for future in futures]), file=open("answer.log", "w"))
+    """
+    study.killed_after(2, body)
+    script = study.start(body, edit=("1) for n in (1, 2)", "5) for n in [2]"))
+    wait_until(lambda: len(study.starts()) >= 3, 60)
+    study.open_gate()
+    assert study.answer(script) == [10]
+    assert study.starts() == ["1", "2", "2"]
+
+
+def test_a_call_that_failed_before_stops_no_task_while_the_script_waits_for_it(study):
+    body = """
+    def step(n):
+        with begin(n, gate="gate" if n else None):
+            return 1 / n
+
+    with executor() as ex:
+        ex.submit(step, 0).exception()
+        print(json.dumps(ex.submit(step, 1).result()), file=open("answer.log", "w"))
+    """
+    script = study.start(body)
+    wait_until(lambda: len(study.starts()) == 2 and study.status()["failed"], 60)
+    study.kill(script)
+    script = study.start(body)
+    wait_until(lambda: len(study.starts()) == 3, 60)
+    study.open_gate()
+    assert study.answer(script) == 1
+    assert study.starts() == ["0", "0", "1"]
+
+
+def test_tasks_that_need_new_processes_get_them_without_a_script(study):
+    body = """
+    def other(n):
+        with begin(n):
+            return pathlib.Path(f"deck{n}").read_text()
+
+    with executor() as ex:
+        futures = [ex.submit(solve, n) for n in (0, 1)] + [ex.submit(other, n) for n in (2, 3)]
+        print(json.dumps([future.result() for future in futures]), file=open("answer.log", "w"))
+    """
+    for n in 2, 3:
+        (study.folder / f"deck{n}").write_text(str(n))
+    finished_without_a_script(study, body, tasks=4)
+    assert study.answer(study.start(body)) == [0, 10, "2", "3"]
 
 
 def test_a_running_task_is_stopped_before_the_one_that_it_needs_runs_again(study):

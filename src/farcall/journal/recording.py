@@ -37,6 +37,8 @@ from .resuming import Resumer
 from .tags import neighbours, stage_family, tags_of
 
 _PATIENCE = 0.2
+# Tasks of fewer seconds are not worth reading their inputs twice.
+_WORTH_ADOPTING = 2
 
 
 class Recorder(Journal):
@@ -87,6 +89,8 @@ class Recorder(Journal):
 
     def watching(self, node: Node) -> Watching:
         watching = self._judge.recorder.watching(node)
+        if self._adoption.inheritance.is_used and (watching.seconds is None or watching.seconds > _WORTH_ADOPTING):
+            watching = watching._replace(may_outlive=True)
         return watching if node.options.errand else watching._replace(overwritten=self._overwritten.paths())
 
     def halted(self, batch: BatchRecord, position: int | None, fault: Fault) -> str:

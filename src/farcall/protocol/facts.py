@@ -81,6 +81,8 @@ class Watching(NamedTuple):
     common: Collection[str]
     # The paths that hold what a later task of an earlier run left there. A task that needs one is stopped.
     overwritten: Sequence[str]
+    # Whether they are long and may outlive their client, which then cannot read their inputs for digests in time.
+    may_outlive: bool = False
 
     def encode(self) -> bytes:
         return encode(tuple(self))

@@ -32,15 +32,19 @@ class Inheritance:
         # The names of a journal's spools start alike, so that they are found even after it was deleted.
         self._prefix = f"farcall-{_digest(os.fsencode(journal))[:8]}-" if generation else "farcall-"
         self._new: set[Path] = set()
+        # Whether a pool has asked for a spool, so that this run's batches may outlive it.
+        self.is_used = False
 
     def to_take_over(self, launch: object) -> EarlierSpool | None:
         """Return a spool whose jobs were launched in this way, if there is one."""
+        self.is_used = True
         alike = (earlier for earlier in self.spools if earlier.about.launch == _digest(ascii(launch).encode()))
         older = (earlier for earlier in alike if earlier.spool.generation < self.generation)
         return next((earlier for earlier in older if earlier.can_be_taken_over()), None)
 
     def new_spool(self, options: PoolOptions, run: str) -> Spool:
         """Return a spool that is yet to be created. Others of this journal's beside it are added to `spools`."""
+        self.is_used = True
         if self.generation:
             found = set(options.shared_folder.glob(f"{self._prefix}*"))
             for path in found - self._new - {earlier.spool.path for earlier in self.spools}:

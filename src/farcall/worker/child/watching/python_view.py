@@ -56,9 +56,9 @@ class PythonView(FileView):
         sys.addaudithook(hear)
         self._watch_paths()
 
-    def begin(self, folders: Sequence[str], overwritten: Sequence[str]) -> None:
+    def begin(self, folders: Sequence[str], overwritten: Sequence[str], may_outlive: bool) -> None:
         with self._lock:
-            self._trail.begin(folders, overwritten)
+            self._trail.begin(folders, overwritten, may_outlive)
 
     def mention(self, paths: Sequence[str], since: int | None) -> None:
         with self._lock:

@@ -4,6 +4,7 @@ Both views feed one of these. Paths are resolved to where they really lead, and 
 that a fact does not depend on how a path was spelled.
 """
 
+import functools
 import importlib.util
 import os
 import time
@@ -20,11 +21,16 @@ from ....system.file_states import (
     names_in,
     paths_below,
     state_of,
+    with_digest,
 )
+from .finished_reads import FinishedReads
 from .scope import Scope
 
 _MOST_LINKS = 40
 _MANY_FILES, _WALKS_APART = 1000, 50
+# Each worker of a task that may outlive its client reads inputs up to this size for their digests.
+_MOST_DIGESTED = 16 << 20
+_digested = functools.lru_cache(10_000)(with_digest)
 
 
 class Access:
@@ -85,12 +91,14 @@ class Trail:
         self._fixed: dict[str, str] = {}
         # For large folders that were mentioned: when it is worth looking through them again.
         self._next_walk: dict[str, float] = {}
+        self._may_outlive = False
         self._clear()
 
     def _clear(self) -> None:
         self._accesses: dict[str, int] = {}
         # The state of each path at first sight: as it was, and in a form that is dependable.
         self._found: dict[str, tuple[PathState, PathState]] = {}
+        self.finished_reads = FinishedReads()
         self._walked: set[str] = set()
         self._listings: dict[tuple[str, str], tuple[str, ...]] = {}
         self._programs: set[str] = set()
@@ -100,8 +108,12 @@ class Trail:
         # Where folders, as they were spelled, really are.
         self._real = dict(self._fixed)
 
-    def begin(self, folders: Sequence[str], overwritten: Sequence[str]) -> None:
-        """Start a batch. `folders` are the project's and the working folder, which may move without being changed."""
+    def begin(self, folders: Sequence[str], overwritten: Sequence[str], may_outlive: bool) -> None:
+        """Start a batch. `folders` are the project's and the working folder, which may move without being changed.
+
+        The others are those of `Watching`.
+        """
+        self._may_outlive = may_outlive
         self._fixed = {path: path for folder in folders for path in (folder, *folders_above(folder))}
         self._fixed[os.sep] = ""
         self._real.update(self._fixed)
@@ -206,7 +218,8 @@ class Trail:
         for path, access in accesses.items():
             first, vouched = found[path]
             left = state_of(path) if access & (Access.CHANGES | Access.READ) else first
-            if _has_changed(path, first, vouched, left, access):
+            came_too_late = path in self.finished_reads and not access & Access.CHANGES
+            if not came_too_late and _has_changed(path, first, vouched, left, access):
                 access |= Access.CHANGED
             if access & (Access.REPLACES | Access.CHANGED) and access & Access.CHANGES:
                 left = dependable(path, left)
@@ -236,6 +249,17 @@ class Trail:
             self._found[path] = state, dependable(path, state) if access & Access.LOOKS else state
             self._on_note(bool(self._blind))
         self._accesses[path] = before | access
+        if self._may_outlive and access & Access.LOOKS and is_file(state):
+            self._follow_input(access, path)
+
+    def _follow_input(self, access: int, path: str) -> None:
+        """Keep what a later run needs in order to judge an input that has been written again since."""
+        first, vouched = self._found[path]
+        if not is_file(vouched) or self._accesses[path] & Access.CHANGES:
+            return
+        if access & Access.READ and not vouched[3] and vouched[0] <= _MOST_DIGESTED:
+            self._found[path] = first, _digested(path, vouched)
+        self.finished_reads.note(path, first)
 
     def _resolve(self, spelled: str, follows: bool, links_left: int) -> tuple[str, PathState]:
         """Return where a path really leads and what is there, and note each link on the way."""

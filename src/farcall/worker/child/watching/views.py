@@ -21,7 +21,7 @@ class FileView:
         # Its one byte is set while there is something to take. It is shared with the kernel's watcher.
         self.has_news = memoryview(mmap.mmap(-1, 1))
 
-    def begin(self, folders: Sequence[str], overwritten: Sequence[str]) -> None:
+    def begin(self, folders: Sequence[str], overwritten: Sequence[str], may_outlive: bool) -> None:
         """Start a batch, as `Trail.begin` does."""
 
     def mention(self, paths: Sequence[str], since: int | None) -> None:

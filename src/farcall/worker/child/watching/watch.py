@@ -196,7 +196,7 @@ class TaskWatch:
                 self._environment.look_again()
             folder = os.getcwd() if os.path.exists(os.curdir) else os.sep
             self._places = folder, self._watching.project
-            if self._told_view != (told := (self._places, self._watching.overwritten)):
+            if self._told_view != (told := (self._places, self._watching.overwritten, self._watching.may_outlive)):
                 self._told_view = told
                 self._view.begin(*told)
 

@@ -78,3 +78,15 @@ def open_for_writing(process: int) -> set[str]:
     except OSError:  # It has ended, or has just closed one.
         pass
     return paths
+
+
+def open_or_mapped(process: int) -> set[str]:
+    """Return the paths of the files that a process can read from now. Raise `OSError` if they cannot all be seen."""
+    try:
+        paths = {os.readlink(entry.path) for entry in os.scandir(f"/proc/{process}/fd")}
+        with open(f"/proc/{process}/maps", "rb") as maps:
+            return paths | {os.fsdecode(line.rstrip(b"\n").split(maxsplit=5)[-1]) for line in maps}
+    except FileNotFoundError:
+        if os.path.exists(f"/proc/{process}"):  # It has just closed one.
+            raise
+        return set()

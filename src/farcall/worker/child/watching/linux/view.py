@@ -43,8 +43,8 @@ class KernelView(FileView):
                 raise OSError(answer.decode() or "the watcher did not start")
         kernel.install_filter(watcher.calls.handlers)
 
-    def begin(self, folders: Sequence[str], overwritten: Sequence[str]) -> None:
-        self._ask("begin", folders, overwritten)
+    def begin(self, folders: Sequence[str], overwritten: Sequence[str], may_outlive: bool) -> None:
+        self._ask("begin", folders, overwritten, may_outlive)
 
     def mention(self, paths: Sequence[str], since: int | None) -> None:
         self._ask("mention", paths, since)

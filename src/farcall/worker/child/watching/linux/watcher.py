@@ -1,5 +1,6 @@
 """The process that traces a child and all that it starts, and keeps the trail of the running task."""
 
+import contextlib
 import operator
 import os
 import pickle
@@ -13,8 +14,9 @@ from ..trail import Trail
 from ..views import FileView
 from . import kernel
 from .calls import Calls
-from .threads import TracedThread, open_for_writing
+from .threads import TracedThread, open_for_writing, open_or_mapped
 
+_SECONDS_BETWEEN_LOOKS = 1.5
 _STOP_SIGNALS = frozenset({signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU})
 
 
@@ -94,9 +96,22 @@ class Watcher:
         os._exit(0)
 
     def _answer(self) -> None:
-        answers: dict[str, Any] = {"begin": self._trail.begin, "mention": self._mention, "take": self._take}
+        answers: dict[str, Any] = {"begin": self._begin, "mention": self._mention, "take": self._take}
         name, *arguments = read_message(self._mailbox)
         write_message(self._mailbox, answers[name](*arguments))
+
+    def _begin(self, folders: Sequence[str], overwritten: Sequence[str], may_outlive: bool) -> None:
+        self._trail.begin(folders, overwritten, may_outlive)
+        if may_outlive:
+            signal.signal(signal.SIGALRM, self._look_at_reads)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+            signal.setitimer(signal.ITIMER_REAL, _SECONDS_BETWEEN_LOOKS, _SECONDS_BETWEEN_LOOKS)
+
+    def _look_at_reads(self, *_: object) -> None:
+        reads = self._trail.finished_reads
+        if reads.is_waiting:
+            with contextlib.suppress(OSError):
+                reads.look(lambda: set().union(*map(open_or_mapped, self._processes())))
 
     def _mention(self, paths: Sequence[str], since: int | None) -> None:
         for path in paths:
@@ -108,8 +123,10 @@ class Watcher:
         return tuple(self._trail.take(is_final, self._open_files))
 
     def _open_files(self) -> set[str]:
-        leaders = [thread for thread in self._threads if self._leads(thread)]
-        return set().union(*map(open_for_writing, {self._child, *leaders}))
+        return set().union(*map(open_for_writing, self._processes()))
+
+    def _processes(self) -> set[int]:
+        return {self._child, *filter(self._leads, self._threads)}
 
     def _leads(self, thread: int) -> bool:
         try:
