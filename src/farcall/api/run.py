@@ -83,7 +83,6 @@ class Run:
         self.is_in_with_block = False
         self._take_stop_requests: Callable[..., None] | None = None
         # With a journal: the spools of its earlier runs; and how `stop` was called, if it was.
-        self._inheritance: object = None
         self._is_interrupted = self._is_exiting = False
         config = config._replace(target=only_member(config.target))
         name = name_of(config.target)
@@ -190,7 +189,7 @@ class Run:
 
     def _open_engine(self, config: ExecutorConfig, name: str) -> Engine:
         given = config.workers, config.resources, config.backend_options
-        opening = Settings(config.target, self.id, self.store.folder, *given, self._inheritance)
+        opening = Settings(config.target, self.id, self.store.folder, *given)
         is_list = isinstance(config.target, list | tuple)
         patience, member_options = config.reconnect_timeout, config.member_options
         backend = Several(opening, patience, member_options) if is_list else _open_one(opening)
@@ -241,7 +240,7 @@ class Run:
         adoption.refuse_other_versions()
         if any(counts := adoption.begin()):
             log.warning(_ADOPTED, *counts)
-        self._inheritance = adoption.inheritance
+        adoption.inheritance.offer_to(self.store.folder)
         self._undo.callback(self._close_adoption, adoption, database.path)
         lookups = Lookups(database, keys, judge, adoption, self.store, self.packer.definition)
         self._undo.callback(lookups.forget)

@@ -24,8 +24,6 @@ class Settings(NamedTuple):
     resources: Mapping[str, float]
     # The keywords of `Executor` that are meant for one engine, such as `secret`.
     options: Mapping[str, Any]
-    # With a journal: the `Inheritance` from which a pool of jobs gets its spool. Other back ends have no use for it.
-    inheritance: Any = None
 
 
 class Worker(NamedTuple):

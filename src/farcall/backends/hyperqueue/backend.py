@@ -12,7 +12,7 @@ from ...errors import BackendError
 from ...system import time_spans
 from ..base import BatchLost, Disconnected, Settings, Worker
 from ..common.pool.backend import PoolBackend
-from ..common.pool.inheritance import Inheritance
+from ..common.pool.inheritance import inheritance_for
 from ..common.pool.options import PoolOptions
 from ..common.pool.pool import JobPool
 from ..common.pool.watchdog import Watchdog
@@ -53,7 +53,7 @@ class HyperQueueBackend(PoolBackend):
             python=python_command(options.get("python")),
             idle=max(_IDLE_SECONDS, time_spans.finite_pause("idle", options.get("idle", 0))),
         )
-        inheritance: Inheritance = settings.inheritance or Inheritance()
+        inheritance = inheritance_for(settings)
         self._spool = inheritance.new_spool(self._options, settings.run)
         self.outlives_client, self._watchdog = bool(inheritance.generation), None
         self._shapes, self._alone_until = TaskShapes(), 0.0

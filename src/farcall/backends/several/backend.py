@@ -293,7 +293,7 @@ def _divide(settings: Settings, defaults: Sequence[Mapping[str, Any]] = ()) -> l
         own |= {name: value for name, value in given.items() if name in names}
         workers, resources = own.pop("workers", None), own.pop("resources", {})
         run, folder = f"{settings.run}{number}", settings.folder / f"member{number}"
-        divided.append(Settings(target, run, folder, workers, resources, own, settings.inheritance))
+        divided.append(Settings(target, run, folder, workers, resources, own))
     return divided
 
 

@@ -3,10 +3,12 @@
 import hashlib
 import json
 import os
+import weakref
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from ....shipping import runtime
+from ...base import Settings
 from ..spool.client import Spool
 from ..spool.file_calls import write_whole
 from .earlier import About, EarlierSpool
@@ -34,6 +36,10 @@ class Inheritance:
         self._new: set[Path] = set()
         # Whether a pool has asked for a spool, so that this run's batches may outlive it.
         self.is_used = False
+
+    def offer_to(self, scratch: Path) -> None:
+        """Make this the inheritance of the back ends that are opened for the run with this scratch folder."""
+        _offered[scratch] = self
 
     def to_take_over(self, launch: object) -> EarlierSpool | None:
         """Return a spool whose jobs were launched in this way, if there is one."""
@@ -65,6 +71,15 @@ class Inheritance:
         about = About(str(self._journal), dialect_address, spool.file_wait, *digests)
         with spool.writing():
             write_whole(f"{spool.path}/about", json.dumps(about._asdict()).encode())
+
+
+# `Settings` has no field for this, because only pools have a use for it, and other packages unpack that tuple.
+_offered: "weakref.WeakValueDictionary[Path, Inheritance]" = weakref.WeakValueDictionary()
+
+
+def inheritance_for(settings: Settings) -> Inheritance:
+    """Return the inheritance of a back end's run. A member of a list has its folder within the run's."""
+    return _offered.get(settings.folder) or _offered.get(settings.folder.parent) or Inheritance()
 
 
 def _digest(data: bytes) -> str:

@@ -14,7 +14,7 @@ from ...base import Settings
 from ..spool.bulletin import go_away
 from .backend import PoolBackend
 from .dialect import Obstacle, Refused, SiteDialect
-from .inheritance import Inheritance
+from .inheritance import inheritance_for
 from .job_variables import variables_for_jobs
 from .options import option_names, read_options
 from .pool import JobPool
@@ -39,7 +39,7 @@ class SiteBackend(PoolBackend):
 
     def __init__(self, settings: Settings) -> None:
         self._options = options = read_options(settings, self.speaks)
-        inheritance: Inheritance = settings.inheritance or Inheritance()
+        inheritance = inheritance_for(settings)
         self.outlives_client, address, launch = bool(inheritance.generation), self.speaks.address(), self._launch()
         self._earlier = earlier = inheritance.to_take_over(launch)
         self._spool = earlier.spool if earlier else inheritance.new_spool(options, settings.run)
