@@ -16,12 +16,15 @@ with open(sys.argv[1], "ab") as log:
     status = subprocess.call([sys.executable, *sys.argv[2:]], stdin=subprocess.DEVNULL, stdout=log, stderr=log)
 sys.exit(status if 0 <= status < 256 else 1)
 """
+# Debian's Wine has no preloader. A heap at a random address can then lie where Windows keeps its shared data, and that
+# process fails to start, with "WinError 1359".
+WINE = ["setarch", "--addr-no-randomize", "wine"]
 QUIET = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 
 
 def run(python, arguments):
     with tempfile.NamedTemporaryFile() as log:
-        relay = subprocess.Popen(["wine", python, "-c", RELAY, f"Z:{log.name}", *arguments], **QUIET)
+        relay = subprocess.Popen([*WINE, python, "-c", RELAY, f"Z:{log.name}", *arguments], **QUIET)
         while True:
             try:
                 return relay.wait(0.5)
@@ -38,7 +41,7 @@ def main(folder, arguments):
     os.environ.update(WINEPREFIX=str(prefix), WINEDEBUG="-all", WINEDLLOVERRIDES="mscoree,mshtml,winedbg.exe=")
     try:
         if not (prefix / "ready").exists():
-            subprocess.run(["wine", "winecfg", "-v", "win10"], check=True, **QUIET)
+            subprocess.run([*WINE, "winecfg", "-v", "win10"], check=True, **QUIET)
             subprocess.run(["wineserver", "--wait"], check=True)
             (prefix / "ready").touch()
         # NumPy needs Microsoft's C runtime, and LightGBM its OpenMP runtime. Both come with this Python.
