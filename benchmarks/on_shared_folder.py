@@ -114,7 +114,7 @@ def adopting(table):
     from support import hyperqueue
     from support.processes import wait_until
 
-    count = table.size(16_000)
+    count = table.size(32_000)
     with hyperqueue.cluster(0) as cluster, tempfile.TemporaryDirectory() as folder:
         journal = f"{folder}/run.farcall"
         with subprocess.Popen([sys.executable, "-c", _LEAVING, cluster.url, journal, str(count)]) as script:

@@ -257,6 +257,21 @@ def test_tasks_that_drew_the_same_numbers_without_a_script_are_refused_all_the_s
     assert "drew from copies of the random generator" in study.output()
 
 
+def test_an_edit_reruns_tasks_that_cannot_be_watched_though_the_script_never_heard_of_one(study, monkeypatch):
+    monkeypatch.setenv("FARCALL_WATCH", "python")
+    body = """
+    def shell(n):
+        with begin(n):
+            return n * int(os.popen("name=factor; cat $name.txt").read())
+
+    with executor() as ex:
+        print(json.dumps(list(ex.map(shell, [1, 2]))), file=open("answer.log", "w"))
+    """
+    finished_without_a_script(study, body, tasks=2)
+    (study.folder / "factor.txt").write_text("7")
+    assert study.answer(study.start(body)) == [7, 14]
+
+
 def test_new_files_of_tasks_that_cannot_be_watched_rerun_nothing(study, monkeypatch):
     monkeypatch.setenv("FARCALL_WATCH", "python")
     body = """

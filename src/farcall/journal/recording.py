@@ -89,8 +89,9 @@ class Recorder(Journal):
 
     def watching(self, node: Node) -> Watching:
         watching = self._judge.recorder.watching(node)
-        if self._adoption.inheritance.is_used and (watching.seconds is None or watching.seconds > _WORTH_ADOPTING):
-            watching = watching._replace(may_outlive=True)
+        if self._adoption.inheritance.is_used and node.options.check_files:
+            self._judge.folder.follow_provisionally()
+            watching = watching._replace(may_outlive=watching.seconds is None or watching.seconds > _WORTH_ADOPTING)
         return watching if node.options.errand else watching._replace(overwritten=self._overwritten.paths())
 
     def halted(self, batch: BatchRecord, position: int | None, fault: Fault) -> str:

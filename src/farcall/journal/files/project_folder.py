@@ -2,6 +2,9 @@
 
 A snapshot of the folder lies beside the journal. It is taken when an executor closes and again when the script ends.
 While a run lasts, each commit touches the snapshot, so after a kill its time tells the run's own outputs from edits.
+
+Tasks that outlive their script may turn out to be unwatched when it is too late for a snapshot. So their run takes a
+*provisional* one, which a file beside it marks, and drops it at its end unless it has become needed.
 """
 
 import atexit
@@ -34,7 +37,7 @@ from ..database import Database, storable
 from .logs import all_parts
 from .places import IN_PROJECT, Places, shown
 
-SNAPSHOT = "snapshot"
+SNAPSHOT, _PROVISIONAL = "snapshot", "provisional"
 # Stands for the family of every result of an earlier format.
 EARLIER = b"earlier"
 # Logs, prose, notebooks, Python source, and what editors and file managers leave.
@@ -60,7 +63,10 @@ class ProjectFolder:
     def __init__(self, database: Database, earlier_names: Callable[[], Collection[str]]) -> None:
         self._database, self._earlier_names = database, earlier_names
         self._file, self._lock = database.values / SNAPSHOT, threading.RLock()
-        self._is_followed = self._file.exists()
+        self._mark, self._marking = database.values / _PROVISIONAL, threading.Lock()
+        self._is_provisional = self._mark.exists()
+        self._is_followed = self._had_snapshot = self._is_provisional or self._file.exists()
+        self._has_earlier_jobs = bool(database.select("SELECT 1 FROM spools LIMIT 1"))
         # By the folder's own clock: when the run's first task came. What changes later is the run's own doing.
         self._began: int | None = None
         self._is_compared = self._is_renewed = False
@@ -80,7 +86,17 @@ class ProjectFolder:
 
     def begin_to_follow(self) -> None:
         """Keep a snapshot from now on, because the journal has a result whose files are not all known."""
-        self._is_followed = True
+        with self._marking:
+            if self._is_provisional:
+                self._mark.unlink(missing_ok=True)
+            self._is_followed, self._is_provisional = True, False
+
+    def follow_provisionally(self) -> None:
+        """Keep a snapshot during this run, because tasks are about to be sent that may outlive it."""
+        with self._marking:
+            if not self._is_followed:
+                self._mark.touch(0o600)
+                self._is_followed = self._is_provisional = True
 
     def surprise(self, result: int, run: int, family: bytes) -> str:
         """Return a change that came after this result, or else after a checkpoint of this run, and may concern it."""
@@ -102,11 +118,15 @@ class ProjectFolder:
         """Renew the snapshot. It must not be replaced before the journal has the changes that it shows."""
         if not self._is_followed or not self._may_renew:
             return
+        if is_last and self._is_provisional and not self._has_earlier_jobs:
+            for file in self._file, self._mark:
+                file.unlink(missing_ok=True)
+            self._is_followed = False
+            return
         if is_last or not self._is_renewed:
-            self._is_renewed = True
-            take_snapshot(
-                self._file, self._database.root, is_final=is_last, without=() if is_last else self._unfinished
-            )
+            self._is_renewed, without = True, () if is_last else self._unfinished
+            digests = not self._is_provisional
+            take_snapshot(self._file, self._database.root, is_final=is_last, without=without, digests=digests)
         else:
             os.utime(self._file)
         # An interactive session lasts while the user edits files.
@@ -119,7 +139,7 @@ class ProjectFolder:
                 return
             self.note_first_task()
             assert self._began is not None
-            changes = _changes(self._file, self._database.root, self._began) if self._file.exists() else {}
+            changes = _changes(self._file, self._database.root, self._began) if self._had_snapshot else {}
             for name in self._made_without_a_script(changes):
                 del changes[name]
             for spared, finding in self._unexplained(changes).items():
@@ -160,7 +180,7 @@ class ProjectFolder:
 def _changes(snapshot: Path, root: str, began: int) -> dict[str, str]:
     """Return by stored name what has become of each file that differs from the snapshot."""
     if not (loaded := _load(snapshot)):
-        return {IN_PROJECT: "may have changed, since the snapshot of it is damaged"}
+        return {IN_PROJECT: "may have changed, since the snapshot of it is damaged or missing"}
     taken, is_final, before = loaded
     ended, actual = snapshot.stat().st_ctime_ns, Places(root).actual
     now, changes = _files_in(root), {}
@@ -175,8 +195,10 @@ def _changes(snapshot: Path, root: str, began: int) -> dict[str, str]:
     return changes
 
 
-def take_snapshot(snapshot: Path, root: str, *, is_final: bool, without: Collection[str] = ()) -> None:
-    """Replace the snapshot. Small files get their digests first, and those that there is no time for later."""
+def take_snapshot(
+    snapshot: Path, root: str, *, is_final: bool, without: Collection[str] = (), digests: bool = True
+) -> None:
+    """Replace the snapshot. Small files get their `digests` first, and those that there is no time for later."""
     _, _, before = _load(snapshot) or (0, False, {})
     taken, deadline, actual = time.time_ns(), time.monotonic() + _SECONDS_FOR_DIGESTS, Places(root).actual
     files = {name: state for name, state in _files_in(root).items() if name not in without}
@@ -184,7 +206,7 @@ def take_snapshot(snapshot: Path, root: str, *, is_final: bool, without: Collect
         known: PathState = before.get(name)
         if is_file(known) and known[3] and has_same_stamp(known, files[name]):
             files[name] = known
-        elif time.monotonic() < deadline and is_file(state := dependable(actual(name), files[name])):
+        elif digests and time.monotonic() < deadline and is_file(state := dependable(actual(name), files[name])):
             digest = state[3] or digest_of(actual(name), state, lambda: time.monotonic() < deadline)
             files[name] = (*state[:3], digest)
     publish(str(snapshot), [encode((taken - _LAST_WRITES, is_final, files))])
