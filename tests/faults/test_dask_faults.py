@@ -5,6 +5,7 @@ import os
 import signal
 import time
 
+import psutil
 import pytest
 
 import farcall
@@ -44,6 +45,12 @@ class Job:
     def pids(self):
         return [int(name.split("-")[1]) for name in os.listdir(self._folder) if name != "go"]
 
+    def kill_worker(self, cluster):
+        """Kill the first worker, and wait for its tasks, which follow it within a moment."""
+        own = {child.pid for child in psutil.Process(cluster.workers[0].pid).children(recursive=True)}
+        cluster.kill(cluster.workers[0])
+        wait_for_exit(own.intersection(self.pids()), timeout=3)
+
     def finish(self):
         (self._folder / "go").touch()
         assert list(self._used.results()) == [(i, True, True) for i in range(8)]
@@ -69,7 +76,7 @@ def test_a_killed_child_then_a_killed_node(tmp_path, caplog):
             job = Job(ex, tmp_path, 2)
             os.kill(job.pids()[0], signal.SIGKILL)
             wait_until(lambda: len(job.pids()) == 3)
-            cluster.kill(cluster.workers[0])
+            job.kill_worker(cluster)
             wait_until(lambda: "the Dask worker was lost" in caplog.text)
             job.finish()
         assert engine.remains(client) == list(cluster.workers[1].scratch.iterdir()) == []
@@ -79,7 +86,7 @@ def test_a_killed_child_then_a_killed_node(tmp_path, caplog):
 def test_dask_does_not_run_a_lost_batch_again(tmp_path):
     with engine.cluster(2) as cluster, cluster.client() as client, farcall.Executor(cluster.url) as ex:
         job = Job(ex, tmp_path, 2)
-        cluster.kill(cluster.workers[0])
+        job.kill_worker(cluster)
         job.finish()
         log = client.run_on_scheduler(lambda dask_scheduler: [t[:3] for t in dask_scheduler.transition_log])
         placed = [key for key, _, finish in log if finish == "processing"]
@@ -95,7 +102,7 @@ def test_a_batch_that_only_waited_on_a_lost_worker_is_not_blamed(monkeypatch):
     with engine.cluster(1) as cluster, cluster.client() as client, farcall.Executor(cluster.url) as ex:
         arrays = []
         for count in 1, 2:
-            arrays.append(ex.options(resources={"memory": count - 1}).array(time.sleep, [100]))
+            arrays.append(ex.options(resources={"memory": f"{count} MB"} if count > 1 else {}).array(time.sleep, [100]))
             wait_until(lambda count=count: sum(map(len, client.processing().values())) == count)
         cluster.kill(cluster.workers[0])
         blameless = [reply.exception(30).blameless for reply in replies[:2]]
