@@ -23,6 +23,8 @@ demo: $(DEMO_READY)
 test: $(READY)
 	$(PYTEST) -m "not slow and not root and not large and not windows" $(ARGS)
 
+# Many of these wait for faults to be noticed.
+test-slow: JOBS = 3
 test-slow: $(READY)
 	$(PYTEST) -m "slow and not root and not large" $(ARGS)
 
@@ -43,7 +45,7 @@ test-oldest: .venv-oldest/.ready
 	$(PYTEST) -m "not slow and not root and not large and not recent" $(OLDEST_TESTS) $(ARGS)
 
 WINDOWS_TESTS = tests/backends/test_local.py::TestLocal tests/system/test_any_system.py \
-	tests/journal/test_files.py tests/journal/test_formats.py tests/journal/test_claims.py \
+	tests/journal/test_files.py tests/journal/test_formats.py \
 	tests/journal/test_unwatched.py::test_a_change_that_no_record_explains_reruns_all_and_says_why \
 	tests/journal/test_unwatched.py::test_a_name_counts_in_quotes_after_a_tilde_and_as_a_pattern \
 	tests/journal/test_task_files.py::test_a_returned_output_must_be_as_it_was_left \

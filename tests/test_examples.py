@@ -31,7 +31,10 @@ def test_the_eight_sets(backend):
     assert run_example("eight_sets.py", backend, 20_000) == f"20000 tasks, checksum {checksum}\n"
 
 
-@pytest.mark.parametrize("backend", ["local", *on_engines("dask"), pytest.param("slurm", marks=slurm.MARKS)])
+@pytest.mark.parametrize(
+    "backend",
+    [pytest.param("local", marks=pytest.mark.slow), *on_engines("dask"), pytest.param("slurm", marks=slurm.MARKS)],
+)
 def test_the_campaign_reruns_what_is_needed(tmp_path, tmp_path_factory, backend):
     folder = shutil.copytree(ROOT / "examples" / "campaign", tmp_path / "campaign")
     cases = ["medium", "thick", "thin"]

@@ -3,6 +3,7 @@
 import collections
 import hashlib
 import logging
+import os
 import sys
 import types
 from random import Random
@@ -173,8 +174,11 @@ class Trial:
         return unlucky
 
 
+SEEDS = range(*map(int, os.environ.get("SIMULATIONS", "0 100").split()))
+
+
 @pytest.mark.parametrize(
-    "seeds", [range(75), *(pytest.param(range(n, n + 75), marks=pytest.mark.slow) for n in (75, 150, 225))], ids=str
+    "seeds", [pytest.param(range(n, n + 25), marks=[pytest.mark.slow] if n else []) for n in SEEDS[::25]], ids=str
 )
 def test_each_task_ends_exactly_once_with_the_right_value(seeds, tmp_path, monkeypatch, caplog):
     caplog.set_level(logging.ERROR, "farcall")

@@ -11,6 +11,8 @@ from support.commands import farcall
 from support.processes import wait_until
 from support.projects import GO, Project
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def job(tmp_path):
@@ -196,7 +198,6 @@ def test_a_long_task_gets_a_process_that_has_read_no_other_tasks_files(job):
     assert job.go(LONG, body)[:2] == (["aa", "ba", "aa", "aa"], ["1"])
 
 
-@pytest.mark.slow
 def test_long_tasks_need_not_state_their_duration(job):
     source = """
 def simulate(k):
@@ -285,7 +286,6 @@ def read(path): return path.read_text()[-1]
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("writer", "mode"), [("database", "DELETE"), ("database", "WAL"), ("appended", "")])
 def test_an_output_that_goes_on_changing_is_the_last_writers(job, writer, mode):
     def go():
@@ -299,7 +299,6 @@ def test_an_output_that_goes_on_changing_is_the_last_writers(job, writer, mode):
     assert go()[:2] == ("1", ["write"])
 
 
-@pytest.mark.slow
 def test_the_readers_of_a_database_with_a_log_resume(job):
     with contextlib.closing(sqlite3.connect(job.folder / "rows.db")) as database:
         database.executescript("PRAGMA journal_mode = WAL; CREATE TABLE t (x); INSERT INTO t VALUES (1)")
@@ -311,7 +310,6 @@ def read(k): return ran(k) or connection().execute("SELECT x FROM t").fetchone()
     assert job.go(source, "list(ex.map(read, range(3)))") == ([1] * 3, [], "")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("prepare", "solve"),
     [
@@ -331,7 +329,6 @@ def test_a_copy_of_the_project_does_not_read_the_originals_input(job, tmp_path, 
     assert copy.go(source, body).ran == []
 
 
-@pytest.mark.slow
 def test_forget_brings_back_an_output_that_a_removed_stage_had_changed(job):
     source = "def solve(): Path('out').write_text('1')\ndef scale(_): Path('out').write_text('2')"
     job.go(source, "ex.submit(scale, ex.submit(solve)).result()")
@@ -348,7 +345,6 @@ solved = lambda ex: ex.array(solve, range(30))
 """
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "body",
     [
@@ -362,7 +358,6 @@ def test_no_file_is_changed_twice_by_a_task_that_was_halted(job, body):
         assert job.go(IN_PLACE, body.format(factor), 2).value == [factor] * 30
 
 
-@pytest.mark.slow
 def test_a_halted_task_that_has_changed_an_input_is_refused_until_the_writers_are_forgotten(job):
     body = "ex.submit(scale_unnamed, len(list(solved(ex).results())), {}).result()"
     job.go(IN_PLACE, body.format(2))

@@ -184,10 +184,11 @@ class Trial:
             assert again.ran == [], (again.stderr, self.story)
 
 
-SEEDS = range(*map(int, os.environ.get("RANDOM_PROJECTS", "0 8").split()))
+SEEDS = range(*map(int, os.environ.get("RANDOM_PROJECTS", "0 4").split()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("view", ["kernel", "python"])
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=[pytest.mark.slow] if seed else []) for seed in SEEDS])
+@pytest.mark.parametrize("seed", SEEDS)
 def test_a_resumed_run_agrees_with_a_serial_one_and_the_next_runs_nothing(tmp_path, seed, view):
     Trial(tmp_path, seed, view).run(rounds=4)

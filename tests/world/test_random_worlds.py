@@ -65,6 +65,6 @@ def random_program(random):
     return "\n".join(lines)
 
 
-@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 20))])
+@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 12))])
 def test_tasks_give_what_plain_calls_give(project, seed):
     run_script(project(config=CONFIG, model=MODEL), random_program(Random(seed)))

@@ -40,6 +40,7 @@ def test_a_change_to_a_module_reruns_the_tasks_that_can_reach_it(project):
     assert "config.SCALE" in changed.stderr
 
 
+@pytest.mark.slow
 def test_a_setting_reruns_the_tasks_that_can_reach_its_library(tmp_path):
     pytest.importorskip("pandas")
     source = """
