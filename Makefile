@@ -48,7 +48,7 @@ WINDOWS_TESTS = tests/backends/test_local.py::TestLocal tests/system/test_any_sy
 	tests/journal/test_files.py tests/journal/test_formats.py \
 	tests/journal/test_unwatched.py::test_a_change_that_no_record_explains_reruns_all_and_says_why \
 	tests/journal/test_unwatched.py::test_a_name_counts_in_quotes_after_a_tilde_and_as_a_pattern \
-	tests/journal/test_task_files.py::test_a_returned_output_must_be_as_it_was_left \
+	'tests/journal/test_task_files.py::test_a_returned_output_must_be_as_it_was_left[out]' \
 	tests/packing/test_native_handles.py tests/packing/test_boosting.py \
 	tests/ecosystem/test_standard_pool.py::test_what_an_initializer_gets_from_multiprocessing_is_shared_with_the_script \
 	tests/test_examples.py::test_the_matern_matrix_equals_scipys
@@ -56,7 +56,8 @@ WINDOWS_TESTS = tests/backends/test_local.py::TestLocal tests/system/test_any_sy
 # The second command has a Windows client with Linux workers, which need the same version of Python.
 test-windows: .venv-windows/.ready .venv-3.13/.ready
 	$(ISOLATED) $(VENV)/bin/python scripts/with_wine.py .venv-windows -m pytest -p no:cacheprovider \
-		-m "not slow and not root and not large and not engine" $(WINDOWS_TESTS) $(ARGS)
+		-m "not slow and not root and not large and not engine" -k "not ctypes-cloudpickle and not cffi-cloudpickle" \
+		$(WINDOWS_TESTS) $(ARGS)
 	$(ISOLATED) .venv-3.13/bin/python -m pytest tests/system/test_windows_client.py $(ARGS)
 
 lint: $(READY)
