@@ -82,7 +82,7 @@ class InlineChild:
 
     def __init__(self, world, folder, env):
         self.world, self.env, self.kind, self.progress = world, env, None, [0] * 5
-        self.meter, self.was_terminated = types.SimpleNamespace(peak=0), False
+        self.meter, self.was_terminated, self.idle_since = types.SimpleNamespace(peak=0), False, 0.0
         self.stacks = types.SimpleNamespace(sample=lambda now: "")
         self.runner = runner.Runner(folder, self.progress, None)
 
