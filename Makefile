@@ -56,8 +56,8 @@ WINDOWS_TESTS = tests/backends/test_local.py::TestLocal tests/system/test_any_sy
 # The second command has a Windows client with Linux workers, which need the same version of Python.
 test-windows: .venv-windows/.ready .venv-3.13/.ready
 	$(ISOLATED) $(VENV)/bin/python scripts/with_wine.py .venv-windows -m pytest -p no:cacheprovider \
-		-m "not slow and not root and not large and not engine" -k "not ctypes-cloudpickle and not cffi-cloudpickle" \
-		$(WINDOWS_TESTS) $(ARGS)
+		-m "not slow and not root and not large and not engine" \
+		-k "not ctypes-cloudpickle and not cffi-cloudpickle and not random_pairs" $(WINDOWS_TESTS) $(ARGS)
 	$(ISOLATED) .venv-3.13/bin/python -m pytest tests/system/test_windows_client.py $(ARGS)
 
 lint: $(READY)

@@ -6,7 +6,7 @@ from support.processes import ROOT, run_python
 GROUPS = "local", "journal", "dask", "ray", "hyperqueue", "dispy", "packing", "starting", "growth", "feeding"
 
 
-@pytest.mark.slow
+@pytest.mark.large
 @pytest.mark.engine
 @pytest.mark.timeout(400)
 def test_the_benchmark_runs_at_a_tiny_size():

@@ -33,7 +33,11 @@ def test_the_eight_sets(backend):
 
 @pytest.mark.parametrize(
     "backend",
-    [pytest.param("local", marks=pytest.mark.slow), *on_engines("dask"), pytest.param("slurm", marks=slurm.MARKS)],
+    [
+        pytest.param("local", marks=pytest.mark.slow),
+        pytest.param("dask", marks=[pytest.mark.engine, pytest.mark.large]),
+        pytest.param("slurm", marks=slurm.MARKS),
+    ],
 )
 def test_the_campaign_reruns_what_is_needed(tmp_path, tmp_path_factory, backend):
     folder = shutil.copytree(ROOT / "examples" / "campaign", tmp_path / "campaign")

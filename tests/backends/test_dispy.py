@@ -17,7 +17,7 @@ from farcall.testing import Conformance
 from support.dispy import SECRET, dispy_nodes
 from support.processes import wait_until
 
-pytestmark = pytest.mark.engine
+pytestmark = [pytest.mark.engine, pytest.mark.slow]
 
 
 @pytest.fixture(scope="module")

@@ -23,6 +23,8 @@ from farcall.backends.dispy.addresses import Address, parse
 from support.dispy import SECRET, Node, bare_python, dispy_nodes, package_folder
 from support.processes import run_script, wait_until
 
+pytestmark = pytest.mark.slow
+
 engine = pytest.mark.engine
 
 
@@ -185,7 +187,6 @@ def test_executors_of_one_process_share_a_node_and_follow_each_other(node):
 
 
 @engine
-@pytest.mark.slow
 def test_a_node_that_serves_another_process_is_refused(node, tmp_path):
     script = """
         import sys, farcall

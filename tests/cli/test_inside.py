@@ -20,6 +20,8 @@ from farcall.display.report import render
 from support.commands import farcall, status_of
 from support.processes import wait_until, write_script
 
+pytestmark = pytest.mark.slow
+
 STUCK = """
     import os, re, sys, time, farcall
 
@@ -49,7 +51,7 @@ def stacks_once_stuck(journal):
 
 @pytest.mark.parametrize(
     "backend",
-    ["local", *(pytest.param(name, marks=[pytest.mark.engine, pytest.mark.slow]) for name in ("dask", "ray"))],
+    ["local", *(pytest.param(name, marks=pytest.mark.engine) for name in ("dask", "ray"))],
 )
 def test_a_stuck_run_shows_where_it_is_and_lets_one_task_go(tmp_path, backend):
     journal, command = tmp_path / "run.farcall", [sys.executable, write_script(tmp_path, STUCK), backend]
@@ -154,7 +156,6 @@ def test_a_journal_keeps_a_bounded_number_of_failed_calls_of_its_latest_run(tmp_
     assert main(["status", "--json", str(journal)]) == 0 and json.loads(capsys.readouterr().out)["failed"] == 1
 
 
-@pytest.mark.slow
 def test_a_script_that_is_cancelled_does_not_go_on_with_part_of_its_results(tmp_path):
     source = """
     import subprocess, sys, time, farcall

@@ -14,6 +14,8 @@ from farcall.journal.result_index import ResultIndex
 from support import remote
 from support.processes import PEAK_BYTES, run_script, wait_until
 
+pytestmark = pytest.mark.slow
+
 WORKLOADS = {
     "arrays": """
         arrays = [ex.array(abs, range(n, n + 5)) for n in range(count)]
@@ -30,7 +32,7 @@ WORKLOADS = {
 }
 
 
-@pytest.mark.parametrize("journal", [None, pytest.param("run.farcall", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("journal", [None, "run.farcall"])
 @pytest.mark.parametrize("workload", WORKLOADS)
 def test_ten_times_the_work_takes_the_driver_ten_times_the_steps(tmp_path, workload, journal):
     """Lines are counted, because time is not steady on a shared machine."""

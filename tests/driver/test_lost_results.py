@@ -13,6 +13,8 @@ from farcall.driver import building
 from support import remote
 from support.processes import wait_until
 
+pytestmark = pytest.mark.slow
+
 
 class Forgetful(remote.Remote):
     """A store that drops blobs, and a connection that drops everything."""

@@ -18,6 +18,8 @@ from support import remote
 from support.processes import wait_until
 from support.remote import Remote, hold_up
 
+pytestmark = pytest.mark.slow
+
 LARGE = 2 << 20
 
 

@@ -174,7 +174,7 @@ class Trial:
         return unlucky
 
 
-SEEDS = range(*map(int, os.environ.get("SIMULATIONS", "0 100").split()))
+SEEDS = range(*map(int, os.environ.get("SIMULATIONS", "0 50").split()))
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,8 @@ import pytest
 
 from support.processes import run_script
 
+pytestmark = pytest.mark.slow
+
 CELLS = {
     "start": """
         import dataclasses, time

@@ -14,6 +14,8 @@ from support.interruptions import is_running
 from support.processes import run_script, wait_until
 from support.resuming import Job
 
+pytestmark = pytest.mark.slow
+
 WORKERS = 2
 
 SEARCH = """
@@ -48,7 +50,7 @@ SEARCH = """
 TASKS, SEEN = 50, 46
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2, 3))])
+@pytest.mark.parametrize("seed", range(4))
 def test_after_each_kill_only_tasks_in_flight_run_again(tmp_path, seed):
     job, rng = Job(tmp_path), random.Random(seed)
     seen, starts, kills = {}, 0, 4
@@ -132,7 +134,7 @@ MOMENTS = {
         *((signal.SIGINT, moment) for moment in MOMENTS),
         (signal.SIGKILL, "result"),
         (signal.SIGTERM, "result in a block"),
-        *(pytest.param(signal.SIGTERM, moment, marks=pytest.mark.slow) for moment in list(MOMENTS)[1:]),
+        *((signal.SIGTERM, moment) for moment in list(MOMENTS)[1:]),
     ],
 )
 def test_a_signal_stops_everything_and_the_run_resumes(tmp_path, number, moment):

@@ -8,6 +8,8 @@ import pytest
 
 import farcall
 
+pytestmark = pytest.mark.slow
+
 WAYS = {
     "submit": lambda ex, fn, xs: [future.result() for future in [ex.submit(fn, x) for x in xs]],
     "array": lambda ex, fn, xs: list(ex.array(fn, xs).results()),

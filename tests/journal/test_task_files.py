@@ -48,6 +48,7 @@ def call(way):
 """
 
 
+@pytest.mark.slow
 def test_every_way_of_reading_a_file_is_seen(job):
     import sqlite3
 
@@ -86,6 +87,7 @@ def test_every_way_of_reading_a_file_is_seen(job):
 READ = "def read(path):\n    ran(Path(path).name)\n    return open(path).read()\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "call",
     [
@@ -130,6 +132,7 @@ def pure(n): return n
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("use", "file", "argument"),
     [
@@ -160,6 +163,7 @@ def apart(n):
         assert job.go(source, body)[:2] == (([{text}, {text}], 1), ran)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reference", ['Path("in/0")', 'DATA / "0"', 'Path(f"{DATA}/0")'])
 def test_an_input_that_is_also_everyones_reference_concerns_all(job, reference):
     source = f"""
@@ -176,6 +180,7 @@ def compare(path): return load(path) - load({reference})
     assert job.go(source, body).value == [0, 0, 1]
 
 
+@pytest.mark.slow
 def test_logs_output_folders_and_temporary_files_rerun_nothing(job):
     source = """
 def work(n, log, out, unseen_log, unseen_out):
@@ -223,6 +228,7 @@ def solve(n):
     assert re.search("solution.txt is missing|no longer holds solution.txt", job.go(source, body).stderr)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reader", ["path.read_text()", "subprocess.check_output(['cat', path], text=True)"])
 def test_a_file_edited_while_a_task_has_it_is_not_recorded_as_either(job, reader):
     source = f"""
@@ -245,6 +251,7 @@ def read(path):
     assert job.run(script).ran == []
 
 
+@pytest.mark.slow
 def test_a_project_that_has_moved_keeps_its_results_and_their_paths_follow(job, tmp_path):
     source = """
 HERE = Path(__file__).resolve().parent
@@ -264,6 +271,7 @@ def copy(source):
     assert moved.go(source, body).ran == ["input.txt"]
 
 
+@pytest.mark.slow
 def test_the_opt_outs(job):
     def go(options):
         return job.go(READ, f"ex.options({options}).submit(read, Path('input')).result()")
@@ -279,6 +287,7 @@ def test_the_opt_outs(job):
     assert watched.value == "newer" and "check_files=False" in watched.stderr
 
 
+@pytest.mark.slow
 def test_a_huge_file_is_never_read_whole(job):
     source = "def size(path):\n    ran('size')\n    return path.stat().st_size\n"
     with open(job.folder / "huge", "wb") as file:
@@ -290,6 +299,7 @@ def test_a_huge_file_is_never_read_whole(job):
     assert time.monotonic() - began < 30
 
 
+@pytest.mark.slow
 def test_a_new_version_of_a_package_runs_its_tasks_again(job):
     def install(version):
         shutil.rmtree(job.folder / "site-packages", ignore_errors=True)
@@ -325,6 +335,7 @@ def test_a_wheel_that_is_rebuilt_under_the_same_version_runs_its_tasks_again(job
     assert job.go(source, "ex.submit(use).result()") == (200, [], "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("edit", "expected"), [(False, ("old", True)), (True, ("new", False))])
 def test_a_checkpoint_holds_only_while_the_files_that_were_read_do(job, edit, expected):
     source = """
@@ -350,6 +361,7 @@ def simulate():
     assert job.run(script).value == ("newer", False)
 
 
+@pytest.mark.slow
 def test_watched_tasks_can_still_pickle_and_inspect_what_is_watched(job):
     source = """
 import inspect, io, pickle, shutil

@@ -10,6 +10,8 @@ from support.commands import farcall
 from support.processes import run_python, wait_until
 from support.resuming import Job
 
+pytestmark = pytest.mark.slow
+
 SOURCE = """
     def make(n): return ran("make", n) or bytes([n]) * (2 << 20)
     def measure(data): return ran("measure", data[0]) or data[0]
@@ -70,7 +72,6 @@ def test_a_journal_in_use_is_refused_and_an_unfinished_one_is_not_pruned(job):
     assert job.run(SOURCE, "123", 0).ran == []
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("words", [["prune"], ["forget", "measure"]])
 def test_a_kill_at_any_point_loses_nothing_else(job, tmp_path_factory, words):
     job.run(SOURCE, "2", 0)

@@ -14,6 +14,8 @@ EnergyPlusAPI = pytest.importorskip("pyenergyplus.api").EnergyPlusAPI
 from support.processes import ROOT, run_script, write_script  # noqa: E402
 from support.simulation import MODEL, Simulation, run  # noqa: E402
 
+pytestmark = pytest.mark.slow
+
 ENV = {"PYTHONPATH": str(ROOT / "tests")}
 REFUSALS = {"PackError"}
 

@@ -6,6 +6,8 @@ import pytest
 
 from support.processes import ROOT, run_python, run_script, write_script
 
+pytestmark = pytest.mark.slow
+
 HANDLES = """
 import ctypes
 
@@ -122,7 +124,7 @@ def test_registered_rules_and_paths_in_errors(tmp_path):
     assert printed(tmp_path, script) == ["1", "2", "<lambda>", "→", "global", "state"]
 
 
-@pytest.mark.parametrize("order", ["before", pytest.param("after", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("order", ["before", "after"])
 def test_plain_pickle_before_or_after_the_imports(tmp_path, order):
     for module in "cffi", "numba", "scipy":
         pytest.importorskip(module)
@@ -193,7 +195,6 @@ def test_dask_example():
 
 
 @pytest.mark.engine
-@pytest.mark.slow
 def test_dask_cluster_that_is_older_than_install_and_lacks_the_module(tmp_path):
     pytest.importorskip("distributed")
     write_script(tmp_path / "private", HUBER, "losses.py")
@@ -216,7 +217,6 @@ def test_dask_cluster_that_is_older_than_install_and_lacks_the_module(tmp_path):
 
 
 @pytest.mark.engine
-@pytest.mark.slow
 def test_dask_scheduler_and_future_workers_that_lack_farcall(tmp_path):
     distributed = pytest.importorskip("distributed")
     # Without `site` an editable install is not found, and the broken package in image/ hides any other.
@@ -246,7 +246,6 @@ finally:
 
 
 @pytest.mark.engine
-@pytest.mark.slow
 def test_ray_tasks_and_actors(tmp_path):
     pytest.importorskip("ray")
     script = f"""{HANDLES}{HUBER}

@@ -27,13 +27,19 @@ def outcomes(tmp_path_factory):
     return run
 
 
+LONG = {
+    ("numba_extras", "farcall"): pytest.mark.slow,
+    ("numba_extras", "cloudpickle"): pytest.mark.large,
+    ("numba", "cloudpickle"): pytest.mark.slow,
+}
+
+
 @pytest.mark.parametrize(
     ("library", "serializer", "case"),
     [
-        pytest.param(library, serializer, case, marks=[pytest.mark.slow] * slow)
+        pytest.param(library, serializer, case, marks=LONG.get((library, serializer), ()))
         for library in NEEDS
         for serializer in ("farcall", "cloudpickle")
-        for slow in [library == "numba_extras" or (library, serializer) == ("numba", "cloudpickle")]
         for case in case_names(CASES / f"for_{library}.py")
         if serializer == "farcall" or case not in LEFT_TO_CLOUDPICKLE
     ],
