@@ -82,7 +82,7 @@ class Run:
         # The executor sets this. Inside its `with` block, a run does not give up its journal to another.
         self.is_in_with_block = False
         self._take_stop_requests: Callable[..., None] | None = None
-        # With a journal: the spools of its earlier runs; and how `stop` was called, if it was.
+        # How `stop` was called, if it was.
         self._is_interrupted = self._is_exiting = False
         config = config._replace(target=only_member(config.target))
         name = name_of(config.target)

@@ -172,12 +172,9 @@ class Lookups:
         changes, match = self.adoption.changes, self.adoption.match(node, start, tags, missed)
         for row, call in match.finished.items():
             assert call.orphan.manifest and call.record
-            place = (node.place, row) if isinstance(node, Stage) else (0, node.place)
             result = call.orphan.manifest.first_id + call.position
-            hit, position = (
-                Hit(row - start, row - start + 1, result, call.record, call.place != place),
-                result - call.record,
-            )
+            hit = Hit(row - start, row - start + 1, result, call.record, not call.is_at(node, row))
+            position = result - call.record
             opened = self._open(self._database.load, hit, node)
             if not opened or position in opened.spoiled:
                 continue

@@ -55,6 +55,10 @@ class OrphanCall:
     def is_contested(self) -> bool:
         return self.may_run and not self.claimant
 
+    def is_at(self, node: Node, row: int) -> bool:
+        """Say whether this row now has the place that the call had in its series."""
+        return self.place == ((node.place, row) if isinstance(node, Stage) else (0, node.place))
+
 
 class Match(NamedTuple):
     """This says what some calls have found."""
@@ -133,8 +137,7 @@ class Claims:
                 wanting[row] = by_key[key]
         for is_exact in True, False:
             for row, twins in list(wanting.items()):
-                place = (node.place, row) if isinstance(node, Stage) else (0, node.place)
-                fitting = (call for call in twins if not call.claimant and (call.place == place or not is_exact))
+                fitting = (call for call in twins if not call.claimant and (call.is_at(node, row) or not is_exact))
                 # A task that was handed back is in two batches, and runs in the later one.
                 if call := max(filter(_is_of_use, fitting), key=_precedence, default=None):
                     del wanting[row]

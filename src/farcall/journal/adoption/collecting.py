@@ -65,7 +65,7 @@ class Harvester:
         """Record a batch's output and results so far. If this `is_last`, also record its checkpoint."""
         kept, run, harvest = order.kept, manifest.of_run.run, Harvest([], [], set(), [])
         assert kept
-        report, source = kept.report, _source(manifest)
+        report = kept.report
         harvest.output.extend(self._output.among(manifest, report.output))
         for line in harvest.output:
             self._database.put("output", run, *line)
@@ -81,7 +81,7 @@ class Harvester:
                 own: list[Use] = []
                 if inputs := inputs_of(self._database.values / saved.blob):
                     harvest.logs.add((usage := BatchUsage.decode(inputs)).log)
-                    own = [use._replace(runs=[run]) for _, use in self._files.store(usage, source)]
+                    own = [use._replace(runs=[run]) for _, use in self._files.store(usage, _source(manifest))]
                 self._checkpoints.drop(key, manifest.checkpoints.get(saved.row, ""))
                 name, python = manifest.at(saved.row).numbers.name, manifest.of_run.python
                 self._checkpoints.add(key, name, run, python, checksums, [*earlier_uses, *own])

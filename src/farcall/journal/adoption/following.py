@@ -214,14 +214,10 @@ class Adoption:
 
     def _adopted_tasks(self) -> Iterator[AdoptedTask]:
         for order, (_, orphan) in self._orphans.items():
-            report = order.kept.report if order.kept else None
-            position = max(orphan.open.start, report.row if report else 0)
+            position = max(orphan.open.start, order.kept.report.row if order.kept else 0)
             for call in orphan.calls[position : position + 1]:
-                if call.claimant and order.kept and report:
-                    seen = order.kept.seen
-                    yield AdoptedTask(*call.claimant, report.worker, seen - report.row_seconds, report.stack, seen)
-                elif call.claimant:
-                    yield AdoptedTask(*call.claimant, f"job {order.job}", time.time(), "", 0)
+                if call.claimant:
+                    yield AdoptedTask(*call.claimant, *order.whereabouts())
 
     def _waiting_for(self) -> str:
         if trouble := next((each.trouble for each in self.inheritance.spools if each.trouble and each.orders), ""):

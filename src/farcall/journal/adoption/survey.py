@@ -2,7 +2,6 @@
 
 import collections
 import os
-import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -93,8 +92,4 @@ def survey(journal: "str | os.PathLike[str]") -> WorkSurvey:
 
 def _running(order: EarlierOrder, manifest: Manifest, ended: int) -> TaskAtJob:
     position = min(max(ended, order.kept.report.row if order.kept else 0), manifest.size - 1)
-    calls = manifest.at(position)
-    if not order.kept:  # Its job has yet to notice that the script is gone.
-        return TaskAtJob(calls.label(position), f"job {order.job}", time.time(), "", 0)
-    report, seen = order.kept.report, order.kept.seen
-    return TaskAtJob(calls.label(position), report.worker, seen - report.row_seconds, report.stack, seen)
+    return TaskAtJob(manifest.at(position).label(position), *order.whereabouts())

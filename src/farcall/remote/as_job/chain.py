@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...backends.common.pool.commands import end_of
-from ...backends.common.pool.dialect import JobBrief, JobState, Listing, Refused, Submission, Way, load_dialect
+from ...backends.common.pool.dialect import JobBrief, JobState, Refused, Submission, Way, load_dialect
 from ...backends.common.pool.watchdog import end_jobs
 
 _ENDING_SECONDS = 30
@@ -49,9 +49,6 @@ class JobChain:
         (job,) = self.dialect.submit(Submission(way, 1, plan.lifetime, (), log, brief, runs_the_script=True))
         return job
 
-    def live_jobs(self) -> dict[str, Listing]:
-        return {job: listing for job, listing in self.dialect.jobs().items() if not listing.state.is_over}
-
     def what_is_awaited(self) -> str:
         """Say which job is to run the script next, or return "" if none is left. It asks ever less often."""
         if time.monotonic() >= self._ask_at:
@@ -75,7 +72,7 @@ class JobChain:
 
     def _describe_next_job(self) -> str:
         try:
-            jobs = self.live_jobs()
+            jobs = self.dialect.live_jobs()
         except Refused as refusal:
             return f"{self.dialect.name} cannot be asked about the script's job: {refusal}"
         if not jobs:

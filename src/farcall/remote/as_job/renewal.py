@@ -75,7 +75,7 @@ class JobKeeper:
                 traceback.print_exc()
                 self._note_end(1, f"the script's job failed: {error}")
         with contextlib.suppress(Refused):  # A job that does start finds that it has nothing to do.
-            if others := self._chain.live_jobs().keys() - {self._id}:
+            if others := self._dialect.live_jobs().keys() - {self._id}:
                 self._dialect.cancel(others)
         self._chain.remove_folder()
 
@@ -160,7 +160,7 @@ class JobKeeper:
         """Submit the next job unless it is there, and correct the clock by what the scheduler says of this one."""
         self._retry_at = time.monotonic() + _RETRY_SECONDS
         try:
-            jobs = self._chain.live_jobs()
+            jobs = self._dialect.live_jobs()
             if (own := jobs.pop(self._id, None)) and own.lifetime:
                 left = self._began + own.lifetime - time.time() if own.seconds_left is None else own.seconds_left
                 self._set_clock(left, own.lifetime)

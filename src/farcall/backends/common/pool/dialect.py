@@ -166,6 +166,9 @@ class JobDialect(abc.ABC):
     def jobs(self) -> dict[str, Listing]:
         """List the jobs of this run, by id. Those that have ended may be left out."""
 
+    def live_jobs(self) -> dict[str, Listing]:
+        return {job: listing for job, listing in self.jobs().items() if not listing.state.is_over}
+
     @abc.abstractmethod
     def cancel(self, jobs: Collection[str]) -> None: ...
 

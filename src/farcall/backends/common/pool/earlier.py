@@ -77,6 +77,13 @@ class EarlierOrder:
     # When its job was first seen to be gone.
     missed_at: float = math.inf
 
+    def whereabouts(self) -> tuple[str, float, str, float]:
+        """Return its running task's worker and start, its stack, and when that was seen, which is 0 if never."""
+        if not self.kept:  # Its job has yet to notice that the script is gone.
+            return f"job {self.job}", time.time(), "", 0
+        report, seen = self.kept.report, self.kept.seen
+        return report.worker, seen - report.row_seconds, report.stack, seen
+
     @property
     def argument_blobs(self) -> Collection[str]:
         return self.label.blobs if self.label else ()
@@ -280,11 +287,10 @@ class EarlierSpool:
         self._asked_at = now
         if self._dialect:
             try:
-                listings = self._dialect.jobs()
+                self._live = self._dialect.live_jobs()
             except Refused as refusal:
                 self.trouble = f"{self._dialect.name} cannot say whether their jobs live: {refusal}"
                 return False
-            self._live = {job: listing for job, listing in listings.items() if not listing.state.is_over}
             self._listed_at, self.trouble = now, ""
         return True
 
