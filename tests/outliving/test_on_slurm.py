@@ -35,7 +35,8 @@ def test_the_next_run_waits_for_running_tasks_and_uses_their_jobs(study, tmp_pat
 
     def look_without_a_script():
         assert "2 running, 1 queued" in study.command("status").stdout
-        assert "in begin" in study.command("stack", "solve[1]").stdout
+        # A stack is a moment old, so the first may show the task being loaded.
+        wait_until(lambda: "in begin" in study.command("stack", "solve[1]").stdout, 60)
         assert study.command("logs", "solve[1]").stdout == "solving 1\n"
         assert "not collected" in study.command("forget", "solve", status=2).stderr
         before.extend(submissions())
