@@ -1,6 +1,9 @@
 """What a journal costs: recording, watching what tasks use, and finding that nothing has changed."""
 
+import csv
 import statistics
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -17,6 +20,7 @@ def run(table):
         _recording(table, folder)
         _importing(table, folder)
         _resuming(table, folder)
+        _exporting(table, folder)
 
 
 def _executor(journal=None):
@@ -43,6 +47,9 @@ def _recording(table, folder):
             if table.wants(workload := f"Journal on, {name}"):
                 ours, theirs = (forms.array(ex, table.size(count), task) for ex in (recording, plain))
                 table.compare(workload, ours, {"journal off": theirs})
+        if table.wants(workload := "Journal on, a loop of `submit`"):
+            ours, theirs = (forms.submit_loop(ex.submit, table.size(20_000)) for ex in (recording, plain))
+            table.compare(workload, ours, {"journal off": theirs})
         for name, opened in ("one small file 100 times", paths[:1] * 100), ("100 small files", paths):
             if table.wants(workload := f"Journal on, each `open` of tasks that read {name}"):
                 contenders = [
@@ -82,3 +89,27 @@ def _resuming(table, folder):
             if not inputs.exists():
                 _inputs(inputs, count)
             table.compare(workload, Contender(resume, count), {"listing them, and `stat`": listing}, rates=False)
+
+
+def _exporting(table, folder):
+    """The command runs in a process of its own. The peer writes the same rows, which it has in memory."""
+    if not table.wants(workload := "`farcall export` of 10^6 rows to CSV"):
+        return
+    journal, output, count = folder / "exporting.farcall", folder / "rows.csv", table.size(10**6)
+    with _executor(journal) as ex:
+        ex.array(tasks.trivial, range(count))
+    rows = [list(row.values()) for row in farcall.records(journal, "trivial")]
+
+    def export():
+        command = [sys.executable, "-m", "farcall", "export", journal, "trivial", "-o", output]
+        subprocess.run(command, check=True, capture_output=True)
+        return output.read_bytes().count(b"\n") - 1
+
+    def by_hand():
+        with open(output, "w", newline="") as file:
+            csv.writer(file).writerows(rows)
+        return output.read_bytes().count(b"\n")
+
+    table.compare(
+        workload, Contender(export, count), {"`csv.writer`, from a list": Contender(by_hand, count)}, rates=False
+    )

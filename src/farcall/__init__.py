@@ -25,6 +25,7 @@ if _typing.TYPE_CHECKING:
     from .api.replaying import replay
     from .api.waiting import cancel, wait
     from .integrations.install import install
+    from .journal.notebook.table import records
     from .journal.reading import read_journal
     from .packing.check import check
     from .packing.pickler import dumps, loads
@@ -58,6 +59,7 @@ __all__ = [
     "locate",
     "per_worker",
     "read_journal",
+    "records",
     "register",
     "replay",
     "restore",
@@ -80,6 +82,7 @@ _HOMES = {
     "locate": "shipping.placement",
     "per_worker": "packing.residents",
     "read_journal": "journal.reading",
+    "records": "journal.notebook.table",
     "register": "packing.registry",
     "replay": "api.replaying",
     "share": "packing.residents",

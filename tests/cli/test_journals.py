@@ -79,7 +79,7 @@ def test_no_pickle_is_read_and_nothing_is_changed(journal, farcall, monkeypatch)
     monkeypatch.setattr(schema, "connect", watched)
     assert farcall("status", journal)[0] == farcall("report", journal)[0] == 0
     plain = {"runs", "stages", "failures", "batches", "output", "running", "set_aside", "spools", "sqlite_master"}
-    assert tables - {None} == plain
+    assert tables - {None} == plain | {"arguments", "provenance", "timings", "uses"}
     assert journal.read_bytes() == before
     assert journal.with_name("run.farcall.html").read_text().startswith("<!doctype html>")
 

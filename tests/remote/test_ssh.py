@@ -12,6 +12,7 @@ from farcall import read_journal
 from support import packages, sshd
 from support.commands import GATED_JOB, farcall, read_until, start_farcall, status_of
 from support.processes import write_script
+from support.terminals import Terminal
 
 pytestmark = sshd.MARKS
 
@@ -95,6 +96,14 @@ def test_a_dropped_connection_leaves_the_run_going_for_every_command(tmp_path, h
     assert "finished" in farcall("status", "--watch", address).stdout
     farcall("report", address, cwd=tmp_path)
     assert "script.py" in (tmp_path / "a $run.farcall.html").read_text()
+    farcall("export", address, "step", "-o", "step.csv", "--run", 2, cwd=tmp_path)
+    assert '"step#3","done",3,' in (tmp_path / "step.csv").read_text()
+    assert "no stage 'other'" in farcall("export", address, "other", "-o", "other.csv", cwd=tmp_path, status=2).stderr
+    assert not (tmp_path / "other.csv").exists() and "script.py" in farcall("runs", address, 2).stdout
+    with Terminal("-m", "farcall", "prune", address) as terminal:
+        terminal.read_until("[y/N]")
+        terminal.type("n\n")
+        assert terminal.process.wait(30) == 1
     farcall("fetch", address, cwd=tmp_path)
     assert [len(value) for value in read_journal(copy)["step"].values()] == [0, 10**6, 2 * 10**6, 3 * 10**6]
     assert "working on 3" in farcall("logs", copy).stdout

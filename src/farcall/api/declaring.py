@@ -72,6 +72,8 @@ def declare(
     former_calls, are_whole_calls = None, False
     seeds = current_seeds()
     make_packer = options.seeder().row_packer if seeds else RowPacker
+    common = {position: value for position, value in enumerate(arguments) if position not in varying}
+    described = run.notebook.describe_array(fn, common, keywords) if run.notebook else None
 
     def as_whole_calls(tasks: int) -> DataColumn:
         sources = [varying.get(position, itertools.repeat(value)) for position, value in enumerate(arguments)]
@@ -94,6 +96,7 @@ def declare(
         }
         for packer in packers.values():
             packer.can_start_again = all(_can_be_read_again(arguments[position]) for position in varying)
+            packer.on_rows = described.add_rows if described else None
         # Read in step, as `zip` would: any may be endless, and they may draw on one source.
         iterators = {position: value for position, value in varying.items() if issubclass(type(value), Iterator)}
         rows = itertools.islice(_zip(list(iterators.values()), shortest), most)
@@ -120,8 +123,14 @@ def declare(
         size = columns[0].size
         call = run.packer.call(operator.call, (None,), {}, environment)
     stage = make_stage(run, options._replace(name=name), call, len(call.args) - len(shared), columns, size or 0)
+    if described:
+        for position, value in varying.items():
+            if are_whole_calls:
+                described.replace_rows(position, list(itertools.islice(value, size)))
+            else:
+                described.add_column(position, columns[position], value)
+        stage.arguments = described.shared, described.take()
     if seeds:
-        common = {position: value for position, value in enumerate(arguments) if position not in varying}
         array = options.seeder().for_array(seeds, fn, {**common, **keywords}, reuse=options.task.reuse)
         if are_whole_calls:
             stage.streams = array.of_values(list(varying.values()))

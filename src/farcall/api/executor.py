@@ -75,6 +75,8 @@ class Submitter(concurrent.futures.Executor):
         task = Task(call, options.name or call.function.name, task_options, needs)
         if seeds := current_seeds():
             task.streams = options.seeder().for_call(seeds, fn, args, kwargs, call, reuse=task_options.reuse)
+        if run.notebook:
+            task.arguments = run.notebook.describe_call(fn, args, kwargs, call)
         future: TaskFuture[T] = TaskFuture(run, task)
         task.future = future
         run.mailbox.offer(run.driver.admission.add_task, task)

@@ -14,6 +14,7 @@ from ..submitting.dependencies import Dependency
 from ..system.futures import PACKED, is_locked_by_this_thread, mark_cancelled, set_up
 from ..work.failures import Unbuilt
 from ..work.nodes import Input, Need, Task
+from .reader import with_arguments
 from .run import Run
 
 T = TypeVar("T")
@@ -105,7 +106,9 @@ class TaskFuture(Future[T], Dependency):
     def _failure(self, timeout: float | None) -> BaseException | None:
         self._refuse_endless_wait()
         error = super().exception(timeout)
-        return error.error if isinstance(error, Unbuilt) else error
+        if isinstance(error, Unbuilt):
+            return with_arguments(error.error, self._need.node, self._need.indices[0])
+        return error
 
     def _unpacked(self) -> Any:
         if self._cached and (value := self._cached()) is not None:

@@ -60,6 +60,11 @@ class Stream:
             make_packer(run.packer, fn, position, self._stage.name, environment, function_column)
             for position in columns
         ]
+        self._described = run.notebook.describe_array(fn, {}, {}) if run.notebook else None
+        if self._described:
+            self._stage.arguments = self._described.shared, []
+            for packer in self._packers:
+                packer.on_rows = self._described.add_rows
         run.mailbox.offer(run.driver.admission.add_stage, self._stage, [])
         self._array: Array[Any] = Array(run, self._stage)
         self._feed()
@@ -110,6 +115,8 @@ class Stream:
         if size > self._fed:
             if self._streams:
                 self._streams.extend_from(self._packers)
+            if self._described and self._run.notebook:
+                self._run.mailbox.post(self._run.notebook.add_pieces, self._stage, self._described.take())
             barriers = row_barriers(self._stage, itertools.chain(*chunks), size)
             try:
                 self._run.mailbox.offer(self._run.driver.admission.grow_stage, self._stage, size, chunks, barriers)

@@ -11,7 +11,7 @@ from ..driver.loop import Driver
 from ..errors import BackendError
 from ..protocol.cells import Cell
 from ..work.failures import error_of
-from ..work.nodes import Need, Rows, Stage, Task
+from ..work.nodes import Need, Node, Rows, Stage, Task
 from ..work.results import ErrorCells, ResultChunk
 
 _MOST_RESTORES = 5
@@ -21,7 +21,20 @@ _ERRORS_AT_ONCE = 1024
 
 def error_at(stage: Stage, row: int) -> BaseException | None:
     failed = stage.results.failure_at(row)
-    return error_of(stage.label(row), failed.causes.at(row), failed.own) if failed else None
+    if not failed:
+        return None
+    return with_arguments(error_of(stage.label(row), failed.causes.at(row), failed.own), stage, row)
+
+
+def with_arguments(error: BaseException, node: Node, row: int) -> BaseException:
+    """Add a note with a failed task's arguments, if a journal has them and the task's call was kept."""
+    if node.tally.arguments_of and row in (node.failed_calls or ()):
+        start = f"{node.label(row)} was called with "
+        notes = getattr(error, "__notes__", [])
+        lacks_note = type(notes) is list and not any(str(note).startswith(start) for note in notes)
+        if lacks_note and (arguments := node.tally.arguments_of(node.number(row))):
+            vars(error)["__notes__"] = [*notes, start + arguments]  # A frozen class refuses `add_note`.
+    return error
 
 
 class Reader:

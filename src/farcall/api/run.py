@@ -38,6 +38,7 @@ from .stopping import EarlyEnd
 
 if TYPE_CHECKING:
     from ..journal.adoption.following import Adoption
+    from ..journal.notebook.writing import LabNotebook
 
 F = TypeVar("F")
 
@@ -84,6 +85,7 @@ class Run:
         self._take_stop_requests: Callable[..., None] | None = None
         # How `stop` was called, if it was.
         self._is_interrupted = self._is_exiting = False
+        self.notebook: LabNotebook | None = None
         config = config._replace(target=only_member(config.target))
         name = name_of(config.target)
         budget = _memory_budget()
@@ -209,6 +211,8 @@ class Run:
         from ..journal.files.judge import Judge
         from ..journal.files.vantage import Kinship
         from ..journal.lookups import Lookups
+        from ..journal.notebook.provenance import ProvenanceWriter
+        from ..journal.notebook.writing import LabNotebook
         from ..journal.recording import Recorder
         from ..journal.resuming import Resumer
         from ..journal.script_end import note_failure_at_exit
@@ -247,7 +251,10 @@ class Run:
         looking = self.mailbox.threads("lookups", 1)
         self._undo.callback(looking.wait_until_idle)
         resumer = Resumer(lookups, keys, looking)
-        return Recorder(database, resumer, lookups, self.mailbox.threads("journal", 1))
+        writer = self.mailbox.threads("journal", 1)
+        provenance = ProvenanceWriter(database, self.mailbox.threads("provenance", 1), self.packer.current_collector)
+        self.notebook = LabNotebook(database, writer, provenance)
+        return Recorder(database, resumer, lookups, writer, self.notebook)
 
     def _close_adoption(self, adoption: "Adoption", journal: Path) -> None:
         """Leave the tasks of earlier runs to the script's next executor or its end, unless the user has stopped it."""

@@ -77,6 +77,14 @@ def _elsewhere(address: RunAddress, options: argparse.Namespace, words: list[str
         page = io.BytesIO()
         status = client.command_on(address, ["report", "-o", "-", None], output=page)
         return status or write_page(page.getvalue(), options.output or f"{os.path.basename(address.journal)}.html")
+    if options.command == "export":
+        from .export import export_from
+
+        return export_from(address, options)
+    if options.command == "prune":
+        from .tidying import prune_on
+
+        return prune_on(address)
     at = words.index(options.journal)
     return client.command_on(address, [*words[:at], None, *words[at + 1 :]], as_the_run=options.command in _AS_THE_RUN)
 
@@ -108,6 +116,14 @@ def _here(journal: str, options: argparse.Namespace) -> int:
             from .journals import report
 
             return report(journal, options.output)
+        case "export":
+            from .export import export
+
+            return export(journal, options)
+        case "runs":
+            from .runs import runs
+
+            return runs(journal, options.run, options.file)
         case "cancel":
             from .cancel import cancel_task
 
@@ -127,5 +143,5 @@ def _here(journal: str, options: argparse.Namespace) -> int:
         case "prune":
             from .tidying import prune
 
-            return prune(journal)
+            return prune(journal, only_count=options.for_the_client)
     raise AssertionError(options.command)

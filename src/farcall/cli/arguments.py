@@ -102,6 +102,28 @@ def parse(argv: list[str]) -> argparse.Namespace:
         "-o", "--output", type=expanduser, metavar="FILE", help="default: JOURNAL.html; - is standard output"
     )
 
+    export = command_for_a_run(
+        "export",
+        "write a stage's arguments and results as CSV, JSON Lines or Parquet",
+        ["job.farcall fit -o fit.csv", "HOST:job.farcall fit -o fit.parquet --run 2"],
+        "0, or 2 if there is no such stage or the file cannot be written",
+    )
+    export.add_argument("stage", metavar="STAGE", help="a name, for all its stages, or one such as 'fit #2'")
+    export.add_argument(
+        "-o", "--output", type=expanduser, required=True, metavar="FILE", help="ends in .csv, .jsonl or .parquet"
+    )
+    export.add_argument("--run", type=int, metavar="N", help="as `farcall runs` numbers them; default: the latest")
+    export.add_argument("--for-the-client", action="store_true", help=argparse.SUPPRESS)
+
+    runs = command_for_a_run(
+        "runs",
+        "list a journal's runs, or say where one came from",
+        ["job.farcall", "job.farcall 2", "job.farcall 2 model.py"],
+        "0, or 2 if there is no such run or source",
+    )
+    runs.add_argument("run", nargs="?", type=int, metavar="N", help="show this run's command, commit and packages")
+    runs.add_argument("file", nargs="?", metavar="FILE", help="print this source as it was in that run")
+
     logs = command_for_a_run(
         "logs",
         "print the output of a run, or of one task",
@@ -158,12 +180,13 @@ def parse(argv: list[str]) -> argparse.Namespace:
     )
     keep.add_argument("stages", nargs="*", metavar="STAGE", help="default: all")
 
-    command_for_a_run(
+    prune = command_for_a_run(
         "prune",
         "drop what the script's latest start did not use",
         ["job.farcall"],
-        "0, or 2 if the journal is in use or its latest run did not finish",
+        "0, 1 if you decline, or 2 if the journal is in use or its latest run did not finish",
     )
+    prune.add_argument("--for-the-client", action="store_true", help=argparse.SUPPRESS)
 
     doctor = command(
         "doctor",

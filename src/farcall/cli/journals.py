@@ -81,8 +81,7 @@ def write_page(page: bytes, output: str) -> int:
         return 0
     target = Path(output)
     try:
-        if _holds_a_database(target):
-            raise FarcallError(f"{target} is a journal or another database. Name another file after -o.")
+        refuse_to_replace_a_database(target)
         target.write_bytes(page)
     except OSError as error:
         raise FarcallError(f"cannot write {target}: {error.strerror}") from error
@@ -90,11 +89,11 @@ def write_page(page: bytes, output: str) -> int:
     return 0
 
 
-def _holds_a_database(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with open(path, "rb") as file:
-        return file.read(16) == b"SQLite format 3\0"
+def refuse_to_replace_a_database(path: Path) -> None:
+    if path.is_file():
+        with open(path, "rb") as file:
+            if file.read(16) == b"SQLite format 3\0":
+                raise FarcallError(f"{path} is a journal or another database. Name another file after -o.")
 
 
 def require_running(summary: Summary, otherwise: str) -> None:

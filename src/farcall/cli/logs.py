@@ -13,6 +13,7 @@ from collections.abc import Callable
 from ..display import text
 from ..display.summary import RunningTask, Summary, latest_run, running_tasks
 from ..journal import schema
+from ..journal.notebook.table import arguments_as_text
 from ..journal.reading import find_task
 from ..remote import launches
 from . import outliving
@@ -62,16 +63,22 @@ def _of_journal(journal: str, task: str | None, follow: bool) -> Callable[[], No
     """Return a function that prints the output that the journal has recorded since its last call."""
     launches.await_journal(journal, patiently=follow)
     with latest_run(journal) as (summary, database):
-        run, last = summary.run, 0
+        run, stage, last, heading = summary.run, None, 0, ""
         if task:
-            task, run = _find(task, summary, database)
+            heading = _failure_heading(task, database)
+            task, run, stage = _find(task, summary, database)
+    if heading:
+        print(text.harmless(heading), file=sys.stderr)
 
     def show_more() -> None:
         nonlocal last
-        query = "SELECT rowid, task, text FROM output WHERE rowid > ?1 AND run = ?2 AND (?3 IS NULL OR task = ?3)"
+        query = (
+            "SELECT rowid, task, text FROM output WHERE rowid > ?1 AND run = ?2"
+            " AND (?3 IS NULL OR task = ?3) AND (?4 IS NULL OR stage = ?4) ORDER BY rowid LIMIT 1000"
+        )
         while True:  # In pages, since a reader can hold up the run's commits, and a pager can hold up this.
             with schema.reading(journal) as database:
-                rows = database.execute(f"{query} ORDER BY rowid LIMIT 1000", (last, run, task)).fetchall()
+                rows = database.execute(query, (last, run, task, stage)).fetchall()
             if not rows:
                 return
             last = rows[-1][0]
@@ -87,8 +94,20 @@ def _label_of(journal: str, task: str) -> str:
         return find_task(database, task).label
 
 
-def _find(task: str, summary: Summary, database: sqlite3.Connection) -> tuple[str, int]:
-    """Return a task's label, and the run in which it printed. That is an earlier one if it was reused or adopted."""
+def _failure_heading(task: str, database: sqlite3.Connection) -> str:
+    """Return a line with the arguments of a task, if it has failed and the journal has them."""
+    run, stage, number, label = find_task(database, task)
+    query = "SELECT type FROM failures WHERE run = ? AND stage = ? AND ? BETWEEN start AND start + count - 1"
+    failure = database.execute(query, (run, stage, number)).fetchone()
+    arguments = failure and arguments_as_text(database, run, stage, number)
+    return f"{label} ({arguments}) failed with {failure[0]}" if arguments else ""
+
+
+def _find(task: str, summary: Summary, database: sqlite3.Connection) -> tuple[str, int, int | None]:
+    """Return a task's label, the run in which it printed, and its stage there if that is known.
+
+    The run is an earlier one if it was reused or adopted.
+    """
     _, stage, number, label = find_task(database, task)
     (run,) = database.execute("SELECT max(run) FROM output WHERE task = ?", (label,)).fetchone()
     query = (
@@ -97,7 +116,8 @@ def _find(task: str, summary: Summary, database: sqlite3.Connection) -> tuple[st
     )
     may_be_reused = database.execute(query, (summary.run, stage, number)).fetchone()
     is_adopted = any(each.task == label and each.started < summary.started for each in _running(database, summary))
-    return label, run if run and (may_be_reused or is_adopted) else summary.run
+    is_earlier = run not in (None, summary.run) and (may_be_reused or is_adopted)
+    return (label, run, None) if is_earlier else (label, summary.run, stage)
 
 
 def _running(database: sqlite3.Connection, summary: Summary) -> list[RunningTask]:

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable
 
 from . import text
+from .repeats import by_name, merged
 from .summary import FailureGroup, StageSummary, Summary
 
 _MOST_STAGES, _MOST_RUNNING = 40, 5
@@ -21,14 +22,21 @@ def as_json(summary: Summary) -> str:
 
 def as_text(summary: Summary) -> str:
     counts = summary.counts()
-    stages = notable(summary.stages, _MOST_STAGES)
+    groups = by_name(summary.stages)
+    stages = notable(list(map(merged, groups)), _MOST_STAGES)
+    repeats = {group[0].id: f", all {len(group):,} stages" for group in groups if len(group) > 1}
     # To a reader, a task that waits in the engine's queue is not running.
     fields = {name: "executing" if name == "running" and "executing" in counts else name for name in _COLUMNS}
     columns = [name for name in _COLUMNS if counts.get(fields[name]) or name in ("total", "done", "failed", "pending")]
     rows = [
-        [text.one_line(s.name, 40), *[f"{getattr(s, fields[name]):,}" for name in columns], *usage(s)] for s in stages
+        [
+            text.one_line(s.name, 40) + repeats.get(s.id, ""),
+            *[f"{getattr(s, fields[name]):,}" for name in columns],
+            *usage(s),
+        ]
+        for s in stages
     ]
-    if len(summary.stages) > 1:
+    if len(groups) > 1:
         rows.append([f"all {len(summary.stages):,} stages", *[f"{counts[fields[name]]:,}" for name in columns], "", ""])
     measured = [name if any(row[at] for row in rows) else "" for at, name in ((-2, "longest"), (-1, "peak memory"))]
     backend = f" on {text.one_line(summary.backend, 80)}" if summary.backend else ""
@@ -44,8 +52,8 @@ def as_text(summary: Summary) -> str:
     lines += [text.one_line(note, 1000) for note in notes(summary)]
     if summary.run:
         lines += ["", *text.table([["stage", *columns, *measured], *rows])]
-    if len(stages) < len(summary.stages):
-        lines.append(f"{text.counted(len(summary.stages) - len(stages), 'stage')} not listed; --json has all.")
+    if len(stages) < len(groups):
+        lines.append(f"{text.counted(len(groups) - len(stages), 'stage')} not listed; --json has all.")
     if tasks := running_rows(summary)[:_MOST_RUNNING]:
         lines += ["", *text.table([["running longest", "on", "for"], *tasks], left=2)]
     if aside := set_aside_rows(summary):
@@ -125,7 +133,8 @@ def example(cause: FailureGroup) -> str:
     spread = f"In {cause.stages:,} stages. " if cause.stages > 1 else ""
     worker = f" on {text.one_line(cause.worker, 80)}" if cause.worker else ""
     root = f", because {text.one_line(cause.root, 120)} failed" if cause.root else ""
-    return f"{spread}{'First' if cause.count > 1 else 'Task'}: {text.one_line(cause.task, 120)}{worker}{root}"
+    task = text.one_line(cause.task, 120) + (f" ({text.one_line(cause.arguments, 300)})" if cause.arguments else "")
+    return f"{spread}{'First' if cause.count > 1 else 'Task'}: {task}{worker}{root}"
 
 
 def detail(cause: FailureGroup) -> str:

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from ..errors import JournalError
 from ..journal import schema
+from ..journal.notebook.table import arguments_as_text
 from ..system.turns import is_locked_by_a_process
 
 COUNTS = "total", "done", "reused", "failed", "cancelled", "running", "pending", "executing", "queued"
@@ -84,6 +85,8 @@ class FailureGroup:
     worker: str
     traceback: str
     root: str | None
+    # As in "lr=0.1, depth=3". Empty if the journal does not have them.
+    arguments: str = ""
 
 
 @dataclasses.dataclass
@@ -140,7 +143,7 @@ def latest_run(journal: "str | os.PathLike[str]") -> Iterator[tuple[Summary, sql
         database.text_factory = lambda data: data.decode(errors="replace")
         try:
             yield _summarise(database, path, was_locked), database
-        except (TypeError, ValueError, AttributeError, OverflowError) as error:
+        except (TypeError, ValueError, LookupError, AttributeError, OverflowError) as error:
             raise JournalError(f"{path} is damaged: it holds a value of the wrong kind ({error})") from error
 
 
@@ -267,7 +270,10 @@ def _causes(database: sqlite3.Connection, run: int, names: dict[int, str]) -> tu
         )
         submitted = database.execute("SELECT 1 FROM stages WHERE run = ? AND id = ? AND submitted", (run, stage))
         task = _label(names.get(stage, "task"), submitted.fetchone(), start)
-        causes.append(FailureGroup(count, stages, kind, message, task, worker or "", traceback, root or None))
+        arguments = arguments_as_text(database, run, stage, start) or ""
+        causes.append(
+            FailureGroup(count, stages, kind, message, task, worker or "", traceback, root or None, arguments)
+        )
     return causes, groups[0][3] - sum(cause.count for cause in causes) if groups else 0
 
 

@@ -30,6 +30,7 @@ from .failed_calls import FailedCallWriter
 from .files.evidence import Evidence
 from .files.overwritten import CANNOT_START_AGAIN, OverwrittenFiles
 from .lookups import Lookups
+from .notebook.writing import LabNotebook
 from .records import PYTHON, Record
 from .renewing import Renewals
 from .result_index import Tags
@@ -49,7 +50,10 @@ class Recorder(Journal):
 
     keeps_results = True
 
-    def __init__(self, database: Database, resumer: Resumer, lookups: Lookups, writer: Threads) -> None:
+    def __init__(
+        self, database: Database, resumer: Resumer, lookups: Lookups, writer: Threads, notebook: LabNotebook
+    ) -> None:
+        self._notebook = notebook
         self._database, self._resumer, self._writer = database, resumer, writer
         self._lookups, self._checkpoints, self._judge = lookups, lookups.checkpoints, lookups.judge
         self._failed_calls, self._activity = FailedCallWriter(database), Activity([], {})
@@ -166,6 +170,7 @@ class Recorder(Journal):
             self._commit(then)
             return
         self._overwritten.add_computed(batch, accepted)
+        self._writes.append(functools.partial(self._notebook.write_timings, accepted))
         for node, _, _, position in (*accepted.succeeded, *accepted.failed):
             if isinstance(node, Task):
                 node.result_id = first_id + position
@@ -257,6 +262,7 @@ class Recorder(Journal):
 
     def _add(self, node: Node, family: bytes) -> None:
         self._judge.folder.note_first_task()
+        self._notebook.add(node)
         node.needs_lookup = (self._lookups.is_resuming and node.options.reuse) or self._adoption.is_active
         node.family, node.place = family, self._counts[family]
         self._counts[family] += 1
@@ -345,6 +351,7 @@ class Recorder(Journal):
             for writes, _ in commits:
                 for write in writes:
                     write()
+            self._notebook.save(self._state)
             self._checkpoints.save()
             self._lookups.differences.save()
             self._judge.before_commit(self._state)

@@ -148,6 +148,24 @@ CREATE TABLE spools (path BLOB PRIMARY KEY);
 ALTER TABLE runs ADD COLUMN outlived REAL;
 -- The digests of the seeds under which results of an earlier format were first reused.
 CREATE TABLE earlier_seeds (result INTEGER, count INTEGER, seeds BLOB);
+-- The rest serves notebook/. A `block` holds `count` rows of some columns, as in notebook/blocks.py.
+-- The arguments of the tasks from the number `start` on. An array has a `position` for each argument that varies.
+CREATE TABLE arguments (
+    run INTEGER, stage INTEGER, position INTEGER, start INTEGER, count INTEGER, block TEXT,
+    PRIMARY KEY (run, stage, position, start)
+);
+-- Where the results with the ids from `result` on were computed. The block has their seconds.
+CREATE TABLE timings (
+    result INTEGER PRIMARY KEY, run INTEGER, stage INTEGER, start INTEGER, count INTEGER, failed INTEGER, worker TEXT,
+    block TEXT
+);
+CREATE INDEX timings_of_failures ON timings (run, stage, start) WHERE failed;
+CREATE INDEX uses_by_task ON uses (run, stage, start);
+CREATE INDEX failures_by_task ON failures (run, stage, start);
+-- `facts` is a `Provenance`. It outlasts its run for as long as any result that the run has computed.
+CREATE TABLE provenance (run INTEGER PRIMARY KEY, facts TEXT);
+-- What those name by its digest, compressed with zlib.
+CREATE TABLE texts (digest TEXT PRIMARY KEY, content BLOB);
 """
 # By format, what makes it of the one before.
 _UPGRADES = {2: _TO_FORMAT_2, 3: _TO_FORMAT_3}

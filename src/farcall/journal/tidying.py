@@ -24,6 +24,7 @@ from .database import storable, writing
 from .files.evidence import read_evidence
 from .files.project_folder import SNAPSHOT
 from .files.pruning import drop_unused_facts, hand_down_leavings
+from .notebook.provenance import drop_unused_provenance
 from .reading import stage_names
 from .records import Record, load_record
 
@@ -103,27 +104,45 @@ def prune(journal: "str | os.PathLike[str]") -> Pruned:
     path = Path(journal).resolve()
     size = _size(path)
     with _changing(path) as database:
-        query = "SELECT id, state, cut_short FROM runs ORDER BY id DESC LIMIT 1"
-        latest, state, cut_short = database.execute(query).fetchone() or (0, None, None)
-        if state != "finished" or cut_short:
-            raise JournalError(f"the latest run of {path} did not finish, so it may still need more. Run it again.")
-        runs = _latest_start(database, latest)
+        runs, doomed = _plan_pruning(database, path)
         kept = f"({', '.join(map(str, runs))})"
-        if not database.execute(f"SELECT 1 FROM stages WHERE run IN {kept}").fetchone():
-            raise JournalError(f"the latest run of {path} had no tasks. To drop everything, delete the journal.")
-        # Their failed calls stay, since they keep identical calls in their places.
-        (first_id,) = database.execute("SELECT first_id FROM runs WHERE id = ?", (runs[-1],)).fetchone()
-        query = "SELECT id, count FROM calls WHERE cells IS NOT NULL OR id < coalesce(?, id + 1)"
-        doomed = _ids(database.execute(query, (first_id,)))
-        for first, count in database.execute(f"SELECT result, count FROM uses WHERE run IN {kept}"):
-            doomed.remove(first, first + count)
-        for table in (*_TABLES_BY_RUN, "checkpoints"):
+        for table in (*_TABLES_BY_RUN, "checkpoints", "arguments"):
             database.execute(f"DELETE FROM {table} WHERE run NOT IN {kept}")
         hand_down_leavings(database, runs)
         database.execute(f"DELETE FROM runs WHERE id NOT IN {kept}")
         dropped = _drop(database, doomed)
         _drop_unused_evidence(database)
+        drop_unused_provenance(database)
     return Pruned(dropped, max(0, size - _size(path)))
+
+
+def count_prunable(journal: "str | os.PathLike[str]") -> tuple[int, int]:
+    """Return how many results `prune` would drop, and how many earlier runs."""
+    path = Path(journal).resolve()
+    with _writing(path) as (database, _):
+        runs, doomed = _plan_pruning(database, path)
+        records = database.execute("SELECT id, count FROM calls WHERE plain NOTNULL")
+        results = sum(stop - start for first, count in records for start, stop in doomed.within(first, first + count))
+        return results, database.execute("SELECT count(*) FROM runs").fetchone()[0] - len(runs)
+
+
+def _plan_pruning(database: sqlite3.Connection, path: Path) -> tuple[list[int], IndexSet]:
+    """Return the runs that stay, and the ids of the results that go."""
+    query = "SELECT id, state, cut_short FROM runs ORDER BY id DESC LIMIT 1"
+    latest, state, cut_short = database.execute(query).fetchone() or (0, None, None)
+    if state != "finished" or cut_short:
+        raise JournalError(f"the latest run of {path} did not finish, so it may still need more. Run it again.")
+    runs = _latest_start(database, latest)
+    kept = f"({', '.join(map(str, runs))})"
+    if not database.execute(f"SELECT 1 FROM stages WHERE run IN {kept}").fetchone():
+        raise JournalError(f"the latest run of {path} had no tasks. To drop everything, delete the journal.")
+    # Their failed calls stay, since they keep identical calls in their places.
+    (first_id,) = database.execute("SELECT first_id FROM runs WHERE id = ?", (runs[-1],)).fetchone()
+    query = "SELECT id, count FROM calls WHERE cells IS NOT NULL OR id < coalesce(?, id + 1)"
+    doomed = _ids(database.execute(query, (first_id,)))
+    for first, count in database.execute(f"SELECT result, count FROM uses WHERE run IN {kept}"):
+        doomed.remove(first, first + count)
+    return runs, doomed
 
 
 def _latest_start(database: sqlite3.Connection, run: int) -> list[int]:

@@ -14,6 +14,7 @@ from .packages.needs import Needs
 from .packages.surveying import Choice, Survey
 from .placement import make_locatable
 from .snapshots import Snapshot
+from .sources import Source
 from .staleness import Reloads, refuse_if_edited
 
 # A library here that is too large to send is taken to be a vendor's, which the workers have too.
@@ -43,6 +44,8 @@ class Collector:
 
     def _begin(self, listed: Snapshot, kept: dict[str, Snapshot]) -> None:
         self.bundles: list[Bundle] = []
+        # Those of the modules in the bundles.
+        self.sources: list[Source] = []
         self._reloads = Reloads()
         self._lock = threading.RLock()
         self._modules: set[str] = set()
@@ -59,6 +62,10 @@ class Collector:
             self._bundle([self.listed, *self.listed_code])
             self._bundle_packages((), self.listed_code)
             make_locatable(self.listed.layout.listed, self.listed.layout.home)
+
+    def named_modules(self) -> list[str]:
+        """Return the modules that tasks and the user's modules import, whoever's those are. It does not wait."""
+        return list(self._needed)
 
     def has_reloads(self) -> bool:
         return bool(self._reloads.found())
@@ -128,6 +135,7 @@ class Collector:
         for snapshot in found:
             self._append(bundles.encode(snapshot.layout, list(snapshot.files.values())))
             self._bundled.add(snapshot)
+            self.sources += snapshot.sources
 
     def _bundle_packages(self, modules: Iterable[str], own: list[Snapshot]) -> None:
         if self._packages == "match" or not self._workers_share_disk:  # Local workers have nothing to warn of.

@@ -80,6 +80,8 @@ class RowPacker:
         self.has_shared_state = False
         # How many tasks get each row: none, if the rows are packed only for their keys.
         self.tasks = 1
+        # With a journal, this is told of the column's position and of the rows that have been packed.
+        self.on_rows: Callable[[int, Sequence[Any]], object] | None = None
 
     @functools.cached_property
     def _reach(self) -> FunctionReach | None:
@@ -110,6 +112,8 @@ class RowPacker:
                 continue
             chunks += [made] if made else self._apart(some)
             position += len(some)
+        if self.on_rows:
+            self.on_rows(self._position, rows)
         return chunks
 
     def _lazy(self, values: Any) -> Column | None:

@@ -289,6 +289,9 @@ class Packer:
     def code_id(self) -> str:
         return self._collector.tree
 
+    def current_collector(self) -> Collector:
+        return self._collector
+
     def _notice_reloads(self) -> None:
         """Start afresh if the user has reloaded a module. Calls that were packed keep the code that they have."""
         collector = self._collector

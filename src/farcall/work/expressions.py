@@ -83,6 +83,10 @@ class Index(abc.ABC):
     def preimage(self, low: int, high: int) -> list[Interval]:
         """Return intervals that hold every i whose value is from `low` up to `high`, and perhaps others."""
 
+    @abc.abstractmethod
+    def as_data(self) -> list[Any]:
+        """Return the index as lists, text and numbers. Journals hold these, and `index_from_data` takes them."""
+
     def at(self, i: int) -> int:
         return self.values(i, i + 1)[0]
 
@@ -118,6 +122,9 @@ class Affine(Index):
         term = "i" if self.slope == 1 else f"{self.slope} * i"
         return f"{term} {'+-'[self.offset < 0]} {abs(self.offset)}" if self.offset else term
 
+    def as_data(self) -> list[Any]:
+        return ["affine", self.size, self.slope, self.offset]
+
     def values(self, start: int, stop: int) -> Sequence[int]:
         if not self.slope:
             return [self.offset] * (stop - start)
@@ -144,6 +151,9 @@ class Table(Index):
 
     def __repr__(self) -> str:
         return f"<{self.size} listed indices>"
+
+    def as_data(self) -> list[Any]:
+        return ["table", list(self._entries)]
 
     def values(self, start: int, stop: int) -> Sequence[int]:
         return self._entries[start:stop]
@@ -174,6 +184,9 @@ class Operation(Index):
     def __repr__(self) -> str:
         left, right = (f"({side!r})" if " " in repr(side) else repr(side) for side in (self._left, self._right))
         return f"{left} {_SYMBOLS[self._operation]} {right}"
+
+    def as_data(self) -> list[Any]:
+        return [_SYMBOLS[self._operation], self._left.as_data(), self._right.as_data()]
 
     def _direction(self) -> int | None:
         left, right = self._left.direction, self._right.direction
@@ -247,6 +260,16 @@ def _combine(operation: Operator, left: Index, right: Index) -> Index:
             slope = left.slope * right.offset + right.slope * left.offset
             return Affine(left.size, slope, left.offset * right.offset)
     return Operation(operation, left, right)
+
+
+def index_from_data(data: list[Any]) -> Index:
+    kind, *parts = data
+    if kind == "affine":
+        return Affine(*parts)
+    if kind == "table":
+        return Table(*parts)
+    operations = {symbol: operation for operation, symbol in _SYMBOLS.items()}
+    return Operation(operations[kind], *map(index_from_data, parts))
 
 
 def index(n: int) -> Index:

@@ -241,6 +241,8 @@ class Node(abc.ABC):
     place = 0
     former: Sequence[FormerPlace] = ()
     needs_lookup = False
+    # Its arguments as a table shows them, on their way from the caller's thread to the journal's notebook.
+    arguments: Any = None
 
     @property
     def places(self) -> "Sequence[FormerPlace | Node]":

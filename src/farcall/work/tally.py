@@ -1,6 +1,7 @@
 """This module defines the counts that progress bars and the journal show."""
 
 import dataclasses
+from collections.abc import Callable
 
 from ..protocol.resources import Amounts
 
@@ -30,6 +31,8 @@ class Tally:
     peak_memory: int = 0
     # The ids of the stages that it depends on.
     upstream: set[int] = dataclasses.field(default_factory=set)
+    # With a journal, this gives the arguments of the task with a number, as text. It waits for the disk.
+    arguments_of: Callable[[int], str] | None = None
 
     @property
     def pending(self) -> int:

@@ -14,3 +14,10 @@ def line(value: str, most: int = 120) -> str:
 
 def block(value: str) -> str:
     return html.escape(text.harmless(value))
+
+
+def table(headings: list[str], rows: list[list[str]], kind: str) -> str:
+    """Return a table of cells that are markup already, or nothing if there are no rows."""
+    body = "".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows)
+    head = "".join(f"<th>{heading}</th>" for heading in headings)
+    return f'<table class="{kind}"><tr>{head}</tr>{body}</table>' if rows else ""

@@ -45,7 +45,8 @@ class Setback(NamedTuple):
     worker: str
 
 
-def work_by_stage(database: sqlite3.Connection, run: int) -> dict[int, StageTimes]:
+def work_by_stage(database: sqlite3.Connection, run: int, firsts: dict[int, int]) -> dict[int, StageTimes]:
+    """Return the sums by stage. Each counts under the first of its name, which `firsts` gives."""
     # Not every build of SQLite has its own.
     database.create_function("log2", 1, math.log2, deterministic=True)
     work: dict[int, StageTimes] = defaultdict(StageTimes)
@@ -56,19 +57,21 @@ def work_by_stage(database: sqlite3.Connection, run: int) -> dict[int, StageTime
         " FROM batches WHERE run = ? GROUP BY 1, 2",
         (_BINS_PER_DOUBLING, run),
     ):
-        sums = work[stage]
+        sums = work[firsts.get(stage, stage)]
         sums.seconds += seconds
         sums.retried += int(retried)
         sums.sent += int(sent)
         sums.returned += int(returned)
         if position is not None:
-            sums.bins[position] = int(tasks), seconds
+            count, total = sums.bins.get(position, (0, 0.0))
+            sums.bins[position] = count + int(tasks), total + seconds
     return work
 
 
-def setbacks(database: sqlite3.Connection, run: int) -> list[Setback]:
+def setbacks(database: sqlite3.Connection, run: int, firsts: dict[int, int]) -> list[Setback]:
+    database.create_function("first_of", 1, firsts.get)
     rows = database.execute(
-        "SELECT stage, outcome, count(*), coalesce(sum(retried), 0), count(DISTINCT worker),"
+        "SELECT first_of(stage), outcome, count(*), coalesce(sum(retried), 0), count(DISTINCT worker),"
         " coalesce(max(worker), '') FROM batches WHERE run = ? AND (retried > 0 OR outcome != 'done')"
         " GROUP BY 1, 2 ORDER BY 3 DESC, 1 LIMIT ?",
         (run, _MOST_SETBACKS),

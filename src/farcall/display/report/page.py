@@ -1,21 +1,26 @@
 """Puts the report together, section by section. A section with nothing to show is left out."""
 
+import dataclasses
 import datetime
 import importlib.resources
 import os
 import sqlite3
 from collections.abc import Callable
 
-from .. import status, text
+from ...journal.notebook.provenance import provenance_of
+from .. import runs, status, text
+from ..repeats import by_name, merged
 from ..summary import StageSummary, Summary, latest_run
 from . import measures
 from .graph import stage_graph
-from .markup import COLOURS, block, line
+from .markup import COLOURS, block, line, table
 from .measures import Setback, StageTimes
+from .results import stage_results
 from .timeline import timeline, worker_names
 
 _MOST_IN_GRAPH, _MOST_IN_TABLE = 40, 100
 _HISTOGRAM_BARS = 36
+_MOST_RUNS = 20
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'"
 _IN_FLIGHT = {"executing": "running", "queued": "queued"}
 _OUTCOMES = {
@@ -31,30 +36,42 @@ def render(journal: "str | os.PathLike[str]", amend: Callable[[Summary], Summary
     """Return the page for a journal's latest run. `amend` adds to its summary what the journal does not know."""
     with latest_run(journal) as (recorded, database):
         summary = amend(recorded)
-        colours = {stage.id: position % COLOURS for position, stage in enumerate(summary.stages)}
-        work = measures.work_by_stage(database, summary.run)
+        groups = by_name(summary.stages)
+        firsts = {stage.id: group[0].id for group in groups for stage in group}
+        colours = {stage.id: position % COLOURS for position, group in enumerate(groups) for stage in group}
+        stages = [
+            dataclasses.replace(stage, upstream=sorted({firsts.get(key, key) for key in stage.upstream}))
+            for stage in map(merged, groups)
+        ]
+        work = measures.work_by_stage(database, summary.run, firsts)
         workers = worker_names(database, summary.run)
         title = line(status.title(summary, 120))
-        body = [
+        above = [
             _header(summary, title),
             _tiles(summary, list(work.values()), len(workers)),
-            _graph(summary.stages, colours),
+            _graph(stages, colours),
+        ]
+        below = [
             _section("Running", _text_table(["Task", "Worker", "For"], status.running_rows(summary)), "Oldest first."),
             _section(
                 "Timeline",
                 timeline(database, summary.run, workers, colours),
                 "Colours are stages. Pale is partly idle, and red marks a crash, a timeout or a lost worker.",
             ),
-            _durations(summary.stages, work, colours),
+            _durations(stages, work, colours),
             _failures(summary),
-            _retries(measures.setbacks(database, summary.run), summary.stages),
+            _retries(measures.setbacks(database, summary.run, firsts), stages),
             _section(
                 "Workers",
                 _text_table(["Worker", "Set aside for", "Because"], status.set_aside_rows(summary)),
                 "Tasks failed on these that succeeded elsewhere.",
             ),
             _output(database, summary.run),
+            _runs(database, summary),
         ]
+    # This takes long for a large run, so it reads by itself, in short transactions.
+    results = stage_results(journal, summary.run, stages, colours)
+    body = [*above, _section("Results", results, "Each result against each argument that varies."), *below]
     style = importlib.resources.files(__package__).joinpath("style.css").read_text(encoding="utf-8")
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
@@ -71,14 +88,8 @@ def _section(title: str, content: str, note: str = "") -> str:
     return f'<section id="{title.lower()}">{heading}<div class="wide">{content}</div></section>' if content else ""
 
 
-def _table(headings: list[str], rows: list[list[str]], kind: str) -> str:
-    body = "".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows)
-    head = "".join(f"<th>{heading}</th>" for heading in headings)
-    return f'<table class="{kind}"><tr>{head}</tr>{body}</table>' if rows else ""
-
-
 def _text_table(headings: list[str], rows: list[list[str]]) -> str:
-    return _table(headings, [[line(cell, 200) for cell in row] for row in rows], "")
+    return table(headings, [[line(cell, 200) for cell in row] for row in rows], "")
 
 
 def _header(summary: Summary, title: str) -> str:
@@ -160,7 +171,7 @@ def _durations(stages: list[StageSummary], work: dict[int, StageTimes], colours:
         "Returned",
     ]
     note = f"On one log scale. The tasks of a batch count with their mean. {_left_out(shown, stages)}"
-    return _section("Durations", _table(headings, rows, "figures"), note)
+    return _section("Durations", table(headings, rows, "figures"), note)
 
 
 def _histogram(work: StageTimes, lowest: int, highest: int, colour: int) -> str:
@@ -180,7 +191,7 @@ def _failures(summary: Summary) -> str:
     causes = [
         f"<details{' open' if position == 0 else ''}><summary>"
         f'<span class="count">{cause.count:,}</span><b>{line(cause.type, 80)}</b> {line(cause.message, 140)}'
-        f"</summary><p>{line(status.example(cause), 300)}</p>"
+        f"</summary><p>{line(status.example(cause), 600)}</p>"
         f"<pre>{block(status.detail(cause))}</pre></details>"
         for position, cause in enumerate(summary.failures)
     ]
@@ -201,7 +212,7 @@ def _retries(setbacks: list[Setback], stages: list[StageSummary]) -> str:
         ]
         for s in setbacks
     ]
-    return _section("Retries", _table(["Stage", "What happened", "Where", "Times", "Tasks run again"], rows, ""))
+    return _section("Retries", table(["Stage", "What happened", "Where", "Times", "Tasks run again"], rows, ""))
 
 
 def _output(database: sqlite3.Connection, run: int) -> str:
@@ -211,3 +222,14 @@ def _output(database: sqlite3.Connection, run: int) -> str:
         for task, stream, printed in measures.output(database, run)
     )
     return _section("Output", lines and f"<pre>{lines}</pre>", "What tasks printed. A red name marks stderr.")
+
+
+def _runs(database: sqlite3.Connection, summary: Summary) -> str:
+    """Return where this run came from, and the runs before it, whose results it may have reused."""
+    provenance = provenance_of(database, summary.run)
+    facts = runs.facts(provenance) if provenance else []
+    listed = "".join(f"<dt>{name}</dt><dd>{line(value, 10_000)}</dd>" for name, value in facts)
+    heading, *rows = runs.run_rows(database, summary.state)
+    history = _text_table(list(map(str.capitalize, heading)), rows[-_MOST_RUNS:]) if len(rows) > 1 else ""
+    note = f"The last {_MOST_RUNS} of {len(rows):,} runs." if len(rows) > _MOST_RUNS else ""
+    return _section("Provenance", (f"<dl>{listed}</dl>" if listed else "") + history, note)

@@ -85,6 +85,14 @@ class Survey:
         return Needs(mode, requirements, client, sys.platform, self._run, absent)
 
 
+def versions_of(modules: Iterable[str]) -> dict[str, str]:
+    """Return the versions of the distributions that have installed any of these top-level modules, by name."""
+    public = [
+        name for name in modules if name.isidentifier() and name[0] != "_" and name not in sys.stdlib_module_names
+    ]
+    return {name: inventory.version_at(path) or "" for module in sorted(public) for name, path in _providers(module)}
+
+
 def _providers(module: str) -> list[tuple[str, str]]:
     """The name and metadata of each distribution that has installed the module's top file."""
     origin = installed_origin(module)
