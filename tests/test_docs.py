@@ -24,10 +24,16 @@ CONTEXT = {
     "README": ("", "assert runs[-1].result() == 999_999**2"),
     "campaign": (
         f"import shutil; shutil.copytree({str(ROOT / 'examples' / 'campaign')!r}, '.', dirs_exist_ok=True)",
-        "assert farcall.read_journal('campaign.farcall')['analyse'][2] == ('thin', 160)",
+        "assert farcall.read_journal('campaign.farcall')['analyse'][2] == ('thin', 160)\n"
+        "assert list(table.loss) == [80, 40, 160] and Path('losses.png').exists()",
     ),
-    "search": ("", "assert best == search(seed) < 1e-6"),
-    "machine-learning": ("", "assert len(study.trials) == 20 and (labels[1] == model.predict(X[75:])).all()"),
+    "search": ("", "assert best == search(seed) == table.result.min() < 1e-6"),
+    "results": ("", "assert table.nsmallest(2, 'result.loss').task.tolist() == ['fit[3]', 'fit[1]']"),
+    "machine-learning": (
+        "",
+        "assert len(study.trials) == 20 and (labels[1] == model.predict(X[75:])).all()\n"
+        "assert scores.loc[1, 'rbf'] == score({'C': 1, 'kernel': 'rbf'})",
+    ),
     "slurm": ("simulate, summarise = abs, str", "assert summaries[7].result() == '7'"),
     "gridengine": ("simulate, summarise = abs, str", "assert summaries[7].result() == '7'"),
     "dask": (
@@ -66,7 +72,7 @@ CONTEXT = {
     "your-code": ("", "assert results[3] == ('9', 3)"),
 }
 MARKS = {"dask": [pytest.mark.engine], "ray": [pytest.mark.engine, pytest.mark.slow]}
-MARKS |= dict.fromkeys(["ecosystem", "machine-learning"], (pytest.mark.slow,))
+MARKS |= dict.fromkeys(["campaign", "ecosystem", "machine-learning", "results", "search"], (pytest.mark.slow,))
 SCHEDULERS = {"slurm": slurm, "moving": slurm, "gridengine": gridengine}
 MARKS |= {name: scheduler.MARKS for name, scheduler in SCHEDULERS.items()}
 
