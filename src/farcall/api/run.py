@@ -216,6 +216,8 @@ class Run:
         from ..journal.recording import Recorder
         from ..journal.resuming import Resumer
         from ..journal.script_end import note_failure_at_exit
+        from ..journal.sparing.comparing import Comparer
+        from ..journal.sparing.equality import Equality
         from ..journal.stopping import stop_when_asked
         from ..keys.calls import CallKeys
         from ..submitting.keying import Keyer
@@ -254,7 +256,16 @@ class Run:
         writer = self.mailbox.threads("journal", 1)
         provenance = ProvenanceWriter(database, self.mailbox.threads("provenance", 1), self.packer.current_collector)
         self.notebook = LabNotebook(database, writer, provenance)
-        return Recorder(database, resumer, lookups, writer, self.notebook)
+        comparer = Comparer(
+            database,
+            Equality(database, keys, judge),
+            lookups.findings,
+            judge.recorder.unwatched,
+            self.mailbox.threads("comparing", 1),
+            own_modules=self.packer.own_modules,
+            unproven=adoption.running_names() - lookups.families_by_name.keys(),
+        )
+        return Recorder(database, resumer, lookups, writer, self.notebook, comparer)
 
     def _close_adoption(self, adoption: "Adoption", journal: Path) -> None:
         """Leave the tasks of earlier runs to the script's next executor or its end, unless the user has stopped it."""

@@ -62,9 +62,7 @@ class Differences:
         found = filter(any, (self._between(old, family) for old in earlier))
         changed, one_sided = min(found, key=lambda parts: sum(map(len, parts)), default=([], []))
         cause = _listed(changed or one_sided) or "its code, a value, module or file that it uses, or a keyword differs"
-        self._explain(
-            name, f"has changed since the journal recorded it: {cause}. Its tasks and their dependents run again."
-        )
+        self._explain(name, f"has changed since the journal recorded it: {cause}. Its tasks run again.")
 
     def note_missed_task(self, task: Task, index: ResultIndex, tags: Tags) -> None:
         if self._has_room(task.name) and (recorded := index.unclaimed_at(0, task.place)):
@@ -110,7 +108,7 @@ class Differences:
         def news() -> str:
             changed, one_sided = self._between(old, new)
             cause = _listed([label.replace(ROW, argument) for label in changed or one_sided] or [argument])
-            return f"is not called as the journal recorded: in {task}, {cause}. Such calls and their dependents run."
+            return f"is not called as the journal recorded: in {task}, {cause}. Such calls run."
 
         self.suspects.setdefault(name, []).append(_Suspect(index, result, time.monotonic(), news))
 

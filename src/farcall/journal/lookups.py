@@ -32,6 +32,7 @@ from .files.places import with_moved_paths
 from .keeping import Keeping
 from .records import Record, file_checksum
 from .result_index import Hit, ResultIndex, SeriesPlace, Tags
+from .sparing.findings import Findings
 
 
 class TaskQuery(NamedTuple):
@@ -96,7 +97,7 @@ class Lookups:
     ) -> None:
         self._database, self._keys, self._store, self._define = database, keys, store, define
         self.adoption, adoption.on_harvest = adoption, self._take_harvest
-        self.families_by_name = database.earlier_families()
+        self.families_by_name, self.findings = database.earlier_families(), Findings(database)
         self.judge, self.checkpoints = judge, StoredCheckpoints(database, store, judge)
         self.is_resuming = bool(self.families_by_name or self.checkpoints.unclaimed)
         # This run's stages, by family and series.
@@ -378,7 +379,7 @@ class Lookups:
     def _explain_files(self, node: Node, row: int, finding: str) -> None:
         self.explain_change(
             node.name,
-            f"runs again where what it used has changed, and so do its dependents. For {node.label(row)}, {finding}.",
+            f"runs again where what it used has changed. For {node.label(row)}, {finding}.",
         )
 
     def _open(self, load: Callable[[int], Record | None], hit: Hit, node: Node) -> _OpenRecord | None:

@@ -35,6 +35,7 @@ from .records import PYTHON, Record
 from .renewing import Renewals
 from .result_index import Tags
 from .resuming import Resumer
+from .sparing.comparing import Comparer
 from .tags import neighbours, stage_family, tags_of
 
 _PATIENCE = 0.2
@@ -51,9 +52,15 @@ class Recorder(Journal):
     keeps_results = True
 
     def __init__(
-        self, database: Database, resumer: Resumer, lookups: Lookups, writer: Threads, notebook: LabNotebook
+        self,
+        database: Database,
+        resumer: Resumer,
+        lookups: Lookups,
+        writer: Threads,
+        notebook: LabNotebook,
+        comparer: Comparer,
     ) -> None:
-        self._notebook = notebook
+        self._notebook, self._comparer, self._findings = notebook, comparer, lookups.findings
         self._database, self._resumer, self._writer = database, resumer, writer
         self._lookups, self._checkpoints, self._judge = lookups, lookups.checkpoints, lookups.judge
         self._failed_calls, self._activity = FailedCallWriter(database), Activity([], {})
@@ -76,6 +83,8 @@ class Recorder(Journal):
     def add_task(self, task: Task) -> None:
         assert task.call
         self._add(task, task.call.function.key)
+        if task.needs_lookup and task.call.inputs and self._comparer.compares(task.needs[0].node):
+            task.may_be_spared = self._lookups.may_have
         if task.call.former_keys:
             task.former = [self._count(key.function, key) for key in task.call.former_keys]
 
@@ -150,7 +159,7 @@ class Recorder(Journal):
         for node, _, _, position in batch.open:
             if isinstance(node, Task):  # The key of a call that follows it in the batch holds this.
                 node.result_id = batch.first_id + position
-        return describe(batch, self._facts, batch.first_id, self._place)
+        return describe(batch, self._facts, batch.first_id, self._place, self._findings)
 
     def adopted(self) -> Adopted:
         return self._adoption.adopted
@@ -166,7 +175,7 @@ class Recorder(Journal):
     def record(self, batch: BatchRecord, accepted: Accepted, then: Callable[[], object]) -> None:
         outcome, first_id = accepted.outcome, accepted.first_id
         if batch.options.errand:  # Only what it has done to files counts.
-            self._writes.append(functools.partial(self._judge.recorder.evidence, batch.node, outcome, {}))
+            self._writes.append(functools.partial(self._judge.recorder.evidence, batch.node, outcome, {}, ()))
             self._commit(then)
             return
         self._overwritten.add_computed(batch, accepted)
@@ -194,6 +203,9 @@ class Recorder(Journal):
             self._writes.append(functools.partial(self._write_failures, accepted))
         if outcome.final:
             self._add_batch(batch, accepted.worker, accepted.started, outcome.seconds, "done", outcome.size)
+        # The parts of a batch are shown in their order, so one that has nothing to compare waits its turn too.
+        if (compared := self._comparer.prepare(accepted)) or (self._comparer.is_in_use and batch.uncommitted[1:]):
+            then = functools.partial(self._comparer.start, compared, functools.partial(self._commit_apart, then=then))
         self._commit(then)
 
     def record_loss(
@@ -213,7 +225,7 @@ class Recorder(Journal):
         if span.node.options.errand:
             return
         node, place, replaced = span.node, self._place(span)[:2], (span.node.checkpoints or {}).get(span.start)
-        tags = tags_of([span])
+        tags = tags_of([span], self._findings)
 
         def write() -> None:
             self._checkpoints.add(Claimant(node, span.start, place, list(tags()), 0), checkpoint, attempt, replaced)
@@ -257,12 +269,15 @@ class Recorder(Journal):
 
     def flush(self) -> None:
         self._writer.wait_until_idle()
+        self._comparer.wait_until_idle()
+        self._writer.wait_until_idle()
         if self._failure:
             raise self._failure
 
     def _add(self, node: Node, family: bytes) -> None:
         self._judge.folder.note_first_task()
         self._notebook.add(node)
+        self._comparer.add(node)
         node.needs_lookup = (self._lookups.is_resuming and node.options.reuse) or self._adoption.is_active
         node.family, node.place = family, self._counts[family]
         self._counts[family] += 1
@@ -291,7 +306,7 @@ class Recorder(Journal):
         content: "_Content | None",
         origin: int | None = None,
     ) -> None:
-        self._add_record(spans[0], count, first_id, tags_of(spans), content, origin)
+        self._add_record(spans[0], count, first_id, tags_of(spans, self._findings), content, origin)
 
     def _add_failed_calls(self, span: Span, first_id: int) -> None:
         if span.node.call:
@@ -332,11 +347,14 @@ class Recorder(Journal):
         self._writes = []
         self._writer.run(self._write_all)
 
-    def _commit_and_wait(self, write: Runnable) -> None:
+    def _commit_apart(self, writes: list[Runnable], then: Runnable) -> None:
         """Have the writer's thread add some rows, and commit them. This is for any thread but the driver's."""
-        is_committed = threading.Event()
-        self._commits.append(([write], is_committed.set))
+        self._commits.append((writes, then))
         self._writer.run(self._write_all)
+
+    def _commit_and_wait(self, write: Runnable) -> None:
+        is_committed = threading.Event()
+        self._commit_apart([write], is_committed.set)
         while not is_committed.wait(_PATIENCE):
             if self._failure:
                 raise self._failure
@@ -352,6 +370,7 @@ class Recorder(Journal):
                 for write in writes:
                     write()
             self._notebook.save(self._state)
+            self._comparer.save()
             self._checkpoints.save()
             self._lookups.differences.save()
             self._judge.before_commit(self._state)
@@ -368,7 +387,8 @@ class Recorder(Journal):
     def _evidence(self, batch: BatchRecord, accepted: Accepted, resumed: Mapping[int, Blob]) -> Evidence | None:
         """Return what a batch has used. Tasks that went on from a checkpoint inherit what led up to that."""
         inherited = {at: self._checkpoints.used_before(blob, batch.name) for at, blob in resumed.items()}
-        return self._judge.recorder.evidence(batch.node, accepted.outcome, inherited)
+        names = {span.node.name for span in accepted.succeeded}
+        return self._judge.recorder.evidence(batch.node, accepted.outcome, inherited, names)
 
     def _set_state(self, state: str, waiting: str) -> None:
         self._state, self._waiting = state, waiting

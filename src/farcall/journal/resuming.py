@@ -108,7 +108,7 @@ class Resumer:
         return list(self._held[node].gaps(start, stop)) if node in self._held else [(start, stop)]
 
     def _ask(self, then: Callable[[list[Found]], object]) -> None:
-        tasks, self._tasks = [_about(task) for task in self._tasks if task.state is State.READY], []
+        tasks, self._tasks = [self._about(task) for task in self._tasks if task.state is State.READY], []
         rows = self._next_rows()
         self._asked = [Span(query.task, 0, 1) for query in tasks]
         self._asked += [Span(query.stage, query.start, query.stop) for query in rows]
@@ -133,7 +133,7 @@ class Resumer:
             for start, stop in waiting.within(*(wanted or (0, stage.size)), _INTERVALS_AT_ONCE):
                 if room > 0:
                     stop = min(stop, start + room)
-                    tags = functools.partial(stage_tags, stage, start, stop)
+                    tags = functools.partial(stage_tags, stage, start, stop, self._lookups.findings)
                     rows.append(RowsQuery(stage, start, stop, tags(), length, list(map(tags, stage.former))))
                     room -= stop - start
             if room <= 0:
@@ -153,6 +153,6 @@ class Resumer:
                 self._thread.run(functools.partial(self.differences.explain_edit, node.name, node.family, unused))
         return may_have
 
-
-def _about(task: Task) -> TaskQuery:
-    return TaskQuery(task, task_tags([task]), [former_task_tags(task, known) for known in task.former])
+    def _about(self, task: Task) -> TaskQuery:
+        tags = task_tags([task], self._lookups.findings)
+        return TaskQuery(task, tags, [former_task_tags(task, known) for known in task.former])

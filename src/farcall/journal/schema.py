@@ -148,6 +148,14 @@ CREATE TABLE spools (path BLOB PRIMARY KEY);
 ALTER TABLE runs ADD COLUMN outlived REAL;
 -- The digests of the seeds under which results of an earlier format were first reused.
 CREATE TABLE earlier_seeds (result INTEGER, count INTEGER, seeds BLOB);
+-- These four serve sparing/. `found` is a JSON list of each `Comparison` within the `count` ids from `result` on.
+CREATE TABLE comparisons (result INTEGER PRIMARY KEY, count INTEGER, checksum BLOB, found TEXT);
+-- The names of the tasks that have used files unseen.
+CREATE TABLE unwatched (name TEXT PRIMARY KEY);
+-- The names that `farcall forget` was given, each with an id that is above all those given out until then.
+CREATE TABLE forgotten (name TEXT PRIMARY KEY, until INTEGER);
+-- The top-level modules that were the user's in some run, or libraries whose settings or code a script has changed.
+CREATE TABLE own_modules (name TEXT PRIMARY KEY);
 -- The rest serves notebook/. A `block` holds `count` rows of some columns, as in notebook/blocks.py.
 -- The arguments of the tasks from the number `start` on. An array has a `position` for each argument that varies.
 CREATE TABLE arguments (

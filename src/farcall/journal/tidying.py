@@ -78,6 +78,7 @@ def forget(journal: "str | os.PathLike[str]", stage: str) -> int:
             if (run, key) in chosen_stages:
                 doomed.add(first, first + count)
         database.execute("DELETE FROM checkpoints WHERE name = ?", (name,))
+        database.execute("REPLACE INTO forgotten SELECT ?, max(spent_ids) FROM runs", (name,))
         return _drop(database, doomed)
 
 
@@ -112,6 +113,8 @@ def prune(journal: "str | os.PathLike[str]") -> Pruned:
         database.execute(f"DELETE FROM runs WHERE id NOT IN {kept}")
         dropped = _drop(database, doomed)
         _drop_unused_evidence(database)
+        _drop_unused_comparisons(database)
+        database.execute("DELETE FROM forgotten WHERE until < (SELECT min(first_id) FROM runs)")
         drop_unused_provenance(database)
     return Pruned(dropped, max(0, size - _size(path)))
 
@@ -243,6 +246,13 @@ def _drop_unused_evidence(database: sqlite3.Connection) -> None:
         database.execute(
             f"DELETE FROM {table} WHERE name NOT IN (SELECT name FROM stages UNION SELECT name FROM calls)"
         )
+
+
+def _drop_unused_comparisons(database: sqlite3.Connection) -> None:
+    known = _ids(database.execute("SELECT coalesce(origin, id), count FROM calls"))
+    rows = database.execute("SELECT result, count FROM comparisons").fetchall()
+    unused = [(first,) for first, count in rows if not known.meets(first, first + count)]
+    database.executemany("DELETE FROM comparisons WHERE result = ?", unused)
 
 
 def _ids(runs: Iterable[tuple[int, int]]) -> IndexSet:

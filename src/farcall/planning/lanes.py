@@ -152,5 +152,7 @@ def _only_follower(task: Task) -> Task | None:
     follower = task.dependents[0]
     if len(task.dependents) > 1 or not isinstance(follower, Task) or task.options.fresh or task.is_redone:
         return None
+    if follower.may_be_spared and follower.may_be_spared(follower.family):
+        return None
     is_next = follower.state is State.WAITING and follower.unmet == 1
     return follower if is_next and follower.options == task.options else None

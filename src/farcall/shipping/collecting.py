@@ -67,6 +67,10 @@ class Collector:
         """Return the modules that tasks and the user's modules import, whoever's those are. It does not wait."""
         return list(self._needed)
 
+    def own_modules(self) -> list[str]:
+        """Return the user's modules and packages that tasks have needed. It does not wait."""
+        return list(self._snapshots)
+
     def has_reloads(self) -> bool:
         return bool(self._reloads.found())
 

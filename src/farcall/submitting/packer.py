@@ -289,6 +289,10 @@ class Packer:
     def code_id(self) -> str:
         return self._collector.tree
 
+    def own_modules(self) -> set[str]:
+        """Return the top-level modules whose code or settings have counted in keys. It does not wait."""
+        return {name.partition(".")[0] for name in (*self._collector.own_modules(), *self.world.changed_libraries)}
+
     def current_collector(self) -> Collector:
         return self._collector
 

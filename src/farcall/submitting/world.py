@@ -129,6 +129,8 @@ class WorldWatcher:
         self._patches: list[PackedPatch] = []
         self._patch_finder = PatchFinder()
         self._plug_ins: list[PlugIn] = []
+        # The libraries that tasks have reached, and of which the script has ever changed a setting or any code.
+        self.changed_libraries: frozenset[str] = frozenset()
         self._has_refusals = self._has_checks_to_drop = False
         caches.count_clearings()
         # How often the script has changed what tasks had reached; and the links that they had, which are not watched.
@@ -431,6 +433,8 @@ class WorldWatcher:
     def _parts(self) -> dict[object, Blob]:
         """Return the blobs of the world as tasks have reached it, each under a key that is equal for equal parts."""
         parts = []
+        extended = (extends for module, extends in self._plug_ins if extends and is_own_module(module))
+        self.changed_libraries |= {*self._settings, *(patch.module for patch in self._patches), *extended}
         changes = self._joiner.changes(self._reached)
         for change in (*self._settings.values(), *(patch.change for patch in self._patches), *changes):
             if change.part:

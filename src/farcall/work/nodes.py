@@ -290,6 +290,8 @@ class Task(Node, Waiter):
     result_id = 0
     # Its result was lost. The new one must be checked before any other task gets it.
     is_redone = False
+    # If the task that it needs may come out equal: says of its family whether the journal may still have a result.
+    may_be_spared: Callable[[bytes], bool] | None = None
 
     def __init__(self, call: PackedCall, name: str, options: TaskOptions, needs: "Sequence[Need]" = ()) -> None:
         self.call, self.name, self.options, self.needs = call, name, options, needs

@@ -242,4 +242,6 @@ def _source(manifest: Manifest) -> TaskSource:
         key=b"",
     )
     of_run = manifest.of_run
-    return TaskSource(of_run.run, of_run.kinship, manifest.calls[0].family, environment, manifest.check_files)
+    # The run may have died before it had stored which stages these depend on.
+    names = {each.name for calls in manifest.calls for each in (calls.numbers, *calls.needs)}
+    return TaskSource(of_run.run, of_run.kinship, manifest.calls[0].family, environment, manifest.check_files, names)

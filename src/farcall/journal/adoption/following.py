@@ -16,7 +16,7 @@ from ...system.threads import Runnable
 from ...work.intervals import IndexSet
 from ...work.nodes import Node
 from ..activity import Adopted, AdoptedTask
-from ..database import Database
+from ..database import Database, storable
 from ..files.judge import Judge
 from ..result_index import Key, Tags
 from .claims import Claims, Match, Orphan
@@ -64,6 +64,11 @@ class Adoption:
 
     def knows(self, family: bytes) -> bool:
         return family in self._families
+
+    def running_names(self) -> set[str]:
+        """Return the names of the tasks that jobs may still run."""
+        manifests = [orphan.manifest for _, orphan in self._orphans.values() if orphan.manifest]
+        return {storable(calls.numbers.name) for manifest in manifests for calls in manifest.calls}
 
     def refuse_other_versions(self) -> None:
         for earlier in self.inheritance.spools:

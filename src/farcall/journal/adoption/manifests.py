@@ -13,6 +13,7 @@ from ...work.nodes import Need, Span, Stage, Task
 from ..files.places import working_folder_of
 from ..files.vantage import Kinship
 from ..result_index import Tags
+from ..sparing.findings import Findings
 from ..tags import neighbours, tags_of
 
 
@@ -93,7 +94,11 @@ def manifest_of(order: EarlierOrder) -> Manifest | None:
 
 
 def describe(
-    batch: BatchRecord, of_run: RunFacts, first_id: int, place: Callable[[Span], tuple[int, int, int]]
+    batch: BatchRecord,
+    of_run: RunFacts,
+    first_id: int,
+    place: Callable[[Span], tuple[int, int, int]],
+    findings: Findings,
 ) -> Callable[[], bytes]:
     """Return a function that encodes a batch's manifest. That may read the disk, and is safe in any thread."""
     environment, check_files, checkpoints = batch.options.environment, batch.options.check_files, batch.checkpoints
@@ -107,7 +112,7 @@ def describe(
         calls = CallGroup(
             first.position, numbers, isinstance(node, Task), node.family, *place(first), tags=(), needs=needs
         )
-        groups.append((calls, tags_of(spans)))
+        groups.append((calls, tags_of(spans, findings)))
     surroundings = pickle.loads(environment.surroundings)._replace(folder=working_folder_of(environment))
 
     def encoded() -> bytes:

@@ -22,8 +22,8 @@ _FREE_SECONDS, _SHARE_OF_TIME = 10.0, 0.25
 class FileContents:
     """Works out and stores digests, by a file's name and stamp.
 
-    A small file is read at once. A large one is read by `background`, at a pace that leaves the disk to the tasks. The
-    writer's thread and that of lookups may both use this object.
+    A small file is read at once. A large one is read by `background`, at a pace that leaves the disk to the tasks. Any
+    thread may use this object.
     """
 
     def __init__(self, database: Database, background: Threads) -> None:

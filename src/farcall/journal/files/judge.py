@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ...protocol.facts import Use
+from ...system.file_states import PathState
 from ...system.threads import Threads
 from ...work.nodes import Node
 from ..database import Database
@@ -14,7 +15,7 @@ from .checks import NO_RESULT, Claim, FileChecks
 from .contents import FileContents
 from .evidence import Evidence
 from .leavings import Leavings
-from .places import Places
+from .places import ON_A_WORKER, Places
 from .project_folder import ProjectFolder
 from .recording import FileRecorder
 from .vantage import Kinship
@@ -32,7 +33,8 @@ class Judge:
         self._database, earlier_files = database, EarlierFileChecks(database)
         self._contents, leavings = FileContents(database, background), Leavings(database)
         self.folder = ProjectFolder(database, earlier_files.names)
-        changes = Changes(Places(database.root), self._contents, leavings, ask_a_worker, has_setup=kinship.has_setup)
+        self._places = Places(database.root)
+        changes = Changes(self._places, self._contents, leavings, ask_a_worker, has_setup=kinship.has_setup)
         self._checks = FileChecks(database, changes, leavings, self.folder)
         self._earlier = EarlierJudge(database, earlier_files, self.folder, changes)
         self.draws = self._checks.draws
@@ -57,6 +59,11 @@ class Judge:
         if self._earlier.covers(claim):
             return self._earlier.restated(evidence if isinstance(evidence, EarlierEvidence) else None, claim)
         return self._checks.restated(evidence, claim) if isinstance(evidence, Evidence) else None
+
+    def is_alike(self, name: str, then: PathState, now: PathState) -> bool:
+        """Say whether an output has had the same content in both states. This may read the file, in any thread."""
+        path = "" if name.startswith(ON_A_WORKER) else self._places.actual(name)
+        return self._contents.is_unchanged(name, path, then, now)
 
     def checkpoint(self, uses: Sequence[Use], node: Node, row: int) -> str:
         """Return why a checkpoint with these uses no longer holds, or nothing if it does."""

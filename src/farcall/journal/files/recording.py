@@ -5,7 +5,7 @@ All but `FileRecorder.watching` is for the writer's thread.
 
 import collections
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from ...protocol.batches import Outcome
@@ -20,6 +20,7 @@ from .lengths import TaskLengths
 from .logs import add_part
 from .places import ON_A_WORKER, Places
 from .project_folder import ProjectFolder
+from .unwatched import UnwatchedTasks
 from .vantage import Kinship, Vantage
 
 _WITH_CONTENT = KINDS_OF_OUTPUT | {Kind.READ, Kind.ASKED}
@@ -33,6 +34,8 @@ class TaskSource(NamedTuple):
     family: bytes
     environment: object
     check_files: bool
+    # The names that count as not watched if these tasks were not.
+    names: Collection[str]
 
 
 class FileRecorder:
@@ -50,6 +53,7 @@ class FileRecorder:
         self._uses_the_kernel = os.environ.get("FARCALL_WATCH", "").strip().lower() != "python"
         # The names of the tasks that cannot run under a tracer.
         self.untraceable: set[str] = set()
+        self.unwatched = UnwatchedTasks(database)
 
     def watching(self, node: Node) -> Watching:
         """Return how to watch a batch of these tasks."""
@@ -63,19 +67,26 @@ class FileRecorder:
         seconds = lengths.expected(node.options.duration)
         return Watching(view, self._project, self._file_system, seconds, lengths.common, ())
 
-    def evidence(self, node: Node, outcome: Outcome, inherited: Mapping[int, Sequence[Use]]) -> Evidence | None:
-        """Return the evidence of all positions of a batch. Some have `inherited` the uses of earlier attempts."""
+    def evidence(
+        self, node: Node, outcome: Outcome, inherited: Mapping[int, Sequence[Use]], names: Collection[str]
+    ) -> Evidence | None:
+        """Return the evidence of all positions of a batch. Some have `inherited` the uses of earlier attempts.
+
+        `names` are those of the tasks whose results are recorded.
+        """
         if not outcome.files:
             return None
         usage = BatchUsage.decode(outcome.files)
         if outcome.final and outcome.ended and not node.options.errand:
             new = (fact[1] for fact in usage.facts if fact[0] in KINDS_OF_PATH)
             self._lengths[node.name].add(usage.log, outcome.seconds, outcome.ended, new)
-        return self.evidence_of(usage, self.source_of(node), inherited)
+        return self.evidence_of(usage, self.source_of(node)._replace(names=names), inherited)
 
     def source_of(self, node: Node) -> TaskSource:
         database, options = self._database, node.options
-        return TaskSource(database.run, self.kinship, node.family, options.environment, options.check_files)
+        return TaskSource(
+            database.run, self.kinship, node.family, options.environment, options.check_files, [node.name]
+        )
 
     def evidence_of(self, usage: BatchUsage, source: TaskSource, inherited: Mapping[int, Sequence[Use]]) -> Evidence:
         uses = {position: [use] for position, use in self.store(usage, source)}
@@ -89,6 +100,7 @@ class FileRecorder:
     def store(self, usage: BatchUsage, source: TaskSource) -> list[tuple[int, Use]]:
         """Store the log and the leavings of some tasks, and return their uses as the journal spells them."""
         vantage = Vantage(self._places, source.kinship, usage, source.environment)
+        self.unwatched.note(source.names, usage, check_files=source.check_files)
         known = self._stored.get(usage.log, 0)
         if new := usage.facts[max(0, known - usage.start) :]:
             facts = [self._noted(vantage.stored(fact)) for fact in new]
