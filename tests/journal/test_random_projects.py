@@ -1,4 +1,7 @@
-"""Random projects, layouts, edits and kills. Each answer and each final file must be those of a plain serial run."""
+"""Random projects, layouts, edits and kills. Each answer and each final file must be those of a plain serial run.
+
+A dry run must name the tasks that the next run runs.
+"""
 
 import ast
 import os
@@ -10,9 +13,12 @@ import sys
 import pytest
 
 from support.commands import farcall
+from support.forecasts import dry_run
 from support.projects import Project
 
 CASES = 4
+# Otherwise only one round of each trial has a dry run.
+IS_THOROUGH = "RANDOM_PROJECTS" in os.environ
 READERS = {
     "python": "Path(path).read_text()",
     "program": "subprocess.check_output('sh', input=f'cat {path}', text=True)",
@@ -157,26 +163,41 @@ class Trial:
             process.communicate()
         del self.job.variables["KILL_TOKEN"]
 
-    def check(self):
+    def forecast(self):
+        env = self.job.prepare(self.script())
+        return dry_run("script.py", cwd=self.job.folder, env=env)
+
+    def check_forecast(self, forecast, ran):
+        """It must name each task that has then run, unless the script waits for another before it submits that."""
+        for name, _, number in (task.partition(" ") for task in ran):
+            is_submitted = int(number or 0) < forecast.counts.get(name, [0])[0]
+            is_excused = self.style == "one_by_one" and not is_submitted and "Stopped at" in forecast.text
+            assert is_excused or (name, int(number or 0)) in forecast.reasons, (forecast.text, self.story)
+        assert bool(ran) or "No task would run" in forecast.text, (forecast.text, self.story)
+
+    def check(self, *, with_a_dry_run=False):
         shutil.rmtree(self.plain.folder)
         self.lay_out(self.plain)
         source = "import functools, glob, os, subprocess, tempfile\nfrom pathlib import Path\nran = lambda *_: None\n"
         source += SOURCE.format(**self.parts) + "print(repr(plainly()))"
         command, env = [sys.executable, "-S", "-c", source], os.environ | self.job.variables
         expected = ast.literal_eval(subprocess.check_output(command, cwd=self.plain.folder, env=env, text=True))
+        forecast = with_a_dry_run and self.forecast()
         done = self.job.run(self.script())
         self.story.append(done.ran)
+        if forecast:
+            self.check_forecast(forecast, done.ran)
         assert done.value == expected, self.story
         assert self.outputs(self.job.folder) == self.outputs(self.plain.folder), self.story
 
     def run(self, rounds):
         self.check()
-        for _ in range(rounds):
+        for number in range(rounds):
             for _ in range(self.random.randint(1, 2)):
                 self.edit()
             if self.random.random() < 0.3:
                 self.kill()
-            self.check()
+            self.check(with_a_dry_run=IS_THOROUGH or number == self.story[0] % rounds)
             if self.random.random() < 0.15:
                 self.story.append("prune")
                 farcall("prune", self.job.journal)

@@ -9,6 +9,7 @@ import pytest
 import farcall
 
 from support import hyperqueue
+from support.forecasts import dry_run, state_of_files
 from support.outliving import Study, check_adoption
 from support.processes import wait_until
 
@@ -34,6 +35,29 @@ def finished_without_a_script(study, *body, tasks=3):
     study.killed_after(2, *body, queued=tasks - 2)
     study.open_gate()
     study.wait_for(running=0, queued=0, ended=tasks)
+
+
+def test_a_dry_run_counts_what_jobs_have_and_leaves_it_to_them(study, cluster):
+    def forecast():
+        before = state_of_files(study.folder)
+        found = dry_run("script.py", study.backend, cwd=study.folder)
+        assert state_of_files(study.folder) == before
+        return found
+
+    study.killed_after(2, queued=1)
+    study.wait_for(running=2, queued=1, ended=0)
+    assert ["a job is at it" in reason for _, reason in sorted(forecast().reasons.items())] == [True, True, False]
+    study.open_gate()
+    study.wait_for(running=0, queued=0, ended=3)
+    (spool,) = cluster.leftovers()
+    kept = state_of_files(spool / "ended")
+    found = dry_run("script.py", study.backend, cwd=study.folder)
+    assert found.counts == {"solve": [3, 3, 0, 0]} and len(kept) == 3 and state_of_files(spool / "ended") == kept
+    assert study.status()["outliving"]["ended"] == 3
+    assert study.answer(study.start()) == [0, 10, 20] and study.starts() == ["0", "1", "2"]
+    rows = list(farcall.records(study.folder / "run.farcall", "solve"))
+    assert [(row["n"], row["result"], row["run"]) for row in rows] == [(0, 0, 1), (1, 10, 1), (2, 20, 1)]
+    assert all(row["seconds"] > 0 and row["worker"] for row in rows)
 
 
 def test_the_next_run_waits_for_running_tasks(study):

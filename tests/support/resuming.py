@@ -63,6 +63,11 @@ class Job:
             finally:
                 process.kill()
 
+    def prepare(self, source):
+        """Write the script, and return the variables with which to start it."""
+        self._prepare(source)
+        return self._env()
+
     def _prepare(self, source):
         self._log.write_text("")
         return write_script(self.folder, _PRELUDE + textwrap.dedent(source))

@@ -221,6 +221,9 @@ class Executor(Submitter):
     "match", for the client's versions of what tasks import, or a list of requirements.
     """
 
+    # A dry run replaces it.
+    _run_class: type[Run] = Run
+
     def __init__(
         self,
         backend: object = None,
@@ -273,7 +276,7 @@ class Executor(Submitter):
                 member_options=choice.member_options,
             )
             try:
-                run = Run(config)
+                run = self._run_class(config)
             except JournalError as error:
                 if journal_variable:
                     error.args = (f"FARCALL_JOURNAL: {error}",)

@@ -24,6 +24,7 @@ from ..driver.loop import Driver
 from ..driver.mailbox import Mailbox
 from ..errors import FarcallError, JournalError, ResourceError
 from ..journal.base import Journal
+from ..journal.explaining import Explainer
 from ..protocol.resources import parse_bytes
 from ..shipping.collecting import Collector
 from ..shipping.packages.surveying import Choice
@@ -38,10 +39,14 @@ from .stopping import EarlyEnd
 
 if TYPE_CHECKING:
     from ..journal.adoption.following import Adoption
+    from ..journal.database import Database
+    from ..journal.files.judge import Judge
     from ..journal.notebook.writing import LabNotebook
 
 F = TypeVar("F")
 
+# In a dry run, this holds the id of the script's process.
+DRY_RUN_VARIABLE = "FARCALL_DRY_RUN"
 _STOPPING_SECONDS = 15
 _QUIET_WAIT_SECONDS = 2
 _ADOPTED = "tasks have gone on without the script: %d finished, and %d still running"
@@ -70,12 +75,17 @@ class Run:
     """A run owns an executor's folders, journal, engine and driver, and closes them in the reverse of that order.
 
     Users' threads pack with `packer`, post to `mailbox` and read with `reader`. All else is the driver's. A simulation
-    gives its own `threads` and `clock`, and turns the driver itself instead of calling `start`.
+    gives its own `threads` and `clock`, and turns the driver itself instead of calling `start`. A dry run is a
+    subclass, with parts of its own.
     """
+
+    is_dry, _driver_class = False, Driver
 
     def __init__(
         self, config: ExecutorConfig, threads: type[Threads] = Threads, clock: Callable[[], float] = time.monotonic
     ) -> None:
+        if (process := os.environ.get(DRY_RUN_VARIABLE)) and not (self.is_dry and process == str(os.getpid())):
+            raise FarcallError("a dry run covers only the script's own process, so no other may open an executor")
         self.id = os.urandom(6).hex()
         self._thread = threading.Thread(target=self._drive, name="farcall-driver", daemon=True)
         # Why results were lost while closing, until `shutdown` has raised it.
@@ -103,10 +113,12 @@ class Run:
             undo.callback(self._keeping_results, store.close)
             self.packer = Packer(self.id, collector, store)
             undo.callback(self.packer.close)
-            journal = Journal() if config.journal is None else self._open_journal(config, name, collector)
+            journal = self._open_journal(config, name, collector)
             self.environments = EnvironmentSource(self.packer, config.process, workers_are_here=name == "local")
             self.engine = self._open_engine(config, name)
-            self.driver = Driver(self.id, mailbox, self.engine, journal, store, progress, self.packer.let_go)
+            self.driver = self._driver_class(
+                self.id, mailbox, self.engine, journal, store, progress, self.packer.let_go
+            )
             self.reader = Reader(self.driver)
             self._undo = undo.pop_all()
 
@@ -191,10 +203,8 @@ class Run:
 
     def _open_engine(self, config: ExecutorConfig, name: str) -> Engine:
         given = config.workers, config.resources, config.backend_options
-        opening = Settings(config.target, self.id, self.store.folder, *given)
-        is_list = isinstance(config.target, list | tuple)
-        patience, member_options = config.reconnect_timeout, config.member_options
-        backend = Several(opening, patience, member_options) if is_list else _open_one(opening)
+        settings = Settings(config.target, self.id, self.store.folder, *given)
+        backend = self._open_backend(config, settings)
         try:
             engine = Engine(backend, name, config.reconnect_timeout, self.store, self.mailbox)
         except BaseException:
@@ -203,35 +213,29 @@ class Run:
         self._undo.callback(engine.close)
         return engine
 
+    def _open_backend(self, config: ExecutorConfig, settings: Settings) -> Backend:
+        if isinstance(config.target, list | tuple):
+            return Several(settings, config.reconnect_timeout, config.member_options)
+        return _open_one(settings)
+
     def _open_journal(self, config: ExecutorConfig, backend: str, collector: Collector) -> Journal:
+        if config.journal is None:
+            return Journal()
         # Imported here because most runs have no journal, and start-up time counts.
-        from ..journal.adoption.following import Adoption
-        from ..journal.database import Database
         from ..journal.earlier.keying import earlier_keys
         from ..journal.files.judge import Judge
         from ..journal.files.vantage import Kinship
         from ..journal.lookups import Lookups
         from ..journal.notebook.provenance import ProvenanceWriter
         from ..journal.notebook.writing import LabNotebook
-        from ..journal.recording import Recorder
         from ..journal.resuming import Resumer
-        from ..journal.script_end import note_failure_at_exit
         from ..journal.sparing.comparing import Comparer
         from ..journal.sparing.equality import Equality
-        from ..journal.stopping import stop_when_asked
         from ..keys.calls import CallKeys
         from ..submitting.keying import Keyer
-        from .worker_checks import WorkerChecks
 
-        path = config.journal
-        assert path is not None
-        if holder := _journal_holders.get(Path(path).resolve()):
-            holder._give_up_journal(path)
-        database = Database(path, backend)
-        _journal_holders[database.path] = self
-        note_failure_at_exit(database.path)
+        database = self._open_database(Path(config.journal), backend)
         self._undo.callback(database.close)
-        self._take_stop_requests = functools.partial(stop_when_asked, database.path, database.run)
         keys = CallKeys(collector, DEPENDENCIES, database.root)
         self.packer.keyer = Keyer(keys, earlier_keys(database, collector, DEPENDENCIES))
         kinship = Kinship(
@@ -240,19 +244,13 @@ class Run:
             listed_packages=config.packages not in (None, "match"),
             has_setup=any(given.get("setup") for given in (config.backend_options, *config.member_options)),
         )
-        checks = WorkerChecks(self.packer, lambda: self.driver)
-        judge = Judge(database, kinship, self.mailbox.threads("contents", 1), checks.ask)
-        adoption = Adoption(database, judge)
-        adoption.refuse_other_versions()
-        if any(counts := adoption.begin()):
-            log.warning(_ADOPTED, *counts)
-        adoption.inheritance.offer_to(self.store.folder)
-        self._undo.callback(self._close_adoption, adoption, database.path)
-        lookups = Lookups(database, keys, judge, adoption, self.store, self.packer.definition)
+        judge = Judge(database, kinship, self.mailbox.threads("contents", 1), self._ask_a_worker)
+        adoption, explainer = self._open_adoption(database, judge), self._explainer(database.path)
+        lookups = Lookups(database, keys, judge, adoption, explainer, self.store, self.packer.definition)
         self._undo.callback(lookups.forget)
-        looking = self.mailbox.threads("lookups", 1)
-        self._undo.callback(looking.wait_until_idle)
-        resumer = Resumer(lookups, keys, looking)
+        self._looking = self.mailbox.threads("lookups", 1)
+        self._undo.callback(self._looking.wait_until_idle)
+        resumer = Resumer(lookups, keys, self._looking)
         writer = self.mailbox.threads("journal", 1)
         provenance = ProvenanceWriter(database, self.mailbox.threads("provenance", 1), self.packer.current_collector)
         self.notebook = LabNotebook(database, writer, provenance)
@@ -265,7 +263,44 @@ class Run:
             own_modules=self.packer.own_modules,
             unproven=adoption.running_names() - lookups.families_by_name.keys(),
         )
-        return Recorder(database, resumer, lookups, writer, self.notebook, comparer)
+        return self._recorder(database, resumer, lookups, writer, self.notebook, comparer)
+
+    def _open_database(self, path: Path, backend: str) -> "Database":
+        from ..journal.database import Database
+        from ..journal.script_end import note_failure_at_exit
+        from ..journal.stopping import stop_when_asked
+
+        if holder := _journal_holders.get(path.resolve()):
+            holder._give_up_journal(path)
+        database = Database(path, backend)
+        _journal_holders[database.path] = self
+        note_failure_at_exit(database.path)
+        self._take_stop_requests = functools.partial(stop_when_asked, database.path, database.run)
+        return database
+
+    def _ask_a_worker(self, node: Node, facts: Sequence[tuple[int, str, Any]]) -> Sequence[Any]:
+        from .worker_checks import ask_a_worker
+
+        return ask_a_worker(self.packer, self.driver, node, facts)
+
+    def _open_adoption(self, database: "Database", judge: "Judge") -> "Adoption":
+        from ..journal.adoption.following import Adoption
+
+        adoption = Adoption(database, judge)
+        adoption.refuse_other_versions()
+        if any(counts := adoption.begin()):
+            log.warning(_ADOPTED, *counts)
+        adoption.inheritance.offer_to(self.store.folder)
+        self._undo.callback(self._close_adoption, adoption, database.path)
+        return adoption
+
+    def _explainer(self, journal: Path) -> Explainer:
+        return Explainer(journal)
+
+    def _recorder(self, *parts: Any) -> Journal:
+        from ..journal.recording import Recorder
+
+        return Recorder(*parts)
 
     def _close_adoption(self, adoption: "Adoption", journal: Path) -> None:
         """Leave the tasks of earlier runs to the script's next executor or its end, unless the user has stopped it."""

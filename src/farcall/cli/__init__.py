@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The script's exceptions, Ctrl-C included, are Python's to report.
         from .run import run
 
-        return run(options.script, options.arguments, options.backend, options.journal)
+        return run(options.script, options.arguments, options.backend, options.journal, is_dry=options.dry_run)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     try:

@@ -61,6 +61,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
         [
             "tune.py --trials 100",
             "--backend dask://scheduler:8786 --journal job.farcall job.py",
+            "--dry-run --journal job.farcall job.py",
             "--on HOST --detach --backend slurm --file data job.py",
         ],
         "the script's own; 0 once a detached one is under way; 2 if it cannot be started; 255 if the connection drops",
@@ -68,6 +69,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     run.usage = "farcall run [-h] [OPTIONS] SCRIPT [ARGS ...]"
     run.add_argument("--backend", help=f"for executors that name none: a site of farcall.toml, {_BACKENDS}")
     run.add_argument("--journal", help="for executors that name none; the same command then resumes")
+    run.add_argument("--dry-run", action="store_true", help="say what would be reused and what would run; run no task")
     run.add_argument("--detach", action="store_true", help="go on after logout, with a journal and a log")
     run.add_argument("--as-job", action="store_true", help="with --detach: run it as a batch job that renews itself")
     run.add_argument(
@@ -206,6 +208,10 @@ def parse(argv: list[str]) -> argparse.Namespace:
         words = options.words[1:] if options.words[:1] == ["--"] else options.words
         if not words:
             run.error("name the script to run")
+        if options.dry_run and (options.detach or options.on is not None):
+            run.error(
+                "--dry-run runs here and at once. Give it on the machine that has the journal, without --on or --detach"
+            )
         if options.as_job and not options.detach:
             run.error("--as-job needs --detach")
         options.script, *options.arguments = words

@@ -14,7 +14,7 @@ from ..display.text import harmless
 from ..integrations.install import install
 
 
-def run(script: str, arguments: list[str], backend: str | None, journal: str | None) -> int:
+def run(script: str, arguments: list[str], backend: str | None, journal: str | None, *, is_dry: bool) -> int:
     path = os.path.join(os.getcwd(), script)
     try:
         with open(path, "rb") as file:
@@ -27,6 +27,10 @@ def run(script: str, arguments: list[str], backend: str | None, journal: str | N
     if journal:
         os.environ["FARCALL_JOURNAL"] = os.path.abspath(os.path.expanduser(journal))
     install()
+    if is_dry:
+        from .dry_run import DryScript
+
+        DryScript()
     sys.argv[:] = [script, *arguments]
     if not sys.flags.safe_path:
         sys.path[0] = os.path.dirname(os.path.realpath(path))

@@ -155,6 +155,9 @@ class Driver:
             nodes, self.graph.to_look_up = self.graph.to_look_up, {}
             for node in self.journal.look_up(nodes, self.mailbox.poster(self._found)):
                 self.graph.looked_up(node, 0, node.size)
+        self._send_what_is_ready()
+
+    def _send_what_is_ready(self) -> None:
         self.dispatcher.collect()
         if self._spill.overdue_bytes <= _MOST_OVERDUE:
             self._sender.fill()

@@ -6,6 +6,6 @@ array's keywords. Its *tags* are its own arguments, and the ids of the results t
 series' *extent* is its length. These words are also the names of stored columns.
 
 `base.py` is what the driver sees. `recording.py` writes, `resuming.py` and `lookups.py` find earlier results, `files/`
-judges whether those still hold, and `reading.py` reads a journal from outside a run. `notebook/` keeps which
-arguments and code gave each result.
+judges whether those still hold, and `reading.py` reads a journal from outside a run. `sparing/` finds the
+results that have come out as before, and `notebook/` keeps which arguments and code gave each.
 """

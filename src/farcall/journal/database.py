@@ -110,6 +110,9 @@ class Database:
     One thread adds rows and commits, and nothing is durable or visible before that. Any thread may read, or add files.
     """
 
+    # A dry run has a copy. Nothing beside the journal may then be touched.
+    is_copy = False
+
     def __init__(self, journal: "str | os.PathLike[str]", backend: str | None) -> None:
         """Open the journal for a new run on this back end, or with None only to add to its earlier runs."""
         self.path = Path(journal).resolve()

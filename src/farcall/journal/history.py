@@ -9,7 +9,7 @@ from ..work.tally import Tally
 from .database import Database, storable
 
 
-class History:
+class EarlierStages:
     """This knows the stages of earlier runs by name. The second stage of a name follows the second of earlier runs."""
 
     def __init__(self, database: Database) -> None:

@@ -3,7 +3,6 @@
 import functools
 import logging
 import pickle
-import shlex
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,7 +13,7 @@ from ..errors import UnpackError
 from ..keys.calls import CallKeys
 from ..protocol.batches import encode
 from ..protocol.cells import Cell, ClassDefinition, blob_names
-from ..system.event_log import EventLog, log
+from ..system.event_log import EventLog
 from ..work.intervals import IndexSet
 from ..work.nodes import FormerPlace, Node, Stage, Task
 from ..work.results import ResultChunk, ResultPage
@@ -25,6 +24,7 @@ from .checkpoints import Claimant, StoredCheckpoints
 from .database import Database
 from .differences import Differences
 from .earlier.evidence import EarlierEvidence
+from .explaining import Explainer
 from .files.checks import Claim
 from .files.evidence import Evidence, read_evidence
 from .files.judge import Judge
@@ -92,6 +92,7 @@ class Lookups:
         keys: CallKeys,
         judge: Judge,
         adoption: Adoption,
+        explainer: Explainer,
         store: BlobStore,
         define: Callable[[type], tuple[ClassDefinition, Sequence[Blob]]],
     ) -> None:
@@ -106,8 +107,8 @@ class Lookups:
         self._indexes: dict[bytes, ResultIndex | None] = {
             family: None for families in self.families_by_name.values() for family in families
         }
-        self._explained: set[str] = set()
-        self.differences = Differences(database, keys, self.explain_change)
+        self._explainer = explainer
+        self.differences = Differences(database, keys, explainer.explain_change)
         self.keeping = Keeping(database, self.families_by_name, is_interactive=hasattr(sys, "ps1"))
         # The identities of the results that this run has reused, so that no two calls get copies of one.
         self._given = IndexSet()
@@ -118,17 +119,6 @@ class Lookups:
 
     def may_have(self, family: bytes) -> bool:
         return family in self._indexes or family in self.checkpoints.unclaimed or self.adoption.knows(family)
-
-    def explain(self, name: str, news: str) -> None:
-        """Say once for each name why its results are not reused."""
-        if name not in self._explained:
-            self._explained.add(name)
-            log.warning("%s %s", name, news)
-
-    def explain_change(self, name: str, news: str) -> None:
-        """Explain a change that the user may know to be harmless, and say how to keep the results."""
-        command = shlex.join(["farcall", "keep", str(self._database.path), name])
-        self.explain(name, f"{news} If the old results still hold, `{command}` has the next run take them.")
 
     def answer(
         self, tasks: Sequence[TaskQuery], rows: Sequence[RowsQuery], then: Callable[[list[Found]], object]
@@ -181,7 +171,7 @@ class Lookups:
                 continue
             claim = Claim(node, range(position, position + 1), row - position, opened.id)
             if stale := self.judge.stale(opened.evidence, claim):
-                self._explain_files(node, row, stale[0][1])
+                self._explainer.explain_files(node, range(row, row + 1), stale[0][1])
             else:
                 missed.remove(row, row + 1)
                 yield hit, opened
@@ -238,7 +228,7 @@ class Lookups:
         if adopted := self._adopt_task(query):
             return adopted
         if findings:
-            self._explain_files(task, 0, findings[0])
+            self._explainer.explain_files(task, range(1), findings[0])
         if index := self._index_of(task.family):
             self.differences.note_missed_task(task, index, query.tags)
         return None
@@ -271,8 +261,8 @@ class Lookups:
                 found.append(rows)
         found += self._adopt_rows(stage, query.start, read_tags, missed)
         for stale_rows, finding in findings:
-            for row, _ in missed.within(stale_rows.start, stale_rows.stop, most=1):
-                self._explain_files(stage, row, finding)
+            for some in missed.within(stale_rows.start, stale_rows.stop):
+                self._explainer.explain_files(stage, range(*some), finding)
         if missed and (index := self._index_of(stage.family)):
             self.differences.note_missed_rows(query.stage, index, query.start, read_tags(), missed)
         for known, read in zip(stage.places, [*query.former_tags, query.tags], strict=True):
@@ -332,7 +322,9 @@ class Lookups:
             "runs again in spite of `farcall keep`: it was called with equal arguments under different code, "
             "globals or files, and nothing tells which of those results is meant."
         )
-        return self.keeping.claim(node, tags, rows, self._given, functools.partial(self.explain, node.name, news))
+        return self.keeping.claim(
+            node, tags, rows, self._given, functools.partial(self._explainer.explain, node.name, news)
+        )
 
     def _find_vouched_rows(self, stage: Stage, start: int, tags: Tags, missed: IndexSet) -> list[ReusedRows]:
         """Return results for the `missed` rows by their arguments alone. `tags` are those from `start` on."""
@@ -376,12 +368,6 @@ class Lookups:
         restated = self.judge.restated(opened.evidence, claim)
         return [rows._replace(vouched_record=hit.record, restated=restated) for rows in reused]
 
-    def _explain_files(self, node: Node, row: int, finding: str) -> None:
-        self.explain_change(
-            node.name,
-            f"runs again where what it used has changed. For {node.label(row)}, {finding}.",
-        )
-
     def _open(self, load: Callable[[int], Record | None], hit: Hit, node: Node) -> _OpenRecord | None:
         opened = self._opened.pop(hit.record, None)
         if not opened:
@@ -423,7 +409,7 @@ class Lookups:
             blob.look_on_disk()
             blobs.append(blob)
         if record.is_foreign_code(cell, self._database.values):
-            self.explain(node.name, f"runs again: its results hold code of Python {record.python}")
+            self._explainer.explain(node.name, f"runs again: its results hold code of Python {record.python}")
             return None
         if type(cell) is bytes:
             return cell
@@ -434,7 +420,7 @@ class Lookups:
             if not classes and (record.origin is not None or self.keeping.covers(node)):
                 classes = self._keys.classes_named(*definition[:2])  # The user has vouched for the edited class.
             if len(classes) > 1:
-                self.explain(node.name, f"runs again: several classes {definition[1]} could be its result's")
+                self._explainer.explain(node.name, f"runs again: several classes {definition[1]} could be its result's")
                 return None
             if classes:
                 definition, own = self._define(classes[0])
@@ -447,7 +433,9 @@ class Lookups:
     def _in_new_place(self, cell: Cell, old_root: str, node: Node) -> Cell:
         moved = cell and with_moved_paths(cell, old_root, self._database.root)
         if cell and not moved:
-            self.explain(node.name, f"runs again: its large results hold paths in {old_root}, where the project was")
+            self._explainer.explain(
+                node.name, f"runs again: its large results hold paths in {old_root}, where the project was"
+            )
         return moved
 
     def _classes_for(self, definition: ClassDefinition) -> list[type]:

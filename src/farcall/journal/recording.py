@@ -83,7 +83,7 @@ class Recorder(Journal):
     def add_task(self, task: Task) -> None:
         assert task.call
         self._add(task, task.call.function.key)
-        if task.needs_lookup and task.call.inputs and self._comparer.compares(task.needs[0].node):
+        if task.needs_lookup and any(self._comparer.compares(need.node) for need, _ in task.call.inputs):
             task.may_be_spared = self._lookups.may_have
         if task.call.former_keys:
             task.former = [self._count(key.function, key) for key in task.call.former_keys]

@@ -26,6 +26,7 @@ from ..checkpoints import CheckpointKey, EarlierCheckpoints, digest_of_tags, inp
 from ..database import Database, storable
 from ..files.evidence import Evidence, read_evidence
 from ..files.recording import FileRecorder, TaskSource
+from ..notebook.writing import timed
 from ..records import Record
 from .manifests import CallGroup, Manifest
 from .printed import Line, UnrecordedOutput
@@ -132,6 +133,7 @@ class Harvester:
                 files = evidence.part(start, stop).encode() if evidence else None
                 content = int(outcome.plain), json.dumps(blobs), encode(cells[start:stop]), files
                 self._add_record(manifest, calls, range(start, stop), content)
+                self._add_timing(manifest, calls, range(start, stop), outcome, report.worker)
                 got.records.append(range(manifest.first_id + start, manifest.first_id + stop))
                 if self._checkpoints.has_any_of(calls.family):
                     for position in range(start, stop):
@@ -163,11 +165,21 @@ class Harvester:
         counts = (count, 0) if cells else (0, count)
         self._database.change(_COUNT, run, stage, storable(name), number + count, *counts, calls.is_submitted)
 
+    def _add_timing(
+        self, manifest: Manifest, calls: CallGroup, positions: range, outcome: Outcome, worker: str
+    ) -> None:
+        first, count = positions.start, len(positions)
+        place = manifest.of_run.run, calls.numbers.stage, calls.number(first), count
+        seconds = timed(outcome, first, count, is_submitted=calls.is_submitted)
+        has_failed = first in outcome.failed
+        self._database.put("timings", manifest.first_id + first, *place, has_failed, storable(worker), seconds)
+
     def _add_failures(self, manifest: Manifest, outcome: Outcome, positions: Iterable[int], worker: str) -> None:
         failures = pickle.loads(outcome.failures) if outcome.failures else {}
         for position in positions:
             calls, failure = manifest.at(position), Failure._make(failures[position])
             self._add_record(manifest, calls, range(position, position + 1), (None, "{}", None, None))
+            self._add_timing(manifest, calls, range(position, position + 1), outcome, worker)
             texts = map(storable, (failure.type, failure.message, failure.traceback, worker))
             self._database.put(
                 "failures", manifest.of_run.run, calls.numbers.stage, calls.number(position), 1, *texts, None

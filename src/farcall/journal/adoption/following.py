@@ -170,7 +170,7 @@ class Adoption:
         for order, (earlier, orphan) in list(self._orphans.items()):
             was_open = orphan.open
             if order.is_over:
-                earlier.remove(order)
+                self._remove(earlier, order)
                 orphan.open = range(0)
                 del self._orphans[order]
             elif order.kept:
@@ -179,6 +179,9 @@ class Adoption:
                     orphan.open = range(outcome.ended, outcome.kept)
             self.changes += orphan.open != was_open
         return harvests
+
+    def _remove(self, earlier: EarlierSpool, order: EarlierOrder) -> None:
+        earlier.remove(order)
 
     def _is_new(self, order: EarlierOrder) -> bool:
         return order.kept is not None and order.kept.seen != self._collected.get(order)

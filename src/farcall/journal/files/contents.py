@@ -30,7 +30,9 @@ class FileContents:
         self._database, self._background = database, background
         self._unsaved: collections.deque[tuple[bytes, int, int, int, bytes]] = collections.deque()
         self._digests: dict[tuple[str, PathState], bytes | None] = {}
-        self._opened, self._spent, self._deadline = time.monotonic(), 0.0, float("inf")
+        self._opened, self._spent = time.monotonic(), 0.0
+        # Nothing is read in the background after this. A copy of the journal would not keep the digests.
+        self._deadline = self._opened if database.is_copy else float("inf")
 
     def note(self, name: str, path: str, state: PathState, *, was_read: bool) -> None:
         """Get the digest of a file that a task has found in this state. If it is large, that is done later."""

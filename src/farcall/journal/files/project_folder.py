@@ -68,7 +68,7 @@ class ProjectFolder:
         self._is_followed = self._had_snapshot = self._is_provisional or self._file.exists()
         self._has_earlier_jobs = bool(database.select("SELECT 1 FROM spools LIMIT 1"))
         # By the folder's own clock: when the run's first task came. What changes later is the run's own doing.
-        self._began: int | None = None
+        self._began: int | None = time.time_ns() if database.is_copy else None
         self._is_compared = self._is_renewed = False
         # Whether tasks of an earlier run are still at work, and the new files that may be theirs and still growing.
         self.outlived_until_now, self._unfinished = False, set[str]()

@@ -12,6 +12,7 @@ from typing import Any
 
 from ...errors import JournalError
 from ...planning.batches import Accepted
+from ...protocol.batches import Outcome
 from ...system.threads import Threads
 from ...work.expressions import Affine, Index
 from ...work.nodes import Link, Node, Span, Stage, Task
@@ -138,8 +139,9 @@ class LabNotebook:
     def write_timings(self, accepted: Accepted) -> None:
         for spans, has_failed in (accepted.succeeded, False), (accepted.failed, True):
             for first, count in _stretches(spans):
-                seconds = json.dumps({"seconds": stored_column(_seconds(accepted, first, count))})
-                place = self._database.run, first.node.tally.id, first.node.number(first.start), count
+                node = first.node
+                place = self._database.run, node.tally.id, node.number(first.start), count
+                seconds = timed(accepted.outcome, first.position, count, is_submitted=isinstance(node, Task))
                 result, worker = accepted.first_id + first.position, storable(accepted.worker)
                 self._database.put("timings", result, *place, has_failed, worker, seconds)
 
@@ -207,14 +209,14 @@ def _stretches(spans: Sequence[Span]) -> list[tuple[Span, int]]:
     return stretches
 
 
-def _seconds(accepted: Accepted, first: Span, count: int) -> Sequence[float]:
-    """Return how long these tasks took. The rows of an array are not timed singly, and share their batch's time."""
-    outcome = accepted.outcome
-    if isinstance(first.node, Task) and len(outcome.durations) >= first.position + count:
-        return outcome.durations[first.position : first.position + count]
-    # Of an array's rows, `durations` has only the time by which the last has made its batch overrun.
-    overrun = sum(outcome.durations) if isinstance(first.node, Stage) else 0
-    seconds = [max(0.0, outcome.seconds - overrun) / outcome.ended] * count
-    if overrun and first.position + count == outcome.ended:
-        seconds[-1] += overrun
-    return seconds
+def timed(outcome: Outcome, position: int, count: int, *, is_submitted: bool) -> str:
+    """Return the block that says how long some tasks of a batch took. The rows of an array share their batch's time."""
+    if is_submitted and len(outcome.durations) >= position + count:
+        seconds = list(outcome.durations[position : position + count])
+    else:
+        # Of an array's rows, `durations` has only the time by which the last has made its batch overrun.
+        overrun = 0 if is_submitted else sum(outcome.durations)
+        seconds = [max(0.0, outcome.seconds - overrun) / outcome.ended] * count
+        if position + count == outcome.ended:
+            seconds[-1] += overrun
+    return json.dumps({"seconds": stored_column(seconds)})

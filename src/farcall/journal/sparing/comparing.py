@@ -14,7 +14,7 @@ from ...work.nodes import Node, Span, Stage, State, Task
 from ...work.tally import Tally
 from ..database import Database, storable
 from ..files.unwatched import UnwatchedTasks
-from ..history import History
+from ..history import EarlierStages
 from ..result_index import Key
 from ..tags import Origins, common_origins, neighbours, own_origins
 from .equality import Equality, Result
@@ -79,7 +79,7 @@ class Comparer:
         unproven: Collection[str],
     ) -> None:
         self._database, self._equality, self._findings, self._unwatched = database, equality, findings, unwatched
-        self._thread, self._history, self._own_modules = thread, History(database), own_modules
+        self._thread, self._history, self._own_modules = thread, EarlierStages(database), own_modules
         self._saved_modules = frozenset(name for (name,) in database.select("SELECT name FROM own_modules"))
         forgotten = database.select("SELECT name, until FROM forgotten WHERE typeof(until) = 'integer'")
         self._forgotten = {name: findings.run_after(until) for name, until in forgotten}

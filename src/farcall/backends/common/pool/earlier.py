@@ -109,7 +109,7 @@ class EarlierSpool:
         # How long a file that a job has written may take to show here.
         self.file_wait = about.file_wait if is_on_network(path) else 0
         self.orders: dict[str, EarlierOrder] = {}
-        self.is_taken_over = False
+        self.is_taken_over, self.may_cancel = False, True
         # The jobs that the scheduler last listed as not over, when that was, and why it has not answered since.
         self._live: dict[str, Listing] | None = None
         self._listed_at = self._asked_at = self._read_at = -math.inf
@@ -295,7 +295,7 @@ class EarlierSpool:
         return True
 
     def _cancel(self, jobs: list[str]) -> None:
-        if self._dialect and jobs:
+        if self._dialect and jobs and self.may_cancel:
             with contextlib.suppress(Refused):
                 self._dialect.cancel(jobs)
 
