@@ -365,3 +365,22 @@ def test_a_halted_task_that_has_changed_an_input_is_refused_until_the_writers_ar
         job.go(IN_PLACE, body.format(3))
     farcall("forget", job.journal, "solve")
     assert job.go(IN_PLACE, body.format(3)).value == [3] * 30
+
+
+@pytest.mark.slow
+def test_an_output_that_goes_missing_after_a_killed_run_was_finished_is_made_again(job):
+    source = """
+def start(): Path("state").write_text("a")
+def step(_): Path("state").write_text(Path("state").read_text() + "b")
+def steps(ex):
+    ex.submit(step, ex.submit(start)).result()
+    if sys.argv[1:]:
+        print(None, flush=True)
+        os._exit(0)
+"""
+    script = job.script(source, "steps(ex)")
+    job.run(script, "die")
+    job.run(script)
+    (job.folder / "state").unlink()
+    job.run(script)
+    assert job.read("state") == "ab"

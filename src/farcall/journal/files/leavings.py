@@ -47,13 +47,16 @@ class Leavings:
         query = "SELECT run, is_shared, state FROM leavings WHERE path = ? AND run != ?"
         rows = self._database.select(query, os.fsencode(name), self._database.run)
         runs = {run for run, _, state in rows if is_same(_parsed(state))}
+        was_left_so = bool(runs)
         # A task that is cut off reports nothing. What several others have overwritten, it may have overwritten too.
         if any(is_shared for _, is_shared, _ in rows):
             for run, started, ended in self._unfinished_runs:
-                # A missing file has no time, but a later run may have left it in place.
-                is_its_work = (
-                    started <= now[2] / 1e9 <= ended + _SECONDS_TO_END if is_file(now) else run >= max(rows)[0]
-                )
+                if is_file(now):
+                    is_its_work = started <= now[2] / 1e9 <= ended + _SECONDS_TO_END
+                else:
+                    # A missing file has no time. But a later run may have left it in place. Or one has finished the
+                    # work, and so the task that removes it would be known by now.
+                    is_its_work = run >= max(rows)[0] and (was_left_so or run >= self._last_finished_run)
                 if is_its_work:
                     runs.add(run)
         return frozenset(runs)
@@ -77,6 +80,16 @@ class Leavings:
             AND (state != 'finished' OR id IN (SELECT run FROM batches WHERE outcome != 'done'))
         """
         return self._database.select(query, self._database.run)
+
+    @functools.cached_property
+    def _last_finished_run(self) -> int:
+        """This is the last that has had a task of each name that the latest unfinished run had."""
+        query = """
+            SELECT coalesce(max(id), 0) FROM runs WHERE state = 'finished' AND NOT EXISTS (
+                SELECT name FROM stages WHERE run = ? EXCEPT SELECT name FROM stages WHERE run = runs.id
+            )
+        """
+        return int(self._database.select(query, max(self._unfinished_runs)[0])[0][0])
 
     def _results_of(self, run: int) -> IndexSet:
         """Return the ids of the results that a run has computed or reused."""
