@@ -128,11 +128,17 @@ def test_a_program_for_the_standard_pool_needs_only_another_import(tmp_path):
 def test_the_initializer_and_set_variables_count_in_keys_and_no_value_is_recorded(tmp_path):
     source = """
         import os, sys, farcall
-        env = {"MODE": sys.argv[2]} if sys.argv[2] else ["TOKEN"]
+        env = {"MODE": os.environ["TOKEN"]} if sys.argv[2] else ["TOKEN"]
         with farcall.Executor(workers=1, journal="run", initializer=int, initargs=[sys.argv[1]], env=env) as ex:
             print(ex.submit(os.urandom, 8).result())
     """
-    runs = [("1", "", "secret-a"), ("1", "", "secret-b"), ("2", "", "secret-a"), ("2", "secret-c", ""), ("2", "d", "")]
+    runs = [
+        ("1", "", "secret-a"),
+        ("1", "", "secret-b"),
+        ("2", "", "secret-a"),
+        ("2", "x", "secret-c"),
+        ("2", "x", "d"),
+    ]
     values = [run_script(tmp_path, source, *args, env={"TOKEN": token}).stdout for *args, token in runs]
     assert values[0] == values[1] and len(set(values)) == 4
     assert b"secret-" not in (tmp_path / "run").read_bytes()
