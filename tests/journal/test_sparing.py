@@ -64,6 +64,8 @@ def cases(ex):
     follow("check_files", named("check_files", check_files=False))
     follow("unchecked_use", named("unchecked_use"), check_files=False)
     follow("after", None, after=named("after"))
+    both = named("after_too")
+    ex.options(name="last after_too").submit(last, "after_too", ex.options(after=both).submit(use, "after_too", both))
     follow("forgotten", ex.options(name="forgotten").submit(abs, -5))
     ex.options(name="unseen", fresh=True).submit(unseen, follow("unseen_use", named("unseen_use")))
 """
@@ -71,7 +73,7 @@ def cases(ex):
 ONLY_THE_NEXT = ["other_value", "other_type", "other_sign", "other_large", "class_of_the_script"]
 ONLY_THE_NEXT += ["function_of_the_script", "class_of_a_module", "library_with_a_setting"]
 ALL_BELOW = ["other_file", "one_more_file", "nothing", "only_true", "open_file", "reuse", "check_files"]
-ALL_BELOW += ["unchecked_use", "after", "forgotten", "unseen_use"]
+ALL_BELOW += ["unchecked_use", "after", "after_too", "forgotten", "unseen_use"]
 
 
 def test_which_dependents_are_spared(tmp_path):
@@ -82,7 +84,7 @@ def test_which_dependents_are_spared(tmp_path):
         project.write("edited.py", f"class Model:\n    def predict(self): return {version}")
         return project.run(project.script(CASES, "cases(ex)"), version).ran
 
-    assert len(run(0)) == 50
+    assert len(run(0)) == 52
     tidying.forget(project.journal, "forgotten")
     assert run(1) == sorted([f"use {name}" for name in ONLY_THE_NEXT + ALL_BELOW] + [f"last {n}" for n in ALL_BELOW])
     assert run(1) == ["last reuse", "use reuse"]
