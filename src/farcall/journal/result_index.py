@@ -11,10 +11,10 @@ import functools
 import logging
 import math
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from ..work.intervals import IndexSet, IntervalMap
+from ..work.intervals import IndexSet, Interval, IntervalMap
 from .database import Database, RecordedPlace
 from .records import Record
 
@@ -48,6 +48,8 @@ class ResultIndex:
         self._records: IntervalMap[None] = IntervalMap()
         # Per series: position -> what to add to it to get the id of the latest call that ended there.
         self._places: dict[int, IntervalMap[int]] = {}
+        # The same for only the calls that succeeded.
+        self._successes: dict[int, IntervalMap[int]] = {}
         # The reverse: id -> its latest series, and what to subtract to get its position.
         self._homes: IntervalMap[tuple[int, int]] = IntervalMap()
         self._extents: dict[int, int] = {}
@@ -58,10 +60,13 @@ class ResultIndex:
         self._load = functools.lru_cache(4)(self._load_record)
         places = database.earlier_places(family)
         database.drop_moves(outdated := _outdated_moves(places))
+        has_failures = not all(place.succeeded for place in places)
         for first, count, series, start, extent, move, succeeded in places:
             if move in outdated or first in without:
                 continue
             self._places.setdefault(series, IntervalMap()).put(start, start + count, first - start)
+            if succeeded and has_failures:
+                self._successes.setdefault(series, IntervalMap()).put(start, start + count, first - start)
             self._homes.put(first, first + count, (series, first - start))
             self._extents[series] = extent
             if move is None:
@@ -146,23 +151,44 @@ class ResultIndex:
         extent = self._extents.get(series, start + size if series < self._last_series else 0)
         hits: list[Hit] = []
         unfinished = IndexSet(0, min(size, extent - start))
-        for low, high, shift in self._places.get(series, IntervalMap()).overlapping(start, start + size):
-            low, high, shift = max(low, start) - start, min(high - start, size), shift + start
+        for rows, record, own in self._recorded_at(self._places.get(series), start, tags, (0, size)):
+            hits += own or ()
+            self._changed |= own is None
+            if own is None or record.cells is not None:
+                unfinished.remove(*rows)
+        # A call that has failed may have an earlier result that holds again, as when an edit has been undone.
+        for open_rows in list(unfinished):
+            for _, _, own in self._recorded_at(self._successes.get(series), start, tags, open_rows):
+                hits += (
+                    hit._replace(moved=True)
+                    for hit in own or ()
+                    if self._home(hit.result) == (series, start + hit.start)
+                )
+        return sorted(hits), unfinished
+
+    def _recorded_at(
+        self, places: IntervalMap[int] | None, start: int, tags: Tags, rows: Interval
+    ) -> Iterator[tuple[Interval, Record, list[Hit] | None]]:
+        """Yield each run of these rows that has a record, with its free results, or None if it is of other calls."""
+        if places is None:
+            return
+        for low, high, shift in places.overlapping(start + rows[0], start + rows[1]):
+            low, high, shift = max(low - start, rows[0]), min(high - start, rows[1]), shift + start
             entry = self._records.at(low + shift)
             if not entry or not (loaded := self._load(entry[0])):
                 continue
             record, recorded = loaded
             offset = shift - record.id
             pairs = zip(recorded, tags, strict=True)
-            same = all(_equal(old[low + offset : high + offset], new[low:high]) for old, new in pairs)
-            if same:
+            if all(_equal(old[low + offset : high + offset], new[low:high]) for old, new in pairs):
                 free = self._unclaimed.within(low + shift, high + shift)
-                hits += [Hit(first - shift, last - shift, first, record.id, False) for first, last in free]
+                yield (
+                    (low, high),
+                    record,
+                    [Hit(first - shift, last - shift, first, record.id, False) for first, last in free],
+                )
             else:
-                self._changed = True
-            if not same or record.cells is not None:
-                unfinished.remove(low, high)
-        return hits, unfinished
+                yield (low, high), record, None
 
     def _run_length(self, result: int, keys: Sequence[Key], first: int, most: int) -> int:
         """Count the keys from `first` on that have the next results of one record. An insertion leaves many."""
