@@ -137,7 +137,7 @@ class StoredCheckpoints:
         checksums = database.add_files({file: each.blob.path for file, each in unsaved.items()}) if unsaved else {}
         for file, each in unsaved.items():
             key = each.family, each.tags, *each.place
-            files = _files_column(database.root, self.used_before(each.blob))
+            files = files_column(database.root, self.used_before(each.blob))
             fields = storable(each.name), database.run, PYTHON, file, checksums[file], files
             database.put("checkpoints", *key, *fields)
 
@@ -201,7 +201,7 @@ class EarlierCheckpoints:
     ) -> None:
         """Store a checkpoint whose `file`, given with its checksum, is beside the journal."""
         ((name_of_file, checksum),) = file.items()
-        files = _files_column(self._database.root, uses)
+        files = files_column(self._database.root, uses)
         self._database.put("checkpoints", *key, storable(name), run, python, name_of_file, checksum, files)
 
     def drop(self, key: CheckpointKey, file: str) -> None:
@@ -219,7 +219,7 @@ class EarlierCheckpoints:
         return self._database.select(query, file, *key, self._database.run)
 
 
-def _files_column(root: str, uses: Sequence[Use]) -> bytes:
+def files_column(root: str, uses: Sequence[Use]) -> bytes:
     files = Evidence(root, True, [(0, uses)], ()).encode() or b""
     return digest(files) + files
 

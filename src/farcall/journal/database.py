@@ -80,6 +80,11 @@ def _first_free_id(connection: sqlite3.Connection) -> int:
     return max([time.time_ns(), *known]) + secrets.randbelow(_ID_SPREAD)
 
 
+def spend_ids(connection: sqlite3.Connection, until: int) -> None:
+    """Have no later run give out an id below this one."""
+    connection.execute("UPDATE runs SET spent_ids = ? WHERE id = (SELECT max(id) FROM runs)", (until,))
+
+
 def _exists(path: Path) -> bool:
     return path.exists() and (not path.is_file() or path.stat().st_size > 0)
 
@@ -113,11 +118,14 @@ class Database:
     # A dry run has a copy. Nothing beside the journal may then be touched.
     is_copy = False
 
-    def __init__(self, journal: "str | os.PathLike[str]", backend: str | None) -> None:
-        """Open the journal for a new run on this back end, or with None only to add to its earlier runs."""
+    def __init__(self, journal: "str | os.PathLike[str]", backend: str | None, root: str | None = None) -> None:
+        """Open the journal for a new run on this back end, or with None only to add to its earlier runs.
+
+        `root` is the project's folder, for a process that is not the script.
+        """
         self.path = Path(journal).resolve()
         self.values = schema.values_folder(self.path)
-        self.root = project_root(self.path)
+        self.root = root or project_root(self.path)
         self._rows: dict[str, list[tuple[Any, ...]]] = {}
         self._statements: list[tuple[str, tuple[Any, ...]]] = []
         self._in_use = threading.Lock()
@@ -136,15 +144,20 @@ class Database:
             self._closing = undo.pop_all()
 
     def _add_run(self, backend: str) -> int:
-        now, script = time.time(), storable("".join(sys.argv[:1]))
+        now, script, root = time.time(), storable("".join(sys.argv[:1])), os.fsencode(self.root)
         added = self._connection.execute(
-            "INSERT INTO runs (started, updated, state, backend, host, pid, python, script, waiting, first_id,"
-            " spent_ids, cut_short, script_start)"
-            " VALUES (?1, ?1, 'running', ?2, ?3, ?4, ?5, ?6, '', ?7, ?7, 0, ?8)",
-            (now, backend, socket.gethostname(), os.getpid(), PYTHON, script, self.first_new_id, SCRIPT_START),
+            "INSERT INTO runs (id, started, updated, state, backend, host, pid, python, script, waiting, first_id,"
+            " spent_ids, cut_short, script_start, root)"
+            " SELECT max(id) + 1, ?1, ?1, 'running', ?2, ?3, ?4, ?5, ?6, '', ?7, ?7, 0, ?8, ?9"
+            f" FROM {schema.EVERY_RUN}",
+            (now, backend, socket.gethostname(), os.getpid(), PYTHON, script, self.first_new_id, SCRIPT_START, root),
         )
         self._connection.commit()
         return added.lastrowid or 0
+
+    def first_id_of(self, run: int) -> int:
+        """Return the id of a run's first result. Unlike its number, that orders it in time, also after a merge."""
+        return int(self.select(f"SELECT coalesce(max(first_id), 0) FROM {schema.EVERY_RUN} WHERE id = ?", run)[0][0])
 
     def add_record(self, record: Record, name: str) -> None:
         self.put("calls", *record.as_row(storable(name)))

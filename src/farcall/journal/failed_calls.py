@@ -72,10 +72,12 @@ def load_failed_call(journal: str, task: str) -> tuple[FailedCall, Callable[[str
     is_whole = type(files) is str and type(data) is bytes and checksum == _checksum(files, data)
     if not is_whole or any(file_checksum(values / f) != c for f, c in json.loads(files).items()):
         raise JournalError(f"the call {label} in {journal} is damaged; run the job again")
-    return FailedCall.decode(data), lambda blob: read_file(values / _file_of(run, blob))
+    # The run may have had another number where the files got their names.
+    by_blob = {file.split("-", 2)[2]: file for file in json.loads(files)}
+    return FailedCall.decode(data), lambda blob: read_file(values / by_blob[blob])
 
 
-def _file_of(run: int | None, blob: str) -> str:
+def _file_of(run: int, blob: str) -> str:
     return f"failed-{run}-{blob}"
 
 

@@ -15,9 +15,10 @@ from .result_index import Hit, Key, Tags, append_hit
 
 # A request holds until another start of the script than this one has had tasks.
 _REQUESTS = """
-SELECT name, run FROM vouched WHERE typeof(run) = 'integer' AND NOT EXISTS (
-    SELECT 1 FROM runs WHERE id > vouched.run AND script_start IS NOT ? AND id IN (SELECT run FROM stages)
-) ORDER BY run
+SELECT name, until FROM vouched WHERE typeof(until) = 'integer' AND NOT EXISTS (
+    SELECT 1 FROM runs WHERE first_id >= until AND script_start IS NOT ? AND id IN (SELECT run FROM stages)
+    UNION ALL SELECT 1 FROM pruned_runs WHERE first_id >= until
+) ORDER BY until
 """
 
 
@@ -48,7 +49,7 @@ class Keeping:
     def __init__(self, database: Database, families: Mapping[str, Iterable[bytes]], *, is_interactive: bool) -> None:
         """Read the requests. `families` are the journal's, by name. In a notebook, each executor is a new start."""
         self._database, self._is_interactive = database, is_interactive
-        # By the name of a stage, or None for all: the latest run at the time of the request.
+        # By the name of a stage, or None for all: an id that is above those of all the runs before the request.
         self._requests: dict[str | None, int] = dict(database.select(_REQUESTS, SCRIPT_START))
         # By the part of a family that leaves out the code.
         self._families: dict[bytes, set[bytes]] = collections.defaultdict(set)
@@ -57,6 +58,7 @@ class Keeping:
                 self._families[without_code(family)].add(family)
         self._candidates: dict[bytes, dict[Key, collections.deque[_Candidate] | None]] = {}
         self.record = functools.lru_cache(4)(database.load)
+        self._first_id_of = functools.cache(database.first_id_of)
 
     def __bool__(self) -> bool:
         return bool(self._requests)
@@ -88,7 +90,8 @@ class Keeping:
                 found = twins.popleft()
                 record = self.record(found.record)
                 # What a run has used since the request may have been edited since, and nobody vouched for that.
-                if record and found.use.run <= requested and record.identity_of(found.result) not in given:
+                is_vouched = self._first_id_of(found.use.run) < requested
+                if record and is_vouched and record.identity_of(found.result) not in given:
                     append_hit(hits, Hit(row, row + 1, found.result, found.record, False))
                     break
         return hits

@@ -122,8 +122,8 @@ ALTER TABLE runs ADD COLUMN script_start TEXT;
 -- If the results were copied from an earlier record: the id by which the keys of dependents know the first of them.
 ALTER TABLE calls ADD COLUMN origin INTEGER;
 CREATE INDEX calls_with_origin ON calls (origin) WHERE origin IS NOT NULL;
--- The stages that `farcall keep` named, or NULL for all. `run` was the latest run at the time.
-CREATE TABLE vouched (run INTEGER, name TEXT);
+-- The stages that `farcall keep` named, or NULL for all, with an id that is above all those given out until then.
+CREATE TABLE vouched (until INTEGER, name TEXT);
 -- `calls.files` is now as in files/evidence.py, and so is this. The tables `kept_files`, `digests` and `written` serve
 -- only the results of format 2.
 ALTER TABLE checkpoints ADD COLUMN files BLOB;
@@ -132,8 +132,9 @@ CREATE TABLE facts (
     log BLOB, start INTEGER, count INTEGER, family BLOB, checksum BLOB, facts BLOB, PRIMARY KEY (log, start, count)
 );
 -- The `repr` of the last state in which a run's tasks left a path, when that was seen, and whether several changed it.
+-- `is_elsewhere` is true if the row came from another copy of the journal, and the file has not come with it.
 CREATE TABLE leavings (
-    path BLOB, run INTEGER, seen INTEGER, is_shared INTEGER, state TEXT, PRIMARY KEY (path, run)
+    path BLOB, run INTEGER, seen INTEGER, is_shared INTEGER, state TEXT, is_elsewhere INTEGER, PRIMARY KEY (path, run)
 ) WITHOUT ROWID;
 -- The digest of a file when it had this stamp.
 CREATE TABLE contents (
@@ -141,7 +142,7 @@ CREATE TABLE contents (
 ) WITHOUT ROWID;
 -- A change in the project's folder that a run found and no record explains. Results with lower ids than `first_id`
 -- run again if their files were not all seen, unless their family is in `spared`, a list of hexadecimal numbers.
-CREATE TABLE surprises (first_id INTEGER, run INTEGER, finding TEXT, spared BLOB);
+CREATE TABLE surprises (first_id INTEGER, finding TEXT, spared BLOB);
 -- The shared folders in which runs have had jobs. They stay until the jobs are gone, and their results are recorded.
 CREATE TABLE spools (path BLOB PRIMARY KEY);
 -- Until when the run's tasks are known to have gone on after its script had died.
@@ -156,6 +157,11 @@ CREATE TABLE unwatched (name TEXT PRIMARY KEY);
 CREATE TABLE forgotten (name TEXT PRIMARY KEY, until INTEGER);
 -- The top-level modules that were the user's in some run, or libraries whose settings or code a script has changed.
 CREATE TABLE own_modules (name TEXT PRIMARY KEY);
+-- These three serve merging/: the project's folder, and whether the run was recorded in another copy of the journal.
+ALTER TABLE runs ADD COLUMN root BLOB;
+ALTER TABLE runs ADD COLUMN is_elsewhere INTEGER DEFAULT 0;
+-- The runs that `prune` has dropped. `progress` is as `PROGRESS` gave it.
+CREATE TABLE pruned_runs (id INTEGER PRIMARY KEY, started REAL, first_id INTEGER, progress REAL);
 -- The rest serves notebook/. A `block` holds `count` rows of some columns, as in notebook/blocks.py.
 -- The arguments of the tasks from the number `start` on. An array has a `position` for each argument that varies.
 CREATE TABLE arguments (
@@ -177,6 +183,14 @@ CREATE TABLE texts (digest TEXT PRIMARY KEY, content BLOB);
 """
 # By format, what makes it of the one before.
 _UPGRADES = {2: _TO_FORMAT_2, 3: _TO_FORMAT_3}
+
+# For a row of `runs`, a number that rises whenever anything is recorded of that run.
+PROGRESS = "updated + coalesce(outlived, 0) + coalesce(cut_short, 0)"
+# A table of all the runs that a journal has ever had.
+EVERY_RUN = f"""(
+    SELECT id, started, coalesce(first_id, 0) AS first_id, {PROGRESS} AS progress, false AS is_pruned FROM runs
+    UNION ALL SELECT id, started, coalesce(first_id, 0), progress, true FROM pruned_runs
+)"""
 
 
 def values_folder(path: Path) -> Path:

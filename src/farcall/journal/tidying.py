@@ -4,9 +4,7 @@ Rows go in one transaction, and files only after it, so a kill loses nothing els
 """
 
 import contextlib
-import json
 import os
-import pickle
 import re
 import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,20 +13,19 @@ from typing import NamedTuple
 
 from ..backends.common.pool.earlier import about_spool
 from ..errors import JournalError
-from ..protocol.batches import encode
-from ..protocol.cells import blob_names
-from ..work.intervals import IndexSet, Interval
+from ..work.intervals import IndexSet
 from . import schema
 from .checkpoints import uses_in
-from .database import storable, writing
+from .database import spend_ids, storable, writing
+from .dropping import drop_records, drop_uses, ids_of, values_in_use
 from .files.evidence import read_evidence
 from .files.project_folder import SNAPSHOT
 from .files.pruning import drop_unused_facts, hand_down_leavings
 from .notebook.provenance import drop_unused_provenance
 from .reading import stage_names
-from .records import Record, load_record
+from .records import load_record
 
-_TABLES_BY_RUN = "stages", "uses", "failures", "batches", "output", "failed_calls", "running", "set_aside", "vouched"
+_TABLES_BY_RUN = "stages", "uses", "failures", "batches", "output", "failed_calls", "running", "set_aside"
 
 
 class Pruned(NamedTuple):
@@ -64,7 +61,7 @@ def forget(journal: "str | os.PathLike[str]", stage: str) -> int:
         chosen = [key for key, name in names.items() if name == wanted]
         chosen = chosen or [(latest, key) for key, unique in numbered.items() if unique == wanted]
         name = names[chosen[0]] if chosen else wanted
-        doomed = _ids(database.execute("SELECT id, count FROM calls WHERE name = ?", (name,)))
+        doomed = ids_of(database.execute("SELECT id, count FROM calls WHERE name = ?", (name,)))
         if not chosen and not doomed:
             raise JournalError(
                 f"{path} has no stage {stage!r}. Those of its latest run are: {_listed(numbered.values())}"
@@ -79,13 +76,14 @@ def forget(journal: "str | os.PathLike[str]", stage: str) -> int:
                 doomed.add(first, first + count)
         database.execute("DELETE FROM checkpoints WHERE name = ?", (name,))
         database.execute("REPLACE INTO forgotten SELECT ?, max(spent_ids) FROM runs", (name,))
-        return _drop(database, doomed)
+        drop_uses(database, doomed)
+        return drop_records(database, doomed)
 
 
 def keep(journal: "str | os.PathLike[str]", stages: Sequence[str]) -> KeepRequest:
     """Have the next start of the script take the recorded results of these stages, or of all, by their arguments."""
     path = Path(journal).resolve()
-    with _writing(path) as (database, _), database:
+    with _writing(path) as (database, next_id), database:
         known = {name for (name,) in database.execute("SELECT name FROM calls UNION SELECT name FROM stages")}
         names = set()
         for stage in map(storable, stages):
@@ -93,8 +91,9 @@ def keep(journal: "str | os.PathLike[str]", stages: Sequence[str]) -> KeepReques
             if name not in known:
                 raise JournalError(f"{path} has no stage {stage!r}. Its stages are: {_listed(sorted(known))}")
             names.add(name)
-        rows = [(name,) for name in list[str | None](names) or [None]]
-        database.executemany("INSERT INTO vouched SELECT coalesce(max(id), 0), ? FROM runs", rows)
+        rows = [(next_id, name) for name in list[str | None](names) or [None]]
+        database.executemany("INSERT INTO vouched VALUES (?, ?)", rows)
+        spend_ids(database, next_id)
         query = "SELECT name FROM calls WHERE id < (SELECT max(first_id) FROM upgrade) AND plain NOTNULL"
         earlier = {name for (name,) in database.execute(query)}
         return KeepRequest(sorted(names), has_earlier_formats=bool(earlier & (names or known)))
@@ -110,11 +109,13 @@ def prune(journal: "str | os.PathLike[str]") -> Pruned:
         for table in (*_TABLES_BY_RUN, "checkpoints", "arguments"):
             database.execute(f"DELETE FROM {table} WHERE run NOT IN {kept}")
         hand_down_leavings(database, runs)
+        remains = f"SELECT id, started, first_id, {schema.PROGRESS} FROM runs WHERE id NOT IN {kept}"
+        database.execute(f"INSERT INTO pruned_runs {remains}")
         database.execute(f"DELETE FROM runs WHERE id NOT IN {kept}")
-        dropped = _drop(database, doomed)
+        drop_uses(database, doomed)
+        dropped = drop_records(database, doomed)
         _drop_unused_evidence(database)
         _drop_unused_comparisons(database)
-        database.execute("DELETE FROM forgotten WHERE until < (SELECT min(first_id) FROM runs)")
         drop_unused_provenance(database)
     return Pruned(dropped, max(0, size - _size(path)))
 
@@ -142,7 +143,7 @@ def _plan_pruning(database: sqlite3.Connection, path: Path) -> tuple[list[int], 
     # Their failed calls stay, since they keep identical calls in their places.
     (first_id,) = database.execute("SELECT first_id FROM runs WHERE id = ?", (runs[-1],)).fetchone()
     query = "SELECT id, count FROM calls WHERE cells IS NOT NULL OR id < coalesce(?, id + 1)"
-    doomed = _ids(database.execute(query, (first_id,)))
+    doomed = ids_of(database.execute(query, (first_id,)))
     for first, count in database.execute(f"SELECT result, count FROM uses WHERE run IN {kept}"):
         doomed.remove(first, first + count)
     return runs, doomed
@@ -180,11 +181,9 @@ def _changing(path: Path) -> Iterator[sqlite3.Connection]:
             )
         with database:
             # Keys hold the ids of upstream results, so the id of a dropped one must never be given out again.
-            database.execute("UPDATE runs SET spent_ids = ? WHERE id = (SELECT max(id) FROM runs)", (next_id,))
+            spend_ids(database, next_id)
             yield database
-            query = "SELECT blobs FROM calls UNION ALL SELECT blobs FROM failed_calls"
-            needed = {name for (blobs,) in database.execute(query) for name in json.loads(blobs)}
-            needed.update(name for (name,) in database.execute("SELECT file FROM checkpoints"))
+            needed = values_in_use(database)
         for file in schema.values_folder(path).iterdir():
             if file.name not in needed and file.name not in ("lock", SNAPSHOT) and file.is_file():
                 file.unlink()
@@ -192,48 +191,6 @@ def _changing(path: Path) -> Iterator[sqlite3.Connection]:
         with contextlib.suppress(sqlite3.OperationalError):
             database.execute("VACUUM")
             database.execute("PRAGMA journal_mode = DELETE")
-
-
-def _drop(database: sqlite3.Connection, doomed: IndexSet) -> int:
-    dropped = 0
-    for first, count, name, succeeded in database.execute(
-        "SELECT id, count, name, plain NOTNULL FROM calls"
-    ).fetchall():
-        if doomed.meets(first, first + count):
-            left = _rest(first, count, doomed)
-            record = load_record(database, first) if left else None
-            database.execute("DELETE FROM calls WHERE id = ?", (first,))
-            for row in [_part(record, *run).as_row(name) for run in left if record]:
-                database.execute(f"INSERT INTO calls VALUES ({', '.join('?' * len(row))})", row)
-            dropped += succeeded * (count - sum(stop - start for start, stop in left))
-    for table, others in ("uses", "run, stage"), ("moves", "run, family, before, series, extent"):
-        rows = database.execute(f"SELECT start, count, result, {others} FROM {table} ORDER BY rowid").fetchall()
-        # All of them, because their order counts.
-        database.execute(f"DELETE FROM {table}")
-        database.executemany(
-            f"INSERT INTO {table} (start, count, result, {others}) VALUES (?, ?, ?, ?{', ?' * others.count(',')})",
-            [
-                (start + low - first, high - low, low, *rest)
-                for start, count, first, *rest in rows
-                for low, high in _rest(first, count, doomed)
-            ],
-        )
-    return dropped
-
-
-def _part(record: Record, first: int, stop: int) -> Record:
-    """Return a record of just the results with these ids."""
-    rows = slice(first - record.id, stop - record.id)
-    tags = [column[rows] for column in pickle.loads(record.tags)]
-    part = record._replace(id=first, count=stop - first, start=record.start + rows.start, tags=encode(tags))
-    if record.origin is not None:
-        part = part._replace(origin=record.identity_of(first))
-    if record.cells is None:
-        return part
-    cells, checksums = pickle.loads(record.cells)[rows], record.blob_checksums()
-    blobs = {name: checksums[name] for cell in cells for name in blob_names(cell)}
-    files = record.files and read_evidence(record.files).part(rows.start, rows.stop).encode()
-    return part._replace(cells=encode(cells), blobs=json.dumps(blobs), files=files)
 
 
 def _drop_unused_evidence(database: sqlite3.Connection) -> None:
@@ -249,24 +206,10 @@ def _drop_unused_evidence(database: sqlite3.Connection) -> None:
 
 
 def _drop_unused_comparisons(database: sqlite3.Connection) -> None:
-    known = _ids(database.execute("SELECT coalesce(origin, id), count FROM calls"))
+    known = ids_of(database.execute("SELECT coalesce(origin, id), count FROM calls"))
     rows = database.execute("SELECT result, count FROM comparisons").fetchall()
     unused = [(first,) for first, count in rows if not known.meets(first, first + count)]
     database.executemany("DELETE FROM comparisons WHERE result = ?", unused)
-
-
-def _ids(runs: Iterable[tuple[int, int]]) -> IndexSet:
-    ids = IndexSet()
-    for first, count in runs:
-        ids.add(first, first + count)
-    return ids
-
-
-def _rest(first: int, count: int, doomed: IndexSet) -> list[Interval]:
-    left = IndexSet(first, first + count)
-    for run in doomed.within(first, first + count):
-        left.remove(*run)
-    return list(left)
 
 
 def _size(path: Path) -> int:

@@ -125,8 +125,10 @@ class Changes:
             # Nobody saw its last state. It is the work of the last run whose tasks wrote to it.
             if presence(now) != then:
                 return self._compare_paths(Kind.EXISTS, name, then, now)
-            last = self._leavings.last_run_that_changed(name)
-            return ChangedFact(f"another run has written to {shown(name)}", frozenset({last})) if last else None
+            if (last := self._leavings.last_run_that_changed(name)) is None:
+                return None
+            writer = "another run" if last else "a run on another machine"
+            return ChangedFact(f"{writer} has written to {shown(name)}", frozenset({last}))
         if kind in KINDS_OF_PATH:
             return self._compare_paths(kind, name, then, now)
         return None if then == now else ChangedFact(_described(kind, shown(name), then, now))

@@ -16,7 +16,7 @@ from ...work.intervals import IndexSet
 from ..database import Database
 
 _KEEP_THE_LAST = """
-INSERT INTO leavings VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT (path, run) DO UPDATE SET
+INSERT INTO leavings VALUES (?1, ?2, ?3, ?4, ?5, false) ON CONFLICT (path, run) DO UPDATE SET
     is_shared = is_shared OR ?4 OR seen != ?3, state = CASE WHEN ?3 >= seen THEN ?5 ELSE state END, seen = max(seen, ?3)
 """
 # The tasks of a run that is killed may go on for this long after its last commit.
@@ -61,10 +61,14 @@ class Leavings:
                     runs.add(run)
         return frozenset(runs)
 
-    def last_run_that_changed(self, name: str) -> frozenset[int]:
-        """Return the latest earlier run whose tasks changed the path, if there is one."""
-        query = "SELECT run FROM leavings WHERE path = ? AND run != ? ORDER BY run DESC LIMIT 1"
-        return frozenset(run for (run,) in self._database.select(query, os.fsencode(name), self._database.run))
+    def last_run_that_changed(self, name: str) -> frozenset[int] | None:
+        """Return the latest earlier run whose tasks changed the path, or None if there is none.
+
+        The set is empty if that run's file is on another machine.
+        """
+        query = "SELECT run, is_elsewhere FROM leavings WHERE path = ? AND run != ? ORDER BY run DESC LIMIT 1"
+        rows = self._database.select(query, os.fsencode(name), self._database.run)
+        return frozenset(run for run, is_elsewhere in rows if not is_elsewhere) if rows else None
 
     def has_changed_in_this_run(self, name: str, now: PathState) -> bool:
         """Return whether the present run has written the path. That was before the task that is being judged, so no
@@ -76,7 +80,7 @@ class Leavings:
     def _unfinished_runs(self) -> list[tuple[int, float, float]]:
         query = """
             SELECT id, started, max(updated, coalesce(outlived, 0)) FROM runs
-            WHERE id != ? AND typeof(started + updated) = 'real'
+            WHERE id != ? AND NOT is_elsewhere AND typeof(started + updated) = 'real'
             AND (state != 'finished' OR id IN (SELECT run FROM batches WHERE outcome != 'done'))
         """
         return self._database.select(query, self._database.run)

@@ -72,10 +72,10 @@ class ProjectFolder:
         self._is_compared = self._is_renewed = False
         # Whether tasks of an earlier run are still at work, and the new files that may be theirs and still growing.
         self.outlived_until_now, self._unfinished = False, set[str]()
-        # The first result id and the number of a run, what it found changed, and the families that this spares.
-        query = "SELECT first_id, run, finding, spared FROM surprises"
-        self._surprises = [row for row in database.select(query) if list(map(type, row)) == [int, int, str, bytes]]
-        self._unsaved: list[tuple[int, int, str, bytes]] = []
+        # The first result id of a run, what it found changed, and the families that this spares.
+        query = "SELECT first_id, finding, spared FROM surprises"
+        self._surprises = [row for row in database.select(query) if list(map(type, row)) == [int, str, bytes]]
+        self._unsaved: list[tuple[int, str, bytes]] = []
 
     def note_first_task(self) -> None:
         if self._began is None:
@@ -101,10 +101,28 @@ class ProjectFolder:
     def surprise(self, result: int, run: int, family: bytes) -> str:
         """Return a change that came after this result, or else after a checkpoint of this run, and may concern it."""
         self._compare()
-        for first_id, later_run, finding, spared in self._surprises:
-            if (result < first_id if result >= 0 else run < later_run) and family.hex().encode() not in spared.split():
+        if result < 0:
+            result = self._database.first_id_of(run)
+        for first_id, finding, spared in self._surprises:
+            if result < first_id and family.hex().encode() not in spared.split():
                 return str(finding)
         return ""
+
+    def settle(self, first_id: int, arrived: Collection[str]) -> bool:
+        """Between two runs, record the changes so far for the results below `first_id`, and renew the snapshot.
+
+        The files that have `arrived` are a run's own work. Return False if jobs may still be changing the folder.
+        """
+        if self._has_earlier_jobs:
+            return False
+        changes = _changes(self._file, self._database.root, sys.maxsize)
+        for name in [*arrived, *self._made_without_a_script(changes)]:
+            changes.pop(name, None)
+        for spared, finding in self._unexplained(changes).items():
+            self._database.put("surprises", first_id, storable(finding), spared)
+        self._database.commit_rows()
+        take_snapshot(self._file, self._database.root, is_final=True)
+        return True
 
     def before_commit(self, *, is_last: bool) -> None:
         if self._is_followed and (self._began is not None or is_last):
@@ -143,7 +161,7 @@ class ProjectFolder:
             for name in self._made_without_a_script(changes):
                 del changes[name]
             for spared, finding in self._unexplained(changes).items():
-                self._unsaved.append((self._database.first_new_id, self._database.run, storable(finding), spared))
+                self._unsaved.append((self._database.first_new_id, storable(finding), spared))
             self._surprises += self._unsaved
             self._is_compared = True
 
@@ -193,6 +211,18 @@ def _changes(snapshot: Path, root: str, began: int) -> dict[str, str]:
             changes[name] = "has changed" if name in before else _APPEARED
     changes.update({name: "is missing" for name in before.keys() - now.keys() if state_of(actual(name)) is None})
     return changes
+
+
+def is_followed(values: Path) -> bool:
+    """Say whether the journal with this folder of values has results that rely on its snapshot."""
+    return (values / SNAPSHOT).exists() and not (values / _PROVISIONAL).exists()
+
+
+def follow(values: Path, root: str) -> None:
+    """Between two runs, see to it that the journal has a snapshot, and keeps it."""
+    if not (values / SNAPSHOT).exists():
+        take_snapshot(values / SNAPSHOT, root, is_final=True)
+    (values / _PROVISIONAL).unlink(missing_ok=True)
 
 
 def take_snapshot(

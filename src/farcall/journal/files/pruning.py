@@ -13,12 +13,11 @@ from .logs import names_in_logs
 def hand_down_leavings(database: sqlite3.Connection, kept: Sequence[int]) -> None:
     """Have the `kept` runs, which have used all results that stay, excuse what the tasks of other runs last left."""
     others = f"run NOT IN ({', '.join(map(str, kept))})"
+    columns = "seen, is_shared, state, is_elsewhere"
     for run in kept:
         # SQLite takes the other columns from the row that has the maximum.
-        latest = f"SELECT path, max(run), seen, is_shared, state FROM leavings WHERE {others} GROUP BY path"
-        database.execute(
-            f"INSERT OR IGNORE INTO leavings SELECT path, ?, seen, is_shared, state FROM ({latest})", (run,)
-        )
+        latest = f"SELECT path, max(run), {columns} FROM leavings WHERE {others} GROUP BY path"
+        database.execute(f"INSERT OR IGNORE INTO leavings SELECT path, ?, {columns} FROM ({latest})", (run,))
     database.execute(f"DELETE FROM leavings WHERE {others}")
 
 

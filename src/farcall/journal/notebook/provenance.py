@@ -46,6 +46,10 @@ class Provenance:
     # The digest of a JSON object with the names of classes' fields, for `sketches.py`.
     field_names: str = ""
 
+    def texts(self) -> list[str]:
+        """Return the digests of all that it has in the table `texts`."""
+        return [self.field_names, *self.sources.values()]
+
 
 class ProvenanceWriter:
     """This gathers a run's provenance in a thread of its own, since git and packages' metadata can be slow to answer.
@@ -188,6 +192,6 @@ def drop_unused_provenance(database: sqlite3.Connection) -> None:
     database.executemany("DELETE FROM timings WHERE result = ?", unused)
     database.execute(f"DELETE FROM provenance WHERE run NOT IN ({kept} UNION SELECT run FROM timings)")
     left = provenance_by_run(database).values()
-    texts = {digest for each in left for digest in (each.field_names, *each.sources.values())}
+    texts = {digest for each in left for digest in each.texts()}
     digests = database.execute("SELECT digest FROM texts").fetchall()
     database.executemany("DELETE FROM texts WHERE digest = ?", [row for row in digests if row[0] not in texts])

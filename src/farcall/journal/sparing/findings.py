@@ -9,8 +9,9 @@ from typing import NamedTuple
 from ...keys.calls import digest
 from ...work.intervals import IntervalMap
 from ..database import Database
+from ..schema import EVERY_RUN
 
-_STARTS_OF_RUNS = "SELECT first_id FROM runs WHERE typeof(first_id) = 'integer' ORDER BY 1"
+_STARTS_OF_RUNS = f"SELECT first_id FROM {EVERY_RUN} WHERE typeof(first_id) = 'integer' ORDER BY 1"
 
 
 class Comparison(NamedTuple):
@@ -76,7 +77,7 @@ class Findings:
         return found
 
     def run_of(self, result: int) -> int:
-        """Return the first id of the run that gave out an id. The runs that `prune` has dropped count as one, 0."""
+        """Return the first id of the run that gave out an id."""
         position = bisect.bisect_right(self._starts, result)
         return self._starts[position - 1] if position else 0
 
