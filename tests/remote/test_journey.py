@@ -67,3 +67,28 @@ def test_a_site_runs_the_script_as_a_job_by_default_and_keeps_no_process(tmp_pat
     (mirror / "go").touch()
     assert "total 6\nin a job: True" in farcall("logs", "--follow", address).stdout
     wait_until(lambda: not slurm.jobs())
+
+
+def test_a_study_goes_between_home_and_slurm_and_computes_no_task_twice(tmp_path, home):
+    source = """
+        import sys, farcall, numpy
+
+        def simulate(seed):
+            print("simulating", seed)
+            numpy.save(f"{seed}.npy", numpy.arange(seed + 2))
+            return seed
+
+        def total(seed):
+            print("simulating", f"{seed}b")
+            return int(numpy.load(f"{seed}.npy").sum())
+
+        with farcall.Executor(workers=1, journal="job.farcall") as ex:
+            print("sum", sum(dict(ex.array(total, ex.array(simulate, range(int(sys.argv[1])))).results()).values()))
+    """
+    write_script(tmp_path, source, "job.py")
+    cluster = "--on", "site", "--backend", "slurm"
+    for seed, (where, expected) in enumerate([((), 1), (cluster, 4), ((), 10), (cluster, 20)]):
+        lines = farcall("run", *where, "job.py", seed + 1, cwd=tmp_path).stdout.splitlines()
+        assert lines == [f"simulating {seed}", f"simulating {seed}b", f"sum {expected}"]
+        if seed == 1:
+            farcall("fetch", "--outputs", f"site:{sshd.mirror_of(tmp_path, home)}/job.farcall", cwd=tmp_path)

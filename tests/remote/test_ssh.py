@@ -113,9 +113,9 @@ def test_a_dropped_connection_leaves_the_run_going_for_every_command(tmp_path, h
 
     (tmp_path / "go").touch()
     farcall("run", "--journal", copy, "script.py", cwd=tmp_path)
-    before = copy.read_bytes()
-    assert "not an earlier copy" in farcall("fetch", address, cwd=tmp_path, status=2).stderr
-    assert copy.read_bytes() == before and not list(tmp_path.glob(".fetch*"))
+    before = farcall("runs", copy).stdout
+    assert "has all the results already" in farcall("fetch", address, cwd=tmp_path).stderr
+    assert farcall("runs", copy).stdout == before
 
 
 def test_ctrl_c_stops_the_script(tmp_path, home):

@@ -72,7 +72,7 @@ def _elsewhere(address: RunAddress, options: argparse.Namespace, words: list[str
     if (site := find_site(str(address.host), None)) and site.host:
         address = RunAddress(checked_host(site.host), address.journal)
     if options.command == "fetch":
-        return client.fetch(address)
+        return client.fetch(address, outputs=options.outputs)
     if options.command == "report":
         page = io.BytesIO()
         status = client.command_on(address, ["report", "-o", "-", None], output=page)

@@ -81,7 +81,14 @@ def parse(argv: list[str]) -> argparse.Namespace:
         action="append",
         default=[],
         metavar="PATH",
-        help="a file or folder that --on sends too",
+        help="a file or folder that --on sends too, now and whenever it has changed",
+    )
+    run.add_argument(
+        "--package",
+        action="append",
+        default=[],
+        metavar="REQUIREMENT",
+        help="a package that --on sends too, which the script does not import by name",
     )
     run.add_argument("words", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS ...]", help="as after `python`")
 
@@ -159,12 +166,13 @@ def parse(argv: list[str]) -> argparse.Namespace:
     )
     debug.add_argument("task", metavar="TASK", help="as `farcall status` names it")
 
-    command_for_a_run(
+    fetch = command_for_a_run(
         "fetch",
-        "copy a journal and its log from another host to the working folder",
-        ["HOST:job.farcall"],
-        "0, or 2 if it cannot be copied",
+        "merge another host's journal into the one in the working folder, and copy its log",
+        ["HOST:job.farcall", "--outputs HOST:job.farcall"],
+        "0, or 2 if it cannot be fetched",
     )
+    fetch.add_argument("--outputs", action="store_true", help="also bring the files that tasks and the script wrote")
 
     forget = command_for_a_run(
         "forget",

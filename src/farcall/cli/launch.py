@@ -41,7 +41,8 @@ def _send(options: argparse.Namespace) -> tuple[int, RunAddress]:
     if used and not journal and "$" in (journal := used.options.get("journal", "")):
         raise FarcallError(f"{used}: with --on, journal cannot use a variable. Write its path, from your home there.")
     named = [each for each in (site, used) if each]
-    given = {"backend": backend, "journal": journal, "listed": options.file, "detach": options.detach}
+    given = {"backend": backend, "journal": journal, "detach": options.detach}
+    given |= {"listed": options.file, "packages": options.package}
     scheduler = _scheduler(options, backend, [used, site])
     return run_on(host, options.script, options.arguments, sites=named, scheduler=scheduler, **given)
 

@@ -20,8 +20,9 @@ from typing import IO, Any
 from ..errors import FarcallError
 from ..shipping.packages.needs import Needs
 from ..system.private import private_opener
-from . import environments, launches, mirror
+from . import environments, launches, login, mirror
 from .channel import STDERR, STDIN, STDOUT, SshChannel, frame, whole_frames
+from .ledger import Ledger, SentStart
 from .mirror import on_host
 
 
@@ -31,6 +32,11 @@ def serve(home: str) -> None:
     os.dup2(2, 1)
     try:
         request = channel.hear()
+        if request["service"] == "run":  # What a script needs depends on the files that were listed before.
+            project = request["project"]
+            channel.say(remembered=Ledger.read().remembered(project["script"], project["folder"]))
+            request |= channel.hear()
+        login.find_scheduler()
         environments.get_packages(Needs.from_json(request.pop("needs")), home, channel)
         services: dict[str, Callable[..., int]] = {"run": _run, "command": _command, "doctor": _doctor, "fetch": _fetch}
         channel.say(status=services[request.pop("service")](channel, on_host(request.pop("journal")), **request))
@@ -51,18 +57,25 @@ def _run(
     arguments: list[str],
     detach: bool,
     scheduler: str | None,
-    project: dict[str, Any],
+    project: dict[str, str],
+    import_folders: list[str],
 ) -> int:
-    mirror.make_root()
+    from .sending import ProjectReceiver, link_into_project  # It needs the packages.
+
+    with Ledger.changing() as ledger:
+        ledger.note_ends()  # Now, since the claim leaves no trace of the last launch.
+    folder, its_script = on_host(project["folder"]), on_host(project["script"])
     with contextlib.ExitStack() as stack:
         spool = None
         with launches.claim(journal, address) as record:
-            mirror.update(project["script"], project["files"], project["folders"], channel)
-            python = environments.python_with(list(map(on_host, project["import_folders"])))
+            link_into_project(journal, on_host(project["journal"]))
+            start = SentStart(journal, address, its_script, folder, began=launches.last_sign_of(journal))
+            ProjectReceiver(channel, start, project["script"], project["folder"]).receive()
+            python = environments.python_with(list(map(on_host, import_folders)))
             if not detach:
                 spool = stack.enter_context(tempfile.TemporaryFile(dir=os.path.dirname(journal)))
-            words = [*options, "--", script or on_host(project["script"]), *arguments]
-            folder, env = on_host(project["folders"][0]), environments.variables_for(python)
+            words = [*options, "--", script or its_script, *arguments]
+            env = environments.variables_for(python)
             keeper = launches.start(
                 record, journal, words, python=python, folder=folder, env=env, spool=spool, scheduler=scheduler
             )
@@ -148,10 +161,10 @@ def _run_farcall(
     return process.returncode if process.wait() >= 0 else 128 - process.returncode
 
 
-def _fetch(channel: SshChannel, journal: str, **local: Any) -> int:
-    from .copies import send_copy  # It needs the packages.
+def _fetch(channel: SshChannel, journal: str, **request: Any) -> int:
+    from .fetching import serve_fetch  # It needs the packages.
 
-    send_copy(journal, channel, **local)
+    serve_fetch(channel, journal, **request)
     return 0
 
 

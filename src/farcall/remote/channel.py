@@ -6,7 +6,10 @@ None of it is a pickle, so the two sides need not run the same Python.
 import json
 import struct
 import threading
+from collections.abc import Iterator
 from typing import IO, Any
+
+from ..errors import FarcallError
 
 MESSAGE, CONTENT = b"m", b"c"
 STDIN, STDOUT, STDERR = b"0", b"1", b"2"
@@ -28,6 +31,17 @@ def whole_frames(data: bytes) -> bytes:
             break
         end = following
     return data[:end]
+
+
+class HostsError(FarcallError):
+    """Raised on the client if the agent has reported an error, in place of what was due."""
+
+
+def message_in(data: bytes) -> dict[str, Any]:
+    message: dict[str, Any] = json.loads(data)
+    if "error" in message:
+        raise HostsError(message["error"])
+    return message
 
 
 class SshChannel:
@@ -63,16 +77,21 @@ class SshChannel:
         return kind, self._exactly(size)
 
     def hear(self) -> dict[str, Any]:
-        message: dict[str, Any] = json.loads(self._next(MESSAGE))
-        return message
+        return message_in(self._next(MESSAGE))
 
     def receive_file(self, file: IO[bytes]) -> None:
+        file.writelines(self.parts())
+
+    def parts(self) -> Iterator[bytes]:
+        """Yield the content of the next file."""
         while part := self._next(CONTENT):
-            file.write(part)
+            yield part
 
     def _next(self, wanted: bytes) -> bytes:
         kind, data = self.receive()
         if kind != wanted:
+            if kind == MESSAGE:
+                message_in(data)
             raise EOFError
         return data
 

@@ -1,7 +1,5 @@
 """The client's end of a connection: it has another host run a script or a command, or send its journal."""
 
-import contextlib
-import json
 import os
 import shlex
 import shutil
@@ -17,12 +15,16 @@ from ..backends.sites.site import Site
 from ..display import text
 from ..errors import FarcallError
 from ..shipping.packages.copying import write_copy
-from . import copies, ssh
+from . import ssh
 from .addresses import RunAddress, checked_host
-from .channel import MESSAGE, STDIN, STDOUT, SshChannel, frame
+from .channel import MESSAGE, STDIN, STDOUT, HostsError, SshChannel, frame, message_in
+from .copies import is_journal
+from .fetching import Fetcher
+from .lacking import MissingModules, checked_packages
 from .launches import default_journal
-from .mirror import digest_of, mirrored
+from .mirror import mirrored
 from .project import SentProject, extras_for, needs_of
+from .sending import ProjectSender
 
 _CONNECTION_LOST = 255
 
@@ -35,41 +37,39 @@ def run_on(
     backend: str | None,
     journal: str | None,
     listed: Sequence[str],
+    packages: Sequence[str],
     detach: bool,
     scheduler: str | None = None,
     sites: Sequence[Site] = (),
 ) -> tuple[int, RunAddress]:
     """Send a script's project to a host and run it there. Return its exit status, as far as known, and its address."""
     address = RunAddress(checked_host(host), journal or default_journal(mirrored(script)))
-    project = SentProject(script, listed, backend, arguments, host, sites)
-    for path in project.left_out:
-        _note(f"Not sending {path}, which may be a secret. Name it with --file to send it.")
-    files = {
-        name: (digest_of(project.open(name)), project.is_executable(name), _path_of(source))
-        for name, source in project.files.items()
-    }
+    own_journal, packages = _counterpart(journal) if journal else default_journal(script), checked_packages(packages)
 
-    def send_changes(channel: SshChannel, message: dict[str, Any]) -> None:
-        channel.say(deleted=[name for name, path in message["unused"].items() if not os.path.isfile(path)])
-        if changed := message["changed"]:
-            _note(f"Sending {text.counted(len(changed), 'file')} to {host}")
-        for name in changed:
-            with project.open(name) as file:
-                channel.send_file(file)
+    def describe(channel: SshChannel, message: dict[str, Any]) -> None:
+        """Say what the script needs, with all that the host remembers having been sent for it."""
+        remembered, given = message["remembered"], set(map(os.path.abspath, listed))
+        entries = [*listed, *(path for path in remembered["listed"] if path not in given and os.path.exists(path))]
+        earlier = set(filter(os.path.isfile, remembered["sent"]))
+        project = SentProject(script, entries, backend, arguments, host, sites, packages=packages, earlier=earlier)
+        journals = {path: mirrored(path) for path in project.journals}
+        if is_journal(own_journal):
+            journals[os.path.abspath(own_journal)] = address.journal
+        sender = ProjectSender(project, journals, host, _note)
+        talk.handlers["ready"] = lambda channel, _: sender.send(channel)
+        channel.say(needs=project.needs, import_folders=project.import_folders)
 
-    talk = _Talk(address, {"changed": send_changes}, passes_interrupts=not detach)
-    layout = {"script": mirrored(script), "folders": project.folders, "import_folders": project.import_folders}
+    talk = _Talk(address, {"remembered": describe}, passes_interrupts=not detach)
     try:
         status = talk.ask(
             "run",
-            needs=project.needs,
             address=str(address),
+            project={"script": mirrored(script), "folder": mirrored(os.curdir), "journal": mirrored(own_journal)},
             script="" if os.path.isabs(script) else script,
             options=[f"--backend={backend}"] if backend else [],
             arguments=arguments,
             detach=detach,
             scheduler=scheduler,
-            project={"files": files, **layout},
         )
     except (FarcallError, KeyboardInterrupt, BrokenPipeError) as error:
         if not talk.has_started:
@@ -80,8 +80,14 @@ def run_on(
     return status, address
 
 
-def _path_of(source: str | bytes) -> str:
-    return os.path.abspath(source) if isinstance(source, str) else ""
+def _counterpart(journal: str) -> str:
+    """Return the journal here that goes with one on a host: that of the same relative path, or what `fetch` makes."""
+    is_here = not os.path.isabs(journal) and is_journal(journal)
+    return journal if is_here else _name_of(journal)
+
+
+def _name_of(journal: str) -> str:
+    return os.path.basename(journal.rstrip("/"))
 
 
 def command_on(
@@ -104,14 +110,10 @@ def doctor_on(site: Site, timeout: float | None) -> int:
     return talk.ask("doctor", needs=needs_of(extras=extras_for(site.backends)), words=words, sites=sites)
 
 
-def fetch(address: RunAddress) -> int:
-    """Copy a journal from another host into the working folder, with its values and its log."""
-    arrival = copies.Arrival(os.path.basename(address.journal.rstrip("/")))
-    with contextlib.closing(arrival):
-        talk = _Talk(address, {"file": lambda channel, message: arrival.receive(message["file"], channel)})
-        talk.ask("fetch", needs=needs_of(), **arrival.held())
-        _note(f"Fetched {' and '.join(arrival.finish())}")
-    return 0
+def fetch(address: RunAddress, *, outputs: bool) -> int:
+    """Merge another host's journal into the one in the working folder, and bring its log and perhaps its outputs."""
+    fetcher = Fetcher(_name_of(address.journal), str(address.host), _note, outputs=outputs)
+    return _Talk(address, {"ready": fetcher.fetch}).ask("fetch", needs=needs_of(), **fetcher.request)
 
 
 class _Talk:
@@ -128,9 +130,9 @@ class _Talk:
         output: IO[bytes] | None = None,
         passes_interrupts: bool = False,
     ) -> None:
-        self._address, self._handlers, self._passes_interrupts = address, handlers, passes_interrupts
+        self._address, self.handlers, self._passes_interrupts = address, handlers, passes_interrupts
         self._output = output or sys.stdout.buffer
-        self.has_started = False
+        self._missing, self.has_started = MissingModules(), False
 
     def ask(self, service: str, **request: object) -> int:
         host = str(self._address.host)
@@ -141,6 +143,10 @@ class _Talk:
                     pass
             except EOFError:
                 raise FarcallError(f"the connection to {host} was lost") from None
+            except HostsError as error:
+                raise FarcallError(f"on {host}: {error}") from None
+        if self._output is sys.stdout.buffer and (advice := self._missing.advice(host)):
+            _note(advice)
         return status
 
     def _take(self, channel: SshChannel, kind: bytes, data: bytes) -> int | None:
@@ -148,11 +154,10 @@ class _Talk:
             stream = self._output if kind == STDOUT else sys.stderr.buffer
             stream.write(data)
             stream.flush()
+            self._missing.read(data)
             return None
-        message = json.loads(data)
+        message = message_in(data)
         topic, content = next(iter(message.items()))
-        if topic == "error":
-            raise FarcallError(f"on {self._address.host}: {content}")
         if topic == "note":
             _note(content)
         elif topic == "wanted":
@@ -161,8 +166,8 @@ class _Talk:
             self.has_started = True
             if self._passes_interrupts:
                 _pass_next_interrupt(channel)
-        if topic in self._handlers:
-            self._handlers[topic](channel, message)
+        if topic in self.handlers:
+            self.handlers[topic](channel, message)
         return int(content) if topic == "status" else None
 
 
@@ -194,4 +199,4 @@ def _pass_input(channel: SshChannel, _: object) -> None:
 
 
 def _note(words: str) -> None:
-    print(words, file=sys.stderr, flush=True)
+    print(text.harmless(words), file=sys.stderr, flush=True)

@@ -166,6 +166,21 @@ def is_live(journal: str) -> bool:
     return bool(launch and launch.is_live) or has_client(journal)
 
 
+def is_claimed(journal: str) -> bool:
+    """Say whether a launch is live, or is being prepared."""
+    with contextlib.suppress(OSError), open(record_of(journal), "rb") as record:
+        if not try_lock(record, shared=True):
+            return True
+    return bool((launch := latest_launch(journal)) and launch.is_live)
+
+
+def last_sign_of(journal: str) -> float:
+    """Return when the latest launch was last known to live, by the clock of the file system."""
+    with contextlib.suppress(OSError):
+        return os.path.getmtime(record_of(journal))
+    return time.time()
+
+
 def has_client(journal: str) -> bool:
     return bool((run := latest_run(journal)) and run.state == "running")
 

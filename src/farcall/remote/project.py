@@ -1,13 +1,11 @@
 """On the client: the files and packages that a script needs elsewhere."""
 
 import importlib.metadata
-import io
 import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
-from typing import IO
 
 from packaging.requirements import Requirement
 
@@ -21,17 +19,21 @@ from ..shipping.packages.needs import Needs
 from ..shipping.packages.surveying import Survey
 from ..shipping.snapshots import Snapshot
 from ..shipping.sources import Source
+from .copies import is_journal, journal_of
 from .mirror import mirrored
 
 # An executor imports its engine by itself, so the script shows only the back end's name.
 _BACKEND = re.compile(rb"""Executor\(\s*(?:backend\s*=\s*)?["'](dask|ray|hq|dispy)["']|\b(dask|ray|hq|dispy)://""")
+_MAY_BE_A_PATH = re.compile(rb"""(?:^|(?<=["'=]))[^"'=\n\0]{1,200}(?=["']|\Z)""")
 _EXTRAS = {"hq": "hyperqueue"}
 
 
 class SentProject:
     """All that a script needs on another host: its files, the folders that it imports from, and its packages.
 
-    `files` and `import_folders` go by their paths on the host, which start at the home there.
+    `files` and `import_folders` go by their paths on the host, which start at the home there. `listed` are the paths of
+    `--file`, and `earlier` those of the files that went with the script before. `journals` are those that are listed or
+    that the script spells out. They are merged, and never copied.
     """
 
     def __init__(
@@ -42,11 +44,16 @@ class SentProject:
         arguments: Sequence[str],
         host: str = "",
         sites: Sequence[Site] = (),
+        *,
+        packages: Sequence[str] = (),
+        earlier: Collection[str] = (),
     ) -> None:
+        self.script, self.listed = script, listed
         self.files: dict[str, str | bytes] = {}
         self.folders = [mirrored(os.curdir)]
         self.left_out: list[str] = []
-        named = [script, *listed]
+        self.journals = [journal for path in listed if (journal := journal_of(path))]
+        named = [script, *(path for path in listed if not journal_of(path))]
         found = [path for entry in named for path in self._files_of(entry)]
         sources = [Source("__main__", path, Path(path).read_bytes()) for path in found if path.endswith(".py")]
         if not script.endswith(".py"):
@@ -55,8 +62,10 @@ class SentProject:
         sys.path += [os.path.dirname(os.path.realpath(path)) for path in named if path.endswith(".py")]
         modules = {name for source in sources for name in source.imports()}
         snapshots = Collector((), workers_share_disk=True).closure(sorted(modules))
-        for path in [*found, *(path for snapshot in snapshots for path in snapshot.files)]:
-            if path in named or not selection.may_be_secret(path):
+        for path in [*found, *(path for snapshot in snapshots for path in snapshot.files), *earlier]:
+            if journal_of(path):
+                continue
+            if path in named or path in earlier or not selection.may_be_secret(path):
                 self.files[mirrored(path)] = path
             elif mirrored(path) not in self.files:
                 self.left_out.append(path)
@@ -65,17 +74,11 @@ class SentProject:
         texts = [*map(os.fsencode, arguments), *(source.text for source in sources)]
         sites = [*sites, *sites_for_host(host, b"\n".join(texts).decode(errors="replace"), script)]
         self._add_sites(sites, script)
+        self.journals += _journals_named_in(texts, script)
         backends = [backend or "local", *(url for site in sites for url in site.backends)]
         engines = {b"".join(names).decode() for text in texts for names in _BACKEND.findall(text)}
         modules.update(name for snapshot in snapshots for name in snapshot.imports)
-        self.needs = needs_of(modules, extras_for([*engines, *backends]))
-
-    def open(self, name: str) -> IO[bytes]:
-        content = self.files[name]
-        return io.BytesIO(content) if isinstance(content, bytes) else open(content, "rb")
-
-    def is_executable(self, name: str) -> bool:
-        return isinstance(path := self.files[name], str) and os.access(path, os.X_OK)
+        self.needs = needs_of(modules, extras_for([*engines, *backends]), packages)
 
     def _add_sites(self, sites: Sequence[Site], script: str) -> None:
         """Put these beside the script, where they are found first. Other sites may hold secrets, and stay here."""
@@ -105,6 +108,13 @@ class SentProject:
         return [folder] if metadata else []
 
 
+def _journals_named_in(texts: Sequence[bytes], script: str) -> list[str]:
+    """Return the journals that are named by a whole text or a quoted one, from the working folder or the script's."""
+    names = {os.fsdecode(name) for text in texts for name in _MAY_BE_A_PATH.findall(text)}
+    paths = (os.path.join(folder, name) for folder in (os.curdir, os.path.dirname(script)) for name in names)
+    return sorted({os.path.abspath(path) for path in paths if os.path.isdir(f"{path}.values") and is_journal(path)})
+
+
 def _import_folders(snapshots: list[Snapshot]) -> list[str]:
     """Return the folders from which the user's modules are imported, in the order in which the client searches them."""
     order = list(map(os.path.abspath, sys.path))
@@ -121,9 +131,9 @@ def extras_for(backends: Iterable[str]) -> list[str]:
     return sorted(_EXTRAS.get(scheme, scheme) for scheme in schemes)
 
 
-def needs_of(modules: Iterable[str] = (), extras: Sequence[str] = ()) -> Needs:
-    """Those modules' distributions, and what farcall requires with those extras."""
-    own = []
+def needs_of(modules: Iterable[str] = (), extras: Sequence[str] = (), packages: Sequence[str] = ()) -> Needs:
+    """Those modules' distributions, what farcall requires with those extras, and those further requirements."""
+    own = list(packages)
     for requirement in map(Requirement, importlib.metadata.requires("farcall") or ()):
         marker, requirement.marker = requirement.marker, None
         if not marker or any(marker.evaluate({"extra": extra}) for extra in ("", *extras)):

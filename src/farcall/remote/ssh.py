@@ -10,6 +10,7 @@ import hashlib
 import importlib.metadata
 import inspect
 import io
+import re
 import shlex
 import signal
 import subprocess
@@ -28,7 +29,8 @@ from ..system import private
 from .channel import SshChannel
 from .environments import TOOLS_FILE
 
-_OPTIONS = "ConnectTimeout=20", "ServerAliveInterval=10", "ServerAliveCountMax=3", "RemoteCommand=none"
+# They find a dead connection, for a user whose own configuration does not.
+_KEEPING_ALIVE = "ServerAliveInterval=10", "ServerAliveCountMax=3"
 # For a login that hangs; for one at which a person may be typing; and for installing Python.
 _LOGIN_SECONDS, _PROMPT_SECONDS, _INSTALL_SECONDS = 60, 300, 900
 _SSH_FAILED = 255
@@ -84,7 +86,10 @@ serve(home)
 @contextlib.contextmanager
 def connect(host: str, *, same_python: bool) -> Iterator[SshChannel]:
     """Give a channel to an agent on the host. What `ssh` says goes straight to the user, as do its prompts."""
-    options = [word for option in _OPTIONS for word in ("-o", option)]
+    configured = _configuration(host)
+    options = ["-oRemoteCommand=none"]
+    if not configured.get("serveraliveinterval"):
+        options += (f"-o{option}" for option in _KEEPING_ALIVE)
     # Ctrl-C is for this process to act on.
     handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
@@ -97,7 +102,7 @@ def connect(host: str, *, same_python: bool) -> Iterator[SshChannel]:
     channel = SshChannel(ssh.stdout, ssh.stdin)
     try:
         channel.write(_opening(same_python))
-        if _greeting(ssh, ssh.stdout, host) == "lacks":
+        if _greeting(ssh, ssh.stdout, host, configured.get("connecttimeout", 0)) == "lacks":
             channel.write(_archive())
         yield channel
     except BaseException:
@@ -110,6 +115,15 @@ def connect(host: str, *, same_python: bool) -> Iterator[SshChannel]:
             ssh.wait(5)
         except subprocess.TimeoutExpired:
             ssh.kill()
+
+
+def _configuration(host: str) -> dict[str, int]:
+    """Return the numbers in the user's configuration for a host. What is wrong with it is told on connecting."""
+    try:
+        shown = subprocess.run(["ssh", "-G", "--", host], stdin=subprocess.DEVNULL, capture_output=True).stdout
+    except OSError:
+        return {}
+    return {name.decode(): int(number) for name, number in re.findall(rb"^(\w+) (\d+)\r?$", shown, re.MULTILINE)}
 
 
 def _opening(same_python: bool) -> bytes:
@@ -132,8 +146,8 @@ def _minor() -> str:
     return "{}.{}".format(*sys.version_info)
 
 
-def _greeting(ssh: "subprocess.Popen[bytes]", lines: IO[bytes], host: str) -> str:
-    seconds = _PROMPT_SECONDS if sys.stderr.isatty() else _LOGIN_SECONDS
+def _greeting(ssh: "subprocess.Popen[bytes]", lines: IO[bytes], host: str, seconds_to_connect: int) -> str:
+    seconds = seconds_to_connect + (_PROMPT_SECONDS if sys.stderr.isatty() else _LOGIN_SECONDS)
     answer = _next_answer(ssh, lines, host, seconds)
     if answer == "installing":
         print(f"Installing Python {_minor()} on {host} with uv", file=sys.stderr)

@@ -1,0 +1,128 @@
+"""Brings a host's journal, its log and the files that its runs wrote to the client, for `farcall fetch`.
+
+`serve_fetch` is the host's side, and `Fetcher` the client's.
+"""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..display import text
+from ..errors import FarcallError
+from ..journal import schema
+from ..journal.merging.parcels import UnrelatedJournals
+from ..journal.merging.project import RecordedFiles, needs_a_snapshot, note_copies, settle_folder
+from ..shipping import selection
+from ..system.files import atomic_write
+from ..system.private import private_opener
+from . import copies, launches
+from .channel import SshChannel
+from .ledger import Ledger
+from .mirror import mirrored
+from .outputs import RunsFolder
+from .transfer import Delivery, FileEntry, Offer, entry_at, send_wanted, some_of
+
+
+def serve_fetch(channel: SshChannel, journal: str, clients_folder: str, *, outputs: bool) -> None:
+    """On the host, send what a client lacks. A script that has not opened its journal has only a log and files."""
+    has_journal = os.path.exists(journal) or not launches.latest_launch(journal)
+    if has_journal:
+        with schema.as_journal_error(Path(journal), "read"):
+            schema.check_header(Path(journal))
+    folder, log = RunsFolder(journal, clients_folder), launches.log_of(journal)
+    channel.say(
+        ready=True,
+        has_journal=has_journal,
+        has_log=(has_log := os.path.isfile(log)),
+        steps_up=folder.steps_up,
+        is_the_projects=folder.path == folder.root,
+        inputs=folder.inputs(),
+        needs_a_snapshot=needs_a_snapshot(journal),
+    )
+    if has_journal:
+        copies.give(journal, channel)
+    if has_log:
+        send_wanted(channel, [log], {log: log})
+    if outputs:
+        offers = folder.outputs()
+        channel.say(offers=offers, agreed=folder.agreed(list(offers)))
+        send_wanted(channel, channel.hear()["wanted"], {name: os.path.join(folder.path, name) for name in offers})
+        equal = channel.hear()["equal"]
+        with Ledger.changing() as ledger:
+            ledger.agreed |= {folder.name_of(name): offers[name].entry for name in equal}
+
+
+class Fetcher:
+    """The client's side. It merges into `journal`, in the working folder."""
+
+    def __init__(self, journal: str, host: str, note: Callable[[str], None], *, outputs: bool) -> None:
+        self._journal, self._host, self._note, self._wants_outputs = journal, host, note, outputs
+        self.request = {"clients_folder": mirrored(os.curdir), "outputs": outputs}
+
+    def fetch(self, channel: SshChannel, theirs: dict[str, Any]) -> None:
+        journal = self._journal
+        self._folder = os.path.abspath(os.path.join(os.curdir, *[os.pardir] * theirs["steps_up"]))
+        inputs = {self._place(name): FileEntry.from_json(entry) for name, entry in theirs["inputs"].items()}
+        merge = self._take_journal(channel, inputs, theirs) if theirs["has_journal"] else None
+        if theirs["has_log"]:
+            self._take_log(channel)
+        recorded = RecordedFiles(journal, self._folder) if merge else None
+        delivery = self._take_outputs(channel, recorded) if self._wants_outputs else Delivery({}, self._place)
+        if merge and recorded:
+            digests = dict(delivery.digests())
+            for path, entry in inputs.items():
+                digests.update(entry.digests_at(path))
+            shared = set(map(self._place, delivery.equal))
+            if theirs["is_the_projects"]:
+                note_copies(journal, self._folder, digests, shared)
+            settle_folder(journal, self._folder, merge.earlier_ids, shared)
+            if not self._wants_outputs and any(recorded.outputs.values()):
+                self._note(f"Files that tasks wrote are still on {self._host}. Add --outputs to fetch them too.")
+
+    def _place(self, name: str) -> str:
+        if os.path.isabs(name) or os.pardir in Path(name).parts or os.path.splitdrive(name)[0]:
+            raise FarcallError(f"{self._host} has offered {name}, which is outside the project's folder")
+        return os.path.join(self._folder, os.path.normpath(name))
+
+    def _take_journal(self, channel: SshChannel, inputs: dict[str, FileEntry], theirs: dict[str, Any]) -> copies.Merge:
+        doubt = self._edited(inputs) if theirs["needs_a_snapshot"] else ""
+        try:
+            merge = copies.take(self._journal, self._folder, channel, doubt)
+        except UnrelatedJournals as error:
+            raise FarcallError(f"{error}. Move {self._journal}, or fetch in another folder.") from None
+        for line in merge.summary(self._journal) or [f"{self._journal} has all the results already"]:
+            self._note(line)
+        return merge
+
+    def _edited(self, inputs: dict[str, FileEntry]) -> str:
+        """Tell of an input that differs here from the host's. A task that was not watched there may have read it."""
+        for path, entry in inputs.items():
+            ours = entry_at(os.path.realpath(path), {})
+            if not selection.is_code(path) and not (ours and ours.content == entry.content):
+                return f"{os.path.relpath(path)} differs from the one on {self._host}"
+        return ""
+
+    def _take_log(self, channel: SshChannel) -> None:
+        """If the script has also run detached here, the log of that stays."""
+        has_own = launches.read_launch(self._journal)
+        log = launches.log_of(f"{self._journal}.{self._host}" if has_own else self._journal)
+        with atomic_write(log) as draft, open(draft, "wb", opener=private_opener) as file:
+            channel.receive_file(file)
+        self._note(f"Fetched {log}")
+
+    def _take_outputs(self, channel: SshChannel, recorded: RecordedFiles | None) -> Delivery:
+        theirs = channel.hear()
+        names = [name for name in theirs["offers"] if not copies.journal_of(self._place(name))]
+        offers = {name: Offer.from_json(theirs["offers"][name]) for name in names}
+        delivery = Delivery(offers, self._place)
+        delivery.choose(theirs["agreed"], recorded.digests if recorded else {})
+        delivery.receive(channel, mode=0o777)
+        channel.say(equal=list(delivery.equal))
+        files = [name for name in delivery.wanted if name in delivery.equal and offers[name].entry.is_file]
+        self._note(f"Fetched {text.counted(len(files), 'output file')}")
+        if delivery.kept:
+            self._note(f"Not replacing {some_of(delivery.kept)}, changed here. To get the host's, move yours away.")
+        if delivery.unsteady:
+            self._note(f"Not fetching {some_of(delivery.unsteady)}, which cannot be read or is still being written.")
+        return delivery

@@ -1,0 +1,221 @@
+"""Brings a host's copy of a project up to date for `farcall run --on`: its journals first, and then its files.
+
+`ProjectSender` is the client's side, and `ProjectReceiver` the host's. Journals go first, so that after a kill no
+file is there whose writer the journal does not know.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ..display import text
+from ..errors import FarcallError
+from ..journal.merging.parcels import UnrelatedJournals
+from ..journal.merging.project import RecordedFiles, note_copies, settle_folder
+from ..journal.roots import root_for
+from ..shipping import selection
+from ..system.files import remove
+from . import copies, launches
+from .channel import SshChannel
+from .ledger import Ledger, SentStart
+from .mirror import mirrored, on_host, real_place
+from .project import SentProject
+from .transfer import (
+    Delivery,
+    FileRole,
+    Offer,
+    entry_at,
+    entry_of,
+    output_offers,
+    remove_bytecode,
+    send_wanted,
+    some_of,
+)
+
+
+class ProjectSender:
+    """The client's side. `journals` has for each journal here the path of its copy on the host."""
+
+    def __init__(
+        self, project: SentProject, journals: Mapping[str, str], host: str, note: Callable[[str], None]
+    ) -> None:
+        self._project, self._journals, self._host, self._note = project, journals, host, note
+        self._sources: dict[str, str | bytes] = dict(project.files)
+        self._offers: dict[str, Offer] = {}
+        self._digests: dict[tuple[str, tuple[int, int, int]], bytes] = {}
+
+    def send(self, channel: SshChannel) -> None:
+        project = self._project
+        channel.say(journals=list(self._journals.values()))
+        for journal in self._journals:
+            if channel.hear()["is_free"]:
+                self._send_journal(journal, channel)
+            else:
+                self._note(f"Not merging {os.path.basename(journal)}, which a run on {self._host} has open.")
+        self._offers |= {name: self._input_offer(name, source) for name, source in project.files.items()}
+        for path in project.left_out:
+            self._note(f"Not sending {path}, which may be a secret. Name it with --file to send it.")
+        channel.say(
+            offers=self._offers,
+            folders=project.folders,
+            sent={name: os.path.abspath(path) if isinstance(path, str) else "" for name, path in project.files.items()},
+            listed={mirrored(path): os.path.abspath(path) for path in project.listed},
+        )
+        if wanted := channel.hear()["wanted"]:
+            self._note(f"Sending {text.counted(len(wanted), 'file')} to {self._host}")
+        send_wanted(channel, wanted, self._sources)
+
+    def _send_journal(self, journal: str, channel: SshChannel) -> None:
+        """Merge a journal into the host's, and offer the files that its tasks have written."""
+        root, doubt = root_for(Path(journal).resolve(), self._project.script, os.curdir), ""
+        if not launches.has_client(journal) and not settle_folder(journal, root):
+            doubt = "the project may have changed while jobs were at work"
+        try:
+            copies.give(journal, channel, doubt)
+        except UnrelatedJournals as error:
+            self._note(f"Not sending the results in {os.path.basename(journal)}: {error}.")
+            return
+        recorded, outputs = RecordedFiles(journal, root), {}
+        self._digests |= recorded.digests
+        for path, is_elsewhere in recorded.outputs.items():
+            if is_elsewhere or mirrored(path) in self._project.files or copies.journal_of(path):
+                continue
+            if _may_be_secret(path):
+                self._project.left_out.append(path)
+            else:
+                outputs[mirrored(path)] = path
+        self._sources |= outputs
+        self._offers |= output_offers(outputs, root, self._digests)
+
+    def _input_offer(self, name: str, source: str | bytes) -> Offer:
+        if isinstance(source, bytes):
+            return Offer(entry_of(source), FileRole.CODE)
+        entry = entry_at(os.path.realpath(source), self._digests)
+        if not entry or not entry.content:
+            raise FarcallError(f"cannot read {source}, or it is still being written")
+        is_code = selection.is_code(source) or name == mirrored(self._project.script)
+        return Offer(entry, FileRole.CODE if is_code else FileRole.INPUT)
+
+
+def _may_be_secret(path: str) -> bool:
+    is_readable = os.path.isfile(path) and os.access(path, os.R_OK)
+    return is_readable and (selection.may_be_secret(path) or selection.is_secret(path))
+
+
+class ProjectReceiver:
+    """The host's side, for a start that has claimed its journal. `script` and `folder` are the ledger's names."""
+
+    def __init__(self, channel: SshChannel, start: SentStart, script: str, folder: str) -> None:
+        self._channel, self._start, self._script, self._folder = channel, start, script, folder
+        # What the user is to be told, once the client listens again.
+        self._notes: list[str] = []
+
+    def receive(self) -> None:
+        channel, start = self._channel, self._start
+        os.makedirs(start.folder, exist_ok=True)
+        channel.say(ready=True)
+        merges = self._take_journals(channel.hear()["journals"])
+        project = channel.hear()
+        delivery = Delivery({name: Offer.from_json(offer) for name, offer in project["offers"].items()}, real_place)
+        before = Ledger.read()
+        delivery.choose(before.contents(), before.digests())
+        deleted = self._deleted(before, project["sent"])
+        self._refuse_to_replace_a_journal(delivery)
+        with Ledger.changing() as ledger:
+            self._enter(ledger, delivery, deleted, project)
+            for name in deleted:
+                _delete(on_host(name))
+        for name in project["folders"]:
+            os.makedirs(on_host(name), exist_ok=True)
+        try:
+            delivery.receive(channel, mode=0o700)
+        finally:
+            with Ledger.changing() as ledger:
+                ledger.agreed |= delivery.equal
+        self._report(delivery)
+        for journal, merge in merges.items():
+            note_copies(journal, self._root_of(journal), delivery.digests(), map(real_place, delivery.equal))
+            settle_folder(journal, self._root_of(journal), merge.earlier_ids)
+        for note in self._notes:
+            channel.say(note=note)
+
+    def _take_journals(self, journals: list[str]) -> dict[str, copies.Merge]:
+        merges: dict[str, copies.Merge] = {}
+        for journal in (os.path.realpath(on_host(name)) for name in journals):
+            is_free = journal == os.path.realpath(self._start.journal) or not launches.is_live(journal)
+            self._channel.say(is_free=is_free)
+            if is_free:
+                with contextlib.suppress(UnrelatedJournals):
+                    merge = copies.take(journal, self._root_of(journal), self._channel)
+                    merges.setdefault(journal, merge)
+                    self._notes += merge.summary(f"the host's {os.path.basename(journal)}")
+        return merges
+
+    def _root_of(self, journal: str) -> str:
+        return root_for(Path(journal), self._start.script, self._start.folder)
+
+    def _deleted(self, ledger: Ledger, sent: Mapping[str, str]) -> list[str]:
+        """Return the names of the files that went with this script before, and that the client no longer has.
+
+        Those that were listed in this folder count too. One that has been changed here stays, and so does one that
+        farcall has made for another script as well.
+        """
+        own = ledger.sent.get(self._script, {})
+        listed = tuple(f"{name}/" for name in ledger.listed.get(self._folder, {}))
+        others = {name for script, files in ledger.sent.items() if script != self._script for name in files}
+        earlier = {name for name, path in own.items() if path or name not in others}
+        unused = (earlier | {name for name in others if f"{name}/".startswith(listed)}) - sent.keys()
+        entries = {name: entry_at(on_host(name), {}) for name in unused if name in ledger.agreed}
+        return [name for name, entry in entries.items() if entry and entry.content == ledger.agreed[name].content]
+
+    def _refuse_to_replace_a_journal(self, delivery: Delivery) -> None:
+        for name in delivery.wanted:
+            if journal := copies.journal_of(on_host(name)):
+                raise FarcallError(f"{self._shown(name)} would replace a file of the journal {journal}. Rename it.")
+
+    def _enter(self, ledger: Ledger, delivery: Delivery, deleted: list[str], project: Mapping[str, Any]) -> None:
+        """Enter this start in the ledger, unless it would change what a live run was sent."""
+        start = self._start
+        start.files = {name: offer.entry.content for name, offer in delivery.offers.items()}
+        for other in ledger.starts:
+            changes = (name for name in [*delivery.wanted, *deleted] if name in other.files)
+            if names := [self._shown(name) for name in changes if other.files[name] != start.files.get(name)]:
+                raise FarcallError(
+                    f"this would change {some_of(names)} under {other.address}, which is still running. Wait for its "
+                    "end, stop it with `farcall cancel`, or work in a copy of your folder."
+                )
+        ledger.starts.append(start)
+        ledger.sent[self._script], ledger.listed[self._folder] = project["sent"], project["listed"]
+
+    def _report(self, delivery: Delivery) -> None:
+        if names := list(map(self._shown, delivery.unsteady)):
+            if any(delivery.offers[name].role is not FileRole.OUTPUT for name in delivery.unsteady):
+                raise FarcallError(f"{some_of(names)} changed on the way here. Give the command again.")
+            self._notes.append(f"Not sending {some_of(names)}, which cannot be read or is still being written.")
+        if names := list(map(self._shown, delivery.kept)):
+            self._notes.append(
+                f"Not replacing {some_of(names)}, changed on the host. To send yours, delete the host's."
+            )
+
+    def _shown(self, name: str) -> str:
+        return os.path.relpath(name, self._folder)
+
+
+def _delete(path: str) -> None:
+    remove(path)
+    remove_bytecode(path)
+    with contextlib.suppress(OSError):  # An empty folder would still be a package.
+        os.removedirs(os.path.dirname(path))
+
+
+def link_into_project(journal: str, place: str) -> None:
+    """Have a new journal lie at `place` in the project's copy, with a link at its own path, if that is above the copy.
+
+    The project's folder would else be the one with the journal, such as the home, and unlike the client's.
+    """
+    folder = os.path.dirname(journal)
+    if not os.path.lexists(journal) and Path(place).parent.is_relative_to(folder) and os.path.dirname(place) != folder:
+        os.makedirs(os.path.dirname(place), exist_ok=True)
+        os.symlink(os.path.relpath(os.path.realpath(place), os.path.realpath(folder)), journal)

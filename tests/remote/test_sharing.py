@@ -1,0 +1,255 @@
+"""A study moves between the client and a real sshd's host, with its results, inputs and outputs."""
+
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from farcall import read_journal
+from farcall.remote import ssh
+
+from support import packages, sshd
+from support.commands import GATED_JOB, farcall, start_farcall
+from support.processes import run_python, wait_until, write_script
+
+pytestmark = sshd.MARKS
+
+STUDY = """
+    import sys, farcall
+    from pathlib import Path
+
+    def solve(n):
+        print("computing solve", n)
+        (output := Path("out", f"{n}.txt")).parent.mkdir(exist_ok=True)
+        output.write_text(str(n * int(Path("factor.txt").read_text())))
+        return output
+
+    def analyse(output):
+        print("computing analyse", output.stem)
+        return int(output.read_text())
+
+    with farcall.Executor(workers=1, journal="study.farcall", progress=False) as ex:
+        total = sum(value for _, value in ex.array(analyse, ex.array(solve, range(int(sys.argv[1])))).results())
+    Path("total.txt").write_text(str(total))
+"""
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with sshd.site(tmp_path_factory) as home:
+        yield home
+
+
+@pytest.fixture
+def home(server):
+    profile = (server / ".profile").read_text()
+    yield server
+    (server / ".profile").write_text(profile)
+    (server / ".bash_profile").unlink(missing_ok=True)
+
+
+def computed(done):
+    return sorted(line.partition("computing ")[2] for line in done.stdout.splitlines() if "computing" in line)
+
+
+def both_stages(*numbers):
+    return [f"{stage} {n}" for stage in ("analyse", "solve") for n in numbers]
+
+
+class Study:
+    def __init__(self, folder, home, *options, env=None):
+        self.folder, self.mirror, self._options, self._env = folder, sshd.mirror_of(folder, home), options, env
+        self.address = f"site:{self.mirror / 'study.farcall'}"
+        write_script(folder, STUDY, "job.py")
+        (folder / "factor.txt").write_text("10")
+
+    def at_home(self, count):
+        return computed(run_python("job.py", count, cwd=self.folder, env=self._env))
+
+    def on_host(self, count, *options):
+        self.done = farcall("run", "--on", "site", *self._options, *options, "job.py", count, cwd=self.folder)
+        return computed(self.done)
+
+    def fetch(self, *options):
+        return farcall("fetch", *options, self.address, cwd=self.folder).stderr
+
+
+def test_home_cluster_home_cluster_computes_no_task_twice(tmp_path, home):
+    study = Study(tmp_path, home)
+    assert study.at_home(2) == both_stages(0, 1)
+    assert study.on_host(4, "--file", "factor.txt") == both_stages(2, 3)
+    assert "Add --outputs" in study.fetch() and not (tmp_path / "out/3.txt").exists()
+    said = study.fetch("--outputs")
+    assert "Fetched 2 output files" in said and "Not replacing total.txt" in said
+    (tmp_path / "total.txt").unlink()
+    assert "Fetched 1 output file\n" in study.fetch("--outputs") and (tmp_path / "total.txt").read_text() == "60"
+    assert study.at_home(5) == both_stages(4)
+    assert study.on_host(6) == both_stages(5)
+    assert "Sending 1 file " in study.done.stderr and "Added 2 results" in study.done.stderr
+
+    # An input changes, and is not listed again. The outputs that came from home give way, unless they were edited.
+    (tmp_path / "factor.txt").write_text("20")
+    assert study.on_host(3) == ["analyse 1", "analyse 2", "solve 0", "solve 1", "solve 2"]
+    (tmp_path / "out/2.txt").write_text("7")
+    farcall("prune", study.address)
+    assert "Not replacing out/2.txt, total.txt, changed here" in study.fetch("--outputs")
+    assert [(tmp_path / f"out/{n}.txt").read_text() for n in (1, 2, 5)] == ["20", "7", "50"]
+    assert study.at_home(3) == ["solve 2"]
+    ours = {"job.py", "factor.txt", "out", "total.txt", "study.farcall", "study.farcall.values"}
+    assert set(os.listdir(tmp_path)) == ours
+
+    (other := tmp_path / "elsewhere").mkdir()
+    farcall("fetch", "--outputs", study.address, cwd=other)
+    assert set(os.listdir(other)) == ours - {"job.py", "factor.txt"}
+    assert dict(read_journal(other / "study.farcall")["analyse"]) == {0: 0, 1: 20, 2: 40}
+
+
+def test_results_that_were_not_watched_move_too_and_not_past_an_edit(tmp_path, home):
+    study = Study(tmp_path, home, "--journal", "study.farcall", env={"FARCALL_WATCH": "python"})
+    study.address = "site:study.farcall"
+    (tmp_path / "unsent.dat").write_text("1")
+    assert study.at_home(1) == both_stages(0)
+    (tmp_path / "total.txt").unlink()
+    assert study.at_home(1) == both_stages(0)
+    assert study.on_host(2, "--file", "factor.txt") == both_stages(1)
+    study.fetch("--outputs")
+    assert study.at_home(2) == []
+    (tmp_path / "unsent.dat").write_text("2")
+    assert "solve 0" in study.on_host(2) and "unsent.dat has changed" in study.done.stderr
+
+
+def test_a_listed_journal_is_merged_and_never_copied(tmp_path, home):
+    source = """
+        import sys, farcall
+        with farcall.Executor(workers=1, progress=False) as ex:
+            list(ex.map(print, ["computing"] * len(sys.argv[1:]), sys.argv[1:]))
+    """
+    write_script(tmp_path, source, "job.py")
+    assert computed(farcall("run", "--on", "site", "job.py", 1, 2, cwd=tmp_path)) == ["1", "2"]
+    farcall("run", "--journal", "job.farcall", "job.py", 3, cwd=tmp_path)
+    listed = [f"--file={name}" for name in ("job.farcall", "job.farcall.values", ".")]
+    assert computed(farcall("run", "--on", "site", *listed, "job.py", 1, 2, 3, 4, cwd=tmp_path)) == ["4"]
+    shutil.rmtree(tmp_path / "job.farcall.values")
+    (tmp_path / "job.farcall").write_text("notes")
+    refused = farcall("run", "--on", "site", "--file=job.farcall", "job.py", cwd=tmp_path, status=2)
+    assert "would replace a file of the journal" in refused.stderr
+    assert len(read_journal(sshd.mirror_of(tmp_path, home) / "job.farcall")["print"]) == 4
+
+
+LARGE = """
+    import os, sys, farcall
+    from pathlib import Path
+
+    def make(n):
+        print("computing", n)
+        Path(f"{n}.bin").write_bytes(bytes([n]) * (20 << 20))
+        return bytes([n]) * (20 << 20)
+
+    with farcall.Executor(workers=1, journal="job.farcall", progress=False) as ex:
+        for n, value in enumerate(ex.map(make, range(int(sys.argv[1])))):
+            assert value == Path(f"{n}.bin").read_bytes() == bytes([n]) * (20 << 20)
+"""
+
+
+def kill_when(is_under_way, words, cwd, victim):
+    """Kill a command, or its connection, as soon as it is seen to be under way."""
+    with start_farcall(*words, cwd=cwd) as client:
+        while not is_under_way():
+            assert client.poll() is None, client.stderr.read()
+        (connection,) = psutil.Process(client.pid).children()
+        connection.suspend()
+        victim(client, connection).send_signal(signal.SIGKILL)
+        connection.kill()
+    assert client.returncode
+
+
+def test_kills_in_the_middle_lose_nothing(tmp_path, home):
+    write_script(tmp_path, LARGE, "job.py")
+    mirror = sshd.mirror_of(tmp_path, home)
+    assert computed(run_python("job.py", 2, cwd=tmp_path)) == ["0", "1"]
+    run, fetch = ("run", "--on", "site", "job.py", 4), ("fetch", "--outputs", f"site:{mirror / 'job.farcall'}")
+
+    def interrupt(words, folder, victim):
+        for pattern in "job.farcall.values/arriving", ".*.part":
+            kill_when(lambda: any(folder.glob(pattern)), words, tmp_path, victim)  # noqa: B023
+            wait_until(lambda: not [each for each in psutil.process_iter(["cmdline"]) if is_an_agent(each, home)])
+
+    interrupt(run, mirror, lambda client, connection: connection)
+    assert computed(farcall(*run, cwd=tmp_path)) == ["2", "3"]
+    interrupt(fetch, tmp_path, lambda client, connection: client)
+    assert "has all the results already" in farcall(*fetch, cwd=tmp_path).stderr
+    assert computed(run_python("job.py", 4, cwd=tmp_path)) == []
+
+
+def is_an_agent(process, home):
+    try:
+        return "farcall.remote.agent" in " ".join(process.info["cmdline"] or ()) and process.cwd() == str(home)
+    except psutil.Error:
+        return False
+
+
+def test_listed_files_stay_up_to_date_for_every_script_and_never_change_under_a_live_run(tmp_path, home):
+    write_script(tmp_path, GATED_JOB, "long.py")
+    write_script(tmp_path, "import glob\nprint([open(name).read() for name in sorted(glob.glob('in/*'))])", "show.py")
+    write_script(tmp_path, "1", "in/a")
+    mirror = sshd.mirror_of(tmp_path, home)
+
+    def show(status=0):
+        return farcall("run", "--on", "site", "show.py", cwd=tmp_path, status=status)
+
+    address = farcall("run", "--on", "site", "--detach", "--file", "in", "long.py", cwd=tmp_path).stdout.strip()
+    write_script(tmp_path, "2", "in/b")
+    assert show().stdout == "['1', '2']\n"
+    write_script(tmp_path, "3", "in/a")
+    assert f"this would change in/a under {address}" in show(status=2).stderr
+    (tmp_path / "in/a").unlink()
+    assert "this would change in/a" in show(status=2).stderr and (mirror / "in/a").read_text() == "1"
+    farcall("cancel", address)
+    (mirror / "in/b").write_text("the host's")
+    done = show()
+    assert done.stdout == '["the host\'s"]\n' and "Not replacing in/b" in done.stderr
+    shutil.rmtree(mirror / "in")
+    assert show().stdout == "[]\n"
+
+
+def test_a_package_that_a_library_imports_late_is_named_and_can_be_added(tmp_path, home):
+    client = tmp_path / "site-packages"
+    packages.install(client, "far-table", "1.0", source="def grid(): return __import__('far_' + 'grid').WHERE")
+    packages.install(client, "far-grid", "2.0", source="WHERE = 'sent'")
+    script, env = write_script(tmp_path, "import far_table\nprint(far_table.grid())"), {"PYTHONPATH": str(client)}
+    assert "Add --package far-grid to" in farcall("run", "--on", "site", script, env=env, status=1).stderr
+    assert farcall("run", "--on", "site", "--package", "far_grid>=2", script, env=env).stdout == "sent\n"
+    for words, cause in ("far-grid>2", "has far-grid 2.0"), ("far-none", "not installed"), ("a b", "a requirement"):
+        assert cause in farcall("run", "--on", "site", "--package", words, script, env=env, status=2).stderr
+
+
+def test_a_scheduler_that_only_a_login_shell_has_is_found_with_its_variables(tmp_path, home):
+    for name in "sh", "python3":
+        (home / "plain").mkdir(exist_ok=True)
+        (home / "plain" / name).symlink_to(shutil.which(name, path="/usr/bin"))
+    write_script(home, '#!/bin/sh\necho "$SITE_CONF"', "scheduler/sbatch").chmod(0o755)
+    (home / ".profile").write_text(f"export PATH={home}/plain SHELL=/bin/bash\n")
+    (home / ".bash_profile").write_text(f"echo hello; read; export PATH={home}/scheduler SITE_CONF=found\n")
+    script = write_script(tmp_path, "import subprocess\nsubprocess.run(['sbatch'])")
+    assert farcall("run", "--on", "site", script).stdout == "found\n"
+
+
+def test_the_users_own_time_limits_hold(home, monkeypatch):
+    config = Path(shutil.which("ssh")).parents[1] / "config"
+    plain = config.read_text()
+    # The second factor is given after the time for a login that farcall allows by itself.
+    monkeypatch.setattr(ssh, "_LOGIN_SECONDS", 0.2)
+    monkeypatch.setattr(ssh, "_PROMPT_SECONDS", 0.2)
+    config.write_text(plain + "    ConnectTimeout 300\n    ServerAliveInterval 77\n")
+    (home / ".profile").write_text("sleep 1\n")
+    try:
+        with ssh.connect("site", same_python=False):
+            words = next(each.cmdline() for each in psutil.Process().children() if each.name() == "ssh")
+        effective = subprocess.run([words[0], "-G", *words[1:]], capture_output=True, text=True).stdout.splitlines()
+    finally:
+        config.write_text(plain)
+    assert {"connecttimeout 300", "serveraliveinterval 77"} <= set(effective)
