@@ -82,7 +82,7 @@ def chain(project, numbers, definitions=CHAIN):
 
 
 def values(run):
-    return [value for _, value in sorted(run.value)]
+    return list(run.value)
 
 
 def test_every_table_is_merged_or_known_to_stay(tmp_path):

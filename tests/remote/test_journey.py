@@ -83,7 +83,7 @@ def test_a_study_goes_between_home_and_slurm_and_computes_no_task_twice(tmp_path
             return int(numpy.load(f"{seed}.npy").sum())
 
         with farcall.Executor(workers=1, journal="job.farcall") as ex:
-            print("sum", sum(dict(ex.array(total, ex.array(simulate, range(int(sys.argv[1])))).results()).values()))
+            print("sum", sum(ex.array(total, ex.array(simulate, range(int(sys.argv[1])))).results()))
     """
     write_script(tmp_path, source, "job.py")
     cluster = "--on", "site", "--backend", "slurm"

@@ -33,7 +33,7 @@ STUDY = """
         return int(output.read_text())
 
     with farcall.Executor(workers=1, journal="study.farcall", progress=False) as ex:
-        total = sum(value for _, value in ex.array(analyse, ex.array(solve, range(int(sys.argv[1])))).results())
+        total = sum(ex.array(analyse, ex.array(solve, range(int(sys.argv[1])))).results())
     Path("total.txt").write_text(str(total))
 """
 

@@ -55,7 +55,7 @@ def pack_parcel(journal: str, theirs: Holdings, path: Path) -> tuple[set[str], i
                 )
             with parcel:
                 _Packer(parcel, ours, theirs).pack()
-            parcel.execute("VACUUM")
+            parcel.executescript("PRAGMA page_size = 1024; VACUUM")  # Each table takes a page, and most are empty.
             return values_in_use(parcel), ours.next_id
 
 
