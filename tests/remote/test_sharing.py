@@ -96,7 +96,7 @@ def test_home_cluster_home_cluster_computes_no_task_twice(tmp_path, home):
     assert study.on_host(3) == ["analyse 1", "analyse 2", "solve 0", "solve 1", "solve 2"]
     (tmp_path / "out/2.txt").write_text("7")
     farcall("prune", study.address)
-    assert "Not replacing out/2.txt, total.txt, changed here" in study.fetch("--outputs")
+    assert "Not replacing out/2.txt, changed here" in study.fetch("--outputs")
     assert [(tmp_path / f"out/{n}.txt").read_text() for n in (1, 2, 5)] == ["20", "7", "50"]
     assert study.at_home(3) == ["solve 2"]
     ours = {"job.py", "factor.txt", "out", "total.txt", "study.farcall", "study.farcall.values"}
