@@ -124,11 +124,10 @@ def test_equal_results_spare_their_dependents_on_the_other_side_too(home, host):
 def test_a_merge_that_is_cut_short_changes_no_result_and_can_be_made_again(home, host):
     here, there = values(chain(home, [0])), values(chain(host, [1, 2]))
     before = home.select("SELECT * FROM calls")
-    trial = Project(home.folder.with_name("trial"))
-    size = merge(host, trial)[1]
-    for limit in 0, 100, 1 << 20, size - 100_000, size - 1:
+    # The cuts come before the large value, within it, within the parcel after it, and within the parcel alone.
+    for limit in 0, 100, 1 << 20, (2 << 20) + 10_000, 10_000:
         with pytest.raises(EOFError):
-            merge(host, home, limit if limit < 2 << 20 or not list(home.folder.glob("*.values/*-*")) else 50_000)
+            merge(host, home, limit)
         assert home.select("SELECT * FROM calls") == before
     with schema.reading(home.journal) as database:
         parcels.pack_parcel(str(host.journal), Holdings.of(database), home.folder / "parcel")
@@ -192,13 +191,11 @@ def test_keep_holds_for_the_next_run_on_either_side_and_then_ends_on_both(home, 
 
 LONG = """
 def slow():
-    step = farcall.restore(default=0)
-    ran("from", step)
-    while step < 2:
-        farcall.checkpoint(step := step + 1)
-        while step == 1 and not os.path.exists(GO):
-            time.sleep(0.05)
-    return step
+    ran("from", farcall.restore(default=0))
+    while not os.path.exists(GO):
+        farcall.checkpoint(1)
+        time.sleep(0.05)
+    return 2
 
 def broken(text):
     raise ValueError(len(text))

@@ -14,7 +14,7 @@ from farcall.remote import ssh
 
 from support import packages, sshd
 from support.commands import GATED_JOB, farcall, start_farcall
-from support.processes import run_python, wait_until, write_script
+from support.processes import ROOT, run_python, wait_until, write_script
 
 pytestmark = sshd.MARKS
 
@@ -220,7 +220,8 @@ def test_a_package_that_a_library_imports_late_is_named_and_can_be_added(tmp_pat
     client = tmp_path / "site-packages"
     packages.install(client, "far-table", "1.0", source="def grid(): return __import__('far_' + 'grid').WHERE")
     packages.install(client, "far-grid", "2.0", source="WHERE = 'sent'")
-    script, env = write_script(tmp_path, "import far_table\nprint(far_table.grid())"), {"PYTHONPATH": str(client)}
+    script = write_script(tmp_path, "import far_table\nprint(far_table.grid())")
+    env = {"PYTHONPATH": f"{client}:{ROOT / 'src'}"}
     assert "Add --package far-grid to" in farcall("run", "--on", "site", script, env=env, status=1).stderr
     assert farcall("run", "--on", "site", "--package", "far_grid>=2", script, env=env).stdout == "sent\n"
     for words, cause in ("far-grid>2", "has far-grid 2.0"), ("far-none", "not installed"), ("a b", "a requirement"):
