@@ -91,7 +91,7 @@ def test_every_table_is_merged_or_known_to_stay(tmp_path):
     with contextlib.closing(sqlite3.connect(tmp_path / "j")) as database:
         tables = {name for (name,) in database.execute("SELECT name FROM sqlite_master WHERE type = 'table'")}
     by_name = {"runs", "pruned_runs", "provenance", "upgrade", "forgotten"}
-    assert tables - {*parcels.OF_A_RUN, *parcels.LASTING, *absorbing.SETS, *by_name} == {"spools"}
+    assert tables - {*parcels.OF_A_RUN, *parcels.LASTING, *absorbing.SETS, *by_name} == {"spools", "doubts"}
 
 
 def test_both_sides_keep_all_results_with_their_arguments_and_origins(home, host):
@@ -136,7 +136,7 @@ def test_a_merge_that_is_cut_short_changes_no_result_and_can_be_made_again(home,
         from farcall.journal.merging import absorbing
         absorbing.drop_uses = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
         with absorbing.receiving("run.farcall") as journal:
-            journal.absorb(pathlib.Path("parcel"), 0, "")
+            journal.absorb(pathlib.Path("parcel"), "")
     """
     assert run_python("-c", killed, cwd=home.folder, check=False).returncode == -signal.SIGKILL
     assert home.select("SELECT * FROM calls") == before
@@ -145,22 +145,22 @@ def test_a_merge_that_is_cut_short_changes_no_result_and_can_be_made_again(home,
     assert (run.ran, values(run)) == ([], here + there)
 
 
-def test_what_is_forgotten_on_one_side_goes_on_both(home, host):
-    old = values(chain(host, [0]))
+@pytest.mark.parametrize("is_fetched_first", [False, pytest.param(True, marks=pytest.mark.large)])
+def test_what_is_forgotten_goes_on_both_sides_and_what_only_the_other_had_stays(home, host, is_fetched_first):
+    chain(host, [0])
     merge(host, home)
-    chain(host, [0, 1])
+    old = values(chain(host, [0, 1]))
     ((last,),) = host.select("SELECT max(id + count) FROM calls")
     with pytest.MonkeyPatch.context() as patch:  # A run's ids start up to a few seconds ahead of the clock.
         patch.setattr("time.time_ns", lambda: last)
         tidying.forget(home.journal, "make")
-    merge(host, home)
-    assert not home.select("SELECT 1 FROM calls WHERE name = 'make'")
-    assert list(farcall.read_journal(home.journal)["make"]) == []
-    assert merge(home, host)[0].forgotten == 2
-    run = chain(host, [0])
-    assert run.ran == ["make 0", "use 0"] and values(run) != old
-    merge(host, home)
-    assert chain(home, [0]).value == run.value
+    if is_fetched_first:
+        assert merge(host, home)[0][:3] == (2, 0, ["make"])
+    assert merge(home, host)[0][:3] == (0, 1, [] if is_fetched_first else ["make"])
+    run = chain(host, [0, 1])
+    assert run.ran == ["make 0", "use 0"] and values(run)[0] != old[0] and values(run)[1] == old[1]
+    assert merge(host, home)[0].outdated == merge(home, host)[0].outdated == []
+    assert dict(farcall.read_journal(home.journal)["use"]) == dict(enumerate(run.value))
 
 
 def test_what_is_pruned_comes_back_only_when_a_new_run_uses_it(home, host):

@@ -1,9 +1,12 @@
 """A study moves between the client and a real sshd's host, with its results, inputs and outputs."""
 
+import contextlib
 import os
 import shutil
 import signal
+import sqlite3
 import subprocess
+import time
 from pathlib import Path
 
 import psutil
@@ -89,7 +92,7 @@ def test_home_cluster_home_cluster_computes_no_task_twice(tmp_path, home):
     assert "Fetched 1 output file\n" in study.fetch("--outputs") and (tmp_path / "total.txt").read_text() == "60"
     assert study.at_home(5) == both_stages(4)
     assert study.on_host(6) == both_stages(5)
-    assert "Sending 1 file " in study.done.stderr and "Added 2 results" in study.done.stderr
+    assert "Sending 2 files" in study.done.stderr and "Added 2 results" in study.done.stderr
 
     # An input changes, and is not listed again. The outputs that came from home give way, unless they were edited.
     (tmp_path / "factor.txt").write_text("20")
@@ -120,6 +123,71 @@ def test_results_that_were_not_watched_move_too_and_not_past_an_edit(tmp_path, h
     assert study.at_home(2) == []
     (tmp_path / "unsent.dat").write_text("2")
     assert "solve 0" in study.on_host(2) and "unsent.dat has changed" in study.done.stderr
+
+
+COUNTING = """
+    import subprocess, sys, farcall
+
+    def count(n):
+        print("computing", n)
+        return n * len(subprocess.check_output("cat data.txt in/*", shell=True))
+
+    with farcall.Executor(workers=1, journal="study.farcall", progress=False) as ex:
+        print("total", sum(ex.map(count, range(1, int(sys.argv[1]) + 1))))
+"""
+
+
+@pytest.mark.parametrize("difference", ["data", pytest.param("new input", marks=pytest.mark.large)])
+def test_a_result_that_was_not_watched_holds_only_where_the_files_are_the_same(tmp_path, home, difference):
+    with (home / ".profile").open("a") as profile:
+        profile.write("export FARCALL_WATCH=python\n")
+    study, unwatched = Study(tmp_path, home), {"FARCALL_WATCH": "python"}
+    write_script(tmp_path, COUNTING, "job.py")
+    write_script(tmp_path, "1", "in/a")
+    write_script(tmp_path, "1", "data.txt")
+
+    def at_home(count):
+        return run_python("job.py", count, cwd=tmp_path, env=unwatched).stdout.splitlines()[-1]
+
+    assert at_home(1) == "total 2"
+    # The host has the full data, and the laptop a sample under the same name.
+    write_script(study.mirror, "full data" if difference == "data" else "1", "data.txt")
+    if difference == "data":
+        assert study.on_host(2, "--file", "in") == ["1", "2"] and "total 30" in study.done.stdout
+    else:
+        assert study.on_host(2, "--file", "in") == ["2"]
+        write_script(tmp_path, "1", "in/b")
+    study.fetch()
+    assert at_home(2) == ("total 6" if difference == "data" else "total 9")
+    if difference == "data":
+        study.on_host(2)
+        assert "total 30" in study.done.stdout
+
+
+def test_a_file_that_has_crossed_is_never_left_in_an_old_version(tmp_path, home):
+    write_script(tmp_path, "print(1)", "first.py")
+    write_script(
+        tmp_path, "import runpy\nrunpy.run_path('../first.py')\nprint(open('../in.txt').read())", "sub/second.py"
+    )
+    write_script(tmp_path, "old", "in.txt")
+    farcall("run", "--on", "site", "--file", "in.txt", "first.py", cwd=tmp_path)
+    write_script(tmp_path, "print(2)", "first.py")
+    write_script(tmp_path, "new", "in.txt")
+    assert farcall("run", "--on", "site", "second.py", cwd=tmp_path / "sub").stdout == "2\nnew\n"
+
+
+@pytest.mark.large
+def test_a_run_is_refused_once_if_the_host_has_results_that_forget_did_not_see(tmp_path, home):
+    study = Study(tmp_path, home)
+    study.at_home(1)
+    assert study.on_host(2, "--file", "factor.txt") == both_stages(1)
+    with contextlib.closing(sqlite3.connect(study.mirror / "study.farcall")) as database:
+        (last,) = database.execute("SELECT max(id + count) FROM calls").fetchone()
+    wait_until(lambda: time.time_ns() > last)  # A run's ids start up to a few seconds ahead of the clock.
+    farcall("forget", "study.farcall", "solve", cwd=tmp_path)
+    refused = farcall("run", "--on", "site", "job.py", 2, cwd=tmp_path, status=2)
+    assert "`farcall forget` was given solve" in refused.stderr and not computed(refused)
+    assert study.on_host(2) == both_stages(0)
 
 
 def test_a_listed_journal_is_merged_and_never_copied(tmp_path, home):
@@ -203,7 +271,9 @@ def test_listed_files_stay_up_to_date_for_every_script_and_never_change_under_a_
 
     address = farcall("run", "--on", "site", "--detach", "--file", "in", "long.py", cwd=tmp_path).stdout.strip()
     write_script(tmp_path, "2", "in/b")
-    assert show().stdout == "['1', '2']\n"
+    write_script(tmp_path, "# edited", "long.py")
+    done = show()
+    assert done.stdout == "['1', '2']\n" and f"Not updating long.py, which {address} uses" in done.stderr
     write_script(tmp_path, "3", "in/a")
     assert f"this would change in/a under {address}" in show(status=2).stderr
     (tmp_path / "in/a").unlink()

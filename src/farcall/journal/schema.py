@@ -157,11 +157,15 @@ CREATE TABLE unwatched (name TEXT PRIMARY KEY);
 CREATE TABLE forgotten (name TEXT PRIMARY KEY, until INTEGER);
 -- The top-level modules that were the user's in some run, or libraries whose settings or code a script has changed.
 CREATE TABLE own_modules (name TEXT PRIMARY KEY);
--- These three serve merging/: the project's folder, and whether the run was recorded in another copy of the journal.
+-- These five serve merging/: the project's folder, and whether the run was recorded in another copy of the journal.
 ALTER TABLE runs ADD COLUMN root BLOB;
 ALTER TABLE runs ADD COLUMN is_elsewhere INTEGER DEFAULT 0;
 -- The runs that `prune` has dropped. `progress` is as `PROGRESS` gave it.
 CREATE TABLE pruned_runs (id INTEGER PRIMARY KEY, started REAL, first_id INTEGER, progress REAL);
+-- The ids of the results that `forget` has dropped.
+CREATE TABLE forgotten_ids (start INTEGER, stop INTEGER);
+-- As `surprises`, for results that came from a project's folder which differs from this one. It stays in this copy.
+CREATE TABLE doubts (start INTEGER, stop INTEGER, finding TEXT);
 -- The rest serves notebook/. A `block` holds `count` rows of some columns, as in notebook/blocks.py.
 -- The arguments of the tasks from the number `start` on. An array has a `position` for each argument that varies.
 CREATE TABLE arguments (

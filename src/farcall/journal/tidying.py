@@ -76,6 +76,7 @@ def forget(journal: "str | os.PathLike[str]", stage: str) -> int:
                 doomed.add(first, first + count)
         database.execute("DELETE FROM checkpoints WHERE name = ?", (name,))
         database.execute("REPLACE INTO forgotten SELECT ?, max(spent_ids) FROM runs", (name,))
+        database.executemany("INSERT INTO forgotten_ids VALUES (?, ?)", doomed)
         drop_uses(database, doomed)
         return drop_records(database, doomed)
 

@@ -56,7 +56,7 @@ def run_on(
         if is_journal(own_journal):
             journals[os.path.abspath(own_journal)] = address.journal
         sender = ProjectSender(project, journals, host, _note)
-        talk.handlers["ready"] = lambda channel, _: sender.send(channel)
+        talk.handlers["ready"] = lambda channel, message: sender.send(channel, message["nearby"])
         channel.say(needs=project.needs, import_folders=project.import_folders)
 
     talk = _Talk(address, {"remembered": describe}, passes_interrupts=not detach)

@@ -26,10 +26,11 @@ _OF_A_JOURNAL = re.compile(r"(\.values([/\\][^/\\]*)?|-wal|-shm|-journal|\.log|\
 
 
 class Merge(NamedTuple):
-    """What a merge has done to the journal that took part in it."""
+    """What a merge has done to the journal that took part in it. The first three are as in `Absorbed`."""
 
     results: int
     forgotten: int
+    outdated: list[str]
     # The results that it had before are all below this id.
     earlier_ids: int
 
@@ -41,6 +42,15 @@ class Merge(NamedTuple):
         if self.forgotten:
             lines.append(f"Dropped {text.counted(self.forgotten, 'result')} from {journal}, as `farcall forget` asked")
         return lines
+
+    def warning(self) -> str:
+        """Return what the user has to decide before a script runs, if anything."""
+        if not self.outdated:
+            return ""
+        return (
+            f"`farcall forget` was given {', '.join(self.outdated)} on one machine, but the other has done older work "
+            "of that name, which is kept. To drop that too, give `farcall forget` again"
+        )
 
 
 def is_journal(path: str) -> bool:
@@ -56,13 +66,13 @@ def journal_of(path: str) -> str | None:
     return next(filter(is_journal, dict.fromkeys([path, _OF_A_JOURNAL.sub("", path)])), None)
 
 
-def give(journal: str, channel: SshChannel, doubt: str = "") -> None:
-    """Send what the other end lacks of a journal, which may be live. `doubt` is as for `ReceivingJournal.absorb`."""
+def give(journal: str, channel: SshChannel) -> None:
+    """Send what the other end lacks of a journal, which may be live."""
     theirs, values = Holdings.from_json(channel.hear()["holdings"]), schema.values_folder(Path(journal).resolve())
     with tempfile.TemporaryDirectory(dir=cache_folder(), prefix="parcel-") as folder:
         parcel = Path(folder, "parcel")
         try:
-            names, next_id = pack_parcel(journal, theirs, parcel)
+            names = pack_parcel(journal, theirs, parcel)
         except UnrelatedJournals as error:
             channel.say(unrelated=str(error))
             raise
@@ -70,7 +80,7 @@ def give(journal: str, channel: SshChannel, doubt: str = "") -> None:
         for name in names:
             with contextlib.suppress(FileNotFoundError):
                 sizes[name] = (values / name).stat().st_size
-        channel.say(values=sizes, next_id=next_id, doubt=doubt, needs_a_snapshot=needs_a_snapshot(journal))
+        channel.say(values=sizes, needs_a_snapshot=needs_a_snapshot(journal))
         for path in [*(values / name for name in channel.hear()["wanted"]), parcel]:
             try:
                 with open(path, "rb") as file:
@@ -82,7 +92,7 @@ def give(journal: str, channel: SshChannel, doubt: str = "") -> None:
 def take(journal: str, root: str, channel: SshChannel, doubt: str = "") -> Merge:
     """Add what the other end has to a journal, whose project is in the folder `root`.
 
-    Each large value that has arrived stays, so an attempt that is cut short is not in vain.
+    Each large value that has arrived stays, so an attempt that is cut short is not in vain. `doubt` is as for `absorb`.
     """
     with receiving(journal) as ours:
         channel.say(holdings=ours.holdings)
@@ -101,10 +111,10 @@ def take(journal: str, root: str, channel: SshChannel, doubt: str = "") -> Merge
             _receive(draft, channel)
             if theirs["needs_a_snapshot"]:
                 follow(ours.values, root)
-            absorbed = ours.absorb(draft, theirs["next_id"], doubt or theirs["doubt"])
+            absorbed = ours.absorb(draft, doubt)
         finally:
             remove(draft)
-        return Merge(absorbed.results, absorbed.forgotten, ours.holdings.next_id)
+        return Merge(*absorbed, ours.holdings.next_id)
 
 
 def _receive(path: Path, channel: SshChannel) -> None:

@@ -3,6 +3,7 @@
 `serve_fetch` is the host's side, and `Fetcher` the client's.
 """
 
+import itertools
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -11,6 +12,8 @@ from typing import Any
 from ..display import text
 from ..errors import FarcallError
 from ..journal import schema
+from ..journal.files.places import Places
+from ..journal.files.project_folder import files_in
 from ..journal.merging.parcels import UnrelatedJournals
 from ..journal.merging.project import RecordedFiles, needs_a_snapshot, note_copies, settle_folder
 from ..shipping import selection
@@ -21,7 +24,7 @@ from .channel import SshChannel
 from .ledger import Ledger
 from .mirror import mirrored
 from .outputs import RunsFolder
-from .transfer import Delivery, FileEntry, Offer, entry_at, send_wanted, some_of
+from .transfer import Delivery, FileEntry, Offer, changed_files, send_wanted, some_of
 
 
 def serve_fetch(channel: SshChannel, journal: str, clients_folder: str, *, outputs: bool) -> None:
@@ -38,7 +41,7 @@ def serve_fetch(channel: SshChannel, journal: str, clients_folder: str, *, outpu
         steps_up=folder.steps_up,
         is_the_projects=folder.path == folder.root,
         inputs=folder.inputs(),
-        needs_a_snapshot=needs_a_snapshot(journal),
+        unwatched=folder.unwatched_view() if needs_a_snapshot(journal) else None,
     )
     if has_journal:
         copies.give(journal, channel)
@@ -86,22 +89,33 @@ class Fetcher:
         return os.path.join(self._folder, os.path.normpath(name))
 
     def _take_journal(self, channel: SshChannel, inputs: dict[str, FileEntry], theirs: dict[str, Any]) -> copies.Merge:
-        doubt = self._edited(inputs) if theirs["needs_a_snapshot"] else ""
+        differing = self._differing(inputs, **theirs["unwatched"]) if theirs["unwatched"] else None
+        doubt = f"{os.path.relpath(differing)} is not as it was on {self._host}" if differing else ""
         try:
             merge = copies.take(self._journal, self._folder, channel, doubt)
         except UnrelatedJournals as error:
             raise FarcallError(f"{error}. Move {self._journal}, or fetch in another folder.") from None
         for line in merge.summary(self._journal) or [f"{self._journal} has all the results already"]:
             self._note(line)
+        if merge.outdated:
+            self._note(f"{merge.warning()}, for {self._journal}.")
         return merge
 
-    def _edited(self, inputs: dict[str, FileEntry]) -> str:
-        """Tell of an input that differs here from the host's. A task that was not watched there may have read it."""
-        for path, entry in inputs.items():
-            ours = entry_at(os.path.realpath(path), {})
-            if not selection.is_code(path) and not (ours and ours.content == entry.content):
-                return f"{os.path.relpath(path)} differs from the one on {self._host}"
-        return ""
+    def _differing(
+        self, inputs: dict[str, FileEntry], read: dict[str, str], written: list[str], listed: list[str]
+    ) -> str | None:
+        """Return a file that differs here from what a task on the host may have read unseen. See `unwatched_view`."""
+        digests = {self._place(name): digest for name, digest in read.items()}
+        known, folders = {*digests, *map(self._place, written)}, list(map(self._place, listed))
+        missing = (path for path in digests.keys() & inputs.keys() if not os.path.exists(path))
+        counted = set(map(Places(self._folder).actual, files_in(self._folder))) - known
+        added = (
+            path
+            for folder in folders
+            for path in selection.files_under(folder)
+            if path in counted and not selection.may_be_secret(path)
+        )
+        return next(itertools.chain(missing, added, changed_files(digests)), None)
 
     def _take_log(self, channel: SshChannel) -> None:
         """If the script has also run detached here, the log of that stays."""

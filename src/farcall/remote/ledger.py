@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import posixpath
 from collections.abc import Iterator
 
 from ..errors import FarcallError
@@ -77,6 +78,15 @@ class Ledger:
             kind: [path for name, path in table.items() if path and os.path.lexists(on_host(name))]
             for kind, table in tables.items()
         }
+
+    def nearby(self, script: str, folder: str) -> list[str]:
+        """Return the names of all the files that have crossed, and that a script may come upon without saying so.
+
+        They lie in its folder, in its working folder, or in an earlier working folder that holds one of these.
+        """
+        own = f"{folder}/", f"{posixpath.dirname(script)}/"
+        above = [f"{name}/" for name in self.listed if any(each.startswith(f"{name}/") for each in own)]
+        return [name for name in self.agreed if name.startswith((*own, *above)) and os.path.isfile(on_host(name))]
 
     def contents(self) -> dict[str, str]:
         return {name: entry.content for name, entry in self.agreed.items()}

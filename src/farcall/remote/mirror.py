@@ -2,6 +2,7 @@
 
 import functools
 import os
+import posixpath
 from pathlib import PurePath
 
 from ..system.private import make_private_folder
@@ -13,6 +14,11 @@ def mirrored(path: str) -> str:
     """Where a path of the client's is on the host, from the home there."""
     whole = PurePath(os.path.abspath(path))
     return "/".join(filter(None, [ROOT, whole.drive.strip(":\\").replace("\\", "/"), *whole.parts[1:]]))
+
+
+def original_of(name: str) -> str:
+    """On the client, return the path that `mirrored` gave this name, if it is on the working folder's drive."""
+    return os.path.abspath(posixpath.relpath(name, mirrored(os.curdir)))
 
 
 def on_host(path: str) -> str:

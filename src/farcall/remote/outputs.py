@@ -2,10 +2,11 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePosixPath
+from typing import Any
 
-from ..journal.merging.project import RecordedFiles, runs_made_here
+from ..journal.merging.project import RecordedFiles, runs_made_here, unrecorded_inputs
 from ..shipping import selection
 from ..system.file_states import is_file, paths_below
 from . import copies, launches
@@ -63,14 +64,36 @@ class RunsFolder:
         written, digests = list(self._changed_meanwhile()), dict(self._ledger.digests())
         if os.path.exists(self._journal):
             recorded = RecordedFiles(self._journal, self.root)
-            written += (path for path in recorded.outputs if Path(path).is_relative_to(self.path))
+            written += recorded.outputs
             digests |= recorded.digests
-        paths = {os.path.relpath(path, self.path): path for path in written if not copies.journal_of(path)}
+        paths = self._by_name(path for path in written if not copies.journal_of(path))
         offers, inputs = output_offers(paths, self.path, digests), self.inputs()
         for name in offers.keys() & inputs.keys():
             if selection.is_code(name) or offers[name].entry.content == inputs[name].content:
                 del offers[name]
         return offers
+
+    def unwatched_view(self) -> dict[str, Any]:
+        """Describe the folder as tasks that were not watched have had it, by relative paths.
+
+        `read` has the digests of the files that they may have read, `written` the runs' own files, and `listed` what
+        came from `--file`.
+        """
+        written = self.written() | RecordedFiles(self._journal, self.root).outputs.keys()
+        files = unrecorded_inputs(self._journal, self.root, self._ledger.digests())
+        listed = {real_place(name) for names in self._ledger.listed.values() for name in names}
+        return {
+            "read": {name: files[path] for name, path in self._by_name(files.keys() - written).items()},
+            "written": list(self._by_name(written)),
+            "listed": list(self._by_name(listed)),
+        }
+
+    def written(self) -> set[str]:
+        """Return the paths that have changed while the script ran, and that no client has sent as inputs."""
+        return set(self._changed_meanwhile()) - {os.path.join(self.path, name) for name in self.inputs()}
+
+    def _by_name(self, paths: Iterable[str]) -> dict[str, str]:
+        return {os.path.relpath(path, self.path): path for path in paths if Path(path).is_relative_to(self.path)}
 
     def _has_used_the_journal(self, start: SentStart) -> bool:
         """A script may have opened it by itself, while its start had another."""

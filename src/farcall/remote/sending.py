@@ -13,19 +13,21 @@ from typing import Any
 from ..display import text
 from ..errors import FarcallError
 from ..journal.merging.parcels import UnrelatedJournals
-from ..journal.merging.project import RecordedFiles, note_copies, settle_folder
+from ..journal.merging.project import RecordedFiles, note_copies, settle_folder, unrecorded_inputs
 from ..journal.roots import root_for
 from ..shipping import selection
 from ..system.files import remove
 from . import copies, launches
 from .channel import SshChannel
 from .ledger import Ledger, SentStart
-from .mirror import mirrored, on_host, real_place
+from .mirror import mirrored, on_host, original_of, real_place
+from .outputs import RunsFolder
 from .project import SentProject
 from .transfer import (
     Delivery,
     FileRole,
     Offer,
+    changed_files,
     entry_at,
     entry_of,
     output_offers,
@@ -46,7 +48,8 @@ class ProjectSender:
         self._offers: dict[str, Offer] = {}
         self._digests: dict[tuple[str, tuple[int, int, int]], bytes] = {}
 
-    def send(self, channel: SshChannel) -> None:
+    def send(self, channel: SshChannel, nearby: list[str]) -> None:
+        """`nearby` names the files that have crossed earlier, and which the host must not keep in an old version."""
         project = self._project
         channel.say(journals=list(self._journals.values()))
         for journal in self._journals:
@@ -55,10 +58,12 @@ class ProjectSender:
             else:
                 self._note(f"Not merging {os.path.basename(journal)}, which a run on {self._host} has open.")
         self._offers |= {name: self._input_offer(name, source) for name, source in project.files.items()}
+        spare = self._spare_offers(nearby)
         for path in project.left_out:
             self._note(f"Not sending {path}, which may be a secret. Name it with --file to send it.")
         channel.say(
-            offers=self._offers,
+            offers=self._offers | spare,
+            spare=list(spare),
             folders=project.folders,
             sent={name: os.path.abspath(path) if isinstance(path, str) else "" for name, path in project.files.items()},
             listed={mirrored(path): os.path.abspath(path) for path in project.listed},
@@ -72,8 +77,10 @@ class ProjectSender:
         root, doubt = root_for(Path(journal).resolve(), self._project.script, os.curdir), ""
         if not launches.has_client(journal) and not settle_folder(journal, root):
             doubt = "the project may have changed while jobs were at work"
+        inputs = unrecorded_inputs(journal, root, {})
+        channel.say(doubt=doubt, read={mirrored(path): digest for path, digest in inputs.items()})
         try:
-            copies.give(journal, channel, doubt)
+            copies.give(journal, channel)
         except UnrelatedJournals as error:
             self._note(f"Not sending the results in {os.path.basename(journal)}: {error}.")
             return
@@ -88,6 +95,13 @@ class ProjectSender:
                 outputs[mirrored(path)] = path
         self._sources |= outputs
         self._offers |= output_offers(outputs, root, self._digests)
+
+    def _spare_offers(self, names: list[str]) -> dict[str, Offer]:
+        """Offer those of these files that the script is not known to need. Like outputs, they replace no edit."""
+        paths = {name: path for name in names if name not in self._offers and (path := original_of(name))}
+        paths = {name: path for name, path in paths.items() if os.path.isfile(path) and not copies.journal_of(path)}
+        self._sources |= paths
+        return output_offers({name: os.path.realpath(path) for name, path in paths.items()}, "", self._digests)
 
     def _input_offer(self, name: str, source: str | bytes) -> Offer:
         if isinstance(source, bytes):
@@ -115,7 +129,7 @@ class ProjectReceiver:
     def receive(self) -> None:
         channel, start = self._channel, self._start
         os.makedirs(start.folder, exist_ok=True)
-        channel.say(ready=True)
+        channel.say(ready=True, nearby=Ledger.read().nearby(self._script, self._folder))
         merges = self._take_journals(channel.hear()["journals"])
         project = channel.hear()
         delivery = Delivery({name: Offer.from_json(offer) for name, offer in project["offers"].items()}, real_place)
@@ -140,6 +154,9 @@ class ProjectReceiver:
             settle_folder(journal, self._root_of(journal), merge.earlier_ids)
         for note in self._notes:
             channel.say(note=note)
+        for merge in merges.values():
+            if merge.outdated:
+                raise FarcallError(f"{merge.warning()}, for {start.address}. To use it, repeat this command.")
 
     def _take_journals(self, journals: list[str]) -> dict[str, copies.Merge]:
         merges: dict[str, copies.Merge] = {}
@@ -147,11 +164,24 @@ class ProjectReceiver:
             is_free = journal == os.path.realpath(self._start.journal) or not launches.is_live(journal)
             self._channel.say(is_free=is_free)
             if is_free:
+                theirs = self._channel.hear()
+                doubt = theirs["doubt"] or self._own_input(journal, theirs["read"])
                 with contextlib.suppress(UnrelatedJournals):
-                    merge = copies.take(journal, self._root_of(journal), self._channel)
+                    merge = copies.take(journal, self._root_of(journal), self._channel, doubt)
                     merges.setdefault(journal, merge)
                     self._notes += merge.summary(f"the host's {os.path.basename(journal)}")
         return merges
+
+    def _own_input(self, journal: str, read: Mapping[str, str]) -> str:
+        """Tell of a file that the host has in a version of its own, if a task at home may have read it unseen."""
+        if not read:
+            return ""
+        agreed, written = Ledger.read().contents(), RunsFolder(journal, self._folder).written()
+        for name, digest in read.items():
+            path = real_place(name)
+            if path not in written and all(any(changed_files({path: each})) for each in (agreed.get(name, ""), digest)):
+                return f"{self._shown(name)} is not as it was on the client"
+        return ""
 
     def _root_of(self, journal: str) -> str:
         return root_for(Path(journal), self._start.script, self._start.folder)
@@ -178,8 +208,12 @@ class ProjectReceiver:
     def _enter(self, ledger: Ledger, delivery: Delivery, deleted: list[str], project: Mapping[str, Any]) -> None:
         """Enter this start in the ledger, unless it would change what a live run was sent."""
         start = self._start
-        start.files = {name: offer.entry.content for name, offer in delivery.offers.items()}
+        spare = set(project["spare"])
+        start.files = {name: offer.entry.content for name, offer in delivery.offers.items() if name not in spare}
         for other in ledger.starts:
+            if held := list(spare & delivery.wanted.keys() & other.files.keys()):
+                delivery.wanted = {name: entry for name, entry in delivery.wanted.items() if name not in held}
+                self._notes.append(f"Not updating {some_of(list(map(self._shown, held)))}, which {other.address} uses.")
             changes = (name for name in [*delivery.wanted, *deleted] if name in other.files)
             if names := [self._shown(name) for name in changes if other.files[name] != start.files.get(name)]:
                 raise FarcallError(

@@ -10,7 +10,7 @@ import glob
 import hashlib
 import io
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import PurePath
 from typing import IO, Any, NamedTuple
 
@@ -80,6 +80,13 @@ def entry_at(path: str, known: KnownDigests) -> FileEntry | None:
         return FileEntry(_LINK + state) if type(state) is str else FileEntry(_FOLDER) if state == FOLDER else None
     digest = state[3] or known.get((path, state[:3])) or digest_of(path, state) or b""
     return FileEntry(digest.hex(), state[:3], os.access(path, os.X_OK))
+
+
+def changed_files(digests: Mapping[str, str]) -> Iterator[str]:
+    """Yield those of these paths at which there is a file that does not have the digest."""
+    for path, digest in digests.items():
+        if os.path.isfile(path) and (entry := entry_at(os.path.realpath(path), {})) and entry.content != digest:
+            yield path
 
 
 def entry_of(content: bytes) -> FileEntry:

@@ -33,6 +33,7 @@ from ...system.file_states import (
     state_of,
 )
 from ...system.files import publish
+from ...work.intervals import IntervalMap
 from ..database import Database, storable
 from .logs import all_parts
 from .places import IN_PROJECT, Places, shown
@@ -43,7 +44,7 @@ EARLIER = b"earlier"
 # Logs, prose, notebooks, Python source, and what editors and file managers leave.
 _EXEMPT = re.compile(
     r".*\.(log(\.\d+)?|md|rst|tex|docx?|odt|ipynb|pyi?|pyc|sw[op])|.*~|nohup\.out|multirun\.yaml"
-    r"|slurm-[\d_]+\.out|\.DS_Store|(README|LICENSE|NOTES|TODO|CHANGELOG)(\.txt)?",
+    r"|.*\.farcall\.run|slurm-[\d_]+\.out|\.DS_Store|(README|LICENSE|NOTES|TODO|CHANGELOG)(\.txt)?",
     re.IGNORECASE,
 )
 _APPEARED = "has appeared"
@@ -76,6 +77,9 @@ class ProjectFolder:
         query = "SELECT first_id, finding, spared FROM surprises"
         self._surprises = [row for row in database.select(query) if list(map(type, row)) == [int, str, bytes]]
         self._unsaved: list[tuple[int, str, bytes]] = []
+        self._doubts: IntervalMap[str] = IntervalMap()
+        for start, stop, finding in database.select("SELECT * FROM doubts WHERE typeof(start + stop) = 'integer'"):
+            self._doubts.put(start, stop, str(finding))
 
     def note_first_task(self) -> None:
         if self._began is None:
@@ -106,7 +110,7 @@ class ProjectFolder:
         for first_id, finding, spared in self._surprises:
             if result < first_id and family.hex().encode() not in spared.split():
                 return str(finding)
-        return ""
+        return doubt[2] if (doubt := self._doubts.at(result)) else ""
 
     def settle(self, first_id: int, arrived: Collection[str]) -> bool:
         """Between two runs, record the changes so far for the results below `first_id`, and renew the snapshot.
@@ -201,7 +205,7 @@ def _changes(snapshot: Path, root: str, began: int) -> dict[str, str]:
         return {IN_PROJECT: "may have changed, since the snapshot of it is damaged or missing"}
     taken, is_final, before = loaded
     ended, actual = snapshot.stat().st_ctime_ns, Places(root).actual
-    now, changes = _files_in(root), {}
+    now, changes = files_in(root), {}
     for name, state in now.items():
         if name in before and _is_unchanged(actual(name), before[name], state):
             continue
@@ -218,6 +222,11 @@ def is_followed(values: Path) -> bool:
     return (values / SNAPSHOT).exists() and not (values / _PROVISIONAL).exists()
 
 
+def files_in_snapshot(values: Path) -> dict[str, PathState]:
+    """Return by stored name what the project's folder held when the journal with these values last looked."""
+    return loaded[2] if (loaded := _load(values / SNAPSHOT)) else {}
+
+
 def follow(values: Path, root: str) -> None:
     """Between two runs, see to it that the journal has a snapshot, and keeps it."""
     if not (values / SNAPSHOT).exists():
@@ -231,7 +240,7 @@ def take_snapshot(
     """Replace the snapshot. Small files get their `digests` first, and those that there is no time for later."""
     _, _, before = _load(snapshot) or (0, False, {})
     taken, deadline, actual = time.time_ns(), time.monotonic() + _SECONDS_FOR_DIGESTS, Places(root).actual
-    files = {name: state for name, state in _files_in(root).items() if name not in without}
+    files = {name: state for name, state in files_in(root).items() if name not in without}
     for _, name in sorted((state[0], name) for name, state in files.items() if is_file(state)):
         known: PathState = before.get(name)
         if is_file(known) and known[3] and has_same_stamp(known, files[name]):
@@ -264,7 +273,7 @@ def _is_unchanged(path: str, then: PathState, now: PathState) -> bool:
     return bool(is_file(then) and is_file(now) and then[0] == now[0] and then[3] and then[3] == digest_of(path, now))
 
 
-def _files_in(root: str) -> dict[str, PathState]:
+def files_in(root: str) -> dict[str, PathState]:
     """Return the files and links of the project, with what those lead to, as a folder of data on another disk."""
     stored, counts = Places(root).stored, functools.partial(_counts, _own_output())
     project = os.path.realpath(root)

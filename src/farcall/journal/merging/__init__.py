@@ -6,7 +6,8 @@ packs the rest as a *parcel*: a journal with only those rows. The receiver adds 
 Only the numbers of runs differ between copies. A copy never changes its own, and gives the runs that it receives the
 next ones. A run that has gone on since it was sent is sent again, and replaces its earlier rows.
 
-What `prune` has dropped does not come back, unless a new run has used it. What `forget` has dropped goes on both sides.
+What `prune` has dropped does not come back, unless a new run has used it. The results that `forget` has dropped
+go on both sides. Those that only the other side had at the time stay.
 
     holdings.py    says what a copy has
     parcels.py     packs what another copy lacks

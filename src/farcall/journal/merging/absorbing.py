@@ -17,8 +17,13 @@ from .holdings import Holdings
 from .parcels import LASTING, OF_A_RUN
 
 # These have no key, so equal rows are one.
-SETS = "vouched", "surprises", "earlier_seeds"
+SETS = "vouched", "surprises", "earlier_seeds", "forgotten_ids"
 _NEW_RUNS = "(SELECT id FROM parcel.runs)"
+# The ids by which a parcel's results and checkpoints are judged.
+_NEW_WORK = """
+SELECT id, id + count FROM parcel.calls
+UNION SELECT first_id, first_id + 1 FROM parcel.runs WHERE id IN (SELECT run FROM parcel.checkpoints)
+"""
 
 
 class Absorbed(NamedTuple):
@@ -26,6 +31,8 @@ class Absorbed(NamedTuple):
 
     results: int
     forgotten: int
+    # The names that one copy was told to forget, and of which the other has older work that the first never had.
+    outdated: list[str]
 
 
 @contextlib.contextmanager
@@ -44,42 +51,48 @@ class ReceivingJournal:
     def __init__(self, path: Path, database: sqlite3.Connection) -> None:
         self._path, self._database = path, database
         self.values, self.holdings = schema.values_folder(path), Holdings.of(database)
+        self._needed = values_in_use(database)
 
-    def absorb(self, parcel: Path, next_id: int, doubt: str) -> Absorbed:
-        """Add a parcel, whose large values are in place. Its sender has given out no id from `next_id` on.
+    def absorb(self, parcel: Path, doubt: str) -> Absorbed:
+        """Add a parcel, whose large values are in place.
 
-        `doubt` tells of a change in the project's folder that the sender's journal does not know of, if there is one.
+        `doubt` says how the project's folder here may differ from the one that the parcel's tasks had, if it does.
         """
         database = self._database
         with schema.as_journal_error(self._path, "merge into"), schema.as_damage(self._path):
             sync(self.values)
             database.execute("ATTACH ? AS parcel", (str(parcel),))
-            needed = values_in_use(database)
             with database:
-                absorbed = Absorbed(forgotten=self._forget(), results=self._add_rows())
+                forgotten = drop_records(database, IndexSet.of(database.execute("SELECT * FROM parcel.forgotten_ids")))
+                outdated = self._outdated("main", "parcel") | self._outdated("parcel", "main")
+                results = self._add_rows()
                 self._drop_obsolete_checkpoints()
                 held = ids_of(database.execute("SELECT id, count FROM calls ORDER BY id"))
                 drop_uses(database, IndexSet.of(held.gaps(0, sys.maxsize)))
-                if doubt and absorbed.results:
-                    database.execute("INSERT INTO surprises VALUES (?, ?, ?)", (next_id, storable(doubt), b""))
+                if doubt:
+                    database.execute(f"INSERT INTO doubts SELECT *, ? FROM ({_NEW_WORK})", (storable(doubt),))
             database.execute("DETACH parcel")
-            for name in needed - values_in_use(database):
+            for name in self._needed - values_in_use(database):
                 remove(self.values / Path(name).name)
-        return absorbed
+        return Absorbed(results, forgotten, sorted(outdated))
 
-    def _forget(self) -> int:
-        """Drop the results that `forget` would have dropped in the other copy, had that held them."""
-        database, doomed = self._database, IndexSet()
-        for name, until in database.execute("SELECT name, until FROM parcel.forgotten").fetchall():
-            if until > self.holdings.forgotten.get(name, 0):
-                database.execute("REPLACE INTO forgotten VALUES (?, ?)", (name, until))
-                for ids in database.execute(
-                    "SELECT id, id + count FROM calls WHERE name = ? AND id < ?", (name, until)
-                ):
-                    doomed.add(*ids)
-        for start, stop in database.execute("SELECT start, stop FROM parcel.held"):
-            doomed.remove(start, stop)
-        return drop_records(database, doomed)
+    def _outdated(self, told: str, other: str) -> set[str]:
+        """Return the names that only one database was told to forget, if the other has older work that is its own."""
+        execute, names = self._database.execute, set()
+        shared = IndexSet.of(execute("SELECT start, stop FROM parcel.held") if other == "main" else ())
+        news = f"""
+            SELECT name, until FROM {told}.forgotten AS request
+            WHERE until > coalesce((SELECT until FROM {other}.forgotten WHERE name = request.name), 0)
+        """
+        results = f"SELECT id, id + count FROM {other}.calls WHERE name = ? AND id < ? AND plain NOTNULL"
+        checkpoints = f"""
+            SELECT 1 FROM {other}.checkpoints, {other}.runs WHERE name = ? AND run = id AND coalesce(first_id, 0) < ?
+        """
+        for request in execute(news).fetchall():
+            has_results = not all(shared.covers(*ids) for ids in execute(results, request).fetchall())
+            if has_results or execute(checkpoints, request).fetchall():
+                names.add(request[0])
+        return names
 
     def _add_rows(self) -> int:
         """Add the parcel's rows, and return the number of its results."""
@@ -94,6 +107,10 @@ class ReceivingJournal:
             execute(f"INSERT OR IGNORE INTO {table} SELECT * FROM parcel.{table}")
         for table in SETS:
             execute(f"INSERT INTO {table} SELECT * FROM parcel.{table} EXCEPT SELECT * FROM {table}")
+        execute(
+            "REPLACE INTO forgotten SELECT name, max(until)"
+            " FROM (SELECT * FROM forgotten UNION SELECT * FROM parcel.forgotten) GROUP BY name"
+        )
         theirs = "SELECT first_id FROM parcel.upgrade AS theirs WHERE theirs.format = upgrade.format"
         execute(f"UPDATE upgrade SET first_id = max(first_id, ({theirs}))")
         # The next run must come after all that either copy has done, whatever the clocks say.
@@ -105,17 +122,12 @@ class ReceivingJournal:
         return int(execute("SELECT total(count) FROM parcel.calls WHERE plain NOTNULL").fetchone()[0])
 
     def _drop_obsolete_checkpoints(self) -> None:
-        """Drop those of forgotten names, those that the sender has replaced, and those whose files have not come."""
+        """Drop those that the sender has replaced, and those whose files have not come."""
         execute = self._database.execute
         for (file,) in execute("SELECT file FROM parcel.checkpoints").fetchall():
             if not (self.values / file).exists():
                 execute("DELETE FROM checkpoints WHERE file = ?", (file,))
         execute("""
-            DELETE FROM checkpoints AS old WHERE EXISTS (
-                SELECT 1 FROM forgotten, runs
-                WHERE forgotten.name = old.name AND runs.id = old.run AND coalesce(first_id, 0) < until
-            ) OR (
-                run IN parcel.known_runs AND file NOT IN (SELECT file FROM parcel.checkpoints)
-                AND (family, tags, series, position) IN (SELECT family, tags, series, position FROM parcel.checkpoints)
-            )
+            DELETE FROM checkpoints WHERE run IN parcel.known_runs AND file NOT IN (SELECT file FROM parcel.checkpoints)
+            AND (family, tags, series, position) IN (SELECT family, tags, series, position FROM parcel.checkpoints)
         """)

@@ -30,8 +30,7 @@ class Holdings(NamedTuple):
     ids: list[Interval]
     logs: dict[str, list[Interval]]
     texts: list[str]
-    # As the table of that name.
-    forgotten: dict[str, int]
+    forgotten_ids: list[Interval]
 
     @classmethod
     def of(cls, database: sqlite3.Connection) -> "Holdings":
@@ -43,7 +42,7 @@ class Holdings(NamedTuple):
             ids=list(ids_of(database.execute("SELECT id, count FROM calls ORDER BY id"))),
             logs={log: list(positions) for log, positions in logs.items()},
             texts=[digest for (digest,) in database.execute("SELECT digest FROM texts")],
-            forgotten=dict(database.execute("SELECT name, until FROM forgotten")),
+            forgotten_ids=list(IndexSet.of(database.execute("SELECT start, stop FROM forgotten_ids"))),
         )
 
     @classmethod

@@ -35,8 +35,8 @@ class UnrelatedJournals(JournalError):
     """Raised for two journals in which an earlier release has given the same ids to different results."""
 
 
-def pack_parcel(journal: str, theirs: Holdings, path: Path) -> tuple[set[str], int]:
-    """Make the parcel for a copy that holds `theirs`, and return the names of its large values, and our `next_id`.
+def pack_parcel(journal: str, theirs: Holdings, path: Path) -> set[str]:
+    """Make the parcel for a copy that holds `theirs`, and return the names of its large values.
 
     The journal is only read, and may be live. In the parcel, runs have the numbers that they are to get.
     """
@@ -56,7 +56,7 @@ def pack_parcel(journal: str, theirs: Holdings, path: Path) -> tuple[set[str], i
             with parcel:
                 _Packer(parcel, ours, theirs).pack()
             parcel.executescript("PRAGMA page_size = 1024; VACUUM")  # Each table takes a page, and most are empty.
-            return values_in_use(parcel), ours.next_id
+            return values_in_use(parcel)
 
 
 class _Packer:
@@ -92,6 +92,7 @@ class _Packer:
             self._keep_runs(table, "id", runs)
         for table in "runs", "leavings":
             self._parcel.execute(f"UPDATE {table} SET is_elsewhere = true")
+        self._parcel.execute("DELETE FROM doubts")
         self._keep_notes_on(runs)
         self._keep_facts_for(list(self._renumber_evidence()))
         if not runs:
@@ -107,9 +108,7 @@ class _Packer:
                 pruned.add(*self._spans[run])
         for first, count in self._parcel.execute(f"SELECT result, count FROM uses WHERE run IN {_listed(changed)}"):
             pruned.remove(first, first + count)
-        query = "SELECT id, id + count FROM calls WHERE name = ? AND id < ?"
-        forgotten = (ids for request in self._theirs.forgotten.items() for ids in self._parcel.execute(query, request))
-        for start, stop in itertools.chain(self._theirs.ids, pruned, forgotten):
+        for start, stop in itertools.chain(self._theirs.ids, pruned, self._theirs.forgotten_ids):
             new.remove(start, stop)
         return new
 

@@ -9,11 +9,12 @@ import os
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
+from ...system.file_states import is_file
 from .. import schema
 from ..database import Database
 from ..earlier.file_checks import EarlierFileChecks
 from ..files.places import IN_PROJECT, Places
-from ..files.project_folder import ProjectFolder, is_followed
+from ..files.project_folder import ProjectFolder, files_in_snapshot, is_followed
 
 # A file's size, and the times of the last change to its content and to its inode.
 Stamp = tuple[int, int, int]
@@ -63,6 +64,20 @@ def note_copies(journal: str, root: str, digests: Mapping[tuple[str, Stamp], byt
 
 def needs_a_snapshot(journal: str) -> bool:
     return is_followed(schema.values_folder(Path(journal).resolve()))
+
+
+def unrecorded_inputs(journal: str, root: str, digests: Mapping[tuple[str, Stamp], bytes]) -> dict[str, str]:
+    """Return the files that tasks which were not watched may have read, each with its digest in hex, if known."""
+    if not needs_a_snapshot(journal):
+        return {}
+    actual, outputs = Places(root).actual, RecordedFiles(journal, root).outputs
+    files = files_in_snapshot(schema.values_folder(Path(journal).resolve()))
+    states = {actual(name): state for name, state in files.items() if name.startswith(IN_PROJECT) and is_file(state)}
+    return {
+        path: (state[3] or digests.get((path, state[:3]), b"")).hex()
+        for path, state in states.items()
+        if path not in outputs
+    }
 
 
 def settle_folder(journal: str, root: str, first_id: int | None = None, arrived: Collection[str] = ()) -> bool:
