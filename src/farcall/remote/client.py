@@ -19,7 +19,7 @@ from . import ssh
 from .addresses import RunAddress, checked_host
 from .channel import MESSAGE, STDIN, STDOUT, HostsError, SshChannel, frame, message_in
 from .copies import is_journal
-from .fetching import Fetcher
+from .fetching import JournalFetcher
 from .lacking import MissingModules, checked_packages
 from .launches import default_journal
 from .mirror import mirrored
@@ -112,7 +112,7 @@ def doctor_on(site: Site, timeout: float | None) -> int:
 
 def fetch(address: RunAddress, *, outputs: bool) -> int:
     """Merge another host's journal into the one in the working folder, and bring its log and perhaps its outputs."""
-    fetcher = Fetcher(_name_of(address.journal), str(address.host), _note, outputs=outputs)
+    fetcher = JournalFetcher(_name_of(address.journal), str(address.host), _note, outputs=outputs)
     return _Talk(address, {"ready": fetcher.fetch}).ask("fetch", needs=needs_of(), **fetcher.request)
 
 

@@ -1,6 +1,6 @@
 """Brings a host's journal, its log and the files that its runs wrote to the client, for `farcall fetch`.
 
-`serve_fetch` is the host's side, and `Fetcher` the client's.
+`serve_fetch` is the host's side, and `JournalFetcher` the client's.
 """
 
 import itertools
@@ -24,7 +24,7 @@ from .channel import SshChannel
 from .ledger import Ledger
 from .mirror import mirrored
 from .outputs import RunsFolder
-from .transfer import Delivery, FileEntry, Offer, changed_files, send_wanted, some_of
+from .transfer import Delivery, FileEntry, FileOffer, changed_files, send_wanted, some_of
 
 
 def serve_fetch(channel: SshChannel, journal: str, clients_folder: str, *, outputs: bool) -> None:
@@ -56,7 +56,7 @@ def serve_fetch(channel: SshChannel, journal: str, clients_folder: str, *, outpu
             ledger.agreed |= {folder.name_of(name): offers[name].entry for name in equal}
 
 
-class Fetcher:
+class JournalFetcher:
     """The client's side. It merges into `journal`, in the working folder."""
 
     def __init__(self, journal: str, host: str, note: Callable[[str], None], *, outputs: bool) -> None:
@@ -128,7 +128,7 @@ class Fetcher:
     def _take_outputs(self, channel: SshChannel, recorded: RecordedFiles | None) -> Delivery:
         theirs = channel.hear()
         names = [name for name in theirs["offers"] if not copies.journal_of(self._place(name))]
-        offers = {name: Offer.from_json(theirs["offers"][name]) for name in names}
+        offers = {name: FileOffer.from_json(theirs["offers"][name]) for name in names}
         delivery = Delivery(offers, self._place)
         delivery.choose(theirs["agreed"], recorded.digests if recorded else {})
         delivery.receive(channel, mode=0o777)

@@ -12,7 +12,7 @@ from ..system.file_states import is_file, paths_below
 from . import copies, launches
 from .ledger import Ledger, SentStart
 from .mirror import ROOT, real_place
-from .transfer import FileEntry, Offer, output_offers
+from .transfer import FileEntry, FileOffer, output_offers
 
 
 class RunsFolder:
@@ -59,7 +59,7 @@ class RunsFolder:
             if Path(real_place(name)).is_relative_to(self.path)
         }
 
-    def outputs(self) -> dict[str, Offer]:
+    def outputs(self) -> dict[str, FileOffer]:
         """Offer what tasks are known to have written, and all else that has changed while the script ran."""
         written, digests = list(self._changed_meanwhile()), dict(self._ledger.digests())
         if os.path.exists(self._journal):

@@ -25,8 +25,8 @@ from .outputs import RunsFolder
 from .project import SentProject
 from .transfer import (
     Delivery,
+    FileOffer,
     FileRole,
-    Offer,
     changed_files,
     entry_at,
     entry_of,
@@ -45,7 +45,7 @@ class ProjectSender:
     ) -> None:
         self._project, self._journals, self._host, self._note = project, journals, host, note
         self._sources: dict[str, str | bytes] = dict(project.files)
-        self._offers: dict[str, Offer] = {}
+        self._offers: dict[str, FileOffer] = {}
         self._digests: dict[tuple[str, tuple[int, int, int]], bytes] = {}
 
     def send(self, channel: SshChannel, nearby: list[str]) -> None:
@@ -96,21 +96,21 @@ class ProjectSender:
         self._sources |= outputs
         self._offers |= output_offers(outputs, root, self._digests)
 
-    def _spare_offers(self, names: list[str]) -> dict[str, Offer]:
+    def _spare_offers(self, names: list[str]) -> dict[str, FileOffer]:
         """Offer those of these files that the script is not known to need. Like outputs, they replace no edit."""
         paths = {name: path for name in names if name not in self._offers and (path := original_of(name))}
         paths = {name: path for name, path in paths.items() if os.path.isfile(path) and not copies.journal_of(path)}
         self._sources |= paths
         return output_offers({name: os.path.realpath(path) for name, path in paths.items()}, "", self._digests)
 
-    def _input_offer(self, name: str, source: str | bytes) -> Offer:
+    def _input_offer(self, name: str, source: str | bytes) -> FileOffer:
         if isinstance(source, bytes):
-            return Offer(entry_of(source), FileRole.CODE)
+            return FileOffer(entry_of(source), FileRole.CODE)
         entry = entry_at(os.path.realpath(source), self._digests)
         if not entry or not entry.content:
             raise FarcallError(f"cannot read {source}, or it is still being written")
         is_code = selection.is_code(source) or name == mirrored(self._project.script)
-        return Offer(entry, FileRole.CODE if is_code else FileRole.INPUT)
+        return FileOffer(entry, FileRole.CODE if is_code else FileRole.INPUT)
 
 
 def _may_be_secret(path: str) -> bool:
@@ -132,7 +132,7 @@ class ProjectReceiver:
         channel.say(ready=True, nearby=Ledger.read().nearby(self._script, self._folder))
         merges = self._take_journals(channel.hear()["journals"])
         project = channel.hear()
-        delivery = Delivery({name: Offer.from_json(offer) for name, offer in project["offers"].items()}, real_place)
+        delivery = Delivery({name: FileOffer.from_json(offer) for name, offer in project["offers"].items()}, real_place)
         before = Ledger.read()
         delivery.choose(before.contents(), before.digests())
         deleted = self._deleted(before, project["sent"])

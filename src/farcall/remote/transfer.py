@@ -62,14 +62,14 @@ class FileRole(enum.StrEnum):
     OUTPUT = "output"
 
 
-class Offer(NamedTuple):
+class FileOffer(NamedTuple):
     """A file that the sender has."""
 
     entry: FileEntry
     role: FileRole
 
     @classmethod
-    def from_json(cls, fields: Any) -> "Offer":
+    def from_json(cls, fields: Any) -> "FileOffer":
         return cls(FileEntry.from_json(fields[0]), FileRole(fields[1]))
 
 
@@ -93,11 +93,11 @@ def entry_of(content: bytes) -> FileEntry:
     return FileEntry(digest_of_bytes(content).hex(), (len(content), 0, 0))
 
 
-def output_offers(paths: Mapping[str, str], project: str, known: KnownDigests) -> dict[str, Offer]:
+def output_offers(paths: Mapping[str, str], project: str, known: KnownDigests) -> dict[str, FileOffer]:
     """Offer those of the outputs, given by name, that exist. A link is offered only if it stays in the project."""
     entries = {name: entry for name, path in paths.items() if (entry := entry_at(path, known))}
     return {
-        name: Offer(entry, FileRole.OUTPUT)
+        name: FileOffer(entry, FileRole.OUTPUT)
         for name, entry in entries.items()
         if entry.link is None or _stays_within(project, paths[name], entry.link)
     }
@@ -123,7 +123,7 @@ def send_wanted(channel: SshChannel, wanted: list[str], sources: Mapping[str, st
 class Delivery:
     """The receiver's side of one transfer. `place` gives the path for each name that is offered."""
 
-    offers: Mapping[str, Offer]
+    offers: Mapping[str, FileOffer]
     place: Callable[[str], str]
     # By name: what the receiver has that equals the offer, and what it has that is to be replaced.
     equal: dict[str, FileEntry] = dataclasses.field(default_factory=dict)

@@ -17,7 +17,7 @@ from ..files.places import IN_PROJECT, Places
 from ..files.project_folder import ProjectFolder, files_in_snapshot, is_followed
 
 # A file's size, and the times of the last change to its content and to its inode.
-Stamp = tuple[int, int, int]
+FileStamp = tuple[int, int, int]
 
 
 class RecordedFiles:
@@ -26,7 +26,7 @@ class RecordedFiles:
     def __init__(self, journal: str, root: str) -> None:
         # For each path at which tasks have left something: whether the latest of that is only on another machine.
         self.outputs: dict[str, bool] = {}
-        self.digests: dict[tuple[str, Stamp], bytes] = {}
+        self.digests: dict[tuple[str, FileStamp], bytes] = {}
         actual = Places(root).actual
         with schema.reading(journal) as database, schema.as_damage(journal):
             if schema.format_of(database) < 3:
@@ -49,7 +49,7 @@ def runs_made_here(journal: str) -> tuple[list[tuple[float, float]], str]:
     return [(started, updated) for started, updated, _ in runs], os.fsdecode(runs[-1][2] or "") if runs else ""
 
 
-def note_copies(journal: str, root: str, digests: Mapping[tuple[str, Stamp], bytes], shared: Iterable[str]) -> None:
+def note_copies(journal: str, root: str, digests: Mapping[tuple[str, FileStamp], bytes], shared: Iterable[str]) -> None:
     """Store the digests of files, and note that the `shared` paths now hold what they hold on the other machine."""
     with contextlib.closing(Database(journal, None, root)) as database:
         stored = Places(root).stored
@@ -66,7 +66,7 @@ def needs_a_snapshot(journal: str) -> bool:
     return is_followed(schema.values_folder(Path(journal).resolve()))
 
 
-def unrecorded_inputs(journal: str, root: str, digests: Mapping[tuple[str, Stamp], bytes]) -> dict[str, str]:
+def unrecorded_inputs(journal: str, root: str, digests: Mapping[tuple[str, FileStamp], bytes]) -> dict[str, str]:
     """Return the files that tasks which were not watched may have read, each with its digest in hex, if known."""
     if not needs_a_snapshot(journal):
         return {}
