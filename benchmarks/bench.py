@@ -10,6 +10,7 @@ import on_journal
 import on_local
 import on_shared_folder
 import on_slurm
+import on_ssh
 from timing import Table
 
 GROUPS = {
@@ -20,6 +21,7 @@ GROUPS = {
     "hyperqueue": on_clusters.on_hyperqueue,
     "dispy": on_clusters.on_dispy,
     "slurm": on_slurm.run,
+    "ssh": on_ssh.run,
     "file-calls": on_shared_folder.file_calls,
     "rounds": on_shared_folder.rounds,
     "adopting": on_shared_folder.adopting,

@@ -34,6 +34,10 @@ CONTEXT = {
         "assert len(study.trials) == 20 and (labels[1] == model.predict(X[75:])).all()\n"
         "assert scores.loc[1, 'rbf'] == score({'C': 1, 'kernel': 'rbf'})",
     ),
+    "ssh": (
+        "import os; os.mkdir('texts'); print('two words', file=open('texts/a.txt', 'w'), flush=True)",
+        "assert [output.read_text() for output in outputs] == ['2']",
+    ),
     "slurm": ("simulate, summarise = abs, str", "assert summaries[7].result() == '7'"),
     "gridengine": ("simulate, summarise = abs, str", "assert summaries[7].result() == '7'"),
     "dask": (
@@ -87,7 +91,7 @@ def test_the_examples_run(name, tmp_path, tmp_path_factory):
     write_script(tmp_path, "9", "tables/prices.csv")
     before, after = CONTEXT.get(name, ("", ""))
     # The addresses in the docs are made up. Each engine's own tests connect to a real one.
-    body = re.sub(r'"(dask|ray|hq|dispy)://[^"]*"', '"local"', "\n".join(blocks(PAGES[name])))
+    body = re.sub(r'"(dask|ray|hq|dispy|ssh)://[^"]*"', '"local"', "\n".join(blocks(PAGES[name])))
     with SCHEDULERS[name].cluster(tmp_path_factory) if name in SCHEDULERS else contextlib.nullcontext():
         run_script(tmp_path, "\n".join(["import farcall", textwrap.dedent(before), body, after]))
 

@@ -212,8 +212,8 @@ class Executor(Submitter):
     """An executor runs functions on local processes or on a cluster.
 
     `backend` is "local", "dask", "dask://host:port", a Dask client or cluster, "ray", "ray://host:port", "slurm",
-    "gridengine", "hq:///server/dir", "dispy://host1,host2", a site in farcall.toml, or a list of these; by default
-    FARCALL_BACKEND, else "local". A site gives the keywords that are left out here. `workers`
+    "gridengine", "hq:///server/dir", "dispy://host1,host2", "ssh://host1,host2", a site in farcall.toml, or a list of
+    these; by default FARCALL_BACKEND, else "local". A site gives the keywords that are left out here. `workers`
     and `resources` size a pool that farcall starts. `files` are placed on the workers, where `farcall.locate` finds
     them. With `journal` (by default FARCALL_JOURNAL), a run records its results and does only what is missing. Further
     keywords go to the back end. `max_workers`, `initializer`, `initargs` and `max_tasks_per_child` are as in

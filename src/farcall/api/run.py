@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ..backends.base import Backend, Settings
-from ..backends.connecting import backend_class, open_backend, scheme_of, starts_its_workers
+from ..backends.connecting import backend_class, open_backend, scheme_of, schemes_of, starts_its_workers
 from ..backends.several.backend import Several, name_of, only_member
 from ..blobs.scratch import Scratch
 from ..blobs.spill import DEFAULT_BUDGET
@@ -98,7 +98,9 @@ class Run:
         self.notebook: LabNotebook | None = None
         config = config._replace(target=only_member(config.target))
         name = name_of(config.target)
-        budget = _memory_budget()
+        schemes, budget = schemes_of(config.target), _memory_budget()
+        if "ssh" in schemes and config.packages is None:
+            config = config._replace(packages="match")
         with contextlib.ExitStack() as undo:
             self._undo = undo
             mailbox = self.mailbox = Mailbox(threads, clock)
@@ -106,7 +108,10 @@ class Run:
             self._early_end = EarlyEnd(mailbox)
             progress = Progress(config.progress, mailbox.poster(self._show_progress))
             undo.callback(progress.close)
-            collector = Collector(config.files, workers_share_disk=name == "local", packages=config.packages)
+            copied = _copied_folder() if schemes - {"local"} == {"ssh"} else ""
+            collector = Collector(
+                config.files, workers_share_disk=name == "local", packages=config.packages, copied_folder=copied
+            )
             scratch = Scratch()
             undo.callback(scratch.close)
             store = self.store = BlobStore(scratch.folder, budget, mailbox.poster(self._release))
@@ -243,6 +248,7 @@ class Run:
             matched_packages=config.packages == "match",
             listed_packages=config.packages not in (None, "match"),
             has_setup=any(given.get("setup") for given in (config.backend_options, *config.member_options)),
+            has_copies="ssh" in schemes_of(config.target),
         )
         judge = Judge(database, kinship, self.mailbox.threads("contents", 1), self._ask_a_worker)
         adoption, explainer = self._open_adoption(database, judge), self._explainer(database.path)
@@ -358,6 +364,12 @@ def _open_one(settings: Settings) -> Backend:
             advice = [advice_for_executor(keyword, known) for keyword in settings.options if keyword not in known]
             error.args = (" ".join([f"{error}".rstrip(".") + ".", *advice[:1]]),)
         raise
+
+
+def _copied_folder() -> str:
+    from ..journal.roots import copied_folder  # Only `ssh://` needs it.
+
+    return copied_folder()
 
 
 def _memory_budget() -> float:

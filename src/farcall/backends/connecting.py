@@ -22,11 +22,13 @@ _BUILT_IN = {
     "gridengine": ("gridengine.backend", "GridEngineBackend", ""),
     "hq": ("hyperqueue.backend", "HyperQueueBackend", "hyperqueue"),
     "dispy": ("dispy.backend", "DispyBackend", "dispy"),
+    # It builds on `farcall run --on`, and so is plugged in from a layer above.
+    "ssh": (".remote.servers.backend", "SshBackend", "dask"),
 }
 _REQUIREMENTS = {"dask": "dask[distributed]", "ray": "ray[client]"}
 _FORMS = (
     '"local", "dask", "dask://host:port", a Dask client or cluster, "ray", "ray://host:port", '
-    '"slurm", "gridengine", "hq:///server/dir", "dispy://host1,host2", or a list of these'
+    '"slurm", "gridengine", "hq:///server/dir", "dispy://host1,host2", "ssh://host1,host2", or a list of these'
 )
 _MEANT = {
     "tcp": 'For a Dask scheduler, write "dask://" in place of "tcp://".',
@@ -51,6 +53,10 @@ def starts_its_workers(target: object) -> bool:
     if isinstance(target, list | tuple):
         return all(map(starts_its_workers, target))
     return isinstance(target, str) and (target in ("local", "dask", "ray", "hq") or is_batch_scheduler(target))
+
+
+def schemes_of(target: object) -> set[str]:
+    return set(map(scheme_of, target if isinstance(target, list | tuple) else [target]))
 
 
 def is_batch_scheduler(url: str) -> bool:

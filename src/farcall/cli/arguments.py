@@ -9,7 +9,8 @@ from .. import __version__
 from ..display.text import harmless
 
 _BACKENDS = (
-    "local, slurm, gridengine, dask, dask://HOST:PORT, ray, ray://HOST:PORT, hq:///SERVER/DIR or dispy://HOST1,HOST2"
+    "local, slurm, gridengine, dask, dask://HOST:PORT, ray, ray://HOST:PORT, hq:///SERVER/DIR, dispy://HOST1,HOST2 "
+    "or ssh://HOST1,HOST2"
 )
 
 

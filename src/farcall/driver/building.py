@@ -15,6 +15,7 @@ from ..planning.dispatcher import Dispatcher
 from ..protocol.batches import MAX_PAYLOAD, Order
 from ..protocol.requests import Request
 from ..work.environment import WorkerEnvironment
+from ..work.left_files import left_for
 from ..work.nodes import Stage, State
 from .admission import Admission
 from .gathering import Inputs
@@ -114,6 +115,8 @@ class PayloadBuilder:
             dropped=self._supplies.dropped_objects(),
             checkpoints=batch.checkpoints,
             streams=inputs.streams,
+            left_files=left_for(batch.spans),
+            may_trace=self._journal.may_trace(batch.node),
             size=inputs.size,
             watching=watching.encode() if watching else b"",
         )
@@ -121,6 +124,7 @@ class PayloadBuilder:
     def _order(self, batch: BatchRecord, environment: WorkerEnvironment) -> Callable[..., Order]:
         """Return an order that lacks only its request."""
         options, slots = batch.options, self._dispatcher.windows.lanes[batch.options.resources].slots
+        kind = f"{environment.kind}-{batch.watching.view}" if batch.watching else environment.kind
         return functools.partial(
             Order,
             attempt=batch.name,
@@ -130,7 +134,7 @@ class PayloadBuilder:
             threads=options.threads or 1,
             env=environment.env if options.threads else {**environment.thread_counts, **environment.env},
             # A child keeps one view of its files, and what an unwatched task reads must not be kept for a watched one.
-            kind=f"{environment.kind}-{batch.watching.view}" if batch.watching else environment.kind,
+            kind=kind if self._journal.may_trace(batch.node) else f"{kind}-untraced",
             announce=batch.placement.is_tentative,
             avoid=list(batch.placement.avoid),
             duration=options.duration,

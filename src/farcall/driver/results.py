@@ -14,6 +14,7 @@ from ..planning.pacing import observe_outcome
 from ..protocol.batches import Failure, Report
 from ..system.event_log import EventLog, log
 from ..work.failures import CauseByRow, FailurePage, Raised
+from ..work.left_files import note_left
 from ..work.nodes import Span, Task
 from ..work.results import ResultChunk, ResultPage
 from . import one_value
@@ -54,6 +55,9 @@ class ResultHandling:
             outcome = self._draws.checked(batch, outcome)
         succeeded, failed, retried = self._dispatcher.accept(batch, outcome)
         observe_outcome(batch, outcome)
+        if outcome.left_files:
+            for node, start, stop, _ in *succeeded, *failed:
+                note_left(node, start, stop, outcome.left_files)
         if outcome.differences or outcome.worker_objects:
             self._supplies.note(outcome, report.worker, self._dispatcher.windows.lane(batch.options.resources).slots)
         if outcome.failed and log.isEnabledFor(logging.INFO):

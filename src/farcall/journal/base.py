@@ -1,5 +1,6 @@
 """This module defines what the driver asks of a journal."""
 
+import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -98,6 +99,11 @@ class Journal:
     keeps_results = False
     draws: RecordedDraws | None = None
 
+    def __init__(self) -> None:
+        self._uses_the_kernel = os.environ.get("FARCALL_WATCH", "").strip().lower() != "python"
+        # The names of the tasks that cannot run under a tracer.
+        self._untraceable: set[str] = set()
+
     def allow_errands(self, keep: KeepErrand) -> None:
         """Take the means to have a task run again. The driver gives them before it adds any."""
 
@@ -105,12 +111,17 @@ class Journal:
 
     def add_stage(self, stage: Stage) -> None: ...
 
+    def may_trace(self, node: Node) -> bool:
+        """Say whether a worker may trace these tasks. One in a copy of the project does so without a journal too."""
+        return self._uses_the_kernel and node.name not in self._untraceable
+
     def watching(self, node: Node) -> Watching | None:
         """Return how a worker is to watch what these tasks use."""
         return None
 
     def halted(self, batch: BatchRecord, position: int | None, fault: Fault) -> str:
         """Clear the way for a task that the watcher of its files has stopped. Return why not, if that cannot be."""
+        self._untraceable.add(batch.span_at(position or 0).node.name)
         return ""
 
     def is_restoring(self, paths: Sequence[str]) -> bool:

@@ -60,6 +60,7 @@ class Recorder(Journal):
         notebook: LabNotebook,
         comparer: Comparer,
     ) -> None:
+        super().__init__()
         self._notebook, self._comparer, self._findings = notebook, comparer, lookups.findings
         self._database, self._resumer, self._writer = database, resumer, writer
         self._lookups, self._checkpoints, self._judge = lookups, lookups.checkpoints, lookups.judge
@@ -101,7 +102,7 @@ class Recorder(Journal):
         self._overwritten = OverwrittenFiles(keep)
 
     def watching(self, node: Node) -> Watching:
-        watching = self._judge.recorder.watching(node)
+        watching = self._judge.recorder.watching(node, may_trace=self.may_trace(node))
         if self._adoption.inheritance.is_used and node.options.check_files:
             self._judge.folder.follow_provisionally()
             watching = watching._replace(may_outlive=watching.seconds is None or watching.seconds > _WORTH_ADOPTING)
@@ -111,7 +112,7 @@ class Recorder(Journal):
         node, name = batch.span_at(position or 0).node, batch.label(position)
         if fault.reason != NEEDS_PRIVILEGES:
             return self._overwritten.restore_for(batch, node, name, fault)
-        self._judge.recorder.untraceable.add(node.name)
+        super().halted(batch, position, fault)
         log.info("%s starts a program that cannot be traced, so it runs again without", name)
         if fault.has_changed_inputs:
             return f"{name} starts a program that cannot be traced. {CANNOT_START_AGAIN} Set FARCALL_WATCH=python."

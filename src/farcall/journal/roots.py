@@ -7,6 +7,11 @@ from pathlib import Path
 from ..packing.inspection.ownership import is_installed
 
 
+def copied_folder() -> str:
+    """Return the folder of which hosts get a copy: the script's if it holds the working folder, and else that."""
+    return project_root(Path.cwd() / "journal")
+
+
 def project_root(journal: Path) -> str:
     """Return the project's folder of the script that this process runs."""
     script = getattr(sys.modules["__main__"], "__file__", None)

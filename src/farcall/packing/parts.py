@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ..errors import UnpackError
+from . import copied_paths
 from .context import Notes, current, number_checks
 from .inspection.nature import travels_by_value
 from .leases import Lease
@@ -179,6 +180,8 @@ def unpack(data: Any, buffers: Sequence[Any] = (), externals: Sequence[Any] = ()
     """Rebuild what `pack` made, with `externals` in place of what was left out, or raise `UnpackError`."""
     token = _externals.set(externals) if externals else None
     try:
+        if copied_paths.root and copied_paths.needs_translating(data):
+            return copied_paths.load_in_copy(data, buffers)
         return pickle.loads(data, buffers=buffers) if buffers else pickle.loads(data)
     except (UnpackError, MemoryError):
         raise

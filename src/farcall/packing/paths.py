@@ -33,7 +33,7 @@ def load_moved(data: bytes, old_folder: str, new_folder: str) -> Any:
         path = pathlib.Path(*parts)
         return pathlib.Path(new_folder, path.relative_to(old_folder)) if path.is_relative_to(old_folder) else path
 
-    return _load_with(type(pathlib.Path()), move, data, ())
+    return load_with(type(pathlib.Path()), move, data, ())
 
 
 def has_foreign_paths(data: Any) -> bool:
@@ -56,10 +56,10 @@ def load_foreign(data: Any, buffers: Sequence[Any]) -> Any:
             "or give the worker's own path as a string or a PurePosixPath."
         )
 
-    return _load_with(_FOREIGN, translate, data, buffers)
+    return load_with(_FOREIGN, translate, data, buffers)
 
 
-def _load_with(cls: type, make: Callable[..., object], data: Any, buffers: Sequence[Any]) -> Any:
+def load_with(cls: type, make: Callable[..., object], data: Any, buffers: Sequence[Any]) -> Any:
     class Unpickler(pickle.Unpickler):
         """Calls `make` wherever the pickle would make an instance of `cls`."""
 

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..errors import PackError
-from . import annotations, context, pools, singletons
+from . import annotations, context, copied_paths, pools, singletons
 from . import cloudpickle_internals as internals
 from .classes import reduce_class
 from .inspection.compiled import home_of
@@ -127,7 +127,7 @@ def _reduce_binder(reduce: Reducer, pickler: Any, obj: Any) -> Any:
 def _reduce_path(reduce: Reducer, pickler: Any, path: Any) -> Any:
     if notes := context.current.notes:
         notes.paths.append(str(path))
-    return reduce(pickler, path)
+    return reduce(pickler, copied_paths.to_send(path))
 
 
 def _reduce_weak(rule: Any, pickler: Any, obj: Any) -> Any:

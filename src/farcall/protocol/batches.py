@@ -116,6 +116,8 @@ class Outcome(NamedTuple):
     files: bytes = b""
     # The fields of a `Draw` for each time that a task drew from a copy of a generator.
     draws: Sequence[tuple[Any, ...]] = ()
+    # From a child with a copy of the project: the client's paths that the batch has left. They are at home by now.
+    left_files: Sequence[str] = ()
 
     def only_first(self, count: int) -> "Outcome":
         """Return the outcome as if only so many tasks had ended."""

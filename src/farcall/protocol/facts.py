@@ -110,6 +110,13 @@ class BatchUsage(NamedTuple):
     folders: Mapping[str, FolderIdentity] | None
     # The worker's `sys.prefix`.
     prefix: str
+    # From a worker with a copy of the project: the folder below which its paths stand for the client's.
+    copy_root: str = ""
+
+    def at_home(self, path: str) -> str:
+        """Return the client's path for one in the worker's copy, and any other as it is."""
+        is_in_copy = self.copy_root and path.startswith(f"{self.copy_root}/")
+        return path.removeprefix(self.copy_root) if is_in_copy else path
 
     def encode(self) -> bytes:
         return encode(([(position, tuple(use)) for position, use in self.uses], *self[1:]))

@@ -37,6 +37,9 @@ LOG = "log"
 # The second has the present state of the lines that a task keeps redrawing. A blank text says that there are none left.
 BARS = "bars"
 
+# Where children work in copies of the project, this variable names the socket of the process that keeps those.
+COPIES_VARIABLE = "FARCALL_COPIES"
+
 _LENGTH = struct.Struct("<Q")
 
 

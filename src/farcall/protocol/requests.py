@@ -140,6 +140,10 @@ class Request(NamedTuple):
     watching: bytes
     # The random stream of each task. Empty if the script had no seed at any of their calls.
     streams: Sequence[TaskStream | None]
+    # For a child with a copy of the project: the client's paths that the tasks' dependencies have left.
+    left_files: Sequence[str]
+    # For such a child: whether the kernel may report what it looks for there.
+    may_trace: bool
     size: int
     # For an array: its one call is made `size` times, with the columns in the given positions.
     columns: Columns

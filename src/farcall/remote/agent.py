@@ -36,9 +36,11 @@ def serve(home: str) -> None:
             project = request["project"]
             channel.say(remembered=Ledger.read().remembered(project["script"], project["folder"]))
             request |= channel.hear()
-        login.find_scheduler()
+        if request["service"] != "executor":
+            login.find_scheduler()
         environments.get_packages(Needs.from_json(request.pop("needs")), home, channel)
         services: dict[str, Callable[..., int]] = {"run": _run, "command": _command, "doctor": _doctor, "fetch": _fetch}
+        services["executor"] = _executor
         channel.say(status=services[request.pop("service")](channel, on_host(request.pop("journal")), **request))
     except (FarcallError, OSError) as error:
         channel.say(error=str(error))
@@ -166,6 +168,13 @@ def _fetch(channel: SshChannel, journal: str, **request: Any) -> int:
 
     serve_fetch(channel, journal, **request)
     return 0
+
+
+def _executor(channel: SshChannel, _: str, **request: Any) -> int:
+    from .servers.host import serve_executor  # It needs the packages.
+
+    serve_executor(channel, **request)
+    os._exit(0)  # The channel no longer carries JSON.
 
 
 def _listen(channel: SshChannel, on_frame: Callable[[bytes, bytes], object], on_end: Callable[[], object]) -> None:

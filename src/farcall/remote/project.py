@@ -23,9 +23,9 @@ from .copies import is_journal, journal_of
 from .mirror import mirrored
 
 # An executor imports its engine by itself, so the script shows only the back end's name.
-_BACKEND = re.compile(rb"""Executor\(\s*(?:backend\s*=\s*)?["'](dask|ray|hq|dispy)["']|\b(dask|ray|hq|dispy)://""")
+_BACKEND = re.compile(rb"""Executor\(\s*(?:backend\s*=\s*)?["'](dask|ray|hq|dispy)["']|\b(dask|ray|hq|dispy|ssh)://""")
 _MAY_BE_A_PATH = re.compile(rb"""(?:^|(?<=["'=]))[^"'=\n\0]{1,200}(?=["']|\Z)""")
-_EXTRAS = {"hq": "hyperqueue"}
+_EXTRAS = {"hq": "hyperqueue", "ssh": "dask"}
 
 
 class SentProject:

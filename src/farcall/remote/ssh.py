@@ -17,7 +17,7 @@ import subprocess
 import sys
 import threading
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -83,21 +83,28 @@ serve(home)
 """
 
 
+def _start(command: list[str]) -> "subprocess.Popen[bytes]":
+    # Ctrl-C is for this process to act on.
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
 @contextlib.contextmanager
-def connect(host: str, *, same_python: bool) -> Iterator[SshChannel]:
-    """Give a channel to an agent on the host. What `ssh` says goes straight to the user, as do its prompts."""
+def connect(
+    host: str, *, same_python: bool, start: Callable[[list[str]], "subprocess.Popen[bytes]"] = _start
+) -> Iterator[SshChannel]:
+    """Give a channel to an agent on the host. By default what `ssh` says goes to the user, as do its prompts."""
     configured = _configuration(host)
     options = ["-oRemoteCommand=none"]
     if not configured.get("serveraliveinterval"):
         options += (f"-o{option}" for option in _KEEPING_ALIVE)
-    # Ctrl-C is for this process to act on.
-    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
-        ssh = subprocess.Popen(["ssh", "-T", *options, "--", host, "sh"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        ssh = start(["ssh", "-T", *options, "--", host, "sh"])
     except OSError as error:
         raise FarcallError(f"cannot run ssh to reach {host}: {error.strerror}. Install OpenSSH's client.") from error
-    finally:
-        signal.signal(signal.SIGINT, handler)
     assert ssh.stdin and ssh.stdout
     channel = SshChannel(ssh.stdout, ssh.stdin)
     try:

@@ -33,12 +33,18 @@ class Collector:
 
     Each file is read once, so that what workers run and what the journal's keys count always agree. When a module is
     reloaded, `renewed` gives a new collector with a new `tree`: the name of the folder into which workers unpack.
+    Listed files in `copied_folder` are left out of the bundles, since every worker has that folder or a copy of it.
     """
 
     def __init__(
-        self, files: Iterable[str | os.PathLike[str]], *, workers_share_disk: bool, packages: Choice = ()
+        self,
+        files: Iterable[str | os.PathLike[str]],
+        *,
+        workers_share_disk: bool,
+        packages: Choice = (),
+        copied_folder: str = "",
     ) -> None:
-        self._workers_share_disk, self._packages = workers_share_disk, packages
+        self._workers_share_disk, self._packages, self._copied_folder = workers_share_disk, packages, copied_folder
         self.tree = os.urandom(6).hex()
         self._begin(snapshots.of_listed(files, self.tree), {})
 
@@ -59,7 +65,8 @@ class Collector:
         self.listed = listed
         self.listed_code = self.closure(_importable(self.listed.layout.listed.values()))
         if self.listed.layout.listed:
-            self._bundle([self.listed, *self.listed_code])
+            sent = listed.without(self._copied_folder) if self._copied_folder else listed
+            self._bundle([sent, *self.listed_code])
             self._bundle_packages((), self.listed_code)
             make_locatable(self.listed.layout.listed, self.listed.layout.home)
 

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ..errors import UnpackError
+from ..packing import copied_paths
 from ..packing.pickler import this_process
 from ..packing.relocation import for_a_while, relocate
 from ..system import disk
@@ -72,7 +73,11 @@ def activate(bundle_data: bytes | memoryview, folder: str) -> None:
         finder.add(name, file and place(file), list(map(place, folders)))
     finder.distributions.update(layout.distributions)
     sys.path[:0] = map(place, layout.import_archives)
-    make_locatable({given: place(path) for given, path in layout.listed.items()}, layout.home)
+    listed = {
+        given: copied_paths.in_copy(path) if copied_paths.is_in_project(path) else place(path)
+        for given, path in layout.listed.items()
+    }
+    make_locatable(listed, layout.home)
     importlib.invalidate_caches()
 
 
@@ -146,6 +151,12 @@ def make_locatable(listed: dict[str, str], home: str) -> None:
         whole = home + name[2:] if name.startswith(f"~{os.sep}") else name
         short = f"~{os.sep}{whole.removeprefix(home)}" if whole.startswith(home) else name
         _listed.update({spelling: [path] for spelling in (name, whole, short)})
+
+
+def listed_in_project() -> set[str]:
+    """Return the client's paths of the entries of `files=` that belong in this process's copy of the project."""
+    places = (place for places in _listed.values() for place in places)
+    return {copied_paths.at_home(place) for place in places if copied_paths.is_in_copy(place)}
 
 
 def locate(name: str | os.PathLike[str]) -> "Path":

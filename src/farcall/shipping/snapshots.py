@@ -55,6 +55,15 @@ class Snapshot:
         moved.layout = self.layout._replace(tree=tree)
         return moved
 
+    def without(self, folder: str) -> "Snapshot":
+        """Return a snapshot that has the same entries, but none of the content of this folder."""
+        rest = copy.copy(self)
+        rest.files = {path: file for path, file in self.files.items() if not selection.contains(folder, path)}
+        rest.sizes = {path: self.sizes[path] for path in rest.files}
+        folders = [path for path in self.layout.folders if not selection.contains(folder, path)]
+        rest.layout = self.layout._replace(folders=folders)
+        return rest
+
     def include(self, paths: Iterable[str]) -> None:
         self.sizes.update({path: os.path.getsize(path) for path in paths})
         is_oversized = self.is_oversized

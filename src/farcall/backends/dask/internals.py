@@ -129,6 +129,18 @@ async def read_part(
     return answer[0].get(key) if answer else None
 
 
+def name_this_process(name: str) -> None:
+    """Have `inproc://` addresses start with this name. Dask would look for a route to the internet to find one."""
+    from distributed.comm.inproc import global_manager
+
+    global_manager._ip = name
+
+
+def without_web_server(server: Any) -> type:
+    """Return a subclass of Dask's scheduler or worker that opens no port for its pages. No option turns that off."""
+    return type(server.__name__, (server,), {"start_http_server": lambda *_, **__: None})
+
+
 async def ask_plugin(server: Any, name: str, action: str, arguments: Mapping[str, Any]) -> Any:
     """Call the scheduler's plugin from a client or a worker."""
     answer = await getattr(server.scheduler, name)(action=action, arguments=arguments)

@@ -44,7 +44,7 @@ def name_of(target: object) -> str:
 
 
 @dataclasses.dataclass(eq=False)
-class _HeldBatch:
+class HeldBatch:
     """A batch that the list has been given and that has not ended. It may move from member to member."""
 
     batch: Batch
@@ -81,15 +81,15 @@ class Several(Backend):
     def __init__(self, settings: Settings, patience: float, defaults: Sequence[Mapping[str, Any]] = ()) -> None:
         """`patience` is how many seconds a member may be away. `defaults` has options for each member alone."""
         self._folder, self._lock = settings.folder / "crossing", threading.RLock()
-        self._batches: dict[str, _HeldBatch] = {}
+        self._batches: dict[str, HeldBatch] = {}
         # The batches that have no slot, oldest first. Some of them are with a member.
-        self._waiting: dict[_HeldBatch, None] = {}
+        self._waiting: dict[HeldBatch, None] = {}
         self._members: list[Member] = []
         self._folder.mkdir()
         with contextlib.ExitStack() as undo:
             for own in _divide(settings, defaults):
                 own.folder.mkdir()
-                backend = open_backend(own)
+                backend = self._open(own)
                 self._members.append(Member(backend, scheme_of(own.target), own.folder, patience))
                 undo.callback(self._members[-1].close)
             self._undo = undo.pop_all()
@@ -138,7 +138,7 @@ class Several(Backend):
         reference.release()
 
     def submit(self, batch: Batch) -> "Future[Reply]":
-        held = _HeldBatch(batch, Future(), time.monotonic())
+        held = HeldBatch(batch, Future(), time.monotonic())
         with self._lock:
             self._batches[batch.attempt], self._waiting[held] = held, None
             self._place(held)
@@ -180,13 +180,16 @@ class Several(Backend):
         reasons = (member.trouble or member.backend.waiting_for() for member in self._members if not member.is_gone)
         return "; ".join(filter(None, reasons))
 
+    def _open(self, settings: Settings) -> Backend:
+        return open_backend(settings)
+
     def _fill_slots(self) -> None:
         for held in list(self._waiting):
             if not any(member.has_room({}) for member in self._members):
                 break
             self._place(held)
 
-    def _place(self, held: _HeldBatch) -> None:
+    def _place(self, held: HeldBatch) -> None:
         """Find a member for a batch that has no slot, by the rules at the top of this file."""
         request, holder = held.batch.resources, held.member
         refusals = {member: held.refusals.get(member) or member.refusal(request) for member in self._members}
@@ -198,10 +201,15 @@ class Several(Backend):
             self._send(held, roomy)
         elif all(refusals.values()):
             self._fail(held, self._refused(refusals.values()))
-        elif others and not holder and (not fitting or time.monotonic() > held.since + _WAIT_FOR_A_SLOT):
+        elif others and not holder:
+            self._leave_with_a_member(held, others, fitting)
+
+    def _leave_with_a_member(self, held: HeldBatch, others: Sequence[Member], fitting: Sequence[Member]) -> None:
+        """Give a batch for which no slot is free to one of the `others`, once it has waited for the `fitting` ones."""
+        if not fitting or time.monotonic() > held.since + _WAIT_FOR_A_SLOT:
             self._send(held, next((member for member in others if member.backend.grows), (fitting or others)[0]))
 
-    def _is_in_good_hands(self, held: _HeldBatch, member: Member) -> bool:
+    def _is_in_good_hands(self, held: HeldBatch, member: Member) -> bool:
         """Return whether the member has a worker for the batch, and has not been silent about it for too long."""
         is_silent = held.is_overdue and "reports" not in member.backend.lacks
         return member.meets(held.batch.resources, held.batch.avoid) and not is_silent
@@ -210,7 +218,7 @@ class Several(Backend):
         kind = BackendError if all(member.is_gone for member in self._members) else ResourceError
         return kind("; ".join(reasons))
 
-    def _send(self, held: _HeldBatch, member: Member) -> None:
+    def _send(self, held: HeldBatch, member: Member) -> None:
         self._take_back(held, cancel=True)
         held.member, held.since = member, time.monotonic()
         if self._is_in_good_hands(held, member):
@@ -220,26 +228,26 @@ class Several(Backend):
         )
         member.submit(batch, functools.partial(self._landed, held, held.moves, member, member.generation))
 
-    def _settle(self, held: _HeldBatch, member: Member) -> None:
+    def _settle(self, held: HeldBatch, member: Member) -> None:
         """Note that the batch has a slot on the member, so that it no longer looks for one."""
         self._waiting.pop(held, None)
         member.book(held.attempt, held.batch.resources)
 
-    def _take_back(self, held: _HeldBatch, *, cancel: bool) -> None:
+    def _take_back(self, held: HeldBatch, *, cancel: bool) -> None:
         if held.member:
             held.member.forget(held.attempt, cancel=cancel)
             held.member, held.moves = None, held.moves + 1
 
-    def _end(self, held: _HeldBatch, *, cancel: bool) -> None:
+    def _end(self, held: HeldBatch, *, cancel: bool) -> None:
         self._take_back(held, cancel=cancel)
         self._waiting.pop(held, None)
         del self._batches[held.batch.attempt]
 
-    def _fail(self, held: _HeldBatch, error: BaseException) -> None:
+    def _fail(self, held: HeldBatch, error: BaseException) -> None:
         self._end(held, cancel=False)
         held.future.set_exception(error)
 
-    def _report(self, held: _HeldBatch, moves: int, data: bytes) -> None:
+    def _report(self, held: HeldBatch, moves: int, data: bytes) -> None:
         with self._lock:
             if moves != held.moves or not held.member:
                 return
@@ -247,9 +255,7 @@ class Several(Backend):
             self._settle(held, held.member)
         held.batch.report(data)
 
-    def _landed(
-        self, held: _HeldBatch, moves: int, member: Member, generation: int, end: Reply | BaseException
-    ) -> None:
+    def _landed(self, held: HeldBatch, moves: int, member: Member, generation: int, end: Reply | BaseException) -> None:
         """Take a member's answer. One from before the batch's latest move is dropped."""
         made = end.blobs if isinstance(end, Reply) else {}
         values = {name: Value(name, self._folder / name, ResultOrigin(member, generation, made[name])) for name in made}

@@ -16,6 +16,7 @@ from ...packing.randomness import LIBRARIES
 from ...protocol.facts import KINDS_OF_OUTPUT, Fact, Kind, Use
 from ...protocol.streams import DRAW_LABEL, seed_digest, seed_label
 from ...work.intervals import IndexSet
+from ...work.left_files import note_left
 from ...work.nodes import Node
 from ..base import Writer
 from ..database import Database
@@ -26,7 +27,7 @@ from .copied_project import CopiedProject
 from .evidence import Evidence
 from .leavings import Leavings
 from .logs import add_part, load_log
-from .places import Places
+from .places import ON_A_WORKER, Places
 from .project_folder import ProjectFolder
 
 # Stands for the id of a result where there is only a checkpoint.
@@ -53,9 +54,11 @@ class FileChecks:
     whose outputs a later task has overwritten, since those must run again if another task comes to read them.
     """
 
-    def __init__(self, database: Database, changes: Changes, leavings: Leavings, folder: ProjectFolder) -> None:
+    def __init__(
+        self, database: Database, changes: Changes, leavings: Leavings, folder: ProjectFolder, *, has_copies: bool
+    ) -> None:
         self._database, self._changes, self._leavings, self._folder = database, changes, leavings, folder
-        self._places = Places(database.root)
+        self._places, self._has_copies = Places(database.root), has_copies
         self.copied_project = CopiedProject(database)
         self.draws = RecordedDraws()
         self._logs: dict[tuple[bytes, bool], CheckedLog] = {}
@@ -165,7 +168,16 @@ class FileChecks:
             self._overwritten |= overwritten
             rows = (position + claim.row_shift for run in holding for position in range(*run))
             self._writers += [(node, row, uses, overwritten) for row in rows]
+            if self._has_copies:
+                self._note_left(claim, holding, uses)
         return stale
+
+    def _note_left(self, claim: Claim, positions: IndexSet, uses: Sequence[Use]) -> None:
+        """Note the outputs of reused calls, which a host must be sent for the tasks that depend on them."""
+        outputs = [name for use in uses for kind, name, _, _ in use.own if kind in (*KINDS_OF_OUTPUT, Kind.GROWING)]
+        if paths := [self._places.actual(name) for name in outputs if not name.startswith(ON_A_WORKER)]:
+            for start, stop in positions:
+                note_left(claim.node, start + claim.row_shift, stop + claim.row_shift, paths)
 
     def _changes_for(self, use: Use, claim: Claim) -> Iterator[tuple[Fact | None, ChangedFact, range]]:
         """Yield each change that may concern the calls, with its fact if that is their own, and their positions."""

@@ -35,7 +35,7 @@ class Judge:
         self.folder = ProjectFolder(database, earlier_files.names)
         self._places = Places(database.root)
         changes = Changes(self._places, self._contents, leavings, ask_a_worker, has_setup=kinship.has_setup)
-        self._checks = FileChecks(database, changes, leavings, self.folder)
+        self._checks = FileChecks(database, changes, leavings, self.folder, has_copies=kinship.has_copies)
         self._earlier = EarlierJudge(database, earlier_files, self.folder, changes)
         self.draws = self._checks.draws
         self.recorder = FileRecorder(database, self._contents, leavings, self.folder, kinship)

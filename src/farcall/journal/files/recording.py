@@ -50,18 +50,15 @@ class FileRecorder:
         self._stored: dict[bytes, int] = {}
         self._lengths: dict[str, TaskLengths] = collections.defaultdict(TaskLengths)
         self._file_system, self._project = file_system_in_view(), os.path.realpath(database.root)
-        self._uses_the_kernel = os.environ.get("FARCALL_WATCH", "").strip().lower() != "python"
-        # The names of the tasks that cannot run under a tracer.
-        self.untraceable: set[str] = set()
         self.unwatched = UnwatchedTasks(database)
 
-    def watching(self, node: Node) -> Watching:
+    def watching(self, node: Node, *, may_trace: bool) -> Watching:
         """Return how to watch a batch of these tasks."""
         name = node.name
         view: Literal["kernel", "python", "no files"] = "kernel"
         if not node.options.check_files:
             view = "no files"
-        elif name in self.untraceable or not self._uses_the_kernel:
+        elif not may_trace:
             view = "python"
         lengths = self._lengths[name]
         seconds = lengths.expected(node.options.duration)
@@ -78,7 +75,7 @@ class FileRecorder:
             return None
         usage = BatchUsage.decode(outcome.files)
         if outcome.final and outcome.ended and not node.options.errand:
-            new = (fact[1] for fact in usage.facts if fact[0] in KINDS_OF_PATH)
+            new = (usage.at_home(fact[1]) for fact in usage.facts if fact[0] in KINDS_OF_PATH)
             self._lengths[node.name].add(usage.log, outcome.seconds, outcome.ended, new)
         return self.evidence_of(usage, self.source_of(node)._replace(names=names), inherited)
 
@@ -117,11 +114,7 @@ class FileRecorder:
         if not use.own and not use.named:
             return use
         own = [self._noted(vantage.stored(fact)) for fact in use.own]
-        # Some of what lies below a named folder may be on a worker.
-        named = list(map(self._places.stored, use.named))
-        if vantage.is_distant:
-            named += [ON_A_WORKER + path for path in use.named]
-        return use._replace(own=own, named=named)
+        return use._replace(own=own, named=vantage.spellings_of(use.named))
 
     def _noted(self, fact: Fact) -> Fact:
         kind, name, state, _ = fact

@@ -6,7 +6,7 @@ Checking at the client is far cheaper, but is right only where both see the same
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...protocol.facts import KINDS_OF_ENVIRONMENT, KINDS_OF_PATH, KINDS_OF_SOFTWARE, BatchUsage, Fact, Kind
@@ -26,6 +26,8 @@ class Kinship(NamedTuple):
     listed_packages: bool
     # They first run the user's `setup` lines, which can set any variable.
     has_setup: bool = False
+    # Some work in a copy of the project, and must be sent the files that their tasks' dependencies have left.
+    has_copies: bool = False
 
 
 class Vantage:
@@ -35,17 +37,18 @@ class Vantage:
         self._places, self._kinship, self._usage, self._environment = places, kinship, usage, environment
         self._is_shared: dict[str, bool] = {}
 
-    @property
-    def is_distant(self) -> bool:
-        return self._usage.folders is not None
-
     def name_of(self, path: str) -> str:
-        if self._usage.folders is None:
-            return self._places.stored(path)
+        if (at_home := self._usage.at_home(path)) != path or self._usage.folders is None:
+            return self._places.stored(at_home)
         parent = path.rpartition("/")[0]
         if parent not in self._is_shared:
             self._is_shared[parent] = _client_has(path, self._usage.folders)
         return self._places.stored(to_windows(path)) if self._is_shared[parent] else ON_A_WORKER + path
+
+    def spellings_of(self, named: Sequence[str]) -> list[str]:
+        """Return the stored names of paths in a call's arguments. Some of what lies below one may be on a worker."""
+        names = [self._places.stored(self._usage.at_home(path)) for path in named]
+        return names + [ON_A_WORKER + path for path in named] if self._usage.folders is not None else names
 
     def stored(self, fact: Fact) -> Fact:
         kind, name, state, function = fact
@@ -54,6 +57,7 @@ class Vantage:
         if kind in KINDS_OF_PATH:
             return kind, self.name_of(name), state, function
         if kind == Kind.WORKING_FOLDER:
+            state = self._usage.at_home(state)
             # Any other is the worker's own, which the client's does not move.
             is_the_clients = state == working_folder_of(self._environment)
             return (kind, name, self._places.stored(state), 0) if is_the_clients else _NOTHING

@@ -13,6 +13,7 @@ from types import FrameType, TracebackType
 from typing import Any, TypeVar
 
 from ...errors import FarcallError, PackError
+from ...packing import copied_paths
 from ...packing.classes import keeping_known_classes
 from ...packing.parts import pack
 from ...packing.residents import some_received
@@ -177,6 +178,12 @@ class Collected:
         return self._checksums[position] if position in self._checksums else checksum_of(self.cells[position])
 
     def _cell(self, value: object, name: str) -> Cell:
+        if not copied_paths.root:
+            return self._pack(value, name)
+        with copied_paths.sending_home():
+            return self._pack(value, name)
+
+    def _pack(self, value: object, name: str) -> Cell:
         """Pack a value, and write its large parts as blobs. An error calls it `name`."""
         packed = pack(value, leave_out_classes=True, roots=lambda: [(name, value)])
         if packed.buffers and sum(buffer.raw().nbytes for buffer in packed.buffers) < self._inline_limit:

@@ -11,7 +11,7 @@ from typing import Any
 from ...packing.hooks.on_import import when_imported
 from ...packing.residents import close_all
 from ...protocol.batches import encode_news
-from ...protocol.pipes import STATUS_SIZE, send, take_frame
+from ...protocol.pipes import COPIES_VARIABLE, STATUS_SIZE, send, take_frame
 from ...protocol.requests import Request
 from ...shipping.world import recording
 from ...system.call_hooks import call_before
@@ -32,6 +32,10 @@ def serve(config: dict[str, Any]) -> None:
     os.lseek(fds["status"], STATUS_SIZE, os.SEEK_SET)
     atexit.register(lambda: _finalize(runner))  # Before any task registers anything, so that it runs last.
     runner = Runner(config["folder"], status, lambda news: send(replies, encode_news(news)))
+    if address := os.environ.pop(COPIES_VARIABLE, ""):
+        from .project_copy import ProjectCopy  # Most workers have none.
+
+        runner.work_in(ProjectCopy(address, status))
     streams = Streams(runner.row, fds["log"])
     process_state = runner.process_state = ProcessState(streams, config["own"], runner.interrupt)
     when_imported("multiprocessing", lambda: _allow_nesting(config["folder"], runner.bundles))
@@ -70,6 +74,8 @@ def _finalize(runner: Runner) -> None:
     flush_files()
     runner.forget()
     gc.collect()
+    if runner.copy:
+        runner.copy.send_home()
 
 
 def _allow_nesting(folder: str, bundles: list[str]) -> None:

@@ -9,6 +9,7 @@ import sys
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 
+from ...packing import copied_paths
 from ...packing.hooks.on_import import when_imported
 from ...protocol.surroundings import Surroundings
 from ...shipping.world import reenacting
@@ -65,8 +66,10 @@ class ProcessState:
         self._applied = b""
         surroundings: Surroundings = pickle.loads(encoded)
         is_local = surroundings.environ is not None
-        has_folder = surroundings.folder and (is_local or os.path.isdir(surroundings.folder))
-        self._folder = surroundings.folder if surroundings.folder and has_folder else self._own_folder
+        folder = surroundings.folder and copied_paths.in_copy(surroundings.folder)
+        # From a copy of the project, files that were meant for another folder would go home to the wrong one.
+        has_folder = folder and (is_local or copied_paths.root or os.path.isdir(folder))
+        self._folder = folder if folder and has_folder else self._own_folder
         self._environ = {**(surroundings.environ or self._own_environ), **surroundings.variables}
         self._former_variables = surroundings.former_variables
         self._folders = {surroundings.first_folder: self._own_folder} if not is_local else {}

@@ -40,7 +40,7 @@ from ...protocol.streams import DRAW_LABEL
 from ...protocol.surroundings import ChildSetup, Surroundings
 from ...shipping.importing import finder
 from ...shipping.packages.provisions import NotReady, Provisions
-from ...shipping.placement import activate_all
+from ...shipping.placement import activate_all, listed_in_project
 from ...shipping.world import frozen
 from ...shipping.world.applying import world
 from ...system.files import map_file
@@ -58,6 +58,7 @@ from .seeding import Seeding
 if TYPE_CHECKING:
     import asyncio
 
+    from .project_copy import ProjectCopy
     from .watching.watch import TaskWatch
 
 
@@ -78,6 +79,7 @@ class Runner:
         # This is None where the runner has no process of its own, as in a simulation.
         self.process_state: ProcessState | None = None
         self._watch: TaskWatch | None = None
+        self.copy: ProjectCopy | None = None
         # Whether what is done once in a process, such as the initializer, has been done.
         self._is_prepared = False
         self._has_run_tasks = False
@@ -104,6 +106,9 @@ class Runner:
         self._caches = HandWrittenCaches(self._seeding)
         self._loader.wrap, self._saver.with_streams = self._wrap, self._seeding.for_checkpoint
 
+    def work_in(self, copy: "ProjectCopy") -> None:
+        self.copy = self._saver.copy = copy
+
     def run(self, request: Request) -> Outcome:
         """Run the tasks of a batch until all have ended or the batch is halted, and return what came of them."""
         self._status[ROW] = 0
@@ -127,6 +132,8 @@ class Runner:
         with self._reporting:
             self._current = None
         outcome = collected.final(seconds)
+        if self.copy:
+            outcome = _with_files_sent_home(outcome, self.copy, request)
         if self._watch:
             self._seeding.note_unseeded_draws(range(outcome.ended))
             outcome = outcome._replace(files=self._watch.end(), is_last=outcome.is_last or self._watch.is_full)
@@ -150,7 +157,7 @@ class Runner:
             if (request.bundles, request.surroundings) != self._given:
                 if not self._prepare_for_another_world(request):
                     return collected.final(0)._replace(is_last=True)
-            elif request.watching or self._watch:
+            elif request.watching or self._watch or self.copy:
                 self._prepare(request)
             else:
                 world.settle()  # All else is as the last batch left it.
@@ -219,11 +226,20 @@ class Runner:
         if request.watching and self.process_state and not self._watch:
             from .watching.watch import TaskWatch  # Most runs have no journal.
 
-            self._watch = TaskWatch(request, self._folder, self._status, self.row)
+            lookout = self.copy.lookout if self.copy else None
+            self._watch = TaskWatch(request, self._folder, self._status, self.row, lookout)
+            if self.copy:
+                self._watch.as_at_home = self.copy.as_at_home
+        if self.copy:
+            self.copy.watch(may_trace=request.may_trace)
         if self.process_state:
             finder.around_load = self._importing
-        with self._watch.paused() if self._watch else contextlib.nullcontext():
+        unwatched = contextlib.nullcontext()
+        with self._watch.paused() if self._watch else unwatched, self.copy.paused() if self.copy else unwatched:
             activate_all(self._provisions.take(request.bundles), self.bundles, self._folder)
+            if self.copy:
+                folder = pickle.loads(request.surroundings).folder
+                self.copy.begin(listed_in_project(), request.left_files, folder, has_journal=bool(self._watch))
             if self.process_state:
                 self.process_state.enter(request.surroundings)
         self._differences += self._provisions.new_differences()
@@ -247,7 +263,14 @@ class Runner:
 
     def _initialize(self, process_state: ProcessState, initializer: Cell) -> None:
         self._has_set_up = True
-        load = functools.cache(lambda: self._loader.decode(initializer))
+
+        @functools.cache
+        def load() -> Any:
+            function, args = self._loader.decode(initializer)
+            if self.copy:
+                self.copy.bring_for_every_task(args)
+            return function, args
+
         with self._seeding.own_stream("initializer"), self._copies.aside():
             process_state.initialize(load)
         space = getattr(load()[0], "__globals__", {})
@@ -265,7 +288,8 @@ class Runner:
         wrapped = self._watch.wrap(function) if self._watch else function
         if self.process_state and self._seeding.has_streams:
             wrapped = self._caches.guard(wrapped, function)
-        return self._seeding.wrap(wrapped, identity)
+        wrapped = self._seeding.wrap(wrapped, identity)
+        return self.copy.wrap(wrapped) if self.copy else wrapped
 
     @contextlib.contextmanager
     def _importing(self, module: str) -> Iterator[None]:
@@ -455,9 +479,12 @@ class Runner:
             del collected
 
     def _early(self, collected: Collected, seconds: float) -> Outcome:
+        outcome = collected.early(seconds, holds_back=bool(self._watch and self._watch.is_behind))
+        # Asked afterwards, since another task may just have ended. No result is seen before its files are at home.
+        if self.copy and outcome.ended and (self.copy.has_changes() or self.copy.left):
+            outcome = collected.early(seconds, holds_back=True)
         if not self._watch:
-            return collected.early(seconds)
-        outcome = collected.early(seconds, holds_back=self._watch.is_behind)
+            return outcome
         self._seeding.note_unseeded_draws(range(outcome.ended))
         return outcome._replace(files=self._watch.report())
 
@@ -467,3 +494,12 @@ class Runner:
         except queue.Empty:
             return False
         return True
+
+
+def _with_files_sent_home(outcome: Outcome, copy: "ProjectCopy", request: Request) -> Outcome:
+    """Send home what a batch has written. If that fails, so do its tasks, since any of them may have written it."""
+    try:
+        copy.send_home()
+    except Exception as error:
+        return outcome.with_errors(dict.fromkeys(range(outcome.ended), error), as_values=request.return_exceptions)
+    return outcome._replace(left_files=copy.left)

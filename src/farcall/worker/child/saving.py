@@ -5,6 +5,7 @@ time, and at once when the worker is about to end.
 """
 
 import functools
+import io
 import os
 import pickle
 import signal
@@ -17,6 +18,7 @@ from time import monotonic
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
+from ...packing import copied_paths
 from ...packing.classes import keeping_known_classes
 from ...packing.parts import pack, unpack
 from ...protocol.batches import Moving, News, Saved, blob_prefix, encode
@@ -29,6 +31,7 @@ from .collecting import definition_of
 from .streams import flush_files
 
 if TYPE_CHECKING:
+    from .project_copy import ProjectCopy
     from .watching.watch import TaskWatch
 
 _SHORTEST_PAUSE = 1.0
@@ -53,6 +56,8 @@ class Saver:
         self._handles_sigterm = False
         # Adds the states of the task's random streams to its own.
         self.with_streams: Callable[[object], object] = lambda state: state
+        # If the task works in a copy of the project, its files go home with each checkpoint, and come back with it.
+        self.copy: ProjectCopy | None = None
         checkpoints.runs_tasks = True
 
     def begin(self, request: Request, watch: "TaskWatch | None") -> None:
@@ -83,12 +88,15 @@ class Saver:
         if row not in self._given:
             return default
         _, rest = _split(memoryview(read_file(os.path.join(self._folder, self._given[row]))))
-        listed, rest = _split(rest)
+        header, rest = _split(rest)
+        listed = pickle.load(file := io.BytesIO(header))
+        if self.copy and (left := file.read()):
+            self.copy.take_over([os.path.join(copied_paths.project, name) for name in pickle.loads(left)])
         with keeping_known_classes():
             # After a resume, the script's classes are not the objects that were saved, but they have the same names.
             classes = [
                 (is_known and self._decoder.class_named(module, name)) or unpack(cell)
-                for is_known, module, name, cell in pickle.loads(listed)
+                for is_known, module, name, cell in listed
             ]
             state = unpack(rest, (), classes)
         # Packed again, since another process gives other bytes. Saving this same state would not be progress.
@@ -106,6 +114,9 @@ class Saver:
             self._costs[caller] = monotonic() - began + size_of(parts) / _BYTES_PER_SECOND
         moving = self._status[WISH] == SAVE_AND_MOVE
         if moving or began >= self._saved_at + self._pause(caller):
+            if self.copy:
+                self.copy.send_home()
+                parts = None
             self._save(parts or self._pack(state))
             self._saved_at = monotonic()
             self._costs[caller] = self._saved_at - began
@@ -122,9 +133,12 @@ class Saver:
 
     def _pack(self, state: object) -> list[Any]:
         saved = self.with_streams(state)
-        packed = pack(saved, leave_out_classes=True, in_band=True, roots=lambda: [("the checkpoint", state)])
+        with copied_paths.sending_home():
+            packed = pack(saved, leave_out_classes=True, in_band=True, roots=lambda: [("the checkpoint", state)])
         named = self._decoder.class_named
         classes = encode([(named(c.__module__, c.__qualname__) is c, *definition_of(c)) for c in packed.externals])
+        if self.copy and self.copy.left:
+            classes += encode([path.removeprefix(f"{copied_paths.project}/") for path in self.copy.left])
         return [len(classes).to_bytes(8), classes, *packed.pieces]
 
     def _save(self, parts: list[Any]) -> None:
@@ -166,7 +180,7 @@ def _checksum(parts: list[Any]) -> int:
 def _split(data: memoryview) -> tuple[memoryview, memoryview]:
     """Take the first part off a checkpoint. Its parts are the files that it rests on, its classes and its state.
 
-    The first two start with their lengths.
+    The first two start with their lengths. A second pickle after the classes names what the task left in a copy.
     """
     end = 8 + int.from_bytes(data[:8])
     return data[8:end], data[end:]

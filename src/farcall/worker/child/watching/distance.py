@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 
+from ....packing.copied_paths import is_in_copy
 from ....protocol.facts import Kind
 from ....system.file_states import FolderIdentity, PathState, folders_above, identity_of
 from .account import Finding
@@ -18,7 +19,7 @@ class DistantClient:
     def with_digest(self, finding: Finding) -> Finding:
         """Add a digest for a file on this machine's own disk. The client makes those of the files that it can reach."""
         kind, path, state = finding
-        if kind not in (Kind.READ, Kind.WROTE, Kind.UPDATED):
+        if kind not in (Kind.READ, Kind.WROTE, Kind.UPDATED) or is_in_copy(path):
             return finding
         if (path, state) not in self._portable:
             identity = identity_of(os.path.dirname(path))

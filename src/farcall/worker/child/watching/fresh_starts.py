@@ -7,7 +7,7 @@ a new process costs less than running it again after an unrelated file has chang
 import sys
 from collections.abc import Hashable
 
-from ....packing import residents
+from ....packing import copied_paths, residents
 from ....protocol.facts import Watching
 from .account import Finding, is_data
 
@@ -30,7 +30,9 @@ class FreshStarts:
     def note(self, finding: Finding, function: Hashable, *, is_named: bool) -> None:
         if is_data(finding):
             _, path, state = finding
-            self._read.setdefault((function, is_named), {})[path] = state[0] if type(state[0]) is int else 0
+            self._read.setdefault((function, is_named), {})[copied_paths.at_home(path)] = (
+                state[0] if type(state[0]) is int else 0
+            )
 
     def is_due(self, watching: Watching, function: Hashable) -> bool:
         """Return whether to leave a batch of this function to a new process."""

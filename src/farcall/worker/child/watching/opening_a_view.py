@@ -14,6 +14,8 @@ def open_view(wanted: str, scope: Scope, status: SharedStatus) -> FileView:
         return FileView()
     view = _best_view(wanted, scope, status)
     view.labels.install()
+    if scope.lookout:
+        scope.lookout.use_a_view(sees_all=not view.blindness)
     return view
 
 

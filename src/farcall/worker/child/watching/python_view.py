@@ -11,15 +11,19 @@ import sys
 import threading
 import urllib.parse
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ....protocol.pipes import HALTED, HAS_CHANGED_INPUTS, SharedStatus
+from ....system.call_hooks import call_before
 from .commands import note_command
 from .labels import PAUSED
 from .opening import access_by_flags, access_by_mode
 from .scope import Scope
 from .trail import Access, Accesses, Trail
 from .views import FileView
+
+if TYPE_CHECKING:
+    from .lookout import Lookout
 
 
 class PythonView(FileView):
@@ -48,6 +52,10 @@ class PythonView(FileView):
             "import": lambda module, path, *_: self._note(Access.READ, path),
             "sqlite3.connect": self._connect,
         }
+
+        if lookout := scope.lookout:
+            handlers["shutil.rmtree"] = lambda path, *_: self._look(lookout, Access.READ | Access.REMOVE, path)
+            self._hear_of_lookups(lookout)
 
         def hear(event: str, arguments: tuple[Any, ...]) -> None:
             if event in handlers:
@@ -95,7 +103,26 @@ class PythonView(FileView):
         if folder in (None, -1):
             self._trail.note(access, self._absolute(path), follows=follows)
 
+    def _hear_of_lookups(self, lookout: "Lookout") -> None:
+        """Have the lookout told of the calls that only ask about a path, which are no audit events."""
+
+        def hear(path: Any = None, *_: object, dir_fd: int | None = None, **__: object) -> None:
+            if dir_fd is None:
+                self._handle(self._look, lookout, Access.ASK, path)
+
+        for name in "stat", "lstat", "access", "readlink", "chdir", "chmod", "utime", "link":
+            original = getattr(os, name)
+            call_before(os, name, hear)
+            for functions in os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks:
+                if original in functions:
+                    functions.add(getattr(os, name))
+
+    def _look(self, lookout: "Lookout", access: int, path: Any) -> None:
+        lookout.before(access, os.path.join(os.getcwd(), os.fsdecode(path)))
+
     def _list(self, path: Any) -> None:
+        if lookout := self._trail.scope.lookout:
+            lookout.before_listing(self._absolute(path or os.curdir))
         self._trail.note_listing(self._absolute(path or os.curdir), self._pattern)
 
     def _remove(self, path: Any, folder: int | None) -> None:

@@ -2,8 +2,13 @@
 
 import os
 import sys
+from typing import TYPE_CHECKING
 
+from ....packing import copied_paths
 from ....packing.inspection.ownership import is_installed
+
+if TYPE_CHECKING:
+    from .lookout import Lookout
 
 _OF_THE_SYSTEM = (
     *("/proc", "/sys", "/etc", "/bin", "/sbin", "/var/cache", "/var/log", "/var/run", "/var/lib/sss"),
@@ -35,9 +40,13 @@ _IN_SHARED_MEMORY = (
 
 
 class Scope:
-    """Decides by its spelling alone whether an absolute path counts. `scratch` is the worker's own folder."""
+    """Decides by its spelling alone whether an absolute path counts. `scratch` is the worker's own folder.
 
-    def __init__(self, scratch: str) -> None:
+    In a copy of the project, the `lookout` is told of every access first, whether it counts or not.
+    """
+
+    def __init__(self, scratch: str, lookout: "Lookout | None" = None) -> None:
+        self.lookout = lookout
         home = os.path.expanduser("~")
         cache = os.environ.get("XDG_CACHE_HOME") or os.path.join(home, ".cache")
         prefixes = {sys.prefix, sys.base_prefix} - {"/usr/local"}
@@ -64,6 +73,8 @@ class Scope:
         )
 
     def counts(self, path: str) -> bool:
+        if copied_paths.root:
+            path = copied_paths.at_home(path)
         folder = path + os.sep
         if is_installed(folder) or "__pycache__" in path or path in self._of_dask:
             return False
@@ -74,3 +85,13 @@ class Scope:
             return False
         # SQLite's shared memory changes whenever anybody reads the database.
         return not folder.startswith(self._starts) and not path.endswith("-shm")
+
+
+class EmptyScope(Scope):
+    """The scope of a view that serves only a lookout."""
+
+    def __init__(self, lookout: "Lookout") -> None:
+        self.lookout = lookout
+
+    def counts(self, path: str) -> bool:
+        return False

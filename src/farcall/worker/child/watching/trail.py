@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
+from ....packing import copied_paths
 from ....system.file_states import (
     FOLDER,
     PathState,
@@ -117,11 +118,13 @@ class Trail:
         self._fixed = {path: path for folder in folders for path in (folder, *folders_above(folder))}
         self._fixed[os.sep] = ""
         self._real.update(self._fixed)
-        self._overwritten = {path: position for position, path in enumerate(overwritten)}
-        self._holds_overwritten = {os.path.dirname(path): position for position, path in enumerate(overwritten)}
+        self._overwritten = {root + path: at for root in {"", copied_paths.root} for at, path in enumerate(overwritten)}
+        self._holds_overwritten = {os.path.dirname(path): at for path, at in self._overwritten.items()}
 
     def note(self, access: int, spelled: str, *, follows: bool = True) -> bool:
         """Note an access to an absolute path, and return whether the path counts. It `follows` a link at its end."""
+        if self.scope.lookout:
+            self.scope.lookout.before(access, spelled, follows, changes=bool(access & Access.CHANGES))
         if access == Access.READ and spelled.endswith(".pyc") and "__pycache__" in spelled:
             spelled = _source_of(spelled)
         if not self.scope.counts(spelled) and os.pardir not in spelled:
@@ -142,6 +145,8 @@ class Trail:
 
         If that code has already run, what has changed `since` that time is taken for its work.
         """
+        if self.scope.lookout:
+            self.scope.lookout.before(Access.MENTION, spelled)
         if not self.scope.counts(spelled):
             return
         path, state = self._resolve(spelled, True, _MOST_LINKS)
@@ -186,6 +191,8 @@ class Trail:
         self._on_note(bool(self._blind))
 
     def note_blindness(self, reason: str) -> None:
+        if self.scope.lookout:
+            self.scope.lookout.go_blind()
         self._blind = self._blind or reason
         self._on_note(bool(self._blind))
 

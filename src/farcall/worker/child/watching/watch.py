@@ -14,8 +14,9 @@ import threading
 import time
 import types
 from collections.abc import Callable, Collection, Coroutine, Hashable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from ....packing import copied_paths
 from ....protocol.cells import SCALARS, is_atom
 from ....protocol.facts import KINDS_OF_OUTPUT, KINDS_OF_PATH, BatchUsage, Fact, Kind, Use, Watching
 from ....protocol.pipes import SharedStatus
@@ -34,18 +35,23 @@ from .scope import Scope
 from .trail import Accesses
 from .views import BLIND
 
+if TYPE_CHECKING:
+    from .lookout import Lookout
+
 
 class TaskWatch:
     """The runner's handle on watching. There is one in each child of a run with a journal.
 
-    `row` gives the position of the running task.
+    `row` gives the position of the running task. In a copy of the project, a `lookout` shares the view.
     """
 
-    def __init__(self, request: Request, scratch: str, status: SharedStatus, row: Callable[[], int]) -> None:
+    def __init__(
+        self, request: Request, scratch: str, status: SharedStatus, row: Callable[[], int], lookout: "Lookout | None"
+    ) -> None:
         self._row, self._pid, self._lock = row, os.getpid(), threading.RLock()
         self._watching = Watching.decode(request.watching)
         self._distant = None if self._watching.file_system == file_system_in_view() else DistantClient()
-        scope = Scope(scratch)
+        scope = Scope(scratch, lookout)
         self._view = open_view(self._watching.view, scope, status)
         self._accountant = Accountant(scope)
         self._environment = Environment(self._view.announce)
@@ -60,6 +66,8 @@ class TaskWatch:
         self._told_view: object = None
         self._end_batch: Callable[[], object] = lambda: None
         self._places: tuple[str, ...] = ()
+        # In a copy of the project, this restates what was found there.
+        self.as_at_home: Callable[[BatchUsage], BatchUsage] = lambda usage: usage
         self._start_batch()
         if self._view.blindness:
             self._log.add((Kind.BLIND, self._view.blindness, None))
@@ -195,7 +203,7 @@ class TaskWatch:
                 self._surroundings = request.surroundings
                 self._environment.look_again()
             folder = os.getcwd() if os.path.exists(os.curdir) else os.sep
-            self._places = folder, self._watching.project
+            self._places = folder, copied_paths.root + self._watching.project
             if self._told_view != (told := (self._places, self._watching.overwritten, self._watching.may_outlive)):
                 self._told_view = told
                 self._view.begin(*told)
@@ -278,7 +286,7 @@ class TaskWatch:
         for finding in account.consumed:
             self._enter(finding, call)
         own = [(*finding, 0) for finding in account.own]
-        project = self._watching.project
+        project = copied_paths.root + self._watching.project
         texts = mentions_in(result).texts if result is not None and (account.left or found) else ()
         if any(text.startswith(project + os.sep) for text in texts):
             own.append((Kind.PROJECT_FOLDER, "", project, 0))
@@ -319,4 +327,5 @@ class TaskWatch:
             own = (fact for _, use in uses for fact in use.own)
             paths = [*(fact[1] for fact in (*facts, *own) if fact[0] in KINDS_OF_PATH), *self._left]
             folders = self._distant.folders_of(paths)
-        return BatchUsage(uses, self._log.id, start, facts, self._with_paths, self._left, folders, sys.prefix).encode()
+        usage = BatchUsage(uses, self._log.id, start, facts, self._with_paths, self._left, folders, sys.prefix)
+        return self.as_at_home(usage).encode()

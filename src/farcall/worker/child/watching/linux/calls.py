@@ -4,7 +4,7 @@ import os
 import stat
 import struct
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from ..commands import STARTS_ELSEWHERE, note_command
 from ..labels import PAUSED, Labels
@@ -13,6 +13,9 @@ from ..trail import Access, Trail
 from .import_listings import follows_an_import, may_be_for_an_import
 from .kernel import AT_FDCWD, AT_SYMLINK_NOFOLLOW, architecture
 from .threads import TracedThread
+
+if TYPE_CHECKING:
+    from ..lookout import Lookout
 
 # The child asks about this path to get the watcher's attention.
 BELL = "/proc/farcall-bell"
@@ -70,6 +73,19 @@ class Calls:
             (Access.REMOVE, False, ("unlink", "rmdir"), ("unlinkat",)),
         ):
             self._add_simple_calls(access, follows, plain, with_folder)
+        if lookout := trail.scope.lookout:
+            self._add_calls_for(lookout)
+
+    def _add_calls_for(self, lookout: "Lookout") -> None:
+        """Add the calls that are nothing to a journal, but whose file must be in a copy of the project."""
+
+        def tell(thread: TracedThread, folder: int, address: int, *_: int, access: int = Access.UPDATE) -> None:
+            if path := thread.text_at(address):
+                lookout.before(access, _as_seen_from(thread, os.path.join(thread.path_of(folder) or "/", path)))
+
+        self.handlers["fchmodat"] = self.handlers["utimensat"] = tell
+        self.handlers["chmod"] = lambda thread, path, *_: tell(thread, AT_FDCWD, path)
+        self.handlers["statfs"] = lambda thread, path, *_: tell(thread, AT_FDCWD, path, access=Access.PROBE)
 
     def _add_simple_calls(self, access: int, follows: bool, plain: Sequence[str], with_folder: Sequence[str]) -> None:
         for name in plain:
@@ -90,6 +106,8 @@ class Calls:
             if not (start := thread.path_of(folder)):
                 return ""
             path = f"{start}/{path}"
+        elif self._trail.scope.lookout:
+            path = spelled = _as_seen_from(thread, path)
         if thread.held_listing:
             self._settle_listing(thread, path if access == Access.ASK else "")
         if self._trail.note(access, path, follows=follows) and path is not spelled:
@@ -130,6 +148,8 @@ class Calls:
         self._note(thread, Access.WRITE, new_folder, target, False)
 
     def _list(self, thread: TracedThread, descriptor: int, *_: int) -> None:
+        if lookout := self._trail.scope.lookout:  # Also for an import.
+            lookout.before_listing(thread.path_of(descriptor) or "/")
         label = self._labels.of(thread.id)
         if label == PAUSED or not (folder := thread.path_of(descriptor)) or folder == thread.held_listing:
             return
@@ -176,6 +196,13 @@ class Calls:
             self._trail.note_blindness(f"it runs {name}")
             self._trail.note_working_folder()
             note_command(self._trail, [os.curdir, *thread.texts_at(words)[1:]], thread.path_of(AT_FDCWD))
+
+
+def _as_seen_from(thread: TracedThread, path: str) -> str:
+    """Return an absolute path in a spelling that means to this process what it does to the thread."""
+    if path.startswith(("/proc/self/", "/dev/fd/")):
+        return f"/proc/{thread.id}/{path.removeprefix('/proc/self/').removeprefix('/dev/')}"
+    return path
 
 
 def _has_capabilities(program: str) -> bool:

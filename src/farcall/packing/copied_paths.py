@@ -1,0 +1,68 @@
+"""Translates `Path`s in a process that works in a copy of the client's project.
+
+The copy keeps the client's whole paths below one folder, its root. So `/home/me/study/a.txt` arrives as
+`ROOT/home/me/study/a.txt`, and goes home under its own name again. A relative path means the same on both sides.
+"""
+
+import contextlib
+import contextvars
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+# Both are empty in any other process.
+root = project = ""
+# Until a `Path` has arrived, no task's arguments can hold one.
+has_seen_paths = False
+
+_is_sending_home = contextvars.ContextVar("is_sending_home", default=False)
+
+
+def is_in_project(path: str) -> bool:
+    return bool(project) and f"{path}/".startswith(f"{project}/")
+
+
+def is_in_copy(path: str) -> bool:
+    return bool(root) and path.startswith(f"{root}/")
+
+
+def in_copy(path: str) -> str:
+    """Return where a path of the client's is here. One outside the project is this machine's own."""
+    return root + path if is_in_project(path) and not is_in_copy(path) else path
+
+
+def at_home(path: str) -> str:
+    return path.removeprefix(root) if is_in_copy(path) else path
+
+
+def needs_translating(data: Any) -> bool:
+    """Return whether a pickle may hold an absolute `Path` in the project, and note whether it may hold any."""
+    global has_seen_paths
+    if not re.search(b"pathlib", data):
+        return False
+    has_seen_paths = True
+    return bool(re.search(re.escape(os.path.basename(project).encode(errors="surrogatepass")), data))
+
+
+def load_in_copy(data: Any, buffers: Sequence[Any]) -> Any:
+    from pathlib import Path, PosixPath  # Slow to import
+
+    from .paths import load_with
+
+    return load_with(PosixPath, lambda *parts: Path(in_copy(str(Path(*parts)))), data, buffers)
+
+
+@contextlib.contextmanager
+def sending_home() -> Iterator[None]:
+    """Within, what is packed is for the client. Otherwise it may be for a process that a task starts here."""
+    token = _is_sending_home.set(True)
+    try:
+        yield
+    finally:
+        _is_sending_home.reset(token)
+
+
+def to_send(path: Any) -> Any:
+    """Return the `Path` to pack in place of this one."""
+    return type(path)(at_home(str(path))) if _is_sending_home.get() and is_in_copy(str(path)) else path

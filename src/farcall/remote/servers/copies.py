@@ -1,0 +1,354 @@
+"""One child's copy of the project on a host.
+
+Before a batch, the copy is made to hold what the batch needs, as that is at home, and nothing else. So no task finds a
+stale file, and whatever differs afterwards is the batch's own work. The public methods are those that the child calls.
+Paths are the client's, and lie in the copy below `root`. `lookups.py` adds what tasks turn out to need.
+"""
+
+import contextlib
+import fnmatch
+import os
+import shutil
+import stat
+from collections.abc import Collection, Container, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ...errors import FarcallError
+from ...protocol.facts import Kind
+from ...system.file_states import FOLDER, SPECIAL, PathState, folders_above, is_file, state_of
+from ...system.files import atomic_write
+from ...worker.child.watching.trail import Access
+from .contents import ContentStore, HostStamp, Placeholder
+from .home import CopyPlan, FileChange
+from .peer import FarEnd
+from .versions import FileVersion, read_version, side_by_side, wait_until_settled
+
+# What is at a path of the copy: a `HostStamp` for a file, and else as in a `PathState`.
+Present = Any
+
+
+class _Synced(NamedTuple):
+    """A path when it was last known to agree with home: what was here, and its version there if that is known."""
+
+    here: Present
+    version: FileVersion | None
+
+
+class HostCopy:
+    """A copy, with the record of what has been put in it. One thread at a time uses it."""
+
+    def __init__(self, root: str, project: str, first_folder: str, store: ContentStore, client: FarEnd) -> None:
+        self._root, self._project, self._first_folder = root, project, first_folder
+        self._store, self._client = store, client
+        self._synced: dict[str, _Synced] = {}
+        # What the initializer was given; and what it and imports have made. Every batch gets these.
+        self._given_once: set[str] = set()
+        self._made_once: set[str] = set()
+        # The paths that this batch has asked for.
+        self._asked: set[str] = set()
+        # For files that are being added to: how much of them needs no sending.
+        self._appended_from: dict[str, int] = {}
+        self._placeholders: dict[str, Placeholder] = {}
+        # The ways in which tasks have set out to change each path, as bits of `Access`.
+        self._accesses: dict[str, int] = {}
+        # Whether no batch's accesses can all be seen, and whether this one's cannot.
+        self._is_always_blind = self._is_blind = True
+        self._forget_lookups()
+        # For the journal: by a file's path, size and time here, its state at home; and the names that folders lack.
+        self._has_journal = False
+        self._home_states: dict[tuple[str, int, int], PathState] = {}
+        self._withheld: dict[str, list[str]] = {}
+        os.mkdir(root)
+        self._fill(_of_folder(first_folder))
+
+    def layout(self) -> tuple[str, str, str]:
+        return self._root, self._project, self._first_folder
+
+    def see_all(self) -> None:
+        """Note that the kernel reports the child's accesses."""
+        self._is_always_blind = False
+
+    def begin(
+        self,
+        listed: Collection[str],
+        left: Collection[str],
+        folder: str,
+        open_inodes: Collection[int],
+        has_journal: bool,
+    ) -> None:
+        """Start a batch in `folder`. A file that the child holds open for writing stays as it is."""
+        self._asked, self._has_journal = {*listed, *self._given_once}, has_journal
+        self._is_blind = self._is_always_blind
+        self._forget_lookups()
+        manifest = self._describe(self._asked, {*left, *self._made_once})
+        present = dict(self._scan())
+        staying = {path for path, here in present.items() if type(here) is HostStamp and here.inode in open_inodes}
+        self._accesses = {path: access for path, access in self._accesses.items() if path in staying}
+        for path in self._first_folder, folder, *map(os.path.dirname, staying):
+            manifest.versions.update(_of_folder(path).versions)
+        for path, version in manifest.versions.items():
+            if present.get(path) == FOLDER == version.state:
+                self._synced[path] = _Synced(FOLDER, version)
+            if self._synced.get(path) == (present.get(path), version) and path not in self._placeholders:
+                staying.add(path)
+        self._synced = {path: synced for path, synced in self._synced.items() if path in staying}
+        self._appended_from = {path: start for path, start in self._appended_from.items() if path in staying}
+        self._placeholders = {path: placeholder for path, placeholder in self._placeholders.items() if path in staying}
+        self._clear({path: here for path, here in present.items() if path not in staying})
+        self._fill(manifest)
+
+    def bring(self, paths: Collection[str], for_every_batch: bool) -> None:
+        """Add files, and folders with their content. What this batch already has, or has changed, stays as it is."""
+        if for_every_batch:
+            self._given_once.update(paths)
+        if new := [path for path in paths if path not in self._asked]:
+            self._fill(self._describe(new, ()))
+            self._asked.update(new)
+
+    def bring_alone(self, paths: Collection[str]) -> None:
+        self._fill(self._describe((), paths))
+
+    def keep_changes(self) -> None:
+        """Note that what has changed so far is the work of the process's set-up, on which later batches may rely."""
+        self._made_once.update(self._changes())
+
+    def has_changes(self) -> bool:
+        return bool(self._changes())
+
+    def send_home(self) -> list[str]:
+        """Make the copy's changes at home, and return the paths that they leave."""
+        anew = {path for path, access in self._accesses.items() if access & Access.REPLACES}
+        self._appended_from = {
+            path: start
+            for path, start in self._appended_from.items()
+            if self._is_placeholder(path) or not self._is_rewritten(path)
+        }
+        if not (changed := self._changes()):
+            return []
+        if not self._store.is_there():  # Its files were not removed by a task, and must stay at home.
+            raise FarcallError(f"{os.path.dirname(self._root)} was removed while tasks ran in it")
+        wait_until_settled(state_of(self._root + path) for path in changed)
+        # Removals come last, so that a broken connection loses no renamed file. Only those in the way go first.
+        removed = sorted((path for path in changed if path in self._synced and self._has_gone(path)), reverse=True)
+        written = {path: here for path, here in sorted(changed.items()) if here is not None}
+        in_the_way = [path for path in removed if is_in(written, path)]
+        self._remove_at_home(in_the_way)
+        self._write_at_home(written, anew)
+        self._remove_at_home([path for path in removed if not is_in(written, path)])
+        self._accesses = {path: access & ~Access.REPLACES for path, access in self._accesses.items()}
+        return list(written)
+
+    def states_at_home(self, findings: Sequence[tuple[int, str, Any]]) -> list[Any]:
+        """Return for each finding about the copy the state that a task at home would have found."""
+        return [self._state_at_home(*finding) for finding in findings]
+
+    # From home
+
+    def _describe(self, whole: Collection[str], alone: Collection[str]) -> CopyPlan:
+        if not whole and not alone:
+            return CopyPlan({}, {})
+        manifest: CopyPlan = self._client.call("describe", sorted(whole), sorted(alone))
+        return manifest
+
+    def _clear(self, unwanted: dict[str, Present]) -> None:
+        for path, here in unwanted.items():
+            if here == FOLDER:
+                os.chmod(self._root + path, 0o700)  # A task may have closed it.
+        for path in sorted(unwanted, reverse=True):
+            remove = shutil.rmtree if unwanted[path] == FOLDER else os.unlink
+            remove(self._root + path)
+
+    def _fill(self, manifest: CopyPlan, *, as_placeholders: bool = False) -> list[str]:
+        """Make those paths of a manifest that the copy neither has nor has had in this batch, and return its files."""
+        self._withheld |= manifest.withheld
+        files = []
+        for path, version in sorted(manifest.versions.items()):
+            target, state = self._root + path, version.state
+            if not as_placeholders and is_file(state) and self._is_placeholder(path):
+                files.append(path)
+            if path == os.sep or path in self._synced or path in self._refused or os.path.lexists(target):
+                continue
+            if os.path.dirname(path) != os.sep and self._present(os.path.dirname(path)) != FOLDER:
+                continue  # An earlier task of the batch has removed its folder.
+            if state == FOLDER:
+                os.mkdir(target)
+            elif type(state) is str:
+                os.symlink(self._root + state if os.path.isabs(state) else state, target)
+            elif as_placeholders:
+                self._place_placeholder(path, version)
+                files.append(path)
+                continue
+            else:
+                files.append(path)
+                continue
+            self._synced[path] = _Synced(state, version)
+        if not as_placeholders:
+            side_by_side(self._store.transfers, lambda path: self._place(path, manifest.versions[path]), files)
+        return files
+
+    def _place(self, path: str, version: FileVersion) -> None:
+        if self._is_placeholder(path):
+            self._give_content(path, version)
+            return
+        # A transfer that fails must leave nothing that could be taken for a task's work.
+        with contextlib.suppress(FileNotFoundError):  # It has just been removed at home.
+            with atomic_write(self._root + path, stem=self._root) as draft:
+                version, stamp = self._store.place(path, version, str(draft))
+            self._note_synced(path, stamp, version, version.state)
+
+    # Placeholders
+
+    def _is_placeholder(self, path: str) -> bool:
+        return path in self._placeholders and self._placeholders[path].is_still(self._present(path))
+
+    def _place_placeholder(self, path: str, version: FileVersion) -> None:
+        if not (stamp := self._store.link(path, version, self._root + path)):
+            placeholder = self._placeholders[path] = self._store.shared_placeholder(path, version)
+            os.link(placeholder.file, self._root + path)
+            stamp = placeholder.stamp
+        self._note_synced(path, stamp, version, version.state)
+
+    def _use_own_placeholder(self, path: str) -> Placeholder:
+        """Put a placeholder that no other copy has in place of the one at this path."""
+        placeholder = self._store.placeholder(self._placeholders[path].version)
+        with atomic_write(self._root + path, stem=self._root) as draft:
+            os.link(placeholder.file, draft)
+        self._placeholders[path] = placeholder
+        self._note_synced(path, placeholder.stamp, placeholder.version, placeholder.version.state)
+        return placeholder
+
+    def _use_own_file(self, path: str) -> None:
+        with atomic_write(self._root + path, stem=self._root) as draft:
+            shutil.copy2(self._root + path, draft)
+        self._synced[path] = self._synced[path]._replace(here=self._present(path))
+
+    def _give_content(self, path: str, version: FileVersion) -> None:
+        if path in self._appended_from:
+            self._store.fill_the_start(path, self._placeholders[path])
+        else:
+            version, stamp = self._store.complete(path, self._placeholders[path], version)
+            self._note_synced(path, stamp, version, version.state)
+        del self._placeholders[path]
+
+    # To home
+
+    def _has_gone(self, path: str) -> bool:
+        """Return whether the file, folder or link that was at a path is not there any more, or is of another kind."""
+        return type(self._present(path)) is not type(self._synced[path].here)
+
+    def _remove_at_home(self, paths: Sequence[str]) -> None:
+        if paths:
+            self._apply({path: FileChange(FileVersion(None)) for path in paths})
+        for path in paths:
+            del self._synced[path]
+            self._appended_from.pop(path, None)
+            self._placeholders.pop(path, None)
+
+    def _write_at_home(self, written: dict[str, Present], anew: Collection[str]) -> None:
+        changes = {path: self._change_to(path, here, is_in(anew, path)) for path, here in written.items()}
+        states, sent = self._apply(changes)
+        for path, here in written.items():
+            version = sent.get(path, changes[path].version)
+            if type(here) is not HostStamp:
+                self._synced[path] = _Synced(here, version)
+            elif changes[path].appended_from is not None:
+                self._appended_from[path] = version.state[0]
+                self._note_synced(path, here, None, states[path])
+            elif version.state[:2] == here[:2]:
+                self._store.keep(path, version.digest, self._root + path, here)
+                self._note_synced(path, here, version._replace(state=states[path]), states[path])
+            else:  # It is still being written, and will differ from this stamp next time.
+                self._synced[path] = _Synced(here, version._replace(state=states[path]))
+
+    def _change_to(self, path: str, here: Present, is_anew: bool) -> FileChange:
+        if type(here) is not HostStamp:
+            return FileChange(FileVersion(here))
+        if here.size >= self._appended_from.get(path, here.size + 1):
+            return FileChange(FileVersion((here.size, here.mtime, 0, None)), appended_from=self._appended_from[path])
+        self._appended_from.pop(path, None)
+        self._placeholders.pop(path, None)
+        sent = self._synced[path].version if path in self._synced else None
+        return FileChange(read_version(self._root + path), sent and sent.state, is_anew)
+
+    def _apply(self, changes: dict[str, FileChange]) -> tuple[dict[str, PathState], dict[str, FileVersion]]:
+        """Return the states that the paths have at home afterwards, and the versions that were read here for that."""
+        return self._client.call("apply", self._root, changes) if changes else ({}, {})
+
+    # The record
+
+    def _forget_lookups(self) -> None:
+        # The paths that home lacks, the folders that have all their names, and why each refused path was refused.
+        self._absent: set[str] = set()
+        self._listed: set[str] = set()
+        self._refused: dict[str, str] = {}
+
+    def _note_access(self, path: str, access: int) -> None:
+        # A call that makes a file only if there is none shows no wish to replace one.
+        changes = access & (Access.UPDATE | Access.APPEND | (0 if access & Access.PROBE else Access.REPLACES))
+        if changes:
+            self._accesses[path] = self._accesses.get(path, 0) | changes
+
+    def _is_rewritten(self, path: str) -> bool:
+        """Return whether tasks may have done more to a file than add to it."""
+        is_replaced = any(self._accesses.get(folder, 0) & Access.REPLACES for folder in folders_above(path))
+        return is_replaced or bool(self._accesses.get(path, 0) & ~Access.APPEND)
+
+    def _note_synced(self, path: str, stamp: HostStamp, version: FileVersion | None, at_home: PathState) -> None:
+        self._synced[path] = _Synced(stamp, version)
+        if self._has_journal:
+            self._home_states[path, stamp.size, stamp.mtime] = at_home
+
+    def _state_at_home(self, kind: int, path: str, state: Any) -> Any:
+        if kind == Kind.LISTED:
+            pattern, names = state
+            last = (pattern or "*").rpartition("/")[2].lower()
+            withheld = [name for name in self._withheld.get(path, ()) if fnmatch.fnmatchcase(name.lower(), last)]
+            return pattern, tuple(sorted({*names, *withheld}))
+        if is_file(state) and state[2]:
+            return self._home_states.get((path, state[0], state[1]), (state[0], 0, 0, state[3]))
+        return state.removeprefix(self._root) if type(state) is str else state
+
+    def _changes(self) -> dict[str, Present]:
+        """Return what is now at each path that differs from the record."""
+        present = dict.fromkeys(self._synced) | dict(self._scan())
+        return {path: here for path, here in present.items() if self._has_changed(path, here)}
+
+    def _has_changed(self, path: str, here: Present) -> bool:
+        if path not in self._synced:
+            return path not in self._refused
+        if (was := self._synced[path].here) == here:
+            return False
+        if type(here) is not HostStamp or type(was) is not HostStamp or here.inode != was.inode:
+            return True
+        if self._is_placeholder(path):
+            return path in self._appended_from
+        # Other copies share the inode, and the change may be theirs.
+        return self._is_blind or is_in(self._accesses, path)
+
+    def _scan(self, folder: str = "") -> Iterator[tuple[str, Present]]:
+        with contextlib.suppress(FileNotFoundError):  # A running task may remove anything meanwhile.
+            for name in os.listdir(self._root + folder):
+                if name != "__pycache__" and (here := self._present(path := f"{folder}/{name}")) is not None:
+                    yield path, here
+                    if here == FOLDER:
+                        yield from self._scan(path)
+
+    def _present(self, path: str) -> Present:
+        try:
+            status = os.lstat(self._root + path)
+            if stat.S_ISLNK(status.st_mode):
+                return os.readlink(self._root + path).removeprefix(self._root)
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+        if stat.S_ISREG(status.st_mode):
+            return HostStamp.of(status)
+        return FOLDER if stat.S_ISDIR(status.st_mode) else SPECIAL
+
+
+def is_in(paths: Container[str], path: str) -> bool:
+    """Return whether the path is one of these, or lies below one."""
+    return any(place in paths for place in (path, *folders_above(path)))
+
+
+def _of_folder(folder: str) -> CopyPlan:
+    return CopyPlan({path: FileVersion(FOLDER) for path in (folder, *folders_above(folder))}, {})

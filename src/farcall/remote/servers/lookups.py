@@ -1,0 +1,158 @@
+"""Fills a copy as its tasks look into it, so that they find what they would find at home.
+
+A name that a task asks about or lists gets a placeholder: a file with the right size, time and permissions. Its content
+comes when the task opens it. So a program that only looks at a large file, or writes it anew, costs no transfer.
+Where not all accesses can be seen, a placeholder could be read as zeros, and so each gets its content at once.
+"""
+
+import collections
+import contextlib
+import os
+from collections.abc import Collection
+
+from ...errors import FarcallError
+from ...system.file_states import FOLDER
+from ...worker.child.watching.trail import Access
+from .contents import HostStamp
+from .copies import HostCopy, is_in
+from .home import CopyPlan, NotSent
+from .versions import side_by_side
+
+_MOST_LINKS = 40
+_NEEDS_CONTENT = Access.READ | Access.UPDATE | Access.MENTION
+_AS_TEXT = (
+    "the task used {path}, which is a path on the client and not on this host. Give it to the task as a pathlib.Path, "
+    "which is translated, or make it relative."
+)
+
+
+class WatchedCopy(HostCopy):
+    """A copy that is told of each access just before it happens. Paths are the client's, as the task spells them."""
+
+    def before(self, access: int, spelled: str, follows: bool) -> None:
+        if not (path := self._look_up(spelled, follows)):
+            return
+        if path in self._refused:
+            raise NotSent(self._refused[path])
+        if self._present(path) == FOLDER:
+            if access & Access.READ and access & Access.REMOVE:  # It is being renamed.
+                self._bring_below(path)
+            elif access & (Access.REMOVE | Access.MOVE):
+                self._list(path)
+        elif access & _NEEDS_CONTENT:
+            self._complete(path, is_given=is_in(self._asked, path))
+        elif access == Access.APPEND:
+            self._will_append(path)
+        elif access == Access.WRITE:
+            self._will_truncate(path)
+        self._note_access(path, access)
+
+    def before_listing(self, spelled: str) -> None:
+        if (path := self._look_up(spelled, True)) and self._present(path) == FOLDER:
+            self._list(path)
+
+    def before_own_path(self, access: int, path: str, follows: bool) -> None:
+        """Refuse a whole path of the client's that this host lacks. Python itself looks there for a frame's source."""
+        is_used = (follows or access & Access.CHANGES) and not path.endswith(".py") and "__pycache__" not in path
+        if is_used and self._client.call("exists", path):
+            raise FarcallError(_AS_TEXT.format(path=path))
+
+    def go_blind(self) -> None:
+        self._is_blind = True
+        self._complete_all(list(self._placeholders))
+
+    def _look_up(self, spelled: str, follows: bool) -> str:
+        """Put what home has on the way to a path into the copy. Return where it leads, if it can lead anywhere."""
+        names, path, links = collections.deque(spelled.split("/")), "", 0
+        while names and links <= _MOST_LINKS:
+            name = names.popleft()
+            if name in ("", os.curdir, os.pardir):
+                path = path.rpartition("/")[0] if name == os.pardir else path
+                continue
+            path += f"/{name}"
+            try:
+                here = self._present(path)
+            except (OSError, ValueError):  # The task's own call will fail in the same way.
+                return ""
+            if here is None and self._may_be_at_home(path):
+                self._ask_about(path, "/".join([path, *names]).rstrip("/"))
+                here = self._present(path)
+            if type(here) is str and (names or follows):
+                if os.path.isabs(here) and not os.readlink(self._root + path).startswith(self._root):
+                    return ""  # A task has made a link to a path of this host's.
+                names.extendleft(reversed(here.split("/")))
+                path, links = "" if os.path.isabs(here) else path.rpartition("/")[0], links + 1
+            elif here != FOLDER and any(names):
+                return ""
+        return path if links <= _MOST_LINKS else ""
+
+    def _may_be_at_home(self, path: str) -> bool:
+        is_known = path in self._synced or path in self._refused or is_in(self._absent, path)
+        return not (is_known or os.path.dirname(path) in self._listed or "__pycache__" in path)
+
+    def _ask_about(self, path: str, whole: str) -> None:
+        """Ask home about a path, and to save round trips also about the rest of the `whole` one that it starts."""
+        plan: CopyPlan = self._client.call("placeholder", [path, whole], False)
+        made = self._fill(plan, as_placeholders=True)
+        self._absent |= {path, whole}
+        self._absent -= plan.versions.keys()
+        if self._is_blind:
+            self._complete_all(made)
+
+    def _list(self, folder: str) -> None:
+        if folder in self._listed or is_in(self._absent, folder) or "__pycache__" in folder:
+            return
+        made = self._fill(self._client.call("placeholder", [folder], True), as_placeholders=True)
+        self._listed.add(folder)
+        if self._is_blind:
+            self._complete_all(made)
+
+    def _bring_below(self, folder: str) -> None:
+        self._list(folder)
+        paths = [f"{folder}/{name}" for name in os.listdir(self._root + folder)]
+        side_by_side(self._store.transfers, lambda path: self._complete(path, is_given=True), paths)
+        for path in paths:
+            if self._present(path) == FOLDER:
+                self._bring_below(path)
+
+    def _complete_all(self, paths: Collection[str]) -> None:
+        """Give placeholders their content. Those that may not have it go, and are refused when a task names them."""
+
+        def complete(path: str) -> None:
+            with contextlib.suppress(NotSent):
+                self._complete(path, is_given=is_in(self._asked, path))
+
+        side_by_side(self._store.transfers, complete, paths)
+
+    def _complete(self, path: str, *, is_given: bool) -> None:
+        if not self._is_placeholder(path):
+            return
+        try:
+            self._give_content(path, self._client.call("describe_opened", path, is_given))
+        except Exception as error:
+            # Whatever the task makes of the missing file must not replace the one at home.
+            self._refused[path] = str(error) if isinstance(error, NotSent) else f"{path} could not be sent: {error}"
+            os.unlink(self._root + path)
+            del self._synced[path], self._placeholders[path]
+            raise NotSent(self._refused[path]) from None
+
+    def _will_truncate(self, path: str) -> None:
+        """A placeholder is not emptied here, since the task's call may yet fail."""
+        if path in self._appended_from:
+            self._complete(path, is_given=True)
+        elif self._is_placeholder(path):
+            self._use_own_placeholder(path).goes_with_a_write = True
+
+    def _will_append(self, path: str) -> None:
+        """Have only the new bytes go home, so that lines which tasks add on several hosts all reach the file there."""
+        here, synced = self._present(path), self._synced.get(path)
+        if self._is_rewritten(path):
+            self._complete(path, is_given=True)  # The call that was to replace it may have failed.
+            return
+        if path in self._appended_from or (here != (synced and synced.here) and not self._is_placeholder(path)):
+            return
+        if self._is_placeholder(path):
+            self._use_own_placeholder(path)
+        elif type(here) is HostStamp:
+            self._use_own_file(path)
+        self._appended_from[path] = here.size if type(here) is HostStamp else 0

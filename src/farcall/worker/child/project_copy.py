@@ -1,0 +1,144 @@
+"""Has a child's tasks run in a copy of the client's project, as they do on a host of `ssh://`.
+
+The host's agent owns the copy and moves the files. A child only tells it, over a socket, what a batch needs and when
+tasks have finished writing. Paths in those messages are the client's.
+"""
+
+import contextlib
+import fcntl
+import os
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+from ...errors import FarcallError
+from ...packing import copied_paths
+from ...packing.relocation import relocate
+from ...protocol.facts import KINDS_OF_PATH, BatchUsage, Fact, Kind
+from ...protocol.pipes import SharedStatus
+from .agent_line import AgentLine
+from .watching.labels import PAUSED
+from .watching.lookout import Lookout
+from .watching.mentions import mentions_in
+from .watching.opening_a_view import open_view
+from .watching.scope import EmptyScope
+from .watching.views import FileView
+
+_ADVICE = (
+    "On this host the task ran in a copy of {project}. Paths outside that folder are the host's own. To have a file or "
+    "folder sent, put it or a link to it there, and give it to the task as a pathlib.Path, list it in "
+    "Executor(files=...), or make the task depend on the one that writes it."
+)
+
+
+class ProjectCopy:
+    """The child's handle on its copy. Making one moves the process there. `address` is the agent's socket."""
+
+    def __init__(self, address: str, status: SharedStatus) -> None:
+        self._status, self._pid, self._line = status, os.getpid(), AgentLine(address, status)
+        self._ask, self._transfer = self._line.ask, self._line.transfer
+        copied_paths.root, copied_paths.project, self._first_folder = self._ask("layout")
+        os.chdir(copied_paths.root + self._first_folder)
+        relocate(copied_paths.project, copied_paths.in_copy(copied_paths.project))
+        # What the tasks of this batch have left, as far as it has gone home.
+        self.left: list[str] = []
+        self._is_setting_up = self._has_begun = False
+        self.lookout, self._view = Lookout(self._line), FileView()
+        # What the set-up of this process was refused. Any of its tasks may rest on that.
+        self._refusal = ""
+
+    def watch(self, *, may_trace: bool) -> None:
+        """Open a view for the lookout, unless a journal has done so. None of the user's code has run yet."""
+        if not self.lookout.has_a_view:
+            self._view = open_view("kernel" if may_trace else "python", EmptyScope(self.lookout), self._status)
+
+    def paused(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context within which this thread's accesses are farcall's own, for a view that `watch` opened."""
+        return self._view.labels.instead(PAUSED)
+
+    def begin(self, listed: Collection[str], left: Collection[str], folder: str | None, *, has_journal: bool) -> None:
+        """Make the copy hold the entries of `files=`, what the batch's dependencies have left, and its folder."""
+        self.left = []
+        self._has_begun = False
+        if not folder or not copied_paths.is_in_project(folder):
+            folder = self._first_folder
+        self._transfer("begin", listed, left, folder, _files_being_written(), has_journal)
+        self.lookout.begin()
+        self._is_setting_up = self._has_begun = True
+
+    def bring_for_every_task(self, arguments: object) -> None:
+        self._transfer("bring", _paths_in(arguments), True)
+
+    def take_over(self, left: Sequence[str]) -> None:
+        """Bring what the running task had left when it saved its checkpoint."""
+        self._transfer("bring_alone", left)
+        self.left = sorted({*self.left, *left})
+
+    def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Wrap a task's function so that the paths in its arguments are there, and a missing file is explained."""
+
+        def in_copy(*args: Any, **keywords: Any) -> Any:
+            if self._is_setting_up:
+                self._is_setting_up = False
+                self._refusal = self._refusal or self.lookout.take_refusal()
+                self._ask("keep_changes")
+            if self._refusal:
+                raise FarcallError(self._refusal)
+            if copied_paths.has_seen_paths and (paths := _paths_in((args, keywords))):
+                self._transfer("bring", paths, False)
+            try:
+                return function(*args, **keywords)
+            except FileNotFoundError as error:
+                error.add_note(_ADVICE.format(project=copied_paths.project))
+                raise
+            finally:
+                self._raise_a_refusal()
+
+        return in_copy
+
+    def has_changes(self) -> bool:
+        """Return whether anything in the copy has yet to go home. Any thread may ask."""
+        return bool(self._ask("has_changes"))
+
+    def send_home(self) -> None:
+        """Wait until all that has changed in the copy has changed at home too."""
+        if self._has_begun and os.getpid() == self._pid:
+            self.left = sorted({*self.left, *self._transfer("send_home")})
+            self._raise_a_refusal()  # That of a coroutine, or of a thread.
+
+    def as_at_home(self, usage: BatchUsage) -> BatchUsage:
+        """Give each fact about the copy the state that its path had at home, where the journal will judge it."""
+        left: list[Fact] = [(Kind.WROTE, path, state, 0) for path, (state, _, _) in usage.left.items()]
+        facts = {*usage.facts, *left, *(fact for _, use in usage.uses for fact in use.own)}
+        ours = [fact for fact in facts if fact[0] in KINDS_OF_PATH and copied_paths.is_in_copy(fact[1])]
+        findings = [(kind, copied_paths.at_home(path), state) for kind, path, state, _ in ours]
+        states = dict(zip(ours, self._ask("states_at_home", findings), strict=True)) if ours else {}
+
+        def restated(fact: Fact) -> Fact:
+            return fact[0], fact[1], states.get(fact, fact[2]), fact[3]
+
+        return usage._replace(
+            uses=[(position, use._replace(own=list(map(restated, use.own)))) for position, use in usage.uses],
+            facts=list(map(restated, usage.facts)),
+            left={path: (state, *usage.left[path][1:]) for _, path, state, _ in map(restated, left)},
+            copy_root=copied_paths.root,
+        )
+
+    def _raise_a_refusal(self) -> None:
+        if refusal := self.lookout.take_refusal():
+            raise FarcallError(refusal)
+
+
+def _paths_in(arguments: object) -> list[str]:
+    paths = (os.path.join(os.getcwd(), path) for path in mentions_in(arguments).paths)
+    return sorted(copied_paths.at_home(path) for path in paths if copied_paths.is_in_copy(path))
+
+
+def _files_being_written() -> list[int]:
+    """Return the inodes of the files that this process holds open for writing, such as a log."""
+    device, inodes = os.stat(copied_paths.root).st_dev, []
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):  # That of the listing itself is closed by now.
+            status = os.fstat(descriptor)
+            if status.st_dev == device and fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_WRONLY | os.O_RDWR):
+                inodes.append(status.st_ino)
+    return inodes

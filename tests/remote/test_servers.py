@@ -1,0 +1,556 @@
+"""`Executor("ssh://...")` on real hosts that have nothing but Python: connections, losses and travelling files."""
+
+import ast
+import contextlib
+import glob
+import logging
+import os
+import re
+import shutil
+import signal
+import socket
+import sqlite3
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+import farcall
+from farcall.testing import Conformance
+
+from support import hosts as rig
+from support import sshd
+from support.commands import read_until
+from support.processes import PEAK_BYTES, ROOT, run_python, run_script, wait_until, write_script
+
+pytestmark = sshd.MARKS
+
+BOTH = "ssh://ada,root@bee"
+SHELL_LINES = [
+    "echo more >> log",
+    "echo more >> log; cat log; echo last >> log",
+    "echo more >> log; echo X 1<> log",
+    "[ -f in/a ] && [ ! -e in/none ] && [ -x script ] && echo in/* && find in | sort && stat -Lc %s link",
+    "cp -r in out && cp in/b in/a && cat link",
+    "sed -i s/of/in/ in/a && ./script && echo new > script",
+    "mv in moved && cat moved/deep/c && ls moved",
+    "rm -r in/deep && ! rmdir in && mkdir in/deep && ls in/deep",
+    "echo new > in/a && rm in/a && ! cat in/a && echo new > link",
+    "! ln -s a log && ! mkdir in && echo more >> log",
+    "chmod +x in/a && cd in/deep && cat ../b /proc/self/cwd/c",
+    "tar c in | tar xO in/a in/deep/c | sort",
+]
+
+
+@pytest.fixture(scope="module")
+def machines():
+    with rig.hosts() as found:
+        rig.build_once(found)
+        yield found
+
+
+@pytest.fixture(scope="class")
+def hosts(machines, tmp_path_factory):
+    """They see none of the tests' folders."""
+    for name in "ada", "bee":
+        machines[name].boot([tmp_path_factory.getbasetemp()])
+    return machines
+
+
+def await_workers(ex, count):
+    wait_until(lambda: len(ex._run.engine.workers) == count, 120)
+
+
+def on_each_host(ex, function, *args):
+    """Run a function once on each of two hosts with one slot, and return the results by host."""
+
+    def with_host(*args):
+        time.sleep(0.1)
+        return socket.gethostname(), function(*args)
+
+    results = {}
+    deadline = time.monotonic() + 30
+    while len(results) < 2:
+        assert time.monotonic() < deadline, f"only {list(results)} took tasks"
+        results.update([future.result() for future in [ex.submit(with_host, *args) for _ in range(2)]])
+    return results
+
+
+def bytes_through_ssh():
+    connections = [child for child in psutil.Process().children() if child.name() == "ssh"]
+    return sum(connection.io_counters().read_chars for connection in connections)
+
+
+def contents_of(folder):
+    def content(path):
+        if path.is_symlink():
+            return os.readlink(path)
+        return path.is_dir() or (path.read_bytes(), os.access(path, os.X_OK))
+
+    return {str(path.relative_to(folder)): content(path) for path in Path(folder).rglob("*")}
+
+
+def check_as_at_home(ex, plain, function):
+    """Compare a task, and what it leaves, with a plain call in another folder."""
+    shutil.copytree("bin", plain / "bin")
+    for folder in Path(), plain:
+        for name in "in/a", "in/b", "in/deep/c", "log":
+            write_script(folder, f"text of {name}\n", name)
+        write_script(folder, "#!/bin/sh\necho ran", "script").chmod(0o755)
+        (folder / "link").symlink_to("in/b")
+    with contextlib.chdir(plain):
+        expected = function()
+    assert ex.submit(function).result() == expected
+    assert contents_of(".") == contents_of(plain)
+
+
+class TestConformance(Conformance):
+    """The suite needs hosts that share its temporary folder and its process ids. The project is elsewhere."""
+
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def backend(machines, tmp_path_factory):
+        project = tmp_path_factory.mktemp("project")
+        for name in "ada", "bee":
+            machines[name].boot([project], own_pids=False)
+        with contextlib.chdir(project):
+            yield BOTH
+
+    @pytest.fixture
+    def executor_options(self):
+        return {"workers": 1}
+
+
+class TestFiles:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def shared(hosts, tmp_path_factory):
+        project = tmp_path_factory.mktemp("it's a $project")
+        write_script(project, "#!/bin/sh\necho ran $1", "bin/tool").chmod(0o755)
+        with contextlib.chdir(project), farcall.Executor(BOTH, workers=1, files=["bin"], progress=False) as ex:
+            await_workers(ex, 2)
+            yield ex, project
+
+    @pytest.fixture
+    def ex(self, shared):
+        ex, project = shared
+        yield ex
+        for path in set(project.iterdir()) - {project / "bin"}:
+            shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+
+    def test_a_task_has_what_it_names_and_what_is_listed_before_it_looks(self, ex):
+        names = "case/a b.txt", "case/.zarray", "case/.env", "case/id_rsa", "one.txt", "other.txt"
+        for name in names:
+            write_script(".", name, name)
+        Path("case/empty").mkdir()
+
+        def look(settings):
+            said = subprocess.check_output(["bin/tool", settings["one"].read_text()], text=True)
+            return said, farcall.locate("bin/tool").samefile("bin/tool"), os.getcwd()
+
+        said, is_located, copy = ex.submit(look, {"one": Path("one.txt"), "all": [Path("case")]}).result()
+        assert (said, is_located) == ("ran one.txt\n", True)
+        found = sorted(str(path.relative_to(copy)) for path in Path(copy).rglob("*"))
+        assert found == ["bin", "bin/tool", "case", "case/.zarray", "case/a b.txt", "case/empty", "one.txt"]
+        with pytest.raises(farcall.FarcallError, match="id_rsa is not sent"):
+            ex.submit(Path.read_text, Path("case/id_rsa")).result()
+
+    def test_a_missing_file_says_how_to_have_it_sent(self, ex, tmp_path):
+        (tmp_path / "data.txt").write_text("here")
+        error = ex.submit(Path.read_text, tmp_path / "data.txt").exception()
+        assert isinstance(error, FileNotFoundError) and "put it or a link to it there" in error.__notes__[0]
+        Path("data.txt").symlink_to(tmp_path / "data.txt")
+        assert ex.submit(Path.read_text, Path("data.txt")).result() == "here"
+
+    def test_a_whole_path_of_the_clients_in_a_text_is_refused(self, ex):
+        write_script(".", "", "in/a")
+        for function, name in (os.path.exists, "in/a"), (glob.glob, "in/*"):
+            with pytest.raises(farcall.FarcallError, match=r"/in.*is a path on the client"):
+                ex.submit(function, os.path.abspath(name)).result()
+        assert ex.submit(os.path.exists, Path("in/a").absolute()).result()
+
+    @pytest.mark.parametrize("line", SHELL_LINES)
+    def test_a_program_does_what_it_does_at_home_with_files_that_nobody_named(self, ex, tmp_path, line):
+        check_as_at_home(ex, tmp_path, lambda: subprocess.check_output(line, shell=True))
+
+    def test_compiled_code_adds_to_a_file_that_nobody_named(self, ex):
+        import h5py
+
+        def add(name, mode):
+            with h5py.File("all.h5", mode) as file:
+                file[name] = 1
+                return sorted(file)
+
+        add("home", "w")
+        assert ex.submit(add, "host", "a").result() == ["home", "host"]
+        assert add("again", "a") == ["again", "home", "host"]
+        assert ex.submit(add, "anew", "w").result() == ["anew"]
+
+    def test_a_file_that_is_only_looked_at_added_to_or_replaced_does_not_cross(self, ex):
+        Path("large").write_bytes(os.urandom(5_000_000))
+        before = bytes_through_ssh()
+        line = "stat -c %s *e; echo more >> large"
+        assert ex.submit(subprocess.check_output, line, shell=True).result() == b"5000000\n"
+        assert Path("large").stat().st_size == 5_000_005
+        ex.submit(subprocess.check_call, "test -f large && echo new > large", shell=True).result()
+        assert Path("large").read_text() == "new\n" and bytes_through_ssh() - before < 1_000_000
+
+    @pytest.mark.parametrize("name", [".env", ".git/config", "id_rsa", "given/.env"])
+    def test_a_file_that_may_not_go_is_refused_by_name_and_stays_as_it_is(self, ex, name):
+        def load_or_make(_):
+            subprocess.call(f"cat {name} || echo default > {name}", shell=True)
+
+        write_script(".", "secret", name)
+        with pytest.raises(farcall.FarcallError, match=f"{name},? (which )?is not sent"):
+            ex.submit(load_or_make, Path("given")).result()
+        assert Path(name).read_text() == "secret"
+        if name != "id_rsa":
+            assert ex.submit(Path.read_text, Path(name)).result() == "secret"
+
+    def test_a_hidden_file_of_a_given_folder_comes_when_it_is_opened(self, ex):
+        write_script(".", "*.o", "given/.gitignore")
+        ex.submit(shutil.copytree, Path("given"), "copy").result()
+        assert Path("copy/.gitignore").read_text() == "*.o"
+
+    def test_a_task_that_cannot_be_traced_runs_and_never_replaces_a_file_unseen(self, ex):
+        def untraced(line, *named):
+            return subprocess.check_output(["strace", "-o", "/dev/null", "sh", "-c", f"f=lo; {line} ${{f}}g"])
+
+        Path("log").write_text("home\n")
+        with pytest.raises(farcall.FarcallError, match=r"log: it exists here.*pathlib.Path"):
+            ex.submit(untraced, "echo host >>").result()
+        assert Path("log").read_text() == "home\n"
+        ex.submit(untraced, "echo host >>", Path("log")).result()
+        assert Path("log").read_text() == "home\nhost\n"
+
+    @pytest.mark.parametrize("is_traced", [True, False])
+    def test_python_does_what_it_does_at_home_with_files_that_nobody_named(self, ex, tmp_path, is_traced):
+        def use():
+            found = os.path.exists("in/a"), Path("in/b").is_file(), os.path.getsize("link"), sorted(glob.glob("*/*/*"))
+            with open("log", "a") as file:
+                print(file.tell(), Path("in/a").read_text(), file=file)
+            os.makedirs("in/deep", exist_ok=True)
+            Path("script").write_text("new")
+            shutil.rmtree("in/deep")
+            return found
+
+        def use_untraced():
+            subprocess.check_call(["strace", "-o", "/dev/null", "true"])
+            return use()
+
+        check_as_at_home(ex, tmp_path, use if is_traced else use_untraced)
+
+    def test_no_placeholder_is_left_for_a_program_that_is_not_watched(self, ex):
+        def read_elsewhere():
+            os.listdir("in")
+            subprocess.call(["ssh", "-V"])
+            return os.path.abspath("in/a")
+
+        write_script(".", "content", "in/a")
+        assert Path(ex.submit(read_elsewhere).result()).read_text() == "content"
+
+    def test_a_file_is_as_it_is_at_home_now(self, ex):
+        for text in "one", "two", "six":
+            Path("data").write_text(text)
+            assert set(on_each_host(ex, Path.read_text, Path("data")).values()) == {text}
+        ex.submit(Path.write_text, Path("data"), "ten").result()
+        assert on_each_host(ex, Path.read_text, Path("data")) == {"ada": "ten", "bee": "ten"}
+        Path("data").unlink()
+        assert on_each_host(ex, Path.exists, Path("data")) == {"ada": False, "bee": False}
+
+    def test_whole_paths_lead_into_the_copy_and_back_and_others_are_the_hosts(self, ex, hosts):
+        source, folder = Path("in.txt").absolute(), Path("out").absolute()
+        source.write_text("text")
+
+        def copy(source):
+            folder.mkdir()
+            return shutil.copyfile(source, folder / "copy.txt").resolve()
+
+        assert ex.submit(copy, source).result() == folder / "copy.txt"
+        assert (folder / "copy.txt").read_text() == "text"
+        assert on_each_host(ex, Path.exists, hosts["ada"].home / ".cache") == {"ada": True, "bee": False}
+
+    def test_outputs_reach_dependents_by_any_kind_of_dependency(self, ex):
+        def write(n):
+            time.sleep(0.05)
+            os.makedirs("out", exist_ok=True)
+            Path(f"out/{n}").write_text(str(n))
+            return n
+
+        def read(n):
+            time.sleep(0.05)
+            return int(Path(f"out/{n}").read_text())
+
+        rows = ex.array(write, range(12))
+        assert all(Path(f"out/{n}").read_text() == str(n) for n in rows.results())
+        assert list(ex.array(read, rows[[*range(11, -1, -1)]]).results()) == [*range(11, -1, -1)]
+        assert list(ex.options(after=rows).map(read, range(12))) == [*range(12)]
+        assert ex.submit(lambda some: sum(map(read, some)), rows[2:5]).result() == 9
+        one = ex.submit(write, 20)
+        assert [f.result() for f in [ex.options(after=one).submit(read, 20) for _ in range(6)]] == [20] * 6
+
+    def test_no_result_is_seen_before_its_files_while_a_slow_task_holds_its_batch(self, ex):
+        def write(n):
+            time.sleep(2 if n == 60 else 0)
+            Path(f"{n}.txt").touch()
+            return n
+
+        assert all(Path(f"{n}.txt").exists() for n in ex.map(write, range(70), ordered=False))
+
+    def test_every_kind_of_change_comes_home_also_from_a_task_that_raises(self, ex):
+        for name in "gone", "old", "becomes a folder", "sub/deep", "sub/.unseen":
+            write_script("run", name, name)
+
+        def change(run):
+            (run / "gone").unlink()
+            (run / "old").rename(run / "new")
+            (run / "new").chmod(0o755)
+            (run / "becomes a folder").unlink()
+            (run / "becomes a folder").mkdir()
+            shutil.rmtree(run / "sub")
+            (run / "link").symlink_to("new")
+            raise ValueError
+
+        assert isinstance(ex.submit(change, Path("run")).exception(), ValueError)
+        found = sorted(str(path.relative_to("run")) for path in Path("run").rglob("*"))
+        assert found == ["becomes a folder", "link", "new"]
+        assert Path("run/link").read_text() == "old" and os.access("run/new", os.X_OK)
+        assert Path("run/becomes a folder").is_dir()
+
+    def test_nothing_is_written_outside_the_project(self, ex, tmp_path, caplog):
+        error = ex.submit(lambda: (Path("../stray").touch(), Path("kept").touch())).exception()
+        assert "../stray: it is outside the project's folder" in str(error)
+        assert not Path("../stray").exists() and Path("kept").exists()
+        ex.submit(os.symlink, str(tmp_path), "door").result()
+        assert "door stays on its host" in caplog.text and not os.path.lexists("door")
+
+    @pytest.mark.parametrize(
+        "line",
+        [
+            "echo > far/new",
+            "echo > far/in",
+            "echo >> far/in",
+            "rm far/in",
+            "mkdir far/new",
+            "ln -s in far/new",
+            "mv far/in moved",
+            "echo > file",
+            "echo >> file",
+            "echo > dangling",
+        ],
+    )
+    def test_the_projects_own_links_are_read_through_and_not_written_through(self, ex, tmp_path, line):
+        (tmp_path / "in").write_text("far")
+        for name, target in ("far", ""), ("file", "in"), ("dangling", "new"):
+            Path(name).symlink_to(tmp_path / target)
+        assert ex.submit(subprocess.check_output, ["cat", "far/in", "file"]).result() == b"farfar"
+        with pytest.raises(farcall.FarcallError, match="outside the project's folder"):
+            ex.submit(subprocess.check_call, line, shell=True).result()
+        assert contents_of(tmp_path) == {"in": (b"far", False)}
+
+    def test_lines_that_tasks_append_all_arrive(self, ex):
+        def note(n, *named):
+            time.sleep(0.05)
+            with open("log", "a") as file:
+                print(n, file=file)
+
+        Path("log").write_text("-1\n")
+        list(ex.map(note, range(10)))
+        list(ex.map(note, range(10, 20), [Path("log")] * 10))
+        assert sorted(map(int, Path("log").read_text().split())) == [*range(-1, 20)]
+        ex.submit(lambda: (Path("log").unlink(missing_ok=True), note(7))).result()
+        assert Path("log").read_text() == "7\n"
+
+    def test_an_update_never_undoes_another(self, ex):
+        def insert(gate=None):
+            with contextlib.closing(sqlite3.connect("rows.db")) as database, database:
+                database.execute("insert into rows values (?)", [bool(gate)])
+            if gate:
+                os.mkdir(gate)
+                while os.path.exists(gate):
+                    time.sleep(0.01)
+
+        with contextlib.closing(sqlite3.connect("rows.db")) as database:
+            database.execute("create table rows(n)")
+        with tempfile.TemporaryDirectory(dir="/tmp") as seen_by_all:
+            slow = ex.submit(insert, gate := f"{seen_by_all}/gate")
+            wait_until(lambda: os.path.exists(gate))
+            ex.submit(insert).result()
+        assert "has changed since the task was sent it" in str(slow.exception())
+        with contextlib.closing(sqlite3.connect("rows.db")) as database:
+            assert database.execute("select n from rows").fetchall() == [(0,)]
+
+    def test_a_checkpoint_brings_the_tasks_files_with_it(self, ex):
+        def simulate():
+            if farcall.restore():
+                return Path("state").read_text()
+            Path("state").write_text("half")
+            time.sleep(1.2)
+            farcall.checkpoint(1)
+            os._exit(1)
+
+        assert ex.submit(simulate).result() == "half"
+
+    def test_equal_content_crosses_once_for_each_host(self, ex):
+        size = 5_000_000
+        Path("a").write_bytes(os.urandom(size))
+        shutil.copy("a", "b")
+        before = bytes_through_ssh()
+        for name in "aab":
+            assert set(on_each_host(ex, os.path.getsize, Path(name)).values()) == {size}
+        ex.submit(shutil.copy, Path("a"), "c").result()
+        assert 2 * size < bytes_through_ssh() - before < 2.5 * size
+        assert Path("c").read_bytes() == Path("a").read_bytes()
+
+
+class TestHosts:
+    def test_one_login_each_no_port_and_nothing_left(self, hosts, tmp_path, monkeypatch):
+        def ports():
+            return {line.laddr for line in psutil.net_connections() if line.status in ("LISTEN", "NONE")}
+
+        def logs_until_the_end():
+            logging.basicConfig(filename=f"{socket.gethostname()}.log", force=True)
+
+        monkeypatch.chdir(tmp_path)
+        before, logins = ports(), [hosts[name].logins() for name in ("ada", "bee")]
+        with farcall.Executor(BOTH, workers=1, progress=False, initializer=logs_until_the_end) as ex:
+            await_workers(ex, 2)
+            assert [worker.slots for worker in ex._run.engine.workers] == [1, 1]
+            for _ in range(2):
+                on_each_host(ex, lambda: logging.root.handlers[0].stream.write("unflushed\n"))
+            assert ports() == before
+            assert hosts["ada"].stored()[0].stat().st_mode & 0o077 == 0
+        assert (tmp_path / "ada.log").read_text().count("unflushed") >= 2
+        for name, count in zip(("ada", "bee"), logins, strict=True):
+            assert (hosts[name].logins(), hosts[name].processes(), hosts[name].stored()) == (count + 1, [], [])
+
+    def test_nothing_runs_there_after_a_killed_client(self, hosts, tmp_path):
+        source = """
+            import subprocess, farcall
+            farcall.Executor("ssh://ada").submit(subprocess.call, "echo started; sleep 600", shell=True).result()
+        """
+        command = [sys.executable, "-u", write_script(tmp_path, source)]
+        with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as client:
+            read_until(client.stdout, "started")
+            client.send_signal(signal.SIGKILL)
+        wait_until(lambda: not hosts["ada"].processes() and not hosts["ada"].stored())
+
+    def test_a_host_comes_late_is_killed_and_comes_back(self, hosts, tmp_path, monkeypatch, caplog):
+        def make(n):
+            time.sleep(0.2)
+            Path(f"{n}.out").write_text(str(n))
+            return socket.gethostname(), os.urandom(2 << 20)
+
+        monkeypatch.chdir(tmp_path)
+        bee = hosts["bee"]
+        bee.kill()
+        with farcall.Executor("ssh://ada, bee, nowhere", workers=1, progress=False) as ex:
+            assert ex.submit(socket.gethostname).result() == "ada"
+            bee.boot([tmp_path])
+            await_workers(ex, 2)
+            early = [ex.submit(make, n) for n in range(6)]
+            farcall.wait(early)
+            running = ex.array(make, range(6, 30))
+            running[3].result()
+            bee.kill()
+            await_workers(ex, 1)
+            assert len(bee.stored()) == 1
+            bee.boot([tmp_path])
+            assert {name for name, _ in (future.result() for future in early)} == {"ada", "bee"}
+            assert len(list(running.results())) == 24
+            await_workers(ex, 2)
+            assert on_each_host(ex, Path.read_text, Path("29.out")) == {"ada": "29", "bee": "29"}
+            assert len(bee.stored()) == 1
+        assert sorted(int(path.read_text()) for path in tmp_path.glob("*.out")) == [*range(30)]
+        assert len(re.findall("nowhere cannot be used.*Connection refused", caplog.text)) == 1
+        assert (caplog.text.count("bee cannot be used"), caplog.text.count("bee has joined")) == (2, 2)
+
+    @pytest.mark.parametrize(
+        ("url", "words"),
+        [
+            ("ssh://nowhere", "no host can be used. nowhere: .*Connection refused"),
+            ("ssh", "names no host"),
+            ("ssh://ada:22", "ports and options go in"),
+            ("ssh://-oProxyCommand=x", "is not a host"),
+        ],
+    )
+    def test_hosts_that_cannot_be_used_are_refused(self, machines, url, words):
+        with pytest.raises(farcall.BackendError, match=words):
+            farcall.Executor(url)
+
+    def test_a_site_in_a_list_with_this_machine_and_a_file_of_any_size(self, hosts, tmp_path):
+        write_script(tmp_path, '[lab]\nbackend = "ssh://ada"\nresources = { licence = 1 }', "farcall.toml")
+        source = f"""
+            import os, pathlib, socket, farcall
+
+            def grow(path):
+                with open("large", "rb") as source, open(path, "wb") as file:
+                    file.write(b"+")
+                    while part := source.read(1 << 20):
+                        file.write(part)
+                agent = open(f"/proc/{{os.getppid()}}/status").read()
+                return socket.gethostname(), int(agent.split("VmHWM:")[1].split()[0]) * 1024
+
+            with open("large", "wb") as file:
+                file.truncate(300_000_000)
+            with farcall.Executor(["local", "lab"], files=["large"]) as ex:
+                there = ex.options(resources={{"licence": 1}}).submit(grow, pathlib.Path("larger"))
+                print((*there.result(), ex.submit(lambda _: os.path.getsize("larger"), there).result(), {PEAK_BYTES}))
+        """
+        host, hosts_peak, size, clients_peak = ast.literal_eval(run_script(tmp_path, source).stdout)
+        assert (host, size) == ("ada", 300_000_001) and max(hosts_peak, clients_peak) < 200_000_000
+
+
+class TestJournal:
+    def test_the_campaign_is_judged_at_home(self, hosts, tmp_path):
+        folder = shutil.copytree(ROOT / "examples" / "campaign", tmp_path / "campaign")
+        cases = ["medium", "thick", "thin"]
+
+        def check(losses, backend="ssh://ada"):
+            done = run_python("campaign.py", cwd=folder, env={"FARCALL_BACKEND": backend})
+            assert ast.literal_eval(done.stdout.splitlines()[-1]) == dict(zip(cases, losses, strict=True))
+            return [sorted(re.findall(rf"{verb} (\w+)", done.stdout)) for verb in ("solving", "analysing")]
+
+        def edit(name, old, new):
+            (folder / name).write_text((folder / name).read_text().replace(old, new))
+
+        edit("campaign.py", "Executor(", 'Executor(files=["solver", "materials.inc"], ')
+        assert check([80, 40, 160]) == [cases, cases]
+        assert check([80, 40, 160]) == [[], []]
+        edit("cases/thin.in", "0.1", "0.5")
+        (folder / "out" / "thick.h5").unlink()
+        assert check([80, 40, 32])[0] == ["thick", "thin"]
+        assert check([80, 40, 32], "local") == [[], []]
+
+    def test_a_resumed_run_sends_what_reused_tasks_left_and_sees_edits(self, hosts, tmp_path):
+        source = """
+            import os, sys, farcall
+            from pathlib import Path
+
+            def join(folder):
+                print("ran join")
+                Path("joined").write_bytes(b"".join(path.read_bytes() for path in sorted(folder.iterdir())))
+
+            def count(extra):
+                print("ran count")
+                return len(Path("joined").read_bytes()) + extra
+
+            with farcall.Executor("ssh://ada", journal="run.farcall") as ex:
+                print(ex.options(after=ex.submit(join, Path("in"))).submit(count, int(sys.argv[1])).result())
+        """
+
+        def run(extra):
+            return re.findall(r"(?<=ran )\w+|^\d+$", run_script(tmp_path, source, extra).stdout, re.MULTILINE)
+
+        write_script(tmp_path, "", "in/.hidden")
+        (tmp_path / "in" / "large").write_bytes(bytes(30_000_000))
+        (tmp_path / "in" / "link").symlink_to(write_script(tmp_path, "1", "one"))
+        assert run(0) == ["join", "count", "30000001"]
+        assert run(100) == ["count", "30000101"]
+        (tmp_path / "in" / "link").unlink()
+        (tmp_path / "in" / "link").symlink_to(write_script(tmp_path, "22", "two"))
+        assert run(100) == ["join", "count", "30000102"]
