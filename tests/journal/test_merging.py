@@ -111,6 +111,7 @@ def test_both_sides_keep_all_results_with_their_arguments_and_origins(home, host
         assert (run.ran, values(run)) == ([], [*first, *values(there)[1:], values(here)[0]])
 
 
+@pytest.mark.large
 def test_equal_results_spare_their_dependents_on_the_other_side_too(home, host):
     steady = CHAIN.replace("noise()", "str(n)")
     chain(home, [0], steady)
@@ -163,6 +164,7 @@ def test_what_is_forgotten_goes_on_both_sides_and_what_only_the_other_had_stays(
     assert dict(farcall.read_journal(home.journal)["use"]) == dict(enumerate(run.value))
 
 
+@pytest.mark.large
 def test_what_is_pruned_comes_back_only_when_a_new_run_uses_it(home, host):
     first = values(chain(host, [0, 1]))
     chain(host, [1, 3])
@@ -177,6 +179,7 @@ def test_what_is_pruned_comes_back_only_when_a_new_run_uses_it(home, host):
     assert (run.ran, values(run)) == ([], first)
 
 
+@pytest.mark.large
 def test_keep_holds_for_the_next_run_on_either_side_and_then_ends_on_both(home, host):
     chain(home, [0])
     merge(home, host)

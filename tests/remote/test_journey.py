@@ -69,6 +69,7 @@ def test_a_site_runs_the_script_as_a_job_by_default_and_keeps_no_process(tmp_pat
     wait_until(lambda: not slurm.jobs())
 
 
+@pytest.mark.large
 def test_a_study_goes_between_home_and_slurm_and_computes_no_task_twice(tmp_path, home):
     source = """
         import sys, farcall, numpy
@@ -88,7 +89,7 @@ def test_a_study_goes_between_home_and_slurm_and_computes_no_task_twice(tmp_path
     write_script(tmp_path, source, "job.py")
     cluster = "--on", "site", "--backend", "slurm"
     for seed, (where, expected) in enumerate([((), 1), (cluster, 4), ((), 10), (cluster, 20)]):
-        lines = farcall("run", *where, "job.py", seed + 1, cwd=tmp_path).stdout.splitlines()
-        assert lines == [f"simulating {seed}", f"simulating {seed}b", f"sum {expected}"]
+        done = farcall("run", *where, "job.py", seed + 1, cwd=tmp_path)
+        assert done.stdout.splitlines() == [f"simulating {seed}", f"simulating {seed}b", f"sum {expected}"], done.stderr
         if seed == 1:
             farcall("fetch", "--outputs", f"site:{sshd.mirror_of(tmp_path, home)}/job.farcall", cwd=tmp_path)

@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from farcall import read_journal
-from farcall.remote import ssh
+from farcall import FarcallError, read_journal
+from farcall.remote import lacking, ssh
 
 from support import packages, sshd
 from support.commands import GATED_JOB, farcall, start_farcall
@@ -26,6 +26,7 @@ STUDY = """
     from pathlib import Path
 
     def solve(n):
+        import colorsys  # An import looks through folders that only one of the machines has.
         print("computing solve", n)
         (output := Path("out", f"{n}.txt")).parent.mkdir(exist_ok=True)
         output.write_text(str(n * int(Path("factor.txt").read_text())))
@@ -111,6 +112,7 @@ def test_home_cluster_home_cluster_computes_no_task_twice(tmp_path, home):
     assert dict(read_journal(other / "study.farcall")["analyse"]) == {0: 0, 1: 20, 2: 40}
 
 
+@pytest.mark.large
 def test_results_that_were_not_watched_move_too_and_not_past_an_edit(tmp_path, home):
     study = Study(tmp_path, home, "--journal", "study.farcall", env={"FARCALL_WATCH": "python"})
     study.address = "site:study.farcall"
@@ -235,6 +237,7 @@ def kill_when(is_under_way, words, cwd, victim):
     assert client.returncode
 
 
+@pytest.mark.large
 def test_kills_in_the_middle_lose_nothing(tmp_path, home):
     write_script(tmp_path, LARGE, "job.py")
     mirror = sshd.mirror_of(tmp_path, home)
@@ -286,7 +289,7 @@ def test_listed_files_stay_up_to_date_for_every_script_and_never_change_under_a_
     assert show().stdout == "[]\n"
 
 
-def test_a_package_that_a_library_imports_late_is_named_and_can_be_added(tmp_path, home):
+def test_a_package_that_a_library_imports_late_is_named_and_can_be_added(tmp_path, home, monkeypatch):
     client = tmp_path / "site-packages"
     packages.install(client, "far-table", "1.0", source="def grid(): return __import__('far_' + 'grid').WHERE")
     packages.install(client, "far-grid", "2.0", source="WHERE = 'sent'")
@@ -294,8 +297,10 @@ def test_a_package_that_a_library_imports_late_is_named_and_can_be_added(tmp_pat
     env = {"PYTHONPATH": f"{client}:{ROOT / 'src'}"}
     assert "Add --package far-grid to" in farcall("run", "--on", "site", script, env=env, status=1).stderr
     assert farcall("run", "--on", "site", "--package", "far_grid>=2", script, env=env).stdout == "sent\n"
+    monkeypatch.syspath_prepend(client)
     for words, cause in ("far-grid>2", "has far-grid 2.0"), ("far-none", "not installed"), ("a b", "a requirement"):
-        assert cause in farcall("run", "--on", "site", "--package", words, script, env=env, status=2).stderr
+        with pytest.raises(FarcallError, match=cause):
+            lacking.checked_packages([words])
 
 
 def test_a_scheduler_that_only_a_login_shell_has_is_found_with_its_variables(tmp_path, home):

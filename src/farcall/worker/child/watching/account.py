@@ -1,13 +1,15 @@
 """Turns the accesses of one task into facts: what must stay as it is for the task's result to hold."""
 
+import functools
 import os
+import sys
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from ....packing.relocation import candidates
 from ....protocol.facts import Kind
 from ....shipping.importing import finder
-from ....system.file_states import PathState, digest_of_bytes, folders_above, is_file
+from ....system.file_states import FOLDER, PathState, digest_of_bytes, folders_above, is_file
 from .present import portable
 from .scope import Scope
 from .trail import Access, Accesses
@@ -105,6 +107,8 @@ class Accountant:
             is_unclear = access & Access.CHANGED and is_file(found)
             finding = Kind.READ, path, (found[0], 0, 0, None) if is_unclear else found
             (account.own if is_source and _is_shipped(path) else account.found).append(finding)
+        elif found == FOLDER and _is_searched_for_modules(path):
+            pass  # Each import asks about it, and another machine has it elsewhere.
         elif access & Access.ASK and not is_source:
             account.found.append((Kind.ASKED, path, found))
         elif not (is_source and _is_shipped(path)):
@@ -157,6 +161,13 @@ def _with_logs_in_databases(accesses: Accesses) -> Iterator[tuple[str, int, Path
     for path, access, found, left in accesses.paths:
         if path not in logs:
             yield path, access | writing if logs and f"{path}-wal" in logs else access, found, left
+
+
+def _is_searched_for_modules(folder: str) -> bool:
+    return any(_real(entry) == folder for entry in list(sys.path_importer_cache) if os.path.isabs(entry))
+
+
+_real = functools.cache(os.path.realpath)
 
 
 def _is_shipped(path: str) -> bool:
