@@ -225,6 +225,7 @@ def test_a_live_run_is_merged_with_its_checkpoint_and_failed_call_and_later_agai
     assert not home.select("SELECT 1 FROM checkpoints")
 
 
+@pytest.mark.large
 def test_a_file_that_only_has_to_exist_must_be_the_one_that_the_other_side_wrote(home, host):
     appending = """
 def trace(word):

@@ -127,6 +127,47 @@ def test_results_that_were_not_watched_move_too_and_not_past_an_edit(tmp_path, h
     assert "solve 0" in study.on_host(2) and "unsent.dat has changed" in study.done.stderr
 
 
+PARTS = """
+    import os, shutil, sys, farcall
+    from pathlib import Path
+
+    def make(count):
+        print("computing", count)
+        shutil.rmtree("out", ignore_errors=True)
+        for n in range(count):
+            os.makedirs(f"out/{n}")
+            Path(f"out/{n}/part").write_text(f"{n} of {count}")
+
+    with farcall.Executor(workers=1, journal="study.farcall", progress=False) as ex:
+        ex.submit(make, int(sys.argv[1])).result()
+"""
+
+
+def test_outputs_that_a_task_has_removed_go_on_both_sides_unless_they_were_edited(tmp_path, home):
+    study = Study(tmp_path, home)
+    write_script(tmp_path, PARTS, "job.py")
+    study.at_home(5)
+    assert study.on_host(3) == ["3"]
+    (tmp_path / "out/4/part").write_text("edited")
+    study.fetch("--outputs")
+    assert sorted(os.listdir(tmp_path / "out")) == ["0", "1", "2", "4"]
+    study.at_home(2)
+    assert study.on_host(2) == [] and sorted(os.listdir(study.mirror / "out")) == ["0", "1"]
+
+
+@pytest.mark.large
+def test_removed_outputs_do_not_come_back_and_a_log_is_continued(tmp_path, home):
+    study = Study(tmp_path, home)
+    write_script(tmp_path, PARTS, "job.py")
+    study.at_home(3)
+    assert study.on_host(1) == ["1"]
+    assert study.on_host(1) == [] and os.listdir(study.mirror / "out") == ["0"]
+    for text in "first", "first, second", "other":
+        (study.mirror / "study.farcall.log").write_text(text)
+        study.fetch()
+        assert (tmp_path / "study.farcall.log").read_text() == text
+
+
 COUNTING = """
     import subprocess, sys, farcall
 

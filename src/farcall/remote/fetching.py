@@ -3,6 +3,7 @@
 `serve_fetch` is the host's side, and `JournalFetcher` the client's.
 """
 
+import hashlib
 import itertools
 import os
 from collections.abc import Callable
@@ -17,13 +18,13 @@ from ..journal.files.project_folder import files_in
 from ..journal.merging.parcels import UnrelatedJournals
 from ..journal.merging.project import RecordedFiles, needs_a_snapshot, note_copies, settle_folder
 from ..shipping import selection
-from ..system.files import atomic_write
 from ..system.private import private_opener
 from . import copies, launches
 from .channel import SshChannel
 from .ledger import Ledger
 from .mirror import mirrored
 from .outputs import RunsFolder
+from .removals import Removals, remove_outputs
 from .transfer import Delivery, FileEntry, FileOffer, changed_files, send_wanted, some_of
 
 
@@ -46,7 +47,7 @@ def serve_fetch(channel: SshChannel, journal: str, clients_folder: str, *, outpu
     if has_journal:
         copies.give(journal, channel)
     if has_log:
-        send_wanted(channel, [log], {log: log})
+        _send_log(log, channel)
     if outputs:
         offers = folder.outputs()
         channel.say(offers=offers, agreed=folder.agreed(list(offers)))
@@ -54,6 +55,18 @@ def serve_fetch(channel: SshChannel, journal: str, clients_folder: str, *, outpu
         equal = channel.hear()["equal"]
         with Ledger.changing() as ledger:
             ledger.agreed |= {folder.name_of(name): offers[name].entry for name in equal}
+
+
+def _send_log(log: str, channel: SshChannel) -> None:
+    """Send what follows the client's copy, or all if the log does not start with that."""
+    theirs, hasher = channel.hear(), hashlib.sha256()
+    with open(log, "rb") as file:
+        while part := file.read(min(1 << 20, theirs["size"] - file.tell())):
+            hasher.update(part)
+        if not (continues := hasher.hexdigest() == theirs["digest"]):
+            file.seek(0)
+        channel.say(continues=continues)
+        channel.send_file(file)
 
 
 class JournalFetcher:
@@ -71,12 +84,18 @@ class JournalFetcher:
         if theirs["has_log"]:
             self._take_log(channel)
         recorded = RecordedFiles(journal, self._folder) if merge else None
-        delivery = self._take_outputs(channel, recorded) if self._wants_outputs else Delivery({}, self._place)
+        delivery = Delivery({}, self._place)
+        removals = Removals(recorded) if recorded and theirs["is_the_projects"] and self._wants_outputs else None
+        if removed := removals.due(inputs) if removals else []:
+            remove_outputs(removed)
+            self._note(f"Removed {some_of(list(map(os.path.relpath, removed)))}, as tasks on {self._host} have")
+        if self._wants_outputs:
+            delivery = self._take_outputs(channel, recorded, removals)
         if merge and recorded:
             digests = dict(delivery.digests())
             for path, entry in inputs.items():
                 digests.update(entry.digests_at(path))
-            shared = set(map(self._place, delivery.equal))
+            shared = {*map(self._place, delivery.equal), *removed}
             if theirs["is_the_projects"]:
                 note_copies(journal, self._folder, digests, shared)
             settle_folder(journal, self._folder, merge.earlier_ids, shared)
@@ -121,14 +140,20 @@ class JournalFetcher:
         """If the script has also run detached here, the log of that stays."""
         has_own = launches.read_launch(self._journal)
         log = launches.log_of(f"{self._journal}.{self._host}" if has_own else self._journal)
-        with atomic_write(log) as draft, open(draft, "wb", opener=private_opener) as file:
+        with open(log, "a+b", opener=private_opener) as file:
+            file.seek(0)
+            channel.say(digest=hashlib.file_digest(file, "sha256").hexdigest(), size=file.tell())
+            if not channel.hear()["continues"]:
+                file.truncate(0)
             channel.receive_file(file)
         self._note(f"Fetched {log}")
 
-    def _take_outputs(self, channel: SshChannel, recorded: RecordedFiles | None) -> Delivery:
+    def _take_outputs(self, channel: SshChannel, recorded: RecordedFiles | None, removals: Removals | None) -> Delivery:
         theirs = channel.hear()
         names = [name for name in theirs["offers"] if not copies.journal_of(self._place(name))]
         offers = {name: FileOffer.from_json(theirs["offers"][name]) for name in names}
+        if removals:
+            offers = {name: offer for name, offer in offers.items() if not removals.covers(self._place(name), offer)}
         delivery = Delivery(offers, self._place)
         delivery.choose(theirs["agreed"], recorded.digests if recorded else {})
         delivery.receive(channel, mode=0o777)

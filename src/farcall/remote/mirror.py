@@ -30,6 +30,11 @@ def real_place(name: str) -> str:
     return os.path.join(_real_root(), *name.split("/")[1:])
 
 
+def name_of(path: str) -> str:
+    """Return the name for which `real_place` gives this path."""
+    return f"{ROOT}/{os.path.relpath(path, _real_root())}"
+
+
 @functools.cache
 def _real_root() -> str:
     return os.path.realpath(on_host(ROOT))

@@ -20,9 +20,10 @@ from ..system.files import remove
 from . import copies, launches
 from .channel import SshChannel
 from .ledger import Ledger, SentStart
-from .mirror import mirrored, on_host, original_of, real_place
+from .mirror import mirrored, name_of, on_host, original_of, real_place
 from .outputs import RunsFolder
 from .project import SentProject
+from .removals import Removals, remove_outputs
 from .transfer import (
     Delivery,
     FileOffer,
@@ -132,13 +133,20 @@ class ProjectReceiver:
         channel.say(ready=True, nearby=Ledger.read().nearby(self._script, self._folder))
         merges = self._take_journals(channel.hear()["journals"])
         project = channel.hear()
-        delivery = Delivery({name: FileOffer.from_json(offer) for name, offer in project["offers"].items()}, real_place)
+        offers = {name: FileOffer.from_json(offer) for name, offer in project["offers"].items()}
+        removed: list[str] = []
+        for journal in merges:
+            removals = Removals(RecordedFiles(journal, self._root_of(journal)))
+            offers = {name: offer for name, offer in offers.items() if not removals.covers(real_place(name), offer)}
+            removed += removals.due(set(map(real_place, offers)))
+        delivery = Delivery(offers, real_place)
         before = Ledger.read()
         delivery.choose(before.contents(), before.digests())
         deleted = self._deleted(before, project["sent"])
         self._refuse_to_replace_a_journal(delivery)
         with Ledger.changing() as ledger:
-            self._enter(ledger, delivery, deleted, project)
+            self._enter(ledger, delivery, [*deleted, *map(name_of, removed)], project)
+            remove_outputs(removed)
             for name in deleted:
                 _delete(on_host(name))
         for name in project["folders"]:
@@ -150,7 +158,8 @@ class ProjectReceiver:
                 ledger.agreed |= delivery.equal
         self._report(delivery)
         for journal, merge in merges.items():
-            note_copies(journal, self._root_of(journal), delivery.digests(), map(real_place, delivery.equal))
+            shared = [*map(real_place, delivery.equal), *removed]
+            note_copies(journal, self._root_of(journal), delivery.digests(), shared)
             settle_folder(journal, self._root_of(journal), merge.earlier_ids)
         for note in self._notes:
             channel.say(note=note)

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import PurePath
 from typing import IO, Any, NamedTuple
 
-from ..system.file_states import FOLDER, dependable, digest_of, digest_of_bytes, is_file, state_of
+from ..system.file_states import FOLDER, PathState, dependable, digest_of, digest_of_bytes, is_file, state_of
 from ..system.files import atomic_write, remove
 from .channel import SshChannel
 
@@ -77,9 +77,14 @@ def entry_at(path: str, known: KnownDigests) -> FileEntry | None:
     """Describe a file, a folder or a link, or return None if the path has none of these."""
     state = dependable(path, state_of(path))
     if not is_file(state):
-        return FileEntry(_LINK + state) if type(state) is str else FileEntry(_FOLDER) if state == FOLDER else None
+        return entry_without_content(state)
     digest = state[3] or known.get((path, state[:3])) or digest_of(path, state) or b""
     return FileEntry(digest.hex(), state[:3], os.access(path, os.X_OK))
+
+
+def entry_without_content(state: PathState) -> FileEntry | None:
+    """Describe a link or a folder."""
+    return FileEntry(_LINK + state) if type(state) is str else FileEntry(_FOLDER) if state == FOLDER else None
 
 
 def changed_files(digests: Mapping[str, str]) -> Iterator[str]:

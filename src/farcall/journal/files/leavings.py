@@ -46,7 +46,7 @@ class Leavings:
         """Return the earlier runs whose tasks left the path as it is now."""
         query = "SELECT run, is_shared, state FROM leavings WHERE path = ? AND run != ?"
         rows = self._database.select(query, os.fsencode(name), self._database.run)
-        runs = {run for run, _, state in rows if is_same(_parsed(state))}
+        runs = {run for run, _, state in rows if is_same(parsed_state(state))}
         was_left_so = bool(runs)
         # A task that is cut off reports nothing. What several others have overwritten, it may have overwritten too.
         if any(is_shared for _, is_shared, _ in rows):
@@ -104,7 +104,7 @@ class Leavings:
         return results
 
 
-def _parsed(text: str) -> PathState:
+def parsed_state(text: str) -> PathState:
     try:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError):  # No checksum covers it. No path has this state.

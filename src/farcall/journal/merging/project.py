@@ -4,15 +4,17 @@ A file's stamp is new on each machine, so the journal needs the digest for the s
 that could not be watched rely on a snapshot of the project's folder, of which each machine has its own.
 """
 
+import collections
 import contextlib
 import os
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 
-from ...system.file_states import is_file
+from ...system.file_states import PathState, is_file
 from .. import schema
 from ..database import Database
 from ..earlier.file_checks import EarlierFileChecks
+from ..files.leavings import parsed_state
 from ..files.places import IN_PROJECT, Places
 from ..files.project_folder import ProjectFolder, files_in_snapshot, is_followed
 
@@ -26,6 +28,9 @@ class RecordedFiles:
     def __init__(self, journal: str, root: str) -> None:
         # For each path at which tasks have left something: whether the latest of that is only on another machine.
         self.outputs: dict[str, bool] = {}
+        # The same for each path from which the latest task has removed something, and all that tasks had left there.
+        self.removed: dict[str, bool] = {}
+        self.earlier: dict[str, list[PathState]] = collections.defaultdict(list)
         self.digests: dict[tuple[str, FileStamp], bytes] = {}
         actual = Places(root).actual
         with schema.reading(journal) as database, schema.as_damage(journal):
@@ -33,8 +38,12 @@ class RecordedFiles:
                 return
             query = "SELECT path, max(run), state, is_elsewhere FROM leavings GROUP BY path"
             for name, _, state, is_elsewhere in database.execute(query):
-                if state != repr(None) and os.fsdecode(name).startswith(IN_PROJECT + os.sep):
-                    self.outputs[actual(os.fsdecode(name))] = bool(is_elsewhere)
+                if os.fsdecode(name).startswith(IN_PROJECT + os.sep):
+                    paths = self.removed if state == repr(None) else self.outputs
+                    paths[actual(os.fsdecode(name))] = bool(is_elsewhere)
+            for name, state in database.execute("SELECT path, state FROM leavings WHERE state != ?", (repr(None),)):
+                if (path := actual(os.fsdecode(name))) in self.removed:
+                    self.earlier[path].append(parsed_state(state))
             for name, size, mtime, ctime, digest in database.execute("SELECT * FROM contents"):
                 self.digests[actual(os.fsdecode(name)), (size, mtime, ctime)] = digest
 
