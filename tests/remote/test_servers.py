@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import types
 from pathlib import Path
 
 import psutil
@@ -406,18 +407,46 @@ class TestFiles:
         assert 2 * size < bytes_through_ssh() - before < 2.5 * size
         assert Path("c").read_bytes() == Path("a").read_bytes()
 
+    def test_equal_outputs_come_home_once(self, ex):
+        def received():
+            return sum(
+                child.io_counters().write_chars for child in psutil.Process().children() if child.name() == "ssh"
+            )
+
+        before = received()
+        ex.submit(subprocess.check_call, "head -c 5000001 /dev/urandom | tee a b > c", shell=True).result()
+        assert received() - before < 7_000_000
+        assert Path("a").read_bytes() == Path("b").read_bytes() == Path("c").read_bytes() != b""
+
+
+def test_a_host_drops_the_oldest_content_when_it_takes_more_room_than_is_free(tmp_path, monkeypatch):
+    from farcall.remote.servers.contents import ContentStore
+    from farcall.remote.servers.versions import read_version
+
+    crossed = []
+    store = ContentStore(str(tmp_path / "kept"), lambda path, write: crossed.append(path) or read_version(path, write))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=250))
+    paths = {name: str(write_script(tmp_path, name * 100, name)) for name in "abc"}
+    for number, name in enumerate("abacab"):
+        store.place(paths[name], read_version(paths[name]), str(tmp_path / str(number)))
+        assert (tmp_path / str(number)).read_text() == name * 100
+    store.transfers.end()
+    assert crossed == [paths[name] for name in "abcb"]
+
 
 class TestHosts:
     def test_one_login_each_no_port_and_nothing_left(self, hosts, tmp_path, monkeypatch):
         def ports():
             return {line.laddr for line in psutil.net_connections() if line.status in ("LISTEN", "NONE")}
 
-        def logs_until_the_end():
+        def logs_until_the_end(settings):
+            assert subprocess.check_output(["cat", settings]) == b"hidden"
             logging.basicConfig(filename=f"{socket.gethostname()}.log", force=True)
 
         monkeypatch.chdir(tmp_path)
         before, logins = ports(), [hosts[name].logins() for name in ("ada", "bee")]
-        with farcall.Executor(BOTH, workers=1, progress=False, initializer=logs_until_the_end) as ex:
+        set_up = {"initializer": logs_until_the_end, "initargs": [write_script(tmp_path, "hidden", ".settings")]}
+        with farcall.Executor(BOTH, workers=1, progress=False, **set_up) as ex:
             await_workers(ex, 2)
             assert [worker.slots for worker in ex._run.engine.workers] == [1, 1]
             for _ in range(2):
@@ -468,6 +497,68 @@ class TestHosts:
         assert sorted(int(path.read_text()) for path in tmp_path.glob("*.out")) == [*range(30)]
         assert len(re.findall("nowhere cannot be used.*Connection refused", caplog.text)) == 1
         assert (caplog.text.count("bee cannot be used"), caplog.text.count("bee has joined")) == (2, 2)
+
+    def test_tasks_wait_while_every_host_is_lost_and_go_on_from_their_checkpoints(self, hosts, tmp_path, monkeypatch):
+        def simulate():
+            if farcall.restore():
+                return Path("state").read_text()
+            for _ in range(600):
+                Path("state").write_text("half")
+                farcall.checkpoint(1)
+                time.sleep(0.1)
+
+        monkeypatch.chdir(tmp_path)
+        with farcall.Executor("ssh://ada", workers=1, progress=False) as ex:
+            running = ex.submit(simulate)
+            # The first checkpoint has followed its files home by the time that they have come twice more.
+            times = set()
+            wait_until(lambda: os.path.exists("state"), 60)
+            wait_until(lambda: times.add(os.stat("state").st_mtime_ns) or len(times) > 2, 60)
+            hosts["ada"].kill()
+            await_workers(ex, 0)
+            waiting = ex.submit(socket.gethostname)
+            hosts["ada"].boot([tmp_path])
+            assert (running.result(), waiting.result()) == ("half", "ada")
+
+    @pytest.mark.large
+    def test_the_tasks_of_a_silent_host_go_on_elsewhere(self, hosts, tmp_path, monkeypatch):
+        def freeze(gate):
+            if socket.gethostname() == "bee":
+                gate.mkdir()
+                time.sleep(600)
+            return socket.gethostname()
+
+        monkeypatch.chdir(tmp_path)
+        gate = hosts["bee"].home / "gate"
+        with farcall.Executor(BOTH, workers=1, progress=False) as ex:
+            await_workers(ex, 2)
+            futures = []
+            wait_until(lambda: futures.extend(ex.submit(freeze, gate) for _ in range(2)) or gate.exists())
+            for process in hosts["bee"].processes():
+                process.suspend()
+            assert {future.result(90) for future in futures} == {"ada"}
+            hosts["bee"].boot([tmp_path])
+
+    def test_each_host_offers_its_own_totals(self, hosts, tmp_path, monkeypatch):
+        monkeypatch.chdir(tmp_path)
+        hosts["cee"].boot([tmp_path], cpus=1, gpus="3,5")
+        with farcall.Executor("ssh://ada,cee", progress=False) as ex:
+            await_workers(ex, 2)
+            assert [worker.slots for worker in ex._run.engine.workers] == [len(os.sched_getaffinity(0)), 1]
+            found = ex.options(resources={"GPU": 2}).submit(
+                lambda: (socket.gethostname(), os.environ["CUDA_VISIBLE_DEVICES"])
+            )
+            assert found.result() == ("cee", "3,5")
+        hosts["cee"].kill()
+
+    @pytest.mark.large
+    def test_the_guide_to_long_searches(self, hosts, tmp_path):
+        guide = (ROOT / "docs" / "guides" / "search.md").read_text()
+        write_script(tmp_path, re.search(r"```python\n(.*?)```", guide, re.DOTALL)[1], "search.py")
+        command = re.search(r"^farcall run .*ssh://.*", guide, re.MULTILINE)[0].replace("me@", "root@")
+        run_python("-m", *command.split(), cwd=tmp_path)
+        wait_until(lambda: "found with seed" in (tmp_path / "search.farcall.log").read_text(), 120)
+        wait_until(lambda: not hosts["ada"].processes() and not hosts["bee"].processes(), 60)
 
     @pytest.mark.parametrize(
         ("url", "words"),

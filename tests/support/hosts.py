@@ -1,9 +1,10 @@
-"""Three hosts behind real `sshd`s, each with an empty home, the system's Python and no package index.
+"""Three hosts behind real `sshd`s, each with an empty home, the system's Python, no pip and no packages.
 
 None sees this checkout, this Python or another's home. `ssh` also knows `nowhere`, on whose port nothing listens.
 """
 
 import contextlib
+import glob
 import os
 import shlex
 import socket
@@ -19,6 +20,7 @@ from .processes import ROOT, wait_until
 
 NAMES = "ada", "bee", "cee"
 
+_PACKAGES = "/usr/lib/python3*/*-packages", "/usr/local/lib/python3*/*-packages"
 _SERVER = """\
 ListenAddress 127.0.0.1:{port}
 HostKey {folder}/key
@@ -28,7 +30,7 @@ StrictModes no
 UsePAM no
 PasswordAuthentication no
 Subsystem sftp internal-sftp
-SetEnv HOME={home} PIP_CONFIG_FILE=/dev/null PIP_NO_INDEX=1 UV_NO_CONFIG=1 UV_OFFLINE=1
+SetEnv HOME={home} PIP_CONFIG_FILE=/dev/null PIP_NO_INDEX=1 UV_NO_CONFIG=1 UV_OFFLINE=1 {devices}
 """
 _CLIENT = """\
 Host *
@@ -48,17 +50,21 @@ class Host:
         self.name, self.home, self.port, self._folder = name, folder / name, _free_port(), folder
         self._process = None
         self.home.mkdir()
-        (folder / f"{name}.conf").write_text(_SERVER.format(port=self.port, folder=folder, home=self.home))
 
-    def boot(self, hidden=(), own_pids=True):
+    def boot(self, hidden=(), own_pids=True, cpus=None, gpus=None):
         """Start it, without a view of `hidden`. With `own_pids`, nothing of it outlives `kill`."""
         self.kill()
         others = [self._folder / name for name in NAMES if name != self.name]
+        hidden = [*hidden, *(folder for pattern in _PACKAGES for folder in glob.glob(pattern))]
         steps = [f"mount -t tmpfs none {shlex.quote(str(path))}" for path in (sys.prefix, ROOT, *others, *hidden)]
         files = self._folder / self.name
+        devices = f"CUDA_VISIBLE_DEVICES={gpus}" if gpus else ""
+        server = _SERVER.format(port=self.port, folder=self._folder, home=self.home, devices=devices)
+        Path(f"{files}.conf").write_text(server)
+        limit = f"taskset -c {','.join(map(str, sorted(os.sched_getaffinity(0))[:cpus]))}"
         steps += [
             f"echo {self.name} > /proc/sys/kernel/hostname",
-            f"exec /usr/sbin/sshd -D -E {files}.log -f {files}.conf",
+            f"exec {limit} /usr/sbin/sshd -D -E {files}.log -f {files}.conf",
         ]
         pids = ["--pid", "--kill-child", "--mount-proc"] if own_pids else []
         self._process = subprocess.Popen(["unshare", "--mount", "--uts", *pids, "sh", "-ec", "\n".join(steps)], cwd="/")
@@ -116,11 +122,11 @@ def hosts():
 
 
 def build_once(machines, hidden=()):
-    """Have the first host build its environment, and give the others that, since each build takes half a minute."""
+    """Have the first host build its environment, and give the others that, since a build takes a while."""
     first, *others = machines.values()
     with tempfile.TemporaryDirectory() as project:
         first.boot([project, *hidden])
-        script = f"import farcall; farcall.Executor('ssh://{first.name}', workers=1).submit(int).result()"
+        script = f"import farcall, h5py; farcall.Executor('ssh://{first.name}').submit(h5py.is_hdf5, '').result()"
         subprocess.run([sys.executable, "-c", script], cwd=project, check=True, capture_output=True)
     first.kill()
     for host in others:

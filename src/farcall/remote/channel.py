@@ -3,8 +3,10 @@
 None of it is a pickle, so the two sides need not run the same Python.
 """
 
+import contextlib
 import json
 import struct
+import sys
 import threading
 from collections.abc import Iterator
 from typing import IO, Any
@@ -54,6 +56,15 @@ class SshChannel:
     def __init__(self, incoming: IO[bytes], outgoing: IO[bytes]) -> None:
         self._incoming, self._outgoing = incoming, outgoing
         self._sending = threading.Lock()
+
+    def widen(self) -> None:
+        """Let the pipes hold more. In a long transfer their two ends would otherwise mostly wait for each other."""
+        if sys.platform == "linux":
+            import fcntl
+
+            for pipe in self._incoming, self._outgoing:
+                with contextlib.suppress(OSError):  # It is a socket, or this user's pipes hold too much already.
+                    fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PART)
 
     def write(self, frames: bytes) -> bool:
         try:

@@ -110,7 +110,7 @@ def connect(
     try:
         channel.write(_opening(same_python))
         if _greeting(ssh, ssh.stdout, host, configured.get("connecttimeout", 0)) == "lacks":
-            channel.write(_archive())
+            channel.write(archive())
         yield channel
     except BaseException:
         ssh.terminate()
@@ -134,10 +134,10 @@ def _configuration(host: str) -> dict[str, int]:
 
 
 def _opening(same_python: bool) -> bytes:
-    digest = hashlib.sha256(_archive()).hexdigest()[:24]
+    digest = hashlib.sha256(archive()).hexdigest()[:24]
     boot = _BOOT.format(
         digest=digest,
-        size=len(_archive()),
+        size=len(archive()),
         bootstrap=bootstrap_source(),
         private=inspect.getsource(private),
         mark=_MARK,
@@ -193,7 +193,7 @@ def _next_answer(ssh: "subprocess.Popen[bytes]", lines: IO[bytes], host: str, se
 
 
 @functools.cache
-def _archive() -> bytes:
+def archive() -> bytes:
     """All of farcall, since the host is a client in its turn. Equal sources give equal bytes."""
     package = Path(__file__).parents[1]
     paths = sorted(path for path in package.rglob("*") if path.is_file() and "__pycache__" not in path.parts)

@@ -13,6 +13,7 @@ from ...backends.several.member import Member
 from ...errors import BackendError, FarcallError
 from ...journal.roots import copied_folder
 from ...shipping.origins import installed_origin
+from .. import ssh
 from ..addresses import checked_host
 from ..project import needs_of
 from .home import HomeFolder
@@ -42,6 +43,7 @@ class SshBackend(Several):
         self._has_news = threading.Event()
         super().__init__(settings._replace(target=[f"ssh://{host}" for host in hosts]), patience=math.inf)
         try:
+            ssh.archive()  # Once, and not by each host's thread.
             for server in self._servers:
                 server.start()
             self._await_a_host()

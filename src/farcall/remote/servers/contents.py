@@ -4,6 +4,7 @@ The copies of the project get hard links, so a large input takes its room once. 
 task may change one of them in place. A kept file that has been changed so is known by its stamp, and is not used again.
 """
 
+import collections
 import itertools
 import os
 import shutil
@@ -16,7 +17,7 @@ from typing import IO, NamedTuple
 from ...system.files import link_or_copy, remove
 from ...system.threads import Threads
 from .peer import Write
-from .versions import MOST_TRANSFERS, FileVersion, copy_if_equal
+from .versions import MOST_TRANSFERS, DigestTurns, FileVersion, copy_if_equal
 
 # A file is given a time at least so long ago, so that a write changes it also where the clock ticks slowly.
 _LEAST_AGE = 2_000_000_000
@@ -77,17 +78,20 @@ class ContentStore:
         # By the client's path, with the one that was used longest ago first; and by digest, a path that has had it.
         self._kept: dict[str, _KeptFile] = {}
         self._holders: dict[str, str] = {}
-        self._bytes = 0
-        self._arriving: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
+        self._bytes, self._sizes = 0, collections.Counter[int]()
+        self._turns = DigestTurns()
         self._placeholders: weakref.WeakValueDictionary[object, Placeholder] = weakref.WeakValueDictionary()
         self.transfers = Threads("transfer", MOST_TRANSFERS)
 
     def is_there(self) -> bool:
         return os.path.isdir(self._folder)
 
+    def has_size(self, size: int) -> bool:
+        return self._sizes[size] > 0
+
     def place(self, path: str, version: FileVersion, target: str) -> tuple[FileVersion, HostStamp]:
         """Put a file of the client's at `target`. Return the version that it has, which may be newer, and its stamp."""
-        with self._turn_for(version):
+        with self._turns.of(version):
             if stamp := self.link(path, version, target):
                 return version, stamp
             with open(target, "wb") as file:
@@ -108,7 +112,7 @@ class ContentStore:
 
     def complete(self, path: str, placeholder: Placeholder, version: FileVersion) -> tuple[FileVersion, HostStamp]:
         """Give a placeholder its content. Return the version that it has, which may be newer, and its stamp."""
-        with placeholder.lock, self._turn_for(version):
+        with placeholder.lock, self._turns.of(version):
             if not placeholder.completed:
                 with _opened(placeholder.file) as file:
                     version = self._receive(path, version, file)
@@ -135,6 +139,7 @@ class ContentStore:
             self._drop(path)
             self._kept[path], self._holders[digest] = _KeptFile(file, stamp, digest), path
             self._bytes += stamp.size
+            self._sizes[stamp.size] += 1
             while len(self._kept) > 1 and self._bytes > shutil.disk_usage(self._folder).free:
                 self._drop(next(iter(self._kept)))
 
@@ -153,10 +158,6 @@ class ContentStore:
     def _new_name(self) -> str:
         return os.path.join(self._folder, str(next(self._numbers)))
 
-    def _turn_for(self, version: FileVersion) -> threading.Lock:
-        with self._lock:
-            return self._arriving.setdefault(version.digest, threading.Lock())
-
     def _receive(self, path: str, version: FileVersion, file: IO[bytes]) -> FileVersion:
         twin = self._kept.get(self._holders.get(version.digest, ""))
         if not (twin and copy_if_equal(twin.file, file, version.digest)):
@@ -168,6 +169,7 @@ class ContentStore:
         if kept := self._kept.pop(path, None):
             remove(kept.file)
             self._bytes -= kept.stamp.size
+            self._sizes[kept.stamp.size] -= 1
             if self._holders.get(kept.digest) == path:
                 del self._holders[kept.digest]
 

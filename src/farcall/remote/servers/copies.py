@@ -5,6 +5,7 @@ stale file, and whatever differs afterwards is the batch's own work. The public 
 Paths are the client's, and lie in the copy below `root`. `lookups.py` adds what tasks turn out to need.
 """
 
+import collections
 import contextlib
 import fnmatch
 import os
@@ -245,7 +246,10 @@ class HostCopy:
             self._placeholders.pop(path, None)
 
     def _write_at_home(self, written: dict[str, Present], anew: Collection[str]) -> None:
-        changes = {path: self._change_to(path, here, is_in(anew, path)) for path, here in written.items()}
+        # A digest can only save a transfer if another file has that size. Otherwise it is made on the way.
+        sizes = collections.Counter(here.size for here in written.values() if type(here) is HostStamp)
+        twin_sizes = {size for size, count in sizes.items() if count > 1 or self._store.has_size(size)}
+        changes = {path: self._change_to(path, here, is_in(anew, path), twin_sizes) for path, here in written.items()}
         states, sent = self._apply(changes)
         for path, here in written.items():
             version = sent.get(path, changes[path].version)
@@ -260,15 +264,17 @@ class HostCopy:
             else:  # It is still being written, and will differ from this stamp next time.
                 self._synced[path] = _Synced(here, version._replace(state=states[path]))
 
-    def _change_to(self, path: str, here: Present, is_anew: bool) -> FileChange:
+    def _change_to(self, path: str, here: Present, is_anew: bool, twin_sizes: Container[int]) -> FileChange:
         if type(here) is not HostStamp:
             return FileChange(FileVersion(here))
+        unread = FileVersion((here.size, here.mtime, 0, None))
         if here.size >= self._appended_from.get(path, here.size + 1):
-            return FileChange(FileVersion((here.size, here.mtime, 0, None)), appended_from=self._appended_from[path])
+            return FileChange(unread, appended_from=self._appended_from[path])
         self._appended_from.pop(path, None)
         self._placeholders.pop(path, None)
         sent = self._synced[path].version if path in self._synced else None
-        return FileChange(read_version(self._root + path), sent and sent.state, is_anew)
+        version = read_version(self._root + path) if here.size in twin_sizes else unread
+        return FileChange(version, sent and sent.state, is_anew)
 
     def _apply(self, changes: dict[str, FileChange]) -> tuple[dict[str, PathState], dict[str, FileVersion]]:
         """Return the states that the paths have at home afterwards, and the versions that were read here for that."""

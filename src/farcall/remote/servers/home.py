@@ -17,7 +17,15 @@ from ...system.file_states import FOLDER, SPECIAL, PathState, folders_above, is_
 from ...system.files import atomic_write
 from ...system.threads import Threads
 from .peer import Write
-from .versions import MOST_TRANSFERS, FileVersion, copy_if_equal, read_version, side_by_side, wait_until_settled
+from .versions import (
+    MOST_TRANSFERS,
+    DigestTurns,
+    FileVersion,
+    copy_if_equal,
+    read_version,
+    side_by_side,
+    wait_until_settled,
+)
 
 _MOST_LINKS, _MOST_REMEMBERED = 40, 200_000
 _DRAFT = ".farcall"
@@ -76,6 +84,7 @@ class HomeFolder:
         self._hashing, self._writing = threading.Lock(), threading.Lock()
         # The files that hosts have written.
         self._written: set[str] = set()
+        self._turns = DigestTurns()
         self._may_go = functools.lru_cache(_MOST_REMEMBERED)(_may_go)
         self._transfers = Threads("transfer", MOST_TRANSFERS)
 
@@ -240,7 +249,8 @@ class HomeFolder:
         elif type(state) is str:
             self._make_link(path, state)
         elif change.appended_from is None:
-            return self._replace(path, change, read)
+            with self._turns.of(change.version):
+                return self._replace(path, change, read)
         else:
             self._append(path, change.appended_from, read)
         return FileVersion(state_of(path))

@@ -37,6 +37,7 @@ class FarEnd:
         # By number: the calls that await an answer, each with what takes its stream.
         self._calls: dict[int, tuple[Future[Any], Write | None]] = {}
         self._ended = threading.Event()
+        channel.widen()
         self._silent_seconds = 0
         self._answering = Threads("answer", sys.maxsize)
 

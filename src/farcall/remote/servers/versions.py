@@ -4,9 +4,11 @@ import contextlib
 import functools
 import os
 import stat
+import threading
 import time
+import weakref
 from collections.abc import Callable, Iterable
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import xxhash
 
@@ -24,6 +26,18 @@ class FileVersion(NamedTuple):
     state: PathState
     digest: str = ""
     mode: int = 0
+
+
+class DigestTurns:
+    """Has files with equal content arrive one after another, so that the later ones can be copied from the first."""
+
+    def __init__(self) -> None:
+        self._lock, self._turns = threading.Lock(), weakref.WeakValueDictionary[object, Any]()
+
+    def of(self, version: FileVersion) -> contextlib.AbstractContextManager[object]:
+        with self._lock:
+            turn: threading.Lock = self._turns.setdefault(version.digest or object(), threading.Lock())
+        return turn
 
 
 def wait_until_settled(states: Iterable[PathState]) -> None:
