@@ -1,6 +1,7 @@
 """Tasks that share files and folders: an unchanged run runs nothing, and an edit gives what a plain run would."""
 
 import contextlib
+import fcntl
 import os
 import shutil
 import sqlite3
@@ -367,8 +368,8 @@ def test_a_halted_task_that_has_changed_an_input_is_refused_until_the_writers_ar
     assert job.go(IN_PLACE, body.format(3)).value == [3] * 30
 
 
-@pytest.mark.slow
-def test_an_output_that_goes_missing_after_a_killed_run_was_finished_is_made_again(job):
+@pytest.mark.parametrize("is_finished", [True, False])
+def test_an_output_that_goes_missing_after_a_kill_is_made_again(job, is_finished):
     source = """
 def start(): Path("state").write_text("a")
 def step(_): Path("state").write_text(Path("state").read_text() + "b")
@@ -380,7 +381,78 @@ def steps(ex):
 """
     script = job.script(source, "steps(ex)")
     job.run(script, "die")
-    job.run(script)
+    if is_finished:
+        job.run(script)
     (job.folder / "state").unlink()
     job.run(script)
     assert job.read("state") == "ab"
+
+
+def test_a_file_that_a_killed_task_has_removed_costs_only_its_last_writer_too(job):
+    source = """
+def solve(k):
+    ran(k)
+    Path("out").unlink(missing_ok=True)
+    if str(k) == os.environ.get("KILL_TOKEN"):
+        os.kill(os.getppid(), 9)
+        time.sleep(60)
+    return Path("out").write_text(str(k))
+"""
+    script = job.script(source, "[ex.submit(solve, k).result() for k in range(4)]")
+    job.variables["KILL_TOKEN"] = "3"
+    with job.start(script) as process:
+        process.communicate()
+    del job.variables["KILL_TOKEN"]
+    assert job.run(script).ran == ["2", "3"]
+
+
+def test_a_folder_that_a_task_makes_anew_holds_only_its_files_when_an_edit_is_undone(job):
+    source = """
+def split(count):
+    ran("split")
+    __import__("shutil").rmtree("parts", ignore_errors=True)
+    os.mkdir("parts")
+    return [Path(f"parts/{k}").write_text(str(k)) for k in range(count)]
+def listed(_): return sorted(os.listdir("parts"))
+"""
+    for count in 2, 3, 2:
+        done = job.go(source, f"ex.submit(listed, ex.submit(split, {count})).result()")
+        assert done.value == list("012")[:count]
+    assert job.go(source, "ex.submit(listed, ex.submit(split, 2)).result()").ran == []
+
+
+def test_a_replay_waits_for_a_task_that_may_be_reading_its_other_output(job):
+    source = """
+import fcntl
+def prepare():
+    ran("prepare")
+    Path("deck").write_text("deck")
+    Path("mesh").write_text("mesh")
+def long(_, version):
+    with open("mesh") as mesh, open(GO) as gate:
+        before = os.fstat(mesh.fileno()).st_mtime_ns
+        Path("__pycache__/begun").touch()
+        fcntl.flock(gate, fcntl.LOCK_SH)
+        return os.fstat(mesh.fileno()).st_mtime_ns == before
+def solve(_, version):
+    ran("solve")
+    Path("deck").write_text(Path("deck").read_text() + "solved")
+def study(ex, version):
+    prepared = ex.submit(prepare)
+    is_undisturbed = ex.submit(long, prepared, version)
+    while not os.path.exists("__pycache__/begun"): time.sleep(0.01)
+    ex.submit(solve, prepared, version).result()
+    return is_undisturbed.result()
+"""
+    job.write(GO, "")
+    job.go(source, "study(ex, 1)", 2)
+    (job.folder / "__pycache__/begun").unlink()
+    with open(job.folder / GO) as gate:
+        fcntl.flock(gate, fcntl.LOCK_EX)
+        with job.start(job.script(source, "study(ex, 2)", 2)) as process:
+            assert any("prepare#0 runs again" in line for line in process.stderr)
+            with contextlib.suppress(AssertionError):  # This is time for the replay to start, which it must not.
+                wait_until(lambda: "prepare" in job.ran(), 1.5)
+            fcntl.flock(gate, fcntl.LOCK_UN)
+            assert process.communicate(timeout=60)[0] == "True\n"
+    assert job.read("deck") == "decksolved" and job.ran() == ["prepare", "solve", "solve"]

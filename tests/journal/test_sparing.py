@@ -11,7 +11,7 @@ pytestmark = pytest.mark.slow
 
 # Each case is a function of `EDIT`. `use` follows it, and so does `last`, which follows `use`.
 CASES = """
-import dataclasses, decimal
+import dataclasses, decimal, gzip, pickle
 
 EDIT = int(sys.argv[1])
 decimal.getcontext().prec = 5 + EDIT
@@ -37,6 +37,10 @@ def library_with_a_setting(): return decimal.Decimal(1)
 
 def other_file(): Path("other").write_text(str(EDIT)); return 1
 def one_more_file(): [Path(f"more{n}").write_text("") for n in range(EDIT + 1)]; return 1
+def other_rights(): Path("program").write_text(""); os.chmod("program", [0o644, 0o755][EDIT]); return 1
+def named_like_sqlites(): Path("out-shm").write_text(str(EDIT)); return 1
+def pickled(): import edited; Path("model").write_bytes(bytes((1 << 20) - 16) + pickle.dumps(edited.Model())); return 1
+def compressed(): import edited; Path("gz").write_bytes(gzip.compress(pickle.dumps(edited.Model()), mtime=0)); return 1
 def nothing(): EDIT
 def only_true(): return EDIT < 2
 def open_file(): sys.kept = open("open", "w"); sys.kept.write("x"); sys.kept.flush(); return 1 + 0 * EDIT
@@ -56,7 +60,7 @@ def cases(ex):
     for f in [
         number, plain, large, same_file, same_large_file, other_value, other_type, other_sign,
         other_large, class_of_the_script, function_of_the_script, class_of_a_module, library_with_a_setting, other_file,
-        one_more_file, nothing, only_true, open_file,
+        one_more_file, nothing, only_true, open_file, other_rights, named_like_sqlites, pickled, compressed,
     ]:
         follow(f.__name__, ex.options(name=f.__name__).submit(f))
     follow("argument", ex.options(name="argument").submit(round, 1 + EDIT / 10))
@@ -74,6 +78,7 @@ ONLY_THE_NEXT = ["other_value", "other_type", "other_sign", "other_large", "clas
 ONLY_THE_NEXT += ["function_of_the_script", "class_of_a_module", "library_with_a_setting"]
 ALL_BELOW = ["other_file", "one_more_file", "nothing", "only_true", "open_file", "reuse", "check_files"]
 ALL_BELOW += ["unchecked_use", "after", "after_too", "forgotten", "unseen_use"]
+ALL_BELOW += ["other_rights", "named_like_sqlites", "pickled", "compressed"]
 
 
 def test_which_dependents_are_spared(tmp_path):
@@ -84,7 +89,7 @@ def test_which_dependents_are_spared(tmp_path):
         project.write("edited.py", f"class Model:\n    def predict(self): return {version}")
         return project.run(project.script(CASES, "cases(ex)"), version).ran
 
-    assert len(run(0)) == 52
+    assert len(run(0)) == 60
     tidying.forget(project.journal, "forgotten")
     assert run(1) == sorted([f"use {name}" for name in ONLY_THE_NEXT + ALL_BELOW] + [f"last {n}" for n in ALL_BELOW])
     assert run(1) == ["last reuse", "use reuse"]

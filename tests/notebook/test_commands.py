@@ -238,3 +238,22 @@ def test_prune_asks_on_a_terminal(tmp_path):
             assert terminal.process.wait(30) == status
         listed = commands.farcall("runs", tmp_path / "run.farcall").stdout
         assert [line.split()[3] for line in listed.splitlines()[1:]] == runs
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("handler", "state"), [("raise", "failed"), ("pass", "finished")])
+def test_a_run_has_failed_if_its_script_dies_of_an_exception(tmp_path, farcall, handler, state):
+    source = f"""
+    import os, sys, farcall
+    try:
+        with farcall.Executor(workers=1, journal="run.farcall") as ex:
+            ex.submit(abs, -1).result()
+            misspelt
+    except NameError:
+        os.system(f"{{sys.executable}} -m farcall status run.farcall")
+        {handler}
+    """
+    done = subprocess.run([sys.executable, write_script(tmp_path, source)], cwd=tmp_path, capture_output=True)
+    assert b": failed after" in done.stdout
+    assert json.loads(farcall("status", "--json", tmp_path / "run.farcall")[1])["state"] == state
+    assert f" {state} " in farcall("runs", tmp_path / "run.farcall")[1]

@@ -188,6 +188,22 @@ def test_a_new_call_stops_every_task_of_its_name_that_is_not_asked_for(study):
     assert study.starts() == ["1", "2", "2"]
 
 
+def test_a_call_that_does_not_fit_its_function_stops_no_task(study):
+    typos = """
+    with executor() as ex:
+        errors = [ex.submit(solve, m=0).exception(), ex.array(solve, range(3), scael=2)[0].exception()]
+        try:
+            next(ex.map(solve, range(3), range(3), buffersize=2))
+        except TypeError as error:
+            print(json.dumps([type(each).__name__ for each in (*errors, error)]), file=open("answer.log", "w"))
+    """
+    study.killed_after(2, queued=1)
+    assert study.answer(study.start(typos, backend="local")) == ["TypeError"] * 3
+    study.wait_for(running=2)
+    study.open_gate()
+    assert study.answer(study.start()) == [0, 10, 20] and study.starts() == ["0", "1", "2"]
+
+
 def test_a_call_that_failed_before_stops_no_task_while_the_script_waits_for_it(study):
     body = """
     def step(n):

@@ -123,6 +123,8 @@ def declare(
         size = columns[0].size
         call = run.packer.call(operator.call, (None,), {}, environment)
     stage = make_stage(run, options._replace(name=name), call, len(call.args) - len(shared), columns, size or 0)
+    if run.has_orphans:
+        run.check_spelling(stage, fn, len(arguments), keywords)
     if described:
         for position, value in varying.items():
             if are_whole_calls:

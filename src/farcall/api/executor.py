@@ -77,6 +77,8 @@ class Submitter(concurrent.futures.Executor):
             task.streams = options.seeder().for_call(seeds, fn, args, kwargs, call, reuse=task_options.reuse)
         if run.notebook:
             task.arguments = run.notebook.describe_call(fn, args, kwargs, call)
+        if run.has_orphans:
+            run.check_spelling(task, fn, len(args), kwargs)
         future: TaskFuture[T] = TaskFuture(run, task)
         task.future = future
         run.mailbox.offer(run.driver.admission.add_task, task)
@@ -304,6 +306,8 @@ class Executor(Submitter):
         if isinstance(error, KeyboardInterrupt | SystemExit):
             self._run.stop()
         else:
+            if error is not None:
+                self._run.note_exception()
             self.shutdown()
         return False
 

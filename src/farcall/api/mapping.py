@@ -52,6 +52,8 @@ class Stream:
         self._stage = make_stage(run, options, call, len(call.args) - len(shared), columns, 0, keep_order=not ordered)
         function_column = FunctionColumn(function_is_argument=len(call.args) > len(shared))
         self._stage.open = True
+        if run.has_orphans:
+            run.check_spelling(self._stage, fn, len(iterables), ())
         seeds = current_seeds()
         self._streams = options.seeder().for_array(seeds, fn, {}, reuse=options.task.reuse).listed() if seeds else None
         self._stage.streams = self._streams

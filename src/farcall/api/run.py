@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -25,6 +25,7 @@ from ..driver.mailbox import Mailbox
 from ..errors import FarcallError, JournalError, ResourceError
 from ..journal.base import Journal
 from ..journal.explaining import Explainer
+from ..packing.binding import cannot_take
 from ..protocol.resources import parse_bytes
 from ..shipping.collecting import Collector
 from ..shipping.packages.surveying import Choice
@@ -96,6 +97,9 @@ class Run:
         # How `stop` was called, if it was.
         self._is_interrupted = self._is_exiting = False
         self.notebook: LabNotebook | None = None
+        self._database: Database | None = None
+        # Whether tasks of earlier runs were alive when it opened; and whether a call has not fitted its function since.
+        self.has_orphans = self._has_a_misspelt_call = False
         config = config._replace(target=only_member(config.target))
         name = name_of(config.target)
         schemes, budget = schemes_of(config.target), _memory_budget()
@@ -164,6 +168,18 @@ class Run:
         self.mailbox.post(self.driver.canceller.stop, targets, done.set)
         while not (self.mailbox.is_forked or self.mailbox.closed.is_set() or done.wait(0.1)):
             pass
+
+    def check_spelling(self, node: Node, fn: Callable[..., Any], count: int, keywords: Collection[str]) -> None:
+        """Keep a call that cannot start from being taken for an edit, which would stop the tasks of earlier runs."""
+        if cannot_take(fn, count, keywords):
+            node.is_misspelt = self._has_a_misspelt_call = True
+
+    def note_exception(self) -> None:
+        """Record that an exception has cut the executor's `with` block short."""
+        if self._database and not self.is_dry and not self.mailbox.is_forked:
+            from ..journal.script_end import note_exception
+
+            note_exception(self._database)
 
     def call_back(self, callback: Callable[[F], object], future: F) -> None:
         """Call a future's done-callback where it is due, as with any future; but never in the driver's thread."""
@@ -239,7 +255,7 @@ class Run:
         from ..keys.calls import CallKeys
         from ..submitting.keying import Keyer
 
-        database = self._open_database(Path(config.journal), backend)
+        database = self._database = self._open_database(Path(config.journal), backend)
         self._undo.callback(database.close)
         keys = CallKeys(collector, DEPENDENCIES, database.root)
         self.packer.keyer = Keyer(keys, earlier_keys(database, collector, DEPENDENCIES))
@@ -252,6 +268,7 @@ class Run:
         )
         judge = Judge(database, kinship, self.mailbox.threads("contents", 1), self._ask_a_worker)
         adoption, explainer = self._open_adoption(database, judge), self._explainer(database.path)
+        self.has_orphans = adoption.is_active
         lookups = Lookups(database, keys, judge, adoption, explainer, self.store, self.packer.definition)
         self._undo.callback(lookups.forget)
         self._looking = self.mailbox.threads("lookups", 1)
@@ -319,7 +336,7 @@ class Run:
         except JournalError:
             return  # That has been reported, and nothing more can be recorded.
         is_left = adoption.close(stops_all=self._is_interrupted)
-        if self._is_exiting or self.mailbox.error or not (is_left and driver):
+        if self._is_exiting or self._has_a_misspelt_call or self.mailbox.error or not (is_left and driver):
             wind_up_at_exit(journal, is_wanted=False)
         elif driver.admission.has_had_tasks:
             wind_up_at_exit(journal, is_wanted=True)

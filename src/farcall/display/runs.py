@@ -7,6 +7,7 @@ import sqlite3
 
 from ..journal.notebook.provenance import Provenance, provenance_by_run
 from . import text
+from .summary import state_column
 
 _SHORT_COMMIT = 10
 
@@ -15,7 +16,8 @@ def run_rows(database: sqlite3.Connection, latest_state: str) -> list[list[str]]
     """Return a heading, and a row for each run. Only the latest can be live, and its lock tells its state."""
     provenance = provenance_by_run(database)
     recorded = database.execute(
-        "SELECT runs.id, started, state, script, total(total), total(done), total(reused), total(failed)"
+        f"SELECT runs.id, started, {state_column(database)}, script,"
+        " total(total), total(done), total(reused), total(failed)"
         " FROM runs LEFT JOIN stages ON run = runs.id GROUP BY runs.id ORDER BY runs.id"
     ).fetchall()
     rows = {

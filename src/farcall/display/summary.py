@@ -147,9 +147,15 @@ def latest_run(journal: "str | os.PathLike[str]") -> Iterator[tuple[Summary, sql
             raise JournalError(f"{path} is damaged: it holds a value of the wrong kind ({error})") from error
 
 
+def state_column(database: sqlite3.Connection) -> str:
+    """Return the SQL for a run's state. One whose tasks have all ended has still failed if its script has."""
+    cut_short = "cut_short" if schema.format_of(database) > 1 else "0"
+    return f"CASE WHEN state = 'finished' AND {cut_short} THEN 'failed' ELSE state END"
+
+
 def _summarise(database: sqlite3.Connection, path: Path, was_locked: bool) -> Summary:
     row = database.execute(
-        "SELECT id, state, started, updated, backend, python, script, waiting, host, pid"
+        f"SELECT id, {state_column(database)}, started, updated, backend, python, script, waiting, host, pid"
         " FROM runs ORDER BY id DESC LIMIT 1"
     ).fetchone()
     if not row:

@@ -76,6 +76,9 @@ class PayloadBuilder:
         if history.awaited_files and self._journal.is_restoring(history.awaited_files):
             dispatcher.take_back(batch, "its files are being restored", history, _TIME_TO_RESTORE)
             return None
+        if batch.options.errand and self._journal.would_disturb(batch.node):
+            dispatcher.take_back(batch, "its files may be in use", history, _TIME_TO_REDO)
+            return None
         inputs: Inputs = batch.options.errand or Inputs(batch.spans)
         if inputs.size < batch.count:
             dispatcher.hand_back(batch, inputs.size)

@@ -66,7 +66,7 @@ class Driver:
         completion = self.completion = Completion(graph, retention, journal, store.spill, mailbox)
         admission = self.admission = Admission(graph, retention, completion, journal)
         canceller = self.canceller = Canceller(dispatcher, completion, engine, journal, mailbox)
-        journal.allow_errands(functools.partial(keep_errand, admission))
+        journal.allow_errands(functools.partial(keep_errand, admission), dispatcher.out)
         supplies, checkpoints = Supplies(store), Checkpoints(engine, journal, store, mailbox)
         status = self.status = Status(completion.tallies, dispatcher, engine, supplies, journal, progress)
         failures = self.failures = FailureHandling(dispatcher, admission, completion, engine, journal)

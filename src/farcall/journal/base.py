@@ -67,6 +67,8 @@ class Writer(NamedTuple):
     # Those of such files that it read; and all that it wrote, each with whether it is as this call left it.
     reads: Collection[str]
     writes: Mapping[str, bool]
+    # All the paths that it used.
+    inputs: Collection[str]
 
 
 class Held(NamedTuple):
@@ -104,7 +106,7 @@ class Journal:
         # The names of the tasks that cannot run under a tracer.
         self._untraceable: set[str] = set()
 
-    def allow_errands(self, keep: KeepErrand) -> None:
+    def allow_errands(self, keep: KeepErrand, batches_out: Callable[[], Sequence[BatchRecord]]) -> None:
         """Take the means to have a task run again. The driver gives them before it adds any."""
 
     def add_task(self, task: Task) -> None: ...
@@ -126,6 +128,10 @@ class Journal:
 
     def is_restoring(self, paths: Sequence[str]) -> bool:
         """Say whether any of the files that a halted task waits for is still being restored."""
+        return False
+
+    def would_disturb(self, errand: Node) -> bool:
+        """Say whether an errand would write files that a task which is under way may be reading."""
         return False
 
     def look_up(self, nodes: Iterable[Node], then: Callable[[list[Found]], object]) -> list[Node]:

@@ -117,6 +117,8 @@ class Database:
 
     # A dry run has a copy. Nothing beside the journal may then be touched.
     is_copy = False
+    # Whether an exception has ended the run's `with` block. Any thread may set it.
+    is_cut_short = False
 
     def __init__(self, journal: "str | os.PathLike[str]", backend: str | None, root: str | None = None) -> None:
         """Open the journal for a new run on this back end, or with None only to add to its earlier runs.
@@ -218,8 +220,8 @@ class Database:
         self._aside = set(activity.set_aside)
 
     def commit(self, state: str = "running", waiting: str = "") -> None:
-        update = "UPDATE runs SET updated = ?, state = ?, waiting = ? WHERE id = ?"
-        self.change(update, time.time(), state, storable(waiting), self.run)
+        update = "UPDATE runs SET updated = ?, state = ?, waiting = ?, cut_short = ? WHERE id = ?"
+        self.change(update, time.time(), state, storable(waiting), self.is_cut_short, self.run)
         self.commit_rows()
 
     def commit_rows(self) -> None:

@@ -98,8 +98,8 @@ class Recorder(Journal):
         stage.former = [self._count(stage_family(stage, *each), *each) for each in former]
         self._resumer.add_stage(stage)
 
-    def allow_errands(self, keep: KeepErrand) -> None:
-        self._overwritten = OverwrittenFiles(keep)
+    def allow_errands(self, keep: KeepErrand, batches_out: Callable[[], Sequence[BatchRecord]]) -> None:
+        self._overwritten = OverwrittenFiles(keep, batches_out)
 
     def watching(self, node: Node) -> Watching:
         watching = self._judge.recorder.watching(node, may_trace=self.may_trace(node))
@@ -120,6 +120,9 @@ class Recorder(Journal):
 
     def is_restoring(self, paths: Sequence[str]) -> bool:
         return self._overwritten.are_being_restored(paths)
+
+    def would_disturb(self, errand: Node) -> bool:
+        return self._overwritten.would_disturb(errand)
 
     def look_up(self, nodes: Iterable[Node], then: Callable[[list[Found]], object]) -> list[Node]:
         return self._resumer.look_up(nodes, self._counts, then)

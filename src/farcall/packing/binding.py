@@ -4,7 +4,7 @@ import functools
 import inspect
 import operator
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
 from .inspection import nature
@@ -36,6 +36,22 @@ def unbind(fn: Any) -> Unbound:
     elif not _is_only_code(fn):
         return Unbound(operator.call, (fn,), {}, cls)
     return Unbound(fn, (), {})
+
+
+def cannot_take(fn: Any, count: int, keywords: Collection[str]) -> bool:
+    """Say whether a call with so many arguments and these keywords is certain to fail before any of its code runs."""
+    function, args, bound, owner = unbind(fn)
+    if function is operator.call and owner:
+        function = inspect.getattr_static(type(args[0]), "__call__", None)
+    # A decorator's wrapper may take other arguments than the signature that it shows.
+    if type(function) is not types.FunctionType or "__signature__" in vars(function):
+        return False
+    try:
+        signature = inspect.signature(function, follow_wrapped=False)
+        signature.bind(*range(len(args) + count), **dict.fromkeys([*bound, *keywords]))
+    except TypeError:
+        return True
+    return False
 
 
 def _is_only_code(fn: Any) -> bool:

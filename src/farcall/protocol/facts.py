@@ -40,12 +40,16 @@ class Kind:
     SOUGHT = 15
     # An output that goes on changing after the task: one that it left open, or appended to and named.
     GROWING = 16
+    # A folder that the task made. If another run has made it anew, it may hold more than this task's files.
+    MADE = 17
+    # The owner's rights to an output, unless they are just to read and write. They count only between two results.
+    RIGHTS = 18
 
 
 KINDS_OF_OUTPUT = frozenset({Kind.WROTE, Kind.UPDATED})
 KINDS_OF_SOFTWARE = frozenset({Kind.PACKAGE, Kind.SOUGHT})
 KINDS_OF_ENVIRONMENT = KINDS_OF_SOFTWARE | {Kind.VARIABLE, Kind.PROGRAM}
-KINDS_OF_PATH = KINDS_OF_OUTPUT | {Kind.READ, Kind.ASKED, Kind.EXISTS, Kind.LISTED, Kind.GROWING}
+KINDS_OF_PATH = KINDS_OF_OUTPUT | {Kind.READ, Kind.ASKED, Kind.EXISTS, Kind.LISTED, Kind.GROWING, Kind.MADE}
 
 # A kind, a name, a state, and the number of the function whose call named this path in its arguments, or else 0.
 Fact = tuple[int, str, Any, int]

@@ -241,6 +241,8 @@ class Node(abc.ABC):
     place = 0
     former: Sequence[FormerPlace] = ()
     needs_lookup = False
+    # Whether its arguments do not fit its function, which thus cannot start. Asked only while earlier runs' tasks live.
+    is_misspelt = False
     # Its arguments as a table shows them, on their way from the caller's thread to the journal's notebook.
     arguments: Any = None
 

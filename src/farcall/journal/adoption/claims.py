@@ -5,6 +5,8 @@ may replace, and must not start while that runs. These are the running calls tha
 
 - have its name, unless their own run has made this very call too. Nobody knows yet which files the two will write.
 - depend directly on the task that had its number, which now runs again.
+
+A call whose arguments do not fit its function will write nothing, and so is nobody's rival.
 """
 
 import collections
@@ -110,6 +112,8 @@ class Claims:
                     match.waiting.add(row, row + 1)
                 else:
                     match.finished[row] = call
+        if node.is_misspelt:
+            return match
         for rivals, calls in self._related(node, start, tags, free):
             if rivals and (contested := [call for call in calls if call.is_contested]):
                 for rows in rivals:

@@ -94,7 +94,7 @@ class Forecaster(Recorder):
 
     def take_answer(self, found: list[Found]) -> tuple[list[Reuse], list[Span]]:
         self.progress += 1
-        for node, row, _, _ in (each for each in found if isinstance(each, Writer)):
+        for node, row, *_ in (each for each in found if isinstance(each, Writer)):
             self._writers[node.tally].add(node.number(row), node.number(row + 1))
         return super().take_answer(found)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...protocol.facts import KINDS_OF_ENVIRONMENT, KINDS_OF_OUTPUT, KINDS_OF_PATH, Fact, Kind
-from ...system.file_states import PathState, dependable, is_file, state_of
+from ...system.file_states import PathState, dependable, is_file, names_in, state_of
 from ...work.nodes import Node
 from ...worker.child.watching.account import presence
 from ...worker.child.watching.present import look_at
@@ -121,10 +121,15 @@ class Changes:
             return ChangedFact(f"no worker could check {shown(name)} ({now})")
         if kind == Kind.LISTED:
             return self._compare_listings(name, set(then[1]), set(now[1]))
+        if kind == Kind.MADE:
+            is_empty = not name.startswith(ON_A_WORKER) and not names_in(self._places.actual(name))
+            if is_empty or not (makers := self._leavings.last_run_that_changed(name)):
+                return None
+            return ChangedFact(f"another run has made {shown(name)} anew", frozenset({makers}))
         if kind == Kind.GROWING:
             # Nobody saw its last state. It is the work of the last run whose tasks wrote to it.
             if presence(now) != then:
-                return self._compare_paths(Kind.EXISTS, name, then, now)
+                return self._compare_paths(kind, name, then, now)
             if (last := self._leavings.last_run_that_changed(name)) is None:
                 return None
             writer = "another run" if last else "a run on another machine"
@@ -136,8 +141,10 @@ class Changes:
     def _compare_paths(self, kind: int, name: str, then: PathState, now: PathState) -> ChangedFact | None:
         path = "" if name.startswith(ON_A_WORKER) else self._places.actual(name)
 
+        is_about_presence = kind in (Kind.EXISTS, Kind.GROWING)
+
         def is_same(state: PathState) -> bool:
-            if kind == Kind.EXISTS:
+            if is_about_presence:
                 return bool(presence(state) == presence(now))
             return self._contents.is_unchanged(name, path, state, now)
 
@@ -151,9 +158,15 @@ class Changes:
             finding = "is missing" if now is None else "has appeared"
         else:
             finding = "changed while a task had it" if is_file(then) and not any(then[1:]) else "has changed"
-        if kind != Kind.EXISTS and self._leavings.has_changed_in_this_run(name, now):
+        if not is_about_presence and self._leavings.has_changed_in_this_run(name, now):
             return ChangedFact(f"{shown(name)} {finding}")
-        return ChangedFact(f"{shown(name)} {finding}", frozenset({self._leavings.runs_that_left(name, now, is_same)}))
+        # A task that was cut off may have removed the file, but so may the user. So its last writer makes it again.
+        is_needed = now is None and (kind == Kind.GROWING or self._was_left_last(name, path, then))
+        runs = self._leavings.runs_that_left(name, now, is_same, with_cut_off_tasks=not is_needed)
+        return ChangedFact(f"{shown(name)} {finding}", frozenset({runs}))
+
+    def _was_left_last(self, name: str, path: str, state: PathState) -> bool:
+        return self._contents.is_unchanged(name, path, state, self._leavings.last_state(name))
 
     def _compare_listings(self, folder: str, then: set[str], now: set[str]) -> ChangedFact | None:
         excuses, finding = set[frozenset[int]](), ""

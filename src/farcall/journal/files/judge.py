@@ -62,8 +62,11 @@ class Judge:
 
     def is_alike(self, name: str, then: PathState, now: PathState) -> bool:
         """Say whether an output has had the same content in both states. This may read the file, in any thread."""
-        path = "" if name.startswith(ON_A_WORKER) else self._places.actual(name)
-        return self._contents.is_unchanged(name, path, then, now)
+        return self._contents.is_unchanged(name, self.path_of(name), then, now)
+
+    def path_of(self, name: str) -> str:
+        """Return where the file of a fact is, or nothing if only a worker can reach it."""
+        return "" if name.startswith(ON_A_WORKER) else self._places.actual(name)
 
     def checkpoint(self, uses: Sequence[Use], node: Node, row: int) -> str:
         """Return why a checkpoint with these uses no longer holds, or nothing if it does."""

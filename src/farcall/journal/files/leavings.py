@@ -42,14 +42,16 @@ class Leavings:
             if run == self._database.run:
                 self._changed.add(name)
 
-    def runs_that_left(self, name: str, now: PathState, is_same: Callable[[PathState], bool]) -> frozenset[int]:
-        """Return the earlier runs whose tasks left the path as it is now."""
+    def runs_that_left(
+        self, name: str, now: PathState, is_same: Callable[[PathState], bool], *, with_cut_off_tasks: bool = True
+    ) -> frozenset[int]:
+        """Return the earlier runs whose tasks left the path as it is now, or may have."""
         query = "SELECT run, is_shared, state FROM leavings WHERE path = ? AND run != ?"
         rows = self._database.select(query, os.fsencode(name), self._database.run)
         runs = {run for run, _, state in rows if is_same(parsed_state(state))}
         was_left_so = bool(runs)
         # A task that is cut off reports nothing. What several others have overwritten, it may have overwritten too.
-        if any(is_shared for _, is_shared, _ in rows):
+        if with_cut_off_tasks and any(is_shared for _, is_shared, _ in rows):
             for run, started, ended in self._unfinished_runs:
                 if is_file(now):
                     is_its_work = started <= now[2] / 1e9 <= ended + _SECONDS_TO_END
@@ -60,6 +62,12 @@ class Leavings:
                 if is_its_work:
                     runs.add(run)
         return frozenset(runs)
+
+    def last_state(self, name: str) -> PathState:
+        """Return the state in which the tasks of earlier runs last left the path, or None if they did not."""
+        query = "SELECT state FROM leavings WHERE path = ? AND run != ? AND NOT is_elsewhere ORDER BY run DESC LIMIT 1"
+        rows = self._database.select(query, os.fsencode(name), self._database.run)
+        return _parsed(rows[0][0]) if rows else None
 
     def last_run_that_changed(self, name: str) -> frozenset[int] | None:
         """Return the latest earlier run whose tasks changed the path, or None if there is none.

@@ -3,6 +3,9 @@
 Say that an earlier run did `prepare`, `solve` and `tidy`, and that the first and last write the same file. If `solve`
 is edited, it would read what `tidy` has left. Its watcher halts it instead, and `prepare` is replayed first. A replay
 is an errand: only what it does to files counts, and the result that was reused stays.
+
+A replay also writes the task's other outputs again. So it waits for the batches that went out unaware of that, and
+later ones are halted at those files too.
 """
 
 import collections
@@ -10,9 +13,9 @@ import dataclasses
 import functools
 import itertools
 import logging
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
-from ...planning.batches import Accepted, BatchRecord
+from ...planning.batches import OUT, Accepted, BatchRecord
 from ...protocol.batches import Fault
 from ...protocol.facts import KINDS_OF_OUTPUT, BatchUsage, Kind
 from ...system.event_log import EventLog
@@ -35,14 +38,15 @@ class _Step:
     row: int
     reads: Collection[str]
     writes: Collection[str]
+    inputs: Collection[str]
     replay: StartErrand
 
 
 class OverwrittenFiles:
     """This knows, for each file that several calls write, which of them have ended so far and whose file is there."""
 
-    def __init__(self, keep_errand: KeepErrand) -> None:
-        self._keep_errand, self._events = keep_errand, EventLog()
+    def __init__(self, keep_errand: KeepErrand, batches_out: Callable[[], Sequence[BatchRecord]]) -> None:
+        self._keep_errand, self._batches_out, self._events = keep_errand, batches_out, EventLog()
         self._steps: dict[str, list[_Step]] = {}
         self._numbers = itertools.count()
         # The files that are not as their latest writer left them, and those that some step has read.
@@ -51,6 +55,9 @@ class OverwrittenFiles:
         # By file: the replays that use it and have not ended, and why one could not restore it.
         self._replays: dict[str, list[Task]] = {}
         self._failures: dict[str, Cause] = {}
+        # By path: the replays that have it as an input. By replay: the batches that must end before it starts.
+        self._readers: dict[str, dict[Task, None]] = collections.defaultdict(dict)
+        self._unaware: dict[Node, list[BatchRecord]] = {}
         self._stops: collections.Counter[str] = collections.Counter()
 
     def paths(self) -> Sequence[str]:
@@ -60,12 +67,15 @@ class OverwrittenFiles:
     def are_being_restored(self, paths: Iterable[str]) -> bool:
         return not self._replays.keys().isdisjoint(paths)
 
+    def would_disturb(self, replay: Node) -> bool:
+        return any(batch.state in OUT for batch in self._unaware.get(replay, ()))
+
     def add(self, writers: Iterable[Writer]) -> None:
         """Take note of calls that are about to end, while their inputs are still there."""
-        for node, row, reads, writes in writers:
+        for node, row, reads, writes, inputs in writers:
             if not (replay := self._keep_errand(node, row)):
                 continue
-            step = _Step(next(self._numbers), node, row, reads, list(writes), replay)
+            step = _Step(next(self._numbers), node, row, reads, list(writes), inputs, replay)
             self._read.update(reads)
             for path, is_as_left in writes.items():
                 steps = self._steps.setdefault(path, [])
@@ -91,7 +101,7 @@ class OverwrittenFiles:
                 reads = {usage.facts[at - usage.start][1] for at in use.found if at >= usage.start}
                 reads.update(path for kind, path, _, _ in outputs if kind == Kind.UPDATED)
                 span, writes = batch.span_at(position), {fact[1]: True for fact in outputs}
-                self.add([Writer(span.node, span.start, reads & self._steps.keys(), writes)])
+                self.add([Writer(span.node, span.start, reads & self._steps.keys(), writes, reads)])
 
     def restore_for(self, batch: BatchRecord, reader: Node, name: str, fault: Fault) -> str:
         """Restore the file that a task was halted for, and have its batch wait. Return why not, if that cannot be."""
@@ -135,8 +145,13 @@ class OverwrittenFiles:
         self._replay_all(paths)
 
     def _replay_all(self, paths: Iterable[str]) -> None:
-        for step in sorted(self._plan(paths), key=lambda step: step.number):
-            self._replay(step)
+        if not (plan := self._plan(paths)):
+            return
+        out = (batch for batch in self._batches_out() if not batch.options.errand)
+        halting = {batch: set(batch.watching.overwritten) for batch in out if batch.watching}
+        for step in sorted(plan, key=lambda step: step.number):
+            unaware = [batch for batch, known in halting.items() if not known.issuperset(step.writes)]
+            self._unaware[self._replay(step)] = unaware
 
     def _needs_a_replay(self, path: str) -> bool:
         return path in self._overwritten and path not in self._replays and path not in self._failures
@@ -152,16 +167,24 @@ class OverwrittenFiles:
                     waiting += [other for other in self._steps.get(path, ()) if other.number < step.number][-1:]
         return plan
 
-    def _replay(self, step: _Step) -> None:
+    def _replay(self, step: _Step) -> Task:
         paths = {*step.reads, *step.writes}
         # Writers of a file that nobody reads need no order, as long as the last of them comes last.
         in_order = [path for path in paths if path in self._read or self._steps[path][-1] is step]
         before = {task: None for path in in_order for task in self._replays.get(path, ())}
+        before |= {task: None for path in step.inputs for task in self._replays.get(path, ())}
+        before |= {task: None for path in step.writes for task in self._readers.get(path, ())}
         task = step.replay(list(before), functools.partial(self._replayed, step))
         for path in paths:
             self._replays.setdefault(path, []).append(task)
+        for path in step.inputs:
+            self._readers[path][task] = None
+        return task
 
     def _replayed(self, step: _Step, task: Task) -> None:
+        del self._unaware[task]
+        for path in step.inputs:
+            del self._readers[path][task]
         for path in {*step.reads, *step.writes}:
             self._replays[path].remove(task)
             if not self._replays[path]:

@@ -11,4 +11,5 @@ can equal only one that lies under the same horizon. A result that was never com
     findings.py    stores what was found, and gives the ids for keys
     comparing.py   decides which results are compared, and with which
     equality.py    says whether two results are equal
+    own_code.py    finds the pickles whose meaning depends on the user's code
 """

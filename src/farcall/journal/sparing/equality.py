@@ -1,25 +1,21 @@
 """This module says whether two recorded results have the same value and the same output files."""
 
 import functools
-import mmap
 import pickle
-import re
-from collections.abc import Callable, Collection
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Collection
+from typing import NamedTuple
 
 from ...keys.calls import CallKeys
 from ...protocol.cells import Cell
 from ...protocol.facts import KINDS_OF_OUTPUT, Kind, Use
-from ...system.file_states import FOLDER, PathState
+from ...system.file_states import FOLDER, PathState, is_file
 from ..database import Database
 from ..files.evidence import Evidence, read_evidence
 from ..files.judge import Judge
 from ..records import Record
 from ..result_index import Key
+from .own_code import OwnCodeSearch
 
-# Through these, a value can hold the script's code or a compiled library of the user's.
-_ALWAYS_OWN = "__main__", "ctypes", "cffi", "farcall.packing.native"
 _RECORDS_KEPT = 32
 
 
@@ -43,6 +39,12 @@ class Result(NamedTuple):
         facts = (fact for use in list(self.uses)[::-1] for fact in use.own if fact[0] in KINDS_OF_OUTPUT)
         return {name: state for _, name, state, _ in facts if state != FOLDER}
 
+    def rights(self) -> dict[str, int]:
+        return {name: state for use in self.uses for kind, name, state, _ in use.own if kind == Kind.RIGHTS}
+
+    def has_key_of(self, other: "Result") -> bool:
+        return (self.record.family, self.tags) == (other.record.family, other.tags)
+
     @property
     def is_opaque(self) -> bool:
         """This says whether it has a file that nobody saw the end of, or shows no more than that its task has ended."""
@@ -64,18 +66,18 @@ class Equality:
     """This loads results and compares them. Values are equal if their pickles are, so nothing of theirs is called.
 
     A pickle names classes and functions, and what those do is covered only by the key of the call that made it. So a
-    value that names any of the user's modules, or a library that the script has changed, needs the same key as well.
+    value or a file that names any of the user's modules, or a library that the script has changed, needs the same key.
     """
 
     def __init__(self, database: Database, keys: CallKeys, judge: Judge) -> None:
         self._database, self._keys, self._judge = database, keys, judge
         self._unpacked = functools.lru_cache(_RECORDS_KEPT)(self._unpack)
         self._own_modules: frozenset[str] = frozenset()
-        self._search: Callable[[Any], object] = _search_for(_ALWAYS_OWN)
+        self._search = OwnCodeSearch(())
 
     def note_own_modules(self, modules: frozenset[str]) -> None:
         if modules != self._own_modules:
-            self._own_modules, self._search = modules, _search_for((*_ALWAYS_OWN, *modules))
+            self._own_modules, self._search = modules, OwnCodeSearch(modules)
 
     def load(self, first: int, result: int) -> Result | None:
         """Return a result of the record whose id is `first`, unless it is damaged or its files are not known."""
@@ -91,7 +93,12 @@ class Equality:
         if old.is_opaque:
             return False
         before, now = old.outputs(), new.outputs()
-        return before.keys() == now.keys() and all(self._judge.is_alike(name, before[name], now[name]) for name in now)
+        if before.keys() != now.keys() or old.rights() != new.rights():
+            return False
+        if not all(self._judge.is_alike(name, before[name], now[name]) for name in now):
+            return False
+        files = (self._judge.path_of(name) for name in now if is_file(now[name]))
+        return new.has_key_of(old) or not any(map(self._search.may_be_in_file, files))
 
     def _unpack(self, first: int) -> _Unpacked | None:
         record = self._database.load(first)
@@ -115,7 +122,7 @@ class Equality:
             return bool(old.cell == new.cell)
         if self._content(old) != self._content(new):
             return False
-        return (old.record.family, old.tags) == (new.record.family, new.tags) or not self._names_own_code(new.cell)
+        return new.has_key_of(old) or not self._names_own_code(new.cell)
 
     def _content(self, result: Result) -> object:
         """Return a pickle in a form that is the same in every run: blobs as checksums, the script's classes by name."""
@@ -131,22 +138,8 @@ class Equality:
     def _names_own_code(self, cell: Cell) -> bool:
         pieces, _, externals = cell if type(cell) is tuple else ([cell], (), ())
         values = self._database.values
+        search = self._search
         return bool(externals) or any(
-            self._search(piece) if type(piece) is bytes else self._is_in_file(values / piece) for piece in pieces
+            search.may_be_in(piece) if type(piece) is bytes else search.may_be_in_file(values / piece)
+            for piece in pieces
         )
-
-    def _is_in_file(self, path: Path) -> bool:
-        try:
-            with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-                return bool(self._search(content))
-        except (OSError, ValueError):
-            return True
-
-
-def _search_for(modules: Collection[str]) -> Callable[[Any], object]:
-    """Return a search for these modules, and those within them, as any protocol of pickle spells a module.
-
-    Text that is just such a name is found too. That only costs a run of the dependents.
-    """
-    names = b"|".join(re.escape(module.encode(errors="surrogatepass")) for module in modules)
-    return re.compile(b"(?:\x8c.|c)_?(?:%b)[.\n\x94]" % names, re.DOTALL).search

@@ -1,7 +1,9 @@
 """Turns the accesses of one task into facts: what must stay as it is for the task's result to hold."""
 
+import contextlib
 import functools
 import os
+import stat
 import sys
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -140,6 +142,10 @@ class Accountant:
                 account.found.append((Kind.EXISTS, path, None))
         else:
             account.own.append((Kind.UPDATED if has_read or access & Access.APPEND else Kind.WROTE, path, left))
+            if left == FOLDER:
+                account.own.append((Kind.MADE, path, left))
+            elif is_file(left):
+                account.own += _unusual_rights(path)
 
     def _enter_copy(self, account: Account, path: str, access: int, found: PathState) -> None:
         """Enter the use of a copy that came with the user's code, which stands for the client's file."""
@@ -168,6 +174,12 @@ def _is_searched_for_modules(folder: str) -> bool:
 
 
 _real = functools.cache(os.path.realpath)
+
+
+def _unusual_rights(path: str) -> Iterator[Finding]:
+    with contextlib.suppress(OSError):
+        if (rights := os.stat(path).st_mode & stat.S_IRWXU) != stat.S_IRUSR | stat.S_IWUSR:
+            yield Kind.RIGHTS, path, rights
 
 
 def _is_shipped(path: str) -> bool:

@@ -40,7 +40,7 @@ _IN_SHARED_MEMORY = (
 
 
 class Scope:
-    """Decides by its spelling alone whether an absolute path counts. `scratch` is the worker's own folder.
+    """A scope decides whether an absolute path counts. `scratch` is the worker's own folder.
 
     In a copy of the project, the `lookout` is told of every access first, whether it counts or not.
     """
@@ -84,7 +84,7 @@ class Scope:
         if path.startswith("/dev") and folder.startswith("/dev/") and not path.startswith("/dev/shm/"):
             return False
         # SQLite's shared memory changes whenever anybody reads the database.
-        return not folder.startswith(self._starts) and not path.endswith("-shm")
+        return not folder.startswith(self._starts) and not (path.endswith("-shm") and os.path.isfile(path[:-4]))
 
 
 class EmptyScope(Scope):
