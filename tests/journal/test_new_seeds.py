@@ -82,6 +82,21 @@ def test_a_new_seed_runs_the_tasks_that_use_what_their_process_had_drawn(run, ke
     assert set(run(body, 1)).isdisjoint(run(body, 2))
 
 
+def test_an_equal_result_spares_no_task_that_would_draw_other_numbers(run):
+    def body(number):
+        def calls(ex):
+            one, many = ex.submit(round, number), ex.array(round, [number])
+            spared = [ex.submit(plain, one).result(), *ex.array(plain, many).results()]
+            return [*spared, ex.submit(task, "random", one).result(), *ex.array(task, ["random"], many).results()]
+
+        return calls
+
+    first, second = run(body(1.1), 1), run(body(1.2), 1)
+    assert reran(first, second) == [False, False, True, True]
+    assert draws(second) == draws(run(body(1.2), 1, journal=None))
+    assert (run(body(1.2), 1), run(body(1.1), 1)) == (second, first)
+
+
 def test_an_unseeded_script_resumes_until_it_sets_a_seed(run):
     def body(ex):
         return [ex.submit(task, kind).result() for kind in ("numpy", "none", "random")]

@@ -374,3 +374,19 @@ def test_a_worker_that_is_traced_already_falls_back_on_python(job):
         job.write("input", text)
         command = [sys.executable, "-c", outer, job.folder.parent / "outer.farcall", script]
         assert subprocess.check_output(command, cwd=job.folder, text=True).strip() == f"b'{text}'"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("load", ["pickle.loads", "pickle._loads"])
+def test_a_task_depends_on_the_module_that_a_pickle_names_though_its_process_had_imported_that(job, load):
+    source = f"""
+import pickle, lab
+def other(): return lab.VERSION
+def plain(): return ran("plain") or pickle.loads(pickle.dumps(Path("a")))
+def predict(): return {load}(Path("model").read_bytes())().predict()
+"""
+    job.write("model", "clab\nModel\n.")
+    for version in 1, 2:
+        job.write("lab.py", f"VERSION = {version}\nclass Model:\n    def predict(self): return VERSION")
+        done = job.go(source, "[ex.submit(f).result() for f in (other, plain, predict)][::2]")
+        assert done[:2] == ([version] * 2, ["plain"] if version == 1 else [])

@@ -87,6 +87,8 @@ class Watching(NamedTuple):
     overwritten: Sequence[str]
     # Whether they are long and may outlive their client, which then cannot read their inputs for digests in time.
     may_outlive: bool = False
+    # Whether they may depend on others. Their keys then hold equal results alike, but their random streams do not.
+    may_have_needs: bool = False
 
     def encode(self) -> bytes:
         return encode(tuple(self))

@@ -56,6 +56,14 @@ def seed_label(library: str) -> str:
     return f"the seed of {library}"
 
 
+def call_digest(stream: TaskStream) -> bytes:
+    """Return what the value under a seed's label ends in, where a call's key does not say which stream it has."""
+    import hashlib
+
+    _, family, arguments, _ = stream
+    return hashlib.sha256(family + repr(arguments).encode(errors="backslashreplace")).digest()[:8]
+
+
 def seed_digest(seed: bytes, number: int) -> bytes:
-    """Return the value under that label. The number keeps a call from taking the result of an identical one."""
+    """Return the value under a seed's label. The number keeps a call from taking the result of an identical one."""
     return seed + (number % NUMBERS_IN_A_SERIES).to_bytes(6)

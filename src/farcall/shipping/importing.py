@@ -19,7 +19,7 @@ class _SnapshotLoader(SourceFileLoader):
         return compile(finder.sources[self.path], self.path, "exec", dont_inherit=True)
 
     def exec_module(self, module: types.ModuleType) -> None:
-        finder.on_load()
+        finder.on_load(module)
         with finder.around_load(self.name), world.importing(self.name):
             super().exec_module(module)
 
@@ -33,7 +33,7 @@ class _Finder:
         self.distributions: dict[str, str] = {}
         self._roots: set[str] = set()
         # It is called just before the source of a shipped module runs.
-        self.on_load: Callable[[], object] = lambda: None
+        self.on_load: Callable[[types.ModuleType], object] = lambda module: None
         # It takes the module's name.
         self.around_load: Callable[[str], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 

@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 from ...packing.randomness import LIBRARIES
 from ...protocol.facts import KINDS_OF_OUTPUT, Fact, Kind, Use
-from ...protocol.streams import DRAW_LABEL, seed_digest, seed_label
+from ...protocol.streams import DRAW_LABEL, call_digest, seed_digest, seed_label
 from ...work.intervals import IndexSet
 from ...work.left_files import note_left
-from ...work.nodes import Node
+from ...work.nodes import Node, Stage
 from ..base import Writer
 from ..database import Database
 from ..draws import RecordedDraws
@@ -248,6 +248,11 @@ class FileChecks:
         return self._changes.restated(fact, node) if change and not change.can_be_excused else fact
 
 
+def may_have_needs(node: Node) -> bool:
+    """Say whether a node's batches may hold tasks that depend on others. Those of `submit` mix all kinds."""
+    return not isinstance(node, Stage) or bool(node.tally.upstream)
+
+
 def every_seed(node: Node, row: int) -> list[Fact]:
     """Return the facts of a call that may have drawn from any library."""
     return [_restated_value((Kind.VALUE, seed_label(library), b"", 0), node, row) for library in LIBRARIES]
@@ -262,6 +267,8 @@ def _values_of(node: Node, label: str, rows: range) -> list[bytes]:
     if streams := node.streams:
         for at, (library, seed) in enumerate(streams.seeds):
             if seed_label(library) == label:
+                if may_have_needs(node):
+                    return [seed_digest(seed, each[3][at]) + call_digest(each) for each in streams.of_rows(rows)]
                 return [seed_digest(seed, numbers[at]) for _, _, _, numbers in streams.of_rows(rows)]
     return [b""] * len(rows)
 

@@ -13,6 +13,7 @@ from ...protocol.facts import KINDS_OF_OUTPUT, KINDS_OF_PATH, BatchUsage, Fact, 
 from ...system.file_states import file_system_in_view
 from ...work.nodes import Node
 from ..database import Database
+from .checks import may_have_needs
 from .contents import FileContents
 from .evidence import Evidence
 from .leavings import Leavings
@@ -62,7 +63,9 @@ class FileRecorder:
             view = "python"
         lengths = self._lengths[name]
         seconds = lengths.expected(node.options.duration)
-        return Watching(view, self._project, self._file_system, seconds, lengths.common, ())
+        return Watching(
+            view, self._project, self._file_system, seconds, lengths.common, (), False, may_have_needs(node)
+        )
 
     def evidence(
         self, node: Node, outcome: Outcome, inherited: Mapping[int, Sequence[Use]], names: Collection[str]

@@ -21,8 +21,8 @@ from ...packing.randomness.states import WithStates
 from ...protocol.streams import Seeds, TaskStream, entropies, seed_digest, seed_label
 from ...system.processes import at_fork
 
-# Is told the label of a value, its digest, and the position of a task that has used it.
-NoteUse = Callable[[str, bytes, int], object]
+# Is told the label of a value, its digest, the position of a task that has used it, and that task's stream.
+NoteUse = Callable[[str, bytes, int, TaskStream | None], object]
 
 
 class Seeding:
@@ -112,7 +112,7 @@ class Seeding:
             for (name, seed), number in zip(seeds, numbers, strict=True):
                 library = libraries.get(name)
                 if library in self._started and self._may_depend_on(library, self._started[library], [self._function]):
-                    self._note_use(seed_label(name), seed_digest(seed, number), position)
+                    self._note_use(seed_label(name), seed_digest(seed, number), position, self._stream)
 
     def note_unseeded_draws(self, positions: range) -> None:
         """Tell the journal of draws from libraries without a seed, so that setting one later runs those tasks again.
@@ -130,7 +130,7 @@ class Seeding:
             since = self._before.get(library, library.position_at_import)
             if unseeded and self._may_depend_on(library, since, self._functions):
                 for position in unseeded:
-                    self._note_use(seed_label(library.name), b"", position)
+                    self._note_use(seed_label(library.name), b"", position, None)
 
     def _is_seeded(self, library: RandomLibrary, position: int) -> bool:
         stream = self._streams[position]

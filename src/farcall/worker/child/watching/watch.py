@@ -21,6 +21,7 @@ from ....protocol.cells import SCALARS, is_atom
 from ....protocol.facts import KINDS_OF_OUTPUT, KINDS_OF_PATH, BatchUsage, Fact, Kind, Use, Watching
 from ....protocol.pipes import SharedStatus
 from ....protocol.requests import Request
+from ....protocol.streams import TaskStream, call_digest
 from ....system.file_states import PathState, file_system_in_view
 from .account import Account, Accountant, Finding, presence
 from .distance import DistantClient
@@ -152,8 +153,10 @@ class TaskWatch:
 
         return watched
 
-    def used_value(self, label: str, digest: bytes, position: int) -> None:
-        """Note that the task at this position depends on a value that came with its call."""
+    def used_value(self, label: str, digest: bytes, position: int, stream: TaskStream | None = None) -> None:
+        """Note that the task at this position depends on a value that came with its call, such as its stream's seed."""
+        if stream and self._watching.may_have_needs:
+            digest += call_digest(stream)
         with self._lock:
             self._values.setdefault(position, []).append((Kind.VALUE, label, digest, 0))
 
