@@ -19,6 +19,11 @@ def array(ex, count, task=tasks.trivial, **keywords):
     return Contender(lambda: list(ex.array(task, range(count), **keywords).results()), successors(count), count)
 
 
+def array_of_configs(ex, count):
+    configs = [{"n": n, "lr": 1 / (n + 1), "depth": n % 8, "optimizer": "adam"} for n in range(count)]
+    return Contender(lambda: list(ex.array(tasks.configured, configs).results()), successors(count), count)
+
+
 def submit_loop(submit, count, gather=lambda futures: [future.result() for future in futures]):
     return Contender(lambda: gather([submit(tasks.trivial, n) for n in range(count)]), successors(count), count)
 

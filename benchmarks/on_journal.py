@@ -47,6 +47,9 @@ def _recording(table, folder):
             if table.wants(workload := f"Journal on, {name}"):
                 ours, theirs = (forms.array(ex, table.size(count), task) for ex in (recording, plain))
                 table.compare(workload, ours, {"journal off": theirs})
+        if table.wants(workload := "Journal on, 10^5 trivial tasks that each get a dict"):
+            ours, theirs = (forms.array_of_configs(ex, table.size(10**5)) for ex in (recording, plain))
+            table.compare(workload, ours, {"journal off": theirs})
         if table.wants(workload := "Journal on, a loop of `submit`"):
             ours, theirs = (forms.submit_loop(ex.submit, table.size(20_000)) for ex in (recording, plain))
             table.compare(workload, ours, {"journal off": theirs})

@@ -35,6 +35,10 @@ def slow_tail(n, quick, seconds):
     return n + 1
 
 
+def configured(config):
+    return config["n"] + 1
+
+
 def copy_deeply(n):
     return copy.deepcopy([{"n": [n + 1, k]} for k in range(200)])[0]["n"][0]
 

@@ -126,3 +126,22 @@ def test_what_a_dry_run_cannot_cover_is_refused(tmp_path):
     assert "only the script's own process" in said and "in use by another run" in said
     assert not (tmp_path / "ran").exists()
     assert "without --on or --detach" in farcall("run", "--dry-run", "--detach", script, status=2).stderr
+
+
+def test_it_names_a_task_that_failed_and_one_whose_file_another_would_write_again(tmp_path):
+    source = """
+        import pathlib, sys, time, farcall
+
+        def mesh(size): pathlib.Path("mesh").write_text(size)
+        def post(_): return pathlib.Path("mesh").read_text()
+
+        with farcall.Executor(workers=1, journal="run.farcall") as ex:
+            ex.submit(mesh, sys.argv[1])
+            ex.submit(post, ex.submit(abs, ex.submit(abs, 1).result()).result())
+            ex.array(int, ["1", "x"])
+    """
+    script = write_script(tmp_path, source)
+    farcall("run", script, 1, cwd=tmp_path)
+    reasons = dry_run(script, 2, cwd=tmp_path).reasons
+    assert reasons["post", 0] == "a task that would run may change mesh first"
+    assert reasons["int", 1] == "it failed last time"

@@ -153,6 +153,15 @@ def test_a_damaged_outline_costs_only_the_detail(warnings_of, tmp_path):
     assert "or a keyword differs" in warning
 
 
+@pytest.mark.slow
+def test_keep_is_not_advised_for_another_argument(tmp_path, caplog):
+    for number in -1, -2:
+        with farcall.Executor("local", workers=1, journal=tmp_path / "run.farcall", progress=False) as ex:
+            ex.submit(abs, number)
+            ex.array(float, [number])
+    assert caplog.text.count("Such calls run.") == 2 and "farcall keep" not in caplog.text
+
+
 def test_paths_in_a_project_that_has_moved_keep_their_keys(tmp_path):
     source = """
         import pathlib

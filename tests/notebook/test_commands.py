@@ -25,6 +25,7 @@ from farcall.display.report.sampling import TableSample
 from farcall.journal.notebook.blocks import RowBlock
 
 from support import commands
+from support.journals import edit
 from support.processes import PEAK_BYTES, run_python, run_script, write_script
 from support.terminals import Terminal
 
@@ -149,6 +150,7 @@ def test_the_report_plots_results_against_arguments_that_vary(journal):
     assert low > high and int(re.match(r"M(\d+)", failed)[1]) == pytest.approx(left - (right - left), abs=2)
     assert "<td>lowest</td><td>fit #2[0]</td><td>1</td><td>0.5</td>" in page
     assert "<td>highest</td><td>fit #3[0]</td><td>4</td><td>2</td>" in page
+    assert "1 NaN or out of range" in page and failed.count("M") == 2
     assert page.count('class="node"') == 1 and "<script" not in page
 
 
@@ -170,7 +172,8 @@ def test_a_sample_is_bounded_and_even_and_has_the_true_extremes():
     [
         ([1e-4, 1e-3, 1e-2], ["0.0001", "0.001", "0.01"]),
         (list(range(1, 1000)), ["0", "200", "400", "600", "800", "1000"]),
-        ([1, 2, None], ["1", "2"]),
+        ([1, 2, None], ["None", "1", "2"]),
+        (["balanced", None], ["None", "balanced"]),
         ([5.5, math.nan], ["5.5"]),
         (["b", "a", True], ["True", "a", "b"]),
     ],
@@ -178,6 +181,7 @@ def test_a_sample_is_bounded_and_even_and_has_the_true_extremes():
 def test_an_axis_suits_its_values(fields, labels):
     ticks = axis_for(fields).ticks
     assert [label for _, label in ticks] == labels and all(0 <= place <= 1 for place, _ in ticks)
+    assert None not in fields or axis_for(fields).place(None) == ticks[0][0]
 
 
 SCRIPT = """
@@ -257,3 +261,11 @@ def test_a_run_has_failed_if_its_script_dies_of_an_exception(tmp_path, farcall, 
     assert b": failed after" in done.stdout
     assert json.loads(farcall("status", "--json", tmp_path / "run.farcall")[1])["state"] == state
     assert f" {state} " in farcall("runs", tmp_path / "run.farcall")[1]
+
+
+def test_a_killed_run_counts_the_results_that_it_had_stored(journal, farcall, tmp_path):
+    killed = shutil.copy(journal, tmp_path)
+    edit(killed, "UPDATE stages SET done = 0")
+    edit(killed, "UPDATE runs SET state = 'running'")
+    assert json.loads(farcall("status", "--json", killed)[1]).items() >= {"done": 3, "pending": 0}.items()
+    assert farcall("runs", killed)[1].splitlines()[1].split()[3:6] == ["killed", "4", "3"]

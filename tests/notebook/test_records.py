@@ -11,8 +11,10 @@ import functools
 import itertools
 import os
 import pickle
+import random
 import shutil
 import time
+import uuid
 import zoneinfo
 from pathlib import Path
 
@@ -20,6 +22,9 @@ import pytest
 
 import farcall
 from farcall.journal import tidying
+from farcall.journal.notebook.arguments import Parameters
+from farcall.journal.notebook.blocks import blocks_of_values
+from farcall.journal.notebook.credentials import hide_in_column, hide_in_text
 from farcall.journal.notebook.sketches import Sketcher
 from farcall.journal.notebook.spreading import spread
 from farcall.protocol.cells import is_atom
@@ -163,6 +168,64 @@ def test_credentials_are_hidden(study):
     assert (second["x.eos_token_id"], second["key"]) == (2, "Bearer <hidden>")
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        *["Uid=u;Pwd=X1;", "Authorization: Bearer X1", '{"password": "X1 \\" X1"}', "db:\n  password: X1\n"],
+        *["db={user:u,password:X1}", "https://X1@example.org/x.git", "--password 'X1 X1'", "dbpassword=X1 db_pass=X1"],
+    ],
+)
+def test_a_credential_is_hidden_in_any_usual_spelling(text):
+    assert "X1" not in hide_in_column("x", [text])[0]
+
+
+def test_what_only_looks_like_a_credential_stays():
+    for text in "--no-auth in.csv", "max_tokens: 5", "ssh://git@example.org/x", "pass=2", "12:30":
+        assert hide_in_text(text) == text
+    assert [hide_in_column(name, [3])[0] for name in ("auth_rate", "secretLen", "dbPassword")] == [3, 3, "<hidden>"]
+    assert spread("x", [("password", "X1"), ("user", "me")]) == {
+        "x.0.0": "password",
+        "x.0.1": "<hidden>",
+        "x.1.0": "user",
+        "x.1.1": "me",
+    }
+
+
+def test_a_decorator_that_adds_an_argument_shifts_no_name():
+    wrapper = functools.wraps(lambda connection, x: x)(lambda *values: None)
+    assert [Parameters(wrapper, count, ()).name(0) for count in (1, 2)] == ["values.0", "connection"]
+
+
+def test_values_have_the_same_fields_together_as_alone():
+    def shape(depth):
+        parts = [shape(depth - 1) for _ in range(rng.randrange(3))] if depth else None
+        pool, kind = rng.sample(leaves, rng.choice([1, 1, 2])), rng.choice(kinds)
+        return lambda: rng.choice(pool) if parts is None else kind([part() for part in parts])
+
+    def as_dict(parts):
+        return dict(zip(rng.choice(["ab"] * 9 + ["ba", [1, "1"], [True, 2]]), parts, strict=False))
+
+    rng = random.Random(0)
+    leaves = [None, 1, 2.5, True, "a", "--token", "password", "x" * 1001, 10**5000, b"", Path("a"), [], [1], range(2)]
+    kinds = [list, tuple, as_dict, as_dict, lambda parts: argparse.Namespace(**dict(zip("ab", parts, strict=False)))]
+    for _ in range(1000):
+        make = shape(rng.randrange(4))
+        values = [make() for _ in range(3)]
+        together = [list(row.items()) for block in blocks_of_values("x", values) for row in block.rows()]
+        assert together == [list(spread("x", value).items()) for value in values]
+
+
+@pytest.mark.slow
+def test_an_argument_shows_what_a_reference_or_a_partial_stands_for():
+    import omegaconf
+
+    references = {"lr": "${lr}", "up": "${..lr}", "near": "${.lr}", "login": "${db.password}", "none": "${absent}"}
+    config = omegaconf.OmegaConf.create({"lr": 0.5, "db": {"password": "X1"}, "opt": references})
+    expected = references | dict.fromkeys(("lr", "up", "near"), 0.5)
+    assert spread("x", config.opt) == {f"x.{key}": value for key, value in expected.items()}
+    assert spread("x", functools.partial(pow, 2, mod=3)) == {"x.function": "pow", "x.0": 2, "x.mod": 3}
+
+
 def test_an_error_has_its_tasks_arguments(study):
     assert [error.__notes__ for error in study[1]] == [
         ["fit[1] was called with cfg.lr=2, seed=4"],
@@ -198,12 +261,13 @@ def test_a_result_names_the_run_that_computed_it(journal):
     for numbers in [-1, -2], [-3, -1]:
         with executor(journal) as ex:
             ex.array(abs, numbers)
-    earlier, later = (list(farcall.records(journal, "abs", run)) for run in (1, None))
+    earlier, later = (list(farcall.records(journal, "abs", run)) for run in (1, 2))
     assert [(row["x"], row["result"], row["run"]) for row in earlier] == [(-1, 1, 1), (-2, 2, 1)]
     assert [(row["x"], row["result"], row["run"]) for row in later] == [(-3, 3, 2), (-1, 1, 1)]
     assert later[1] == earlier[0] | {"task": "abs[1]"}
+    assert list(farcall.records(journal, "abs")) == earlier + later
     tidying.forget(journal, "abs")
-    assert column(journal, "abs", "state") == ["pending", "pending"]
+    assert column(journal, "abs", "state", 2) == ["pending", "pending"]
 
 
 @pytest.mark.slow
@@ -307,6 +371,9 @@ def kinds_of_values():
         *[(np.float32(0.5), 0.5), (np.float64(0.1), 0.1), (np.int8(-3), -3), (np.True_, True), (np.str_("é"), "é")],
         *[(np.array(2.0), 2.0), (np.datetime64("2026-03-02"), moment.date()), (np.datetime64(moment, "ns"), moment)],
         *[(pd.Timestamp(moment), moment), (pd.NaT, None), (Colour.RED, "RED"), (Metres(2), 2.0), (Plain, "Plain")],
+        (KeyError(1), "<KeyError>"),
+        *[(pd.NA, None), (pd.Timedelta("1h"), datetime.timedelta(hours=1)), (range(3), "range(0, 3)")],
+        (uuid.UUID(int=5), "00000000-0000-0000-0000-000000000005"),
         *[("x" * 1001, "<text of 1,001 characters>"), (b"ab", "<2 bytes>"), (list(range(17)), "<list of 17>")],
         *[({1}, "<set of 1>"), (dict.fromkeys(range(300)), "<dict of 300>"), (cycle, "<dict of 1>")],
         *[(np.zeros((2, 3)), "<array of 2 x 3 float64>"), (pd.DataFrame({"a": [1]}), "<DataFrame>")],
@@ -316,6 +383,8 @@ def kinds_of_values():
         *[(value, {"x": field}) for value, field in singles],
         *[(value, {"x.a": 1}) for value in with_a],
         *[(value, {"x.0": 1, "x.1": 2}) for value in ((1, 2), [1, 2], np.array([1, 2]))],
+        (np.array(["a", "bc"]), {"x.0": "a", "x.1": "bc"}),
+        ({"a.b": 1, "a": {"b": 2}, 1: 3, "1": 4}, {"x.a.b": 1, "x.a.b_": 2, "x.1": 3, "x.1_": 4}),
         (config, {"x.a.b.0": 1, "x.a.b.1": "c", "x.home": "${oc.env:HOME}"}),
     ]
 
@@ -379,10 +448,10 @@ HYDRA = """
 
     @hydra.main(version_base=None, config_path=".", config_name="config")
     def main(cfg):
-        ex.submit(fit, cfg)
+        with farcall.Executor(workers=1, journal="../run.farcall") as ex:
+            ex.submit(fit, cfg)
 
-    with farcall.Executor(workers=1, journal="../run.farcall") as ex:
-        main()
+    main()
 """
 NOTEBOOK = """
     from IPython import InteractiveShell
@@ -390,6 +459,7 @@ NOTEBOOK = """
     shell = InteractiveShell.instance()
     for cell in [
         "import farcall; ex = farcall.Executor(workers=1, journal='../run.farcall')",
+        "ex.options(name='fit').submit(int); ex = farcall.Executor(workers=1, journal='../run.farcall')",
         "def fit(lr, depth): return {'loss': lr * depth}",
         "list(ex.map(fit, [0.5, 0.5], [2, 4]))",
         "def fit(depth, lr): return {'loss': lr * depth}",
@@ -427,4 +497,4 @@ print(pickle.dumps(rows).hex())
     by_hand = [[lr, depth, lr * depth, depth][: len(names)] for lr in (0.5, 0.25) for depth in (2, 4)]
     pandas.testing.assert_frame_equal(table[names], pandas.DataFrame(by_hand, columns=names))
     if source is NOTEBOOK:
-        assert run_python("-m", "farcall", "runs", journal, 1, "In[4]").stdout.startswith("def fit(depth, lr)")
+        assert run_python("-m", "farcall", "runs", journal, 2, "In[5]").stdout.startswith("def fit(depth, lr)")

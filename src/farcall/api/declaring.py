@@ -73,7 +73,7 @@ def declare(
     seeds = current_seeds()
     make_packer = options.seeder().row_packer if seeds else RowPacker
     common = {position: value for position, value in enumerate(arguments) if position not in varying}
-    described = run.notebook.describe_array(fn, common, keywords) if run.notebook else None
+    described = run.notebook.describe_array(fn, len(arguments), common, keywords) if run.notebook else None
 
     def as_whole_calls(tasks: int) -> DataColumn:
         sources = [varying.get(position, itertools.repeat(value)) for position, value in enumerate(arguments)]

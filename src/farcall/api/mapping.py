@@ -62,7 +62,7 @@ class Stream:
             make_packer(run.packer, fn, position, self._stage.name, environment, function_column)
             for position in columns
         ]
-        self._described = run.notebook.describe_array(fn, {}, {}) if run.notebook else None
+        self._described = run.notebook.describe_array(fn, len(iterables), {}, {}) if run.notebook else None
         if self._described:
             self._stage.arguments = self._described.shared, []
             for packer in self._packers:

@@ -7,7 +7,7 @@ import sqlite3
 
 from ..journal.notebook.provenance import Provenance, provenance_by_run
 from . import text
-from .summary import state_column
+from .summary import DONE_IN_THE_END, state_column
 
 _SHORT_COMMIT = 10
 
@@ -17,7 +17,7 @@ def run_rows(database: sqlite3.Connection, latest_state: str) -> list[list[str]]
     provenance = provenance_by_run(database)
     recorded = database.execute(
         f"SELECT runs.id, started, {state_column(database)}, script,"
-        " total(total), total(done), total(reused), total(failed)"
+        f" total(total), total({DONE_IN_THE_END}), total(reused), total(failed)"
         " FROM runs LEFT JOIN stages ON run = runs.id GROUP BY runs.id ORDER BY runs.id"
     ).fetchall()
     rows = {

@@ -27,6 +27,10 @@ _MOST_MESSAGE, _MOST_TRACEBACK = 1000, 6000
 # A live run writes about once a second. The rest is for slow disks and clocks that differ.
 _SILENCE = 60.0
 _NUMBER = re.compile(r"\d+")
+# A result is counted one commit after it is stored, so the count of a run that was killed may be too low.
+DONE_IN_THE_END = """CASE WHEN done + failed + cancelled >= total THEN done ELSE max(done, min(
+    total - failed - cancelled, (SELECT coalesce(sum(count), 0) FROM uses WHERE (run, stage) = (stages.run, stages.id))
+)) END"""
 
 
 @dataclasses.dataclass
@@ -233,11 +237,11 @@ def _is_locked(path: Path) -> bool:
 
 
 def _stages(database: sqlite3.Connection, run: int, live: bool) -> list[StageSummary]:
-    stages = []
+    stages, done = [], "done" if live else DONE_IN_THE_END
     repeats: dict[str, int] = {}
     for key, name, upstream, *counts in database.execute(
-        "SELECT id, name, upstream, total, done, reused, failed, cancelled, running * ?,"
-        " total - done - failed - cancelled FROM stages WHERE run = ? ORDER BY id",
+        f"SELECT id, name, upstream, total, {done}, reused, failed, cancelled, running * ?,"
+        f" total - {done} - failed - cancelled FROM stages WHERE run = ? ORDER BY id",
         (live, run),
     ):
         repeats[name] = repeats.get(name, 0) + 1

@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 
 from ..keys.calls import CallKeys
 from ..keys.outlines import COLUMNS, ROOT, ROW, Outline, number_of
+from ..keys.without_code import without_code
 from ..work.intervals import IndexSet
 from ..work.nodes import Link, Stage, Task
 from .database import Database, storable
+from .explaining import Explainer
 from .result_index import ResultIndex, Tags
 
 _MOST_NAMED, _MOST_SUSPECTS = 3, 64
@@ -30,16 +32,18 @@ class _Suspect(NamedTuple):
     result: int
     since: float
     news: Callable[[], str]
+    # Whether only code within the argument differs, so that `farcall keep` would take the result.
+    can_be_kept: bool
 
 
 class Differences:
-    """This explains each name's first rerun. It calls `explain` with the name and what to say of it.
+    """This explains each name's first rerun.
 
     It belongs to the thread that looks up results, except where a method names another.
     """
 
-    def __init__(self, database: Database, keys: CallKeys, explain: Callable[[str, str], None]) -> None:
-        self._database, self._keys, self._explain = database, keys, explain
+    def __init__(self, database: Database, keys: CallKeys, explainer: Explainer) -> None:
+        self._database, self._keys, self._explainer = database, keys, explainer
         self.suspects: dict[str, list[_Suspect]] = {}
         self._explained: set[str] = set()
 
@@ -62,7 +66,8 @@ class Differences:
         found = filter(any, (self._between(old, family) for old in earlier))
         changed, one_sided = min(found, key=lambda parts: sum(map(len, parts)), default=([], []))
         cause = _listed(changed or one_sided) or "its code, a value, module or file that it uses, or a keyword differs"
-        self._explain(name, f"has changed since the journal recorded it: {cause}. Its tasks run again.")
+        news = f"has changed since the journal recorded it: {cause}. Its tasks run again."
+        self._explainer.explain_change(name, news)
 
     def note_missed_task(self, task: Task, index: ResultIndex, tags: Tags) -> None:
         if self._has_room(task.name) and (recorded := index.unclaimed_at(0, task.place)):
@@ -93,7 +98,7 @@ class Differences:
             suspects[:] = [suspect for suspect in suspects if suspect.recorded.is_unclaimed(suspect.result)]
             if suspects and suspects[0].since <= due:
                 self._explained.add(name)
-                self._explain(name, suspects[0].news())
+                self._explainer.explain_change(name, suspects[0].news(), can_be_kept=suspects[0].can_be_kept)
                 suspects.clear()
             if not suspects:
                 del self.suspects[name]
@@ -110,7 +115,8 @@ class Differences:
             cause = _listed([label.replace(ROW, argument) for label in changed or one_sided] or [argument])
             return f"is not called as the journal recorded: in {task}, {cause}. Such calls run."
 
-        self.suspects.setdefault(name, []).append(_Suspect(index, result, time.monotonic(), news))
+        suspect = _Suspect(index, result, time.monotonic(), news, without_code(old) == without_code(new))
+        self.suspects.setdefault(name, []).append(suspect)
 
     def _between(self, old_tag: object, new_tag: object) -> tuple[list[str], list[str]]:
         stored = self._database.select("SELECT parts FROM outlines WHERE position = ?", number_of(old_tag))

@@ -19,10 +19,11 @@ class Explainer:
             self._explained.add(name)
             log.warning("%s %s", name, news)
 
-    def explain_change(self, name: str, news: str) -> None:
+    def explain_change(self, name: str, news: str, *, can_be_kept: bool = True) -> None:
         """Explain a change that the user may know to be harmless, and say how to keep the results."""
         command = shlex.join(["farcall", "keep", str(self._journal), name])
-        self.explain(name, f"{news} If the old results still hold, `{command}` has the next run take them.")
+        advice = f" If the old results still hold, `{command}` has the next run take them."
+        self.explain(name, news + advice if can_be_kept else news)
 
     def explain_files(self, node: Node, rows: range, finding: str) -> None:
         """Explain rows whose results were found, and no longer hold."""

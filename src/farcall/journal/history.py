@@ -4,7 +4,7 @@ import collections
 import json
 from collections.abc import Iterable
 
-from ..work.intervals import IntervalMap
+from ..work.intervals import Interval, IntervalMap
 from ..work.tally import Tally
 from .database import Database, storable
 
@@ -41,6 +41,12 @@ class EarlierStages:
                 if type(start) is type(count) is type(result) is int and count > 0:  # No checksum covers these.
                     shifts.put(start, start + count, result - start)
         return shifts
+
+    def failures_before(self, tally: Tally) -> list[Interval]:
+        """Return the numbers of the tasks that failed in the latest run that had the stage."""
+        query = "SELECT start, start + count FROM failures WHERE run = ? AND stage = ? ORDER BY start"
+        stages = self._stages.get(self._own[tally.id])
+        return self._database.select(query, *stages[-1]) if stages else []
 
     def with_ancestors(self, names: Iterable[str]) -> set[str]:
         """Return these names, and all that they have depended on."""

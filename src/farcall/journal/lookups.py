@@ -108,7 +108,7 @@ class Lookups:
             family: None for families in self.families_by_name.values() for family in families
         }
         self._explainer = explainer
-        self.differences = Differences(database, keys, explainer.explain_change)
+        self.differences = Differences(database, keys, explainer)
         self.keeping = Keeping(database, self.families_by_name, is_interactive=hasattr(sys, "ps1"))
         # The identities of the results that this run has reused, so that no two calls get copies of one.
         self._given = IndexSet()

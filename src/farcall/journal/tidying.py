@@ -136,7 +136,7 @@ def _plan_pruning(database: sqlite3.Connection, path: Path) -> tuple[list[int], 
     query = "SELECT id, state, cut_short FROM runs ORDER BY id DESC LIMIT 1"
     latest, state, cut_short = database.execute(query).fetchone() or (0, None, None)
     if state != "finished" or cut_short:
-        raise JournalError(f"the latest run of {path} did not finish, so it may still need more. Run it again.")
+        raise JournalError(f"the latest run of {path} did not finish, so it may still need more. Run its script again.")
     runs = _latest_start(database, latest)
     kept = f"({', '.join(map(str, runs))})"
     if not database.execute(f"SELECT 1 FROM stages WHERE run IN {kept}").fetchone():

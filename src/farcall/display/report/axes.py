@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from ...journal.notebook.spreading import Field
@@ -10,8 +10,8 @@ from .sampling import is_number
 
 _MOST_CATEGORIES = 8
 _MOST_TICKS = 5
-# So much of an axis stays free at each end.
-_MARGIN = 0.05
+# So much of an axis stays free at each end; and so much is for None, if that is among its values.
+_MARGIN, _FOR_NONE = 0.05, 0.2
 
 
 class Axis(NamedTuple):
@@ -24,15 +24,29 @@ class Axis(NamedTuple):
 
 def axis_for(fields: Sequence[Field]) -> Axis | None:
     """Return an axis for these fields, unless they are of many values that are not numbers."""
-    given = [field for field in fields if field is not None]
-    numbers = [field for field in given if is_number(field)]
-    if numbers and all(type(field) in (int, float) for field in given):
-        return numeric_axis(numbers)
-    labels = sorted(set(map(str, given)))
+    numbers = [field for field in fields if is_number(field)]
+    if numbers and all(field is None or type(field) in (int, float) for field in fields):
+        return _with_none(numeric_axis(numbers)) if None in fields else numeric_axis(numbers)
+    labels = sorted(set(map(str, fields)))
     if not 0 < len(labels) <= _MOST_CATEGORIES:
         return None
     places = {label: (position + 0.5) / len(labels) for position, label in enumerate(labels)}
     return Axis(lambda field: places.get(str(field)), [(place, label) for label, place in places.items()])
+
+
+def _with_none(axis: Axis) -> Axis:
+    """Return the axis with a place for None before its numbers, as for a depth that has no limit."""
+
+    def place(field: Field) -> float | None:
+        if field is None:
+            return _MARGIN
+        return None if (share := axis.place(field)) is None else moved(share)
+
+    def moved(share: float) -> float:
+        return _FOR_NONE + (1 - _FOR_NONE) * share
+
+    ticks = [(_MARGIN, "None"), *((moved(share), label) for share, label in axis.ticks)]
+    return Axis(place, ticks, axis.is_logarithmic)
 
 
 def numeric_axis(numbers: Sequence[float]) -> Axis:
@@ -78,11 +92,14 @@ def _round_numbers(low: float, high: float, are_whole: bool) -> list[float]:
 
 def _labels(marks: Sequence[float]) -> list[str]:
     """Return the shortest labels that tell the marks apart."""
-    for digits in range(4, 18):
-        labels = [number_as_text(mark, digits) for mark in marks]
-        if len(set(labels)) == len(labels):
-            break
-    return labels
+    digits = digits_for(marks, 4)
+    return [number_as_text(mark, digits) for mark in marks]
+
+
+def digits_for(numbers: Collection[float], least: int) -> int:
+    """Return how many digits it takes to tell these numbers apart."""
+    enough = (n for n in range(least, 17) if len({number_as_text(each, n) for each in numbers}) == len(numbers))
+    return next(enough, 17)
 
 
 def number_as_text(number: float, digits: int) -> str:

@@ -10,9 +10,9 @@ from ...journal.notebook.spreading import Field, Fields
 from ...journal.notebook.table import StageTable
 from .. import text
 from ..summary import StageSummary
-from .axes import Axis, axis_for, number_as_text, numeric_axis
+from .axes import Axis, axis_for, digits_for, number_as_text, numeric_axis
 from .markup import line, table
-from .sampling import TableSample, is_number, is_result
+from .sampling import TableSample, is_number, is_off_scale, is_result
 
 _MOST_TRIED, _MOST_STAGES, _MOST_ARGUMENTS, _MOST_PLOTS = 20, 6, 8, 48
 _SECONDS_FOR_A_STAGE = 30
@@ -63,6 +63,8 @@ def _extent(sample: TableSample) -> str:
     extent = text.counted(sample.done.seen, "result")
     if sample.failed.seen:
         extent += f' and <span class="bad">{text.counted(sample.failed.seen, "failure")}</span>'
+    if sample.off_scale.seen:
+        extent += f', with <span class="bad">{sample.off_scale.seen:,} NaN or out of range</span>'
     if not sample.is_complete:
         extent = f"The first {extent}; the rest took too long to read"
     if any(len(kept.rows) < kept.seen for kept in (sample.done, sample.failed)):
@@ -80,7 +82,10 @@ def _plot(argument: str, across: Axis, result: str, points: Sequence[Fields], fa
     up = numeric_axis([row[result] for row in points if is_number(row.get(result))])
     places = [(across.place(row.get(argument)), up.place(row.get(result))) for row in points]
     dots = sorted({(x(right), y(high)) for right, high in places if right is not None and high is not None})
-    failed = sorted({x(share) for row in failures if (share := across.place(row.get(argument))) is not None})
+    diverged = [row for row in points if is_off_scale(row.get(result))]
+    failed = sorted(
+        {x(share) for row in (*failures, *diverged) if (share := across.place(row.get(argument))) is not None}
+    )
     base = _BOTTOM + _STRIP if failed else _BOTTOM
     room = max(4, int((_RIGHT - _LEFT) / max(1, len(across.ticks)) / _CHARACTER_WIDTH))
     grid = "".join(f"M{_LEFT} {y(share)}H{_RIGHT}" for share, _ in up.ticks)
@@ -88,7 +93,8 @@ def _plot(argument: str, across: Axis, result: str, points: Sequence[Fields], fa
     labels = [_text(_LEFT - 6, y(share) + 4, "end", line(label)) for share, label in up.ticks]
     labels += [_text(x(share), base + 17, "middle", line(label, room)) for share, label in across.ticks]
     if failed:
-        labels.append(_text(_LEFT - 6, base - 2, "end", '<tspan class="bad">failed</tspan>'))
+        label = "no value" if diverged else "failed"
+        labels.append(_text(_LEFT - 6, base - 2, "end", f'<tspan class="bad">{label}</tspan>'))
     return (
         f'<svg class="plot" role="img" aria-label="{line(result)} by {line(argument)}"'
         f' viewBox="0 0 {_WIDTH} {_HEIGHT}">'
@@ -114,8 +120,14 @@ def _extremes(result: str, lowest: list[Fields], highest: list[Fields], argument
     higher = [row for row in reversed(highest) if row["task"] not in listed]
     rows = [*lowest, *higher]
     marks = {0: "lowest", len(rows) - 1: "highest"}
+    digits = digits_for({row[result] for row in rows}, 6)
     cells = [
-        [marks.get(position, ""), line(row["task"], 60), *[_shown(row.get(name)) for name in (result, *arguments)]]
+        [
+            marks.get(position, ""),
+            line(row["task"], 60),
+            _shown(row[result], digits),
+            *[_shown(row.get(name, ""), 6) for name in arguments],
+        ]
         for position, row in enumerate(rows)
     ]
     if len(higher) == len(highest):
@@ -123,7 +135,5 @@ def _extremes(result: str, lowest: list[Fields], highest: list[Fields], argument
     return table(["", "Task", *[line(name, 40) for name in (result, *arguments)]], cells, "extremes")
 
 
-def _shown(field: Field) -> str:
-    if field is None:
-        return ""
-    return number_as_text(field, 6) if type(field) is float and is_number(field) else line(str(field), 40)
+def _shown(field: Field, digits: int) -> str:
+    return number_as_text(field, digits) if type(field) is float and is_number(field) else line(str(field), 40)

@@ -52,6 +52,8 @@ class TableSample:
 
     def __init__(self, blocks: Iterable[RowBlock], deadline: float) -> None:
         self.done, self.failed = _Reservoir(_SAMPLED), _Reservoir(_MOST_FAILURES)
+        # The rows with a result that is a number, but has no place on an axis.
+        self.off_scale = _Reservoir(_MOST_FAILURES)
         # By column, for the first few results that are numbers.
         self.extremes: dict[str, Extremes] = {}
         self.is_complete = True
@@ -63,14 +65,18 @@ class TableSample:
                 self.failed.add(block)
                 continue
             self.done.add(block)
-            for name in block.columns:
+            off_scale: set[int] = set()
+            for name, fields in block.columns.items():
                 if is_result(name) and (name in self.extremes or len(self.extremes) < MOST_RESULTS):
-                    self._note_extremes(name, block)
+                    if positions := [at for at, field in enumerate(fields) if is_number(field)]:
+                        self._note_extremes(name, block, positions)
+                    if len(positions) < block.size:
+                        off_scale.update(at for at, field in enumerate(fields) if is_off_scale(field))
+            for at in sorted(off_scale):
+                self.off_scale.add(block.part(at, at + 1))
 
-    def _note_extremes(self, name: str, block: RowBlock) -> None:
+    def _note_extremes(self, name: str, block: RowBlock, positions: list[int]) -> None:
         fields = block.columns[name]
-        if not (positions := [at for at, field in enumerate(fields) if is_number(field)]):
-            return
         extremes = self.extremes.setdefault(name, Extremes())
         for rows, choose, sign in (extremes.lowest, heapq.nsmallest, 1), (extremes.highest, heapq.nlargest, -1):
             for at in choose(EXTREMES, positions, key=fields.__getitem__):
@@ -80,9 +86,9 @@ class TableSample:
                     del rows[EXTREMES:]
 
     def points(self) -> Sequence[Fields]:
-        """Return the sampled rows that have results, and the extreme ones."""
+        """Return the sampled rows that have results, with the extreme ones and those off the scale."""
         extreme = [row for each in self.extremes.values() for row in (*each.lowest, *each.highest)]
-        return list({row["task"]: row for row in (*self.done.rows, *extreme)}.values())
+        return list({row["task"]: row for row in (*self.done.rows, *self.off_scale.rows, *extreme)}.values())
 
 
 def is_result(column: str) -> bool:
@@ -92,6 +98,10 @@ def is_result(column: str) -> bool:
 def is_number(field: Field) -> bool:
     """Say whether a field has a place on an axis."""
     return (type(field) is float or type(field) is int) and -1e300 < field < 1e300
+
+
+def is_off_scale(field: Field) -> bool:
+    return type(field) is float and not is_number(field)
 
 
 def _row(block: RowBlock, at: int) -> Fields:

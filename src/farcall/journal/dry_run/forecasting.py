@@ -2,11 +2,14 @@
 
 import collections
 import dataclasses
+import functools
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+from ...protocol.facts import KINDS_OF_OUTPUT
+from ...system.file_states import FOLDER
 from ...work.intervals import IndexSet, Interval
 from ...work.nodes import Node, Span
 from ...work.tally import Tally
@@ -14,6 +17,7 @@ from .. import schema
 from ..base import Found, Reuse, Writer
 from ..database import Database, storable
 from ..explaining import Explainer
+from ..files.evidence import Evidence, read_evidence
 from ..history import EarlierStages
 from ..notebook.blocks import load_block
 from ..recording import Recorder
@@ -58,7 +62,7 @@ class Reasons(Explainer):
     def explain(self, name: str, news: str) -> None:
         self.by_name.setdefault(name, f"it {news.removesuffix('.')}")
 
-    def explain_change(self, name: str, news: str) -> None:
+    def explain_change(self, name: str, news: str, *, can_be_kept: bool = True) -> None:
         self.explain(name, news.rpartition(". ")[0])  # The last sentence only says that tasks run.
 
     def explain_files(self, node: Node, rows: range, finding: str) -> None:
@@ -81,6 +85,7 @@ class Forecaster(Recorder):
     def __init__(self, reasons: Reasons, database: Database, *parts: Any) -> None:
         super().__init__(database, *parts)
         self._reasons, self._history = reasons, EarlierStages(database)
+        self._results_before = functools.cache(self._history.results_before)
         self._tallies: dict[Tally, None] = {}
         self._ready: dict[Tally, IndexSet] = collections.defaultdict(IndexSet)
         self._waiting_for_others: dict[Tally, IndexSet] = collections.defaultdict(IndexSet)
@@ -105,6 +110,7 @@ class Forecaster(Recorder):
             self._ready[node.tally].add(node.number(start), node.number(stop))
             if not node.options.reuse:
                 self._reasons.add(node, range(start, stop), "it has reuse=False")
+            self._judge.foresee(set(self._outputs_before(node.tally, node.number(start), node.number(stop))))
 
     def note_unfinished(self, node: Node, rows: Iterable[Interval]) -> None:
         """Note, at the end, the rows that have not ended. Those that were never ready wait for others."""
@@ -124,6 +130,17 @@ class Forecaster(Recorder):
         self._tallies[node.tally] = None
         self._history.add(node.tally)
 
+    def _outputs_before(self, tally: Tally, start: int, stop: int) -> Iterator[str]:
+        """Yield the files of the results that were last in these places."""
+        for first, last, shift in self._results_before(tally).overlapping(start, stop):
+            result, end = max(first, start) + shift, min(last, stop) + shift
+            while result < end and (record := self._database.load(result)) and result < record.id + record.count:
+                if record.files and isinstance(evidence := read_evidence(record.files), Evidence):
+                    entries = evidence.within(result - record.id, min(record.count, end - record.id))
+                    facts = (fact for _, uses in entries for use in uses for fact in use.own)
+                    yield from (name for kind, name, state, _ in facts if kind in KINDS_OF_OUTPUT and state != FOLDER)
+                result = record.id + record.count
+
     def _write_all(self) -> None:
         self._commits.clear()
 
@@ -134,6 +151,11 @@ class Forecaster(Recorder):
             for some in own:
                 left.remove(*some)
             (stage.unknown if NO_WORKER in reason else stage.to_run)[reason] = own
+        if tally.name not in self._reasons.by_name:
+            failed = IndexSet.of(some for run in self._history.failures_before(tally) for some in left.within(*run))
+            for some in failed:
+                left.remove(*some)
+            stage.to_run["it failed last time"] = failed
         stage.to_run[self._reasons.by_name.get(tally.name, otherwise)] = left
         stage.to_run["it depends on a task that would run"] = self._waiting_for_others[tally]
         if self.has_tasks_to_run:
@@ -147,7 +169,7 @@ class Forecaster(Recorder):
 
     def _seconds(self, tally: Tally, numbers: IndexSet) -> float | None:
         """Add up the times of the results that were last in these places. Any other counts with its name's mean."""
-        shifts, timed, total = self._history.results_before(tally), 0, 0.0
+        shifts, timed, total = self._results_before(tally), 0, 0.0
         for start, stop in numbers:
             for first, last, shift in shifts.overlapping(start, stop):
                 for seconds in self._timings(max(first, start) + shift, min(last, stop) + shift):

@@ -69,6 +69,8 @@ class Changes:
     def of(self, fact: Fact, node: Node) -> ChangedFact | None:
         """Return how the fact has changed for a call of `node`, or None if it holds."""
         kind, name, state, _ = fact
+        if name in self._leavings.foreseen and kind in (Kind.READ, Kind.ASKED, *KINDS_OF_OUTPUT):
+            return ChangedFact(f"a task that would run may change {shown(name)} first")
         # Nearly all facts of a large run end here.
         if kind == Kind.READ and name[0] != ON_A_WORKER and state_of(self._places.actual(name)) == state:
             if is_file(state):

@@ -9,7 +9,7 @@ import collections
 import functools
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from ...system.file_states import PathState, is_file
 from ...work.intervals import IndexSet
@@ -31,6 +31,8 @@ class Leavings:
         # What this run's tasks have changed: all of it, and what `checks.py` has yet to hear of.
         self._changed: set[str] = set()
         self.news: collections.deque[str] = collections.deque()
+        # In a dry run: what the tasks that would run wrote last time.
+        self.foreseen: set[str] = set()
         # False while the journal has no earlier results, so that a first run need not remember its paths.
         self.is_asked = False
         self.results_of = functools.lru_cache(64)(self._results_of)
@@ -41,6 +43,11 @@ class Leavings:
             self.news.append(name)
             if run == self._database.run:
                 self._changed.add(name)
+
+    def foresee(self, names: Collection[str]) -> None:
+        """Have these paths count as changed from now on, since tasks of a dry run would write them."""
+        self.foreseen.update(names)
+        self.news.extend(names)
 
     def runs_that_left(
         self, name: str, now: PathState, is_same: Callable[[PathState], bool], *, with_cut_off_tasks: bool = True

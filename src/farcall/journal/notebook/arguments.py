@@ -3,7 +3,7 @@
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...packing.binding import unbind
@@ -24,13 +24,14 @@ _MOST_ROWS_IN_A_BLOCK = 4096
 class Parameters:
     """These are the names under which a function's arguments are shown, and the fields of what is bound to it."""
 
-    def __init__(self, fn: Callable[..., Any]) -> None:
+    def __init__(self, fn: Callable[..., Any], count: int, given: Collection[str]) -> None:
+        """Take a call with `count` positional arguments, and the `given` keywords."""
         function, args, keywords, _ = unbind(fn)
         self._names: list[str] = []
         if function is operator.call and args:  # An object that can be called, or a built-in method.
             function, self._names = args[0], ["self"]
         self._rest = "args"
-        for parameter in _parameters_of(function):
+        for parameter in _parameters_of(function, len(args) - len(self._names) + count, [*keywords, *given]):
             if parameter.kind <= parameter.POSITIONAL_OR_KEYWORD:
                 self._names.append(parameter.name)
             elif parameter.kind is parameter.VAR_POSITIONAL:
@@ -64,11 +65,16 @@ class Parameters:
         return fields
 
 
-def _parameters_of(function: Callable[..., Any]) -> list[inspect.Parameter]:
+def _parameters_of(function: Callable[..., Any], count: int, keywords: list[str]) -> list[inspect.Parameter]:
     if nature.is_worker_object(type(function)):  # Asking a `per_worker` would build it.
         return []
     try:
-        return list(inspect.signature(function).parameters.values())
+        signature = inspect.signature(function)
+        try:
+            signature.bind(*range(count), **dict.fromkeys(keywords))
+        except TypeError:  # A decorator adds arguments of its own, so nobody knows which are the caller's.
+            signature = inspect.signature(function, follow_wrapped=False)
+        return list(signature.parameters.values())
     except Exception:  # Compiled functions often have no signature, and an object may raise anything.
         return []
 
@@ -81,17 +87,18 @@ class CallDescriber:
     """This describes the calls of `submit`, and remembers the parameters of their functions."""
 
     def __init__(self) -> None:
-        self._known: dict[bytes, Parameters] = {}
+        self._known: dict[tuple[object, ...], Parameters] = {}
 
     def describe(
         self, fn: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any], call: PackedCall
     ) -> CallArguments:
+        shape = call.function.key, len(args), *keywords
         if call.inputs and type(fn) is functools.partial:  # Its key does not say which futures are bound to it.
-            parameters = Parameters(fn)
-        elif (parameters := self._known.get(call.function.key)) is None:  # type: ignore[assignment]
+            parameters = Parameters(fn, len(args), keywords)
+        elif (parameters := self._known.get(shape)) is None:  # type: ignore[assignment]
             if len(self._known) >= _FUNCTIONS_KEPT:
                 self._known.clear()
-            parameters = self._known[call.function.key] = Parameters(fn)
+            parameters = self._known[shape] = Parameters(fn, len(args), keywords)
         if call.groups or call.direct:
             return parameters.fields(dict(enumerate(args)), keywords)
         return parameters, args, keywords
@@ -109,8 +116,10 @@ class ColumnPiece(NamedTuple):
 class ArrayArguments:
     """These are the arguments of an array or a `map`: those that its rows share, and the columns as they are read."""
 
-    def __init__(self, fn: Callable[..., Any], shared: Mapping[int, object], keywords: Mapping[str, object]) -> None:
-        self._parameters = Parameters(fn)
+    def __init__(
+        self, fn: Callable[..., Any], count: int, shared: Mapping[int, object], keywords: Mapping[str, object]
+    ) -> None:
+        self._parameters = Parameters(fn, count, keywords)
         self.shared = self._parameters.fields(shared, keywords)
         # By position: the pieces that have not been taken yet, and how many rows have come in all.
         self._pieces: dict[int, list[ColumnPiece]] = {}

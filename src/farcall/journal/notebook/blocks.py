@@ -21,7 +21,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ...work.expressions import index_from_data
-from .spreading import Field, Fields, spread
+from .spreading import Field, Fields, spread, spread_alike
 
 _IN_JSON = {type(None), bool, int, float, str}
 _PACKED = {float: "d", int: "q"}
@@ -48,9 +48,8 @@ class RowBlock(NamedTuple):
 
 def blocks_of_values(name: str, values: Sequence[Any]) -> list[RowBlock]:
     """Return the blocks that hold these values, one to a row."""
-    kinds = set(map(type, values))
-    if kinds <= {type(None), bool, float} or (kinds == {int} and max(max(values), -min(values)) < 1 << 63):
-        return [RowBlock(len(values), {name: list(values)})]
+    if len(values) > 1 and (columns := spread_alike(name, values)):
+        return [RowBlock(len(values), columns)]
     return blocks_of_rows([spread(name, value) for value in values])
 
 

@@ -45,6 +45,8 @@ class Provenance:
     sources: dict[str, str] = dataclasses.field(default_factory=dict)
     # The digest of a JSON object with the names of classes' fields, for `sketches.py`.
     field_names: str = ""
+    # Whether it ran at a prompt or in a notebook, where a later executor usually repeats an earlier one.
+    is_interactive: bool = False
 
     def texts(self) -> list[str]:
         """Return the digests of all that it has in the table `texts`."""
@@ -61,7 +63,7 @@ class ProvenanceWriter:
         self._database, self._threads, self._collector = database, threads, collector
         secrets = secrets_of_the_environment()
         command = [hide_in_text(word, secrets) for word in hide_in_command(sys.orig_argv)]
-        self._provenance = Provenance(time.time(), command, database.root)
+        self._provenance = Provenance(time.time(), command, database.root, is_interactive=hasattr(sys, "ps1"))
         with contextlib.suppress(OSError):
             self._provenance.folder = os.getcwd()
         self._seen: object = None

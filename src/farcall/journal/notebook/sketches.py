@@ -110,15 +110,20 @@ def _time_zone(key: str, *_: Any) -> datetime.tzinfo:
     return zoneinfo.ZoneInfo(key)
 
 
+def _duration(count: int, resolution: int) -> datetime.timedelta:
+    return datetime.timedelta(microseconds=count * 10**6 // 1000 ** (resolution - 7))
+
+
 def _timestamp(count: int, _: Any, zone: Any, resolution: int) -> datetime.datetime:
-    moment = _EPOCH + datetime.timedelta(microseconds=count * 10**6 // 1000 ** (resolution - 7))
+    moment = _EPOCH + _duration(count, resolution)
     return moment.replace(tzinfo=datetime.UTC).astimezone(zone) if zone else moment
 
 
 def _numbers(dtype: Sketch, data: Any) -> list[Any]:
     code, order = dtype.args[0], ">" if dtype.state[1] == ">" else "<"
     if code.startswith("U"):
-        return [bytes(data).decode("utf-32-be" if order == ">" else "utf-32-le").rstrip("\0")]
+        text, width = bytes(data).decode("utf-32-be" if order == ">" else "utf-32-le"), int(code[1:]) or 1
+        return [text[start : start + width].rstrip("\0") for start in range(0, len(text) or 1, width)]
     unpacked = struct.iter_unpack(order + _NUMBERS[code], data)
     if code.startswith("c"):
         return list(itertools.starmap(complex, unpacked))
@@ -138,7 +143,7 @@ def _time(count: int, code: str, unit: bytes) -> object:
 
 def _array(data: Any, dtype: Sketch, shape: tuple[int, ...], *_: Any) -> object:
     code = dtype.args[0]
-    if len(shape) > 1 or sum(shape) > MOST_ITEMS or code not in _NUMBERS:
+    if len(shape) > 1 or sum(shape) > MOST_ITEMS or not (code in _NUMBERS or code.startswith("U")):
         name = f"{_DTYPES[code[0]]}{8 * int(code[1:])}" if code[0] in _DTYPES else {"b1": "bool"}.get(code, code)
         return described_array(shape, name)
     return _numbers(dtype, data) if shape else _numbers(dtype, data)[0]
@@ -152,6 +157,7 @@ def _path(*parts: str) -> pathlib.Path:
 _STAND_INS: dict[tuple[str, str], Callable[..., Any]] = {
     ("_operator", "getitem"): lambda owner, key: owner[key] if type(owner) is tuple else _member(owner, key),
     ("builtins", "complex"): complex,
+    ("builtins", "range"): lambda *bounds: repr(range(*bounds)),
     ("builtins", "getattr"): _member,
     ("builtins", "object.__new__"): _make,
     ("copyreg", "__newobj__"): lambda cls, *args: _make(cls, args),
@@ -166,12 +172,13 @@ _STAND_INS: dict[tuple[str, str], Callable[..., Any]] = {
     ("numpy", "_frombuffer"): _array,
     ("numpy", "scalar"): lambda dtype, data: _numbers(dtype, data)[0],
     ("pandas", "_unpickle_timestamp"): _timestamp,
+    ("pandas", "_timedelta_unpickle"): _duration,
     ("pandas", "_nat_unpickle"): lambda _: None,
     ("farcall", "fill_class"): _fill_class,
     ("farcall", "fill_container"): _fill_container,
     ("farcall", "make_class"): _make_class,
     ("farcall", "make_enum"): _make_class,
-    ("farcall", "make_exception"): lambda cls, args: f"<{cls.name}>",
+    ("farcall", "make_exception"): lambda cls, *_: f"<{cls.name}>",
     ("farcall", "make_hashable"): lambda cls, early: _make(cls),
     ("farcall", "make_immutable"): _make,
     ("farcall", "make_value"): _make,
@@ -251,6 +258,8 @@ class Sketcher:
         cls.field_names = self._field_names.get(f"{module}.{name}", ())
         if (library, name) == ("farcall", "external"):
             return lambda position: self._externals[position]
+        if (library, name) == ("pandas", "NA"):
+            return None
         if not (function := _STAND_INS.get((library, name))):
             return cls
 

@@ -8,17 +8,21 @@ import datetime
 import decimal
 import enum
 import fractions
+import functools
 import os
 import pathlib
+import re
 import sys
 import types
+import uuid
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ...packing.inspection import nature
 from ...packing.state import attributes_of
 from ...protocol.cells import LARGEST_INT
 from ...work.nodes import Input
-from .credentials import hide_in_command
+from .credentials import hide_in_command, names_a_credential
 
 # None, a number, text, a path, a date, a time or a `TaskName`.
 Field = Any
@@ -26,6 +30,7 @@ Fields = dict[str, Field]
 
 LONGEST_TEXT, MOST_ITEMS = 1000, 16
 _MOST_FIELDS, _MOST_LEVELS = 256, 8
+_REFERENCE = re.compile(r"\$\{(\.*)([\w.]+)\}")
 # The attributes of these libraries' objects are their machinery, and not settings.
 _OPAQUE = sys.stdlib_module_names - {"argparse", "types", "__main__"}
 _OPAQUE |= {"matplotlib", "numba", "numpy", "pandas", "polars", "pyarrow", "scipy", "torch", "xarray"}
@@ -68,6 +73,8 @@ def spread(name: str, value: object) -> Fields:
 def _spread(name: str, value: Any, fields: Fields, level: int) -> None:
     value = _simplified(value)
     cls = type(value)
+    while name in fields:
+        name += "_"
     if cls in _THEMSELVES:
         fields[name] = value
     elif cls is int:
@@ -83,6 +90,55 @@ def _spread(name: str, value: Any, fields: Fields, level: int) -> None:
             raise _TooLarge
     else:
         fields[name] = _described(value)
+
+
+def spread_alike(name: str, values: Sequence[Any]) -> dict[str, Sequence[Field]] | None:
+    """Return what `spread` gives for each value, as columns, if all have one shape. That is many times quicker."""
+    names = tuple(spread(name, values[0]))
+    columns = _columns(name, values, names)
+    return columns if columns and tuple(columns) == names else None
+
+
+def _columns(name: str, values: Sequence[Any], names: tuple[str, ...]) -> dict[str, Sequence[Field]] | None:
+    """Return the columns of one part of all values. The first value's fields have these `names`."""
+    kinds = set(map(type, values))
+    if not kinds <= _SIMPLE:
+        kinds = set(map(type, values := list(map(_simplified, values))))
+    if name in names:
+        return {name: list(values)} if _are_fields(values, kinds) else None
+    if kinds == {ObjectView}:
+        values = list(map(_parts, values))
+    if kinds in ({dict}, {ObjectView}):
+        keys, parts = list(values[0]), zip(*map(dict.values, values), strict=True)
+        is_alike = set(map(type, keys)) == {str} and len(set(map(tuple, values))) == 1
+    elif kinds <= {list, tuple}:
+        keys, parts = list(range(len(values[0]))), zip(*values, strict=True)
+        is_alike = len(set(map(len, values))) == 1
+    else:
+        return None
+    if not is_alike or not any(other.startswith(f"{name}.") for other in names):
+        return None
+    columns: dict[str, Sequence[Field]] = {}
+    for key, part in zip(keys, parts, strict=True):
+        if not (own := _columns(f"{name}.{key}", part, names)):
+            return None
+        if type(key) is int and any(map(names_a_credential, _texts(own.get(f"{name}.{key}", ())))):
+            return None  # What follows it in the sequence may have to be hidden.
+        columns |= own
+    return columns
+
+
+def _are_fields(values: Sequence[Any], kinds: set[type]) -> bool:
+    if int in kinds:
+        numbers = values if len(kinds) == 1 else [value for value in values if type(value) is int]
+        if max(max(numbers), -min(numbers)) >= LARGEST_INT:
+            return False
+    is_short = str not in kinds or max(map(len, _texts(values))) <= LONGEST_TEXT
+    return is_short and kinds - {int, str} <= _THEMSELVES
+
+
+def _texts(values: Sequence[Any]) -> set[str]:
+    return {value for value in values if type(value) is str}
 
 
 def _simplified(value: Any) -> Any:
@@ -105,7 +161,11 @@ def _simplified(value: Any) -> Any:
         return value.__name__
     if issubclass(cls, pathlib.PurePath):
         return pathlib.Path(os.fspath(value))
-    if issubclass(cls, datetime.datetime) and cls.__name__ == "NaTType":
+    if cls is range:
+        return repr(value)
+    if cls is functools.partial:
+        return {"function": value.func, **dict(enumerate(value.args)), **value.keywords}
+    if cls.__name__ in ("NaTType", "NAType") and nature.library_of(cls) == "pandas":
         return None
     if issubclass(cls, datetime.datetime):
         return datetime.datetime.combine(datetime.datetime.date(value), datetime.datetime.timetz(value))
@@ -135,10 +195,28 @@ def described_array(shape: tuple[int, ...], dtype: str) -> str:
 
 
 def _unwrapped(view: ObjectView) -> Any:
-    """Return the content of an OmegaConf node, as it was written. Resolving it could run code or show a secret."""
+    """Return the text of a UUID, or the content of an OmegaConf node. No resolver is called: it could show a secret."""
+    attributes = view.attributes
     if view.module.startswith("omegaconf."):
-        return _simplified(view.attributes.get("_content", view.attributes.get("_val")))
+        content = attributes.get("_content", attributes.get("_val"))
+        target = _referred_to(content, attributes.get("_parent")) if type(content) is str else None
+        return _simplified(content if target is None else target)
+    if (view.module, view.name) == ("uuid", "UUID") and type(attributes.get("int")) is int:
+        return str(uuid.UUID(int=attributes["int"] % (1 << 128)))
     return view
+
+
+def _referred_to(text: str, node: object) -> object:
+    """Return the OmegaConf node that a text such as "${model.lr}" or "${..lr}" names, from its container."""
+    if node is None or not (found := _REFERENCE.fullmatch(text)) or names_a_credential(text):
+        return None
+    levels = len(found[1]) - 1  # Without a dot, it starts at the root.
+    while levels and (parent := attributes_of(node).get("_parent")) is not None:
+        node, levels = parent, levels - 1
+    for key in found[2].split("."):
+        content = attributes_of(node).get("_content")
+        node = content.get(key) if type(content) is dict else None
+    return node
 
 
 def _parts(value: Any) -> dict[Any, Any]:

@@ -24,7 +24,7 @@ from ..reading import stage_names
 from ..records import Record, file_checksum, load_record
 from .blocks import RowBlock, blocks_of_values, load_block
 from .credentials import hide_in_column, hide_in_text
-from .provenance import field_names
+from .provenance import field_names, provenance_of
 from .sketches import Sketcher
 from .spreading import LONGEST_TEXT, Field
 
@@ -41,6 +41,7 @@ _OF_THE_STAGE = "run = :run AND stage = :stage"
 class TableStage(NamedTuple):
     """This is one of the stages whose tasks are the rows of a table."""
 
+    run: int
     id: int
     # As `farcall status` numbers it.
     name: str
@@ -67,8 +68,8 @@ class Ending(NamedTuple):
 def records(journal: "str | os.PathLike[str]", stage: str, run: int | None = None) -> Iterator[dict[str, Any]]:
     """Yield a flat dict for each task of a name, with its arguments, result, error, time and worker.
 
-    `pandas.DataFrame` takes them as they are. They are of the latest run, or of the one with that number. Reading needs
-    neither the script nor its modules, and works while the run is going on.
+    `pandas.DataFrame` takes them as they are. They are of the script's latest start, or of the run with that number.
+    Reading needs neither the script nor its modules, and works while the run is going on.
     """
     if not isinstance(stage, str):
         raise wrong_type("stage", 'a name such as "fit"', stage)
@@ -86,10 +87,12 @@ class StageTable:
         self._path = Path(journal).resolve()
         with schema.reading(self._path) as database, schema.as_damage(self._path):
             self._format = schema.format_of(database)
-            self._run, self.stages = _find(database, self._path, storable(name), run)
-            self._sketcher = Sketcher(self._blob, field_names(database, self._run))
+            self.stages = _find(database, self._path, storable(name), run)
+            runs = {stage.run for stage in self.stages}
+            fields = {cls: names for each in runs for cls, names in field_names(database, each).items()}
+            self._sketcher = Sketcher(self._blob, fields)
             query = "SELECT result FROM uses WHERE run = ? AND stage = ? LIMIT 1"
-            uses = (database.execute(query, (self._run, stage.id)).fetchone() for stage in self.stages)
+            uses = (database.execute(query, (stage.run, stage.id)).fetchone() for stage in self.stages)
             self._some_result = next(filter(None, uses), None)
         self._record: Record | None = None
         self._cells: list[Any] = []
@@ -108,14 +111,14 @@ class StageTable:
 
     def _next_ended(self, stage: TableStage, low: int) -> int:
         """Return the first number from `low` on whose task has a result or an error, or else the stage's length."""
-        values = {"run": self._run, "stage": stage.id, "low": low, "high": stage.total}
+        values = {"run": stage.run, "stage": stage.id, "low": low, "high": stage.total}
         with schema.reading(self._path) as database:
             queries = [_COVERING.format(table=table, which=_OF_THE_STAGE) for table in ("uses", "failures")]
             found = [database.execute(f"SELECT start {query} LIMIT 1", values).fetchone() for query in queries]
         return max(low, min([stage.total, *(row[0] for row in found if row)]))
 
     def _window(self, stage: TableStage, low: int, high: int) -> Iterator[RowBlock]:
-        values = {"run": self._run, "stage": stage.id, "low": low, "high": high}
+        values = {"run": stage.run, "stage": stage.id, "low": low, "high": high}
         with schema.reading(self._path) as database:
             arguments = _arguments(database, values) if self._format > 2 else []
             uses = _covering(database, "uses", "result", values)
@@ -155,7 +158,7 @@ class StageTable:
             if end:
                 yield start, Ending("failed", results, end[1].part(start - end[0], stop - end[0]))
             else:
-                others = _same(stop - start, error=None, seconds=None, worker=None, run=self._run)
+                others = _same(stop - start, error=None, seconds=None, worker=None, run=stage.run)
                 yield start, Ending(stage.open_state, results, others)
 
     @functools.cached_property
@@ -198,22 +201,26 @@ def _same(size: int, **fields: Field) -> RowBlock:
     return RowBlock(size, {name: [field] * size for name, field in fields.items()})
 
 
-def _find(database: sqlite3.Connection, path: Path, name: str, run: int | None) -> tuple[int, list[TableStage]]:
-    """Return a run, and its stages of a name. Without a number, any run of the script's latest start may have them."""
+def _find(database: sqlite3.Connection, path: Path, name: str, run: int | None) -> list[TableStage]:
+    """Return a run's stages of a name; without a number, those of all the runs of the script's latest start."""
     start = "script_start" if schema.format_of(database) > 2 else "NULL"
     runs = database.execute(f"SELECT id, coalesce({start}, id) FROM runs ORDER BY id DESC").fetchall()
     chosen = [number for number, start in runs if (start == runs[0][1] if run is None else number == run)]
     if not chosen:
-        raise JournalError(f"{path} holds no run{f' {run}' if runs else ' yet'}. `farcall runs` lists its runs.")
+        raise JournalError(
+            f"{path} holds no run{f' {run}, or it was pruned' if runs else ' yet'}. `farcall runs` lists its runs."
+        )
     query = "SELECT id, name, submitted, total, done + failed, cancelled FROM stages WHERE run = ? ORDER BY id"
-    for number in chosen:
-        names, stages = stage_names(database, number), []
+    stages = []
+    for number in reversed(chosen):
+        names = stage_names(database, number)
         for key, plain, is_submitted, total, ended, cancelled in database.execute(query, (number,)):
             if name in (plain, names[key]):
                 open_state = "cancelled" if cancelled and ended + cancelled == total else "pending"
-                stages.append(TableStage(key, names[key], bool(is_submitted), total, ended, open_state))
-        if stages:
-            return number, stages
+                stages.append(TableStage(number, key, names[key], bool(is_submitted), total, ended, open_state))
+    if stages:
+        origin = provenance_of(database, last := stages[-1].run)
+        return [stage for stage in stages if stage.run == last] if origin and origin.is_interactive else stages
     query = "SELECT name FROM stages WHERE run = ? GROUP BY name ORDER BY min(id) LIMIT 20"
     known = ", ".join(known for (known,) in database.execute(query, (chosen[0],))) or "none"
     (other,) = database.execute("SELECT max(run) FROM stages WHERE name = ?", (name,)).fetchone()

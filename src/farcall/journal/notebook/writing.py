@@ -40,18 +40,13 @@ class LabNotebook:
 
     def __init__(self, database: Database, writer: Threads, provenance: ProvenanceWriter) -> None:
         self._database, self._writer, self._provenance = database, writer, provenance
-        self.describe_call = CallDescriber().describe
+        self.describe_call, self.describe_array = CallDescriber().describe, ArrayArguments
         self._pid, self._secrets = os.getpid(), secrets_of_the_environment()
         self._calls: collections.deque[tuple[int, int, CallArguments]] = collections.deque()
         self._writes: collections.deque[Callable[[], None]] = collections.deque()
         # By id, the stages' names as `farcall status` numbers them; and how often each name has come.
         self._names: dict[int, str] = {}
         self._repeats: collections.Counter[str] = collections.Counter()
-
-    def describe_array(
-        self, fn: Callable[..., Any], shared: dict[int, object], keywords: dict[str, object]
-    ) -> ArrayArguments:
-        return ArrayArguments(fn, shared, keywords)
 
     # In the driver's thread
 
