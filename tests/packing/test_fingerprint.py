@@ -283,3 +283,12 @@ def test_what_has_no_stable_fingerprint_says_why(fingerprinter):
     with pytest.raises(Unstable, match="name that it computes"):
         fingerprinter.of(lambda name: importlib.import_module("plugins." + name))
     assert fingerprinter.of(lambda: importlib.import_module("json"))
+
+
+def test_rows_of_one_shape_have_the_fingerprints_that_they_have_alone():
+    fingerprinter = Fingerprinter(lambda module: b"")
+    dicts = [{"a": 1, "b": "é"}, {"a": 1.0, "b": None}, {"a": True, "b": 1j}]
+    others = [{"b": 1, "a": 2}, {"a": [1], "b": 2}, {"a": 1}, {}, (1, 2)]
+    shapes = [dicts, [(1, "a"), (1.0, None)], [(), ()], [{}, {}], [(1,), (1, 2)], [{1: 2}, {True: 2}]]
+    for rows in *shapes, *([*dicts, other] for other in others):
+        assert fingerprinter.of_each(rows) == list(map(fingerprinter.of, rows))

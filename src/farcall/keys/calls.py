@@ -127,6 +127,8 @@ class CallKeys:
         # An int is its own, as in a range; 1.0 and True must differ.
         if kinds == {int} and max(map(abs, rows)) < LARGEST_INT:
             return list(rows)
+        if kinds and kinds <= {dict, tuple, list}:
+            return self._of_each(rows, name)
         others = iter(self._of_each([row for row in rows if not is_atom(row)], name))
         return [next(others) if not is_atom(row) else row if type(row) is int else self._of_atom(row) for row in rows]
 

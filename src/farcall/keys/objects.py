@@ -22,7 +22,7 @@ from ..packing.views.overlaps import find_overlaps
 from .canonical import Walk, Walked
 from .dialect import Dialect
 from .errors import Unstable
-from .plain_data import NotPlain, PlainForms
+from .plain_data import NotPlain, PlainForms, flat_forms
 
 _KEPT_SUMMARIES = 1024
 _KEPT_BUFFERS = 16
@@ -55,6 +55,10 @@ class Fingerprinter:
 
     def of_each(self, rows: Sequence[Any]) -> list[bytes]:
         """`of` for each row, but much faster for many small ones."""
+        if flat := flat_forms(rows):
+            start, rests = flat
+            if not self._known.dialect.project.may_be_in(b"".join([start, *rests])):
+                return list(map(self._known.hash, map((b"row" + start).__add__, rests)))
         return list(map(_OnePass(self._known, ()).fingerprint, rows))
 
     @property

@@ -4,8 +4,10 @@ It builds nested lists for one call of `marshal`, where the long way, in `canoni
 The two give different bytes, so the limits here, which choose between them, are part of the journal's format.
 """
 
+import itertools
+import marshal
 import pathlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from ..packing import singletons
@@ -17,6 +19,9 @@ _MOST_LEVELS = 4
 _MOST_BRANCHES = 16
 _MOST_BYTES = 4096
 _UNSET = object()
+# `marshal` starts a sequence with its type and its length.
+_HEADER = 5
+_flatten = itertools.chain.from_iterable
 
 
 class NotPlain(Exception):
@@ -29,6 +34,25 @@ class _PlainClass(NamedTuple):
     digest: bytes
     held: frozenset[int]  # The mutable objects that the class itself holds
     slots: list[str]
+
+
+def flat_forms(rows: Sequence[Any]) -> tuple[bytes, list[bytes]] | None:
+    """Marshal what `PlainForms.form` gives for rows of one shape: tuples, or dicts with equal keys, of flat values.
+
+    Return the start that all have in common, and the rest of each. Other rows give None.
+    """
+    kinds, tag, values = set(map(type, rows)), None, rows
+    if kinds == {dict}:
+        keys = list(_flatten(rows))
+        if set(map(type, keys)) != {str} or keys != list(rows[0]) * len(rows):
+            return None
+        tag, values = ("dict", *rows[0]), list(map(tuple, map(dict.values, rows)))
+    elif kinds != {tuple} or len(set(map(len, rows))) > 1:
+        return None
+    if not FLAT.issuperset(map(type, _flatten(values))):
+        return None
+    rests = [marshal.dumps(each, 2)[_HEADER:] for each in values]
+    return marshal.dumps([tag, *values[0]], 2).removesuffix(rests[0]), rests
 
 
 class PlainForms:

@@ -2,6 +2,7 @@
 
 A stored block is a JSON object with an entry for each column, which is one of
 - `["same", field]` for one value in all rows, or `["each", [field, ...]]`;
+- `["until", row, number, later]`: one number in the rows before that row, and another from there on;
 - `["d", text]` or `["q", text]`: floats or integers of 8 bytes, little-endian, in Base64;
 - `["index", index]`: integers that follow from the row's number, as `Index.as_data` gives them;
 - `["names", name, size, index, ...]`: text such as "load[3]", or with a second index and a step, "load[2:5]".
@@ -96,6 +97,9 @@ def _loaded_column(column: list[Any], start: int, stop: int) -> Sequence[Field]:
     match column:
         case ["same", field]:
             return [_loaded_field(field)] * (stop - start)
+        case ["until", row, number, later]:
+            before = max(0, min(row, stop) - start)
+            return [number] * before + [later] * (stop - start - before)
         case ["each", fields]:
             some = fields[start:stop]
             return list(map(_loaded_field, some)) if list in set(map(type, some)) else some

@@ -158,20 +158,17 @@ class LabNotebook:
 
 
 def _blocks_of_calls(calls: Sequence[CallArguments]) -> Iterator[RowBlock]:
-    def shape(call: CallArguments) -> object:
-        return None if isinstance(call, dict) else (call[0], len(call[1]), *call[2])
-
-    for key, group in itertools.groupby(calls, shape):
+    # Calls with one `Parameters` have the same positions and keywords.
+    for parameters, group in itertools.groupby(calls, lambda call: type(call) is tuple and call[0]):
         alike: list[Any] = list(group)
-        if key is None:
+        if not parameters:
             yield from blocks_of_rows(alike)
             continue
-        parameters, args, keywords = alike[0]
-        columns: dict[str, Sequence[Field]] = {
-            name: [field] * len(alike) for name, field in parameters.fields(dict(enumerate(args)), keywords).items()
-        }
-        values = zip(*[(*args, *keywords.values()) for _, args, keywords in alike], strict=True)
-        columns.update(zip(map(parameters.name, (*range(len(args)), *keywords)), values, strict=True))
+        _, args, keywords = zip(*alike, strict=True)
+        fields = parameters.fields(dict(enumerate(args[0])), keywords[0])
+        columns: dict[str, Sequence[Field]] = {name: [field] * len(alike) for name, field in fields.items()}
+        values = *zip(*args, strict=True), *zip(*map(dict.values, keywords), strict=True)
+        columns.update(zip(map(parameters.name, (*range(len(args[0])), *keywords[0])), values, strict=True))
         yield RowBlock(len(alike), columns)
 
 
@@ -207,11 +204,9 @@ def _stretches(spans: Sequence[Span]) -> list[tuple[Span, int]]:
 def timed(outcome: Outcome, position: int, count: int, *, is_submitted: bool) -> str:
     """Return the block that says how long some tasks of a batch took. The rows of an array share their batch's time."""
     if is_submitted and len(outcome.durations) >= position + count:
-        seconds = list(outcome.durations[position : position + count])
-    else:
-        # Of an array's rows, `durations` has only the time by which the last has made its batch overrun.
-        overrun = 0 if is_submitted else sum(outcome.durations)
-        seconds = [max(0.0, outcome.seconds - overrun) / outcome.ended] * count
-        if position + count == outcome.ended:
-            seconds[-1] += overrun
-    return json.dumps({"seconds": stored_column(seconds)})
+        return json.dumps({"seconds": stored_column(outcome.durations[position : position + count])})
+    # Of an array's rows, `durations` has only the time by which the last has made its batch overrun.
+    overrun = 0 if is_submitted else sum(outcome.durations)
+    mean = max(0.0, outcome.seconds - overrun) / outcome.ended
+    last = mean + overrun if position + count == outcome.ended else mean
+    return json.dumps({"seconds": ["until", count - 1, mean, last]})
