@@ -173,6 +173,7 @@ def test_a_sample_is_bounded_and_even_and_has_the_true_extremes():
         ([1e-4, 1e-3, 1e-2], ["0.0001", "0.001", "0.01"]),
         (list(range(1, 1000)), ["0", "200", "400", "600", "800", "1000"]),
         ([1, 2, None], ["None", "1", "2"]),
+        ([0, 10**6], ["0", "2e5", "4e5", "6e5", "8e5", "1e6"]),
         (["balanced", None], ["None", "balanced"]),
         ([5.5, math.nan], ["5.5"]),
         (["b", "a", True], ["True", "a", "b"]),

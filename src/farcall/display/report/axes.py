@@ -103,6 +103,6 @@ def digits_for(numbers: Collection[float], least: int) -> int:
 
 
 def number_as_text(number: float, digits: int) -> str:
-    if 1 <= abs(number) < 1e6 and abs(number - round(number)) < 1e-12:
+    if 1 <= abs(number) < 1e5 and abs(number - round(number)) < 1e-12:
         return f"{number:.0f}"
     return f"{number:.{digits}g}".replace("e-0", "e-").replace("e+0", "e").replace("e+", "e")

@@ -74,7 +74,7 @@ class Leavings:
         """Return the state in which the tasks of earlier runs last left the path, or None if they did not."""
         query = "SELECT state FROM leavings WHERE path = ? AND run != ? AND NOT is_elsewhere ORDER BY run DESC LIMIT 1"
         rows = self._database.select(query, os.fsencode(name), self._database.run)
-        return _parsed(rows[0][0]) if rows else None
+        return parsed_state(rows[0][0]) if rows else None
 
     def last_run_that_changed(self, name: str) -> frozenset[int] | None:
         """Return the latest earlier run whose tasks changed the path, or None if there is none.
