@@ -29,6 +29,8 @@ from support.journals import edit
 from support.processes import PEAK_BYTES, run_python, run_script, write_script
 from support.terminals import Terminal
 
+pytestmark = pytest.mark.slow
+
 TEXTS = ["=1+1", "-x", 'a,"b"\nc', "é<script>"]
 DAY = datetime.date(2026, 3, 2)
 
@@ -81,7 +83,6 @@ def test_json_lines_are_strict_json(journal, farcall, tmp_path):
     assert [(row["label"], row["day"], row["result.loss"]) for row in rows] == list(expected)
 
 
-@pytest.mark.slow
 def test_parquet_keeps_types(journal, farcall, tmp_path):
     import pyarrow.parquet
 
@@ -113,7 +114,6 @@ def test_a_failed_export_leaves_what_was_there(journal, farcall, tmp_path, monke
     assert sorted(os.listdir(tmp_path)) == ["journal.csv", "old.csv"] and (tmp_path / "old.csv").read_text() == "old"
 
 
-@pytest.mark.slow
 def test_a_large_export_takes_no_more_memory(tmp_path):
     def peak(count):
         with Executor("local", workers=1, journal=tmp_path / f"{count}.farcall", progress=False) as ex:
@@ -193,7 +193,6 @@ SCRIPT = """
 MODEL = "def fit(n):\n    import tqdm\n    return n\n"
 
 
-@pytest.mark.slow
 def test_each_run_says_where_it_came_from(tmp_path, farcall):
     def git(*words):
         command = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost", *words]
@@ -231,7 +230,6 @@ def test_each_run_says_where_it_came_from(tmp_path, farcall):
     assert [line.split()[0] for line in farcall("runs", journal)[1].splitlines()] == ["run", "2", "3"]
 
 
-@pytest.mark.slow
 def test_prune_asks_on_a_terminal(tmp_path):
     write_script(tmp_path, MODEL, "model.py")
     for numbers in "12", "2":
@@ -245,7 +243,6 @@ def test_prune_asks_on_a_terminal(tmp_path):
         assert [line.split()[3] for line in listed.splitlines()[1:]] == runs
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(("handler", "state"), [("raise", "failed"), ("pass", "finished")])
 def test_a_run_has_failed_if_its_script_dies_of_an_exception(tmp_path, farcall, handler, state):
     source = f"""

@@ -33,6 +33,8 @@ from farcall.worker.child.collecting import definition_of
 from support.journals import edit
 from support.processes import ROOT, run_python, run_script, wait_until, write_script
 
+pytestmark = pytest.mark.slow
+
 MEASURED = "seconds", "worker", "run"
 
 
@@ -215,7 +217,6 @@ def test_values_have_the_same_fields_together_as_alone():
         assert together == [list(spread("x", value).items()) for value in values]
 
 
-@pytest.mark.slow
 def test_an_argument_shows_what_a_reference_or_a_partial_stands_for():
     import omegaconf
 
@@ -256,7 +257,6 @@ def test_damage_is_an_error(study, journal, change):
         rows(journal, "fit")
 
 
-@pytest.mark.slow
 def test_a_result_names_the_run_that_computed_it(journal):
     for numbers in [-1, -2], [-3, -1]:
         with executor(journal) as ex:
@@ -270,7 +270,6 @@ def test_a_result_names_the_run_that_computed_it(journal):
     assert column(journal, "abs", "state", 2) == ["pending", "pending"]
 
 
-@pytest.mark.slow
 def test_a_live_run_and_a_cancelled_one(journal):
     with executor(journal) as ex:
         naps = ex.options(name="nap").array(time.sleep, [0, 600, 0])
@@ -281,7 +280,6 @@ def test_a_live_run_and_a_cancelled_one(journal):
         wait_until(lambda: column(journal, "nap", "state") == ["done", "cancelled", "cancelled"])
 
 
-@pytest.mark.slow
 def test_many_rows_in_many_pieces_and_ranges_are_stored_once(journal):
     def quotient(x, y, note):
         return x / (y % 1000)
@@ -389,7 +387,6 @@ def kinds_of_values():
     ]
 
 
-@pytest.mark.slow
 def test_a_value_has_the_same_fields_as_an_argument_and_as_a_result():
     def typed(fields):
         return {name: (type(field), field) for name, field in fields.items()}
@@ -469,7 +466,6 @@ NOTEBOOK = """
 """
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "words", "names"),
     [
