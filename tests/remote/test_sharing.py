@@ -88,19 +88,20 @@ def test_home_cluster_home_cluster_computes_no_task_twice(tmp_path, home):
     assert study.on_host(4, "--file", "factor.txt") == both_stages(2, 3)
     assert "Add --outputs" in study.fetch() and not (tmp_path / "out/3.txt").exists()
     said = study.fetch("--outputs")
-    assert "Fetched 2 output files" in said and "Not replacing total.txt" in said
-    (tmp_path / "total.txt").unlink()
-    assert "Fetched 1 output file\n" in study.fetch("--outputs") and (tmp_path / "total.txt").read_text() == "60"
+    assert "Fetched 3 output files" in said and (tmp_path / "total.txt").read_text() == "60"
+    assert [path.read_text() for path in tmp_path.glob("*.values/replaced/*/total.txt")] == ["10"]
     assert study.at_home(5) == both_stages(4)
     assert study.on_host(6) == both_stages(5)
     assert "Sending 2 files" in study.done.stderr and "Added 2 results" in study.done.stderr
 
     # An input changes, and is not listed again. The outputs that came from home give way, unless they were edited.
     (tmp_path / "factor.txt").write_text("20")
-    assert study.on_host(3) == ["analyse 1", "analyse 2", "solve 0", "solve 1", "solve 2"]
     (tmp_path / "out/2.txt").write_text("7")
+    assert study.on_host(3) == ["analyse 1", "analyse 2", "solve 0", "solve 1", "solve 2"]
+    assert "Not sending out/2.txt, changed since a task wrote it" in study.done.stderr
+    (tmp_path / "total.txt").write_text("my notes")
     farcall("prune", study.address)
-    assert "Not replacing out/2.txt, changed here" in study.fetch("--outputs")
+    assert "Not replacing out/2.txt, total.txt, changed here" in study.fetch("--outputs")
     assert [(tmp_path / f"out/{n}.txt").read_text() for n in (1, 2, 5)] == ["20", "7", "50"]
     assert study.at_home(3) == ["solve 2"]
     ours = {"job.py", "factor.txt", "out", "total.txt", "study.farcall", "study.farcall.values"}
@@ -168,6 +169,17 @@ def test_removed_outputs_do_not_come_back_and_a_log_is_continued(tmp_path, home)
         assert (tmp_path / "study.farcall.log").read_text() == text
 
 
+@pytest.mark.large
+def test_a_file_of_the_users_that_the_run_overwrites_is_kept(tmp_path, home):
+    study = Study(tmp_path, home)
+    (tmp_path / "total.txt").write_text("my notes")
+    study.on_host(2, "--file", ".")
+    assert "Replacing total.txt" in study.fetch("--outputs") and (tmp_path / "total.txt").read_text() == "10"
+    study.on_host(3)
+    assert "Replacing" not in study.fetch("--outputs") and (tmp_path / "total.txt").read_text() == "30"
+    assert [path.read_text() for path in tmp_path.glob("*.values/replaced/*/*")] == ["my notes"]
+
+
 COUNTING = """
     import subprocess, sys, farcall
 
@@ -207,7 +219,7 @@ def test_a_result_that_was_not_watched_holds_only_where_the_files_are_the_same(t
         assert "total 30" in study.done.stdout
 
 
-def test_a_file_that_has_crossed_is_never_left_in_an_old_version(tmp_path, home):
+def test_a_file_that_has_crossed_is_kept_up_to_date_and_no_edit_on_the_host_is_lost(tmp_path, home):
     write_script(tmp_path, "print(1)", "first.py")
     write_script(
         tmp_path, "import runpy\nrunpy.run_path('../first.py')\nprint(open('../in.txt').read())", "sub/second.py"
@@ -217,6 +229,14 @@ def test_a_file_that_has_crossed_is_never_left_in_an_old_version(tmp_path, home)
     write_script(tmp_path, "print(2)", "first.py")
     write_script(tmp_path, "new", "in.txt")
     assert farcall("run", "--on", "site", "second.py", cwd=tmp_path / "sub").stdout == "2\nnew\n"
+
+    for name in "first.py", "in.txt":
+        write_script(sshd.mirror_of(tmp_path, home), f"'{name} of the host'", name)
+    write_script(tmp_path, "newer", "in.txt")
+    done = farcall("run", "--on", "site", "first.py", cwd=tmp_path)
+    assert done.stdout == "2\n" and "Replacing first.py, in.txt, changed on the host" in done.stderr
+    saved = home.glob(f"farcall-runs/.replaced/*{tmp_path}/*")
+    assert sorted(path.read_text() for path in saved) == ["'first.py of the host'", "'in.txt of the host'"]
 
 
 @pytest.mark.large
@@ -294,7 +314,7 @@ def test_kills_in_the_middle_lose_nothing(tmp_path, home):
     assert computed(farcall(*run, cwd=tmp_path)) == ["2", "3"]
     interrupt(fetch, tmp_path, lambda client, connection: client)
     assert "has all the results already" in farcall(*fetch, cwd=tmp_path).stderr
-    assert computed(run_python("job.py", 4, cwd=tmp_path)) == []
+    assert computed(run_python("job.py", 4, cwd=tmp_path)) == [] == list(tmp_path.glob(".*.part"))
 
 
 def is_an_agent(process, home):

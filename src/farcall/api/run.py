@@ -290,14 +290,14 @@ class Run:
 
     def _open_database(self, path: Path, backend: str) -> "Database":
         from ..journal.database import Database
-        from ..journal.script_end import note_failure_at_exit
+        from ..journal.script_end import note_end_at_exit
         from ..journal.stopping import stop_when_asked
 
         if holder := _journal_holders.get(path.resolve()):
             holder._give_up_journal(path)
         database = Database(path, backend)
         _journal_holders[database.path] = self
-        note_failure_at_exit(database.path)
+        note_end_at_exit(database.path)
         self._take_stop_requests = functools.partial(stop_when_asked, database.path, database.run)
         return database
 

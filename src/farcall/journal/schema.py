@@ -157,8 +157,10 @@ CREATE TABLE unwatched (name TEXT PRIMARY KEY);
 CREATE TABLE forgotten (name TEXT PRIMARY KEY, until INTEGER);
 -- The top-level modules that were the user's in some run, or libraries whose settings or code a script has changed.
 CREATE TABLE own_modules (name TEXT PRIMARY KEY);
--- These five serve merging/: the project's folder, and whether the run was recorded in another copy of the journal.
+-- These six serve merging/. The first three give the project's folder, when the script ended, and whether the run was
+-- recorded in another copy of the journal.
 ALTER TABLE runs ADD COLUMN root BLOB;
+ALTER TABLE runs ADD COLUMN script_ended REAL;
 ALTER TABLE runs ADD COLUMN is_elsewhere INTEGER DEFAULT 0;
 -- The runs that `prune` has dropped. `progress` is as `PROGRESS` gave it.
 CREATE TABLE pruned_runs (id INTEGER PRIMARY KEY, started REAL, first_id INTEGER, progress REAL);

@@ -1,6 +1,7 @@
-"""This module notes that the script has ended early: by a signal, or in an exception.
+"""This module notes when the script has ended, and whether early: by a signal, or in an exception.
 
-After an exception, the run shows as failed, and `prune` keeps what the rest would have used.
+After an exception, the run shows as failed, and `prune` keeps what the rest would have used. By the time of the end,
+`fetch` knows the script's own files.
 """
 
 import atexit
@@ -9,26 +10,24 @@ import os
 import socket
 import sqlite3
 import sys
+import time
 from pathlib import Path
 
 from ..errors import JournalError
 from . import schema
 from .database import SCRIPT_START, Database
 
-# Each journal that this script has opened, with the id of the process that did.
-_journals: dict[Path, int] = {}
-# Those in which an exception has cut a `with` block short. The script may yet catch that, and end well.
-_cut_short: set[Path] = set()
+# Each journal that this script has opened, with the id of the process that did, and whether that runs a file.
+_journals: dict[Path, tuple[int, bool]] = {}
 
 
-def note_failure_at_exit(journal: Path) -> None:
-    _journals[journal] = os.getpid()
+def note_end_at_exit(journal: Path) -> None:
+    _journals[journal] = os.getpid(), hasattr(sys.modules["__main__"], "__file__")
 
 
 def note_exception(database: Database) -> None:
-    """Have the commits of an open run say that it was cut short."""
+    """Have the commits of an open run say that it was cut short. The script may yet catch that, and end well."""
     database.is_cut_short = True
-    _cut_short.add(database.path)
 
 
 def note_death(journal: str, pid: int) -> None:
@@ -43,17 +42,18 @@ def note_death(journal: str, pid: int) -> None:
 
 
 @atexit.register
-def _note_failure() -> None:
-    # An interactive session goes on after an exception.
+def _note_end() -> None:
+    # An interactive session goes on after an exception, and while the user edits files.
     if hasattr(sys, "ps1"):
         return
-    has_failed = hasattr(sys, "last_value")
-    for journal, process in _journals.items():
-        if process == os.getpid() and (has_failed or journal in _cut_short):
-            # The journal may be gone by now, and the script has an error of its own to report.
+    query = "UPDATE runs SET cut_short = ?, script_ended = ? WHERE script_start = ?"
+    for journal, (process, is_a_script) in _journals.items():
+        if process == os.getpid():
+            # The journal may be gone by now, and the script may have an error of its own to report.
             with (
                 contextlib.suppress(JournalError, sqlite3.Error),
                 contextlib.closing(schema.connect(journal, "rw")) as database,
             ):
-                database.execute("UPDATE runs SET cut_short = ? WHERE script_start = ?", (has_failed, SCRIPT_START))
+                ended = time.time() if is_a_script else None
+                database.execute(query, (hasattr(sys, "last_value"), ended, SCRIPT_START))
                 database.commit()

@@ -24,8 +24,8 @@ from .channel import SshChannel
 from .ledger import Ledger
 from .mirror import mirrored
 from .outputs import RunsFolder
-from .removals import Removals, remove_outputs
-from .transfer import Delivery, FileEntry, FileOffer, changed_files, send_wanted, some_of
+from .products import Products, remove_outputs
+from .transfer import Delivery, FileEntry, FileOffer, changed_files, entry_at, save_copies, send_wanted, some_of
 
 
 def serve_fetch(channel: SshChannel, journal: str, clients_folder: str, *, outputs: bool) -> None:
@@ -50,7 +50,7 @@ def serve_fetch(channel: SshChannel, journal: str, clients_folder: str, *, outpu
         _send_log(log, channel)
     if outputs:
         offers = folder.outputs()
-        channel.say(offers=offers, agreed=folder.agreed(list(offers)))
+        channel.say(offers=offers, agreed=folder.agreed(list(offers)), received=folder.received(list(offers)))
         send_wanted(channel, channel.hear()["wanted"], {name: os.path.join(folder.path, name) for name in offers})
         equal = channel.hear()["equal"]
         with Ledger.changing() as ledger:
@@ -85,12 +85,12 @@ class JournalFetcher:
             self._take_log(channel)
         recorded = RecordedFiles(journal, self._folder) if merge else None
         delivery = Delivery({}, self._place)
-        removals = Removals(recorded) if recorded and theirs["is_the_projects"] and self._wants_outputs else None
-        if removed := removals.due(inputs) if removals else []:
+        products = Products(recorded) if recorded and theirs["is_the_projects"] and self._wants_outputs else None
+        if removed := products.to_remove(inputs) if products else []:
             remove_outputs(removed)
             self._note(f"Removed {some_of(list(map(os.path.relpath, removed)))}, as tasks on {self._host} have")
         if self._wants_outputs:
-            delivery = self._take_outputs(channel, recorded, removals)
+            delivery = self._take_outputs(channel, recorded, products)
         if merge and recorded:
             digests = dict(delivery.digests())
             for path, entry in inputs.items():
@@ -148,14 +148,20 @@ class JournalFetcher:
             channel.receive_file(file)
         self._note(f"Fetched {log}")
 
-    def _take_outputs(self, channel: SshChannel, recorded: RecordedFiles | None, removals: Removals | None) -> Delivery:
+    def _take_outputs(self, channel: SshChannel, recorded: RecordedFiles | None, products: Products | None) -> Delivery:
         theirs = channel.hear()
         names = [name for name in theirs["offers"] if not copies.journal_of(self._place(name))]
         offers = {name: FileOffer.from_json(theirs["offers"][name]) for name in names}
-        if removals:
-            offers = {name: offer for name, offer in offers.items() if not removals.covers(self._place(name), offer)}
+        if products:
+            offers = {
+                name: offer for name, offer in offers.items() if not products.is_withdrawn(self._place(name), offer)
+            }
         delivery = Delivery(offers, self._place)
         delivery.choose(theirs["agreed"], recorded.digests if recorded else {})
+        # What came from here and is no run's work exists nowhere else. And a script may add to its file in each run.
+        sent = {name: entry for name in theirs["received"] if (entry := delivery.wanted.get(name)) and entry.is_file}
+        own = [name for name, entry in sent.items() if not (products and products.has(self._place(name), entry))]
+        self._save([*own, *(self._want_the_scripts_files(delivery, recorded) if recorded else ())])
         delivery.receive(channel, mode=0o777)
         channel.say(equal=list(delivery.equal))
         files = [name for name in delivery.wanted if name in delivery.equal and offers[name].entry.is_file]
@@ -165,3 +171,20 @@ class JournalFetcher:
         if delivery.unsteady:
             self._note(f"Not fetching {some_of(delivery.unsteady)}, which cannot be read or is still being written.")
         return delivery
+
+    def _want_the_scripts_files(self, delivery: Delivery, recorded: RecordedFiles) -> list[str]:
+        """Want the host's newer version of what only the script has written here, and return those names."""
+        for name in delivery.kept:
+            path, offered = self._place(name), delivery.offers[name].entry
+            is_the_scripts = path not in recorded.outputs and recorded.is_of_a_script(path)
+            if is_the_scripts and offered.is_file and offered.stamp[1] > os.stat(path).st_mtime_ns:
+                delivery.wanted[name] = entry_at(path, {})
+        wanted = [name for name in delivery.kept if name in delivery.wanted]
+        delivery.kept = [name for name in delivery.kept if name not in delivery.wanted]
+        return wanted
+
+    def _save(self, names: list[str]) -> None:
+        if names:
+            folder = schema.values_folder(Path(self._journal)) / "replaced"
+            saved = os.path.relpath(save_copies({name: self._place(name) for name in names}, str(folder)))
+            self._note(f"Replacing {some_of(names)}, which the run has written anew. Yours are kept in {saved}.")

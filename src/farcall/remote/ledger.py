@@ -43,6 +43,8 @@ class Ledger:
     # By a working folder's name: the same for each `--file` that was given there.
     listed: dict[str, dict[str, str]]
     starts: list[SentStart]
+    # By name: the content that the host last got from a client.
+    received: dict[str, str]
 
     @classmethod
     def read(cls) -> "Ledger":
@@ -50,9 +52,10 @@ class Ledger:
             with open(on_host(_FILE), "rb") as file:
                 fields = json.load(file)
             agreed = {name: FileEntry.from_json(entry) for name, entry in fields["agreed"].items()}
-            return cls(agreed, fields["sent"], fields["listed"], [SentStart(**each) for each in fields["starts"]])
+            starts = [SentStart(**each) for each in fields["starts"]]
+            return cls(agreed, fields["sent"], fields["listed"], starts, fields["received"])
         except FileNotFoundError:
-            return cls({}, {}, {}, [])
+            return cls({}, {}, {}, [], {})
         except (ValueError, LookupError, TypeError) as error:
             raise FarcallError(f"{on_host(_FILE)} is damaged. Delete it, and give each --file again.") from error
 

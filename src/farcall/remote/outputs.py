@@ -50,6 +50,11 @@ class RunsFolder:
         contents = self._ledger.contents()
         return {name: contents[self.name_of(name)] for name in relatives if self.name_of(name) in contents}
 
+    def received(self, relatives: list[str]) -> list[str]:
+        """Return those that last crossed from the client to the host."""
+        received = self._ledger.received
+        return [name for name, content in self.agreed(relatives).items() if received.get(self.name_of(name)) == content]
+
     def inputs(self) -> dict[str, FileEntry]:
         """Return what clients have sent to the folder, by relative path."""
         names = {name for sent in self._ledger.sent.values() for name, path in sent.items() if path}

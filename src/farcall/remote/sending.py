@@ -20,10 +20,10 @@ from ..system.files import remove
 from . import copies, launches
 from .channel import SshChannel
 from .ledger import Ledger, SentStart
-from .mirror import mirrored, name_of, on_host, original_of, real_place
+from .mirror import ROOT, mirrored, name_of, on_host, original_of, real_place
 from .outputs import RunsFolder
+from .products import Products, remove_outputs
 from .project import SentProject
-from .removals import Removals, remove_outputs
 from .transfer import (
     Delivery,
     FileOffer,
@@ -33,6 +33,7 @@ from .transfer import (
     entry_of,
     output_offers,
     remove_bytecode,
+    save_copies,
     send_wanted,
     some_of,
 )
@@ -47,6 +48,8 @@ class ProjectSender:
         self._project, self._journals, self._host, self._note = project, journals, host, note
         self._sources: dict[str, str | bytes] = dict(project.files)
         self._offers: dict[str, FileOffer] = {}
+        # The names of the outputs that the user has changed.
+        self._edited: list[str] = []
         self._digests: dict[tuple[str, tuple[int, int, int]], bytes] = {}
 
     def send(self, channel: SshChannel, nearby: list[str]) -> None:
@@ -65,6 +68,7 @@ class ProjectSender:
         channel.say(
             offers=self._offers | spare,
             spare=list(spare),
+            edited=self._edited,
             folders=project.folders,
             sent={name: os.path.abspath(path) if isinstance(path, str) else "" for name, path in project.files.items()},
             listed={mirrored(path): os.path.abspath(path) for path in project.listed},
@@ -95,7 +99,9 @@ class ProjectSender:
             else:
                 outputs[mirrored(path)] = path
         self._sources |= outputs
-        self._offers |= output_offers(outputs, root, self._digests)
+        offers, products = output_offers(outputs, root, self._digests), Products(recorded)
+        self._offers |= offers
+        self._edited += (name for name, offer in offers.items() if not products.has(outputs[name], offer.entry))
 
     def _spare_offers(self, names: list[str]) -> dict[str, FileOffer]:
         """Offer those of these files that the script is not known to need. Like outputs, they replace no edit."""
@@ -136,12 +142,19 @@ class ProjectReceiver:
         offers = {name: FileOffer.from_json(offer) for name, offer in project["offers"].items()}
         removed: list[str] = []
         for journal in merges:
-            removals = Removals(RecordedFiles(journal, self._root_of(journal)))
-            offers = {name: offer for name, offer in offers.items() if not removals.covers(real_place(name), offer)}
-            removed += removals.due(set(map(real_place, offers)))
+            products = Products(RecordedFiles(journal, self._root_of(journal)))
+            offers = {
+                name: offer for name, offer in offers.items() if not products.is_withdrawn(real_place(name), offer)
+            }
+            removed += products.to_remove(set(map(real_place, offers)))
         delivery = Delivery(offers, real_place)
         before = Ledger.read()
         delivery.choose(before.contents(), before.digests())
+        if edited := [name for name in project["edited"] if name in delivery.wanted]:
+            # Its task would run again and overwrite it, and the next fetch would then replace the edit.
+            delivery.decline(edited)
+            names = some_of(list(map(self._shown, edited)))
+            self._notes.append(f"Not sending {names}, changed since a task wrote it. Name it with --file to send it.")
         deleted = self._deleted(before, project["sent"])
         self._refuse_to_replace_a_journal(delivery)
         with Ledger.changing() as ledger:
@@ -149,6 +162,7 @@ class ProjectReceiver:
             remove_outputs(removed)
             for name in deleted:
                 _delete(on_host(name))
+        self._save_the_hosts_versions(delivery, before.contents())
         for name in project["folders"]:
             os.makedirs(on_host(name), exist_ok=True)
         try:
@@ -156,6 +170,8 @@ class ProjectReceiver:
         finally:
             with Ledger.changing() as ledger:
                 ledger.agreed |= delivery.equal
+                arrived = delivery.wanted.keys() & delivery.equal.keys()
+                ledger.received |= {name: delivery.equal[name].content for name in arrived}
         self._report(delivery)
         for journal, merge in merges.items():
             shared = [*map(real_place, delivery.equal), *removed]
@@ -221,7 +237,7 @@ class ProjectReceiver:
         start.files = {name: offer.entry.content for name, offer in delivery.offers.items() if name not in spare}
         for other in ledger.starts:
             if held := list(spare & delivery.wanted.keys() & other.files.keys()):
-                delivery.wanted = {name: entry for name, entry in delivery.wanted.items() if name not in held}
+                delivery.decline(held)
                 self._notes.append(f"Not updating {some_of(list(map(self._shown, held)))}, which {other.address} uses.")
             changes = (name for name in [*delivery.wanted, *deleted] if name in other.files)
             if names := [self._shown(name) for name in changes if other.files[name] != start.files.get(name)]:
@@ -231,6 +247,14 @@ class ProjectReceiver:
                 )
         ledger.starts.append(start)
         ledger.sent[self._script], ledger.listed[self._folder] = project["sent"], project["listed"]
+
+    def _save_the_hosts_versions(self, delivery: Delivery, agreed: Mapping[str, str]) -> None:
+        """Keep a copy of each file that is to be replaced, unless it is as a client has had it."""
+        own = [name for name, had in delivery.wanted.items() if had and had.is_file and had.content != agreed.get(name)]
+        if own:
+            paths = {name.removeprefix(f"{ROOT}/"): real_place(name) for name in own}
+            saved, names = save_copies(paths, on_host(f"{ROOT}/.replaced")), list(map(self._shown, own))
+            self._notes.append(f"Replacing {some_of(names)}, changed on the host. The host's are kept in {saved}.")
 
     def _report(self, delivery: Delivery) -> None:
         if names := list(map(self._shown, delivery.unsteady)):

@@ -10,6 +10,9 @@ import glob
 import hashlib
 import io
 import os
+import shutil
+import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import PurePath
 from typing import IO, Any, NamedTuple
@@ -151,10 +154,15 @@ class Delivery:
             elif role is FileRole.INPUT or offered.content != base:
                 self.kept.append(name)
 
+    def decline(self, names: list[str]) -> None:
+        for name in names:
+            del self.wanted[name]
+
     def receive(self, channel: SshChannel, *, mode: int) -> None:
         """Ask for the wanted files, and put each in its place once it is whole. New files get this `mode` at most."""
         files = [name for name in self.wanted if self.offers[name].entry.is_file]
         channel.say(wanted=files)
+        _remove_drafts(list(map(self.place, self.wanted)))
         for name in [*files, *sorted(self.wanted.keys() - {*files})]:
             path = self.place(name)
             try:
@@ -189,8 +197,7 @@ class Delivery:
             os.makedirs(path, exist_ok=True)
             self.equal[name] = offered
             return
-        # The file's own name may be too long to add to.
-        with atomic_write(path, stem=os.path.join(os.path.dirname(path), "")) as draft:
+        with atomic_write(path, stem=_stem_of_drafts(path)) as draft:
             if offered.link is not None:
                 os.symlink(offered.link, draft)
             elif _write(draft, channel, mode if offered.is_executable else mode & 0o666) != offered.content:
@@ -219,6 +226,21 @@ class _LeftAsItIs(Exception):
     """Raised to give up a draft."""
 
 
+def _stem_of_drafts(path: str) -> str:
+    """The file's own name may be too long to add to."""
+    folder, name = os.path.split(path)
+    return os.path.join(folder, f".farcall-{digest_of_bytes(os.fsencode(name)).hex()[:12]}")
+
+
+def _remove_drafts(paths: list[str]) -> None:
+    """Remove what has arrived of these files in a transfer that was killed."""
+    stems = set(map(_stem_of_drafts, paths))
+    for folder in set(map(os.path.dirname, paths)):
+        for draft in glob.glob(os.path.join(glob.escape(folder), ".farcall-*.part")):
+            if draft.rsplit(".", 2)[0] in stems:
+                remove(draft)
+
+
 def _write(draft: "os.PathLike[str]", channel: SshChannel, mode: int) -> str:
     """Write a file that is being sent, and return its digest."""
     hasher = hashlib.sha256()
@@ -229,6 +251,16 @@ def _write(draft: "os.PathLike[str]", channel: SshChannel, mode: int) -> str:
     # A later write then changes its stamp, even within the same tick of the clock.
     os.utime(draft, ns=(earlier := os.stat(draft).st_mtime_ns - 1, earlier))
     return hasher.digest()[:16].hex()
+
+
+def save_copies(paths: Mapping[str, str], folder: str) -> str:
+    """Copy files that are about to be replaced to a new folder in `folder`, under these names. Return that folder."""
+    os.makedirs(folder, 0o700, exist_ok=True)
+    saved = tempfile.mkdtemp(prefix=time.strftime("%Y-%m-%d-"), dir=folder)
+    for name, path in paths.items():
+        os.makedirs(os.path.dirname(copy := os.path.join(saved, name)), exist_ok=True)
+        shutil.copy2(path, copy)
+    return saved
 
 
 def remove_bytecode(path: str) -> None:

@@ -7,10 +7,10 @@ that could not be watched rely on a snapshot of the project's folder, of which e
 import collections
 import contextlib
 import os
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
-from ...system.file_states import PathState, is_file
+from ...system.file_states import PathState, is_file, state_of
 from .. import schema
 from ..database import Database
 from ..earlier.file_checks import EarlierFileChecks
@@ -28,9 +28,11 @@ class RecordedFiles:
     def __init__(self, journal: str, root: str) -> None:
         # For each path at which tasks have left something: whether the latest of that is only on another machine.
         self.outputs: dict[str, bool] = {}
-        # The same for each path from which the latest task has removed something, and all that tasks had left there.
+        # The same for each path from which the latest task has removed something.
         self.removed: dict[str, bool] = {}
-        self.earlier: dict[str, list[PathState]] = collections.defaultdict(list)
+        # When the scripts began and ended that no merge has brought, as far as that is known.
+        self._scripts: list[tuple[float, float]] = []
+        self._states: dict[str, list[str]] = collections.defaultdict(list)
         self.digests: dict[tuple[str, FileStamp], bytes] = {}
         actual = Places(root).actual
         with schema.reading(journal) as database, schema.as_damage(journal):
@@ -42,10 +44,21 @@ class RecordedFiles:
                     paths = self.removed if state == repr(None) else self.outputs
                     paths[actual(os.fsdecode(name))] = bool(is_elsewhere)
             for name, state in database.execute("SELECT path, state FROM leavings WHERE state != ?", (repr(None),)):
-                if (path := actual(os.fsdecode(name))) in self.removed:
-                    self.earlier[path].append(parsed_state(state))
+                self._states[actual(os.fsdecode(name))].append(state)
+            query = "SELECT started, script_ended FROM runs WHERE script_ended NOTNULL AND NOT is_elsewhere"
+            self._scripts = database.execute(query).fetchall()
             for name, size, mtime, ctime, digest in database.execute("SELECT * FROM contents"):
                 self.digests[actual(os.fsdecode(name)), (size, mtime, ctime)] = digest
+
+    def left_at(self, path: str) -> Iterator[PathState]:
+        """Yield all that tasks have left at a path. A file's state has its digest, if that is known."""
+        for state in map(parsed_state, self._states.get(path, ())):
+            yield (*state[:3], state[3] or self.digests.get((path, state[:3]))) if is_file(state) else state
+
+    def is_of_a_script(self, path: str) -> bool:
+        """Say whether a file was last changed while a script ran here."""
+        state = state_of(path)
+        return is_file(state) and any(began <= state[1] / 1e9 and state[2] / 1e9 <= end for began, end in self._scripts)
 
 
 def runs_made_here(journal: str) -> tuple[list[tuple[float, float]], str]:
