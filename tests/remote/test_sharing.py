@@ -346,8 +346,9 @@ def test_listed_files_stay_up_to_date_for_every_script_and_never_change_under_a_
     (mirror / "in/b").write_text("the host's")
     done = show()
     assert done.stdout == '["the host\'s"]\n' and "Not replacing in/b" in done.stderr
-    shutil.rmtree(mirror / "in")
-    assert show().stdout == "[]\n"
+    assert "Deleted in/a on the host" in done.stderr
+    (tmp_path / "in/b").unlink()
+    assert "Not deleting in/b" in show().stderr
 
 
 def test_a_package_that_a_library_imports_late_is_named_and_can_be_added(tmp_path, home, monkeypatch):
@@ -358,7 +359,10 @@ def test_a_package_that_a_library_imports_late_is_named_and_can_be_added(tmp_pat
     env = {"PYTHONPATH": f"{client}:{ROOT / 'src'}"}
     assert "Add --package far-grid to" in farcall("run", "--on", "site", script, env=env, status=1).stderr
     assert farcall("run", "--on", "site", "--package", "far_grid>=2", script, env=env).stdout == "sent\n"
+    assert farcall("run", "--on", "site", script, env=env).stdout == "sent\n"
+    packages.install(client, "python-far-dates", "1.0", module="far_dates")
     monkeypatch.syspath_prepend(client)
+    assert lacking.checked_packages(["far_dates"]) == ["python-far-dates"]
     for words, cause in ("far-grid>2", "has far-grid 2.0"), ("far-none", "not installed"), ("a b", "a requirement"):
         with pytest.raises(FarcallError, match=cause):
             lacking.checked_packages([words])

@@ -20,7 +20,7 @@ from .addresses import RunAddress, checked_host
 from .channel import MESSAGE, STDIN, STDOUT, HostsError, SshChannel, frame, message_in
 from .copies import is_journal
 from .fetching import JournalFetcher
-from .lacking import MissingModules, checked_packages
+from .lacking import MissingModules, checked_packages, still_installed
 from .launches import default_journal
 from .mirror import mirrored
 from .project import SentProject, extras_for, needs_of
@@ -51,10 +51,14 @@ def run_on(
         remembered, given = message["remembered"], set(map(os.path.abspath, listed))
         entries = [*listed, *(path for path in remembered["listed"] if path not in given and os.path.exists(path))]
         earlier = set(filter(os.path.isfile, remembered["sent"]))
-        project = SentProject(script, entries, backend, arguments, host, sites, packages=packages, earlier=earlier)
+        added = sorted({*packages, *still_installed(remembered["packages"])})
+        project = SentProject(script, entries, backend, arguments, host, sites, packages=added, earlier=earlier)
         journals = {path: mirrored(path) for path in project.journals}
         if is_journal(own_journal):
             journals[os.path.abspath(own_journal)] = address.journal
+        elif not journal and len(journals) == 1:
+            ((path, name),) = journals.items()
+            _note(f"The address of {os.path.basename(path)} is {RunAddress(address.host, name)}")
         sender = ProjectSender(project, journals, host, _note)
         talk.handlers["ready"] = lambda channel, message: sender.send(channel, message["nearby"])
         channel.say(needs=project.needs, import_folders=project.import_folders)

@@ -153,14 +153,12 @@ class JournalFetcher:
         names = [name for name in theirs["offers"] if not copies.journal_of(self._place(name))]
         offers = {name: FileOffer.from_json(theirs["offers"][name]) for name in names}
         if products:
-            offers = {
-                name: offer for name, offer in offers.items() if not products.is_withdrawn(self._place(name), offer)
-            }
+            offers = products.without_removed(offers, self._place)
         delivery = Delivery(offers, self._place)
         delivery.choose(theirs["agreed"], recorded.digests if recorded else {})
-        # What came from here and is no run's work exists nowhere else. And a script may add to its file in each run.
+        # What came from here and is no task's work exists nowhere else. And a script may add to its file in each run.
         sent = {name: entry for name in theirs["received"] if (entry := delivery.wanted.get(name)) and entry.is_file}
-        own = [name for name, entry in sent.items() if not (products and products.has(self._place(name), entry))]
+        own = [name for name, entry in sent.items() if not (products and products.is_as_left(self._place(name), entry))]
         self._save([*own, *(self._want_the_scripts_files(delivery, recorded) if recorded else ())])
         delivery.receive(channel, mode=0o777)
         channel.say(equal=list(delivery.equal))

@@ -1,5 +1,6 @@
 """On the client: the packages that `--package` adds, and the advice to use it when a host turns out to lack one."""
 
+import contextlib
 import re
 from collections.abc import Sequence
 
@@ -27,6 +28,9 @@ def checked_packages(requirements: Sequence[str]) -> list[str]:
             raise FarcallError(
                 f"--package takes a requirement such as xarray or 'dask[array]', not {words!r}"
             ) from None
+        owners = versions_of([requirement.name])
+        if normalised(requirement.name) not in inventory.installed() and len(owners) == 1:
+            (requirement.name,) = owners  # It is the name of a module.
         metadata = inventory.installed().get(name := normalised(requirement.name))
         package = describe(name, metadata)
         if metadata and not package:
@@ -36,6 +40,15 @@ def checked_packages(requirements: Sequence[str]) -> list[str]:
             raise FarcallError(f"--package {words}: {has}. Install it here first, and the host gets the same version.")
         checked.append(str(requirement))
     return checked
+
+
+def still_installed(requirements: Sequence[str]) -> list[str]:
+    """Return those of the requirements of an earlier `--package` that this machine still meets."""
+    met = []
+    for words in requirements:
+        with contextlib.suppress(FarcallError):
+            met += checked_packages([words])
+    return met
 
 
 class MissingModules:

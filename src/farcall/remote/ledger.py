@@ -42,6 +42,8 @@ class Ledger:
     sent: dict[str, dict[str, str]]
     # By a working folder's name: the same for each `--file` that was given there.
     listed: dict[str, dict[str, str]]
+    # By a working folder's name: each `--package` that was given there.
+    packages: dict[str, list[str]]
     starts: list[SentStart]
     # By name: the content that the host last got from a client.
     received: dict[str, str]
@@ -53,9 +55,9 @@ class Ledger:
                 fields = json.load(file)
             agreed = {name: FileEntry.from_json(entry) for name, entry in fields["agreed"].items()}
             starts = [SentStart(**each) for each in fields["starts"]]
-            return cls(agreed, fields["sent"], fields["listed"], starts, fields["received"])
+            return cls(agreed, fields["sent"], fields["listed"], fields["packages"], starts, fields["received"])
         except FileNotFoundError:
-            return cls({}, {}, {}, [], {})
+            return cls({}, {}, {}, {}, [], {})
         except (ValueError, LookupError, TypeError) as error:
             raise FarcallError(f"{on_host(_FILE)} is damaged. Delete it, and give each --file again.") from error
 
@@ -75,9 +77,12 @@ class Ledger:
                 start.ended, start.files = launches.last_sign_of(start.journal), {}
 
     def remembered(self, script: str, folder: str) -> dict[str, list[str]]:
-        """Return the client's paths of what must be kept up to date for a script, for as long as the host has it."""
+        """Return the client's paths of what must be kept up to date for a script, for as long as the host has it.
+
+        The packages that were added in its working folder come with them.
+        """
         tables = {"listed": self.listed.get(folder, {}), "sent": self.sent.get(script, {})}
-        return {
+        return {"packages": self.packages.get(folder, [])} | {
             kind: [path for name, path in table.items() if path and os.path.lexists(on_host(name))]
             for kind, table in tables.items()
         }

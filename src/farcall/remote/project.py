@@ -48,7 +48,7 @@ class SentProject:
         packages: Sequence[str] = (),
         earlier: Collection[str] = (),
     ) -> None:
-        self.script, self.listed = script, listed
+        self.script, self.listed, self.packages = script, listed, packages
         self.files: dict[str, str | bytes] = {}
         self.folders = [mirrored(os.curdir)]
         self.left_out: list[str] = []

@@ -67,6 +67,7 @@ class ProjectSender:
             self._note(f"Not sending {path}, which may be a secret. Name it with --file to send it.")
         channel.say(
             offers=self._offers | spare,
+            packages=project.packages,
             spare=list(spare),
             edited=self._edited,
             folders=project.folders,
@@ -101,7 +102,9 @@ class ProjectSender:
         self._sources |= outputs
         offers, products = output_offers(outputs, root, self._digests), Products(recorded)
         self._offers |= offers
-        self._edited += (name for name, offer in offers.items() if not products.has(outputs[name], offer.entry))
+        for name, offer in offers.items():
+            if not products.is_as_left(outputs[name], offer.entry) and not recorded.is_of_a_script(outputs[name]):
+                self._edited.append(name)
 
     def _spare_offers(self, names: list[str]) -> dict[str, FileOffer]:
         """Offer those of these files that the script is not known to need. Like outputs, they replace no edit."""
@@ -143,9 +146,7 @@ class ProjectReceiver:
         removed: list[str] = []
         for journal in merges:
             products = Products(RecordedFiles(journal, self._root_of(journal)))
-            offers = {
-                name: offer for name, offer in offers.items() if not products.is_withdrawn(real_place(name), offer)
-            }
+            offers = products.without_removed(offers, real_place)
             removed += products.to_remove(set(map(real_place, offers)))
         delivery = Delivery(offers, real_place)
         before = Ledger.read()
@@ -162,6 +163,8 @@ class ProjectReceiver:
             remove_outputs(removed)
             for name in deleted:
                 _delete(on_host(name))
+        if data := [self._shown(name) for name in deleted if not selection.is_code(name)]:
+            self._notes.append(f"Deleted {some_of(data)} on the host, which is no longer sent.")
         self._save_the_hosts_versions(delivery, before.contents())
         for name in project["folders"]:
             os.makedirs(on_host(name), exist_ok=True)
@@ -223,7 +226,10 @@ class ProjectReceiver:
         earlier = {name for name, path in own.items() if path or name not in others}
         unused = (earlier | {name for name in others if f"{name}/".startswith(listed)}) - sent.keys()
         entries = {name: entry_at(on_host(name), {}) for name in unused if name in ledger.agreed}
-        return [name for name, entry in entries.items() if entry and entry.content == ledger.agreed[name].content]
+        present = {name: entry.content for name, entry in entries.items() if entry}
+        if own_versions := [self._shown(name) for name in present if present[name] != ledger.agreed[name].content]:
+            self._notes.append(f"Not deleting {some_of(own_versions)}, which is gone here but changed on the host.")
+        return [name for name in present if present[name] == ledger.agreed[name].content]
 
     def _refuse_to_replace_a_journal(self, delivery: Delivery) -> None:
         for name in delivery.wanted:
@@ -247,6 +253,7 @@ class ProjectReceiver:
                 )
         ledger.starts.append(start)
         ledger.sent[self._script], ledger.listed[self._folder] = project["sent"], project["listed"]
+        ledger.packages[self._folder] = project["packages"]
 
     def _save_the_hosts_versions(self, delivery: Delivery, agreed: Mapping[str, str]) -> None:
         """Keep a copy of each file that is to be replaced, unless it is as a client has had it."""
