@@ -156,6 +156,28 @@ def test_outputs_that_a_task_has_removed_go_on_both_sides_unless_they_were_edite
     assert study.on_host(2) == [] and sorted(os.listdir(study.mirror / "out")) == ["0", "1"]
 
 
+def test_a_folder_that_a_task_has_made_holds_nothing_from_before(tmp_path, home):
+    study = Study(tmp_path, home)
+    write_script(tmp_path, PARTS, "job.py")
+    write_script(tmp_path, "of a try without a journal", "out/0/old")
+    assert study.on_host(2) == ["2"]
+    assert "Files from before lie in out, out/0 here" in study.fetch("--outputs")
+    assert study.at_home(2) == ["2"] and os.listdir(tmp_path / "out/0") == ["part"]
+
+
+@pytest.mark.large
+def test_outputs_that_both_sides_have_made_stay_and_are_named_in_both_directions(tmp_path, home):
+    study = Study(tmp_path, home)
+    (tmp_path / "out").mkdir()
+    (study.mirror / "out").mkdir(parents=True)
+    study.on_host(2, "--file", "factor.txt")
+    (tmp_path / "factor.txt").write_text("20")
+    study.at_home(2)
+    assert "Not replacing out/1.txt" in study.fetch("--outputs") and study.at_home(2) == []
+    study.on_host(2)
+    assert "Not replacing out/1.txt" in study.done.stderr and (study.mirror / "total.txt").read_text() == "20"
+
+
 @pytest.mark.large
 def test_removed_outputs_do_not_come_back_and_a_log_is_continued(tmp_path, home):
     study = Study(tmp_path, home)

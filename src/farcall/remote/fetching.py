@@ -24,7 +24,7 @@ from .channel import SshChannel
 from .ledger import Ledger
 from .mirror import mirrored
 from .outputs import RunsFolder
-from .products import Products, remove_outputs
+from .products import Products, mixed_warning, remove_outputs
 from .transfer import Delivery, FileEntry, FileOffer, changed_files, entry_at, save_copies, send_wanted, some_of
 
 
@@ -96,6 +96,9 @@ class JournalFetcher:
             for path, entry in inputs.items():
                 digests.update(entry.digests_at(path))
             shared = {*map(self._place, delivery.equal), *removed}
+            if products and (mixed := products.mixed_folders(shared, [*map(self._place, delivery.offers), *inputs])):
+                shared.difference_update(mixed)
+                self._note(mixed_warning(list(map(os.path.relpath, mixed)), "here"))
             if theirs["is_the_projects"]:
                 note_copies(journal, self._folder, digests, shared)
             settle_folder(journal, self._folder, merge.earlier_ids, shared)

@@ -5,9 +5,9 @@ import os
 from collections.abc import Callable, Collection, Mapping
 
 from ..journal.merging.project import RecordedFiles
-from ..system.file_states import is_file
+from ..system.file_states import FOLDER, folders_above, is_file, paths_below, state_of
 from ..system.files import remove
-from .transfer import FileEntry, FileOffer, FileRole, entry_at, entry_without_content
+from .transfer import FileEntry, FileOffer, FileRole, entry_at, entry_without_content, some_of
 
 
 class Products:
@@ -29,6 +29,15 @@ class Products:
         paths = (path for path, is_elsewhere in recorded.removed.items() if is_elsewhere and path not in inputs)
         return [path for path in paths if (entry := entry_at(path, recorded.digests)) and self.is_as_left(path, entry)]
 
+    def mixed_folders(self, equal: Collection[str], theirs: Collection[str]) -> list[str]:
+        """Return those of the `equal` paths that are folders which a task has made elsewhere, and that hold more here.
+
+        The task may count on its folder being new. `theirs` are the paths that the other machine has.
+        """
+        made = (path for path in equal if self._recorded.outputs.get(path) and state_of(path) == FOLDER)
+        known = {*theirs, *(folder for path in theirs for folder in folders_above(path))}
+        return [folder for folder in made if any(path not in known for path, _ in paths_below(folder))]
+
     def is_as_left(self, path: str, entry: FileEntry) -> bool:
         """Say whether a task has ever left this at the path."""
         for state in self._recorded.left_at(path):
@@ -38,6 +47,10 @@ class Products:
             elif (state[2] and state[:3] == entry.stamp) or (state[3] and state[3].hex() == entry.content):
                 return True
         return False
+
+
+def mixed_warning(folders: list[str], where: str) -> str:
+    return f"Files from before lie in {some_of(folders)} {where}. The task that made such a folder will run again."
 
 
 def remove_outputs(paths: Collection[str]) -> None:

@@ -22,7 +22,7 @@ from .channel import SshChannel
 from .ledger import Ledger, SentStart
 from .mirror import ROOT, mirrored, name_of, on_host, original_of, real_place
 from .outputs import RunsFolder
-from .products import Products, remove_outputs
+from .products import Products, mixed_warning, remove_outputs
 from .project import SentProject
 from .transfer import (
     Delivery,
@@ -92,8 +92,8 @@ class ProjectSender:
             return
         recorded, outputs = RecordedFiles(journal, root), {}
         self._digests |= recorded.digests
-        for path, is_elsewhere in recorded.outputs.items():
-            if is_elsewhere or mirrored(path) in self._project.files or copies.journal_of(path):
+        for path in recorded.outputs:
+            if mirrored(path) in self._project.files or copies.journal_of(path):
                 continue
             if _may_be_secret(path):
                 self._project.left_out.append(path)
@@ -101,9 +101,12 @@ class ProjectSender:
                 outputs[mirrored(path)] = path
         self._sources |= outputs
         offers, products = output_offers(outputs, root, self._digests), Products(recorded)
-        self._offers |= offers
         for name, offer in offers.items():
-            if not products.is_as_left(outputs[name], offer.entry) and not recorded.is_of_a_script(outputs[name]):
+            is_elsewhere = recorded.outputs[path := outputs[name]]
+            if products.is_as_left(path, offer.entry) or (recorded.is_of_a_script(path) and not is_elsewhere):
+                self._offers[name] = offer
+            elif not is_elsewhere:
+                self._offers[name] = offer
                 self._edited.append(name)
 
     def _spare_offers(self, names: list[str]) -> dict[str, FileOffer]:
@@ -144,8 +147,8 @@ class ProjectReceiver:
         project = channel.hear()
         offers = {name: FileOffer.from_json(offer) for name, offer in project["offers"].items()}
         removed: list[str] = []
-        for journal in merges:
-            products = Products(RecordedFiles(journal, self._root_of(journal)))
+        known = {journal: Products(RecordedFiles(journal, self._root_of(journal))) for journal in merges}
+        for products in known.values():
             offers = products.without_removed(offers, real_place)
             removed += products.to_remove(set(map(real_place, offers)))
         delivery = Delivery(offers, real_place)
@@ -177,7 +180,10 @@ class ProjectReceiver:
                 ledger.received |= {name: delivery.equal[name].content for name in arrived}
         self._report(delivery)
         for journal, merge in merges.items():
-            shared = [*map(real_place, delivery.equal), *removed]
+            shared = {*map(real_place, delivery.equal), *removed}
+            if mixed := known[journal].mixed_folders(shared, list(map(real_place, offers))):
+                shared.difference_update(mixed)
+                self._notes.append(mixed_warning([self._shown(name_of(path)) for path in mixed], "on the host"))
             note_copies(journal, self._root_of(journal), delivery.digests(), shared)
             settle_folder(journal, self._root_of(journal), merge.earlier_ids)
         for note in self._notes:

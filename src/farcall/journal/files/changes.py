@@ -125,9 +125,10 @@ class Changes:
             return self._compare_listings(name, set(then[1]), set(now[1]))
         if kind == Kind.MADE:
             is_empty = not name.startswith(ON_A_WORKER) and not names_in(self._places.actual(name))
-            if is_empty or not (makers := self._leavings.last_run_that_changed(name)):
+            if is_empty or (makers := self._leavings.last_run_that_changed(name)) is None:
                 return None
-            return ChangedFact(f"another run has made {shown(name)} anew", frozenset({makers}))
+            finding = "another run has made {} anew" if makers else "{} is not the folder that another machine has made"
+            return ChangedFact(finding.format(shown(name)), frozenset({makers}))
         if kind == Kind.GROWING:
             # Nobody saw its last state. It is the work of the last run whose tasks wrote to it.
             if presence(now) != then:

@@ -77,11 +77,13 @@ class Leavings:
         return parsed_state(rows[0][0]) if rows else None
 
     def last_run_that_changed(self, name: str) -> frozenset[int] | None:
-        """Return the latest earlier run whose tasks changed the path, or None if there is none.
+        """Return the latest earlier run whose tasks changed the path as it is here, or None if no run has changed it.
 
-        The set is empty if that run's file is on another machine.
+        The set is empty if all that runs have made of it is on another machine.
         """
-        query = "SELECT run, is_elsewhere FROM leavings WHERE path = ? AND run != ? ORDER BY run DESC LIMIT 1"
+        query = """
+            SELECT run, is_elsewhere FROM leavings WHERE path = ? AND run != ? ORDER BY is_elsewhere, run DESC LIMIT 1
+        """
         rows = self._database.select(query, os.fsencode(name), self._database.run)
         return frozenset(run for run, is_elsewhere in rows if not is_elsewhere) if rows else None
 
