@@ -144,6 +144,7 @@ PARTS = """
 """
 
 
+@pytest.mark.large
 def test_outputs_that_a_task_has_removed_go_on_both_sides_unless_they_were_edited(tmp_path, home):
     study = Study(tmp_path, home)
     write_script(tmp_path, PARTS, "job.py")
@@ -214,7 +215,8 @@ COUNTING = """
 """
 
 
-@pytest.mark.parametrize("difference", ["data", pytest.param("new input", marks=pytest.mark.large)])
+@pytest.mark.large
+@pytest.mark.parametrize("difference", ["data", "new input"])
 def test_a_result_that_was_not_watched_holds_only_where_the_files_are_the_same(tmp_path, home, difference):
     with (home / ".profile").open("a") as profile:
         profile.write("export FARCALL_WATCH=python\n")
@@ -368,9 +370,12 @@ def test_listed_files_stay_up_to_date_for_every_script_and_never_change_under_a_
     (mirror / "in/b").write_text("the host's")
     done = show()
     assert done.stdout == '["the host\'s"]\n' and "Not replacing in/b" in done.stderr
-    assert "Deleted in/a on the host" in done.stderr
+    assert "Removing in/a" in done.stderr and list(home.glob(f"farcall-runs/.replaced/*{tmp_path}/in/a"))
     (tmp_path / "in/b").unlink()
     assert "Not deleting in/b" in show().stderr
+    write_script(tmp_path, "4", "in/c")
+    shutil.rmtree(mirror / "in")
+    assert show().stdout == "[]\n"
 
 
 def test_a_package_that_a_library_imports_late_is_named_and_can_be_added(tmp_path, home, monkeypatch):

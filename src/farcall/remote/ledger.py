@@ -96,6 +96,10 @@ class Ledger:
         above = [f"{name}/" for name in self.listed if any(each.startswith(f"{name}/") for each in own)]
         return [name for name in self.agreed if name.startswith((*own, *above)) and os.path.isfile(on_host(name))]
 
+    def inputs(self) -> set[str]:
+        """Return the names of the user's files that have gone with any script."""
+        return {name for sent in self.sent.values() for name, path in sent.items() if path}
+
     def contents(self) -> dict[str, str]:
         return {name: entry.content for name, entry in self.agreed.items()}
 

@@ -57,10 +57,9 @@ class RunsFolder:
 
     def inputs(self) -> dict[str, FileEntry]:
         """Return what clients have sent to the folder, by relative path."""
-        names = {name for sent in self._ledger.sent.values() for name, path in sent.items() if path}
         return {
             os.path.relpath(real_place(name), self.path): self._ledger.agreed[name]
-            for name in names & self._ledger.agreed.keys()
+            for name in self._ledger.inputs() & self._ledger.agreed.keys()
             if Path(real_place(name)).is_relative_to(self.path)
         }
 

@@ -6,7 +6,7 @@ file is there whose writer the journal does not know.
 
 import contextlib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -145,29 +145,17 @@ class ProjectReceiver:
         channel.say(ready=True, nearby=Ledger.read().nearby(self._script, self._folder))
         merges = self._take_journals(channel.hear()["journals"])
         project = channel.hear()
-        offers = {name: FileOffer.from_json(offer) for name, offer in project["offers"].items()}
-        removed: list[str] = []
         known = {journal: Products(RecordedFiles(journal, self._root_of(journal))) for journal in merges}
-        for products in known.values():
-            offers = products.without_removed(offers, real_place)
-            removed += products.to_remove(set(map(real_place, offers)))
-        delivery = Delivery(offers, real_place)
         before = Ledger.read()
-        delivery.choose(before.contents(), before.digests())
-        if edited := [name for name in project["edited"] if name in delivery.wanted]:
-            # Its task would run again and overwrite it, and the next fetch would then replace the edit.
-            delivery.decline(edited)
-            names = some_of(list(map(self._shown, edited)))
-            self._notes.append(f"Not sending {names}, changed since a task wrote it. Name it with --file to send it.")
+        delivery = self._choose(project, known.values(), before)
+        offered = set(map(real_place, delivery.offers))
+        removed = [path for products in known.values() for path in products.to_remove(offered)]
         deleted = self._deleted(before, project["sent"])
         self._refuse_to_replace_a_journal(delivery)
         with Ledger.changing() as ledger:
             self._enter(ledger, delivery, [*deleted, *map(name_of, removed)], project)
             remove_outputs(removed)
-            for name in deleted:
-                _delete(on_host(name))
-        if data := [self._shown(name) for name in deleted if not selection.is_code(name)]:
-            self._notes.append(f"Deleted {some_of(data)} on the host, which is no longer sent.")
+            self._delete(deleted, before.inputs())
         self._save_the_hosts_versions(delivery, before.contents())
         for name in project["folders"]:
             os.makedirs(on_host(name), exist_ok=True)
@@ -181,7 +169,7 @@ class ProjectReceiver:
         self._report(delivery)
         for journal, merge in merges.items():
             shared = {*map(real_place, delivery.equal), *removed}
-            if mixed := known[journal].mixed_folders(shared, list(map(real_place, offers))):
+            if mixed := known[journal].mixed_folders(shared, offered):
                 shared.difference_update(mixed)
                 self._notes.append(mixed_warning([self._shown(name_of(path)) for path in mixed], "on the host"))
             note_copies(journal, self._root_of(journal), delivery.digests(), shared)
@@ -191,6 +179,19 @@ class ProjectReceiver:
         for merge in merges.values():
             if merge.outdated:
                 raise FarcallError(f"{merge.warning()}, for {start.address}. To use it, repeat this command.")
+
+    def _choose(self, project: Mapping[str, Any], known: Iterable[Products], ledger: Ledger) -> Delivery:
+        offers = {name: FileOffer.from_json(offer) for name, offer in project["offers"].items()}
+        for products in known:
+            offers = products.without_removed(offers, real_place)
+        delivery = Delivery(offers, real_place)
+        delivery.choose(ledger.contents(), ledger.digests())
+        if edited := [name for name in project["edited"] if name in delivery.wanted]:
+            # Its task would run again and overwrite it, and the next fetch would then replace the edit.
+            delivery.decline(edited)
+            names = some_of(list(map(self._shown, edited)))
+            self._notes.append(f"Not sending {names}, changed since a task wrote it. Name it with --file to send it.")
+        return delivery
 
     def _take_journals(self, journals: list[str]) -> dict[str, copies.Merge]:
         merges: dict[str, copies.Merge] = {}
@@ -237,6 +238,16 @@ class ProjectReceiver:
             self._notes.append(f"Not deleting {some_of(own_versions)}, which is gone here but changed on the host.")
         return [name for name in present if present[name] == ledger.agreed[name].content]
 
+    def _delete(self, names: list[str], inputs: set[str]) -> None:
+        """Data is kept aside, since the user may have deleted it at home only to make room."""
+        if data := [name for name in names if name in inputs and not selection.is_code(name)]:
+            self._save(data, "Removing {}, gone at home.")
+        for path in map(on_host, names):
+            remove(path)
+            remove_bytecode(path)
+            with contextlib.suppress(OSError):  # An empty folder would still be a package.
+                os.removedirs(os.path.dirname(path))
+
     def _refuse_to_replace_a_journal(self, delivery: Delivery) -> None:
         for name in delivery.wanted:
             if journal := copies.journal_of(on_host(name)):
@@ -265,9 +276,12 @@ class ProjectReceiver:
         """Keep a copy of each file that is to be replaced, unless it is as a client has had it."""
         own = [name for name, had in delivery.wanted.items() if had and had.is_file and had.content != agreed.get(name)]
         if own:
-            paths = {name.removeprefix(f"{ROOT}/"): real_place(name) for name in own}
-            saved, names = save_copies(paths, on_host(f"{ROOT}/.replaced")), list(map(self._shown, own))
-            self._notes.append(f"Replacing {some_of(names)}, changed on the host. The host's are kept in {saved}.")
+            self._save(own, "Replacing {}, changed on the host.")
+
+    def _save(self, names: list[str], note: str) -> None:
+        paths = {name.removeprefix(f"{ROOT}/"): real_place(name) for name in names}
+        saved = save_copies(paths, on_host(f"{ROOT}/.replaced"))
+        self._notes.append(f"{note.format(some_of(list(map(self._shown, names))))} The host's are kept in {saved}.")
 
     def _report(self, delivery: Delivery) -> None:
         if names := list(map(self._shown, delivery.unsteady)):
@@ -281,13 +295,6 @@ class ProjectReceiver:
 
     def _shown(self, name: str) -> str:
         return os.path.relpath(name, self._folder)
-
-
-def _delete(path: str) -> None:
-    remove(path)
-    remove_bytecode(path)
-    with contextlib.suppress(OSError):  # An empty folder would still be a package.
-        os.removedirs(os.path.dirname(path))
 
 
 def link_into_project(journal: str, place: str) -> None:

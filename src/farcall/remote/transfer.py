@@ -10,7 +10,6 @@ import glob
 import hashlib
 import io
 import os
-import shutil
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -18,7 +17,7 @@ from pathlib import PurePath
 from typing import IO, Any, NamedTuple
 
 from ..system.file_states import FOLDER, PathState, dependable, digest_of, digest_of_bytes, is_file, state_of
-from ..system.files import atomic_write, remove
+from ..system.files import atomic_write, link_or_copy, remove
 from .channel import SshChannel
 
 _FOLDER, _LINK = "folder", "link to "
@@ -254,12 +253,12 @@ def _write(draft: "os.PathLike[str]", channel: SshChannel, mode: int) -> str:
 
 
 def save_copies(paths: Mapping[str, str], folder: str) -> str:
-    """Copy files that are about to be replaced to a new folder in `folder`, under these names. Return that folder."""
+    """Keep files that are about to go, under these names, in a new folder in `folder`. Return that one."""
     os.makedirs(folder, 0o700, exist_ok=True)
     saved = tempfile.mkdtemp(prefix=time.strftime("%Y-%m-%d-"), dir=folder)
     for name, path in paths.items():
         os.makedirs(os.path.dirname(copy := os.path.join(saved, name)), exist_ok=True)
-        shutil.copy2(path, copy)
+        link_or_copy(os.path.realpath(path), copy)
     return saved
 
 
