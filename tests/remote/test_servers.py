@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import glob
+import itertools
 import logging
 import os
 import re
@@ -43,7 +44,12 @@ SHELL_LINES = [
     "echo new > in/a && rm in/a && ! cat in/a && echo new > link",
     "! ln -s a log && ! mkdir in && echo more >> log",
     "chmod +x in/a && cd in/deep && cat ../b /proc/self/cwd/c",
-    "tar c in | tar xO in/a in/deep/c | sort",
+    "tar cf all.tar in && tar xOf all.tar in/a in/deep/c && rm all.tar",
+    "cat in/a && echo more >> log && gzip -n in/a log && gzip -nr in/deep",
+    "cp -p in/a old && echo TEXT OF in/a > in/a && touch -r old in/a",
+    "ln in/a also && echo more >> also",
+    "umask 077 && mkdir closed && chmod 700 in && cp -rp in/deep open",
+    "mkdir lock && ! mkdir lock && rmdir lock && mkdir -p new/deep && mv new newer",
 ]
 
 
@@ -90,7 +96,7 @@ def contents_of(folder):
     def content(path):
         if path.is_symlink():
             return os.readlink(path)
-        return path.is_dir() or (path.read_bytes(), os.access(path, os.X_OK))
+        return path.stat().st_mode if path.is_dir() else (path.read_bytes(), os.access(path, os.X_OK))
 
     return {str(path.relative_to(folder)): content(path) for path in Path(folder).rglob("*")}
 
@@ -151,11 +157,12 @@ class TestFiles:
 
         def look(settings):
             said = subprocess.check_output(["bin/tool", settings["one"].read_text()], text=True)
-            return said, farcall.locate("bin/tool").samefile("bin/tool"), os.getcwd()
+            return said, farcall.locate("bin/tool").samefile("bin/tool"), os.getcwdb()  # A text is translated.
 
         said, is_located, copy = ex.submit(look, {"one": Path("one.txt"), "all": [Path("case")]}).result()
         assert (said, is_located) == ("ran one.txt\n", True)
-        found = sorted(str(path.relative_to(copy)) for path in Path(copy).rglob("*"))
+        copy = Path(os.fsdecode(copy))
+        found = sorted(str(path.relative_to(copy)) for path in copy.rglob("*"))
         assert found == ["bin", "bin/tool", "case", "case/.zarray", "case/a b.txt", "case/empty", "one.txt"]
         with pytest.raises(farcall.FarcallError, match="id_rsa is not sent"):
             ex.submit(Path.read_text, Path("case/id_rsa")).result()
@@ -200,7 +207,7 @@ class TestFiles:
         ex.submit(subprocess.check_call, "test -f large && echo new > large", shell=True).result()
         assert Path("large").read_text() == "new\n" and bytes_through_ssh() - before < 1_000_000
 
-    @pytest.mark.parametrize("name", [".env", ".git/config", "id_rsa", "given/.env"])
+    @pytest.mark.parametrize("name", [".netrc", ".git/config", "id_rsa", "given/.env"])
     def test_a_file_that_may_not_go_is_refused_by_name_and_stays_as_it_is(self, ex, name):
         def load_or_make(_):
             subprocess.call(f"cat {name} || echo default > {name}", shell=True)
@@ -212,9 +219,9 @@ class TestFiles:
         if name != "id_rsa":
             assert ex.submit(Path.read_text, Path(name)).result() == "secret"
 
-    def test_a_hidden_file_of_a_given_folder_comes_when_it_is_opened(self, ex):
-        write_script(".", "*.o", "given/.gitignore")
-        ex.submit(shutil.copytree, Path("given"), "copy").result()
+    def test_a_hidden_file_of_a_folder_comes_when_it_is_opened(self, ex):
+        write_script(".", "*.o", "template/.gitignore")
+        ex.submit(shutil.copytree, "template", "copy").result()
         assert Path("copy/.gitignore").read_text() == "*.o"
 
     def test_a_task_that_cannot_be_traced_runs_and_never_replaces_a_file_unseen(self, ex):
@@ -235,7 +242,12 @@ class TestFiles:
             with open("log", "a") as file:
                 print(file.tell(), Path("in/a").read_text(), file=file)
             os.makedirs("in/deep", exist_ok=True)
-            Path("script").write_text("new")
+            with open("in/b", "a") as file:
+                file.truncate(0)
+                file.write("longer than it was before")
+            before = os.stat("script")
+            Path("script").write_text("#" * before.st_size)
+            os.utime("script", ns=(before.st_atime_ns, before.st_mtime_ns))
             shutil.rmtree("in/deep")
             return found
 
@@ -249,10 +261,10 @@ class TestFiles:
         def read_elsewhere():
             os.listdir("in")
             subprocess.call(["ssh", "-V"])
-            return os.path.abspath("in/a")
+            return os.path.abspath(b"in/a")
 
         write_script(".", "content", "in/a")
-        assert Path(ex.submit(read_elsewhere).result()).read_text() == "content"
+        assert Path(os.fsdecode(ex.submit(read_elsewhere).result())).read_text() == "content"
 
     def test_a_file_is_as_it_is_at_home_now(self, ex):
         for text in "one", "two", "six":
@@ -323,9 +335,9 @@ class TestFiles:
         assert Path("run/becomes a folder").is_dir()
 
     def test_nothing_is_written_outside_the_project(self, ex, tmp_path, caplog):
-        error = ex.submit(lambda: (Path("../stray").touch(), Path("kept").touch())).exception()
+        error = ex.submit(lambda: [Path(name).touch() for name in ("kept", "../stray", "done")]).exception()
         assert "../stray: it is outside the project's folder" in str(error)
-        assert not Path("../stray").exists() and Path("kept").exists()
+        assert not Path("../stray").exists() and Path("kept").exists() and not Path("done").exists()
         ex.submit(os.symlink, str(tmp_path), "door").result()
         assert "door stays on its host" in caplog.text and not os.path.lexists("door")
 
@@ -352,6 +364,77 @@ class TestFiles:
         with pytest.raises(farcall.FarcallError, match="outside the project's folder"):
             ex.submit(subprocess.check_call, line, shell=True).result()
         assert contents_of(tmp_path) == {"in": (b"far", False)}
+
+    def test_a_task_whose_files_cannot_come_home_fails_alone(self, ex):
+        def write(n):
+            Path("../stray" if n == 150 else f"{n}.txt").touch()
+            with open("log", "a") as file:
+                print(n, file=file)
+
+        results = ex.options(return_exceptions=True).map(write, range(200))
+        assert [n for n, result in enumerate(results) if result] == [150]
+        assert len(glob.glob("*.txt")) == 199
+
+    def test_what_lies_above_the_project_is_seen_and_refused_by_name(self, ex):
+        write_script("..", "text", "beside/shared.txt")
+        assert ex.submit(glob.glob, "../beside/*.txt").result() == ["../beside/shared.txt"]
+        with pytest.raises(
+            farcall.FarcallError, match=r"shared.txt, which is outside the project's folder.*Put a link"
+        ):
+            ex.submit(subprocess.call, ["cat", "../beside/shared.txt"]).result()
+
+    def test_texts_in_results_and_errors_do_not_name_the_copy(self, ex):
+        whole = os.path.abspath("out")
+        assert ex.submit(os.path.abspath, "out").result() == whole
+        many = ex.submit(lambda: {"all": [f"see {os.path.abspath('out')}"] * 2, "more": bytes(200_000)}).result()
+        assert many == {"all": [f"see {whole}"] * 2, "more": bytes(200_000)}
+        assert ex.submit(Path.read_text, Path(whole)).exception().filename == whole
+
+    def test_only_one_task_makes_a_folder(self, ex):
+        def take_the_next():
+            for number in itertools.count():
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir(f"run{number}")
+                    time.sleep(0.3)
+                    return number
+
+        assert sorted(future.result() for future in [ex.submit(take_the_next) for _ in range(4)]) == [0, 1, 2, 3]
+
+    @pytest.mark.parametrize(
+        ("line", "by_a_task", "words"),
+        [
+            ("n=$(cat n); GATE; echo $((n + 1)) > n", True, "has changed since the task was sent it"),
+            ("test -e new || GATE; echo $$ > new", True, "did not find it"),
+            ("echo $$ > n; GATE", False, "written here while the task ran"),
+        ],
+    )
+    def test_a_task_undoes_no_change_that_was_made_while_it_ran(self, ex, line, by_a_task, words):
+        Path("n").write_text("0")
+        with tempfile.TemporaryDirectory(dir="/tmp") as seen_by_all:
+            gate = f"{{ touch {seen_by_all}/gate; while [ -d {seen_by_all} ]; do sleep 0.02; done; }}"
+            slow = ex.submit(os.system, line.replace("GATE", gate))
+            wait_until(lambda: os.listdir(seen_by_all))
+            other = line.replace("GATE", "true")
+            ex.submit(os.system, other).result() if by_a_task else os.system(other)
+            expected = contents_of(".")
+        assert words in str(slow.exception()) and contents_of(".") == expected
+
+    def test_a_file_that_the_script_has_open_is_not_replaced_under_it(self, ex):
+        with open("notes", "w"):
+            assert "your script has it open" in str(ex.submit(Path.write_text, Path("notes"), "new").exception())
+            ex.submit(os.system, "echo line >> notes").result()
+        assert Path("notes").read_text() == "line\n"
+
+    def test_a_file_that_stays_open_over_a_checkpoint_comes_home_whole(self, ex):
+        def simulate():
+            with open("trace", "x", buffering=1) as file:
+                print(1, file=file)
+                time.sleep(1.2)
+                farcall.checkpoint(1)
+                print(2, file=file)
+
+        ex.submit(simulate).result()
+        assert Path("trace").read_text() == "1\n2\n"
 
     def test_lines_that_tasks_append_all_arrive(self, ex):
         def note(n, *named):
@@ -434,6 +517,30 @@ def test_a_host_drops_the_oldest_content_when_it_takes_more_room_than_is_free(tm
     assert crossed == [paths[name] for name in "abcb"]
 
 
+def test_no_file_of_a_batch_lands_before_all_have_arrived_and_no_draft_stays(tmp_path):
+    source = """
+        import os, sys, time
+        from farcall.remote.servers.arrivals import CopyChanges, FileChange, WritableHome
+        from farcall.remote.servers.versions import FileVersion
+
+        def read(path, start, write):
+            write(b"new")
+            if path.endswith("field") and sys.argv[1] == "killed":
+                time.sleep(0.3)
+                os._exit(0)
+            return FileVersion((3, 1, 1, None), path, 0o644)
+
+        written = {os.path.abspath(name): FileChange(FileVersion((3, 1, 1, None))) for name in ("field", "DONE")}
+        WritableHome(os.getcwd()).apply(CopyChanges([], written, [], dict.fromkeys(written, {0})), read)
+    """
+    script, project = write_script(tmp_path, source), tmp_path / "project"
+    project.mkdir()
+    run_python(script, "killed", cwd=project)
+    assert {name[0] for name in os.listdir(project)} == {"."}
+    run_python(script, "whole", cwd=project)
+    assert sorted(os.listdir(project)) == ["DONE", "field"]
+
+
 class TestHosts:
     def test_one_login_each_no_port_and_nothing_left(self, hosts, tmp_path, monkeypatch):
         def ports():
@@ -467,6 +574,22 @@ class TestHosts:
             read_until(client.stdout, "started")
             client.send_signal(signal.SIGKILL)
         wait_until(lambda: not hosts["ada"].processes() and not hosts["ada"].stored())
+
+    def test_a_build_ends_with_its_client(self, hosts, tmp_path):
+        cee, cache = hosts["cee"], hosts["cee"].home / ".cache"
+        cache.rename(built := cache.with_name("built"))
+        write_script(cee.home, "#!/bin/sh\ntouch ~/installs; exec sleep 600", "bin/uv").chmod(0o755)
+        cee.boot([tmp_path], variables=f"PATH={cee.home}/bin:{os.environ['PATH']}")
+        command = [sys.executable, "-c", "import farcall; farcall.Executor('ssh://cee')"]
+        with subprocess.Popen(command, cwd=tmp_path) as client:
+            try:
+                wait_until((cee.home / "installs").exists, 60)
+            finally:
+                client.kill()
+        wait_until(lambda: not cee.processes())
+        cee.kill()
+        shutil.rmtree(cache)
+        built.rename(cache)
 
     def test_a_host_comes_late_is_killed_and_comes_back(self, hosts, tmp_path, monkeypatch, caplog):
         def make(n):
@@ -541,7 +664,7 @@ class TestHosts:
 
     def test_each_host_offers_its_own_totals(self, hosts, tmp_path, monkeypatch):
         monkeypatch.chdir(tmp_path)
-        hosts["cee"].boot([tmp_path], cpus=1, gpus="3,5")
+        hosts["cee"].boot([tmp_path], cpus=1, variables="CUDA_VISIBLE_DEVICES=3,5")
         with farcall.Executor("ssh://ada,cee", progress=False) as ex:
             await_workers(ex, 2)
             assert [worker.slots for worker in ex._run.engine.workers] == [len(os.sched_getaffinity(0)), 1]
@@ -597,6 +720,31 @@ class TestHosts:
 
 
 class TestJournal:
+    def test_the_files_of_the_script_and_of_its_modules_lead_into_the_copy(self, hosts, tmp_path):
+        module = """
+            from pathlib import Path
+            TOP = Path(__file__).resolve().parents[1]
+
+            def save(text):
+                (TOP / "lab" / "out").write_text(text + "".join(path.read_text() for path in TOP.glob("data/*")))
+        """
+        source = """
+            import os, farcall, lab.saving
+
+            def task():
+                print("ran")
+                lab.saving.save(open(os.path.join(os.path.dirname(__file__), "in")).read())
+
+            with farcall.Executor("ssh://ada", journal="run.farcall") as ex:
+                ex.submit(task).result()
+        """
+        for name, text in {"lab/__init__.py": "", "lab/saving.py": module, "in": "1"}.items():
+            write_script(tmp_path, text, name)
+        for text, runs in ("2", 1), ("2", 0), ("3", 1):
+            write_script(tmp_path, text, "data/a")
+            assert run_script(tmp_path, source).stdout.count("ran") == runs
+            assert (tmp_path / "lab" / "out").read_text() == f"1{text}"
+
     def test_the_campaign_is_judged_at_home(self, hosts, tmp_path):
         folder = shutil.copytree(ROOT / "examples" / "campaign", tmp_path / "campaign")
         cases = ["medium", "thick", "thin"]

@@ -30,7 +30,7 @@ StrictModes no
 UsePAM no
 PasswordAuthentication no
 Subsystem sftp internal-sftp
-SetEnv HOME={home} PIP_CONFIG_FILE=/dev/null PIP_NO_INDEX=1 UV_NO_CONFIG=1 UV_OFFLINE=1 {devices}
+SetEnv HOME={home} PIP_CONFIG_FILE=/dev/null PIP_NO_INDEX=1 UV_NO_CONFIG=1 UV_OFFLINE=1 {variables}
 """
 _CLIENT = """\
 Host *
@@ -51,15 +51,14 @@ class Host:
         self._process = None
         self.home.mkdir()
 
-    def boot(self, hidden=(), own_pids=True, cpus=None, gpus=None):
+    def boot(self, hidden=(), own_pids=True, cpus=None, variables=""):
         """Start it, without a view of `hidden`. With `own_pids`, nothing of it outlives `kill`."""
         self.kill()
         others = [self._folder / name for name in NAMES if name != self.name]
         hidden = [*hidden, *(folder for pattern in _PACKAGES for folder in glob.glob(pattern))]
         steps = [f"mount -t tmpfs none {shlex.quote(str(path))}" for path in (sys.prefix, ROOT, *others, *hidden)]
         files = self._folder / self.name
-        devices = f"CUDA_VISIBLE_DEVICES={gpus}" if gpus else ""
-        server = _SERVER.format(port=self.port, folder=self._folder, home=self.home, devices=devices)
+        server = _SERVER.format(port=self.port, folder=self._folder, home=self.home, variables=variables)
         Path(f"{files}.conf").write_text(server)
         limit = f"taskset -c {','.join(map(str, sorted(os.sched_getaffinity(0))[:cpus]))}"
         steps += [

@@ -105,6 +105,7 @@ class Run:
         schemes, budget = schemes_of(config.target), _memory_budget()
         if "ssh" in schemes and config.packages is None:
             config = config._replace(packages="match")
+        self.matches_packages = config.packages == "match"
         with contextlib.ExitStack() as undo:
             self._undo = undo
             mailbox = self.mailbox = Mailbox(threads, clock)

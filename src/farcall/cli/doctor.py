@@ -128,6 +128,8 @@ def _examine(executor: Executor, here: Facts, timeout: float | None) -> int:
     errors = sorted({f"{type(error).__name__}: {error}" for future in ended if (error := future.exception())})
     for error_text in errors[:3]:
         _say("FAILED", f"a task failed with {error_text}")
+    if executor._run.matches_packages:  # Workers get those that tasks import.
+        here = {**here, "packages": {}}
     _compare(here, [future.result() for future in ended if not future.exception()])
     return int(bool(errors))
 
@@ -194,7 +196,8 @@ def _compare(here: Facts, answers: list[Facts]) -> None:
         if lines:
             _say("warning", "\n".join([f"versions differ on {where}", *lines]))
         else:
-            _say("ok", f"Python and {text.counted(len(here['packages']), 'package')} match on {where}")
+            packages = text.counted(len(here["packages"]), "package") if here["packages"] else "sent packages"
+            _say("ok", f"Python and {packages} match on {where}")
 
 
 def differences(here: Facts, there: Facts) -> list[str]:

@@ -6,7 +6,9 @@ The copy keeps the client's whole paths below one folder, its root. So `/home/me
 
 import contextlib
 import contextvars
+import itertools
 import os
+import pickle
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -66,3 +68,25 @@ def sending_home() -> Iterator[None]:
 def to_send(path: Any) -> Any:
     """Return the `Path` to pack in place of this one."""
     return type(path)(at_home(str(path))) if _is_sending_home.get() and is_in_copy(str(path)) else path
+
+
+def text_at_home(text: str) -> str:
+    """Return a text without the copy's root, which means nothing once its task has ended."""
+    return text.replace(f"{root}/", "/") if root else text
+
+
+def with_texts_at_home(pieces: list[Any]) -> list[Any]:
+    """Return the pieces of a pickle in which every text is `text_at_home`. No pickler has a hook for texts."""
+    pattern = re.compile(re.escape(root.encode(errors="surrogatepass")))
+    if not any(map(pattern.search, pieces)):
+        return pieces
+    import pickletools
+
+    data, parts = b"".join(pieces), list[bytes]()
+    for (code, value, start), (_, _, stop) in itertools.pairwise(pickletools.genops(data)):
+        if "UNICODE" in code.name and isinstance(value, str) and root in value:
+            encoded = text_at_home(value).encode(errors="surrogatepass")
+            parts += pickle.BINUNICODE8, len(encoded).to_bytes(8, "little"), encoded
+        elif code.name != "FRAME":  # Frames are optional, and their lengths no longer hold.
+            parts.append(data[start:stop])
+    return [b"".join([*parts, pickle.STOP])]

@@ -14,7 +14,7 @@ import tempfile
 import threading
 import time
 import tty
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from ..errors import FarcallError
@@ -38,7 +38,8 @@ def serve(home: str) -> None:
             request |= channel.hear()
         if request["service"] != "executor":
             login.find_scheduler()
-        environments.get_packages(Needs.from_json(request.pop("needs")), home, channel)
+        with _ending_with_the_connection():
+            environments.get_packages(Needs.from_json(request.pop("needs")), home, channel)
         services: dict[str, Callable[..., int]] = {"run": _run, "command": _command, "doctor": _doctor, "fetch": _fetch}
         services["executor"] = _executor
         channel.say(status=services[request.pop("service")](channel, on_host(request.pop("journal")), **request))
@@ -47,6 +48,26 @@ def serve(home: str) -> None:
     except EOFError:
         pass
     os._exit(0)  # A thread may be reading from the client.
+
+
+@contextlib.contextmanager
+def _ending_with_the_connection() -> Iterator[None]:
+    """Within, this process and the installers that it starts are killed once the client has gone."""
+    poll, is_over = select.poll(), threading.Event()
+    poll.register(sys.stdin, getattr(select, "POLLRDHUP", select.POLLHUP))
+
+    def watch() -> None:
+        while not is_over.wait(0.5):
+            if any(not events & select.POLLNVAL for _, events in poll.poll(0)):
+                os.killpg(os.getpid(), signal.SIGKILL)
+
+    with contextlib.suppress(PermissionError):  # It leads its session, and so its group.
+        os.setpgid(0, 0)
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield
+    finally:
+        is_over.set()
 
 
 def _run(

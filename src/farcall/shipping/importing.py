@@ -20,6 +20,7 @@ class _SnapshotLoader(SourceFileLoader):
 
     def exec_module(self, module: types.ModuleType) -> None:
         finder.on_load(module)
+        module.__file__ = finder.in_copy.get(self.path, module.__file__)
         with finder.around_load(self.name), world.importing(self.name):
             super().exec_module(module)
 
@@ -30,6 +31,8 @@ class _Finder:
     def __init__(self) -> None:
         self.modules: dict[str, tuple[str | None, list[str]]] = {}
         self.sources: dict[str, bytes] = {}
+        # In a copy of the project: by a source's path, the `__file__` that leads to what lies beside it at home.
+        self.in_copy: dict[str, str] = {}
         self.distributions: dict[str, str] = {}
         self._roots: set[str] = set()
         # It is called just before the source of a shipped module runs.
@@ -43,11 +46,16 @@ class _Finder:
             folders = list(dict.fromkeys([*self.modules.get(name, (None, []))[1], *folders]))
         self.modules[name] = file, folders
         self._roots.add(name.partition(".")[0])
-        if name in sys.modules and getattr(sys.modules[name], "__file__", None) != file:
+        if name in sys.modules and self.source_of(sys.modules[name]) != file:
             for stale in [loaded for loaded in sys.modules if f"{loaded}.".startswith(f"{name}.")]:
                 del sys.modules[stale]
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
+
+    def source_of(self, module: object) -> Any:
+        """Return the file from which a module was loaded."""
+        loader = getattr(module, "__loader__", None)
+        return loader.path if type(loader) is _SnapshotLoader else getattr(module, "__file__", None)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: types.ModuleType | None = None

@@ -16,7 +16,7 @@ from ...shipping.origins import installed_origin
 from .. import ssh
 from ..addresses import checked_host
 from ..project import needs_of
-from .home import HomeFolder
+from .arrivals import WritableHome
 from .server import SshServer
 
 
@@ -38,7 +38,7 @@ class SshBackend(Several):
         if (project := copied_folder()) == os.sep:
             raise BackendError("hosts get a copy of the project's folder, which cannot be /. Work in another folder.")
         self._request = {"needs": needs_of(["distributed"]), "project": project, "first_folder": os.getcwd()}
-        self._home = HomeFolder(project)
+        self._home = WritableHome(project)
         self._servers: list[SshServer] = []
         self._has_news = threading.Event()
         super().__init__(settings._replace(target=[f"ssh://{host}" for host in hosts]), patience=math.inf)

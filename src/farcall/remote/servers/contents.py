@@ -5,6 +5,7 @@ task may change one of them in place. A kept file that has been changed so is kn
 """
 
 import collections
+import contextlib
 import itertools
 import os
 import shutil
@@ -14,10 +15,10 @@ import weakref
 from collections.abc import Callable
 from typing import IO, NamedTuple
 
-from ...system.files import link_or_copy, remove
+from ...system.files import link_or_copy, read_parts, remove
 from ...system.threads import Threads
 from .peer import Write
-from .versions import MOST_TRANSFERS, DigestTurns, FileVersion, copy_if_equal
+from .versions import MOST_TRANSFERS, PART_BYTES, DigestTurns, FileVersion, copy_if_equal
 
 # A file is given a time at least so long ago, so that a write changes it also where the clock ticks slowly.
 _LEAST_AGE = 2_000_000_000
@@ -37,27 +38,27 @@ class HostStamp(NamedTuple):
 
 
 class Placeholder:
-    """A file with the size, time and permissions of a `version`, and a hole for content. It lasts while it is held.
+    """A file with the size, time and permissions of a `version`, and a hole for content.
 
-    It gets its content in place, since programs such as `cp` check that they open the inode that they asked about.
+    It gets its content in place, since programs such as `cp` check that they open the inode that they asked about. If
+    the content is on this host already, `source` is a link to it.
     """
 
-    def __init__(self, file: str, version: FileVersion) -> None:
+    def __init__(self, file: str, version: FileVersion, mtime: int | None = None, source: str = "") -> None:
         with open(file, "wb") as hollow:
             hollow.truncate(version.state[0])
-        weakref.finalize(self, remove, file)
-        self.file, self.version, self.stamp = file, version, _finish(file, version)
+        self.file, self.version, self.source, self.stamp = file, version, source, _finish(file, version, mtime)
+        # Whether other copies may link to it; and if it is one copy's own, whether a task is adding to it.
+        self.is_shared = self.is_growing = False
         self.lock = threading.Lock()
         # The version and the stamp that it has with its content.
         self.completed: tuple[FileVersion, HostStamp] | None = None
-        # Whether a task is about to empty it, after which it holds that task's work.
-        self.goes_with_a_write = False
 
     def is_still(self, here: object) -> bool:
-        """Return whether what is now at its path is still this placeholder."""
-        if self.goes_with_a_write:
-            return here == self.stamp
-        return type(here) is HostStamp and here.inode == self.stamp.inode
+        """Return whether what is now at its path is still this placeholder, and not a task's work."""
+        if self.is_shared or self.is_growing:
+            return type(here) is HostStamp and here.inode == self.stamp.inode
+        return here == self.stamp
 
 
 class _KeptFile(NamedTuple):
@@ -99,38 +100,57 @@ class ContentStore:
             self.keep(path, version.digest, target, stamp := _finish(target, version))
             return version, stamp
 
-    def placeholder(self, version: FileVersion) -> Placeholder:
-        return Placeholder(self._new_name(), version)
-
     def shared_placeholder(self, path: str, version: FileVersion) -> Placeholder:
         """Return the placeholder that all copies have for this version, so that its content too takes its room once."""
         with self._lock:
             if not (placeholder := self._placeholders.get((path, version.state))):
-                placeholder = self._placeholders[path, version.state] = self.placeholder(version)
+                placeholder = self._placeholders[path, version.state] = Placeholder(self._new_name(), version)
+                placeholder.is_shared = True
+                weakref.finalize(placeholder, remove, placeholder.file)
         with placeholder.lock:  # While its content arrives, it has another time.
             return placeholder
 
+    def own_placeholder(self, target: str, version: FileVersion, mtime: int, *, has_content: bool) -> Placeholder:
+        """Put a placeholder with no other name in place of the file at `target`, which copies may share."""
+        placeholder = Placeholder(self._new_name(), version, mtime, self._new_name() if has_content else "")
+        if has_content:
+            os.link(target, placeholder.source)
+            weakref.finalize(placeholder, remove, placeholder.source)
+        os.replace(placeholder.file, target)
+        placeholder.file = target
+        return placeholder
+
     def complete(self, path: str, placeholder: Placeholder, version: FileVersion) -> tuple[FileVersion, HostStamp]:
         """Give a placeholder its content. Return the version that it has, which may be newer, and its stamp."""
-        with placeholder.lock, self._turns.of(version):
+        with placeholder.lock, self._turns.of(version) if placeholder.is_shared else contextlib.nullcontext():
             if not placeholder.completed:
                 with _opened(placeholder.file) as file:
-                    version = self._receive(path, version, file)
+                    if placeholder.is_shared:
+                        version = self._receive(path, version, file)
+                    else:
+                        version = self._copy_for(path, placeholder, version, file.write)
+                        file.truncate()
                 # Its time stays, so that a task which has asked about it does not see it change.
                 is_same = version.state == placeholder.version.state
                 stamp = _finish(placeholder.file, version, placeholder.stamp.mtime if is_same else None)
-                self.keep(path, version.digest, placeholder.file, stamp)
                 placeholder.completed = version, stamp
-                self._placeholders.pop((path, placeholder.version.state), None)
+                if placeholder.is_shared:
+                    self.keep(path, version.digest, placeholder.file, stamp)
+                    self._placeholders.pop((path, placeholder.version.state), None)
             return placeholder.completed
 
-    def fill_the_start(self, path: str, placeholder: Placeholder) -> None:
+    def fill_the_start(self, path: str, placeholder: Placeholder, version: FileVersion) -> FileVersion:
         """Fill the hole of a placeholder that a task is adding to. At home, others may have added to the file."""
         size = placeholder.stamp.size
         with _opened(placeholder.file) as file:
-            self._read_at_home(path, lambda part: file.write(part[: size - file.tell()]))
+            version = self._copy_for(path, placeholder, version, lambda part: file.write(part[: size - file.tell()]))
             if file.tell() < size:
                 raise OSError("it has been replaced since the task began to add to it")
+        return version if version.state == placeholder.version.state else placeholder.version
+
+    def forget(self, path: str) -> None:
+        with self._lock:
+            self._drop(path)
 
     def keep(self, path: str, digest: str, source: str, stamp: HostStamp) -> None:
         """Keep the file at `source`, which had this digest when it had this stamp."""
@@ -157,6 +177,17 @@ class ContentStore:
 
     def _new_name(self) -> str:
         return os.path.join(self._folder, str(next(self._numbers)))
+
+    def _copy_for(self, path: str, placeholder: Placeholder, version: FileVersion, write: Write) -> FileVersion:
+        """Give `write` the content for a copy's own placeholder. That is kept too, so that it crosses only once."""
+        source = placeholder.source or self._new_name()
+        try:
+            version = placeholder.version if placeholder.source else self.place(path, version, source)[0]
+            for part in read_parts(source, PART_BYTES):
+                write(part)
+        finally:
+            remove(source)
+        return version
 
     def _receive(self, path: str, version: FileVersion, file: IO[bytes]) -> FileVersion:
         twin = self._kept.get(self._holders.get(version.digest, ""))

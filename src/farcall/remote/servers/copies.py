@@ -19,13 +19,17 @@ from ...protocol.facts import Kind
 from ...system.file_states import FOLDER, SPECIAL, PathState, folders_above, is_file, state_of
 from ...system.files import atomic_write
 from ...worker.child.watching.trail import Access
+from .accesses import BatchAccesses, is_in
+from .arrivals import CopyChanges, FileChange
 from .contents import ContentStore, HostStamp, Placeholder
-from .home import CopyPlan, FileChange
+from .home import CopyPlan
 from .peer import FarEnd
-from .versions import FileVersion, read_version, side_by_side, wait_until_settled
+from .versions import FileVersion, digest_of_start, read_version, side_by_side, wait_until_settled
 
 # What is at a path of the copy: a `HostStamp` for a file, and else as in a `PathState`.
 Present = Any
+
+_NOT_HOME = "files that {who} has written could not come home: {why}"
 
 
 class _Synced(NamedTuple):
@@ -50,10 +54,14 @@ class HostCopy:
         # For files that are being added to: how much of them needs no sending.
         self._appended_from: dict[str, int] = {}
         self._placeholders: dict[str, Placeholder] = {}
-        # The ways in which tasks have set out to change each path, as bits of `Access`.
-        self._accesses: dict[str, int] = {}
+        self._accesses = BatchAccesses()
+        # The folders that have been made at home ahead of a task's own `mkdir`.
+        self._claimed: set[str] = set()
         # Whether no batch's accesses can all be seen, and whether this one's cannot.
         self._is_always_blind = self._is_blind = True
+        # If none can: the time of each file's inode, and the digest of what needs no sending of one that is added to.
+        self._inode_times: dict[str, int] = {}
+        self._start_digests: dict[str, str] = {}
         self._forget_lookups()
         # For the journal: by a file's path, size and time here, its state at home; and the names that folders lack.
         self._has_journal = False
@@ -79,22 +87,25 @@ class HostCopy:
     ) -> None:
         """Start a batch in `folder`. A file that the child holds open for writing stays as it is."""
         self._asked, self._has_journal = {*listed, *self._given_once}, has_journal
-        self._is_blind = self._is_always_blind
+        self._is_blind, refused = self._is_always_blind, self._refused
         self._forget_lookups()
         manifest = self._describe(self._asked, {*left, *self._made_once})
         present = dict(self._scan())
         staying = {path for path, here in present.items() if type(here) is HostStamp and here.inode in open_inodes}
-        self._accesses = {path: access for path, access in self._accesses.items() if path in staying}
+        self._accesses = BatchAccesses(staying)
         for path in self._first_folder, folder, *map(os.path.dirname, staying):
             manifest.versions.update(_of_folder(path).versions)
         for path, version in manifest.versions.items():
             if present.get(path) == FOLDER == version.state:
                 self._synced[path] = _Synced(FOLDER, version)
-            if self._synced.get(path) == (present.get(path), version) and path not in self._placeholders:
+            is_sound = path not in self._placeholders and path not in refused
+            if is_sound and self._synced.get(path) == (present.get(path), version):
                 staying.add(path)
         self._synced = {path: synced for path, synced in self._synced.items() if path in staying}
         self._appended_from = {path: start for path, start in self._appended_from.items() if path in staying}
         self._placeholders = {path: placeholder for path, placeholder in self._placeholders.items() if path in staying}
+        self._inode_times = {path: time for path, time in self._inode_times.items() if path in staying}
+        self._start_digests = {path: digest for path, digest in self._start_digests.items() if path in staying}
         self._clear({path: here for path, here in present.items() if path not in staying})
         self._fill(manifest)
 
@@ -116,28 +127,24 @@ class HostCopy:
     def has_changes(self) -> bool:
         return bool(self._changes())
 
-    def send_home(self) -> list[str]:
-        """Make the copy's changes at home, and return the paths that they leave."""
-        anew = {path for path, access in self._accesses.items() if access & Access.REPLACES}
-        self._appended_from = {
-            path: start
-            for path, start in self._appended_from.items()
-            if self._is_placeholder(path) or not self._is_rewritten(path)
-        }
+    def send_home(self) -> tuple[list[str], dict[int, str]]:
+        """Make the copy's changes at home. Return the paths that they leave, and by position why tasks' have failed."""
+        self._appended_from = {path: start for path, start in self._appended_from.items() if self._only_grew(path)}
+        for path in self._claimed:
+            if self._present(path) != FOLDER:
+                self._synced.setdefault(path, _Synced(FOLDER, None))
+        self._claimed = set()
         if not (changed := self._changes()):
-            return []
+            return [], {}
         if not self._store.is_there():  # Its files were not removed by a task, and must stay at home.
             raise FarcallError(f"{os.path.dirname(self._root)} was removed while tasks ran in it")
         wait_until_settled(state_of(self._root + path) for path in changed)
-        # Removals come last, so that a broken connection loses no renamed file. Only those in the way go first.
         removed = sorted((path for path in changed if path in self._synced and self._has_gone(path)), reverse=True)
-        written = {path: here for path, here in sorted(changed.items()) if here is not None}
-        in_the_way = [path for path in removed if is_in(written, path)]
-        self._remove_at_home(in_the_way)
-        self._write_at_home(written, anew)
-        self._remove_at_home([path for path in removed if not is_in(written, path)])
-        self._accesses = {path: access & ~Access.REPLACES for path, access in self._accesses.items()}
-        return list(written)
+        written = {path: changed[path] for path in sorted(changed, key=self._turn_of) if changed[path] is not None}
+        errors = self._change_at_home(written, removed)
+        failures = self._blame(errors)
+        self._accesses.note_sent()
+        return [path for path in written if path not in errors], failures
 
     def states_at_home(self, findings: Sequence[tuple[int, str, Any]]) -> list[Any]:
         """Return for each finding about the copy the state that a task at home would have found."""
@@ -173,6 +180,7 @@ class HostCopy:
                 continue  # An earlier task of the batch has removed its folder.
             if state == FOLDER:
                 os.mkdir(target)
+                os.chmod(target, (version.mode or 0o755) | 0o700)
             elif type(state) is str:
                 os.symlink(self._root + state if os.path.isabs(state) else state, target)
             elif as_placeholders:
@@ -200,7 +208,9 @@ class HostCopy:
     # Placeholders
 
     def _is_placeholder(self, path: str) -> bool:
-        return path in self._placeholders and self._placeholders[path].is_still(self._present(path))
+        if path in self._placeholders and not self._placeholders[path].is_still(self._present(path)):
+            del self._placeholders[path]  # For good, though the task may yet put its old time back.
+        return path in self._placeholders
 
     def _place_placeholder(self, path: str, version: FileVersion) -> None:
         if not (stamp := self._store.link(path, version, self._root + path)):
@@ -209,25 +219,28 @@ class HostCopy:
             stamp = placeholder.stamp
         self._note_synced(path, stamp, version, version.state)
 
-    def _use_own_placeholder(self, path: str) -> Placeholder:
-        """Put a placeholder that no other copy has in place of the one at this path."""
-        placeholder = self._store.placeholder(self._placeholders[path].version)
-        with atomic_write(self._root + path, stem=self._root) as draft:
-            os.link(placeholder.file, draft)
-        self._placeholders[path] = placeholder
-        self._note_synced(path, placeholder.stamp, placeholder.version, placeholder.version.state)
-        return placeholder
-
-    def _use_own_file(self, path: str) -> None:
-        with atomic_write(self._root + path, stem=self._root) as draft:
-            shutil.copy2(self._root + path, draft)
-        self._synced[path] = self._synced[path]._replace(here=self._present(path))
+    def _unshare(self, path: str) -> None:
+        """Give a file an inode that has no other name. It becomes a placeholder, so nothing is copied until it must."""
+        is_placeholder, (here, version) = self._is_placeholder(path), self._synced.get(path, _Synced(None, None))
+        if type(self._present(path)) is not HostStamp or os.lstat(self._root + path).st_nlink == 1 or not version:
+            return
+        if not is_placeholder and is_in(self._accesses.changes, path):
+            self._store.forget(path)  # A task may have it open, and so it must keep its inode.
+            return
+        own = self._store.own_placeholder(self._root + path, version, here.mtime, has_content=not is_placeholder)
+        self._placeholders[path] = own
+        self._note_synced(path, own.stamp, version, version.state)
+        if self._is_blind:
+            self._give_content(path, version)
 
     def _give_content(self, path: str, version: FileVersion) -> None:
-        if path in self._appended_from:
-            self._store.fill_the_start(path, self._placeholders[path])
+        placeholder = self._placeholders[path]
+        if placeholder.is_growing:
+            version = self._store.fill_the_start(path, placeholder, version)
+            if self._synced[path].version:
+                self._synced[path] = self._synced[path]._replace(version=version)
         else:
-            version, stamp = self._store.complete(path, self._placeholders[path], version)
+            version, stamp = self._store.complete(path, placeholder, version)
             self._note_synced(path, stamp, version, version.state)
         del self._placeholders[path]
 
@@ -237,34 +250,72 @@ class HostCopy:
         """Return whether the file, folder or link that was at a path is not there any more, or is of another kind."""
         return type(self._present(path)) is not type(self._synced[path].here)
 
-    def _remove_at_home(self, paths: Sequence[str]) -> None:
-        if paths:
-            self._apply({path: FileChange(FileVersion(None)) for path in paths})
-        for path in paths:
-            del self._synced[path]
-            self._appended_from.pop(path, None)
-            self._placeholders.pop(path, None)
+    def _only_grew(self, path: str) -> bool:
+        """Return whether tasks have only added to a file that they opened for that."""
+        if self._is_placeholder(path):
+            return True
+        if self._accesses.is_rewritten(path):
+            return False
+        digest = self._start_digests.get(path)
+        return not digest or digest == digest_of_start(self._root + path, self._appended_from[path])
 
-    def _write_at_home(self, written: dict[str, Present], anew: Collection[str]) -> None:
+    def _add_from(self, path: str, start: int) -> None:
+        self._appended_from[path] = start
+        if self._is_always_blind and start:
+            self._start_digests[path] = digest_of_start(self._root + path, start)
+
+    def _blame(self, errors: dict[str, str]) -> dict[int, str]:
+        """Give up these paths, and return what to tell the tasks that have changed them."""
+        reasons = collections.defaultdict(list)
+        for path, error in errors.items():
+            self._refused[path] = f"{os.path.relpath(path, self._project)}: {error}"
+            for row in self._accesses.rows_of(path):
+                reasons[row].append(self._refused[path])
+        return {
+            row: _NOT_HOME.format(who="a task of its batch" if row < 0 else "the task", why="; ".join(texts[:5]))
+            for row, texts in reasons.items()
+        }
+
+    def _turn_of(self, path: str) -> tuple[int, int, str]:
+        """Return what sorts folders first, and all else by when it was last changed."""
+        if (state := state_of(self._root + path)) in (None, FOLDER):
+            return 0, 0, path
+        return state[2] if is_file(state) else 1, self._accesses.turns.get(path, 0), path
+
+    def _change_at_home(self, written: dict[str, Present], removed: Sequence[str]) -> dict[str, str]:
+        """Return the error for each path at which that has failed."""
         # A digest can only save a transfer if another file has that size. Otherwise it is made on the way.
         sizes = collections.Counter(here.size for here in written.values() if type(here) is HostStamp)
         twin_sizes = {size for size, count in sizes.items() if count > 1 or self._store.has_size(size)}
-        changes = {path: self._change_to(path, here, is_in(anew, path), twin_sizes) for path, here in written.items()}
-        states, sent = self._apply(changes)
-        for path, here in written.items():
-            version = sent.get(path, changes[path].version)
+        for path in removed:
+            del self._synced[path]
+            self._appended_from.pop(path, None)
+            self._placeholders.pop(path, None)
+        changes = {path: self._change_to(path, here, twin_sizes) for path, here in written.items()}
+        whole = CopyChanges(
+            in_the_way=[path for path in removed if is_in(written, path)],
+            written=changes,
+            removed=[path for path in removed if not is_in(written, path)],
+            rows={path: self._accesses.rows_of(path) for path in (*written, *removed)},
+        )
+        states, sent, errors = self._client.call("apply", self._root, whole)
+        for path in states:
+            here, version = written[path], sent.get(path, changes[path].version)
             if type(here) is not HostStamp:
                 self._synced[path] = _Synced(here, version)
             elif changes[path].appended_from is not None:
-                self._appended_from[path] = version.state[0]
+                self._add_from(path, version.state[0])
                 self._note_synced(path, here, None, states[path])
             elif version.state[:2] == here[:2]:
                 self._store.keep(path, version.digest, self._root + path, here)
                 self._note_synced(path, here, version._replace(state=states[path]), states[path])
             else:  # It is still being written, and will differ from this stamp next time.
                 self._synced[path] = _Synced(here, version._replace(state=states[path]))
+        return dict(errors)
 
-    def _change_to(self, path: str, here: Present, is_anew: bool, twin_sizes: Container[int]) -> FileChange:
+    def _change_to(self, path: str, here: Present, twin_sizes: Container[int]) -> FileChange:
+        if here == FOLDER:
+            return FileChange(FileVersion(FOLDER, mode=os.stat(self._root + path).st_mode & 0o777))
         if type(here) is not HostStamp:
             return FileChange(FileVersion(here))
         unread = FileVersion((here.size, here.mtime, 0, None))
@@ -274,11 +325,7 @@ class HostCopy:
         self._placeholders.pop(path, None)
         sent = self._synced[path].version if path in self._synced else None
         version = read_version(self._root + path) if here.size in twin_sizes else unread
-        return FileChange(version, sent and sent.state, is_anew)
-
-    def _apply(self, changes: dict[str, FileChange]) -> tuple[dict[str, PathState], dict[str, FileVersion]]:
-        """Return the states that the paths have at home afterwards, and the versions that were read here for that."""
-        return self._client.call("apply", self._root, changes) if changes else ({}, {})
+        return FileChange(version, sent, self._accesses.is_anew(path))
 
     # The record
 
@@ -288,19 +335,11 @@ class HostCopy:
         self._listed: set[str] = set()
         self._refused: dict[str, str] = {}
 
-    def _note_access(self, path: str, access: int) -> None:
-        # A call that makes a file only if there is none shows no wish to replace one.
-        changes = access & (Access.UPDATE | Access.APPEND | (0 if access & Access.PROBE else Access.REPLACES))
-        if changes:
-            self._accesses[path] = self._accesses.get(path, 0) | changes
-
-    def _is_rewritten(self, path: str) -> bool:
-        """Return whether tasks may have done more to a file than add to it."""
-        is_replaced = any(self._accesses.get(folder, 0) & Access.REPLACES for folder in folders_above(path))
-        return is_replaced or bool(self._accesses.get(path, 0) & ~Access.APPEND)
-
     def _note_synced(self, path: str, stamp: HostStamp, version: FileVersion | None, at_home: PathState) -> None:
         self._synced[path] = _Synced(stamp, version)
+        if self._is_always_blind:
+            with contextlib.suppress(FileNotFoundError):
+                self._inode_times[path] = os.lstat(self._root + path).st_ctime_ns
         if self._has_journal:
             self._home_states[path, stamp.size, stamp.mtime] = at_home
 
@@ -320,16 +359,33 @@ class HostCopy:
         return {path: here for path, here in present.items() if self._has_changed(path, here)}
 
     def _has_changed(self, path: str, here: Present) -> bool:
-        if path not in self._synced:
+        if path in self._refused or path not in self._synced:
             return path not in self._refused
-        if (was := self._synced[path].here) == here:
-            return False
-        if type(here) is not HostStamp or type(was) is not HostStamp or here.inode != was.inode:
-            return True
+        was = self._synced[path].here
+        if type(here) is not HostStamp or type(was) is not HostStamp:
+            return bool(was != here or (here == FOLDER and self._accesses.changes.get(path, 0) & Access.UPDATE))
         if self._is_placeholder(path):
-            return path in self._appended_from
-        # Other copies share the inode, and the change may be theirs.
-        return self._is_blind or is_in(self._accesses, path)
+            return here != was and self._placeholders[path].is_growing
+        if here == was:
+            return self._has_changed_unstamped(path)
+        # Other copies may share the inode, and the change may be theirs.
+        return here.inode != was.inode or self._is_blind or is_in(self._accesses.changes, path)
+
+    def _has_changed_unstamped(self, path: str) -> bool:
+        """Return whether a file has other content under its old size and time, as after `cp -p`."""
+        if not (version := self._synced[path].version):
+            return False
+        if self._is_always_blind:
+            before, self._inode_times[path] = self._inode_times.get(path), os.lstat(self._root + path).st_ctime_ns
+            if before == self._inode_times[path] and not self._accesses.is_rewritten(path):
+                return False
+        elif not self._accesses.changes or not self._accesses.is_rewritten(path):
+            return False
+        if read_version(self._root + path).digest == version.digest:
+            return False
+        self._store.forget(path)
+        self._inode_times.pop(path, None)
+        return True
 
     def _scan(self, folder: str = "") -> Iterator[tuple[str, Present]]:
         with contextlib.suppress(FileNotFoundError):  # A running task may remove anything meanwhile.
@@ -349,11 +405,6 @@ class HostCopy:
         if stat.S_ISREG(status.st_mode):
             return HostStamp.of(status)
         return FOLDER if stat.S_ISDIR(status.st_mode) else SPECIAL
-
-
-def is_in(paths: Container[str], path: str) -> bool:
-    """Return whether the path is one of these, or lies below one."""
-    return any(place in paths for place in (path, *folders_above(path)))
 
 
 def _of_folder(folder: str) -> CopyPlan:

@@ -178,6 +178,7 @@ def _serve_copies(folder: str, project: str, first_folder: str, client: FarEnd) 
                 file.write(answer)
                 file.flush()
         if copies.pop(new_root, None):
+            client.notify("drop_claims", new_root)
             shutil.rmtree(new_root, ignore_errors=True)
 
     def accept() -> None:

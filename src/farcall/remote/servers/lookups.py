@@ -11,15 +11,16 @@ import os
 from collections.abc import Collection
 
 from ...errors import FarcallError
-from ...system.file_states import FOLDER
+from ...shipping.selection import contains
+from ...system.file_states import FOLDER, identity_of
 from ...worker.child.watching.trail import Access
+from .accesses import NEEDS_CONTENT, is_in
 from .contents import HostStamp
-from .copies import HostCopy, is_in
-from .home import CopyPlan, NotSent
+from .copies import HostCopy
+from .home import OUTSIDE, CopyPlan, NotSent
 from .versions import side_by_side
 
 _MOST_LINKS = 40
-_NEEDS_CONTENT = Access.READ | Access.UPDATE | Access.MENTION
 _AS_TEXT = (
     "the task used {path}, which is a path on the client and not on this host. Give it to the task as a pathlib.Path, "
     "which is translated, or make it relative."
@@ -29,32 +30,57 @@ _AS_TEXT = (
 class WatchedCopy(HostCopy):
     """A copy that is told of each access just before it happens. Paths are the client's, as the task spells them."""
 
-    def before(self, access: int, spelled: str, follows: bool) -> None:
+    def before(self, access: int, spelled: str, follows: bool, row: int) -> None:
+        """Get ready for an access by the task at this position."""
         if not (path := self._look_up(spelled, follows)):
             return
         if path in self._refused:
             raise NotSent(self._refused[path])
-        if self._present(path) == FOLDER:
+        if access == Access.MAKE:
+            self._claim(path)
+        if (here := self._present(path)) == FOLDER:
             if access & Access.READ and access & Access.REMOVE:  # It is being renamed.
                 self._bring_below(path)
-            elif access & (Access.REMOVE | Access.MOVE):
+            elif access & (Access.READ | Access.REMOVE | Access.MOVE):
                 self._list(path)
-        elif access & _NEEDS_CONTENT:
-            self._complete(path, is_given=is_in(self._asked, path))
+        elif access & NEEDS_CONTENT:
+            # A task that has read the file may still have it open, and must see its own changes there.
+            if access & (Access.UPDATE | Access.MENTION) and path not in self._accesses.read:
+                self._unshare(path)
+            self._complete(path)
         elif access == Access.APPEND:
             self._will_append(path)
+        elif access & Access.REPLACES and path in self._appended_from:
+            self._complete(path, is_given=True)  # Its inode alone would no longer show that it is a placeholder.
         elif access == Access.WRITE:
-            self._will_truncate(path)
-        self._note_access(path, access)
+            self._unshare(path)  # It is not emptied here, since the task's call may yet fail.
+        self._accesses.note(path, access, row, is_there=here is not None)
 
     def before_listing(self, spelled: str) -> None:
         if (path := self._look_up(spelled, True)) and self._present(path) == FOLDER:
+            if self._is_always_blind and not contains(self._project, path) and contains(path, self._project):
+                raise NotSent(OUTSIDE.format(path=path, project=self._project))
             self._list(path)
 
+    def before_inspection(self, spelled: str, opens: bool) -> None:
+        """Get ready for a program that follows no link, and so wants the file itself and not only its content.
+
+        `gzip` refuses a file that has other names, and `tar` minds if a folder changes while it reads that.
+        """
+        if not (path := self._look_up(spelled, False)):
+            return
+        self._unshare(path)
+        if opens and self._present(path) == FOLDER:
+            self._list(path)
+            for name in os.listdir(self._root + path):
+                self._unshare(f"{path}/{name}")
+
     def before_own_path(self, access: int, path: str, follows: bool) -> None:
-        """Refuse a whole path of the client's that this host lacks. Python itself looks there for a frame's source."""
-        is_used = (follows or access & Access.CHANGES) and not path.endswith(".py") and "__pycache__" not in path
-        if is_used and self._client.call("exists", path):
+        """Refuse a whole path of the client's project, unless it leads to that very folder or into this host's home."""
+        if contains(self._project, os.path.expanduser("~")) and os.path.lexists(path):
+            return
+        is_used = follows or access & Access.CHANGES
+        if is_used and self._client.call("is_missed", path, bool(access & Access.CHANGES), identity_of(self._project)):
             raise FarcallError(_AS_TEXT.format(path=path))
 
     def go_blind(self) -> None:
@@ -99,6 +125,22 @@ class WatchedCopy(HostCopy):
         if self._is_blind:
             self._complete_all(made)
 
+    def _claim(self, path: str) -> None:
+        """Make a new folder at home first, so that of several tasks only one finds that it has made it."""
+        here = self._present(path)
+        is_new = here is None and path not in self._synced and path not in self._claimed
+        # A task that waits for a lock tries again and again.
+        is_tried_again = here == FOLDER and path in self._synced and _is_empty(self._root + path)
+        if "__pycache__" in path or not (is_new or is_tried_again):
+            return
+        if self._client.call("claim", self._root, path):
+            self._claimed.add(path)
+            if is_tried_again:
+                os.rmdir(self._root + path)
+                del self._synced[path]
+        elif is_new:
+            self._ask_about(path, path)
+
     def _list(self, folder: str) -> None:
         if folder in self._listed or is_in(self._absent, folder) or "__pycache__" in folder:
             return
@@ -120,15 +162,19 @@ class WatchedCopy(HostCopy):
 
         def complete(path: str) -> None:
             with contextlib.suppress(NotSent):
-                self._complete(path, is_given=is_in(self._asked, path))
+                self._complete(path)
 
         side_by_side(self._store.transfers, complete, paths)
 
-    def _complete(self, path: str, *, is_given: bool) -> None:
+    def _complete(self, path: str, *, is_given: bool = False) -> None:
         if not self._is_placeholder(path):
             return
+        placeholder, is_given = self._placeholders[path], is_given or is_in(self._asked, path)
         try:
-            self._give_content(path, self._client.call("describe_opened", path, is_given))
+            version = (
+                placeholder.version if placeholder.source else self._client.call("describe_opened", path, is_given)
+            )
+            self._give_content(path, version)
         except Exception as error:
             # Whatever the task makes of the missing file must not replace the one at home.
             self._refused[path] = str(error) if isinstance(error, NotSent) else f"{path} could not be sent: {error}"
@@ -136,23 +182,19 @@ class WatchedCopy(HostCopy):
             del self._synced[path], self._placeholders[path]
             raise NotSent(self._refused[path]) from None
 
-    def _will_truncate(self, path: str) -> None:
-        """A placeholder is not emptied here, since the task's call may yet fail."""
-        if path in self._appended_from:
-            self._complete(path, is_given=True)
-        elif self._is_placeholder(path):
-            self._use_own_placeholder(path).goes_with_a_write = True
-
     def _will_append(self, path: str) -> None:
         """Have only the new bytes go home, so that lines which tasks add on several hosts all reach the file there."""
         here, synced = self._present(path), self._synced.get(path)
-        if self._is_rewritten(path):
+        if self._accesses.is_rewritten(path):
             self._complete(path, is_given=True)  # The call that was to replace it may have failed.
-            return
-        if path in self._appended_from or (here != (synced and synced.here) and not self._is_placeholder(path)):
-            return
-        if self._is_placeholder(path):
-            self._use_own_placeholder(path)
-        elif type(here) is HostStamp:
-            self._use_own_file(path)
-        self._appended_from[path] = here.size if type(here) is HostStamp else 0
+        elif path not in self._appended_from and (here == (synced and synced.here) or self._is_placeholder(path)):
+            self._unshare(path)
+            if self._is_placeholder(path):
+                self._placeholders[path].is_growing = True
+            here = self._present(path)
+            self._add_from(path, here.size if type(here) is HostStamp else 0)
+
+
+def _is_empty(folder: str) -> bool:
+    with os.scandir(folder) as entries:
+        return next(entries, None) is None

@@ -1,7 +1,9 @@
 """One host of `ssh://` as the client sees it: a back end that connects by itself, and again after each loss."""
 
+import contextlib
 import dataclasses
 import functools
+import os
 import subprocess
 import sys
 import tempfile
@@ -16,12 +18,11 @@ from ...backends.base import Backend, Batch, BatchLost, Reply, Settings, Worker
 from ...errors import FarcallError
 from ...shipping.packages.copying import write_copy
 from ...system.event_log import log
-from ...system.file_states import PathState
 from ...system.files import atomic_write, read_parts
 from ...system.threads import Threads
 from .. import ssh
 from ..channel import SshChannel
-from .home import FileChange, HomeFolder
+from .arrivals import Applied, CopyChanges, WritableHome
 from .peer import FarEnd, FarEndGone, Write
 from .versions import PART_BYTES, FileVersion
 
@@ -42,7 +43,7 @@ class SshServer(Backend):
     shares_disk = puts_in_parallel = True
 
     def __init__(
-        self, settings: Settings, home: HomeFolder, request: Mapping[str, Any], on_change: Callable[[], object]
+        self, settings: Settings, home: WritableHome, request: Mapping[str, Any], on_change: Callable[[], object]
     ) -> None:
         self.host, self._folder = str(settings.target).removeprefix("ssh://"), settings.folder
         self._home, self._on_change = home, on_change
@@ -158,15 +159,17 @@ class SshServer(Backend):
         with ssh.connect(self.host, same_python=True, start=functools.partial(self._start_ssh, said)) as channel:
             channel.say(service="executor", journal="", **self._request)
             workers, peer = self._await_start(channel), FarEnd(channel)
+            service = ClientService(peer, self._home, self._blobs, self._reports)
             try:
                 self._peer, self._workers = peer, workers
                 if self.trouble:
                     log.warning("%s has joined", self.host)
                 self.trouble = ""
                 self._on_change()
-                peer.listen(ClientService(peer, self._home, self._blobs, self._reports), _SILENT_SECONDS, self._hang_up)
+                peer.listen(service, _SILENT_SECONDS, self._hang_up)
             finally:
                 self._peer, self._workers = None, ()
+                service.drop_claims()
                 self._on_change()  # First, so that the lost batches are not sent here again.
                 peer.end()
 
@@ -186,6 +189,7 @@ class SshServer(Backend):
             if "error" in message:
                 raise FarcallError(message["error"])
             if "note" in message:
+                self.trouble = self.trouble and "its environment is being built"
                 log.warning("building the environment on %s, which later runs will find there", self.host)
             for name in message.get("wanted", ()):
                 with tempfile.TemporaryFile(dir=self._folder) as file:
@@ -203,11 +207,17 @@ class ClientService:
     """What a host calls."""
 
     def __init__(
-        self, host: FarEnd, home: HomeFolder, blobs: Mapping[str, Path], reports: Mapping[str, Callable[[bytes], None]]
+        self,
+        host: FarEnd,
+        home: WritableHome,
+        blobs: Mapping[str, Path],
+        reports: Mapping[str, Callable[[bytes], None]],
     ) -> None:
         self._host, self._home, self._blobs, self._reports = host, home, blobs, reports
         self.describe, self.placeholder, self.describe_opened = home.describe, home.placeholder, home.describe_opened
-        self.exists, self.read = home.exists, home.read
+        self.is_missed, self.read = home.is_missed, home.read
+        # By a copy's root: the folders that were made for its tasks, whose changes have not come home yet.
+        self._claims: dict[str, set[str]] = {}
 
     def report(self, attempt: str, data: bytes) -> None:
         if report := self._reports.get(attempt):
@@ -220,17 +230,28 @@ class ClientService:
         except (KeyError, FileNotFoundError):
             raise BatchLost("its input has been released", [name], blameless=True) from None
 
-    def apply(
-        self, root: str, changes: Mapping[str, FileChange]
-    ) -> tuple[dict[str, PathState], dict[str, FileVersion]]:
-        """Make the changes of the copy at `root`. Return the paths' states here, and the versions that have crossed."""
-        sent: dict[str, FileVersion] = {}
+    def claim(self, root: str, path: str) -> bool:
+        if is_made := self._home.claim(path):
+            self._claims.setdefault(root, set()).add(path)
+        return is_made
+
+    def drop_claims(self, *roots: str) -> None:
+        """Remove the empty folders of tasks that are lost, in these copies or in all, so that they can start again."""
+        for root in roots or list(self._claims):
+            for path in sorted(self._claims.pop(root, ()), reverse=True):
+                with contextlib.suppress(OSError):
+                    os.rmdir(path)
+
+    def apply(self, root: str, changes: CopyChanges) -> Applied:
+        """Make the changes of the copy at `root`."""
 
         def read(path: str, start: int, write: Write) -> FileVersion:
-            sent[path] = self._host.call("read_file", root + path, start, write=write)
-            return sent[path]
+            version: FileVersion = self._host.call("read_file", root + path, start, write=write)
+            return version
 
-        return self._home.apply(changes, read), sent
+        applied = self._home.apply(changes, read)
+        self._claims.get(root, set()).difference_update(changes.rows)
+        return applied
 
 
 def _unheard(report: bytes) -> None:

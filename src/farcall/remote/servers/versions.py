@@ -65,6 +65,15 @@ def read_version(path: str, write: Write = len, start: int = 0) -> FileVersion:
     return FileVersion(state, hasher.hexdigest(), stat.S_IMODE(status.st_mode) & 0o777)
 
 
+def digest_of_start(path: str, size: int) -> str:
+    """Return a digest of the first bytes of a file, of which there may be fewer or none."""
+    hasher = xxhash.xxh3_128()
+    with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+        while part := file.read(min(PART_BYTES, size - file.tell())):
+            hasher.update(part)
+    return hasher.hexdigest()
+
+
 def side_by_side(threads: Threads, transfer: Callable[[str], object], paths: Iterable[str]) -> None:
     """Make several transfers at once, since each waits for a round trip. Raise the first error once all have ended."""
     ends = [threads.call(functools.partial(transfer, path)) for path in paths]

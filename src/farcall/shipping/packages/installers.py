@@ -1,7 +1,7 @@
 """Runs uv or pip with the machine's own settings for indexes."""
 
 import hashlib
-import importlib.machinery
+import importlib.util
 import json
 import os
 import re
@@ -36,8 +36,7 @@ class Installers:
         pip = shutil.which("pip3") or shutil.which("pip")
         # Without a cache of its own, whose locks time out on network disks.
         self._commands = {"uv": [uv, "pip", "install", "--no-cache", "--python", sys.executable]} if uv else {}
-        # Not through all finders, or a journal would take this for a module that the next task has looked for.
-        if importlib.machinery.PathFinder.find_spec("pip"):
+        if importlib.util.find_spec("pip"):
             self._commands["pip"] = [sys.executable, "-P", "-m", "pip", "install", "--no-cache-dir", "--no-input"]
         elif pip:
             self._commands["pip"] = [pip, "--python", sys.executable, "install", "--no-cache-dir", "--no-input"]

@@ -75,7 +75,7 @@ class Collected:
     def add(self, value: object) -> None:
         """Pack the running task's result. One that cannot travel becomes the task's failure."""
         if type(value) is str and len(value) <= SHORT_TEXT:
-            self.cells.append(value)
+            self.cells.append(copied_paths.text_at_home(value) if copied_paths.root else value)
             self._grow(len(value))
             return
         try:
@@ -112,6 +112,7 @@ class Collected:
         error.__traceback__ = frames
         text = _traceback_text(error)[-_MOST_TEXT:]
         kind, message = _describe(error)
+        message, text = copied_paths.text_at_home(message), copied_paths.text_at_home(text)
         try:
             cell = self._cell(error, "the exception")
         except BaseException as refusal:
@@ -191,6 +192,10 @@ class Collected:
         unmarked = packed
         if packed.generators:  # Several tasks may be given this result.
             packed = pack(value, leave_out_classes=True, in_band=not packed.buffers, for_task=True)
+        if copied_paths.root:
+            is_unmarked = unmarked is packed
+            packed = packed._replace(pieces=copied_paths.with_texts_at_home(packed.pieces))
+            unmarked = packed if is_unmarked else unmarked
         if packed.paths:
             self.on_paths(packed.paths)
         externals = tuple([definition_of(cls) for cls in packed.externals]) if packed.externals else ()

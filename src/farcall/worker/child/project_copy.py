@@ -5,16 +5,17 @@ tasks have finished writing. Paths in those messages are the client's.
 """
 
 import contextlib
-import fcntl
 import os
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from ...errors import FarcallError
 from ...packing import copied_paths
+from ...packing.cloudpickle_internals import before_filling_functions
 from ...packing.relocation import relocate
 from ...protocol.facts import KINDS_OF_PATH, BatchUsage, Fact, Kind
-from ...protocol.pipes import SharedStatus
+from ...protocol.pipes import UNTRACKED, SharedStatus
+from ...system.open_files import inodes_being_written
 from .agent_line import AgentLine
 from .watching.labels import PAUSED
 from .watching.lookout import Lookout
@@ -39,8 +40,11 @@ class ProjectCopy:
         copied_paths.root, copied_paths.project, self._first_folder = self._ask("layout")
         os.chdir(copied_paths.root + self._first_folder)
         relocate(copied_paths.project, copied_paths.in_copy(copied_paths.project))
+        before_filling_functions(_move_its_file)
         # What the tasks of this batch have left, as far as it has gone home.
         self.left: list[str] = []
+        # By position: why the files of a task could not go home. `UNTRACKED` stands for all.
+        self.failures: dict[int, str] = {}
         self._is_setting_up = self._has_begun = False
         self.lookout, self._view = Lookout(self._line), FileView()
         # What the set-up of this process was refused. Any of its tasks may rest on that.
@@ -57,11 +61,12 @@ class ProjectCopy:
 
     def begin(self, listed: Collection[str], left: Collection[str], folder: str | None, *, has_journal: bool) -> None:
         """Make the copy hold the entries of `files=`, what the batch's dependencies have left, and its folder."""
-        self.left = []
+        self.left, self.failures = [], {}
         self._has_begun = False
         if not folder or not copied_paths.is_in_project(folder):
             folder = self._first_folder
-        self._transfer("begin", listed, left, folder, _files_being_written(), has_journal)
+        held = inodes_being_written(os.stat(copied_paths.root).st_dev)
+        self._transfer("begin", listed, left, folder, held, has_journal)
         self.lookout.begin()
         self._is_setting_up = self._has_begun = True
 
@@ -102,8 +107,14 @@ class ProjectCopy:
     def send_home(self) -> None:
         """Wait until all that has changed in the copy has changed at home too."""
         if self._has_begun and os.getpid() == self._pid:
-            self.left = sorted({*self.left, *self._transfer("send_home")})
+            left, failures = self._transfer("send_home")
+            self.left, self.failures = sorted({*self.left, *left}), failures | self.failures
             self._raise_a_refusal()  # That of a coroutine, or of a thread.
+
+    def failure_of(self, row: int) -> FarcallError | None:
+        """Return the error for a task whose files could not go home."""
+        reason = self.failures.get(row) or self.failures.get(UNTRACKED)
+        return FarcallError(reason) if reason else None
 
     def as_at_home(self, usage: BatchUsage) -> BatchUsage:
         """Give each fact about the copy the state that its path had at home, where the journal will judge it."""
@@ -128,17 +139,13 @@ class ProjectCopy:
             raise FarcallError(refusal)
 
 
+def _move_its_file(namespace: dict[str, Any], more: dict[str, Any]) -> None:
+    """Have `__file__` lead into the copy, for a function of the script."""
+    for variables in namespace, more:
+        if type(file := variables.get("__file__")) is str:
+            variables["__file__"] = copied_paths.in_copy(file)
+
+
 def _paths_in(arguments: object) -> list[str]:
     paths = (os.path.join(os.getcwd(), path) for path in mentions_in(arguments).paths)
     return sorted(copied_paths.at_home(path) for path in paths if copied_paths.is_in_copy(path))
-
-
-def _files_being_written() -> list[int]:
-    """Return the inodes of the files that this process holds open for writing, such as a log."""
-    device, inodes = os.stat(copied_paths.root).st_dev, []
-    for descriptor in map(int, os.listdir("/dev/fd")):
-        with contextlib.suppress(OSError):  # That of the listing itself is closed by now.
-            status = os.fstat(descriptor)
-            if status.st_dev == device and fcntl.fcntl(descriptor, fcntl.F_GETFL) & (os.O_WRONLY | os.O_RDWR):
-                inodes.append(status.st_ino)
-    return inodes

@@ -236,7 +236,9 @@ class Runner:
             finder.around_load = self._importing
         unwatched = contextlib.nullcontext()
         with self._watch.paused() if self._watch else unwatched, self.copy.paused() if self.copy else unwatched:
-            activate_all(self._provisions.take(request.bundles), self.bundles, self._folder)
+            with self._watch.ignoring_imports() if self._watch else unwatched:
+                bundles = self._provisions.take(request.bundles)
+            activate_all(bundles, self.bundles, self._folder)
             if self.copy:
                 folder = pickle.loads(request.surroundings).folder
                 self.copy.begin(listed_in_project(), request.left_files, folder, has_journal=bool(self._watch))
@@ -481,7 +483,7 @@ class Runner:
     def _early(self, collected: Collected, seconds: float) -> Outcome:
         outcome = collected.early(seconds, holds_back=bool(self._watch and self._watch.is_behind))
         # Asked afterwards, since another task may just have ended. No result is seen before its files are at home.
-        if self.copy and outcome.ended and (self.copy.has_changes() or self.copy.left):
+        if self.copy and outcome.ended and (self.copy.has_changes() or self.copy.left or self.copy.failures):
             outcome = collected.early(seconds, holds_back=True)
         if not self._watch:
             return outcome
@@ -497,9 +499,16 @@ class Runner:
 
 
 def _with_files_sent_home(outcome: Outcome, copy: "ProjectCopy", request: Request) -> Outcome:
-    """Send home what a batch has written. If that fails, so do its tasks, since any of them may have written it."""
+    """Send home what a batch has written. A task fails if its files cannot go, and so do those that rest on it."""
+    errors: dict[int, Exception] = {}
     try:
         copy.send_home()
     except Exception as error:
-        return outcome.with_errors(dict.fromkeys(range(outcome.ended), error), as_values=request.return_exceptions)
+        errors = dict.fromkeys(range(outcome.ended), error)
+    for row in range(outcome.ended if copy.failures else 0):
+        after = () if request.columns else request.calls[row].after
+        if failure := copy.failure_of(row) or next((errors[other] for other in after if other in errors), None):
+            errors[row] = failure
+    if errors:
+        outcome = outcome.with_errors(errors, as_values=request.return_exceptions)
     return outcome._replace(left_files=copy.left)

@@ -116,6 +116,8 @@ class Saver:
         if moving or began >= self._saved_at + self._pause(caller):
             if self.copy:
                 self.copy.send_home()
+                if error := self.copy.failure_of(self._row()):
+                    raise error
                 parts = None
             self._save(parts or self._pack(state))
             self._saved_at = monotonic()

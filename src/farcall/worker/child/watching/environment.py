@@ -1,5 +1,6 @@
 """Finds the facts about a task that are not files: variables, installed packages, and where programs were found."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -40,6 +41,16 @@ class Environment:
             os.path.realpath(each) for each in self._environ.get(_LIBRARY_PATH, "").split(":") if each
         }
 
+    @contextlib.contextmanager
+    def ignoring_imports(self) -> Iterator[None]:
+        count, sought = len(sys.modules), self._imports.sought
+        try:
+            yield
+        finally:
+            self._imports.sought = sought
+            if len(sys.modules) > count:
+                self._packages.update(name for name in list(sys.modules)[count:] if "." not in name)
+
     def findings(self, accesses: Accesses, *, is_final: bool) -> Iterator[Finding]:
         """Yield the facts that are new since the last task. Packages count once, for the whole process."""
         for name in filter(counts_in_a_journal, sorted(self._read)):
@@ -66,7 +77,7 @@ class Environment:
         if not self._imports.has_imported_by_name:
             return set()
         loaded = (sys.modules[name] for name in list(sys.modules) if name.partition(".")[0] in finder.modules)
-        new = ({getattr(module, "__file__", "") for module in loaded} & finder.sources.keys()) - self._sources
+        new = (set(map(finder.source_of, loaded)) & finder.sources.keys()) - self._sources
         self._sources |= new
         return new
 

@@ -10,6 +10,7 @@ import struct
 
 from ....packing import copied_paths
 from ....packing.inspection.ownership import is_installed
+from ....protocol.pipes import ROW
 from ..agent_line import AgentLine
 
 # The number of the batch, and the first refusal that the child has not taken.
@@ -28,14 +29,14 @@ class Lookout:
         self.has_a_view = False
 
     def before(self, access: int, spelled: str, follows: bool = True, *, changes: bool = False) -> None:
-        if changes:
-            self._told.clear()
         if path := self._in_copy(spelled):
-            self._tell("before", access, path, follows)
-        elif copied_paths.is_in_project(spelled) and not os.path.lexists(spelled):
+            self._tell("before", access, path, follows, int(self._line.status[ROW]) if changes else 0, changes=changes)
+        elif _may_be_meant_for_home(spelled):
             self._tell("before_own_path", access, spelled, follows)
-        if changes:
-            self._told.clear()
+
+    def before_inspection(self, spelled: str, *, opens: bool) -> None:
+        if path := self._in_copy(spelled):
+            self._tell("before_inspection", path, opens)
 
     def before_listing(self, spelled: str) -> None:
         if path := self._in_copy(spelled):
@@ -65,18 +66,28 @@ class Lookout:
             spelled = os.path.realpath(spelled)
         return copied_paths.at_home(spelled) if copied_paths.is_in_copy(spelled) else ""
 
-    def _tell(self, *request: object) -> None:
+    def _tell(self, *request: object, changes: bool = False) -> None:
         if self._told_in != (batch := _BATCH.unpack_from(self._shared)[0]):
             self._told_in, self._told = batch, set()
-        if request in self._told:
+        if request in self._told and not changes:
             return
         try:
             if (pid := os.getpid()) not in self._lines:
                 self._lines[pid] = AgentLine(self._line.address, self._line.status, copied_paths.root)
             self._lines[pid].transfer(*request)
-            self._told.add(request)
+            if changes:
+                self._told.clear()
+            else:
+                self._told.add(request)
         except Exception as error:
             self._told.clear()
             if not self._shared[_REFUSAL.start]:
                 room = _REFUSAL.stop - _REFUSAL.start
                 self._shared[_REFUSAL] = os.fsencode(str(error) or repr(error))[:room].ljust(room, b"\0")
+
+
+def _may_be_meant_for_home(path: str) -> bool:
+    """Return whether this is a whole path of the client's project. Python itself looks there for a frame's source."""
+    if not copied_paths.is_in_project(path) or path.endswith(".py") or is_installed(path):
+        return False
+    return not any(part in path.removeprefix(copied_paths.project) for part in ("/.", "/__pycache__"))

@@ -118,7 +118,7 @@ class PythonView(FileView):
                     functions.add(getattr(os, name))
 
     def _look(self, lookout: "Lookout", access: int, path: Any) -> None:
-        lookout.before(access, os.path.join(os.getcwd(), os.fsdecode(path)))
+        lookout.before(access, os.path.join(os.getcwd(), os.fsdecode(path)), changes=access != Access.ASK)
 
     def _list(self, path: Any) -> None:
         if lookout := self._trail.scope.lookout:

@@ -96,6 +96,10 @@ class TaskWatch:
         """Return a context within which this thread's accesses are farcall's own, and do not count."""
         return self._view.labels.instead(PAUSED)
 
+    def ignoring_imports(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context within which the modules that are imported or looked for are farcall's own."""
+        return self._environment.ignoring_imports()
+
     def wants_a_new_process(self, request: Request) -> bool:
         """Return whether this batch should go to a fresh child, whose log holds no other task's data."""
         return self._fresh_starts.is_due(Watching.decode(request.watching), request.calls[0].function.cell)
@@ -292,7 +296,7 @@ class TaskWatch:
         project = copied_paths.root + self._watching.project
         texts = mentions_in(result).texts if result is not None and (account.left or found) else ()
         if any(text.startswith(project + os.sep) for text in texts):
-            own.append((Kind.PROJECT_FOLDER, "", project, 0))
+            own.append((Kind.PROJECT_FOLDER, "", self._watching.project, 0))
         return Use(self._log.id, length, found, call.number if call else 0, sorted(earlier), own)
 
     def _enter(self, finding: Finding, call: NamedCall | None) -> int:

@@ -80,10 +80,18 @@ class Calls:
         """Add the calls that are nothing to a journal, but whose file must be in a copy of the project."""
 
         def tell(thread: TracedThread, folder: int, address: int, *_: int, access: int = Access.UPDATE) -> None:
-            if path := thread.text_at(address):
-                lookout.before(access, _as_seen_from(thread, os.path.join(thread.path_of(folder) or "/", path)))
+            # Without a path, the call is about the descriptor itself.
+            whole = os.path.join(thread.path_of(folder) or "/", thread.text_at(address)).rstrip("/")
+            lookout.before(access, _as_seen_from(thread, whole or "/"), changes=access == Access.UPDATE)
+
+        def link(thread: TracedThread, folder: int, source: int, *others: int) -> None:
+            tell(thread, folder, source)  # It may be changed under its new name.
+            self._link(thread, folder, source, *others)
 
         self.handlers["fchmodat"] = self.handlers["utimensat"] = tell
+        self.handlers["ftruncate"] = self.handlers["fallocate"] = lambda thread, file, *_: tell(thread, file, 0)
+        self.handlers["linkat"] = link
+        self.handlers["link"] = lambda thread, source, target, *_: link(thread, AT_FDCWD, source, AT_FDCWD, target)
         self.handlers["chmod"] = lambda thread, path, *_: tell(thread, AT_FDCWD, path)
         self.handlers["statfs"] = lambda thread, path, *_: tell(thread, AT_FDCWD, path, access=Access.PROBE)
 
@@ -93,7 +101,9 @@ class Calls:
         for name in with_folder:
             self.handlers[name] = lambda thread, folder, path, *_: self._note(thread, access, folder, path, follows)
 
-    def _note(self, thread: TracedThread, access: int, folder: int, address: int, follows: bool = True) -> str:
+    def _note(
+        self, thread: TracedThread, access: int, folder: int, address: int, follows: bool = True, *, opens: bool = False
+    ) -> str:
         """Note an access to the path at `address`, which may be relative to a descriptor. Return it in full."""
         path = spelled = thread.text_at(address)
         if path == BELL:
@@ -108,6 +118,9 @@ class Calls:
             path = f"{start}/{path}"
         elif self._trail.scope.lookout:
             path = spelled = _as_seen_from(thread, path)
+        is_inspection = not follows and (opens or access == Access.ASK)
+        if is_inspection and self._trail.scope.lookout and not thread.runs_python:
+            self._trail.scope.lookout.before_inspection(path, opens=opens)
         if thread.held_listing:
             self._settle_listing(thread, path if access == Access.ASK else "")
         if self._trail.note(access, path, follows=follows) and path is not spelled:
@@ -115,7 +128,9 @@ class Calls:
         return path
 
     def _open(self, thread: TracedThread, folder: int, address: int, flags: int, mode: int, *_: int) -> None:
-        path = self._note(thread, access_by_flags(flags, mode & 0o777), folder, address, not flags & os.O_NOFOLLOW)
+        path = self._note(
+            thread, access_by_flags(flags, mode & 0o777), folder, address, not flags & os.O_NOFOLLOW, opens=True
+        )
         if path != thread.asked_about:
             thread.asked_about = ""
         # The child itself knows which modules it has imported.

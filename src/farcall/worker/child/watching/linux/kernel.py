@@ -30,14 +30,14 @@ ARCHITECTURES = {
         "getdents64": 217, "openat": 257, "mkdirat": 258, "newfstatat": 262, "unlinkat": 263, "renameat": 264,
         "linkat": 265, "symlinkat": 266, "readlinkat": 267, "faccessat": 269, "setns": 308, "renameat2": 316,
         "seccomp": 317, "memfd_create": 319, "execveat": 322, "statx": 332,
-        "chmod": 90, "statfs": 137, "fchmodat": 268, "utimensat": 280,
+        "ftruncate": 77, "chmod": 90, "statfs": 137, "fchmodat": 268, "utimensat": 280, "fallocate": 285,
     }, 15, (14, 13, 12, 7, 9)),
     "aarch64": Architecture(0xC00000B7, 183, _ON_EVERY_MACHINE | {
         "getcwd": 17, "mkdirat": 34, "unlinkat": 35, "symlinkat": 36, "linkat": 37, "renameat": 38, "mount": 40,
         "pivot_root": 41, "truncate": 45, "faccessat": 48, "chdir": 49, "chroot": 51, "openat": 56, "getdents64": 61,
         "readlinkat": 78, "newfstatat": 79, "ptrace": 117, "clone": 220, "execve": 221, "setns": 268,
         "renameat2": 276, "seccomp": 277, "memfd_create": 279, "execveat": 281, "statx": 291,
-        "statfs": 43, "fchmodat": 53, "utimensat": 88,
+        "statfs": 43, "ftruncate": 46, "fallocate": 47, "fchmodat": 53, "utimensat": 88,
     }, 8, (0, 1, 2, 3, 4)),
 }
 # fmt: on
