@@ -275,7 +275,7 @@ class TestFiles:
         Path("data").unlink()
         assert on_each_host(ex, Path.exists, Path("data")) == {"ada": False, "bee": False}
 
-    def test_whole_paths_lead_into_the_copy_and_back_and_others_are_the_hosts(self, ex, hosts):
+    def test_whole_paths_lead_into_the_copy_and_back_and_others_are_the_hosts(self, ex, hosts, tmp_path):
         source, folder = Path("in.txt").absolute(), Path("out").absolute()
         source.write_text("text")
 
@@ -285,6 +285,8 @@ class TestFiles:
 
         assert ex.submit(copy, source).result() == folder / "copy.txt"
         assert (folder / "copy.txt").read_text() == "text"
+        (alias := tmp_path / Path.cwd().name).symlink_to(Path.cwd())
+        assert ex.submit(Path.read_text, alias / "in.txt").result() == "text"
         assert on_each_host(ex, Path.exists, hosts["ada"].home / ".cache") == {"ada": True, "bee": False}
 
     def test_outputs_reach_dependents_by_any_kind_of_dependency(self, ex):
@@ -558,11 +560,13 @@ class TestHosts:
             assert [worker.slots for worker in ex._run.engine.workers] == [1, 1]
             for _ in range(2):
                 on_each_host(ex, lambda: logging.root.handlers[0].stream.write("unflushed\n"))
+            ex.submit(lambda: subprocess.Popen(["sleep", "600"], start_new_session=True).pid).result()
             assert ports() == before
             assert hosts["ada"].stored()[0].stat().st_mode & 0o077 == 0
         assert (tmp_path / "ada.log").read_text().count("unflushed") >= 2
         for name, count in zip(("ada", "bee"), logins, strict=True):
-            assert (hosts[name].logins(), hosts[name].processes(), hosts[name].stored()) == (count + 1, [], [])
+            assert (hosts[name].logins(), hosts[name].stored()) == (count + 1, [])
+        wait_until(lambda: not hosts["ada"].processes() and not hosts["bee"].processes())
 
     def test_nothing_runs_there_after_a_killed_client(self, hosts, tmp_path):
         source = """
@@ -732,7 +736,7 @@ class TestJournal:
             import os, farcall, lab.saving
 
             def task():
-                print("ran")
+                print("ran", os.path.getsize("in"), os.path.exists("data/a"))
                 lab.saving.save(open(os.path.join(os.path.dirname(__file__), "in")).read())
 
             with farcall.Executor("ssh://ada", journal="run.farcall") as ex:

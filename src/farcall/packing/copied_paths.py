@@ -10,13 +10,15 @@ import itertools
 import os
 import pickle
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 # Both are empty in any other process.
 root = project = ""
 # Until a `Path` has arrived, no task's arguments can hold one.
 has_seen_paths = False
+# Returns a path of the client's without its links.
+resolve_at_home: Callable[[str], str] = str
 
 _is_sending_home = contextvars.ContextVar("is_sending_home", default=False)
 
@@ -47,12 +49,23 @@ def needs_translating(data: Any) -> bool:
     return bool(re.search(re.escape(os.path.basename(project).encode(errors="surrogatepass")), data))
 
 
+def _arriving(path: str) -> str:
+    """Return where a path of the client's is here, also if a link at home leads it into the project."""
+    folder, name = os.path.split(path)
+    if os.path.isabs(path) and not is_in_project(path) and not os.path.lexists(path):
+        real = (
+            resolve_at_home(path) if name == os.path.basename(project) else os.path.join(resolve_at_home(folder), name)
+        )
+        return in_copy(real) if is_in_project(real) else path
+    return in_copy(path)
+
+
 def load_in_copy(data: Any, buffers: Sequence[Any]) -> Any:
     from pathlib import Path, PosixPath  # Slow to import
 
     from .paths import load_with
 
-    return load_with(PosixPath, lambda *parts: Path(in_copy(str(Path(*parts)))), data, buffers)
+    return load_with(PosixPath, lambda *parts: Path(_arriving(str(Path(*parts)))), data, buffers)
 
 
 @contextlib.contextmanager

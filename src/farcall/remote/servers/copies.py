@@ -73,6 +73,9 @@ class HostCopy:
     def layout(self) -> tuple[str, str, str]:
         return self._root, self._project, self._first_folder
 
+    def resolve_at_home(self, path: str) -> str:
+        return str(self._client.call("resolve", path))
+
     def see_all(self) -> None:
         """Note that the kernel reports the child's accesses."""
         self._is_always_blind = False

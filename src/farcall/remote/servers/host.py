@@ -35,6 +35,8 @@ from .versions import PART_BYTES, FileVersion, read_version
 # A client that is killed closes the connection. This is for one that has lost its network, or its power.
 _PATIENCE = 600
 _SOCKET = "socket"
+# All that an agent starts inherits this variable, also a daemon that has left its parent and its session.
+_MARK = "FARCALL_AGENT"
 
 
 def serve_executor(
@@ -52,6 +54,7 @@ def serve_executor(
     with _own_folder() as folder:
         os.chdir(folder)
         os.environ[COPIES_VARIABLE] = os.path.join(folder, _SOCKET)
+        os.environ[_MARK] = folder
         _serve_copies(folder, project, first_folder, client)
         cluster = start_cluster(name, folder, workers, resources)
         dask = DaskBackend(Settings(cluster, run, Path(folder), None, {}, {}))
@@ -69,6 +72,7 @@ def serve_executor(
             has_ended.wait()
             dask.close()
         finally:
+            _kill_marked(folder)
             client.end()  # The removal of the copies must not be taken for a task's work.
 
 
@@ -140,6 +144,16 @@ class DaskService:
                 self._references.pop(name, None)
                 own.set_exception(error)
         return reference.result()
+
+
+def _kill_marked(folder: str) -> None:
+    """End what tasks have left running."""
+    import psutil  # type: ignore[import-untyped]  # Dask needs it too.
+
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.pid != os.getpid() and process.environ().get(_MARK) == folder:
+                process.kill()
 
 
 def _pass_on(end: "Future[Reply]", running: "Future[Reply]") -> None:

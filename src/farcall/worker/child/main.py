@@ -75,7 +75,7 @@ def _finalize(runner: Runner) -> None:
     runner.forget()
     gc.collect()
     if runner.copy:
-        runner.copy.send_home()
+        runner.copy.send_the_rest_home()
 
 
 def _allow_nesting(folder: str, bundles: list[str]) -> None:

@@ -5,7 +5,9 @@ tasks have finished writing. Paths in those messages are the client's.
 """
 
 import contextlib
+import functools
 import os
+import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -40,6 +42,7 @@ class ProjectCopy:
         copied_paths.root, copied_paths.project, self._first_folder = self._ask("layout")
         os.chdir(copied_paths.root + self._first_folder)
         relocate(copied_paths.project, copied_paths.in_copy(copied_paths.project))
+        copied_paths.resolve_at_home = functools.lru_cache(1000)(self._resolve_at_home)
         before_filling_functions(_move_its_file)
         # What the tasks of this batch have left, as far as it has gone home.
         self.left: list[str] = []
@@ -111,6 +114,16 @@ class ProjectCopy:
             self.left, self.failures = sorted({*self.left, *left}), failures | self.failures
             self._raise_a_refusal()  # That of a coroutine, or of a thread.
 
+    def send_the_rest_home(self) -> None:
+        """Send what was written after the last batch. There is no task left to fail, so a failure is printed."""
+        self.failures = {}
+        try:
+            self.send_home()
+        except Exception as error:
+            self.failures[UNTRACKED] = str(error)
+        for reason in set(self.failures.values()):
+            print(f"farcall: {reason}", file=sys.stderr)
+
     def failure_of(self, row: int) -> FarcallError | None:
         """Return the error for a task whose files could not go home."""
         reason = self.failures.get(row) or self.failures.get(UNTRACKED)
@@ -133,6 +146,9 @@ class ProjectCopy:
             left={path: (state, *usage.left[path][1:]) for _, path, state, _ in map(restated, left)},
             copy_root=copied_paths.root,
         )
+
+    def _resolve_at_home(self, path: str) -> str:
+        return str(self._ask("resolve_at_home", path)) if os.getpid() == self._pid else path
 
     def _raise_a_refusal(self) -> None:
         if refusal := self.lookout.take_refusal():

@@ -22,6 +22,7 @@ from ....system.file_states import (
     names_in,
     paths_below,
     state_of,
+    time_to_settle,
     with_digest,
 )
 from .finished_reads import FinishedReads
@@ -229,7 +230,7 @@ class Trail:
             if not came_too_late and _has_changed(path, first, vouched, left, access):
                 access |= Access.CHANGED
             if access & (Access.REPLACES | Access.CHANGED) and access & Access.CHANGES:
-                left = dependable(path, left)
+                left = _dependable(path, left)
             if path in held:
                 access |= Access.HELD
             paths.append((path, access, vouched, left))
@@ -253,7 +254,7 @@ class Trail:
         if before & Access.REPLACES:
             access &= ~Access.LOOKS
         if not before:
-            self._found[path] = state, dependable(path, state) if access & Access.LOOKS else state
+            self._found[path] = state, _dependable(path, state) if access & Access.LOOKS else state
             self._on_note(bool(self._blind))
         self._accesses[path] = before | access
         if self._may_outlive and access & Access.LOOKS and is_file(state):
@@ -296,6 +297,13 @@ class Trail:
                 return path
             self._real[spelled] = path.rstrip(os.sep)
         return self._real[spelled]
+
+
+def _dependable(path: str, state: PathState) -> PathState:
+    """A file that has just been put in a copy of the project stands for the one at home, and may lack its content."""
+    if copied_paths.is_in_copy(path) and is_file(state) and not time_to_settle((state[0], state[1], state[1])):
+        return state
+    return dependable(path, state)
 
 
 def _has_changed(path: str, first: PathState, vouched: PathState, now: PathState, access: int) -> bool:
