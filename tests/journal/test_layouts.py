@@ -425,9 +425,9 @@ def test_a_replay_waits_for_a_task_that_may_be_reading_its_other_output(job):
     source = """
 import fcntl
 def prepare():
-    ran("prepare")
     Path("deck").write_text("deck")
     Path("mesh").write_text("mesh")
+    ran("prepare")
 def long(_, version):
     with open("mesh") as mesh, open(GO) as gate:
         before = os.fstat(mesh.fileno()).st_mtime_ns
