@@ -35,9 +35,10 @@ def run(table):
     if os.geteuid() or not shutil.which("sshd", path="/usr/sbin"):
         print("SSH is left out: it needs root and openssh-server", file=sys.stderr)
         return
-    from support.hosts import hosts
+    from support.hosts import build_once, hosts
 
     with hosts() as machines, tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        build_once(machines)
         for host in machines.values():
             host.boot([folder])
         starts = [subprocess.check_output([sys.executable, "-c", START]).split() for _ in range(table.runs + 1)]

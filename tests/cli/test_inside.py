@@ -77,6 +77,36 @@ def test_a_stuck_run_shows_where_it_is_and_lets_one_task_go(tmp_path, backend):
     assert "it is finished" in farcall("stack", journal, status=2).stderr
 
 
+@pytest.mark.parametrize(("how", "task"), [("map", "solve[1]"), ("submit", "solve#1")])
+def test_a_script_that_takes_failures_as_values_goes_on_without_a_cancelled_task(tmp_path, how, task):
+    source = """
+        import os, sys, time, farcall
+
+        def solve(n):
+            if n == 1:
+                open("stuck", "w").close()
+                time.sleep(600)
+            return n
+
+        with farcall.Executor(workers=1, journal="run.farcall", progress=False) as ex:
+            patient = ex.options(return_exceptions=True)
+            if sys.argv[1] == "map":
+                results = patient.map(solve, range(4), buffersize=2)
+            else:
+                results = [future.result() for future in [patient.submit(solve, n) for n in range(4)]]
+            print(*(type(result).__name__ for result in results))
+    """
+    command = [sys.executable, write_script(tmp_path, source), how]
+    with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as client:
+        try:
+            wait_until((tmp_path / "stuck").exists)
+            wait_until(lambda: task in farcall("status", tmp_path / "run.farcall").stdout)
+            farcall("cancel", tmp_path / "run.farcall", task)
+            assert client.communicate(timeout=60)[0] == "int CancelledError int int\n"
+        finally:
+            client.kill()
+
+
 def variables_at(error):
     return [*traceback.walk_tb(error.__traceback__)][-1][0].f_locals
 

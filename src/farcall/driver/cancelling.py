@@ -8,7 +8,7 @@ from ..planning.batches import BatchRecord, BatchState
 from ..planning.dispatcher import Dispatcher
 from ..planning.losses import History
 from ..system.event_log import log
-from ..work.failures import Cancellation
+from ..work.failures import Cancellation, Cause
 from ..work.intervals import IndexSet, Interval, intervals_of
 from ..work.nodes import Node, Rows, Span, Stage, State, Task, Watch
 from .completion import Completion
@@ -66,8 +66,16 @@ class Canceller:
         self._mailbox.shut(seal=cancel_unstarted)
         self.cancels_unstarted |= cancel_unstarted
 
-    def stop(self, targets: Sequence[Node | Rows] | None, then: Callable[[], object] = lambda: None) -> None:
-        """Cancel these, or with None everything, even if they run. `then` is called when their futures have ended."""
+    def stop(
+        self,
+        targets: Sequence[Node | Rows] | None,
+        then: Callable[[], object] = lambda: None,
+        cause: Cause | None = None,
+    ) -> None:
+        """Cancel these, or with None everything, even if they run. `then` is called when their futures have ended.
+
+        With a `cause`, they are given up for that instead.
+        """
         rows: dict[Node, IndexSet] = collections.defaultdict(IndexSet)
         for target in self._completion.unfinished if targets is None else targets:
             node, indices = target if isinstance(target, Rows) else (target, range(target.size))
@@ -79,10 +87,12 @@ class Canceller:
                 self.withdraw(batch, "a task of it was stopped", runs_again=not is_all)
         self._journal.stop_adopted(rows)
         for node in rows:
-            if isinstance(node, Task):
+            if isinstance(node, Stage):
+                self._cancel_waiting_rows(node, rows[node], cause)
+            elif cause:
+                self._completion.give_up(Span(node, 0, 1), cause)
+            elif isinstance(node, Task):
                 self.cancel_task(node)
-            elif isinstance(node, Stage):
-                self._cancel_waiting_rows(node, rows[node])
         self._dispatcher.graph.add(Watch([], then))
 
     def stop_by_number(self, tally: int, number: int) -> None:
@@ -91,7 +101,10 @@ class Canceller:
             is_row = isinstance(node, Stage) and number < node.size and number not in node.results.ended
             if is_row or (isinstance(node, Task) and node.serial == number):
                 log.warning("%s was stopped by `farcall cancel`", node.label(number))
-                self.stop([Rows(node, [number]) if isinstance(node, Stage) else node])
+                # The script has not asked for this, so one that takes failures as values must be able to go on.
+                label = node.label(number)
+                cause = Cause(label, Cancellation(label).error) if node.options.return_exceptions else None
+                self.stop([Rows(node, [number]) if isinstance(node, Stage) else node], cause=cause)
 
     def sweep(self) -> None:
         """Cancel what has come back to the queue since the last turn, and is no longer wanted."""
@@ -118,9 +131,10 @@ class Canceller:
                 if is_cancelled or self.cancels_unstarted or batch.node.is_discarded:
                     self.withdraw(batch, "it was cancelled while no worker could run it")
 
-    def _cancel_waiting_rows(self, stage: Stage, among: Iterable[Interval]) -> None:
+    def _cancel_waiting_rows(self, stage: Stage, among: Iterable[Interval], cause: Cause | None = None) -> None:
         waiting = stage.blocked, stage.awaiting_lookup, stage.ready
         if found := [rows for part in among for some in waiting for rows in some.within(*part)]:
-            cause = Cancellation(stage.name)
+            cause = cause or Cancellation(stage.name)
             for rows in found:
-                self._completion.fail(Span(stage, *rows), cause)
+                self._dispatcher.graph.stop_waiting(stage, *rows)
+                self._completion.give_up(Span(stage, *rows), cause)

@@ -109,11 +109,14 @@ class Graph:
             node.state, node.cause = State.FAILED, causes.at(0)
             self._failing.append(node)
         elif isinstance(node, Stage):
-            for waiting in node.blocked, node.dirty, node.awaiting_lookup, node.ready:
-                waiting.remove(start, stop)
+            self.stop_waiting(node, start, stop)
             node.failed.add(start, stop)
             node.causes.stretch(start, stop, causes)
             self._rows_ended(node, start, stop)
+
+    def stop_waiting(self, stage: Stage, start: int, stop: int) -> None:
+        for waiting in stage.blocked, stage.dirty, stage.awaiting_lookup, stage.ready:
+            waiting.remove(start, stop)
 
     def give_back(self, span: Span) -> None:
         """Take back what was put in a batch, and has not ended."""
