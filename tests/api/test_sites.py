@@ -8,7 +8,6 @@ import tomllib
 import pytest
 
 import farcall
-from farcall.api import executor
 from farcall.backends.sites.files import as_toml, users_file
 from farcall.backends.sites.site import find_site
 
@@ -48,7 +47,7 @@ def settings_of(monkeypatch, *args, **keywords):
     def refuse(settings):
         raise Opened(settings)
 
-    monkeypatch.setattr(executor, "Run", refuse)
+    monkeypatch.setattr(farcall.Executor, "_run_class", staticmethod(refuse))
     with pytest.raises(Opened) as opened:
         farcall.Executor(*args, **keywords)
     return opened.value.args[0]
