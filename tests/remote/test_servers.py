@@ -625,6 +625,7 @@ class TestHosts:
         assert len(re.findall("nowhere cannot be used.*Connection refused", caplog.text)) == 1
         assert (caplog.text.count("bee cannot be used"), caplog.text.count("bee has joined")) == (2, 2)
 
+    @pytest.mark.large
     def test_tasks_wait_while_every_host_is_lost_and_go_on_from_their_checkpoints(self, hosts, tmp_path, monkeypatch):
         def simulate():
             if farcall.restore():
@@ -769,6 +770,7 @@ class TestJournal:
         assert check([80, 40, 32])[0] == ["thick", "thin"]
         assert check([80, 40, 32], "local") == [[], []]
 
+    @pytest.mark.large
     def test_a_resumed_run_sends_what_reused_tasks_left_and_sees_edits(self, hosts, tmp_path):
         source = """
             import os, sys, farcall
