@@ -5,6 +5,7 @@ import contextlib
 import glob
 import itertools
 import logging
+import mmap
 import os
 import re
 import shutil
@@ -401,6 +402,10 @@ class TestFiles:
                     return number
 
         assert sorted(future.result() for future in [ex.submit(take_the_next) for _ in range(4)]) == [0, 1, 2, 3]
+        lost = ex.submit(lambda: (os.mkdir("unfinished"), time.sleep(600)))
+        wait_until(Path("unfinished").exists)
+        farcall.cancel(lost)
+        wait_until(lambda: not Path("unfinished").exists())
 
     @pytest.mark.parametrize(
         ("line", "by_a_task", "words"),
@@ -722,6 +727,19 @@ class TestHosts:
         """
         host, hosts_peak, size, clients_peak = ast.literal_eval(run_script(tmp_path, source).stdout)
         assert (host, size) == ("ada", 300_000_001) and max(hosts_peak, clients_peak) < 200_000_000
+
+    def test_a_file_that_stays_mapped_comes_home_after_each_task(self, hosts, tmp_path, monkeypatch):
+        def open_map():
+            with open("array", "r+b") as file:
+                return mmap.mmap(file.fileno(), 0)
+
+        monkeypatch.chdir(tmp_path)
+        Path("array").write_bytes(bytes(3))
+        with farcall.Executor("ssh://ada", workers=1, progress=False) as ex:
+            array = farcall.per_worker(open_map)
+            for n in range(3):
+                ex.submit(lambda array, n: array.__setitem__(n, n + 1), array, n).result()
+                assert Path("array").read_bytes()[n] == n + 1
 
 
 class TestJournal:

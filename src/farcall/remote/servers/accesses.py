@@ -12,11 +12,14 @@ NEEDS_CONTENT = Access.READ | Access.UPDATE | Access.MENTION
 
 
 class BatchAccesses:
-    """The accesses of one batch, by path. `held` are the files that earlier batches have left open for writing."""
+    """The accesses of one batch, by path.
 
-    def __init__(self, held: Iterable[str] = ()) -> None:
+    `held` are the files that earlier batches have left open for writing, each with whether it is mapped into memory.
+    """
+
+    def __init__(self, held: Iterable[tuple[str, bool]] = ()) -> None:
         # The ways in which each path may have been changed, as bits of `Access`; and by the tasks at which positions.
-        self.changes = dict.fromkeys(held, Access.APPEND)
+        self.changes = {path: Access.UPDATE if is_mapped else Access.APPEND for path, is_mapped in held}
         self._rows: dict[str, set[int]] = {}
         # These count up with each such access, since the clock of files ticks too slowly to give their order.
         self.turns: dict[str, int] = {}

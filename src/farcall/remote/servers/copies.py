@@ -11,7 +11,7 @@ import fnmatch
 import os
 import shutil
 import stat
-from collections.abc import Collection, Container, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...errors import FarcallError
@@ -85,17 +85,20 @@ class HostCopy:
         listed: Collection[str],
         left: Collection[str],
         folder: str,
-        open_inodes: Collection[int],
+        open_inodes: Mapping[int, bool],
         has_journal: bool,
     ) -> None:
-        """Start a batch in `folder`. A file that the child holds open for writing stays as it is."""
+        """Start a batch in `folder`.
+
+        A file that the child holds open for writing stays as it is. `open_inodes` says of each whether it is mapped.
+        """
         self._asked, self._has_journal = {*listed, *self._given_once}, has_journal
         self._is_blind, refused = self._is_always_blind, self._refused
         self._forget_lookups()
         manifest = self._describe(self._asked, {*left, *self._made_once})
         present = dict(self._scan())
         staying = {path for path, here in present.items() if type(here) is HostStamp and here.inode in open_inodes}
-        self._accesses = BatchAccesses(staying)
+        self._accesses = BatchAccesses([(path, open_inodes[present[path].inode]) for path in staying])
         for path in self._first_folder, folder, *map(os.path.dirname, staying):
             manifest.versions.update(_of_folder(path).versions)
         for path, version in manifest.versions.items():

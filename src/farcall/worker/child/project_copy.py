@@ -17,7 +17,7 @@ from ...packing.cloudpickle_internals import before_filling_functions
 from ...packing.relocation import relocate
 from ...protocol.facts import KINDS_OF_PATH, BatchUsage, Fact, Kind
 from ...protocol.pipes import UNTRACKED, SharedStatus
-from ...system.open_files import inodes_being_written
+from ...system.open_files import inodes_being_written, inodes_mapped_for_writing
 from .agent_line import AgentLine
 from .watching.labels import PAUSED
 from .watching.lookout import Lookout
@@ -69,7 +69,8 @@ class ProjectCopy:
         if not folder or not copied_paths.is_in_project(folder):
             folder = self._first_folder
         held = inodes_being_written(os.stat(copied_paths.root).st_dev)
-        self._transfer("begin", listed, left, folder, held, has_journal)
+        mapped = inodes_mapped_for_writing() if held else ()
+        self._transfer("begin", listed, left, folder, {inode: inode in mapped for inode in held}, has_journal)
         self.lookout.begin()
         self._is_setting_up = self._has_begun = True
 
