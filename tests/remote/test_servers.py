@@ -227,9 +227,12 @@ class TestFiles:
 
     def test_a_task_that_cannot_be_traced_runs_and_never_replaces_a_file_unseen(self, ex):
         def untraced(line, *named):
-            return subprocess.check_output(["strace", "-o", "/dev/null", "sh", "-c", f"f=lo; {line} ${{f}}g"])
+            command = ["strace", "-o", "/dev/null", "sh", "-c", f"f=../lo; {line} ${{f}}g"]
+            return subprocess.check_output(command, cwd="run")
 
         Path("log").write_text("home\n")
+        write_script(".", "text", "run/deep/input")
+        assert ex.submit(untraced, "cat */*; :").result() == b"text"
         with pytest.raises(farcall.FarcallError, match=r"log: it exists here.*pathlib.Path"):
             ex.submit(untraced, "echo host >>").result()
         assert Path("log").read_text() == "home\n"

@@ -340,6 +340,8 @@ class HostCopy:
         self._absent: set[str] = set()
         self._listed: set[str] = set()
         self._refused: dict[str, str] = {}
+        # The folders that have all their content, for code that cannot be watched.
+        self._whole: set[str] = set()
 
     def _note_synced(self, path: str, stamp: HostStamp, version: FileVersion | None, at_home: PathState) -> None:
         self._synced[path] = _Synced(stamp, version)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ...errors import FarcallError
 from ...shipping import selection
+from ...system.event_log import log
 from ...system.file_states import (
     FOLDER,
     FolderIdentity,
@@ -67,6 +68,7 @@ class HomeFolder:
         self._hashing = threading.Lock()
         # The files that hosts have written last, each with its state then.
         self._written: collections.OrderedDict[str, PathState] = collections.OrderedDict()
+        self._has_warned = False
         self._may_go = functools.lru_cache(MOST_REMEMBERED)(_may_go)
 
     def describe(self, whole: Iterable[str], alone: Iterable[str]) -> CopyPlan:
@@ -96,6 +98,13 @@ class HomeFolder:
                 for each in real, *filter(self._may_be_known, inner):
                     self._enter_placeholder(each, manifest)
         return manifest
+
+    def describe_for_unseen_use(self, folder: str) -> CopyPlan:
+        """Return the manifest of a folder in which a program works, or which it is given, and cannot be watched."""
+        if folder == self.project and not self._has_warned:
+            self._has_warned = True
+            log.warning("a host gets all of %s, since a task starts a program there that cannot be watched", folder)
+        return self.describe([folder], ())
 
     def describe_opened(self, path: str, is_given: bool) -> FileVersion:
         """Return the version of a file that a task is opening. `is_given` if it was given a folder above the file."""

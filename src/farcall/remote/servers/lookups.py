@@ -43,6 +43,9 @@ class WatchedCopy(HostCopy):
                 self._bring_below(path)
             elif access & (Access.READ | Access.REMOVE | Access.MOVE):
                 self._list(path)
+            elif access == Access.MENTION and self._is_blind and not is_in(self._whole, path):
+                self._fill(self._client.call("describe_for_unseen_use", path))
+                self._whole.add(path)
         elif access & NEEDS_CONTENT:
             # A task that has read the file may still have it open, and must see its own changes there.
             if access & (Access.UPDATE | Access.MENTION) and path not in self._accesses.read:

@@ -215,6 +215,7 @@ class ClientService:
     ) -> None:
         self._host, self._home, self._blobs, self._reports = host, home, blobs, reports
         self.describe, self.placeholder, self.describe_opened = home.describe, home.placeholder, home.describe_opened
+        self.describe_for_unseen_use = home.describe_for_unseen_use
         self.is_missed, self.read, self.resolve = home.is_missed, home.read, os.path.realpath
         # By a copy's root: the folders that were made for its tasks, whose changes have not come home yet.
         self._claims: dict[str, set[str]] = {}
