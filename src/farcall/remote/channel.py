@@ -66,14 +66,18 @@ class SshChannel:
                 with contextlib.suppress(OSError):  # It is a socket, or this user's pipes hold too much already.
                     fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PART)
 
-    def write(self, frames: bytes) -> bool:
+    def write(self, *frames: bytes) -> bool:
         try:
             with self._sending:
-                self._outgoing.write(frames)
+                self._outgoing.writelines(frames)
                 self._outgoing.flush()
         except (ConnectionError, ValueError):
             return False
         return True
+
+    def write_frame(self, kind: bytes, start: bytes, rest: bytes) -> bool:
+        """Send a frame with these two as its data, without copying the second."""
+        return self.write(_HEAD.pack(kind, len(start) + len(rest)) + start, rest)
 
     def say(self, **message: object) -> None:
         self.write(frame(MESSAGE, json.dumps(message).encode()))

@@ -18,7 +18,7 @@ from typing import IO, NamedTuple
 from ...system.files import link_or_copy, read_parts, remove
 from ...system.threads import Threads
 from .peer import Write
-from .versions import MOST_TRANSFERS, PART_BYTES, DigestTurns, FileVersion, copy_if_equal
+from .versions import MOST_TRANSFERS, PART_BYTES, DigestTurns, FileVersion, Likeness, copy_if_equal, likeness_of
 
 # A file is given a time at least so long ago, so that a write changes it also where the clock ticks slowly.
 _LEAST_AGE = 2_000_000_000
@@ -67,6 +67,7 @@ class _KeptFile(NamedTuple):
     file: str
     stamp: HostStamp
     digest: str
+    likeness: Likeness
 
 
 class ContentStore:
@@ -79,7 +80,7 @@ class ContentStore:
         # By the client's path, with the one that was used longest ago first; and by digest, a path that has had it.
         self._kept: dict[str, _KeptFile] = {}
         self._holders: dict[str, str] = {}
-        self._bytes, self._sizes = 0, collections.Counter[int]()
+        self._bytes, self._likenesses = 0, collections.Counter[Likeness]()
         self._turns = DigestTurns()
         self._placeholders: weakref.WeakValueDictionary[object, Placeholder] = weakref.WeakValueDictionary()
         self.transfers = Threads("transfer", MOST_TRANSFERS)
@@ -87,8 +88,8 @@ class ContentStore:
     def is_there(self) -> bool:
         return os.path.isdir(self._folder)
 
-    def has_size(self, size: int) -> bool:
-        return self._sizes[size] > 0
+    def may_have(self, likeness: Likeness) -> bool:
+        return self._likenesses[likeness] > 0
 
     def place(self, path: str, version: FileVersion, target: str) -> tuple[FileVersion, HostStamp]:
         """Put a file of the client's at `target`. Return the version that it has, which may be newer, and its stamp."""
@@ -155,11 +156,12 @@ class ContentStore:
     def keep(self, path: str, digest: str, source: str, stamp: HostStamp) -> None:
         """Keep the file at `source`, which had this digest when it had this stamp."""
         link_or_copy(source, file := self._new_name())
+        likeness = likeness_of(file, stamp.size)
         with self._lock:
             self._drop(path)
-            self._kept[path], self._holders[digest] = _KeptFile(file, stamp, digest), path
+            self._kept[path], self._holders[digest] = _KeptFile(file, stamp, digest, likeness), path
             self._bytes += stamp.size
-            self._sizes[stamp.size] += 1
+            self._likenesses[likeness] += 1
             while len(self._kept) > 1 and self._bytes > shutil.disk_usage(self._folder).free:
                 self._drop(next(iter(self._kept)))
 
@@ -200,7 +202,9 @@ class ContentStore:
         if kept := self._kept.pop(path, None):
             remove(kept.file)
             self._bytes -= kept.stamp.size
-            self._sizes[kept.stamp.size] -= 1
+            self._likenesses[kept.likeness] -= 1
+            if not self._likenesses[kept.likeness]:
+                del self._likenesses[kept.likeness]
             if self._holders.get(kept.digest) == path:
                 del self._holders[kept.digest]
 

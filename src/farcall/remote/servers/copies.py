@@ -11,7 +11,7 @@ import fnmatch
 import os
 import shutil
 import stat
-from collections.abc import Collection, Container, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ...errors import FarcallError
@@ -24,7 +24,7 @@ from .arrivals import CopyChanges, FileChange
 from .contents import ContentStore, HostStamp, Placeholder
 from .home import CopyPlan
 from .peer import FarEnd
-from .versions import FileVersion, digest_of_start, read_version, side_by_side, wait_until_settled
+from .versions import FileVersion, digest_of_start, likeness_of, read_version, side_by_side, wait_until_settled
 
 # What is at a path of the copy: a `HostStamp` for a file, and else as in a `PathState`.
 Present = Any
@@ -290,14 +290,16 @@ class HostCopy:
 
     def _change_at_home(self, written: dict[str, Present], removed: Sequence[str]) -> dict[str, str]:
         """Return the error for each path at which that has failed."""
-        # A digest can only save a transfer if another file has that size. Otherwise it is made on the way.
-        sizes = collections.Counter(here.size for here in written.values() if type(here) is HostStamp)
-        twin_sizes = {size for size, count in sizes.items() if count > 1 or self._store.has_size(size)}
+        # A digest can only save a transfer if another file is like this one. Otherwise it is made on the way.
+        files = {path: here for path, here in written.items() if type(here) is HostStamp}
+        likenesses = {path: likeness_of(self._root + path, here.size) for path, here in files.items()}
+        counts = collections.Counter(likenesses.values())
+        twins = {path for path, like in likenesses.items() if counts[like] > 1 or self._store.may_have(like)}
         for path in removed:
             del self._synced[path]
             self._appended_from.pop(path, None)
             self._placeholders.pop(path, None)
-        changes = {path: self._change_to(path, here, twin_sizes) for path, here in written.items()}
+        changes = {path: self._change_to(path, here, path in twins) for path, here in written.items()}
         whole = CopyChanges(
             in_the_way=[path for path in removed if is_in(written, path)],
             written=changes,
@@ -319,7 +321,7 @@ class HostCopy:
                 self._synced[path] = _Synced(here, version._replace(state=states[path]))
         return dict(errors)
 
-    def _change_to(self, path: str, here: Present, twin_sizes: Container[int]) -> FileChange:
+    def _change_to(self, path: str, here: Present, may_have_a_twin: bool) -> FileChange:
         if here == FOLDER:
             return FileChange(FileVersion(FOLDER, mode=os.stat(self._root + path).st_mode & 0o777))
         if type(here) is not HostStamp:
@@ -330,7 +332,7 @@ class HostCopy:
         self._appended_from.pop(path, None)
         self._placeholders.pop(path, None)
         sent = self._synced[path].version if path in self._synced else None
-        version = read_version(self._root + path) if here.size in twin_sizes else unread
+        version = read_version(self._root + path) if may_have_a_twin else unread
         return FileChange(version, sent, self._accesses.is_anew(path))
 
     # The record

@@ -17,7 +17,7 @@ from typing import Any
 
 from ...errors import BackendError
 from ...system.threads import Threads
-from ..channel import SshChannel, frame
+from ..channel import SshChannel
 
 Write = Callable[[bytes], object]
 
@@ -118,7 +118,7 @@ class FarEnd:
             raise FarEndGone("the connection has ended")
 
     def _send(self, kind: bytes, number: int, data: bytes) -> bool:
-        return self._channel.write(frame(kind, _NUMBER.pack(number) + data))
+        return self._channel.write_frame(kind, _NUMBER.pack(number), data)
 
     def _send_pulses(self) -> None:
         while not self._ended.wait(1):

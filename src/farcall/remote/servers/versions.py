@@ -19,6 +19,9 @@ from .peer import Write
 PART_BYTES = 256 << 10
 MOST_TRANSFERS = 32
 
+# A size and a digest of the first bytes. Only files that have these in common are worth a whole digest to compare.
+Likeness = tuple[int, str]
+
 
 class FileVersion(NamedTuple):
     """A file, a folder or a link as one end has found it. Only a file has a digest and permissions."""
@@ -72,6 +75,10 @@ def digest_of_start(path: str, size: int) -> str:
         while part := file.read(min(PART_BYTES, size - file.tell())):
             hasher.update(part)
     return hasher.hexdigest()
+
+
+def likeness_of(path: str, size: int) -> Likeness:
+    return size, digest_of_start(path, 4096)
 
 
 def side_by_side(threads: Threads, transfer: Callable[[str], object], paths: Iterable[str]) -> None:
