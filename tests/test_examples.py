@@ -69,4 +69,4 @@ def test_the_campaign_reruns_what_is_needed(tmp_path, tmp_path_factory, backend)
         edit("campaign.py", "stem, float(", "stem, -float(")
         assert check([-160, -80, -320]) == [[], cases]
         shutil.rmtree(folder / "out")
-        assert check([-160, -80, -320]) == [cases, cases]
+        assert check([-160, -80, -320]) == [cases, []]

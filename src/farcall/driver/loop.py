@@ -165,6 +165,7 @@ class Driver:
     def _found(self, found: list[Found]) -> None:
         """End the tasks that the journal has results for, and let the others that it was asked about run."""
         reused, asked = self.journal.take_answer(found)
+        self.status.show_adopted_output()
         self.completion.reuse(reused)
         for node, start, stop, _ in asked:
             self.graph.looked_up(node, start, stop)

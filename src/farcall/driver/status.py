@@ -54,8 +54,7 @@ class Status:
 
     def tick(self) -> None:
         now, waiting = self._dispatcher.now, self._explain_wait()
-        for task, stream, text in self._journal.take_adopted_output():
-            self._progress.printed(task, stream, text)
+        self.show_adopted_output()
         self._show(waiting)
         if is_slow_tick := now >= self._next_slow_tick:
             self._next_slow_tick = now + _SLOW_TICK_SECONDS
@@ -71,9 +70,15 @@ class Status:
                 self._engine.call_quietly(self._engine.backend.demand, demands)
 
     def end(self, state: str) -> None:
+        self.show_adopted_output()
         self._show("")
         self._progress.close()
         self._record("", state)
+
+    def show_adopted_output(self) -> None:
+        """Show what the tasks of an earlier run have printed since the last call."""
+        for task, stream, text in self._journal.take_adopted_output():
+            self._progress.printed(task, stream, text)
 
     def show_output(self, batch: BatchRecord, output: Sequence[Printed]) -> None:
         """Show and record what a batch has printed, unless an earlier report has brought it."""
