@@ -42,20 +42,6 @@ STUDY = """
 """
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with sshd.site(tmp_path_factory) as home:
-        yield home
-
-
-@pytest.fixture
-def home(server):
-    profile = (server / ".profile").read_text()
-    yield server
-    (server / ".profile").write_text(profile)
-    (server / ".bash_profile").unlink(missing_ok=True)
-
-
 def computed(done):
     return sorted(line.partition("computing ")[2] for line in done.stdout.splitlines() if "computing" in line)
 

@@ -19,19 +19,6 @@ pytestmark = sshd.MARKS
 AWKWARD = ["two words", "it's", '"q"', "$HOME", "", "--on", "a\nb", "`x`;*!", "\\"]
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
-    with sshd.site(tmp_path_factory) as home:
-        yield home
-
-
-@pytest.fixture
-def home(server):
-    profile = (server / ".profile").read_text()
-    yield server
-    (server / ".profile").write_text(profile)
-
-
 def at_login(home, **variables):
     (home / ".profile").write_text("".join(f"export {name}='{value}'\n" for name, value in variables.items()))
 

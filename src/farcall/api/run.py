@@ -176,11 +176,9 @@ class Run:
             node.is_misspelt = self._has_a_misspelt_call = True
 
     def note_exception(self) -> None:
-        """Record that an exception has cut the executor's `with` block short."""
+        """Record that an exception has cut the executor's `with` block short. The script may yet catch it."""
         if self._database and not self.is_dry and not self.mailbox.is_forked:
-            from ..journal.script_end import note_exception
-
-            note_exception(self._database)
+            self._database.is_cut_short = True
 
     def call_back(self, callback: Callable[[F], object], future: F) -> None:
         """Call a future's done-callback where it is due, as with any future; but never in the driver's thread."""

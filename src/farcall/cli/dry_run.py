@@ -58,8 +58,9 @@ class DryScript:
             error = next((frame.f_locals["error"] for frame in exits), None)
             if error:
                 traceback.print_exception(error)
-            self._print(_where(frames, is_waiting), has_failed=bool(error) or hasattr(sys, "last_value"))
-            status = int(bool(error) or hasattr(sys, "last_value"))
+            has_failed = bool(error) or hasattr(sys, "last_value")
+            self._print(_where(frames, is_waiting), has_failed=has_failed)
+            status = int(has_failed)
         except BaseException:
             traceback.print_exc()
         finally:

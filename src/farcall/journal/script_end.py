@@ -15,7 +15,7 @@ from pathlib import Path
 
 from ..errors import JournalError
 from . import schema
-from .database import SCRIPT_START, Database
+from .database import SCRIPT_START
 
 # Each journal that this script has opened, with the id of the process that did, and whether that runs a file.
 _journals: dict[Path, tuple[int, bool]] = {}
@@ -23,11 +23,6 @@ _journals: dict[Path, tuple[int, bool]] = {}
 
 def note_end_at_exit(journal: Path) -> None:
     _journals[journal] = os.getpid(), hasattr(sys.modules["__main__"], "__file__")
-
-
-def note_exception(database: Database) -> None:
-    """Have the commits of an open run say that it was cut short. The script may yet catch that, and end well."""
-    database.is_cut_short = True
 
 
 def note_death(journal: str, pid: int) -> None:

@@ -21,9 +21,9 @@ from ...shipping.collecting import Collector
 from ...shipping.packages.surveying import versions_of
 from ...shipping.sources import Source
 from ...system.threads import Threads
-from ...work.intervals import IndexSet
 from .. import schema
 from ..database import Database
+from ..dropping import ids_of
 from .credentials import hide_in_command, hide_in_text, secrets_of_the_environment
 
 _SECONDS_FOR_GIT = 10
@@ -186,9 +186,7 @@ def stored_text(database: sqlite3.Connection, digest: str) -> bytes:
 def drop_unused_provenance(database: sqlite3.Connection) -> None:
     """Drop the timings of results that are gone, and all about the dropped runs that computed none of those left."""
     kept = "SELECT id FROM runs"
-    needed = IndexSet()
-    for first, count in database.execute("SELECT coalesce(origin, id), count FROM calls WHERE cells NOTNULL"):
-        needed.add(first, first + count)
+    needed = ids_of(database.execute("SELECT coalesce(origin, id), count FROM calls WHERE cells NOTNULL"))
     timings = database.execute(f"SELECT result, count FROM timings WHERE run NOT IN ({kept})").fetchall()
     unused = [(first,) for first, count in timings if not needed.meets(first, first + count)]
     database.executemany("DELETE FROM timings WHERE result = ?", unused)

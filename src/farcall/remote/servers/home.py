@@ -15,12 +15,12 @@ from ...system.file_states import (
     FOLDER,
     FolderIdentity,
     PathState,
-    folders_above,
     identity_of,
     is_file,
     names_in,
     state_of,
 )
+from .accesses import is_in
 from .peer import Write
 from .versions import (
     FileVersion,
@@ -218,7 +218,7 @@ class HomeFolder:
             raise PermissionError(f"it is outside the project's folder, {self.project}")
 
     def _is_inside(self, path: str) -> bool:
-        return selection.contains(self.project, path) or not self._linked.isdisjoint([path, *folders_above(path)])
+        return selection.contains(self.project, path) or is_in(self._linked, path)
 
 
 def _folder_at(path: str) -> FileVersion:

@@ -186,8 +186,6 @@ class SshServer(Backend):
     def _await_start(self, channel: SshChannel) -> list[Worker]:
         """Give the agent the packages that it asks for, and return its workers."""
         while "started" not in (message := channel.hear()):
-            if "error" in message:
-                raise FarcallError(message["error"])
             if "note" in message:
                 self.trouble = self.trouble and "its environment is being built"
                 log.warning("building the environment on %s, which later runs will find there", self.host)
