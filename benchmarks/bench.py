@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import client_costs
+import on_a_service
 import on_clusters
 import on_journal
 import on_local
@@ -16,6 +17,7 @@ from timing import Table
 GROUPS = {
     "local": on_local.run,
     "journal": on_journal.run,
+    "service": on_a_service.run,
     "dask": on_clusters.on_dask,
     "ray": on_clusters.on_ray,
     "hyperqueue": on_clusters.on_hyperqueue,

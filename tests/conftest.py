@@ -9,6 +9,8 @@ import pytest
 from support.processes import ROOT, WATCHER
 
 _unpinned = tempfile.NamedTemporaryFile("r", prefix="unpinned-names-")  # noqa: SIM115
+_SLOW_PARTS = "farcall.testing.limits", "farcall.testing.ranks"
+_LEFT_TO_LARGE = "test_dispy", "test_hyperqueue", "test_ray_client", "test_several", "test_third_party"
 
 
 def pytest_configure():
@@ -50,6 +52,12 @@ def _no_seed_outlives_a_test():
 
     for seed in current_seeds():
         libraries[seed.library].start_stream(None)
+
+
+def pytest_itemcollected(item):
+    """The conformance suite has no marks of its own. Its tests of limits and ranks take a second each."""
+    if getattr(item, "function", None) and item.function.__module__ in _SLOW_PARTS and sys.platform != "win32":
+        item.add_marker("large" if item.path.stem in _LEFT_TO_LARGE else "slow")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -38,6 +38,17 @@ CONTEXT = {
         "import os; os.mkdir('texts'); print('two words', file=open('texts/a.txt', 'w'), flush=True)",
         "assert [output.read_text() for output in outputs] == ['2']",
     ),
+    "web-service": (
+        f"""
+        import contextlib, os, sys
+        sys.path.append({str(ROOT / "tests")!r})
+        from support import web_service
+        os.environ["no_proxy"], services = "127.0.0.1", contextlib.ExitStack()
+        port = services.enter_context(web_service.running(seconds=0.05, most_in_a_second=80))
+        SERVICE = f"http://127.0.0.1:{{port}}"
+        """,
+        "with services: assert answers == [n**2 for n in range(100)] and web_service.report_of(port)['calls'] == 100",
+    ),
     "slurm": ("simulate, summarise = abs, str", "assert summaries[7].result() == '7'"),
     "gridengine": ("simulate, summarise = abs, str", "assert summaries[7].result() == '7'"),
     "dask": (
@@ -77,6 +88,7 @@ CONTEXT = {
 }
 MARKS = {"dask": [pytest.mark.engine], "ray": [pytest.mark.engine, pytest.mark.slow]}
 MARKS |= dict.fromkeys(["campaign", "ecosystem", "machine-learning", "results", "search"], (pytest.mark.slow,))
+MARKS |= dict.fromkeys(["concurrency", "ranks", "web-service"], (pytest.mark.slow,))
 SCHEDULERS = {"slurm": slurm, "moving": slurm, "gridengine": gridengine}
 MARKS |= {name: scheduler.MARKS for name, scheduler in SCHEDULERS.items()}
 

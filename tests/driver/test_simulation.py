@@ -132,7 +132,8 @@ class Trial:
         """Returns whether the client lived to the end."""
         settings = ExecutorConfig("simulated", None, {}, (), self.journal, False, 1e9, {})
         run, self.raised = Run(settings, self.world.threads, self.world.clock), set()
-        self.program = Program(Random(self.seed), Submitter(run, SubmitterConfig(), None))
+        limits = {"concurrency": 2, "rate": "20/s"} if self.seed % 5 == 4 else {}
+        self.program = Program(Random(self.seed), Submitter(run, SubmitterConfig(), None).options(**limits))
         run.mailbox.post(run.mailbox.shut)
         for _ in range(50_000):
             if self.random.random() < 0.6 and run.driver.turn(0) is None:

@@ -156,7 +156,7 @@ def test_a_timeout_bounds_loading_but_allows_for_imports(ex, tmp_path, monkeypat
 @pytest.mark.parametrize("way_out", ["frozen", "timeout", "cancel"])
 def test_a_process_that_stopped_while_idle_holds_up_no_large_request(way_out, monkeypatch):
     monkeypatch.setattr(process, *(("_FROZEN_SECONDS", 1) if way_out == "frozen" else ("_LOADING_SECONDS", 0)))
-    monkeypatch.setattr(process, "_IMPORTING_SECONDS", 0)
+    monkeypatch.setattr(process, "IMPORTING_SECONDS", 0)
     monkeypatch.setattr(process, "GRACE_SECONDS", 0.1)
     texts = [str(n).ljust(190, "x") for n in range(600)]  # They travel in the request, and are more than a pipe holds.
     with farcall.Executor(workers=1) as ex:

@@ -46,6 +46,22 @@ def test_the_next_run_waits_for_running_tasks_and_uses_their_jobs(study, tmp_pat
     assert submissions() == before
 
 
+@pytest.mark.large
+def test_concurrent_tasks_are_adopted_and_count_against_their_limit(study):
+    body = """
+    with executor() as ex:
+        print(json.dumps(list(ex.options(concurrency=5).map(solve, range(8)))), file=open("answer.log", "w"))
+    """
+    study.killed_after(5, body)
+    study.wait_for(running=5, queued=0, ended=0)
+    script = study.start(body)
+    study.wait_until_adopted(5)
+    assert study.starts() == list("01234") and len(slurm.jobs()) == 1
+    study.open_gate()
+    assert study.answer(script) == [10 * number for number in range(8)]
+    assert study.starts() == list("01234567")
+
+
 def test_a_job_that_was_queued_is_used_and_one_of_other_variables_is_not(study):
     body = """
     def where():

@@ -745,6 +745,105 @@ class TestHosts:
                 assert Path("array").read_bytes()[n] == n + 1
 
 
+class TestShapes:
+    """Ranks share one copy of the project, and so do the concurrent tasks of a process."""
+
+    def test_ranks_see_each_others_files_and_all_come_home(self, hosts, tmp_path):
+        source = """
+            import os, time, farcall
+            from pathlib import Path
+
+            def solve(deck):
+                print("ran")
+                rank = int(os.environ["RANK"])
+                Path(f"draft{rank}").write_text(deck.read_text() + Path(f"extra{rank}").read_text())
+                os.rename(f"draft{rank}", f"part{rank}")
+                while not os.path.exists(f"part{1 - rank}"):
+                    time.sleep(0.01)
+                return Path(f"part{1 - rank}").read_text(), Path(f"part{rank}").resolve()
+
+            with farcall.Executor("ssh://ada", workers=2, journal="run.farcall") as ex:
+                task = ex.options(ranks=2).submit(solve, Path("deck"))
+                print([(seen, own.read_text()) for seen, own in task.result()])
+        """
+
+        def run():
+            printed = run_script(tmp_path, source).stdout
+            return "ran" in printed, ast.literal_eval(printed.splitlines()[-1])
+
+        for name, text in {"deck": "d", "extra0": "0", "extra1": "1"}.items():
+            (tmp_path / name).write_text(text)
+        assert run() == (True, [("d1", "d0"), ("d0", "d1")])
+        assert run() == (False, [("d1", "d0"), ("d0", "d1")])
+        (tmp_path / "extra1").write_text("new")
+        has_run, values = run()
+        assert has_run and [own for _, own in values] == ["d0", "dnew"]
+
+    @pytest.mark.large
+    def test_a_concurrent_task_finds_what_is_at_home_and_fails_for_its_own_files(self, hosts, tmp_path, monkeypatch):
+        def read(name):
+            return os.getpid(), Path(name).read_text() if os.path.exists(name) else None
+
+        def stay():
+            print(read("old"))
+            while not os.path.exists("go"):
+                time.sleep(0.02)
+            return "stayed"
+
+        monkeypatch.chdir(tmp_path)
+        Path("old").write_text("1")
+        with farcall.Executor("ssh://ada", workers=1, progress=False) as ex:
+            limited = ex.options(concurrency=10)
+            staying = limited.submit(stay)
+            pid, text = limited.submit(read, "old").result(60)
+            assert text == "1" and limited.submit(read, "new").result(60) == (pid, None)
+            Path("new").write_text("2")
+            assert limited.submit(read, "new").result(60) == (pid, "2")
+            limited.submit(lambda: Path("made").write_text("3")).result(60)
+            assert Path("made").read_text() == "3"
+            Path("go").touch()
+            limited.submit(int).result(60)  # The copy is looked at again for each task that comes.
+            assert staying.result(60) == "stayed"
+
+            Path("go").unlink()
+            staying = limited.submit(stay)
+            assert limited.submit(read, "old").result(60)[1] == "1"
+            Path("old").write_text("edited")
+            assert limited.submit(read, "old").result(60)[1] == "edited"
+            farcall.cancel([staying])
+
+            errors = limited.options(return_exceptions=True).map(
+                lambda name: (time.sleep(0.2), Path(name).write_text("x"))[1], ["a", "../outside", "b"], timeout=60
+            )
+            assert [type(error) for error in errors] == [int, farcall.FarcallError, int]
+
+    @pytest.mark.large
+    def test_concurrent_tasks_write_side_by_side_and_are_reused(self, hosts, tmp_path):
+        source = """
+            import asyncio, os, farcall
+            from pathlib import Path
+
+            async def download(number):
+                with open("log", "a") as log:
+                    print(number, file=log)
+                os.makedirs("out", exist_ok=True)
+                with open(f"out/{number}.part", "w") as file:
+                    for _ in range(3):
+                        print(number, file=file, flush=True)
+                        await asyncio.sleep(number % 5 / 50)
+                os.rename(file.name, f"out/{number}")
+
+            with farcall.Executor("ssh://ada,bee", workers=1, journal="run.farcall") as ex:
+                list(ex.options(concurrency=20).map(download, range(60)))
+        """
+        for _ in range(2):
+            run_script(tmp_path, source)
+            assert sorted(map(int, (tmp_path / "log").read_text().split())) == list(range(60))
+        assert {path.name: path.read_text() for path in (tmp_path / "out").iterdir()} == {
+            str(number): f"{number}\n" * 3 for number in range(60)
+        }
+
+
 class TestJournal:
     def test_the_files_of_the_script_and_of_its_modules_lead_into_the_copy(self, hosts, tmp_path):
         module = """

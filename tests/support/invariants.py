@@ -14,6 +14,7 @@ def check(driver):
     try:
         _check_batches(driver.dispatcher)
         _check_windows(driver.dispatcher)
+        _check_limits(driver.dispatcher)
         _check_owners(driver)
         assert all(tally.pending >= 0 for tally in driver.completion.tallies), "more tasks have ended than there are"
     except AssertionError as error:
@@ -21,8 +22,19 @@ def check(driver):
         raise
 
 
+def _lanes(dispatcher):
+    return [*dispatcher.windows.lanes.values(), *(dispatcher.throttle.lanes.values() if dispatcher.throttle else ())]
+
+
+def _check_limits(dispatcher):
+    started = [batch for batch in dispatcher.batches.values() if batch.state is not BatchState.QUEUED]
+    counts = collections.Counter(batch.options.concurrency for batch in started if batch.options.is_limited)
+    assert counts == (dispatcher.throttle.running if dispatcher.throttle else {}), "the throttle has lost count"
+    assert all(count <= limit.most for limit, count in counts.items() if limit), "too many tasks are out at once"
+
+
 def _check_batches(dispatcher):
-    in_lanes = (batch for lane in dispatcher.windows.lanes.values() for batch in lane.again)
+    in_lanes = (batch for lane in _lanes(dispatcher) for batch in lane.again)
     queued = {batch.name for batch in (*in_lanes, *dispatcher._on_trial)} | {name for _, name in dispatcher._delayed}
     for name, batch in dispatcher.batches.items():
         assert name == batch.name and batch.state is not BatchState.ENDED, f"{name} should have left the table"
@@ -50,7 +62,7 @@ def _check_owners(driver):
         spans += [span for accepted in batch.uncommitted for span in (*accepted.succeeded, *accepted.failed)]
     for node, start, stop, _ in spans:
         out[node].append((start, stop))
-    lanes = driver.dispatcher.windows.lanes.values()
+    lanes = _lanes(driver.dispatcher)
     queued = {*graph.ready_tasks, *(task for lane in lanes for task in (*lane.unblocked, *lane.independent))}
     for node in driver.completion.unfinished:
         if isinstance(node, Stage):

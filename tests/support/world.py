@@ -10,7 +10,7 @@ from farcall.api import run
 from farcall.backends import Backend, BatchLost, Disconnected, Host, Reply, Worker
 from farcall.driver import building
 from farcall.protocol.batches import Fault, decode_news, encode_news
-from farcall.protocol.pipes import ROW
+from farcall.protocol.pipes import ROW, STATUS_SIZE
 from farcall.protocol.requests import Request
 from farcall.worker.child import runner
 from farcall.worker.supervisor import host
@@ -81,9 +81,9 @@ class InlineChild:
     pid, row = os.getpid(), 0
 
     def __init__(self, world, folder, env):
-        self.world, self.env, self.kind, self.progress = world, env, None, [0] * 5
-        self.meter, self.was_terminated, self.idle_since = types.SimpleNamespace(peak=0), False, 0.0
-        self.stacks = types.SimpleNamespace(sample=lambda now: "")
+        self.world, self.env, self.kind, self.progress = world, env, None, [0] * (STATUS_SIZE // 8)
+        self.peak, self.was_terminated, self.sample_stack = 0, False, lambda now: ""
+        self.idle_since = 0.0
         self.runner = runner.Runner(folder, self.progress, None)
 
     def run(self, request, timeout, output, tick):
@@ -98,6 +98,9 @@ class InlineChild:
     def slow(self):
         self.runner._current.halt()
         self.tick(self.runner._current.early(1.0))
+
+    def called_at(self, has_ended):
+        return 0
 
     def alive(self):
         return True

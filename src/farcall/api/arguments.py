@@ -17,6 +17,31 @@ def whole_number(name: str, value: Any, least: int) -> int:
     return int(value)
 
 
+def count_or_none(name: str, value: Any, example: int) -> int:
+    """Return a number of tasks, ranks or nodes, or 0 for None."""
+    if value is None:
+        return 0
+    is_whole = hasattr(value, "__index__") and not isinstance(value, bool)
+    if not is_whole or value < 1:
+        text = f"{name} must be a whole number above zero, as in {name}={example}, not {value!r}"
+        raise ValueError(text) if is_whole else TypeError(text)
+    return int(value)
+
+
+def backoff_function(function: Any) -> None:
+    import inspect
+
+    text = "a backoff function gives the seconds to wait, as in backoff=lambda error, attempt: 2**attempt"
+    try:
+        inspect.signature(function).bind("error", "attempt")
+    except TypeError:
+        raise TypeError(f"{text}. This one does not take those two arguments.") from None
+    except ValueError:  # It is compiled, and does not say what it takes.
+        pass
+    if inspect.iscoroutinefunction(function):
+        raise TypeError(f"{text}. It cannot be an async def function.")
+
+
 def flag(name: str, value: object) -> bool:
     if isinstance(value, str):
         raise TypeError(f"{name}={value!r} is text. Write {name}=True or {name}=False.")

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence, 
 from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ..packing.randomness.libraries import current_seeds
+from ..packing.randomness.libraries import Seed, current_seeds
 from ..submitting.column_views import refuse_shared_views, without_shared_views
 from ..submitting.columns import FunctionColumn, NeedsWholeCalls, RowPacker, pack_in_step
 from ..submitting.dependencies import require_own
@@ -44,12 +44,16 @@ class SubmitterConfig(NamedTuple):
     """These are all that `Executor.options` has set: the tasks' own options, and how they are submitted."""
 
     task: TaskOptions = TaskOptions()
+    # The same as the user gave them, where `resources` are those of one rank.
+    stated: TaskOptions = TaskOptions()
     name: str | None = None
     # The futures, arrays and selections of `after=`.
     after: tuple[Any, ...] = ()
     # If not the executor's own.
     environments: EnvironmentSource | None = None
     seeder: Callable[[], "Seeder"] = seeder_source()
+    # This gives the script's seeds from which the tasks get their streams.
+    seeds: Callable[[], tuple[Seed, ...]] = current_seeds
 
 
 def declare(
@@ -70,7 +74,7 @@ def declare(
     function_column = FunctionColumn(function_is_argument=len(call.args) > len(shared))
     columns: dict[int, Column] = {}
     former_calls, are_whole_calls = None, False
-    seeds = current_seeds()
+    seeds = options.seeds()
     make_packer = options.seeder().row_packer if seeds else RowPacker
     common = {position: value for position, value in enumerate(arguments) if position not in varying}
     described = run.notebook.describe_array(fn, len(arguments), common, keywords) if run.notebook else None

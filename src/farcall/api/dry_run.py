@@ -24,7 +24,7 @@ from .run import DRY_RUN_VARIABLE, ExecutorConfig, Run
 class _NoBackend(Backend):
     """This stands in for any back end. It has a size, since a script may ask for that, and starts nothing."""
 
-    lists_workers = False
+    lists_workers, spans_nodes = False, True
 
     def __init__(self, settings: Settings) -> None:
         self._slots = settings.workers or cpu_count()

@@ -22,6 +22,7 @@ from ..submitting.environments import EnvironmentSource, ProcessOptions
 from ..system import time_spans
 from ..system.time_spans import TimeSpan
 from ..work.nodes import Task
+from ..work.options import TaskOptions
 from . import arguments
 from .arrays import Array, Selection, deadline_in
 from .checking import check_options
@@ -35,6 +36,11 @@ T = TypeVar("T")
 
 _KEEP: Any = object()
 _RECONNECT_SECONDS = 300
+_SUSPICIOUSLY_MANY = 10
+_SEPARATE_LIMITS = (
+    "options({}) has been called {} times, and each call makes a limit of its own. If these tasks are to share one, "
+    "call it once, before the loop, and submit them all to the executor that it returns."
+)
 _running: "weakref.WeakSet[Run]" = weakref.WeakSet()
 
 
@@ -49,11 +55,11 @@ class Submitter(concurrent.futures.Executor):
         run = self._run
         pending = sum(tally.pending for tally in list(run.driver.completion.tallies))
         state = "shut down" if run.mailbox.closed.is_set() else f"{self._max_workers} slots, {pending:,} tasks pending"
-        task_options = self._options.task
+        task_options = self._options.stated
         changed = [
             f", {key}={value!r}"
             for key, value in task_options._asdict().items()
-            if value != task_options._field_defaults[key] and key != "retry_on"
+            if value != task_options._field_defaults[key] and not isinstance(value, bytes)
         ]
         return f"<farcall.Executor on {run.engine.name}: {state}{''.join(changed)}>"
 
@@ -73,7 +79,7 @@ class Submitter(concurrent.futures.Executor):
         if options.after:
             needs = [*needs, *(run.packer.input(item).need for item in options.after)]
         task = Task(call, options.name or call.function.name, task_options, needs)
-        if seeds := current_seeds():
+        if seeds := options.seeds():
             task.streams = options.seeder().for_call(seeds, fn, args, kwargs, call, reuse=task_options.reuse)
         if run.notebook:
             task.arguments = run.notebook.describe_call(fn, args, kwargs, call)
@@ -120,15 +126,19 @@ class Submitter(concurrent.futures.Executor):
         resources: Mapping[str, float | str] | None = _KEEP,
         retries: int = _KEEP,
         retry_on: type[BaseException] | tuple[type[BaseException], ...] | None = _KEEP,
-        backoff: TimeSpan = _KEEP,
+        backoff: TimeSpan | Callable[[Any, int], TimeSpan] = _KEEP,
         return_exceptions: bool = _KEEP,
         timeout: TimeSpan | None = _KEEP,
         duration: TimeSpan | None = _KEEP,
         fresh: bool = _KEEP,
         reuse: bool = _KEEP,
         check_files: bool = _KEEP,
+        ranks: int | None = _KEEP,
+        nodes: int | None = _KEEP,
         name: str | None = _KEEP,
         after: Future[Any] | Array[Any] | Selection[Any] | Iterable[Any] = _KEEP,
+        concurrency: int | None = _KEEP,
+        rate: str | None = _KEEP,
         **unknown: Never,
     ) -> "Submitter":
         """Return this executor with other options for its tasks. Those that are not given stay as they are."""
@@ -136,7 +146,7 @@ class Submitter(concurrent.futures.Executor):
             from .keywords import advice_for_options  # Slow to import
 
             raise TypeError(f"options() got an unexpected keyword argument {keyword!r}. {advice_for_options(keyword)}")
-        options, task_options = self._options, self._options.task
+        options, task_options = self._options, self._options.stated
         if resources is not _KEEP:
             task_options = task_options._replace(
                 resources=resource_requests.parse_request({} if resources is None else resources)
@@ -146,8 +156,15 @@ class Submitter(concurrent.futures.Executor):
             task_options = task_options._replace(retries=arguments.whole_number("retries", retries, 0))
         if retry_on is not _KEEP:
             task_options = task_options._replace(retry_on=b"" if retry_on is None else self._pack_classes(retry_on))
-        if backoff is not _KEEP:
-            task_options = task_options._replace(backoff=time_spans.finite_pause("backoff", backoff))
+        if callable(backoff):
+            arguments.backoff_function(backoff)
+            task_options = task_options._replace(backoff=0, backoff_function=self._pack_option("backoff", backoff))
+        elif backoff is not _KEEP:
+            task_options = task_options._replace(
+                backoff=time_spans.finite_pause("backoff", backoff), backoff_function=b""
+            )
+        if concurrency is not _KEEP or rate is not _KEEP:
+            task_options = self._with_limits(task_options, concurrency, rate)
         if return_exceptions is not _KEEP:
             task_options = task_options._replace(
                 return_exceptions=arguments.flag("return_exceptions", return_exceptions)
@@ -167,13 +184,42 @@ class Submitter(concurrent.futures.Executor):
             task_options = task_options._replace(reuse=arguments.flag("reuse", reuse))
         if check_files is not _KEEP:
             task_options = task_options._replace(check_files=arguments.flag("check_files", check_files))
+        if ranks is not _KEEP:
+            task_options = task_options._replace(ranks=arguments.count_or_none("ranks", ranks, example=8))
+            source = options.environments or self._run.environments
+            options = options._replace(environments=source.for_ranks(task_options.ranks))
+        if nodes is not _KEEP:
+            task_options = task_options._replace(nodes=arguments.count_or_none("nodes", nodes, example=2))
         if name is not _KEEP:
             if not isinstance(name, str | None):
                 raise TypeError(f"name must be a string, not {type(name).__name__}")
             options = options._replace(name=name)
         if after is not _KEEP:
             options = options._replace(after=self._dependencies(after))
-        return Submitter(self._run, options._replace(task=task_options), self._owner or self)
+        # Tasks that share their process's generators cannot each have a stream of the script's seed.
+        seeds = tuple if task_options.may_share_a_process else current_seeds
+        options = options._replace(stated=task_options, task=task_options, seeds=seeds)
+        if task_options.ranks or task_options.nodes:
+            from ..work.ranks import with_totals  # Few scripts need it.
+
+            options = options._replace(task=with_totals(task_options))
+        return Submitter(self._run, options, self._owner or self)
+
+    def _with_limits(self, options: TaskOptions, concurrency: Any, rate: Any) -> TaskOptions:
+        """Return the options with a new limit for each of these that is given."""
+        from ..work.limits import Concurrency, parse_rate  # Few scripts need them.
+
+        new: dict[str, Any] = {}
+        if concurrency is not _KEEP:
+            most = arguments.count_or_none("concurrency", concurrency, example=200)
+            new["concurrency"] = Concurrency(most) if most else None
+        if rate is not _KEEP:
+            new["rate"] = None if rate is None else parse_rate(rate)
+        for stated in [f"{name}={limit!r}" for name, limit in new.items() if limit]:
+            self._run.limits_made[stated] += 1
+            if self._run.limits_made[stated] == _SUSPICIOUSLY_MANY:
+                arguments.warn(_SEPARATE_LIMITS.format(stated, _SUSPICIOUSLY_MANY))
+        return options._replace(**new)
 
     def _with_processes(self, process: ProcessOptions) -> "Submitter":
         """Return this executor, on worker processes that are set up in another way."""
@@ -183,8 +229,10 @@ class Submitter(concurrent.futures.Executor):
         return Submitter(self._run, self._options._replace(environments=environments), self._owner or self)
 
     def _pack_classes(self, retry_on: Any) -> bytes:
-        classes = arguments.exception_classes("retry_on", retry_on)
-        packed = pack(classes, in_band=True, roots=lambda: [("retry_on", classes)])
+        return self._pack_option("retry_on", arguments.exception_classes("retry_on", retry_on))
+
+    def _pack_option(self, name: str, value: object) -> bytes:
+        packed = pack(value, in_band=True, roots=lambda: [(name, value)])
         self._run.packer.ship(packed)
         return b"".join(packed.pieces)
 

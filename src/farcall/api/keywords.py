@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 _OF_TASKS = (
     *("resources", "retries", "retry_on", "backoff", "return_exceptions", "timeout", "duration", "fresh", "reuse"),
-    *("check_files", "name", "after"),
+    *("check_files", "name", "after", "ranks", "nodes", "concurrency", "rate"),
 )
 _OF_EXECUTOR = (
     *("backend", "workers", "resources", "files", "journal", "progress", "initializer", "initargs"),

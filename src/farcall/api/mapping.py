@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from ..packing.randomness.libraries import current_seeds
 from ..submitting.column_views import without_shared_views
 from ..submitting.columns import FunctionColumn, RowPacker, pack_in_step
 from ..submitting.generators import SEVERAL
@@ -54,7 +53,7 @@ class Stream:
         self._stage.open = True
         if run.has_orphans:
             run.check_spelling(self._stage, fn, len(iterables), ())
-        seeds = current_seeds()
+        seeds = options.seeds()
         self._streams = options.seeder().for_array(seeds, fn, {}, reuse=options.task.reuse).listed() if seeds else None
         self._stage.streams = self._streams
         make_packer = options.seeder().row_packer if seeds else RowPacker

@@ -1,5 +1,6 @@
 """This module opens and closes a run, which is all that stands behind one executor."""
 
+import collections
 import contextlib
 import functools
 import logging
@@ -100,6 +101,8 @@ class Run:
         self._database: Database | None = None
         # Whether tasks of earlier runs were alive when it opened; and whether a call has not fitted its function since.
         self.has_orphans = self._has_a_misspelt_call = False
+        # How often `options` has been given each `concurrency=` and `rate=`.
+        self.limits_made: collections.Counter[str] = collections.Counter()
         config = config._replace(target=only_member(config.target))
         name = name_of(config.target)
         schemes, budget = schemes_of(config.target), _memory_budget()

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import BackendError
+from ..protocol.resources import NODES
 
 
 class Settings(NamedTuple):
@@ -77,6 +78,8 @@ class Batch:
     # The seconds that it is expected to take, by earlier tasks of its kind. 0 if that is unknown.
     expected: float = 0.0
     handover: Handover | None = None
+    # If not, it is one task that mostly waits. See `Backend.shares_slots`.
+    takes_slot: bool = True
 
     def __iter__(self) -> Iterator[Any]:
         return iter((self.attempt, self.payload, self.blobs, self.resources, self.report))
@@ -151,6 +154,11 @@ class Backend(abc.ABC):
     outlives_client = False
     # How many batches it can hold for its workers, beyond those that they run, in case the client dies.
     spare_batches = 0
+    # Whether a worker can have hundreds of batches in `Host.run` at once, beside those that fill its slots. These are
+    # the ones without `takes_slot`, and use up none of their `resources`. If not, each concurrent task takes a slot.
+    shares_slots = False
+    # Whether it takes requests that hold `NODES`, and runs each in a SLURM job of so many.
+    spans_nodes = False
     # Whether the workers read the client's own files.
     shares_disk = False
     # Whether `put` is safe beside any call but `reconnect` and `close`. If not, an upload delays every batch.
@@ -224,6 +232,8 @@ class Backend(abc.ABC):
 
 def lacking_for(backend: Backend, request: Mapping[str, float]) -> str:
     """Return the part of a request that the back end's `lacks` rule out, with the reason; or nothing."""
+    if NODES in request and not backend.spans_nodes:
+        return f"nodes={request[NODES]:g}: only SLURM can. Without nodes=, all ranks run on one worker"
     for name, amount in request.items():
         features = [name]
         if name != "CPU":

@@ -6,6 +6,7 @@ There is no engine below it, so it counts resources itself, and starts each batc
 import contextlib
 import functools
 import socket
+import sys
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -33,7 +34,7 @@ class LocalBackend(Backend):
     overhead = 0.0005
     batch_seconds = 0.05
     grows = False
-    shares_disk = puts_in_parallel = submits_at_once = True
+    shares_disk = shares_slots = puts_in_parallel = submits_at_once = True
 
     def __init__(self, settings: Settings) -> None:
         if settings.target != "local":
@@ -48,9 +49,11 @@ class LocalBackend(Backend):
         self._lock = threading.Lock()
         self._waiting: list[tuple[Batch, Future[Reply]]] = []
         self._host = Host(settings.folder)
+        self._host.slots = slots
         if not self._totals.get("GPU"):
             self._host.warm_up(min(slots, _STARTED_EARLY))
         self._threads = Threads("local", slots)
+        self._threads_without_slots: Threads | None = None
 
     def workers(self) -> Sequence[Worker]:
         return [Worker(socket.gethostname(), self._slots, self._totals)]
@@ -73,6 +76,10 @@ class LocalBackend(Backend):
 
     def submit(self, batch: Batch) -> "Future[Reply]":
         future: Future[Reply] = Future()
+        if not batch.takes_slot:
+            self._threads_without_slots = self._threads_without_slots or Threads("concurrent", sys.maxsize)
+            self._threads_without_slots.run(functools.partial(self._run, batch, future, {}))
+            return future
         with self._lock:
             self._waiting.append((batch, future))
             self._admit()
@@ -87,8 +94,9 @@ class LocalBackend(Backend):
         with self._lock:
             self._waiting.clear()
         self._host.close()
-        self._threads.wait_until_idle(10)
-        self._threads.end()
+        for threads in filter(None, [self._threads, self._threads_without_slots]):
+            threads.wait_until_idle(10)
+            threads.end()
 
     def _admit(self) -> None:
         """Start what fits, in order. A batch may pass an earlier one unless it takes what that one is short of."""
@@ -123,12 +131,16 @@ class LocalBackend(Backend):
             future.set_exception(BackendError(f"cannot run a worker process: {error}"))
             return
         finally:
-            if shares:
-                self._gpus.give_back(shares)
-            with self._lock:
-                self._free_slots += 1
-                for name, amount in batch.resources.items():
-                    self._free[name] += amount
-                if self._waiting:
-                    self._admit()
+            if batch.takes_slot:
+                self._vacate(batch, shares)
         future.set_result(Reply(data, dict.fromkeys(made)))
+
+    def _vacate(self, batch: Batch, shares: Shares) -> None:
+        if shares:
+            self._gpus.give_back(shares)
+        with self._lock:
+            self._free_slots += 1
+            for name, amount in batch.resources.items():
+                self._free[name] += amount
+            if self._waiting:
+                self._admit()

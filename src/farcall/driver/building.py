@@ -13,7 +13,7 @@ from ..journal.base import Journal
 from ..planning.batches import BatchRecord, checkpoints_of
 from ..planning.dispatcher import Dispatcher
 from ..protocol.batches import MAX_PAYLOAD, Order
-from ..protocol.requests import Request
+from ..protocol.requests import Backoff, Request
 from ..work.environment import WorkerEnvironment
 from ..work.left_files import left_for
 from ..work.nodes import Stage, State
@@ -59,7 +59,7 @@ class PayloadBuilder:
         batch.blobs = list(dict.fromkeys([*inputs.blobs, *bundles, *environment.blobs, *_take_checkpoints(batch)]))
         batch.inputs_at_risk = inputs.at_risk if self._admission.retention.results_stay_remote else ()
         batch.watching = self._journal.watching(batch.node)
-        request, order = self._request(batch, environment, bundles, inputs), self._order(batch, environment)
+        request, order = self._request(batch, environment, bundles, inputs), self._order(batch, environment, bundles)
         encoded = None if inputs.reads_disk else _encode(request, inputs)
         if encoded and len(encoded) <= _LARGEST_REQUEST:
             then(batch.name, (order(request=encoded).encode(), None))
@@ -102,6 +102,7 @@ class PayloadBuilder:
         options, watching = batch.options, batch.watching
         # If an untracked batch crashes, its parts run again tracked, and so find the culprit.
         is_quick = batch.has_rows and batch.node.pace.seconds <= _WORTH_TRACKING and not batch.history.losses
+        is_timed = options.timeout is not None or options.rate is not None
         return functools.partial(
             Request,
             attempt=batch.name,
@@ -110,10 +111,11 @@ class PayloadBuilder:
             child_setup=tuple(environment.child_setup),
             retry_on=options.retry_on,
             return_exceptions=options.return_exceptions,
+            backoff=tuple(_backoff(batch)) if options.backoff_function else (),
             checksummed=self._admission.retention.results_stay_remote,
             time_limit=_OVERRUN * self._dispatcher.windows.timing.batch_seconds,
-            timed=options.timeout is not None,
-            tracked=not is_quick or options.timeout is not None or bool(watching and watching.overwritten),
+            timed=is_timed,
+            tracked=not is_quick or is_timed or bool(watching and watching.overwritten),
             inline_limit=_INLINE_RESULT,
             dropped=self._supplies.dropped_objects(),
             checkpoints=batch.checkpoints,
@@ -124,11 +126,11 @@ class PayloadBuilder:
             watching=watching.encode() if watching else b"",
         )
 
-    def _order(self, batch: BatchRecord, environment: WorkerEnvironment) -> Callable[..., Order]:
+    def _order(self, batch: BatchRecord, environment: WorkerEnvironment, bundles: list[Blob]) -> Callable[..., Order]:
         """Return an order that lacks only its request."""
-        options, slots = batch.options, self._dispatcher.windows.lanes[batch.options.resources].slots
+        options, slots = batch.options, self._dispatcher.windows.lane(batch.options.resources).slots
         kind = f"{environment.kind}-{batch.watching.view}" if batch.watching else environment.kind
-        return functools.partial(
+        order = functools.partial(
             Order,
             attempt=batch.name,
             python=_PYTHON,
@@ -144,6 +146,18 @@ class PayloadBuilder:
             expected=batch.placement.expected,
             client_folder=str(self._store.folder),
             watched=max(_SECONDS_BETWEEN_STACKS, slots / _STACKS_PER_SECOND) if batch.watching else 0,
+            ranks=options.ranks,
+            nodes=options.nodes,
+            gpus=dict(options.resources).get("GPU", 0) if options.ranks else 0,
+            has_rate=options.rate is not None,
+        )
+        if not batch.is_concurrent:
+            return order
+        return functools.partial(
+            order,
+            kind=f"{order.keywords['kind']}-concurrent",
+            world=hash((environment.surroundings, *(bundle.name for bundle in bundles))),
+            most_tasks=environment.child_setup.most_tasks,
         )
 
     def _payload(self, order: Callable[..., Order], request: bytes) -> tuple[bytes, Blob | None]:
@@ -155,6 +169,14 @@ class PayloadBuilder:
 def _encode(request: Callable[..., Request], inputs: Inputs) -> bytes:
     calls, columns = inputs.read()
     return request(calls=calls, columns=columns).encode()
+
+
+def _backoff(batch: BatchRecord) -> Backoff:
+    retried: dict[int, int] = {}
+    for span in batch.open:
+        if used := span.node.retried:
+            retried |= {position: used[row] for row, position in enumerate(span.positions, span.start) if row in used}
+    return Backoff(batch.options.backoff_function, batch.options.retries, retried)
 
 
 def _take_checkpoints(batch: BatchRecord) -> list[Blob]:

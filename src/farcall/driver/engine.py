@@ -100,6 +100,7 @@ class Engine:
             duration=record.options.duration,
             expected=record.placement.expected,
             handover=handover,
+            takes_slot=not record.is_concurrent,
         )
         tell = self._mailbox.poster(landed, record.name)
         if self.backend.submits_at_once:

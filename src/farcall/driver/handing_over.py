@@ -35,7 +35,7 @@ class Handovers:
         It is spare if its stage can fill the workers without it. So a new stage does not wait behind a night's work.
         """
         tally, slots = batch.node.tally, self._dispatcher.windows.lane(batch.options.resources).slots
-        is_spare = self._counts[tally] >= max(1, slots) and not batch.was_queued
+        is_spare = self._counts[tally] >= max(1, slots) and not (batch.was_queued or batch.options.is_limited)
         self._out[batch] = recorded = Future[None]()
         self._counts[tally] += 1
         return Handover(self._journal.describe(batch), recorded, is_spare)

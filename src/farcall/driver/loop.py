@@ -60,7 +60,9 @@ class Driver:
     ) -> None:
         self.mailbox, self.engine, self.journal, backend = mailbox, engine, journal, engine.backend
         timing = Timing(backend.batch_seconds, backend.overhead)
-        dispatcher = self.dispatcher = Dispatcher(run, Windows(engine.capacity, timing))
+        dispatcher = self.dispatcher = Dispatcher(
+            run, Windows(engine.capacity, timing), shares_slots=backend.shares_slots
+        )
         graph = self.graph = dispatcher.graph
         retention = self.retention = Retention(results_stay_remote=not (backend.shares_disk or journal.keeps_results))
         completion = self.completion = Completion(graph, retention, journal, store.spill, mailbox)
@@ -109,7 +111,7 @@ class Driver:
             self.background.shorten_lineages()
         if self.mailbox.closing and self._is_drained():
             return None
-        return 0 if self.graph.busy else max(0, min(self._next_tick, self.dispatcher.next_due) - now)
+        return 0 if self.graph.busy else max(0, min(self._next_tick, self.dispatcher.next_start) - now)
 
     def handle(self, event: Event) -> None:
         """Make one posted call. Tests check their invariants after each."""
@@ -159,6 +161,8 @@ class Driver:
 
     def _send_what_is_ready(self) -> None:
         self.dispatcher.collect()
+        if (throttle := self.dispatcher.throttle) and throttle.lanes:
+            throttle.count_adopted(task.node for task in self.status.adopted_tasks())
         if self._spill.overdue_bytes <= _MOST_OVERDUE:
             self._sender.fill()
 

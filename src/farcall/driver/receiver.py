@@ -53,6 +53,8 @@ class Receiver:
                 self._canceller.claim(batch.tasks)
         if not batch.report or report.seconds >= batch.report.seconds:
             batch.report, batch.reported_at = report, now
+        if self._dispatcher.throttle:
+            self._dispatcher.throttle.heard(batch, report, now)
         if report.output:
             self._status.show_output(batch, report.output)
         if report.peak:

@@ -65,6 +65,8 @@ class Status:
         if is_slow_tick or not self._has_backlog:
             windows = self._dispatcher.windows
             demands = [lane.demand(request, windows.timing) for request, lane in windows.waiting().items()]
+            if self._dispatcher.throttle:
+                demands += self._dispatcher.throttle.demands()
             self._has_backlog = bool(demands)
             if demands or is_slow_tick:
                 self._engine.call_quietly(self._engine.backend.demand, demands)
@@ -98,7 +100,7 @@ class Status:
             for batch in self._dispatcher.out():
                 for node, start, stop, _ in batch.open:
                     node.tally.running += stop - start
-        for task in self._adopted_tasks():
+        for task in self.adopted_tasks():
             task.node.tally.running += 1
         self._progress.update(list(self._tallies), waiting)
 
@@ -119,20 +121,21 @@ class Status:
             report, request = batch.report, batch.options.resources
             is_too_new_to_tell = not has_reports or dispatcher.now < batch.since + _SECONDS_TO_REPORT
             may_have_begun = batch.state is BatchState.SUBMITTED and is_too_new_to_tell
-            if report or (may_have_begun and busy[request] < dispatcher.windows.lane(request).slots):
-                busy[request] += 1
+            has_room = batch.is_concurrent or busy[request] < dispatcher.windows.lane(request).slots
+            if report or (may_have_begun and has_room):
+                busy[request] += not batch.is_concurrent
                 node, row, _, _ = batch.span_at(max(batch.ended, report.row if report else 0))
                 node.tally.executing += 1
                 if report:
                     seen = batch.reported_at + to_wall_clock
                     started = seen - report.row_seconds
                     tasks.append(Sighting(node.tally.id, node.number(row), report.worker, started, report.stack, seen))
-        for node, row, *whereabouts in self._adopted_tasks():
+        for node, row, *whereabouts in self.adopted_tasks():
             node.tally.executing += 1
             tasks.append(Sighting._make((node.tally.id, node.number(row), *whereabouts)))
         return heapq.nsmallest(_MOST_LISTED, tasks, key=lambda task: task.started)
 
-    def _adopted_tasks(self) -> list[AdoptedTask]:
+    def adopted_tasks(self) -> list[AdoptedTask]:
         """Return the tasks of earlier runs that this one still waits for."""
         tasks = self._journal.adopted().tasks
         return [task for task in tasks if _is_held(task.node, task.row)]
@@ -149,9 +152,12 @@ class Status:
             return self._warn_now_and_then((), reason, _LONG_WAIT)
         if reason := engine.backend.waiting_for():
             return self._warn_now_and_then((), reason, _WARN_AFTER)
-        requests = dict.fromkeys(batch.options.resources for batch in out if batch.holds_place)
+        requests = dict.fromkeys(batch.options.resources for batch in out if batch.holds_place or batch.is_concurrent)
         reasons = {request: reason for request in requests if (reason := self._shortfall(request))}
         self._warn_at = {request: when for request, when in self._warn_at.items() if request in reasons}
+        throttle = self._dispatcher.throttle
+        if throttle and throttle.lanes and throttle.binding_rate and not reasons:
+            return f"keeping to the rate of {throttle.binding_rate}"
         oldest = min(out, key=lambda batch: batch.since, default=None)
         if not out and _WARN_AFTER < (pause := self._dispatcher.next_due - now) < math.inf:
             return f"pausing for {pause:.0f} s before a task that has raised is tried again"

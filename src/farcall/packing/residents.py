@@ -43,10 +43,15 @@ class _Built:
 
 def _close(obj: Any, close: Callable[[Any], object] | None) -> None:
     try:
+        closing = None
         if close:
-            close(obj)
+            closing = close(obj)
         elif callable(getattr(obj, "close", None)):
-            obj.close()
+            closing = obj.close()
+        if type(closing) is types.CoroutineType:
+            import asyncio  # Slow to import
+
+            asyncio.get_event_loop().run_until_complete(closing)  # That is the one on which this thread's tasks ran.
     except Exception as error:
         warnings.warn(f"closing the per_worker {type(obj).__name__} failed: {error!r}", RuntimeWarning, stacklevel=1)
 
@@ -286,6 +291,11 @@ def let_go(key: ResidentKey) -> bool:
     if built := _built_here().pop(key, None):
         _close(*built)
     return True
+
+
+def close_in_this_thread() -> None:
+    if hasattr(_thread, "end"):
+        _thread.end.built.close()
 
 
 def close_all() -> None:

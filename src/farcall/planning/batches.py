@@ -81,6 +81,8 @@ class BatchRecord:
     since = 0.0
     # Whether it counts against its window.
     holds_place = False
+    # Whether it is one task that shares a child with others, and takes no slot.
+    is_concurrent = False
     placement = Placement()
 
     # The journal's id for the result at position 0, if it may outlive the client. Others get theirs as they end.

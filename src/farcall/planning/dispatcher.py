@@ -9,6 +9,7 @@ import heapq
 import itertools
 import math
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from ..protocol.batches import Outcome
 from ..protocol.resources import Amounts
@@ -22,6 +23,9 @@ from .lanes import Lane
 from .losses import MOST_DECLINES, PARTS, Decision, History
 from .windows import Windows
 
+if TYPE_CHECKING:
+    from .throttle import Throttle
+
 _TRANSITIONS_KEPT = 200
 # An engine that cannot list its workers gets this long to start a batch.
 _TIME_TO_START = 3.0
@@ -33,8 +37,11 @@ class Dispatcher:
     The caller ends the tasks that it is given, by telling the graph.
     """
 
-    def __init__(self, run: str, windows: Windows) -> None:
+    def __init__(self, run: str, windows: Windows, *, shares_slots: bool = False) -> None:
         self.graph, self.windows, self.health = Graph(), windows, Health()
+        # This is made for the first task with a `concurrency` or a `rate`.
+        self.throttle: Throttle | None = None
+        self._shares_slots = shares_slots
         # The time of the news at hand. The driver sets it, so that nothing here reads a clock.
         self.now = 0.0
         # Every batch that has not ended, by name.
@@ -51,7 +58,15 @@ class Dispatcher:
 
     @property
     def next_due(self) -> float:
+        """This is when a batch that waits in the queue for its time is next due."""
         return self._delayed[0][0] if self._delayed else math.inf
+
+    @property
+    def next_start(self) -> float:
+        """This is when something may next start without news: such a batch, or one that a rate holds back."""
+        if self.throttle and self.throttle.next_due > self.now:
+            return min(self.next_due, self.throttle.next_due)
+        return self.next_due
 
     def out(self) -> list[BatchRecord]:
         """Return the batches that are being prepared, or are with the engine."""
@@ -89,7 +104,7 @@ class Dispatcher:
 
     def take(self) -> BatchRecord | None:
         """Start the next batch, if there is room for one."""
-        batch = self._take_during_trial() if self._on_trial else self.windows.take()
+        batch = self._take_during_trial() if self._on_trial else self._take_from_lanes()
         return batch and self.start(batch)
 
     def start(self, batch: BatchRecord, *, is_surplus: bool = False) -> BatchRecord:
@@ -97,10 +112,13 @@ class Dispatcher:
         batch.name = batch.name or next(self._names)
         self.batches[batch.name] = batch
         self.move(batch, BatchState.PREPARING)
-        self.windows.occupy(batch)
+        if self.throttle and batch.options.is_limited:
+            self.throttle.charge(batch, self.now)
+        if not batch.is_concurrent:
+            self.windows.occupy(batch)
         if isinstance(batch.node, Stage):
             self.graph.look_again(batch.node)
-        lane, history = self.windows.lanes[batch.options.resources], batch.history
+        lane, history = self.windows.lane(batch.options.resources), batch.history
         batch.since = self.now
         batch.placement = Placement(
             avoid=self.health.to_avoid(batch, self.now),
@@ -129,8 +147,9 @@ class Dispatcher:
                 self._lane_to_fill(node).independent.appendleft(node)  # Ahead of those that were submitted later.
             else:
                 self.graph.give_back(span)
-        if history:
-            for part in in_parts(spans, parts):
+        if history and spans:
+            # A rate may never allow several starts at once.
+            for part in in_parts(spans, size_of_spans(spans) if spans[0].node.options.rate else parts):
                 batch = BatchRecord(part, history, next(self._names))
                 self.batches[batch.name] = batch
                 heapq.heappush(self._delayed, (self.now + delay, batch.name))
@@ -168,7 +187,8 @@ class Dispatcher:
             return
         pace.enlarged = {old: larger if new == request else new for old, new in pace.enlarged.items()}
         pace.enlarged[request] = larger
-        if lane := self.windows.lanes.get(request):  # All that waits there finds its lane anew.
+        lanes = self.throttle.take_lanes_of(request) if self.throttle else []
+        for lane in filter(None, [self.windows.lanes.get(request), *lanes]):  # All that waits finds its lane anew.
             self.graph.ready_tasks += (*lane.unblocked, *lane.independent)
             self.graph.ready_stages.update(lane.stages)
             for batch in lane.again:
@@ -187,9 +207,9 @@ class Dispatcher:
             return ended, (), ()
         failed, succeeded = split(ended, IndexSet.of((position, position + 1) for position in sorted(outcome.failed)))
         retried: list[Span] = []
-        for tries, positions in _count_retries(failed, outcome).items():
+        for pause, positions in _count_retries(failed, outcome).items():
             again, failed = split(failed, positions)
-            self.requeue(again, batch.history, batch.options.backoff * 2 ** min(tries, 60))
+            self.requeue(again, batch.history, pause)
             retried += again
         batch.failed += size_of_spans(failed)
         batch.retried += size_of_spans(retried)
@@ -198,6 +218,8 @@ class Dispatcher:
     def close(self, batch: BatchRecord, why: str) -> None:
         """Let no further news of a batch count. It ends now, or when this is called again after its last commit."""
         batch.blobs = ()
+        if self.throttle:
+            self.throttle.close(batch, self.now)
         if not batch.uncommitted:
             self.move(batch, BatchState.ENDED, why)
             self.windows.vacate(batch)
@@ -206,25 +228,40 @@ class Dispatcher:
             self.move(batch, BatchState.RECORDING, why)
 
     def _enqueue(self, batch: BatchRecord) -> None:
-        lane = self._lane_to_fill(batch.node)
+        lane = self._lane_to_fill(batch.node, batch.history)
         batch.options = batch.node.options
         (self._on_trial if batch.history.may_break_connection else lane.again).append(batch)
 
-    def _lane_to_fill(self, node: Node) -> Lane:
+    def _lane_to_fill(self, node: Node, history: History | None = None) -> Lane:
         if node.pace.enlarged and (larger := node.pace.enlarged.get(node.options.resources)):
             node.options = node.options._replace(resources=larger)
+        if node.options.concurrency or node.options.rate:  # Not `is_limited`: this runs for each call of `submit`.
+            return (self.throttle or self._new_throttle()).lane_to_fill(node, history)
         return self.windows.lane_to_fill(node.options.resources)
+
+    def _new_throttle(self) -> "Throttle":
+        from .throttle import Throttle  # Most runs need none.
+
+        self.throttle = Throttle(self.windows, shares_slots=self._shares_slots)
+        return self.throttle
+
+    def _take_from_lanes(self) -> BatchRecord | None:
+        return self.throttle.take(self.now) if self.throttle else self.windows.take()
 
     def _take_during_trial(self) -> BatchRecord | None:
         self._on_trial = [batch for batch in self._on_trial if batch.state is BatchState.QUEUED or batch.state in OUT]
         waiting = next((batch for batch in self._on_trial if batch.state is BatchState.QUEUED), None)
         limits = [batch.history.most_beside for batch in self._on_trial if batch.state in OUT or batch is waiting]
-        return None if len(self.out()) > min(limits, default=math.inf) else waiting or self.windows.take()
+        if len(self.out()) > min(limits, default=math.inf):
+            return None
+        if waiting:
+            return waiting if not self.throttle or self.throttle.allows(waiting, self.now) else None
+        return self._take_from_lanes()
 
 
-def _count_retries(failed: Sequence[Span], outcome: Outcome) -> dict[int, IndexSet]:
-    """Use up a retry of each task that has one. Return their positions, by how many each had used before."""
-    by_tries: dict[int, IndexSet] = collections.defaultdict(IndexSet)
+def _count_retries(failed: Sequence[Span], outcome: Outcome) -> dict[float, IndexSet]:
+    """Use up a retry of each task that has one. Return their positions, by the pause that comes first."""
+    by_pause: dict[float, IndexSet] = collections.defaultdict(IndexSet)
     for span in failed:
         node = span.node
         if not node.options.retries:
@@ -233,5 +270,6 @@ def _count_retries(failed: Sequence[Span], outcome: Outcome) -> dict[int, IndexS
         for row, position in enumerate(span.positions, span.start):
             if outcome.failed[position] and (tries := retried.get(row, 0)) < node.options.retries:
                 retried[row] = tries + 1
-                by_tries[tries].add(position, position + 1)
-    return by_tries
+                pause = outcome.pauses.get(position, node.options.backoff * 2 ** min(tries, 60))
+                by_pause[pause].add(position, position + 1)
+    return by_pause

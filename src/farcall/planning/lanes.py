@@ -47,13 +47,23 @@ class Lane:
         for waiting in self.again, self.unblocked, self.independent, self.stages, self._urgent:
             waiting.clear()
 
+    def skip_what_has_ended(self) -> None:
+        """Drop what is first in turn and needs no batch any more, so that `has_work` tells whether anything does."""
+        while self.again and self.again[0].state is not BatchState.QUEUED:
+            self.again.popleft()
+        for queue in self.unblocked, self.independent:
+            while queue and queue[0].state is not State.READY:
+                queue.popleft()
+        while self.stages and not (first := next(iter(self.stages))).ready:
+            del self.stages[first]
+
     def add_stage(self, stage: Stage) -> None:
         self.stages[stage] = None
         if stage.urgent:
             self._urgent[stage] = None
 
-    def take(self, busy: int, timing: Timing) -> BatchRecord | None:
-        """Return the next batch, given that `busy` others compete for the same slots."""
+    def take(self, busy: int, timing: Timing, most: float = math.inf) -> BatchRecord | None:
+        """Return the next batch, given that `busy` others compete for the same slots. A new one has at `most` tasks."""
         slots = max(1, self.slots)
         if busy >= 2 * slots:
             return None
@@ -64,9 +74,9 @@ class Lane:
         longest = math.inf if busy < slots else timing.batch_seconds
         self._is_tasks_turn = not (self._is_tasks_turn and self.stages)
         if self._is_tasks_turn:
-            spans = self._take_tasks(busy, timing, longest) or self._take_rows(timing, longest)
+            spans = self._take_tasks(busy, timing, longest, most) or self._take_rows(timing, longest, most)
         else:
-            spans = self._take_rows(timing, longest) or self._take_tasks(busy, timing, longest)
+            spans = self._take_rows(timing, longest, most) or self._take_tasks(busy, timing, longest, most)
         return BatchRecord(spans) if spans else None
 
     def demand(self, request: Amounts, timing: Timing) -> Demand:
@@ -84,14 +94,14 @@ class Lane:
             max((node.pace.longest for _, node in loads), default=0),
         )
 
-    def _take_tasks(self, busy: int, timing: Timing, longest: float) -> list[Span]:
+    def _take_tasks(self, busy: int, timing: Timing, longest: float, most: float) -> list[Span]:
         """Take calls of `submit` until the batch is long or large enough, or has its share of them."""
         if not (queue := self.unblocked or self.independent):
             return []
-        share = math.ceil(len(queue) / max(1, self.slots - busy))
+        share, most = math.ceil(len(queue) / max(1, self.slots - busy)), min(most, _MOST_CALLS)
         taken: list[Span] = []
         seconds = size = 0.0
-        while queue and share and len(taken) < _MOST_CALLS:
+        while queue and share and len(taken) < most:
             task = queue[0]
             if task.state is not State.READY:
                 queue.popleft()
@@ -100,7 +110,7 @@ class Lane:
                 break
             # A chain goes along with its head, and so costs one round trip, not one for each link.
             link: Task | None = task
-            while link and len(taken) < _MOST_CALLS:
+            while link and len(taken) < most:
                 seconds += link.pace.seconds
                 size += link.weight + link.pace.bytes
                 if taken and (seconds > timing.batch_seconds or size > MOST_BYTES):
@@ -112,15 +122,15 @@ class Lane:
                 break
             queue.popleft()
             share -= 1
-        return taken if taken or queue else self._take_tasks(busy, timing, longest)
+        return taken if taken or queue else self._take_tasks(busy, timing, longest, most)
 
-    def _take_rows(self, timing: Timing, longest: float) -> list[Span]:
+    def _take_rows(self, timing: Timing, longest: float, most: float) -> list[Span]:
         if not (self.stages and (found := self._next_stage(longest))):
             return []
         stage, wanted = found
         # Rows that are still blocked count: splitting what is ready at each stage would end in crumbs.
         available = wanted[1] - wanted[0] if wanted else stage.ready.size + stage.blocked.size
-        count = batch_size(stage, available, max(1, self.slots), timing)
+        count = int(min(most, batch_size(stage, available, max(1, self.slots), timing)))
         taken = stage.ready.take(count, *(wanted or (0, stage.size)), _MOST_INTERVALS)
         self.stages.pop(stage, None)
         if stage.ready:

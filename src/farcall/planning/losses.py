@@ -46,6 +46,9 @@ class LossKind(enum.Enum):
     # The watcher of its files stopped the task, which can run again later; or which cannot.
     HALTED = "halted"
     CANNOT_RESTART = "cannot restart"
+    # It shared a child that was ended for a neighbour's sake; or one that failed, by the doing of any task in it.
+    EVICTED = "evicted"
+    SUSPECTED = "suspected"
     # The engine lost the worker; or it lost the batch in a way that the batch cannot have caused.
     LOST = "lost"
     MISHAP = "mishap"
@@ -67,7 +70,7 @@ _BLAME = {
     LossKind.CRASH: 1 / 3,
     **dict.fromkeys([LossKind.KILLED, LossKind.BROKEN, LossKind.LOST, LossKind.DISCONNECTED], 1 / 5),
     **dict.fromkeys([LossKind.FROZEN, LossKind.UNSTARTED, LossKind.MISHAP, LossKind.NO_OTHER_WORKER], 1 / 50),
-    **dict.fromkeys([LossKind.MEMORY, LossKind.HALTED], 0),
+    **dict.fromkeys([LossKind.MEMORY, LossKind.HALTED, LossKind.EVICTED, LossKind.SUSPECTED], 0),
 }
 # These count against the worker too.
 WORKERS_FAULTS = frozenset(map(LossKind, ["crash", "killed", "frozen", "timeout", "broken", "unstarted", "lost"]))
@@ -102,6 +105,13 @@ class History(NamedTuple):
     most_beside: int = 0
     # The files that must be restored before it is sent again.
     awaited_files: tuple[str, ...] = ()
+    # Whether a child has failed that it shared with others.
+    is_suspected: bool = False
+
+    @property
+    def must_run_alone(self) -> bool:
+        """This says whether a concurrent task needs a child of its own, so that no neighbour shares in its blame."""
+        return self.is_suspected or self.blame > _BLAME[LossKind.LOST]
 
     @property
     def may_have_run(self) -> bool:
@@ -192,6 +202,8 @@ def _after_failure_to_load(history: History, prospects: Prospects) -> Decision:
 def _after_loss(history: History, loss: Loss, prospects: Prospects) -> Decision:
     declines = {LossKind.MISHAP: history.declines, LossKind.NO_OTHER_WORKER: MOST_DECLINES}.get(loss.kind, 0)
     history = history._replace(declined_by=frozenset(), declines=declines)
+    if loss.kind is LossKind.SUSPECTED:
+        history = history._replace(is_suspected=True)
     if loss.has_checkpoint:
         history = history._replace(losses=0, blame=0, lifetime=0, cut_after=0)
     has_suspect = loss.culprit is not None or loss.is_alone

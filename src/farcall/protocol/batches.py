@@ -26,6 +26,11 @@ def blob_prefix(attempt: str, pid: int) -> str:
     return f"r{attempt}-{pid}-"
 
 
+def gathered_name(attempt: str, pid: int) -> str:
+    """Return the name of the file in which rank 0's child finds the cells of all ranks."""
+    return blob_prefix(attempt, pid) + "gathered"
+
+
 class Order(NamedTuple):
     """What a supervisor needs to know to run a batch. Encoded, it is the batch's payload."""
 
@@ -51,6 +56,16 @@ class Order(NamedTuple):
     client_folder: str = ""
     # Seconds between reports of the running task's stack; 0 if nobody can look.
     watched: float = 0
+    # From `ranks=` and `nodes=`, or 0; and the devices that the ranks of one node have together.
+    ranks: int = 0
+    nodes: int = 0
+    gpus: float = 0
+    # Whether the client must hear soon when each task is called, to keep to a rate.
+    has_rate: bool = False
+    # If this is given, the batch is one concurrent task. It shares a child with others of the same `world`, which
+    # stands for its code and surroundings. That child may take `most_tasks` in all.
+    world: int | None = None
+    most_tasks: int | None = None
 
     def encode(self) -> bytes:
         return encode(tuple(self))
@@ -118,6 +133,8 @@ class Outcome(NamedTuple):
     draws: Sequence[tuple[Any, ...]] = ()
     # From a child with a copy of the project: the client's paths that the batch has left. They are at home by now.
     left_files: Sequence[str] = ()
+    # By position: the seconds to wait before a retry, if the user's function has given them.
+    pauses: Mapping[int, float] = {}
 
     def only_first(self, count: int) -> "Outcome":
         """Return the outcome as if only so many tasks had ended."""
@@ -170,8 +187,35 @@ class Moving(NamedTuple):
     """The task has saved its state, and waits to be stopped."""
 
 
-News = Outcome | Saved | Note | Moving
-_NEWS: tuple[type[News], ...] = Outcome, Saved, Note, Moving
+class UsedSoFar(NamedTuple):
+    """What a rank has used, as an encoded `BatchUsage`, now that rank 0 has saved the checkpoint of this number."""
+
+    serial: int
+    files: bytes
+
+
+class Called(NamedTuple):
+    """A concurrent task was called at this time, by `time.monotonic`."""
+
+    at: float
+
+
+class Located(NamedTuple):
+    """Where a concurrent task is. One that is in a thread cannot be stopped."""
+
+    stack: str
+    is_in_a_thread: bool
+
+
+class SeatNews(NamedTuple):
+    """The encoded news of one of the concurrent tasks in a child."""
+
+    seat: int
+    news: bytes
+
+
+News = Outcome | Saved | Note | Moving | UsedSoFar | Called | Located | SeatNews
+_NEWS: tuple[type[News], ...] = Outcome, Saved, Note, Moving, UsedSoFar, Called, Located, SeatNews
 
 
 def encode_news(news: News) -> bytes:
@@ -190,12 +234,14 @@ class Fault(NamedTuple):
 
     It is "broken" if it ended before any task, and "unstarted" if it never ran. A batch is "declined" by a worker that
     it should avoid or that has too little time left, and "moved" if its worker was ending as planned. A watched task is
-    "halted" if it cannot go on as it is.
+    "halted" if it cannot go on as it is. A concurrent task is "evicted" if its child was ended for a neighbour's sake,
+    and "suspected" if it or a neighbour has made the child fail.
     """
 
     kind: Literal[
-        "crash", "killed", "memory", "frozen", "timeout", "broken", "unstarted", "declined", "moved", "halted"
-    ]
+        "crash", "killed", "memory", "frozen", "timeout", "broken", "unstarted", "declined", "moved", "halted",
+        "evicted", "suspected",
+    ]  # fmt: skip
     # The position of the task that was running; negative if none, or if that is not known.
     row: int
     # What happened, in one line for people. No code should search it.
@@ -247,6 +293,8 @@ class Report(NamedTuple):
     row: int = -1
     row_seconds: float = 0
     stack: str = ""
+    # With a rate: the seconds since that task was called, if it has been; and at the end, since the last call.
+    since_call: float | None = None
 
     def encode(self) -> bytes:
         worker, started, output, outcome, fault, saved, *rest = self

@@ -44,6 +44,8 @@ class Kind:
     MADE = 17
     # The owner's rights to an output, unless they are just to read and write. They count only between two results.
     RIGHTS = 18
+    # The task ran beside others in its process, so any of them may have written its outputs. It holds for ever.
+    CONCURRENT = 19
 
 
 KINDS_OF_OUTPUT = frozenset({Kind.WROTE, Kind.UPDATED})
@@ -110,8 +112,8 @@ class BatchUsage(NamedTuple):
     # The positions of the tasks whose results hold a `Path`.
     with_paths: Sequence[int]
     # All that the tasks changed, also in passing: the state in which each path was last seen, when that was, and
-    # whether several of them changed it.
-    left: Mapping[str, tuple[PathState, int, bool]]
+    # whether several of them changed it. Concurrent tasks give None for that, since they all see each other's changes.
+    left: Mapping[str, tuple[PathState, int, bool | None]]
     # From a worker that does not share the client's view of files: for each folder that holds a path, what it is.
     folders: Mapping[str, FolderIdentity] | None
     # The worker's `sys.prefix`.

@@ -7,18 +7,21 @@ from typing import Any
 # The shared status is an array of floats at the start of a file that both processes map. Either reads it without asking
 # the other, so it also tells where a child was that is frozen or dead. The child's stacks follow it in that file.
 SharedStatus = Any
-STATUS_SIZE = 11 * 8
+STATUS_SIZE = 14 * 8
 
 # The child writes these positions of it.
 ROW = 0  # The position of the running task in its batch, or else NOT_STARTED or UNTRACKED.
 CALLED_AT = 1  # When a task with a timeout was called, by `time.monotonic`; 0 while none runs.
 RETURNED = 2  # The position of the last such task that has returned.
+LAST_CALLED_AT = 13  # As CALLED_AT, but it stays when the task has returned.
 PHASE = 3  # SERVING, INSTALLING or INITIALIZING.
 SAMPLER_THREAD = 6  # The system's id of the thread that writes the stack on request.
+FAILED_AT = 11  # When the function of a rank was first seen to raise, by `time.time`.
 # The supervisor writes these.
 WISH = 4  # What it wants of the task: GO_ON, SAVE_AND_MOVE or STOP.
 STACK_WANTED = 5  # The sampler clears this once it has written a stack.
 LONGEST_SAVING_PAUSE = 10  # The seconds to which the pause between checkpoints grows as a task gets older.
+INPUTS_WANTED = 12  # The number of the checkpoint for which a rank is to send its `UsedSoFar`.
 # The watcher of the child's files writes these.
 SUSPENDED = 7  # Whether a signal has stopped the child. The system hides that of a process which is traced.
 HALTED = 8  # Why it has ended the child: NEEDS_PRIVILEGES, or one more than a position in `Watching.overwritten`.
@@ -39,6 +42,12 @@ BARS = "bars"
 
 # Where children work in copies of the project, this variable names the socket of the process that keeps those.
 COPIES_VARIABLE = "FARCALL_COPIES"
+
+# After this request a child runs tasks concurrently. Each further message is then a *seat*, which is the number of a
+# task, with an encoded `Request` or one of the other words. Seats stand for positions in the marks of its output.
+BE_CONCURRENT = b"be concurrent"
+LOCATE, CANCEL, FINISH = "locate", "cancel", "finish"
+NO_SEAT = 0
 
 _LENGTH = struct.Struct("<Q")
 

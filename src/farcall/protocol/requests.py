@@ -111,6 +111,15 @@ class Call(NamedTuple):
     sources: Sequence[DependencyValue]
 
 
+class Backoff(NamedTuple):
+    """The pickled function that gives the pause before a retry, with what it takes to number the attempts."""
+
+    function: bytes
+    retries: int
+    # By position: how many retries a task has used.
+    retried: Mapping[int, int]
+
+
 class Request(NamedTuple):
     """All that a child needs to run one batch."""
 
@@ -122,11 +131,13 @@ class Request(NamedTuple):
     # The pickled classes of the exceptions to retry, if not all; and whether a failed task's exception is its value.
     retry_on: bytes
     return_exceptions: bool
+    # The fields of a `Backoff`, if the user has given a function.
+    backoff: tuple[Any, ...]
     # Whether to say what each result of a batch with blobs is like, so that a second run can be compared with it.
     checksummed: bool
     # Seconds after which no further task starts.
     time_limit: float
-    # Whether the supervisor is shown when each task starts, so that it can time it out.
+    # Whether the supervisor is shown when each task starts, for its timeout or its rate.
     timed: bool
     # Whether the supervisor is shown each row of an array. For the quickest tasks, that would be a third of the work.
     tracked: bool

@@ -11,6 +11,9 @@ from ..errors import ResourceError
 # A request has amounts by name, in order of the names, so that it can be a key.
 Amounts = tuple[tuple[str, float], ...]
 
+# A request with this amount is for so many nodes, each of which has the other amounts.
+NODES = "node count"
+
 _SLACK = 1e-9
 
 

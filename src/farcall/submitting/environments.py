@@ -13,6 +13,8 @@ from ..worker.supervisor.thread_counts import exported_counts
 from .packer import Packer
 from .surroundings import Observation
 
+_RANKS = "FARCALL_RANKS"
+
 
 class ProcessOptions(NamedTuple):
     """Holds what the user has asked of the workers' processes."""
@@ -37,6 +39,17 @@ class EnvironmentSource:
         # The variables that counted for the latest environment's key.
         self._counted: object = None
         self._current = self._observe(None, packer.world.current())
+        # The sources that differ from this one only in their number of ranks. They all share this table.
+        self._by_ranks = {0: self}
+
+    def for_ranks(self, ranks: int) -> "EnvironmentSource":
+        """Return the source for tasks with so many ranks. As a variable, the number counts in their journal keys."""
+        with self._lock:
+            if ranks not in self._by_ranks:
+                options = self.options._replace(env={**self.options.env, _RANKS: str(ranks)})
+                source = EnvironmentSource(self._packer, options, workers_are_here=self.workers_are_here)
+                source._by_ranks, self._by_ranks[ranks] = self._by_ranks, source
+            return self._by_ranks[ranks]
 
     def current(self) -> WorkerEnvironment:
         packer = self._packer

@@ -73,6 +73,11 @@ class Threads:
         for _ in self._threads:
             self._actions.put(None)
 
+    def join(self) -> None:
+        """Wait for the threads, which have been told to `end`."""
+        for thread in self._threads:
+            thread.join()
+
     def _add_thread(self) -> None:
         thread = threading.Thread(target=self._serve, name=f"farcall-{self._name}", daemon=True)
         thread.start()

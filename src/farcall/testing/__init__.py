@@ -13,20 +13,22 @@ A test module gives it a cluster through a fixture, and subclasses it:
 
 import pytest
 
-_PARTS = ("base", "faults", "jobs", "long_tasks", "random_numbers", "values", "world")
+_PARTS = ("base", "faults", "jobs", "limits", "long_tasks", "random_numbers", "ranks", "values", "world")
 pytest.register_assert_rewrite(*(f"{__name__}.{name}" for name in _PARTS))
 
 from .faults import Faults  # noqa: E402
 from .jobs import Workloads  # noqa: E402
+from .limits import Limits  # noqa: E402
 from .long_tasks import LongTasks  # noqa: E402
 from .random_numbers import RandomNumbers  # noqa: E402
+from .ranks import Ranks  # noqa: E402
 from .values import ArgumentsAndResults  # noqa: E402
 from .world import ScriptsWorld  # noqa: E402
 
 __all__ = ["Conformance"]
 
 
-class Conformance(ArgumentsAndResults, Workloads, Faults, LongTasks, RandomNumbers, ScriptsWorld):
+class Conformance(ArgumentsAndResults, Workloads, Faults, Limits, LongTasks, RandomNumbers, Ranks, ScriptsWorld):
     """Subclass it, and define the fixture `backend`: the first argument of `Executor`.
 
     The cluster needs two slots of one CPU each, on workers that see the test's temporary folder. A fixture

@@ -62,6 +62,7 @@ def run_batch(
     name: str = "",
     wanted: Container[str] = (),
     devices_are_lent: bool = False,
+    slots: int = 1,
 ) -> tuple[bytes, dict[str, T]]:
     """Run a batch. Return the reply, and what `keep(name, parts)` gave for each blob that the batch made.
 
@@ -77,7 +78,7 @@ def run_batch(
         if run not in _hosts:
             _hosts[run] = _RunHost(run, name)
         kept = _hosts[run]
-        kept.wanted = wanted
+        kept.wanted, kept.host.slots = wanted, slots
         if devices_are_lent and env and env not in kept.lent:
             kept.lent.append(env)
         if (run, attempt) in _cancelled:

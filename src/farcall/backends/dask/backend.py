@@ -27,7 +27,7 @@ class DaskBackend(StoringBackend):
 
     overhead = 0.015
     batch_seconds = 0.75
-    puts_in_parallel = submits_at_once = True
+    puts_in_parallel = submits_at_once = shares_slots = True
 
     def __init__(self, settings: Settings) -> None:
         if settings.options:

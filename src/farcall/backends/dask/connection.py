@@ -222,6 +222,8 @@ class DaskConnection:
             # Dask's own tasks count against the GPUs too.
             **({"GPU": amounts["GPU"]} if "GPU" in amounts else {}),
         }
+        if not batch.takes_slot:
+            request = {self._name: 0}
         self._held_back += 1
         try:
             failed = [name for name, b in batch.blobs.items() if b.upload and not await asyncio.shield(b.upload)]
@@ -230,11 +232,11 @@ class DaskConnection:
         if failed:
             raise BatchLost("no Dask worker took the batch's input", missing=failed)
         blobs = {name: (blob.token, blob.parts) for name, blob in batch.blobs.items()}
-        arguments = None, self._name, batch.attempt, batch.payload, blobs, request.get("GPU", 0)
+        arguments = None, self._name, batch.attempt, batch.payload, blobs, request.get("GPU", 0), batch.takes_slot
         key = BATCH, self._name, batch.attempt
         annotations: dict[str, Any] = {"span": {"name": (SPAN,), "ids": (SPAN,)}}
-        if batch.avoid or batch.duration:
-            annotations[WISHES] = {"avoid": list(batch.avoid), "duration": batch.duration}
+        if batch.avoid or batch.duration or not batch.takes_slot:
+            annotations[WISHES] = {"avoid": list(batch.avoid), "duration": batch.duration, "slot": batch.takes_slot}
         with dask.annotate(**annotations):
             future = self._client.submit(_RUN, *arguments, key=key, resources=request, retries=0)
         try:

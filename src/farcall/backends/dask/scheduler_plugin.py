@@ -21,7 +21,7 @@ from .members import ROUND_SECONDS, DaskMember, Members
 BATCH, BLOB = "farcall-batch", "farcall-blob"
 # Without a span of its own, each batch that finds the cluster idle gets a new one, which Dask keeps for good.
 SPAN = "farcall"
-# The annotation with a batch's `avoid` and `duration`.
+# The annotation with a batch's `avoid`, `duration` and `takes_slot`.
 WISHES = "farcall"
 # Dask's names for the totals that farcall finds out itself. All executors on a cluster share them.
 IMPLIED = {"CPU": "farcall-CPU", "memory": "farcall-memory", "GPU": "farcall-GPU"}
@@ -139,11 +139,12 @@ class SchedulerSide:
 
     def workers_wanted(self, target_seconds: float) -> int:
         """Return how many workers this session could use. Dask itself sees only a window of farcall's batches."""
-        running = [task.processing_on.executing.get(task, 0) for task in self._batches if task.processing_on]
+        batches = list(filter(_takes_slot, self._batches)) or list(self._batches)[:1]
+        running = [task.processing_on.executing.get(task, 0) for task in batches if task.processing_on]
         # Until a first task ends, the client has no idea how long they take.
         longest = max(running, default=0)
-        seconds = max(self._backlog_seconds, self._backlog * longest) + len(self._batches) * longest
-        slots = min(self._backlog + len(self._batches), max(1, math.ceil(seconds / target_seconds)))
+        seconds = max(self._backlog_seconds, self._backlog * longest) + len(batches) * longest
+        slots = min(self._backlog + len(batches), max(1, math.ceil(seconds / target_seconds)))
         fits = [self._fit(self._scheduler.workers[address]) for address in self._members.ready]
         needed = math.ceil(slots / max(1, *fits)) if fits else min(1, slots)
         unusable = len(self._members.all) - len(fits)
@@ -321,8 +322,19 @@ class SchedulerSide:
             return False
         able = self._members.meeting(task.resource_restrictions) - set(wishes["avoid"])
         lasting = {address for address in able if self._members.ready[address].seconds_left >= wishes["duration"]}
+        if not wishes["slot"] and not task.processing_on:
+            lasting = self._least_busy(lasting) or lasting
         internals.restrict(task, lasting or able or None)
         return True
+
+    def _least_busy(self, addresses: set[str]) -> set[str]:
+        """Return the worker for a batch that takes no slot, if one has a thread free with which to start it.
+
+        Dask does not count the tasks that have left their threads, and would give them all to one worker.
+        """
+        workers = filter(None, map(self._scheduler.workers.get, addresses))
+        free = [worker for worker in workers if _has_room(worker, {IMPLIED["CPU"]: 1})]
+        return {min(free, key=lambda worker: len(worker.processing) / worker.nthreads).address} if free else set()
 
     def _take_from_the_silent(self) -> None:
         """Take batches from silent workers, if another worker can run them. One that runs on a merely busy worker
@@ -399,6 +411,10 @@ class SchedulerSide:
 
 def _wanted_by_all(plugins: Mapping[str, Any], target_seconds: float) -> int:
     return sum(session.workers_wanted(target_seconds) for session in sessions(plugins))
+
+
+def _takes_slot(task: Any) -> bool:
+    return bool((task.annotations or {}).get(WISHES, {}).get("slot", True))
 
 
 def _has_room(worker: Any, request: Mapping[str, float]) -> bool:

@@ -43,11 +43,13 @@ def plugin(name: str) -> Any:
     return type("FarcallMember", (WorkerSide, WorkerPlugin), {})(name)
 
 
-def run(session: str, attempt: str, payload: bytes, blobs: Blobs, gpus: float) -> dict[str, Any]:
+def run(session: str, attempt: str, payload: bytes, blobs: Blobs, gpus: float, takes_slot: bool) -> dict[str, Any]:
     """Run a batch. This is the function of its Dask task."""
-    from distributed import get_worker
+    from distributed import get_worker, secede
 
     worker = get_worker()
+    if not takes_slot:
+        secede()
     member: WorkerSide | None = worker.plugins.get(session)
     return member.run(attempt, payload, blobs, gpus) if member else _closed(worker.contact_address)
 
@@ -114,7 +116,7 @@ class WorkerSide:
     def transition(self, key: Any, start: str, finish: str, **kwargs: Any) -> None:
         """Stop a running batch that Dask has dropped. Dask itself cannot stop a thread."""
         if finish in ("cancelled", "released") and self._owns(key):
-            if finish == "cancelled" or start == "executing":
+            if finish == "cancelled" or start in ("executing", "long-running"):
                 self._cancelled.add(key[2])
                 hosts.cancel(self.farcall_run, key[2])
         elif finish == "forgotten" and self._owns(key):
@@ -183,6 +185,7 @@ class WorkerSide:
                     report=report,
                     name=address,
                     wanted=self._pulled,
+                    slots=self._worker.state.nthreads,
                 )
         except hosts.BlobsMissing as error:
             return {"lost": {"message": "its input was lost with a worker", "worker": address, "missing": error.args}}

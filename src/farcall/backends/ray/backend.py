@@ -40,7 +40,7 @@ class RayBackend(StoringBackend):
     """Joins the process's connection, this run's tasks and a watch on the cluster."""
 
     overhead = 0.005
-    puts_in_parallel = submits_at_once = True
+    puts_in_parallel = submits_at_once = shares_slots = True
 
     def __init__(self, settings: Settings) -> None:
         if settings.options:
@@ -78,6 +78,7 @@ class RayBackend(StoringBackend):
         flights = RayTasks(self._run, placing, self._keep, is_client=is_client)
         try:
             self._flights, self._watch = flights, ClusterWatch(flights.look)
+            placing.nodes = self._watch.nodes
         except BaseException:
             flights.end()
             raise

@@ -13,7 +13,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 
@@ -27,6 +27,9 @@ from .placing import Placing
 from .resources import name_of
 from .task import ANNOUNCE_SECONDS, NODE, PULSE_SECONDS
 from .watch import require_ray
+
+if TYPE_CHECKING:
+    from .actors import NodeActors
 
 # No batch reports sooner than this.
 _QUIET_SECONDS = 0.05
@@ -66,6 +69,7 @@ class RayTasks:
         """`keep` gives the reference for a new blob's parts."""
         self._run, self._placing, self._keep = run, placing, keep
         self._lock = threading.Lock()
+        self._actors: NodeActors | None = None
         self._flights: dict[str, _RayTask] = {}
         self._alive: set[str] = set()
         self._names: dict[str, str] = {}
@@ -79,7 +83,12 @@ class RayTasks:
 
     def submit(self, batch: Batch, blobs: dict[str, list[Any]]) -> "Future[Reply]":
         flight = _RayTask(batch, blobs, Future())
-        flight.on_own_cpus = self._fits_own_cpus(flight)
+        if batch.takes_slot:
+            flight.on_own_cpus = self._fits_own_cpus(flight)
+        elif not self._actors:
+            from .actors import NodeActors  # Most runs need none.
+
+            self._actors = NodeActors()
         self._flights[batch.attempt] = flight
         self._send(flight)
         return flight.future
@@ -98,6 +107,7 @@ class RayTasks:
         if not self._is_client:
             self._sender.wait_until_idle(_CANCEL_SECONDS)
         self._sender.end()
+        self._actors = None  # Each ends when its handle is dropped.
 
     def _fits_own_cpus(self, flight: _RayTask) -> bool:
         if not self._placing.own_cpus:
@@ -142,9 +152,13 @@ class RayTasks:
             return
         try:
             require_ray()
-            function = self._placing.function_for(batch, on_own_cpus=flight.on_own_cpus)
             packed = encode((self._run, batch.attempt, batch.payload, bool(self._placing.own_cpus)))
-            flight.task = function.remote(packed, blobs) if blobs else function.remote(packed)
+            if self._actors and not batch.takes_slot and (nodes := self._placing.nodes_for(batch)):
+                flight.heard_at = time.monotonic()
+                flight.node, flight.task = self._actors.submit(nodes, packed, blobs)
+            else:
+                function = self._placing.function_for(batch, on_own_cpus=flight.on_own_cpus)
+                flight.task = function.remote(packed, blobs) if blobs else function.remote(packed)
             flight.task.future().add_done_callback(functools.partial(self._land, flight))
         except Exception as error:
             if self._take(flight):
@@ -158,6 +172,8 @@ class RayTasks:
             return
         if error := done.exception():
             self.used_nodes = None
+            if self._actors and isinstance(error, ray.exceptions.RayActorError):
+                self._actors.forget(flight.node or "")
             if isinstance(error, ray.exceptions.NodeDiedError | ray.exceptions.WorkerCrashedError):
                 self._dead.append((flight, error, time.monotonic()))
             else:
@@ -202,6 +218,7 @@ class RayTasks:
                 if (flight := self._flights.get(attempt)) and label == NODE:
                     flight.node, flight.heard_at = data.decode(), time.monotonic()
                 elif flight:
+                    flight.heard_at = time.monotonic()  # One in an actor gives no other sign of life.
                     flight.batch.report(data)
         for flight in flights:
             self._look_after(flight, bool(died), all_nodes)
@@ -225,6 +242,8 @@ class RayTasks:
             text = f"its Ray worker on {self._names.get(flight.node)} has been silent for {SILENT_SECONDS:g} s"
             log.warning("%s, so its work moves", text.removeprefix("its "))
             self._placing.note_silence(flight.node)
+            if self._actors:
+                self._actors.forget(flight.node)
             self._give_up(flight, BatchLost(text, worker=self._names.get(flight.node, ""), blameless=True))
         elif flight.node and now > flight.must_show_by:
             self._give_up(flight, self._death(flight, f"the Ray node {flight.node} died or was cut off", all_nodes))
@@ -248,7 +267,11 @@ class RayTasks:
         flights = list(self._flights.values())
         if flight is not next((other for other in flights if not other.node), None):
             return False
-        used = sum(other.batch.resources["CPU"] for other in flights if other.node or other is flight)
+        used = sum(
+            other.batch.resources["CPU"]
+            for other in flights
+            if other.batch.takes_slot and (other.node or other is flight)
+        )
         return bool(used <= sum(node["Resources"].get("CPU", 0) for node in self._placing.nodes))
 
     def _give_up(self, flight: _RayTask, loss: BatchLost) -> None:

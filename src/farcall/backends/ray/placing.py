@@ -38,6 +38,11 @@ class Placing:
             return self._function.options(**task_options({**batch.resources, "CPU": 0}), scheduling_strategy=here)
         return self._with_options(request, self._avoided(batch) if batch.avoid or self._silent_at else ())
 
+    def nodes_for(self, batch: Batch) -> list[dict[str, Any]]:
+        """Return the nodes that may have a batch which takes no slot."""
+        avoided = {node_id for _, node_id in self._avoided(batch)}
+        return [node for node in self.nodes if node["Resources"].get("CPU", 0) >= 1 and node["NodeID"] not in avoided]
+
     def _avoided(self, batch: Batch) -> tuple[tuple[str, str], ...]:
         """Return the labels of the nodes to avoid, unless no other node fits. The label for a node's id differs between
         versions.

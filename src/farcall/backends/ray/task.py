@@ -1,5 +1,6 @@
 """The body of each Ray task: it runs a batch on this worker's host, with its blobs in the object store."""
 
+import asyncio
 import concurrent.futures
 import contextlib
 import functools
@@ -42,6 +43,7 @@ _DEVICE_VARIABLES = (
 
 # Ray lends a task's CPUs to another while the main thread waits for an object, so this thread waits instead.
 _getter = concurrent.futures.ThreadPoolExecutor(1, "farcall-objects")
+_concurrent = concurrent.futures.ThreadPoolExecutor(sys.maxsize, "farcall-concurrent")
 
 
 def worker_name(hostname: str, node: str) -> str:
@@ -56,21 +58,34 @@ def run_batch(batch: bytes, blobs: Mapping[str, Sequence[Any]] | None = None) ->
     run, attempt, payload, announces_at_once = pickle.loads(batch)
     if announces_at_once:
         post_report(f"{run}/{attempt}/{NODE}", _node().encode())
-    outcome = _run_batch(run, attempt, payload, blobs or {})
+    _allow_interrupts()
+    unannounced = _announcer()
+    try:
+        unannounced[:] = [f"{run}/{attempt}/{NODE}"]
+        outcome = _run_batch(run, attempt, payload, blobs or {})
+    finally:
+        unannounced.clear()
     return outcome if outcome[2] else encode(outcome)
 
 
+async def run_beside_others(slots: int, batch: bytes, blobs: Mapping[str, Sequence[Any]]) -> Any:
+    """Run a batch that takes no slot. This is the method of the actor on a node with so many `slots`."""
+    run, attempt, payload, _ = pickle.loads(batch)
+    try:
+        return await asyncio.wrap_future(_concurrent.submit(_run_batch, run, attempt, payload, blobs, slots))
+    except asyncio.CancelledError:
+        hosts.cancel(run, attempt)
+        raise
+
+
 def _run_batch(
-    run: str, attempt: str, payload: bytes, blobs: Mapping[str, Sequence[Any]]
+    run: str, attempt: str, payload: bytes, blobs: Mapping[str, Sequence[Any]], slots: int = 1
 ) -> tuple[str, bytes | None, Any]:
     """Return the node, the reply and the parts of each new blob; or the node, None and the missing blobs."""
     _sweep_at_death()
-    _allow_interrupts()
     numbers = itertools.count()
-    unannounced = _announcer()
     devices = {name: os.environ[name] for name in _DEVICE_VARIABLES if name in os.environ}
     try:
-        unannounced[:] = [f"{run}/{attempt}/{NODE}"]
         data, made = hosts.run_batch(
             run,
             attempt,
@@ -81,11 +96,10 @@ def _run_batch(
             devices_are_lent=any(devices.values()) and any(ray.get_runtime_context().get_accelerator_ids().values()),
             name=worker_name(socket.gethostname(), _node()),
             report=lambda data: post_report(f"{run}/{attempt}/{next(numbers):09}", data),
+            slots=slots,
         )
     except hosts.BlobsMissing as missing:
         return _node(), None, sorted({*missing.args, *_getter.submit(_lost, blobs).result()})
-    finally:
-        unannounced.clear()
     return _node(), data, made
 
 

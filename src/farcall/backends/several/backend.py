@@ -1,7 +1,8 @@
 """Chooses a member for each batch.
 
 A batch goes to the first member with a free slot for it. If none has one, it waits here for a moment, and is then
-left with a member that can grow. Until it starts there, a free slot elsewhere may still take it.
+left with a member that can grow. Until it starts there, a free slot elsewhere may still take it. A batch that takes no
+slot goes to the member that has the fewest batches for its size.
 """
 
 import collections
@@ -97,7 +98,9 @@ class Several(Backend):
         self.overhead = max(backend.overhead for backend in backends)
         self.batch_seconds = max(backend.batch_seconds for backend in backends)
         self.lists_workers = all(backend.lists_workers for backend in backends)
+        self.shares_slots = all(backend.shares_slots for backend in backends)
         self.outlives_client = any(backend.outlives_client for backend in backends)
+        self.spans_nodes = any(backend.spans_nodes for backend in backends)
         self.lacks = {name: why for b in backends for name, why in b.lacks.items() if name in _LACKED_BY_ALL}
 
     @property
@@ -191,13 +194,15 @@ class Several(Backend):
 
     def _place(self, held: HeldBatch) -> None:
         """Find a member for a batch that has no slot, by the rules at the top of this file."""
-        request, holder = held.batch.resources, held.member
+        request, takes_slot, holder = held.batch.resources, held.batch.takes_slot, held.member
         refusals = {member: held.refusals.get(member) or member.refusal(request) for member in self._members}
         others = [m for m, refusal in refusals.items() if not (refusal or m.trouble or m is holder)]
         fitting = [member for member in others if member.meets(request, held.batch.avoid)]
+        if not takes_slot:
+            fitting.sort(key=lambda member: member.load)
         if holder and self._is_in_good_hands(held, holder):
             self._settle(held, holder)
-        elif roomy := next((member for member in fitting if member.has_room(request)), None):
+        elif roomy := next((member for member in fitting if member.has_room(request) or not takes_slot), None):
             self._send(held, roomy)
         elif all(refusals.values()):
             self._fail(held, self._refused(refusals.values()))
@@ -231,7 +236,8 @@ class Several(Backend):
     def _settle(self, held: HeldBatch, member: Member) -> None:
         """Note that the batch has a slot on the member, so that it no longer looks for one."""
         self._waiting.pop(held, None)
-        member.book(held.attempt, held.batch.resources)
+        if held.batch.takes_slot:
+            member.book(held.attempt, held.batch.resources)
 
     def _take_back(self, held: HeldBatch, *, cancel: bool) -> None:
         if held.member:

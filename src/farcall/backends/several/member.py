@@ -110,6 +110,11 @@ class Member:
             self._used[name] + amount <= self._totals.get(name, 0) * (1 + _SLACK) for name, amount in request.items()
         )
 
+    @property
+    def load(self) -> float:
+        """This is how many batches it has for each slot."""
+        return len(self._wanted) / max(1, self._slots)
+
     def book(self, attempt: str, request: Mapping[str, float]) -> None:
         """Count a slot and this request as taken by the batch, unless they are already."""
         if attempt not in self._booked:

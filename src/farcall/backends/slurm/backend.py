@@ -8,3 +8,4 @@ class SlurmBackend(SiteBackend):
     """The back end behind `Executor("slurm")`: the common pool of jobs, in SLURM's dialect."""
 
     speaks = Slurm
+    spans_nodes = True

@@ -34,15 +34,15 @@ class _Gres(NamedTuple):
         return ":".join([*self.words, str(self.number)])
 
 
-def arguments(totals: Mapping[str, float], users: SbatchArguments) -> list[str]:
-    """The arguments that must follow the user's own, for a job to have at least these totals."""
+def arguments(totals: Mapping[str, float], users: SbatchArguments, nodes: int = 1) -> list[str]:
+    """The arguments that must follow the user's own, for a job to have at least these totals on each node."""
     needed = {"gpu" if name == "GPU" else name: int(n) for name, n in totals.items() if name not in ("CPU", "memory")}
     words = []
     if gpu_options := [option for option in _GPU_OPTIONS if users.get(option)]:
         gpus = needed.pop("gpu", 0)
         for option in gpu_options:
             entries = _entries(users.get(option))
-            if (raised := _raised(entries, (), gpus)) != entries:
+            if (raised := _raised(entries, (), gpus * nodes if option == "gpus" else gpus)) != entries:
                 words.append(f"--{option}={','.join(map(str, raised))}")
     # An argument replaces the variable as a whole, so what the variable names is carried over.
     entries = raised = _entries(users.get("gres") or os.environ.get("SBATCH_GRES"))

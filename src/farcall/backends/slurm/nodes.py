@@ -6,6 +6,7 @@ import math
 import re
 from typing import NamedTuple
 
+from ...protocol.resources import NODES
 from ..common.pool.commands import parse_time
 from ..common.pool.dialect import Refused, Totals
 from . import gres
@@ -24,7 +25,7 @@ class NodeKind(NamedTuple):
     is_available: bool
 
     def holds(self, totals: Totals) -> bool:
-        return all(self.totals.get(name, 0) >= amount for name, amount in totals.items())
+        return all(self.totals.get(name, 0) >= amount for name, amount in totals.items() if name != NODES)
 
 
 class NodeTable:

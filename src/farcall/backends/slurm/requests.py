@@ -6,13 +6,14 @@ The user's own arguments come after farcall's, and win, unless they would give a
 import math
 import re
 
+from ...protocol.resources import NODES
 from ..common.pool.dialect import Totals, Way
 from . import gres
 from .arguments import SbatchArguments
 from .nodes import NodeKind
 
 _UNITS = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
-_DEVICE_FREE = ("CPU", "memory")
+_DEVICE_FREE = ("CPU", "memory", NODES)
 
 
 def ways(
@@ -24,8 +25,8 @@ def ways(
     if is_whole and fitting:
         names = totals.keys() & {"CPU", "memory", "GPU"}
         expected |= {name: min(node.totals[name] for node in fitting) for name in names}
-    device_choices = [gres.arguments(totals, users)]
     devices = {name: amount for name, amount in totals.items() if name not in _DEVICE_FREE}
+    device_choices = [gres.arguments(devices, users, int(totals.get(NODES, 1)))]
     # A job that does not ask for devices may use them only if it has its node to itself, and any node has them.
     if device_choices[0] and is_whole and nodes and all(node.holds(devices) for node in nodes):
         device_choices.append([])
@@ -44,9 +45,16 @@ def ways(
 
 
 def _cpus(cpus: int, totals: Totals, users: SbatchArguments) -> list[str]:
-    """Return the user's arguments, between those for one task with so many CPUs."""
+    """Return the user's arguments, between those for one task with so many CPUs.
+
+    A job of several nodes has one of SLURM's tasks for each CPU, so that `srun` can start any number up to that.
+    """
     own, per_gpu = ["--job-name=farcall", "--nodes=1", "--ntasks=1"], users.get("cpus-per-gpu") or ""
     users = users.without("cpus-per-gpu").without("time")
+    if NODES in totals:
+        nodes, words = int(totals[NODES]), users.without("cpus-per-task").words
+        shape = f"--nodes={nodes}", f"--ntasks={nodes * cpus}", f"--ntasks-per-node={cpus}", "--cpus-per-task=1"
+        return [own[0], *words, *shape]
     if per_gpu.isdecimal() and "GPU" in totals:  # It excludes --cpus-per-task.
         return [*own, *users.words, f"--cpus-per-gpu={max(int(per_gpu), math.ceil(cpus / totals['GPU']))}"]
     theirs = users.get("cpus-per-task") or ""

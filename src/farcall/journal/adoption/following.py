@@ -123,7 +123,10 @@ class Adoption:
             for earlier in self.inheritance.spools:
                 earlier.take_back_waiting()
             self._take_stock()
-        return self._claims.match(node, start, tags, missed, time.monotonic())
+        match = self._claims.match(node, start, tags, missed, time.monotonic())
+        if match.waiting and node.options.concurrency:  # They count against it before any other task starts.
+            self.adopted = self.adopted._replace(tasks=list(self._adopted_tasks()))
+        return match
 
     def stop_task(self, label: str) -> bool:
         """Stop the batch that has the task with this label, and say whether there is one."""

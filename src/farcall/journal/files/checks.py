@@ -117,7 +117,8 @@ class FileChecks:
                 reads = {name for kind, name in outputs if kind == Kind.UPDATED}
                 reads.update(self._log(use.log, node).facts[at][1] for use in uses for at in use.found)
                 shared_reads = set(map(actual, reads & self._overwritten))
-                found.append(Writer(node, row, shared_reads, writes, set(map(actual, reads))))
+                is_concurrent = any(fact[0] == Kind.CONCURRENT for use in uses for fact in use.own)
+                found.append(Writer(node, row, shared_reads, writes, set(map(actual, reads)), is_concurrent))
         # These calls do not depend on each other, so the one whose files are there counts as the last.
         shared = set(map(actual, self._overwritten))
         return sorted(found, key=lambda writer: any(writer.writes[path] for path in shared.intersection(writer.writes)))

@@ -16,8 +16,9 @@ from ...work.intervals import IndexSet
 from ..database import Database
 
 _KEEP_THE_LAST = """
-INSERT INTO leavings VALUES (?1, ?2, ?3, ?4, ?5, false) ON CONFLICT (path, run) DO UPDATE SET
-    is_shared = is_shared OR ?4 OR seen != ?3, state = CASE WHEN ?3 >= seen THEN ?5 ELSE state END, seen = max(seen, ?3)
+INSERT INTO leavings VALUES (?1, ?2, ?3, coalesce(?4, 0), ?5, false) ON CONFLICT (path, run) DO UPDATE SET
+    is_shared = is_shared OR coalesce(?4 + (seen != ?3), 0),
+    state = CASE WHEN ?3 >= seen THEN ?5 ELSE state END, seen = max(seen, ?3)
 """
 # The tasks of a run that is killed may go on for this long after its last commit.
 _SECONDS_TO_END = 5
@@ -37,7 +38,7 @@ class Leavings:
         self.is_asked = False
         self.results_of = functools.lru_cache(64)(self._results_of)
 
-    def add(self, name: str, state: PathState, seen: int, is_shared: bool, run: int) -> None:
+    def add(self, name: str, state: PathState, seen: int, is_shared: bool | None, run: int) -> None:
         self._database.change(_KEEP_THE_LAST, os.fsencode(name), run, seen, is_shared, repr(state))
         if self.is_asked:
             self.news.append(name)

@@ -40,6 +40,7 @@ class _Step:
     writes: Collection[str]
     inputs: Collection[str]
     replay: StartErrand
+    is_concurrent: bool
 
 
 class OverwrittenFiles:
@@ -72,15 +73,15 @@ class OverwrittenFiles:
 
     def add(self, writers: Iterable[Writer]) -> None:
         """Take note of calls that are about to end, while their inputs are still there."""
-        for node, row, reads, writes, inputs in writers:
+        for node, row, reads, writes, inputs, is_concurrent in writers:
             if not (replay := self._keep_errand(node, row)):
                 continue
-            step = _Step(next(self._numbers), node, row, reads, list(writes), inputs, replay)
+            step = _Step(next(self._numbers), node, row, reads, list(writes), inputs, replay, is_concurrent)
             self._read.update(reads)
             for path, is_as_left in writes.items():
                 steps = self._steps.setdefault(path, [])
                 # Of a log that every task overwrites and none reads, only the last writer can be needed.
-                if path not in self._read:
+                if path not in self._read and not is_concurrent:
                     steps.clear()
                 steps.append(step)
                 self._failures.pop(path, None)
@@ -101,7 +102,8 @@ class OverwrittenFiles:
                 reads = {usage.facts[at - usage.start][1] for at in use.found if at >= usage.start}
                 reads.update(path for kind, path, _, _ in outputs if kind == Kind.UPDATED)
                 span, writes = batch.span_at(position), {fact[1]: True for fact in outputs}
-                self.add([Writer(span.node, span.start, reads & self._steps.keys(), writes, reads)])
+                is_concurrent = any(fact[0] == Kind.CONCURRENT for fact in use.own)
+                self.add([Writer(span.node, span.start, reads & self._steps.keys(), writes, reads, is_concurrent)])
 
     def restore_for(self, batch: BatchRecord, reader: Node, name: str, fault: Fault) -> str:
         """Restore the file that a task was halted for, and have its batch wait. Return why not, if that cannot be."""
@@ -158,13 +160,13 @@ class OverwrittenFiles:
 
     def _plan(self, paths: Iterable[str]) -> set[_Step]:
         """Return the steps to replay. Each brings the writers of what it reads, and the last of what it writes."""
-        waiting, plan = [self._steps[path][-1] for path in paths], set()
+        waiting, plan = [step for path in paths for step in _last_writers(self._steps[path])], set()
         while waiting:
             if (step := waiting.pop()) not in plan:
                 plan.add(step)
-                waiting += [self._steps[path][-1] for path in step.writes]
+                waiting += [last for path in step.writes for last in _last_writers(self._steps[path])]
                 for path in step.reads:
-                    waiting += [other for other in self._steps.get(path, ()) if other.number < step.number][-1:]
+                    waiting += _last_writers([each for each in self._steps.get(path, ()) if each.number < step.number])
         return plan
 
     def _replay(self, step: _Step) -> Task:
@@ -200,3 +202,8 @@ class OverwrittenFiles:
                 self._overwritten[path] = None
                 overtaken.append(path)
         self._replay_all(overtaken)
+
+
+def _last_writers(steps: Sequence[_Step]) -> Sequence[_Step]:
+    """Return the last of a file's steps; or all the last that were concurrent, as any of them may have written it."""
+    return list(itertools.takewhile(lambda step: step.is_concurrent, reversed(steps))) or steps[-1:]

@@ -40,8 +40,8 @@ class BatchAccesses:
             if not access & Access.MAKE:
                 self.changes[path] = self.changes.get(path, 0) | access & (Access.CHANGES | Access.MOVE)
 
-    def note_sent(self) -> None:
-        self.changes = {path: access & ~_REPLACING for path, access in self.changes.items()}
+    def note_sent(self, but: Container[str]) -> None:
+        self.changes = {path: access if path in but else access & ~_REPLACING for path, access in self.changes.items()}
 
     def is_rewritten(self, path: str) -> bool:
         """Return whether tasks may have done more to a file than add to it."""

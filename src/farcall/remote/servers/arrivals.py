@@ -47,6 +47,10 @@ _AFTER_A_FAILURE = "it was left as it is, since an earlier change has failed"
 ReadOnHost = Callable[[str, int, Write], FileVersion]
 
 
+class GoneOnHost(Exception):
+    """A file was moved or removed before it could be sent home, by a rank or a task that is still at work."""
+
+
 class FileChange(NamedTuple):
     """What a task has left at a path."""
 
@@ -108,12 +112,14 @@ class WritableHome(HomeFolder):
 
     def apply(self, changes: CopyChanges, read: ReadOnHost) -> Applied:
         """Make a copy's changes here. One that fails keeps back the later ones of its task, and no others."""
-        applied, drafts = Applied({}, {}, {}), dict[str, str]()
+        applied, drafts, written = Applied({}, {}, {}), dict[str, str](), dict(changes.written)
 
         def receive(path: str) -> None:
             try:
                 descriptor, drafts[path] = self._new_draft(path)
                 applied.sent[path] = self._receive(path, changes.written[path], descriptor, drafts[path], read)
+            except GoneOnHost:
+                del written[path]
             except OSError as error:
                 applied.errors[path] = str(error.strerror or error)
 
@@ -123,7 +129,7 @@ class WritableHome(HomeFolder):
             files = [path for path, change in changes.written.items() if is_file(change.version.state)]
             side_by_side(self._transfers, receive, files)
             with self._writing:
-                self._commit(changes, drafts, applied)
+                self._commit(changes._replace(written=written), drafts, applied)
         finally:
             for draft in drafts.values():
                 remove(draft)

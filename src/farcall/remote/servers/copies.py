@@ -29,6 +29,8 @@ from .versions import FileVersion, digest_of_start, likeness_of, read_version, s
 # What is at a path of the copy: a `HostStamp` for a file, and else as in a `PathState`.
 Present = Any
 
+# Each concurrent task has the whole copy looked through, so a larger one is left for a new one.
+_MOST_CAUGHT_UP = 2000
 _NOT_HOME = "files that {who} has written could not come home: {why}"
 
 
@@ -49,8 +51,10 @@ class HostCopy:
         # What the initializer was given; and what it and imports have made. Every batch gets these.
         self._given_once: set[str] = set()
         self._made_once: set[str] = set()
-        # The paths that this batch has asked for.
+        # The paths that this batch has asked for; and those of them that need not be asked about at home again.
         self._asked: set[str] = set()
+        self._brought: set[str] = set()
+        self._has_begun = False
         # For files that are being added to: how much of them needs no sending.
         self._appended_from: dict[str, int] = {}
         self._placeholders: dict[str, Placeholder] = {}
@@ -93,6 +97,7 @@ class HostCopy:
         A file that the child holds open for writing stays as it is. `open_inodes` says of each whether it is mapped.
         """
         self._asked, self._has_journal = {*listed, *self._given_once}, has_journal
+        self._brought, self._has_begun = set(self._asked), True
         self._is_blind, refused = self._is_always_blind, self._refused
         self._forget_lookups()
         manifest = self._describe(self._asked, {*left, *self._made_once})
@@ -115,13 +120,33 @@ class HostCopy:
         self._clear({path: here for path, here in present.items() if path not in staying})
         self._fill(manifest)
 
+    def begin_once(self, *batch: Any) -> None:
+        """Start a batch for the first of a task's ranks. The others find it begun, and maybe written to."""
+        if not self._has_begun:
+            self.begin(*batch)
+
+    def catch_up(self) -> bool:
+        """Prepare for a task that joins those at work here, and must find what is at home by now.
+
+        New names are asked for again. Return False if something that the copy has is out of date, or it has too much.
+        """
+        if len(self._synced) > _MOST_CAUGHT_UP:
+            return False
+        below = self._project + "/"
+        known = {path: each.version for path, each in self._synced.items() if each.version and path.startswith(below)}
+        at_home = self._client.call("placeholder", list(known), False).versions if known else {}
+        for known_names in self._brought, self._absent, self._listed, self._whole:
+            known_names.clear()
+        return all(path in at_home and at_home[path].state == version.state for path, version in known.items())
+
     def bring(self, paths: Collection[str], for_every_batch: bool) -> None:
         """Add files, and folders with their content. What this batch already has, or has changed, stays as it is."""
         if for_every_batch:
             self._given_once.update(paths)
-        if new := [path for path in paths if path not in self._asked]:
+        if new := [path for path in paths if path not in self._brought]:
             self._fill(self._describe(new, ()))
             self._asked.update(new)
+            self._brought.update(new)
 
     def bring_alone(self, paths: Collection[str]) -> None:
         self._fill(self._describe((), paths))
@@ -133,14 +158,20 @@ class HostCopy:
     def has_changes(self) -> bool:
         return bool(self._changes())
 
-    def send_home(self) -> tuple[list[str], dict[int, str]]:
-        """Make the copy's changes at home. Return the paths that they leave, and by position why tasks' have failed."""
+    def send_home(self, open_inodes: Collection[int]) -> tuple[list[str], dict[int, str]]:
+        """Make the copy's changes at home. Return the paths that they leave, and by position why tasks' have failed.
+
+        Files with those inodes stay for a later time, unless they are only being added to.
+        """
         self._appended_from = {path: start for path, start in self._appended_from.items() if self._only_grew(path)}
         for path in self._claimed:
             if self._present(path) != FOLDER:
                 self._synced.setdefault(path, _Synced(FOLDER, None))
         self._claimed = set()
-        if not (changed := self._changes()):
+        changed = self._changes()
+        unfinished = {path for path, here in changed.items() if type(here) is HostStamp and here.inode in open_inodes}
+        unfinished -= self._appended_from.keys()
+        if not (changed := {path: here for path, here in changed.items() if path not in unfinished}):
             return [], {}
         if not self._store.is_there():  # Its files were not removed by a task, and must stay at home.
             raise FarcallError(f"{os.path.dirname(self._root)} was removed while tasks ran in it")
@@ -149,8 +180,8 @@ class HostCopy:
         written = {path: changed[path] for path in sorted(changed, key=self._turn_of) if changed[path] is not None}
         errors = self._change_at_home(written, removed)
         failures = self._blame(errors)
-        self._accesses.note_sent()
-        return [path for path in written if path not in errors], failures
+        self._accesses.note_sent(but=unfinished)
+        return [path for path in written if path in self._synced and path not in errors], failures
 
     def states_at_home(self, findings: Sequence[tuple[int, str, Any]]) -> list[Any]:
         """Return for each finding about the copy the state that a task at home would have found."""
@@ -291,15 +322,21 @@ class HostCopy:
     def _change_at_home(self, written: dict[str, Present], removed: Sequence[str]) -> dict[str, str]:
         """Return the error for each path at which that has failed."""
         # A digest can only save a transfer if another file is like this one. Otherwise it is made on the way.
-        files = {path: here for path, here in written.items() if type(here) is HostStamp}
-        likenesses = {path: likeness_of(self._root + path, here.size) for path, here in files.items()}
+        likenesses = {}
+        for path, here in written.items():
+            if type(here) is HostStamp:
+                with contextlib.suppress(FileNotFoundError):  # A task that is still at work has moved it.
+                    likenesses[path] = likeness_of(self._root + path, here.size)
         counts = collections.Counter(likenesses.values())
         twins = {path for path, like in likenesses.items() if counts[like] > 1 or self._store.may_have(like)}
         for path in removed:
             del self._synced[path]
             self._appended_from.pop(path, None)
             self._placeholders.pop(path, None)
-        changes = {path: self._change_to(path, here, path in twins) for path, here in written.items()}
+        changes = {}
+        for path, here in written.items():
+            with contextlib.suppress(FileNotFoundError):
+                changes[path] = self._change_to(path, here, path in twins)
         whole = CopyChanges(
             in_the_way=[path for path in removed if is_in(written, path)],
             written=changes,
@@ -315,7 +352,8 @@ class HostCopy:
                 self._add_from(path, version.state[0])
                 self._note_synced(path, here, None, states[path])
             elif version.state[:2] == here[:2]:
-                self._store.keep(path, version.digest, self._root + path, here)
+                with contextlib.suppress(FileNotFoundError):
+                    self._store.keep(path, version.digest, self._root + path, here)
                 self._note_synced(path, here, version._replace(state=states[path]), states[path])
             else:  # It is still being written, and will differ from this stamp next time.
                 self._synced[path] = _Synced(here, version._replace(state=states[path]))
@@ -377,7 +415,10 @@ class HostCopy:
         if self._is_placeholder(path):
             return here != was and self._placeholders[path].is_growing
         if here == was:
-            return self._has_changed_unstamped(path)
+            try:
+                return self._has_changed_unstamped(path)
+            except FileNotFoundError:  # It has just been moved, which the next look will find.
+                return False
         # Other copies may share the inode, and the change may be theirs.
         return here.inode != was.inode or self._is_blind or is_in(self._accesses.changes, path)
 

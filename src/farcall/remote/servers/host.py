@@ -3,6 +3,7 @@
 All that it stores is in one folder of farcall's cache, which goes when the connection ends.
 """
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -165,23 +166,39 @@ def _pass_on(end: "Future[Reply]", running: "Future[Reply]") -> None:
 
 
 def _serve_copies(folder: str, project: str, first_folder: str, client: FarEnd) -> None:
-    """Give each child that connects a copy of the project, for as long as it lives. Its watcher asks for the same."""
+    """Keep each copy of the project while a process is connected to it: a child, its watcher, or a task's ranks."""
     store = ContentStore(os.path.join(folder, "contents"), lambda path, write: client.call("read", path, write=write))
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(_SOCKET)  # In the working folder, which only this user can enter.
     listener.listen(socket.SOMAXCONN)
 
     copies: dict[str, tuple[WatchedCopy, threading.Lock]] = {}
+    users, counting = collections.Counter[str](), threading.Lock()
 
-    def serve(line: socket.socket, new_root: str) -> None:
+    @contextlib.contextmanager
+    def using(root: str) -> Iterator[tuple[WatchedCopy, threading.Lock]]:
+        with counting:
+            if root not in copies:
+                copies[root] = WatchedCopy(root, project, first_folder, store, client), threading.Lock()
+            users[root] += 1
+        try:
+            yield copies[root]
+        finally:
+            with counting:
+                users[root] -= 1
+                if is_last := not users[root]:
+                    del copies[root], users[root]
+            if is_last:
+                client.notify("drop_claims", root)
+                shutil.rmtree(root, ignore_errors=True)
+
+    def serve(line: socket.socket, new_name: str) -> None:
         with (
-            contextlib.suppress(EOFError, OSError, KeyError, pickle.UnpicklingError),
+            contextlib.suppress(EOFError, OSError, pickle.UnpicklingError),
             line,
             line.makefile("rwb") as file,
+            using(os.path.join(folder, pickle.load(file) or new_name)) as (copy, lock),
         ):
-            if not (root := pickle.load(file)):
-                copies[new_root] = WatchedCopy(new_root, project, first_folder, store, client), threading.Lock()
-            copy, lock = copies[root or new_root]
             while True:
                 method, *args = pickle.load(file)
                 try:
@@ -191,14 +208,10 @@ def _serve_copies(folder: str, project: str, first_folder: str, client: FarEnd) 
                     answer = pickle.dumps((None, error))
                 file.write(answer)
                 file.flush()
-        if copies.pop(new_root, None):
-            client.notify("drop_claims", new_root)
-            shutil.rmtree(new_root, ignore_errors=True)
 
     def accept() -> None:
         for number in itertools.count():
-            child = listener.accept()[0], os.path.join(folder, f"copy{number}")
-            threading.Thread(target=serve, args=child, daemon=True).start()
+            threading.Thread(target=serve, args=(listener.accept()[0], f"copy{number}"), daemon=True).start()
 
     threading.Thread(target=accept, daemon=True).start()
 

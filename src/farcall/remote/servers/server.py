@@ -22,7 +22,7 @@ from ...system.files import atomic_write, read_parts
 from ...system.threads import Threads
 from .. import ssh
 from ..channel import SshChannel
-from .arrivals import Applied, CopyChanges, WritableHome
+from .arrivals import Applied, CopyChanges, GoneOnHost, WritableHome
 from .peer import FarEnd, FarEndGone, Write
 from .versions import PART_BYTES, FileVersion
 
@@ -40,7 +40,7 @@ class SshServer(Backend):
     """
 
     overhead, batch_seconds = 0.02, 0.75
-    shares_disk = puts_in_parallel = True
+    shares_disk = shares_slots = puts_in_parallel = True
 
     def __init__(
         self, settings: Settings, home: WritableHome, request: Mapping[str, Any], on_change: Callable[[], object]
@@ -245,7 +245,10 @@ class ClientService:
         """Make the changes of the copy at `root`."""
 
         def read(path: str, start: int, write: Write) -> FileVersion:
-            version: FileVersion = self._host.call("read_file", root + path, start, write=write)
+            try:
+                version: FileVersion = self._host.call("read_file", root + path, start, write=write)
+            except FileNotFoundError:
+                raise GoneOnHost from None
             return version
 
         applied = self._home.apply(changes, read)

@@ -155,6 +155,28 @@ class AppliedWorld:
                     when_imported(module, self._callbacks.setdefault(module, functools.partial(self._arrived, module)))
         self._is_settled = True
 
+    def import_what_it_waits_for(self) -> None:
+        """Prepare for tasks that run at the same time, of which one could import a module under the others' feet.
+
+        Edits are out of force during such an import, and a library's settings would reach only that task's thread.
+        """
+        parts = [held.part for held in self._held.values()]
+        modules = [part.module for part in parts if part.kind == SETTINGS]
+        if any(part.kind == EDITS for part in parts):
+            modules += [part.module for part in parts if part.kind in (EDITS, PATCH)]
+            modules += [module for part in parts if part.kind == IMPORTED for module in part.payload]
+        for module in modules:
+            with contextlib.suppress(Exception):  # A task that needs it gets the error.
+                importlib.import_module(module)
+
+    def give_this_thread_the_settings(self) -> None:
+        """Put the settings in force here. Some libraries keep theirs for each thread."""
+        with self._lock:
+            for held in self._in_force(SETTINGS):
+                library = held.part.module
+                if libraries.changed(library) != unpack(held.part.payload) | self._fixed.get(library, {}):
+                    self._put_settings(held)
+
     @contextlib.contextmanager
     def importing(self, module: str) -> Iterator[None]:
         """Around the import of one of the user's modules."""

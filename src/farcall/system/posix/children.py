@@ -37,14 +37,20 @@ class PosixChild:
     It also gets a *lifeline*: a pipe whose closing kills it and its process group, so that it cannot outlive its
     supervisor by more than `grace` seconds. It has those only if every process was told to end, for a task's handler.
     `arguments` makes Python's arguments from the names that the child has for its pipes and for `status`.
+    It also keeps the descriptors that are `inherited`.
     """
 
     def __init__(
-        self, arguments: Callable[[dict[str, int]], Sequence[str]], env: Mapping[str, str], status: int, grace: float
+        self,
+        arguments: Callable[[dict[str, int]], Sequence[str]],
+        env: Mapping[str, str],
+        status: int,
+        grace: float,
+        inherited: Sequence[int],
     ) -> None:
         requests, self._requests = os.pipe()
         os.set_blocking(self._requests, False)
-        self._unsent = memoryview(b"")
+        self._unsent, self._sending = memoryview(b""), threading.Lock()
         replies, its_replies = os.pipe()
         lifeline, own_lifeline = os.pipe()
         log, its_log = os.pipe()
@@ -56,7 +62,7 @@ class PosixChild:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                pass_fds=[*fds.values(), status],
+                pass_fds=[*fds.values(), status, *inherited],
                 env=env,
                 start_new_session=True,
             )
@@ -96,10 +102,11 @@ class PosixChild:
 
     def send(self, data: bytes) -> None:
         """Write to its requests without waiting, since it may be frozen. What does not fit goes out during `read`."""
-        self._unsent = memoryview(bytes(self._unsent) + data if self._unsent else data)
-        self._write()
-        if self._unsent:
-            self._poll.register(self._requests, select.POLLOUT)
+        with self._sending:
+            self._unsent = memoryview(bytes(self._unsent) + data if self._unsent else data)
+            self._write()
+            if self._unsent:
+                self._poll.register(self._requests, select.POLLOUT)
 
     def _write(self) -> None:
         try:
@@ -114,9 +121,10 @@ class PosixChild:
         found = []
         for fd, _ in self._poll.poll(seconds * 1000):
             if fd == self._requests:
-                self._write()
-                if not self._unsent:
-                    self._poll.unregister(fd)
+                with self._sending:
+                    self._write()
+                    if not self._unsent:
+                        self._poll.unregister(fd)
                 continue
             if not (data := os.read(fd, 1 << 16)):
                 self._poll.unregister(fd)

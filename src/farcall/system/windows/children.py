@@ -32,11 +32,16 @@ class WindowsChild:
     """A Python process in a job object, with the same methods as `PosixChild`.
 
     Closing the job kills all its processes, so they cannot outlive the supervisor. There are no signals, so it cannot
-    be asked to end, only killed, and gets no `grace`.
+    be asked to end, only killed, and gets no `grace`. No descriptors are `inherited`.
     """
 
     def __init__(
-        self, arguments: Callable[[dict[str, int]], Sequence[str]], env: Mapping[str, str], status: int, grace: float
+        self,
+        arguments: Callable[[dict[str, int]], Sequence[str]],
+        env: Mapping[str, str],
+        status: int,
+        grace: float,
+        inherited: Sequence[int],
     ) -> None:
         self._job = handle_from("CreateJobObjectW", 0, 0)
         limits = (ctypes.c_uint64 * 18)(0, 0, _KILL_ON_CLOSE | _NO_CRASH_DIALOG)
@@ -49,6 +54,7 @@ class WindowsChild:
         handles = {name: msvcrt.get_osfhandle(fd) for name, fd in fds.items()}
         self._replies: queue.Queue[bytes] = queue.Queue(_MOST_UNREAD)
         self._is_closed = False
+        self._long_write: threading.Thread | None = None
         try:
             for handle in handles.values():
                 os.set_handle_inheritable(handle, True)
@@ -72,13 +78,16 @@ class WindowsChild:
             threading.Thread(target=self._copy_replies, args=(own_replies,), name="farcall-pipe", daemon=True).start()
 
     def send(self, data: bytes) -> None:
-        """Write a request without waiting, since it may be frozen. The pipe is empty, so only a long one could wait."""
+        """Write a request without waiting, since it may be frozen. Only a long one could wait for the pipe."""
+        if self._long_write:  # A concurrent child may not have read it yet.
+            self._long_write.join()
         with contextlib.suppress(OSError):  # If it has died, its other pipes show that.
             if len(data) < _PIPE_BYTES:
                 os.write(self._requests, data)
             else:
                 arguments = os.dup(self._requests), data
-                threading.Thread(target=_write_and_close, args=arguments, name="farcall-pipe", daemon=True).start()
+                self._long_write = threading.Thread(None, _write_and_close, "farcall-pipe", arguments, daemon=True)
+                self._long_write.start()
 
     def read(self, seconds: float) -> list[tuple[str, bytes]]:
         # Not in threads, where what was printed before a reply could fall behind it.

@@ -11,7 +11,7 @@ from ...protocol.pipes import CALLED_AT, INSTALLING, PHASE, SharedStatus
 
 
 class AgentLine:
-    """A line about the copy at `root`, or about a new one. Making it changes the working folder."""
+    """A line about the copy with this root or name, or about a new one. Making it changes the working folder."""
 
     def __init__(self, address: str, status: SharedStatus, root: str = "") -> None:
         self.address, self.status, self._lock = address, status, threading.RLock()

@@ -19,7 +19,7 @@ from ...packing.parts import pack
 from ...packing.residents import some_received
 from ...protocol.batches import FULL_REPLY, Failure, Outcome, blob_prefix, encode, encode_failures
 from ...protocol.cells import SHORT_TEXT, Cell, ClassDefinition, checksum_of, inline_size, is_atom, make_cell
-from ...protocol.requests import Request
+from ...protocol.requests import Backoff, Request
 from ...protocol.streams import Draw
 from ...system.files import open_patiently, remove, write_parts
 from .loading import NotLoaded
@@ -49,6 +49,7 @@ class Collected:
         self.cells: list[Cell] = []
         self.failures: dict[int, Failure] = {}
         self._may_retry: dict[int, bool] = {}
+        self._pauses: dict[int, float] = {}
         self.durations: list[float] = []
         self.draws: list[Draw] = []
         # The first position whose task may have drawn without that being known yet.
@@ -64,6 +65,8 @@ class Collected:
         self._plain = True
         # This is told of each `Path` in a result.
         self.on_paths: Callable[[Sequence[str]], object] = len
+        # Each failure gets this note, if there is one.
+        self.note = ""
         self._size = self._unloaded = 0
         self._is_first = is_first
         # Whether the process can open no more files, and so must be replaced.
@@ -110,6 +113,9 @@ class Collected:
         while frames and str(frames.tb_frame.f_globals.get("__package__")).startswith(str(__package__)):
             frames = frames.tb_next
         error.__traceback__ = frames
+        if self.note:
+            error.add_note(self.note)
+        may_retry = own and isinstance(error, _classes(self._request.retry_on)) and self._finds_a_pause(error)
         text = _traceback_text(error)[-_MOST_TEXT:]
         kind, message = _describe(error)
         message, text = copied_paths.text_at_home(message), copied_paths.text_at_home(text)
@@ -119,11 +125,21 @@ class Collected:
             cell = self._cell(_stand_in(error, refusal), "the exception")
         cause = error.__cause__ or error
         missing = cause.name if isinstance(cause, ModuleNotFoundError) else None
-        self._may_retry[len(self.cells)] = own and isinstance(error, _classes(self._request.retry_on))
+        self._may_retry[len(self.cells)] = may_retry
         self.failures[len(self.cells)] = Failure(cell, kind, message, text, missing)
         self._plain &= not self._request.return_exceptions
         self.cells.append(cell if self._request.return_exceptions else None)
         self._grow(len(text) + len(message))
+
+    def _finds_a_pause(self, error: BaseException) -> bool:
+        """Ask the user's `backoff` function, if there is one, and return whether the task can be tried again."""
+        if not self._request.backoff:
+            return True
+        from .backoff import pause_after  # Most tasks have none.
+
+        if (pause := pause_after(error, len(self.cells), Backoff._make(self._request.backoff))) is not None:
+            self._pauses[len(self.cells)] = pause
+        return pause is not None
 
     def early(self, seconds: float, *, holds_back: bool = False) -> Outcome:
         """Return what is known while a slow task still runs. `stop` must be set, so that at most one more task ends.
@@ -164,6 +180,7 @@ class Collected:
             plain=self._plain,
             failed=_before(ended, self._may_retry) if self.failures else {},
             failures=encode_failures(_before(ended, self.failures)) if self.failures else b"",
+            pauses=_before(ended, self._pauses) if self._pauses else {},
             blobs=_before(ended, self._blobs) if self._blobs else {},
             size=max(self._size, len(data)),
             seconds=seconds,
@@ -284,9 +301,13 @@ def _describe(error: BaseException) -> tuple[str, str]:
 def _stand_in(error: BaseException, refusal: BaseException) -> BaseException:
     """Return the exception without the parts that cannot travel; or, failing that, an error that quotes it."""
     kind, message = _describe(error)
-    for name, value in list(vars(error).items()):
-        if not _travels(value):
-            del vars(error)[name]
+    staying = [name for name, value in list(vars(error).items()) if not _travels(value)]
+    for name in staying:
+        del vars(error)[name]
+    try:
+        hasattr(error, "an attribute that it lacks")
+    except Exception:  # It passes such questions on to a part that has gone, as `urllib`'s HTTPError does.
+        vars(error).update(dict.fromkeys(staying))
     for link in ("__cause__", "__context__"):
         if not _travels(linked := getattr(error, link)):
             setattr(error, link, None)
@@ -296,6 +317,8 @@ def _stand_in(error: BaseException, refusal: BaseException) -> BaseException:
         return error
     reason = f"the task raised {kind}: {message}\nThat exception cannot be sent back: {refusal}"
     substitute = PackError(reason) if isinstance(refusal, PackError) else FarcallError(reason)
+    for note in getattr(error, "__notes__", ()):
+        substitute.add_note(str(note))
     return substitute.with_traceback(error.__traceback__)
 
 

@@ -9,9 +9,8 @@ import threading
 from typing import Any
 
 from ...packing.hooks.on_import import when_imported
-from ...packing.residents import close_all
-from ...protocol.batches import encode_news
-from ...protocol.pipes import COPIES_VARIABLE, STATUS_SIZE, send, take_frame
+from ...protocol.batches import News, encode_news
+from ...protocol.pipes import BE_CONCURRENT, COPIES_VARIABLE, STATUS_SIZE, send, take_frame
 from ...protocol.requests import Request
 from ...shipping.world import recording
 from ...system.call_hooks import call_before
@@ -31,11 +30,15 @@ def serve(config: dict[str, Any]) -> None:
     # Stacks go after the status. On Windows, to map a file rewinds it.
     os.lseek(fds["status"], STATUS_SIZE, os.SEEK_SET)
     atexit.register(lambda: _finalize(runner))  # Before any task registers anything, so that it runs last.
-    runner = Runner(config["folder"], status, lambda news: send(replies, encode_news(news)))
+
+    def tell(news: News) -> None:
+        send(replies, encode_news(news))
+
+    runner = _runner_class(config)(config["folder"], status, tell)
     if address := os.environ.pop(COPIES_VARIABLE, ""):
         from .project_copy import ProjectCopy  # Most workers have none.
 
-        runner.work_in(ProjectCopy(address, status))
+        runner.work_in(ProjectCopy(address, status, config["gang"]))
     streams = Streams(runner.row, fds["log"])
     process_state = runner.process_state = ProcessState(streams, config["own"], runner.interrupt)
     when_imported("multiprocessing", lambda: _allow_nesting(config["folder"], runner.bundles))
@@ -46,7 +49,14 @@ def serve(config: dict[str, Any]) -> None:
     received = bytearray()
     pid = os.getpid()
     while request := _receive(requests, received):
-        outcome = runner.run(Request.decode(request))
+        if request == BE_CONCURRENT:
+            from .concurrent_runner import ConcurrentRunner  # It needs asyncio, which is slow to import.
+
+            if not isinstance(runner, ConcurrentRunner):  # Such a child has had no other batch, and will get none.
+                runner = ConcurrentRunner(config["folder"], status, tell, process_state, runner.copy)
+            outcome = runner.serve(lambda: _receive(requests, received))
+        else:
+            outcome = runner.run(Request.decode(request))
         if os.getpid() != pid:
             os._exit(0)  # A task forked, and the fork returned.
         streams.end_batch()
@@ -54,7 +64,15 @@ def serve(config: dict[str, Any]) -> None:
         send(replies, encode_news(outcome))
         del request, outcome
         process_state.collect_garbage()
-    close_all()
+    runner.close()
+
+
+def _runner_class(config: dict[str, Any]) -> type[Runner]:
+    if not config["gang"]:
+        return Runner
+    from .rank_runner import RankRunner
+
+    return RankRunner
 
 
 def _show_stacks(fd: int) -> None:

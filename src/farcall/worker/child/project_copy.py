@@ -34,24 +34,31 @@ _ADVICE = (
 
 
 class ProjectCopy:
-    """The child's handle on its copy. Making one moves the process there. `address` is the agent's socket."""
+    """The child's handle on its copy. Making one moves the process there. `address` is the agent's socket.
 
-    def __init__(self, address: str, status: SharedStatus) -> None:
-        self._status, self._pid, self._line = status, os.getpid(), AgentLine(address, status)
+    The ranks of a task give the name of their `gang`, and get one copy between them.
+    """
+
+    def __init__(self, address: str, status: SharedStatus, gang: str) -> None:
+        self._status, self._pid, self._line = status, os.getpid(), AgentLine(address, status, gang)
+        self._is_a_gangs = bool(gang)
         self._ask, self._transfer = self._line.ask, self._line.transfer
         copied_paths.root, copied_paths.project, self._first_folder = self._ask("layout")
         os.chdir(copied_paths.root + self._first_folder)
         relocate(copied_paths.project, copied_paths.in_copy(copied_paths.project))
         copied_paths.resolve_at_home = functools.lru_cache(1000)(self._resolve_at_home)
         before_filling_functions(_move_its_file)
-        # What the tasks of this batch have left, as far as it has gone home.
+        # What the tasks of this batch have left, as far as it has gone home; and the same in the order of its sendings.
         self.left: list[str] = []
+        self.sent: list[str] = []
         # By position: why the files of a task could not go home. `UNTRACKED` stands for all.
         self.failures: dict[int, str] = {}
         self._is_setting_up = self._has_begun = False
-        self.lookout, self._view = Lookout(self._line), FileView()
+        self.lookout, self._view = Lookout(self._line, is_alone=not gang), FileView()
         # What the set-up of this process was refused. Any of its tasks may rest on that.
         self._refusal = ""
+        # This hears of each file that cannot be sent, either way, before a task fails for it.
+        self.on_trouble: Callable[[str], object] = lambda reason: None
 
     def watch(self, *, may_trace: bool) -> None:
         """Open a view for the lookout, unless a journal has done so. None of the user's code has run yet."""
@@ -64,15 +71,27 @@ class ProjectCopy:
 
     def begin(self, listed: Collection[str], left: Collection[str], folder: str | None, *, has_journal: bool) -> None:
         """Make the copy hold the entries of `files=`, what the batch's dependencies have left, and its folder."""
-        self.left, self.failures = [], {}
+        self.left, self.sent, self.failures = [], [], {}
         self._has_begun = False
         if not folder or not copied_paths.is_in_project(folder):
             folder = self._first_folder
-        held = inodes_being_written(os.stat(copied_paths.root).st_dev)
+        held = self._open_inodes()
         mapped = inodes_mapped_for_writing() if held else ()
-        self._transfer("begin", listed, left, folder, {inode: inode in mapped for inode in held}, has_journal)
+        begin = "begin_once" if self._is_a_gangs else "begin"
+        self._transfer(begin, listed, left, folder, {inode: inode in mapped for inode in held}, has_journal)
         self.lookout.begin()
         self._is_setting_up = self._has_begun = True
+
+    def catch_up(self) -> bool:
+        """Return whether a concurrent task that has just come can join those that work in the copy."""
+        is_current = bool(self._transfer("catch_up"))
+        self.lookout.begin()
+        return is_current
+
+    def join(self, listed: Collection[str], left: Collection[str]) -> None:
+        """Add to the copy what `begin` would put there, and take nothing away."""
+        self._transfer("bring", listed, False)
+        self._transfer("bring_alone", left)
 
     def bring_for_every_task(self, arguments: object) -> None:
         self._transfer("bring", _paths_in(arguments), True)
@@ -80,40 +99,54 @@ class ProjectCopy:
     def take_over(self, left: Sequence[str]) -> None:
         """Bring what the running task had left when it saved its checkpoint."""
         self._transfer("bring_alone", left)
-        self.left = sorted({*self.left, *left})
+        self._note_left(left)
 
     def wrap(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Wrap a task's function so that the paths in its arguments are there, and a missing file is explained."""
 
         def in_copy(*args: Any, **keywords: Any) -> Any:
-            if self._is_setting_up:
-                self._is_setting_up = False
-                self._refusal = self._refusal or self.lookout.take_refusal()
-                self._ask("keep_changes")
-            if self._refusal:
-                raise FarcallError(self._refusal)
-            if copied_paths.has_seen_paths and (paths := _paths_in((args, keywords))):
-                self._transfer("bring", paths, False)
+            self.before_call(args, keywords)
             try:
                 return function(*args, **keywords)
             except FileNotFoundError as error:
-                error.add_note(_ADVICE.format(project=copied_paths.project))
+                self.explain(error)
                 raise
             finally:
                 self._raise_a_refusal()
 
         return in_copy
 
+    def before_call(self, args: object, keywords: object) -> None:
+        if self._is_setting_up:
+            self._is_setting_up = False
+            self._refusal = self._refusal or self.lookout.take_refusal()
+            self._ask("keep_changes")
+        if self._refusal:
+            raise FarcallError(self._refusal)
+        if copied_paths.has_seen_paths and (paths := _paths_in((args, keywords))):
+            self._transfer("bring", paths, False)
+
+    def explain(self, error: FileNotFoundError) -> None:
+        error.add_note(_ADVICE.format(project=copied_paths.project))
+
     def has_changes(self) -> bool:
         """Return whether anything in the copy has yet to go home. Any thread may ask."""
         return bool(self._ask("has_changes"))
 
-    def send_home(self) -> None:
+    def send_home(self, *, but_open_files: bool = False) -> None:
         """Wait until all that has changed in the copy has changed at home too."""
-        if self._has_begun and os.getpid() == self._pid:
-            left, failures = self._transfer("send_home")
-            self.left, self.failures = sorted({*self.left, *left}), failures | self.failures
+        if not self._has_begun or os.getpid() != self._pid:
+            return
+        try:
+            left, failures = self._transfer("send_home", self._open_inodes() if but_open_files else ())
+            self._note_left(left)
+            self.failures = failures | self.failures
+            for reason in failures.values():
+                self.on_trouble(reason)
             self._raise_a_refusal()  # That of a coroutine, or of a thread.
+        except Exception as error:
+            self.on_trouble(str(error))
+            raise
 
     def send_the_rest_home(self) -> None:
         """Send what was written after the last batch. There is no task left to fail, so a failure is printed."""
@@ -150,6 +183,14 @@ class ProjectCopy:
 
     def _resolve_at_home(self, path: str) -> str:
         return str(self._ask("resolve_at_home", path)) if os.getpid() == self._pid else path
+
+    def _open_inodes(self) -> set[int]:
+        return set(inodes_being_written(os.stat(copied_paths.root).st_dev))
+
+    def _note_left(self, paths: Sequence[str]) -> None:
+        if paths:
+            self.left = sorted({*self.left, *paths})
+            self.sent += paths
 
     def _raise_a_refusal(self) -> None:
         if refusal := self.lookout.take_refusal():

@@ -22,12 +22,14 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from ...packing.randomness import copies, libraries
+from ...packing.residents import close_all
 from ...protocol.batches import News, Note, Outcome
 from ...protocol.cells import SCALARS, Cell, Decoder
 from ...protocol.pipes import (
     CALLED_AT,
     INITIALIZING,
     INSTALLING,
+    LAST_CALLED_AT,
     PHASE,
     RETURNED,
     ROW,
@@ -53,7 +55,7 @@ from .leftovers import Leftovers
 from .loading import Loader
 from .process_state import ProcessState
 from .saving import Saver
-from .seeding import Seeding
+from .seeding import NoteUse, Seeding
 
 if TYPE_CHECKING:
     import asyncio
@@ -71,7 +73,7 @@ class Runner:
 
     def __init__(self, folder: str, status: SharedStatus, tell: Callable[[News], None]) -> None:
         self._folder, self._status, self._tell = folder, status, tell
-        decoder = Decoder(lambda name: map_file(os.path.join(folder, name)))
+        decoder = self._decoder = Decoder(lambda name: map_file(os.path.join(folder, name)))
         self._loader, self._saver = Loader(decoder), Saver(folder, status, decoder, self.row, self._tell_in_turn)
         self._provisions = Provisions(folder, lambda text: self._tell_in_turn(Note(text)))
         # The names of the bundles of the user's code that are in use.
@@ -118,7 +120,7 @@ class Runner:
         if self._watch:
             self._watch.begin(request, collected.halt)
             collected.on_paths = self._watch.returned
-        self._seeding.begin(self._watch.used_value if self._watch else None)
+        self._seeding.begin(self._noting_values(self._watch) if self._watch else None)
         if self._examines_each_task:
             self._examine_running_task()
         self._saver.begin(request, self._watch)
@@ -175,6 +177,10 @@ class Runner:
         if current := self._current:
             current.interrupted = True
 
+    def close(self) -> None:
+        """Close the `per_worker` objects, since no more tasks will come."""
+        close_all()
+
     def forget(self) -> None:
         """Drop the functions that were kept for later batches, with their globals."""
         self._loader.forget()
@@ -224,10 +230,7 @@ class Runner:
         """
         self._status[PHASE] = INSTALLING
         if request.watching and self.process_state and not self._watch:
-            from .watching.watch import TaskWatch  # Most runs have no journal.
-
-            lookout = self.copy.lookout if self.copy else None
-            self._watch = TaskWatch(request, self._folder, self._status, self.row, lookout)
+            self._watch = self._new_watch(request)
             if self.copy:
                 self._watch.as_at_home = self.copy.as_at_home
         if self.copy:
@@ -240,8 +243,7 @@ class Runner:
                 bundles = self._provisions.take(request.bundles)
             activate_all(bundles, self.bundles, self._folder)
             if self.copy:
-                folder = pickle.loads(request.surroundings).folder
-                self.copy.begin(listed_in_project(), request.left_files, folder, has_journal=bool(self._watch))
+                self._fill_the_copy(self.copy, request)
             if self.process_state:
                 self.process_state.enter(request.surroundings)
         self._differences += self._provisions.new_differences()
@@ -262,6 +264,18 @@ class Runner:
             except BaseException as error:
                 error.add_note("The executor's initializer raised this, so the task did not run.")
                 self._loader.failure = error
+
+    def _noting_values(self, watch: "TaskWatch") -> NoteUse:
+        return watch.used_value
+
+    def _fill_the_copy(self, copy: "ProjectCopy", request: Request) -> None:
+        folder = pickle.loads(request.surroundings).folder
+        copy.begin(listed_in_project(), request.left_files, folder, has_journal=bool(self._watch))
+
+    def _new_watch(self, request: Request) -> "TaskWatch":
+        from .watching.watch import TaskWatch  # Most runs have no journal.
+
+        return TaskWatch(request, self._folder, self._status, self.row, self.copy.lookout if self.copy else None)
 
     def _initialize(self, process_state: ProcessState, initializer: Cell) -> None:
         self._has_set_up = True
@@ -451,7 +465,7 @@ class Runner:
         """Wrap a function so that the supervisor sees when each call began, and can time it out."""
 
         def timed(*args: Any, **kwargs: Any) -> Any:
-            self._status[CALLED_AT] = time.monotonic()
+            self._status[CALLED_AT] = self._status[LAST_CALLED_AT] = time.monotonic()
             try:
                 return self._awaited(function(*args, **kwargs))
             finally:

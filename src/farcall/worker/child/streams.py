@@ -10,11 +10,13 @@ import gc
 import io
 import os
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from ...protocol.pipes import ROW_MARK
 from ...shipping.world.applying import world
+from ...system.processes import at_fork
 
 # The concrete base of all files. Asking the abstract one about every object would be slow.
 _FILE = io.IOBase.__mro__[1]
@@ -46,6 +48,21 @@ class MarkedStream(io.TextIOWrapper):
             super().write(ROW_MARK.format(row))
         return super().write(text)
 
+    def share(self, row: Callable[[], int]) -> None:
+        """Serve tasks that print at the same time. No other text may come between a mark and its own."""
+        self._row, write = row, self.write
+
+        def renew_lock() -> None:
+            self._lock = threading.RLock()
+
+        def write_in_turn(text: str) -> int:
+            with self._lock:
+                return write(text)
+
+        renew_lock()
+        at_fork(after_in_child=renew_lock)
+        self.write = write_in_turn  # type: ignore[method-assign]
+
     def detach(self) -> Any:
         self.flush()
         return self.buffer
@@ -59,6 +76,10 @@ class Streams:
         self._originals = {fd: os.dup(fd) for fd in (1, 2)}
         sys.stdout, sys.stderr = self.out, self.err
         world.repeating = functools.partial(_diverting, self.out, self.err)
+
+    def share(self, row: Callable[[], int]) -> None:
+        for stream in self.out, self.err, self.log:
+            stream.share(row)
 
     def restore(self, *, descriptors: bool) -> None:
         """Put back `sys.stdout` and `sys.stderr`, and with `descriptors` also what lies under them."""

@@ -11,14 +11,18 @@ import sys
 import threading
 import time
 from collections.abc import Collection, Iterable, Mapping
+from typing import TYPE_CHECKING, cast
 
 from ...protocol.batches import Fault, News, Order, Outcome, Report, blob_prefix
 from ...protocol.pipes import NOT_STARTED
 from ...system.files import open_patiently, publish, remove
 from .output import Output
-from .process import GRACE_SECONDS, Process
+from .process import GRACE_SECONDS, Process, Supervised
 from .reporting import Reporter, SendReport
 from .thread_counts import exported_counts, thread_limits
+
+if TYPE_CHECKING:
+    from .shared_child import Seat, SharedChild
 
 # How long a worker keeps the slot of a batch that it has declined.
 _DECLINING_SECONDS = 1.0
@@ -45,8 +49,11 @@ class Host:
         self._batch_ended = threading.Condition(self._lock)
         self._idle: list[Process] = []
         # By attempt; and the most that have run at once.
-        self._busy: dict[str, Process] = {}
+        self._busy: dict[str, Supervised] = {}
         self._most_busy = 1
+        # The children that run concurrent tasks. Those of one kind are spread over at most `slots`.
+        self._shared: list[SharedChild] = []
+        self.slots = 1
         # A cancellation may come before its batch does.
         self._cancelled: collections.deque[str] = collections.deque(maxlen=256)
         self._closed = self._has_run = False
@@ -144,6 +151,10 @@ class Host:
             for process in self._busy.values():
                 process.cancel()
             self._batch_ended.wait_for(lambda: not self._busy, timeout=10)
+            shared = list(self._shared)
+        for child in shared:
+            child.finish()
+        with self._lock:
             idle, self._idle = self._idle, []
         _retire(idle)
 
@@ -163,6 +174,10 @@ class Host:
                 request = file.read()
         if order.client_folder != self._client:
             self._retire_those_of_other_clients(order.client_folder)
+        if order.nodes:
+            from .ranks.launching import srun_variables
+
+            order = order._replace(env={**srun_variables(), **order.env})
         try:
             process = self._acquire(attempt, {**thread_limits(order.threads), **order.env, **env}, order)
         except OSError as error:
@@ -190,7 +205,7 @@ class Host:
         finally:
             if not reply:
                 process.close(reporter.output if isinstance(end, Outcome) else None)
-            self._give_back(attempt, process if reply else None)
+            self._give_back(attempt, cast(Process, process) if reply and order.world is None else None)
         if isinstance(end, Fault):
             return self._after_fault(attempt, order, process, reporter, end)
         if has_served and end.is_last and not end.ended:  # It needs a new child, and no client may be there to ask.
@@ -200,7 +215,7 @@ class Host:
             return reply._replace(saved=reporter.end(keep=reporter.saved.row in end.failed))
         return reply
 
-    def _after_fault(self, attempt: str, order: Order, process: Process, reporter: Reporter, fault: Fault) -> Report:
+    def _after_fault(self, attempt: str, order: Order, process: Supervised, reporter: Reporter, fault: Fault) -> Report:
         """Return the reply for a child that has been lost, and remove the results that it left unreported."""
         if process.was_terminated:
             time.sleep(_SIGNAL_SECONDS)
@@ -236,17 +251,47 @@ class Host:
             self._idle = [process for process in self._idle if process not in due]
         _retire(due)
 
-    def _acquire(self, attempt: str, env: Mapping[str, str], order: Order) -> Process | None:
+    def _acquire(self, attempt: str, env: Mapping[str, str], order: Order) -> Supervised | None:
         """Return a child for the batch, which is started if none is idle; or None if the batch has been cancelled."""
         with self._lock:
             if self._closed or attempt in self._cancelled:
                 return None
             kind = order.client_folder, order.kind
-            process = None if order.fresh else self._take_idle(env, kind)
-            process = process or Process(self.folder, env)
+            process: Supervised
+            if order.world is not None:
+                process = self._seat(env, kind, order)
+            elif order.ranks:
+                from .ranks.gang import Gang  # Most workers never need it.
+
+                process = Gang(self.folder, env, order)
+            else:
+                process = (not order.fresh and self._take_idle(env, kind)) or Process(self.folder, env)
             self._busy[attempt], process.kind = process, kind
-            self._most_busy = max(self._most_busy, len(self._busy))
+            children = len(self._busy)
+            for child in self._shared:
+                children += 1 - child.size
+            self._most_busy = max(self._most_busy, children)
             return process
+
+    def _seat(self, env: Mapping[str, str], kind: tuple[str, str], order: Order) -> "Seat":
+        """Return a seat for a concurrent task: in the emptiest child, or in a new one while there are slots."""
+        from .shared_child import SharedChild  # Most workers never need it.
+
+        while True:
+            alike = [child for child in self._shared if child.process.env == env and child.process.kind == kind]
+            fitting = [child for child in alike if child.takes(order)]
+            child = min(fitting, key=lambda child: child.size, default=None)
+            if not child or (child.size and len(fitting) < self.slots):
+                process = self._take_idle(env, kind) or Process(self.folder, env)
+                process.kind = kind
+                self._shared.append(child := SharedChild(process, order, self._unshare))
+            if seat := child.seat(order):  # Unless it has just closed.
+                return seat
+
+    def _unshare(self, child: "SharedChild", can_serve: bool) -> None:
+        self._give_back("", child.process if can_serve else None)
+        with self._lock:
+            self._shared.remove(child)
 
     def _take_idle(self, env: Mapping[str, str], kind: tuple[str, str]) -> Process | None:
         """Return the idle child that fits and was used last, so that a light load stays on one that is warm."""

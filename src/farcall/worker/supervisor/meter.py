@@ -19,6 +19,7 @@ class Meter:
 
     def __init__(self, child: Child) -> None:
         self._child, self._pid, self._kills = child, child.process.pid, processes.memory_kills()
+        self.peak = 0
 
     def begin(self, now: float) -> None:
         """Start on a batch."""

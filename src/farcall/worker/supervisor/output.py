@@ -9,7 +9,7 @@ import re
 from ...protocol.batches import Printed
 from ...protocol.pipes import BARS, LOG
 
-_MARK = re.compile(rb"\x00\x01(\d+)\x02")
+MARK = re.compile(rb"\x00\x01(\d+)\x02")
 # The start of a line, up to the last carriage return after which something is drawn over it.
 _OVERWRITTEN = re.compile(rb"(?<![^\n\x02])[^\n\x00\x02]*\r(?=[^\r\n\x00])")
 # tqdm draws a nested bar by going down some lines, and then as many up again.
@@ -41,6 +41,12 @@ class Output:
         # The tasks that had a bar in the latest report, and whether any line has been redrawn since.
         self._rows_with_bars: set[int | None] = set()
         self._has_redrawn = False
+        self._bars_by_rank: dict[int, str] = {}
+
+    def show_bars_of(self, rank: int, lines: str) -> None:
+        """Take the present state of the bars that one of a task's ranks draws."""
+        self._unread.setdefault("stderr", bytearray())
+        self._bars_by_rank[rank], self._has_redrawn = lines, True
 
     def add(self, stream: str, data: bytes) -> None:
         """Take bytes from one of the child's pipes. A flood is dropped, and a later report says how much."""
@@ -48,10 +54,9 @@ class Output:
             return
         unread = self._unread.setdefault(stream, bytearray())
         self._has_redrawn = self._has_redrawn or b"\r" in data
-        if stream == "stderr":
-            self._stderr_tail = (self._stderr_tail + data)[-_STDERR_TAIL:]
-            if len(unread) >= _FULL_REPORT and not self._dropped:
-                self._forget_overwritten(unread)
+        self._keep_tail(stream, data)
+        if stream == "stderr" and len(unread) >= _FULL_REPORT and not self._dropped:
+            self._forget_overwritten(unread)
         if len(unread) < _MOST_BYTES[stream]:
             unread += data
         else:
@@ -73,7 +78,7 @@ class Output:
     def last_stderr(self) -> str:
         """Return the end of standard error, which often says why a process died."""
         shown = _OVERWRITTEN.sub(b"", self._stderr_tail)
-        return _MARK.sub(b"", shown).decode(errors="replace").strip()
+        return MARK.sub(b"", shown).decode(errors="replace").strip()
 
     def take(self, *, final: bool) -> list[Printed]:
         """Return what the next report should hold.
@@ -92,6 +97,10 @@ class Output:
         self._latest_reports = [*self._latest_reports[-2:], entries]
         return [entry for report in self._latest_reports for entry in report] if final else entries
 
+    def _keep_tail(self, stream: str, data: bytes) -> None:
+        if stream == "stderr":
+            self._stderr_tail = (self._stderr_tail + data)[-_STDERR_TAIL:]
+
     def _bytes_ready(self, stream: str) -> int:
         """Return how much can be reported: the whole lines, and as much of an endless one as leaves room for more."""
         unread = self._unread[stream]
@@ -107,11 +116,11 @@ class Output:
         unread = self._unread[stream]
         end = len(unread) if final else self._bytes_ready(stream)
         # Once another task prints, the earlier one will never finish its line.
-        if last_mark := _MARK.match(unread, max(0, unread.rfind(b"\0\1"))):
+        if last_mark := MARK.match(unread, max(0, unread.rfind(b"\0\1"))):
             end = max(end, last_mark.end())
         entries = []
         # The parts are texts, with the positions from the marks between them.
-        for number, part in enumerate(_MARK.split(bytes(unread[:end]))):
+        for number, part in enumerate(MARK.split(bytes(unread[:end]))):
             if number % 2:
                 self._rows[stream] = int(part)
             elif part:
@@ -147,6 +156,8 @@ class Output:
             if shown.strip():
                 row = self._rows.get(stream)
                 bars[row] = f"{bars.get(row, '')}{shown}\n"
+        if not final and any(self._bars_by_rank.values()):
+            bars[0] = "".join(lines for _, lines in sorted(self._bars_by_rank.items()))
         ended = dict.fromkeys(self._rows_with_bars, "\n")
         self._rows_with_bars, self._has_redrawn = set(bars), False
         return [self._entry(row, BARS, text) for row, text in (ended | bars).items()]

@@ -12,8 +12,8 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping
-from typing import Literal
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, Protocol
 
 from ...protocol import pipes
 from ...protocol.batches import Fault, Moving, News, Outcome, decode_news
@@ -30,7 +30,7 @@ from .stacks import Stacks, is_importing
 GRACE_SECONDS = 5.0
 _POLL_SECONDS, _LONGEST_GAP = 0.05, 3
 # Beyond a task's timeout: time to start and unpack; and time for imports, the initializer, or packing the result.
-_LOADING_SECONDS, _IMPORTING_SECONDS = 10, 120
+_LOADING_SECONDS, IMPORTING_SECONDS = 10, 120
 # How long a child may stand still after a stop signal; and how long it gets to close what it holds.
 _FROZEN_SECONDS = 30
 _CLOSING_SECONDS = 10
@@ -55,8 +55,59 @@ __boot__()
 """
 
 
+class AwakeClock:
+    """A clock for one who reads it several times a second. It leaves out the time for which the job was suspended."""
+
+    def __init__(self) -> None:
+        self._seconds, self._read_at = 0.0, time.monotonic()
+
+    def __call__(self) -> float:
+        now = time.monotonic()
+        self._seconds, self._read_at = self._seconds + min(now - self._read_at, _LONGEST_GAP), now
+        return self._seconds
+
+
+class Supervised(Protocol):
+    """What runs a batch for a host: a `Process`, whose docstrings say more, or what stands in for one."""
+
+    kind: tuple[str, str] | None
+    idle_since: float
+
+    @property
+    def pid(self) -> int: ...
+
+    @property
+    def was_terminated(self) -> bool: ...
+
+    @property
+    def row(self) -> int: ...
+
+    @property
+    def peak(self) -> int: ...
+
+    def run(
+        self, request: bytes, timeout: float | None, output: Output, tick: Callable[[News | None], None]
+    ) -> Outcome | Fault: ...
+
+    def sample_stack(self, now: float) -> str: ...
+
+    def called_at(self, *, has_ended: bool) -> float: ...
+
+    def space_checkpoints(self, seconds: float) -> None: ...
+
+    def ask_to_move(self) -> None: ...
+
+    def cancel(self, grace: float = GRACE_SECONDS) -> None: ...
+
+    def close(self, output: Output | None = None) -> None: ...
+
+
 class Process:
     """A child with its pipes and its shared status. One thread at a time may use it, but any may cancel it."""
+
+    # If it is one of a task's ranks: a name that only they have, and the descriptors that it gets from their launcher.
+    gang = ""
+    inherited: Sequence[int] = ()
 
     def __init__(self, folder: str, env: Mapping[str, str]) -> None:
         self.env = env
@@ -77,10 +128,11 @@ class Process:
             self._status_file.write(bytes(STATUS_SIZE))  # The child's stacks follow, at the offset that both share.
             self._status = memoryview(mmap.mmap(self._status_file.fileno(), STATUS_SIZE)).cast("d")
             self._child = Child(
-                lambda pipes: [*_FLAGS, "-c", _BOOT, json.dumps({**config, "pipes": pipes})],
+                lambda pipes: [*_FLAGS, "-c", _BOOT, json.dumps({**config, "pipes": pipes, "gang": self.gang})],
                 {**os.environ, **{variable_name(name): value for name, value in env.items()}, **_TASK_VARIABLES},
                 self._status_file.fileno(),
                 GRACE_SECONDS,
+                self.inherited,
             )
         except BaseException:
             self._status_file.close()
@@ -99,6 +151,18 @@ class Process:
         """The position of the running task in its batch. It is negative if there is none, or if that is not known."""
         return int(self._status[ROW])
 
+    @property
+    def peak(self) -> int:
+        """The most bytes of memory that it has held in this batch."""
+        return self.meter.peak
+
+    def sample_stack(self, now: float) -> str:
+        return self.stacks.sample(now)
+
+    def called_at(self, *, has_ended: bool) -> float:
+        """Return when the running task of a timed batch was called, or the last of one that has ended; or else 0."""
+        return float(self._status[pipes.LAST_CALLED_AT if has_ended else CALLED_AT])
+
     def alive(self) -> bool:
         return self._process.poll() is None and not (self._cancelled or self._hung_up)
 
@@ -112,7 +176,7 @@ class Process:
         """
         status, meter = self._status, self.meter
         status[ROW] = status[RETURNED] = NOT_STARTED
-        status[CALLED_AT] = status[WISH] = 0
+        status[CALLED_AT] = status[pipes.LAST_CALLED_AT] = status[WISH] = 0
         meter.begin(time.monotonic())
         self.stacks.begin()
         self._child.send(framed(request))
@@ -123,7 +187,7 @@ class Process:
             while frame := take_frame(self._received):
                 news = decode_news(frame)
                 if isinstance(news, Outcome) and news.final:
-                    self._drain(output)
+                    self.drain(output)
                     meter.end(time.monotonic())
                     return news
                 if isinstance(news, Moving):
@@ -140,6 +204,10 @@ class Process:
                 return self._end(Fault("frozen", self.row, text), output, grace=0)
             if timeout is not None and (fault := self._overrun(timeout, now)):
                 return self._end(fault, output, GRACE_SECONDS)
+
+    def send(self, message: bytes) -> None:
+        """Send a further message to a concurrent child. One other thread may do that during `run`."""
+        self._child.send(framed(message))
 
     def space_checkpoints(self, seconds: float) -> None:
         self._status[pipes.LONGEST_SAVING_PAUSE] = seconds
@@ -163,7 +231,7 @@ class Process:
             deadline = time.monotonic() + _CLOSING_SECONDS
             while self._process.poll() is None and time.monotonic() < deadline:
                 self._read(output, 0.002)
-            self._drain(output)
+            self.drain(output)
         self._child.kill()
         _open.discard(self)
         self._child.close()
@@ -183,7 +251,7 @@ class Process:
                 self._hung_up = True
         return bool(arrived)
 
-    def _drain(self, output: Output) -> None:
+    def drain(self, output: Output) -> None:
         """Read what is left in the pipes, but not without end: a thread that the task left may print for ever."""
         for _ in range(32):
             if not self._read(output, 0):
@@ -209,7 +277,7 @@ class Process:
             return Fault(
                 "timeout", int(row), f"it ran longer than its timeout of {timeout:g} s", self.stacks.interrupt()
             )
-        is_patient = now < self._step_began + _IMPORTING_SECONDS + timeout
+        is_patient = now < self._step_began + IMPORTING_SECONDS + timeout
         is_packing = returned == row != NOT_STARTED
         if is_patient and (row == NOT_STARTED or is_packing or phase == pipes.INITIALIZING):
             return None
@@ -224,7 +292,7 @@ class Process:
     def _death(self, output: Output) -> Fault:
         """Return why the child has died, from its exit status and what it left in the shared status."""
         self._child.kill()
-        self._drain(output)
+        self.drain(output)
         row, code = self.row, self._process.returncode
         if reason := int(self._status[pipes.HALTED]):
             has_changed = bool(self._status[pipes.HAS_CHANGED_INPUTS])
@@ -246,7 +314,7 @@ class Process:
         while time.monotonic() < deadline and self._process.poll() is None and not self._has_answered():
             self._read(output, 0.01)
         self._child.kill()
-        self._drain(output)
+        self.drain(output)
         return fault
 
     def _has_answered(self) -> bool:

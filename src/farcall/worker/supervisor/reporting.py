@@ -11,7 +11,7 @@ from collections.abc import Callable
 from ...protocol.batches import Fault, News, Note, Order, Outcome, Report, Saved
 from ...system.files import open_patiently, remove
 from .output import Output
-from .process import Process
+from .process import Supervised
 
 # A batch's stack is first asked for after this time. Output is reported at most this often; and something at least.
 _SECONDS_UNWATCHED, _OUTPUT_SECONDS, _PULSE_SECONDS = 0.2, 0.5, 5.0
@@ -34,7 +34,7 @@ class Reporter:
     def __init__(
         self,
         order: Order,
-        process: Process,
+        process: Supervised,
         folder: str,
         send: SendReport | None,
         output: Output,
@@ -78,10 +78,10 @@ class Reporter:
         if (row := max(0, self._process.row)) != self._row:
             self._row, self._row_began = row, now
         is_long = now > self._began + _SECONDS_UNWATCHED
-        stack = self._process.stacks.sample(now) if watched and is_long else ""
+        stack = self._process.sample_stack(now) if watched and is_long else ""
         part = self._next_part(now)
         has_output = now > self._reported_at + _OUTPUT_SECONDS and self.output.has_news()
-        has_grown = self._process.meter.peak > 1.25 * self._told_peak + _WORTH_TELLING
+        has_grown = self._process.peak > 1.25 * self._told_peak + _WORTH_TELLING
         is_due = has_output or now > self._pulse_at
         if is_due and self.output.may_be_amid_a_bar():
             self._put_off_until = min(self._put_off_until, now + _OUTPUT_SECONDS)
@@ -90,11 +90,14 @@ class Reporter:
             self._put_off_until = math.inf
             self._reported_at, self._pulse_at = now, now + min(watched or _PULSE_SECONDS, _PULSE_SECONDS)
             report = self.report(final=False)
+            if self._order.has_rate and report.since_call is None:
+                self._pulse_at = now + _OUTPUT_SECONDS
             self._told_peak = report.peak
             self._send(report._replace(saved=part, row=row, row_seconds=now - self._row_began, stack=stack).encode())
 
     def report(self, *, final: bool, outcome: Outcome | None = None, fault: Fault | None = None) -> Report:
         """Return a report of the batch as it is now, with the output that none has had yet."""
+        called_at = self._process.called_at(has_ended=final) if self._order.has_rate else 0
         return Report(
             worker=f"{self._host} (pid {self._process.pid})",
             started=self._started,
@@ -104,9 +107,10 @@ class Reporter:
             host=self._host,
             machine=self._machine,
             seconds=time.monotonic() - self._began,
-            peak=self._process.meter.peak,
+            peak=self._process.peak,
             lifetime=self.lifetime,
             note=self._note,
+            since_call=time.monotonic() - called_at if called_at else None,
         )
 
     def send_the_rest(self) -> None:

@@ -18,7 +18,7 @@ class PoolBackend(Backend):
 
     _spool: Spool
     _pool: JobPool
-    puts_in_parallel = True
+    puts_in_parallel = shares_slots = True
 
     @property
     def spare_batches(self) -> int:  # type: ignore[override]

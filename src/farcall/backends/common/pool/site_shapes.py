@@ -8,6 +8,7 @@ import threading
 import time
 
 from ....errors import BackendError, ResourceError
+from ....protocol.resources import NODES
 from .dialect import Obstacle, Refused, SiteDialect, Totals, Words
 from .options import PoolOptions
 from .shapes import DEFAULT_TIME, UNLIMITED_TIME, Shape, Shapes
@@ -18,7 +19,7 @@ _LEAST_MEMORY = 256 * _MEBIBYTE
 # How much more than it asked for a task may be given, so that it can share a shape.
 _NEAR = 1.5
 _MOST_PER_GPU = 8
-_EXACT = ("CPU", "GPU")
+_EXACT = ("CPU", "GPU", NODES)
 _BUSY_SECONDS = 60
 _YEAR = 365 * 86400
 

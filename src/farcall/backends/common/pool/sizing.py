@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from ..spool.exchange import Ticket
+from ..spool.exchange import SHARING_SECONDS, Ticket
 from ..spool.messages import Terms
 from .dialect import JobState, Tempo
 from .fleet import PoolJob
@@ -52,6 +52,7 @@ class JobNeed:
         self.shape, self.idle, self._tempo, self._now = shape, idle, tempo, time.monotonic()
         self._jobs = [job for job in jobs if not job.is_leaving and not job.listing.state.is_over]
         self.serving = [job for job in self._jobs if job.offer]
+        orders = _worth_a_slot(orders, self._now)
         self.waiting = [order for order in orders if not order.job]
         self._running = [order for order in orders if order.job]
         self.busy = {order.job for order in self._running}
@@ -151,6 +152,14 @@ class JobNeed:
         # What runs now says how long batches take, before any has ended.
         seconds = max(self.load.seconds, batches * ages[len(ages) // 2] if ages else 0)
         return math.ceil(min(batches / slots, max(1, math.sqrt(seconds / slots / self._tempo.price))))
+
+
+def _worth_a_slot(orders: Sequence[Ticket], now: float) -> list[Ticket]:
+    """Of the orders that take no slot, keep one for each job that runs some, and one that those jobs do not take."""
+    by_job = {order.job: order for order in reversed(orders) if not order.terms.takes_slot}
+    if len(by_job) > 1 and None in by_job and now < by_job[None].since + 2 * SHARING_SECONDS:
+        del by_job[None]
+    return [*(order for order in orders if order.terms.takes_slot), *by_job.values()]
 
 
 def share(wanted: Mapping[K, int], cap: float) -> dict[K, int]:

@@ -39,6 +39,8 @@ class Bulletin(NamedTuple):
     notes: Mapping[str, Any] = {}
     is_closed: bool = False
     generation: int = 0
+    # By shape, while it has orders that take no slot: how many of them a job should run for each of its slots.
+    seats: Mapping[str, float] = {}
 
 
 def pulse(folder: str) -> None:
@@ -80,6 +82,7 @@ class BulletinWriter:
     def __init__(self, folder: str, generation: int = 0) -> None:
         self._folder, self._lock, self.generation = folder, threading.Lock(), generation
         self.waiting: Mapping[str, tuple[int, str]] = {}
+        self.seats: Mapping[str, float] = {}
         self.is_closed = False
         self._stopped_at: dict[str, float] = {}
         self._notes: dict[str, Any] = {}
@@ -105,7 +108,7 @@ class BulletinWriter:
                 long_ago = time.monotonic() - _STOPPING_SECONDS
                 self._stopped_at = {name: at for name, at in self._stopped_at.items() if at > long_ago}
                 stopped, notes = set(self._stopped_at), dict(self._notes)
-            bulletin = Bulletin(self.waiting, stopped, notes, self.is_closed, self.generation)
+            bulletin = Bulletin(self.waiting, stopped, notes, self.is_closed, self.generation, self.seats)
             if bulletin != self._written:
                 self._written, data = None, encode(tuple(bulletin))
                 header = _HEADER.pack(binascii.crc32(data), len(data))

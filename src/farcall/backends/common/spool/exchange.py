@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import hashlib
 import itertools
+import math
 import pickle
 import threading
 import time
@@ -27,6 +28,8 @@ _SHORTEST_PAUSE, _LONGEST_PAUSE, _IDLE_PAUSE = 0.003, 0.5, 1.0
 _SHARE_OF_WAITING = 0.01
 # A job that looks for orders by itself takes one within this time. Only after that does the bulletin wake the others.
 _TAKING_SECONDS = 0.05
+# How long an order that takes no slot is kept for the jobs that have less than their share. A quiet one is this slow.
+SHARING_SECONDS = 5.0
 _MOST_REMEMBERED = 10_000
 # These are not an exchange's own, because a spool gets a new exchange with each connection.
 _numbers = itertools.count()
@@ -98,7 +101,7 @@ class Exchange:
         self, batch: Batch, shape: str, seconds: float = 0, avoid: Collection[str] = (), doubted: str | None = None
     ) -> "Future[Reply]":
         """Offer a batch to the jobs of a shape, a word without dots, that have `seconds` left."""
-        terms = Terms(dict(batch.resources), seconds, (*batch.avoid, *avoid), doubted)
+        terms = Terms(dict(batch.resources), seconds, (*batch.avoid, *avoid), doubted, batch.takes_slot)
         head, handover = encode(tuple(terms)), batch.handover
         digest, is_spare = hashlib.blake2b(head, digest_size=8).hexdigest(), bool(handover and handover.is_spare)
         key = make_key(next(_numbers), self.spool.generation, digest, shape, is_spare=is_spare)
@@ -262,14 +265,25 @@ class Exchange:
                 self.spool.release(name)
 
     def _announce(self, now: float) -> None:
-        left_waiting = collections.defaultdict(list)
+        left_waiting, without_slots = collections.defaultdict(list), collections.defaultdict(list)
         for order in self.orders():
+            if not order.terms.takes_slot:
+                without_slots[order.shape].append(order)
             if not order.job and now > order.since + _TAKING_SECONDS:
                 left_waiting[order.shape].append(order.key)
         self.spool.bulletin.waiting = {
             shape: (len(keys), max(keys, key=number_of)) for shape, keys in left_waiting.items()
         }
+        self.spool.bulletin.seats = {shape: self._seats(shape, orders, now) for shape, orders in without_slots.items()}
         self.spool.write_bulletin()
+
+    def _seats(self, shape: str, orders: list[Ticket], now: float) -> float:
+        """Return each slot's share of the orders that take none. Without one, the quickest job would get them all."""
+        offers = [peer.offer for peer in self.peers.values() if peer.offer and not (peer.is_frozen or peer.farewell)]
+        slots = [offer.slots for offer in offers if offer.shape == shape]
+        if len(slots) < 2 or any(not order.job and now > order.since + SHARING_SECONDS for order in orders):
+            return math.inf
+        return len(orders) / sum(slots)
 
     def _sweep(self) -> None:
         """Fail the orders of jobs that are gone. One may have taken an order, and not lived to say so."""

@@ -55,6 +55,7 @@ class SpoolJob:
         self._folder, self._file_wait, self._id, self._offer = folder, file_wait, job_id, offer
         self._host = Host(f"{folder}/blobs", offer.name)
         self._host.longest_saving_pause = _LONGEST_SAVING_PAUSE
+        self._host.slots = offer.slots
         self._gpus = Gpus(offer.totals.get("GPU", 0))
         self._pace = CallPace()
         self._orders = WaitingOrders(folder, job_id, offer.shape, self._pace.spend)
@@ -144,7 +145,7 @@ class SpoolJob:
                 self._batch_ended.clear()
                 self._pace.restart()
                 busy_at = now
-            self._pace.has_room = not self._leaving and self._fits({})
+            self._pace.has_room = not self._leaving and (self._fits({}) or bool(self._seats()))
             if self._pace.may_read():
                 self._read_bulletin()
             if now > ticked_at + 1:
@@ -227,31 +228,46 @@ class SpoolJob:
     def _take_what_fits(self) -> bool:
         """Start the listed orders that this job has room for. Return False if it had to leave some undecided."""
         candidates, lost_races = self._orders.keys[::-1], 0
+        is_full = has_left_some = False
         while candidates and lost_races < _MOST_LOST_RACES:
             if terms := self._orders.terms_of(key := candidates.pop()):
-                if not self._may_take(terms):
+                if not self._may_take(terms) or (is_full and terms.takes_slot):
+                    continue
+                if not terms.takes_slot and self._has_its_share():
+                    has_left_some = True
                     continue
                 if (shares := self._make_room(terms)) is None:
-                    break
+                    if not self._seats():
+                        break
+                    is_full = True  # Only orders that take no slot may pass this one.
+                    continue
                 if self._start(key, terms, shares):
                     continue
             # Every free job tries the oldest order first. Those that lose must not all meet again at the next.
             lost_races += 1
             random.shuffle(candidates)
-        return not lost_races
+        return not lost_races and not has_left_some
+
+    def _seats(self) -> float:
+        """Return how many orders that take no slot this job should run, or 0 if the client has told of none."""
+        return self._bulletin.latest.seats.get(self._offer.shape, 0) * self._offer.slots
+
+    def _has_its_share(self) -> bool:
+        seats = max(1, self._seats())
+        return seats < math.inf and sum(not terms.takes_slot for terms, _ in list(self._running.values())) >= seats
 
     def _may_take(self, terms: Terms) -> bool:
         return not self._offer.is_avoided(terms) and self.has_time_for(terms)
 
     def _make_room(self, terms: Terms) -> Shares | None:
         """Return the shares of GPUs that are now set aside for an order, or None if it does not fit."""
-        if not self._fits(terms.resources):
+        if terms.takes_slot and not self._fits(terms.resources):
             return None
         gpus = min(terms.resources.get("GPU", 0), self._gpus.total)
         return self._gpus.take(gpus) if gpus else {}
 
     def _fits(self, request: Mapping[str, float]) -> bool:
-        requests = [request, *(terms.resources for terms, _ in list(self._running.values()))]
+        requests = [request, *(terms.resources for terms, _ in list(self._running.values()) if terms.takes_slot)]
         if len(requests) == 1 or not self._offer.totals:
             return len(requests) == 1
         for name, total in self._offer.totals.items():

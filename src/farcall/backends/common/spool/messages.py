@@ -23,6 +23,8 @@ class Terms(NamedTuple):
     avoid: Collection[str]
     # A node that may be broken. It is avoided only for as long as a job elsewhere may come.
     doubted: str | None = None
+    # As in `Batch`.
+    takes_slot: bool = True
 
 
 class Offer(NamedTuple):
@@ -34,6 +36,10 @@ class Offer(NamedTuple):
     # It runs as many batches at once as fit these. Without them, or if none fits, it runs one.
     totals: Mapping[str, float] = {}
     node: str = ""
+
+    @property
+    def slots(self) -> int:
+        return max(1, int(self.totals.get("CPU", 1)))
 
     def is_avoided(self, terms: Terms) -> bool:
         return self.name in terms.avoid or self.node in terms.avoid or self.node == terms.doubted

@@ -73,6 +73,11 @@ class Accountant:
                 account.found.append((Kind.OF_A_COPY, original, (Kind.LISTED, (pattern, ()))))
         return account
 
+    def note_private(self, path: str, places: Collection[str]) -> None:
+        """Note a new file or folder that only its owner can use. Among temporary files, it counts for no task."""
+        if self._is_temporary(path, places):
+            self._temporary.add(path)
+
     def of_source(self, path: str) -> Finding:
         """Return the fact that a shipped module was read. A worker runs the text that was sent, and not the file."""
         text, path = finder.sources[path], os.path.realpath(path)
@@ -88,8 +93,8 @@ class Accountant:
                 continue
             if left is None:
                 passing.add(path)
-            elif access & Access.PRIVATE and self._is_temporary(path, places):
-                self._temporary.add(path)
+            elif access & Access.PRIVATE:
+                self.note_private(path, places)
         if self._temporary and accesses.paths:
             self._temporary.difference_update(place for path in named() for place in (path, *folders_above(path)))
             used = (place for path, *_ in accesses.paths for place in (path, *folders_above(path)))

@@ -24,7 +24,8 @@ from ....shipping import origins
 # The label of a thread whose accesses are not the task's. Any other label is a glob pattern.
 PAUSED = "\0"
 # A slot holds a thread's id and its label. Threads whose ids collide lose their labels, so that more counts.
-_SLOTS, _LONGEST = 64, 252
+# Concurrent tasks have hundreds of threads. The main one, which does farcall's own work, has the last slot to itself.
+_SLOTS, _LONGEST = 4093, 252
 _SLOT = struct.Struct(f"i{_LONGEST}p")
 
 
@@ -32,22 +33,26 @@ class Labels:
     """The label of each thread, in memory that is shared with every process that is forked from this one."""
 
     def __init__(self) -> None:
-        self._memory = mmap.mmap(-1, _SLOT.size * _SLOTS)
+        self._memory = mmap.mmap(-1, _SLOT.size * (_SLOTS + 1))
+        self._main = threading.main_thread().native_id
 
     def of(self, thread: int) -> str:
-        owner, label = _SLOT.unpack_from(self._memory, thread % _SLOTS * _SLOT.size)
+        owner, label = _SLOT.unpack_from(self._memory, self._offset(thread))
         return os.fsdecode(label) if label and owner == thread else ""
 
     @contextlib.contextmanager
     def instead(self, label: str) -> Iterator[None]:
         """Give the calling thread this label for a while. One that is too long for its slot counts as none."""
         thread, encoded = threading.get_native_id(), os.fsencode(label)
-        offset, before = thread % _SLOTS * _SLOT.size, os.fsencode(self.of(thread))
+        offset, before = self._offset(thread), os.fsencode(self.of(thread))
         _SLOT.pack_into(self._memory, offset, thread, encoded if len(encoded) < _LONGEST else b"")
         try:
             yield
         finally:
             _SLOT.pack_into(self._memory, offset, thread, before)
+
+    def _offset(self, thread: int) -> int:
+        return _SLOT.size * (_SLOTS if thread == self._main else thread % _SLOTS)
 
     def _globbing(self, pattern: str) -> contextlib.AbstractContextManager[None]:
         """One glob may call another, and a paused thread stays paused."""

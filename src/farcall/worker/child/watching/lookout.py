@@ -20,7 +20,9 @@ _BATCH, _REFUSAL = struct.Struct("q"), slice(8, 4096)
 class Lookout:
     """A lookout hears from a view, in the child or in its watcher, and keeps refusals where both can see them."""
 
-    def __init__(self, line: AgentLine) -> None:
+    def __init__(self, line: AgentLine, *, is_alone: bool) -> None:
+        """Unless it `is_alone` in its copy, another may change that at any time, and the agent must hear of all."""
+        self._is_alone = is_alone
         self._line, self._lines = line, {os.getpid(): line}
         self._shared = mmap.mmap(-1, _REFUSAL.stop)
         # What the agent has been told since the batch began, and needs not hear again until a name comes or goes.
@@ -69,7 +71,7 @@ class Lookout:
     def _tell(self, *request: object, changes: bool = False) -> None:
         if self._told_in != (batch := _BATCH.unpack_from(self._shared)[0]):
             self._told_in, self._told = batch, set()
-        if request in self._told and not changes:
+        if request in self._told and self._is_alone and not changes:
             return
         try:
             if (pid := os.getpid()) not in self._lines:

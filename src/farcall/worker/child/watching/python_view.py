@@ -80,7 +80,8 @@ class PythonView(FileView):
             return self._trail.take(is_final)
 
     def _halt(self, position: int) -> None:
-        self._status[HAS_CHANGED_INPUTS], self._status[HALTED] = self._trail.has_changed_inputs(), position + 1
+        self._status[HAS_CHANGED_INPUTS] += self._trail.has_changed_inputs()
+        self._status[HALTED] = position + 1
         os._exit(1)
 
     def _handle(self, handler: Callable[..., object], *arguments: Any) -> None:

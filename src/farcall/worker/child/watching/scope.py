@@ -24,7 +24,7 @@ _IN_THE_CACHE_FOLDER = (
 _IN_THE_HOME_FOLDER = ".nv", ".triton", ".cupy", ".pytensor", ".ccache", ".matplotlib"
 _NAMED_BY_A_VARIABLE = "NUMBA_CACHE_DIR", "PYTHONPYCACHEPREFIX", "TRITON_CACHE_DIR", "CUDA_CACHE_PATH", "SYSTEMROOT"
 # How the names start that libraries give to their own files among temporary ones and in shared memory.
-_AMONG_TEMPORARY_FILES = "torchinductor_", "hsperfdata_", "ompi.", "farcall-"
+_AMONG_TEMPORARY_FILES = "torchinductor_", "hsperfdata_", "hydra_hwloc_", "ompi.", "farcall-"
 _IN_SHARED_MEMORY = (
     "sem.",
     "psm_",

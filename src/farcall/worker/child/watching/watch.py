@@ -78,7 +78,7 @@ class TaskWatch:
         self._uses: dict[int, Use] = {}
         self._values: dict[int, list[Fact]] = {}
         self._with_paths: list[int] = []
-        self._left: dict[str, tuple[PathState, int, bool]] = {}
+        self._left: dict[str, tuple[PathState, int, bool | None]] = {}
         self._running: tuple[Any, tuple[Any, ...], dict[str, Any]] | None = None
         self._is_untracked, self._began = False, time.time_ns()
 
@@ -293,11 +293,12 @@ class TaskWatch:
         for finding in account.consumed:
             self._enter(finding, call)
         own = [(*finding, 0) for finding in account.own]
-        project = copied_paths.root + self._watching.project
-        texts = mentions_in(result).texts if result is not None and (account.left or found) else ()
-        if any(text.startswith(project + os.sep) for text in texts):
+        if result is not None and (account.left or found) and self._names_the_project(result):
             own.append((Kind.PROJECT_FOLDER, "", self._watching.project, 0))
         return Use(self._log.id, length, found, call.number if call else 0, sorted(earlier), own)
+
+    def _names_the_project(self, result: Any) -> bool:
+        return any(text.startswith(self._places[1] + os.sep) for text in mentions_in(result).texts)
 
     def _enter(self, finding: Finding, call: NamedCall | None) -> int:
         """Add a finding to the log, and return its position. One that only the call's arguments name is tied to its

@@ -1,5 +1,6 @@
 """Reads the memory and the open files of a traced thread, through /proc, while it is stopped."""
 
+import contextlib
 import functools
 import os
 import stat
@@ -71,12 +72,11 @@ class TracedThread:
 def open_for_writing(process: int) -> set[str]:
     """Return the paths of the files that a process can write to now."""
     paths = set()
-    try:
+    with contextlib.suppress(OSError):  # It has ended.
         for entry in os.scandir(f"/proc/{process}/fd"):
-            if (path := os.readlink(entry.path)).startswith("/") and os.lstat(entry.path).st_mode & stat.S_IWUSR:
-                paths.add(path)
-    except OSError:  # It has ended, or has just closed one.
-        pass
+            with contextlib.suppress(OSError):  # It has just closed this one.
+                if (path := os.readlink(entry.path)).startswith("/") and os.lstat(entry.path).st_mode & stat.S_IWUSR:
+                    paths.add(path)
     return paths
 
 

@@ -92,7 +92,8 @@ class Watcher:
 
     def _halt(self, reason: int) -> NoReturn:
         """Tell the supervisor why, and end. The kernel then kills all that was traced."""
-        self._status[HAS_CHANGED_INPUTS], self._status[HALTED] = self._trail.has_changed_inputs(), reason
+        self._status[HAS_CHANGED_INPUTS] += self._trail.has_changed_inputs()
+        self._status[HALTED] = reason
         os._exit(0)
 
     def _answer(self) -> None:
