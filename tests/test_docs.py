@@ -7,9 +7,8 @@ import textwrap
 import pytest
 
 from support import gridengine, slurm
+from support.pages import PAGES, blocks
 from support.processes import ROOT, run_script, write_script
-
-PAGES = {page.stem: page for page in [*ROOT.glob("*.md"), *sorted((ROOT / "docs").rglob("*.md"))]}
 
 # What a page takes for granted, and what to check after it.
 CONTEXT = {
@@ -91,13 +90,12 @@ MARKS |= dict.fromkeys(["campaign", "ecosystem", "machine-learning", "results", 
 MARKS |= dict.fromkeys(["concurrency", "ranks", "web-service"], (pytest.mark.slow,))
 SCHEDULERS = {"slurm": slurm, "moving": slurm, "gridengine": gridengine}
 MARKS |= {name: scheduler.MARKS for name, scheduler in SCHEDULERS.items()}
+# test_recipes.py runs these, and also kills, edits and resumes them.
+RECIPES = "adaptive", "first-steps", "mpi", "optuna"
+EXAMPLES = [name for name, page in PAGES.items() if blocks(page) and name not in RECIPES]
 
 
-def blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
-
-
-@pytest.mark.parametrize("name", [pytest.param(n, marks=MARKS.get(n, ())) for n, page in PAGES.items() if blocks(page)])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=MARKS.get(name, ())) for name in EXAMPLES])
 def test_the_examples_run(name, tmp_path, tmp_path_factory):
     write_script(tmp_path, "def fit(table, seed): return table, seed", "lab/model.py")
     write_script(tmp_path, "9", "tables/prices.csv")
