@@ -35,7 +35,7 @@ if _typing.TYPE_CHECKING:
     from .work.expressions import index
     from .worker.checkpoints import checkpoint, restore
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Array",
