@@ -13,7 +13,8 @@ from ..packing.randomness.copies import by_token, is_from_a_task
 from ..planning.batches import BatchRecord
 from ..protocol.batches import Outcome
 from ..protocol.streams import Draw
-from ..work.nodes import Node, Task
+from ..work.nodes import Node
+from .refusals import is_used_within_batch
 
 _ADVICE = (
     "Give each task a generator of its own, as in ex.map(task, rng.spawn(n)), or pass it a seed and make the generator "
@@ -49,7 +50,7 @@ class DrawChecker:
             if not outcome.final:  # It is refused when the batch has ended, and it is known what has used its result.
                 return outcome.only_first(draw.position)
             errors[draw.position] = error
-            if _is_used_within_batch(batch, draw.position):
+            if is_used_within_batch(batch, draw.position):
                 outcome = outcome.only_first(draw.position + 1)._replace(kept=draw.position + 1)
         return outcome.with_errors(errors, as_values=batch.options.return_exceptions) if errors else outcome
 
@@ -85,16 +86,4 @@ def _error(who: str, generator: str) -> FarcallError:
     return FarcallError(
         f"{who} drew from copies of the random generator {generator}, in one state. Such copies all give the same "
         f"numbers.\n{_ADVICE}"
-    )
-
-
-def _is_used_within_batch(batch: BatchRecord, position: int) -> bool:
-    task = batch.span_at(position).node
-    if not (isinstance(task, Task) and task.dependents):
-        return False
-    return any(
-        need is task
-        for later, _, _, _ in batch.spans[position + 1 :]
-        if isinstance(later, Task)
-        for need in later.needs
     )

@@ -22,6 +22,7 @@ from .completion import Completion
 from .errands import keep_failed_calls
 from .mailbox import Mailbox
 from .repeated_draws import DrawChecker
+from .rewritten_modules import without_rewritten_modules
 from .supplies import Supplies
 
 
@@ -53,6 +54,8 @@ class ResultHandling:
         assert outcome
         if outcome.draws and not batch.options.errand:
             outcome = self._draws.checked(batch, outcome)
+        if outcome.written_sources:
+            outcome = without_rewritten_modules(batch, outcome)
         succeeded, failed, retried = self._dispatcher.accept(batch, outcome)
         observe_outcome(batch, outcome)
         if outcome.left_files:

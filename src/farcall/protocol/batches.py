@@ -90,6 +90,10 @@ def encode_failures(failures: Mapping[int, Failure]) -> bytes:
     return encode({position: tuple(failure) for position, failure in failures.items()}) if failures else b""
 
 
+# A task's position, the client's path of a Python source file that it has written, and a digest of what it left.
+WrittenSource = tuple[int, str, bytes]
+
+
 class Outcome(NamedTuple):
     """What became of the first `ended` tasks of a batch.
 
@@ -135,6 +139,7 @@ class Outcome(NamedTuple):
     left_files: Sequence[str] = ()
     # By position: the seconds to wait before a retry, if the user's function has given them.
     pauses: Mapping[int, float] = {}
+    written_sources: Sequence[WrittenSource] = ()
 
     def only_first(self, count: int) -> "Outcome":
         """Return the outcome as if only so many tasks had ended."""

@@ -69,6 +69,8 @@ def activate(bundle_data: bytes | memoryview, folder: str) -> None:
         for path, content, _ in files:
             if path.endswith(".py") and content is not None:
                 finder.sources[place(path)] = bytes(content)
+                if place is not str:
+                    finder.originals[os.path.realpath(place(path))] = path
                 if copied_paths.is_in_project(path):
                     finder.in_copy[place(path)] = copied_paths.in_copy(path)
     for name, (file, folders) in layout.modules.items():

@@ -94,6 +94,7 @@ class EnvironmentSource:
             # Equal set-ups share their workers, as joblib's calls with one initializer must.
             kind=packer.code_id + (digest_of([repr(child_setup).encode()]) if any(child_setup) else ""),
             key=self._key(observation),
+            sources=packer.current_collector().sources,
         )
 
     def _key(self, observation: Observation) -> bytes:

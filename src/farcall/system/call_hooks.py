@@ -50,4 +50,7 @@ def _listeners_of(owner: object, name: str) -> _Listeners:
     setattr(owner, name, wrapper)
     if owner is os:
         setattr(sys.modules[os.name], name, wrapper)  # A pickle of the function looks for it in `posix` or `nt`.
+        for functions in os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks:
+            if original in functions:
+                functions.add(wrapper)
     return listeners

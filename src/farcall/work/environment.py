@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from ..blobs.store import Blob
 from ..protocol.surroundings import ChildSetup
+from ..shipping.sources import Source
 
 
 class World:
@@ -34,6 +35,8 @@ class WorkerEnvironment:
     key: bytes
     # The variables with the client's own thread counts, for tasks that state no `CPU`.
     thread_counts: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    # The user's modules that are in `code`. It grows with that.
+    sources: Sequence[Source] = ()
 
     @property
     def bundles(self) -> list[Blob]:

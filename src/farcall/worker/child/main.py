@@ -41,6 +41,7 @@ def serve(config: dict[str, Any]) -> None:
         runner.work_in(ProjectCopy(address, status, config["gang"]))
     streams = Streams(runner.row, fds["log"])
     process_state = runner.process_state = ProcessState(streams, config["own"], runner.interrupt)
+    runner.written_sources.listen()
     when_imported("multiprocessing", lambda: _allow_nesting(config["folder"], runner.bundles))
     threading.Thread(target=runner.keep_time, name="farcall-time-limit", daemon=True).start()
     _show_stacks(fds["status"])

@@ -56,6 +56,7 @@ from .loading import Loader
 from .process_state import ProcessState
 from .saving import Saver
 from .seeding import NoteUse, Seeding
+from .written_sources import WrittenSources
 
 if TYPE_CHECKING:
     import asyncio
@@ -105,6 +106,7 @@ class Runner:
         self._current: Collected | None = None
         self._stopped_at = 0.0
         self._seeding, self._copies = Seeding(self.row), GeneratorCopies(self._examine_running_task)
+        self.written_sources = WrittenSources(self.row)
         self._caches = HandWrittenCaches(self._seeding)
         self._loader.wrap, self._saver.with_streams = self._wrap, self._seeding.for_checkpoint
 
@@ -124,6 +126,7 @@ class Runner:
         if self._examines_each_task:
             self._examine_running_task()
         self._saver.begin(request, self._watch)
+        self.written_sources.clear()
         checkpoints.keeper = self._saver
         seconds = self._run_array(request, collected) if request.columns else self._run_calls(request, collected)
         checkpoints.keeper, self._has_run_tasks = None, True
@@ -139,6 +142,8 @@ class Runner:
         if self._watch:
             self._seeding.note_unseeded_draws(range(outcome.ended))
             outcome = outcome._replace(files=self._watch.end(), is_last=outcome.is_last or self._watch.is_full)
+        if written := self.written_sources.before(outcome.ended):
+            outcome = outcome._replace(written_sources=written)
         if self._differences:
             outcome, self._differences = outcome._replace(differences=self._differences), []
         if self._tasks_left is None:
@@ -231,6 +236,7 @@ class Runner:
         self._status[PHASE] = INSTALLING
         if request.watching and self.process_state and not self._watch:
             self._watch = self._new_watch(request)
+            self._watch.on_write = self.written_sources.note
             if self.copy:
                 self._watch.as_at_home = self.copy.as_at_home
         if self.copy:
@@ -310,6 +316,8 @@ class Runner:
     @contextlib.contextmanager
     def _importing(self, module: str) -> Iterator[None]:
         """This goes around the import of one of the user's modules, which every worker makes in the same way."""
+        if self._watch:
+            self._watch.before_import(module)
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._leftovers.setting_up(module))
             if not self._is_importing and threading.current_thread() is threading.main_thread():
@@ -499,6 +507,7 @@ class Runner:
         # Asked afterwards, since another task may just have ended. No result is seen before its files are at home.
         if self.copy and outcome.ended and (self.copy.has_changes() or self.copy.left or self.copy.failures):
             outcome = collected.early(seconds, holds_back=True)
+        outcome = outcome._replace(written_sources=self.written_sources.before(outcome.ended))
         if not self._watch:
             return outcome
         self._seeding.note_unseeded_draws(range(outcome.ended))

@@ -112,11 +112,7 @@ class PythonView(FileView):
                 self._handle(self._look, lookout, Access.ASK, path)
 
         for name in "stat", "lstat", "access", "readlink", "chdir", "chmod", "utime", "link":
-            original = getattr(os, name)
             call_before(os, name, hear)
-            for functions in os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks:
-                if original in functions:
-                    functions.add(getattr(os, name))
 
     def _look(self, lookout: "Lookout", access: int, path: Any) -> None:
         lookout.before(access, os.path.join(os.getcwd(), os.fsdecode(path)), changes=access != Access.ASK)

@@ -22,6 +22,7 @@ from ....protocol.facts import KINDS_OF_OUTPUT, KINDS_OF_PATH, BatchUsage, Fact,
 from ....protocol.pipes import SharedStatus
 from ....protocol.requests import Request
 from ....protocol.streams import TaskStream, call_digest
+from ....shipping.importing import finder
 from ....system.file_states import PathState, file_system_in_view
 from .account import Account, Accountant, Finding, presence
 from .distance import DistantClient
@@ -69,6 +70,8 @@ class TaskWatch:
         self._places: tuple[str, ...] = ()
         # In a copy of the project, this restates what was found there.
         self.as_at_home: Callable[[BatchUsage], BatchUsage] = lambda usage: usage
+        # This is told of each path that a task is known to have changed.
+        self.on_write: Callable[[str], object] = len
         self._start_batch()
         if self._view.blindness:
             self._log.add((Kind.BLIND, self._view.blindness, None))
@@ -95,6 +98,13 @@ class TaskWatch:
     def paused(self) -> contextlib.AbstractContextManager[None]:
         """Return a context within which this thread's accesses are farcall's own, and do not count."""
         return self._view.labels.instead(PAUSED)
+
+    def before_import(self, module: str) -> None:
+        """Have the task halted if the module's file is overwritten. Its text comes from memory, so no view would."""
+        if self._watching.overwritten and (file := finder.source_of(sys.modules.get(module))):
+            path = os.path.realpath(file)
+            if (original := finder.originals.get(path, path)) in self._watching.overwritten:
+                os.access(original, os.F_OK)
 
     def ignoring_imports(self) -> contextlib.AbstractContextManager[None]:
         """Return a context within which the modules that are imported or looked for are farcall's own."""
@@ -327,6 +337,8 @@ class TaskWatch:
         account.found += map(self._accountant.of_source, sorted(self._environment.new_sources()))
         for path, state in account.left.items():
             self._left[path] = state, accesses.ended, path in self._left
+            if self._running and not accesses.blind and not self._view.blindness:
+                self.on_write(path)
         return account
 
     def _usage(self, uses: Sequence[tuple[int, Use]], start: int, facts: Sequence[Fact]) -> bytes:
