@@ -390,3 +390,18 @@ def predict(): return {load}(Path("model").read_bytes())().predict()
         job.write("lab.py", f"VERSION = {version}\nclass Model:\n    def predict(self): return VERSION")
         done = job.go(source, "[ex.submit(f).result() for f in (other, plain, predict)][::2]")
         assert done[:2] == ([version] * 2, ["plain"] if version == 1 else [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("where", ["def find(name): return sys.modules[name]", "from finding import find"])
+def test_a_task_depends_on_a_module_that_it_takes_from_sys_modules(job, where):
+    source = f"""
+import lab
+{where}
+def other(): return lab.VERSION
+def use(name): return ran("use") or find(name).VERSION
+"""
+    job.write("finding.py", "from sys import argv, modules\ndef find(name): return modules.get(name)")
+    for version, ran in (1, ["use"]), (2, ["use"]), (2, []):
+        job.write("lab.py", f"VERSION = {version}")
+        assert job.go(source, "[ex.submit(other).result(), ex.submit(use, 'lab').result()]")[:2] == ([version] * 2, ran)

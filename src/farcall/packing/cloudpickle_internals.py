@@ -92,3 +92,15 @@ def before_filling_functions(adjust: Callable[[dict[str, Any], dict[str, Any]], 
 
     _cloudpickle._function_setstate = adjust_and_fill
     return lambda: setattr(_cloudpickle, "_function_setstate", fill)
+
+
+def show_unpickled_code(listener: Callable[[types.CodeType], object]) -> None:
+    """Call `listener` with the code of each function that is unpickled from now on."""
+    fill = _cloudpickle._function_setstate
+
+    @functools.wraps(fill)
+    def show_and_fill(function: types.FunctionType, state: tuple[Any, dict[str, Any]]) -> None:
+        listener(function.__code__)
+        fill(function, state)
+
+    _cloudpickle._function_setstate = show_and_fill

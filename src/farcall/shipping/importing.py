@@ -16,7 +16,9 @@ class _SnapshotLoader(SourceFileLoader):
     """Runs the source that was sent, though the file be edited meanwhile or have stale bytecode beside it."""
 
     def get_code(self, fullname: str) -> types.CodeType:
-        return compile(finder.sources[self.path], self.path, "exec", dont_inherit=True)
+        code = compile(finder.sources[self.path], self.path, "exec", dont_inherit=True)
+        finder.on_code(code)
+        return code
 
     def exec_module(self, module: types.ModuleType) -> None:
         finder.on_load(module)
@@ -37,8 +39,9 @@ class _Finder:
         self.originals: dict[str, str] = {}
         self.distributions: dict[str, str] = {}
         self._roots: set[str] = set()
-        # It is called just before the source of a shipped module runs.
+        # These are called just before the source of a shipped module runs.
         self.on_load: Callable[[types.ModuleType], object] = lambda module: None
+        self.on_code: Callable[[types.CodeType], object] = lambda code: None
         # It takes the module's name.
         self.around_load: Callable[[str], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 

@@ -66,6 +66,20 @@ def imports_by_computed_name(code: types.CodeType) -> bool:
     return not all(map(_is_dotted_name, _names_given_to_importers(code)))
 
 
+@functools.lru_cache(maxsize=4096)
+def takes_from_sys_modules(code: types.CodeType) -> bool:
+    """Return whether `code`, or code nested in it, may get a module other than its own out of `sys.modules`."""
+    for part in (part for part in nested_code(code) if "modules" in part.co_names):
+        steps = _steps(part, "EXTENDED_ARG", "PUSH_NULL", "NOP")
+        for owner, step, key in zip(steps, steps[1:], steps[2:], strict=False):
+            is_imported = step.opname == "IMPORT_FROM" and "sys" in part.co_names
+            if step.argval == "modules" and (is_imported or "sys" in owner.argrepr):
+                is_own = key.opname in ("LOAD_GLOBAL", "LOAD_NAME") and key.argval == "__name__"
+                if key.opname != "CONTAINS_OP" and not is_own:
+                    return True
+    return False
+
+
 def _own_imports(code: types.CodeType) -> Iterator[Import]:
     steps = _steps(code, "EXTENDED_ARG", "PUSH_NULL")
     for at, step in enumerate(steps):

@@ -6,10 +6,12 @@ import opcode
 import sys
 from collections.abc import Callable
 from importlib.machinery import ModuleSpec
-from types import FrameType, ModuleType
+from types import CodeType, FrameType, ModuleType
 from typing import Any, ClassVar
 
+from ....packing.cloudpickle_internals import show_unpickled_code
 from ....packing.hooks.on_import import when_imported
+from ....packing.inspection.imports import takes_from_sys_modules
 from ....packing.inspection.ownership import is_installed
 from ....shipping.importing import finder
 
@@ -44,10 +46,13 @@ class ImportWatch:
         self._on_news = on_news
         # The top-level modules that were not found, and the groups of entry points, each in brackets.
         self.sought: frozenset[str] = frozenset()
-        # Whether a library or a pickle has imported one of the user's modules, by a name from anywhere.
+        # Whether one of the user's modules may have been got by a name from anywhere: by a library, by a pickle, or out
+        # of `sys.modules`.
         self.has_imported_by_name = False
         sys.meta_path.append(self)
         finder.on_load, _WatchedSpec.on_import = self._note_load, self._note_lookup
+        finder.on_code = self._note_code
+        show_unpickled_code(self._note_code)
         self._watch_import_module()
         when_imported("importlib.metadata", self._watch_entry_points)
 
@@ -69,6 +74,12 @@ class ImportWatch:
             frame = frame.f_back
         self._note_lookup(frame)
         self._note_importer(frame)
+
+    def _note_code(self, code: CodeType) -> None:
+        """Notice code of the user's that reads `sys.modules`. Nothing tells when it does so."""
+        if not self.has_imported_by_name and takes_from_sys_modules(code):
+            self.has_imported_by_name = True
+            self._on_news()
 
     def _note_lookup(self, caller: FrameType) -> None:
         """Notice an import that compiled code makes, such as pickle's. A key covers statements and `import_module`."""
