@@ -405,3 +405,23 @@ def use(name): return ran("use") or find(name).VERSION
     for version, ran in (1, ["use"]), (2, ["use"]), (2, []):
         job.write("lab.py", f"VERSION = {version}")
         assert job.go(source, "[ex.submit(other).result(), ex.submit(use, 'lab').result()]")[:2] == ([version] * 2, ran)
+
+
+@pytest.mark.slow
+def test_the_rights_to_a_file_count_for_the_tasks_that_ask_about_it_run_it_or_set_them(job):
+    source = """
+def ask(): return ran("ask") or os.access("tool", os.X_OK)
+def start(): return ran("start") or subprocess.call("./tool", shell=True, stderr=subprocess.DEVNULL)
+def read(): return ran("read") or len(open("tool").read())
+def close(): return ran("close") or subprocess.call(["chmod", "a-x", "tool"])
+def each(ex, *tasks): return [ex.submit(task).result() for task in tasks]
+"""
+    tool = job.write("tool", "#!/bin/sh")
+    assert job.go(source, "each(ex, read, ask, start)").value == [9, False, 126]
+    tool.chmod(0o755)
+    body = "each(ex, read, ask, start, close)"
+    assert job.go(source, body)[:2] == ([9, True, 0, 0], ["ask", "close", "start"])
+    # A later task's change is excused, as one to the content is.
+    assert job.go(source, body)[:2] == ([9, True, 0, 0], [])
+    tool.chmod(0o555)
+    assert job.go(source, body).ran == ["close"] and not os.access(tool, os.X_OK)

@@ -42,16 +42,28 @@ class Kind:
     GROWING = 16
     # A folder that the task made. If another run has made it anew, it may hold more than this task's files.
     MADE = 17
-    # The owner's rights to an output, unless they are just to read and write. They count only between two results.
+    # The owner's rights to a file that the task asked about or ran; and to an output, if they are unusual or new.
     RIGHTS = 18
     # The task ran beside others in its process, so any of them may have written its outputs. It holds for ever.
     CONCURRENT = 19
 
 
+# The right to write counts only in a state of `Kind.RIGHTS` that has this bit. People take it away to protect their
+# files, and it does not travel.
+WITH_WRITING = 0o1000
+
 KINDS_OF_OUTPUT = frozenset({Kind.WROTE, Kind.UPDATED})
 KINDS_OF_SOFTWARE = frozenset({Kind.PACKAGE, Kind.SOUGHT})
 KINDS_OF_ENVIRONMENT = KINDS_OF_SOFTWARE | {Kind.VARIABLE, Kind.PROGRAM}
-KINDS_OF_PATH = KINDS_OF_OUTPUT | {Kind.READ, Kind.ASKED, Kind.EXISTS, Kind.LISTED, Kind.GROWING, Kind.MADE}
+KINDS_OF_PATH = KINDS_OF_OUTPUT | {
+    Kind.READ,
+    Kind.ASKED,
+    Kind.EXISTS,
+    Kind.LISTED,
+    Kind.GROWING,
+    Kind.MADE,
+    Kind.RIGHTS,
+}
 
 # A kind, a name, a state, and the number of the function whose call named this path in its arguments, or else 0.
 Fact = tuple[int, str, Any, int]

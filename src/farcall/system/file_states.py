@@ -24,6 +24,7 @@ from .disk import is_on_network, status_of
 # The size and the times are its stamp. The times are 0 if they cannot vouch for the content.
 PathState = Any
 FOLDER, SPECIAL = 1, 2
+USUAL_RIGHTS = stat.S_IRUSR | stat.S_IWUSR
 
 # The machine, the device and the inode of a folder. The machine is empty for a folder on a network.
 FolderIdentity = tuple[str, int, int]
@@ -52,6 +53,15 @@ def state_of(path: str) -> PathState:
     except (OSError, ValueError):
         return None
     return FOLDER if stat.S_ISDIR(mode) else SPECIAL
+
+
+def rights_of(path: str) -> int | None:
+    """Return the owner's rights to a file, or None if there is no file at the path."""
+    try:
+        mode = _status(path).st_mode
+    except (OSError, ValueError):
+        return None
+    return mode & stat.S_IRWXU if stat.S_ISREG(mode) else None
 
 
 def is_file(state: PathState) -> bool:

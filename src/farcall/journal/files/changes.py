@@ -1,10 +1,11 @@
 """Compares one recorded fact with the present, and says which runs would excuse a difference."""
 
 import os
+import stat
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ...protocol.facts import KINDS_OF_ENVIRONMENT, KINDS_OF_OUTPUT, KINDS_OF_PATH, Fact, Kind
+from ...protocol.facts import KINDS_OF_ENVIRONMENT, KINDS_OF_OUTPUT, KINDS_OF_PATH, WITH_WRITING, Fact, Kind
 from ...system.file_states import PathState, dependable, is_file, names_in, state_of
 from ...work.nodes import Node
 from ...worker.child.watching.account import presence
@@ -89,7 +90,7 @@ class Changes:
             return fact
         if kind in (Kind.EXISTS, Kind.GROWING):
             now = presence(now)
-        elif kind in KINDS_OF_PATH and kind != Kind.LISTED and not name.startswith(ON_A_WORKER):
+        elif kind in KINDS_OF_PATH and kind not in (Kind.LISTED, Kind.RIGHTS) and not name.startswith(ON_A_WORKER):
             now = dependable(path := self._places.actual(name), now)
             self._contents.note(name, path, now, was_read=kind != Kind.ASKED)
         return kind, name, now, function
@@ -123,6 +124,8 @@ class Changes:
             return ChangedFact(f"no worker could check {shown(name)} ({now})")
         if kind == Kind.LISTED:
             return self._compare_listings(name, set(then[1]), set(now[1]))
+        if kind == Kind.RIGHTS:
+            return self._compare_rights(name, then, now)
         if kind == Kind.MADE:
             is_empty = not name.startswith(ON_A_WORKER) and not names_in(self._places.actual(name))
             if is_empty or (makers := self._leavings.last_run_that_changed(name)) is None:
@@ -167,6 +170,19 @@ class Changes:
         is_needed = now is None and (kind == Kind.GROWING or self._was_left_last(name, path, then))
         runs = self._leavings.runs_that_left(name, now, is_same, with_cut_off_tasks=not is_needed)
         return ChangedFact(f"{shown(name)} {finding}", frozenset({runs}))
+
+    def _compare_rights(self, name: str, then: int, now: int) -> ChangedFact | None:
+        counted = stat.S_IRWXU if then & WITH_WRITING else stat.S_IRUSR | stat.S_IXUSR
+
+        def is_same(rights: int) -> bool:
+            return not (rights ^ now) & counted
+
+        if is_same(then):
+            return None
+        finding = f"the rights to {shown(name)} have changed"
+        if self._leavings.has_changed_in_this_run(name, None):
+            return ChangedFact(finding)
+        return ChangedFact(finding, frozenset({self._leavings.runs_that_left_rights(name, is_same)}))
 
     def _was_left_last(self, name: str, path: str, state: PathState) -> bool:
         return self._contents.is_unchanged(name, path, state, self._leavings.last_state(name))

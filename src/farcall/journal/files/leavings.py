@@ -10,8 +10,9 @@ import functools
 import os
 import time
 from collections.abc import Callable, Collection
+from typing import Any
 
-from ...system.file_states import PathState, is_file
+from ...system.file_states import USUAL_RIGHTS, PathState, is_file
 from ...work.intervals import IndexSet
 from ..database import Database
 
@@ -38,7 +39,10 @@ class Leavings:
         self.is_asked = False
         self.results_of = functools.lru_cache(64)(self._results_of)
 
-    def add(self, name: str, state: PathState, seen: int, is_shared: bool | None, run: int) -> None:
+    def add(self, name: str, state: PathState, rights: int | None, seen: int, is_shared: bool | None, run: int) -> None:
+        """Store how a task left a path. A file's unusual rights are kept after its state."""
+        if is_file(state) and rights not in (None, USUAL_RIGHTS):
+            state = *state, rights
         self._database.change(_KEEP_THE_LAST, os.fsencode(name), run, seen, is_shared, repr(state))
         if self.is_asked:
             self.news.append(name)
@@ -70,6 +74,14 @@ class Leavings:
                 if is_its_work:
                     runs.add(run)
         return frozenset(runs)
+
+    def runs_that_left_rights(self, name: str, is_same: Callable[[int], bool]) -> frozenset[int]:
+        """Return the earlier runs whose tasks left a file at the path with the rights that it has now."""
+        query = "SELECT run, state FROM leavings WHERE path = ? AND run != ?"
+        rows = [
+            (run, _parsed(text)) for run, text in self._database.select(query, os.fsencode(name), self._database.run)
+        ]
+        return frozenset(run for run, left in rows if is_file(left) and is_same((*left, USUAL_RIGHTS)[4]))
 
     def last_state(self, name: str) -> PathState:
         """Return the state in which the tasks of earlier runs last left the path, or None if they did not."""
@@ -123,6 +135,11 @@ class Leavings:
 
 
 def parsed_state(text: str) -> PathState:
+    left = _parsed(text)
+    return left[:4] if is_file(left) else left
+
+
+def _parsed(text: str) -> Any:
     try:
         return ast.literal_eval(text)
     except (ValueError, SyntaxError):  # No checksum covers it. No path has this state.

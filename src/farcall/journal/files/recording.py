@@ -108,8 +108,9 @@ class FileRecorder:
             # After a lost reply there is a gap, which a later one fills.
             if usage.start <= known:
                 self._stored[usage.log] = usage.start + len(usage.facts)
+        rights = {path: state for _, use in usage.uses for kind, path, state, _ in use.own if kind == Kind.RIGHTS}
         for path, (state, seen, is_shared) in usage.left.items():
-            self._leavings.add(name := vantage.name_of(path), state, seen, is_shared, source.run)
+            self._leavings.add(name := vantage.name_of(path), state, rights.get(path), seen, is_shared, source.run)
             self._noted((Kind.WROTE, name, state, 0))
         return [(position, self._stored_use(use, vantage)) for position, use in usage.uses]
 

@@ -54,7 +54,7 @@ class Vantage:
         kind, name, state, function = fact
         if kind == Kind.OF_A_COPY:
             return self._of_a_copy(to_windows(name), state, function)
-        if kind in KINDS_OF_PATH or kind == Kind.RIGHTS:
+        if kind in KINDS_OF_PATH:
             return kind, self.name_of(name), state, function
         if kind == Kind.WORKING_FOLDER:
             state = self._usage.at_home(state)

@@ -1,17 +1,15 @@
 """Turns the accesses of one task into facts: what must stay as it is for the task's result to hold."""
 
-import contextlib
 import functools
 import os
-import stat
 import sys
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from ....packing.relocation import candidates
-from ....protocol.facts import Kind
+from ....protocol.facts import WITH_WRITING, Kind
 from ....shipping.importing import finder
-from ....system.file_states import FOLDER, PathState, digest_of_bytes, folders_above, is_file
+from ....system.file_states import FOLDER, USUAL_RIGHTS, PathState, digest_of_bytes, folders_above, is_file, rights_of
 from .present import portable
 from .scope import Scope
 from .trail import Access, Accesses
@@ -61,8 +59,12 @@ class Accountant:
                 self._enter_copy(account, path, access, found)
             elif access & Access.REPLACES or (access & Access.CHANGES and access & Access.CHANGED):
                 self._enter_change(account, path, access, found, left, named)
+                account.own += _rights_left(path, access, left, accesses.rights.get(path))
             elif not access & Access.APPEND and (found is not None or access != Access.MENTION or path in named()):
                 self._enter_look(account, path, access, found)
+                # Each import asks about its source.
+                if (rights := accesses.rights.get(path)) is not None and (access & Access.PROBE or path[-3:] != ".py"):
+                    account.found.append(_of_rights(path, access, rights))
         removed = {path for path, left in account.left.items() if left is None}
         for folder, pattern, names in accesses.listings:
             if folder in passing or folder in removed or not passing.isdisjoint(folders_above(folder)):
@@ -141,7 +143,7 @@ class Accountant:
                 account.own.append((Kind.GROWING, path, presence(left)))
         elif access & Access.HELD:  # Later tasks write to it unseen, as to a log.
             account.own.append((Kind.GROWING, path, presence(left)))
-        elif found is None and left is None and access & ~(Access.REMOVE | Access.ASK | Access.PROBE):
+        elif found is None and left is None and access & ~(Access.REMOVE | Access.ASK | Access.PROBE | Access.RIGHTS):
             # It came and went. But a database's log would have been read, had it been there.
             if access & Access.UPDATE:
                 account.found.append((Kind.EXISTS, path, None))
@@ -149,8 +151,6 @@ class Accountant:
             account.own.append((Kind.UPDATED if has_read or access & Access.APPEND else Kind.WROTE, path, left))
             if left == FOLDER:
                 account.own.append((Kind.MADE, path, left))
-            elif is_file(left):
-                account.own += _unusual_rights(path)
 
     def _enter_copy(self, account: Account, path: str, access: int, found: PathState) -> None:
         """Enter the use of a copy that came with the user's code, which stands for the client's file."""
@@ -181,10 +181,14 @@ def _is_searched_for_modules(folder: str) -> bool:
 _real = functools.cache(os.path.realpath)
 
 
-def _unusual_rights(path: str) -> Iterator[Finding]:
-    with contextlib.suppress(OSError):
-        if (rights := os.stat(path).st_mode & stat.S_IRWXU) != stat.S_IRUSR | stat.S_IWUSR:
-            yield Kind.RIGHTS, path, rights
+def _of_rights(path: str, access: int, rights: int) -> Finding:
+    return Kind.RIGHTS, path, rights | WITH_WRITING if access & Access.RIGHTS else rights
+
+
+def _rights_left(path: str, access: int, left: PathState, found: int | None) -> Iterator[Finding]:
+    """Yield the rights to an output, unless they are the usual ones and the task has not found others."""
+    if is_file(left) and (rights := rights_of(path)) is not None and {rights, found} - {USUAL_RIGHTS, None}:
+        yield _of_rights(path, access, rights)
 
 
 def _is_shipped(path: str) -> bool:

@@ -10,8 +10,8 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ....protocol.facts import KINDS_OF_OUTPUT, KINDS_OF_PATH, Kind
-from ....system.file_states import PathState, has_same_stamp, is_file, names_in, state_of, with_digest
+from ....protocol.facts import KINDS_OF_OUTPUT, KINDS_OF_PATH, WITH_WRITING, Kind
+from ....system.file_states import PathState, has_same_stamp, is_file, names_in, rights_of, state_of, with_digest
 
 # A worker that reads a larger file only for its digest would take too long. Such a file is known by its stamp alone.
 MOST_READ_ON_A_WORKER = 256 << 20
@@ -21,6 +21,10 @@ def look_at(kind: int, name: str, recorded: Any, environ: Mapping[str, str]) -> 
     """Return the present state of a fact, to compare with the `recorded` one."""
     if kind == Kind.LISTED:
         return recorded[0], names_in(name, recorded[0])
+    if kind == Kind.RIGHTS:
+        rights = None if sys.platform == "win32" else rights_of(name)
+        # Another fact tells that a file is missing.
+        return recorded if rights is None else rights | recorded & WITH_WRITING
     if kind in KINDS_OF_PATH:
         return state_of(name)
     if kind == Kind.VARIABLE:

@@ -40,6 +40,7 @@ class PythonView(FileView):
             "os.listdir": self._list,
             "os.scandir": self._list,
             "os.mkdir": lambda path, mode, folder: self._note(access_by_mode(mode), path, folder, follows=False),
+            "os.chmod": self._set_rights,
             "os.remove": self._remove,
             "os.rmdir": self._remove,
             "os.rename": self._rename,
@@ -122,6 +123,10 @@ class PythonView(FileView):
             lookout.before_listing(self._absolute(path or os.curdir))
         self._trail.note_listing(self._absolute(path or os.curdir), self._pattern)
 
+    def _set_rights(self, path: Any, mode: int, folder: int | None) -> None:
+        if os.path.isfile(path):
+            self._note(Access.PROBE | Access.RIGHTS | Access.UPDATE, path, folder)
+
     def _remove(self, path: Any, folder: int | None) -> None:
         self._note(Access.REMOVE, path, folder, follows=False)
 
@@ -142,7 +147,7 @@ class PythonView(FileView):
         place = self._absolute(folder or os.curdir)
         name = os.fsdecode(program or words[0])
         if found := shutil.which(os.path.join(place, name) if os.sep in name else name):
-            self._note(Access.READ, found)
+            self._note(Access.READ | Access.PROBE, found)
             self._trail.note_program(self._absolute(found))
         note_command(self._trail, [os.curdir, *words], place)
 

@@ -8,7 +8,7 @@ import functools
 import importlib.util
 import os
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from ....packing import copied_paths
@@ -21,6 +21,7 @@ from ....system.file_states import (
     is_file,
     names_in,
     paths_below,
+    rights_of,
     state_of,
     time_to_settle,
     with_digest,
@@ -52,8 +53,10 @@ class Access:
     HELD = 2048
     # What is there now is not what the task found.
     CHANGED = 4096
+    # Added to PROBE: it asks whether the file may be written, or sets its rights.
+    RIGHTS = 8192
 
-    LOOKS = READ | ASK | PROBE | UPDATE | MENTION
+    LOOKS = READ | ASK | PROBE | UPDATE | MENTION | RIGHTS
     CHANGES = WRITE | UPDATE | APPEND | REMOVE | MAKE | MENTION
     # After one of these, whatever the task finds at the path is its own work.
     REPLACES = WRITE | REMOVE
@@ -74,6 +77,8 @@ class Accesses(NamedTuple):
     uses_working_folder: bool = False
     # When its paths were last looked at, in nanoseconds.
     ended: int = 0
+    # The rights that it found, for the files that it asked about or ran.
+    rights: Mapping[str, int | None] = {}
 
 
 class Trail:
@@ -100,6 +105,7 @@ class Trail:
         self._accesses: dict[str, int] = {}
         # The state of each path at first sight: as it was, and in a form that is dependable.
         self._found: dict[str, tuple[PathState, PathState]] = {}
+        self._rights: dict[str, int | None] = {}
         self.finished_reads = FinishedReads()
         self._walked: set[str] = set()
         self._listings: dict[tuple[str, str], tuple[str, ...]] = {}
@@ -229,6 +235,8 @@ class Trail:
             came_too_late = path in self.finished_reads and not access & Access.CHANGES
             if not came_too_late and _has_changed(path, first, vouched, left, access):
                 access |= Access.CHANGED
+            if access & Access.UPDATE and path in self._rights and rights_of(path) != self._rights[path]:
+                access |= Access.CHANGED
             if access & (Access.REPLACES | Access.CHANGED) and access & Access.CHANGES:
                 left = _dependable(path, left)
             if path in held:
@@ -236,7 +244,14 @@ class Trail:
             paths.append((path, access, vouched, left))
         listings = [(folder, pattern, names) for (folder, pattern), names in self._listings.items()]
         taken = Accesses(
-            paths, listings, self._programs, self._packages, self._blind, self._uses_working_folder, time.time_ns()
+            paths,
+            listings,
+            self._programs,
+            self._packages,
+            self._blind,
+            self._uses_working_folder,
+            time.time_ns(),
+            dict(self._rights),
         )
         if is_final:
             self._clear()
@@ -257,6 +272,8 @@ class Trail:
             self._found[path] = state, _dependable(path, state) if access & Access.LOOKS else state
             self._on_note(bool(self._blind))
         self._accesses[path] = before | access
+        if access & (Access.ASK | Access.PROBE) and is_file(state) and path not in self._rights:
+            self._rights[path] = rights_of(path)
         if self._may_outlive and access & Access.LOOKS and is_file(state):
             self._follow_input(access, path)
 

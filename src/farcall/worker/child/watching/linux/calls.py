@@ -46,6 +46,10 @@ class Calls:
             "stat": lambda thread, path, *_: self._ask(thread, here, path, 0),
             "lstat": lambda thread, path, *_: self._ask(thread, here, path, AT_SYMLINK_NOFOLLOW),
             "truncate": lambda thread, path, *_: self._note(thread, Access.UPDATE, here, path),
+            **dict.fromkeys(("faccessat", "faccessat2"), self._test),
+            "access": lambda thread, path, mode, *_: self._test(thread, here, path, mode),
+            "fchmodat": self._set_rights,
+            "chmod": lambda thread, path, *_: self._set_rights(thread, here, path),
             "getdents": self._list,
             "getdents64": self._list,
             "getcwd": self._ask_for_working_folder,
@@ -68,7 +72,7 @@ class Calls:
             ),
         }
         for access, follows, plain, with_folder in (
-            (Access.PROBE, True, ("access", "chdir"), ("faccessat", "faccessat2")),
+            (Access.PROBE, True, ("chdir",), ()),
             (Access.PROBE, False, ("readlink",), ("readlinkat",)),
             (Access.REMOVE, False, ("unlink", "rmdir"), ("unlinkat",)),
         ):
@@ -88,11 +92,15 @@ class Calls:
             tell(thread, folder, source)  # It may be changed under its new name.
             self._link(thread, folder, source, *others)
 
-        self.handlers["fchmodat"] = self.handlers["utimensat"] = tell
+        def set_rights(thread: TracedThread, folder: int, address: int, *_: int) -> None:
+            tell(thread, folder, address)
+            self._set_rights(thread, folder, address)
+
+        self.handlers["utimensat"], self.handlers["fchmodat"] = tell, set_rights
         self.handlers["ftruncate"] = self.handlers["fallocate"] = lambda thread, file, *_: tell(thread, file, 0)
         self.handlers["linkat"] = link
         self.handlers["link"] = lambda thread, source, target, *_: link(thread, AT_FDCWD, source, AT_FDCWD, target)
-        self.handlers["chmod"] = lambda thread, path, *_: tell(thread, AT_FDCWD, path)
+        self.handlers["chmod"] = lambda thread, path, *_: set_rights(thread, AT_FDCWD, path)
         self.handlers["statfs"] = lambda thread, path, *_: tell(thread, AT_FDCWD, path, access=Access.PROBE)
 
     def _add_simple_calls(self, access: int, follows: bool, plain: Sequence[str], with_folder: Sequence[str]) -> None:
@@ -154,6 +162,13 @@ class Calls:
     def _make_folder(self, thread: TracedThread, folder: int, address: int, mode: int, *_: int) -> None:
         self._note(thread, access_by_mode(mode & 0o777), folder, address, False)
 
+    def _test(self, thread: TracedThread, folder: int, address: int, mode: int, *_: int) -> None:
+        self._note(thread, Access.PROBE | Access.RIGHTS if mode & os.W_OK else Access.PROBE, folder, address)
+
+    def _set_rights(self, thread: TracedThread, folder: int, address: int, *_: int) -> None:
+        if os.path.isfile(self._note(thread, Access.PROBE | Access.RIGHTS, folder, address)):
+            self._note(thread, Access.UPDATE, folder, address)
+
     def _rename(self, thread: TracedThread, folder: int, source: int, new_folder: int, target: int, *_: int) -> None:
         self._note(thread, Access.READ | Access.REMOVE, folder, source, False)
         self._note(thread, Access.WRITE | Access.MOVE, new_folder, target, False)
@@ -187,7 +202,7 @@ class Calls:
             self._trail.note_listing(folder, "")
 
     def _run(self, thread: TracedThread, folder: int, address: int, words: int, *_: int) -> None:
-        path = self._note(thread, Access.READ, folder, address) or thread.path_of(folder)
+        path = self._note(thread, Access.READ | Access.PROBE, folder, address) or thread.path_of(folder)
         self._check_program(thread, path, words)
 
     def _check_program(self, thread: TracedThread, path: str, words: int) -> None:
