@@ -456,3 +456,26 @@ def study(ex, version):
             fcntl.flock(gate, fcntl.LOCK_UN)
             assert process.communicate(timeout=60)[0] == "True\n"
     assert job.read("deck") == "decksolved" and job.ran() == ["prepare", "solve", "solve"]
+
+
+def test_a_solver_that_had_cleared_its_folder_is_not_replayed_for_what_later_tasks_put_there(job):
+    source = """
+def solve():
+    ran("solve")
+    __import__("shutil").rmtree("out", ignore_errors=True)
+    os.mkdir("out")
+    Path("out/field").write_text(open("input").read())
+def convert(_, scale):
+    os.makedirs("out/plots", exist_ok=True)
+    Path(f"out/plots/{scale}").touch()
+    # Like HDF5, it opens the file for updating first.
+    with open(os.open("out/table", os.O_RDWR | os.O_CREAT), "w") as table:
+        table.write(Path("out/field").read_text() * scale)
+    return sorted(map(str, Path("out").rglob("*")))
+"""
+    for text in "12":
+        job.write("input", text)
+        job.go(source, "ex.submit(convert, ex.submit(solve), 3).result()")
+    done = job.go(source, "ex.submit(convert, ex.submit(solve), 2).result()")
+    assert done[:2] == (["out/field", "out/plots", "out/plots/2", "out/table"], [])
+    assert job.read("out/table") == "22"

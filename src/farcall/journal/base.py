@@ -69,6 +69,8 @@ class Writer(NamedTuple):
     writes: Mapping[str, bool]
     # All the paths that it used.
     inputs: Collection[str]
+    # Those of the client's paths at which it left nothing.
+    removed: Collection[str] = ()
     # Whether it ran beside others in its process, so that any of these files may be their work.
     is_concurrent: bool = False
 

@@ -118,7 +118,8 @@ class FileChecks:
                 reads.update(self._log(use.log, node).facts[at][1] for use in uses for at in use.found)
                 shared_reads = set(map(actual, reads & self._overwritten))
                 is_concurrent = any(fact[0] == Kind.CONCURRENT for use in uses for fact in use.own)
-                found.append(Writer(node, row, shared_reads, writes, set(map(actual, reads)), is_concurrent))
+                removed = set() if is_concurrent else set(map(actual, _removed_by(uses)))
+                found.append(Writer(node, row, shared_reads, writes, set(map(actual, reads)), removed, is_concurrent))
         # These calls do not depend on each other, so the one whose files are there counts as the last.
         shared = set(map(actual, self._overwritten))
         return sorted(found, key=lambda writer: any(writer.writes[path] for path in shared.intersection(writer.writes)))
@@ -247,6 +248,13 @@ class FileChecks:
     def _restated_fact(self, node: Node, fact: Fact) -> Fact:
         change = self._changes.of(fact, node)
         return self._changes.restated(fact, node) if change and not change.can_be_excused else fact
+
+
+def _removed_by(uses: Sequence[Use]) -> Iterator[str]:
+    """Of the attempts of a task with checkpoints, the last comes first."""
+    for kind, name, state, _ in uses[0].own:
+        if kind in KINDS_OF_OUTPUT and state is None and not name.startswith(ON_A_WORKER):
+            yield name
 
 
 def may_have_needs(node: Node) -> bool:

@@ -5,20 +5,24 @@ is edited, it would read what `tidy` has left. Its watcher halts it instead, and
 is an errand: only what it does to files counts, and the result that was reused stays.
 
 A replay also writes the task's other outputs again. So it waits for the batches that went out unaware of that, and
-later ones are halted at those files too.
+later ones are halted at those files too. Where the writer had left nothing, no replay is needed to have that again.
 """
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import itertools
 import logging
+import os
+import time
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from ...planning.batches import OUT, Accepted, BatchRecord
 from ...protocol.batches import Fault
 from ...protocol.facts import KINDS_OF_OUTPUT, BatchUsage, Kind
 from ...system.event_log import EventLog
+from ...system.file_states import FOLDER, is_file, state_of
 from ...work.failures import Cause
 from ...work.nodes import Node, Task
 from ..base import KeepErrand, StartErrand, Writer
@@ -39,6 +43,7 @@ class _Step:
     reads: Collection[str]
     writes: Collection[str]
     inputs: Collection[str]
+    removed: Collection[str]
     replay: StartErrand
     is_concurrent: bool
 
@@ -60,6 +65,9 @@ class OverwrittenFiles:
         self._readers: dict[str, dict[Task, None]] = collections.defaultdict(dict)
         self._unaware: dict[Node, list[BatchRecord]] = {}
         self._stops: collections.Counter[str] = collections.Counter()
+        # The paths that have been emptied in place of a replay.
+        self._emptied: set[str] = set()
+        self._began = time.time_ns()
 
     def paths(self) -> Sequence[str]:
         """Return the files that a task must not get as they are."""
@@ -73,10 +81,10 @@ class OverwrittenFiles:
 
     def add(self, writers: Iterable[Writer]) -> None:
         """Take note of calls that are about to end, while their inputs are still there."""
-        for node, row, reads, writes, inputs, is_concurrent in writers:
+        for node, row, reads, writes, inputs, removed, is_concurrent in writers:
             if not (replay := self._keep_errand(node, row)):
                 continue
-            step = _Step(next(self._numbers), node, row, reads, list(writes), inputs, replay, is_concurrent)
+            step = _Step(next(self._numbers), node, row, reads, list(writes), inputs, removed, replay, is_concurrent)
             self._read.update(reads)
             for path, is_as_left in writes.items():
                 steps = self._steps.setdefault(path, [])
@@ -85,7 +93,8 @@ class OverwrittenFiles:
                     steps.clear()
                 steps.append(step)
                 self._failures.pop(path, None)
-                if is_as_left:
+                # It may have been looked up just before its file was removed.
+                if is_as_left and (path not in self._emptied or path in removed or os.path.lexists(path)):
                     self._overwritten.pop(path, None)
                 else:
                     self._overwritten[path] = None
@@ -116,6 +125,8 @@ class OverwrittenFiles:
             return f"{need} {CANNOT_START_AGAIN} Use `farcall forget` on the stage {self._steps[path][-1].node.name}."
         paths = self._needed_by(reader, path)
         batch.history = batch.history._replace(awaited_files=tuple(paths))
+        for each in sorted(filter(self._needs_a_replay, self._with_all_below(paths)), reverse=True):
+            self._remove_again(each)
         if wanted := list(filter(self._needs_a_replay, paths)):
             writer = self._steps[wanted[0]][-1]
             self._events.emit(logging.WARNING, _REPLAYED, writer.node.label(writer.row), name, path)
@@ -134,6 +145,23 @@ class OverwrittenFiles:
             path,
             *(other for other, step in writers.items() if any(step.row in rows for rows in needed[step.node])),
         ]
+
+    def _with_all_below(self, paths: Sequence[str]) -> set[str]:
+        folders = tuple(path + os.sep for path in paths if self._was_removed(path))
+        return {*paths, *(path for path in self._overwritten if path.startswith(folders))}
+
+    def _was_removed(self, path: str) -> bool:
+        return path in self._steps and path in self._steps[path][-1].removed
+
+    def _remove_again(self, path: str) -> None:
+        """Remove what an earlier run has put where the latest writer left nothing. Failing that, a replay does."""
+        state = state_of(path)
+        if self._was_removed(path) and not (is_file(state) and state[2] >= self._began):
+            with contextlib.suppress(OSError):
+                remove = os.rmdir if state == FOLDER else os.unlink
+                remove(path)
+                del self._overwritten[path]
+                self._emptied.add(path)
 
     def _restore(self, paths: list[str], name: str) -> None:
         """Replay what it takes to have the files as their latest writers, the first of this name, left them."""
