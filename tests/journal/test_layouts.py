@@ -479,3 +479,34 @@ def convert(_, scale):
     done = job.go(source, "ex.submit(convert, ex.submit(solve), 2).result()")
     assert done[:2] == (["out/field", "out/plots", "out/plots/2", "out/table"], [])
     assert job.read("out/table") == "22"
+
+
+def test_a_file_is_left_by_the_writer_that_is_last_in_a_new_order(job):
+    source = """
+def write(k): return ran(k) or Path("out").write_text(str(k))
+def other(k): return write(k)
+"""
+    for calls, ran in (
+        ("write1 write2", "12"),
+        ("write2 write1", "1"),
+        ("write2 write1 other3", "3"),
+        ("other3 write2 write1", "1"),
+    ):
+        body = f"[ex.submit(globals()[call[:-1]], call[-1]).result() for call in {calls.split()}]"
+        assert (job.go(source, body).ran, job.read("out")) == (list(ran), calls[-1])
+    assert job.go(source, body) == ([1] * 3, [], "")
+
+
+def test_writers_that_ended_in_another_order_than_the_scripts_are_not_replayed(job):
+    source = """
+def write(k):
+    while k == 0 and not os.path.exists(GO): time.sleep(0.01)
+    ran(k), Path("out").write_text(str(k))
+def both(ex):
+    first = ex.submit(write, 0)
+    if os.path.exists(GO): first.result()
+    ex.submit(write, 1).result()
+    os.makedirs(GO, exist_ok=True)
+"""
+    job.go(source, "both(ex)", 2)
+    assert (job.go(source, "both(ex)", 2).ran, job.read("out")) == ([], "0")

@@ -182,7 +182,7 @@ class Driver:
         is_busy = (
             completion.unfinished or self.graph.busy or not (self.mailbox.callbacks.idle and self.mailbox.is_empty)
         )
-        return not is_busy and self.background.everything_is_home()
+        return not is_busy and not self.journal.finish_files() and self.background.everything_is_home()
 
     def _wind_up(self, cause_of_stop: Callable[[Node], Cause]) -> None:
         """End all that a user can wait for, even what was posted a moment ago. What was committed still counts."""

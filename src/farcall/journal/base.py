@@ -71,6 +71,8 @@ class Writer(NamedTuple):
     inputs: Collection[str]
     # Those of the client's paths at which it left nothing.
     removed: Collection[str] = ()
+    # By path: its stage and its number in the run that last changed the file.
+    former_places: Mapping[str, tuple[int, int]] = {}
     # Whether it ran beside others in its process, so that any of these files may be their work.
     is_concurrent: bool = False
 
@@ -132,6 +134,10 @@ class Journal:
 
     def is_restoring(self, paths: Sequence[str]) -> bool:
         """Say whether any of the files that a halted task waits for is still being restored."""
+        return False
+
+    def finish_files(self) -> bool:
+        """Start the errands that files need once all tasks have ended. Say whether there are any."""
         return False
 
     def would_disturb(self, errand: Node) -> bool:

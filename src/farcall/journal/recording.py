@@ -121,6 +121,9 @@ class Recorder(Journal):
     def is_restoring(self, paths: Sequence[str]) -> bool:
         return self._overwritten.are_being_restored(paths)
 
+    def finish_files(self) -> bool:
+        return self._overwritten.restore_order()
+
     def would_disturb(self, errand: Node) -> bool:
         return self._overwritten.would_disturb(errand)
 

@@ -103,6 +103,9 @@ class Forecaster(Recorder):
             self._writers[node.tally].add(node.number(row), node.number(row + 1))
         return super().take_answer(found)
 
+    def finish_files(self) -> bool:
+        return False
+
     def note_ready(self, node: Node, rows: Iterable[Interval]) -> None:
         """Note rows that have all that they need, and no result."""
         self.progress += 1

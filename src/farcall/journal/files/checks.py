@@ -65,8 +65,9 @@ class FileChecks:
         self._touched: set[CheckedLog] = set()
         self._has_heard = True
         # The calls of this round whose results hold and who wrote files, and the paths that are not as one left them.
-        self._writers: list[tuple[Node, int, Sequence[Use], set[str]]] = []
+        self._writers: list[tuple[Claim, int, Sequence[Use], set[str]]] = []
         self._overwritten: set[str] = set()
+        self._has_shared_paths = False
         # For `farcall keep`: by log, the id and the length of its restated copy; and the parts to store.
         self._copies: dict[bytes, tuple[bytes, int]] = {}
         self._unsaved: list[tuple[bytes, int, list[Fact], bytes]] = []
@@ -107,10 +108,13 @@ class FileChecks:
     def writers(self) -> list[Writer]:
         """End a round, and return its calls that wrote a file which a later task overwrites, or which overwrite one."""
         writers, self._writers = self._writers, []
+        if writers and not self._has_shared_paths:  # The writer whose file is there may now come first.
+            self._has_shared_paths = True
+            self._overwritten |= self._leavings.shared_paths()
         if not self._overwritten:
             return []
         found, actual = [], self._places.actual
-        for node, row, uses, overwritten in writers:
+        for (node, _, row_shift, id_shift), position, uses, overwritten in writers:
             outputs = [(kind, name) for use in uses for kind, name, _, _ in use.own if kind in KINDS_OF_OUTPUT]
             if any(name in self._overwritten for _, name in outputs):
                 writes = {actual(name): name not in overwritten for _, name in outputs}
@@ -118,8 +122,18 @@ class FileChecks:
                 reads.update(self._log(use.log, node).facts[at][1] for use in uses for at in use.found)
                 shared_reads = set(map(actual, reads & self._overwritten))
                 is_concurrent = any(fact[0] == Kind.CONCURRENT for use in uses for fact in use.own)
-                removed = set() if is_concurrent else set(map(actual, _removed_by(uses)))
-                found.append(Writer(node, row, shared_reads, writes, set(map(actual, reads)), removed, is_concurrent))
+                names = self._overwritten.intersection(name for _, name in outputs)
+                writer = Writer(
+                    node,
+                    position + row_shift,
+                    shared_reads,
+                    writes,
+                    inputs=set(map(actual, reads)),
+                    removed=set() if is_concurrent else set(map(actual, _removed_by(uses))),
+                    former_places=self._former_places(names, position + id_shift),
+                    is_concurrent=is_concurrent,
+                )
+                found.append(writer)
         # These calls do not depend on each other, so the one whose files are there counts as the last.
         shared = set(map(actual, self._overwritten))
         return sorted(found, key=lambda writer: any(writer.writes[path] for path in shared.intersection(writer.writes)))
@@ -139,6 +153,10 @@ class FileChecks:
         while self._unsaved:
             add_part(self._database, *self._unsaved.pop())
 
+    def _former_places(self, names: Iterable[str], result: int) -> dict[str, tuple[int, int]]:
+        places = {self._places.actual(name): self._leavings.place_in_last_change(name, result) for name in names}
+        return {path: place for path, place in places.items() if place}
+
     def _log(self, log: bytes, node: Node) -> CheckedLog:
         key = log, node.options.check_files
         if key not in self._logs:
@@ -155,7 +173,7 @@ class FileChecks:
 
     def _judge(self, claim: Claim, uses: Sequence[Use], overwritten: set[str]) -> list[tuple[range, str]]:
         """Judge calls that have all used the same. Their `overwritten` outputs must be made again for a reader."""
-        node, positions = claim.node, claim.positions
+        positions = claim.positions
         holding, stale = IndexSet(positions.start, positions.stop), []
         for use in uses:
             for fact, change, some in self._changes_for(use, claim):
@@ -169,8 +187,7 @@ class FileChecks:
                     overwritten.add(fact[1])
         if claim.id_shift != NO_RESULT and any(use.own for use in uses):
             self._overwritten |= overwritten
-            rows = (position + claim.row_shift for run in holding for position in range(*run))
-            self._writers += [(node, row, uses, overwritten) for row in rows]
+            self._writers += [(claim, position, uses, overwritten) for run in holding for position in range(*run)]
             if self._has_copies:
                 self._note_left(claim, holding, uses)
         return stale

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from ...system.file_states import USUAL_RIGHTS, PathState, is_file
-from ...work.intervals import IndexSet
+from ...work.intervals import IndexSet, IntervalMap
 from ..database import Database
 
 _KEEP_THE_LAST = """
@@ -38,6 +38,7 @@ class Leavings:
         # False while the journal has no earlier results, so that a first run need not remember its paths.
         self.is_asked = False
         self.results_of = functools.lru_cache(64)(self._results_of)
+        self._places_in = functools.lru_cache(8)(self._load_places)
 
     def add(self, name: str, state: PathState, rights: int | None, seen: int, is_shared: bool | None, run: int) -> None:
         """Store how a task left a path. A file's unusual rights are kept after its state."""
@@ -100,11 +101,24 @@ class Leavings:
         rows = self._database.select(query, os.fsencode(name), self._database.run)
         return frozenset(run for run, is_elsewhere in rows if not is_elsewhere) if rows else None
 
+    def place_in_last_change(self, name: str, result: int) -> tuple[int, int] | None:
+        """Return the stage and the number that a result had in the run that last changed the path, if it had any."""
+        for run in self.last_run_that_changed(name) or ():
+            if entry := self._places_in(run).at(result):
+                stage, shift = entry[2]
+                return stage, result + shift
+        return None
+
     def has_changed_in_this_run(self, name: str, now: PathState) -> bool:
         """Return whether the present run has written the path. That was before the task that is being judged, so no
         later task excuses it.
         """
         return name in self._changed or (is_file(now) and now[2] >= self._opened)
+
+    def shared_paths(self) -> frozenset[str]:
+        """Return the paths that several tasks of one earlier run have changed."""
+        query = "SELECT DISTINCT path FROM leavings WHERE is_shared AND run != ?"
+        return frozenset(os.fsdecode(path) for (path,) in self._database.select(query, self._database.run))
 
     @functools.cached_property
     def _unfinished_runs(self) -> list[tuple[int, float, float]]:
@@ -124,6 +138,15 @@ class Leavings:
             )
         """
         return int(self._database.select(query, max(self._unfinished_runs)[0])[0][0])
+
+    def _load_places(self, run: int) -> IntervalMap[tuple[int, int]]:
+        """Return by the id of each result that a run had: its stage, and what to add to the id to get its number."""
+        places: IntervalMap[tuple[int, int]] = IntervalMap()
+        for row in self._database.select("SELECT stage, start, count, result FROM uses WHERE run = ? ORDER BY 4", run):
+            if all(type(field) is int for field in row):
+                stage, start, count, first = row
+                places.put(first, first + count, (stage, start - first))
+        return places
 
     def _results_of(self, run: int) -> IndexSet:
         """Return the ids of the results that a run has computed or reused."""

@@ -29,8 +29,13 @@ from ..base import KeepErrand, StartErrand, Writer
 
 CANNOT_START_AGAIN = "It has changed one of its inputs by now, so it cannot start again."
 _REPLAYED = "%s runs again, because %s needs its file %s, which a later task has overwritten"
+_REORDERED = "%s runs again, because it is now the last to write %s"
+_NOT_RESTORED = "%s ran again for its files, and failed: %s"
 # Once this many tasks have been stopped for the files of one name, all its writers are replayed together.
 _STOPS_BEFORE_ALL = 3
+
+# A call's stage, and its number in that.
+_Place = tuple[int, int]
 
 
 @dataclasses.dataclass(eq=False)
@@ -68,6 +73,10 @@ class OverwrittenFiles:
         # The paths that have been emptied in place of a replay.
         self._emptied: set[str] = set()
         self._began = time.time_ns()
+        # By file: the former and the present place of the writer that used to be last. And the files whose last writer
+        # used to come before that one, and now comes after it.
+        self._formerly_last: dict[str, tuple[_Place, _Place]] = {}
+        self._reordered: set[str] = set()
 
     def paths(self) -> Sequence[str]:
         """Return the files that a task must not get as they are."""
@@ -81,7 +90,7 @@ class OverwrittenFiles:
 
     def add(self, writers: Iterable[Writer]) -> None:
         """Take note of calls that are about to end, while their inputs are still there."""
-        for node, row, reads, writes, inputs, removed, is_concurrent in writers:
+        for node, row, reads, writes, inputs, removed, former_places, is_concurrent in writers:
             if not (replay := self._keep_errand(node, row)):
                 continue
             step = _Step(next(self._numbers), node, row, reads, list(writes), inputs, removed, replay, is_concurrent)
@@ -93,6 +102,8 @@ class OverwrittenFiles:
                     steps.clear()
                 steps.append(step)
                 self._failures.pop(path, None)
+                if path in former_places:
+                    self._note_order(path, former_places[path], (node.tally.id, node.number(row)))
                 # It may have been looked up just before its file was removed.
                 if is_as_left and (path not in self._emptied or path in removed or os.path.lexists(path)):
                     self._overwritten.pop(path, None)
@@ -132,6 +143,25 @@ class OverwrittenFiles:
             self._events.emit(logging.WARNING, _REPLAYED, writer.node.label(writer.row), name, path)
             self._restore(wanted, writer.node.name)
         return ""
+
+    def restore_order(self) -> bool:
+        """Replay the last writers of the files that are as another order of calls left them. Say if there are any.
+
+        Calls that ran side by side may have ended in any order. So only a change in the script's order counts.
+        """
+        paths, self._reordered = sorted(filter(self._needs_a_replay, self._reordered)), set()
+        for path in paths:
+            writer = self._steps[path][-1]
+            self._events.emit(logging.WARNING, _REORDERED, writer.node.label(writer.row), path)
+        self._replay_all(paths)
+        return bool(paths)
+
+    def _note_order(self, path: str, former: _Place, present: _Place) -> None:
+        last = self._formerly_last[path] = max(self._formerly_last.get(path, (former, present)), (former, present))
+        if present > last[1]:
+            self._reordered.add(path)
+        else:
+            self._reordered.discard(path)
 
     def _needed_by(self, reader: Node, path: str) -> list[str]:
         """Return the path, and the files of the steps that the reader depends on. It may use each up as it goes."""
@@ -219,6 +249,8 @@ class OverwrittenFiles:
             self._replays[path].remove(task)
             if not self._replays[path]:
                 del self._replays[path]
+        if task.cause:
+            self._events.emit(logging.WARNING, _NOT_RESTORED, step.node.label(step.row), task.cause.summary)
         overtaken = []
         for path in step.writes:
             if task.cause:
