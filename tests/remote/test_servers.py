@@ -415,11 +415,14 @@ class TestFiles:
         [
             ("n=$(cat n); GATE; echo $((n + 1)) > n", True, "has changed since the task was sent it"),
             ("test -e new || GATE; echo $$ > new", True, "did not find it"),
+            ("test -e new || { GATE; echo header >> new; }; echo row >> new", True, "might get a second header"),
+            ("test -s none || { GATE; echo header >> none; }; echo row >> none", True, "might get a second header"),
             ("echo $$ > n; GATE", False, "written here while the task ran"),
         ],
     )
     def test_a_task_undoes_no_change_that_was_made_while_it_ran(self, ex, line, by_a_task, words):
         Path("n").write_text("0")
+        Path("none").touch()
         with tempfile.TemporaryDirectory(dir="/tmp") as seen_by_all:
             gate = f"{{ touch {seen_by_all}/gate; while [ -d {seen_by_all} ]; do sleep 0.02; done; }}"
             slow = ex.submit(os.system, line.replace("GATE", gate))

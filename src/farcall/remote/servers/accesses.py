@@ -27,8 +27,12 @@ class BatchAccesses:
         # The files that tasks have read, and those that they have looked for in vain, before they replaced them.
         self.read: set[str] = set()
         self._missed: set[str] = set()
+        # The files that they have looked at and found empty.
+        self._found_empty: set[str] = set()
 
-    def note(self, path: str, access: int, row: int, *, is_there: bool) -> None:
+    def note(self, path: str, access: int, row: int, *, is_there: bool, is_empty: bool) -> None:
+        if is_empty and access & Access.LOOKS:
+            self._found_empty.add(path)
         if not self.changes.get(path, 0) & Access.REPLACES:
             if is_there and access & NEEDS_CONTENT:
                 self.read.add(path)
@@ -55,6 +59,10 @@ class BatchAccesses:
         access = self.changes.get(path, 0) | self._of_folders_above(path)
         is_heedless = path not in self.read and (path not in self._missed or access & Access.MOVE)
         return bool(access & Access.REPLACES and is_heedless)
+
+    def has_found_nothing_in(self, path: str) -> bool:
+        """Return whether a task has found a file missing or empty, and so may have begun it with a header."""
+        return path in self._missed or path in self._found_empty
 
     def rows_of(self, path: str) -> set[int]:
         """Return the positions of the tasks that have changed a path. `UNTRACKED` stands for any."""

@@ -39,6 +39,10 @@ _UNSEEN = (
     "it exists here, but the task did not find it and may have meant to add to it or to spare it, so it stays. "
     "Give it to the task as a pathlib.Path, and make tasks that use one name run in turn; or remove it"
 )
+_BEGUN = (
+    "the task found it missing or empty and added to it, but it has been begun here meanwhile, and might get a second "
+    "header. Write the header in the script, before the tasks start"
+)
 _EDITED = "it has been written here while the task ran, and stays as it is"
 _HELD = "your script has it open for writing, and would not see the change. Close it before tasks change it"
 _AFTER_A_FAILURE = "it was left as it is, since an earlier change has failed"
@@ -60,6 +64,8 @@ class FileChange(NamedTuple):
     is_anew: bool = False
     # If the task has only added to the file: where in its copy the new bytes start.
     appended_from: int | None = None
+    # Whether it has seen that they would be the first in the file.
+    is_first: bool = False
 
 
 class CopyChanges(NamedTuple):
@@ -200,6 +206,8 @@ class WritableHome(HomeFolder):
             target = os.path.realpath(path)  # A plain call too would write through a link.
             os.makedirs(os.path.dirname(target), exist_ok=True)  # The task that had claimed it may have been lost.
             if change.appended_from is not None and os.path.exists(target):
+                if change.is_first and os.path.getsize(target) and os.path.getsize(draft):
+                    raise OSError(_BEGUN)
                 self._append(target, draft)
             else:
                 self._replace(target, change, draft)

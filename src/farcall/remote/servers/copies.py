@@ -366,7 +366,10 @@ class HostCopy:
             return FileChange(FileVersion(here))
         unread = FileVersion((here.size, here.mtime, 0, None))
         if here.size >= self._appended_from.get(path, here.size + 1):
-            return FileChange(unread, appended_from=self._appended_from[path])
+            start = self._appended_from[path]
+            return FileChange(
+                unread, appended_from=start, is_first=not start and self._accesses.has_found_nothing_in(path)
+            )
         self._appended_from.pop(path, None)
         self._placeholders.pop(path, None)
         sent = self._synced[path].version if path in self._synced else None

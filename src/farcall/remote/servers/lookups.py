@@ -57,7 +57,8 @@ class WatchedCopy(HostCopy):
             self._complete(path, is_given=True)  # Its inode alone would no longer show that it is a placeholder.
         elif access == Access.WRITE:
             self._unshare(path)  # It is not emptied here, since the task's call may yet fail.
-        self._accesses.note(path, access, row, is_there=here is not None)
+        is_empty = type(here) is HostStamp and not here.size
+        self._accesses.note(path, access, row, is_there=here is not None, is_empty=is_empty)
 
     def before_listing(self, spelled: str) -> None:
         if (path := self._look_up(spelled, True)) and self._present(path) == FOLDER:
