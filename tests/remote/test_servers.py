@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import fcntl
 import glob
 import itertools
 import logging
@@ -462,6 +463,26 @@ class TestFiles:
         ex.submit(lambda: (Path("log").unlink(missing_ok=True), note(7))).result()
         assert Path("log").read_text() == "7\n"
 
+    @pytest.mark.parametrize("call", ["flock", "lockf"])
+    def test_a_lock_holds_between_hosts(self, ex, call):
+        def count():
+            with open("lock", "w") as lock:
+                getattr(fcntl, call)(lock, fcntl.LOCK_EX)
+                number = int(Path("count").read_text()) + 1
+                time.sleep(0.3)
+                Path("count").write_text(str(number))
+            return number
+
+        Path("count").write_text("0")
+        assert sorted(future.result() for future in [ex.submit(count) for _ in range(4)]) == [1, 2, 3, 4]
+
+    def test_a_lock_ends_with_a_task_that_is_lost(self, ex):
+        lost = ex.submit(os.system, "flock lock sh -c 'mkdir held; sleep 600'")
+        wait_until(Path("held").exists)
+        waiting = ex.submit(os.system, "flock lock true")
+        farcall.cancel(lost)
+        assert waiting.result(60) == 0
+
     def test_an_update_never_undoes_another(self, ex):
         def insert(gate=None):
             with contextlib.closing(sqlite3.connect("rows.db")) as database, database:
@@ -528,6 +549,17 @@ def test_a_host_drops_the_oldest_content_when_it_takes_more_room_than_is_free(tm
         assert (tmp_path / str(number)).read_text() == name * 100
     store.transfers.end()
     assert crossed == [paths[name] for name in "abcb"]
+
+
+def test_of_two_copies_that_wait_for_each_others_locks_one_is_refused():
+    from farcall.remote.servers.locks import CopyLocks
+
+    locks = CopyLocks()
+    assert locks.take("one", "a") and locks.take("two", "b") and not locks.take("one", "b")
+    with pytest.raises(farcall.FarcallError, match="in the same order"):
+        locks.take("two", "a")
+    locks.release("two")
+    assert locks.take("one", "b")
 
 
 def test_no_file_of_a_batch_lands_before_all_have_arrived_and_no_draft_stays(tmp_path):

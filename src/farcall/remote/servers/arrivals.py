@@ -23,6 +23,7 @@ from ...system.files import atomic_write, remove
 from ...system.open_files import inodes_being_written
 from ...system.threads import Threads
 from .home import DRAFT, MOST_REMEMBERED, HomeFolder
+from .locks import CopyLocks
 from .peer import Write
 from .versions import (
     MOST_TRANSFERS,
@@ -100,6 +101,7 @@ class WritableHome(HomeFolder):
         self._drafts, self._swept = f"{DRAFT}.{zlib.crc32(socket.gethostname().encode()):x}.", set[str]()
         self._applying = threading.Condition()
         self._unfinished = 0
+        self.locks = CopyLocks()
 
     def close(self) -> None:
         """Wait for the transfers, which end with their connections, so that no draft is left behind."""

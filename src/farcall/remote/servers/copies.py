@@ -61,6 +61,8 @@ class HostCopy:
         self._accesses = BatchAccesses()
         # The folders that have been made at home ahead of a task's own `mkdir`.
         self._claimed: set[str] = set()
+        # Only a batch can have locks, since nothing else would give them up.
+        self.is_in_a_batch = self._has_locks = False
         # Whether no batch's accesses can all be seen, and whether this one's cannot.
         self._is_always_blind = self._is_blind = True
         # If none can: the time of each file's inode, and the digest of what needs no sending of one that is added to.
@@ -98,6 +100,7 @@ class HostCopy:
         """
         self._asked, self._has_journal = {*listed, *self._given_once}, has_journal
         self._brought, self._has_begun = set(self._asked), True
+        self.is_in_a_batch = True
         self._is_blind, refused = self._is_always_blind, self._refused
         self._forget_lookups()
         manifest = self._describe(self._asked, {*left, *self._made_once})
@@ -182,6 +185,13 @@ class HostCopy:
         failures = self._blame(errors)
         self._accesses.note_sent(but=unfinished)
         return [path for path in written if path in self._synced and path not in errors], failures
+
+    def end_batch(self) -> None:
+        """Give up the batch's locks, now that its files are at home."""
+        self.is_in_a_batch = False
+        if self._has_locks:
+            self._has_locks = False
+            self._client.call("unlock", self._root)
 
     def states_at_home(self, findings: Sequence[tuple[int, str, Any]]) -> list[Any]:
         """Return for each finding about the copy the state that a task at home would have found."""

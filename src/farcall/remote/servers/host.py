@@ -187,6 +187,7 @@ def _serve_copies(folder: str, project: str, first_folder: str, client: FarEnd) 
             with counting:
                 users[root] -= 1
                 if is_last := not users[root]:
+                    copies[root][0].is_in_a_batch = False
                     del copies[root], users[root]
             if is_last:
                 client.notify("drop_claims", root)

@@ -8,6 +8,7 @@ Where not all accesses can be seen, a placeholder could be read as zeros, and so
 import collections
 import contextlib
 import os
+import time
 from collections.abc import Collection
 
 from ...errors import FarcallError
@@ -21,6 +22,7 @@ from .home import OUTSIDE, CopyPlan, NotSent
 from .versions import side_by_side
 
 _MOST_LINKS = 40
+_SECONDS_BETWEEN_TRIES = 0.05
 _AS_TEXT = (
     "the task used {path}, which is a path on the client and not on this host. Give it to the task as a pathlib.Path, "
     "which is translated, or make it relative."
@@ -86,6 +88,15 @@ class WatchedCopy(HostCopy):
         is_used = follows or access & Access.CHANGES
         if is_used and self._client.call("is_missed", path, bool(access & Access.CHANGES), identity_of(self._project)):
             raise FarcallError(_AS_TEXT.format(path=path))
+
+    def before_locking(self, path: str) -> None:
+        """Wait until no other copy has the lock on a file."""
+        self._has_locks |= self.is_in_a_batch
+        while self.is_in_a_batch and not self._client.call("lock", self._root, path):
+            time.sleep(_SECONDS_BETWEEN_TRIES)
+        if not self.is_in_a_batch:  # The child may have ended meanwhile.
+            self.end_batch()
+        self._absent = set()  # The last holder may have made any of them.
 
     def go_blind(self) -> None:
         self._is_blind = True

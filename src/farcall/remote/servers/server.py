@@ -169,7 +169,7 @@ class SshServer(Backend):
                 peer.listen(service, _SILENT_SECONDS, self._hang_up)
             finally:
                 self._peer, self._workers = None, ()
-                service.drop_claims()
+                service.end()
                 self._on_change()  # First, so that the lost batches are not sent here again.
                 peer.end()
 
@@ -215,6 +215,7 @@ class ClientService:
         self.describe, self.placeholder, self.describe_opened = home.describe, home.placeholder, home.describe_opened
         self.describe_for_unseen_use = home.describe_for_unseen_use
         self.is_missed, self.read, self.resolve = home.is_missed, home.read, os.path.realpath
+        self.unlock, self._locking, self._is_lost = home.locks.release, threading.Lock(), False
         # By a copy's root: the folders that were made for its tasks, whose changes have not come home yet.
         self._claims: dict[str, set[str]] = {}
 
@@ -234,12 +235,26 @@ class ClientService:
             self._claims.setdefault(root, set()).add(path)
         return is_made
 
+    def lock(self, root: str, path: str) -> bool:
+        with self._locking:
+            self._claims.setdefault(root, set())  # So that its locks go if the host is lost.
+            return not self._is_lost and self._home.locks.take(root, path)
+
+    def end(self) -> None:
+        with self._locking:
+            self._is_lost = True
+        self.drop_claims()
+
     def drop_claims(self, *roots: str) -> None:
-        """Remove the empty folders of tasks that are lost, in these copies or in all, so that they can start again."""
+        """Remove the empty folders of tasks that are lost, in these copies or in all, so that they can start again.
+
+        Their locks go too.
+        """
         for root in roots or list(self._claims):
             for path in sorted(self._claims.pop(root, ()), reverse=True):
                 with contextlib.suppress(OSError):
                     os.rmdir(path)
+            self._home.locks.release(root)
 
     def apply(self, root: str, changes: CopyChanges) -> Applied:
         """Make the changes of the copy at `root`."""

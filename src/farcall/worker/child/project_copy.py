@@ -148,6 +148,12 @@ class ProjectCopy:
             self.on_trouble(str(error))
             raise
 
+    def end_batch(self) -> None:
+        """Let other copies have the locks that this batch has taken."""
+        if os.getpid() == self._pid:
+            with contextlib.suppress(Exception):  # Without a connection, they are gone already.
+                self._ask("end_batch")
+
     def send_the_rest_home(self) -> None:
         """Send what was written after the last batch. There is no task left to fail, so a failure is printed."""
         self.failures = {}

@@ -118,6 +118,8 @@ class Runner:
         self._status[ROW] = 0
         collected = self._current = Collected(self._folder, request, is_first=not self._has_run_tasks)
         if refusal := self._get_ready(request, collected):
+            if self.copy:
+                self.copy.end_batch()
             return refusal
         if self._watch:
             self._watch.begin(request, collected.halt)
@@ -528,6 +530,7 @@ def _with_files_sent_home(outcome: Outcome, copy: "ProjectCopy", request: Reques
         copy.send_home()
     except Exception as error:
         errors = dict.fromkeys(range(outcome.ended), error)
+    copy.end_batch()
     for row in range(outcome.ended if copy.failures else 0):
         after = () if request.columns else request.calls[row].after
         if failure := copy.failure_of(row) or next((errors[other] for other in after if other in errors), None):

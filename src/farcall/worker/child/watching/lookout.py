@@ -44,6 +44,10 @@ class Lookout:
         if path := self._in_copy(spelled):
             self._tell("before_listing", path)
 
+    def before_locking(self, spelled: str) -> None:
+        if path := self._in_copy(spelled):
+            self._tell("before_locking", path, changes=True)
+
     def go_blind(self) -> None:
         """Say that the task may use files unseen from now on."""
         self._tell("go_blind")

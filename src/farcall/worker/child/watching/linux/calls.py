@@ -1,5 +1,6 @@
 """Translates each system call that the filter stops into a note on the trail."""
 
+import fcntl
 import os
 import stat
 import struct
@@ -11,7 +12,7 @@ from ..labels import PAUSED, Labels
 from ..opening import access_by_flags, access_by_mode
 from ..trail import Access, Trail
 from .import_listings import follows_an_import, may_be_for_an_import
-from .kernel import AT_FDCWD, AT_SYMLINK_NOFOLLOW, architecture
+from .kernel import AT_FDCWD, AT_SYMLINK_NOFOLLOW, LOCKING_COMMANDS, architecture
 from .threads import TracedThread
 
 if TYPE_CHECKING:
@@ -92,13 +93,23 @@ class Calls:
             tell(thread, folder, source)  # It may be changed under its new name.
             self._link(thread, folder, source, *others)
 
+        def lock(thread: TracedThread, file: int, operation: int, *_: int) -> None:
+            if operation & fcntl.LOCK_EX and (path := thread.path_of(file)):
+                lookout.before_locking(path.removesuffix(" (deleted)"))
+
+        def control(thread: TracedThread, file: int, command: int, address: int, *_: int) -> None:
+            # A lock on a later part is a database's. Its file is refused at home if another task has changed it.
+            if command & 0xFFFFFFFF in LOCKING_COMMANDS:
+                kind, _whence, start = struct.unpack("hhq", thread.bytes_at(address, 16).ljust(16, b"\0"))
+                lock(thread, file, fcntl.LOCK_EX if kind == fcntl.F_WRLCK and not start else 0)
+
         def set_rights(thread: TracedThread, folder: int, address: int, *_: int) -> None:
             tell(thread, folder, address)
             self._set_rights(thread, folder, address)
 
         self.handlers["utimensat"], self.handlers["fchmodat"] = tell, set_rights
         self.handlers["ftruncate"] = self.handlers["fallocate"] = lambda thread, file, *_: tell(thread, file, 0)
-        self.handlers["linkat"] = link
+        self.handlers["linkat"], self.handlers["flock"], self.handlers["fcntl"] = link, lock, control
         self.handlers["link"] = lambda thread, source, target, *_: link(thread, AT_FDCWD, source, AT_FDCWD, target)
         self.handlers["chmod"] = lambda thread, path, *_: set_rights(thread, AT_FDCWD, path)
         self.handlers["statfs"] = lambda thread, path, *_: tell(thread, AT_FDCWD, path, access=Access.PROBE)

@@ -31,25 +31,28 @@ ARCHITECTURES = {
         "linkat": 265, "symlinkat": 266, "readlinkat": 267, "faccessat": 269, "setns": 308, "renameat2": 316,
         "seccomp": 317, "memfd_create": 319, "execveat": 322, "statx": 332,
         "ftruncate": 77, "chmod": 90, "statfs": 137, "fchmodat": 268, "utimensat": 280, "fallocate": 285,
+        "fcntl": 72, "flock": 73,
     }, 15, (14, 13, 12, 7, 9)),
     "aarch64": Architecture(0xC00000B7, 183, _ON_EVERY_MACHINE | {
         "getcwd": 17, "mkdirat": 34, "unlinkat": 35, "symlinkat": 36, "linkat": 37, "renameat": 38, "mount": 40,
         "pivot_root": 41, "truncate": 45, "faccessat": 48, "chdir": 49, "chroot": 51, "openat": 56, "getdents64": 61,
         "readlinkat": 78, "newfstatat": 79, "ptrace": 117, "clone": 220, "execve": 221, "setns": 268,
         "renameat2": 276, "seccomp": 277, "memfd_create": 279, "execveat": 281, "statx": 291,
-        "statfs": 43, "ftruncate": 46, "fallocate": 47, "fchmodat": 53, "utimensat": 88,
+        "statfs": 43, "ftruncate": 46, "fallocate": 47, "fchmodat": 53, "utimensat": 88, "fcntl": 25, "flock": 32,
     }, 8, (0, 1, 2, 3, 4)),
 }
 # fmt: on
 
 AT_FDCWD, AT_SYMLINK_NOFOLLOW, AT_EMPTY_PATH = -100, 0x100, 0x1000
+# F_SETLK and F_SETLKW, for a process and for an open file.
+LOCKING_COMMANDS = 6, 7, 37, 38
 WAIT_FOR_THREADS = 0x40000000
 EVENT_EXEC, EVENT_SECCOMP, EVENT_STOP = 4, 7, 128
 _CONT, _GETREGSET, _SEIZE, _LISTEN = 7, 0x4204, 0x4206, 0x4208
 # Follow fork, vfork, clone and exec, and stop at the filter. Without a tracer the filter would make calls fail, so if
 # the watcher is killed, all that it traces is killed too.
 _OPTIONS = 0x2 | 0x4 | 0x8 | 0x10 | 0x80 | 0x100000
-_CLONE_UNTRACED = 0x800000
+_CLONE_UNTRACED, _IN_EACH_LOCKING_COMMAND = 0x800000, 0x4
 _SET_NO_NEW_PRIVS, _SET_PTRACER = 38, 0x59616D61
 # Filter all threads, and leave off a mitigation that older kernels turn on, which slows computation.
 _SET_MODE_FILTER, _FILTER_FLAGS = 1, 0x1 | 0x4
@@ -120,6 +123,7 @@ def filter_for(machine: Architecture, calls: Collection[str]) -> list[tuple[int,
     by_a_bit = {
         "newfstatat": (3, AT_EMPTY_PATH, _ALLOW, _TRACE),
         "statx": (2, AT_EMPTY_PATH, _ALLOW, _TRACE),
+        "fcntl": (1, _IN_EACH_LOCKING_COMMAND, _TRACE, _ALLOW),
         "clone": (0, _CLONE_UNTRACED, _TRACE, _ALLOW),
     }
     steps = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, machine.audit), (_RETURN, 0, 0, _ALLOW), (_LOAD, 0, 0, 0)]
