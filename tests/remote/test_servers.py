@@ -513,6 +513,18 @@ class TestFiles:
 
         assert ex.submit(simulate).result() == "half"
 
+    def test_a_task_that_moves_keeps_the_rows_that_it_had_not_flushed(self, ex):
+        def simulate():
+            with open("trace", "a") as trace:
+                for step in range(farcall.restore(0), 4):
+                    print(step, file=trace)
+                    if step == 1:
+                        os.kill(os.getpid(), signal.SIGTERM)
+                    farcall.checkpoint(step + 1)
+
+        ex.submit(simulate).result()
+        assert Path("trace").read_text() == "0\n1\n2\n3\n"
+
     def test_equal_content_crosses_once_for_each_host(self, ex):
         size = 5_000_000
         Path("a").write_bytes(os.urandom(size))

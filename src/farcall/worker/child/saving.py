@@ -115,6 +115,8 @@ class Saver:
         moving = self._status[WISH] == SAVE_AND_MOVE
         if moving or began >= self._saved_at + self._pause(caller):
             if self.copy:
+                if moving:  # What is flushed later stays in the copy.
+                    flush_files()
                 self.copy.send_home()
                 if error := self.copy.failure_of(self._row()):
                     raise error
