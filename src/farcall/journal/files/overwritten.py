@@ -123,7 +123,8 @@ class OverwrittenFiles:
                 reads.update(path for kind, path, _, _ in outputs if kind == Kind.UPDATED)
                 span, writes = batch.span_at(position), {fact[1]: True for fact in outputs}
                 is_concurrent = any(fact[0] == Kind.CONCURRENT for fact in use.own)
-                self.add([Writer(span.node, span.start, reads & self._steps.keys(), writes, reads, is_concurrent)])
+                shared_reads = reads & self._steps.keys()
+                self.add([Writer(span.node, span.start, shared_reads, writes, reads, is_concurrent=is_concurrent)])
 
     def restore_for(self, batch: BatchRecord, reader: Node, name: str, fault: Fault) -> str:
         """Restore the file that a task was halted for, and have its batch wait. Return why not, if that cannot be."""

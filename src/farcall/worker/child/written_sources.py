@@ -27,7 +27,7 @@ class WrittenSources:
 
     def listen(self) -> None:
         """Hear of what Python writes in this process. Only a journal's view also sees other programs."""
-        builtins.open = io.open = _NoticingOpen(io.open, self.note)  # type: ignore[assignment]
+        builtins.open = io.open = _NoticingOpen(io.open, self.note)
         for name in "rename", "replace":
             call_before(os, name, lambda src=None, dst=None, **_: self.note(dst))
 
