@@ -27,11 +27,14 @@ class Timing(NamedTuple):
 def batch_size(stage: Stage, available: int, slots: int, timing: Timing) -> int:
     """Return how many of a stage's rows to send together, when `available` are left to share among the slots."""
     pace, ready = stage.pace, min(available, stage.ready.size)
-    # Unmeasured tasks go alone, unless they are so many that a slow one holds back no noticeable share of them.
-    timely = timing.batch_seconds / pace.seconds if pace.sample else min(ready / slots / 1000, 256)
+    timely, worthwhile = timing.batch_seconds / pace.likely_seconds, 4 * timing.overhead / pace.likely_seconds
+    if not pace.sample:
+        # Unknown tasks go alone, unless they are so many that a slow one holds back no noticeable share of them.
+        timely = max(0 if stage.options.duration else timely, min(ready / slots / 1000, 256))
+        worthwhile = min(worthwhile, stage.size / slots)  # A wrong guess must leave no slot idle.
     fitting = min(timely, MOST_BYTES / max(1.0, stage.weight, pace.bytes), _MOST_TASKS)
     # The last tasks are spread over all slots, but not so thinly that the batches cost more than the tasks.
-    share = max(available / slots, 4 * timing.overhead / pace.seconds)
+    share = max(available / slots, worthwhile)
     return 1 if stage.options.fresh else max(1, min(int(fitting), math.ceil(share)))
 
 
