@@ -16,6 +16,7 @@ from ...errors import FarcallError, PackError
 from ...packing import copied_paths
 from ...packing.classes import keeping_known_classes
 from ...packing.parts import pack
+from ...packing.plain_data import PlainDataPickler
 from ...packing.residents import some_received
 from ...protocol.batches import FULL_REPLY, Failure, Outcome, blob_prefix, encode, encode_failures
 from ...protocol.cells import SHORT_TEXT, Cell, ClassDefinition, checksum_of, inline_size, is_atom, make_cell
@@ -72,6 +73,10 @@ class Collected:
         # Whether the process can open no more files, and so must be replaced.
         self._is_spent = False
 
+    @functools.cached_property
+    def _plain_data(self) -> PlainDataPickler:
+        return PlainDataPickler(self._inline_limit)
+
     def halt(self) -> None:
         self.stop = self.interrupted = True
 
@@ -82,7 +87,10 @@ class Collected:
             self._grow(len(value))
             return
         try:
-            cell = self._cell(value, "the result")
+            if cell := self._plain_data.dumps(value):
+                self._grow(len(cell))
+            else:
+                cell = self._cell(value, "the result")
         except BaseException as error:
             self.add_failure(error, own=False)
         else:
@@ -161,7 +169,7 @@ class Collected:
         if len(data) > self._size + 64 * len(self.cells) + _LARGEST_EARLY_REPORT:
             # The fast path does not measure an int, and an int can be of any size.
             cells, self.cells = self.cells, []
-            self._inline_limit = 0
+            self._inline_limit, self._plain_data = 0, PlainDataPickler(0)
             for cell in cells:
                 if type(cell) is int and not is_atom(cell):
                     self.add(cell)
