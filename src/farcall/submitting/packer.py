@@ -30,6 +30,7 @@ from ..protocol.cells import Cell, ClassDefinition, inline_size, is_atom, make_c
 from ..protocol.requests import Function, Slot
 from ..shipping.collecting import Collector
 from ..system.files import size_of
+from ..system.working_folder import working_folder
 from ..work.calls import FormerKey, PackedFunction
 from ..work.environment import WorkerEnvironment
 from ..work.nodes import Input, PackedCall
@@ -38,7 +39,6 @@ from .arguments import Arguments
 from .dependencies import DEPENDENCIES, Dependency, require_own
 from .generators import SEVERAL, RepeatedDraws
 from .recent import Recent
-from .surroundings import working_folder
 from .world import WorldWatcher, installed_modules
 
 if TYPE_CHECKING:

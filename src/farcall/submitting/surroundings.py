@@ -13,6 +13,7 @@ from ..protocol.batches import encode
 from ..protocol.surroundings import Surroundings, WarningFilter
 from ..shipping.world import variables
 from ..system.variables import counts_in_a_journal
+from ..system.working_folder import working_folder, working_folder_reader
 
 # Any change of a level empties every logger's cache, and so drops a mark that was left in this one's.
 _levels_cache: dict[object, bool] = logging.getLogger("farcall.levels")._cache  # type: ignore[attr-defined]
@@ -28,7 +29,8 @@ class Observation:
     """
 
     def __init__(self, *, here: bool, passed_on: Sequence[str], first_folder: str | None) -> None:
-        self._here, self._folder = here, working_folder()
+        self._here, self._read_folder = here, working_folder_reader()
+        self._folder, folder = self._read_folder(), working_folder()
         self._read_environ = version_reader([_raw_environ])
         self._environ, self._argv, self._limit = self._read_environ(), list(sys.argv), sys.getrecursionlimit()
         self._filters, self._authkey = list(warnings.filters), _authkey() if here else None
@@ -50,7 +52,7 @@ class Observation:
         loggers = list(logging.root.manager.loggerDict.items())
         levels = {name: logger.level for name, logger in loggers if isinstance(logger, logging.Logger) and logger.level}
         surroundings = Surroundings(
-            folder=self._folder if here or self._folder != first_folder else None,
+            folder=folder if here or folder != first_folder else None,
             environ=dict(os.environ) if here else None,
             authkey=self._authkey and bytes(self._authkey),
             variables=own,
@@ -76,14 +78,7 @@ class Observation:
             return False
         if self._read_environ() != self._environ or sys.argv != self._argv or sys.getrecursionlimit() != self._limit:
             return False
-        return working_folder() == self._folder and (not self._here or _authkey() == self._authkey)
-
-
-def working_folder() -> str | None:
-    try:
-        return os.getcwd()
-    except FileNotFoundError:
-        return None
+        return self._read_folder() == self._folder and (not self._here or _authkey() == self._authkey)
 
 
 def _authkey() -> bytes | None:
