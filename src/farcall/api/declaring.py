@@ -172,6 +172,7 @@ def make_stage(
             needs.append(run.packer.input(item).need)
     task_options = options.task._replace(environment=call.function.environment)
     stage = Stage(call, options.name or call.function.name, task_options, size, RowResults(keep_order=keep_order))
+    stage.pace = call.function.pace.for_a_new_stage()
     stage.columns, stage.links = [(position + shift, column) for position, column in columns.items()], links
     if needs:
         stage.barrier = Barrier(needs, stage, None)

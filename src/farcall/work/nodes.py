@@ -341,7 +341,7 @@ class Stage(Node):
 
     def __init__(self, call: PackedCall, name: str, options: TaskOptions, size: int, results: RowResults) -> None:
         self.call, self.name, self.options, self.size, self.results = call, name, options, size, results
-        self.pace, self.tally = call.function.pace.for_a_new_stage(), Tally(0, name)
+        self.pace, self.tally = Pace(), Tally(0, name)
         # Each column has its position among the arguments. `links` has those that are links, and those of `after=`.
         self.columns: Sequence[tuple[int, Column]] = ()
         self.links: Sequence[Link] = ()

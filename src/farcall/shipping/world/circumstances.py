@@ -6,7 +6,6 @@ later and elsewhere, so `reenacting` puts those back as they were for as long as
 
 import contextlib
 import itertools
-import os
 import sys
 import threading
 from collections.abc import Iterator
@@ -14,6 +13,7 @@ from typing import Any, NamedTuple
 
 from ...packing.randomness.libraries import entropy_passed_through
 from ...packing.randomness.libraries import libraries as random_libraries
+from ...system.working_folder import working_folder
 from . import libraries, variables
 from .opened_files import OpenedFile, OpenedFiles, innermost_module
 
@@ -138,13 +138,6 @@ def running_line(namespace: dict[str, Any]) -> int:
     while frame and not (frame.f_globals is namespace and frame.f_code.co_name == "<module>"):
         frame = frame.f_back
     return frame.f_lineno if frame else 0
-
-
-def working_folder() -> str | None:
-    try:
-        return os.getcwd()
-    except FileNotFoundError:
-        return None
 
 
 def _now() -> Circumstances:

@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 
 from ...errors import PackError
 from ...packing.parts import Packed, pack
+from ...system.working_folder import working_folder
 from . import libraries
 from .applying import CHECKSUMS, CIRCUMSTANCES, WorldPart
 from .baselines import baselines, current_baseline
-from .circumstances import Circumstances, ImportRecord, records, working_folder
+from .circumstances import Circumstances, ImportRecord, records
 from .graph import LinkState
 from .makeup import only_reports
 from .owners import is_users_class, namespace_of
