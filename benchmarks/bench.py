@@ -9,12 +9,14 @@ import on_a_service
 import on_clusters
 import on_journal
 import on_local
+import on_shapes
 import on_shared_folder
 import on_slurm
 import on_ssh
 from timing import Table
 
 GROUPS = {
+    "shapes": on_shapes.run,
     "local": on_local.run,
     "journal": on_journal.run,
     "service": on_a_service.run,
@@ -37,7 +39,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("groups", nargs="*", metavar="GROUP", help=f"any of {', '.join(GROUPS)}; by default all")
     parser.add_argument(
-        "--only", action="append", help="of local, journal, dask and ray: the workloads that hold this word"
+        "--only", action="append", help="of shapes, local, journal, dask and ray: the workloads that hold this word"
     )
     parser.add_argument("--runs", type=int, default=5, help="alternating runs to take the median of")
     parser.add_argument("--scale", type=float, default=1, help="shrinks every workload, to check that it runs")
@@ -47,5 +49,6 @@ if __name__ == "__main__":
     # The engines' own workers import the tasks from here.
     os.environ["PYTHONPATH"] = str(Path(__file__).resolve().parent)
     table = Table(options.runs, options.scale, options.only)
+    print("| Workload | Against | farcall | Peer | Ratio |\n|---|---|---|---|---|", flush=True)
     for group in options.groups or GROUPS:
         GROUPS[group](table)

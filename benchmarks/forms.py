@@ -1,6 +1,9 @@
-"""farcall's form of each workload: untuned, through the public API, and the same on every back end."""
+"""The forms of each workload. farcall's is untuned, uses the public API, and is the same on every back end."""
 
 import functools
+import itertools
+import math
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -24,19 +27,63 @@ def array_of_configs(ex, count):
     return Contender(lambda: list(ex.array(tasks.configured, configs).results()), successors(count), count)
 
 
-def submit_loop(submit, count, gather=lambda futures: [future.result() for future in futures]):
-    return Contender(lambda: gather([submit(tasks.trivial, n) for n in range(count)]), successors(count), count)
+def array_by_hand(cluster, count, parts):
+    def run():
+        batches = [cluster.submit(tasks.by_hand, span.start, span.stop) for span in _split(range(count), parts)]
+        return [value for data in cluster.gather(batches) for value in pickle.loads(data)]
+
+    return Contender(run, successors(count), count)
 
 
-def submit_loop_with_a_table(ex, entries, count=200):
-    table = {f"key {n}": n for n in range(entries)}
+def map_by_hand(cluster, parts):
+    """A `map` by hand-made batches, which go both ways as bytes. Each is unpacked as soon as it is its turn."""
 
-    def look_up(n):
-        return table["key 1"] + n
+    def map(task, rows):
+        batches = [cluster.submit(tasks.map_packed, pickle.dumps((task, some))) for some in _split(rows, parts)]
+        return itertools.chain.from_iterable(pickle.loads(*cluster.gather([batch])) for batch in batches)
 
-    return Contender(
-        lambda: [f.result() for f in [ex.submit(look_up, n) for n in range(count)]], successors(count), count
-    )
+    return map
+
+
+def _split(rows, parts):
+    size = math.ceil(len(rows) / parts)
+    return [rows[start : start + size] for start in range(0, len(rows), size)]
+
+
+def joblib_map(task, *columns, **options):
+    import joblib
+
+    return joblib.Parallel(2, **options)(joblib.delayed(task)(*row) for row in zip(*columns, strict=True))
+
+
+def optimiser(map, rounds):
+    """Each round's arguments come from the last one's results."""
+
+    def run():
+        best = 0
+        for _ in range(rounds):
+            best = max(map(tasks.spin, [best] * 8, [0.0005] * 8))
+        return best
+
+    return Contender(run, rounds, rounds)
+
+
+def small_dicts(map, rows):
+    expected = [tasks.rescore(row)["name"] for row in rows]
+    return Contender(lambda: [row["name"] for row in map(tasks.rescore, rows)], expected)
+
+
+def large_results(map, length):
+    return Contender(lambda: [data[-1] for data in map(tasks.filled, range(20), [length] * 20)], list(range(20)))
+
+
+def data_frames(map, frames):
+    expected = [tasks.with_a_column(frame).z.iloc[-1] for frame in frames]
+    return Contender(lambda: [frame.z.iloc[-1] for frame in map(tasks.with_a_column, frames)], expected)
+
+
+def submit_loop(submit, count, gather=lambda futures: [future.result() for future in futures], task=tasks.trivial):
+    return Contender(lambda: gather([submit(task, n) for n in range(count)]), successors(count), count)
 
 
 def one_at_a_time(submit, count, result=lambda future: future.result()):

@@ -4,7 +4,6 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
 import forms
-import joblib
 import tasks
 from timing import Contender, tuned
 
@@ -21,32 +20,17 @@ def run(table):
         count = table.size(10**6)
         chunk_sizes = [max(1, count // parts) for parts in (400, 100, 20, 4)]
 
-        def with_joblib(task, *columns, **options):
-            return joblib.Parallel(2, **options)(joblib.delayed(task)(*row) for row in zip(*columns, strict=True))
-
         def mapped(run):
             return lambda size: Contender(lambda: list(run(size)), forms.successors(count), count)
 
         if table.wants(workload := "Array of 10^6 trivial tasks, local"):
-            by_joblib = mapped(lambda size: with_joblib(tasks.trivial, range(count), batch_size=size))
+            by_joblib = mapped(lambda size: forms.joblib_map(tasks.trivial, range(count), batch_size=size))
             by_pool = mapped(lambda size: pool.map(tasks.trivial, range(count), chunksize=size))
             peers = {
                 "joblib, tuned": tuned(by_joblib, ["auto", chunk_sizes[0]]),
                 "`ProcessPoolExecutor.map`, tuned": tuned(by_pool, chunk_sizes),
             }
             table.compare(workload, forms.array(ex, count), peers)
-        if table.wants(workload := "A loop of `submit`, local"):
-            ours, theirs = (forms.submit_loop(executor.submit, table.size(20_000)) for executor in (ex, pool))
-            table.compare(workload, ours, {"`ProcessPoolExecutor`": theirs})
-        if table.wants(workload := "A loop of `submit`, of a function that uses a dict of 200,000 entries"):
-            table.alone(workload, forms.submit_loop_with_a_table(ex, table.size(200_000)), "a call")
-        if table.wants(workload := "Eight sets, 10^6 tasks, local"):
-
-            def staged(size):
-                return forms.eight_sets(lambda *columns: list(pool.map(tasks.step, *columns, chunksize=size)), count)
-
-            peer = tuned(staged, chunk_sizes[:3])
-            table.compare(workload, forms.eight_arrays(ex, count), {"the standard pool, tuned, stage by stage": peer})
         if table.wants(workload := "10^6 calls of a small object's method, local"):
             method = tasks.Record(0, 1).add
             peer = tuned(mapped(lambda size: pool.map(method, range(count), chunksize=size)), chunk_sizes)
@@ -60,14 +44,11 @@ def run(table):
             quick, seconds = table.size(100_000), min(1, 10 * table.scale)
             ours = forms.array(ex, quick + 8, tasks.slow_tail, quick=quick, seconds=seconds)._replace(tasks=1)
             table.compare(workload, ours, {"ideal": 4 * seconds}, rates=False)
-        if table.wants(workload := "One task at a time, local"):
-            ours, theirs = (forms.one_at_a_time(executor.submit, table.size(2000)) for executor in (ex, pool))
-            table.compare(workload, ours, {"`ProcessPoolExecutor`": theirs}, rates=False)
         if table.wants(workload := "20 tasks, one 80 MB array as a keyword"):
             ours = forms.given_an_array(
                 table, lambda data: list(ex.array(tasks.sample, range(20), data=data).results())
             )
-            theirs = forms.given_an_array(table, lambda data: with_joblib(tasks.sample, range(20), [data] * 20))
+            theirs = forms.given_an_array(table, lambda data: forms.joblib_map(tasks.sample, range(20), [data] * 20))
             table.compare(workload, ours, {"joblib": theirs}, rates=False)
     if table.wants(workload := "The Matérn example, from start to end"):
         ours, theirs = (forms.script(name, table.size(MATERN_POINTS) // 20 * 20) for name in MATERN_SCRIPTS)

@@ -80,6 +80,38 @@ def by_hand(start, stop):
     return pickle.dumps([trivial(n) for n in range(start, stop)])
 
 
+def map_packed(data):
+    """A hand-made batch whose function and rows come as bytes too."""
+    task, rows = pickle.loads(data)
+    return pickle.dumps([task(row) for row in rows])
+
+
+def small_dicts(count):
+    return [{"id": n, "name": f"n{n}", "scores": [n, 1.5, 2.5]} for n in range(count)]
+
+
+def rescore(row):
+    return {"id": row["id"], "name": row["name"].upper(), "scores": [score + 1 for score in row["scores"]]}
+
+
+def filled(n, length):
+    import numpy
+
+    return numpy.full(length, n, float)
+
+
+def data_frames(count, length):
+    import numpy
+    import pandas
+
+    steps = numpy.arange(length)
+    return [pandas.DataFrame({"x": steps + float(n), "y": steps, "s": "abc"}) for n in range(count)]
+
+
+def with_a_column(frame):
+    return frame.assign(z=frame.x * 2)
+
+
 def eight_sets(total):
     """The records of each stage, and the values that the last stages must give."""
     records = {s: [Record(key, s) for key in range(total * share // 20)] for s, (_, share) in EIGHT_SETS.items()}

@@ -38,7 +38,7 @@ def _wait_for_quiet():
 def tuned(make, settings):
     """The quickest of a peer's forms."""
     forms = [make(setting) for setting in settings]
-    return min(forms, key=_best_of_a_few)
+    return min(forms, key=_best_of_a_few) if len(forms) > 1 else forms[0]
 
 
 def _best_of_a_few(form):
@@ -47,9 +47,8 @@ def _best_of_a_few(form):
 
 
 class Table:
-    def __init__(self, runs, scale, only):
+    def __init__(self, runs, scale, only=()):
         self.runs, self.scale, self._only = runs, scale, only
-        print("| Workload | Against | farcall | Peer | Ratio |\n|---|---|---|---|---|")
 
     def wants(self, workload):
         return not self._only or any(word.lower() in workload.lower() for word in self._only)
@@ -69,7 +68,7 @@ class Table:
             self.show(workload, name, own, others.pop(0) if isinstance(peer, Contender) else peer, rates=rates)
 
     def alone(self, workload, ours, unit):
-        self.row(workload, "", f"{self.measure([ours])[0] * 1e6:.3g} µs {unit}")
+        self.row(workload, "", f"{_duration(self.measure([ours])[0])} {unit}")
 
     def show(self, workload, peer, own, theirs, *, rates):
         figure = _rate if rates else _duration

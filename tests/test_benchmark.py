@@ -3,17 +3,21 @@ import pytest
 from support import slurm
 from support.processes import ROOT, run_python
 
-GROUPS = "local", "journal", "service", "dask", "ray", "hyperqueue", "dispy", "packing", "starting", "growth", "feeding"
+GROUPS = "shapes", "local", "journal", "service", "dask", "ray", "hyperqueue", "dispy"
+CLIENT_GROUPS = "packing", "starting", "growth", "feeding"
 
 
 @pytest.mark.large
 @pytest.mark.engine
-@pytest.mark.timeout(400)
+@pytest.mark.timeout(600)
 def test_the_benchmark_runs_at_a_tiny_size():
     for module in "joblib", "distributed", "ray", "hyperqueue", "dispy":
         pytest.importorskip(module)
-    table = run_python(ROOT / "benchmarks" / "bench.py", "--scale=0.001", "--runs=1", *GROUPS, timeout=390).stdout
+    groups = *GROUPS, *CLIENT_GROUPS
+    table = run_python(ROOT / "benchmarks" / "bench.py", "--scale=0.001", "--runs=1", *groups, timeout=590).stdout
     for subject in (
+        "optimiser",
+        "global dict",
         "local",
         "Journal",
         "resume",
