@@ -1,6 +1,9 @@
+import ast
+import collections
 import importlib
 import itertools
 import sys
+import weakref
 
 import pytest
 
@@ -118,3 +121,21 @@ def test_an_import_by_a_computed_name_may_mean_any_private_module(digests_for, m
 
     assert digest("V = 1") == digest("V = 1")
     assert (digest("V = 1") != digest("V = 2")) is is_seen
+
+
+def test_the_work_for_a_whole_project_is_linear_and_keeps_no_syntax_trees(digests_for, monkeypatch):
+    parse, parsed, trees = ast.parse, collections.Counter(), []
+
+    def counted(text):
+        parsed[text] += 1
+        trees.append(weakref.ref(tree := parse(text)))
+        return tree
+
+    monkeypatch.setattr(sys, "path", [path for path in sys.path if is_installed(f"{path}/")])
+    chain = {f"link{number}.py": f"import link{number + 1}" for number in range(30)}
+    digests = digests_for({"tools/__init__.py": "def load(x): __import__(x)", **chain})
+    monkeypatch.setattr(ast, "parse", counted)
+    assert digests.of_module("stages:first") != digests.of_module("link0")
+    assert digests.of_module("stages:second") and digests.files_of("stages:first")
+    assert {parsed[text.encode()] for text in chain.values()} == {2}  # For its imports, and for its digest.
+    assert not any(tree() for tree in trees)

@@ -9,7 +9,7 @@ import ast
 import hashlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..shipping import selection
 from ..shipping.collecting import Collector
@@ -79,7 +79,8 @@ class CodeDigests:
         self._collector, self._project = collector, project or Project()
         self._named: dict[str, list[NamedDigest]] = {}
         self._known: dict[str, bytes] = {}
-        self._parts: dict[Source, list[_Part]] = {}
+        # By the text, since one file may be several modules.
+        self._parts: dict[bytes, list[_Part]] = {}
         self._data: dict[Snapshot, bytes] = {}
         self._reach = SourceReach()
 
@@ -184,13 +185,13 @@ class CodeDigests:
         return not snapshot.sources or selection.is_code(path) or path.endswith(".pyc")
 
     def _parts_of(self, source: Source) -> list[_Part]:
-        if source not in self._parts:
+        if source.text not in self._parts:
             try:
-                parts = [_part(node) for node in source.tree.body] if source.tree else None
+                parts = [_part(node) for node in tree.body] if (tree := source.parse()) else None
             except RecursionError:
                 parts = None
-            self._parts[source] = [_Part(source.text, _REFLECTION, None)] if parts is None else parts
-        return self._parts[source]
+            self._parts[source.text] = [_Part(source.text, _REFLECTION, None)] if parts is None else parts
+        return self._parts[source.text]
 
 
 def _any_private_module(importer: str) -> list[str]:
@@ -208,21 +209,39 @@ def _is_opaque(snapshot: Snapshot) -> bool:
 
 
 def _part(statement: ast.stmt) -> _Part:
-    mentions: set[str] = set()
-    harmless = _harmless_uses_of_name(statement)
-    for node in ast.walk(statement):
-        match node:
-            case ast.Name(id="__name__") if node not in harmless:
-                mentions.add("__name__ as a value")
-            case ast.Name(id=name) | ast.Attribute(attr=name):
-                mentions.add(name)
-            case ast.alias(name=name, asname=str()):
-                mentions.update(name.split("."))
-            case ast.Constant(value=str(text)):
-                mentions.update(text.replace(":", ".").split("."))
     is_inert = isinstance(statement, _FunctionNode) and _is_inert(statement)
     defines = getattr(statement, "name", None) if is_inert else None
-    return _Part(digest([ast.dump(statement).encode()]), frozenset(mentions), defines, _title(statement))
+    return _Part(digest([ast.dump(statement).encode()]), _mentions(statement), defines, _title(statement))
+
+
+def _mentions(statement: ast.stmt) -> frozenset[str]:
+    """Return the names that a statement spells out. A whole project may pass through here, and `ast.walk` is slow."""
+    mentions: set[str] = set()
+    uses_of_name = []
+    nodes: list[Any] = [statement]
+    for node in nodes:
+        kind = type(node)
+        if kind is ast.Name:
+            if node.id == "__name__":
+                uses_of_name.append(node)
+            else:
+                mentions.add(node.id)
+        elif kind is ast.Attribute:
+            mentions.add(node.attr)
+            nodes.append(node.value)
+        elif kind is ast.Constant:
+            if type(node.value) is str:
+                mentions.update(node.value.replace(":", ".").split("."))
+        elif kind is list:
+            nodes += node
+        elif kind is ast.alias and node.asname:
+            mentions.update(node.name.split("."))
+        elif isinstance(node, ast.AST):
+            nodes += [getattr(node, field) for field in node._fields]
+    if uses_of_name:
+        harmless = _harmless_uses_of_name(statement)
+        mentions.update("__name__" if node in harmless else "__name__ as a value" for node in uses_of_name)
+    return frozenset(mentions)
 
 
 def _title(statement: ast.stmt) -> str:

@@ -29,15 +29,16 @@ class Uses:
     """Lists what one source does with names, as far as that can lead to a module."""
 
     def __init__(self, source: Source) -> None:
-        self.imports = source.imports()
+        self.imports = source.imports
         # Each local name that an import binds, with the dotted name of what it gets.
         self.bound: set[tuple[str, str]] = set()
         # `a.b.c` gives ("a", "b") and ("b", "c") as attributes, and "c" as a value.
         self.attributes: set[tuple[str, str]] = set()
         self.values: set[str] = set()
         self.texts: set[str] = set()
-        self.can_reach_anything = source.tree is None
-        nodes = list(ast.walk(source.tree)) if source.tree else []
+        tree = source.parse()
+        self.can_reach_anything = tree is None
+        nodes = list(ast.walk(tree)) if tree else []
         owners = {node.value for node in nodes if isinstance(node, ast.Attribute)}
         for node in nodes:
             self._read(node, source, is_owner=node in owners)

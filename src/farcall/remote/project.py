@@ -60,7 +60,7 @@ class SentProject:
             sources.append(Source("__main__", script, Path(script).read_bytes()))
         sys.path[: not sys.flags.safe_path] = [os.path.dirname(os.path.realpath(script))]
         sys.path += [os.path.dirname(os.path.realpath(path)) for path in named if path.endswith(".py")]
-        modules = {name for source in sources for name in source.imports()}
+        modules = {name for source in sources for name in source.imports}
         snapshots = Collector((), workers_share_disk=True).closure(sorted(modules))
         for path in [*found, *(path for snapshot in snapshots for path in snapshot.files), *earlier]:
             if journal_of(path):

@@ -97,7 +97,7 @@ class Snapshot:
 
     @cached_property
     def imports(self) -> list[str]:
-        names = {name for source in self.sources for name in source.imports()}
+        names = {name for source in self.sources for name in source.imports}
         for source in self.sources:  # What the module has already imported by a computed name.
             module = sys.modules.get(source.module)
             if type(module) is types.ModuleType and (b"import_module" in source.text or b"__import__" in source.text):

@@ -18,14 +18,14 @@ _WRITERS = frozenset({"mkdir", "makedirs", "write_text", "write_bytes", "touch",
 
 
 class Source:
-    """The text of one of the user's modules. It is parsed when first asked about, and never run."""
+    """The text of one of the user's modules. It is parsed, and never run."""
 
     def __init__(self, module: str, path: str, text: bytes) -> None:
         self.module, self.path, self.text = module, path, text
         self.package = module if os.path.basename(path) == "__init__.py" else module.rpartition(".")[0]
 
-    @cached_property
-    def tree(self) -> ast.Module | None:
+    def parse(self) -> ast.Module | None:
+        """Return the syntax tree. It is not kept, being fifty times as large as the text."""
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
@@ -33,13 +33,14 @@ class Source:
         except (SyntaxError, ValueError, RecursionError):  # A worker reports it, if it ever imports the file.
             return None
 
+    @cached_property
     def imports(self) -> set[str]:
         """Every module that the source names in an import, at any depth. Some names may not be modules."""
         names: set[str] = set()
-        if b"import" not in self.text or self.tree is None:
+        if b"import" not in self.text or not (tree := self.parse()):
             return names
         is_dynamic = b"import_module" in self.text or b"__import__" in self.text
-        for node in ast.walk(self.tree) if is_dynamic else _statements(self.tree):
+        for node in ast.walk(tree) if is_dynamic else _statements(tree):
             if isinstance(node, ast.Import):
                 names.update(alias.name for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
@@ -54,9 +55,9 @@ class Source:
     @cached_property
     def computes_an_import(self) -> bool:
         """Whether it may import a module outside its own package by a name that it does not spell out."""
-        if not any(name.encode() in self.text for name in _LOADERS) or self.tree is None:
+        if not any(name.encode() in self.text for name in _LOADERS) or not (tree := self.parse()):
             return False
-        nodes = list(ast.walk(self.tree))
+        nodes = list(ast.walk(tree))
         calls = {node.func: node for node in nodes if isinstance(node, ast.Call)}
         for node in nodes:
             if isinstance(node, ast.alias) and node.name in _LOADERS and node.asname:
@@ -91,11 +92,11 @@ class Source:
 
     def named_paths(self) -> list[str]:
         """The files and folders that the source finds from its own location, and does not write."""
-        if not (b"__file__" in self.text or b"resources" in self.text) or self.tree is None:
+        if not (b"__file__" in self.text or b"resources" in self.text) or not (tree := self.parse()):
             return []
         here = os.path.dirname(self.path)
         reader = _PathReader(self)
-        reader.visit(self.tree)
+        reader.visit(tree)
         paths = reader.paths
         if paths:  # The name may reach the path through a function's argument.
             names = {name + suffix for name in reader.strings for suffix in ("", ".so")}

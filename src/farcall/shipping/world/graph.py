@@ -174,7 +174,7 @@ class LinkGraph:
         for name in names:
             if name not in sys.modules and (source := sources.get(name)):
                 words.update(re.findall(r"\w+|(?<=import )\*", source.text.decode(errors="replace")))
-                imported = sources.keys() if source.computes_an_import else {*source.imports(), name.rpartition(".")[0]}
+                imported = sources.keys() if source.computes_an_import else {*source.imports, name.rpartition(".")[0]}
                 names += imported - set(names)
         links = {(library_of(name), LIBRARY) for name in names if name and library_of(name) not in sources}
         if not words.isdisjoint({"argv", "parse_args", "parse_known_args"}):
