@@ -24,7 +24,8 @@ def read_once(array: Array[Any], ordered: bool, deadline: float | None) -> Itera
         run.mailbox.post(run.driver.canceller.stop, [stage])
         raise
     finally:
-        run.mailbox.post(run.driver.canceller.discard, stage)
+        if stage.results.ended.size < stage.size:
+            run.mailbox.post(run.driver.canceller.discard, stage)
 
 
 class Stream:

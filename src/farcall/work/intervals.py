@@ -57,14 +57,16 @@ class IndexSet:
         if self._edges and self._edges[-1] == start < stop:
             self._edges[-1] = stop
             self.size += stop - start
+        elif start < stop and not self._edges:
+            self._edges, self.size = [start, stop], stop - start
         else:
             self._assign(start, stop, is_member=True)
 
     def remove(self, start: int, stop: int) -> None:
         if not self._edges:
             return
-        if self._edges[0] == start < stop < self._edges[1]:
-            self._edges[0] = stop
+        if self._edges[0] == start < stop <= self._edges[1]:
+            self._edges[:2] = (stop, self._edges[1]) if stop < self._edges[1] else ()
             self.size -= stop - start
         else:
             self._assign(start, stop, is_member=False)
@@ -103,9 +105,11 @@ class IndexSet:
     def within(self, start: int, stop: int, most: int | None = None) -> list[Interval]:
         """Return the set's intervals between `start` and `stop`, clipped; or only the first `most` of them."""
         edges = self._edges
-        low, high = bisect_right(edges, start) & ~1, bisect_left(edges, stop)
-        if start >= stop:
+        if start >= stop or not edges:
             return []
+        if len(edges) == 2 and start <= edges[0] and edges[1] <= stop and most != 0:
+            return [(edges[0], edges[1])]
+        low, high = bisect_right(edges, start) & ~1, bisect_left(edges, stop)
         if most is not None:
             high = min(high, low + 2 * most)
         return [(max(start, edges[at]), min(stop, edges[at + 1])) for at in range(low, high, 2)]

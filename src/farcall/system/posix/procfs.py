@@ -38,7 +38,7 @@ def peak_memory(pid: int) -> int:
 
 
 def reset_peak_memory(pid: int) -> None:
-    with contextlib.suppress(OSError), open(f"/proc/{pid}/clear_refs", "wb") as file:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/clear_refs", "wb", buffering=0) as file:
         file.write(b"5")
 
 
@@ -70,7 +70,7 @@ def _number(path: str, label: bytes) -> int:
 
 def _read(path: str) -> bytes:
     try:
-        with open(f"/proc/{path}", "rb") as file:
+        with open(f"/proc/{path}", "rb", buffering=0) as file:
             return file.read()
     except OSError:
         return b""

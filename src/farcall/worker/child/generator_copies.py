@@ -109,7 +109,7 @@ class GeneratorCopies:
 
     def _note_vacant(self, module: str, namespace: dict[str, Any]) -> None:
         for name, value in list(namespace.items()):
-            if _is_vacant(value) and not str(name).startswith("__"):
+            if not str(name).startswith("__") and _is_vacant(value):
                 self.vacant[f"{module}.{name}"] = namespace, name
 
     def look_into(self, value: object, name: str, seen: dict[int, object] | None = None) -> None:

@@ -43,7 +43,7 @@ def serve(config: dict[str, Any]) -> None:
     process_state = runner.process_state = ProcessState(streams, config["own"], runner.interrupt)
     runner.written_sources.listen()
     when_imported("multiprocessing", lambda: _allow_nesting(config["folder"], runner.bundles))
-    threading.Thread(target=runner.keep_time, name="farcall-time-limit", daemon=True).start()
+    threading.Thread(target=runner.time_limit.keep, name="farcall-time-limit", daemon=True).start()
     _show_stacks(fds["status"])
     start_stack_sampler(status, fds["status"])
     flush_native_output = c_library().fflush

@@ -22,6 +22,8 @@ from .streams import Streams
 
 # Growth of the process's memory, in bytes, after which cyclic garbage is looked for.
 _GROWTH = 16 << 20
+# No process grows by much in fewer seconds than this.
+_BETWEEN_LOOKS = 0.005
 
 
 class ProcessState:
@@ -48,7 +50,7 @@ class ProcessState:
         self._former_variables: Sequence[Mapping[str, str | None]] = ()
         self._folders: dict[str | None, str] = {}
         reenacting.place = self._place
-        self._memory = own_memory()
+        self._memory, self._next_look = own_memory(), 0.0
         logs.forward_records(streams.log)
         for name in "chdir", "fchdir", "putenv", "unsetenv":
             call_before(os, name, lambda *_, **__: self._note_change())
@@ -119,6 +121,9 @@ class ProcessState:
         """Collect cycles if the process has grown. The collector counts objects, so a few large ones could wait for
         ever.
         """
+        if (now := time.monotonic()) < self._next_look:
+            return
+        self._next_look = now + _BETWEEN_LOOKS
         if (memory := own_memory()) > self._memory + max(_GROWTH, self._memory // 8):
             gc.collect()
             self._memory = own_memory()

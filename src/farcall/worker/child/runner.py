@@ -2,9 +2,6 @@
 
 Before a batch, the process is given the script's code, settings and variables, unless it has them from the last one.
 Then each task is loaded, called and its result packed, and what it has disturbed is put back.
-
-The client sizes batches by how long earlier tasks took, and may be wrong. So a second thread halts a batch that passes
-its time limit, and the tasks that have not begun are handed back.
 """
 
 import contextlib
@@ -13,7 +10,6 @@ import functools
 import itertools
 import os
 import pickle
-import queue
 import sys
 import threading
 import time
@@ -56,6 +52,7 @@ from .loading import Loader
 from .process_state import ProcessState
 from .saving import Saver
 from .seeding import NoteUse, Seeding
+from .time_limit import TimeLimit
 from .written_sources import WrittenSources
 
 if TYPE_CHECKING:
@@ -99,12 +96,10 @@ class Runner:
         # By `max_tasks_per_child`.
         self._tasks_left: int | None = None
         self._event_loop: asyncio.Runner | None = None
-        # `keep_time` gets each batch of several tasks, with its time limit and its start; and None when it has ended.
-        self._timer: queue.SimpleQueue[tuple[Collected, float, float] | None] = queue.SimpleQueue()
+        self.time_limit = TimeLimit(self._report_early)
         # Keeps news from another thread from being sent after the batch's final outcome.
         self._reporting = threading.Lock()
         self._current: Collected | None = None
-        self._stopped_at = 0.0
         self._seeding, self._copies = Seeding(self.row), GeneratorCopies(self._examine_running_task)
         self.written_sources = WrittenSources(self.row)
         self._caches = HandWrittenCaches(self._seeding)
@@ -134,8 +129,7 @@ class Runner:
         checkpoints.keeper, self._has_run_tasks = None, True
         self._caches.end_batch()
         self._saver.end()
-        if request.size > 1:
-            self._timer.put(None)
+        self.time_limit.end()
         with self._reporting:
             self._current = None
         outcome = collected.final(seconds)
@@ -388,7 +382,7 @@ class Runner:
         """Run a batch of separate calls, and return the seconds that it took."""
         began = time.perf_counter()
         if request.size > 1:
-            self._timer.put((collected, request.time_limit, began))
+            self.time_limit.start(collected, request.time_limit, began)
         for row, call in enumerate(request.calls[: self._tasks_left]):
             if call.after and not collected.failures.keys().isdisjoint(call.after):
                 break
@@ -424,7 +418,7 @@ class Runner:
         function, columns = self._loader.array(request.calls[0], request.columns, request.size, unloadable)
         began = time.perf_counter()
         if request.size > 1:
-            self._timer.put((collected, request.time_limit, began))
+            self.time_limit.start(collected, request.time_limit, began)
         rows = columns[0] if len(columns) == 1 else zip(*columns, strict=True)
         if self._tasks_left is not None:
             rows = itertools.islice(rows, self._tasks_left)
@@ -436,8 +430,8 @@ class Runner:
             function = self._timed(function)
         self._run_rows(function, rows, len(columns) == 1, collected, unloadable)
         ended = time.perf_counter()
-        if self._stopped_at > began:
-            collected.durations.append(ended - self._stopped_at)
+        if self.time_limit.halted_at > began:
+            collected.durations.append(ended - self.time_limit.halted_at)
         return ended - began
 
     def _run_rows(
@@ -483,26 +477,11 @@ class Runner:
 
         return timed
 
-    def keep_time(self) -> None:
-        """Halt each batch that passes its time limit. This runs for ever, in a thread of its own.
-
-        If one slow task then still holds the batch up, an early outcome gives the client the results before it, and the
-        tasks after it.
-        """
-        while True:
-            armed = self._timer.get()
-            assert armed
-            collected, time_limit, started = armed
-            del armed
-            if not self._ends_within(time_limit):
-                self._stopped_at = time.perf_counter()
-                collected.halt()
-                if not self._ends_within(time_limit / 4):
-                    with self._reporting:
-                        if self._current is collected:
-                            self._tell(self._early(collected, time.perf_counter() - started))
-                    self._timer.get()
-            del collected
+    def _report_early(self, collected: Collected, seconds: float) -> None:
+        """Give the client the results before a slow task, and the tasks after it."""
+        with self._reporting:
+            if self._current is collected:
+                self._tell(self._early(collected, seconds))
 
     def _early(self, collected: Collected, seconds: float) -> Outcome:
         outcome = collected.early(seconds, holds_back=bool(self._watch and self._watch.is_behind))
@@ -514,13 +493,6 @@ class Runner:
             return outcome
         self._seeding.note_unseeded_draws(range(outcome.ended))
         return outcome._replace(files=self._watch.report())
-
-    def _ends_within(self, seconds: float) -> bool:
-        try:
-            self._timer.get(timeout=seconds)
-        except queue.Empty:
-            return False
-        return True
 
 
 def _with_files_sent_home(outcome: Outcome, copy: "ProjectCopy", request: Request) -> Outcome:
