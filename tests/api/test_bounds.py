@@ -50,6 +50,23 @@ def test_slow_tasks_behind_quick_ones_spread_out(ex):
     assert sorted(collections.Counter(list(ex.map(task, range(20_006)))[-6:]).values()) in ([3, 3], [2, 4])
 
 
+def test_a_function_that_was_quick_in_one_map_is_batched_in_the_next_and_may_turn_out_slow(ex, batches, tmp_path):
+    def task(n, folder):
+        if n < 2 and folder:  # These two go in one batch, and neither can end before the other has begun.
+            (folder / str(n)).touch()
+            wait_until((folder / str(n ^ 1)).exists)
+        return n
+
+    def is_batched():
+        batches.clear()
+        assert list(ex.map(task, range(4), [None] * 4)) == [0, 1, 2, 3]
+        return task_counts(batches) == [2, 2]
+
+    assert not is_batched()
+    wait_until(is_batched)
+    assert list(ex.map(task, range(4), [tmp_path] * 4, timeout=60)) == [0, 1, 2, 3]
+
+
 def test_equal_content_is_one_blob_whatever_surrounds_it(ex, batches):
     table, words = os.urandom(1 << 20), [str(n) for n in range(50_000)]
     weights = os.urandom(100_000)
