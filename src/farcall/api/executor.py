@@ -250,7 +250,7 @@ class Submitter(concurrent.futures.Executor):
 
     def _ready(self) -> Run:
         run = self._run
-        if run.mailbox.closed.is_set():
+        if run.mailbox.closing:
             run.mailbox.refuse_if_shut()  # Before anything is packed into a folder that is gone.
         if not self._checked:
             check_options(run.engine, self._options.task)

@@ -11,7 +11,7 @@ from typing import Any, NoReturn, TypeVar
 
 from ..errors import PackError
 from ..submitting.dependencies import Dependency
-from ..system.futures import PACKED, is_locked_by_this_thread, mark_cancelled, set_up
+from ..system.futures import PACKED, LeanFuture, mark_cancelled
 from ..work.failures import Unbuilt
 from ..work.nodes import Input, Need, Task
 from .reader import with_arguments
@@ -20,9 +20,10 @@ from .run import Run
 T = TypeVar("T")
 
 _LARGE = 1 << 20
+_NOT_YET = object()
 
 
-class TaskFuture(Future[T], Dependency):
+class TaskFuture(LeanFuture[T], Dependency):
     """This is the future of a call of `submit`, or of one row of an array."""
 
     # Gives the value that was unpacked last, if it is still there; and whether it has ever been unpacked.
@@ -32,7 +33,6 @@ class TaskFuture(Future[T], Dependency):
     _owner: object = None
 
     def __init__(self, run: Run, need: Need) -> None:
-        set_up(self)
         self._run, self._run_id, self._need = run, run.id, need
 
     def __repr__(self) -> str:
@@ -72,10 +72,12 @@ class TaskFuture(Future[T], Dependency):
         super().add_done_callback(functools.partial(self._run.call_back, fn))
 
     def result(self, timeout: float | None = None) -> T:
-        self._refuse_endless_wait()
+        value: T = self._result_or(_NOT_YET)
         try:
             try:
-                value: T = Future.result(self, timeout)
+                if value is _NOT_YET:
+                    self._refuse_endless_wait()
+                    value = Future.result(self, timeout)
             except Unbuilt as unbuilt:
                 unbuilt.__traceback__ = unbuilt.__context__ = None
             else:
@@ -90,7 +92,7 @@ class TaskFuture(Future[T], Dependency):
         if error is None and super().result() is PACKED and not self._was_unpacked:
             try:
                 # `concurrent.futures.wait` asks with every future locked, and so the driver could not restore a loss.
-                if not (is_locked_by_this_thread(self) and self._run.reader.blob_bytes(self._need)):
+                if not (self._is_locked_by_this_thread() and self._run.reader.blob_bytes(self._need)):
                     self._unpacked()
             except Exception as unpacking:
                 return unpacking

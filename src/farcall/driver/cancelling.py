@@ -10,7 +10,7 @@ from ..planning.losses import History
 from ..system.event_log import log
 from ..work.failures import Cancellation, Cause
 from ..work.intervals import IndexSet, Interval, intervals_of
-from ..work.nodes import Node, Rows, Span, Stage, State, Task, Watch
+from ..work.nodes import FAILED, RUNNING, Node, Rows, Span, Stage, Task, Watch
 from .completion import Completion
 from .engine import Engine
 from .mailbox import Mailbox
@@ -34,7 +34,7 @@ class Canceller:
     def claim(self, tasks: Sequence[Task]) -> bool:
         """Mark the tasks as sent, so that they can no longer be cancelled. Say False if one of them is unwanted."""
         with self._mailbox.lock:
-            unwanted = [task for task in tasks if task.cancelling or task.state is not State.RUNNING]
+            unwanted = [task for task in tasks if task.cancelling or task.state is not RUNNING]
             if not unwanted:
                 for task in tasks:
                     task.sent = True
@@ -127,7 +127,7 @@ class Canceller:
             if self._dispatcher.is_unschedulable(batch) or (self.cancels_unstarted and has_no_slots):
                 for task in batch.tasks:
                     task.allow_cancelling()
-                is_cancelled = any(task.state is State.FAILED for task in batch.tasks)
+                is_cancelled = any(task.state is FAILED for task in batch.tasks)
                 if is_cancelled or self.cancels_unstarted or batch.node.is_discarded:
                     self.withdraw(batch, "it was cancelled while no worker could run it")
 

@@ -1,12 +1,13 @@
 """This module is the only way into the driver's thread, and the way in which that has others wait for it."""
 
 import functools
-import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from queue import Empty, SimpleQueue
 from typing import Any, NoReturn, TypeVar, TypeVarTuple
 
+from ..system.processes import at_fork
 from ..system.threads import Threads
 
 T = TypeVar("T")
@@ -16,6 +17,7 @@ Event = tuple[Callable[..., object], tuple[Any, ...]]
 
 _EVENTS_PER_TURN = 4096
 _MOST_HELPERS = 16
+_mailboxes: "weakref.WeakSet[Mailbox]" = weakref.WeakSet()
 
 
 class Mailbox:
@@ -27,7 +29,9 @@ class Mailbox:
     """
 
     def __init__(self, threads: type[Threads], clock: Callable[[], float]) -> None:
-        self.clock, self._make_threads, self._pid = clock, threads, os.getpid()
+        self.clock, self._make_threads = clock, threads
+        self.is_forked = False
+        _mailboxes.add(self)
         self._events: SimpleQueue[Event] = SimpleQueue()
         # This also guards what the driver and the user's threads both set on a task.
         self.lock = threading.Lock()
@@ -39,10 +43,6 @@ class Mailbox:
         self.callbacks = threads("callbacks", on_idle=self._wake_if_closing)
         self._threads = [self.callbacks]
         self._helpers = self.threads("helper", _MOST_HELPERS)
-
-    @property
-    def is_forked(self) -> bool:
-        return os.getpid() != self._pid
 
     @property
     def is_empty(self) -> bool:
@@ -60,7 +60,8 @@ class Mailbox:
     def offer(self, handler: Callable[[*Arguments], object], *arguments: *Arguments) -> None:
         """Post new work, or raise if the run takes no more."""
         with self.lock:
-            self.refuse_if_shut()
+            if self.closing or self.is_forked:
+                self.refuse_if_shut()
             self._events.put((handler, arguments))
 
     def defer(self, work: Callable[[], T], then: Callable[[T], object], threads: Threads | None = None) -> None:
@@ -92,7 +93,7 @@ class Mailbox:
 
     def refuse_if_forked(self) -> None:
         """Raise in a forked process. That has a copy of the run but no driver, so it would wait for ever."""
-        if os.getpid() != self._pid:
+        if self.is_forked:
             raise RuntimeError(
                 "an executor cannot be used in a forked process, and neither can its results that are unfinished or "
                 "still on the cluster. Call result() before the fork, or make a new executor there."
@@ -115,6 +116,14 @@ class Mailbox:
     def _wake_if_closing(self) -> None:
         if self.closing:
             self.post(self.shut)
+
+
+def _note_fork() -> None:
+    for mailbox in _mailboxes:
+        mailbox.is_forked = True
+
+
+at_fork(after_in_child=_note_fork)
 
 
 def _raise(error: BaseException) -> NoReturn:

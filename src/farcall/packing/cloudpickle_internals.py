@@ -11,6 +11,9 @@ from cloudpickle import cloudpickle as _cloudpickle
 # Reducers by exact type. Users add to it through `cloudpickle.Pickler.dispatch_table`.
 REDUCERS: dict[type, Callable[[Any], Any]] = _cloudpickle.Pickler._dispatch_table
 
+# The names of the modules that `register_pickle_by_value` was given.
+BY_VALUE_MODULES: set[str] = _cloudpickle._PICKLE_BY_VALUE_MODULES
+
 # Built-in types, such as that of functions, that cannot be imported under their own name.
 UNNAMED_TYPES = frozenset(_cloudpickle._BUILTIN_TYPE_NAMES)
 

@@ -5,7 +5,21 @@ from collections.abc import Sequence
 
 from ..work.failures import Cancellation, Cause, Causes
 from ..work.intervals import Interval, intervals_of
-from ..work.nodes import Barrier, Node, Rows, Span, Stage, State, Task, Waiter, Watch
+from ..work.nodes import (
+    DONE,
+    FAILED,
+    READY,
+    RUNNING,
+    WAITING,
+    Barrier,
+    Node,
+    Rows,
+    Span,
+    Stage,
+    Task,
+    Waiter,
+    Watch,
+)
 from .readiness import Verdict, first_not_done, first_urgent, judge
 
 # Irregular indices can scatter a stage into single rows. Past this many intervals it waits for its inputs to fill in.
@@ -51,7 +65,7 @@ class Graph:
     def add(self, waiter: Waiter) -> None:
         """Have something wait for its needs, for the first time or again."""
         # The extra 1 keeps it from being released before all its needs are counted.
-        waiter.state, waiter.unmet = State.WAITING, 1
+        waiter.state, waiter.unmet = WAITING, 1
         for need in waiter.needs:
             if isinstance(need, Rows):
                 waiter.unmet += 1
@@ -59,8 +73,9 @@ class Graph:
                 self._prioritise_need(need)
             elif need.cause:
                 self._need_failed(waiter, need.cause)
-            elif need.state is not State.DONE:
+            elif need.state is not DONE:
                 waiter.unmet += 1
+                need.dependents = need.dependents or []
                 need.dependents.append(waiter)
         self._need_done(waiter)
 
@@ -87,14 +102,14 @@ class Graph:
                 node.awaiting_lookup.remove(*rows)
                 self.give_back(Span(node, *rows))
             self.look_again(node)
-        elif isinstance(node, Task) and node.state is State.READY:
+        elif isinstance(node, Task) and node.state is READY:
             node.needs_lookup = False
             self.ready_tasks.append(node)
 
     def succeed(self, task: Task) -> None:
-        task.state = State.DONE
+        task.state = DONE
         if task.dependents:
-            dependents, task.dependents = task.dependents, []
+            dependents, task.dependents = task.dependents, ()
             for waiter in dependents:
                 self._need_done(waiter)
 
@@ -106,7 +121,7 @@ class Graph:
     def fail(self, span: Span, causes: Causes) -> None:
         node, start, stop, _ = span
         if isinstance(node, Task):
-            node.state, node.cause = State.FAILED, causes.at(0)
+            node.state, node.cause = FAILED, causes.at(0)
             self._failing.append(node)
         elif isinstance(node, Stage):
             self.stop_waiting(node, start, stop)
@@ -124,8 +139,8 @@ class Graph:
         if isinstance(node, Stage):
             node.ready.add(span.start, span.stop)
             self.ready_stages[node] = None
-        elif isinstance(node, Task) and node.state is State.RUNNING:
-            node.state = State.WAITING
+        elif isinstance(node, Task) and node.state is RUNNING:
+            node.state = WAITING
             if not node.unmet:  # Otherwise it went along with a task that it needs, and is still its dependent.
                 self.add(node)
 
@@ -138,7 +153,7 @@ class Graph:
         self._mark_dirty(stage, start, stop)
         own = [stage.row_barriers.get(row) for row in range(start, stop)] if stage.row_barriers else []
         for barrier in stage.barrier, *own:
-            if barrier and barrier.state is State.DONE:
+            if barrier and barrier.state is DONE:
                 self._shut(barrier)
 
     def prioritise(self, stage: Stage, start: int, stop: int) -> None:
@@ -175,7 +190,7 @@ class Graph:
                 continue
             task = self._failing.pop()
             assert task.cause
-            dependents, task.dependents = task.dependents, []
+            dependents, task.dependents = task.dependents, ()
             for waiter in dependents:
                 self._need_failed(waiter, task.cause)
 
@@ -231,7 +246,7 @@ class Graph:
 
     def _block_on_rows(self, waiter: Waiter, stage: Stage, indices: Sequence[int], position: int) -> None:
         """Leave the waiter at the first of these rows that is not done, so that it is in one list however many."""
-        if waiter.state is State.FAILED:
+        if waiter.state is FAILED:
             return
         position = first_not_done(stage, indices, position)
         if position == len(indices):
@@ -256,14 +271,17 @@ class Graph:
 
     def _need_done(self, waiter: Waiter) -> None:
         waiter.unmet -= 1
-        if waiter.unmet or waiter.state is not State.WAITING:
+        if waiter.unmet or waiter.state is not WAITING:
             return
-        waiter.state = State.READY if isinstance(waiter, Task) else State.DONE
-        if isinstance(waiter, Task) and waiter.needs_lookup:
-            self.to_look_up[waiter] = None
-        elif isinstance(waiter, Task):
-            self.ready_tasks.append(waiter)
-        elif isinstance(waiter, Watch):
+        if isinstance(waiter, Task):
+            waiter.state = READY
+            if waiter.needs_lookup:
+                self.to_look_up[waiter] = None
+            else:
+                self.ready_tasks.append(waiter)
+            return
+        waiter.state = DONE
+        if isinstance(waiter, Watch):
             self.watches.append(waiter)
         elif isinstance(waiter, Barrier):
             if waiter.row is not None:
@@ -271,13 +289,13 @@ class Graph:
             self._mark_dirty(waiter.stage, *waiter.rows)
 
     def _need_failed(self, waiter: Waiter, cause: Cause) -> None:
-        if waiter.state is State.FAILED or waiter.state is State.DONE:
+        if waiter.state is FAILED or waiter.state is DONE:
             return
         if isinstance(waiter, Task):
-            waiter.state = State.RUNNING  # Until it has failed, or the caller has given it its error as its value.
+            waiter.state = RUNNING  # Until it has failed, or the caller has given it its error as its value.
             self._cannot_run(Span(waiter, 0, 1), cause)
             return
-        waiter.state, waiter.cause = State.FAILED, cause
+        waiter.state, waiter.cause = FAILED, cause
         if isinstance(waiter, Watch):
             self.watches.append(waiter)
         elif isinstance(waiter, Barrier) and waiter.row is None:

@@ -7,7 +7,7 @@ import math
 from ..backends.base import Demand
 from ..protocol.resources import Amounts
 from ..work.intervals import Interval
-from ..work.nodes import Node, Span, Stage, State, Task
+from ..work.nodes import READY, RUNNING, WAITING, Node, Span, Stage, Task
 from .batches import BatchRecord, BatchState, renumbered
 from .pacing import MOST_BYTES, Timing, batch_size
 from .readiness import first_urgent
@@ -52,7 +52,7 @@ class Lane:
         while self.again and self.again[0].state is not BatchState.QUEUED:
             self.again.popleft()
         for queue in self.unblocked, self.independent:
-            while queue and queue[0].state is not State.READY:
+            while queue and queue[0].state is not READY:
                 queue.popleft()
         while self.stages and not (first := next(iter(self.stages))).ready:
             del self.stages[first]
@@ -103,7 +103,7 @@ class Lane:
         seconds = size = 0.0
         while queue and share and len(taken) < most:
             task = queue[0]
-            if task.state is not State.READY:
+            if task.state is not READY:
                 queue.popleft()
                 continue
             if task.pace.seconds > longest or (taken and (task.options.fresh or task.options != taken[0].node.options)):
@@ -115,10 +115,10 @@ class Lane:
                 size += link.weight + link.pace.bytes
                 if taken and (seconds > timing.batch_seconds or size > MOST_BYTES):
                     break
-                link.state = State.RUNNING
+                link.state = RUNNING
                 taken.append(tuple.__new__(Span, (link, 0, 1, len(taken))))  # Much quicker than calling the class.
                 link = _only_follower(link) if link.dependents else None
-            if task.state is State.READY:
+            if task.state is READY:
                 break
             queue.popleft()
             share -= 1
@@ -159,10 +159,10 @@ class Lane:
 
 def _only_follower(task: Task) -> Task | None:
     """Return the task's one dependent, if that waits for nothing else and can share its batch."""
-    follower = task.dependents[0]
-    if len(task.dependents) > 1 or not isinstance(follower, Task) or task.options.fresh or task.is_redone:
+    follower = task.dependents[0] if len(task.dependents) == 1 else None
+    if not isinstance(follower, Task) or task.options.fresh or task.is_redone:
         return None
     if follower.may_be_spared and follower.may_be_spared(follower.family):
         return None
-    is_next = follower.state is State.WAITING and follower.unmet == 1
+    is_next = follower.state is WAITING and follower.unmet == 1
     return follower if is_next and follower.options == task.options else None

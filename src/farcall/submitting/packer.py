@@ -187,9 +187,9 @@ class Packer:
         known = self._function(fn, environment)
         if context.number_checks:
             check_numbers(fn, [*enumerate(args), *kwargs.items()])
-        if known.reach and all(map(is_atom, args)) and (not kwargs or all(map(is_atom, kwargs.values()))):
-            key = self.keyer.of_atoms(known.packed, fn, args, kwargs) if self.keyer else _NO_KEY
-            call = _new(PackedCall, (known.packed, args, kwargs, *key, 16 * len(args), (), (), (), (), ()))
+        if known.reach and _are_atoms(args) and (not kwargs or _are_atoms(kwargs.values())):
+            key, former = self.keyer.of_atoms(known.packed, fn, args, kwargs) if self.keyer else _NO_KEY
+            call = _new(PackedCall, (known.packed, args, kwargs, key, former, 16 * len(args), (), (), (), (), ()))
         elif known.reach and not (self.keyer or kwargs) and _is_link_of_a_chain(args):
             fields = known.packed, (None, *args[1:]), kwargs, *_NO_KEY, 0, (), ((0, 0),), [self.input(args[0])], (), ()
             call = _new(PackedCall, fields)
@@ -417,8 +417,15 @@ class Packer:
         return held
 
 
+def _are_atoms(values: Iterable[object]) -> bool:
+    for value in values:  # noqa: SIM110 (For a few values, `all` takes three times as long.)
+        if not is_atom(value):
+            return False
+    return True
+
+
 def _is_link_of_a_chain(args: tuple[Any, ...]) -> bool:
-    return issubclass(type(args[0]), Dependency) and all(map(is_atom, args[1:]))
+    return issubclass(type(args[0]), Dependency) and _are_atoms(args[1:])
 
 
 def pack_for_task(

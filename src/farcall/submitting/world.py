@@ -157,7 +157,10 @@ class WorldWatcher:
     def current(self) -> World:
         """The world as it is now. It is the same object for as long as nothing changes."""
         world, holds, slow_checks = self._latest
-        frame: Any = sys._getframe(2).f_back or sys._getframe(2)  # Mostly that of the caller of `submit`.
+        try:
+            frame: Any = sys._getframe(3)  # Mostly that of the caller of `submit`.
+        except ValueError:
+            frame = sys._getframe(2)
         while (site := (id(frame.f_code), frame.f_lasti)) not in self._call_sites:
             if not (frame.f_code.co_filename.startswith(_HOME) and frame.f_back):
                 break

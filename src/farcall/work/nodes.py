@@ -172,6 +172,10 @@ class State(enum.Enum):
     WAITING, READY, RUNNING, DONE, FAILED = range(5)
 
 
+# For hot loops: in Python 3.11, to read a member from an enum takes as long as two calls.
+WAITING, READY, RUNNING, DONE, FAILED = State.WAITING, State.READY, State.RUNNING, State.DONE, State.FAILED
+
+
 class Waiter:
     """A waiter waits until all its needs are done, or one has failed. It is a task, a barrier or a watch."""
 
@@ -200,8 +204,11 @@ class Watch(Waiter):
         self.needs, self.then = needs, then
 
 
-class Node(abc.ABC):
-    """A node is what a task and a stage have in common. Defaults on the class keep the many instances small."""
+class Node:
+    """A node is what a task and a stage have in common. Defaults on the class keep the many instances small.
+
+    It is no `abc.ABC`, which would make `isinstance` slow.
+    """
 
     name: str
     size: int
@@ -282,6 +289,8 @@ class Task(Node, Waiter):
 
     size = 1
     indices = range(1)
+    # Those that wait for it, if any do.
+    dependents: list[Waiter] | tuple[()] = ()
     # It has its future until it first ends.
     future: Future[Any] | None = None
     # Users' threads share these two with the driver, under the mailbox's lock. Unlike a future's own state, `sent` is
@@ -298,7 +307,6 @@ class Task(Node, Waiter):
     def __init__(self, call: PackedCall, name: str, options: TaskOptions, needs: "Sequence[Need]" = ()) -> None:
         self.call, self.name, self.options, self.needs = call, name, options, needs
         self.pace, self.weight = call.function.pace, call.weight
-        self.dependents: list[Waiter] = []
 
     @property
     def node(self) -> "Task":
@@ -310,7 +318,7 @@ class Task(Node, Waiter):
 
     @property
     def finished(self) -> bool:
-        return self.state is State.DONE or self.state is State.FAILED
+        return self.state is DONE or self.state is FAILED
 
     def result_blobs(self) -> Sequence[Blob]:
         return self.value_blobs

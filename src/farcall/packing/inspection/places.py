@@ -1,6 +1,6 @@
 """A quick check that some variables, attributes and containers still hold the very objects that they held.
 
-It runs at every call, so it is made of loops that run in C. This file has all that farcall knows of CPython's layout.
+It runs at every call, so its long loops run in C. This file has all that farcall knows of CPython's layout.
 """
 
 import ctypes
@@ -8,7 +8,7 @@ import functools
 import gc
 import sys
 from collections.abc import Callable, Iterable
-from itertools import chain, compress, repeat
+from itertools import chain, compress
 from operator import is_
 from typing import Any
 
@@ -18,6 +18,7 @@ from .nature import ATOMS
 LARGE = 64
 _ABSENT = object()
 _BOUNDARY = (_ABSENT,)
+_get = dict.get
 _PLAIN_CONTAINERS = frozenset({tuple, frozenset, list, set, dict})
 
 
@@ -95,21 +96,10 @@ class WatchedPlaces:
         readers = list(dict.fromkeys(self.readers))
         if self.dicts:
             readers.append(version_reader(self.dicts))
-        owners, attributes = [pair[0] for pair in self.attributes], [pair[1] for pair in self.attributes]
-        spaces, names = [pair[0] for pair in self.entries], [pair[1] for pair in self.entries]
-        absent, referents = repeat(_ABSENT), gc.get_referents
-
-        def read() -> list[Any]:
-            found = referents(*holders)
-            for view in views:
-                found += view
-            if names:
-                found += map(dict.get, spaces, names, absent)
-            if owners:
-                found += map(getattr, owners, attributes, absent)
-            return found
-
-        before, answers = read(), [(reader, reader()) for reader in readers]
+        entries = [(space, name, _get(space, name, _ABSENT)) for space, name in self.entries]
+        attributes = [(owner, name, getattr(owner, name, _ABSENT)) for owner, name in self.attributes]
+        before = [*gc.get_referents(*holders), *chain.from_iterable(views)]
+        answers = [(reader, reader()) for reader in readers]
         addresses = _addresses(before) if len(before) >= LARGE else None
 
         def is_unchanged() -> bool:
@@ -118,10 +108,18 @@ class WatchedPlaces:
                     return False
             if empty and any(empty):
                 return False
-            if not (before or holders or views):
+            for space, name, value in entries:
+                if _get(space, name, _ABSENT) is not value:
+                    return False
+            for owner, name, value in attributes:
+                if getattr(owner, name, _ABSENT) is not value:
+                    return False
+            if not (holders or views):
                 return True
+            now = gc.get_referents(*holders)
             try:
-                now = read()
+                for view in views:
+                    now += view
             except RuntimeError:  # Another thread is resizing a container.
                 return False
             if len(now) != len(before):

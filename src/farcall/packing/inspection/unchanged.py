@@ -15,9 +15,8 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
-import cloudpickle
-
 from .. import annotations, registry
+from ..cloudpickle_internals import BY_VALUE_MODULES
 from . import nature
 from .places import LARGE, WatchedPlaces
 from .traversal import traverse
@@ -70,7 +69,7 @@ class _Survey(WatchedPlaces):
         super().__init__()
         _rules_marker.setdefault(object, object())
         self.views.append(_rules_marker.values())
-        self.readers.append(cloudpickle.list_registry_pickle_by_value)
+        self.add_container(BY_VALUE_MODULES)
         # Every reference that was met, in order.
         self.pending: list[Any] = []
 
