@@ -1,23 +1,16 @@
 """Calls to a web service that takes half a second for each, beside a program that uses only `asyncio`."""
 
 import asyncio
-import contextlib
 import functools
 import tempfile
 import time
 
 from timing import Contender
+from web_call import call
 
 import farcall
 
 AT_ONCE, IN_A_SECOND = 200, 500
-
-
-async def call(number, port):
-    reader, writer = await asyncio.open_connection("127.0.0.1", port)
-    with contextlib.closing(writer):
-        writer.write(f"GET /{number} HTTP/1.0\r\n\r\n".encode())
-        return int((await reader.read()).partition(b"\r\n\r\n")[2])
 
 
 async def by_asyncio(count, port):

@@ -104,7 +104,9 @@ class ConcurrentWatch(TaskWatch):
             self._with_paths = [0] if self._lifetimes.pop(self._row()).returns_paths else []
             usage = self._usage([(0, use)], *self._log.news(is_final=True))
             self._left, self._with_paths = {}, []
-            self._status[HAS_CHANGED_INPUTS] = any(each.has_changed_inputs for each in self._lifetimes.values())
+            # Whatever counts for a task counts for all that are older too.
+            oldest = next(iter(self._lifetimes.values()), None)
+            self._status[HAS_CHANGED_INPUTS] = bool(oldest and oldest.has_changed_inputs)
             return usage
 
     def _take(self, *, is_final: bool, result: Any = None) -> Accesses:
@@ -154,6 +156,8 @@ class ConcurrentWatch(TaskWatch):
 
     def _own_findings(self, lifetime: _Lifetime, in_result: NamedCall) -> list[Finding]:
         """Return the facts of the task's own that it would have if the view had not been emptied in its lifetime."""
+        if not lifetime.touches:
+            return []
         first: dict[str, _Touch] = {}
         last: dict[str, _Touch] = {}
         accesses: dict[str, int] = {}
