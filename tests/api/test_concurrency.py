@@ -1,7 +1,9 @@
 """`concurrency`, `rate` and a function as `backoff`, on local workers. The conformance suite has the rest."""
 
 import asyncio
+import contextlib
 import decimal
+import importlib
 import os
 import random
 import threading
@@ -99,6 +101,18 @@ def test_only_derived_executors_share_a_limit_and_a_task_that_waits_for_it_can_b
     assert futures[2].cancel()
     futures[2] = ex.options(concurrency=2).submit(begin, tmp_path, "unrelated")
     assert [future.result(30) for future in futures] == [None] * 3
+
+
+def test_a_derived_executor_keeps_its_limits_beside_a_further_one_until_none_takes_them_away(ex, tmp_path):
+    hourly, single = ex.options(rate="1/h"), ex.options(concurrency=1)
+    assert hourly.submit(abs, -1).result(30) == 1
+    first = single.submit(begin, tmp_path, "first", company=3)
+    wait_until(lambda: starts_in(tmp_path))
+    held = [hourly.options(rate="99/s").submit(abs, -2), single.options(concurrency=9).submit(abs, -3)]
+    assert hourly.options(rate=None, backoff=None).submit(begin, tmp_path, "free").result(30) is None
+    assert [future.cancel() for future in held] == [True, True]
+    single.options(concurrency=None).submit(begin, tmp_path, "free too")
+    assert first.result(30) is None
 
 
 def test_a_limit_that_is_made_for_each_task_gets_a_warning(ex):
@@ -264,6 +278,46 @@ def test_generators_of_their_own_are_reproducible_and_copies_of_one_are_refused(
     assert sum(isinstance(result, farcall.FarcallError) for result in results) == 2
 
 
+@pytest.mark.parametrize("name", ["random", *(pytest.param(name, marks=large) for name in ("numpy.random", "torch"))])
+def test_a_task_that_seeds_a_shared_generator_gives_the_answer_of_a_plain_call(ex, name, caplog):
+    pytest.importorskip(name)
+
+    def draw(seed):
+        library = importlib.import_module(name)
+        with contextlib.suppress(BaseException):
+            library.manual_seed(seed) if name == "torch" else library.seed(seed)
+        time.sleep(0.05)
+        return float(library.rand(()) if name == "torch" else library.random())
+
+    assert list(ex.options(concurrency=4).map(draw, range(4), timeout=120)) == list(map(draw, range(4)))
+    assert f"it seeds {name}, so it needs a process of its own" in caplog.text
+
+
+def test_tasks_that_change_the_folder_or_clash_over_a_variable_give_the_answers_of_plain_calls(one_worker, tmp_path):
+    def enter(name):
+        os.chdir(tmp_path / name)
+        time.sleep(0.05)
+        return os.path.basename(os.getcwd())
+
+    def export(name):
+        try:
+            os.environ["CASE"] = name
+        finally:
+            begin(tmp_path, name, company=2)
+        return os.environ["CASE"]
+
+    def agree(name):
+        os.environ["KEY"] = "the same"
+        begin(tmp_path / "a", name, company=2)
+        return os.getpid()
+
+    for name in "ab":
+        (tmp_path / name).mkdir()
+    limited = one_worker.options(concurrency=2)
+    assert list(limited.map(enter, "ab", timeout=60)) == list(limited.map(export, "ab", timeout=60)) == ["a", "b"]
+    assert len(set(limited.map(agree, "ab", timeout=60))) == 1
+
+
 def test_a_seeded_script_gives_no_two_tasks_the_same_numbers(ex):
     random.seed(1)
     assert len(set(ex.options(concurrency=10).map(lambda _: random.random(), range(30)))) == 30
@@ -308,6 +362,17 @@ def test_a_rate_counts_the_start_of_a_task_that_goes_on_and_holds_up_no_other_wo
     assert hourly.submit(abs, -1).result(30) == 1
     held, unrelated = hourly.options(retries=1).submit(abs, -1), ex.options(rate="1/h").submit(abs, -3)
     assert (ex.submit(abs, -2).result(30), unrelated.result(30), held.cancel()) == (2, 3, True)
+
+
+def test_a_resumed_run_keeps_the_spacing_of_its_rate(tmp_path):
+    def start(rate, number):
+        with farcall.Executor(workers=1, journal=tmp_path / "run.farcall", progress=False) as ex:
+            began = ex.options(rate=rate, name="ask").submit(lambda _: time.time(), number).result(30)
+            assert ex.options(rate="1/h", name=f"new {number}").submit(abs, number).result(30) == number
+        return began
+
+    first = start("1/h", 1)
+    assert start("1/2s", 2) > first + 2
 
 
 def test_progress_says_when_the_rate_holds_work_back(capfd):

@@ -1,5 +1,6 @@
 """Tasks of several ranks on one node, with real MPI. Those on two nodes are in test_slurm_ranks.py."""
 
+import ctypes
 import logging
 import os
 import re
@@ -68,6 +69,9 @@ def fake_mpiexec(folder, lines):
         ({"rank": 2}, TypeError, "Did you mean 'ranks'"),
         ({"ranks": 4, "resources": {"CPU": 2}}, farcall.ResourceError, "no worker offers {CPU: 8}"),
         ({"ranks": 7}, farcall.ResourceError, "for 7 ranks together"),
+        ({"ranks": 24}, farcall.ResourceError, 'write resources={"CPU": 0.25}'),
+        ({"resources": {"ranks": 2}}, farcall.ResourceError, "write options(ranks=2)"),
+        ({"rate_limit": "2/s"}, TypeError, "Did you mean 'rate'"),
         ({"ranks": 5, "resources": {"CPU": 0, "GPU": 0.6}}, farcall.ResourceError, "GPU: 5"),
     ],
 )
@@ -75,6 +79,16 @@ def test_what_cannot_run_is_refused_at_once(ex, options, error, words):
     with pytest.raises(error) as raised:
         ex.options(**options).submit(abs, 1)
     assert words in str(raised.value)
+
+
+def test_a_lack_of_gpus_gets_no_advice_on_cpus(ex):
+    with pytest.raises(farcall.ResourceError, match=r"for 5 ranks together$"):
+        ex.options(ranks=5, resources={"GPU": 1}).submit(abs, 1)
+
+
+def test_one_node_gives_its_cpus_to_a_programs_ranks_on_any_back_end(ex):
+    names = "OMP_NUM_THREADS", "MKL_NUM_THREADS"
+    assert list(ex.options(nodes=1, resources={"CPU": 3}).map(os.getenv, names)) == ["1", "1"]
 
 
 def test_ranks_can_be_taken_back(ex):
@@ -221,12 +235,44 @@ def test_output_and_log_records_are_labelled(ex, capfd, caplog):
         assert f"[rank {number}] step 7" in caplog.messages
 
 
-def test_ranks_that_form_separate_worlds_fail(tmp_path, monkeypatch):
+def start_mpi_as_an_extension_would():
+    return ctypes.CDLL(os.path.join(sys.prefix, "lib", "libmpi.so.12")).MPI_Init(None, None)
+
+
+@large
+def test_an_mpi_that_an_extension_has_started_passes_if_it_is_whole(ex):
+    assert ex.options(ranks=2).submit(start_mpi_as_an_extension_would).result() == [0, 0]
+
+
+@large
+def test_a_group_of_torchs_that_lacks_ranks_fails(ex):
+    pytest.importorskip("torch")
+
+    def train():
+        import torch.distributed as dist
+
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+
+    assert "this task has 2 ranks, but torch.distributed sees 1" in str(ex.options(ranks=2).submit(train).exception())
+
+
+@large
+def test_mpi_abort_counts_as_a_crash(ex):
+    error = ex.options(ranks=2).submit(lambda: world().Abort(7) if rank() else world().barrier()).exception()
+    assert isinstance(error, farcall.WorkerLost) and "lost 3 times" in str(error) and "by MPI_Abort" in str(error)
+
+
+@pytest.mark.parametrize(
+    "task",
+    [lambda: world().allreduce(1), pytest.param(start_mpi_as_an_extension_would, marks=large)],
+    ids=["mpi4py", "native"],
+)
+def test_ranks_that_form_separate_worlds_fail(tmp_path, monkeypatch, task):
     # This starts ranks as another MPI's launcher would, in a way that this library does not understand.
     lines = 'shift 2; for rank in 0 1; do OMPI_COMM_WORLD_RANK=$rank "$@" & done; wait'
     monkeypatch.setattr(sys, "executable", fake_mpiexec(tmp_path, lines))
     with farcall.Executor(workers=2) as ex:
-        error = ex.options(ranks=2).submit(lambda: world().allreduce(1)).exception()
+        error = ex.options(ranks=2).submit(task).exception()
     assert isinstance(error, farcall.FarcallError) and "this task has 2 ranks, but MPI sees 1" in str(error)
 
 

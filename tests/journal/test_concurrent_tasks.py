@@ -160,13 +160,13 @@ def memory_of(process):
 def test_2000_calls_run_200_at_once_in_little_memory_and_resume_after_a_kill(tmp_path):
     project = Project(tmp_path / "project")
     # The service counts arrivals, which the network can bring closer together than the starts were.
-    with web_service.running(seconds=0.5, most_at_once=200, most_in_a_second=550) as port:
+    with web_service.running(seconds=0.5, most_at_once=200, most_in_a_second=550, holds_after=1000) as port:
         body = 'list(ex.options(concurrency=200, rate="500/s").map(call, range(2000)))'
         script = project.script(f"PORT = {port}\n{CALLS}", body, workers=2)
         with project.start(script) as process:
-            wait_until(lambda: web_service.report_of(port)["calls"] >= 1000, 60)
+            wait_until(lambda: web_service.report_of(port)["calls"] == 1200, 90)
             memory = memory_of(psutil.Process(process.pid))
-        wait_until(lambda: not web_service.report_of(port)["at_once"])
+        wait_until(lambda: not web_service.report_of(port, "release")["at_once"])
         assert project.run(script).value == [number**2 for number in range(2000)]
         report = web_service.report_of(port)
     assert (report["refused"], report["most_at_once"]) == (0, 200)

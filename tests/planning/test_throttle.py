@@ -16,8 +16,8 @@ from farcall.work.limits import Rate, parse_rate
         (" 50 / Min ", (50, 60), "50/min"),
         ("1_000 per hour", (1000, 3600), "1000/h"),
         ("20/10s", (20, 10), "20/10s"),
-        ("0.5/sec", (1, 2), "1/2s"),
-        ("2.5/s", (2, 0.8), "2/0.8s"),
+        ("0.5/sec", (1, 2), "0.5/s"),
+        ("2.5/s", (2, 0.8), "2.5/s"),
     ],
 )
 def test_a_rate_is_read_as_people_write_it(text, rate, shown):
@@ -28,6 +28,12 @@ def test_a_rate_is_read_as_people_write_it(text, rate, shown):
 @pytest.mark.parametrize("given", [300, True, "300", "300/", "300/5", "/s", "0/s", "-1/s", "5/0s", "1,000/h", "3/moon"])
 def test_a_rate_that_makes_no_sense_shows_the_right_form(given):
     with pytest.raises((TypeError, ValueError), match='Write it like "300/s"'):
+        parse_rate(given)
+
+
+@pytest.mark.parametrize("given", [["10/s", "100/min"], "10/s, 100/min"])
+def test_two_rates_at_once_are_told_how_to_be_written(given):
+    with pytest.raises((TypeError, ValueError), match="For two limits"):
         parse_rate(given)
 
 

@@ -28,9 +28,9 @@ def _lanes(dispatcher):
 
 def _check_limits(dispatcher):
     started = [batch for batch in dispatcher.batches.values() if batch.state is not BatchState.QUEUED]
-    counts = collections.Counter(batch.options.concurrency for batch in started if batch.options.is_limited)
+    counts = collections.Counter(limit for batch in started for limit in batch.options.concurrencies)
     assert counts == (dispatcher.throttle.running if dispatcher.throttle else {}), "the throttle has lost count"
-    assert all(count <= limit.most for limit, count in counts.items() if limit), "too many tasks are out at once"
+    assert all(count <= limit.most for limit, count in counts.items()), "too many tasks are out at once"
 
 
 def _check_batches(dispatcher):

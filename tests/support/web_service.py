@@ -12,9 +12,13 @@ import urllib.request
 
 
 class Service:
-    """`GET /7` gives the square of 7, and `GET /report` what the service has seen."""
+    """`GET /7` gives the square of 7, and `GET /report` what the service has seen.
 
-    def __init__(self, seconds, most_at_once, most_in_a_second):
+    The calls after the first `holds_after` get no answer until `GET /release`.
+    """
+
+    def __init__(self, seconds, most_at_once, most_in_a_second, holds_after):
+        self._holds_after, self._is_released = holds_after, asyncio.Event()
         self._seconds, self._most_at_once, self._most_in_a_second = seconds, most_at_once, most_in_a_second
         self._arrivals = collections.deque()
         self._report = {"calls": 0, "refused": 0, "at_once": 0, "most_at_once": 0}
@@ -32,7 +36,9 @@ class Service:
 
     async def _answer(self, path):
         report, now = self._report, time.monotonic()
-        if path == "report":
+        if path == "release":
+            self._is_released.set()
+        if path in ("report", "release"):
             return "200 OK", report
         while self._arrivals and self._arrivals[0] <= now - 1:
             self._arrivals.popleft()
@@ -43,15 +49,17 @@ class Service:
         report["calls"] += 1
         report["at_once"] += 1
         report["most_at_once"] = max(report["most_at_once"], report["at_once"])
+        if report["calls"] > self._holds_after:
+            await self._is_released.wait()
         await asyncio.sleep(self._seconds)
         report["at_once"] -= 1
         return "200 OK", int(path) ** 2
 
 
 @contextlib.contextmanager
-def running(seconds, most_at_once=math.inf, most_in_a_second=math.inf):
+def running(seconds, most_at_once=math.inf, most_in_a_second=math.inf, holds_after=math.inf):
     """Yield the port of a new service."""
-    command = [sys.executable, "-P", __file__, *map(str, (seconds, most_at_once, most_in_a_second))]
+    command = [sys.executable, "-P", __file__, *map(str, (seconds, most_at_once, most_in_a_second, holds_after))]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
         try:
             yield int(process.stdout.readline())
@@ -59,8 +67,8 @@ def running(seconds, most_at_once=math.inf, most_in_a_second=math.inf):
             process.kill()
 
 
-def report_of(port):
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{port}/report") as reply:
+def report_of(port, path="report"):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{port}/{path}") as reply:
         return json.load(reply)
 
 

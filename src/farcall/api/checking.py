@@ -1,11 +1,15 @@
 """This module refuses, in the caller's thread, the tasks that an engine can never run."""
 
+import math
+
 from ..backends.base import lacking_for
 from ..driver.engine import Engine
 from ..errors import BackendError, ResourceError
+from ..protocol.resources import Capacity
 from ..work.options import TaskOptions
 
-_FOR_RANKS = '. That is for {} ranks together. For them to share CPUs, write resources={{"CPU": 0.5}} or less'
+# Some other tools count these among a task's resources.
+_NOT_RESOURCES = "ranks", "nodes"
 
 
 def check_options(engine: Engine, options: TaskOptions) -> None:
@@ -23,5 +27,19 @@ def check_options(engine: Engine, options: TaskOptions) -> None:
         return
     # With no worker at all, the pool is between a death and a restart.
     if (capacity := engine.capacity_now()) and not capacity.slots_for(request):
-        advice = _FOR_RANKS.format(options.ranks) if options.ranks > 1 else ""
-        raise ResourceError(capacity.explain_shortfall(request) + advice)
+        raise ResourceError(capacity.explain_shortfall(request) + _advice(capacity, options))
+
+
+def _advice(capacity: Capacity, options: TaskOptions) -> str:
+    """Return what to add to the words for a request that no worker meets, if `ranks=` has to do with it."""
+    asked = dict(options.resources)
+    for name in asked.keys() & _NOT_RESOURCES:
+        return f". It is an option of its own, so write options({name}={asked[name]:g})"
+    if options.ranks < 2:
+        return ""
+    text = f". That is for {options.ranks} ranks together"
+    others = tuple((name, amount) for name, amount in options.resources if name != "CPU")
+    if cpus := capacity.most_of("CPU", beside=others):
+        share = math.floor(1000 * cpus / options.ranks) / 1000
+        text += f'. For them to fit, write resources={{"CPU": {share:g}}}'
+    return text

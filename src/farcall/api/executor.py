@@ -126,7 +126,7 @@ class Submitter(concurrent.futures.Executor):
         resources: Mapping[str, float | str] | None = _KEEP,
         retries: int = _KEEP,
         retry_on: type[BaseException] | tuple[type[BaseException], ...] | None = _KEEP,
-        backoff: TimeSpan | Callable[[Any, int], TimeSpan] = _KEEP,
+        backoff: TimeSpan | Callable[[Any, int], TimeSpan] | None = _KEEP,
         return_exceptions: bool = _KEEP,
         timeout: TimeSpan | None = _KEEP,
         duration: TimeSpan | None = _KEEP,
@@ -160,9 +160,8 @@ class Submitter(concurrent.futures.Executor):
             arguments.backoff_function(backoff)
             task_options = task_options._replace(backoff=0, backoff_function=self._pack_option("backoff", backoff))
         elif backoff is not _KEEP:
-            task_options = task_options._replace(
-                backoff=time_spans.finite_pause("backoff", backoff), backoff_function=b""
-            )
+            pause = 0 if backoff is None else time_spans.finite_pause("backoff", backoff)
+            task_options = task_options._replace(backoff=pause, backoff_function=b"")
         if concurrency is not _KEEP or rate is not _KEEP:
             task_options = self._with_limits(task_options, concurrency, rate)
         if return_exceptions is not _KEEP:
@@ -202,24 +201,30 @@ class Submitter(concurrent.futures.Executor):
         if task_options.ranks or task_options.nodes:
             from ..work.ranks import with_totals  # Few scripts need it.
 
-            options = options._replace(task=with_totals(task_options))
+            options = options._replace(task=with_totals(task_options, spans_nodes=self._run.engine.backend.spans_nodes))
         return Submitter(self._run, options, self._owner or self)
 
     def _with_limits(self, options: TaskOptions, concurrency: Any, rate: Any) -> TaskOptions:
-        """Return the options with a new limit for each of these that is given."""
+        """Return the options with a further limit for each of these that is given, or without any for None."""
         from ..work.limits import Concurrency, parse_rate  # Few scripts need them.
 
-        new: dict[str, Any] = {}
-        if concurrency is not _KEEP:
-            most = arguments.count_or_none("concurrency", concurrency, example=200)
-            new["concurrency"] = Concurrency(most) if most else None
-        if rate is not _KEEP:
-            new["rate"] = None if rate is None else parse_rate(rate)
-        for stated in [f"{name}={limit!r}" for name, limit in new.items() if limit]:
+        made = []
+        if concurrency is None:
+            options = options._replace(concurrencies=())
+        elif concurrency is not _KEEP:
+            most = Concurrency(arguments.count_or_none("concurrency", concurrency, example=200))
+            options = options._replace(concurrencies=(*options.concurrencies, most))
+            made.append(f"concurrency={most!r}")
+        if rate is None:
+            options = options._replace(rates=())
+        elif rate is not _KEEP:
+            options = options._replace(rates=(*options.rates, parse_rate(rate)))
+            made.append(f"rate={options.rates[-1]!r}")
+        for stated in made:
             self._run.limits_made[stated] += 1
             if self._run.limits_made[stated] == _SUSPICIOUSLY_MANY:
                 arguments.warn(_SEPARATE_LIMITS.format(stated, _SUSPICIOUSLY_MANY))
-        return options._replace(**new)
+        return options
 
     def _with_processes(self, process: ProcessOptions) -> "Submitter":
         """Return this executor, on worker processes that are set up in another way."""

@@ -31,5 +31,7 @@ def advice_for_executor(keyword: str, of_backend: Collection[str]) -> str:
 def _advice(keyword: str, known: Collection[str]) -> str:
     if resource := _RESOURCES.get(keyword.lower().removeprefix("num_").removeprefix("n_")):
         return f'Write resources={{"{resource}": ...}}.'
-    near = difflib.get_close_matches(keyword.lower(), known, 1)
+    near = difflib.get_close_matches(keyword.lower(), known, 1) or [
+        word for word in keyword.split("_") if word in known
+    ]
     return f"Did you mean {near[0]!r}?" if near else f"It takes {', '.join(known)}."

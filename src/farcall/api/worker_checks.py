@@ -23,7 +23,7 @@ def ask_a_worker(packer: Packer, driver: Driver, node: Node, facts: Sequence[tup
     assert inputs
     task = new_errand(node, 0, call, inputs)
     task.options = task.options._replace(check_files=False, timeout=None, duration=0, fresh=False)
-    task.options = task.options._replace(ranks=0, concurrency=None, rate=None)
+    task.options = task.options._replace(ranks=0, concurrencies=(), rates=())
     future = task.future = concurrent.futures.Future()
     driver.mailbox.post(driver.admission.add_unseen, task)
     while not concurrent.futures.wait([future], _PATIENCE).done:

@@ -102,7 +102,7 @@ class PayloadBuilder:
         options, watching = batch.options, batch.watching
         # If an untracked batch crashes, its parts run again tracked, and so find the culprit.
         is_quick = batch.has_rows and batch.node.pace.likely_seconds <= _WORTH_TRACKING and not batch.history.losses
-        is_timed = options.timeout is not None or options.rate is not None
+        is_timed = options.timeout is not None or bool(options.rates)
         return functools.partial(
             Request,
             attempt=batch.name,
@@ -149,7 +149,7 @@ class PayloadBuilder:
             ranks=options.ranks,
             nodes=options.nodes,
             gpus=dict(options.resources).get("GPU", 0) if options.ranks else 0,
-            has_rate=options.rate is not None,
+            has_rate=bool(options.rates),
         )
         if not batch.is_concurrent:
             return order

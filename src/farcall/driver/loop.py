@@ -63,6 +63,7 @@ class Driver:
         dispatcher = self.dispatcher = Dispatcher(
             run, Windows(engine.capacity, timing), shares_slots=backend.shares_slots
         )
+        dispatcher.earlier_starts = {name: mailbox.clock() - ago for name, ago in journal.last_started.items()}
         graph = self.graph = dispatcher.graph
         retention = self.retention = Retention(results_stay_remote=not (backend.shares_disk or journal.keeps_results))
         completion = self.completion = Completion(graph, retention, journal, store.spill, mailbox)

@@ -106,6 +106,8 @@ class Journal:
     # Whether every result must come to the client.
     keeps_results = False
     draws: RecordedDraws | None = None
+    # By name: the fewest seconds that have passed, as the journal opens, since an earlier run started such a task.
+    last_started: Mapping[str, float] = {}
 
     def __init__(self) -> None:
         self._uses_the_kernel = os.environ.get("FARCALL_WATCH", "").strip().lower() != "python"

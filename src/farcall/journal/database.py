@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import itertools
 import json
 import os
 import secrets
@@ -11,7 +12,7 @@ import sqlite3
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,6 +33,8 @@ _opening = threading.Lock()
 _ID_SPREAD = 1 << 32
 # A higher id comes of damage, and would leave no room below SQLite's largest number.
 _LAST_SOUND_ID = (1 << 63) - (1 << 48)
+# SQLite before 3.32 takes 999 values in a statement.
+_ROWS_AT_ONCE = 32
 
 
 class RecordedPlace(NamedTuple):
@@ -83,6 +86,13 @@ def _first_free_id(connection: sqlite3.Connection) -> int:
 def spend_ids(connection: sqlite3.Connection, until: int) -> None:
     """Have no later run give out an id below this one."""
     connection.execute("UPDATE runs SET spent_ids = ? WHERE id = (SELECT max(id) FROM runs)", (until,))
+
+
+def _adding(table: str, rows: Sequence[tuple[Any, ...]]) -> Iterator[tuple[str, tuple[Any, ...]]]:
+    """Yield statements that add rows, many at once. `executemany` would wait for the interpreter's lock after each."""
+    for start in range(0, len(rows), _ROWS_AT_ONCE):
+        some, marks = rows[start : start + _ROWS_AT_ONCE], f"({', '.join('?' * len(rows[0]))})"
+        yield f"REPLACE INTO {table} VALUES {', '.join([marks] * len(some))}", tuple(itertools.chain(*some))
 
 
 def _exists(path: Path) -> bool:
@@ -209,9 +219,11 @@ class Database:
 
     def set_activity(self, activity: Activity) -> None:
         self.change("DELETE FROM running")
-        for stage, number, worker, started, stack, seen in activity.oldest_tasks:
-            row = self.run, stage, number, storable(worker), started, storable(stack), seen
-            self.change("REPLACE INTO running VALUES (?, ?, ?, ?, ?, ?, ?)", *row)
+        rows = [
+            (self.run, stage, number, storable(worker), started, storable(stack), seen)
+            for stage, number, worker, started, stack, seen in activity.oldest_tasks
+        ]
+        self._statements += _adding("running", rows)
         for worker in self._aside - activity.set_aside.keys():
             ending = "UPDATE set_aside SET ended = ? WHERE run = ? AND worker = ? AND ended IS NULL"
             self.change(ending, time.time(), self.run, storable(worker))
@@ -230,7 +242,8 @@ class Database:
         statements, self._statements = self._statements, []
         with schema.as_journal_error(self.path, "write to"), self._in_use, self._connection as database:
             for table, added in rows.items():
-                database.executemany(f"REPLACE INTO {table} VALUES ({', '.join('?' * len(added[0]))})", added)
+                for statement in _adding(table, added):
+                    database.execute(*statement)
             for statement in statements:
                 database.execute(*statement)
             outdated = [(self._outdated_moves.popleft(),) for _ in range(len(self._outdated_moves))]
@@ -261,6 +274,17 @@ class Database:
             for name, family in self._connection.execute("SELECT DISTINCT name, family FROM calls"):
                 families.setdefault(name, set()).add(family)
         return families
+
+    def seconds_since_starts(self) -> dict[str, float]:
+        """Return by name how long ago, at least, earlier runs last started a task.
+
+        A run that was killed may have gone on for a second after its last commit.
+        """
+        query = (
+            "SELECT name, max(max(updated + (state = 'running'), coalesce(outlived, 0))) FROM stages"
+            " JOIN runs ON runs.id = run WHERE done + failed + cancelled + running > reused GROUP BY name"
+        )
+        return {name: max(0, time.time() - last) for name, last in self.select(query) if type(last) is float}
 
     def load(self, result: int) -> Record | None:
         with schema.as_journal_error(self.path, "read"), self._in_use:

@@ -66,7 +66,7 @@ class Recorder(Journal):
         self._lookups, self._checkpoints, self._judge = lookups, lookups.checkpoints, lookups.judge
         self._failed_calls, self._activity = FailedCallWriter(database), Activity([], {})
         self._renewals = Renewals(database)
-        self.draws = lookups.judge.draws
+        self.draws, self.last_started = lookups.judge.draws, database.seconds_since_starts()
         self._next_id: int = database.first_new_id
         # By family: how many calls of `submit`, or how many arrays, this run has had.
         self._counts: collections.Counter[bytes] = collections.Counter()

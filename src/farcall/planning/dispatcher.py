@@ -8,7 +8,7 @@ import collections
 import heapq
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ..protocol.batches import Outcome
@@ -42,6 +42,8 @@ class Dispatcher:
         # This is made for the first task with a `concurrency` or a `rate`.
         self.throttle: Throttle | None = None
         self._shares_slots = shares_slots
+        # For its rates. The driver sets this from the journal.
+        self.earlier_starts: Mapping[str, float] = {}
         # The time of the news at hand. The driver sets it, so that nothing here reads a clock.
         self.now = 0.0
         # Every batch that has not ended, by name.
@@ -149,7 +151,7 @@ class Dispatcher:
                 self.graph.give_back(span)
         if history and spans:
             # A rate may never allow several starts at once.
-            for part in in_parts(spans, size_of_spans(spans) if spans[0].node.options.rate else parts):
+            for part in in_parts(spans, size_of_spans(spans) if spans[0].node.options.rates else parts):
                 batch = BatchRecord(part, history, next(self._names))
                 self.batches[batch.name] = batch
                 heapq.heappush(self._delayed, (self.now + delay, batch.name))
@@ -235,14 +237,14 @@ class Dispatcher:
     def _lane_to_fill(self, node: Node, history: History | None = None) -> Lane:
         if node.pace.enlarged and (larger := node.pace.enlarged.get(node.options.resources)):
             node.options = node.options._replace(resources=larger)
-        if node.options.concurrency or node.options.rate:  # Not `is_limited`: this runs for each call of `submit`.
+        if node.options.concurrencies or node.options.rates:  # Not `is_limited`: this runs for each call of `submit`.
             return (self.throttle or self._new_throttle()).lane_to_fill(node, history)
         return self.windows.lane_to_fill(node.options.resources)
 
     def _new_throttle(self) -> "Throttle":
         from .throttle import Throttle  # Most runs need none.
 
-        self.throttle = Throttle(self.windows, shares_slots=self._shares_slots)
+        self.throttle = Throttle(self.windows, self.earlier_starts, shares_slots=self._shares_slots)
         return self.throttle
 
     def _take_from_lanes(self) -> BatchRecord | None:

@@ -8,7 +8,7 @@ import collections
 import heapq
 import math
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from ..backends.base import Demand
@@ -52,6 +52,10 @@ class Tokens:
             return 0
         return min(self._free, 1 + int(min(now - self._next_start, _CATCHING_UP) / self._spacing))
 
+    def follow(self, earlier_start: float) -> None:
+        """Keep the spacing after a start in an earlier run."""
+        self._next_start = max(self._next_start, earlier_start + self._spacing)
+
     def take(self, count: int, now: float) -> None:
         self._free -= count
         self._next_start = max(self._next_start, now - _CATCHING_UP) + count * self._spacing
@@ -69,8 +73,8 @@ class _Limits(NamedTuple):
     """This is what the tasks of one lane have in common."""
 
     resources: Amounts
-    concurrency: Concurrency | None
-    rate: Rate | None
+    concurrencies: tuple[Concurrency, ...]
+    rates: tuple[Rate, ...]
     is_concurrent: bool
 
 
@@ -78,15 +82,16 @@ class Throttle:
     """The throttle has the lanes of limited tasks, and counts what their batches have taken of each limit.
 
     If the engine `shares_slots`, a concurrent task is a batch of its own, and needs no place in a window.
+    `earlier_starts` has, by name, the last time at which an earlier run may have started such a task.
     """
 
-    def __init__(self, windows: Windows, *, shares_slots: bool) -> None:
-        self._windows, self._shares_slots = windows, shares_slots
+    def __init__(self, windows: Windows, earlier_starts: Mapping[str, float], *, shares_slots: bool) -> None:
+        self._windows, self._earlier_starts, self._shares_slots = windows, earlier_starts, shares_slots
         # Those that have work, in the order of their turns.
         self.lanes: collections.OrderedDict[_Limits, Lane] = collections.OrderedDict()
         # By concurrency: how many batches are out, and how many tasks of an earlier run still run.
-        self.running: collections.Counter[Concurrency | None] = collections.Counter()
-        self._adopted: collections.Counter[Concurrency | None] = collections.Counter()
+        self.running: collections.Counter[Concurrency] = collections.Counter()
+        self._adopted: collections.Counter[Concurrency] = collections.Counter()
         self._tokens: weakref.WeakKeyDictionary[Rate, Tokens] = weakref.WeakKeyDictionary()
         self._is_its_turn = False
         # The batches that are out, and those among them that are not known to have started all their tasks.
@@ -98,7 +103,10 @@ class Throttle:
 
     def lane_to_fill(self, node: Node, history: History | None) -> Lane:
         options = node.options
-        limits = _Limits(options.resources, options.concurrency, options.rate, self._is_concurrent(node, history))
+        for rate in options.rates:
+            tokens = self._tokens.get(rate) or self._tokens.setdefault(rate, Tokens(rate))
+            tokens.follow(self._earlier_starts.get(node.name, -math.inf))
+        limits = _Limits(options.resources, options.concurrencies, options.rates, self._is_concurrent(node, history))
         if limits not in self.lanes:
             self.lanes[limits] = Lane()
         return self.lanes[limits]
@@ -119,54 +127,58 @@ class Throttle:
 
     def allows(self, batch: BatchRecord, now: float) -> bool:
         """Say whether a batch that waits in no lane may start."""
-        rate = batch.options.rate
-        return self._room(batch.options.concurrency) > 0 and not (rate and not self._tokens[rate].available(now))
+        has_tokens = all(self._tokens[rate].available(now) for rate in batch.options.rates)
+        return has_tokens and self._room(batch.options.concurrencies) > 0
 
     def charge(self, batch: BatchRecord, now: float) -> None:
         """Count a batch that is being started. It runs one task at a time."""
         batch.is_concurrent = self._is_concurrent(batch.node, batch.history)
         self._out.add(batch)
-        self.running[batch.options.concurrency] += 1
-        if rate := batch.options.rate:
+        for concurrency in batch.options.concurrencies:
+            self.running[concurrency] += 1
+        for rate in batch.options.rates:
             self._tokens[rate].take(batch.count, now)
             self._starting.add(batch)
 
     def heard(self, batch: BatchRecord, report: Report, now: float) -> None:
         """Take in a worker's word, which may say when the last task of a batch has started."""
         is_the_last = report.row == batch.count - 1 or bool(report.outcome and report.outcome.final)
-        if batch.options.rate and batch in self._starting and is_the_last and report.since_call is not None:
+        if batch in self._starting and is_the_last and report.since_call is not None:
             self._starting.remove(batch)
-            self._tokens[batch.options.rate].used(batch.count, now - report.since_call)
+            for rate in batch.options.rates:
+                self._tokens[rate].used(batch.count, now - report.since_call)
 
     def close(self, batch: BatchRecord, now: float) -> None:
         """Settle the account of a batch of which no further news counts.
 
         It counts against its concurrency until it is committed, so that a kill cannot cost more results than that.
         """
-        if batch.options.rate and batch in self._starting:
+        if batch in self._starting:
             self._starting.remove(batch)
-            if batch.state is BatchState.PREPARING:
-                self._tokens[batch.options.rate].unused(batch.count)
-            else:
-                self._tokens[batch.options.rate].used(batch.count, now)
+            for rate in batch.options.rates:
+                if batch.state is BatchState.PREPARING:
+                    self._tokens[rate].unused(batch.count)
+                else:
+                    self._tokens[rate].used(batch.count, now)
         if batch in self._out and not batch.uncommitted:
             self._out.remove(batch)
-            self.running[concurrency := batch.options.concurrency] -= 1
-            if not self.running[concurrency]:
-                del self.running[concurrency]
+            for concurrency in batch.options.concurrencies:
+                self.running[concurrency] -= 1
+                if not self.running[concurrency]:
+                    del self.running[concurrency]
 
     def count_adopted(self, nodes: Iterable[Node]) -> None:
         """Take in the node of each task that an earlier run has started, and that this one waits for."""
-        self._adopted = collections.Counter(node.options.concurrency for node in nodes)
+        self._adopted = collections.Counter(limit for node in nodes for limit in node.options.concurrencies)
 
     def demands(self) -> list[Demand]:
         """Return the waiting work that needs slots, as far as its limits would let it use them."""
         demands = []
         for limits, lane in self.lanes.items():
             demand = lane.demand(limits.resources, self._windows.timing)
-            most = min(demand.batches, self._room(limits.concurrency))
-            if limits.rate and demand.expected:
-                most = min(most, demand.expected * limits.rate.starts // limits.rate.period)
+            most = min(demand.batches, self._room(limits.concurrencies))
+            if demand.expected:
+                most = min([most, *(demand.expected * rate.starts // rate.period for rate in limits.rates)])
             if most > 0 and not limits.is_concurrent:
                 demands.append(demand._replace(batches=int(most), seconds=demand.seconds * most / demand.batches))
         return demands
@@ -175,9 +187,9 @@ class Throttle:
         """Say whether a task with this history runs beside others in one process."""
         return self._shares_slots and node.options.may_share_a_process and not (history and history.must_run_alone)
 
-    def _room(self, concurrency: Concurrency | None) -> float:
-        """Return how many more batches a concurrency allows."""
-        return concurrency.most - self.running[concurrency] - self._adopted[concurrency] if concurrency else math.inf
+    def _room(self, concurrencies: Iterable[Concurrency]) -> float:
+        """Return how many more batches these allow."""
+        return min((each.most - self.running[each] - self._adopted[each] for each in concurrencies), default=math.inf)
 
     def _take_limited(self, now: float) -> BatchRecord | None:
         """Return the next batch that its limits allow, and for which its window has room."""
@@ -196,13 +208,13 @@ class Throttle:
 
     def _take_from(self, lane: Lane, limits: _Limits, now: float) -> BatchRecord | None:
         lane.skip_what_has_ended()
-        if not lane.has_work or self._room(limits.concurrency) <= 0:
+        if not lane.has_work or self._room(limits.concurrencies) <= 0:
             return None
         lane.slots = self._windows.lane(limits.resources).slots
         busy = 0 if limits.is_concurrent else self._windows.window_of[limits.resources].busy
         most = 1 if limits.is_concurrent else math.inf
-        if rate := limits.rate:
-            tokens = self._tokens.get(rate) or self._tokens.setdefault(rate, Tokens(rate))
+        for rate in limits.rates:
+            tokens = self._tokens[rate]
             most = min(most, tokens.available(now))
             if not most:
                 self.next_due = min(self.next_due, tokens.next_due)

@@ -212,6 +212,12 @@ class Located(NamedTuple):
     is_in_a_thread: bool
 
 
+class Disturbing(NamedTuple):
+    """A concurrent task has been stopped because it does this to its process. Its outcome does not count."""
+
+    deed: str
+
+
 class SeatNews(NamedTuple):
     """The encoded news of one of the concurrent tasks in a child."""
 
@@ -219,8 +225,8 @@ class SeatNews(NamedTuple):
     news: bytes
 
 
-News = Outcome | Saved | Note | Moving | UsedSoFar | Called | Located | SeatNews
-_NEWS: tuple[type[News], ...] = Outcome, Saved, Note, Moving, UsedSoFar, Called, Located, SeatNews
+News = Outcome | Saved | Note | Moving | UsedSoFar | Called | Located | Disturbing | SeatNews
+_NEWS: tuple[type[News], ...] = Outcome, Saved, Note, Moving, UsedSoFar, Called, Located, Disturbing, SeatNews
 
 
 def encode_news(news: News) -> bytes:
@@ -240,7 +246,7 @@ class Fault(NamedTuple):
     It is "broken" if it ended before any task, and "unstarted" if it never ran. A batch is "declined" by a worker that
     it should avoid or that has too little time left, and "moved" if its worker was ending as planned. A watched task is
     "halted" if it cannot go on as it is. A concurrent task is "evicted" if its child was ended for a neighbour's sake,
-    and "suspected" if it or a neighbour has made the child fail.
+    and "suspected" if it or a neighbour has made the child fail, or if it cannot have neighbours.
     """
 
     kind: Literal[

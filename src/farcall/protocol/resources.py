@@ -84,6 +84,10 @@ class Capacity:
             for count, slots, totals in self._kinds
         )
 
+    def most_of(self, name: str, *, beside: Amounts) -> float:
+        """Return the most of a resource that a worker has which also meets a request."""
+        return max((totals.get(name, 0) for _, _, totals in self._kinds if meets(totals, beside)), default=0)
+
     def explain_shortfall(self, request: Amounts) -> str:
         import difflib
 

@@ -29,9 +29,11 @@ class Rate:
 
     starts: int
     period: float
+    # As the user gave it, which may be with a fraction of a start.
+    text: str = ""
 
     def __str__(self) -> str:
-        return f"{self.starts}/{_UNITS.get(self.period, f'{self.period:g}s')}"
+        return self.text
 
     def __repr__(self) -> str:
         return repr(str(self))
@@ -39,7 +41,7 @@ class Rate:
 
 def parse_rate(given: object) -> Rate:
     if not isinstance(given, str):
-        raise TypeError(f"rate must be text that names a unit of time, not {given!r}. {_FORM}")
+        raise TypeError(f"rate must be text that names a unit of time, not {given!r}. {_FORM}{_several(given)}")
     match = re.fullmatch(r"\s*(\d[\d_]*\.?\d*|\.\d+)\s*(?:/|per\b)\s*(\S.*)", given, re.IGNORECASE)
     try:
         if not match:
@@ -49,8 +51,12 @@ def parse_rate(given: object) -> Rate:
             raise ValueError
         starts, period = float(match[1]), time_spans.seconds("rate", f"1 {span}" if span[0].isalpha() else span)
     except ValueError:
-        raise ValueError(f"cannot read rate={given!r}. {_FORM}") from None
+        raise ValueError(f"cannot read rate={given!r}. {_FORM}{_several(given)}") from None
     if not starts or not period:
         raise ValueError(f"rate={given!r} needs a number and a time that are above zero. {_FORM}")
     whole = max(1, math.floor(starts))  # So "0.5/s" is one start in two seconds.
-    return Rate(whole, period * whole / starts)
+    return Rate(whole, period * whole / starts, f"{starts:.12g}/{_UNITS.get(period, f'{period:g}s')}")
+
+
+def _several(given: object) -> str:
+    return ' For two limits, write options(rate="10/s").options(rate="100/min").' if str(given).count("/") > 1 else ""

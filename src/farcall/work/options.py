@@ -24,8 +24,9 @@ class TaskOptions(NamedTuple):
     # The pickled function that gives each pause instead, if there is one.
     backoff_function: bytes = b""
     # The limits that these tasks share with others: how many may run at once, and how many may start in what time.
-    concurrency: "Concurrency | None" = None
-    rate: "Rate | None" = None
+    # Each call of `options` on the way to their executor may have added one, and all hold.
+    concurrencies: "tuple[Concurrency, ...]" = ()
+    rates: "tuple[Rate, ...]" = ()
     return_exceptions: bool = False
     # The seconds that a task needs on one worker, if the user has said.
     duration: float = 0
@@ -45,10 +46,10 @@ class TaskOptions(NamedTuple):
 
     @property
     def is_limited(self) -> bool:
-        return bool(self.concurrency or self.rate)
+        return bool(self.concurrencies or self.rates)
 
     @property
     def may_share_a_process(self) -> bool:
         """This says whether such tasks run side by side in one process. Those that state `resources` do not."""
         needs_its_own = self.threads or self.fresh or self.ranks or self.nodes or self.errand
-        return bool(self.concurrency) and self.resources == _ONE_CPU and not needs_its_own
+        return bool(self.concurrencies) and self.resources == _ONE_CPU and not needs_its_own

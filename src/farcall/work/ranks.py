@@ -8,11 +8,14 @@ from .options import TaskOptions
 _SLACK = 1e-9
 
 
-def with_totals(stated: TaskOptions) -> TaskOptions:
-    """Return the options with the request of one node's ranks together, in place of that of each rank."""
+def with_totals(stated: TaskOptions, *, spans_nodes: bool) -> TaskOptions:
+    """Return the options with the request of one node's ranks together, in place of that of each rank.
+
+    An engine that has no jobs of several nodes can still give a task one node: any of its workers is on one.
+    """
+    if stated.nodes == 1 and not spans_nodes:
+        stated = stated._replace(nodes=0)
     ranks, nodes = stated.ranks, stated.nodes
-    if not ranks and not nodes:
-        return stated
     if 0 < ranks < nodes:
         raise ValueError(f"ranks={ranks} cannot fill nodes={nodes}. It counts the ranks of all nodes together.")
     each, on_a_node = dict(stated.resources), math.ceil(max(1, ranks) / max(1, nodes))

@@ -124,7 +124,7 @@ class Adoption:
                 earlier.take_back_waiting()
             self._take_stock()
         match = self._claims.match(node, start, tags, missed, time.monotonic())
-        if match.waiting and node.options.concurrency:  # They count against it before any other task starts.
+        if match.waiting and node.options.concurrencies:  # They count against those before any other task starts.
             self.adopted = self.adopted._replace(tasks=list(self._adopted_tasks()))
         return match
 

@@ -63,6 +63,12 @@ class RandomLibrary(abc.ABC):
         """The process-wide generator has been given this seed, or with None a random one."""
         self._seed = seed
         _in_force.seeds = None
+        if seed:
+            self._tell_of_a_seed()
+
+    def _tell_of_a_seed(self) -> None:
+        if self.name in libraries:  # Or else its import has only just found how it was seeded.
+            on_seed(self)
 
     def saved(self, state: Hashable) -> None:
         """Code that saves the state, sets a seed of its own and restores the state leaves the seed as it was."""
@@ -151,6 +157,9 @@ def _just_build(name: str, build: Callable[[], Any]) -> Any:
 
 # Makes the object of a `per_worker` handle with that name. A worker replaces this, as it is no task's doing.
 build_once: Callable[[str, Callable[[], Any]], Any] = _just_build
+
+# Is told of a library whose process-wide generator is being seeded. A child with concurrent tasks replaces this.
+on_seed: Callable[[RandomLibrary], object] = id
 
 _entropy_filters: list[Callable[[int], int]] = []
 

@@ -34,6 +34,8 @@ class _Torch(RandomLibrary):
         value %= 1 << 64
         self._remember(value, None if at_random else Seed(self.name, functools.partial(_start_of, value)))
         self.seeded(self._seed)
+        if not at_random:
+            self._tell_of_a_seed()
 
     def poll(self) -> Any:
         return torch.default_generator.initial_seed

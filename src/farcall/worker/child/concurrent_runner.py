@@ -23,7 +23,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, cast
 from ...errors import FarcallError
 from ...packing.randomness import copies
 from ...packing.residents import close_in_this_thread
-from ...protocol.batches import Called, Located, Moving, News, Note, Outcome, SeatNews, encode_news
+from ...protocol.batches import Called, Disturbing, Located, Moving, News, Note, Outcome, SeatNews, encode_news
 from ...protocol.cells import SCALARS
 from ...protocol.pipes import CANCEL, FINISH, NO_SEAT, ROW, SharedStatus
 from ...protocol.requests import Request
@@ -34,6 +34,7 @@ from ...system.children import c_library
 from ...system.threads import Threads
 from .. import checkpoints
 from .collecting import Collected
+from .disturbances import Disturbances
 from .generator_copies import GeneratorCopies
 from .loading import NotLoaded
 from .process_state import ProcessState
@@ -97,6 +98,7 @@ class ConcurrentRunner(Runner):
         self._tasks: dict[int, _RunningTask] = {}
         self._events: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._threads, self._loop = Threads("task", sys.maxsize), asyncio.new_event_loop()
+        Disturbances(self.row, self._tasks.keys(), self._stop_disturbing, self._events.put).listen()
         self._is_closing = False
         self._loops_thread = threading.Thread(target=self._turn_the_loop, name="farcall-event-loop", daemon=True)
         self._loops_thread.start()
@@ -311,6 +313,14 @@ class ConcurrentRunner(Runner):
         if task.is_timed:
             self._tell_of(task.seat, Called(task.called_at))
         return call.function(*call.args, **call.keywords)
+
+    def _stop_disturbing(self, deed: str) -> NoReturn:
+        """Stop the calling task, which is to run again alone."""
+        task = _task.get()
+        assert task
+        task.is_cancelled = True
+        self._tell_of(task.seat, Disturbing(deed))
+        raise asyncio.CancelledError
 
     def _call_in_a_thread(self, task: _RunningTask, call: _BoundCall) -> None:
         task.thread = threading.get_ident()

@@ -9,18 +9,18 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from ...errors import FarcallError
 from ...packing.hooks.on_import import when_imported
 from ...protocol.batches import News, Outcome, UsedSoFar, gathered_name
 from ...protocol.pipes import FAILED_AT, INPUTS_WANTED, SharedStatus
 from ...protocol.requests import Request
 from ...protocol.streams import TaskStream
-from ...system.call_hooks import call_before
+from ...system.call_hooks import call_after, call_before
 from ...system.files import read_file
 from .. import checkpoints
 from .collecting import Collected
 from .runner import Runner
 from .seeding import NoteUse
+from .separate_worlds import check_mpi, check_torch
 
 if TYPE_CHECKING:
     from .watching.watch import TaskWatch
@@ -36,11 +36,8 @@ class RankRunner(Runner):
         super().__init__(folder, status, tell)
         self._rank, self._size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         self._stream_of_the_task: TaskStream | None = None
-        when_imported("mpi4py.MPI", self._check_world)
-        # A `finally` that ends the group makes the other ranks raise before this one's exception has left its function.
-        when_imported(
-            _TORCH_GROUPS, lambda: call_before(sys.modules[_TORCH_GROUPS], "destroy_process_group", self._note_failure)
-        )
+        when_imported("mpi4py.MPI", lambda: check_mpi(self._size))
+        when_imported(_TORCH_GROUPS, self._listen_to_torch)
 
     def run(self, request: Request) -> Outcome:
         if self._has_run_tasks:
@@ -75,10 +72,10 @@ class RankRunner(Runner):
 
         def as_a_rank(*args: Any, **keywords: Any) -> Any:
             try:
-                self._check_world()
+                check_mpi(self._size)
                 with self._following() if self._rank else contextlib.nullcontext():
                     value = self._awaited(wrapped(*args, **keywords))
-                self._check_world()  # It may have put off MPI's start until after the import.
+                check_mpi(self._size)  # It may have put off MPI's start until after the import.
                 return value
             except BaseException:
                 self._note_failure()
@@ -107,22 +104,15 @@ class RankRunner(Runner):
                 self._seeding.note_unseeded_draws(range(1))
                 self._tell_in_turn(UsedSoFar(serial, self._watch.inputs_so_far()))
 
+    def _listen_to_torch(self) -> None:
+        groups = sys.modules[_TORCH_GROUPS]
+        call_after(groups, "init_process_group", lambda *_, **__: check_torch(self._size, groups.get_world_size()))
+        # A `finally` that ends the group makes the other ranks raise before this one's exception has left its function.
+        call_before(groups, "destroy_process_group", self._note_failure)
+
     def _note_failure(self, *_: object, **__: object) -> None:
         if sys.exception() and not self._status[FAILED_AT]:
             self._status[FAILED_AT] = time.time()
-
-    def _check_world(self) -> None:
-        """Raise if MPI has started without the other ranks, since every reduction would then give a wrong answer."""
-        mpi = sys.modules.get("mpi4py.MPI")
-        if not mpi or not mpi.Is_initialized() or mpi.Is_finalized() or mpi.COMM_WORLD.Get_size() == self._size:
-            return
-        library = " ".join(mpi.Get_library_version().partition("\n")[0].strip("\0").split())
-        raise FarcallError(
-            f"this task has {self._size} ranks, but MPI sees {mpi.COMM_WORLD.Get_size()}: the launcher does not speak "
-            f"the protocol of its library ({library}). Put that library's mpiexec first on the workers' PATH. With "
-            "nodes=, name the plugin from `srun --mpi=list` that it needs, as in "
-            'Executor(setup="export SLURM_MPI_TYPE=pmix").'
-        )
 
     def _gather(self, request: Request) -> Outcome:
         collected = Collected(self._folder, request, is_first=True)

@@ -154,6 +154,8 @@ class Host:
             shared = list(self._shared)
         for child in shared:
             child.finish()
+        for child in shared:
+            child.join()
         with self._lock:
             idle, self._idle = self._idle, []
         _retire(idle)
@@ -219,7 +221,9 @@ class Host:
         """Return the reply for a child that has been lost, and remove the results that it left unreported."""
         if process.was_terminated:
             time.sleep(_SIGNAL_SECONDS)
-        if fault.kind == "moved" or (fault.kind == "killed" and time.monotonic() >= self._moves_at):
+        # Ranks may answer the signal at a job's end with MPI_Abort, as PETSc does.
+        may_be_the_end = fault.kind == "killed" or (fault.kind == "crash" and order.ranks)
+        if fault.kind == "moved" or (may_be_the_end and time.monotonic() >= self._moves_at):
             reason = "is ending" if self._lifetime == math.inf else f"is at its time limit of {self._lifetime:g} s"
             fault = Fault("moved", fault.row, f"the worker {reason}")
             reporter.send_the_rest()

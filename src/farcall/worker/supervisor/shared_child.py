@@ -5,6 +5,7 @@ and prints on to the `Seat` of each task. To the host, a seat is like a child th
 """
 
 import itertools
+import math
 import queue
 import re
 import threading
@@ -12,7 +13,19 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ...protocol.batches import Called, Fault, Located, News, Note, Order, Outcome, SeatNews, decode_news, encode
+from ...protocol.batches import (
+    Called,
+    Disturbing,
+    Fault,
+    Located,
+    News,
+    Note,
+    Order,
+    Outcome,
+    SeatNews,
+    decode_news,
+    encode,
+)
 from ...protocol.pipes import BE_CONCURRENT, CANCEL, FINISH, LOCATE, NO_SEAT
 from .output import MARK, Output
 from .process import GRACE_SECONDS, IMPORTING_SECONDS, AwakeClock, Process
@@ -20,7 +33,7 @@ from .process import GRACE_SECONDS, IMPORTING_SECONDS, AwakeClock, Process
 # A child with no task waits this long for another, before it goes back among the idle ones.
 _LINGERING_SECONDS = 0.5
 # There may be a thousand seats, and each has a thread that looks up this often.
-_POLL_SECONDS = 0.25
+_POLL_SECONDS = 0.5
 _SECONDS_BETWEEN_STACKS = 1.5
 _UNFINISHED_MARK = re.compile(rb"\x00(\x01\d{0,20})?\Z")
 # Any task in a child may have caused these.
@@ -87,8 +100,12 @@ class SharedChild:
         self.process.cancel()
 
     def finish(self) -> None:
-        """Wait until the child, whose seats have been left, has been given back."""
+        """Have the child take no more tasks, as soon as it has none."""
         self._finishes_at = 0
+        self._finish_if_due()
+
+    def join(self) -> None:
+        """Wait until the child, which has been told to `finish`, has been given back."""
         self._thread.join(GRACE_SECONDS)
         if self._thread.is_alive():
             self.evict()
@@ -125,11 +142,14 @@ class SharedChild:
         elif isinstance(news, Note):
             for seat in list(self._seats.values()):
                 seat.events.put(news)
-        elif not self._seats and time.monotonic() > self._finishes_at:
-            with self._lock:
-                if not self._seats and self._unsent is None:
-                    self.process.send(encode((NO_SEAT, FINISH)))
-                    self._is_closed, self._unsent = True, []
+        elif not self._seats:
+            self._finish_if_due()
+
+    def _finish_if_due(self) -> None:
+        with self._lock:
+            if not self._seats and self._unsent is None and time.monotonic() > self._finishes_at:
+                self.process.send(encode((NO_SEAT, FINISH)))
+                self._is_closed, self._unsent = True, []
 
     def _begin_to_send(self) -> None:
         with self._lock:
@@ -142,7 +162,7 @@ class SharedChild:
             self.process.drain(self._output)
             self._is_closed |= news.is_last
         if seat := self._seats.get(number):
-            seat.events.put(news)
+            seat.hear(news)
 
     def _print(self, number: int, stream: str, data: bytes) -> None:
         """Give output to its task. What no running task is known to have printed goes to the oldest."""
@@ -192,7 +212,7 @@ class Seat:
         self._called_at, self._located = 0.0, Located("", is_in_a_thread=False)
         self._next_stack_at = time.monotonic() + _SECONDS_BETWEEN_STACKS
         self._cancelled, self._grace = False, GRACE_SECONDS
-        self._clock = AwakeClock()
+        self._clock, self._timeout = AwakeClock(), math.inf
 
     @property
     def was_terminated(self) -> bool:
@@ -222,6 +242,14 @@ class Seat:
         self._grace, self._cancelled = grace, True
         self.events.put(None)
 
+    def hear(self, news: News) -> None:
+        """Take in what the child says of the task. Its thread is woken only if it has something to do."""
+        if isinstance(news, Called):
+            self._called_at = news.at
+            if self._timeout == math.inf:
+                return
+        self.events.put(news)
+
     def close(self, output: Output | None = None) -> None:
         """Do nothing: `run` has left the seat, and the child is not this task's to end."""
 
@@ -229,39 +257,39 @@ class Seat:
         self, request: bytes, timeout: float | None, output: Output, tick: Callable[[News | None], None]
     ) -> Outcome | Fault:
         """Run the task as `Process.run` runs a batch. After a fault it runs no longer, though the child may live."""
+        self._timeout = timeout or math.inf
         try:
             self._child.send(self.number, request)
-            return self._follow(timeout, output, tick)
+            return self._follow(output, tick)
         finally:
             self._child.leave(self)
 
-    def _follow(self, timeout: float | None, output: Output, tick: Callable[[News | None], None]) -> Outcome | Fault:
+    def _follow(self, output: Output, tick: Callable[[News | None], None]) -> Outcome | Fault:
         # Its time counts from when it was sent, and then from when it was called.
-        since = self._clock()
-        while not isinstance(event := self._next_event(output), Outcome | Fault):
-            now = self._clock()
+        deadline, in_its_place = self._clock() + IMPORTING_SECONDS + self._timeout, None
+        while not isinstance(event := self._next_event(output, deadline - self._clock()), Outcome | Fault):
             if isinstance(event, Called):
-                since = now
+                deadline = self._clock() + self._timeout
+            elif isinstance(event, Disturbing):
+                in_its_place = Fault("suspected", 0, f"it {event.deed}, so it needs a process of its own")
             tick(event)
             if self._cancelled:
                 return self._stop(Fault("killed", 0, "it was stopped"), output, self._grace)
-            if timeout is not None and now - since > timeout + (0 if self._called_at else IMPORTING_SECONDS):
-                fault = Fault("timeout", 0, f"it ran longer than its timeout of {timeout:g} s")
+            if self._clock() > deadline:
+                fault = Fault("timeout", 0, f"it ran longer than its timeout of {self._timeout:g} s")
                 return self._stop(fault, output, GRACE_SECONDS)
-        return event
+        return in_its_place or event
 
-    def _next_event(self, output: Output) -> News | Fault | None:
-        """Wait a moment for what comes next. Output is put where it belongs, and counts as nothing."""
+    def _next_event(self, output: Output, seconds: float = _POLL_SECONDS) -> News | Fault | None:
+        """Wait a moment, and at most so long, for what comes next. Output is put away, and counts as nothing."""
         try:
-            event = self.events.get(timeout=_POLL_SECONDS)
+            event = self.events.get(timeout=max(0, min(seconds, _POLL_SECONDS)))
         except queue.Empty:
             return None
         if isinstance(event, _Written):
             output.add(event.stream, event.data)
             return None
-        if isinstance(event, Called):
-            self._called_at = event.at
-        elif isinstance(event, Located):
+        if isinstance(event, Located):
             self._located = event
         return event
 

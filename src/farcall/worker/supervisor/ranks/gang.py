@@ -209,9 +209,12 @@ class Gang:
         name = f"rank {rank.number} on {rank.node}" if self._order.nodes else f"rank {rank.number}"
         if not rank.is_lost:
             return rank.end._replace(text=f"{name}: {rank.end.text}")
+        words = f"{self._output.last_stderr()}\n{self._launchers_words()}".strip()
         is_alone = sum(rank.is_lost for rank in self._ranks) == 1
         text = f"{name} was lost" if is_alone else "its ranks were killed together, as they are by MPI_Abort"
-        return Fault("killed", 0, text, stderr=f"{self._output.last_stderr()}\n{self._launchers_words()}".strip())
+        # A rank may be killed before its last words are heard. On one node, little else would kill them all.
+        has_aborted = "mpi_abort" in words.lower() or not (is_alone or self._order.nodes)
+        return Fault("crash" if has_aborted else "killed", 0, text, stderr=words)
 
     def _dismiss(self, *message: object) -> None:
         """Tell all ranks to end their children in this way, and wait until they have."""
