@@ -252,6 +252,21 @@ def test_many_simple_instances_arrive_as_they_were(ex):
     assert list(ex.map(bump, [Loose(1)] * 100)) == [2] * 100
 
 
+@pytest.mark.parametrize("total", [0, [0]])
+def test_each_of_many_calls_of_a_method_has_its_own_object(ex, total):
+    class Counter:
+        def __init__(self):
+            self.total, self.label = total, "calls"
+
+        def count(self, n):
+            self.total += [n] if isinstance(self.total, list) else n
+            return vars(self)
+
+    expected = [{"total": [0, n] if total else n, "label": "calls"} for n in range(3000)]
+    for _ in range(2):  # The second map starts with large batches.
+        assert list(ex.map(Counter().count, range(3000))) == expected
+
+
 @pytest.mark.parametrize("call", ["map", "array"])
 def test_a_future_is_no_column_and_the_advice_works(ex, call):
     shards = ex.submit(lambda: [-1, -2])

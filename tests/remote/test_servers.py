@@ -393,6 +393,7 @@ class TestFiles:
     def test_texts_in_results_and_errors_do_not_name_the_copy(self, ex):
         whole = os.path.abspath("out")
         assert ex.submit(os.path.abspath, "out").result() == whole
+        assert ex.submit(lambda: [os.path.abspath("out")]).result() == [whole]
         many = ex.submit(lambda: {"all": [f"see {os.path.abspath('out')}"] * 2, "more": bytes(200_000)}).result()
         assert many == {"all": [f"see {whole}"] * 2, "more": bytes(200_000)}
         assert ex.submit(Path.read_text, Path(whole)).exception().filename == whole

@@ -9,6 +9,7 @@ from ..blobs.spill import load_cell
 from ..blobs.store import Blob
 from ..driver.loop import Driver
 from ..errors import BackendError
+from ..packing.parts import unpack
 from ..protocol.cells import Cell
 from ..work.failures import error_of
 from ..work.nodes import Need, Node, Rows, Stage, Task
@@ -17,6 +18,7 @@ from ..work.results import ErrorCells, ResultChunk
 _MOST_RESTORES = 5
 _PATIENCE = 0.2
 _ERRORS_AT_ONCE = 1024
+_ONLY_PICKLES = frozenset({bytes})
 
 
 def error_at(stage: Stage, row: int) -> BaseException | None:
@@ -71,7 +73,9 @@ class Reader:
         if isinstance(chunk.page.cells, ErrorCells):
             stop = min(stop, start + _ERRORS_AT_ONCE)
         cells = chunk.cells(range(start, stop))
-        return stop, cells if chunk.page.plain else map(self._store.decode, cells)
+        if chunk.page.plain:
+            return stop, cells
+        return stop, map(unpack if _ONLY_PICKLES.issuperset(map(type, cells)) else self._store.decode, cells)
 
     def _cell(self, need: Need) -> tuple[Cell, object]:
         if isinstance(need, Task):

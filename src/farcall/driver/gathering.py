@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from ..blobs.spill import CellOrRef, CellRef, SpillRef, load_cell
 from ..blobs.store import Blob
 from ..planning.pacing import MOST_BYTES
-from ..protocol.cells import inline_size
+from ..protocol.cells import Cell, inline_size
 from ..protocol.requests import (
     BoundRow,
     Call,
@@ -279,8 +279,10 @@ def _read_call(call: PackedCall, sources: Sequence[Read[DependencyValue]], after
 
 
 def _read_chunks(found: Sequence[tuple[range, ResultChunk]]) -> Cells:
-    cells = itertools.chain.from_iterable(chunk.cells(rows) for rows, chunk in found)
-    return Cells(list(cells), all(chunk.page.plain for _, chunk in found))
+    cells: list[Cell] = []
+    for rows, chunk in found:
+        cells += chunk.cells(rows)
+    return Cells(cells, all(chunk.page.plain for _, chunk in found))
 
 
 def _read_one(rows: Read[Cells]) -> OneCell:

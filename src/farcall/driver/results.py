@@ -94,7 +94,8 @@ class ResultHandling:
             succeeded = one_value.check(batch, accepted, self._dispatcher, self._completion)
         page = None
         if batch.has_rows and (succeeded or batch.options.return_exceptions):
-            page = ResultPage(self._store.spill.keep(outcome.cells, wait=False), outcome.plain, accepted.blobs)
+            cells = self._store.spill.keep(outcome.cells, wait=False)
+            page = ResultPage(cells, outcome.plain, accepted.blobs, outcome.ended)
         # These come first, since a task that failed may have had their results as its inputs.
         self._give_values(succeeded, accepted, page, failed=False)
         for span in accepted.failed:

@@ -1,5 +1,6 @@
 """Gives each task its own copy of a value, as cheaply as that can be done."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -7,8 +8,11 @@ from .binding import unbind
 from .inspection import nature
 from .inspection.disjoint import are_disjoint
 from .parts import pack, unpack
+from .tables import instances, simple_attributes
 
 _MOST_PARTS = 16
+# Fewer than make the garbage collector run.
+_COPIES_AT_ONCE = 256
 
 
 class _NotSimple(Exception):
@@ -21,6 +25,14 @@ def quick_copier(original: Any) -> Callable[[], Any] | None:
         return _copier(original, set()) or (lambda: original)
     except _NotSimple:
         return None
+
+
+def many_copies(copy: Callable[[], Any], count: int) -> Iterator[Any]:
+    """Return `count` copies from a `quick_copier`. Those of a simple instance are made many at a time."""
+    if count < _COPIES_AT_ONCE or not (names := simple_attributes(original := copy())):
+        return itertools.starmap(copy, itertools.repeat((), count))
+    table = type(original), names, [[value] * _COPIES_AT_ONCE for value in vars(original).values()]
+    return itertools.islice(itertools.chain.from_iterable(itertools.starmap(instances, itertools.repeat(table))), count)
 
 
 def _copier(obj: Any, seen: set[int]) -> Callable[[], Any] | None:

@@ -15,6 +15,9 @@ from ..protocol.cells import Cell
 from .failures import Causes
 from .intervals import IndexSet, IntervalMap, intervals_of
 
+# The most cells of a page that is cached although it is read whole.
+_WORTH_CACHING = 10_000
+
 
 class ErrorCells:
     """This stands in for the stored cells of rows that never ran, and whose errors are their values.
@@ -42,6 +45,8 @@ class ResultPage(NamedTuple):
     plain: bool
     # By position, for the cells that have any.
     blobs: Mapping[int, Sequence[Blob]]
+    # The number of cells, if that is known.
+    size: int = 0
 
 
 class ResultChunk(NamedTuple):
@@ -54,6 +59,9 @@ class ResultChunk(NamedTuple):
 
     def cells(self, rows: range) -> list[Cell]:
         """Return the cells of some of its rows. This may wait for the disk."""
+        if len(rows) == self.page.size > _WORTH_CACHING and isinstance(self.page.cells, SpillRef):
+            whole: list[Cell] = pickle.loads(self.page.cells.read())  # The cache would only keep these alive.
+            return whole
         return self.page.cells.load()[rows.start + self.shift : rows.stop + self.shift : rows.step]
 
 

@@ -64,7 +64,7 @@ def _reach(level: list[Any], kinds: dict[type, _Holds], arrays: list[Any], *, st
     """The ids of the mutable objects under `level`; None if one is of an unknown kind. Arrays are added to `arrays`."""
     mutable: set[int] = set()
     frozen: set[int] = set()
-    while level:
+    while not _LEAVES.issuperset(map(type, level)):
         classes = list(map(type, level))
         present = set(classes)
         groups: dict[_Holds, set[type]] = {}
@@ -81,12 +81,18 @@ def _reach(level: list[Any], kinds: dict[type, _Holds], arrays: list[Any], *, st
                     return None
                 continue
             seen = frozen if kind is _Holds.FROZEN else mutable
-            ids = set(map(id, found))
-            if len(ids) < len(found) or not seen.isdisjoint(ids):
-                if stop_at_repeat and (seen is mutable or not _are_constants(found, seen, kinds)):
+            if stop_at_repeat and seen is mutable:
+                expected = len(seen) + len(found)
+                seen.update(map(id, found))
+                if len(seen) < expected:
                     return _REPEAT
-                found = list({id(obj): obj for obj in found if id(obj) not in seen}.values())
-            seen |= ids
+            else:
+                ids = set(map(id, found))
+                if len(ids) < len(found) or not seen.isdisjoint(ids):
+                    if stop_at_repeat and not _are_constants(found, seen, kinds):
+                        return _REPEAT
+                    found = list({id(obj): obj for obj in found if id(obj) not in seen}.values())
+                seen |= ids
             if kind is not _Holds.ARRAY:
                 parents += found
             elif any(map(_holds_objects, found)):

@@ -75,7 +75,8 @@ class Collected:
 
     @functools.cached_property
     def _plain_data(self) -> PlainDataPickler:
-        return PlainDataPickler(self._inline_limit)
+        # In a copy of the project, every result has its texts translated.
+        return PlainDataPickler(0 if copied_paths.root else self._inline_limit)
 
     def halt(self) -> None:
         self.stop = self.interrupted = True
@@ -88,7 +89,9 @@ class Collected:
             return
         try:
             if cell := self._plain_data.dumps(value):
-                self._grow(len(cell))
+                self._size += len(cell)  # As `_grow` does, without its call.
+                if self._size > FULL_REPLY:
+                    self.halt()
             else:
                 cell = self._cell(value, "the result")
         except BaseException as error:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from ...packing import residents
 from ...packing.classes import last_filling
-from ...packing.copying import quick_copier
+from ...packing.copying import many_copies, quick_copier
 from ...packing.leases import ResidentKey
 from ...protocol.cells import Cell, ClassDefinition, Decoder
 from ...protocol.requests import (
@@ -156,7 +156,7 @@ class Loader:
             try:
                 function, copy_self = self._function_and_self(call.function)
                 if copy_self:  # As a column, which spares each task a call that only passes arguments on.
-                    columns.insert(0, itertools.starmap(copy_self, itertools.repeat((), size)))
+                    columns.insert(0, many_copies(copy_self, size))
             except BaseException as error:
                 failure = error
 

@@ -446,23 +446,28 @@ class Runner:
 
         This loop runs once for each task of the largest jobs, so all that it touches is local.
         """
-        cells, scalars, system, out, err = collected.cells, SCALARS, sys, sys.stdout, sys.stderr
+        cells, system, out, err = collected.cells, sys, sys.stdout, sys.stderr
+        scalar: type = int  # The type of the latest result that was its own cell.
         for row in rows:
-            if unloadable:
-                collected.add_unloaded(unloadable[0])
-                unloadable.clear()
-            else:
+            if not unloadable:
                 try:
                     value = function(row) if single else function(*row)
-                    if type(value) in scalars:
+                    if type(value) is scalar:
                         cells.append(value)
+                    elif type(value) in SCALARS:
+                        cells.append(value)
+                        scalar = type(value)
                     else:
-                        collected.add(self._awaited(value))
+                        collected.add(self._awaited(value) if type(value) is types.CoroutineType else value)
                         del value
                 except BaseException as error:
                     collected.add_failure(error, own=True)
-            disturbed = collected.interrupted or system.stdout is not out or system.stderr is not err
-            if disturbed and not self._goes_on(collected):
+            else:
+                collected.add_unloaded(unloadable[0])
+                unloadable.clear()
+            if not collected.interrupted and system.stdout is out and system.stderr is err:
+                continue
+            if not self._goes_on(collected):
                 break
 
     def _timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
