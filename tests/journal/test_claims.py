@@ -3,10 +3,13 @@
 import collections
 import os
 import random
+import shutil
+import threading
 
 import pytest
 
 import farcall
+from farcall.journal.result_index import ResultIndex
 
 pytestmark = pytest.mark.slow
 
@@ -77,3 +80,35 @@ def test_a_large_shuffled_array_is_reused_whole(tmp_path):
         with farcall.Executor("local", workers=1, journal=tmp_path / "run.farcall") as ex:
             results.append(dict(zip(order, ex.map(lambda x: x + random.random(), order), strict=True)))
     assert results[0] == results[1]
+
+
+def test_calls_that_are_looked_up_together_get_what_they_would_one_by_one(tmp_path, monkeypatch):
+    def draw(x):
+        if x == "read":
+            return (tmp_path / "input").read_text()
+        if x == "write":
+            (tmp_path / "output").write_text("")
+        return 1 / x if x == 0 else os.urandom(8).hex()
+
+    def go(name, xs):
+        """Return the results, with None for those that are new."""
+        with farcall.Executor("local", workers=1, journal=tmp_path / name) as ex:
+            ex.submit(draw, 1).result()  # It is known to be quick, so the others share batches.
+            ex._run.mailbox.post((gate := threading.Event()).wait)
+            futures = [ex.submit(draw, x) for x in xs]
+            futures[2].cancel()
+            gate.set()
+        return [None if future.cancelled() or future.exception() else future.result() for future in futures]
+
+    xs = [1, 1, 5, 2, 0, 1, 3, "write", 2, 2, "read", 1, 4]
+    (tmp_path / "input").write_text("old")
+    first = go("together", xs)
+    shutil.copy(tmp_path / "together", tmp_path / "apart")
+    (tmp_path / "input").write_text("new")
+    later = [xs, [*xs[:6], 9, *xs[6:]]]
+    taken, take = [], ResultIndex.own_results
+    monkeypatch.setattr(ResultIndex, "own_results", lambda *args: taken.append(take(*args)) or taken[-1])
+    together = [[value if value in first else None for value in go("together", each)] for each in later]
+    monkeypatch.setattr(ResultIndex, "own_results", lambda *args: None)
+    assert together == [[value if value in first else None for value in go("apart", each)] for each in later]
+    assert any(taken) and together[0][:10] == first[:10] and together[0][10] is None

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..blobs.spill import SpillStore
 from ..blobs.store import Blob
-from ..journal.base import Journal, Reuse, ReusedTask
+from ..journal.base import Journal, Reuse, ReusedTasks
 from ..planning.graph import Graph, error_is_value
 from ..protocol.cells import Cell
 from ..system.futures import PACKED, mark_cancelled
@@ -83,8 +83,9 @@ class Completion:
     def reuse(self, found: Iterable[Reuse]) -> None:
         """End tasks with the results that the journal has for them."""
         for reuse in found:
-            if isinstance(reuse, ReusedTask):
-                self.succeed_task(reuse.task, reuse.cell, reuse.blobs)
+            if isinstance(reuse, ReusedTasks):
+                for task, cell, blobs in zip(reuse.tasks, reuse.cells, reuse.blobs, strict=True):
+                    self.succeed_task(task, cell, blobs)
             else:
                 self.succeed_rows(Span(reuse.stage, reuse.start, reuse.stop), reuse.chunk, reuse.row_bytes)
 

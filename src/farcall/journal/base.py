@@ -20,24 +20,29 @@ from .draws import RecordedDraws
 from .files.evidence import Evidence
 
 
-class ReusedTask(NamedTuple):
-    """This is the recorded result that a call of `submit` takes in place of running."""
+class ReusedTasks(NamedTuple):
+    """These are consecutive recorded results that neighbouring calls of `submit` take in place of running."""
 
-    task: Task
-    cell: Cell
-    blobs: Sequence[Blob]
-    # The result's id, and whether the journal has it at another place.
+    tasks: Sequence[Task]
+    cells: Sequence[Cell]
+    blobs: Sequence[Sequence[Blob]]
+    # The first result's id, and whether the journal has them at other places.
     result: int
     moved: bool
-    # The id by which its dependents know it.
+    # The id by which dependents know the first.
     identity: int
-    # The id of its record, if only `farcall keep` lets it be reused. It is then recorded anew.
+    # The id of their record, if only `farcall keep` lets them be reused. They are then recorded anew.
     vouched_record: int | None = None
     restated: Evidence | None = None
 
+    def only(self, at: int) -> "ReusedTasks":
+        one = slice(at, at + 1)
+        own = self._replace(tasks=self.tasks[one], cells=self.cells[one], blobs=self.blobs[one])
+        return own._replace(result=self.result + at, identity=self.identity + at)
+
 
 class ReusedRows(NamedTuple):
-    """These are the recorded results that some rows take in place of running. The fields are as in `ReusedTask`."""
+    """These are the recorded results that some rows take in place of running. The fields are as in `ReusedTasks`."""
 
     stage: Stage
     start: int
@@ -86,7 +91,7 @@ class Held(NamedTuple):
     changes: int
 
 
-Reuse = ReusedTask | ReusedRows
+Reuse = ReusedTasks | ReusedRows
 Found = Reuse | Resumed | Writer | Held
 # An errand is a task that the journal needs and the user has not asked for. This starts one after some others, and
 # calls back with it when it has ended.

@@ -1,6 +1,7 @@
 """This module finds recorded results and has their files checked, in a thread beside the driver."""
 
 import functools
+import itertools
 import logging
 import pickle
 import sys
@@ -19,7 +20,7 @@ from ..work.nodes import FormerPlace, Node, Stage, Task
 from ..work.results import ResultChunk, ResultPage
 from .adoption.collecting import Harvest
 from .adoption.following import Adoption
-from .base import Found, Held, ReusedRows, ReusedTask
+from .base import Found, Held, ReusedRows, ReusedTasks
 from .checkpoints import Claimant, StoredCheckpoints
 from .database import Database
 from .differences import Differences
@@ -42,6 +43,18 @@ class TaskQuery(NamedTuple):
     tags: Tags
     # For each of the task's `former` places.
     former_tags: Sequence[Tags] = ()
+
+
+class TasksQuery(NamedTuple):
+    """This asks for the results of calls of `submit` that follow each other, and have the same options."""
+
+    tasks: Sequence[Task]
+    tags: Tags
+    # A task that has `former` places is asked about alone.
+    former_tags: Sequence[Tags]
+
+    def only(self, at: int) -> TaskQuery:
+        return TaskQuery(self.tasks[at], _rows_of(self.tags, at, at + 1), self.former_tags)
 
 
 class RowsQuery(NamedTuple):
@@ -121,7 +134,7 @@ class Lookups:
         return family in self._indexes or family in self.checkpoints.unclaimed or self.adoption.knows(family)
 
     def answer(
-        self, tasks: Sequence[TaskQuery], rows: Sequence[RowsQuery], then: Callable[[list[Found]], object]
+        self, tasks: Sequence[TasksQuery], rows: Sequence[RowsQuery], then: Callable[[list[Found]], object]
     ) -> None:
         found: list[Found] = []
         asked: dict[Stage, IndexSet] = {}
@@ -130,7 +143,10 @@ class Lookups:
             asked.setdefault(query.stage, IndexSet()).add(query.start, query.stop)
             found += self._find_rows_by_any_key(query, asked)
         unfinished: dict[bytes, list[tuple[Task, int, Tags]]] = {}
-        for task in tasks:
+        for task in itertools.chain.from_iterable(map(self._take_unchanged, tasks)):
+            if isinstance(task, ReusedTasks):
+                found.append(task)
+                continue
             if reused := self._find_task_by_any_key(task):
                 found.append(reused)
                 continue
@@ -180,7 +196,7 @@ class Lookups:
                 missed.remove(*rows)
             yield Held(node, match.waiting, changes)
 
-    def _adopt_task(self, query: TaskQuery) -> ReusedTask | Held | None:
+    def _adopt_task(self, query: TaskQuery) -> ReusedTasks | Held | None:
         if self.adoption.is_active:
             for found in self._adopt(query.task, 0, query.tags, IndexSet(0, 1)):
                 return found if isinstance(found, Held) else self._reused_task(query.task, *found, is_vouched=False)
@@ -213,7 +229,33 @@ class Lookups:
             return False
         return row in stage.awaiting_lookup or row in stage.dirty
 
-    def _find_task_by_any_key(self, query: TaskQuery) -> ReusedTask | Held | None:
+    def _take_unchanged(self, query: TasksQuery) -> Iterator[ReusedTasks | TaskQuery]:
+        """Yield the results of whole runs of calls that are as they were, and in between a question for each other."""
+        tasks, row = query.tasks, 0
+        while row < len(tasks):
+            index = self._index_of(tasks[0].family) if len(tasks) > 1 and tasks[0].options.reuse else None
+            hit = index.own_results(tasks[0].place, query.tags[0], row) if index else None
+            stop = hit.stop if hit else row + 1
+            if index and hit and (reused := self._take_together(tasks[row:stop], index, hit)):
+                yield reused
+            else:
+                yield from map(query.only, range(row, stop))
+            row = stop
+
+    def _take_together(self, tasks: Sequence[Task], index: ResultIndex, hit: Hit) -> ReusedTasks | None:
+        """Claim the results if all hold, for reasons that do not depend on the call."""
+        if not (opened := self._open(index.record, hit._replace(stop=hit.start), tasks[0])):  # That counts no claim.
+            return None
+        first, stop = hit.result - hit.record, hit.result - hit.record + len(tasks)
+        if opened.spoiled.meets(first, stop) or self._given.meets(opened.identity + first, opened.identity + stop):
+            return None
+        if not self.judge.all_hold(opened.evidence, Claim(tasks[0], range(first, stop), -first, opened.id)):
+            return None
+        index.take_own(hit)
+        self._open(index.record, hit, tasks[0])
+        return self._reused_tasks(tasks, hit, opened)
+
+    def _find_task_by_any_key(self, query: TaskQuery) -> ReusedTasks | Held | None:
         task, findings = query.task, list[str]()
         if not task.options.reuse:
             return self._adopt_task(query)
@@ -273,7 +315,7 @@ class Lookups:
                 found += self.checkpoints.claim(known.family, calls)
         return found
 
-    def _find_task(self, query: TaskQuery, known: Node | FormerPlace, findings: list[str]) -> ReusedTask | None:
+    def _find_task(self, query: TaskQuery, known: Node | FormerPlace, findings: list[str]) -> ReusedTasks | None:
         """Return a result that still holds. Add to `findings` why others of the same call do not."""
         task, index = query.task, self._index_of(known.family)
         is_vouched = self._is_vouched(task, known)
@@ -335,13 +377,16 @@ class Lookups:
                 found += self._reused_rows(stage, start, hit, opened, rows, is_vouched=True)
         return found
 
-    def _reused_task(self, task: Task, hit: Hit, opened: _OpenRecord, *, is_vouched: bool) -> ReusedTask:
-        position = hit.result - hit.record
-        cell, blobs = opened.page.cells.load()[position : position + 1][0], opened.page.blobs.get(position, ())
-        identity = opened.identity + position
+    def _reused_tasks(self, tasks: Sequence[Task], hit: Hit, opened: _OpenRecord) -> ReusedTasks:
+        first, page = hit.result - hit.record, opened.page
+        stop, identity = first + len(tasks), opened.identity + first
+        blobs = [page.blobs.get(position, ()) for position in range(first, stop)]
         if self._has_copies:
-            self._given.add(identity, identity + 1)
-        reused = ReusedTask(task, cell, blobs, hit.result, hit.moved, identity)
+            self._given.add(identity, identity + len(tasks))
+        return ReusedTasks(tasks, page.cells.load()[first:stop], blobs, hit.result, hit.moved, identity)
+
+    def _reused_task(self, task: Task, hit: Hit, opened: _OpenRecord, *, is_vouched: bool) -> ReusedTasks:
+        reused, position = self._reused_tasks([task], hit, opened), hit.result - hit.record
         if not is_vouched:
             return reused
         claim = Claim(task, range(position, position + 1), -position, opened.id)

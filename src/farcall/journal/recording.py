@@ -23,7 +23,7 @@ from ..work.nodes import DataColumn, FormerPlace, Node, Span, Stage, Task
 from ..work.tally import Tally
 from .activity import Activity, Adopted
 from .adoption.manifests import RunFacts, describe
-from .base import Found, Journal, KeepErrand, Reuse, ReusedTask, Writer
+from .base import Found, Journal, KeepErrand, Reuse, ReusedTasks, Writer
 from .checkpoints import Claimant
 from .database import Database
 from .failed_calls import FailedCallWriter
@@ -69,7 +69,7 @@ class Recorder(Journal):
         self.draws, self.last_started = lookups.judge.draws, database.seconds_since_starts()
         self._next_id: int = database.first_new_id
         # By family: how many calls of `submit`, or how many arrays, this run has had.
-        self._counts: collections.Counter[bytes] = collections.Counter()
+        self._counts: dict[bytes, int] = {}
         self._changed: set[Tally] = set()
         self._state, self._waiting = "running", ""
         # What adds the rows of the next commit; and the commits that wait for the writer, each with whom to tell.
@@ -84,7 +84,7 @@ class Recorder(Journal):
     def add_task(self, task: Task) -> None:
         assert task.call
         self._add(task, task.call.function.key)
-        if task.needs_lookup and any(self._comparer.compares(need.node) for need, _ in task.call.inputs):
+        if task.needs and task.needs_lookup and any(self._comparer.compares(need.node) for need, _ in task.call.inputs):
             task.may_be_spared = self._lookups.may_have
         if task.call.former_keys:
             task.former = [self._count(key.function, key) for key in task.call.former_keys]
@@ -134,13 +134,15 @@ class Recorder(Journal):
         self._overwritten.add(each for each in found if isinstance(each, Writer))
         reused, asked = self._resumer.take_answer(found)
         for reuse in reused:
-            if isinstance(reuse, ReusedTask):
-                span, result, identity = Span(reuse.task, 0, 1), reuse.result, reuse.identity
-                reuse.task.result_id = identity
+            if isinstance(reuse, ReusedTasks):
+                span, count = Span(reuse.tasks[0], 0, 1), len(reuse.tasks)
+                result, identity = reuse.result, reuse.identity
+                for own, task in enumerate(reuse.tasks, identity):
+                    task.result_id = own
             else:
-                span = Span(reuse.stage, reuse.start, reuse.stop)
+                span, count = Span(reuse.stage, reuse.start, reuse.stop), reuse.stop - reuse.start
                 result, identity = reuse.start + reuse.result_shift, reuse.start + reuse.chunk.id_shift
-            node, count = span.node, span.stop - span.start
+            node = span.node
             if reuse.vouched_record is not None:
                 content = functools.partial(self._renewals.content, reuse.vouched_record, result, count, reuse.restated)
                 result = self.reserve_ids(count)
@@ -282,16 +284,17 @@ class Recorder(Journal):
             raise self._failure
 
     def _add(self, node: Node, family: bytes) -> None:
-        self._judge.folder.note_first_task()
+        if not node.serial:  # It is the first of its tally.
+            self._judge.folder.note_first_task()
+            self._comparer.add(node)
         self._notebook.add(node)
-        self._comparer.add(node)
         node.needs_lookup = (self._lookups.is_resuming and node.options.reuse) or self._adoption.is_active
-        node.family, node.place = family, self._counts[family]
-        self._counts[family] += 1
+        node.family, node.place = family, self._counts.get(family, 0)
+        self._counts[family] = node.place + 1
         self._changed.add(node.tally)
 
     def _count(self, family: bytes, key: FormerKey, calls: DataColumn | None = None) -> FormerPlace:
-        self._counts[family] += 1
+        self._counts[family] = self._counts.get(family, 0) + 1
         return FormerPlace(family, self._counts[family] - 1, key, calls)
 
     def _place(self, span: Span) -> tuple[int, int, int]:

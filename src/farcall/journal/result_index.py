@@ -8,8 +8,10 @@ call, results are searched by key, and identical calls take theirs in order.
 
 import collections
 import functools
+import itertools
 import logging
 import math
+import operator
 import pickle
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -115,7 +117,7 @@ class ResultIndex:
             hits = []
         else:
             for hit in hits:
-                self._unclaimed.remove(hit.result, hit.result + hit.stop - hit.start)
+                self.take_own(hit)
             for low, high, *_ in (*hits, *unfinished):
                 missed.remove(low, high)
 
@@ -144,6 +146,26 @@ class ResultIndex:
                     append_hit(hits, self._take(found, count, (series, start + row), row))
                 row += count
         return hits
+
+    def own_results(self, start: int, keys: Sequence[Key], row: int) -> Hit | None:
+        """Return what `claim` would give, one by one, to the calls of `submit` from `row` on, and claim nothing.
+
+        That goes as far as their own places hold their results in one record. Row 0 is at the place `start`.
+        """
+        place = None if self._changed or 0 not in self._places else self._places[0].at(start + row)
+        if not place or (result := start + row + place[2]) not in self._unclaimed:
+            return None
+        entry = self._records.at(result)
+        if not entry or not (loaded := self._load(entry[0])):
+            return None
+        most = min(len(keys) - row, place[1] - start - row, min(entry[1], self._unclaimed.next_gap(result)) - result)
+        recorded = loaded[1][0][result - entry[0] : result - entry[0] + most]
+        count = next(itertools.compress(range(most), map(operator.ne, recorded, keys[row : row + most])), most)
+        return Hit(row, row + count, result, entry[0], False) if count else None
+
+    def take_own(self, hit: Hit) -> None:
+        """Claim results that were found at their calls' own places."""
+        self._unclaimed.remove(hit.result, hit.result + hit.stop - hit.start)
 
     def _compare(self, series: int, start: int, tags: Tags) -> tuple[list[Hit], IndexSet]:
         """Return the rows whose own places hold their results, and those that a run may have left unfinished."""

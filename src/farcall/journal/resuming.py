@@ -10,11 +10,11 @@ from ..keys.calls import CallKeys
 from ..planning.readiness import first_urgent
 from ..system.threads import Threads
 from ..work.intervals import IndexSet
-from ..work.nodes import Node, Span, Stage, State, Task
-from .base import Found, Held, Resumed, Reuse, ReusedRows, ReusedTask
+from ..work.nodes import READY, Node, Span, Stage, Task
+from .base import Found, Held, Resumed, Reuse, ReusedRows, ReusedTasks
 from .database import storable
-from .lookups import Lookups, RowsQuery, TaskQuery
-from .tags import former_task_tags, stage_tags, task_tags
+from .lookups import Lookups, RowsQuery, TasksQuery
+from .tags import follows, former_task_tags, stage_tags, task_tags
 
 _ROWS_AT_ONCE, _INTERVALS_AT_ONCE = 100_000, 1000
 _ENOUGH_READY = 400_000
@@ -37,6 +37,7 @@ class Resumer:
         self._tasks: list[Task] = []
         self._stages: collections.OrderedDict[Stage, None] = collections.OrderedDict()
         self._asked: list[Span] = []
+        self._asked_tasks: list[Task] = []
         # The rows that wait for batches of earlier runs, and `Adoption.changes` when the first of them was told to.
         self._adoption, self._held, self._held_at = lookups.adoption, dict[Node, IndexSet](), 0
         self._is_following = False
@@ -80,14 +81,15 @@ class Resumer:
                 self._stages[node] = None
             elif isinstance(node, Task):
                 self._tasks.append(node)
-        if not self._asked and (self._tasks or self._stages):
+        if not (self._asked or self._asked_tasks) and (self._tasks or self._stages):
             self._ask(then)
         return unknown
 
     def take_answer(self, found: list[Found]) -> tuple[list[Reuse], list[Span]]:
         """Do what `Journal.take_answer` says. Some tasks may have been cancelled meanwhile."""
-        asked, self._asked = self._asked, []
+        asked, self._asked, tasks, self._asked_tasks = self._asked, [], self._asked_tasks, []
         wanted: list[Reuse] = []
+        answered: set[Task] = set()
         for each in found:
             if isinstance(each, Resumed):
                 each.node.keep_checkpoint(each.row, each.checkpoint)
@@ -95,11 +97,14 @@ class Resumer:
                 self._held_at = min(self._held_at, each.changes) if self._held else each.changes
                 for rows in each.rows:
                     self._held.setdefault(each.node, IndexSet()).add(*rows)
-            elif isinstance(each, ReusedTask) and each.task.state is State.READY:
-                wanted.append(each)
+            elif isinstance(each, ReusedTasks):
+                answered.update(each.tasks)
+                ready = [at for at, task in enumerate(each.tasks) if task.state is READY]
+                wanted += [each] if len(ready) == len(each.tasks) else map(each.only, ready)
             elif isinstance(each, ReusedRows):
                 waiting = each.stage.awaiting_lookup.within(each.start, each.stop)
                 wanted += [each._replace(start=start, stop=stop) for start, stop in waiting]
+        asked = [*(Span(task, 0, 1) for task in tasks if task not in answered), *asked]
         if self._held:
             asked = [Span(node, *rows) for node, start, stop, _ in asked for rows in self._unheld(node, start, stop)]
         return wanted, asked
@@ -108,11 +113,10 @@ class Resumer:
         return list(self._held[node].gaps(start, stop)) if node in self._held else [(start, stop)]
 
     def _ask(self, then: Callable[[list[Found]], object]) -> None:
-        tasks, self._tasks = [self._about(task) for task in self._tasks if task.state is State.READY], []
-        rows = self._next_rows()
-        self._asked = [Span(query.task, 0, 1) for query in tasks]
-        self._asked += [Span(query.stage, query.start, query.stop) for query in rows]
-        if self._asked:
+        self._asked_tasks, self._tasks = [task for task in self._tasks if task.state is READY], []
+        tasks, rows = list(map(self._about, _in_runs(self._asked_tasks))), self._next_rows()
+        self._asked = [Span(query.stage, query.start, query.stop) for query in rows]
+        if tasks or rows:
             self._thread.run(functools.partial(self._lookups.answer, tasks, rows, then))
 
     def _next_rows(self) -> list[RowsQuery]:
@@ -143,7 +147,11 @@ class Resumer:
     def _may_have(self, node: Node, in_use: Container[bytes]) -> bool:
         """Say whether the journal may have results of a node. If not because of an edit, have that explained."""
         lookups = self._lookups
-        may_have = any(lookups.may_have(known.family) for known in node.places) or lookups.keeping.may_have(node)
+        may_have = (
+            lookups.may_have(node.family)
+            or any(lookups.may_have(known.family) for known in node.former)
+            or lookups.keeping.may_have(node)
+        )
         if node.family not in self._seen:
             self._seen.add(node.family)
             earlier = lookups.families_by_name.get(storable(node.name), ())
@@ -153,6 +161,19 @@ class Resumer:
                 self._thread.run(functools.partial(self.differences.explain_edit, node.name, node.family, unused))
         return may_have
 
-    def _about(self, task: Task) -> TaskQuery:
-        tags = task_tags([task], self._lookups.findings)
-        return TaskQuery(task, tags, [former_task_tags(task, known) for known in task.former])
+    def _about(self, tasks: list[Task]) -> TasksQuery:
+        tags = task_tags(tasks, self._lookups.findings)
+        return TasksQuery(tasks, tags, [former_task_tags(tasks[0], known) for known in tasks[0].former])
+
+
+def _in_runs(tasks: Iterable[Task]) -> list[list[Task]]:
+    """Return the runs of calls that one question can cover."""
+    runs: list[list[Task]] = []
+    last = None
+    for task in tasks:
+        if last and follows(task, last) and task.options == last.options and not (task.former or last.former):
+            runs[-1].append(task)
+        else:
+            runs.append([task])
+        last = task
+    return runs

@@ -42,7 +42,10 @@ def stage_family(stage: Stage, former: FormerKey | None = None, calls: DataColum
 
 
 def task_tags(tasks: Sequence[Task], findings: Findings) -> Tags:
-    return [[(task.call and task.call.key, *_needs_of(task, findings)) for task in tasks]]
+    keys = [task.call and task.call.key for task in tasks]
+    if not any(task.needs for task in tasks):
+        return [list(zip(keys))]
+    return [[(key, *_needs_of(task, findings)) for key, task in zip(keys, tasks, strict=True)]]
 
 
 def former_task_tags(task: Task, former: FormerPlace) -> Tags:
@@ -106,12 +109,27 @@ def neighbours(spans: Sequence[Span]) -> list[list[Span]]:
     if spans and isinstance(spans[0].node, Stage):
         return [[span] for span in spans]
 
-    def key(numbered: tuple[int, Span]) -> tuple[object, ...]:
-        count, (task, _, _, position) = numbered
-        return task.family, task.tally, position - count, task.place - count, task.number(0) - count
+    groups: list[list[Span]] = []
+    last, position = None, 0
+    for span in spans:
+        if not (task := span.node).call:
+            continue
+        if last and span.position == position + 1 and follows(task, last):
+            groups[-1].append(span)
+        else:
+            groups.append([span])
+        last, position = task, span.position
+    return groups
 
-    live = [span for span in spans if span.node.call]
-    return [[span for _, span in group] for _, group in itertools.groupby(enumerate(live), key)]
+
+def follows(task: Node, last: Node) -> bool:
+    """Say whether a call of `submit` comes right after another, both in its family and in its tally."""
+    return (
+        task.place == last.place + 1
+        and task.serial == last.serial + 1
+        and task.tally is last.tally
+        and task.family == last.family
+    )
 
 
 def _common_needs(stage: Stage, calls: DataColumn | None) -> Sequence[Need]:

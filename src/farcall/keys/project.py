@@ -24,7 +24,13 @@ class Project:
         return None
 
     def may_be_in(self, marshalled: bytes) -> bool:
-        return any(map(marshalled.__contains__, self._marshalled))
+        for folder in self._marshalled:  # noqa: SIM110 (For so few, `any` takes three times as long.)
+            if folder in marshalled:
+                return True
+        return False
 
     def may_be_in_repr(self, text: str) -> bool:
-        return any(map(text.__contains__, self._quoted))
+        for folder in self._quoted:  # noqa: SIM110
+            if folder in text:
+                return True
+        return False

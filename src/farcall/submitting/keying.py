@@ -18,12 +18,8 @@ from ..work.calls import FormerKey, PackedFunction
 from ..work.environment import WorkerEnvironment
 from .arguments import Arguments
 
-
-class CallKey(NamedTuple):
-    """This is the key of a call's own arguments, now and under earlier formats."""
-
-    key: str | bytes
-    former: Sequence[FormerKey] = ()
+# The key of a call's own arguments, now and under earlier formats.
+CallKey = tuple[str | bytes, Sequence[FormerKey]]
 
 
 class CommonValue(NamedTuple):
@@ -87,20 +83,23 @@ class Keyer:
         self, function: PackedFunction, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> CallKey:
         key = self.keys.of_atoms(args, kwargs)
-        self._outline(function, key, fn, args, kwargs, SharedState.NONE)
-        return CallKey(key, self.former.of_atoms(function, args, kwargs) if self.former else ())
+        if self.keys.outliner.has_room(function.name, "call"):
+            self._outline(function, key, fn, args, kwargs, SharedState.NONE)
+        return key, self.former.of_atoms(function, args, kwargs) if self.former else ()
 
     def of_objects(
         self, function: PackedFunction, fn: Callable[..., Any], arguments: Arguments, shared: SharedState, inputs: bytes
     ) -> CallKey:
         """Return the key of a call that pickles some arguments. `inputs` says which inputs its dependencies are."""
-        apart, whole = tuple(arguments), tuple(arguments.after(fn))
+        apart = tuple(arguments)
+        whole = tuple(arguments.after(fn)) if self.former or shared >= SharedState.STATE else ()
         if shared >= SharedState.STATE:
             key = self.keys.of_arguments(whole, function.name) + inputs + b"with its function"
         else:
             key = self.keys.of_arguments(apart, function.name) + inputs
-        self._outline(function, key, fn, *arguments.as_given(), shared)
-        return CallKey(key, self.former.of_objects(function, apart, whole, shared, inputs) if self.former else ())
+        if self.keys.outliner.has_room(function.name, "call"):
+            self._outline(function, key, fn, *arguments.as_given(), shared)
+        return key, self.former.of_objects(function, apart, whole, shared, inputs) if self.former else ()
 
     def of_rows(self, rows: Sequence[Any], kinds: set[type], name: str, position: int, are_calls: bool) -> list[Any]:
         tags = self.keys.of_rows(rows, kinds, name)
@@ -134,12 +133,11 @@ class Keyer:
         kwargs: dict[str, Any],
         shared: SharedState,
     ) -> None:
-        if self.keys.outliner.has_room(function.name, "call"):
-            parts = outlines.of_arguments(fn, args, kwargs)
-            columns = [label for label, _ in parts[: len(args)]]
-            if shared >= SharedState.STATE:  # The function has become the first argument.
-                columns.insert(0, "")
-            self.keys.outliner.add((function.key, key), function.name, "call", parts, columns)
+        parts = outlines.of_arguments(fn, args, kwargs)
+        columns = [label for label, _ in parts[: len(args)]]
+        if shared >= SharedState.STATE:  # The function has become the first argument.
+            columns.insert(0, "")
+        self.keys.outliner.add((function.key, key), function.name, "call", parts, columns)
 
 
 def _changes_for_keys(find: FindChanges, is_present_format: bool, start: object) -> Iterator[tuple[str, object]]:

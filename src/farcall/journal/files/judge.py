@@ -54,6 +54,15 @@ class Judge:
             return self._earlier.stale(evidence if isinstance(evidence, EarlierEvidence) else None, claim)
         return self._checks.stale(evidence, claim) if isinstance(evidence, Evidence) else []
 
+    def all_hold(self, evidence: Evidence | EarlierEvidence | None, claim: Claim) -> bool:
+        """Say whether results hold for any calls like the claim's. If not, ask `stale` about each by itself."""
+        if self._earlier.covers(claim) or isinstance(evidence, EarlierEvidence):
+            return False
+        if not evidence:
+            return True
+        entries = evidence.within(claim.positions.start, claim.positions.stop)
+        return not (any(use.own for _, uses in entries for use in uses) or self._checks.stale(evidence, claim))
+
     def restated(self, evidence: Evidence | EarlierEvidence | None, claim: Claim) -> Evidence | None:
         """Return evidence by which these results hold as things are now."""
         if self._earlier.covers(claim):
