@@ -8,7 +8,7 @@ import pytest
 from farcall.planning.batches import BatchRecord, BatchState, in_parts, renumbered
 from farcall.planning.dispatcher import Dispatcher
 from farcall.planning.losses import Decision, History, Incident, Loss, LossKind, Prospects, decide
-from farcall.planning.pacing import Timing
+from farcall.planning.pacing import Timing, batch_size, observe_outcome
 from farcall.planning.windows import Windows
 from farcall.protocol.batches import Outcome
 from farcall.protocol.resources import Capacity
@@ -97,3 +97,20 @@ def test_the_tasks_beside_a_culprit_bring_no_strike_against_its_worker(dispatche
         loss = Loss(LossKind.CRASH, Incident(0, batch.name, ""), worker="healthy", culprit=culprit)
         dispatcher.follow(batch, decide(batch.history, loss, Prospects({"healthy"}, set())), culprit, "crash")
     assert [rows_of(batch.open) for batch in dispatcher.batches.values() if batch.history.failed_on] == [[4]]
+
+
+def test_the_end_of_a_stage_is_not_cut_into_crumbs_but_a_streams_buffer_is_shared_out():
+    stage, timing = Stage(None, "rows", TaskOptions(), 128_000, None), Timing(0.1, 0.0001)
+    stage.pace.observe(1e-4, 8, 1000)
+    stage.ready.add(0, 200)
+    assert batch_size(stage, 200, 2, timing) == 1000
+    stage.open = True
+    assert batch_size(stage, 200, 2, timing) == 100
+
+
+def test_one_slow_task_at_a_halt_is_outweighed_by_the_next_batch(stage):
+    batch = BatchRecord([Span(stage, 0, 100)])
+    observe_outcome(batch, outcome(50, 50)._replace(seconds=0.05, durations=[0.02]))
+    assert stage.pace.seconds == 0.02
+    observe_outcome(batch, outcome(20, 20)._replace(seconds=0.02))
+    assert stage.pace.seconds == 0.001

@@ -13,6 +13,8 @@ from ..work.pace import Pace
 from .batches import BatchRecord, size_of_spans
 
 _MOST_TASKS = 400_000
+# For the sake of an even end, no batch is made smaller than one in so many of a slot's tasks.
+_FINEST_SHARE = 64
 # Bytes of inputs, and of results, that a batch aims to stay under.
 MOST_BYTES = 4 << 20
 
@@ -34,7 +36,8 @@ def batch_size(stage: Stage, available: int, slots: int, timing: Timing) -> int:
         worthwhile = min(worthwhile, stage.size / slots)  # A wrong guess must leave no slot idle.
     fitting = min(timely, MOST_BYTES / max(1.0, stage.weight, pace.bytes), _MOST_TASKS)
     # The last tasks are spread over all slots, but not so thinly that the batches cost more than the tasks.
-    share = max(available / slots, worthwhile)
+    finest = 0 if stage.open else stage.size / slots / _FINEST_SHARE  # A stream's size counts all that it has had.
+    share = max(available / slots, worthwhile, finest)
     return 1 if stage.options.fresh else max(1, min(int(fitting), math.ceil(share)))
 
 
@@ -46,7 +49,9 @@ def observe_outcome(batch: BatchRecord, outcome: Outcome) -> None:
         # A slow task holds the batch up, and those that were handed back may be as slow.
         batch.span_at(max(0, outcome.kept - 1)).node.pace.observe(outcome.seconds, size)
     elif batch.has_rows and outcome.ended:
-        node.pace.observe(max([outcome.seconds / count, *outcome.durations]), size, count)
+        # The task at which a batch was halted may be the first of slower ones, but it is only one.
+        mean, last = outcome.seconds / count, max(outcome.durations, default=0.0)
+        node.pace.observe(max(mean, last), size, 1 if last > mean else count)
         node.tally.longest = max(node.tally.longest, node.pace.longest)
     elif outcome.ended:
         by_pace: dict[Pace, list[float]] = {}
