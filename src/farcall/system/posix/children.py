@@ -29,6 +29,9 @@ trap 'trap "" TERM; read line; for second in $1; do kill -0 -$0 || exit; sleep 1
 read line; sleep 0.1
 """
 APART: Mapping[str, Any] = {"start_new_session": True}
+# What a pipe holds, and what it is widened to for large messages. Linux allows a user 64 MiB for all pipes together.
+_PIPE_SIZE = 64 << 10
+_WIDE_PIPE_SIZE = min(1 << 20, (8 << 20) // (os.cpu_count() or 1))
 
 
 class PosixChild:
@@ -54,6 +57,7 @@ class PosixChild:
         replies, its_replies = os.pipe()
         lifeline, own_lifeline = os.pipe()
         log, its_log = os.pipe()
+        self._wide: set[int] = set()
         self._ends = [self._requests, replies, own_lifeline, log]
         fds = {"requests": requests, "replies": its_replies, "lifeline": lifeline, "log": its_log}
         try:
@@ -104,9 +108,18 @@ class PosixChild:
         """Write to its requests without waiting, since it may be frozen. What does not fit goes out during `read`."""
         with self._sending:
             self._unsent = memoryview(bytes(self._unsent) + data if self._unsent else data)
+            if len(data) > _PIPE_SIZE:
+                self._widen(self._requests)
             self._write()
             if self._unsent:
                 self._poll.register(self._requests, select.POLLOUT)
+
+    def _widen(self, fd: int) -> None:
+        """Have a pipe hold more. Beside a busy thread, each read or write waits 5 ms for the interpreter."""
+        if fd not in self._wide and sys.platform == "linux" and _WIDE_PIPE_SIZE > _PIPE_SIZE:
+            self._wide.add(fd)
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, _WIDE_PIPE_SIZE)
 
     def _write(self) -> None:
         try:
@@ -126,8 +139,10 @@ class PosixChild:
                     if not self._unsent:
                         self._poll.unregister(fd)
                 continue
-            if not (data := os.read(fd, 1 << 16)):
+            if not (data := os.read(fd, _WIDE_PIPE_SIZE if fd in self._wide else _PIPE_SIZE)):
                 self._poll.unregister(fd)
+            elif len(data) == _PIPE_SIZE and self._names[fd] == "replies":
+                self._widen(fd)
             found.append((self._names[fd], data))
         return found
 
