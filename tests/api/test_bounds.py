@@ -144,3 +144,12 @@ def test_an_endless_map_runs_in_constant_memory(tmp_path):
     """
     first, second = map(float, run_script(tmp_path, source).stdout.split())
     assert second - first < 3
+
+
+def test_a_large_result_is_private_to_each_reader(ex):
+    numpy = pytest.importorskip("numpy")
+    ranges = ex.array(numpy.arange, [1 << 20])
+    (first,), (second,) = ranges.results(), ranges.results()
+    first += 1
+    assert (second == numpy.arange(1 << 20)).all() and (first == second + 1).all()
+    assert ex.submit(numpy.sum, first).result() == first.sum()

@@ -6,6 +6,7 @@ import mmap
 import os
 import pickle
 import shutil
+import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ from . import disk
 
 # One huge write makes Linux cache the file in huge pages, which a virtual machine supplies several times more slowly.
 _WRITE = 256 << 10
-_WORTH_MAPPING = 2 << 20
+_WORTH_MAPPING, _WORTH_HUGE_PAGES = 2 << 20, 4 << 20
 PART_SIZE = 8 << 20
 # What a file server answers when it hiccups, and the pauses after which to ask it again.
 _PASSING_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT)
@@ -71,6 +72,17 @@ def read_file(path: "str | os.PathLike[str]") -> bytearray:
         data = bytearray(os.fstat(file.fileno()).st_size)
         file.readinto(data)
     return data
+
+
+def read_into_memory(path: "str | os.PathLike[str]") -> Any:
+    """Return a writable buffer with a file's content. A large one is in huge pages, which fill three times as fast."""
+    if sys.platform == "linux" and (size := os.path.getsize(path)) >= _WORTH_HUGE_PAGES:
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+            memory.madvise(mmap.MADV_HUGEPAGE)
+            if file.readinto(memory) == size:
+                return memory
+    return read_file(path)
 
 
 @contextlib.contextmanager
