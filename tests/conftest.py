@@ -11,6 +11,8 @@ from support.processes import ROOT, WATCHER
 _unpinned = tempfile.NamedTemporaryFile("r", prefix="unpinned-names-")  # noqa: SIM115
 _SLOW_PARTS = "farcall.testing.limits", "farcall.testing.ranks"
 _LEFT_TO_LARGE = "test_dispy", "test_hyperqueue", "test_ray_client", "test_several", "test_third_party"
+# Engines have no part in what these test, so CI runs them only on local workers.
+_ALIKE_EVERYWHERE = "test_a_rate_bounds_starts_and_retries", "test_ranks_fail_together_and_the_error_names_the_first"
 
 
 def pytest_configure():
@@ -56,8 +58,13 @@ def _no_seed_outlives_a_test():
 
 def pytest_itemcollected(item):
     """The conformance suite has no marks of its own. Its tests of limits and ranks take a second each."""
-    if getattr(item, "function", None) and item.function.__module__ in _SLOW_PARTS and sys.platform != "win32":
-        item.add_marker("large" if item.path.stem in _LEFT_TO_LARGE else "slow")
+    if not getattr(item, "function", None) or item.function.__module__ not in _SLOW_PARTS:
+        return
+    is_a_repeat = item.name in _ALIKE_EVERYWHERE and (item.path.stem != "test_local" or sys.platform == "win32")
+    if is_a_repeat or item.path.stem in _LEFT_TO_LARGE:
+        item.add_marker("large")
+    elif sys.platform != "win32":
+        item.add_marker("slow")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -796,6 +796,7 @@ class TestHosts:
 class TestShapes:
     """Ranks share one copy of the project, and so do the concurrent tasks of a process."""
 
+    @pytest.mark.large
     def test_ranks_see_each_others_files_and_all_come_home(self, hosts, tmp_path):
         source = """
             import os, time, farcall
