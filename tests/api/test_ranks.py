@@ -96,6 +96,7 @@ def test_ranks_can_be_taken_back(ex):
     assert again.submit(lambda: {"RANK", "FARCALL_RANKS"} & os.environ.keys()).result() == set()
 
 
+@large
 def test_each_row_has_one_world_of_its_own(ex):
     rows = ex.options(ranks=3).map(lambda n: (world().rank, rank(), world().allreduce(n * world().rank)), [1, 10])
     assert list(rows) == [[(r, r, 3 * n) for r in range(3)] for n in (1, 10)]
@@ -103,7 +104,7 @@ def test_each_row_has_one_world_of_its_own(ex):
 
 @pytest.mark.parametrize(
     ("ranks", "resources", "threads", "devices"),
-    [(2, {"CPU": 3, "GPU": 2}, "3", ["0,1", "2,3"]), (3, {"GPU": 0.4}, "1", ["0", "0", "1"])],
+    [(2, {"CPU": 3, "GPU": 2}, "3", ["0,1", "2,3"]), pytest.param(3, {"GPU": 0.4}, "1", ["0", "0", "1"], marks=large)],
 )
 def test_threads_and_devices_are_each_ranks_own(ex, ranks, resources, threads, devices):
     options = ex.options(resources=resources).options(ranks=ranks)
@@ -111,6 +112,7 @@ def test_threads_and_devices_are_each_ranks_own(ex, ranks, resources, threads, d
     assert seen == [(threads, own) for own in devices]
 
 
+@large
 def test_a_rank_that_raises_stops_those_that_wait_for_it(ex, tmp_path):
     def solve():
         (tmp_path / f"{os.getpid()}.pid").touch()
@@ -124,6 +126,7 @@ def test_a_rank_that_raises_stops_those_that_wait_for_it(ex, tmp_path):
     assert len(pids_in(tmp_path)) == 4 and all(map(has_ended, pids_in(tmp_path)))
 
 
+@large
 def test_a_value_that_cannot_travel_names_its_rank(ex):
     error = ex.options(ranks=2).submit(lambda: rank() and socket.socket()).exception()
     assert isinstance(error, farcall.PackError) and "Rank 1 of 2 raised this." in error.__notes__
@@ -158,7 +161,7 @@ def test_a_dry_run_takes_ranks_on_nodes(tmp_path):
 
 
 @large
-def test_the_stack_is_rank_0s_and_a_replay_is_a_plain_call(tmp_path):
+def test_the_stack_shows_each_rank_and_a_replay_is_a_plain_call(tmp_path):
     def wait_here():
         while not (tmp_path / "go").exists():
             time.sleep(0.01)
@@ -166,7 +169,7 @@ def test_the_stack_is_rank_0s_and_a_replay_is_a_plain_call(tmp_path):
     def solve():
         if "RANK" not in os.environ:
             return "not a rank"
-        if os.environ["RANK"] == "0":
+        if os.environ["RANK"] == "1":
             wait_here()
             raise ValueError
 
@@ -198,7 +201,11 @@ def test_a_crash_is_the_cause_and_not_what_its_peer_raises(ex):
 
 
 def test_a_timeout_and_a_cancellation_stop_all_ranks(ex, tmp_path):
-    late = ex.options(ranks=2, timeout=0.3).submit(time.sleep, 300).exception()
+    def hang():
+        time.sleep(300)
+
+    late = ex.options(ranks=2, timeout=0.3).submit(lambda: hang() if rank() else time.sleep(300)).exception()
+    assert re.search(r"Rank 0:\n.* in <lambda>\n Rank 1:\n.* in <lambda>\n.* in hang$", str(late))
     assert isinstance(late, farcall.TaskTimeout) and re.search(r"rank \d: it ran longer than its timeout", str(late))
     task = ex.options(ranks=2).submit(note_pid_and_wait, tmp_path)
     wait_until(lambda: len(pids_in(tmp_path)) == 2)
@@ -254,6 +261,26 @@ def test_a_group_of_torchs_that_lacks_ranks_fails(ex):
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 
     assert "this task has 2 ranks, but torch.distributed sees 1" in str(ex.options(ranks=2).submit(train).exception())
+
+
+@large
+def test_the_journal_sees_all_that_torchs_ranks_use(tmp_path):
+    pytest.importorskip("torch")
+    source = """
+        import farcall
+
+        def train():
+            import torch.distributed as dist
+            dist.init_process_group("gloo")
+            print("training")
+            dist.destroy_process_group()
+
+        with farcall.Executor(workers=2, journal="run.farcall") as ex:
+            ex.options(ranks=2).submit(train).result()
+    """
+    assert "training" in run_script(tmp_path, source).stdout
+    (tmp_path / "unrelated.csv").write_text("1")
+    assert "training" not in run_script(tmp_path, source).stdout
 
 
 @large
@@ -351,6 +378,21 @@ def test_a_seeded_task_that_depends_on_another_is_reused(tmp_path):
             print(ex.options(ranks=2).submit(draw, ex.submit(abs, 1)).result())
     """
     assert ["drawing" in run_script(tmp_path, source, seed).stderr for seed in (1, 1, 2)] == [True, False, True]
+
+
+def test_a_file_that_only_the_second_rank_has_read_counts(tmp_path):
+    def run():
+        with farcall.Executor(workers=1, resources={"CPU": 2}, journal=tmp_path / "run.farcall") as ex:
+            return ex.options(ranks=2).submit(read).result()[1]
+
+    def read():
+        return (tmp_path / f"part{os.environ['RANK']}").read_text(), os.getpid()
+
+    (tmp_path / "part0").write_text("a")
+    (tmp_path / "part1").write_text("b")
+    assert run() == run()
+    (tmp_path / "part1").write_text("edited")
+    assert run()[0] == "edited"
 
 
 @large

@@ -58,6 +58,24 @@ def test_a_plugin_that_leaves_each_rank_alone_is_an_error():
 
 
 @pytest.mark.large
+def test_no_value_is_taken_after_mpi_abort():
+    def solve():
+        from mpi4py import MPI
+
+        if MPI.COMM_WORLD.rank == 1:
+            MPI.COMM_WORLD.Abort(7)
+
+    def only_say_so():  # As when SLURM is slow to kill the ranks.
+        if os.environ["RANK"] == "1":
+            os.write(2, b"application called MPI_Abort(MPI_COMM_WORLD, 7) - process 1\n")
+
+    with farcall.Executor(PAIR, workers=1) as ex:
+        real, slow = (ex.options(ranks=2, nodes=2).submit(task).exception(120) for task in (solve, only_say_so))
+    assert isinstance(real, farcall.WorkerLost) and "MPI_Abort" in str(real)
+    assert "rank 1 on two: it called MPI_Abort" in str(slow)
+
+
+@pytest.mark.large
 def test_each_rank_has_its_own_gpu():
     with farcall.Executor(["local", "slurm"]) as ex:
         task = ex.options(ranks=2, nodes=1, resources={"GPU": 1}).submit(os.getenv, "CUDA_VISIBLE_DEVICES")
@@ -71,7 +89,6 @@ def test_work_on_two_nodes_survives_the_loss_of_a_rank(tmp_path, task):
     assert check_survival(tmp_path, task, PAIR, nodes=2) == ("one", "two")
 
 
-@pytest.mark.large
 def test_ranks_outlive_their_script(tmp_path):
     body = """
     with executor() as ex:

@@ -6,6 +6,7 @@ import itertools
 import math
 import os
 import pickle
+import re
 import socket
 import subprocess
 import sys
@@ -28,7 +29,8 @@ _SLOW_START_SECONDS, _STARTING_SECONDS = 5, 300
 # After a failure: the longest wait to hear from the other ranks, and the time that their handlers of SIGTERM then get.
 _HEARING_SECONDS, _GRACE_AFTER_A_FAILURE = 10, 1
 _CLOSING_SECONDS, _LAUNCHER_SECONDS = 15, 5
-_LOG_TAIL = 4000
+_LOG_TAIL, _MOST_STACKS, _MOST_NAMED = 4000, 8, 8
+_ABORT = re.compile(r"application called MPI_Abort\(.*\) - process \d")
 _STOPPED = Fault("killed", 0, "it was stopped")
 
 
@@ -48,7 +50,7 @@ class Gang:
         # `run` is given these two.
         self._output = Output()
         self._tick: Callable[[News | None], None] = lambda news: None
-        self._stack, self._saving_pause, self._is_moving = "", 0.0, False
+        self._saving_pause, self._is_moving = 0.0, False
         # This is set once the task is cancelled.
         self._grace: float | None = None
         # The blobs that the host has been told of. All others of the ranks' are removed.
@@ -78,8 +80,8 @@ class Gang:
         return end
 
     def sample_stack(self, now: float) -> str:
-        """Return where rank 0 was a moment ago."""
-        return self._stack
+        """Return where the ranks were a moment ago."""
+        return _joined_stacks({rank.number: rank.stack for rank in self._ranks})
 
     def called_at(self, *, has_ended: bool) -> float:
         """Return a time by which all ranks had been called, or 0 if none is known."""
@@ -196,6 +198,8 @@ class Gang:
         # When a rank dies its peers raise at once, and may be heard first. So each must end or show that it lives.
         fresh = {rank: rank.pulses + 2 for rank in self._ranks}  # One pulse may have been on its way.
         self._wait_until(lambda: all(rank.end or rank.pulses >= fresh[rank] for rank in self._ranks), _HEARING_SECONDS)
+        if any(map(_has_timed_out, self._ranks)):  # The others are about to, and their stacks show a deadlock.
+            self._wait_until(lambda: all(rank.end for rank in self._ranks), _HEARING_SECONDS)
         # The last checkpoint gets through if the ranks that it waits for can still answer.
         self._wait_until(lambda: all(self._ranks[number].end for number in self._checkpoints.awaited), _HEARING_SECONDS)
         return self._first_failure()
@@ -207,10 +211,13 @@ class Gang:
         if isinstance(rank.end, Outcome):
             return rank.end
         name = f"rank {rank.number} on {rank.node}" if self._order.nodes else f"rank {rank.number}"
+        if _has_timed_out(rank):
+            stacks = {each.number: each.end.stack for each in self._ranks if isinstance(each.end, Fault)}
+            return rank.end._replace(text=f"{name}: {rank.end.text}", stack=_joined_stacks(stacks))
         if not rank.is_lost:
             return rank.end._replace(text=f"{name}: {rank.end.text}")
         words = f"{self._output.last_stderr()}\n{self._launchers_words()}".strip()
-        is_alone = sum(rank.is_lost for rank in self._ranks) == 1
+        is_alone = sum(rank.is_lost for rank in self._ranks) == 1 and "mpi_abort" not in words.lower()
         text = f"{name} was lost" if is_alone else "its ranks were killed together, as they are by MPI_Abort"
         # A rank may be killed before its last words are heard. On one node, little else would kill them all.
         has_aborted = "mpi_abort" in words.lower() or not (is_alone or self._order.nodes)
@@ -244,8 +251,9 @@ class Gang:
                 self._output.show_bars_of(rank.number, text)
             case "printed", stream, text:
                 self._output.add(stream, (ROW_MARK.format(0) + text).encode(errors="surrogateescape"))
-            case "stack", stack:
-                self._stack = stack
+                # Under srun, MPICH's returns, and the task may even finish before SLURM has killed it.
+                if self._order.nodes and stream == "stderr" and _ABORT.search(text):
+                    self._roll.note_end(rank, Fault("crash", 0, "it called MPI_Abort", stderr=text.strip()))
             case "news", news:
                 self._take_news(rank, decode_news(news))
 
@@ -267,6 +275,24 @@ class Gang:
     def _launchers_words(self) -> str:
         self._log.seek(0)
         return self._log.read()[-_LOG_TAIL:].decode(errors="replace").strip()
+
+
+def _has_timed_out(rank: Rank) -> bool:
+    return isinstance(rank.end, Fault) and rank.end.kind == "timeout"
+
+
+def _joined_stacks(stacks: Mapping[int, str]) -> str:
+    """Return each distinct stack under the numbers of its ranks. The rarest come first: the rest wait for those."""
+    alike: dict[str, list[int]] = {}
+    for number, stack in stacks.items():
+        if stack:
+            alike.setdefault(stack, []).append(number)
+    parts = []
+    for stack, numbers in sorted(alike.items(), key=lambda entry: len(entry[1]))[:_MOST_STACKS]:
+        named = ", ".join(map(str, numbers[:_MOST_NAMED]))
+        others = f" and {len(numbers) - _MOST_NAMED} more" if numbers[_MOST_NAMED:] else ""
+        parts.append(f" {'Ranks' if numbers[1:] else 'Rank'} {named}{others}:\n{stack}")
+    return "\n".join(parts)
 
 
 def _see_off(launcher: "subprocess.Popen[bytes]") -> None:

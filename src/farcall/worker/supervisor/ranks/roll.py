@@ -33,6 +33,8 @@ class Rank:
     pid: int = 0
     peak: int = 0
     pulses: int = 0
+    # In a watched task: where it was a moment ago.
+    stack: str = ""
     # Whether it has been given something to run that has not ended; and when it was last heard, by `Roll.clock`.
     is_running: bool = False
     heard_at: float = 0
@@ -83,7 +85,15 @@ class Roll:
         for rank in self.ranks:
             if rank.is_running and now > rank.heard_at + _SILENT_SECONDS:
                 rank.is_closed = True
-                self._ended(rank, Fault("frozen", 0, f"it gave no sign of life for {_SILENT_SECONDS} s"))
+                self.note_end(rank, Fault("frozen", 0, f"it gave no sign of life for {_SILENT_SECONDS} s"))
+
+    def note_end(self, rank: Rank, end: Outcome | Fault) -> None:
+        """Take in how a rank has ended. Only the first word counts: one that has failed is then stopped, or lost."""
+        if rank.end:
+            return
+        rank.end, rank.is_running = end, False
+        if isinstance(end, Fault) or end.failed or not end.ended:
+            self.failed.append(rank)
 
     def hang_up(self) -> None:
         """Close all lines. The ranks then kill their children, and exit."""
@@ -105,7 +115,7 @@ class Roll:
         if (messages := rank.line.receive()) is None:
             self._selector.unregister(rank.line.connection)
             rank.is_closed, rank.is_lost = True, not rank.end
-            self._ended(rank, Fault("killed", 0, "it was lost"))
+            self.note_end(rank, Fault("killed", 0, "it was lost"))
             return
         rank.heard_at = self.clock()
         for message in messages:
@@ -115,6 +125,8 @@ class Roll:
                     self.ranks.sort(key=lambda each: each.number)
                 case "started", pid:
                     rank.pid = pid
+                case "stack", stack:
+                    rank.stack = stack
                 case "pulse", was_called:
                     rank.pulses += 1
                     if was_called and not rank.called_by:
@@ -124,17 +136,10 @@ class Roll:
                     self.peak = max(self.peak, sum(other.peak for other in self.ranks if other.node == rank.node))
                 case "outcome", fields, failed_at:
                     rank.failed_at = failed_at
-                    self._ended(rank, Outcome._make(fields))
+                    self.note_end(rank, Outcome._make(fields))
                 case "fault", fields:
-                    self._ended(rank, Fault._make(fields))
+                    self.note_end(rank, Fault._make(fields))
                 case ("closed",):
                     rank.is_closed = True
                 case _:
                     self._on_message(rank, message)
-
-    def _ended(self, rank: Rank, end: Outcome | Fault) -> None:
-        if rank.end:  # Only the first word counts: a rank that has failed is then stopped, or lost.
-            return
-        rank.end, rank.is_running = end, False
-        if isinstance(end, Fault) or end.failed or not end.ended:
-            self.failed.append(rank)

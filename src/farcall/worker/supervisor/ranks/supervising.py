@@ -74,7 +74,7 @@ class _RankSupervisor:
         # What the child is to run, and then None.
         self._requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._is_stopped = threading.Event()
-        self._pulse_at = 0.0
+        self._pulse_at, self._told_stack = 0.0, ""
 
     def serve(self, messages: Iterator[GangMessage]) -> None:
         self._line.send("started", self._process.pid)
@@ -126,8 +126,9 @@ class _RankSupervisor:
             self._pulse_at = now + _PULSE_SECONDS
             self._line.send("pulse", bool(self._process.called_at(has_ended=True)))
             self._tell_peak()
-            if self._rank == 0 and self._setup.is_watched:
-                self._line.send("stack", self._process.sample_stack(now))
+            if self._setup.is_watched and (stack := self._process.sample_stack(now)) != self._told_stack:
+                self._told_stack = stack
+                self._line.send("stack", stack)
 
     def _tell_end(self, end: Outcome | Fault) -> None:
         self._tell_output(final=True)
@@ -186,6 +187,8 @@ def _variables(setup: RankSetup, rank: int) -> dict[str, str]:
         "MASTER_ADDR": setup.master_address,
         "MASTER_PORT": str(setup.master_port),
     }
+    if setup.is_watched:  # torch's ranks would meet through io_uring, and the journal could not trust what it sees.
+        own["USE_LIBUV"] = os.environ.get("USE_LIBUV", "0")
     if devices := (visible_gpus() or [])[: math.ceil(setup.gpus)]:
         per_rank = len(devices) / setup.local_size
         first = setup.local_rank * len(devices) // setup.local_size
