@@ -110,6 +110,34 @@ def test_every_change_within_large_containers_is_seen(space, change):
     assert not is_unchanged()
 
 
+@pytest.mark.parametrize("size", [4, 20_000])
+@pytest.mark.parametrize(
+    "change",
+    [
+        "ARRAY[3] = -0.0",
+        "ARRAY.base[0] = 1",
+        "ARRAY.shape = 2, -1",
+        "ARRAY.dtype = 'int64'",
+        "ARRAY.flags.writeable = False",
+        "TIMES[1] = 5",
+        "LISTS.default_factory = set",
+        "LISTS['absent']",
+        "LISTS[1].append(0)",
+        "COUNTS.update([1])",
+        "ORDERED.move_to_end(0)",
+    ],
+)
+def test_every_change_to_an_array_or_a_collection_is_seen(space, size, change):
+    exec(f"import collections as c, numpy as np\nkeys = range({min(size, 100)})", space)
+    exec(f"ARRAY, TIMES = np.zeros({size} + 1)[:-1], np.zeros(2 * {size}, 'M8[s]')[::-1]", space)
+    exec("LISTS, COUNTS = c.defaultdict(list, {key: [] for key in keys}), c.Counter(keys)", space)
+    exec("ORDERED = c.OrderedDict.fromkeys(keys)", space)
+    is_unchanged = watch(eval("lambda: (ARRAY, TIMES, LISTS, COUNTS, ORDERED)", space))
+    assert is_unchanged()
+    exec(change, space)
+    assert not is_unchanged()
+
+
 def test_state_behind_custom_pickling_gives_none():
     class Custom:
         def __getstate__(self):

@@ -60,8 +60,12 @@ class Array(Dependency, Generic[T]):
     def __init__(self, run: Run, stage: Stage) -> None:
         self._run, self._run_id, self._stage = run, run.id, stage
         self._results = stage.results
-        self._futures: weakref.WeakValueDictionary[int, TaskFuture[T]] = weakref.WeakValueDictionary()
-        weakref.finalize(self, run.mailbox.poster(run.driver.retention.abandon), weakref.ref(stage)).atexit = False
+        self._on_drop = weakref.finalize(self, run.mailbox.poster(run.driver.retention.abandon), weakref.ref(stage))
+        self._on_drop.atexit = False
+
+    @functools.cached_property
+    def _futures(self) -> weakref.WeakValueDictionary[int, TaskFuture[T]]:
+        return weakref.WeakValueDictionary()
 
     def __len__(self) -> int:
         return self._stage.size

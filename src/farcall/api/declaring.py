@@ -27,6 +27,9 @@ from .run import Run
 if TYPE_CHECKING:
     from ..submitting.seeding import Seeder
 
+# Most columns are one of these. To ask an abstract class about them would take longer than to pack a few rows.
+_SEQUENCES = list, tuple, range
+
 
 def seeder_source(journal: str | None = None, run: str = "") -> Callable[[], "Seeder"]:
     """Return a function that gives an executor's `Seeder`. That is slow to import, and most scripts set no seed."""
@@ -66,17 +69,19 @@ def declare(
     shortest: bool = False,
 ) -> Array[Any]:
     """Make an array. With `shortest`, as for `map`, columns may differ in length."""
-    varying = {position: value for position, value in enumerate(arguments) if not _is_shared(value)}
+    common: dict[int, Any] = {}
+    varying: dict[int, Any] = {}
+    for position, value in enumerate(arguments):
+        (common if _is_shared(value) else varying)[position] = value
     size = _size(arguments, varying, shortest)
     name, environment = options.name or identify(fn)[0], (options.environments or run.environments).current()
-    shared = [None if position in varying else value for position, value in enumerate(arguments)]
+    shared = list(map(common.get, range(len(arguments))))
     call = run.packer.call(fn, tuple(shared), keywords, environment, SEVERAL if size is None else size)
     function_column = FunctionColumn(function_is_argument=len(call.args) > len(shared))
     columns: dict[int, Column] = {}
     former_calls, are_whole_calls = None, False
     seeds = options.seeds()
     make_packer = options.seeder().row_packer if seeds else RowPacker
-    common = {position: value for position, value in enumerate(arguments) if position not in varying}
     described = run.notebook.describe_array(fn, len(arguments), common, keywords) if run.notebook else None
 
     def as_whole_calls(tasks: int) -> DataColumn:
@@ -90,26 +95,27 @@ def declare(
     try:
         # One more than is needed shows that an iterator is too long, even if it is endless.
         most = size if size is None or shortest else size + 1
+        can_start_again = all(map(_can_be_read_again, varying.values()))
+        packers: dict[int, RowPacker] = {}
+        read: dict[int, list[ArgumentChunk]] = {}
+        collections = []
         for position, value in varying.items():
+            packer = packers[position] = make_packer(run.packer, fn, position, name, environment, function_column)
+            packer.can_start_again, packer.on_rows = can_start_again, described.add_rows if described else None
             if type(value) is itertools.repeat and size is not None:  # As a list it can be read again.
-                varying[position] = list(itertools.islice(value, most))
-        collections = [value for value in varying.values() if _can_be_read_again(value)]
+                value = varying[position] = list(itertools.islice(value, most))
+            if can_start_again or _can_be_read_again(value):
+                collections.append(value)
+            elif issubclass(type(value), Iterator):
+                read[position] = []
         refuse_shared_views(collections, name)
-        packers = {
-            position: make_packer(run.packer, fn, position, name, environment, function_column) for position in varying
-        }
-        for packer in packers.values():
-            packer.can_start_again = all(_can_be_read_again(arguments[position]) for position in varying)
-            packer.on_rows = described.add_rows if described else None
-        # Read in step, as `zip` would: any may be endless, and they may draw on one source.
-        iterators = {position: value for position, value in varying.items() if issubclass(type(value), Iterator)}
-        rows = itertools.islice(_zip(list(iterators.values()), shortest), most)
-        read: dict[int, list[ArgumentChunk]] = {position: [] for position in iterators}
-        checked = without_shared_views(rows, collections, name)
-        pack_in_step(checked, [packers[position] for position in iterators], list(read.values()))
-        if size is None and iterators:
-            size = most = DataColumn(next(iter(read.values()))).size
-            most += not shortest
+        if read:  # In step, as `zip` would: any iterator may be endless, and they may draw on one source.
+            rows = itertools.islice(_zip([varying[position] for position in read], shortest), most)
+            checked = without_shared_views(rows, collections, name)
+            pack_in_step(checked, [packers[position] for position in read], list(read.values()))
+            if size is None:
+                size = most = DataColumn(next(iter(read.values()))).size
+                most += not shortest
         for position, value in varying.items():
             column = columns[position] = (
                 DataColumn(read[position]) if position in read else _column(run, packers[position], value, most)
@@ -126,7 +132,8 @@ def declare(
         shared, columns, are_whole_calls = [None], {0: as_whole_calls(1)}, True
         size = columns[0].size
         call = run.packer.call(operator.call, (None,), {}, environment)
-    stage = make_stage(run, options._replace(name=name), call, len(call.args) - len(shared), columns, size or 0)
+    stage = make_stage(run, options, call, len(call.args) - len(shared), columns, size or 0)
+    stage.name = stage.tally.name = name  # The call may be that of whole calls.
     if run.has_orphans:
         run.check_spelling(stage, fn, len(arguments), keywords)
     if described:
@@ -217,7 +224,9 @@ def _size(arguments: Sequence[Any], varying: dict[int, Any], shortest: bool) -> 
         )
     sizes = {}
     for position, value in varying.items():
-        if type(value) is Selection:
+        if type(value) in _SEQUENCES:
+            sizes[position] = len(value)
+        elif type(value) is Selection:
             assert value._link
             sizes[position] = value._link.start.size
         elif isinstance(value, Index):
@@ -240,6 +249,8 @@ def _size(arguments: Sequence[Any], varying: dict[int, Any], shortest: bool) -> 
 
 
 def _can_be_read_again(value: object) -> bool:
+    if type(value) in _SEQUENCES:
+        return True
     return isinstance(value, Collection) and not isinstance(value, Iterator | Array | Index | Selection)
 
 

@@ -9,6 +9,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import CancelledError, Future
+from time import monotonic
 from types import TracebackType
 from typing import Any, Literal, Never, Self, TypeVar
 
@@ -19,6 +20,7 @@ from ..protocol import resources as resource_requests
 from ..shipping.packages.surveying import checked
 from ..submitting.dependencies import DEPENDENCIES, require_own
 from ..submitting.environments import EnvironmentSource, ProcessOptions
+from ..submitting.slow_checks import SLOW_SECONDS
 from ..system import time_spans
 from ..system.time_spans import TimeSpan
 from ..work.nodes import Task
@@ -70,9 +72,12 @@ class Submitter(concurrent.futures.Executor):
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         """Run `fn(*args, **kwargs)` on a copy of the arguments as they are now. Futures among them are waited for."""
-        run, options = self._ready(), self._options
+        run, options, started = self._ready(), self._options, monotonic()
         environment = (options.environments or run.environments).current()
-        call = run.packer.call(fn, args, kwargs, environment)
+        function = run.packer.function(fn, environment)
+        if (ended := monotonic()) - started > SLOW_SECONDS or run.slow_checks.count:
+            run.slow_checks.note(function.packed, started, ended)
+        call = run.packer.call_of(function, fn, args, kwargs)
         if (task_options := self._task_options).environment is not environment:
             task_options = self._task_options = task_options._replace(environment=environment)
         needs = [need for need, _ in call.inputs] if call.inputs else ()

@@ -20,6 +20,7 @@ def read_once(array: Array[Any], ordered: bool, deadline: float | None) -> Itera
         for start, stop, values in array._in_order(deadline) if ordered else array._as_ended(deadline):
             yield from values
             stage.results.drop(start, stop)
+        array._on_drop.detach()  # Nothing is left for the driver to free.
     except KeyboardInterrupt:
         run.mailbox.post(run.driver.canceller.stop, [stage])
         raise

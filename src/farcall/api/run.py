@@ -33,6 +33,7 @@ from ..shipping.packages.surveying import Choice
 from ..submitting.dependencies import DEPENDENCIES
 from ..submitting.environments import EnvironmentSource, ProcessOptions
 from ..submitting.packer import Packer
+from ..submitting.slow_checks import SlowChecks
 from ..system.event_log import log
 from ..system.threads import Threads
 from ..work.nodes import Node, Rows
@@ -97,6 +98,7 @@ class Run:
         self._take_stop_requests: Callable[..., None] | None = None
         # How `stop` was called, if it was.
         self._is_interrupted = self._is_exiting = False
+        self.slow_checks = SlowChecks()
         self.notebook: LabNotebook | None = None
         self._database: Database | None = None
         # Whether tasks of earlier runs were alive when it opened; and whether a call has not fitted its function since.

@@ -22,7 +22,10 @@ _CONTAINERS = (list, tuple, dict, set, frozenset, collections.deque)
 
 def refuse_shared_views(columns: Sequence[Collection[Any]], name: str) -> None:
     """Raise NeedsWholeCalls if any row of these collections has such views."""
-    columns = [column for column in columns if _may_hold_views(column)]
+    columns = [column for column in columns if type(column) is not range]
+    if len(columns) < 2:
+        return
+    columns = list(filter(_may_hold_views, columns))
     if len(columns) < 2 or not _share_memory(columns):
         return
     rows = zip(*columns, strict=False)

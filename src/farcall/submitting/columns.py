@@ -89,11 +89,8 @@ class RowPacker:
 
     def column(self, values: Iterable[Any], most: int | None) -> Column:
         """Return a column of the first `most` values, or of all."""
-        if _is_plain_array(values):
+        if type(values) in (list, tuple) or _is_plain_array(values):
             return DataColumn(self.chunks(values[:most]))  # type: ignore[index]
-        if type(values) in (list, tuple):
-            assert isinstance(values, Sequence)
-            return DataColumn(self.chunks(values[:most]))
         if lazy := self._lazy(values):
             return lazy
         if isinstance(values, Collection) and not isinstance(values, Iterator) and len(values) < _TOO_LONG_TO_EXPAND:
@@ -132,6 +129,14 @@ class RowPacker:
         """Return one chunk for all the rows, or None if they must go apart or were too many."""
         kinds = set() if _is_plain_array(rows) else set(map(type, rows))
         scalars = bool(kinds) and kinds <= SCALARS
+        # No rule applies to these, and they lead to no code or state.
+        if scalars and not context.number_checks and len(cell := encode(rows)) < INLINE_ARGUMENT:
+            self._learn_size(len(rows), len(cell))
+            maker = CellMaker(self._packer)
+            maker.weight = len(cell)
+            return self._chunk(
+                len(rows), ChunkKind.TOGETHER, self._spill.keep_cell(cell), maker, self._tags(rows, kinds)
+            )
         if any(map(may_be_meant_to_be_shared, kinds)):
             return None
         table = as_table(rows, *kinds) if len(kinds) == 1 else None
@@ -142,14 +147,17 @@ class RowPacker:
         if shared_state is not SharedState.NONE or has_dependencies(packed) or packed.generators:
             return None
         size = size_of([*packed.pieces, *packed.buffers])
-        fitting = max(1, min(_MOST_ROWS, len(rows) * _CHUNK_BYTES // size))
-        if len(rows) >= min(self._rows_per_chunk, _FIRST_ROWS) or fitting < len(rows):
-            self._rows_per_chunk = fitting
+        self._learn_size(len(rows), size)
         if size >= INLINE_ARGUMENT and len(rows) > 1:
             return None
         maker = CellMaker(self._packer, self.tasks)
         content = self._spill.keep_cell(maker.cell(packed))
         return self._chunk(len(rows), ChunkKind.TOGETHER, content, maker, self._tags(rows, kinds))
+
+    def _learn_size(self, count: int, size: int) -> None:
+        fitting = max(1, min(_MOST_ROWS, count * _CHUNK_BYTES // size))
+        if count >= min(self._rows_per_chunk, _FIRST_ROWS) or fitting < count:
+            self._rows_per_chunk = fitting
 
     def _apart(self, rows: Sequence[Any]) -> list[ArgumentChunk]:
         chunks: list[ArgumentChunk] = []

@@ -184,7 +184,17 @@ class Packer:
         """Pack a call. An array's columns are None in `args`. If the result has one more, the function became the
         first.
         """
-        known = self._function(fn, environment)
+        return self.call_of(self.function(fn, environment), fn, args, kwargs, tasks)
+
+    def call_of(
+        self,
+        known: KnownFunction,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        tasks: int = 1,
+    ) -> PackedCall:
+        """Do what `call` does, with what `function` has just returned."""
         if context.number_checks:
             check_numbers(fn, [*enumerate(args), *kwargs.items()])
         if known.reach and _are_atoms(args) and (not kwargs or _are_atoms(kwargs.values())):
@@ -201,9 +211,10 @@ class Packer:
         return call
 
     def reach(self, fn: Callable[..., Any], environment: WorkerEnvironment) -> FunctionReach | None:
-        return self._function(fn, environment).reach
+        return self.function(fn, environment).reach
 
-    def _function(self, fn: Callable[..., Any], environment: WorkerEnvironment) -> KnownFunction:
+    def function(self, fn: Callable[..., Any], environment: WorkerEnvironment) -> KnownFunction:
+        """Return a function as it is now. It is packed only if it may have changed."""
         known = self._watched.get(id(fn))
         if known and known[2].packed.environment is environment and known[1]():
             return known[2]
@@ -386,7 +397,7 @@ class Packer:
             shared = maker.shared_state(known.reach, groups[0][1], given.values)
         if shared >= SharedState.STATE:
             # With the function as a first argument. A callback, for one, must have the same globals as it has.
-            caller = self._function(operator.call, function.environment).packed
+            caller = self.function(operator.call, function.environment).packed
             function = caller._replace(name=function.name, pace=function.pace, key=function.key)
             sent = given.after(fn)
             groups = [(sent.slots, pack_arguments(sent.values, lambda: [(function.name, fn), *roots()], whole=True))]

@@ -3,6 +3,7 @@
 It runs at every call, so its long loops run in C. This file has all that farcall knows of CPython's layout.
 """
 
+import collections
 import ctypes
 import functools
 import gc
@@ -19,6 +20,8 @@ LARGE = 64
 _ABSENT = object()
 _BOUNDARY = (_ABSENT,)
 _get = dict.get
+# An `OrderedDict` is not among them, since it keeps its order apart.
+_VERSIONED = dict, collections.defaultdict, collections.Counter
 _PLAIN_CONTAINERS = frozenset({tuple, frozenset, list, set, dict})
 
 
@@ -64,7 +67,7 @@ class WatchedPlaces:
         """Watch which items a dict, list, set or deque has, and in which order."""
         if not container:
             self.empty.append(container)
-        elif type(container) is dict and len(container) >= LARGE:
+        elif type(container) in _VERSIONED and len(container) >= LARGE:
             self.dicts.append(container)
         elif isinstance(container, dict):
             self.views += (container, dict.values(container), _BOUNDARY)
@@ -155,11 +158,14 @@ class _Contents:
     def __init__(self, containers: list[Any]) -> None:
         self._containers = containers
         self._dicts = [container for container in containers if isinstance(container, dict)]
+        self._others = tuple(container for container in containers if not isinstance(container, dict))
         self._items, self._sizes = self._read()
         self._addresses = _addresses(self._items)
 
     def _read(self) -> tuple[list[Any], list[int]]:
-        items = [*chain.from_iterable(self._containers), *chain.from_iterable(map(dict.values, self._dicts))]
+        items = gc.get_referents(*self._others)  # It makes no iterator for each, but would skip the keys of a dict.
+        items += chain.from_iterable(self._dicts)
+        items += chain.from_iterable(map(dict.values, self._dicts))
         return items, list(map(len, self._containers))
 
     def are_the_same(self) -> object:

@@ -129,6 +129,8 @@ def shared_state_between(
     `packed` holds the values without their classes. `classes` has each of those, with whether the function's own pickle
     holds it too.
     """
+    if not (classes or packed.callables or function.state.has_individuals):
+        return SharedState.NONE
     with_function = [function, *(reach for reach, is_in_function in classes.items() if is_in_function)]
     apart = [reach for reach, is_in_function in classes.items() if not is_in_function]
     given = [Reach(packed.callables)] if packed.callables else []

@@ -6,10 +6,12 @@ cannot be watched in this way is packed every time.
 """
 
 import abc
+import collections
 import dataclasses
 import enum
 import functools
 import gc
+import logging
 import sys
 import types
 from collections.abc import Callable, Iterable
@@ -46,6 +48,13 @@ _WRAPPERS: dict[type, tuple[str, ...]] = {
     dataclasses.Field: ("type", "default", "default_factory", "metadata"),
     dataclasses.InitVar: ("type",),
 }
+# Containers, with the attributes that they have beside their items.
+_COLLECTIONS: dict[type, tuple[str, ...]] = {
+    collections.defaultdict: ("default_factory",),
+    collections.Counter: ("__dict__",),
+    collections.OrderedDict: ("__dict__",),
+}
+_WORTH_HASHING = 64 << 10
 
 
 class _Unwatchable(Exception):
@@ -97,6 +106,15 @@ class _Survey(WatchedPlaces):
                 self.readers.append(_module_count)
         elif cls in (tuple, frozenset, list, set, dict):
             self._container(obj)
+        elif cls in _COLLECTIONS:
+            self._container(obj)
+            self.attributes += [(obj, name) for name in _COLLECTIONS[cls]]
+            self.pending += [getattr(obj, name) for name in _COLLECTIONS[cls]]
+        elif cls is _array_class() and _has_only_its_bytes(obj):
+            self.attributes.append((obj, "dtype"))
+            self.readers.append(functools.partial(_state_of_array, obj))
+        elif cls in (logging.Logger, logging.RootLogger) and obj in (obj.root, obj.manager.loggerDict.get(obj.name)):
+            self.attributes.append((obj, "name"))  # That is all that travels.
         elif cls is types.MappingProxyType:
             self.pending += gc.get_referents(obj)
         elif cls in _WRAPPERS:
@@ -193,6 +211,26 @@ class _Survey(WatchedPlaces):
 
 _NUMBAS_OWN = frozenset({"doc", "func_code", "overloads", "targetctx", "typingctx"})
 _CLASS_BOOKKEEPING = frozenset({"_abc_impl", "__slotnames__"})
+
+
+def _array_class() -> type | None:
+    return getattr(sys.modules.get("numpy"), "ndarray", None)
+
+
+def _has_only_its_bytes(array: Any) -> bool:
+    """Say whether a NumPy array holds no objects, and views no memory that could travel in another way."""
+    owner = array
+    while type(owner) is type(array):
+        owner = owner.base
+    return array.dtype.kind in "biufcSUmM" and (owner is None or type(owner) is bytes)
+
+
+def _state_of_array(array: Any) -> object:
+    if array.nbytes < _WORTH_HASHING:
+        return array.shape, array.strides, array.flags.writeable, array.tobytes()
+    import xxhash  # Only the client has it.
+
+    return array.shape, array.strides, array.flags.writeable, xxhash.xxh3_128_digest(array.ravel("K").view("u1"))
 
 
 def _module_count() -> int:
