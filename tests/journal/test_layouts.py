@@ -510,3 +510,30 @@ def both(ex):
 """
     job.go(source, "both(ex)", 2)
     assert (job.go(source, "both(ex)", 2).ran, job.read("out")) == ([], "0")
+
+
+@pytest.mark.parametrize(
+    "clear",
+    [
+        pytest.param("os.rename('out/table', 'kept')", marks=pytest.mark.large),
+        "os.path.getsize('out/table') or os.remove('out/table')",
+        pytest.param("os.path.exists('finished') or os.remove('out/table')", marks=pytest.mark.large),
+        pytest.param("glob.glob('out/*.done') or __import__('shutil').rmtree('out')", marks=pytest.mark.large),
+    ],
+)
+def test_a_file_that_its_remover_would_now_spare_is_not_removed_in_its_place(tmp_path, clear):
+    source = f"""
+def clear(): {clear}
+def solve(_, word):
+    os.makedirs("out", exist_ok=True)
+    with open("out/table", "a+") as table:
+        table.write(word)
+    for name in "finished", "out/table.done":
+        Path(name).write_text(word)
+    return {{name: Path(name).read_text() for name in glob.glob("kept") + ["out/table"]}}
+"""
+    answers = []
+    for name, body in ("plain", "solve(clear(), {!r})"), ("run", "ex.submit(solve, ex.submit(clear), {!r}).result()"):
+        (job := Project(tmp_path / name)).write("out/table", "")
+        answers.append([job.go(source, body.format(word)).value for word in ("a week", " and a day")])
+    assert answers[1] == answers[0] and "a week" in str(answers[0][1])

@@ -74,7 +74,7 @@ class Writer(NamedTuple):
     writes: Mapping[str, bool]
     # All the paths that it used.
     inputs: Collection[str]
-    # Those of the client's paths at which it left nothing.
+    # Those of the client's paths at which it left nothing, if it is certain to remove what is there now.
     removed: Collection[str] = ()
     # By path: its stage and its number in the run that last changed the file.
     former_places: Mapping[str, tuple[int, int]] = {}

@@ -46,6 +46,8 @@ class Kind:
     RIGHTS = 18
     # The task ran beside others in its process, so any of them may have written its outputs. It holds for ever.
     CONCURRENT = 19
+    # The task removed files, and looked at nothing that it changed but at folders that were there. It holds for ever.
+    HEEDLESS = 20
 
 
 # The right to write counts only in a state of `Kind.RIGHTS` that has this bit. People take it away to protect their

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from ...packing.randomness import LIBRARIES
 from ...protocol.facts import KINDS_OF_OUTPUT, Fact, Kind, Use
 from ...protocol.streams import DRAW_LABEL, call_digest, seed_digest, seed_label
+from ...system.file_states import names_in
 from ...work.intervals import IndexSet
 from ...work.left_files import note_left
 from ...work.nodes import Node, Stage
@@ -129,7 +130,7 @@ class FileChecks:
                     shared_reads,
                     writes,
                     inputs=set(map(actual, reads)),
-                    removed=set() if is_concurrent else set(map(actual, _removed_by(uses))),
+                    removed=set() if is_concurrent else self._would_remove(uses, node),
                     former_places=self._former_places(names, position + id_shift),
                     is_concurrent=is_concurrent,
                 )
@@ -152,6 +153,21 @@ class FileChecks:
         """Store the logs that `restated` has made. Only the writer's thread may call this."""
         while self._unsaved:
             add_part(self._database, *self._unsaved.pop())
+
+    def _would_remove(self, uses: Sequence[Use], node: Node) -> set[str]:
+        """Return the paths that a call has removed, if it would find all that it went by as it did then."""
+        use, *earlier_attempts = uses
+        if earlier_attempts or not any(fact[0] == Kind.HEEDLESS for fact in use.own):
+            return set()
+        log = self._log(use.log, node)
+        if log.blind_from < use.length or any(log.found_by(use, node)) or any(log.kept_for(use)):
+            return set()
+        names = [name for kind, name, state, _ in use.own if kind in KINDS_OF_OUTPUT and state is None]
+        removed = {self._places.actual(name) for name in names if not name.startswith(ON_A_WORKER)}
+        # No fact has the listing of a folder that was removed. It held what was removed from it.
+        were_inside = {path for path in removed if os.path.dirname(path) in removed}
+        are_inside = {os.path.join(folder, name) for folder in removed for name in names_in(folder)}
+        return removed if are_inside == were_inside else set()
 
     def _former_places(self, names: Iterable[str], result: int) -> dict[str, tuple[int, int]]:
         places = {self._places.actual(name): self._leavings.place_in_last_change(name, result) for name in names}
@@ -265,13 +281,6 @@ class FileChecks:
     def _restated_fact(self, node: Node, fact: Fact) -> Fact:
         change = self._changes.of(fact, node)
         return self._changes.restated(fact, node) if change and not change.can_be_excused else fact
-
-
-def _removed_by(uses: Sequence[Use]) -> Iterator[str]:
-    """Of the attempts of a task with checkpoints, the last comes first."""
-    for kind, name, state, _ in uses[0].own:
-        if kind in KINDS_OF_OUTPUT and state is None and not name.startswith(ON_A_WORKER):
-            yield name
 
 
 def may_have_needs(node: Node) -> bool:

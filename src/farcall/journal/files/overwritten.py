@@ -5,7 +5,7 @@ is edited, it would read what `tidy` has left. Its watcher halts it instead, and
 is an errand: only what it does to files counts, and the result that was reused stays.
 
 A replay also writes the task's other outputs again. So it waits for the batches that went out unaware of that, and
-later ones are halted at those files too. Where the writer had left nothing, no replay is needed to have that again.
+later ones are halted at those files too. A file that the replay is certain to remove is removed without it.
 """
 
 import collections

@@ -66,6 +66,9 @@ class Accountant:
                 if (rights := accesses.rights.get(path)) is not None and (access & Access.PROBE or path[-3:] != ".py"):
                     account.found.append(_of_rights(path, access, rights))
         removed = {path for path, left in account.left.items() if left is None}
+        has_removed = any(name in removed for _, name, _ in account.own)
+        if has_removed and not _has_looked_before_changing(accesses, account.left):
+            account.own.append((Kind.HEEDLESS, "", None))
         for folder, pattern, names in accesses.listings:
             if folder in passing or folder in removed or not passing.isdisjoint(folders_above(folder)):
                 continue
@@ -163,6 +166,13 @@ class Accountant:
         """Return the client's path of which this is a copy, or nothing."""
         original = os.sep + copy[len(self._scope.scratch) :].partition(os.sep)[2]
         return original if original != os.sep and copy in map(os.path.realpath, candidates(original)) else ""
+
+
+def _has_looked_before_changing(accesses: Accesses, changed: Collection[str]) -> bool:
+    """Return whether a task may have gone by something that it changed. No fact says how it found that."""
+    return any(
+        access & Access.LOOKS and found != FOLDER for path, access, found, _ in accesses.paths if path in changed
+    )
 
 
 def _with_logs_in_databases(accesses: Accesses) -> Iterator[tuple[str, int, PathState, PathState]]:

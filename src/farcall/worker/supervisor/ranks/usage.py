@@ -23,7 +23,7 @@ def joined_usage(encoded: Sequence[bytes]) -> bytes:
     for usage in usages:
         _, use = usage.uses[0]
         found |= dict.fromkeys((kind, name, state, 0) for kind, name, state, _ in usage.facts[: use.length])
-        own += use.own
+        own += (fact for fact in use.own if fact[0] != Kind.HEEDLESS)  # Another rank may have looked for it.
         for path, (state, seen_at, _) in usage.left.items():
             if path not in left or seen_at > left[path][1]:
                 left[path] = state, seen_at, False
