@@ -50,6 +50,36 @@ def test_a_task_that_changes_a_module_which_was_read_is_refused_and_both_advices
     assert job.run(source, 333, "load").value == "333"
 
 
+@pytest.mark.parametrize(
+    ("options", "write", "journal"),
+    [
+        ("concurrency=2", "Path('rhs.py').write_text(text)", None),
+        pytest.param(
+            "ranks=2", "os.environ['RANK'] == '1' and Path('rhs.py').write_text(text)", None, marks=pytest.mark.large
+        ),
+        pytest.param("concurrency=2", "os.system(f'echo {text} > rhs.py')", "run.farcall", marks=pytest.mark.large),
+    ],
+)
+def test_a_concurrent_task_or_a_rank_is_refused_too(job, options, write, journal):
+    source = SOURCE.format(write=write, journal=journal).replace("workers=1", "workers=2")
+    source = source.replace("ex.submit(make", f"ex.options({options}).submit(make")
+    assert "rhs.py, but the executor had read the module rhs" in job.run(source, 22, "use").value
+
+
+@pytest.mark.large
+def test_a_task_does_not_depend_on_the_source_that_an_earlier_one_has_written(job):
+    source = """
+def make():
+    ran("make")
+    Path("made.py").write_text(noise())
+def other(): ran("other")
+"""
+    body = "[ex.submit(task).result() for task in (make, other)]"
+    job.go(source, body)
+    job.write("made.py", "edited")
+    assert job.go(source, body).ran == ["make"]
+
+
 def test_neither_an_edit_nor_a_module_that_the_script_has_imported_is_refused(job):
     job.write("imported.py", "VALUE = 1")
     source = """

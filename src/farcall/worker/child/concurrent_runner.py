@@ -40,6 +40,7 @@ from .loading import NotLoaded
 from .process_state import ProcessState
 from .runner import Runner
 from .saving import Saver
+from .written_sources import WrittenSources
 
 if TYPE_CHECKING:
     from .project_copy import ProjectCopy
@@ -59,9 +60,11 @@ class _BoundCall(NamedTuple):
 class _RunningTask:
     """All that the child keeps for one task while it runs."""
 
-    def __init__(self, seat: int, request: Request, collected: Collected, saver: Saver) -> None:
+    def __init__(
+        self, seat: int, request: Request, collected: Collected, saver: Saver, written: WrittenSources
+    ) -> None:
         self.seat, self.is_timed, self.collected, self.saver = seat, request.timed, collected, saver
-        self.copies = GeneratorCopies(lambda: None)
+        self.copies, self.written_sources = GeneratorCopies(lambda: None), written
         self.called_at = time.monotonic()
         # Where its call runs: in a thread, whose id is 0 until it has one; or on the loop, if that gives a coroutine.
         self.thread: int | None = None
@@ -134,6 +137,12 @@ class ConcurrentRunner(Runner):
         task = _task.get()
         return task.seat if task else NO_SEAT
 
+    def note_write(self, file: object) -> None:
+        """A thread that a task has started may be any task's."""
+        writers = [writer] if (writer := _task.get()) else list(self._tasks.values())
+        for task in writers:
+            task.written_sources.note(file)
+
     def offer(self, state: object) -> None:
         _saver_for("checkpoint").offer(state)
 
@@ -188,7 +197,8 @@ class ConcurrentRunner(Runner):
         saver = Saver(self._folder, self._status, self._decoder, lambda: 0, functools.partial(self._tell_of, seat))
         saver.with_streams, saver.copy = self._seeding.for_checkpoint, self.copy
         saver.begin(request, self._watch)
-        task = self._tasks[seat] = _RunningTask(seat, request, collected, saver)
+        written = WrittenSources(lambda: 0, self._unwatched)
+        task = self._tasks[seat] = _RunningTask(seat, request, collected, saver, written)
         task.first_sending = len(self.copy.sent) if self.copy else 0
         # Not in a context of its own: a library that is imported now may keep its settings in this one.
         with _as_a_part_of(task):
@@ -271,11 +281,13 @@ class ConcurrentRunner(Runner):
                 files=self._watch.end_task(value), is_last=outcome.is_last or self._watch.is_full
             )
         del self._tasks[task.seat]
-        self._send_outcome(task.seat, outcome)
+        self._send_outcome(task.seat, outcome._replace(written_sources=task.written_sources.before(1)))
         self.process_state.collect_garbage()
 
     def _send_outcome(self, seat: int, outcome: Outcome) -> None:
         self._is_spent |= outcome.is_last
+        if self.copy and not self._tasks:
+            self.copy.end_batch()
         self.process_state.streams.end_batch()
         self._flush_native_output(None)
         differences, self._differences = self._differences, []

@@ -19,6 +19,7 @@ from .process_state import ProcessState
 from .runner import Runner
 from .stack_sampler import start_stack_sampler
 from .streams import Streams, flush_files
+from .written_sources import listen_for_writes
 
 
 def serve(config: dict[str, Any]) -> None:
@@ -41,7 +42,7 @@ def serve(config: dict[str, Any]) -> None:
         runner.work_in(ProjectCopy(address, status, config["gang"]))
     streams = Streams(runner.row, fds["log"])
     process_state = runner.process_state = ProcessState(streams, config["own"], runner.interrupt)
-    runner.written_sources.listen()
+    listen_for_writes(lambda file: runner.note_write(file))  # A concurrent runner may take this one's place.
     when_imported("multiprocessing", lambda: _allow_nesting(config["folder"], runner.bundles))
     threading.Thread(target=runner.time_limit.keep, name="farcall-time-limit", daemon=True).start()
     _show_stacks(fds["status"])

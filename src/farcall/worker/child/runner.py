@@ -101,7 +101,7 @@ class Runner:
         self._reporting = threading.Lock()
         self._current: Collected | None = None
         self._seeding, self._copies = Seeding(self.row), GeneratorCopies(self._examine_running_task)
-        self.written_sources = WrittenSources(self.row)
+        self._written_sources = WrittenSources(self.row, self._unwatched)
         self._caches = HandWrittenCaches(self._seeding)
         self._loader.wrap, self._saver.with_streams = self._wrap, self._seeding.for_checkpoint
 
@@ -123,7 +123,7 @@ class Runner:
         if self._examines_each_task:
             self._examine_running_task()
         self._saver.begin(request, self._watch)
-        self.written_sources.clear()
+        self._written_sources.clear()
         checkpoints.keeper = self._saver
         seconds = self._run_array(request, collected) if request.columns else self._run_calls(request, collected)
         checkpoints.keeper, self._has_run_tasks = None, True
@@ -138,7 +138,7 @@ class Runner:
         if self._watch:
             self._seeding.note_unseeded_draws(range(outcome.ended))
             outcome = outcome._replace(files=self._watch.end(), is_last=outcome.is_last or self._watch.is_full)
-        if written := self.written_sources.before(outcome.ended):
+        if written := self._written_sources.before(outcome.ended):
             outcome = outcome._replace(written_sources=written)
         if self._differences:
             outcome, self._differences = outcome._replace(differences=self._differences), []
@@ -191,6 +191,13 @@ class Runner:
         current = self._current
         return len(current.cells) if current else 0
 
+    def note_write(self, file: object) -> None:
+        """Note that the running task writes this file."""
+        self._written_sources.note(file)
+
+    def _unwatched(self) -> contextlib.AbstractContextManager[None]:
+        return self._watch.paused() if self._watch else contextlib.nullcontext()
+
     def _tell_in_turn(self, news: News) -> None:
         """Send news from any thread, unless its batch has ended."""
         with self._reporting:
@@ -232,7 +239,7 @@ class Runner:
         self._status[PHASE] = INSTALLING
         if request.watching and self.process_state and not self._watch:
             self._watch = self._new_watch(request)
-            self._watch.on_write = self.written_sources.note
+            self._watch.on_write = self.note_write
             if self.copy:
                 self._watch.as_at_home = self.copy.as_at_home
         if self.copy:
@@ -493,7 +500,7 @@ class Runner:
         # Asked afterwards, since another task may just have ended. No result is seen before its files are at home.
         if self.copy and outcome.ended and (self.copy.has_changes() or self.copy.left or self.copy.failures):
             outcome = collected.early(seconds, holds_back=True)
-        outcome = outcome._replace(written_sources=self.written_sources.before(outcome.ended))
+        outcome = outcome._replace(written_sources=self._written_sources.before(outcome.ended))
         if not self._watch:
             return outcome
         self._seeding.note_unseeded_draws(range(outcome.ended))

@@ -8,6 +8,7 @@ import functools
 import io
 import os
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 from ...packing import copied_paths
@@ -16,32 +17,40 @@ from ...shipping.importing import finder
 from ...system.call_hooks import call_before
 
 
-class WrittenSources:
-    """The source files that the tasks of the running batch have written. `row` gives the running task's position."""
+def listen_for_writes(on_write: Callable[[object], None]) -> None:
+    """Tell of each file that Python writes in this process. Only a journal's view also sees other programs."""
+    builtins.open = io.open = _NoticingOpen(io.open, on_write)
+    for name in "rename", "replace":
+        call_before(os, name, lambda src=None, dst=None, **_: on_write(dst))
 
-    def __init__(self, row: Callable[[], int]) -> None:
-        self._row = row
+
+class WrittenSources:
+    """The source files that the tasks of the running batch have written.
+
+    `row` gives the running task's position. Within `unwatched()`, a look at a file counts for no task.
+    """
+
+    def __init__(self, row: Callable[[], int], unwatched: Callable[[], AbstractContextManager[None]]) -> None:
+        self._row, self._unwatched = row, unwatched
         # By path: the task that has last set out to write it. And the files as tasks that have ended left them.
         self._writers: dict[str, int] = {}
         self._left: list[WrittenSource] = []
-
-    def listen(self) -> None:
-        """Hear of what Python writes in this process. Only a journal's view also sees other programs."""
-        builtins.open = io.open = _NoticingOpen(io.open, self.note)
-        for name in "rename", "replace":
-            call_before(os, name, lambda src=None, dst=None, **_: self.note(dst))
 
     def note(self, file: object) -> None:
         """Note that the running task writes this file, which may be of any kind."""
         if isinstance(file, str | bytes | os.PathLike) and (name := os.fsdecode(file)).endswith(".py"):
             self.before(row := self._row())
-            self._writers[os.path.realpath(name)] = row
+            with self._unwatched():
+                self._writers[os.path.realpath(name)] = row
 
     def before(self, position: int) -> list[WrittenSource]:
         """Return what the tasks before this position have left. Any thread may ask."""
         for path, row in list(self._writers.items()):
-            if row < position and self._writers.pop(path, None) is not None and (digest := _digest_of(path)):
-                self._left.append((row, finder.originals.get(path) or copied_paths.at_home(path), digest))
+            if row < position and self._writers.pop(path, None) is not None:
+                with self._unwatched():
+                    digest = _digest_of(path)
+                if digest:
+                    self._left.append((row, finder.originals.get(path) or copied_paths.at_home(path), digest))
         return [written for written in self._left if written[0] < position]
 
     def clear(self) -> None:

@@ -124,6 +124,10 @@ class ConcurrentWatch(TaskWatch):
         lifetime, in_result = self._lifetimes[self._row()], NamedCall(self._naming, self._places, None, result)
         self._share_out(accesses, in_result)
         own = self._own_findings(lifetime, in_result)
+        if is_final and not self._is_blind:
+            for kind, path, _ in own:
+                if kind in KINDS_OF_OUTPUT:
+                    self.on_write(path)
         if lifetime.has_neighbours and any(kind in KINDS_OF_OUTPUT for kind, _, _ in own):
             own.append((Kind.CONCURRENT, "", None))
         if result is not None and lifetime.touches and self._names_the_project(result):

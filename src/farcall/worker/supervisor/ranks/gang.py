@@ -187,6 +187,7 @@ class Gang:
             files=joined_usage([outcome.files for outcome in outcomes]),
             draws=list(draws.values()),
             left_files=sorted({path for outcome in outcomes for path in outcome.left_files}),
+            written_sources=[written for outcome in outcomes for written in outcome.written_sources],
         )
 
     def _wait_for_ends(self) -> Outcome | Fault | None:
