@@ -464,8 +464,8 @@ class TestFiles:
         ex.submit(lambda: (Path("log").unlink(missing_ok=True), note(7))).result()
         assert Path("log").read_text() == "7\n"
 
-    @pytest.mark.parametrize("call", ["flock", "lockf"])
-    def test_a_lock_holds_between_hosts(self, ex, call):
+    @pytest.mark.parametrize(("call", "options"), [("flock", {}), ("lockf", {}), ("flock", {"concurrency": 4})])
+    def test_a_lock_holds_between_hosts(self, ex, call, options):
         def count():
             with open("lock", "w") as lock:
                 getattr(fcntl, call)(lock, fcntl.LOCK_EX)
@@ -475,7 +475,9 @@ class TestFiles:
             return number
 
         Path("count").write_text("0")
-        assert sorted(future.result() for future in [ex.submit(count) for _ in range(4)]) == [1, 2, 3, 4]
+        submit = ex.options(**options).submit
+        assert sorted(future.result(60) for future in [submit(count) for _ in range(4)]) == [1, 2, 3, 4]
+        assert set(on_each_host(ex, os.system, "flock lock true").values()) == {0}
 
     def test_a_lock_ends_with_a_task_that_is_lost(self, ex):
         lost = ex.submit(os.system, "flock lock sh -c 'mkdir held; sleep 600'")
@@ -525,6 +527,35 @@ class TestFiles:
 
         ex.submit(simulate).result()
         assert Path("trace").read_text() == "0\n1\n2\n3\n"
+
+    @pytest.mark.large
+    def test_a_crash_leaves_no_more_rows_ahead_of_the_checkpoint_than_at_home(self, ex, tmp_path):
+        def simulate(name, cuts):
+            step, size = farcall.restore((0, 0))
+            is_first = not step
+            with open(name, "a") as trace:
+                if cuts:
+                    trace.truncate(size)
+                while step < 4:
+                    print(step, file=trace, flush=True)
+                    if is_first and step == 2:
+                        os._exit(1)
+                    step += 1
+                    time.sleep(1.5 if is_first and step == 2 else 0)
+                    farcall.checkpoint((step, trace.tell()))
+            return Path(name).read_text().split()
+
+        with farcall.Executor(workers=1, progress=False) as local:
+            assert local.submit(simulate, "local", False).result() == list("01223")
+            assert local.submit(simulate, "local cut", True).result() == list("0123")
+        assert ex.submit(simulate, "host", False).result() == list("0123")
+        assert ex.submit(simulate, "host cut", True).result() == list("0123")
+        assert Path("host").read_text() == Path("host cut").read_text() == "0\n1\n2\n3\n"
+
+    def test_a_worker_has_the_name_of_its_host(self, ex):
+        assert {worker.name for worker in ex._run.engine.workers} == {"ada", "root@bee"}
+        error = ex.submit(os._exit, 1).exception()
+        assert re.search(r"\b(ada|root@bee)\b", str(error)) and "inproc" not in str(error)
 
     def test_equal_content_crosses_once_for_each_host(self, ex):
         size = 5_000_000
@@ -827,6 +858,24 @@ class TestShapes:
         (tmp_path / "extra1").write_text("new")
         has_run, values = run()
         assert has_run and [own for _, own in values] == ["d0", "dnew"]
+
+    @pytest.mark.large
+    def test_a_lock_holds_when_another_rank_has_ended(self, hosts, tmp_path, monkeypatch):
+        def count():
+            if os.environ["RANK"] == "1":
+                time.sleep(1)
+                with open("lock", "w") as lock:
+                    fcntl.flock(lock, fcntl.LOCK_EX)
+                    number = int(Path("count").read_text()) + 1
+                    time.sleep(2)
+                    Path("count").write_text(str(number))
+
+        monkeypatch.chdir(tmp_path)
+        Path("count").write_text("0")
+        with farcall.Executor("ssh://ada", workers=4, progress=False) as ex:
+            for future in [ex.options(ranks=2).submit(count) for _ in range(2)]:
+                future.result(120)
+        assert Path("count").read_text() == "2"
 
     @pytest.mark.large
     def test_a_concurrent_task_finds_what_is_at_home_and_fails_for_its_own_files(self, hosts, tmp_path, monkeypatch):

@@ -183,7 +183,7 @@ class WorkerSide:
                     keep,
                     env=env,
                     report=report,
-                    name=address,
+                    name=getattr(self._worker, "farcall_name", address),
                     wanted=self._pulled,
                     slots=self._worker.state.nthreads,
                 )

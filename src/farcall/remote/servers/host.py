@@ -68,7 +68,7 @@ def serve_executor(
                 has_ended.set()
 
         try:
-            channel.say(started=[tuple(worker) for worker in dask.workers()])
+            channel.say(started=[tuple(worker._replace(name=name)) for worker in dask.workers()])
             threading.Thread(target=listen, daemon=True).start()
             has_ended.wait()
             dask.close()

@@ -127,6 +127,7 @@ class SshServer(Backend):
             reply.set_exception(BatchLost(f"the connection to {self.host} was lost", worker=worker))
         except Exception as error:
             lost = error if isinstance(error, BatchLost) else BatchLost(f"on {self.host}: {error!r}", worker=worker)
+            lost.worker = lost.worker and worker  # Dask on the host knows it by an address.
             reply.set_exception(lost)
         else:
             reply.set_result(Reply(data, {name: name for name in made}))

@@ -149,8 +149,8 @@ class ProjectCopy:
             raise
 
     def end_batch(self) -> None:
-        """Let other copies have the locks that this batch has taken."""
-        if os.getpid() == self._pid:
+        """Let other copies have the locks that this batch has taken. A gang keeps its own until its last rank ends."""
+        if os.getpid() == self._pid and not self._is_a_gangs:
             with contextlib.suppress(Exception):  # Without a connection, they are gone already.
                 self._ask("end_batch")
 
