@@ -4,12 +4,16 @@ import collections
 import os
 import random
 import shutil
+import textwrap
 import threading
 
 import pytest
 
 import farcall
 from farcall.journal.result_index import ResultIndex
+
+from support.processes import write_script
+from support.resuming import Job
 
 pytestmark = pytest.mark.slow
 
@@ -112,3 +116,34 @@ def test_calls_that_are_looked_up_together_get_what_they_would_one_by_one(tmp_pa
     monkeypatch.setattr(ResultIndex, "own_results", lambda *args: None)
     assert together == [[value if value in first else None for value in go("apart", each)] for each in later]
     assert any(taken) and together[0][:10] == first[:10] and together[0][10] is None
+
+
+@pytest.mark.parametrize("way", ["submit", pytest.param("stream", marks=pytest.mark.large)])
+def test_after_a_kill_results_are_found_by_calls_that_move_into_unfinished_places(tmp_path, way):
+    source = """
+        def square(x):
+            if x % 2 and os.path.exists("__pycache__/hold"):
+                time.sleep(600)
+            ran(x)
+            return x * x
+
+        with farcall.Executor(workers=3, journal="run.farcall", progress=False) as ex:
+            xs = list(map(int, sys.argv[2]))
+            if sys.argv[1] == "stream":
+                calls = ex.map(square, iter(xs), buffersize=1 if xs[0] else 5, ordered=False)
+            else:
+                calls = (done.result() for done in concurrent.futures.as_completed([ex.submit(square, x) for x in xs]))
+            values = []
+            for value in calls:
+                values.append(value)
+                if len(values) == 3 and not xs[0]:
+                    os.kill(os.getpid(), 9)
+            print(sorted(values))
+    """
+    job, source = Job(tmp_path), "import concurrent.futures\n" + textwrap.dedent(source)
+    hold = write_script(tmp_path, "", "__pycache__/hold")
+    with job.start(source, way, "01234") as process:
+        assert process.wait(120) == -9
+    hold.unlink()
+    done = job.run(source, way, "24031")
+    assert (done.value, set(done.ran)) == ([x * x for x in range(5)], {"1", "3"})

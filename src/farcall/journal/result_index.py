@@ -129,7 +129,8 @@ class ResultIndex:
             other = home[1] - start
             if home[0] == series and other < size:
                 return tuple(column[other] for column in tags) == key
-            return home[0] != series or home[1] < length
+            # That place has yet to be asked about. Without a sign of identical calls, it is this call that has moved.
+            return self._has_twins(key) and (home[0] != series or home[1] < length)
 
         if not self._unclaimed:
             return hits
@@ -237,6 +238,9 @@ class ResultIndex:
         while found and found[-1] not in self._unclaimed:
             found.pop()
         return found[-1] if found else None
+
+    def _has_twins(self, key: Key) -> bool:
+        return self._by_key is not None and isinstance(self._by_key[key], list)
 
     def _index(self) -> dict[Key, int | list[int]]:
         index: dict[Key, int | list[int]] = {}
