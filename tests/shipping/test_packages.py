@@ -52,6 +52,26 @@ def test_a_match_is_built_once_from_the_index_and_the_client_and_leaves_the_engi
     assert index.downloads == ["far_base-2.0"] and sorted(own.rglob("*.py")) == before
 
 
+def test_a_library_has_the_optional_packages_that_it_loads_on_the_client(tmp_path, index):
+    extras = [f'{name}; extra == "all"' for name in ("far-base", "far-plots", "far-absent")]
+    source = "try:\n    from far_base import VERSION\nexcept ImportError:\n    VERSION = 'fallback'"
+    packages.install(tmp_path / "site-packages", "far-frames", "1.0", requires=extras, source=source)
+    packages.install(tmp_path / "site-packages", "far-plots", "1.0")
+    job = """
+        import importlib.util, sys, farcall
+        sys.path.insert(0, "site-packages")
+
+        def compute():
+            import far_frames
+            return far_frames.VERSION
+
+        with farcall.Executor(sys.argv[1], packages="match") as ex:
+            print(ex.submit(compute).result(120), compute(), ex.submit(importlib.util.find_spec, "far_plots").result())
+    """
+    with dask.cluster(1) as cluster:
+        assert run(tmp_path, cluster.url, source=job).stdout == "2.0 2.0 None\n"
+
+
 def test_what_a_worker_has_in_the_right_version_is_used(tmp_path, index):
     packages.install(own := tmp_path / "own" / "site-packages", "far-base", "2.0", source="WHERE = 'worker'")
     with dask.cluster(1, env={"PYTHONPATH": str(own)}) as cluster:

@@ -37,7 +37,7 @@ class SshBackend(Several):
             raise BackendError("there is no ssh on the PATH. Install OpenSSH's client.")
         if (project := copied_folder()) == os.sep:
             raise BackendError("hosts get a copy of the project's folder, which cannot be /. Work in another folder.")
-        self._request = {"needs": needs_of(["distributed"]), "project": project, "first_folder": os.getcwd()}
+        self._request = {"needs": needs_of(packages=["distributed"]), "project": project, "first_folder": os.getcwd()}
         self._home = WritableHome(project)
         self._servers: list[SshServer] = []
         self._has_news = threading.Event()

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 from ...system.validation import wrong_type
@@ -48,6 +48,7 @@ class Survey:
     def __init__(self, choice: Choice, run: str, sent_otherwise: Iterable[str] = ("farcall", "cloudpickle")) -> None:
         self._choice, self._run, self._sent_otherwise = choice, run, set(sent_otherwise)
         self._told: set[str] = set(sent_otherwise)
+        self._tried: set[str] = set()
 
     def of_list(self) -> Needs | None:
         return self._needs("satisfy", self._choice) if self._choice and self._choice != "match" else None
@@ -56,7 +57,10 @@ class Survey:
         """Return the needs that these modules add, if any. `further` are requirements to match as well."""
         if self._choice not in (None, "match"):
             return None
-        found = {name: path for module in modules for name, path in _providers(module) if name not in self._told}
+        providers = {module: dict(_providers(module)) for module in modules}
+        found = {name: path for some in providers.values() for name, path in some.items() if name not in self._told}
+        if self._choice:
+            found |= self._optional_packages(providers)
         self._told |= found.keys()
         if not found and not further:
             return None
@@ -68,6 +72,23 @@ class Survey:
             if (version := inventory.version_at(path))
         }
         return Needs("compare", (), client, sys.platform, self._run)
+
+    def _optional_packages(self, providers: Mapping[str, Mapping[str, str]]) -> dict[str, str]:
+        """Return the metadata of the new distributions that these modules load here, and declare as optional."""
+        from . import optional  # Slow to import, and most runs only compare.
+
+        modules = {module for module, some in providers.items() if some.keys() - self._sent_otherwise} - self._tried
+        if not modules:
+            return {}
+        self._tried |= modules
+        here, names = inventory.installed(), {name for module in modules for name in providers[module]}
+        reached = Rules().follow(names, lambda name, _: inventory.package_at(name, here.get(name))).packages
+        if not (optional.declared_by(reached.values()) & here.keys()) - reached.keys() - self._told:
+            return {}
+        loaded = optional.loaded_with(tuple(sorted(modules)), tuple(map(str, sys.path)))
+        used = dict(found for top in {name.partition(".")[0] for name in loaded} for found in _providers(top))
+        declared = optional.declared_by(filter(None, map(inventory.package_at, used, used.values())))
+        return {name: used[name] for name in (declared & used.keys()) - reached.keys() - self._told}
 
     def _needs(self, mode: Literal["match", "satisfy"], requirements: Sequence[str]) -> Needs:
         from .copying import describe  # Slow to import, and most runs only compare.
