@@ -341,3 +341,44 @@ def test_a_forked_process_reads_what_has_ended_and_is_refused_what_it_would_wait
         farcall.cancel(ex)
     """
     assert run_script(tmp_path, source).stdout.split() == ["1", "2"] + ["True"] * 11
+
+
+@pytest.mark.slow
+def test_a_task_that_waits_out_its_backoff_can_be_cancelled(tmp_path):
+    def fail(path):
+        with open(path, "a") as file:
+            file.write("ran")
+        raise ValueError
+
+    with farcall.Executor(workers=1, progress=False) as ex:
+        future = ex.options(retries=1, backoff=3600).submit(fail, tmp_path / "log")
+        try:
+            wait_until((tmp_path / "log").exists)
+            wait_until(future.cancel)
+        except BaseException:
+            farcall.cancel(ex)
+            raise
+    assert future.cancelled() and (tmp_path / "log").read_text() == "ran"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("look", "status"), [("", 120), ("task.exception()", 0)])
+def test_a_script_fails_at_its_end_for_an_error_that_stopped_its_run_unseen(tmp_path, look, status):
+    source = f"""
+        import atexit, time
+        atexit.register(print, "handler", flush=True)
+        import farcall
+
+        def stop():
+            raise farcall.BackendError("the engine is gone")
+
+        notes = open("notes", "w")
+        notes.write("unflushed")
+        ex = farcall.Executor(workers=1, progress=False)
+        task = ex.submit(time.sleep, 600)
+        ex._run.mailbox.post(stop)
+        {look}
+    """
+    done = run_script(tmp_path, source, check=False)
+    assert (done.returncode, done.stdout, (tmp_path / "notes").read_text()) == (status, "handler\n", "unflushed")
+    assert "the engine is gone" in done.stderr and "Exception ignored" not in done.stderr

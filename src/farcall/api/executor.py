@@ -2,18 +2,17 @@
 
 import atexit
 import concurrent.futures
-import contextlib
 import math
 import os
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import Future
 from time import monotonic
 from types import TracebackType
 from typing import Any, Literal, Never, Self, TypeVar
 
-from ..errors import FarcallError, JournalError, ResourceError
+from ..errors import JournalError, ResourceError
 from ..packing.parts import pack
 from ..packing.randomness.libraries import current_seeds
 from ..protocol import resources as resource_requests
@@ -22,6 +21,7 @@ from ..submitting.dependencies import DEPENDENCIES, require_own
 from ..submitting.environments import EnvironmentSource, ProcessOptions
 from ..submitting.slow_checks import SLOW_SECONDS
 from ..system import time_spans
+from ..system.exit_status import fail_at_exit
 from ..system.time_spans import TimeSpan
 from ..work.nodes import Task
 from ..work.options import TaskOptions
@@ -376,7 +376,8 @@ def _finish_at_exit() -> None:
         if interrupted:
             run.stop()
         else:
-            with contextlib.suppress(
-                FarcallError, CancelledError
-            ):  # It was logged, and nobody will read a result any more.
+            try:
                 run.shutdown(wait=True)
+            except Exception:  # It was logged, and nobody will read a result any more.
+                if not hasattr(sys, "last_value"):
+                    fail_at_exit()

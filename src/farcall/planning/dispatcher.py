@@ -213,6 +213,9 @@ class Dispatcher:
             again, failed = split(failed, positions)
             self.requeue(again, batch.history, pause)
             retried += again
+            for span in again:
+                if pause and isinstance(span.node, Task) and span.node.future:
+                    span.node.sent = False  # Its future can be cancelled while it waits.
         batch.failed += size_of_spans(failed)
         batch.retried += size_of_spans(retried)
         return succeeded, failed, retried
