@@ -15,6 +15,8 @@ from farcall.journal import schema
 from support.processes import run_python
 
 FORMATS = Path(__file__).with_name("formats")
+# Each format's journal is made when it is released.
+KEPT = [1, 2, 3] if (FORMATS / "format-3.zip").exists() else [1, 2]
 VALUES = {
     "int": {0: 3, 1: 1, 3: 1},
     "pow": {0: 0, 1: 1, 2: 4, 3: 9, 4: 16, 5: 25},
@@ -46,7 +48,7 @@ def query(journal, text):
         return database.execute(text).fetchall()
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", KEPT)
 def test_a_kept_journal_opens_whole_and_resumes(tmp_path, version):
     journal = unpacked(version, tmp_path)
     assert values(journal) == VALUES
@@ -58,7 +60,7 @@ def test_a_kept_journal_opens_whole_and_resumes(tmp_path, version):
     assert computed == ([] if same_python else [("shifted",)])
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", KEPT)
 def test_an_upgraded_journal_has_the_tables_of_a_new_one(tmp_path, version):
     journals = tmp_path / "new.farcall", unpacked(version, tmp_path)
     for journal in journals:
