@@ -369,14 +369,11 @@ def test_a_script_fails_at_its_end_for_an_error_that_stopped_its_run_unseen(tmp_
         atexit.register(print, "handler", flush=True)
         import farcall
 
-        def stop():
-            raise farcall.BackendError("the engine is gone")
-
         notes = open("notes", "w")
         notes.write("unflushed")
         ex = farcall.Executor(workers=1, progress=False)
         task = ex.submit(time.sleep, 600)
-        ex._run.mailbox.post(stop)
+        ex._run.mailbox.post(exec, "raise error", dict(error=farcall.BackendError("the engine is gone")))
         {look}
     """
     done = run_script(tmp_path, source, check=False)

@@ -11,17 +11,20 @@ import glob
 import os
 import random
 import shutil
+import signal
 import sqlite3
 import subprocess
 import sys
 import tarfile
 import tempfile
-import time
 from pathlib import Path
 
 import farcall
 
+# No file in this folder counts for a task.
+IS_RECORDING = "__pycache__/recording"
 PROJECT = {
+    IS_RECORDING: "",
     "lab/__init__.py": "",
     "lab/sim.py": "import os\n\nSCALE = 1\n\ndef simulate(size):\n    return size * SCALE, os.urandom(4).hex()\n",
     "inputs/a.txt": "1",
@@ -83,10 +86,13 @@ def draws(_):
 
 
 def goes_on(number):
-    """It fails until it has a checkpoint to go on from."""
-    if (state := farcall.restore()) is None:
-        time.sleep(1.1)  # An earlier call would save nothing.
-        farcall.checkpoint(f"saved by {number}")
+    """While the study is being recorded, it saves a checkpoint and then fails."""
+    state = farcall.restore()
+    if os.path.exists(IS_RECORDING):
+        if state is None:
+            farcall.checkpoint(f"saved by {number}")
+            os.kill(os.getpid(), signal.SIGTERM)  # The next call saves for certain, and the task starts again.
+            farcall.checkpoint(f"saved by {number}")
         raise RuntimeError(f"{number} was cut short")
     return state
 
@@ -137,6 +143,7 @@ def make(destination):
         printed = subprocess.check_output([sys.executable, "-B", script], cwd=folder)
         Path(folder, "printed.txt").write_bytes(printed)
         os.remove(script)
+        shutil.rmtree(Path(folder, IS_RECORDING).parent)
         with contextlib.closing(sqlite3.connect(Path(folder, "run.farcall"))) as database:
             database.executescript(
                 "UPDATE runs SET host = 'host'; UPDATE batches SET worker = 'host';"
