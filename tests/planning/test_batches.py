@@ -114,3 +114,11 @@ def test_one_slow_task_at_a_halt_is_outweighed_by_the_next_batch(stage):
     assert stage.pace.seconds == 0.02
     observe_outcome(batch, outcome(20, 20)._replace(seconds=0.02))
     assert stage.pace.seconds == 0.001
+
+
+@pytest.mark.parametrize(("seconds", "rows"), [(1e-5, 1024), (2e-6, 2000), (1e-7, 4096)])
+def test_a_batch_has_a_megabyte_of_rows_unless_it_takes_more_to_be_worth_sending(seconds, rows):
+    stage = Stage(None, "rows", TaskOptions(), 100_000, None)
+    stage.pace.observe(seconds, 1024, 1000)
+    stage.ready.add(0, stage.size)
+    assert batch_size(stage, stage.size, 2, Timing(1, 0.001)) == pytest.approx(rows, abs=1)

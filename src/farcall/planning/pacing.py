@@ -17,6 +17,8 @@ _MOST_TASKS = 400_000
 _FINEST_SHARE = 64
 # Bytes of inputs, and of results, that a batch aims to stay under.
 MOST_BYTES = 4 << 20
+# The same, where that is still worth a batch. The script can then read one batch's results while the next runs.
+_STEADY_BYTES = 1 << 20
 
 
 class Timing(NamedTuple):
@@ -34,7 +36,8 @@ def batch_size(stage: Stage, available: int, slots: int, timing: Timing) -> int:
         # Unknown tasks go alone, unless they are so many that a slow one holds back no noticeable share of them.
         timely = max(0 if stage.options.duration else timely, min(ready / slots / 1000, 256))
         worthwhile = min(worthwhile, stage.size / slots)  # A wrong guess must leave no slot idle.
-    fitting = min(timely, MOST_BYTES / max(1.0, stage.weight, pace.bytes), _MOST_TASKS)
+    row_bytes = max(1.0, stage.weight, pace.bytes)
+    fitting = min(timely, MOST_BYTES / row_bytes, max(_STEADY_BYTES / row_bytes, worthwhile), _MOST_TASKS)
     # The last tasks are spread over all slots, but not so thinly that the batches cost more than the tasks.
     finest = 0 if stage.open else stage.size / slots / _FINEST_SHARE  # A stream's size counts all that it has had.
     share = max(available / slots, worthwhile, finest)
