@@ -46,6 +46,7 @@ CONTEXT = {
         port = services.enter_context(web_service.running(seconds=0.05, most_in_a_second=80))
         SERVICE = f"http://127.0.0.1:{{port}}"
         """,
+        "assert pause(urllib.error.HTTPError('', 404, '', {}, None), 1) is None\n"
         "with services: assert answers == [n**2 for n in range(100)] and web_service.report_of(port)['calls'] == 100",
     ),
     "slurm": ("simulate, summarise = abs, str", "assert summaries[7].result() == '7'"),

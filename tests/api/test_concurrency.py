@@ -350,8 +350,25 @@ def test_an_http_error_comes_back_without_its_open_response(ex):
     assert "stayed on the worker" in "".join(traceback.format_exception(error))
 
 
+def test_a_backoff_function_gives_a_task_up_with_none(ex, tmp_path):
+    once = ex.options(retries=2, backoff=lambda error, attempt: None)
+    error = once.submit(lambda: begin(tmp_path, "try") or int("x")).exception(30)
+    assert starts_in(tmp_path) == ["try"] and "backoff" not in "".join(traceback.format_exception_only(error))
+
+
+@large
+def test_the_response_of_an_http_error_is_closed_quietly(capfd):
+    def ask(_, port):
+        urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"http://127.0.0.1:{port}/1")
+
+    with web_service.running(seconds=0, most_at_once=0) as port, farcall.Executor(workers=1, progress=False) as ex:
+        limited = ex.options(concurrency=5, return_exceptions=True)
+        assert {error.code for error in limited.array(ask, range(30), port=port).results(60)} == {429}
+    assert "Exception ignored" not in capfd.readouterr().err
+
+
 def test_a_backoff_function_that_fails_leaves_the_task_its_exception(ex):
-    error = ex.options(retries=2, backoff=lambda error, attempt: None).submit(int, "x").exception(30)
+    error = ex.options(retries=2, backoff=lambda error, attempt: "soon").submit(int, "x").exception(30)
     assert isinstance(error, ValueError) and "the backoff function failed" in "".join(error.__notes__)
 
 

@@ -131,7 +131,7 @@ class Submitter(concurrent.futures.Executor):
         resources: Mapping[str, float | str] | None = _KEEP,
         retries: int = _KEEP,
         retry_on: type[BaseException] | tuple[type[BaseException], ...] | None = _KEEP,
-        backoff: TimeSpan | Callable[[Any, int], TimeSpan] | None = _KEEP,
+        backoff: TimeSpan | Callable[[Any, int], TimeSpan | None] | None = _KEEP,
         return_exceptions: bool = _KEEP,
         timeout: TimeSpan | None = _KEEP,
         duration: TimeSpan | None = _KEEP,

@@ -18,7 +18,8 @@ def pause_after(error: BaseException, position: int, backoff: Backoff) -> float 
     if attempt > backoff.retries:
         return None
     try:
-        return finite_pause("its answer", _loaded(backoff.function)(error, attempt))
+        answer = _loaded(backoff.function)(error, attempt)
+        return None if answer is None else finite_pause("its answer", answer)
     except Exception as mistake:
         error.add_note(f"The task was not tried again, because the backoff function failed: {mistake!r}")
         return None

@@ -1,7 +1,9 @@
 """Gathers what the tasks of one batch return and raise. Each value is packed before the next task can change it."""
 
+import contextlib
 import errno
 import functools
+import io
 import os
 import pickle
 import sys
@@ -312,13 +314,17 @@ def _describe(error: BaseException) -> tuple[str, str]:
 def _stand_in(error: BaseException, refusal: BaseException) -> BaseException:
     """Return the exception without the parts that cannot travel; or, failing that, an error that quotes it."""
     kind, message = _describe(error)
-    staying = [name for name, value in list(vars(error).items()) if not _travels(value)]
+    staying = {name: value for name, value in list(vars(error).items()) if not _travels(value)}
     for name in staying:
         del vars(error)[name]
     try:
         hasattr(error, "an attribute that it lacks")
     except Exception:  # It passes such questions on to a part that has gone, as `urllib`'s HTTPError does.
         vars(error).update(dict.fromkeys(staying))
+        for part in staying.values():
+            if isinstance(part, io.IOBase):  # Left to the garbage collector, its layers would close in any order.
+                with contextlib.suppress(OSError):
+                    part.close()
     for link in ("__cause__", "__context__"):
         if not _travels(linked := getattr(error, link)):
             setattr(error, link, None)
