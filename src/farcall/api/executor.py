@@ -92,7 +92,7 @@ class Submitter(concurrent.futures.Executor):
             run.check_spelling(task, fn, len(args), kwargs)
         future: TaskFuture[T] = TaskFuture(run, task)
         task.future = future
-        run.mailbox.offer(run.driver.admission.add_task, task)
+        run.mailbox.offer_in_series(run.driver.admission.add_task, task)
         return future
 
     def array(self, fn: Callable[..., T], /, *columns: Any, **shared: Any) -> Array[T]:

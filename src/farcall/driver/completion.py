@@ -15,7 +15,7 @@ from ..protocol.cells import Cell
 from ..system.futures import PACKED, mark_cancelled
 from ..work.failures import Cancellation, Cause, Causes, Unbuilt, error_of
 from ..work.intervals import IndexSet
-from ..work.nodes import Node, Span, Stage, Task
+from ..work.nodes import DONE, FAILED, Node, Span, Stage, Task
 from ..work.results import ErrorCells, Failed, ResultChunk, ResultPage
 from ..work.tally import Tally
 from .mailbox import Mailbox
@@ -46,7 +46,7 @@ class Completion:
 
     def succeed_task(self, task: Task, cell: Cell, blobs: Sequence[Blob], *, failed: bool = False) -> None:
         """Give a task its value. If it `failed`, that is its exception."""
-        if task.finished:
+        if task.state is DONE or task.state is FAILED:
             return
         if is_packed := type(cell) is bytes or type(cell) is tuple:
             kept = self._spill.keep_cell(cell, wait=False)
@@ -56,8 +56,10 @@ class Completion:
             task.value, task.freed = cell, False
         self._graph.succeed(task)
         if future := self._end_task(task):
-            task.tally.done += not failed
-            task.tally.failed += failed
+            if failed:
+                task.tally.failed += 1
+            else:
+                task.tally.done += 1
             if task.call:
                 weakref.finalize(future, self._mailbox.poster(self.retention.abandon), weakref.ref(task)).atexit = False
             future.set_result(PACKED if is_packed else cell)

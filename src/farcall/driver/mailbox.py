@@ -33,6 +33,8 @@ class Mailbox:
         self.is_forked = False
         _mailboxes.add(self)
         self._events: SimpleQueue[Event] = SimpleQueue()
+        # The handler and items of the latest event, while `offer_in_series` may still add to it.
+        self._series: tuple[Callable[[Any], object], list[Any]] | None = None
         # This also guards what the driver and the user's threads both set on a task.
         self.lock = threading.Lock()
         # Closing, only callbacks may add work, to extend the graph that a shutdown waits for. Sealed, nobody may.
@@ -52,6 +54,7 @@ class Mailbox:
         """Have the driver make a call. This is safe in any thread, and in finalizers."""
         if not self.closed.is_set():
             self._events.put((handler, arguments))
+            self._series = None
 
     def poster(self, handler: Callable[..., object], *first: object) -> Callable[..., None]:
         """Return a callback for other threads, which posts the handler with these arguments and then its own."""
@@ -63,6 +66,18 @@ class Mailbox:
             if self.closing or self.is_forked:
                 self.refuse_if_shut()
             self._events.put((handler, arguments))
+            self._series = None
+
+    def offer_in_series(self, handler: Callable[[T], object], item: T) -> None:
+        """Do what `offer` does, for a hot loop. Items with nothing in between share an event."""
+        with self.lock:
+            if self.closing or self.is_forked:
+                self.refuse_if_shut()
+            if (series := self._series) and series[0] == handler:
+                series[1].append(item)
+            else:
+                series = self._series = handler, [item]
+                self._events.put((self._handle_series, series))
 
     def defer(self, work: Callable[[], T], then: Callable[[T], object], threads: Threads | None = None) -> None:
         """Have a helper, or one of `threads`, do something that may wait. The driver then gets what it returns."""
@@ -110,8 +125,20 @@ class Mailbox:
     def close(self) -> None:
         self.shut(seal=True)
         self.closed.set()
+        self._series = None
         while not self._events.empty():
             self._events.get()
+
+    def _handle_series(self, handler: Callable[[T], object], items: list[T]) -> None:
+        with self.lock:
+            self._series = None
+        rest = iter(items)
+        try:
+            for item in rest:
+                handler(item)
+        except BaseException:
+            self.post(self._handle_series, handler, list(rest))  # The run stops, and must end these too.
+            raise
 
     def _wake_if_closing(self) -> None:
         if self.closing:

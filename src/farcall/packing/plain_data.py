@@ -16,6 +16,8 @@ _KEEPS_MEMO = 1024
 
 
 class _RefusingPickler(pickle.Pickler):
+    """This pickler takes nothing but plain data."""
+
     def reducer_override(self, obj: object) -> NoReturn:
         raise pickle.PicklingError  # pickle asks about everything but plain data.
 

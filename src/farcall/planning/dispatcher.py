@@ -94,8 +94,10 @@ class Dispatcher:
 
     def collect(self) -> None:
         """Move what is ready, or due again, into the lanes."""
+        options = None
         for task in self.graph.ready_tasks:
-            lane = self._lane_to_fill(task)
+            if task.options is not options or task.pace.enlarged or self.throttle:  # Mostly it is the same lane.
+                lane, options = self._lane_to_fill(task), task.options
             (lane.unblocked if task.needs else lane.independent).append(task)
         for stage in self.graph.ready_stages:
             self._lane_to_fill(stage).add_stage(stage)

@@ -8,6 +8,7 @@ from ..backends.base import Demand
 from ..protocol.resources import Amounts
 from ..work.intervals import Interval
 from ..work.nodes import READY, RUNNING, WAITING, Node, Span, Stage, Task
+from ..work.options import TaskOptions
 from .batches import BatchRecord, BatchState, renumbered
 from .pacing import MOST_BYTES, Timing, batch_size
 from .readiness import first_urgent
@@ -101,13 +102,16 @@ class Lane:
         share, most = math.ceil(len(queue) / max(1, self.slots - busy)), min(most, _MOST_CALLS)
         taken: list[Span] = []
         seconds = size = 0.0
+        options: TaskOptions | None = None
         while queue and share and len(taken) < most:
             task = queue[0]
             if task.state is not READY:
                 queue.popleft()
                 continue
-            if task.pace.seconds > longest or (taken and (task.options.fresh or task.options != taken[0].node.options)):
+            is_apart = options and (options.fresh or (task.options is not options and task.options != options))
+            if is_apart or task.pace.seconds > longest:
                 break
+            options = task.options
             # A chain goes along with its head, and so costs one round trip, not one for each link.
             link: Task | None = task
             while link and len(taken) < most:

@@ -70,8 +70,7 @@ def observe_outcome(batch: BatchRecord, outcome: Outcome) -> None:
 def observe_usage(batch: BatchRecord, report: Report) -> None:
     """Note the memory that a batch uses, for all its tasks alike, and the time so far of a task that runs alone."""
     is_alone = not batch.ended and size_of_spans(batch.open) == 1
-    for span in batch.open:
-        tally = span.node.tally
+    for tally in {span.node.tally for span in batch.open}:
         tally.peak_memory = max(tally.peak_memory, report.peak)
         if is_alone and not report.outcome:
             tally.longest = max(tally.longest, report.seconds)

@@ -204,10 +204,13 @@ def flatten(columns: Columns, calls: Sequence[Call]) -> tuple[Any, Any]:
         """Give the same tuple for the same record, so that the pickle holds it once."""
         return known.get(id(record)) or known.setdefault(id(record), (_NUMBERS[type(record)], *record))
 
-    flat_calls = []
+    flat_calls: list[tuple[Any, ...]] = []
+    last = flat_function = None
     for function, args, kwargs, groups, direct, after, sources in calls:
+        if function is not last:
+            last, flat_function = function, flat(function)
         flat_sources = list(map(flat, sources)) if sources else ()
-        flat_calls.append((flat(function), args, kwargs, groups, direct, after, flat_sources))
+        flat_calls.append((flat_function, args, kwargs, groups, direct, after, flat_sources))
     flat_columns = []
     for position, parts in columns:
         flat_columns.append((position, list(map(flat, parts))))

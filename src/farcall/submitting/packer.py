@@ -49,6 +49,8 @@ INLINE_ARGUMENT, _INLINE_FUNCTION = 64 << 10, 8 << 10
 _WORTH_SPLITTING = 4 << 10
 _MUCH_TO_CARRY = 256 << 10
 _NO_KEY: tuple[str | bytes, Sequence[FormerKey]] = "", ()
+# Calls share this, since each object that they keep brings the next garbage collection nearer.
+_NO_KEYWORDS: dict[str, Any] = {}
 # Much quicker than calling a named tuple's class.
 _new = tuple.__new__
 
@@ -199,6 +201,7 @@ class Packer:
             check_numbers(fn, [*enumerate(args), *kwargs.items()])
         if known.reach and _are_atoms(args) and (not kwargs or _are_atoms(kwargs.values())):
             key, former = self.keyer.of_atoms(known.packed, fn, args, kwargs) if self.keyer else _NO_KEY
+            kwargs = kwargs or _NO_KEYWORDS
             call = _new(PackedCall, (known.packed, args, kwargs, key, former, 16 * len(args), (), (), (), (), ()))
         elif known.reach and not (self.keyer or kwargs) and _is_link_of_a_chain(args):
             fields = known.packed, (None, *args[1:]), kwargs, *_NO_KEY, 0, (), ((0, 0),), [self.input(args[0])], (), ()

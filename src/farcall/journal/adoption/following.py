@@ -60,7 +60,8 @@ class Adoption:
     @property
     def is_active(self) -> bool:
         """This says whether any call may have to wait, or may get a late result. Any thread may ask."""
-        return bool(self.late) or any(earlier.orders for earlier in self.inheritance.spools)
+        spools = self.inheritance.spools
+        return bool(self.late or (spools and any(earlier.orders for earlier in spools)))
 
     def knows(self, family: bytes) -> bool:
         return family in self._families

@@ -80,7 +80,7 @@ def _parameters_of(function: Callable[..., Any], count: int, keywords: list[str]
 
 
 # A call's fields. Atoms cannot change, so a call that has nothing else leaves the work to the journal's thread.
-CallArguments = Fields | tuple[Parameters, tuple[Any, ...], dict[str, Any]]
+CallArguments = Fields | Parameters
 
 
 class CallDescriber:
@@ -92,7 +92,7 @@ class CallDescriber:
     def describe(
         self, fn: Callable[..., Any], args: tuple[Any, ...], keywords: dict[str, Any], call: PackedCall
     ) -> CallArguments:
-        shape = call.function.key, len(args), *keywords
+        shape = (call.function.key, len(args), *keywords) if keywords else (call.function.key, len(args))
         if call.inputs and type(fn) is functools.partial:  # Its key does not say which futures are bound to it.
             parameters = Parameters(fn, len(args), keywords)
         elif (parameters := self._known.get(shape)) is None:  # type: ignore[assignment]
@@ -101,7 +101,7 @@ class CallDescriber:
             parameters = self._known[shape] = Parameters(fn, len(args), keywords)
         if call.groups or call.direct:
             return parameters.fields(dict(enumerate(args)), keywords)
-        return parameters, args, keywords
+        return parameters
 
 
 class ColumnPiece(NamedTuple):

@@ -19,7 +19,7 @@ from ...work.nodes import Link, Node, Span, Stage, Task
 from ...work.tally import Tally
 from .. import schema
 from ..database import Database, storable
-from .arguments import ArrayArguments, CallArguments, CallDescriber, ColumnPiece
+from .arguments import ArrayArguments, CallArguments, CallDescriber, ColumnPiece, Parameters
 from .blocks import RowBlock, blocks_of_rows, name_of_rows, stored_column
 from .credentials import hide_in_column, secrets_of_the_environment
 from .provenance import ProvenanceWriter
@@ -30,6 +30,9 @@ from .table import arguments_as_text
 _ALL_ROWS = _LAST_POSITION = 1 << 62
 _MOST_ROWS_JOINED = 4096
 _SECONDS_FOR_A_COMMIT = 5
+
+# A call's stage, its number, its description, and the arguments and keywords that are atoms.
+_NotedCall = tuple[int, int, CallArguments, tuple[Any, ...], dict[str, Any]]
 
 
 class LabNotebook:
@@ -42,7 +45,7 @@ class LabNotebook:
         self._database, self._writer, self._provenance = database, writer, provenance
         self.describe_call, self.describe_array = CallDescriber().describe, ArrayArguments
         self._pid, self._secrets = os.getpid(), secrets_of_the_environment()
-        self._calls: collections.deque[tuple[int, int, CallArguments]] = collections.deque()
+        self._calls: collections.deque[_NotedCall] = collections.deque()
         self._writes: collections.deque[Callable[[], None]] = collections.deque()
         # By id, the stages' names as `farcall status` numbers them; and how often each name has come.
         self._names: dict[int, str] = {}
@@ -59,8 +62,8 @@ class LabNotebook:
             shared, pieces = arguments
             self._writes.append(functools.partial(self._write_shared, tally.id, shared))
             self.add_pieces(node, pieces)
-        elif arguments is not None:
-            self._calls.append((tally.id, node.serial, arguments))
+        elif arguments is not None and node.call:
+            self._calls.append((tally.id, node.serial, arguments, node.call.args, node.call.kwargs))
 
     def add_pieces(self, stage: Stage, pieces: list[ColumnPiece]) -> None:
         self._writes.append(functools.partial(self._write_pieces, stage.tally.id, pieces))
@@ -77,8 +80,8 @@ class LabNotebook:
         calls = [self._calls.popleft() for _ in range(len(self._calls))]
         calls.sort(key=operator.itemgetter(0))
         for stage, own in itertools.groupby(calls, operator.itemgetter(0)):
-            _, numbers, arguments = zip(*own, strict=True)
-            self._write_blocks(stage, 0, numbers[0], _blocks_of_calls(arguments))
+            in_order = list(own)
+            self._write_blocks(stage, 0, in_order[0][1], _blocks_of_calls(in_order))
         for _ in range(len(self._writes)):
             self._writes.popleft()()
         self._provenance.save(is_last=state != "running")
@@ -157,17 +160,18 @@ class LabNotebook:
         return ""
 
 
-def _blocks_of_calls(calls: Sequence[CallArguments]) -> Iterator[RowBlock]:
+def _blocks_of_calls(calls: Sequence[_NotedCall]) -> Iterator[RowBlock]:
     # Calls with one `Parameters` have the same positions and keywords.
-    for parameters, group in itertools.groupby(calls, lambda call: type(call) is tuple and call[0]):
+    for parameters, group in itertools.groupby(calls, lambda call: type(call[2]) is Parameters and call[2]):
         alike: list[Any] = list(group)
         if not parameters:
-            yield from blocks_of_rows(alike)
+            yield from blocks_of_rows([call[2] for call in alike])
             continue
-        _, args, keywords = zip(*alike, strict=True)
+        args, keywords = [call[3] for call in alike], [call[4] for call in alike]
         fields = parameters.fields(dict(enumerate(args[0])), keywords[0])
         columns: dict[str, Sequence[Field]] = {name: [field] * len(alike) for name, field in fields.items()}
-        values = *zip(*args, strict=True), *zip(*map(dict.values, keywords), strict=True)
+        values = [[own[at] for own in args] for at in range(len(args[0]))]
+        values += [[own[name] for own in keywords] for name in keywords[0]]
         columns.update(zip(map(parameters.name, (*range(len(args[0])), *keywords[0])), values, strict=True))
         yield RowBlock(len(alike), columns)
 
