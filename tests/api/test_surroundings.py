@@ -240,6 +240,38 @@ def test_warnings_as_errors_spare_the_imports_that_the_client_made_before(tmp_pa
     run_script(tmp_path, source)
 
 
+@pytest.mark.slow
+def test_a_library_can_copy_the_filters_that_make_warnings_errors(tmp_path):
+    pytest.importorskip("sklearn")
+    source = """
+        import warnings, cloudpickle, farcall
+        from sklearn.exceptions import ConvergenceWarning
+        from sklearn.utils.parallel import Parallel, delayed
+
+        def raises(text, category):
+            try:
+                warnings.warn(text, category)
+            except Warning:
+                return True
+            return False
+
+        def after_pickling():
+            warnings.filters[:] = cloudpickle.loads(cloudpickle.dumps(warnings.filters))
+            return through_the_library()
+
+        def through_the_library():
+            cases = [("slow", ConvergenceWarning), ("Rough", FutureWarning), ("smooth", FutureWarning)]
+            return Parallel()(delayed(raises)(*case) for case in cases)
+
+        warnings.simplefilter("error", ConvergenceWarning)
+        warnings.filterwarnings("error", "rough")
+        with farcall.Executor(workers=1) as ex:
+            for task in through_the_library, after_pickling:
+                assert ex.submit(task).result() == task() == [True, True, False]
+    """
+    run_script(tmp_path, source)
+
+
 def test_a_reload_changes_journal_keys_and_autoreload_is_followed(tmp_path):
     pytest.importorskip("IPython")
     source = """

@@ -109,16 +109,23 @@ class _UnlessLoading:
     """The message pattern of an "error" filter, which matches nothing while a payload is loaded.
 
     The client imported a task's modules before it made warnings errors, so importing them here must not raise.
+    Libraries read and pickle the filters, as scikit-learn does for its own workers. They get the real pattern.
     """
 
-    def __init__(self, pattern: Any) -> None:
-        self._pattern = pattern
+    def __init__(self, compiled: re.Pattern[str] | None) -> None:
+        self._compiled = compiled or re.compile("")
 
-    def match(self, text: str) -> bool:
+    def match(self, text: str) -> re.Match[str] | None:
         frame: FrameType | None = sys._getframe()
         while frame and frame.f_code is not inspect.unwrap(unpack).__code__:
             frame = frame.f_back
-        return not frame and (self._pattern is None or bool(self._pattern.match(text)))
+        return None if frame else self._compiled.match(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._compiled, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return re.compile, (self._compiled.pattern, self._compiled.flags)
 
 
 def set_warning_filters(filters: Iterable[WarningFilter]) -> None:
@@ -126,7 +133,7 @@ def set_warning_filters(filters: Iterable[WarningFilter]) -> None:
     rebuilt = []
     for action, message, module, (home, name), line in filters:
         category = getattr(builtins, name) if home == "builtins" else _ByName(name, (Warning,), {"__module__": home})
-        text = message and re.compile(*message)
+        text = re.compile(*message) if message else None
         where = re.compile(*module) if isinstance(module, tuple) else module
         rebuilt.append((action, _UnlessLoading(text) if action == "error" else text, category, where, line))
     warnings.resetwarnings()
