@@ -16,6 +16,7 @@ import farcall
 from farcall.packing import context
 from farcall.packing.inspection.imports import computes_an_import, imported_by, imports_by_computed_name
 from farcall.packing.parts import LARGE_BUFFER, pack, unpack
+from farcall.packing.plain_data import plain_data_packer
 
 
 def stream(packed):
@@ -135,3 +136,15 @@ def test_a_number_check_names_the_number(monkeypatch):
 def test_a_name_that_only_starts_with_a_literal_is_computed(call, is_computed):
     code = compile(f"lambda name: {call}", "", "eval")
     assert computes_an_import(code) == imports_by_computed_name(code) == is_computed
+
+
+@pytest.mark.parametrize(
+    "other",
+    [Fraction(1, 2), bytes(1 << 20), pickle.PickleBuffer(memoryview(b"abcd")[::2])],
+    ids=["object", "large", "refused"],
+)
+def test_plain_data_is_packed_as_pack_does_until_something_else_comes(other):
+    dumps, shared = plain_data_packer(1 << 20), ["text"]
+    for value in {"a": shared, "b": shared}, list(map(str, range(1000))), (shared, {1.5}, b"x", None), shared:
+        assert dumps(value) == stream(pack(value))
+    assert dumps([shared, other]) is None and dumps(shared) is None

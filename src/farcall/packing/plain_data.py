@@ -6,6 +6,7 @@ No rule applies to those, so their pickle is the one that `pack` makes. For a sm
 import pickle
 import sys
 import types
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 from .context import number_checks
@@ -22,34 +23,36 @@ class _RefusingPickler(pickle.Pickler):
         raise pickle.PicklingError  # pickle asks about everything but plain data.
 
 
-class PlainDataPickler:
-    """This pickler takes one value after another, for one thread, until it meets one that is not small plain data."""
+def plain_data_packer(size_limit: int) -> Callable[[object], bytes | None]:
+    """Return a function, for one thread, that gives a value's pickle, or None if the value needs `pack`.
 
-    def __init__(self, size_limit: int) -> None:
-        self._pieces: list[bytes] = []
-        self._size_limit = size_limit
-        # Not a base class, whose instances' attributes would be several times slower to read.
-        self._pickler: Any = _RefusingPickler(types.SimpleNamespace(write=self._pieces.append), 5)
-        self._dump, self._clear_memo = self._pickler.dump, self._pickler.clear_memo
+    After one that is not small plain data, it gives up on all. It runs for each row of an array, so it is a closure.
+    """
+    pieces: list[bytes] = []
+    pickler: Any = _RefusingPickler(types.SimpleNamespace(write=pieces.append), 5)
+    dump, clear_memo, recursion_limit = pickler.dump, pickler.clear_memo, sys.getrecursionlimit
+    is_ready = size_limit > 0
 
-    def dumps(self, value: object) -> bytes | None:
-        """Return the value's pickle, or None if it needs `pack`."""
-        # Until a value is whole and forgotten, this has given up. So no exception leaves it half used.
-        limit, self._size_limit = self._size_limit, 0
-        if not limit or number_checks or sys.getrecursionlimit() > SAFE_RECURSION_LIMIT:
+    def dumps(value: object) -> bytes | None:
+        nonlocal is_ready
+        if not is_ready or number_checks or recursion_limit() > SAFE_RECURSION_LIMIT:
             return None
+        is_ready = False  # Until this value is whole and forgotten, whatever is raised.
         try:
-            self._dump(value)
+            dump(value)
         except Exception:
             pass
         else:
-            if len(self._pieces) == 1 and (size := len(self._pieces[0])) < limit:
+            data = pieces.pop()
+            if not pieces and (size := len(data)) < size_limit:
                 if size < _KEEPS_MEMO:
-                    self._clear_memo()
+                    clear_memo()
                 else:
-                    self._pickler.memo = {}
-                data, self._size_limit = self._pieces.pop(), limit
+                    pickler.memo = {}
+                is_ready = True
                 return data
-        self._pickler.memo = {}
-        self._pieces.clear()
+        pickler.memo = {}
+        pieces.clear()
         return None
+
+    return dumps

@@ -18,7 +18,7 @@ from ...errors import FarcallError, PackError
 from ...packing import copied_paths
 from ...packing.classes import keeping_known_classes
 from ...packing.parts import pack
-from ...packing.plain_data import PlainDataPickler
+from ...packing.plain_data import plain_data_packer
 from ...packing.residents import some_received
 from ...protocol.batches import FULL_REPLY, Failure, Outcome, blob_prefix, encode, encode_failures
 from ...protocol.cells import SHORT_TEXT, Cell, ClassDefinition, checksum_of, inline_size, is_atom, make_cell
@@ -74,11 +74,8 @@ class Collected:
         self._is_first = is_first
         # Whether the process can open no more files, and so must be replaced.
         self._is_spent = False
-
-    @functools.cached_property
-    def _plain_data(self) -> PlainDataPickler:
-        # In a copy of the project, every result has its texts translated.
-        return PlainDataPickler(0 if copied_paths.root else self._inline_limit)
+        # This is made for the first result that needs it.
+        self._pack_plain: Callable[[object], bytes | None] | None = None
 
     def halt(self) -> None:
         self.stop = self.interrupted = True
@@ -89,8 +86,11 @@ class Collected:
             self.cells.append(copied_paths.text_at_home(value) if copied_paths.root else value)
             self._grow(len(value))
             return
+        if not (pack_plain := self._pack_plain):
+            # In a copy of the project, every result has its texts translated.
+            pack_plain = self._pack_plain = plain_data_packer(0 if copied_paths.root else self._inline_limit)
         try:
-            if cell := self._plain_data.dumps(value):
+            if cell := pack_plain(value):
                 self._size += len(cell)  # As `_grow` does, without its call.
                 if self._size > FULL_REPLY:
                     self.halt()
@@ -174,7 +174,7 @@ class Collected:
         if len(data) > self._size + 64 * len(self.cells) + _LARGEST_EARLY_REPORT:
             # The fast path does not measure an int, and an int can be of any size.
             cells, self.cells = self.cells, []
-            self._inline_limit, self._plain_data = 0, PlainDataPickler(0)
+            self._inline_limit, self._pack_plain = 0, None
             for cell in cells:
                 if type(cell) is int and not is_atom(cell):
                     self.add(cell)
