@@ -11,6 +11,7 @@ import pytest
 
 import farcall
 from farcall.journal.result_index import ResultIndex
+from farcall.worker.supervisor.process import Process
 
 from support.processes import write_script
 from support.resuming import Job
@@ -147,3 +148,11 @@ def test_after_a_kill_results_are_found_by_calls_that_move_into_unfinished_place
     hold.unlink()
     done = job.run(source, way, "24031")
     assert (done.value, set(done.ran)) == ([x * x for x in range(5)], {"1", "3"})
+
+
+def test_a_resume_starts_a_worker_only_for_a_task_that_must_run(tmp_path, monkeypatch):
+    run, started, start = runner(tmp_path / "run.farcall", "submit"), [], Process.__init__
+    before = run([1, 2])
+    monkeypatch.setattr(Process, "__init__", lambda *args, **named: started.append(start(*args, **named)))
+    assert run([1, 2]) == before and not started
+    assert run([1, 2, 3])[:2] == before and started

@@ -16,7 +16,6 @@ from ..submitting.columns import FunctionColumn, NeedsWholeCalls, RowPacker, pac
 from ..submitting.dependencies import require_own
 from ..submitting.environments import EnvironmentSource
 from ..submitting.generators import SEVERAL
-from ..submitting.packer import identify
 from ..work.expressions import Affine, Index
 from ..work.nodes import ArgumentChunk, Barrier, Column, DataColumn, Link, Need, PackedCall, Stage
 from ..work.options import TaskOptions
@@ -74,9 +73,10 @@ def declare(
     for position, value in enumerate(arguments):
         (common if _is_shared(value) else varying)[position] = value
     size = _size(arguments, varying, shortest)
-    name, environment = options.name or identify(fn)[0], (options.environments or run.environments).current()
+    environment = (options.environments or run.environments).current()
     shared = list(map(common.get, range(len(arguments))))
     call = run.packer.call(fn, tuple(shared), keywords, environment, SEVERAL if size is None else size)
+    name = options.name or call.function.name
     function_column = FunctionColumn(function_is_argument=len(call.args) > len(shared))
     columns: dict[int, Column] = {}
     former_calls, are_whole_calls = None, False

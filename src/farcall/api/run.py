@@ -101,6 +101,7 @@ class Run:
         self.slow_checks = SlowChecks()
         self.notebook: LabNotebook | None = None
         self._database: Database | None = None
+        self._is_resuming = False
         # Whether tasks of earlier runs were alive when it opened; and whether a call has not fitted its function since.
         self.has_orphans = self._has_a_misspelt_call = False
         # How often `options` has been given each `concurrency=` and `rate=`.
@@ -241,6 +242,10 @@ class Run:
     def _open_backend(self, config: ExecutorConfig, settings: Settings) -> Backend:
         if isinstance(config.target, list | tuple):
             return Several(settings, config.reconnect_timeout, config.member_options)
+        if self._is_resuming and config.target == "local" and not settings.options:
+            from ..backends.local import LocalBackend
+
+            return LocalBackend(settings, starts_early=False)  # The journal may have every result.
         return _open_one(settings)
 
     def _open_journal(self, config: ExecutorConfig, backend: str, collector: Collector) -> Journal:
@@ -275,6 +280,7 @@ class Run:
         self.has_orphans = adoption.is_active
         lookups = Lookups(database, keys, judge, adoption, explainer, self.store, self.packer.definition)
         self._undo.callback(lookups.forget)
+        self._is_resuming = lookups.is_resuming
         self._looking = self.mailbox.threads("lookups", 1)
         self._undo.callback(self._looking.wait_until_idle)
         resumer = Resumer(lookups, keys, self._looking)

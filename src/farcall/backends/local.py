@@ -36,7 +36,7 @@ class LocalBackend(Backend):
     grows = False
     shares_disk = shares_slots = puts_in_parallel = submits_at_once = True
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, *, starts_early: bool = True) -> None:
         if settings.target != "local":
             raise BackendError('the local back end takes no address: use "local", with workers=N')
         if settings.options:
@@ -50,7 +50,7 @@ class LocalBackend(Backend):
         self._waiting: list[tuple[Batch, Future[Reply]]] = []
         self._host = Host(settings.folder)
         self._host.slots = slots
-        if not self._totals.get("GPU"):
+        if starts_early and not self._totals.get("GPU"):
             self._host.warm_up(min(slots, _STARTED_EARLY))
         self._threads = Threads("local", slots)
         self._threads_without_slots: Threads | None = None
