@@ -239,3 +239,24 @@ def test_after_a_killed_client_it_goes_on_with_the_scripts_own_classes_unless_it
     (tmp_path / "resuming").touch()
     printed = subprocess.check_output([*command, case], cwd=tmp_path, env={**os.environ, "GO_TOKEN": "1"}, timeout=60)
     assert printed.decode().strip() == expected
+
+
+@slow
+@pytest.mark.parametrize("ending", ["raises", "returns", "saves"])
+def test_nothing_counts_that_comes_of_a_program_which_the_jobs_sigterm_has_stopped(ex, tmp_path, ending):
+    def solve(is_cancelled):
+        legs = farcall.restore([])
+        farcall.checkpoint(legs)
+        while len(legs) < (2 if ending == "saves" else 1):
+            program = "echo whole"
+            if is_cancelled and not (tmp_path / "cancelled").exists():
+                (tmp_path / "cancelled").touch()
+                handler = "" if ending == "raises" else "trap 'echo half; exit 0' TERM;"
+                program = f"{handler} kill {os.getpid()} $$; {program}"
+            legs.append(subprocess.check_output(["sh", "-c", program]))
+            if ending == "saves":
+                farcall.checkpoint(legs)
+        return legs
+
+    assert ex.submit(solve, True).result(60) == solve(False)
+    assert (tmp_path / "cancelled").exists()

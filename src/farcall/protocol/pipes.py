@@ -7,7 +7,7 @@ from typing import Any
 # The shared status is an array of floats at the start of a file that both processes map. Either reads it without asking
 # the other, so it also tells where a child was that is frozen or dead. The child's stacks follow it in that file.
 SharedStatus = Any
-STATUS_SIZE = 14 * 8
+STATUS_SIZE = 15 * 8
 
 # The child writes these positions of it.
 ROW = 0  # The position of the running task in its batch, or else NOT_STARTED or UNTRACKED.
@@ -17,6 +17,7 @@ LAST_CALLED_AT = 13  # As CALLED_AT, but it stays when the task has returned.
 PHASE = 3  # SERVING, INSTALLING or INITIALIZING.
 SAMPLER_THREAD = 6  # The system's id of the thread that writes the stack on request.
 FAILED_AT = 11  # When the function of a rank was first seen to raise, by `time.time`.
+GOT_SIGTERM = 14  # Whether it has lived on after a SIGTERM from someone else, so that its task could save.
 # The supervisor writes these.
 WISH = 4  # What it wants of the task: GO_ON, SAVE_AND_MOVE or STOP.
 STACK_WANTED = 5  # The sampler clears this once it has written a stack.

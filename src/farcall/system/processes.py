@@ -38,6 +38,24 @@ def installed_memory() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
+def work_of_children() -> object:
+    """Return a value that changes whenever this process has waited for a child to end."""
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_CHILDREN)
+
+
+def has_children() -> bool:
+    """Say whether this process has a child that it has not waited for. The exit status of one may be lost by this."""
+    if sys.platform != "win32":
+        with contextlib.suppress(ChildProcessError):
+            os.waitpid(-1, os.WNOHANG)
+            return True
+    return False
+
+
 def at_fork(**actions: Callable[[], object]) -> None:
     """`os.register_at_fork`, where there are forks."""
     if sys.platform != "win32":

@@ -23,9 +23,10 @@ from ...packing.classes import keeping_known_classes
 from ...packing.parts import pack, unpack
 from ...protocol.batches import Moving, News, Saved, blob_prefix, encode
 from ...protocol.cells import Decoder
-from ...protocol.pipes import LONGEST_SAVING_PAUSE, SAVE_AND_MOVE, STOP, WISH, SharedStatus
+from ...protocol.pipes import GOT_SIGTERM, LONGEST_SAVING_PAUSE, SAVE_AND_MOVE, STOP, WISH, SharedStatus
 from ...protocol.requests import Request
 from ...system.files import open_patiently, read_file, size_of, slices, write_parts
+from ...system.processes import has_children, work_of_children
 from .. import checkpoints
 from .collecting import definition_of
 from .streams import flush_files
@@ -54,6 +55,8 @@ class Saver:
         # What a save last cost, by the code that asked for it.
         self._costs: weakref.WeakKeyDictionary[CodeType, float] = weakref.WeakKeyDictionary()
         self._handles_sigterm = False
+        # What the programs of this process had done when the handler was set.
+        self._work_of_programs: object = None
         # Adds the states of the task's random streams to its own.
         self.with_streams: Callable[[object], object] = lambda state: state
         # If the task works in a copy of the project, its files go home with each checkpoint, and come back with it.
@@ -113,7 +116,7 @@ class Saver:
             parts = self._pack(state)
             self._costs[caller] = monotonic() - began + size_of(parts) / _BYTES_PER_SECOND
         moving = self._status[WISH] == SAVE_AND_MOVE
-        if moving or began >= self._saved_at + self._pause(caller):
+        if (moving or began >= self._saved_at + self._pause(caller)) and not self._may_be_cut_short():
             if self.copy:
                 if moving:  # What is flushed later stays in the copy.
                     flush_files()
@@ -130,6 +133,10 @@ class Saver:
             flush_files()
             self._tell(Moving())
             threading.Event().wait()
+
+    def _may_be_cut_short(self) -> bool:
+        """Say whether the state may rest on a program that the same SIGTERM has stopped half way."""
+        return bool(self._status[GOT_SIGTERM]) and (has_children() or work_of_children() != self._work_of_programs)
 
     def _pause(self, caller: CodeType) -> float:
         by_age = min(2 * (self._saved_at - self._began), self._status[LONGEST_SAVING_PAUSE])
@@ -167,11 +174,11 @@ class Saver:
         is_free = signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
         if is_free and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, self._on_sigterm)
-            self._handles_sigterm = True
+            self._handles_sigterm, self._work_of_programs = True, work_of_children()
 
     def _on_sigterm(self, number: int, _: object) -> None:
         if os.getpid() == self._pid and self._status[WISH] != STOP:
-            self._status[WISH] = SAVE_AND_MOVE
+            self._status[GOT_SIGTERM], self._status[WISH] = True, SAVE_AND_MOVE
         else:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)

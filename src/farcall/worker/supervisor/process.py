@@ -186,6 +186,9 @@ class Process:
                 meter.read_peak()
             while frame := take_frame(self._received):
                 news = decode_news(frame)
+                if isinstance(news, Outcome) and status[pipes.GOT_SIGTERM]:
+                    # The task's programs got that too, so what it has raised or returned may be the signal's doing.
+                    return self._end(Fault("moved", self.row, "it got SIGTERM"), output, grace=0)
                 if isinstance(news, Outcome) and news.final:
                     self.drain(output)
                     meter.end(time.monotonic())
