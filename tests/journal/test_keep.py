@@ -4,6 +4,8 @@ import shlex
 
 import pytest
 
+from farcall import cli
+
 from support.commands import farcall
 from support.processes import write_script
 from support.resuming import Job
@@ -124,3 +126,112 @@ def test_it_holds_for_every_executor_of_the_script_and_for_its_modules(job):
     write_script(job.folder, "import os\ndef draw(n, loud=False): return os.urandom(4 + n)", "model.py")
     farcall("keep", job.journal)
     assert job.run(source) == job.run(source) == (first, [], "")
+
+
+CASES = """
+    def solve(case): return ran(case) or case * int(open("factor.txt").read()) + 0
+    def post(value): return -value
+    with farcall.Executor(workers=1, journal="run.farcall", progress=False) as ex:
+        cases = list(map(int, sys.argv[1]))
+        values = list(ex.map(solve, cases)) if MAPS else [ex.submit(solve, case).result() for case in cases]
+        print([-value for value in ex.map(post, values)])
+"""
+
+
+class Campaign:
+    """A study whose results are `case * factor + offset`. The factor is in a file, and the offset in the code."""
+
+    def __init__(self, job, maps=True):
+        self.job, self.source, self.factor, self.offset = job, CASES.replace("MAPS", str(maps)), 2, 0
+        self.file = job.folder / "factor.txt"
+        self.file.write_text("2")
+
+    def change(self, what):
+        if what == "file":
+            self.factor += 1
+            self.file.write_text(str(self.factor))
+        else:
+            self.source = self.source.replace(f") + {self.offset}", f") + {self.offset + 1}")
+            self.offset += 1
+
+    def touch_up(self, what):
+        if what == "file":
+            self.file.write_text(self.file.read_text() + " ")
+        elif what == "code":
+            self.source = self.source.replace("ran(", "ran(+")
+        else:
+            self.source = self.source.replace("return -value", "return 0 - value")
+
+    def keep(self, *stages):
+        assert cli.main(["keep", str(self.job.journal), *stages]) == 0
+
+    def run(self, cases):
+        """Return the cases that ran, once their values are found to be those of a plain run."""
+        self.last = self.job.run(self.source, cases)
+        assert self.last.value == [int(case) * self.factor + self.offset for case in cases]
+        return "".join(self.last.ran)
+
+
+@pytest.mark.parametrize(
+    ("real", "harmless", "stages"),
+    [
+        ("file", "file", ["solve"]),
+        pytest.param("code", "code", ["solve"], marks=pytest.mark.large),
+        pytest.param("file", "code", ["solve"], marks=pytest.mark.large),
+        pytest.param("code", "file", [], marks=pytest.mark.large),
+        pytest.param("file", "another stage", [], marks=pytest.mark.large),
+    ],
+)
+def test_a_result_that_was_out_of_date_before_the_change_is_not_revived(job, real, harmless, stages):
+    study = Campaign(job, maps=real == "file")
+    study.run("123")
+    study.change(real)
+    study.run("13")
+    study.touch_up(harmless)
+    study.keep(*stages)
+    assert study.run("123") == "2"
+    assert "was last used in run 1" in study.last.stderr
+
+
+@pytest.mark.parametrize("what", ["code", pytest.param("file", marks=pytest.mark.large)])
+def test_it_outlasts_short_starts_but_no_further_change(job, what):
+    study = Campaign(job, maps=what == "code")
+    study.run("12345")
+    study.run("1")
+    study.touch_up(what)
+    study.keep()
+    assert study.run("12") == study.run("123") == ""
+    study.touch_up("file")
+    study.keep()
+    assert study.run("1") == study.run("4") == ""
+    study.change(what)
+    assert study.run("15") == "15"
+
+
+@pytest.mark.large
+def test_several_changes_are_kept_as_one_after_a_short_start_without_them(job):
+    study = Campaign(job)
+    study.run("123")
+    original = study.source
+    for _ in range(2):
+        study.touch_up("code")
+        assert study.run("1") == "1"
+    edited, study.source = study.source, original
+    assert study.run("2") == ""
+    study.source = edited
+    study.keep()
+    assert study.run("123") == ""
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("what", ["code", "file"])
+def test_a_named_stage_is_kept_across_a_change_that_a_run_has_met(job, what):
+    study = Campaign(job)
+    study.run("123")
+    study.touch_up(what)
+    assert study.run("1") == "1"
+    study.keep("solve")
+    assert study.run("12") == ""
+    study.touch_up(what)
+    study.keep("solve")
+    assert study.run("123") == ""

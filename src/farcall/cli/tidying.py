@@ -19,6 +19,8 @@ def keep(journal: str, stages: list[str]) -> int:
     kept = tidying.keep(journal, stages)
     names = text.harmless(", ".join(kept.names)) or "all stages"
     print(f"The next run takes the recorded results of {names} that have equal arguments.")
+    if not kept.names:
+        print("That covers what has changed since they last ran. If a run has already met the change, name the stage.")
     if kept.has_earlier_formats:
         print("Those that an earlier version of farcall recorded are taken only if their code is unchanged.")
     return 0

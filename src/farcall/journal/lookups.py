@@ -122,10 +122,10 @@ class Lookups:
         }
         self._explainer = explainer
         self.differences = Differences(database, keys, explainer)
-        self.keeping = Keeping(database, self.families_by_name, is_interactive=hasattr(sys, "ps1"))
+        self.keeping = Keeping(database, self.families_by_name, judge, explainer, is_interactive=hasattr(sys, "ps1"))
         # The identities of the results that this run has reused, so that no two calls get copies of one.
         self._given = IndexSet()
-        self._has_copies = bool(self.keeping or database.select("SELECT 1 FROM calls WHERE origin NOTNULL LIMIT 1"))
+        self._has_copies = bool(self.keeping)
         self._events = EventLog()
         self._opened: dict[int, _OpenRecord] = {}
         self._counterparts: dict[tuple[ClassDefinition, int], list[type]] = {}
@@ -263,7 +263,7 @@ class Lookups:
             if found := self._find_task(query._replace(tags=tags), known, findings):
                 # A result stays in the family that recorded it.
                 return found if known is task else found._replace(moved=False)
-        for hit in self._vouched(task, query.tags, [0]):
+        for hit in self._vouched(task, 0, query.tags, [0]):
             opened = self._open(self.keeping.record, hit, task)
             if opened and hit.result - hit.record not in opened.spoiled:
                 return self._reused_task(task, hit, opened, is_vouched=True)
@@ -318,12 +318,12 @@ class Lookups:
     def _find_task(self, query: TaskQuery, known: Node | FormerPlace, findings: list[str]) -> ReusedTasks | None:
         """Return a result that still holds. Add to `findings` why others of the same call do not."""
         task, index = query.task, self._index_of(known.family)
-        is_vouched = self._is_vouched(task, known)
         while index and (hits := index.claim(0, known.place, query.tags)):
             hit = hits[0]
             opened, position = self._open(index.record, hit, task), hit.result - hit.record
             if not opened or position in opened.spoiled or opened.identity + position in self._given:
                 break
+            is_vouched = self._is_vouched(task, known, hit)
             if is_vouched or not (
                 stale := self.judge.stale(
                     opened.evidence, Claim(task, range(position, position + 1), -position, opened.id)
@@ -340,12 +340,12 @@ class Lookups:
         stage, start = query.stage, query.start
         if not (index := self._index_of(known.family)):
             return [], []
-        found, stale, is_vouched = [], [], self._is_vouched(stage, known)
+        found, stale = [], []
         for hit in index.claim(known.place, start, query.tags(), query.length, is_due):
             if opened := self._open(index.record, hit, stage):
                 usable, first = IndexSet(start + hit.start, start + hit.stop), hit.result - hit.record
                 shift = first - start - hit.start
-                if not is_vouched:
+                if not (is_vouched := self._is_vouched(stage, known, hit)):
                     claim = Claim(stage, range(first, first + hit.stop - hit.start), -shift, opened.id)
                     for positions, finding in self.judge.stale(opened.evidence, claim):
                         stale.append((range(positions.start - shift, positions.stop - shift), finding))
@@ -353,25 +353,17 @@ class Lookups:
                 found += self._reused_rows(stage, start, hit, opened, usable, is_vouched=is_vouched)
         return found, stale
 
-    def _is_vouched(self, node: Node, known: Node | FormerPlace) -> bool:
-        """Say whether `farcall keep` covers a result of an earlier format, which has only whole keys."""
-        return known is not node and self.keeping.covers(node)
+    def _is_vouched(self, node: Node, known: Node | FormerPlace, hit: Hit) -> bool:
+        """Say whether `farcall keep` covers results of an earlier format, which has only whole keys."""
+        return known is not node and self.keeping.covers_whole_keys(node, hit, self._given)
 
-    def _vouched(self, node: Node, tags: Tags, rows: Iterable[int]) -> list[Hit]:
-        if not self.keeping.may_have(node):
-            return []
-        news = (
-            "runs again in spite of `farcall keep`: it was called with equal arguments under different code, "
-            "globals or files, and nothing tells which of those results is meant."
-        )
-        return self.keeping.claim(
-            node, tags, rows, self._given, functools.partial(self._explainer.explain, node.name, news)
-        )
+    def _vouched(self, node: Node, start: int, tags: Tags, rows: Iterable[int]) -> list[Hit]:
+        return self.keeping.claim(node, start, tags, rows, self._given) if self.keeping.may_have(node) else []
 
     def _find_vouched_rows(self, stage: Stage, start: int, tags: Tags, missed: IndexSet) -> list[ReusedRows]:
         """Return results for the `missed` rows by their arguments alone. `tags` are those from `start` on."""
         found = []
-        for hit in self._vouched(stage, tags, [row - start for run in missed for row in range(*run)]):
+        for hit in self._vouched(stage, start, tags, [row - start for run in missed for row in range(*run)]):
             if opened := self._open(self.keeping.record, hit, stage):
                 rows = IndexSet(start + hit.start, start + hit.stop)
                 found += self._reused_rows(stage, start, hit, opened, rows, is_vouched=True)

@@ -76,6 +76,15 @@ class CheckedLog:
             positions += self._below.get((use.function, name), {}).values()
         return (self.changed[position] for position in sorted(positions) if position < use.length)
 
+    def doubtful_for(self, use: Use) -> Iterator[Fact]:
+        """Yield what a task found for itself, and every changed fact that its process may have kept for it."""
+        yield from filter(self._counts, (self.facts[at] for at in use.found if at < len(self.facts)))
+        for position in self.changed:
+            _, name, _, function = fact = self.facts[position]
+            is_anothers = function and function == use.function and {name, *folders_above(name)}.isdisjoint(use.named)
+            if position < use.length and not is_anothers:
+                yield fact
+
     def _counts(self, fact: Fact) -> bool:
         return self._with_files or fact[0] == Kind.VARIABLE or fact[0] in KINDS_OF_SOFTWARE
 

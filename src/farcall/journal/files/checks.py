@@ -9,13 +9,13 @@ the paths that only other calls of its function named.
 import functools
 import itertools
 import os
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ...packing.randomness import LIBRARIES
 from ...protocol.facts import KINDS_OF_OUTPUT, Fact, Kind, Use
 from ...protocol.streams import DRAW_LABEL, call_digest, seed_digest, seed_label
-from ...system.file_states import names_in
+from ...system.file_states import is_file, names_in
 from ...work.intervals import IndexSet
 from ...work.left_files import note_left
 from ...work.nodes import Node, Stage
@@ -138,6 +138,30 @@ class FileChecks:
         # These calls do not depend on each other, so the one whose files are there counts as the last.
         shared = set(map(actual, self._overwritten))
         return sorted(found, key=lambda writer: any(writer.writes[path] for path in shared.intersection(writer.writes)))
+
+    def changes(self, evidence: Evidence, claim: Claim, *, with_seeds: bool) -> set[Hashable]:
+        """Return all that keeps any of these results from holding. `stale` finds only the first for each."""
+        node, found = claim.node, set[Hashable]()
+        if node.options.check_files and not evidence.watched:
+            found.add("unwatched")
+        self._hear_of_changes(node)
+        for positions, uses in evidence.within(claim.positions.start, claim.positions.stop):
+            alike = claim._replace(positions=positions)
+            for use in uses:
+                log = self._log(use.log, node)
+                log.check_up_to(use.length, node)
+                own = [fact for fact in use.own if fact[0] != Kind.VALUE and node.options.check_files]
+                for fact in (*log.doubtful_for(use), *own):
+                    if (change := self._changes.of(fact, node)) and any(self._unexcused(change, use, alike)):
+                        kind, name, state, _ = fact
+                        found.add((kind, name, repr(state[:3] if _has_stamp(fact) else state)))
+                seeds = [fact for fact in use.own if with_seeds and fact[0] == Kind.VALUE and fact[1] != DRAW_LABEL]
+                found.update(fact for fact in seeds if any(_with_another_value(fact, alike)))
+                is_blind = log.blind_from < use.length or any(fact[0] == Kind.BLIND for fact in own)
+                result, run = positions.start + claim.id_shift, max(use.runs, default=0)
+                if use.length > len(log.facts) or (is_blind and self._folder.surprise(result, run, node.family)):
+                    found.add(use.log)  # Nobody knows what it was, but it was the same for the whole process.
+        return found
 
     def restated(self, evidence: Evidence, claim: Claim) -> Evidence:
         """Return evidence by which these results hold as things are now, since the user has vouched for them."""
@@ -291,6 +315,12 @@ def may_have_needs(node: Node) -> bool:
 def every_seed(node: Node, row: int) -> list[Fact]:
     """Return the facts of a call that may have drawn from any library."""
     return [_restated_value((Kind.VALUE, seed_label(library), b"", 0), node, row) for library in LIBRARIES]
+
+
+def _has_stamp(fact: Fact) -> bool:
+    """Say whether a fact knows a file by its size and times. It then has a digest only if the file was new."""
+    kind, _, state, _ = fact
+    return kind in (Kind.READ, Kind.ASKED, *KINDS_OF_OUTPUT) and is_file(state) and bool(state[1] and state[2])
 
 
 def _restated_value(fact: Fact, node: Node, row: int) -> Fact:

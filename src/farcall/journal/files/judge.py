@@ -1,6 +1,6 @@
 """Puts the parts of this folder together for one run, and hides the format in which a record's evidence is."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from ...protocol.facts import Use
 from ...system.file_states import PathState
@@ -62,6 +62,12 @@ class Judge:
             return True
         entries = evidence.within(claim.positions.start, claim.positions.stop)
         return not (any(use.own for _, uses in entries for use in uses) or self._checks.stale(evidence, claim))
+
+    def changes(self, evidence: Evidence | EarlierEvidence | None, claim: Claim, *, with_seeds: bool) -> set[Hashable]:
+        """Return all the states that these results went by and that are no more, in a form that can be compared."""
+        if self._earlier.covers(claim):
+            return {object()}  # Too little is known of them.
+        return self._checks.changes(evidence, claim, with_seeds=with_seeds) if isinstance(evidence, Evidence) else set()
 
     def restated(self, evidence: Evidence | EarlierEvidence | None, claim: Claim) -> Evidence | None:
         """Return evidence by which these results hold as things are now."""
