@@ -75,6 +75,12 @@ def reduce_function(
     return make, args, state, None, None, set_state
 
 
+def without_globals(recipe: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Return a function's recipe without the copies of the globals that it uses."""
+    recipe[2][1]["__globals__"].clear()
+    return recipe
+
+
 def reduce_code(code: types.CodeType) -> tuple[Any, ...]:
     """cloudpickle's recipe with the real file name, without which a traceback shows no source."""
     make, args = _cloudpickle._code_reduce(code)

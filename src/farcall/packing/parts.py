@@ -112,16 +112,18 @@ def pack(
     in_band: bool = False,
     for_task: bool = False,
     substitute: Callable[[object], object] | None = None,
+    receiver_has: Callable[[str], bool] | None = None,
 ) -> Packed:
     """Pack `obj` without instances of `leave_out`, nor (if asked) the classes that would travel by value.
 
     `roots` is called only after a failure. It names the parts of `obj` that an error's path starts from.
     With `in_band`, every buffer is in the pieces. With `for_task`, workers can tell copies of one generator.
-    `substitute` is asked about every object, as pickle's `persistent_id` is.
+    `substitute` is asked about every object, as pickle's `persistent_id` is. Along with it, `receiver_has` may name
+    the modules whose functions use the receiver's own globals even if they travel by value.
     """
     notice_new_reducers()
     try:
-        pickler = _substituting_pickler(substitute) if substitute else _idle.pop()
+        pickler = _substituting_pickler(substitute, receiver_has) if substitute else _idle.pop()
     except IndexError:
         pickler = _PartsPickler()
     pickler.leave_out = leave_out
@@ -170,8 +172,11 @@ def pack(
             _idle.append(pickler)
 
 
-def _substituting_pickler(substitute: Callable[[object], object]) -> _PartsPickler:
+def _substituting_pickler(
+    substitute: Callable[[object], object], receiver_has: Callable[[str], bool] | None
+) -> _PartsPickler:
     pickler = _PartsPickler()
+    pickler.receiver_has = receiver_has
     pickler.persistent_id = pickler.substitute = substitute
     return pickler
 

@@ -51,6 +51,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     surveying = False
     # A `persistent_id` of the caller's.
     substitute: Callable[[object], object] | None = None
+    # Says of a module's name whether its functions get the receiver's own globals, and no copies.
+    receiver_has: Callable[[str], bool] | None = None
     in_band: Callable[[pickle.PickleBuffer], bool] | None = None
 
     def __init__(self, file: Any, protocol: int = 5, buffer_callback: Any = None) -> None:

@@ -180,7 +180,18 @@ def _reduce_function(pickler: Any, function: types.FunctionType) -> Any:
     if notes:
         notes.callables.append(function)
         notes.modules |= imported_by(code, function.__globals__.get("__package__"))
-    return internals.reduce_function(pickler, annotations.readable(function), pickler.cells, _overlooked_globals(code))
+    if module := _module_at_the_receiver(pickler, function.__globals__):
+        internals.share_globals(pickler, vars(module), _Namespace(module))
+    recipe = internals.reduce_function(
+        pickler, annotations.readable(function), pickler.cells, _overlooked_globals(code)
+    )
+    return internals.without_globals(recipe) if module else recipe
+
+
+def _module_at_the_receiver(pickler: Any, namespace: dict[str, Any]) -> types.ModuleType | None:
+    """Return the module that has these globals, if its functions are to use those of the receiver's."""
+    name, receiver_has = str(namespace.get("__name__")), getattr(pickler, "receiver_has", None)
+    return sys.modules[name] if receiver_has and receiver_has(name) and vars(sys.modules[name]) is namespace else None
 
 
 @functools.lru_cache(maxsize=4096)
@@ -220,7 +231,7 @@ def _reduce_module(pickler: Any, module: types.ModuleType) -> Any:
 
 
 class _Namespace(dict[str, Any]):
-    """Loads as the very globals of a module that travels by value, so that it sees what its functions assign."""
+    """Loads as the very globals of a module, so that it sees what its functions assign."""
 
     def __init__(self, module: types.ModuleType) -> None:
         super().__init__(__name__=module.__name__)

@@ -6,6 +6,7 @@ object in place, because other globals may refer to that. To make an edit return
 
 import collections
 import contextvars
+import ctypes
 import gc
 import sys
 import threading
@@ -85,6 +86,11 @@ def fields_of(obj: Any) -> dict[str, Any]:
     return attributes_of(obj)
 
 
+def closure_field(obj: Any) -> dict[str, Any]:
+    """Return a function's closure as a field. Python code cannot set it, but IPython's autoreload does."""
+    return {"__closure__": obj.__closure__} if type(obj) is types.FunctionType else {}
+
+
 def follow(obj: Any, step: Step) -> Any:
     kind, key = step
     if kind == ITEM:
@@ -124,7 +130,7 @@ def make(module: str, edit: Edit, *, is_undoing: bool = False) -> Edit:
         removed = set(edit.removed)
         items = {key: value for key, value in _dict_base(target).items(target) if key not in removed}
         return make(module, Edit(edit.path, CONTENT, items | edit.values))
-    had = fields_of(target) if edit.kind == ATTRIBUTE else target
+    had = fields_of(target) | closure_field(target) if edit.kind == ATTRIBUTE else target
     touched = [*edit.values, *edit.removed]
     former = {key: dict.__getitem__(had, key) for key in touched if dict.__contains__(had, key)}
     put = _put_attribute if edit.kind == ATTRIBUTE else _put_item
@@ -182,6 +188,8 @@ def _put_attribute(obj: Any, name: str, value: object) -> None:
     base: Any = type if issubclass(cls, type) else object
     if cls is contextvars.ContextVar:
         _set_variable(obj, value)
+    elif cls is types.FunctionType and name == "__closure__":
+        ctypes.pythonapi.PyFunction_SetClosure(ctypes.py_object(obj), ctypes.py_object(value))
     elif base is object and not is_field:
         _put_item(_own_dict(obj), name, value)
     elif value is _ABSENT:

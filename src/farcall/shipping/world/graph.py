@@ -6,9 +6,11 @@ together with a quick check that it still holds.
 
 import re
 import sys
+import types
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from ...packing.inspection.nature import global_names
 from ...packing.inspection.places import WatchedPlaces
 from ...packing.inspection.usage import usage_of_statements
 from ..collecting import Collector
@@ -18,7 +20,7 @@ from .caches import CACHED_FUNCTION
 from .callbacks import links_of_callbacks
 from .changes import Change, change_of
 from .edits import ATTRIBUTE, ENTRY, STATEMENTS, Edit
-from .owners import is_own_module, library_of, namespace_of, own_modules
+from .owners import SCRIPT_NAMES, is_own_module, library_of, namespace_of, own_modules
 from .reach import (
     ANY_MODULE,
     ARGUMENTS,
@@ -122,12 +124,18 @@ class LinkGraph:
         is_unchanged = places.check()  # First, so that a change by another thread meanwhile is noticed.
         links = links_of_global(*link)
         places.entries += links.library_attributes.values()
+        change, slow_checks = change_of(baseline, name, settings), list(state.slow_checks)
+        for copied in _copied_globals(change, places):
+            places.add(copied.places)
+            slow_checks += copied.slow_checks
+        if change and change.packed and change.packed.callables:
+            is_unchanged = _both(is_unchanged, places.check())
         found = LinkState(
             links=frozenset(links.found),
             places=places,
             is_unchanged=is_unchanged,
-            slow_checks=state.slow_checks,
-            change=change_of(baseline, name, settings),
+            slow_checks=slow_checks,
+            change=change,
             extended_by=frozenset(baseline.extended_by.get(name, ())),
         )
         return self._with_results(link, found) if type(baseline.value(name)) is CACHED_FUNCTION else found
@@ -187,6 +195,22 @@ class LinkGraph:
                     named = {WHOLE}
                 links.update((name, each) for each in named)
         return links
+
+
+def _copied_globals(change: Change | None, places: WatchedPlaces) -> list[GlobalState]:
+    """Return the states of the script's globals that a change's functions take along, and watch their names."""
+    states = {}
+    for function in change.packed.callables if change and change.packed else []:
+        if type(function) is types.FunctionType and (script := function.__globals__.get("__name__")) in SCRIPT_NAMES:
+            for name in global_names(function.__code__):
+                places.entries.append((function.__globals__, name))
+                if name not in states:
+                    states[name] = GlobalState(script, name, function.__globals__.get(name))
+    return list(states.values())
+
+
+def _both(first: Callable[[], bool], second: Callable[[], bool]) -> Callable[[], bool]:
+    return lambda: first() and second()
 
 
 def _settings_of_a_connection(name: str, value: object, places: WatchedPlaces) -> list[Edit]:

@@ -10,6 +10,7 @@ from ...errors import UnpackError
 from ...packing.parts import Packed, pack, unpack
 from ...packing.pickler import Roots, this_process, unpack_error
 from .edits import MODULE, Edit, Path, describe, follow
+from .owners import is_own_module
 
 # A substitute is one of these words, followed by what it needs. The calls that a journal keeps hold them.
 # The object to use instead.
@@ -35,7 +36,9 @@ def pack_edits(
 
     ask = substitute if substitutes else met.append
     try:
-        packed = pack(list(map(tuple, edits)), in_band=True, roots=roots, for_task=True, substitute=ask)
+        # A function of the user's module must find that module's globals as later changes leave them.
+        content = list(map(tuple, edits))
+        packed = pack(content, in_band=True, roots=roots, for_task=True, substitute=ask, receiver_has=is_own_module)
         held = [obj for obj in met if type(obj) is not pickle.PickleBuffer]
     finally:
         # CPython crashes if a `PickleBuffer` and its memoryview are left to the collector of cycles.

@@ -22,7 +22,7 @@ from ...packing.inspection.sharing import is_changeable
 from ...packing.state import slot_descriptors
 from . import caches
 from .caches import CACHED_FUNCTION
-from .edits import ASSIGNMENT, ATTRIBUTE, CONTENT, ENTRY, ITEM, PROXIED, Edit, Path, Step, fields_of
+from .edits import ASSIGNMENT, ATTRIBUTE, CONTENT, ENTRY, ITEM, PROXIED, Edit, Path, Step, closure_field, fields_of
 from .makeup import (
     CONTAINERS,
     WRAPPERS,
@@ -34,7 +34,7 @@ from .makeup import (
     makeup_of,
     may_change_within,
 )
-from .owners import home_of, is_users_class, is_users_namespace
+from .owners import home_of, is_own_module, is_users_class, is_users_namespace
 
 ABSENT = object()
 
@@ -134,6 +134,9 @@ class GlobalState:
             if type(obj) is types.MappingProxyType:
                 return [((PROXIED, None), gc.get_referents(obj)[0])]
             parts = [((ATTRIBUTE, name), getattr(obj, name, None)) for name in WRAPPERS[type(obj)]]
+            if type(obj) is property:  # IPython's autoreload can take its setter away.
+                self.places.holders.append(obj)
+                self._nodes.append(_Noted(path, obj, _reader_of_accessors(obj), None))
             return [*parts, *self._entries(path, obj)] if type(obj) is CACHED_FUNCTION else parts
         if kind is Makeup.OPEN:
             return [*self._container(path, obj), *self._instance(path, obj)]
@@ -173,10 +176,13 @@ class GlobalState:
             self.places.dicts.append(members)
             return self._attributes(path, obj)
         if not is_users_namespace(obj.__globals__):  # A library's decorator may have made it.
+            if "<locals>" in obj.__qualname__ or is_own_module(str(obj.__module__)):
+                self.places.holders.append(obj)
+                self._attributes(path, obj)
             return [((ATTRIBUTE, name), vars(obj)[name]) for name in ("__wrapped__", "registry") if name in vars(obj)]
         self.places.add_container(vars(obj))
         self.places.holders.append(obj)
-        return [*self._attributes(path, obj), ((ATTRIBUTE, "__closure__"), obj.__closure__)]
+        return self._attributes(path, obj)
 
     def _instance(self, path: Path, obj: Any) -> list[tuple[Step, Any]]:
         cls = type(obj)
@@ -198,7 +204,7 @@ class GlobalState:
     def _attributes(self, path: Path, obj: Any) -> list[tuple[Step, Any]]:
         fields = self._older.get((id(obj), ATTRIBUTE))
         if not isinstance(fields, dict):
-            fields = state_fields(obj)
+            fields = state_fields(obj) | closure_field(obj)
         self._nodes.append(_Noted(path, obj, fields, ATTRIBUTE))
         return [((ATTRIBUTE, name), value) for name, value in fields.items()]
 
@@ -254,6 +260,8 @@ class GlobalState:
             return _edit_of_entries(path, obj, held)
         if kind == ASSIGNMENT and isinstance(held, dict):
             return _edit_of_options(path, obj, held)
+        if type(obj) is types.FunctionType and isinstance(held, dict):
+            return _edit_of_function(path, obj, held)
         now = state_fields(obj) if kind == ATTRIBUTE else _items_of(obj)
         if isinstance(held, list):
             return _edit_of_content(path, obj, held, list(now))
@@ -365,6 +373,25 @@ def _reader_of_fields(obj: Any) -> Callable[[], bool]:
         return now.keys() == before.keys() and all(map(operator.is_, now.values(), before.values()))
 
     return is_unchanged
+
+
+def _reader_of_accessors(obj: property) -> Callable[[], bool]:
+    before = [obj.fget, obj.fset, obj.fdel]
+    return lambda: _are_same([obj.fget, obj.fset, obj.fdel], before)
+
+
+def _edit_of_function(path: Path, function: types.FunctionType, held: dict[str, Any]) -> Edit | None:
+    """Return the change to a function. Its closure comes first, since its code must fit that."""
+    has_same_cells = _are_same(list(function.__closure__ or ()), list(held["__closure__"] or ()))
+    wraps_the_same = vars(function).get("__wrapped__") is held.get("__wrapped__")
+    # The wrapper that a library's decorator has made may count its calls or compile itself, on a worker too.
+    if has_same_cells and wraps_the_same and not is_users_namespace(function.__globals__):
+        return None
+    now = state_fields(function)
+    values = {} if has_same_cells else closure_field(function) | {"__code__": function.__code__}
+    values |= {name: value for name, value in now.items() if not is_same(value, held.get(name, ABSENT))}
+    removed = tuple(name for name in held if name not in now and name != "__closure__")
+    return Edit(path, ATTRIBUTE, values, removed) if values or removed else None
 
 
 def _options_of(obj: Any) -> dict[str, Any]:
