@@ -2,6 +2,7 @@
 
 import collections
 import os
+import pickle
 import time
 
 import pytest
@@ -153,3 +154,5 @@ def test_a_large_result_is_private_to_each_reader(ex):
     first += 1
     assert (second == numpy.arange(1 << 20)).all() and (first == second + 1).all()
     assert ex.submit(numpy.sum, first).result() == first.sum()
+    buffer = ex.submit(lambda: pickle.PickleBuffer(numpy.arange(1 << 20))).result()
+    assert type(buffer) is bytearray and buffer == second.tobytes()

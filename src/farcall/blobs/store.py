@@ -13,7 +13,7 @@ from typing import Any
 from ..errors import BackendError
 from ..protocol.cells import Cell, Decoder, blob_names
 from ..system.disk import take_away
-from ..system.files import read_file, read_into_memory, remove, size_of, write_parts
+from ..system.files import read_file, remove, size_of, write_parts
 from .digests import digest_of
 from .spill import Segment, SpillRef, SpillStore
 
@@ -150,11 +150,9 @@ class BlobStore:
         return digest
 
 
-def _read_writable(blobs: Mapping[str, Blob], name: str) -> Any:
-    blob = blobs[name]
-    with blob.lock:
-        data = blob.kept.read() if blob.kept else read_into_memory(blob.path)
-    return bytearray(data) if type(data) is bytes else data
+def _read_writable(blobs: Mapping[str, Blob], name: str) -> bytearray:
+    data = blobs[name].read()
+    return data if isinstance(data, bytearray) else bytearray(data)
 
 
 def _open_for_good(blob: Blob) -> SpillRef:

@@ -17,6 +17,7 @@ from . import disk
 # One huge write makes Linux cache the file in huge pages, which a virtual machine supplies several times more slowly.
 _WRITE = 256 << 10
 _WORTH_MAPPING, _WORTH_HUGE_PAGES = 2 << 20, 4 << 20
+_MADV_HUGEPAGE = 14  # A Python that was built for old systems lacks the name.
 PART_SIZE = 8 << 20
 # What a file server answers when it hiccups, and the pauses after which to ask it again.
 _PASSING_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT)
@@ -69,20 +70,23 @@ def map_file(path: str) -> Any:
 
 def read_file(path: "str | os.PathLike[str]") -> bytearray:
     with open_patiently(path, "rb") as file:
-        data = bytearray(os.fstat(file.fileno()).st_size)
-        file.readinto(data)
+        data = _room_for(os.fstat(file.fileno()).st_size)
+        del data[file.readinto(data) :]
     return data
 
 
-def read_into_memory(path: "str | os.PathLike[str]") -> Any:
-    """Return a writable buffer with a file's content. A large one is in huge pages, which fill three times as fast."""
-    if sys.platform == "linux" and (size := os.path.getsize(path)) >= _WORTH_HUGE_PAGES:
-        with contextlib.suppress(OSError), open(path, "rb") as file:
-            memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-            memory.madvise(mmap.MADV_HUGEPAGE)
-            if file.readinto(memory) == size:
-                return memory
-    return read_file(path)
+def _room_for(size: int) -> bytearray:
+    """Return a buffer to read into. A large one is not cleared and has huge pages, so it fills three times as fast."""
+    if size < _WORTH_HUGE_PAGES or sys.platform != "linux":
+        return bytearray(size)
+    import ctypes  # Slow to import
+
+    signature = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_char_p, ctypes.c_ssize_t)
+    data: bytearray = signature(("PyByteArray_FromStringAndSize", ctypes.pythonapi))(None, size)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(data))
+    skipped = -start % mmap.PAGESIZE
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(start + skipped), ctypes.c_size_t(size - skipped), _MADV_HUGEPAGE)
+    return data
 
 
 @contextlib.contextmanager
