@@ -9,6 +9,8 @@ import decimal
 import enum
 import fractions
 import functools
+import itertools
+import operator
 import os
 import pathlib
 import re
@@ -109,18 +111,18 @@ def _columns(name: str, values: Sequence[Any], names: tuple[str, ...]) -> dict[s
     if kinds == {ObjectView}:
         values = list(map(_parts, values))
     if kinds in ({dict}, {ObjectView}):
-        keys, parts = list(values[0]), zip(*map(dict.values, values), strict=True)
-        is_alike = set(map(type, keys)) == {str} and len(set(map(tuple, values))) == 1
+        keys = list(values[0])
+        is_alike = set(map(type, keys)) == {str} and list(itertools.chain.from_iterable(values)) == keys * len(values)
     elif kinds <= {list, tuple}:
-        keys, parts = list(range(len(values[0]))), zip(*values, strict=True)
+        keys = list(range(len(values[0])))
         is_alike = len(set(map(len, values))) == 1
     else:
         return None
     if not is_alike or not any(other.startswith(f"{name}.") for other in names):
         return None
     columns: dict[str, Sequence[Field]] = {}
-    for key, part in zip(keys, parts, strict=True):
-        if not (own := _columns(f"{name}.{key}", part, names)):
+    for key in keys:
+        if not (own := _columns(f"{name}.{key}", list(map(operator.itemgetter(key), values)), names)):
             return None
         if type(key) is int and any(map(names_a_credential, _texts(own.get(f"{name}.{key}", ())))):
             return None  # What follows it in the sequence may have to be hidden.
@@ -133,7 +135,7 @@ def _are_fields(values: Sequence[Any], kinds: set[type]) -> bool:
         numbers = values if len(kinds) == 1 else [value for value in values if type(value) is int]
         if max(max(numbers), -min(numbers)) >= LARGEST_INT:
             return False
-    is_short = str not in kinds or max(map(len, _texts(values))) <= LONGEST_TEXT
+    is_short = str not in kinds or max(map(len, values if len(kinds) == 1 else _texts(values))) <= LONGEST_TEXT
     return is_short and kinds - {int, str} <= _THEMSELVES
 
 

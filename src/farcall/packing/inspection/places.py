@@ -9,7 +9,7 @@ import functools
 import gc
 import sys
 from collections.abc import Callable, Iterable
-from itertools import chain, compress
+from itertools import chain, compress, filterfalse
 from operator import is_
 from typing import Any
 
@@ -86,7 +86,8 @@ class WatchedPlaces:
             others += _of_types(held, kinds - ATOMS - _PLAIN_CONTAINERS)
             inner = _of_types(held, kinds & _PLAIN_CONTAINERS)
             by_id = dict(zip(map(id, inner), inner, strict=True))
-            level = list(map(by_id.__getitem__, by_id.keys() - seen))
+            # In their order, which is mostly that of the memory. Any other is several times slower to read.
+            level = list(map(by_id.__getitem__, filterfalse(seen.__contains__, by_id)))
             seen.update(by_id)
             if changeable := _of_types(level, kinds & {list, set, dict}):
                 self.readers.append(_Contents(changeable).are_the_same)
