@@ -183,6 +183,7 @@ def make_stage(
     stage.columns, stage.links = [(position + shift, column) for position, column in columns.items()], links
     if needs:
         stage.barrier = Barrier(needs, stage, None)
+    stage.cell_run = run.cells.current() if run.cells else None
     return stage
 
 

@@ -88,6 +88,8 @@ class Submitter(concurrent.futures.Executor):
             task.streams = options.seeder().for_call(seeds, fn, args, kwargs, call, reuse=task_options.reuse)
         if run.notebook:
             task.arguments = run.notebook.describe_call(fn, args, kwargs, call)
+            if run.cells:
+                task.cell_run = run.cells.current()
         if run.has_orphans:
             run.check_spelling(task, fn, len(args), kwargs)
         future: TaskFuture[T] = TaskFuture(run, task)

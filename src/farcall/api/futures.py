@@ -69,7 +69,7 @@ class TaskFuture(LeanFuture[T], Dependency):
         return True
 
     def add_done_callback(self, fn: Callable[[Future[T]], object]) -> None:
-        super().add_done_callback(functools.partial(self._run.call_back, fn))
+        super().add_done_callback(functools.partial(self._run.call_back, self._need.node.cell_run, fn))
 
     def result(self, timeout: float | None = None) -> T:
         value: T = self._result_or(_NOT_YET)

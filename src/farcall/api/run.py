@@ -36,7 +36,9 @@ from ..submitting.packer import Packer
 from ..submitting.slow_checks import SlowChecks
 from ..system.event_log import log
 from ..system.threads import Threads
+from ..work.cell_runs import CellRun
 from ..work.nodes import Node, Rows
+from .cell_watch import CellWatch
 from .reader import Reader
 from .stopping import EarlyEnd
 
@@ -52,6 +54,7 @@ F = TypeVar("F")
 DRY_RUN_VARIABLE = "FARCALL_DRY_RUN"
 _STOPPING_SECONDS = 15
 _QUIET_WAIT_SECONDS = 2
+_SECONDS_FOR_A_COMMIT = 30
 _ADOPTED = "tasks have gone on without the script: %d finished, and %d still running"
 # The latest run of this process on each journal.
 _journal_holders: "weakref.WeakValueDictionary[Path, Run]" = weakref.WeakValueDictionary()
@@ -100,6 +103,7 @@ class Run:
         self._is_interrupted = self._is_exiting = False
         self.slow_checks = SlowChecks()
         self.notebook: LabNotebook | None = None
+        self.cells: CellWatch | None = None
         self._database: Database | None = None
         self._is_resuming = False
         # Whether tasks of earlier runs were alive when it opened; and whether a call has not fitted its function since.
@@ -186,9 +190,11 @@ class Run:
         if self._database and not self.is_dry and not self.mailbox.is_forked:
             self._database.is_cut_short = True
 
-    def call_back(self, callback: Callable[[F], object], future: F) -> None:
+    def call_back(self, cell_run: CellRun | None, callback: Callable[[F], object], future: F) -> None:
         """Call a future's done-callback where it is due, as with any future; but never in the driver's thread."""
         if threading.current_thread() is self._thread:
+            if self.cells:
+                self.mailbox.callbacks.run(functools.partial(self.cells.call_back_for, cell_run))
             self.mailbox.callbacks.run(functools.partial(_call_and_log, callback, future))
         else:
             callback(future)
@@ -257,7 +263,9 @@ class Run:
         from ..journal.files.vantage import Kinship
         from ..journal.lookups import Lookups
         from ..journal.notebook.provenance import ProvenanceWriter
+        from ..journal.notebook.table import open_runs
         from ..journal.notebook.writing import LabNotebook
+        from ..journal.repeats import RepeatedCells
         from ..journal.resuming import Resumer
         from ..journal.sparing.comparing import Comparer
         from ..journal.sparing.equality import Equality
@@ -296,7 +304,21 @@ class Run:
             own_modules=self.packer.own_modules,
             unproven=adoption.running_names() - lookups.families_by_name.keys(),
         )
-        return self._recorder(database, resumer, lookups, writer, self.notebook, comparer)
+        if cells := CellWatch.of_this_process():
+            self.cells = cells
+            self._undo.callback(cells.close)
+        if not self.is_dry:
+            open_runs[database.path] = self._commit_now
+            self._undo.callback(open_runs.pop, database.path)
+        repeats = RepeatedCells(lookups, self._looking, provenance, wake=self.mailbox.poster(bool))
+        return self._recorder(database, resumer, lookups, writer, self.notebook, comparer, repeats)
+
+    def _commit_now(self) -> None:
+        """Have the journal show all that this process has seen, such as the results that it has just reused."""
+        if self._thread.is_alive() and not (self.mailbox.is_forked or self.mailbox.closing or self.mailbox.error):
+            is_done = threading.Event()
+            self.mailbox.post(self.driver.journal.commit, is_done.set)
+            is_done.wait(_SECONDS_FOR_A_COMMIT)
 
     def _open_database(self, path: Path, backend: str) -> "Database":
         from ..journal.database import Database
@@ -356,11 +378,13 @@ class Run:
         is_needed = self.is_in_with_block and not self.mailbox.closing
         if is_needed or self.mailbox.is_forked or not self._thread.is_alive() or self.mailbox.callbacks.is_current():
             return
+        if not self.mailbox.closing:
+            self.mailbox.why_shut = f": a later executor has taken over the journal {path}, so use that or make another"
         self.shutdown(wait=False)
         try:
-            if not self.mailbox.closed.wait(_QUIET_WAIT_SECONDS):
+            if not self.mailbox.closed.wait(_QUIET_WAIT_SECONDS) and self.driver.completion.unfinished:
                 log.warning("waiting for the tasks of the earlier executor that has %s. An interrupt stops them.", path)
-                self.mailbox.closed.wait()
+            self.mailbox.closed.wait()
         except BaseException:
             self.stop()
             raise

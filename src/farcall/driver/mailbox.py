@@ -39,6 +39,8 @@ class Mailbox:
         self.lock = threading.Lock()
         # Closing, only callbacks may add work, to extend the graph that a shutdown waits for. Sealed, nobody may.
         self.closing = self.sealed = False
+        # What to add to the refusal of new work, if the user has not shut the run down.
+        self.why_shut = ""
         self.closed = threading.Event()
         self.error: BaseException | None = None
         # Done-callbacks run in a thread of their own, so that one may block, or wait for another task.
@@ -103,7 +105,7 @@ class Mailbox:
         if self.error:
             raise type(self.error)(f"the executor has stopped: {self.error}") from self.error
         if self.closing and (self.sealed or not self.callbacks.is_current()):
-            raise RuntimeError("cannot schedule new futures after shutdown")
+            raise RuntimeError(f"cannot schedule new futures after shutdown{self.why_shut}")
         self.refuse_if_forked()
 
     def refuse_if_forked(self) -> None:

@@ -163,6 +163,10 @@ class Journal:
         """Return those of `found` whose tasks still wait, for the caller to end; and those that need wait no longer."""
         return [], []
 
+    def commit(self, then: Callable[[], object]) -> None:
+        """Write all that is known so far, and call `then` in any thread."""
+        then()
+
     def keep_files(self, blobs: Iterable[Blob]) -> Mapping[str, str | None]:
         """Copy large results, and give their checksums."""
         return {}

@@ -249,16 +249,17 @@ class Database:
             outdated = [(self._outdated_moves.popleft(),) for _ in range(len(self._outdated_moves))]
             database.executemany("DELETE FROM moves WHERE rowid = ?", outdated)
 
-    def earlier_places(self, family: bytes) -> list[RecordedPlace]:
+    def earlier_places(self, family: bytes, *, with_this_run: bool = False) -> list[RecordedPlace]:
         """Return the family's records and moves, oldest first."""
         query = (
             "SELECT id, 1, id, count, series, start, extent, NULL AS move, plain IS NOT NULL FROM calls"
-            " WHERE family = :family AND id < :id UNION ALL"
+            " WHERE family = :family AND (id < :id OR :all) UNION ALL"
             " SELECT before, 0, result, count, series, start, extent, rowid, 1 FROM moves"
-            " WHERE family = :family AND run < :run ORDER BY 1, 2, move"
+            " WHERE family = :family AND (run < :run OR :all) ORDER BY 1, 2, move"
         )
+        values = {"family": family, "id": self.first_new_id, "run": self.run, "all": with_this_run}
         with schema.as_journal_error(self.path, "read"), self._in_use:
-            rows = self._connection.execute(query, {"family": family, "id": self.first_new_id, "run": self.run})
+            rows = self._connection.execute(query, values)
             return [
                 RecordedPlace(*row[2:]) for row in rows if all(type(value) is int for value in row[:7]) and row[3] > 0
             ]

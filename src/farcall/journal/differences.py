@@ -110,6 +110,9 @@ class Differences:
     def _suspect(
         self, name: str, index: ResultIndex, result: int, task: str, old: Any, new: Any, argument: str
     ) -> None:
+        if result >= self._database.first_new_id:  # The user has just changed a cell, and run it again.
+            return
+
         def news() -> str:
             changed, one_sided = self._between(old, new)
             cause = _listed([label.replace(ROW, argument) for label in changed or one_sided] or [argument])

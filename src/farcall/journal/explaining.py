@@ -1,6 +1,7 @@
 """This module tells the user why recorded results are not reused."""
 
 import shlex
+import sys
 from pathlib import Path
 
 from ..system.event_log import log
@@ -23,6 +24,8 @@ class Explainer:
         """Explain a change that the user may know to be harmless, and say how to keep the results."""
         command = shlex.join(["farcall", "keep", str(self._journal), name])
         advice = f" If the old results still hold, `{command}` has the next run take them."
+        if hasattr(sys, "ps1"):
+            advice += " Shut the executor down first."
         self.explain(name, news + advice if can_be_kept else news)
 
     def explain_files(self, node: Node, rows: range, finding: str) -> None:

@@ -161,6 +161,23 @@ class Lookups:
             )
         then([*self.judge.writers(), *found])
 
+    def give_back(self, families: Sequence[bytes], spans: Iterable[tuple[int, int, int]]) -> None:
+        """Let other calls claim the results of some of this run's tasks, each given as a stage and its numbers."""
+        query = "SELECT start, count, result FROM uses WHERE run = ? AND stage = ? AND start >= ? AND start < ?"
+        results = IndexSet()
+        for stage, low, high in spans:
+            for start, count, first in self._database.select(query, self._database.run, stage, low, high):
+                count = min(count, high - start)
+                results.add(first, first + count)
+                if self._has_copies and (record := self._database.load(first)):
+                    self._given.remove(record.identity_of(first), record.identity_of(first) + count)
+        for family in families:
+            index = self._index_of(family)
+            free = IndexSet.of([*results, *index.unclaimed]) if index else results
+            self._indexes[family] = ResultIndex(self._database, family, self.adoption.late, free)
+        self._opened.clear()
+        self.judge.give_back(results)
+
     def forget(self) -> None:
         for known in self._indexes, self._opened, self._counterparts, self.families_by_name, self.differences.suspects:
             known.clear()

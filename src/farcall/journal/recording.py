@@ -17,6 +17,7 @@ from ..protocol.pipes import BARS, NEEDS_PRIVILEGES
 from ..system.event_log import log
 from ..system.threads import Runnable, Threads
 from ..work.calls import FormerKey, KeptCall
+from ..work.cell_runs import CellRun
 from ..work.failures import Cause, Causes
 from ..work.intervals import IndexSet
 from ..work.nodes import DataColumn, FormerPlace, Node, Span, Stage, Task
@@ -33,6 +34,7 @@ from .lookups import Lookups
 from .notebook.writing import LabNotebook
 from .records import PYTHON, Record
 from .renewing import Renewals
+from .repeats import RepeatedCells
 from .result_index import Tags
 from .resuming import Resumer
 from .sparing.comparing import Comparer
@@ -59,10 +61,11 @@ class Recorder(Journal):
         writer: Threads,
         notebook: LabNotebook,
         comparer: Comparer,
+        repeats: RepeatedCells,
     ) -> None:
         super().__init__()
         self._notebook, self._comparer, self._findings = notebook, comparer, lookups.findings
-        self._database, self._resumer, self._writer = database, resumer, writer
+        self._database, self._resumer, self._writer, self._repeats = database, resumer, writer, repeats
         self._lookups, self._checkpoints, self._judge = lookups, lookups.checkpoints, lookups.judge
         self._failed_calls, self._activity = FailedCallWriter(database), Activity([], {})
         self._renewals = Renewals(database)
@@ -84,10 +87,12 @@ class Recorder(Journal):
     def add_task(self, task: Task) -> None:
         assert task.call
         self._add(task, task.call.function.key)
+        if task.call.former_keys:
+            task.former = [self._count(task, key.function, key) for key in task.call.former_keys]
+        if task.cell_run:
+            self._add_to_cell(task, task.cell_run)
         if task.needs and task.needs_lookup and any(self._comparer.compares(need.node) for need, _ in task.call.inputs):
             task.may_be_spared = self._lookups.may_have
-        if task.call.former_keys:
-            task.former = [self._count(key.function, key) for key in task.call.former_keys]
 
     def add_stage(self, stage: Stage) -> None:
         self._add(stage, stage_family(stage))
@@ -95,7 +100,9 @@ class Recorder(Journal):
         former: list[tuple[FormerKey, DataColumn | None]] = [(key, None) for key in stage.call.former_keys]
         if stage.former_calls and stage.former_calls[0].format == 1:
             former.append(stage.former_calls)
-        stage.former = [self._count(stage_family(stage, *each), *each) for each in former]
+        stage.former = [self._count(stage, stage_family(stage, *each), *each) for each in former]
+        if stage.cell_run:
+            self._add_to_cell(stage, stage.cell_run)
         self._resumer.add_stage(stage)
 
     def allow_errands(self, keep: KeepErrand, batches_out: Callable[[], Sequence[BatchRecord]]) -> None:
@@ -128,7 +135,10 @@ class Recorder(Journal):
         return self._overwritten.would_disturb(errand)
 
     def look_up(self, nodes: Iterable[Node], then: Callable[[list[Found]], object]) -> list[Node]:
-        return self._resumer.look_up(nodes, self._counts, then)
+        return self._resumer.look_up(self._repeats.let_through(nodes, self._commit), self._counts, then)
+
+    def commit(self, then: Callable[[], object]) -> None:
+        self._commit(then)
 
     def take_answer(self, found: list[Found]) -> tuple[list[Reuse], list[Span]]:
         self._overwritten.add(each for each in found if isinstance(each, Writer))
@@ -289,13 +299,24 @@ class Recorder(Journal):
             self._comparer.add(node)
         self._notebook.add(node)
         node.needs_lookup = (self._lookups.is_resuming and node.options.reuse) or self._adoption.is_active
-        node.family, node.place = family, self._counts.get(family, 0)
-        self._counts[family] = node.place + 1
+        node.family, node.place = family, self._take_place(node, family)
         self._changed.add(node.tally)
 
-    def _count(self, family: bytes, key: FormerKey, calls: DataColumn | None = None) -> FormerPlace:
-        self._counts[family] = self._counts.get(family, 0) + 1
-        return FormerPlace(family, self._counts[family] - 1, key, calls)
+    def _add_to_cell(self, node: Node, run: CellRun) -> None:
+        if self._repeats.is_known(node.name, run):  # What the user has just edited needs no explanation.
+            self._resumer.expect(node.family)
+        self._repeats.add(node, run)
+
+    def _count(self, node: Node, family: bytes, key: FormerKey, calls: DataColumn | None = None) -> FormerPlace:
+        return FormerPlace(family, self._take_place(node, family), key, calls)
+
+    def _take_place(self, node: Node, family: bytes) -> int:
+        return self._repeats.place(node.cell_run, family, self._new_place) if node.cell_run else self._new_place(family)
+
+    def _new_place(self, family: bytes) -> int:
+        place = self._counts.get(family, 0)
+        self._counts[family] = place + 1
+        return place
 
     def _place(self, span: Span) -> tuple[int, int, int]:
         """Return a span's series, its position in that, and the series' length so far."""

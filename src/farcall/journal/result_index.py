@@ -44,8 +44,11 @@ class Hit(NamedTuple):
 class ResultIndex:
     """A result index has the recorded results of one family of calls, and knows which are still unclaimed."""
 
-    def __init__(self, database: Database, family: bytes, without: IndexSet) -> None:
-        """Read the family's records, `without` those that have these ids."""
+    def __init__(self, database: Database, family: bytes, without: IndexSet, free: IndexSet | None = None) -> None:
+        """Read the family's records of earlier runs, `without` those that have these ids.
+
+        If it is given which results are `free`, the present run's records are read too.
+        """
         self._database, self._family = database, family
         self._records: IntervalMap[None] = IntervalMap()
         # Per series: position -> what to add to it to get the id of the latest call that ended there.
@@ -60,7 +63,7 @@ class ResultIndex:
         # The results of identical calls are a list, with the one to take next at its end.
         self._by_key: dict[Key, int | list[int]] | None = None
         self._load = functools.lru_cache(4)(self._load_record)
-        places = database.earlier_places(family)
+        places = database.earlier_places(family, with_this_run=free is not None)
         database.drop_moves(outdated := _outdated_moves(places))
         has_failures = not all(place.succeeded for place in places)
         for first, count, series, start, extent, move, succeeded in places:
@@ -75,11 +78,17 @@ class ResultIndex:
                 self._records.put(first, first + count, None)
                 if succeeded:
                     self._unclaimed.add(first, first + count)
+        if free is not None:
+            self._unclaimed = IndexSet.of(some for ids in free for some in self._unclaimed.within(*ids))
         self._last_series = max(self._extents, default=0)
 
     @property
     def exhausted(self) -> bool:
         return not self._unclaimed
+
+    @property
+    def unclaimed(self) -> IndexSet:
+        return self._unclaimed
 
     def record(self, first: int) -> Record | None:
         loaded = self._load(first)

@@ -45,8 +45,12 @@ class Resumer:
     def add_stage(self, stage: Stage) -> None:
         self.differences.outline_family(stage)
         for known in stage.places:
-            if self._lookups.may_have(known.family):
+            if stage.needs_lookup or self._lookups.may_have(known.family):
                 self._lookups.stages[known.family, known.place] = stage
+
+    def expect(self, family: bytes) -> None:
+        """Say nothing of how this family differs from the recorded ones."""
+        self._seen.add(family)
 
     def explain_arguments(self, *, is_last: bool) -> None:
         if self.differences.suspects:

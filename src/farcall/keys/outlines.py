@@ -124,7 +124,9 @@ class Outliner:
             return _named(self._files_of(obj.__name__))
         if cls is types.FunctionType or issubclass(cls, type):
             if not nature.travels_by_value(obj):
-                return _named(self._files_of(f"{obj.__module__}:{obj.__qualname__.partition('.')[0]}"))
+                name = f"{obj.__module__}:{obj.__qualname__.partition('.')[0]}"
+                # A library's has no files. Without any part, a setting that it gains would not be named.
+                return _named(self._files_of(name)) or [(f"the module {obj.__module__}", obj.__module__)]
             parts = self._of_function(obj) if cls is types.FunctionType else _of_class(obj)
             return *parts, *_named(self._changes_of(obj))
         if forms.is_a(cls, "BatchedCalls") and len(obj):
@@ -179,7 +181,8 @@ def of_environment(
 
     `variables` and `common` hold fingerprints. So little of each is kept that no value could be confirmed by it.
     """
-    yield from (("the initializer", initializer), ("initargs", initargs))
+    if initializer:
+        yield from (("the initializer", initializer), ("initargs", initargs))
     yield from _named(NamedDigest(f"the variable {name} of env=", digest[:2]) for name, digest in variables.items())
     yield from _named(NamedDigest(label, digest[:2]) for label, digest in common.items())
 

@@ -40,7 +40,7 @@ _FILES_FOR_EVERYDAY_OBJECTS = {
     "files": "_io io",
     "functools": "functools",
     "h5py": "h5py",
-    "handles": "_asyncio _socket _ssl concurrent mmap selectors socket sqlalchemy sqlite3 subprocess",
+    "handles": "_asyncio _socket _ssl concurrent IPython mmap selectors socket sqlalchemy sqlite3 subprocess",
     "mpmath": "mpmath",
     "multiprocessing": "multiprocessing",
     "numpy": "numpy",

@@ -38,6 +38,8 @@ class Surroundings(NamedTuple):
     # the client's folder in which it made the executor.
     former_variables: Sequence[Mapping[str, str | None]] = ()
     first_folder: str | None = None
+    # Whether `display` is a built-in name, as in IPython.
+    has_display: bool = False
 
 
 class ChildSetup(NamedTuple):

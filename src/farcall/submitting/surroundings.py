@@ -1,5 +1,6 @@
 """This module notices when the client's folder, variables or other surroundings change. It is asked at every call."""
 
+import builtins
 import logging
 import os
 import re
@@ -67,6 +68,7 @@ class Observation:
             ],
             former_variables=former,
             first_folder=first_folder,
+            has_display=hasattr(builtins, "display"),
         )
         self.encoded = encode(surroundings)
         # Only these bear on a result.

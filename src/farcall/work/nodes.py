@@ -19,6 +19,7 @@ from ..blobs.store import Blob
 from ..packing.leases import Lease
 from ..protocol.requests import Slot
 from .calls import FormerKey, KeptCall, LazyColumn, PackedFunction
+from .cell_runs import CellRun
 from .expressions import Index
 from .failures import Cause, Causes
 from .intervals import IndexSet, Interval, IntervalMap
@@ -248,6 +249,8 @@ class Node:
     place = 0
     former: Sequence[FormerPlace] = ()
     needs_lookup = False
+    # With a journal, in a notebook: the run of the cell that has submitted it.
+    cell_run: CellRun | None = None
     # Whether its arguments do not fit its function, which thus cannot start. Asked only while earlier runs' tasks live.
     is_misspelt = False
     # Its arguments as a table shows them, on their way from the caller's thread to the journal's notebook.

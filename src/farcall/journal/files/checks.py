@@ -69,6 +69,8 @@ class FileChecks:
         self._writers: list[tuple[Claim, int, Sequence[Use], set[str]]] = []
         self._overwritten: set[str] = set()
         self._has_shared_paths = False
+        # The results that this run has had, and that a cell which is run again may have once more.
+        self._given_back = IndexSet()
         # For `farcall keep`: by log, the id and the length of its restated copy; and the parts to store.
         self._copies: dict[bytes, tuple[bytes, int]] = {}
         self._unsaved: list[tuple[bytes, int, list[Fact], bytes]] = []
@@ -86,6 +88,12 @@ class FileChecks:
         """Note that a task of an earlier run has just added to these logs, and to the results of that run."""
         self._logs = {key: log for key, log in self._logs.items() if key[0] not in logs}
         self._leavings.results_of.cache_clear()
+
+    def give_back(self, results: IndexSet) -> None:
+        """Prepare to judge results that this run has had. Anything may have changed since, and the logs have grown."""
+        for some in results:
+            self._given_back.add(*some)
+        self._logs, self._leavings.is_asked = {}, True
 
     def stale(self, evidence: Evidence, claim: Claim) -> list[tuple[range, str]]:
         """Return the positions whose results no longer hold, each with the end of a sentence that says why."""
@@ -264,6 +272,11 @@ class FileChecks:
         if log.changed:
             for change in log.kept_for(use):
                 yield None, change._replace(finding=change.finding + _KEPT), positions
+        # What cannot be compared is judged by the runs that have come since. Within a run, nothing tells.
+        if self._given_back.meets(positions.start + claim.id_shift, positions.stop + claim.id_shift) and (
+            is_blind or any(fact[0] in (Kind.MADE, Kind.GROWING) for fact in use.own)
+        ):
+            yield None, ChangedFact("not all its files can be compared while its executor is open"), positions
         if is_blind:
             result, run = positions.start + claim.id_shift, max(use.runs, default=0)
             if surprise := self._folder.surprise(result, run, node.family):

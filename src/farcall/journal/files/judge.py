@@ -40,6 +40,7 @@ class Judge:
         self.draws = self._checks.draws
         self.recorder = FileRecorder(database, self._contents, leavings, self.folder, kinship)
         self.writers, self.forget_logs = self._checks.writers, self._checks.forget_logs
+        self.give_back = self._checks.give_back
         self.save_contents, self.foresee = self._contents.save, leavings.foresee
         leavings.is_asked = bool(database.select(_HAS_EARLIER_WORK))
 

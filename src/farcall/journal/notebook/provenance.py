@@ -8,6 +8,7 @@ import os
 import sqlite3
 import subprocess
 import sys
+import threading
 import time
 import zlib
 from collections.abc import Callable, Iterable
@@ -47,6 +48,8 @@ class Provenance:
     field_names: str = ""
     # Whether it ran at a prompt or in a notebook, where a later executor usually repeats an earlier one.
     is_interactive: bool = False
+    # The tasks whose cell has been run again since, each as a stage and its numbers from one up to another.
+    superseded: list[tuple[int, int, int]] = dataclasses.field(default_factory=list)
 
     def texts(self) -> list[str]:
         """Return the digests of all that it has in the table `texts`."""
@@ -67,6 +70,7 @@ class ProvenanceWriter:
         with contextlib.suppress(OSError):
             self._provenance.folder = os.getcwd()
         self._seen: object = None
+        self._noting = threading.Lock()
         self._modules: set[str] = set()
         self._digests: set[str] = set()
         # The statements for the next commit, each with its values.
@@ -90,6 +94,11 @@ class ProvenanceWriter:
             self._threads.wait_until_idle()
         for _ in range(len(self._changes)):
             self._database.change(*self._changes.popleft())
+
+    def supersede(self, tasks: Iterable[tuple[int, int, int]]) -> None:
+        """Have tables leave out these tasks from the next commit on. Any thread may call this."""
+        self._provenance.superseded += tasks
+        self._note()
 
     def _ask_git(self) -> None:
         folder = self._script.parent if self._script else Path(self._database.root)
@@ -133,8 +142,9 @@ class ProvenanceWriter:
         return digest
 
     def _note(self) -> None:
-        facts = json.dumps(vars(self._provenance))
-        self._changes.append(("REPLACE INTO provenance VALUES (?, ?)", self._database.run, facts))
+        with self._noting:
+            facts = json.dumps(vars(self._provenance))
+            self._changes.append(("REPLACE INTO provenance VALUES (?, ?)", self._database.run, facts))
 
 
 def _cells_of_the_notebook() -> list[str]:

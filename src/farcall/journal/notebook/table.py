@@ -10,14 +10,14 @@ import json
 import operator
 import os
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...errors import JournalError
 from ...system.files import read_file
 from ...system.validation import path_text, wrong_type
-from ...work.intervals import IntervalMap
+from ...work.intervals import IndexSet, Interval, IntervalMap
 from .. import schema
 from ..database import storable
 from ..reading import stage_names
@@ -37,6 +37,9 @@ _COVERING = (
 )
 _OF_THE_STAGE = "run = :run AND stage = :stage"
 
+# By the path of each journal that this process has open: what commits all that its run knows.
+open_runs: dict[Path, Callable[[], None]] = {}
+
 
 class TableStage(NamedTuple):
     """This is one of the stages whose tasks are the rows of a table."""
@@ -50,6 +53,8 @@ class TableStage(NamedTuple):
     ended: int
     # The state of a task that has neither a result nor an error.
     open_state: str
+    # The numbers of the tasks that are rows.
+    shown: Sequence[Interval]
 
     def labels(self, start: int, stop: int) -> list[str]:
         if self.is_submitted:
@@ -85,6 +90,8 @@ class StageTable:
 
     def __init__(self, journal: "str | os.PathLike[str]", name: str, run: int | None = None) -> None:
         self._path = Path(journal).resolve()
+        if commit := open_runs.get(self._path):
+            commit()
         with schema.reading(self._path) as database, schema.as_damage(self._path):
             self._format = schema.format_of(database)
             self.stages = _find(database, self._path, storable(name), run)
@@ -101,13 +108,17 @@ class StageTable:
         """Yield the rows in order. With `only_ended`, leave out those that have neither a result nor an error."""
         with schema.as_damage(self._path):
             for stage in self.stages:
-                low = self._next_ended(stage, 0) if only_ended else 0
-                while low < stage.total:
-                    high = min(stage.total, low + _WINDOW)
-                    for block in self._window(stage, low, high):
-                        if not only_ended or block.columns["state"][0] != stage.open_state:
-                            yield block
-                    low = self._next_ended(stage, high) if only_ended else high
+                for start, stop in stage.shown:
+                    yield from self._blocks_of(stage, start, stop, only_ended=only_ended)
+
+    def _blocks_of(self, stage: TableStage, start: int, stop: int, *, only_ended: bool) -> Iterator[RowBlock]:
+        low = self._next_ended(stage, start) if only_ended else start
+        while low < stop:
+            high = min(stop, low + _WINDOW)
+            for block in self._window(stage, low, high):
+                if not only_ended or block.columns["state"][0] != stage.open_state:
+                    yield block
+            low = self._next_ended(stage, high) if only_ended else high
 
     def _next_ended(self, stage: TableStage, low: int) -> int:
         """Return the first number from `low` on whose task has a result or an error, or else the stage's length."""
@@ -211,21 +222,32 @@ def _find(database: sqlite3.Connection, path: Path, name: str, run: int | None) 
             f"{path} holds no run{f' {run}, or it was pruned' if runs else ' yet'}. `farcall runs` lists its runs."
         )
     query = "SELECT id, name, submitted, total, done + failed, cancelled FROM stages WHERE run = ? ORDER BY id"
-    stages = []
+    stages, is_one_stage = [], False
     for number in reversed(chosen):
         names = stage_names(database, number)
         for key, plain, is_submitted, total, ended, cancelled in database.execute(query, (number,)):
             if name in (plain, names[key]):
+                is_one_stage |= name != plain
                 open_state = "cancelled" if cancelled and ended + cancelled == total else "pending"
-                stages.append(TableStage(number, key, names[key], bool(is_submitted), total, ended, open_state))
+                shown = [(0, total)]
+                stages.append(TableStage(number, key, names[key], bool(is_submitted), total, ended, open_state, shown))
     if stages:
         origin = provenance_of(database, last := stages[-1].run)
-        return [stage for stage in stages if stage.run == last] if origin and origin.is_interactive else stages
+        if origin and origin.is_interactive:
+            stages = [stage for stage in stages if stage.run == last]
+        if origin and run is None and not is_one_stage:
+            stages = [_without(origin.superseded, stage) if stage.run == last else stage for stage in stages]
+        return stages
     query = "SELECT name FROM stages WHERE run = ? GROUP BY name ORDER BY min(id) LIMIT 20"
     known = ", ".join(known for (known,) in database.execute(query, (chosen[0],))) or "none"
     (other,) = database.execute("SELECT max(run) FROM stages WHERE name = ?", (name,)).fetchone()
     hint = f" Run {other} has it." if other else ""
     raise JournalError(f"run {chosen[0]} of {path} has no stage {name!r}.{hint} The stages of run {chosen[0]}: {known}")
+
+
+def _without(superseded: Sequence[tuple[int, int, int]], stage: TableStage) -> TableStage:
+    gone = IndexSet.of((start, stop) for key, start, stop in superseded if key == stage.id)
+    return stage._replace(shown=gone.gaps(0, stage.total))
 
 
 def _covering(

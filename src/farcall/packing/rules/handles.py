@@ -22,6 +22,10 @@ _REFUSALS = {
         "Build it on the worker instead: context = farcall.per_worker(ssl.create_default_context)",
     ),
     "_asyncio.Future": ("it belongs to an event loop of this process", "Send its result: await future"),
+    "IPython.core.interactiveshell.InteractiveShell": (
+        "a task has no IPython shell, which %magics, !commands and get_ipython() need",
+        "Write it in plain Python, as with time.perf_counter() for %time and subprocess.run() for a command.",
+    ),
     "mmap.mmap": (
         "a memory map belongs to this process",
         "Send its bytes, mapped[:], or map the file on the worker: farcall.per_worker(map_file, path)",

@@ -199,8 +199,10 @@ class LinkGraph:
 
 def _copied_globals(change: Change | None, places: WatchedPlaces) -> list[GlobalState]:
     """Return the states of the script's globals that a change's functions take along, and watch their names."""
+    if not (change and change.packed):
+        return []
     states = {}
-    for function in change.packed.callables if change and change.packed else []:
+    for function in change.packed.callables:
         if type(function) is types.FunctionType and (script := function.__globals__.get("__name__")) in SCRIPT_NAMES:
             for name in global_names(function.__code__):
                 places.entries.append((function.__globals__, name))

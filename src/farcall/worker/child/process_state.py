@@ -16,7 +16,7 @@ from ...shipping.world import reenacting
 from ...shipping.world.applying import world
 from ...system.call_hooks import call_before
 from ...system.processes import at_fork, own_memory
-from . import logs
+from . import displaying, logs
 from .initializing import LoadInitializer, run_initializer
 from .streams import Streams
 
@@ -86,6 +86,8 @@ class ProcessState:
             when_imported("multiprocessing.process", functools.partial(_set_authkey, key))
         logs.set_levels(surroundings.log_levels, surroundings.logging_disabled, self._levels)
         logs.set_warning_filters(surroundings.warning_filters)
+        if surroundings.has_display:
+            displaying.provide()
         self._applied, self._levels, self._is_disturbed = encoded, list(surroundings.log_levels), False
 
     def initialize(self, load: LoadInitializer) -> None:
