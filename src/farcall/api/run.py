@@ -288,6 +288,7 @@ class Run:
         self.has_orphans = adoption.is_active
         lookups = Lookups(database, keys, judge, adoption, explainer, self.store, self.packer.definition)
         self._undo.callback(lookups.forget)
+        self._undo.callback(lookups.checkpoints.stops.close)
         self._is_resuming = lookups.is_resuming
         self._looking = self.mailbox.threads("lookups", 1)
         self._undo.callback(self._looking.wait_until_idle)

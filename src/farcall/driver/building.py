@@ -9,10 +9,10 @@ import sys
 from collections.abc import Callable
 
 from ..blobs.store import Blob, BlobStore
-from ..journal.base import Journal
+from ..journal.base import Journal, Judged
 from ..planning.batches import BatchRecord, checkpoints_of
 from ..planning.dispatcher import Dispatcher
-from ..protocol.batches import MAX_PAYLOAD, Order
+from ..protocol.batches import MAX_PAYLOAD, Order, encode
 from ..protocol.requests import Backoff, Request
 from ..work.environment import WorkerEnvironment
 from ..work.left_files import left_for
@@ -33,6 +33,8 @@ _OVERRUN = 1.5
 _TIME_TO_REDO, _TIME_TO_RESTORE = 0.5, 0.1
 _SECONDS_BETWEEN_STACKS, _STACKS_PER_SECOND = 2.0, 100
 
+_Then = Callable[[str, tuple[bytes, Blob | None]], object]
+
 
 class PayloadBuilder:
     """The builder gathers a batch's inputs and encodes it. If the batch cannot go yet, it goes back to the queue."""
@@ -49,8 +51,28 @@ class PayloadBuilder:
         self._dispatcher, self._admission, self._journal = dispatcher, admission, journal
         self._supplies, self._store, self._mailbox = supplies, store, mailbox
 
-    def build(self, batch: BatchRecord, then: Callable[[str, tuple[bytes, Blob | None]], object]) -> None:
+    def build(self, batch: BatchRecord, then: _Then) -> None:
         """Call `then` with the batch's name, payload and further blob: at once, or later if that takes the disk."""
+        if checkpoints_of(batch.open):
+            go_on = functools.partial(self._judged, batch.name, then)
+            if self._journal.judge_checkpoints(
+                batch.open, lambda judge: self._mailbox.defer(lambda: self._with_blob(judge()), go_on)
+            ):
+                return
+        self._build(batch, then)
+
+    def _with_blob(self, judged: Judged) -> tuple[Judged, Blob | None]:
+        return judged, self._store.add([encode(judged.paths)], linger=False)[0] if judged.paths else None
+
+    def _judged(self, name: str, then: _Then, answer: tuple[Judged, Blob | None]) -> None:
+        if batch := self._dispatcher.find(name):
+            judged, paths = answer
+            for span, finding in judged.stale:
+                self._journal.drop_checkpoint(span, finding)
+            batch.judged = (paths, judged.since) if paths else None
+            self._build(batch, then)
+
+    def _build(self, batch: BatchRecord, then: _Then) -> None:
         if not (inputs := self._gather(batch)):
             return
         environment = batch.options.environment
@@ -150,6 +172,7 @@ class PayloadBuilder:
             nodes=options.nodes,
             gpus=dict(options.resources).get("GPU", 0) if options.ranks else 0,
             has_rate=bool(options.rates),
+            rests_on=batch.judged and (batch.judged[0].name, batch.judged[1]),
         )
         if not batch.is_concurrent:
             return order
@@ -186,4 +209,4 @@ def _take_checkpoints(batch: BatchRecord) -> list[Blob]:
     batch.checkpoints = {position: blob.name for position, blob in saved.items()}
     if not batch.history.cut_after:  # A task that can go on makes good use of any time that a worker has left.
         batch.placement = batch.placement._replace(expected=0)
-    return list(saved.values())
+    return [*saved.values(), batch.judged[0]] if batch.judged else list(saved.values())

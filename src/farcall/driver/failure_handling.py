@@ -53,6 +53,7 @@ class FailureHandling:
     ) -> None:
         self._dispatcher, self._admission, self._completion = dispatcher, admission, completion
         self._engine, self._journal = engine, journal
+        self.record_stop = journal.record_stop
         self._memory, self._events = MemoryKills(dispatcher, engine), EventLog()
         # Whether any child has ever answered, and how many have ended before their first task.
         self.workers_can_run, self._broken_starts = False, 0
@@ -202,6 +203,7 @@ class FailureHandling:
 
     def _follow(self, batch: BatchRecord, loss: Loss, decision: Decision, report: Report, error: Exception) -> bool:
         """Carry out a decision, and say whether a task was given up. That ends with the error."""
+        self.record_stop(batch)
         given_up = self._dispatcher.follow(batch, decision, loss.culprit, loss.kind.value)
         for span in given_up:
             cause, recorded = Cause(span.node.label(span.start), error), _RECORDED_AS.get(loss.kind, "lost")

@@ -17,6 +17,9 @@ from .status import Status
 
 _SET_ASIDE = "worker %s is set aside, because tasks fail there that succeed elsewhere: %s. It is tried again later"
 
+# How long a batch waits before its checkpoints are judged again.
+_TIME_TO_SETTLE = 0.2
+
 
 class Receiver:
     """The receiver gets the reports on batches that are out, once their blobs are where they have to be.
@@ -46,6 +49,11 @@ class Receiver:
         if report.fault and report.fault.kind == "declined":
             self._failures.declined(batch, report)
             return
+        if report.fault and report.fault.kind == "outdated":
+            self._dispatcher.take_back(batch, "its checkpoints must be judged again", batch.history, _TIME_TO_SETTLE)
+            return
+        if (batch.saved or batch.checkpoints) and report.outcome and report.outcome.final:
+            self._failures.record_stop(batch)
         if batch.state is not BatchState.RUNNING:
             self._dispatcher.move(batch, BatchState.RUNNING, report.worker)
             self._dispatcher.windows.lane(batch.options.resources).answered = True

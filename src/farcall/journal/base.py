@@ -56,6 +56,16 @@ class ReusedRows(NamedTuple):
     restated: Evidence | None = None
 
 
+class Judged(NamedTuple):
+    """This says what the checkpoints of some tasks are worth."""
+
+    # The tasks whose checkpoints no longer hold, each with the reason.
+    stale: Sequence[tuple[Span, str]]
+    # The files that the others rest on, and the time in nanoseconds after which none of them may change.
+    paths: Sequence[str]
+    since: int
+
+
 class Resumed(NamedTuple):
     """This is a task that has no result, but whose state an earlier run has saved."""
 
@@ -198,6 +208,19 @@ class Journal:
 
     def record_checkpoint(self, span: Span, checkpoint: Blob, attempt: str) -> None:
         """Keep a checkpoint in place of the one in `Node.checkpoints`, which is where a later run puts it."""
+
+    def record_stop(self, batch: BatchRecord) -> None:
+        """Note that the open tasks of a batch have stopped, so that no later change to a file is theirs."""
+
+    def judge_checkpoints(self, spans: Sequence[Span], then: Callable[[Callable[[], Judged]], object]) -> bool:
+        """Say whether the checkpoints of these tasks must be judged before they are sent.
+
+        If so, `then` is given, in any thread, the function that does that. It may wait, and any thread may call it.
+        """
+        return False
+
+    def drop_checkpoint(self, span: Span, finding: str) -> None:
+        """Have a task start from the beginning, since its checkpoint no longer holds."""
 
     def record_failed_call(self, node: Node, row: int, call: KeptCall) -> None: ...
 

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import os
+import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -16,9 +17,13 @@ from ..work.nodes import Node
 from .base import Resumed
 from .database import Database, storable
 from .files.evidence import Evidence, read_evidence
+from .files.interrupted import CheckpointVerdict
 from .files.judge import Judge
 from .records import PYTHON, file_checksum
 from .result_index import SeriesPlace, Tags
+from .stops import Stops
+
+STARTS_AGAIN = "%s starts from the beginning, and not from its checkpoint: %s"
 
 
 class Claimant(NamedTuple):
@@ -49,6 +54,7 @@ class _Entry(NamedTuple):
     checksum: str
     # Its evidence, after a checksum of that. Format 2 had it only in the file.
     files: bytes | None
+    stopped: int | None
 
 
 class _Unsaved(NamedTuple):
@@ -64,7 +70,8 @@ class _Unsaved(NamedTuple):
 class StoredCheckpoints:
     """This hands earlier runs' checkpoints to the calls that they belong to, and stores this run's.
 
-    A checkpoint is judged like a result: it is taken only while all that its task had used is unchanged.
+    A checkpoint is judged like a result: it is taken only while all that its task had used is unchanged. That is asked
+    when an earlier run's is found, and again each time that one is sent.
     """
 
     def __init__(self, database: Database, store: BlobStore, judge: Judge) -> None:
@@ -77,16 +84,19 @@ class StoredCheckpoints:
         self._obsolete: collections.deque[str] = collections.deque()
         # Those that no longer hold. The thread of lookups adds to it.
         self._stale: collections.deque[str] = collections.deque()
+        kinship = judge.recorder.kinship
+        self.stops = Stops(database, ends_with_script=kinship.environment or kinship.has_copies)
         self._read("true")
 
     def read_again(self, key: CheckpointKey) -> None:
         """Note that a task of an earlier run has just replaced or dropped its checkpoint."""
-        self.unclaimed.get(key.family, {}).pop(key.tags, None)
+        for entry in self.unclaimed.get(key.family, {}).pop(key.tags, ()):
+            self.stops.forget(entry.file)
         self._read("family = ? AND tags = ?", key.family, key.tags)
 
     def _read(self, condition: str, *values: object) -> None:
         query = f"""
-            SELECT family, tags, series, position, run, file, checksum, files FROM checkpoints
+            SELECT family, tags, series, position, run, file, checksum, files, stopped FROM checkpoints
             WHERE python = ? AND run != ? AND {condition} ORDER BY series, position
         """
         for family, tags, series, position, *fields in self._database.select(
@@ -108,6 +118,11 @@ class StoredCheckpoints:
                     found[call.place] = self._adopt(fitting[0], call)
         return list(filter(None, found.values()))
 
+    def judge(self, node: Node, checkpoint: Blob) -> CheckpointVerdict:
+        """Say whether a checkpoint that is about to be sent still holds. Any thread may ask, once it is committed."""
+        stopped = self.stops.times.get(checkpoint.name) or time.time_ns()
+        return self._judge.interrupted.judge(self.used_before(checkpoint), stopped, node)
+
     # In the writer's thread
 
     def add(self, call: Claimant, blob: Blob, attempt: str, replaced: Blob | None) -> None:
@@ -125,6 +140,7 @@ class StoredCheckpoints:
 
     def drop(self, file: str) -> None:
         self._uses.pop(file, None)
+        self.stops.forget(file)
         if not self._unsaved.pop(file, None):
             self._database.change("DELETE FROM checkpoints WHERE file = ?", file)
             self._obsolete.append(file)
@@ -138,7 +154,7 @@ class StoredCheckpoints:
         for file, each in unsaved.items():
             key = each.family, each.tags, *each.place
             files = files_column(database.root, self.used_before(each.blob))
-            fields = storable(each.name), database.run, PYTHON, file, checksums[file], files
+            fields = storable(each.name), database.run, PYTHON, file, checksums[file], files, self.stops.lease(file)
             database.put("checkpoints", *key, *fields)
 
     def drop_edited(self, families: Collection[bytes]) -> None:
@@ -150,6 +166,7 @@ class StoredCheckpoints:
 
     def remove_files(self) -> None:
         """Remove the files of dropped checkpoints. Call it after the commit, so that a kill loses nothing."""
+        self.stops.after_commit()
         while self._obsolete:
             with contextlib.suppress(OSError):
                 (self._database.values / self._obsolete.popleft()).unlink()
@@ -166,15 +183,26 @@ class StoredCheckpoints:
         if uses is None:
             log.warning("the checkpoint %s is damaged, so its task starts from the beginning", path)
             return None
-        if finding := uses if isinstance(uses, str) else self._judge.checkpoint(uses, node, call.row):
-            log.warning("%s starts from the beginning, and not from its checkpoint: %s", node.label(call.row), finding)
+        now = time.time_ns()
+        if finding := uses if isinstance(uses, str) else self._finding(stored, uses, call):
+            log.warning(STARTS_AGAIN, node.label(call.row), finding)
             self._stale.append(stored.file)
             return None
         assert not isinstance(uses, str)
-        self._uses[stored.file] = {"earlier runs": uses}
+        self._uses[stored.file], self.stops.times[stored.file] = {"earlier runs": uses}, now
         blob = self._store.adopt(stored.file, path)
         blob.look_on_disk()
         return Resumed(node, call.row, blob)
+
+    def _finding(self, stored: _Entry, uses: Sequence[Use], call: Claimant) -> str:
+        """Return why an earlier run's checkpoint no longer holds, or nothing if it does."""
+        if (finding := self._judge.checkpoint(uses, call.node, call.row)) or not (
+            call.node.options.check_files and stored.files and stored.files[16:]
+        ):
+            return finding
+        evidence, stopped = read_evidence(stored.files[16:]), self.stops.of_stored(stored.file, stored.stopped)
+        is_a_copy = isinstance(evidence, Evidence) and evidence.root != self._database.root
+        return self._judge.interrupted.changed_output(uses, stopped, is_a_copy=is_a_copy)
 
 
 class EarlierCheckpoints:
@@ -202,7 +230,12 @@ class EarlierCheckpoints:
         """Store a checkpoint whose `file`, given with its checksum, is beside the journal."""
         ((name_of_file, checksum),) = file.items()
         files = files_column(self._database.root, uses)
-        self._database.put("checkpoints", *key, storable(name), run, python, name_of_file, checksum, files)
+        self._database.put("checkpoints", *key, storable(name), run, python, name_of_file, checksum, files, None)
+
+    def note_stop(self, key: CheckpointKey, file: str, stopped: int) -> None:
+        """Note until when a task may have run, in its latest checkpoint, which may be the one in this file."""
+        statement = f"UPDATE checkpoints SET stopped = ? WHERE {self._OF_A_CALL}"
+        self._database.change(statement, stopped, file, *key, self._database.run)
 
     def drop(self, key: CheckpointKey, file: str) -> None:
         for stored, _ in self._rows(key, file):

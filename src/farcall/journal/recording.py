@@ -24,8 +24,8 @@ from ..work.nodes import DataColumn, FormerPlace, Node, Span, Stage, Task
 from ..work.tally import Tally
 from .activity import Activity, Adopted
 from .adoption.manifests import RunFacts, describe
-from .base import Found, Journal, KeepErrand, Reuse, ReusedTasks, Writer
-from .checkpoints import Claimant
+from .base import Found, Journal, Judged, KeepErrand, Reuse, ReusedTasks, Writer
+from .checkpoints import STARTS_AGAIN, Claimant
 from .database import Database
 from .failed_calls import FailedCallWriter
 from .files.evidence import Evidence
@@ -106,7 +106,7 @@ class Recorder(Journal):
         self._resumer.add_stage(stage)
 
     def allow_errands(self, keep: KeepErrand, batches_out: Callable[[], Sequence[BatchRecord]]) -> None:
-        self._overwritten = OverwrittenFiles(keep, batches_out)
+        self._overwritten, self._batches_out = OverwrittenFiles(keep, batches_out), batches_out
 
     def watching(self, node: Node) -> Watching:
         watching = self._judge.recorder.watching(node, may_trace=self.may_trace(node))
@@ -253,6 +253,37 @@ class Recorder(Journal):
         self._drop_checkpoints([span])
         self._commit(None)
 
+    def record_stop(self, batch: BatchRecord) -> None:
+        stops, now = self._checkpoints.stops, time.time_ns()
+        for checkpoint in checkpoints_of(batch.open).values():
+            stops.times[checkpoint.name] = now
+            self._writes.append(functools.partial(stops.settle, checkpoint.name, now))
+
+    def judge_checkpoints(self, spans: Sequence[Span], then: Callable[[Callable[[], Judged]], object]) -> bool:
+        saved = [
+            (Span(node, row, row + 1), checkpoint)
+            for node, start, stop, _ in spans
+            for row, checkpoint in (node.checkpoints or {}).items()
+            if start <= row < stop and not node.options.errand
+        ]
+
+        def judge() -> Judged:
+            since = time.time_ns()
+            verdicts = [(span, self._checkpoints.judge(span.node, checkpoint)) for span, checkpoint in saved]
+            stale = [(span, verdict.finding) for span, verdict in verdicts if verdict.finding]
+            return Judged(stale, [path for _, verdict in verdicts for path in verdict.paths], since)
+
+        if saved:
+            self._renew_leases()
+            self._commit(functools.partial(then, judge))
+        return bool(saved)
+
+    def drop_checkpoint(self, span: Span, finding: str) -> None:
+        log.warning(STARTS_AGAIN, span.node.label(span.start), finding)
+        self._drop_checkpoints([span])
+        if span.node.checkpoints:
+            span.node.checkpoints.pop(span.start, None)
+
     def record_failed_call(self, node: Node, row: int, call: KeptCall) -> None:
         self._writes.append(functools.partial(self._failed_calls.add, node.tally.id, node.number(row), call))
         self._commit(None)
@@ -280,6 +311,7 @@ class Recorder(Journal):
         self._resumer.explain_arguments(is_last=state != "running")
         if state == "running":
             self._resumer.follow_earlier_runs()
+            self._renew_leases()
         self._writes.append(functools.partial(self._set_state, state, waiting))
         self._commit(None)
         if state == "finished":
@@ -324,6 +356,10 @@ class Recorder(Journal):
         if isinstance(span.node, Stage):
             return node.place, span.start, span.node.size
         return 0, node.place, self._counts[node.family]
+
+    def _renew_leases(self) -> None:
+        if files := [blob.name for batch in self._batches_out() for blob in checkpoints_of(batch.open).values()]:
+            self._writes.append(functools.partial(self._checkpoints.stops.renew, files))
 
     def _drop_checkpoints(self, spans: Sequence[Span]) -> None:
         for checkpoint in checkpoints_of(spans).values():

@@ -127,6 +127,8 @@ CREATE TABLE vouched (until INTEGER, name TEXT);
 -- `calls.files` is now as in files/evidence.py, and so is this. The tables `kept_files`, `digests` and `written` serve
 -- only the results of format 2.
 ALTER TABLE checkpoints ADD COLUMN files BLOB;
+-- The time in nanoseconds after which the call's tasks have changed no file, as in stops.py.
+ALTER TABLE checkpoints ADD COLUMN stopped INTEGER;
 -- The log of a worker's process, in parts: a pickled list of `count` facts, which tasks of this family found.
 CREATE TABLE facts (
     log BLOB, start INTEGER, count INTEGER, family BLOB, checksum BLOB, facts BLOB, PRIMARY KEY (log, start, count)

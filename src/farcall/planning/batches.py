@@ -95,6 +95,8 @@ class BatchRecord:
     watching: Watching | None = None
     # By position: the names of the checkpoints that its tasks go on from.
     checkpoints: Mapping[int, str] = {}
+    # The files that those rest on, in a blob, and the time in nanoseconds at which they were seen to be unchanged.
+    judged: tuple[Blob, int] | None = None
     # The results that it uses, of those that may one day be made again.
     inputs_at_risk: Sequence[tuple[Node, range]] = ()
 

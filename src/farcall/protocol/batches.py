@@ -66,6 +66,8 @@ class Order(NamedTuple):
     # stands for its code and surroundings. That child may take `most_tasks` in all.
     world: int | None = None
     most_tasks: int | None = None
+    # A blob that lists the files which its checkpoints rest on, and when the client saw them unchanged, in nanoseconds.
+    rests_on: tuple[str, int] | None = None
 
     def encode(self) -> bytes:
         return encode(tuple(self))
@@ -246,12 +248,13 @@ class Fault(NamedTuple):
     It is "broken" if it ended before any task, and "unstarted" if it never ran. A batch is "declined" by a worker that
     it should avoid or that has too little time left, and "moved" if its worker was ending as planned. A watched task is
     "halted" if it cannot go on as it is. A concurrent task is "evicted" if its child was ended for a neighbour's sake,
-    and "suspected" if it or a neighbour has made the child fail, or if it cannot have neighbours.
+    and "suspected" if it or a neighbour has made the child fail, or if it cannot have neighbours. A batch is
+    "outdated" if a file that its checkpoints rest on has changed while it waited.
     """
 
     kind: Literal[
         "crash", "killed", "memory", "frozen", "timeout", "broken", "unstarted", "declined", "moved", "halted",
-        "evicted", "suspected",
+        "evicted", "suspected", "outdated",
     ]  # fmt: skip
     # The position of the task that was running; negative if none, or if that is not known.
     row: int

@@ -48,6 +48,9 @@ class Kind:
     CONCURRENT = 19
     # The task removed files, and looked at nothing that it changed but at folders that were there. It holds for ever.
     HEEDLESS = 20
+    # A file as it was at a checkpoint: one that the task had replaced, and one that it changes in place. They are
+    # judged only for that checkpoint, by when they last changed.
+    BEGUN, AMENDED = 21, 22
 
 
 # The right to write counts only in a state of `Kind.RIGHTS` that has this bit. People take it away to protect their
@@ -55,6 +58,7 @@ class Kind:
 WITH_WRITING = 0o1000
 
 KINDS_OF_OUTPUT = frozenset({Kind.WROTE, Kind.UPDATED})
+KINDS_OF_UNFINISHED = frozenset({Kind.BEGUN, Kind.AMENDED})
 KINDS_OF_SOFTWARE = frozenset({Kind.PACKAGE, Kind.SOUGHT})
 KINDS_OF_ENVIRONMENT = KINDS_OF_SOFTWARE | {Kind.VARIABLE, Kind.PROGRAM}
 KINDS_OF_PATH = KINDS_OF_OUTPUT | {
@@ -65,6 +69,7 @@ KINDS_OF_PATH = KINDS_OF_OUTPUT | {
     Kind.GROWING,
     Kind.MADE,
     Kind.RIGHTS,
+    *KINDS_OF_UNFINISHED,
 }
 
 # A kind, a name, a state, and the number of the function whose call named this path in its arguments, or else 0.

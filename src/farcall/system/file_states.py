@@ -55,6 +55,14 @@ def state_of(path: str) -> PathState:
     return FOLDER if stat.S_ISDIR(mode) else SPECIAL
 
 
+def changed_at(path: str) -> int:
+    """Return when the inode at the path last changed, in nanoseconds; or 0 if there is none."""
+    try:
+        return _status(path).st_ctime_ns
+    except (OSError, ValueError):
+        return 0
+
+
 def rights_of(path: str) -> int | None:
     """Return the owner's rights to a file, or None if there is no file at the path."""
     try:

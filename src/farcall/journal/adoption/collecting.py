@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from ...backends.common.pool.earlier import EarlierOrder, EarlierSpool
 from ...backends.common.spool.file_calls import shows
-from ...backends.common.spool.safekeeping import Kept, checksum_of_blob
+from ...backends.common.spool.safekeeping import PROGRESS_SECONDS, Kept, checksum_of_blob
 from ...errors import JournalError
 from ...protocol.batches import Failure, Outcome, encode
 from ...protocol.facts import BatchUsage, Kind, Use
@@ -87,6 +87,15 @@ class Harvester:
                 name, python = manifest.at(saved.row).numbers.name, manifest.of_run.python
                 self._checkpoints.add(key, name, run, python, checksums, [*earlier_uses, *own])
                 harvest.checkpoints.append(key)
+        # A job that was lost may have gone on for a while after the last that it has left.
+        has_ended = report.fault or (report.outcome and report.outcome.final)
+        stopped = int((kept.seen + (0 if has_ended else 2 * PROGRESS_SECONDS)) * 1e9)
+        rows = set(manifest.checkpoints)
+        if saved:
+            rows.add(saved.row)
+        for row in rows:
+            harvest.checkpoints.append(key := _checkpoint_key(manifest, row))
+            self._checkpoints.note_stop(key, manifest.checkpoints.get(row, ""), stopped)
         self._database.change("UPDATE runs SET outlived = max(coalesce(outlived, 0), ?) WHERE id = ?", kept.seen, run)
         return harvest
 

@@ -5,7 +5,15 @@ import stat
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ...protocol.facts import KINDS_OF_ENVIRONMENT, KINDS_OF_OUTPUT, KINDS_OF_PATH, WITH_WRITING, Fact, Kind
+from ...protocol.facts import (
+    KINDS_OF_ENVIRONMENT,
+    KINDS_OF_OUTPUT,
+    KINDS_OF_PATH,
+    KINDS_OF_UNFINISHED,
+    WITH_WRITING,
+    Fact,
+    Kind,
+)
 from ...system.file_states import PathState, dependable, is_file, names_in, state_of
 from ...work.nodes import Node
 from ...worker.child.watching.account import presence
@@ -70,6 +78,8 @@ class Changes:
     def of(self, fact: Fact, node: Node) -> ChangedFact | None:
         """Return how the fact has changed for a call of `node`, or None if it holds."""
         kind, name, state, _ = fact
+        if kind in KINDS_OF_UNFINISHED:
+            return None
         if name in self._leavings.foreseen and kind in (Kind.READ, Kind.ASKED, *KINDS_OF_OUTPUT):
             return ChangedFact(f"a task that would run may change {shown(name)} first")
         # Nearly all facts of a large run end here.

@@ -14,6 +14,7 @@ from .changes import AskAWorker, Changes
 from .checks import NO_RESULT, Claim, FileChecks
 from .contents import FileContents
 from .evidence import Evidence
+from .interrupted import InterruptedTasks
 from .leavings import Leavings
 from .places import ON_A_WORKER, Places
 from .project_folder import ProjectFolder
@@ -39,6 +40,7 @@ class Judge:
         self._earlier = EarlierJudge(database, earlier_files, self.folder, changes)
         self.draws = self._checks.draws
         self.recorder = FileRecorder(database, self._contents, leavings, self.folder, kinship)
+        self.interrupted = InterruptedTasks(database, self._contents, self.recorder.sent)
         self.writers, self.forget_logs = self._checks.writers, self._checks.forget_logs
         self.give_back = self._checks.give_back
         self.save_contents, self.foresee = self._contents.save, leavings.foresee
@@ -105,3 +107,5 @@ class Judge:
 
     def after_commit(self, state: str) -> None:
         self.folder.after_commit(is_last=state != "running")
+        if state != "running":
+            self.recorder.outdated.warn()

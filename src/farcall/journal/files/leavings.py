@@ -26,10 +26,14 @@ _SECONDS_TO_END = 5
 
 
 class Leavings:
-    """The journal's table of leavings. The writer's thread adds to it, and that of lookups asks."""
+    """The journal's table of leavings. The writer's thread adds to it, and that of lookups asks.
 
-    def __init__(self, database: Database) -> None:
+    With `as_the_next_run`, it takes the present run for an earlier one.
+    """
+
+    def __init__(self, database: Database, *, as_the_next_run: bool = False) -> None:
         self._database, self._opened = database, time.time_ns()
+        self._run = database.run + 1 if as_the_next_run else database.run
         # What this run's tasks have changed: all of it, and what `checks.py` has yet to hear of.
         self._changed: set[str] = set()
         self.news: collections.deque[str] = collections.deque()
@@ -60,7 +64,7 @@ class Leavings:
     ) -> frozenset[int]:
         """Return the earlier runs whose tasks left the path as it is now, or may have."""
         query = "SELECT run, is_shared, state FROM leavings WHERE path = ? AND run != ?"
-        rows = self._database.select(query, os.fsencode(name), self._database.run)
+        rows = self._database.select(query, os.fsencode(name), self._run)
         runs = {run for run, _, state in rows if is_same(parsed_state(state))}
         was_left_so = bool(runs)
         # A task that is cut off reports nothing. What several others have overwritten, it may have overwritten too.
@@ -79,15 +83,13 @@ class Leavings:
     def runs_that_left_rights(self, name: str, is_same: Callable[[int], bool]) -> frozenset[int]:
         """Return the earlier runs whose tasks left a file at the path with the rights that it has now."""
         query = "SELECT run, state FROM leavings WHERE path = ? AND run != ?"
-        rows = [
-            (run, _parsed(text)) for run, text in self._database.select(query, os.fsencode(name), self._database.run)
-        ]
+        rows = [(run, _parsed(text)) for run, text in self._database.select(query, os.fsencode(name), self._run)]
         return frozenset(run for run, left in rows if is_file(left) and is_same((*left, USUAL_RIGHTS)[4]))
 
     def last_state(self, name: str) -> PathState:
         """Return the state in which the tasks of earlier runs last left the path, or None if they did not."""
         query = "SELECT state FROM leavings WHERE path = ? AND run != ? AND NOT is_elsewhere ORDER BY run DESC LIMIT 1"
-        rows = self._database.select(query, os.fsencode(name), self._database.run)
+        rows = self._database.select(query, os.fsencode(name), self._run)
         return parsed_state(rows[0][0]) if rows else None
 
     def last_run_that_changed(self, name: str) -> frozenset[int] | None:
@@ -98,8 +100,13 @@ class Leavings:
         query = """
             SELECT run, is_elsewhere FROM leavings WHERE path = ? AND run != ? ORDER BY is_elsewhere, run DESC LIMIT 1
         """
-        rows = self._database.select(query, os.fsencode(name), self._database.run)
+        rows = self._database.select(query, os.fsencode(name), self._run)
         return frozenset(run for run, is_elsewhere in rows if not is_elsewhere) if rows else None
+
+    def runs_that_changed_since(self, name: str, moment: int) -> frozenset[int]:
+        """Return the runs, also the present one, whose tasks were seen to have changed the path after this moment."""
+        query = "SELECT run FROM leavings WHERE path = ? AND seen > ?"
+        return frozenset(run for (run,) in self._database.select(query, os.fsencode(name), moment))
 
     def place_in_last_change(self, name: str, result: int) -> tuple[int, int] | None:
         """Return the stage and the number that a result had in the run that last changed the path, if it had any."""
@@ -118,7 +125,7 @@ class Leavings:
     def shared_paths(self) -> frozenset[str]:
         """Return the paths that several tasks of one earlier run have changed."""
         query = "SELECT DISTINCT path FROM leavings WHERE is_shared AND run != ?"
-        return frozenset(os.fsdecode(path) for (path,) in self._database.select(query, self._database.run))
+        return frozenset(os.fsdecode(path) for (path,) in self._database.select(query, self._run))
 
     @functools.cached_property
     def _unfinished_runs(self) -> list[tuple[int, float, float]]:

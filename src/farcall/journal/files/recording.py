@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 
 from ...protocol.batches import Outcome
 from ...protocol.facts import KINDS_OF_OUTPUT, KINDS_OF_PATH, BatchUsage, Fact, Kind, Use, Watching
-from ...system.file_states import file_system_in_view
+from ...system.file_states import file_system_in_view, is_file
 from ...work.nodes import Node
 from ..database import Database
 from .checks import may_have_needs
@@ -19,6 +19,7 @@ from .evidence import Evidence
 from .leavings import Leavings
 from .lengths import TaskLengths
 from .logs import add_part
+from .outdated import OutdatedResults
 from .places import ON_A_WORKER, Places
 from .project_folder import ProjectFolder
 from .unwatched import UnwatchedTasks
@@ -52,6 +53,9 @@ class FileRecorder:
         self._lengths: dict[str, TaskLengths] = collections.defaultdict(TaskLengths)
         self._file_system, self._project = file_system_in_view(), os.path.realpath(database.root)
         self.unwatched = UnwatchedTasks(database)
+        self.outdated = OutdatedResults(database, leavings)
+        # The names of the modules and files that tasks have read as they were sent, whatever has become of them since.
+        self.sent: set[str] = set()
 
     def watching(self, node: Node, *, may_trace: bool) -> Watching:
         """Return how to watch a batch of these tasks."""
@@ -80,7 +84,9 @@ class FileRecorder:
         if outcome.final and outcome.ended and not node.options.errand:
             new = (usage.at_home(fact[1]) for fact in usage.facts if fact[0] in KINDS_OF_PATH)
             self._lengths[node.name].add(usage.log, outcome.seconds, outcome.ended, new)
-        return self.evidence_of(usage, self.source_of(node)._replace(names=names), inherited)
+        evidence = self.evidence_of(usage, self.source_of(node)._replace(names=names), inherited)
+        self.outdated.note_results((use for position, use in usage.uses if position not in outcome.failed), names)
+        return evidence
 
     def source_of(self, node: Node) -> TaskSource:
         database, options = self._database, node.options
@@ -104,6 +110,8 @@ class FileRecorder:
         known = self._stored.get(usage.log, 0)
         if new := usage.facts[max(0, known - usage.start) :]:
             facts = [self._noted(vantage.stored(fact)) for fact in new]
+            self.sent.update(stored[1] for fact, stored in zip(new, facts, strict=True) if _is_as_sent(fact))
+            self.outdated.note_facts(usage.log, max(known, usage.start), facts)
             add_part(self._database, usage.log, max(known, usage.start), facts, source.family)
             # After a lost reply there is a gap, which a later one fills.
             if usage.start <= known:
@@ -127,3 +135,11 @@ class FileRecorder:
         elif kind in _WITH_CONTENT and not name.startswith(ON_A_WORKER):
             self._contents.note(name, self._places.actual(name), state, was_read=kind != Kind.ASKED)
         return fact
+
+
+def _is_as_sent(fact: Fact) -> bool:
+    """Say whether a fact is of a copy, or of a module's text, which has a digest in place of its times."""
+    kind, name, state, _ = fact
+    return kind == Kind.OF_A_COPY or (
+        name.endswith(".py") and is_file(state) and kind == Kind.READ and not state[1] and bool(state[3])
+    )

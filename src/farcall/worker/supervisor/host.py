@@ -6,6 +6,7 @@ import glob
 import itertools
 import math
 import os
+import pickle
 import socket
 import sys
 import threading
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING, cast
 
 from ...protocol.batches import Fault, News, Order, Outcome, Report, blob_prefix
 from ...protocol.pipes import NOT_STARTED
+from ...system.file_states import changed_at
 from ...system.files import open_patiently, publish, remove
 from .output import Output
 from .process import GRACE_SECONDS, Process, Supervised
@@ -106,6 +108,8 @@ class Host:
                 report(data)
                 time.sleep(_DECLINING_SECONDS)
             return data, []
+        if order.rests_on and self._has_changed(*order.rests_on):
+            return self._not_begun(Fault("outdated", NOT_STARTED, "a file has changed")).encode(), []
         if report and order.announce:
             report(self._not_begun(None).encode())
         reply = self._supervise(attempt, order, env or {}, report, Output())
@@ -232,6 +236,11 @@ class Host:
             if not saved or orphan != self.path(saved.blob):
                 remove(orphan)
         return reporter.report(final=True, fault=fault)._replace(saved=saved, lifetime=self._lifetime)
+
+    def _has_changed(self, blob: str, since: int) -> bool:
+        """Return whether one of the files that a blob lists has changed since then. The client must judge that."""
+        with open_patiently(self.path(blob), "rb") as file:
+            return any(changed_at(path) > since for path in pickle.load(file))
 
     def _reason_to_decline(self, order: Order) -> str:
         """Return why the batch should go to another worker, or nothing if it may run here."""

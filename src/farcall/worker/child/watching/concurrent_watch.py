@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ....protocol.facts import KINDS_OF_OUTPUT, Kind, Use
+from ....protocol.facts import KINDS_OF_OUTPUT, Fact, Kind, Use
 from ....protocol.pipes import HAS_CHANGED_INPUTS, SharedStatus
 from ....protocol.requests import Request
 from ....system.file_states import FOLDER, PathState, dependable, digest_of, is_file, paths_below, state_of
@@ -134,6 +134,15 @@ class ConcurrentWatch(TaskWatch):
             own.append((Kind.PROJECT_FOLDER, "", self._watching.project))
         length = len(self._log.facts)
         return Use(self._log.id, length, sorted(lifetime.found), own=[(*finding, 0) for finding in own])
+
+    def _unfinished(self, use: Use, accesses: Accesses) -> list[Fact]:
+        """Any of the task's neighbours may have written these, and may go on with that."""
+        written = [fact for fact in use.own if fact[0] in KINDS_OF_OUTPUT and is_file(fact[2])]
+        is_alone = not self._lifetimes[self._row()].has_neighbours
+        return [
+            (Kind.BEGUN if is_alone and kind == Kind.WROTE else Kind.AMENDED, path, state, 0)
+            for kind, path, state, _ in written
+        ]
 
     def _share_out(self, accesses: Accesses, in_result: NamedCall) -> None:
         """Enter what has been used since the view was last emptied, for every task that runs."""

@@ -23,7 +23,7 @@ from ....protocol.pipes import SharedStatus
 from ....protocol.requests import Request
 from ....protocol.streams import TaskStream, call_digest
 from ....shipping.importing import finder
-from ....system.file_states import PathState, file_system_in_view
+from ....system.file_states import PathState, file_system_in_view, is_file
 from .account import Account, Accountant, Finding, presence
 from .distance import DistantClient
 from .environment import Environment
@@ -34,7 +34,7 @@ from .mentions import Mentions, mentions_in
 from .naming import NamedCall, Naming, existing_in, identity_of, paths_from
 from .opening_a_view import open_view
 from .scope import Scope
-from .trail import Accesses
+from .trail import Access, Accesses
 from .views import BLIND
 
 if TYPE_CHECKING:
@@ -203,14 +203,26 @@ class TaskWatch:
     def inputs_so_far(self) -> bytes:
         """Return the encoded `BatchUsage` of the running task, for its checkpoint."""
         with self._lock, self.paused():
-            use = self._use(self._take(is_final=False), None, is_final=False)
-            # It goes on writing after the checkpoint, so what it has written only has to be there.
+            use = self._use(accesses := self._take(is_final=False), None, is_final=False)
+            # It goes on writing after the checkpoint, so for its result those files only have to be there.
             outputs = KINDS_OF_OUTPUT | {Kind.GROWING}
             own = [fact for fact in use.own if fact[0] not in outputs] + self._values.get(self._row(), [])
             for kind, path, state, _ in use.own:
                 if kind in outputs and state is not None:
                     own.append((Kind.EXISTS, path, presence(state), 0))
+            own += self._unfinished(use, accesses)
             return self._usage([(0, use._replace(own=own))], 0, self._log.facts)
+
+    def _unfinished(self, use: Use, accesses: Accesses) -> list[Fact]:
+        """Return the files that the running task has written so far, other than logs, which it only appends to."""
+        outputs = {path for kind, path, _, _ in use.own if kind in (*KINDS_OF_OUTPUT, Kind.GROWING)}
+        return [
+            (Kind.BEGUN if access & Access.REPLACES else Kind.AMENDED, path, left, 0)
+            for path, access, _, left in accesses.paths
+            if path in outputs
+            and is_file(left)
+            and (access & (Access.REPLACES | Access.READ) or not access & Access.APPEND)
+        ]
 
     def follow(self, request: Request) -> None:
         """Take over the folders and variables of a batch, before any of the user's code runs for it."""
