@@ -2,6 +2,8 @@
 
 import pytest
 
+import farcall
+
 from support.processes import run_script
 
 pytestmark = pytest.mark.slow
@@ -141,3 +143,29 @@ def test_what_only_a_notebook_has(notebook):
     assert "a later executor has taken over the journal run.farcall" in str(shell.last_execution_result.error_in_exec)
     """)
     assert done.stdout.count("{'x': 1}") == 2 and "waiting for the tasks" not in done.stderr
+
+
+def test_a_changed_setting_or_variable_is_named(tmp_path):
+    pytest.importorskip("numpy")
+    source = """
+        import os, farcall, numpy
+        from numpy.polynomial import Polynomial
+
+        def show():
+            return str(Polynomial([1 / 3]))
+
+        for change in int, lambda: numpy.set_printoptions(precision=2), lambda: os.environ.update(MODE="fast"):
+            change()
+            with farcall.Executor(1, journal="run.farcall") as ex:
+                assert ex.submit(show).result() == show()
+    """
+    warnings = [line for line in run_script(tmp_path, source).stderr.splitlines() if "has changed" in line]
+    causes = [line.partition(": ")[2].partition(". Its")[0] for line in warnings]
+    assert causes == ["a setting of numpy differs", "the variable MODE differs"]
+
+
+def test_a_submit_after_a_map_is_not_called_a_change(tmp_path, caplog):
+    for call in lambda ex: next(ex.map(abs, [-1])), lambda ex: ex.submit(abs, -1).result():
+        with farcall.Executor(1, journal=tmp_path / "run.farcall") as ex:
+            assert call(ex) == 1
+    assert "recorded through `map` or `array`" in caplog.text and "has changed" not in caplog.text

@@ -114,6 +114,84 @@ def test_functions_that_are_patched_in_place_reach_the_workers(tmp_path):
     assert "cannot be compared" not in run_notebook(tmp_path, cells).stderr
 
 
+EDITED = """
+import math
+FACTOR = 2
+EARLY = 100
+
+def add(x, step=1):
+    return math.floor(x * FACTOR) + step
+
+def early():
+    return 1000
+
+class Base:
+    def shift(self, x):
+        return x
+
+class Model(Base):
+    LIMIT = 1
+
+    def shift(self, x):
+        return super().shift(x) + 10 * self.LIMIT
+
+AT_IMPORT = early()
+"""
+
+SWEEP = """
+    cell('''
+    import os, farcall, lab, other
+    from lab import add
+    ex = farcall.Executor(1, journal="run.farcall")
+
+    def task(x):
+        return add(x), lab.Model().shift(x), lab.early(), lab.AT_IMPORT, lab.EARLY, other.EARLY
+
+    def traced(x):
+        return task(x), os.urandom(8).hex()
+
+    def sweep():
+        answer, mark = ex.submit(traced, 1).result()
+        assert answer == task(1), (answer, task(1))
+        return mark
+    ''')
+
+    def sweep():
+        shell.run_cell("mark = sweep()", store_history=True, cell_id="sweep").raise_error()
+        return shell.user_ns["mark"]
+"""
+
+
+@pytest.mark.parametrize("mode", ["2", "2 --full"])
+def test_results_after_an_edit_are_reused_after_a_restart(tmp_path, mode):
+    (tmp_path / "lab.py").write_text(EDITED)
+    (tmp_path / "other.py").write_text("from lab import EARLY, add")
+    start = f"""
+    cell("%autoreload {mode}")"""
+    edits = """
+    first = sweep()
+    edit("FACTOR = 2", "FACTOR = 3")
+    assert sweep() != first
+    edit("FACTOR = 3", "FACTOR = 2")
+    assert sweep() == first
+    edit("def early", "def plot(): pass\\n\\ndef early")
+    for old, new in ("+ step", "+ 2 * step"), ("step=1", "step=5"), ("+ 10", "+ 20"), ("FACTOR = 2", "FACTOR = 4"):
+        edit(old, new)
+        mark = sweep()
+    print(mark)
+    """
+    # An import has used these, so this process is no longer what a fresh one would be.
+    later = """
+    print(sweep())
+    cell("lab.Model.LIMIT = 7")
+    for old, new in ("+ 20", "+ 30"), ("EARLY = 100", "EARLY = 200"), ("return 1000", "return 2000"):
+        edit(old, new)
+        sweep()
+        edit(new, old)
+    """
+    assert run_notebook(tmp_path, start + SWEEP + edits).stdout == run_notebook(tmp_path, start + SWEEP + later).stdout
+
+
 def test_a_function_that_is_put_in_a_module_finds_its_globals_as_they_are_now(tmp_path):
     (tmp_path / "lab.py").write_text("SCALE, hook = 1, None\ndef make():\n    return lambda: SCALE\n")
     source = """

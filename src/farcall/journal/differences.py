@@ -63,6 +63,11 @@ class Differences:
         if name in self._explained:
             return
         self._explained.add(name)
+        new, outlines = self._keys.outliner.known(family), map(self._stored, earlier)
+        if new and all(old and _is_made_another_way(old, new) for old in outlines):
+            ways = ("`submit`", "`map` or `array`") if COLUMNS in new else ("`map` or `array`", "`submit`")
+            self._explainer.explain(name, "was recorded through {}, whose results {} does not share.".format(*ways))
+            return
         found = filter(any, (self._between(old, family) for old in earlier))
         changed, one_sided = min(found, key=lambda parts: sum(map(len, parts)), default=([], []))
         cause = _listed(changed or one_sided) or "its code, a value, module or file that it uses, or a keyword differs"
@@ -122,13 +127,19 @@ class Differences:
         self.suspects.setdefault(name, []).append(suspect)
 
     def _between(self, old_tag: object, new_tag: object) -> tuple[list[str], list[str]]:
-        stored = self._database.select("SELECT parts FROM outlines WHERE position = ?", number_of(old_tag))
-        if not stored or not (new := self._keys.outliner.known(new_tag)):
+        if not (old := self._stored(old_tag)) or not (new := self._keys.outliner.known(new_tag)):
             return [], []
         try:
-            return differing_parts(json.loads(stored[0][0]), new)
+            return differing_parts(old, new)
         except (ValueError, TypeError, LookupError):  # No checksum covers an outline.
             return [], []
+
+    def _stored(self, tag: object) -> Outline | None:
+        stored = self._database.select("SELECT parts FROM outlines WHERE position = ?", number_of(tag))
+        try:
+            return dict(json.loads(stored[0][0]))
+        except (ValueError, TypeError, LookupError):  # There is none, or it is damaged.
+            return None
 
 
 def differing_parts(old: Outline, new: Outline) -> tuple[list[str], list[str]]:
@@ -152,6 +163,11 @@ def differing_parts(old: Outline, new: Outline) -> tuple[list[str], list[str]]:
         elif old[label][0] != new[label][0]:
             changed.append(label)
     return changed, one_sided
+
+
+def _is_made_another_way(old: Outline, new: Outline) -> bool:
+    """Say whether two outlines have parts in common, and just one is an array's."""
+    return bool(old.keys() & new.keys() - {ROOT}) and (COLUMNS in old) != (COLUMNS in new)
 
 
 def _own_part(tag: Any) -> Any:

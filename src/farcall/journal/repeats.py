@@ -106,8 +106,10 @@ class RepeatedCells:
         """Say whether calls of this name were made before this cell began."""
         return self._first_runs.get(name, run) is not run
 
-    def let_through(self, nodes: Iterable[Node], commit: Callable[[Runnable], object]) -> list[Node]:
+    def let_through(self, nodes: Iterable[Node], commit: Callable[[Runnable], object]) -> Iterable[Node]:
         """Return those of these nodes, and of earlier ones, that may now be looked up. The others are held."""
+        if not self._by_family:
+            return nodes
         for handover in self._handovers[:]:
             while handover.unfinished and handover.unfinished[-1].finished:
                 handover.unfinished.pop()

@@ -144,7 +144,7 @@ class Walk:
                 self.write("left out")
         elif nature.is_immutable(cls):
             self._immutable(obj)
-        elif (other := self.dialect.stand_in(obj)) is not obj:
+        elif (other := self.dialect.stand_in(obj)) is not obj or (other := _reloaded(obj)) is not obj:
             self.stack.append(other)
         elif (cls is type or cls is types.FunctionType) and not nature.travels_by_value(obj):
             self._name(nature.module_of(obj, obj.__qualname__), obj.__qualname__)
@@ -321,6 +321,15 @@ class _Glance(Walk):
             self.open(obj.__qualname__, [obj.__closure__] if code else [])
             return
         self.open(obj.__qualname__, [code, obj.__defaults__, obj.__closure__] if code else [])
+
+
+def _reloaded(obj: Any) -> Any:
+    """Return the function that has taken the name of this one, if IPython's autoreload has made the two alike."""
+    if type(obj) is not types.FunctionType or obj.__closure__:
+        return obj
+    new = obj.__globals__.get(obj.__qualname__)
+    fields = "__code__", "__globals__", "__dict__", "__defaults__", "__kwdefaults__"
+    return new if type(new) is type(obj) and all(getattr(new, name) is getattr(obj, name) for name in fields) else obj
 
 
 def _is_constant(obj: Any) -> bool:

@@ -126,7 +126,7 @@ class Outliner:
             if not nature.travels_by_value(obj):
                 name = f"{obj.__module__}:{obj.__qualname__.partition('.')[0]}"
                 # A library's has no files. Without any part, a setting that it gains would not be named.
-                return _named(self._files_of(name)) or [(f"the module {obj.__module__}", obj.__module__)]
+                return *_named(self._files_of(name)), (f"the module {obj.__module__}", obj.__module__)
             parts = self._of_function(obj) if cls is types.FunctionType else _of_class(obj)
             return *parts, *_named(self._changes_of(obj))
         if forms.is_a(cls, "BatchedCalls") and len(obj):

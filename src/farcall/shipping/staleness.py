@@ -14,6 +14,7 @@ from ..errors import PackError
 from ..packing.inspection.nature import nested_code
 from ..system.processes import age
 from .sources import Source
+from .world import autoreload
 from .world.baselines import current_baseline
 
 
@@ -24,7 +25,9 @@ class Reloads:
         # Each with its module's spec, which a reload replaces, and the code of its functions.
         self._watched: dict[Source, tuple[object, list[types.CodeType]]] = {}
         self._names_and_specs: tuple[list[str], list[object]] = [], []
+        # The cell in which the baselines last caught up; and that with their count when all was last compared.
         self._cell: object = None
+        self._compared: object = None
 
     def watch(self, sources: Iterable[Source]) -> None:
         if new := [source for source in sources if source not in self._watched]:
@@ -32,15 +35,17 @@ class Reloads:
 
     def found(self) -> set[Source]:
         names, specs = self._names_and_specs
-        if not names:
-            return set()
         # IPython's autoreload may swap functions' code without a reload, and does so between cells.
         cell = getattr(sys.modules["IPython"].get_ipython(), "execution_count", 0) if "IPython" in sys.modules else 0
-        if cell == self._cell and all(map(operator.is_, _specs(names), specs)):
+        if cell and cell != self._cell:
+            self._cell = cell
+            autoreload.catch_up()
+        moment = cell, autoreload.count
+        if not names or (moment == self._compared and all(map(operator.is_, _specs(names), specs))):
             return set()
         reloaded = {source for source, known in list(self._watched.items()) if _has_changed(source, *known)}
         if not reloaded:
-            self._cell = cell
+            self._compared = moment
             self._note(list(self._watched))
         return reloaded
 
@@ -57,6 +62,9 @@ def _specs(names: list[str]) -> Iterable[object]:
 
 def _has_changed(source: Source, spec: object, code: list[types.CodeType]) -> bool:
     (now,) = _specs([source.module])
+    baseline = current_baseline(source.module)
+    if baseline and baseline.text and os.path.abspath(baseline.path) == source.path and baseline.text != source.text:
+        return True
     if now is None or (now is spec and _loaded_code(source) == code):
         return False
     if spec is not None and now is not spec:

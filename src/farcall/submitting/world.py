@@ -24,7 +24,7 @@ from ..packing.inspection.usage import usage_of
 from ..packing.parts import Packed
 from ..shipping.collecting import Collector
 from ..shipping.origins import private_origins
-from ..shipping.world import aliases, caches, frozen, import_parts, imports, libraries
+from ..shipping.world import aliases, autoreload, caches, frozen, import_parts, imports, libraries
 from ..shipping.world.adoption import baseline_of
 from ..shipping.world.applying import EARLIER, IMPORTED, PLUG_IN, REVISION, SET_UP, UNUSED_IMPORT, WorldPart
 from ..shipping.world.baselines import baselines
@@ -380,7 +380,7 @@ class WorldWatcher:
         places.entries += self._library_attributes.values()
         places.entries = list({(id(space), name): (space, name) for space, name in places.entries}.values())
         places.entries.append((sys.modules, "__main__"))  # So the wider check fails after any import or reload.
-        places.entries.append((vars(caches), "clearings"))
+        places.entries += (vars(caches), "clearings"), (vars(autoreload), "count")
         for module, name in self._reached.keys() - self._uncleared.keys():
             table = baselines[module].namespace.get(name) if module in baselines else None
             if type(table) is dict and not table and name in baselines[module].caches:

@@ -110,6 +110,13 @@ class Baseline:
         """Take the global as it is now for the work of an import."""
         self._states[name] = GlobalState(self.module, name, self.value(name))
 
+    def take_source(self, text: bytes) -> None:
+        """Take the module for the work of this source."""
+        self.text = text
+        for name, member in vars(Baseline).items():
+            if isinstance(member, functools.cached_property):
+                vars(self).pop(name, None)
+
     def disown(self, name: str) -> None:
         """Take the global for one that the import did not make."""
         self._states.pop(name, None)
@@ -117,14 +124,7 @@ class Baseline:
     @functools.cached_property
     def tree(self) -> ast.Module:
         """Its source, without what only runs when it is the script."""
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                tree = ast.parse(self.text)
-        except (SyntaxError, ValueError, RecursionError):  # It has been edited since.
-            return ast.Module([], [])
-        guard = "__name__ == '__main__'"
-        tree.body = [node for node in tree.body if not (isinstance(node, ast.If) and ast.unparse(node.test) == guard)]
-        return tree
+        return tree_of(self.text)
 
     @functools.cached_property
     def code(self) -> types.CodeType:
@@ -175,6 +175,17 @@ class Baseline:
             filled = {ast.unparse(table) for table, value in stores if ast.unparse(value) not in given}
             found.update(table.rpartition(".")[2] for table in filled & looked_in)
         return found
+
+
+def tree_of(text: bytes) -> ast.Module:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            tree = ast.parse(text)
+    except (SyntaxError, ValueError, RecursionError):  # It has been edited since.
+        return ast.Module([], [])
+    guard = "__name__ == '__main__'"
+    tree.body = [node for node in tree.body if not (isinstance(node, ast.If) and ast.unparse(node.test) == guard)]
+    return tree
 
 
 # By module.
