@@ -7,7 +7,7 @@ import pytest
 
 from farcall import Executor
 
-from support.commands import farcall
+from support.commands import farcall, status_of
 from support.forecasts import dry_run, state_of_files
 from support.processes import ROOT, write_script
 
@@ -145,3 +145,25 @@ def test_it_names_a_task_that_failed_and_one_whose_file_another_would_write_agai
     reasons = dry_run(script, 2, cwd=tmp_path).reasons
     assert reasons["post", 0] == "a task that would run may change mesh first"
     assert reasons["int", 1] == "it failed last time"
+
+
+@pytest.mark.large
+def test_a_new_case_does_not_count_against_those_that_only_move(tmp_path):
+    source = """
+        import pathlib, sys, farcall
+
+        def deck(case):
+            pathlib.Path(case).write_text(case)
+            return pathlib.Path(case)
+        def solve(path): return path.read_text()
+
+        with farcall.Executor(workers=1, journal="run.farcall") as ex:
+            ex.array(solve, ex.array(deck, list(sys.argv[1])))
+    """
+    script = write_script(tmp_path, source)
+    farcall("run", script, "abc", cwd=tmp_path)
+    found = dry_run(script, "zaybc", cwd=tmp_path)
+    assert set(found.reasons) == {("deck", 0), ("deck", 2), ("solve", 0), ("solve", 2)}
+    farcall("run", script, "zaybc", cwd=tmp_path)
+    reused = [stage["reused"] for stage in status_of(tmp_path / "run.farcall")["stages"]]
+    assert reused == [found.counts["deck"][1], found.counts["solve"][1]] == [3, 3]

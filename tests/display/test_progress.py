@@ -184,3 +184,10 @@ def test_a_real_run_in_a_terminal_and_at_the_prompt(tmp_path):
         terminal.type("ex.submit(print, 'hi').result(); ex.shutdown(); exit()\n")
         lines = terminal.read_until()
     assert "[print#0] hi" in lines and lines[-1].startswith("print |█") and "1/1 done" in lines[-1]
+
+
+def test_a_map_that_may_grow_has_no_time_left(clock, capsys):
+    progress = Progress(None)
+    work(progress, clock, Tally(0, "fit", total=14400, may_grow=True), 10)
+    progress.close()
+    assert capsys.readouterr().err.splitlines()[0] == "farcall: fit 20/14,400 done, 2 running, 4.0/s"

@@ -130,6 +130,10 @@ def test_the_modules_on_the_way_count(is_changed_by_edit, script, edited):
     assert is_changed_by_edit({"sim.py": "from . import util"}, script, edited)
 
 
+def test_beside_an_extension_module_every_source_counts(is_changed_by_edit):
+    assert is_changed_by_edit({"_kernel.abi3.so": ""})
+
+
 def test_a_function_that_the_package_itself_defines_counts(is_changed_by_edit):
     files = {"__init__.py": "def main():\n    from . import util\ndef other(): pass"}
     assert is_changed_by_edit(files, "import reachlab\ndef task(): return reachlab.main()", "util.py")

@@ -9,6 +9,7 @@ import pytest
 
 from support.processes import wait_until
 from support.projects import GO, IMPORTS, MAIN, Project
+from support.resuming import Job
 
 
 @pytest.fixture
@@ -373,3 +374,21 @@ def use():
     return same, is_raw, shutil.rmtree.avoids_symlink_attacks, os.listdir in os.supports_fd, open, type(raw)
 """
     assert job.go(source, "ex.submit(use).result() == ([True] * 7, True, True, True, open, io.FileIO)").value
+
+
+@pytest.mark.large
+def test_what_a_program_has_read_counts_for_later_tasks_since_its_output_may_be_kept(tmp_path):
+    source = """
+        import functools, subprocess
+
+        @functools.cache
+        def constant(): return int(subprocess.check_output(["cat", "constant.txt"]))
+        def scaled(x): return x * constant()
+
+        with farcall.Executor(workers=1, journal="run.farcall", progress=False) as ex:
+            print([ex.submit(scaled, x).result() for x in (1, 2, 3)])
+    """
+    job = Job(tmp_path)
+    for constant in 2, 30:
+        (tmp_path / "constant.txt").write_text(str(constant))
+        assert job.run(source).value == [x * constant for x in (1, 2, 3)]

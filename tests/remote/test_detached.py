@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -179,3 +180,31 @@ def test_addresses(tmp_path, monkeypatch, text, host, journal):
 def test_what_is_not_an_address(text):
     with pytest.raises(FarcallError, match=r"is not a host|names no journal"):
         RunAddress.parse(text)
+
+
+@pytest.mark.large
+def test_a_resume_shows_nothing_of_the_earlier_start_and_the_log_tells_the_starts_apart(tmp_path):
+    source = """
+        import os, sys, time, farcall
+        while not os.path.exists(sys.argv[1]):
+            time.sleep(0.05)
+        with farcall.Executor(workers=1) as ex:
+            ex.submit(int, "x").exception()
+    """
+    write_script(tmp_path, source)
+    journal = str(tmp_path / "script.farcall")
+    farcall("run", "--detach", "script.py", ".", cwd=tmp_path)
+    farcall("logs", "--follow", journal)
+    first = status_of(journal)
+    assert first["failed"] == 1
+    farcall("run", "--detach", "script.py", "never", cwd=tmp_path)
+    try:
+        second = status_of(journal)
+    finally:
+        farcall("cancel", journal)
+    assert (second["state"], second["failed"], second["failures"]) == ("running", 0, [])
+    assert second["started"] > first["updated"] and status_of(journal)["started"] == second["started"]
+    assert farcall("runs", journal).stdout.rstrip().endswith("  farcall run script.py .")
+    log, when = (tmp_path / "script.farcall.log").read_text(), r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d"
+    assert len(re.findall(f"^--- {when}: script.py is started$", log, re.MULTILINE)) == 2
+    assert re.search(f"^{when} the script was stopped on request$", log, re.MULTILINE) and "Traceback" not in log

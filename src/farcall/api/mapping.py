@@ -52,7 +52,7 @@ class Stream:
         call = run.packer.call(fn, shared, {}, environment, SEVERAL)
         self._stage = make_stage(run, options, call, len(call.args) - len(shared), columns, 0, keep_order=not ordered)
         function_column = FunctionColumn(function_is_argument=len(call.args) > len(shared))
-        self._stage.open = True
+        self._stage.open = self._stage.tally.may_grow = True
         if run.has_orphans:
             run.check_spelling(self._stage, fn, len(iterables), ())
         seeds = options.seeds()
@@ -114,7 +114,7 @@ class Stream:
             self._error = error
         size = chunks[0][-1].stop if chunks[0] else self._fed
         if size - self._fed < room:
-            self._items = None
+            self._items, self._stage.tally.may_grow = None, False
         if size > self._fed:
             if self._streams:
                 self._streams.extend_from(self._packers)

@@ -236,7 +236,11 @@ class Run:
     def _open_engine(self, config: ExecutorConfig, name: str) -> Engine:
         given = config.workers, config.resources, config.backend_options
         settings = Settings(config.target, self.id, self.store.folder, *given)
-        backend = self._open_backend(config, settings)
+        try:
+            backend = self._open_backend(config, settings)
+        except BaseException as error:
+            self._record_failed_start(error)
+            raise
         try:
             engine = Engine(backend, name, config.reconnect_timeout, self.store, self.mailbox)
         except BaseException:
@@ -244,6 +248,16 @@ class Run:
             raise
         self._undo.callback(engine.close)
         return engine
+
+    def _record_failed_start(self, error: BaseException) -> None:
+        """Say in the journal why the run has had no workers. It would otherwise look as if it had been killed."""
+        if self._database and not self.is_dry:
+            from ..journal.notebook.credentials import hide_in_text, secrets_of_the_environment
+
+            reason = hide_in_text(f"{type(error).__name__}: {error}", secrets_of_the_environment())
+            state = "failed" if isinstance(error, Exception) else "interrupted"
+            with contextlib.suppress(JournalError):
+                self._database.commit(state, f"The back end could not be opened. {reason}" if state == "failed" else "")
 
     def _open_backend(self, config: ExecutorConfig, settings: Settings) -> Backend:
         if isinstance(config.target, list | tuple):

@@ -5,13 +5,16 @@ exit handlers may still pickle its functions.
 """
 
 import builtins
+import contextlib
 import importlib.machinery
+import logging
 import os
 import sys
 import types
 
 from ..display.text import harmless
 from ..integrations.install import install
+from ..remote import launches
 
 
 def run(script: str, arguments: list[str], backend: str | None, journal: str | None, *, is_dry: bool) -> int:
@@ -26,6 +29,9 @@ def run(script: str, arguments: list[str], backend: str | None, journal: str | N
         os.environ["FARCALL_BACKEND"] = backend
     if journal:
         os.environ["FARCALL_JOURNAL"] = os.path.abspath(os.path.expanduser(journal))
+    is_detached = bool(journal and _prints_to_the_log(journal))
+    if is_detached and logging.lastResort:
+        logging.lastResort.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     install()
     if is_dry:
         from .dry_run import DryScript
@@ -45,9 +51,23 @@ def run(script: str, arguments: list[str], backend: str | None, journal: str | N
         raise
     except BaseException as error:
         assert error.__traceback__
-        _report_from(error.__traceback__.tb_next)
+        if isinstance(error, KeyboardInterrupt) and is_detached and journal and _was_asked_to_stop(journal):
+            sys.excepthook = lambda *_: logging.getLogger("farcall").warning("the script was stopped on request")
+        else:
+            _report_from(error.__traceback__.tb_next)
         raise
     return 0
+
+
+def _prints_to_the_log(journal: str) -> bool:
+    with contextlib.suppress(OSError):
+        return os.path.samestat(os.fstat(2), os.stat(launches.log_of(journal)))
+    return False
+
+
+def _was_asked_to_stop(journal: str) -> bool:
+    launch = launches.read_launch(journal)
+    return bool(launch and launch.stop and launch.pid == os.getpid())
 
 
 def _report_from(scripts_frames: types.TracebackType | None) -> None:

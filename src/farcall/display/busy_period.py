@@ -72,6 +72,8 @@ class _Stage:
         row = Row(text.one_line(self.tally.name, 40), *self.counts)
         if seconds < _LEAST_TIMED or computed <= 0 or (pending and not any_running):
             return row
+        if pending and self.tally.may_grow:
+            return row._replace(rate=text.rate(computed / seconds))
         left = text.duration(max(1, round(pending * seconds / computed)))
         time = f"{left} left" if pending else f"in {text.duration(round(seconds, 1))}"
         return row._replace(rate=text.rate(computed / seconds), time=time)

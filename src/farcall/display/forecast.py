@@ -33,7 +33,6 @@ def as_text(stages: Sequence[StageForecast]) -> str:
 
 def _row(name: str, stages: Sequence[StageForecast]) -> list[str]:
     counts = (
-        sum(stage.tally.total for stage in stages),
         sum(stage.tally.reused - stage.replayed for stage in stages),
         sum(numbers.size for stage in stages for numbers in stage.to_run.values()),
         sum(numbers.size for stage in stages for numbers in stage.unknown.values()),
@@ -43,7 +42,7 @@ def _row(name: str, stages: Sequence[StageForecast]) -> list[str]:
     parts = [text.duration(sum(known))] if known else []
     if None in times:
         parts.append("?")
-    return [name, *(f"{count:,}" for count in counts), " + ".join(parts)]
+    return [name, *(f"{count:,}" for count in (sum(counts), *counts)), " + ".join(parts)]
 
 
 def _reason(name: str, stage: StageForecast, reason: str, numbers: IndexSet) -> str:

@@ -42,6 +42,11 @@ def _origin(provenance: Provenance | None, script: str) -> list[str]:
         return ["", text.one_line(script, 200)]
     commit = provenance.commit[:_SHORT_COMMIT] + ("+changes" if provenance.is_changed else "")
     words = [*map(os.path.basename, provenance.command[:1]), *provenance.command[1:]]
+    match words:
+        # The keeper of a launched script has added these.
+        case [_, "-u", "-m", "farcall", "run", journal, *rest] if journal.startswith("--journal=") and "--" in rest:
+            rest.remove("--")
+            words = ["farcall", "run", *rest]
     return [text.one_line(commit, 20), text.one_line(shlex.join(words), 200)]
 
 

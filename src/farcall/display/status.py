@@ -50,7 +50,7 @@ def as_text(summary: Summary) -> str:
             f"collected{failed}. The next run adopts them, and `farcall cancel` ends them."
         )
     lines += [text.one_line(note, 1000) for note in notes(summary)]
-    if summary.run:
+    if summary.stages:
         lines += ["", *text.table([["stage", *columns, *measured], *rows])]
     if len(stages) < len(groups):
         lines.append(f"{text.counted(len(groups) - len(stages), 'stage')} not listed; --json has all.")
@@ -71,7 +71,7 @@ def title(summary: Summary, most: int) -> str:
 
 
 def notes(summary: Summary) -> list[str]:
-    """Return sentences on what a live run waits for, or on how its script has ended."""
+    """Return sentences on what a live run waits for or a failed one could not get, and on how its script has ended."""
     sentences = [summary.waiting] if summary.waiting else []
     if end := summary.script_end:
         sentences.append(f"{end[0].upper()}{end[1:].rstrip('.')}. `farcall logs` shows its output.")

@@ -180,7 +180,7 @@ def _summarise(database: sqlite3.Connection, path: Path, was_locked: bool) -> Su
         backend=backend,
         python=python,
         script=script,
-        waiting=waiting if live else "",
+        waiting=waiting if live or state == "failed" else "",
         stages=stages,
         failures=causes,
         other_failures=others,

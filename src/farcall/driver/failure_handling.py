@@ -190,7 +190,7 @@ class FailureHandling:
             has_hope = self.workers_can_run or health.prospects(batch).may_be_innocent(decision.history)
             if self._broken_starts >= _MOST_BROKEN_STARTS and not has_hope:
                 raise BackendError(f"worker {worker} cannot run tasks: {text}")
-        outlook = "it will go on from its checkpoint" if batch.saved else "it will run again"
+        outlook = "it will go on from its checkpoint" if batch.saved or batch.checkpoints else "it will run again"
         level = logging.INFO if loss.kind is LossKind.MOVED and batch.saved else logging.WARNING
         self._events.emit(level, "%s on %s: %s; %s", name, worker, line, "giving up" if decision.gives_up else outlook)
         error: Exception = WorkerLost(

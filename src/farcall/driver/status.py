@@ -27,6 +27,8 @@ _SLOW_TICK_SECONDS = 1.0
 _WARN_AFTER, _SILENT_TOO_LONG, _LONG_WAIT, _WARN_AGAIN = 3.0, 6.0, 30.0, 300.0
 # A batch that has run for longer than this has been reported.
 _SECONDS_TO_REPORT = 2.0
+# Workers report every few seconds.
+_SILENT_WORKER = 20.0
 _MOST_LISTED = 1000
 
 
@@ -164,7 +166,10 @@ class Status:
         if reasons or not oldest or now < oldest.since + _LONG_WAIT:
             return "; ".join(reasons.values())
         where = "on its way to" if oldest.state is BatchState.PREPARING else "on"
-        reason = f"{oldest.label(oldest.ended)} has been {where} {engine.name} for {now - oldest.since:.0f} s"
+        place = oldest.report.worker if oldest.report else engine.name
+        reason = f"{oldest.label(oldest.ended)} has been {where} {place} for {now - oldest.since:.0f} s"
+        if oldest.report and now > oldest.reported_at + _SILENT_WORKER:
+            reason += f", and no word of it has come for {now - oldest.reported_at:.0f} s"
         if now >= self._next_long_wait_line:
             self._next_long_wait_line = now + _WARN_AGAIN
             log.info("%s", reason)

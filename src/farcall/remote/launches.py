@@ -236,6 +236,8 @@ def start(
     with open(log_of(journal), "ab", opener=private_opener) as log:
         fields = {"host": socket.gethostname(), "python": python, "folder": os.path.abspath(folder)}
         script = words[words.index("--") + 1]
+        log.write(os.fsencode(f"--- {time.strftime('%Y-%m-%d %H:%M:%S')}: {script} is started\n"))
+        log.flush()
         note(journal, started=time.time(), offset=log.tell(), script=script, as_job=bool(scheduler), **fields)
         files = [record.fileno(), *([spool.fileno()] if spool else [])] if LOCKS_ARE_INHERITED else []
         return subprocess.Popen(

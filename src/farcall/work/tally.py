@@ -15,6 +15,8 @@ class Tally:
     submitted: bool = False
     # Grows while tasks are added.
     total: int = 0
+    # Whether a `map` has yet to come to the end of its iterables.
+    may_grow: bool = dataclasses.field(default=False, kw_only=True)
     # `done` includes `reused`, which came from the journal.
     done: int = 0
     reused: int = 0

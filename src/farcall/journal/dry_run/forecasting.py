@@ -14,7 +14,7 @@ from ...work.intervals import IndexSet, Interval
 from ...work.nodes import Node, Span
 from ...work.tally import Tally
 from .. import schema
-from ..base import Found, Reuse, Writer
+from ..base import Found, Reuse, ReusedTasks, Writer
 from ..database import Database, storable
 from ..explaining import Explainer
 from ..files.evidence import Evidence, read_evidence
@@ -86,10 +86,13 @@ class Forecaster(Recorder):
         super().__init__(database, *parts)
         self._reasons, self._history = reasons, EarlierStages(database)
         self._results_before = functools.cache(self._history.results_before)
+        self._shared_paths = functools.cache(self._judge.shared_paths)
         self._tallies: dict[Tally, None] = {}
         self._ready: dict[Tally, IndexSet] = collections.defaultdict(IndexSet)
         self._waiting_for_others: dict[Tally, IndexSet] = collections.defaultdict(IndexSet)
         self._writers: dict[Tally, IndexSet] = collections.defaultdict(IndexSet)
+        # The ids of the results that were reused; and the stages in which one had stood where a task would run.
+        self._reused, self._rearranged = IndexSet(), set[Tally]()
         # This rises with each task and each answer. Any thread may read it.
         self.progress = 0
 
@@ -101,7 +104,13 @@ class Forecaster(Recorder):
         self.progress += 1
         for node, row, *_ in (each for each in found if isinstance(each, Writer)):
             self._writers[node.tally].add(node.number(row), node.number(row + 1))
-        return super().take_answer(found)
+        reused, asked = super().take_answer(found)
+        for reuse in reused:
+            if isinstance(reuse, ReusedTasks):
+                self._reused.add(reuse.result, reuse.result + len(reuse.tasks))
+            else:
+                self._reused.add(reuse.start + reuse.result_shift, reuse.stop + reuse.result_shift)
+        return reused, asked
 
     def finish_files(self) -> bool:
         return False
@@ -113,7 +122,7 @@ class Forecaster(Recorder):
             self._ready[node.tally].add(node.number(start), node.number(stop))
             if not node.options.reuse:
                 self._reasons.add(node, range(start, stop), "it has reuse=False")
-            self._judge.foresee(set(self._outputs_before(node.tally, node.number(start), node.number(stop))))
+            self._foresee(node.tally, node.number(start), node.number(stop))
 
     def note_unfinished(self, node: Node, rows: Iterable[Interval]) -> None:
         """Note, at the end, the rows that have not ended. Those that were never ready wait for others."""
@@ -133,10 +142,25 @@ class Forecaster(Recorder):
         self._tallies[node.tally] = None
         self._history.add(node.tally)
 
-    def _outputs_before(self, tally: Tally, start: int, stop: int) -> Iterator[str]:
-        """Yield the files of the results that were last in these places."""
-        for first, last, shift in self._results_before(tally).overlapping(start, stop):
-            result, end = max(first, start) + shift, min(last, stop) + shift
+    def _foresee(self, tally: Tally, start: int, stop: int) -> None:
+        """Take it that these tasks write what the calls in their places did, unless those have only moved.
+
+        They may then stand for any call of the stage that is gone, and write any file that several calls share.
+        """
+        places = self._results_before(tally)
+        before = [
+            (max(low, start) + shift, min(high, stop) + shift) for low, high, shift in places.overlapping(start, stop)
+        ]
+        if moved := [some for ids in before for some in self._reused.within(*ids)]:
+            self._judge.foresee(self._shared_paths().intersection(self._outputs_of(moved)))
+            if tally not in self._rearranged:
+                self._rearranged.add(tally)
+                before = [(low + shift, high + shift) for low, high, shift in places]
+        self._judge.foresee(set(self._outputs_of(some for ids in before for some in self._reused.gaps(*ids))))
+
+    def _outputs_of(self, results: Iterable[Interval]) -> Iterator[str]:
+        """Yield the files of the results with these ids."""
+        for result, end in results:
             while result < end and (record := self._database.load(result)) and result < record.id + record.count:
                 if record.files and isinstance(evidence := read_evidence(record.files), Evidence):
                     entries = evidence.within(result - record.id, min(record.count, end - record.id))

@@ -44,6 +44,7 @@ class Judge:
         self.writers, self.forget_logs = self._checks.writers, self._checks.forget_logs
         self.give_back = self._checks.give_back
         self.save_contents, self.foresee = self._contents.save, leavings.foresee
+        self.shared_paths = leavings.shared_paths
         leavings.is_asked = bool(database.select(_HAS_EARLIER_WORK))
 
     def look_afresh(self) -> None:

@@ -9,6 +9,7 @@ import itertools
 import json
 import operator
 import os
+import re
 import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -29,7 +30,8 @@ from .sketches import Sketcher
 from .spreading import LONGEST_TEXT, Field
 
 _WINDOW = 16_384
-_MOST_CHARACTERS_SHOWN = 300
+_MOST_CHARACTERS_SHOWN, _MOST_TASKS_FOLLOWED = 300, 8
+_TASK_NAME = re.compile(r"(.+)(?:\[(\d{1,18})\]|#(\d{1,18}))", re.DOTALL)
 # The rows of a table that cover any of the numbers from :low up to :high. They do not overlap.
 _COVERING = (
     "FROM {table} WHERE {which} AND start < :high AND start + count > :low"
@@ -213,10 +215,12 @@ def _same(size: int, **fields: Field) -> RowBlock:
 
 
 def _find(database: sqlite3.Connection, path: Path, name: str, run: int | None) -> list[TableStage]:
-    """Return a run's stages of a name; without a number, those of all the runs of the script's latest start."""
+    """Return a run's stages of a name; without a number, those of all the runs of the latest start with tasks."""
     start = "script_start" if schema.format_of(database) > 2 else "NULL"
     runs = database.execute(f"SELECT id, coalesce({start}, id) FROM runs ORDER BY id DESC").fetchall()
-    chosen = [number for number, start in runs if (start == runs[0][1] if run is None else number == run)]
+    (busy,) = database.execute("SELECT max(run) FROM stages").fetchone()
+    latest = dict(runs).get(busy) or (runs and runs[0][1])
+    chosen = [number for number, start in runs if (start == latest if run is None else number == run)]
     if not chosen:
         raise JournalError(
             f"{path} holds no run{f' {run}, or it was pruned' if runs else ' yet'}. `farcall runs` lists its runs."
@@ -313,12 +317,31 @@ def _origin(database: sqlite3.Connection, first: int, most: int, version: int) -
 
 
 def arguments_as_text(database: sqlite3.Connection, run: int, stage: int, number: int) -> str | None:
-    """Return a task's arguments, as in "lr=0.1, depth=3", or None if the journal does not have them."""
-    values = {"run": run, "stage": stage, "low": number, "high": number + 1}
-    layers = _arguments(database, values) if schema.format_of(database) > 2 else []
-    blocks = [piece[2] for layer in layers if (piece := layer.at(number))]
-    fields = [(name, column[0]) for block in blocks for name, column in block.columns.items()]
-    text = ", ".join(f"{name}={field!r}" if type(field) is str else f"{name}={field}" for name, field in fields)
-    if len(text) > _MOST_CHARACTERS_SHOWN:
-        text = text[: _MOST_CHARACTERS_SHOWN - 3] + "..."
-    return text if blocks else None
+    """Return a task's arguments, as in "lr=0.1, depth=3", or None if the journal does not have them.
+
+    A future is followed by the arguments of its own task, since its name alone does not say which case is meant.
+    """
+    allowance = iter(range(_MOST_TASKS_FOLLOWED))
+    names = functools.cache(lambda: stage_names(database, run))
+
+    def of_task(stage: int, number: int) -> str | None:
+        values = {"run": run, "stage": stage, "low": number, "high": number + 1}
+        blocks = [piece[2] for layer in _arguments(database, values) if (piece := layer.at(number))]
+        fields = [(name, column[0]) for block in blocks for name, column in block.columns.items()]
+        return ", ".join(f"{name}={of_field(stage, field)}" for name, field in fields) if blocks else None
+
+    def of_field(stage: int, field: Field) -> str:
+        if type(field) is not str:
+            return str(field)
+        if (match := _TASK_NAME.fullmatch(field)) and next(allowance, None) is not None:
+            query = "SELECT upstream FROM stages WHERE run = ? AND id = ?"
+            (upstream,) = database.execute(query, (run, stage)).fetchone() or ("[]",)
+            for other in json.loads(upstream):
+                if names().get(other) == match[1] and (own := of_task(other, int(match[2] or match[3]))):
+                    return f"{field!r} ({own})"
+        return repr(field)
+
+    text = of_task(stage, number) if schema.format_of(database) > 2 else None
+    if text and len(text) > _MOST_CHARACTERS_SHOWN:
+        return text[: _MOST_CHARACTERS_SHOWN - 3] + "..."
+    return text

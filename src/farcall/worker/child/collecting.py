@@ -6,6 +6,7 @@ import functools
 import io
 import os
 import pickle
+import re
 import sys
 import traceback
 import weakref
@@ -24,6 +25,7 @@ from ...protocol.batches import FULL_REPLY, Failure, Outcome, blob_prefix, encod
 from ...protocol.cells import SHORT_TEXT, Cell, ClassDefinition, checksum_of, inline_size, is_atom, make_cell
 from ...protocol.requests import Backoff, Request
 from ...protocol.streams import Draw
+from ...shipping.importing import finder
 from ...system.files import open_patiently, remove, write_parts
 from .loading import NotLoaded
 
@@ -129,7 +131,7 @@ class Collected:
         if self.note:
             error.add_note(self.note)
         may_retry = own and isinstance(error, _classes(self._request.retry_on)) and self._finds_a_pause(error)
-        text = _traceback_text(error)[-_MOST_TEXT:]
+        text = _with_original_files(_traceback_text(error))[-_MOST_TEXT:]
         kind, message = _describe(error)
         message, text = copied_paths.text_at_home(message), copied_paths.text_at_home(text)
         try:
@@ -295,6 +297,16 @@ def _traceback_text(error: BaseException) -> str:
             _stacks.clear()
         _stacks[places] = "".join(["Traceback (most recent call last):\n", *traceback.format_tb(error.__traceback__)])
     return _stacks[places] + "".join(traceback.format_exception_only(error))
+
+
+def _with_original_files(text: str) -> str:
+    """Name the user's modules in a traceback by the client's paths, and not by those of their copies here."""
+    if not finder.originals:
+        return text
+    return re.sub(r'(?<=File ").*(?=", line )', lambda path: finder.originals.get(_real(path[0]), path[0]), text)
+
+
+_real = functools.lru_cache(1000)(os.path.realpath)
 
 
 def _frames(trace: TracebackType | None) -> Iterator[tuple[FrameType, int]]:
