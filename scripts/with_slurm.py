@@ -1,13 +1,16 @@
-"""with_slurm.py [--accounting] COMMAND...: run a command beside a throw-away SLURM cluster on this machine.
+"""with_slurm.py [OPTIONS] COMMAND...: run a command beside a throw-away SLURM cluster on this machine.
 
 Needs root and Debian's slurm-wlm, and runs only under loopback_only.py. The node "one" claims 8 CPUs, 32 GB, two
 GPUs and 400 of the gres "ssd", and is the partition "main". "short" allows one minute. It and "pair" also have the
 node "two", of 16 CPUs. A job that passes its memory is killed.
 
 With --accounting, which also needs slurmdbd and mariadb-server-core, the limits that `sacctmgr` sets are enforced.
+With --random-ids, jobs are not numbered from 1. MPICH names its shared memory after the job, and cannot start where a
+killed job of an earlier cluster has left that name.
 """
 
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -113,7 +116,10 @@ def main(command):
         (folder / "gres.conf").write_text(GRES)
         (folder / "munge.key").touch(0o600)
         (folder / "munge.key").write_bytes(os.urandom(128))
-        (folder / "slurm.conf").write_text(CONFIG.format(host=socket.gethostname().split(".")[0], folder=folder))
+        config = CONFIG.format(host=socket.gethostname().split(".")[0], folder=folder)
+        if command[0] == "--random-ids":
+            config, command = f"{config}FirstJobId={random.randrange(1000, 60_000_000)}\n", command[1:]
+        (folder / "slurm.conf").write_text(config)
         os.environ["SLURM_CONF"] = str(folder / "slurm.conf")
         os.environ["DASK_JOBQUEUE__SLURM__INTERFACE"] = "lo"
         files = [f"--{name}-file={folder}/munge.{name}" for name in ("key", "pid", "seed")]

@@ -20,7 +20,7 @@ PAIR = "slurm://pair"
 
 @pytest.fixture(scope="module", autouse=True)
 def shared(tmp_path_factory):
-    with slurm.cluster(tmp_path_factory) as folder:
+    with slurm.cluster(tmp_path_factory, "--random-ids") as folder:
         yield folder
 
 
