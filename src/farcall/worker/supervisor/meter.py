@@ -20,6 +20,8 @@ class Meter:
     def __init__(self, child: Child) -> None:
         self._child, self._pid, self._kills = child, child.process.pid, processes.memory_kills()
         self.peak = 0
+        # Whether what the child has started counts. To find that takes a look at every process of the machine.
+        self.counts_descendants = True
 
     def begin(self, now: float) -> None:
         """Start on a batch."""
@@ -36,7 +38,7 @@ class Meter:
         if now < self._due:
             return
         work_began = time.thread_time()
-        pids = [self._pid, *self._child.descendants()]
+        pids = [self._pid, *self._child.descendants()] if self.counts_descendants else [self._pid]
         together = sum(map(processes.share_of_memory, pids)) if len(pids) > 1 else 0
         self.peak = max(self.peak, together, *map(processes.peak_memory, pids))
         pause = max(_SHORTEST_PAUSE, (time.thread_time() - work_began) / _SHARE_OF_TIME)

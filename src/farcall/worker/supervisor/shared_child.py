@@ -51,6 +51,8 @@ class SharedChild:
 
     def __init__(self, process: Process, order: Order, on_end: Callable[["SharedChild", bool], object]) -> None:
         self.process, self._world, self._on_end = process, order.world, on_end
+        # All results would wait for that. If memory runs out, each task runs again alone, and is measured there.
+        process.meter.counts_descendants = False
         self._lock = threading.Lock()
         self._seats: dict[int, Seat] = {}
         # How many more tasks may be given a seat, if there is a limit; and whether none may.
