@@ -968,6 +968,39 @@ class TestJournal:
             assert run_script(tmp_path, source).stdout.count("ran") == runs
             assert (tmp_path / "lab" / "out").read_text() == f"1{text}"
 
+    def test_a_library_stays_as_it_was_sent_unless_a_task_builds_it(self, hosts, tmp_path):
+        module = """
+            import ctypes, shutil
+            from pathlib import Path
+            LIBRARY = Path(__file__).parent / "libk.so"
+
+            def call(*_):
+                return ctypes.CDLL(LIBRARY).k()
+
+            def build():
+                shutil.copy(Path("3.so"), LIBRARY)
+
+            def build_and_call():
+                Path(shutil.copy(Path("4.so"), "draft")).rename(LIBRARY)
+                return call()
+        """
+        source = """
+            import shutil, farcall, lab
+
+            with farcall.Executor("ssh://ada", journal="run.farcall") as ex:
+                fresh = ex.options(fresh=True)
+                print(fresh.submit(lab.call, "before").result())
+                shutil.move("2.so", lab.LIBRARY)
+                print(fresh.submit(lab.call, "after").result())
+                print(fresh.submit(lab.call, fresh.submit(lab.build)).result())
+                print(fresh.submit(lab.build_and_call).result())
+        """
+        write_script(tmp_path, module, "lab/__init__.py")
+        for value, name in enumerate(["lab/libk.so", "2.so", "3.so", "4.so"], 1):
+            command = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / name]
+            subprocess.run(command, input=f"int k(void) {{ return {value}; }}", text=True, check=True)
+        assert run_script(tmp_path, source).stdout.split() == ["1", "1", "3", "4"]
+
     def test_the_campaign_is_judged_at_home(self, hosts, tmp_path):
         folder = shutil.copytree(ROOT / "examples" / "campaign", tmp_path / "campaign")
         cases = ["medium", "thick", "thin"]

@@ -35,6 +35,8 @@ class _Finder:
         self.sources: dict[str, bytes] = {}
         # In a copy of the project: by a source's path, the `__file__` that leads to what lies beside it at home.
         self.in_copy: dict[str, str] = {}
+        # In such a copy: by the path of a shared library there, the file as it was sent.
+        self.libraries: dict[str, str] = {}
         # By the real path of a source's copy: its path on the client.
         self.originals: dict[str, str] = {}
         self.distributions: dict[str, str] = {}

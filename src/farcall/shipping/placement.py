@@ -73,6 +73,8 @@ def activate(bundle_data: bytes | memoryview, folder: str) -> None:
                     finder.originals[os.path.realpath(place(path))] = path
                 if copied_paths.is_in_project(path):
                     finder.in_copy[place(path)] = copied_paths.in_copy(path)
+            elif copied_paths.is_in_project(path) and ".so." in f"{os.path.basename(path)}.":
+                finder.libraries[copied_paths.in_copy(path)] = place(path)
     for name, (file, folders) in layout.modules.items():
         finder.add(name, file and place(file), list(map(place, folders)))
     finder.distributions.update(layout.distributions)

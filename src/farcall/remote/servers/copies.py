@@ -161,6 +161,10 @@ class HostCopy:
     def has_changes(self) -> bool:
         return bool(self._changes())
 
+    def has_changed(self, path: str) -> bool:
+        """Return whether a task has written a file that has yet to go home."""
+        return (here := self._present(path)) is not None and self._has_changed(path, here)
+
     def send_home(self, open_inodes: Collection[int]) -> tuple[list[str], dict[int, str]]:
         """Make the copy's changes at home. Return the paths that they leave, and by position why tasks' have failed.
 

@@ -19,6 +19,7 @@ from ...protocol.facts import KINDS_OF_PATH, BatchUsage, Fact, Kind
 from ...protocol.pipes import UNTRACKED, SharedStatus
 from ...system.open_files import inodes_being_written, inodes_mapped_for_writing
 from .agent_line import AgentLine
+from .sent_libraries import load_as_sent
 from .watching.labels import PAUSED
 from .watching.lookout import Lookout
 from .watching.mentions import mentions_in
@@ -48,6 +49,9 @@ class ProjectCopy:
         relocate(copied_paths.project, copied_paths.in_copy(copied_paths.project))
         copied_paths.resolve_at_home = functools.lru_cache(1000)(self._resolve_at_home)
         before_filling_functions(_move_its_file)
+        load_as_sent(self._is_a_tasks_work)
+        # What the running batch's dependencies have left.
+        self._inherited: Collection[str] = ()
         # What the tasks of this batch have left, as far as it has gone home; and the same in the order of its sendings.
         self.left: list[str] = []
         self.sent: list[str] = []
@@ -71,7 +75,7 @@ class ProjectCopy:
 
     def begin(self, listed: Collection[str], left: Collection[str], folder: str | None, *, has_journal: bool) -> None:
         """Make the copy hold the entries of `files=`, what the batch's dependencies have left, and its folder."""
-        self.left, self.sent, self.failures = [], [], {}
+        self.left, self.sent, self.failures, self._inherited = [], [], {}, left
         self._has_begun = False
         if not folder or not copied_paths.is_in_project(folder):
             folder = self._first_folder
@@ -92,6 +96,7 @@ class ProjectCopy:
         """Add to the copy what `begin` would put there, and take nothing away."""
         self._transfer("bring", listed, False)
         self._transfer("bring_alone", left)
+        self._inherited = {*self._inherited, *left}
 
     def bring_for_every_task(self, arguments: object) -> None:
         self._transfer("bring", _paths_in(arguments), True)
@@ -186,6 +191,13 @@ class ProjectCopy:
             left={path: (state, *usage.left[path][1:]) for _, path, state, _ in map(restated, left)},
             copy_root=copied_paths.root,
         )
+
+    def _is_a_tasks_work(self, path: str) -> bool:
+        """Return whether this batch, or a task that it depends on, has written a file of the copy."""
+        path = copied_paths.at_home(path)
+        if path in self._inherited or path in self.left:
+            return True
+        return os.getpid() == self._pid and bool(self._ask("has_changed", path))
 
     def _resolve_at_home(self, path: str) -> str:
         return str(self._ask("resolve_at_home", path)) if os.getpid() == self._pid else path
