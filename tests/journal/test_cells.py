@@ -134,6 +134,18 @@ def test_a_cell_waits_for_the_tasks_that_it_has_left_running(notebook):
     assert "square waits for the tasks that this cell submitted before" in done.stderr
 
 
+def test_a_class_that_is_defined_again_is_another_class(notebook):
+    notebook("""
+    define, make = "import dataclasses\\n@dataclasses.dataclass\\nclass Point:\\n    x: int", "point = Point(1)"
+    cell("tasks", "def same(p): return p\\ndef is_new(p):\\n    tick()\\n    return isinstance(p, Point)")
+    compare = "assert [ex.submit(task, point).result() for task in (same, is_new)] == [point, type(point) is Point]"
+    for cells, ran in ((define, make), 1), ((define,), 1), ((make,), 0), ((define, make), 0), ((), 0):
+        for text in cells:
+            cell(text, text)
+        assert cell("compare", compare) == ran, cells
+    """)
+
+
 def test_what_only_a_notebook_has(notebook):
     done = notebook("""
     cell("show", "def show(x):\\n    display({'x': x})\\n    return x\\nassert ex.submit(show, 1).result() == show(1)")

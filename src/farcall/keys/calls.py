@@ -4,6 +4,7 @@ A key covers the function, its arguments, the user's modules that they can reach
 Files and variables are not in it: workers observe those, and `journal/files/` judges them.
 """
 
+import copy
 import inspect
 import logging
 import os
@@ -17,7 +18,7 @@ import xxhash
 from ..protocol.cells import LARGEST_INT, is_atom
 from ..shipping.collecting import Collector
 from .code import CodeDigests, NamedDigest
-from .dialect import Dialect
+from .dialect import Dialect, is_outdated
 from .errors import Unstable
 from .module_changes import ChangeDigests, FindChanges
 from .objects import Fingerprinter
@@ -206,13 +207,15 @@ class CallKeys:
 
     def counterparts(self, recorded: type, candidates: Sequence[type]) -> list[type]:
         """Those of `candidates` that a class rebuilt from the journal may stand for."""
-        if any(recorded is cls for cls in candidates):
+        if any(recorded is cls for cls in candidates) and not is_outdated(recorded):
             return [recorded]
         alike = [cls for cls in candidates if _outline(cls) == _outline(recorded)]
         if len(alike) < 2:
             return alike
-        # Another fingerprinter, so that the rebuilt class does not become a candidate.
-        of = Fingerprinter(self.code.of_module, self._dialect).of
+        # Another fingerprinter, so that the rebuilt class does not become a candidate. Nor is it outdated.
+        dialect = copy.copy(self._dialect)
+        dialect.counts_outdated_classes = False
+        of = Fingerprinter(self.code.of_module, dialect).of
         try:
             return [cls for cls in alike if of(cls) == of(recorded)] or alike
         except Unstable:

@@ -19,7 +19,7 @@ from ..packing.inspection import nature
 from ..packing.inspection.imports import computes_an_import
 from ..packing.residents import Shared
 from . import anatomy, bytecode
-from .dialect import Dialect
+from .dialect import Dialect, is_outdated
 from .errors import Unstable
 from .package_uses import PackageParts
 
@@ -254,6 +254,8 @@ class Walk:
         self.write("name", NAME_IN_KEYS.get(module, module), name, digest)
 
     def _definition(self, obj: Any) -> None:
+        if isinstance(obj, type) and self.dialect.counts_outdated_classes and is_outdated(obj):
+            self.write("outdated")
         if not nature.travels_by_value(obj):
             self._name(nature.module_of(obj, obj.__qualname__), obj.__qualname__)
         elif self.summarise:

@@ -5,12 +5,23 @@ earlier formats are in `journal/earlier/formats.py`.
 """
 
 import pathlib
+import sys
 import types
 from collections.abc import Iterable
 from typing import Any
 
 from . import anatomy, forms, package_uses
 from .project import Project
+
+
+def is_outdated(cls: type) -> bool:
+    """Say whether a class of a notebook or a prompt has lost its name to another, as when its cell is run again."""
+    if cls.__module__ != "__main__" or not hasattr(sys, "ps1"):
+        return False
+    found: object = sys.modules["__main__"]
+    for name in cls.__qualname__.split("."):
+        found = getattr(found, name, None)
+    return isinstance(found, type) and found is not cls
 
 
 class Dialect:
@@ -21,6 +32,8 @@ class Dialect:
 
     # Whether the user's modules and libraries count by their content, and not only by their names.
     counts_code = True
+    # Whether a class that a notebook has defined again differs from the new one, as `isinstance` says that it does.
+    counts_outdated_classes = True
 
     def __init__(self, project: Project | None = None) -> None:
         self.project = project or Project()

@@ -33,6 +33,7 @@ def without_code(key: Any) -> Any:
 class WithoutCode(Dialect):
     """The dialect in which a function or class counts by its name, and by the values that it was made around."""
 
+    counts_outdated_classes = False
     counts_code = False
 
     def imports_of(self, function: types.FunctionType) -> Iterable[str]:

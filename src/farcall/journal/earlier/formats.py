@@ -33,6 +33,7 @@ _FORMS_OF_2 = frozenset({"joblib", "networkx", "numpy", "pandas", "pydantic", "s
 class _Dialect2(Dialect):
     """Format 2 had fewer forms for libraries' objects, and counted an imported package whole."""
 
+    counts_outdated_classes = False
     _later_rules = _RULES_AFTER_2
 
     def form_for(self, cls: type) -> forms.KeyForm | None:
