@@ -167,3 +167,9 @@ def test_a_new_case_does_not_count_against_those_that_only_move(tmp_path):
     farcall("run", script, "zaybc", cwd=tmp_path)
     reused = [stage["reused"] for stage in status_of(tmp_path / "run.farcall")["stages"]]
     assert reused == [found.counts["deck"][1], found.counts["solve"][1]] == [3, 3]
+    # The place of the new case has had an outdated result of one that is still there.
+    (tmp_path / "c").unlink()
+    farcall("run", script, "ca", cwd=tmp_path)
+    assert set(dry_run(script, "caxwv", cwd=tmp_path).reasons) == {
+        (name, number) for name in ("deck", "solve") for number in (2, 3, 4)
+    }

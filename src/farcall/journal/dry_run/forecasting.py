@@ -93,6 +93,9 @@ class Forecaster(Recorder):
         self._writers: dict[Tally, IndexSet] = collections.defaultdict(IndexSet)
         # The ids of the results that were reused; and the stages in which one had stood where a task would run.
         self._reused, self._rearranged = IndexSet(), set[Tally]()
+        # By stage: the files of its reused results, and the ids of those whose files are yet to be added.
+        self._reused_outputs: dict[Tally, set[str]] = collections.defaultdict(set)
+        self._unread: dict[Tally, list[Interval]] = collections.defaultdict(list)
         # This rises with each task and each answer. Any thread may read it.
         self.progress = 0
 
@@ -107,9 +110,11 @@ class Forecaster(Recorder):
         reused, asked = super().take_answer(found)
         for reuse in reused:
             if isinstance(reuse, ReusedTasks):
-                self._reused.add(reuse.result, reuse.result + len(reuse.tasks))
+                tally, ids = reuse.tasks[0].tally, (reuse.result, reuse.result + len(reuse.tasks))
             else:
-                self._reused.add(reuse.start + reuse.result_shift, reuse.stop + reuse.result_shift)
+                tally, ids = reuse.stage.tally, (reuse.start + reuse.result_shift, reuse.stop + reuse.result_shift)
+            self._reused.add(*ids)
+            self._unread[tally].append(ids)
         return reused, asked
 
     def finish_files(self) -> bool:
@@ -156,7 +161,10 @@ class Forecaster(Recorder):
             if tally not in self._rearranged:
                 self._rearranged.add(tally)
                 before = [(low + shift, high + shift) for low, high, shift in places]
-        self._judge.foresee(set(self._outputs_of(some for ids in before for some in self._reused.gaps(*ids))))
+        if outputs := set(self._outputs_of(some for ids in before for some in self._reused.gaps(*ids))):
+            # An older result of a call that is reused names that call's own files.
+            self._reused_outputs[tally].update(self._outputs_of(self._unread.pop(tally, ())))
+            self._judge.foresee(outputs - ((outputs & self._reused_outputs[tally]) - self._shared_paths()))
 
     def _outputs_of(self, results: Iterable[Interval]) -> Iterator[str]:
         """Yield the files of the results with these ids."""
