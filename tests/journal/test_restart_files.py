@@ -3,8 +3,14 @@
 import os
 import signal
 import subprocess
+import time
+from pathlib import Path
 
 import pytest
+
+import farcall
+from farcall.protocol.batches import Order
+from farcall.worker.supervisor.host import Host
 
 from support.pages import PAGES, blocks
 from support.processes import wait_until
@@ -21,7 +27,7 @@ for _ in 1 2; do
     read rate < "$1"
     step=$((step + 1)) total=$((2 * total + rate))
     echo $step $total > draft; mv draft restart; echo $total >> history; echo $step >> $notes/steps
-    if [ $step = 6 ]; then cp history result.txt; exit; fi
+    if [ $step -ge 6 ]; then cp history result.txt; exit; fi
     [ $step = 2 ] && [ ! -e ../../{GO} ] && sleep 1.1
     [ $step = 3 ] && echo $PPID > $notes/waiting && until [ -e ../../{GO} ]; do sleep 0.05; done
 done
@@ -103,16 +109,25 @@ def test_within_a_run_it_goes_on_only_with_the_same_input(job, deck):
     assert job.read("value") == job.by_hand("a.in", "serial")
 
 
-def test_it_starts_again_if_another_task_uses_its_folder_while_it_waits_for_the_worker(job):
-    job.write("other/a.in", "99\n")
-    calls = "[ex.submit(solve_in_legs, Path(deck)) for deck in ('a.in', 'other/a.in')]"
-    with job.start(job.script(job.recipe, f"open('value', 'w').write({calls}[0].result())")) as script:
-        task = job.wait_until_ahead()
-        os.killpg(task, signal.SIGSTOP)
+def test_it_starts_again_if_its_files_are_overwritten_while_it_waits_for_a_worker(job, monkeypatch):
+    run, waited = Host.run, []
+
+    def after_a_wait(host, attempt, payload, **keywords):
+        if Order.decode(payload).rests_on and not waited:
+            time.sleep(0.05)  # The clock of files is coarse.
+            waited.append(job.by_hand("other.in", "a"))
+        return run(host, attempt, payload, **keywords)
+
+    monkeypatch.setattr(Host, "run", after_a_wait)
+    monkeypatch.chdir(job.folder)
+    job.write("other.in", "99\n")
+    exec(job.recipe, space := {"Path": Path, "subprocess": subprocess, "farcall": farcall})
+    with farcall.Executor(workers=1, journal=job.journal) as ex:
+        future = ex.submit(space["solve_in_legs"], Path("a.in"))
+        os.killpg(task := job.wait_until_ahead(), signal.SIGSTOP)
         job.write(GO, "")
         os.killpg(task, signal.SIGKILL)
-        assert script.wait(60) == 0
-    assert job.read("value") == job.by_hand("a.in", "serial")
+        assert future.result(60) == job.by_hand("a.in", "serial") != waited[0]
 
 
 def test_a_run_whose_result_mixes_two_inputs_ends_with_a_warning(job):
