@@ -8,7 +8,7 @@ import functools
 import socket
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from typing import Any
 from ..errors import BackendError
 from ..system import disk
 from ..system.files import remove
+from ..system.futures import LeanFuture
 from ..system.machine import pool_size
 from ..system.threads import Threads
 from ..worker.supervisor.host import Host
@@ -75,10 +76,10 @@ class LocalBackend(Backend):
             remove(reference)
 
     def submit(self, batch: Batch) -> "Future[Reply]":
-        future: Future[Reply] = Future()
+        future: Future[Reply] = LeanFuture()
         if not batch.takes_slot:
             self._threads_without_slots = self._threads_without_slots or Threads("concurrent", sys.maxsize)
-            self._threads_without_slots.run(functools.partial(self._run, batch, future, {}))
+            self._start(batch, future, {}, self._threads_without_slots)
             return future
         with self._lock:
             self._waiting.append((batch, future))
@@ -120,13 +121,20 @@ class LocalBackend(Backend):
             for name, amount in request.items():
                 self._free[name] -= amount
             self._waiting.remove(entry)
-            self._threads.run(functools.partial(self._run, *entry, shares))
+            self._start(*entry, shares, self._threads)
 
-    def _run(self, batch: Batch, future: "Future[Reply]", shares: Shares) -> None:
-        """Run a batch, in a thread of its own. Its slot is free again before anyone hears that it has ended."""
+    def _start(self, batch: Batch, future: "Future[Reply]", shares: Shares, threads: Threads) -> None:
         env = self._gpus.env(shares) if shares else self._env_without_gpus
+        run = functools.partial(self._host.run, batch.attempt, batch.payload, env=env, report=batch.report)
+        rest = batch.takes_slot and self._host.start_if_idle(batch.attempt, batch.payload, env=env, report=batch.report)
+        threads.run(functools.partial(self._run, rest or run, batch, future, shares))
+
+    def _run(
+        self, run: Callable[[], tuple[bytes, list[str]]], batch: Batch, future: "Future[Reply]", shares: Shares
+    ) -> None:
+        """Run a batch, in a thread of its own. Its slot is free again before anyone hears that it has ended."""
         try:
-            data, made = self._host.run(batch.attempt, batch.payload, env=env, report=batch.report)
+            data, made = run()
         except Exception as error:
             future.set_exception(BackendError(f"cannot run a worker process: {error}"))
             return

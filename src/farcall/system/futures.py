@@ -4,12 +4,15 @@ import _thread
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
+from .processes import at_fork
+
 T = TypeVar("T")
 
 # The driver unpacks nothing. It leaves this as the result of a future whose value is still packed.
 PACKED: Any = object()
 # This guards the state of each future that has no condition yet. It is held only for a few assignments.
 _first_use = _thread.RLock()
+at_fork(after_in_child=lambda: _first_use._at_fork_reinit())  # type: ignore[attr-defined]
 
 
 def mark_cancelled(future: Future[Any]) -> None:
@@ -46,11 +49,13 @@ class LeanFuture(Future[T]):
     """This future gets its condition, waiters and callbacks only when one is needed.
 
     Most futures of a loop end before anybody asks for them, and those parts would only burden the garbage collector.
-    A subclass does not call `Future.__init__`.
     """
 
     _state, _result, _exception = "PENDING", None, None
     _made: _LeanCondition | None = None
+
+    def __init__(self) -> None:
+        """Make none of the parts yet."""
 
     @property
     def _condition(self) -> _LeanCondition:  # type: ignore[override]

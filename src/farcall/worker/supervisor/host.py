@@ -11,7 +11,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, cast
 
 from ...protocol.batches import Fault, News, Order, Outcome, Report, blob_prefix
@@ -112,13 +112,31 @@ class Host:
             return self._not_begun(Fault("outdated", NOT_STARTED, "a file has changed")).encode(), []
         if report and order.announce:
             report(self._not_begun(None).encode())
-        reply = self._supervise(attempt, order, env or {}, report, Output())
-        made: list[str] = []
-        if reply.outcome:
-            made += itertools.chain.from_iterable(reply.outcome.blobs.values())
-        if reply.saved:
-            made.append(reply.saved.blob)
-        return reply.encode(), made
+        return _with_its_blobs(self._supervise(attempt, order, env or {}, report, Output()))
+
+    def start_if_idle(
+        self, attempt: str, payload: bytes, *, env: Mapping[str, str], report: SendReport
+    ) -> Callable[[], tuple[bytes, list[str]]] | None:
+        """Give a batch to an idle child without waiting, and return a function that does the rest of `run`.
+
+        The child then works while the thread for that function wakes. Return None if the batch needs all of `run`.
+        """
+        order = Order.decode(payload)
+        is_special = order.fresh or order.announce or order.ranks or order.nodes or order.world is not None
+        if is_special or isinstance(order.request, str) or order.client_folder != self._client:
+            return None
+        if self._reason_to_decline(order):
+            return None
+        kind = order.client_folder, order.kind
+        with self._lock:
+            if self._closed or attempt in self._cancelled:
+                return None
+            if not (process := self._take_idle(_variables(order, env), kind)):
+                return None
+            self._note_busy(attempt, process, kind)
+        process.start(order.request)
+        reporter = Reporter(order, process, self.folder, report, Output(), self._name, self._machine)
+        return lambda: _with_its_blobs(self._follow(attempt, order, env, process, reporter, None))
 
     def limit_time(self, seconds_left: float, lifetime: float = math.inf) -> None:
         """Say that this worker will end: by a time limit of `lifetime` seconds in all, or else for another reason.
@@ -173,7 +191,7 @@ class Host:
     def _supervise(
         self, attempt: str, order: Order, env: Mapping[str, str], send: SendReport | None, output: Output
     ) -> Report:
-        """Run a batch in a child, keep that child for the next batch if it is fit for one, and return the reply."""
+        """Find a child for a batch, run it there, and return the reply."""
         request = order.request
         if isinstance(request, str):
             with open_patiently(self.path(request), "rb") as file:
@@ -185,7 +203,7 @@ class Host:
 
             order = order._replace(env={**srun_variables(), **order.env})
         try:
-            process = self._acquire(attempt, {**thread_limits(order.threads), **order.env, **env}, order)
+            process = self._acquire(attempt, _variables(order, env), order)
         except OSError as error:
             return self._not_begun(Fault("unstarted", NOT_STARTED, f"no process could be started: {error}"))
         if process is None:
@@ -193,6 +211,18 @@ class Host:
         if self.longest_saving_pause:
             process.space_checkpoints(self.longest_saving_pause)
         reporter = Reporter(order, process, self.folder, send, output, self._name, self._machine)
+        return self._follow(attempt, order, env, process, reporter, request)
+
+    def _follow(
+        self,
+        attempt: str,
+        order: Order,
+        env: Mapping[str, str],
+        process: Supervised,
+        reporter: Reporter,
+        request: bytes | None,
+    ) -> Report:
+        """Have a child run a request, or with None finish one. Keep it for the next batch if it is fit for one."""
         reporter.lifetime, has_served = self._lifetime, bool(process.idle_since)
 
         def tick(news: News | None) -> None:
@@ -204,7 +234,10 @@ class Host:
 
         end = reply = None
         try:
-            end = process.run(request, order.timeout, reporter.output, tick)
+            if request is None:
+                end = cast(Process, process).finish(order.timeout, reporter.output, tick)
+            else:
+                end = process.run(request, order.timeout, reporter.output, tick)
             if isinstance(end, Outcome) and not (order.fresh or end.is_last):
                 # The child stays, so this must be made before another batch can have it, and its meter.
                 reply = reporter.report(final=True, outcome=end)
@@ -215,7 +248,7 @@ class Host:
         if isinstance(end, Fault):
             return self._after_fault(attempt, order, process, reporter, end)
         if has_served and end.is_last and not end.ended:  # It needs a new child, and no client may be there to ask.
-            return self._supervise(attempt, order, env, send, output)
+            return self._supervise(attempt, order, env, reporter.send, reporter.output)
         reply = reply or reporter.report(final=True, outcome=end)
         if reporter.saved:
             return reply._replace(saved=reporter.end(keep=reporter.saved.row in end.failed))
@@ -279,12 +312,15 @@ class Host:
                 process = Gang(self.folder, env, order)
             else:
                 process = (not order.fresh and self._take_idle(env, kind)) or Process(self.folder, env)
-            self._busy[attempt], process.kind = process, kind
-            children = len(self._busy)
-            for child in self._shared:
-                children += 1 - child.size
-            self._most_busy = max(self._most_busy, children)
+            self._note_busy(attempt, process, kind)
             return process
+
+    def _note_busy(self, attempt: str, process: Supervised, kind: tuple[str, str]) -> None:
+        self._busy[attempt], process.kind = process, kind
+        children = len(self._busy)
+        for child in self._shared:
+            children += 1 - child.size
+        self._most_busy = max(self._most_busy, children)
 
     def _seat(self, env: Mapping[str, str], kind: tuple[str, str], order: Order) -> "Seat":
         """Return a seat for a concurrent task: in the emptiest child, or in a new one while there are slots."""
@@ -330,6 +366,21 @@ class Host:
                 self._batch_ended.notify_all()
         if surplus:
             _retire(surplus)
+
+
+def _variables(order: Order, env: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables with which a batch's child must have been started."""
+    return {**thread_limits(order.threads), **order.env, **env}
+
+
+def _with_its_blobs(reply: Report) -> tuple[bytes, list[str]]:
+    """Return a reply in encoded form, and the names of the blobs that its batch has left."""
+    made: list[str] = []
+    if reply.outcome:
+        made += itertools.chain.from_iterable(reply.outcome.blobs.values())
+    if reply.saved:
+        made.append(reply.saved.blob)
+    return reply.encode(), made
 
 
 def _retire(processes: list[Process]) -> None:

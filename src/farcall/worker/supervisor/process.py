@@ -174,12 +174,21 @@ class Process:
         What the child prints goes to `output`. `tick` is called many times a second, and with all that the child says
         before the end.
         """
-        status, meter = self._status, self.meter
+        self.start(request)
+        return self.finish(timeout, output, tick)
+
+    def start(self, request: bytes) -> None:
+        """Do the first step of `run`, which takes no waiting."""
+        status = self._status
         status[ROW] = status[RETURNED] = NOT_STARTED
         status[CALLED_AT] = status[pipes.LAST_CALLED_AT] = status[WISH] = 0
-        meter.begin(time.monotonic())
+        self.meter.begin(time.monotonic())
         self.stacks.begin()
         self._child.send(framed(request))
+
+    def finish(self, timeout: float | None, output: Output, tick: Callable[[News | None], None]) -> Outcome | Fault:
+        """Do the rest of `run`."""
+        status, meter = self._status, self.meter
         self._step, self._looked_at = [], time.monotonic()
         while True:
             if not self._read(output, _POLL_SECONDS):

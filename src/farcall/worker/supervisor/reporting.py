@@ -41,7 +41,7 @@ class Reporter:
         host: str,
         machine: str,
     ) -> None:
-        self._order, self._process, self._folder, self._send = order, process, folder, send
+        self._order, self._process, self._folder, self.send = order, process, folder, send
         self._host, self._machine = host, machine
         self.output = output
         # The worker's time limit, in all.
@@ -69,7 +69,7 @@ class Reporter:
         elif isinstance(news, Saved):
             earlier, self.saved = self.saved, news
             self._discard(earlier)
-        if not self._send:
+        if not self.send:
             return
         if backlog := self.output.backlog():
             # The task waits meanwhile, as it would for any slow reader of its output.
@@ -93,7 +93,7 @@ class Reporter:
             if self._order.has_rate and report.since_call is None:
                 self._pulse_at = now + _OUTPUT_SECONDS
             self._told_peak = report.peak
-            self._send(report._replace(saved=part, row=row, row_seconds=now - self._row_began, stack=stack).encode())
+            self.send(report._replace(saved=part, row=row, row_seconds=now - self._row_began, stack=stack).encode())
 
     def report(self, *, final: bool, outcome: Outcome | None = None, fault: Fault | None = None) -> Report:
         """Return a report of the batch as it is now, with the output that none has had yet."""
@@ -115,11 +115,11 @@ class Reporter:
 
     def send_the_rest(self) -> None:
         """Send all of the latest checkpoint, since a worker that is leaving may be gone before it can be fetched."""
-        if self._send and self.saved and self.saved.size <= _LARGEST_FAREWELL:
+        if self.send and self.saved and self.saved.size <= _LARGEST_FAREWELL:
             if self._sending and self._sending.serial != self.saved.serial:
                 self._sending = self._sending._replace(offset=self._sending.size)
             while part := self._next_part(math.inf):
-                self._send(self.report(final=False)._replace(saved=part).encode())
+                self.send(self.report(final=False)._replace(saved=part).encode())
 
     def end(self, *, keep: bool) -> Saved | None:
         """Remove the files of the batch's checkpoints. With `keep`, the latest stays and is returned."""
@@ -154,7 +154,7 @@ class Reporter:
 
     def _discard(self, saved: Saved | None) -> None:
         """Remove a checkpoint's file, unless it is still needed here or has become the client's."""
-        if not saved or (self._send and self._order.client_folder == self._folder):
+        if not saved or (self.send and self._order.client_folder == self._folder):
             return
         if all(saved.serial != kept.serial for kept in (self.saved, self._sending) if kept):
             remove(os.path.join(self._folder, saved.blob))
