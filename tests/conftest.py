@@ -61,7 +61,8 @@ def pytest_itemcollected(item):
     if not getattr(item, "function", None) or item.function.__module__ not in _SLOW_PARTS:
         return
     is_a_repeat = item.name in _ALIKE_EVERYWHERE and (item.path.stem != "test_local" or sys.platform == "win32")
-    if is_a_repeat or item.path.stem in _LEFT_TO_LARGE:
+    is_ranks_on_ray = item.path.stem == "test_ray" and item.name.startswith("test_ranks")  # They start as on Dask.
+    if is_a_repeat or is_ranks_on_ray or item.path.stem in _LEFT_TO_LARGE:
         item.add_marker("large")
     elif sys.platform != "win32":
         item.add_marker("slow")
