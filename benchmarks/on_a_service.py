@@ -1,6 +1,7 @@
 """Calls to a web service that takes half a second for each, beside a program that uses only `asyncio`."""
 
 import asyncio
+import contextlib
 import functools
 import tempfile
 import time
@@ -27,13 +28,23 @@ async def by_asyncio(count, port):
     return await asyncio.gather(*map(within_the_limits, range(count)))
 
 
-def by_farcall(count, port, *, has_journal):
+@contextlib.contextmanager
+def executor(*, has_journal):
     with (
         tempfile.TemporaryDirectory() as folder,
         farcall.Executor(workers=2, journal=f"{folder}/run.farcall" if has_journal else None, progress=False) as ex,
     ):
-        limited = ex.options(concurrency=AT_ONCE, rate=f"{IN_A_SECOND}/s")
-        return list(limited.array(call, range(count), port=port).results())
+        yield ex
+
+
+def by_farcall(ex, count, port):
+    limited = ex.options(concurrency=AT_ONCE, rate=f"{IN_A_SECOND}/s")
+    return list(limited.array(call, range(count), port=port).results())
+
+
+def by_a_new_executor(count, port, *, has_journal):
+    with executor(has_journal=has_journal) as ex:
+        return by_farcall(ex, count, port)
 
 
 def run(table):
@@ -42,8 +53,11 @@ def run(table):
     count = table.size(2000)
     squares = [number**2 for number in range(count)]
     with web_service.running(seconds=min(0.5, 50 * table.scale), most_at_once=AT_ONCE) as port:
-        peer = Contender(lambda: asyncio.run(by_asyncio(count, port)), squares)
+        peers = {"plain `asyncio`": Contender(lambda: asyncio.run(by_asyncio(count, port)), squares)}
         for has_journal, ending in (False, ""), (True, ", with a journal"):
-            ours = Contender(functools.partial(by_farcall, count, port, has_journal=has_journal), squares)
-            workload = f"2,000 web calls of 0.5 s, 200 at once, from start to end{ending}"
-            table.compare(workload, ours, {"plain `asyncio`": peer}, rates=False)
+            workload = f"2,000 web calls of 0.5 s, 200 at once{ending}"
+            with executor(has_journal=has_journal) as ex:
+                ours = Contender(functools.partial(by_farcall, ex, count, port), squares)
+                table.compare(workload, ours, peers, rates=False)
+            ours = Contender(functools.partial(by_a_new_executor, count, port, has_journal=has_journal), squares)
+            table.compare(f"{workload}, and the executor's start and close", ours, peers, rates=False)

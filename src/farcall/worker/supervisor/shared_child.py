@@ -32,8 +32,9 @@ from .process import GRACE_SECONDS, IMPORTING_SECONDS, AwakeClock, Process
 
 # A child with no task waits this long for another, before it goes back among the idle ones.
 _LINGERING_SECONDS = 0.5
-# There may be a thousand seats, and each has a thread that looks up this often.
-_POLL_SECONDS = 0.5
+# There may be a thousand seats, and each has a thread that looks up this often, and may then report. That costs
+# the client as much as a whole task. But a rate must hear of a start before its period, often a second, is over.
+_POLL_SECONDS = 0.8
 _SECONDS_BETWEEN_STACKS = 1.5
 _UNFINISHED_MARK = re.compile(rb"\x00(\x01\d{0,20})?\Z")
 # Any task in a child may have caused these.
