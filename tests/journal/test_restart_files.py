@@ -122,7 +122,7 @@ def test_it_starts_again_if_its_files_are_overwritten_while_it_waits_for_a_worke
     monkeypatch.chdir(job.folder)
     job.write("other.in", "99\n")
     exec(job.recipe, space := {"Path": Path, "subprocess": subprocess, "farcall": farcall})
-    with farcall.Executor(workers=1, journal=job.journal) as ex:
+    with farcall.Executor(workers=2, journal=job.journal) as ex:  # The second child is idle, and must wait too.
         future = ex.submit(space["solve_in_legs"], Path("a.in"))
         os.killpg(task := job.wait_until_ahead(), signal.SIGSTOP)
         job.write(GO, "")

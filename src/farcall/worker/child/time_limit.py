@@ -47,8 +47,8 @@ class TimeLimit:
 
     def _look(self) -> float | None:
         """Do what is due, and return the seconds until more is. No batch is held while the thread waits."""
-        timed, now = self._timed, time.perf_counter()
-        if not timed:  # The next batch may follow at once.
+        now = time.perf_counter()  # First, so that no later batch can seem to have been halted.
+        if not (timed := self._timed):  # The next batch may follow at once.
             return self._latest_limit - now if now < self._latest_limit else None
         collected, limit, began = timed
         if self._held_up_at > began:

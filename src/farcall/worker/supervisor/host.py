@@ -125,7 +125,7 @@ class Host:
         is_special = order.fresh or order.announce or order.ranks or order.nodes or order.world is not None
         if is_special or isinstance(order.request, str) or order.client_folder != self._client:
             return None
-        if self._reason_to_decline(order):
+        if order.rests_on or self._reason_to_decline(order):
             return None
         kind = order.client_folder, order.kind
         with self._lock:
