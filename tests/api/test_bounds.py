@@ -68,6 +68,13 @@ def test_a_function_that_was_quick_in_one_map_is_batched_in_the_next_and_may_tur
     assert list(ex.map(task, range(4), [tmp_path] * 4, timeout=60)) == [0, 1, 2, 3]
 
 
+def test_the_tasks_of_a_new_map_are_followed_one_by_one_however_quick_the_last_was(ex, batches):
+    assert sum(ex.map(abs, range(200_000))) == sum(range(200_000))
+    batches.clear()
+    assert list(ex.map(abs, [-1, -2])) == [1, 2]
+    assert Request.decode(Order.decode(batches[0].payload).request).tracked
+
+
 def test_equal_content_is_one_blob_whatever_surrounds_it(ex, batches):
     table, words = os.urandom(1 << 20), [str(n) for n in range(50_000)]
     weights = os.urandom(100_000)

@@ -123,7 +123,7 @@ class PayloadBuilder:
         """Return a request that lacks only its inputs. It refers to nothing that the driver changes."""
         options, watching = batch.options, batch.watching
         # If an untracked batch crashes, its parts run again tracked, and so find the culprit.
-        is_quick = batch.has_rows and batch.node.pace.likely_seconds <= _WORTH_TRACKING and not batch.history.losses
+        is_quick = batch.has_rows and batch.node.pace.seconds <= _WORTH_TRACKING and not batch.history.losses
         is_timed = options.timeout is not None or bool(options.rates)
         return functools.partial(
             Request,
