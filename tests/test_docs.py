@@ -103,7 +103,8 @@ def test_the_examples_run(name, tmp_path, tmp_path_factory):
     before, after = CONTEXT.get(name, ("", ""))
     # The addresses in the docs are made up. Each engine's own tests connect to a real one.
     body = re.sub(r'"(dask|ray|hq|dispy|ssh)://[^"]*"', '"local"', "\n".join(blocks(PAGES[name])))
-    with SCHEDULERS[name].cluster(tmp_path_factory) if name in SCHEDULERS else contextlib.nullcontext():
+    options = ["--random-ids"] if name == "moving" else []  # It starts MPI.
+    with SCHEDULERS[name].cluster(tmp_path_factory, *options) if name in SCHEDULERS else contextlib.nullcontext():
         run_script(tmp_path, "\n".join(["import farcall", textwrap.dedent(before), body, after]))
 
 

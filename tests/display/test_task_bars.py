@@ -60,8 +60,8 @@ def test_nested_bars_are_no_lines():
 def test_no_report_falls_between_the_writes_of_a_nested_bar(monkeypatch):
     clock, sent = types.SimpleNamespace(now=0.0), []
     monkeypatch.setattr(reporting, "time", types.SimpleNamespace(monotonic=lambda: clock.now, time=float))
-    order = types.SimpleNamespace(watched=0)
-    process = types.SimpleNamespace(row=0, pid=1, meter=types.SimpleNamespace(peak=0))
+    order = types.SimpleNamespace(watched=0, has_rate=False)
+    process = types.SimpleNamespace(row=0, pid=1, peak=0)
     reporter = reporting.Reporter(
         order, process, "", lambda data: sent.extend(Report.decode(data).output), reporting.Output(), "", ""
     )
