@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import glob
 import itertools
 import math
@@ -136,7 +137,7 @@ class Host:
             self._note_busy(attempt, process, kind)
         process.start(order.request)
         reporter = Reporter(order, process, self.folder, report, Output(), self._name, self._machine)
-        return lambda: _with_its_blobs(self._follow(attempt, order, env, process, reporter, None))
+        return lambda: _with_its_blobs(self._follow(attempt, order, env, process, reporter, process.finish))
 
     def limit_time(self, seconds_left: float, lifetime: float = math.inf) -> None:
         """Say that this worker will end: by a time limit of `lifetime` seconds in all, or else for another reason.
@@ -211,7 +212,7 @@ class Host:
         if self.longest_saving_pause:
             process.space_checkpoints(self.longest_saving_pause)
         reporter = Reporter(order, process, self.folder, send, output, self._name, self._machine)
-        return self._follow(attempt, order, env, process, reporter, request)
+        return self._follow(attempt, order, env, process, reporter, functools.partial(process.run, request))
 
     def _follow(
         self,
@@ -220,9 +221,9 @@ class Host:
         env: Mapping[str, str],
         process: Supervised,
         reporter: Reporter,
-        request: bytes | None,
+        run: Callable[[float | None, Output, Callable[[News | None], None]], Outcome | Fault],
     ) -> Report:
-        """Have a child run a request, or with None finish one. Keep it for the next batch if it is fit for one."""
+        """Follow a batch to its end through the child's `run`. Keep the child for the next if it is fit for one."""
         reporter.lifetime, has_served = self._lifetime, bool(process.idle_since)
 
         def tick(news: News | None) -> None:
@@ -234,10 +235,7 @@ class Host:
 
         end = reply = None
         try:
-            if request is None:
-                end = cast(Process, process).finish(order.timeout, reporter.output, tick)
-            else:
-                end = process.run(request, order.timeout, reporter.output, tick)
+            end = run(order.timeout, reporter.output, tick)
             if isinstance(end, Outcome) and not (order.fresh or end.is_last):
                 # The child stays, so this must be made before another batch can have it, and its meter.
                 reply = reporter.report(final=True, outcome=end)
