@@ -14,7 +14,6 @@ from ..planning.graph import Graph, error_is_value
 from ..protocol.cells import Cell
 from ..system.futures import PACKED, mark_cancelled
 from ..work.failures import Cancellation, Cause, Causes, Unbuilt, error_of
-from ..work.intervals import IndexSet
 from ..work.nodes import DONE, FAILED, Node, Span, Stage, Task
 from ..work.results import ErrorCells, Failed, ResultChunk, ResultPage
 from ..work.tally import Tally
@@ -126,8 +125,7 @@ class Completion:
         self.absorb()
         for node in list(self.unfinished):
             # Not only the rows that wait: the error may have struck between taking some and ending them.
-            ended = IndexSet.of([*node.done, *node.failed] if isinstance(node, Stage) else [])
-            for start, stop in ended.gaps(0, node.size):
+            for start, stop in node.rows_left():
                 self.fail(Span(node, start, stop), cause_of(node))
         while self._graph.busy:
             self._graph.settle()

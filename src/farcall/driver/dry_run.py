@@ -2,7 +2,6 @@
 
 from ..journal.dry_run.forecasting import Forecaster
 from ..work.intervals import IndexSet
-from ..work.nodes import Stage
 from .loop import Driver
 
 
@@ -14,8 +13,7 @@ class DryDriver(Driver):
     def note_unfinished(self) -> None:
         if not self.aborted:
             for node in self.completion.unfinished:
-                ended = IndexSet.of([*node.done, *node.failed] if isinstance(node, Stage) else [])
-                self.journal.note_unfinished(node, ended.gaps(0, node.size))
+                self.journal.note_unfinished(node, node.rows_left())
 
     def abort(self, error: BaseException | None = None) -> None:
         self.note_unfinished()  # Before they are cancelled.

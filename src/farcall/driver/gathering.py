@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from ..blobs.spill import CellOrRef, CellRef, SpillRef, load_cell
 from ..blobs.store import Blob
 from ..planning.pacing import MOST_BYTES
+from ..protocol.batches import new_record
 from ..protocol.cells import Cell, inline_size
 from ..protocol.requests import (
     BoundRow,
@@ -53,8 +54,6 @@ Read = Callable[[], T]
 
 # What a result on the engine is taken to add to a batch.
 _BLOB_WEIGHT = 1 << 20
-# Much quicker than calling a named tuple's class.
-_new = tuple.__new__
 
 
 class Inputs:
@@ -116,9 +115,9 @@ class Inputs:
             if task.dependents:
                 earlier[task] = len(calls)
             if not (call.groups or call.blobs or call.function.blobs) and len(after) == len(task.needs):
-                sources = [_new(Earlier, (position,)) for position in after[: len(call.inputs)]] if after else ()
+                sources = [new_record(Earlier, (position,)) for position in after[: len(call.inputs)]] if after else ()
                 calls.append(
-                    _new(Call, (call.function.function, call.args, call.kwargs, (), call.direct, after, sources))
+                    new_record(Call, (call.function.function, call.args, call.kwargs, (), call.direct, after, sources))
                 )
                 continue
             calls.append(self._call(call, earlier, after))

@@ -5,6 +5,7 @@ import itertools
 import math
 
 from ..backends.base import Demand
+from ..protocol.batches import new_record
 from ..protocol.resources import Amounts
 from ..work.intervals import Interval
 from ..work.nodes import READY, RUNNING, WAITING, Node, Span, Stage, Task
@@ -120,7 +121,7 @@ class Lane:
                 if taken and (seconds > timing.batch_seconds or size > MOST_BYTES):
                     break
                 link.state = RUNNING
-                taken.append(tuple.__new__(Span, (link, 0, 1, len(taken))))  # Much quicker than calling the class.
+                taken.append(new_record(Span, (link, 0, 1, len(taken))))
                 link = _only_follower(link) if link.dependents else None
             if task.state is READY:
                 break

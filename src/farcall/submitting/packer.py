@@ -26,6 +26,7 @@ from ..packing.parts import Packed, pack
 from ..packing.pickler import Roots
 from ..packing.refusals.arguments import may_be_meant_to_be_shared, refuse_if_meant_to_be_shared
 from ..packing.residents import ResidentMethod
+from ..protocol.batches import new_record
 from ..protocol.cells import Cell, ClassDefinition, inline_size, is_atom, make_cell
 from ..protocol.requests import Function, Slot
 from ..shipping.collecting import Collector
@@ -51,8 +52,6 @@ _MUCH_TO_CARRY = 256 << 10
 _NO_KEY: tuple[str | bytes, Sequence[FormerKey]] = "", ()
 # Calls share this, since each object that they keep brings the next garbage collection nearer.
 _NO_KEYWORDS: dict[str, Any] = {}
-# Much quicker than calling a named tuple's class.
-_new = tuple.__new__
 
 # What a function leads to, and the by-value classes that its pickle holds.
 FunctionReach = tuple[Reach, Sequence[type]]
@@ -202,10 +201,10 @@ class Packer:
         if known.reach and _are_atoms(args) and (not kwargs or _are_atoms(kwargs.values())):
             key, former = self.keyer.of_atoms(known.packed, fn, args, kwargs) if self.keyer else _NO_KEY
             kwargs = kwargs or _NO_KEYWORDS
-            call = _new(PackedCall, (known.packed, args, kwargs, key, former, 16 * len(args), (), (), (), (), ()))
+            call = new_record(PackedCall, (known.packed, args, kwargs, key, former, 16 * len(args), (), (), (), (), ()))
         elif known.reach and not (self.keyer or kwargs) and _is_link_of_a_chain(args):
             fields = known.packed, (None, *args[1:]), kwargs, *_NO_KEY, 0, (), ((0, 0),), [self.input(args[0])], (), ()
-            call = _new(PackedCall, fields)
+            call = new_record(PackedCall, fields)
         else:
             call = self._with_objects(known, fn, args, kwargs, CellMaker(self, tasks))
         if known.with_generators and call.function is known.packed:

@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Collection, Iterator, Sequence
 
-from .intervals import IndexSet, IntervalMap
+from .intervals import IndexSet, IntervalMap, intervals_of
 from .nodes import Node, Span, Stage, Task
 
 _lock = threading.Lock()
@@ -28,7 +28,7 @@ def left_for(spans: Sequence[Span]) -> list[str]:
     with _lock:
         for node, rows in (need for span in spans for need in _needs_of(span)):
             if node in _left:
-                for run in _runs_of(rows):
+                for run in IndexSet.of(intervals_of(rows)):
                     found |= {id(paths): paths for _, _, paths in _left[node].overlapping(*run)}
     return sorted(set().union(*found.values()))
 
@@ -51,9 +51,3 @@ def _needs_of(span: Span) -> Iterator[tuple[Node, Sequence[int]]]:
             yield link.upstream, link.start.values(start, stop)
         else:
             yield from ((link.upstream, window) for window in link.windows(start, stop))
-
-
-def _runs_of(rows: Sequence[int]) -> IndexSet:
-    if isinstance(rows, range) and rows.step == 1:
-        return IndexSet(rows.start, rows.stop)
-    return IndexSet.of((row, row + 1) for row in rows)

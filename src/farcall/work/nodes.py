@@ -269,6 +269,10 @@ class Node:
         """Return the number that a row has in its tally."""
         return self.serial + row
 
+    def rows_left(self) -> list[Interval]:
+        """Return the rows that are neither done nor failed, of a node that has not finished."""
+        return [(0, self.size)]
+
     @abc.abstractmethod
     def label(self, row: int) -> str:
         """Return the name by which users know a row."""
@@ -372,6 +376,9 @@ class Stage(Node):
     @property
     def finished(self) -> bool:
         return self.done.size + self.failed.size == self.size
+
+    def rows_left(self) -> list[Interval]:
+        return IndexSet.of([*self.done, *self.failed]).gaps(0, self.size)
 
     def label(self, row: int) -> str:
         return f"{self.name}[{row}]"

@@ -122,7 +122,7 @@ class Process:
         self._looked_at = self._suspended_for = 0.0
         self._step_began = self._importing_at = 0.0
         self._status_file = memory_file(folder)
-        path = [entry or os.getcwd() for entry in sys.path if isinstance(entry, str)]
+        path = import_path()
         config = {"home": _HOME, "path": path, "folder": folder, "own": [*map(variable_name, env), *_TASK_VARIABLES]}
         try:
             self._status_file.write(bytes(STATUS_SIZE))  # The child's stacks follow, at the offset that both share.
@@ -332,6 +332,11 @@ class Process:
     def _has_answered(self) -> bool:
         frame = take_frame(self._received)
         return bool(frame and isinstance(news := decode_news(frame), Outcome) and news.final)
+
+
+def import_path() -> list[str]:
+    """Return this process's `sys.path`, in a form that means the same to one in another folder."""
+    return [entry or os.getcwd() for entry in sys.path if isinstance(entry, str)]
 
 
 _open: set[Process] = set()

@@ -9,7 +9,6 @@ import pickle
 import re
 import socket
 import subprocess
-import sys
 from collections.abc import Callable, Mapping
 
 from ....protocol.batches import Fault, News, Note, Order, Outcome, Saved, UsedSoFar, blob_prefix, decode_news, encode
@@ -18,7 +17,7 @@ from ....system.children import ending
 from ....system.disk import memory_file
 from ....system.files import remove
 from ..output import Output
-from ..process import GRACE_SECONDS
+from ..process import GRACE_SECONDS, import_path
 from .launching import launch
 from .line import SECRET, GangMessage, RankSetup
 from .roll import Rank, Roll
@@ -140,7 +139,7 @@ class Gang:
                 saving_pause=self._saving_pause,
                 is_watched=bool(order.watched),
                 folder=self._folder,
-                path=[entry or os.getcwd() for entry in sys.path if isinstance(entry, str)],
+                path=import_path(),
                 variables=variables,
                 size=order.ranks,
                 local_size=len(neighbours),
