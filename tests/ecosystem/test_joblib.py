@@ -168,6 +168,12 @@ def test_the_initializer_and_the_limit_on_threads(executor):
 
 
 @pytest.mark.recent
+def test_the_limit_on_threads_reaches_libraries_that_joblib_does_not_know(executor):
+    with joblib.parallel_config(backend="farcall", executor=executor, inner_max_num_threads=3):
+        assert Parallel(2)(delayed(os.getenv)("RAYON_NUM_THREADS") for _ in range(2)) == ["3", "3"]
+
+
+@pytest.mark.recent
 def test_calls_share_workers_only_if_their_initializers_are_equal():
     def state():
         return os.environ["STATE"], os.getpid()

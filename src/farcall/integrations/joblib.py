@@ -244,8 +244,8 @@ class _Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
             process = process._replace(env={**process.env, **dict.fromkeys(self.MAX_NUM_THREADS_VARS, str(threads))})
         submitter = executor._with_processes(process) if initializer or threads else executor
         if threads:  # Also for the libraries that joblib does not know.
-            options = submitter._options._replace(task=submitter._options.task._replace(threads=threads))
-            submitter = Submitter(executor._run, options, executor)
+            options = submitter._options._replace(stated=submitter._options.stated._replace(threads=threads))
+            submitter = Submitter(executor._run, options, executor).options()
         return submitter
 
     def submit(self, func: Any, callback: Callback) -> None:
